@@ -1,0 +1,1 @@
+"""Our checkpoint format, and the readers of other projects' models."""

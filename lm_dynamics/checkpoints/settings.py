@@ -1,0 +1,42 @@
+"""Overrides for what someone else's checkpoint leaves open."""
+
+from typing import ClassVar, Literal
+
+from lm_dynamics.settings import Settings
+
+
+class LoadSettings(Settings):
+    """Each is worked out from the checkpoint and its vocabulary unless it is set."""
+
+    section: ClassVar[str] = "load"
+
+    weights: str | None = None
+    """The key that holds the model, in a file with several (say, `model` and `ema`)."""
+    embedding: str | None = None
+    """The name of the embedding matrix, or `none` for one-hot input."""
+    decoder: str | None = None
+    """The name of the decoder matrix, `tied` to use the embedding, or `none` to go without."""
+    layers: tuple[str, ...] = ()
+    """The recurrent modules' names from bottom to top, where shapes and names do not order them."""
+    ignore: tuple[str, ...] = ()
+    """Names or patterns of tensors that play no part in predicting the next token."""
+    gate_order: str | None = None
+    """A home-made cell's row blocks, in order: PyTorch's are `ifgo` (LSTM) and `rzn` (GRU)."""
+    nonlinearity: Literal["tanh", "relu"] | None = None
+    """A plain RNN's activation, which a state dict does not record."""
+    level: Literal["word", "char"] | None = None
+    """Whether the model reads words or characters."""
+    lowercase: bool | None = None
+    """Whether the model reads lower-cased text."""
+    spaces: Literal["original", "between_words", "none"] | None = None
+    """Which spaces a character model reads."""
+    eos: Literal["paragraph", "sentence", "none"] | None = None
+    """What the end token followed in the model's training text."""
+    eos_token: str | None = None
+    """The end token, if it has an unusual name."""
+    unknown_token: str | None = None
+    """The token that stands for unknown words, if it has an unusual name."""
+    style: Literal["plain", "wikitext", "gulordava", "fastai"] | None = None
+    """How raw text is cut into words to match the vocabulary."""
+    vocab_encoding: str | None = None
+    """The vocabulary file's encoding."""
