@@ -1,0 +1,70 @@
+"""Our own checkpoints: self-contained, and readable with `torch.load(weights_only=True)`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm_dynamics.errors import CheckpointError
+from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.language_model import LanguageModel, Origin
+from lm_dynamics.models.network import Network
+from lm_dynamics.store.files import atomic_write
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
+
+FORMAT = "lm-dynamics"
+FORMAT_VERSION = 1
+
+
+def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = None) -> None:
+    """Write `model` atomically, with any `extra` plain values and tensors beside it."""
+    weights = {name: weight.cpu() for name, weight in model.network.state_dict().items()}
+    if model.network.architecture.tied:  # leaving a GPU made two copies
+        weights["decoder.weight"] = weights["embedding.weight"]
+    content = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "architecture": asdict(model.network.architecture),
+        "state_dict": weights,
+        "vocabulary": list(model.vocabulary.tokens),
+        "unknown": model.vocabulary.unknown,
+        "tokenizer": asdict(model.tokenizer),
+        "step": model.origin.step,
+        "tokens": model.origin.tokens,
+        "data_hash": model.origin.data_hash,
+        **(extra or {}),
+    }
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # how its zip writer reports a full disk
+            raise OSError(error.__context__ or error) from error
+
+
+def is_native(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(f := content.get("format"), str) and f == FORMAT
+
+
+def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
+    try:
+        if content["format_version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} is in checkpoint format {content['format_version']}, and this release "
+                f"reads up to {FORMAT_VERSION}.\nIt comes from a newer lm-dynamics: upgrade."
+            )
+        shape = content["architecture"]
+        architecture = Architecture(**{**shape, "widths": tuple(shape["widths"])})
+        return LanguageModel(
+            Network.from_weights(architecture, content["state_dict"]),
+            Vocabulary(content["vocabulary"], content["unknown"]),
+            Tokenizer(**content["tokenizer"]),
+            Origin(path, FORMAT, content["step"], content["tokens"], content["data_hash"]),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is damaged ({type(error).__name__}: {error}).\n"
+            "Use another checkpoint of that run."
+        ) from error

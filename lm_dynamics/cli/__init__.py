@@ -1,0 +1,1 @@
+"""The commands: the only code that knows Hydra, exit codes and the terminal."""

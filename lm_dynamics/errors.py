@@ -1,0 +1,61 @@
+"""What goes wrong. Every message names the cause and the cure."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+
+class LMDynamicsError(Exception):
+    """The base of every error that this package raises on purpose.
+
+    Example:
+        try:
+            model = lm_dynamics.load("theirs.pt")
+        except lm_dynamics.LMDynamicsError as error:
+            print(error)
+    """
+
+
+class DataError(LMDynamicsError):
+    """A text, a table or an array cannot be used."""
+
+
+class CheckpointError(LMDynamicsError):
+    """A model or its vocabulary cannot be read, or not exactly."""
+
+
+class SettingError(LMDynamicsError):
+    """A setting is unknown, out of range, or at odds with another."""
+
+
+class TrainingError(LMDynamicsError):
+    """Training cannot go on."""
+
+
+class StorageError(LMDynamicsError):
+    """A folder cannot be written, or a download failed."""
+
+
+_collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
+
+
+def warn(message: str) -> None:
+    """Log something that a reader of the results must know, and keep it for the report."""
+    collectors = _collectors.get()
+    if not any(message in found for found in collectors):
+        logging.getLogger("lm_dynamics").warning(message)
+    for found in collectors:
+        if message not in found:
+            found.append(message)
+
+
+@contextmanager
+def collected_warnings(found: list[str] | None = None) -> Iterator[list[str]]:
+    """Gather what `warn` is told inside the block, each message once."""
+    found = [] if found is None else found
+    token = _collectors.set((*_collectors.get(), found))
+    try:
+        yield found
+    finally:
+        _collectors.reset(token)

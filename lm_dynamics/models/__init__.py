@@ -1,0 +1,1 @@
+"""The recurrent language model, its losses and its scoring, as plain PyTorch."""

@@ -1,0 +1,1 @@
+"""What goes to disk: run folders, tables, caches and downloads."""

@@ -1,0 +1,1 @@
+"""Training with Lightning, and recording what a model learns while it trains."""

@@ -1,0 +1,104 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.network import Network
+from lm_dynamics.text.reading import read_text
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
+
+ROOT = Path(__file__).parent.parent
+NOUNS = """farmer river house garden horse letter window teacher market bridge doctor village
+mountain kitchen soldier forest engine library sailor harbour painter valley station castle
+merchant island orchard temple hunter meadow baker tower""".split()  # noqa: SIM905
+VERBS = "saw found built crossed watched painted followed visited opened left".split()  # noqa: SIM905
+ADJECTIVES = "old small quiet green young bright narrow heavy".split()  # noqa: SIM905
+PREPOSITIONS = "near in behind with under from".split()  # noqa: SIM905
+
+
+def pytest_configure():
+    # Tests run side by side, and many of them start further processes.
+    os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LM_DYNAMICS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data in ../shared/data is absent")
+    return folder
+
+
+def toy_sentence(rng, nouns):
+    def thing():
+        adjective = [rng.choice(ADJECTIVES)] * (rng.random() < 0.5)
+        return " ".join([rng.choice(["the", "the", "a"]), *adjective, rng.choice(nouns)])
+
+    def clause(phrases):
+        places = [f"{rng.choice(PREPOSITIONS)} {thing()}" for _ in range(phrases)]
+        return " ".join([thing(), rng.choice(VERBS), thing(), *places])
+
+    if rng.random() < 0.5:
+        return f"{clause(rng.randint(0, 3)).capitalize()}."
+    return f"{clause(rng.randint(2, 5)).capitalize()}, and {clause(rng.randint(6, 8))}."
+
+
+@pytest.fixture(scope="session")
+def toy_text(tmp_path_factory):
+    """Thirty made-up documents of about 1,700 words, each with nouns of its own."""
+    rng, folder = random.Random(0), tmp_path_factory.mktemp("toy_text")
+    for number in range(30):
+        nouns = rng.sample(NOUNS, 8)
+        paragraphs = [" ".join(toy_sentence(rng, nouns) for _ in range(5)) for _ in range(12)]
+        (folder / f"story-{number:02}.txt").write_text("\n\n".join(paragraphs) + "\n")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def toy_documents(toy_text):
+    return read_text(toy_text, Tokenizer())
+
+
+@pytest.fixture(scope="session")
+def make_model():
+    """An untrained model that knows every token of `toy_text`."""
+
+    def make(cell="lstm", widths=(8, 8), level="word", seed=0):
+        tokenizer = Tokenizer(level=level)
+        words = [
+            "The",
+            "A",
+            "the",
+            "a",
+            ",",
+            ".",
+            "and",
+            *NOUNS,
+            *VERBS,
+            *ADJECTIVES,
+            *PREPOSITIONS,
+        ]
+        tokens = words if level == "word" else sorted(set(" ".join(words)))
+        vocabulary = Vocabulary(["<unk>", tokenizer.eos_token, *tokens])
+        architecture = Architecture(cell, len(vocabulary), 6, tuple(widths))
+        return LanguageModel(Network.untrained(architecture, seed), vocabulary, tokenizer)
+
+    return make
