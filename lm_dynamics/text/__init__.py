@@ -1,0 +1,1 @@
+"""Readers, tokenisers, vocabularies, splits and tags."""

@@ -1,0 +1,55 @@
+"""Text in memory: documents of sentences of words."""
+
+from dataclasses import dataclass
+
+from lm_dynamics.text.cutting import WIKITEXT_JOINTS, WORD_JOINER, cut_by_some_style
+
+_JOINT_MARKS = {joint: mark for mark, joint in WIKITEXT_JOINTS.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Sentence:
+    """Words in their original case, and whether a space follows each."""
+
+    words: tuple[str, ...]
+    spaces: tuple[bool, ...]
+    ends_paragraph: bool = False
+    tokenized: bool = False
+    """The words were given, not cut from raw text."""
+
+    @property
+    def text(self) -> str:
+        """Raw text that `Tokenizer.sentence` cuts into these words and spaces again."""
+        return "".join(self._written(i) + " " * space for i, space in enumerate(self.spaces))
+
+    def slice(self, start: int, stop: int | None = None) -> "Sentence":
+        """The fragment `words[start:stop]`."""
+        whole_end = stop is None or stop >= len(self.words)
+        return Sentence(
+            self.words[start:stop],
+            self.spaces[start:stop],
+            self.ends_paragraph and whole_end,
+            self.tokenized,
+        )
+
+    def _written(self, i: int) -> str:
+        word = self.words[i]
+        last = i == len(self.words) - 1
+        joined_before = i > 0 and not self.spaces[i - 1]
+        joined_after = not last and not self.spaces[i]
+        if joined_before and joined_after:
+            return _JOINT_MARKS.get(word, word)
+        if self.tokenized and not joined_before and not joined_after and cut_by_some_style(word):
+            return WORD_JOINER + word
+        return word
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """A contiguous stretch of text. After a gap, a new `Document` of the same name starts."""
+
+    sentences: tuple[Sentence, ...]
+    topic: str | None = None
+    """The label that the user gave, if any."""
+    name: str = "text"
+    """Differs between the documents of a corpus, even where their titles repeat."""

@@ -1,0 +1,129 @@
+"""How a text is laid out: whether it is tokenised already, and what a line break means."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from lm_dynamics.text.cutting import Style
+from lm_dynamics.text.vocabulary import EOS, UNKNOWN
+
+Lines = Literal["auto", "wrapped", "paragraphs", "sentences"]
+
+SAMPLE_CHARACTERS = 100_000
+"""How much of a text is looked at to tell its layout."""
+
+_DETACHED = re.compile(r"\S [,.](?!\S)(?! \.)")
+_ATTACHED = re.compile(r"[^\W\d]{2},(?!\S)|[^\W\d]{4}\.(?!\S)")
+_HYPHENATED = re.compile(r"[^\W\d]-[^\W\d]")
+_FINISHED = re.compile(r"[.!?:\u2026\u3002][\"'\u201d\u2019\u00bb)\]_]*$")
+_BROKEN_WORD = re.compile(r"\w-|[^\s-]--|\S\u2014")
+_WRAP_WIDTHS = range(25, 201)
+_LINES_IN_A_LONG_PARAGRAPH = 50
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What holds for all the text of a corpus."""
+
+    tokenized: bool = False
+    lines: Lines = "auto"
+    style: Style = "plain"
+    """How raw text must be cut to look like this text."""
+    holds_eos: bool = False
+    """The text marks its own sentence ends with `<eos>`."""
+
+
+def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> Layout:
+    """The layout of the text that starts with `sample`; the other arguments overrule it."""
+    if tokenized is None:
+        tokenized = _looks_tokenized(sample)
+    if not tokenized:
+        return Layout(lines=lines)
+    holds_eos = sample.split().count(EOS) > 1 or sample.rstrip().endswith(f" {EOS}")
+    if holds_eos:
+        lines = "sentences"
+    return Layout(True, "paragraphs" if lines == "auto" else lines, _style(sample), holds_eos)
+
+
+def paragraph_lines(lines: Iterable[str], layout: Layout, sample: str) -> Iterator[str]:
+    """Fragments that join up to the same text with a newline only after each paragraph.
+
+    A very long line may come in several parts, of which only the last has a newline.
+    """
+    if layout.holds_eos:
+        return (line.replace("\n", " ").replace(EOS, "\n") for line in lines)
+    if layout.lines in ("paragraphs", "sentences"):
+        return iter(lines)
+    shown = [line.rstrip() for line in sample.strip().split("\n")]
+    breaks = [(line, after) for line, after in pairwise(shown) if line and after]
+    gaps = sum(bool(line) and not after for line, after in pairwise(shown))
+    width = _wrap_width(breaks)
+    if layout.lines == "auto" and not _looks_wrapped(breaks, width) and gaps <= len(breaks):
+        return iter(lines)
+    blank_lines_divide = gaps * _LINES_IN_A_LONG_PARAGRAPH > len(breaks)
+    return _unwrapped(lines, 0 if blank_lines_divide else width)
+
+
+def _looks_tokenized(sample: str) -> bool:
+    attached = len(_ATTACHED.findall(sample))
+    detached = len(_DETACHED.findall(sample)) + sample.count(f" {UNKNOWN} ")
+    return detached + sample.count(f" {EOS}") > 4 * attached
+
+
+def _style(sample: str) -> Style:
+    if " @-@ " in sample or " 't " in sample:
+        return "wikitext"
+    return "gulordava" if _HYPHENATED.search(sample) else "plain"
+
+
+def _wrap_width(breaks: list[tuple[str, str]]) -> int:
+    """The length of a full line. The very longest may be a table or an address."""
+    lengths = sorted(len(line) for line, _ in breaks)
+    return lengths[len(lengths) * 95 // 100] if lengths else 0
+
+
+def _looks_wrapped(breaks: list[tuple[str, str]], width: int) -> bool:
+    """Wrapping breaks lines in mid-sentence, when they are full."""
+    forced = sum(
+        not _FINISHED.search(line[-8:]) and _length_with_next_word(line, after) > 0.9 * width
+        for line, after in breaks
+    )
+    return width in _WRAP_WIDTHS and forced >= 0.4 * len(breaks)
+
+
+def _length_with_next_word(line: str, after: str) -> int:
+    return len(line) + 1 + len(after.split(maxsplit=1)[0])
+
+
+def _unwrapped(lines: Iterable[str], width: int) -> Iterator[str]:
+    """Join lines up to each blank one or, given the `width`, up to each one that is not full."""
+    last = ""  # the line before, while its break is still to be decided
+    for line in lines:
+        if line.isspace():
+            yield "\n"
+            last = ""
+            continue
+        if last:
+            yield "\n" if width and _ends_early(last, line, width) else _joint(last)
+            text = line.lstrip()
+        else:
+            text = line
+        whole = line.endswith("\n")
+        last = line.rstrip() if whole else ""
+        yield text.rstrip() if whole else text
+
+
+def _ends_early(line: str, after: str, width: int) -> bool:
+    needed = _length_with_next_word(line, after)
+    if _FINISHED.search(line[-8:]):
+        return needed <= width or (after[0].isspace() and not line[0].isspace())
+    return needed < width / 2
+
+
+def _joint(line: str) -> str:
+    """No space where the line was broken after a hyphen or a closed-up dash."""
+    if line[-1] not in "-\u2014":
+        return " "
+    return "" if _BROKEN_WORD.fullmatch(line[-3:] if line.endswith("--") else line[-2:]) else " "

@@ -1,0 +1,43 @@
+"""The `data` section of the configuration."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from lm_dynamics.settings import Settings
+
+
+class DataSettings(Settings):
+    """Which text is used, and how it is read and divided."""
+
+    section: ClassVar[str] = "data"
+
+    path: str | None = None
+    """A text file, a folder of documents, a folder with train/valid/test files, JSON Lines or a
+    MediaWiki dump, compressed or not; or a name such as `wikitext2`. Unset: the sample corpus."""
+    seed: NonNegativeInt = 0
+    """Decides the splits, the probe text, the taggers and the trials."""
+    vocab_size: Annotated[int, Field(ge=3)] | None = 50_000
+    """The most tokens in the vocabulary, `<unk>` and `<eos>` included. `null`: all of them."""
+    split: Literal["document", "paragraph"] = "document"
+    """What is dealt out to training, validation and test, unless the corpus comes split."""
+    encoding: str | None = None
+    """The files' character encoding, such as `utf-8` or `cp1252`. Unset: detected."""
+    document_separator: str | None = None
+    """A line that holds only this ends a document. The empty string means a blank line."""
+    text_field: str = "text"
+    """The field of a JSON Lines record that holds its text."""
+    topic_field: str = "topic"
+    """The field of a JSON Lines record that holds its topic, if it has one."""
+    tokenized: bool | None = None
+    """Whether the words are separated by spaces already and must stay as they are. Unset:
+    detected from the spacing of the punctuation."""
+    lines: Literal["auto", "wrapped", "paragraphs", "sentences"] = "auto"
+    """What the lines are: parts of hard-wrapped paragraphs, whole paragraphs or whole sentences."""
+    lowercase: bool = False
+    """Whether the model reads lower case only."""
+    spaces: Literal["original", "between_words", "none"] | None = None
+    """Where a character model reads a space. Unset: `original` for raw text and `between_words`
+    for tokenised text."""
+    eos: Literal["paragraph", "sentence", "none"] | None = None
+    """What `<eos>` follows. Unset: each paragraph, or each sentence if the lines are sentences."""

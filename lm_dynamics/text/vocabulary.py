@@ -1,0 +1,85 @@
+"""The tokens that a model knows, in the order of their ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lm_dynamics.errors import DataError
+
+UNKNOWN = "<unk>"
+EOS = "<eos>"
+
+_MARKERS = ("unk", "eos", "bos", "sos", "pad", "s", "/s", "mask", "oov")
+_FASTAI_MARKERS = ("unk", "pad", "bos", "eos", "fld", "rep", "wrep", "up", "maj", "fake")
+_SPECIAL = frozenset(
+    [f"<{name}>" for name in _MARKERS]
+    + [f"[{name}]" for name in _MARKERS]
+    + [f"xx{name}" for name in _FASTAI_MARKERS]
+    + ["\n"]
+)
+
+
+class Vocabulary:
+    """Tokens and their ids. A token that is not listed gets the id of `unknown`."""
+
+    def __init__(self, tokens: Sequence[str], unknown: str | None = UNKNOWN) -> None:
+        self.tokens = tuple(tokens)
+        # Reversed, so that a token listed twice keeps its first id.
+        self._ids = {token: i for i, token in reversed(list(enumerate(self.tokens)))}
+        self.unknown = unknown if unknown in self._ids else None
+        self.unknown_id = None if self.unknown is None else self._ids[self.unknown]
+        self.special_ids = frozenset(
+            i
+            for i, token in enumerate(self.tokens)
+            if token == self.unknown or token.lower() in _SPECIAL
+        )
+
+    @classmethod
+    def from_counts(
+        cls, counts: Mapping[str, int], specials: Sequence[str], size: int | None
+    ) -> "Vocabulary":
+        """The special tokens, then the commonest others (ties alphabetically), `size` in all."""
+        others = sorted(token for token in counts if token not in specials)
+        others.sort(key=counts.__getitem__, reverse=True)
+        return cls([*specials, *others][:size])
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __contains__(self, token: object) -> bool:
+        return token in self._ids
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Vocabulary):
+            return NotImplemented
+        return (self.tokens, self.unknown) == (other.tokens, other.unknown)
+
+    def __hash__(self) -> int:
+        return hash((self.tokens, self.unknown))
+
+    def __repr__(self) -> str:
+        return f"Vocabulary({len(self):,} tokens, unknown={self.unknown!r})"
+
+    def find(self, tokens: Iterable[str]) -> NDArray[np.int64]:
+        """The id of each token, or -1 where it is not listed."""
+        return np.fromiter(map(self._ids.get, tokens, repeat(-1)), np.int64)
+
+    def encode(self, tokens: Iterable[str]) -> NDArray[np.int64]:
+        """The id of each token."""
+        tokens = list(tokens)
+        ids = self.find(tokens)
+        missing = np.flatnonzero(ids < 0)
+        if len(missing):
+            if self.unknown_id is None:
+                raise DataError(
+                    f"{tokens[missing[0]]!r} is not in the vocabulary, which has no token for "
+                    "unknown words. Use text that the vocabulary covers."
+                )
+            ids[missing] = self.unknown_id
+        return ids
+
+    def decode(self, ids: ArrayLike) -> list[str]:
+        """The token of each id."""
+        return [self.tokens[i] for i in np.asarray(ids, dtype=np.int64).tolist()]
