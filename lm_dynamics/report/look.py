@@ -1,0 +1,196 @@
+"""The one look of all figures: colours, panel sizes, axes and legends.
+
+Margins are fixed in inches. A layout engine would measure every label of every figure twice.
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from lm_dynamics.store.metrics import EMBEDDING
+
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+PURPLE, SKY, INK, GREY = "#CC79A7", "#56B4E9", "#222222", "#999999"
+PALETTE = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, INK)
+CONTROL_LINE = {"": "-", "untrained": "--", "misaligned": ":", "shuffled": "-."}
+ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s"), "slowest": (GREEN, "D")}
+DPI = 200
+
+_LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.66, 0.14, 0.46, 0.28, 0.6  # inches around a panel
+_FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
+_STYLE: dict[str, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "axes.titlelocation": "left",
+    "axes.titley": 1.0,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.formatter.useoffset": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "text.parse_math": False,  # "$" is an ordinary word
+}
+
+
+class ReportFigure(Figure):
+    """A figure that shows itself in a notebook, without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return rendered(self, "png", dpi=DPI // 2)
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Our style in place of the caller's, for the length of the block."""
+    fonts = ["DejaVu Sans", *sorted(set(_FALLBACK_FONTS).intersection(get_font_names()))]
+    with (
+        matplotlib.style.context(["default", {**_STYLE, "font.family": fonts}]),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
+
+
+def rendered(figure: Figure, suffix: str, dpi: int = DPI) -> bytes:
+    """The figure as a PNG or PDF file. It holds no date, so a redrawn file is the same."""
+    file = io.BytesIO()
+    with house_style():
+        metadata = {"CreationDate": None} if suffix == "pdf" else None
+        figure.savefig(file, format=suffix, dpi=dpi, metadata=metadata)
+    return file.getvalue()
+
+
+def panels(
+    n: int = 1, columns: int = 3, size: tuple[float, float] = (1.9, 1.6), bar: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """`n` panels of `size` inches in rows of `columns`, with room for a colour bar if `bar`."""
+    columns = min(n, columns)
+    rows = math.ceil(n / columns)
+    width = columns * (_LEFT + size[0] + _RIGHT) + bar * _BAR
+    height = rows * (_BELOW + size[1] + _ABOVE)
+    figure = ReportFigure(figsize=(width, height))
+    figure.subplots_adjust(
+        left=_LEFT / width,
+        right=1 - (_RIGHT + bar * _BAR) / width,
+        bottom=_BELOW / height,
+        top=1 - _ABOVE / height,
+        wspace=(_LEFT + _RIGHT) / size[0],
+        hspace=(_BELOW + _ABOVE) / size[1],
+    )
+    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(n)]
+    for ax in axes:
+        ax.tick_params(labelsize=7.5, length=2.5, width=0.6)
+        ax.locator_params(nbins=5, steps=[1, 2, 5, 10])
+        ax.xaxis.set_label_coords(0.5, -0.24 / size[1])
+        ax.yaxis.set_label_coords(-0.44 / size[0], 0.5)
+    return figure, axes
+
+
+def with_legend(figure: Figure) -> Figure:
+    """Grow the figure by one legend above its panels, with each label once."""
+    entries: dict[str, Any] = {}
+    for ax in figure.axes:
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+            entries.setdefault(label, handle)
+    if not entries:
+        return figure
+    width, height = figure.get_size_inches()
+    widths = [0.5 + 0.062 * len(label) for label in entries]
+    rows = 1 if sum(widths) < width else math.ceil(len(entries) / max(1, width // max(widths)))
+    grown = height + 0.1 + 0.17 * rows
+    figure.set_size_inches(width, grown)
+    margins = figure.subplotpars
+    figure.subplots_adjust(bottom=margins.bottom * height / grown, top=margins.top * height / grown)
+    figure.legend(
+        entries.values(),
+        list(entries),
+        loc="upper center",
+        ncols=math.ceil(len(entries) / rows),
+        columnspacing=1.2,
+        handletextpad=0.5,
+    )
+    return figure
+
+
+def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> None:
+    width = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi  # inches
+    place = ax.inset_axes((1 + 0.08 / width, 0, 0.09 / width, 1))
+    bar = ax.figure.colorbar(colours, cax=place, label=label, ticks=MaxNLocator(5))
+    bar.ax.tick_params(labelsize=7.5, length=2.5, width=0.6)
+
+
+def colour(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
+
+
+def layer_colour(layer: int) -> str:
+    return GREY if layer == EMBEDDING else colour(int(layer))
+
+
+def band(ax: Axes, x: Any, low: Any, high: Any, shade: str) -> None:
+    ax.fill_between(x, low, high, color=shade, alpha=0.18, linewidth=0)
+
+
+def key(ax: Axes, label: str, **style: Any) -> None:
+    """Add a line to the legend alone."""
+    ax.plot([], [], label=label, **{"color": INK, **style})
+
+
+def zero_line(ax: Axes) -> None:
+    ax.axhline(0, color=GREY, linewidth=0.6, zorder=0)
+
+
+def short(value: float, _position: object = None) -> str:
+    """A tick label: 0.5, 20, 3k, 1.2M."""
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.4g}"
+
+
+def log_scale(ax: Axes, which: str) -> None:
+    """Make the "x" or "y" axis logarithmic, if what is drawn spans enough for that to help."""
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    low, high = axis.get_data_interval()
+    if low > 0 and high / low >= 8:
+        ax.set(**{f"{which}scale": "log"})
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 60 else (1,), numticks=9))
+        axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(short))
+
+
+def time_axis(ax: Axes, times: Any, label: str = "Training step") -> None:
+    """An x-axis that starts at 0 and turns logarithmic, since most happens early."""
+    positive = np.asarray(times, float)[np.asarray(times) > 0]
+    if positive.size and positive.max() / positive.min() > 20:
+        first, last = np.floor(np.log10([positive.min(), positive.max()])).astype(int)
+        ax.set_xscale("symlog", linthresh=10.0**first, linscale=0.6)
+        ax.set_xticks([0, *10.0 ** np.arange(first, last + 1, 1 + (last - first) // 6)])
+        ax.xaxis.set_minor_locator(NullLocator())
+        ax.set_xlim(-0.2 * 10.0**first, positive.max() * 1.2)
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    ax.xaxis.set_major_formatter(FuncFormatter(short))
+    ax.set_xlabel(label)
+
+
+def column_ticks(ax: Axes, steps: Any, most: int = 5) -> None:
+    """Label a heat map whose columns are the given training steps."""
+    columns = np.arange(len(steps))[:: -math.ceil(len(steps) / most)][::-1]
+    ax.set_xticks(columns + 0.5, [f"{steps[i]:,}" for i in columns])
+    ax.set_xlabel("Training step")

@@ -1,0 +1,37 @@
+"""Which family a metric belongs to, and its name in W&B, which makes a section of each prefix."""
+
+import pandas as pd
+
+from lm_dynamics.report.wording import SIMILARITIES
+from lm_dynamics.store.metrics import EMBEDDING
+
+STEP = "step"
+TOKENS = "tokens"
+_VECTORS = ("gradient", "input_gradient", "activation")
+_SECTIONS = {
+    "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
+    "validation": ("valid_perplexity", "valid_bits_per_character"),
+    "similarity": (*SIMILARITIES, "svcca_directions"),
+    "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
+    "frequency": tuple(
+        f"{vector}_frequency_correlation{part}"
+        for vector in _VECTORS
+        for part in ("", "_pearson", "_types")
+    ),
+}
+CUSTOM = "custom"
+
+
+def section_of(metric: str) -> str:
+    """The section that a metric of metrics.csv belongs to; CUSTOM for a user's own."""
+    return next((name for name, metrics in _SECTIONS.items() if metric in metrics), CUSTOM)
+
+
+def metric_key(metric: str, layer: float | None = None, group: str = "", control: str = "") -> str:
+    """For example `similarity/svcca/pos/layer_1`, or `.../layer_1/control_untrained`."""
+    parts = [section_of(metric), metric, group]
+    if layer is not None and not pd.isna(layer):
+        parts.append("embedding" if layer == EMBEDDING else f"layer_{int(layer)}")
+    if control:
+        parts.append(f"control_{control}")
+    return "/".join(part for part in parts if part)

@@ -1,0 +1,211 @@
+"""How concentrated gradients and activations are, and how that goes with word frequency."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Section, plot
+from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
+from lm_dynamics.report.wording import count, layer_name, number, signed
+from lm_dynamics.store.tables import WORDS
+
+CORRELATION = "gradient_frequency_correlation"
+CLASSES = {"all": "all words", "open": "open class", "closed": "closed class"}
+_COLOURS = {"all": look.INK, "open": look.BLUE, "closed": look.RED}
+_SOURCES = {
+    "gradient": "Gradient, word predicted",
+    "input_gradient": "Gradient, word read",
+    "activation": "Activations",
+}
+
+
+def _interval(rho: pd.Series, types: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """95% bounds of Spearman's rho: Fisher's transform, with Bonett and Wright's variance."""
+    half = 1.96 * np.sqrt((1 + rho**2 / 2) / (types.reindex(rho.index) - 3).clip(lower=1e-9))
+    centre = np.arctanh(rho.clip(-0.999999, 0.999999))
+    return np.tanh(centre - half), np.tanh(centre + half)
+
+
+def _draw_classes(ax: Axes, results: Results, metric: str, layer: int) -> None:
+    for group, label in CLASSES.items():
+        curve = results.curve(metric, layer, group)
+        draw_curve(ax, curve, _COLOURS[group], label=label)
+        types = results.curve(f"{metric}_types", layer, group)
+        if not curve.empty and not types.empty:
+            look.band(ax, curve.index, *_interval(curve, types), _COLOURS[group])
+        draw_curve(ax, results.curve(metric, layer, group, "decoder_row"), _COLOURS[group], "row")
+    if not results.curve(metric, layer, "all", "decoder_row").empty:
+        control_keys(ax, ["decoder_row"])
+
+
+def _by_source(results: Results, measure: str, label: str) -> Figure | None:
+    """A panel for each kind of vector and each layer on which `measure` was taken."""
+    found = [(s, layer) for s in _SOURCES for layer in results.layers(f"{s}_{measure}")]
+    if not found:
+        return None
+    figure, axes = look.panels(len(found), columns=2 if len(found) == 4 else 3, size=(2.3, 1.6))
+    for ax, (source, layer) in zip(axes, found, strict=True):
+        _draw_classes(ax, results, f"{source}_{measure}", layer)
+        where = f", {layer_name(layer)}" if source == "activation" else ""
+        ax.set(title=_SOURCES[source] + where, ylabel=label)
+        step_axis(ax, results)
+    return figure
+
+
+@plot(
+    "Concentration against word frequency, over training",
+    "Above zero, frequent words have the more concentrated vectors. Bands are 95% intervals over "
+    "word types. Where a dashed control follows its curve, the decoder's rows alone show the same.",
+)
+def frequency_correlation(results: Results) -> Figure | None:
+    partial = " (length held)" if results.fact("level") == "char" else ""
+    figure = _by_source(results, "frequency_correlation", f"Spearman's ρ{partial}")
+    if figure is None:
+        return None
+    limits = [limit for ax in figure.axes for limit in (*ax.get_ylim(), 0)]
+    for ax in figure.axes:
+        ax.set_ylim(max(-1.02, min(limits)), min(1.02, max(limits)))
+        look.zero_line(ax)
+    return look.with_legend(figure)
+
+
+@plot(
+    "Mean concentration",
+    "Concentration is 1 when one unit carries the whole vector, and 1/√d when all d share it "
+    "equally. Each point is a mean over word types.",
+)
+def mean_concentration(results: Results) -> Figure | None:
+    figure = _by_source(results, "concentration", "Concentration (L2 / L1)")
+    return figure and look.with_legend(figure)
+
+
+@plot(
+    "The correlation by part of speech",
+    "Gradient concentration against frequency within each tag that has enough word types (their "
+    "number is in brackets). A column is one probe, so time is not to scale.",
+)
+def frequency_correlation_by_tag(results: Results) -> Figure | None:
+    layer = results.top_layer(CORRELATION)
+    tags = [group for group in results.groups(CORRELATION) if group not in CLASSES]
+    if not tags:
+        return None
+    table = pd.DataFrame({tag: results.curve(CORRELATION, layer, tag) for tag in tags}).sort_index()
+    types = [results.curve(f"{CORRELATION}_types", layer, tag).max() for tag in tags]
+    figure, (ax,) = look.panels(size=(4.4, max(1.2, 0.2 * len(tags))), bar=True)
+    figure.subplots_adjust(left=0.18)
+    image = ax.pcolormesh(table.T.to_numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
+    look.column_ticks(ax, table.index, most=10)
+    labels = [f"{tag} ({count(n)})" for tag, n in zip(tags, types, strict=True)]
+    ax.set_yticks(np.arange(len(tags)) + 0.5, labels)
+    ax.invert_yaxis()
+    look.colour_bar(ax, image, "Spearman's ρ")
+    return figure
+
+
+@plot(
+    "Word by word",
+    "Each dot is a word type, at the first probe, the last, and the one between them with the "
+    "highest correlation. The most concentrated word of each panel is named.",
+)
+def concentration_by_word(results: Results) -> Figure | None:
+    words = results.rows(WORDS, "gradient_concentration", "frequency")
+    if words.empty or (words := words[words["frequency"] > 0]).empty:
+        return None
+    first, last = words["step"].min(), words["step"].max()
+    rho = results.curve(CORRELATION, results.top_layer(CORRELATION), "all")
+    between = rho[rho.index.isin(words["step"]) & (rho.index > first) & (rho.index < last)]
+    steps = sorted({first, last, *between.nlargest(1).index})
+    figure, axes = look.panels(len(steps))
+    for ax, step in zip(axes, steps, strict=True):
+        _draw_words(ax, words[words["step"] == step])
+        ax.set_title(f"Step {count(step)}" + (f", ρ = {signed(rho[step])}" if step in rho else ""))
+    return look.with_legend(figure)
+
+
+def _draw_words(ax: Axes, words: pd.DataFrame) -> None:
+    for group in ("", "open", "closed"):
+        chosen = words[words["word_class"].fillna("") == group]
+        if not chosen.empty:
+            x, y = chosen["frequency"], chosen["gradient_concentration"]
+            shade, label = _COLOURS.get(group, look.GREY), CLASSES.get(group, "no class")
+            ax.plot(x, y, "o", color=shade, ms=2, mew=0, alpha=0.6, label=label)
+    top = words.nlargest(1, "gradient_concentration").iloc[0]
+    leftwards = top["frequency"] ** 2 > words["frequency"].min() * words["frequency"].max()
+    ax.annotate(
+        top["word"][:16],
+        (top["frequency"], top["gradient_concentration"]),
+        xytext=(-3 if leftwards else 3, 0),
+        textcoords="offset points",
+        ha="right" if leftwards else "left",
+        va="center",
+        fontsize=7,
+    )
+    ax.set(xlabel="Frequency in the training text", ylabel="Gradient concentration")
+    look.log_scale(ax, "x")
+
+
+def findings(results: Results) -> list[str]:
+    layer = results.top_layer(CORRELATION)
+    if layer is None or results.curve(CORRELATION, layer, "all").empty:
+        return []
+    sentences = [_correlation(results, layer), _classes(results, layer), _mean(results, layer)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _correlation(results: Results, layer: int) -> str:
+    rho = results.curve(CORRELATION, layer, "all")
+    types = results.curve(f"{CORRELATION}_types", layer, "all")
+    low, high = _interval(rho, types)
+    step = rho.index[-1]
+    verdict = "shows no clear correlation with"
+    if low[step] > 0 or high[step] < 0:
+        verdict = "rises with" if rho[step] > 0 else "falls with"
+    sentence = (
+        f"At step {count(step)}, gradient concentration {verdict} word frequency "
+        f"(ρ = {signed(rho[step])}, {count(types.get(step))} types)"
+    )
+    control = results.curve(CORRELATION, layer, "all", "decoder_row")
+    if step in control:
+        sentence += f"; the decoder's rows alone give {signed(control[step])}"
+    peak = rho.idxmax()
+    if low[peak] > max(0, high[step]):
+        rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
+        sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
+    return sentence + "."
+
+
+def _classes(results: Results, layer: int) -> str:
+    parts = []
+    for group in ("closed", "open"):
+        rho = results.curve(CORRELATION, layer, group)
+        if len(rho) > 1:
+            types = results.curve(f"{CORRELATION}_types", layer, group).max()
+            parts.append(
+                f"among {count(types)} {group}-class types it is highest at step "
+                f"{count(rho.idxmax())} ({signed(rho.max())}) and ends at {signed(rho.iloc[-1])}"
+            )
+    return f"As for that correlation by word class, {'; '.join(parts)}." if parts else ""
+
+
+def _mean(results: Results, layer: int) -> str:
+    mean = results.curve("gradient_concentration", layer, "all")
+    if len(mean) < 2:
+        return ""
+    first, last = (f"{number(mean.iloc[i], '.3f')} at step {count(mean.index[i])}" for i in (0, -1))
+    return f"Mean gradient concentration went from {first} to {last}."
+
+
+SECTION = Section(
+    "Concentration",
+    [
+        frequency_correlation,
+        mean_concentration,
+        frequency_correlation_by_tag,
+        concentration_by_word,
+    ],
+    findings,
+    absent="Concentration was not measured.",
+)

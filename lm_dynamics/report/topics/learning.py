@@ -1,0 +1,90 @@
+"""How training went: loss, perplexity and the learning rate."""
+
+from matplotlib.figure import Figure
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Section, plot
+from lm_dynamics.report.steps import draw_curve, step_axis
+from lm_dynamics.report.wording import count, counted, figures, known, listed, number
+
+AXIS_LABELS = {
+    "train_loss": "Training loss (nats per token)",
+    "valid_perplexity": "Validation perplexity",
+    "valid_bits_per_character": "Validation bits per character",
+    "learning_rate": "Learning rate",
+}
+_OPENINGS = {
+    "running": "The run had not finished; it was last seen after",
+    "interrupted": "The run was interrupted after",
+    "failed": "The run failed after",
+}
+
+
+@plot(
+    "Loss and perplexity",
+    "Lower is better. The training loss is taken with dropout on, and under a sampled softmax if "
+    "the recipe has one; validation is exact. Grey lines mark cuts of the learning rate.",
+)
+def learning_curves(results: Results) -> Figure | None:
+    metrics = [metric for metric in AXIS_LABELS if not results.curve(metric).empty]
+    if "valid_bits_per_character" in metrics:
+        metrics = [metric for metric in metrics if metric != "valid_perplexity"]
+    if not metrics:
+        return None
+    figure, axes = look.panels(len(metrics))
+    for ax, metric in zip(axes, metrics, strict=True):
+        draw_curve(ax, results.curve(metric), look.BLUE)
+        if metric == "valid_perplexity":
+            look.log_scale(ax, "y")
+        if metric == "learning_rate":
+            ax.set_ylim(bottom=0)
+        ax.set_ylabel(AXIS_LABELS[metric])
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+def findings(results: Results) -> list[str]:
+    sentences = [_progress(results) + _scores(results)]
+    cuts = results.curve("rate_cut")
+    if not cuts.empty:
+        steps = listed(map(count, cuts.index))
+        sentences.append(
+            f"The learning rate was cut at step{'s' * (len(cuts) > 1)} {steps}, "
+            f"to {figures(cuts.iloc[-1])} in the end."
+        )
+    return sentences
+
+
+def _progress(results: Results) -> str:
+    opening = _OPENINGS.get(results.fact("status"), "The model trained for")
+    steps, tokens = results.fact("steps"), results.fact("tokens")
+    if not known(steps):
+        steps = max((int(curve.index[-1]) for curve in results.curves.values()), default=0)
+    seen = f" ({count(tokens)} tokens)" if tokens else ""
+    return f"{opening} {counted(steps, 'step')}{seen}."
+
+
+def _scores(results: Results) -> str:
+    scores = []
+    for split, name in (("valid", "validation"), ("test", "test")):
+        perplexity = results.fact(f"{split}_perplexity")
+        bits = results.fact(f"{split}_bits_per_character")
+        if known(perplexity):
+            in_bits = f" ({number(bits)} bits per character)" if known(bits) else ""
+            scores.append(f"{figures(perplexity)}{in_bits} on the {name} split")
+    if scores:
+        return f" Its perplexity is {listed(scores)}."
+    curve = results.curve("valid_perplexity")
+    if curve.empty:
+        return ""
+    last = f"{figures(curve.iloc[-1])}, at step {count(curve.index[-1])}"
+    return f" Its last validation perplexity was {last}."
+
+
+SECTION = Section(
+    "Training",
+    [learning_curves],
+    findings,
+    absent="No loss or perplexity was recorded.",
+)

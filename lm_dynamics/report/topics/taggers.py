@@ -1,0 +1,248 @@
+"""How much each layer resembles the taggers, over training and against the controls."""
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Listing, Section, plot
+from lm_dynamics.report.steps import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.wording import (
+    SIMILARITIES,
+    capitalised,
+    count,
+    known,
+    layer_name,
+    listed,
+    number,
+    percent,
+    tagger_name,
+)
+from lm_dynamics.store.metrics import EMBEDDING
+
+FIXED_RANK = "fixed_rank_cca"
+_CONTROLS = ("untrained", "misaligned", "shuffled")
+_MARGIN = 0.02  # a smaller rise, or lead over a control, is not called one
+
+
+def _draw_layers(ax: Axes, results: Results, metric: str, tagger: str, controls: bool) -> None:
+    for layer in results.layers(metric):
+        if controls and layer == EMBEDDING:
+            continue
+        shade = look.layer_colour(layer)
+        draw_curve(ax, results.curve(metric, layer, tagger), shade, label=layer_name(layer))
+        for control in _CONTROLS if controls else ():
+            draw_curve(ax, results.curve(metric, layer, tagger, control), shade, control)
+    if controls:
+        control_keys(ax, list(_controls(results, metric, tagger)))
+    ax.set_title(capitalised(f"{tagger_name(tagger)} tagger"))
+    ax.set_ylabel(capitalised(SIMILARITIES[metric]))
+    ax.set_ylim(bottom=0)
+    step_axis(ax, results)
+
+
+def _by_tagger(results: Results, metrics: list[str], controls: bool = True) -> Figure | None:
+    found = [(metric, tagger) for metric in metrics for tagger in results.groups(metric)]
+    if not found:
+        return None
+    figure, axes = look.panels(len(found), columns=min(4, len(results.groups(found[0][0]))))
+    for ax, (metric, tagger) in zip(axes, found, strict=True):
+        _draw_layers(ax, results, metric, tagger, controls)
+    return look.with_legend(figure)
+
+
+@plot(
+    "Fixed-rank CCA against its controls",
+    "Similarity over the same number of directions at every step. A curve says something about "
+    "the labels only where it lies above its controls: an untrained tagger (what word identity "
+    "gives) and misaligned passages (chance).",
+)
+def fixed_rank_cca(results: Results) -> Figure | None:
+    return _by_tagger(results, [FIXED_RANK])
+
+
+@plot(
+    "SVCCA",
+    "The mean canonical correlation between a layer and each tagger's hidden state. It depends on "
+    "how many directions are kept, so read it with its controls below.",
+)
+def svcca(results: Results) -> Figure | None:
+    return _by_tagger(results, ["svcca"], controls=False)
+
+
+@plot(
+    "SVCCA divided by its maximum",
+    "As Saphra and Lopez plot it: the curve that reaches 1 first is the one that peaks first.",
+)
+def svcca_normalised(results: Results) -> Figure | None:
+    layers = [layer for layer in results.layers("svcca") if layer != EMBEDDING]
+    if not layers:
+        return None
+    figure, axes = look.panels(len(layers), size=(2.3, 1.6))
+    for ax, layer in zip(axes, layers, strict=True):
+        for i, tagger in enumerate(results.groups("svcca")):
+            curve = results.curve("svcca", layer, tagger)
+            label = f"{tagger_name(tagger)} tagger"
+            draw_curve(ax, curve / curve.max(), look.colour(i + 2), label=label)
+        ax.set(title=capitalised(layer_name(layer)), ylabel="SVCCA / its maximum")
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot(
+    "SVCCA against its controls",
+    "A jump that the untrained control shares comes from the layer's activations, not from the "
+    "labels.",
+)
+def svcca_controls(results: Results) -> Figure | None:
+    return _by_tagger(results, ["svcca"])
+
+
+@plot(
+    "Directions that SVCCA keeps",
+    "When activations collapse to a few directions, SVCCA rises against any tagger.",
+)
+def svcca_directions(results: Results) -> Figure | None:
+    if not (layers := results.layers("svcca_directions")):
+        return None
+    figure, (ax,) = look.panels(size=(3.0, 1.6))
+    for layer in layers:
+        curve = results.curve("svcca_directions", layer)
+        draw_curve(ax, curve, look.layer_colour(layer), label=layer_name(layer))
+    ax.set(ylabel="Principal directions kept", ylim=(0, None))
+    step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot(
+    "PWCCA and CKA",
+    "Two more measures of the same states. Both give most weight to the directions of most "
+    "variance; trust a pattern more if all the measures show it.",
+)
+def pwcca_and_cka(results: Results) -> Figure | None:
+    return _by_tagger(results, ["pwcca", "cka"])
+
+
+def tagger_table(results: Results) -> Listing:
+    rows = [
+        {
+            "tagger": tagger_name(name),
+            "labels from": tagger.get("source") or "",
+            "accuracy": number(tagger.get("accuracy"), ".1%"),
+            "commonest label": number(tagger.get("majority_baseline"), ".1%"),
+            "each word's commonest": number(tagger.get("per_word_baseline"), ".1%"),
+            "unknown words": number(tagger.get("unknown_rate"), ".1%"),
+        }
+        for name, tagger in (results.fact("probes", "taggers") or {}).items()
+    ]
+    return Listing("The taggers' held-out accuracy, beside two baselines", pd.DataFrame(rows))
+
+
+def _controls(results: Results, metric: str, tagger: str) -> dict[str, pd.Series]:
+    """The top layer's control curves."""
+    layer = results.top_layer(metric)
+    curves = {control: results.curve(metric, layer, tagger, control) for control in _CONTROLS}
+    return {control: curve for control, curve in curves.items() if not curve.empty}
+
+
+def _top_curve(results: Results, tagger: str) -> pd.Series:
+    return results.curve(FIXED_RANK, results.top_layer(FIXED_RANK), tagger)
+
+
+def _beats_controls(results: Results, tagger: str, step: object) -> bool:
+    controls = [c[step] for c in _controls(results, FIXED_RANK, tagger).values() if step in c]
+    return bool(controls) and _top_curve(results, tagger)[step] - max(controls) > _MARGIN
+
+
+def findings(results: Results) -> list[str]:
+    taggers = [t for t in results.groups(FIXED_RANK) if not _top_curve(results, t).empty]
+    sentences = [
+        *(_similarity(results, tagger) for tagger in taggers),
+        _order(results) if {"pos", "topic"} <= set(taggers) else "",
+        _collapse(results),
+    ]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _similarity(results: Results, tagger: str) -> str:
+    curve = _top_curve(results, tagger)
+    last = curve.index[-1]
+    course = f"is {number(curve[last])} at step {count(last)}"
+    if len(curve) > 1:
+        peak = f", peaks at {number(curve.max())} (step {count(curve.idxmax())})"
+        slips = curve.max() - max(curve.iloc[0], curve[last]) > _MARGIN
+        course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
+        course += number(curve[last])
+    controls = [
+        f"{name} {number(control[last])}"
+        for name, control in _controls(results, FIXED_RANK, tagger).items()
+        if last in control
+    ]
+    if controls:
+        standing = "above" if _beats_controls(results, tagger, last) else "not clearly above all"
+        course += f", {standing} its controls ({', '.join(controls)})"
+    opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
+    return f"{opening} {course}.{_weak_tagger(results, tagger)}"
+
+
+def _weak_tagger(results: Results, tagger: str) -> str:
+    scores = results.fact("probes", "taggers", tagger) or {}
+    accuracy = scores.get("accuracy")
+    for baseline, guess in (
+        (scores.get("majority_baseline"), "always guessing the commonest label"),
+        (scores.get("per_word_baseline"), "giving each word its commonest label"),
+    ):
+        if known(accuracy, baseline) and accuracy <= baseline:
+            against = f"{percent(accuracy)} against {percent(baseline)}"
+            return f" That tagger is no better than {guess} ({against})."
+    return ""
+
+
+def _order(results: Results) -> str:
+    curves = {tagger: _top_curve(results, tagger) for tagger in ("pos", "topic")}
+    if min(map(len, curves.values())) < 2:
+        return ""
+    flat = [
+        tagger_name(tagger)
+        for tagger, curve in curves.items()
+        if curve.max() - curve.iloc[0] <= _MARGIN
+        or not _beats_controls(results, tagger, curve.idxmax())
+    ]
+    if flat:
+        return (
+            "This run cannot say whether POS or topic is learned first: similarity to "
+            f"{listed(flat)} does not both rise and clear its controls."
+        )
+    pos, topic = map(step_of_gain, curves.values())
+    order = "POS comes first" if pos < topic else "Topic comes first"
+    return (
+        f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
+        f"fixed-rank CCA has made 90% of its gain by step {count(pos)} for POS, and by step "
+        f"{count(topic)} for topic."
+    )
+
+
+def _collapse(results: Results) -> str:
+    layer = results.top_layer("svcca")
+    raw, directions = results.curve("svcca", layer, "pos"), results.curve("svcca_directions", layer)
+    if raw.empty or (peak := raw.idxmax()) not in directions:
+        return ""
+    if directions[peak] >= directions.iloc[-1] / 2:
+        return ""
+    untrained = results.curve("svcca", layer, "pos", "untrained").get(peak)
+    return (
+        f"Raw SVCCA to the POS tagger peaks at step {count(peak)} ({number(raw[peak])}), when it "
+        f"keeps only {count(directions[peak])} of the top layer's directions, against "
+        f"{count(directions.iloc[-1])} at the end, and an untrained tagger scores "
+        f"{number(untrained)}: that peak is no evidence of learning POS."
+    )
+
+
+SECTION = Section(
+    "Similarity to the taggers",
+    [fixed_rank_cca, svcca, svcca_normalised, svcca_controls, svcca_directions, pwcca_and_cka],
+    findings,
+    [tagger_table],
+    absent="Similarity to taggers was not measured.",
+)

@@ -1,0 +1,83 @@
+"""Numbers and names as figures and sentences show them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from lm_dynamics.store.metrics import EMBEDDING
+
+MISSING = "–"
+SIMILARITIES = {
+    "fixed_rank_cca": "fixed-rank CCA",
+    "svcca": "SVCCA",
+    "pwcca": "PWCCA",
+    "cka": "CKA",
+}
+_TAGGERS = {"pos": "POS", "next_pos": "next POS"}
+_GROUPS = {
+    "controller": "controllers",
+    "integrator": "integrators",
+    "slowest": "slowest units",
+    "named": "named units",
+}
+SCORED = {"all": "all tokens", "final": "sentence-final tokens"}
+
+
+def known(*values: Any) -> bool:
+    """Whether none of the values is None or NaN."""
+    return all(pd.notna(value) for value in values)
+
+
+def number(value: Any, form: str = ".2f") -> str:
+    return format(value, form).replace("-", "−") if known(value) else MISSING
+
+
+def signed(value: Any) -> str:
+    return number(value, "+.2f")
+
+
+def count(value: Any) -> str:
+    return number(value, ",.0f")
+
+
+def percent(share: Any) -> str:
+    return number(share, ".1%" if known(share) and 0 < share < 0.01 else ".0%")
+
+
+def figures(value: Any) -> str:
+    """Three significant figures, for a quantity of any size."""
+    return count(value) if known(value) and abs(value) >= 100 else number(value, ".3g")
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def listed(items: Iterable[Any]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def layer_name(layer: int) -> str:
+    return "embedding" if layer == EMBEDDING else f"layer {int(layer)}"
+
+
+def tagger_name(group: str) -> str:
+    return _TAGGERS.get(group, group)
+
+
+def ablated_name(group: str) -> str:
+    return _GROUPS.get(group, group)
+
+
+def condition_name(condition: str) -> str:
+    return condition.replace("second_text_", "second text, ").replace("_", " ")
