@@ -26,7 +26,7 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 class NotTextError(DataError):
-    """The file holds binary data."""
+    """The file holds something other than text. In a folder, such a file is skipped."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class File:
 def read_decoded(path: str | Path, encoding: str | None = None) -> str:
     """The text of a small file, with `\\n` for every line ending and no byte order mark."""
     file = File(Path(path).expanduser())
-    with _open_bytes(file) as stream:
+    with open_bytes(file) as stream:
         if file.path.stat().st_size > limits.SMALL_FILE_BYTES:
             raise DataError(f"{file} is over {limits.SMALL_FILE_BYTES:,} bytes. Use a part of it.")
         data = stream.read()
@@ -60,14 +60,14 @@ def read_decoded(path: str | Path, encoding: str | None = None) -> str:
 
 def detect_encoding(file: File) -> str:
     """The encoding of a file of any size."""
-    with _open_bytes(file) as stream:
+    with open_bytes(file) as stream:
         return _detect(stream.read(_DETECTION_BYTES), file)
 
 
 @contextmanager
 def open_text(file: File, encoding: str) -> Iterator[TextIO]:
     """A stream of the file's text. Whatever goes wrong while it is read is a `DataError`."""
-    with _open_bytes(file) as stream, _decoded(stream, encoding, file) as text:
+    with open_bytes(file) as stream, _decoded(stream, encoding, file) as text:
         yield text
 
 
@@ -99,7 +99,8 @@ def _decoded(stream: IO[bytes], encoding: str, file: File) -> Iterator[TextIO]:
 
 
 @contextmanager
-def _open_bytes(file: File) -> Iterator[IO[bytes]]:
+def open_bytes(file: File) -> Iterator[IO[bytes]]:
+    """A stream of the file's bytes, unpacked if it is compressed."""
     try:
         with ExitStack() as stack:
             stream: IO[bytes] = stack.enter_context(file.path.open("rb"))

@@ -1,0 +1,149 @@
+"""The first pass over a corpus: batches of text become blocks of tokens on disk, on all cores."""
+
+import pickle
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_dynamics.errors import DataError
+from lm_dynamics.text.layout import Layout
+from lm_dynamics.text.pieces import Origin, Piece, segment_pieces
+from lm_dynamics.text.segmenting import Segmented
+from lm_dynamics.text.tokenizer import Tokenizer
+
+BATCH_CHARACTERS = 2_000_000
+BATCHES_WORTH_WORKERS = 8
+MOST_WORKERS = 12
+"""One process reads and deals out the text, and cannot keep more than this busy."""
+
+_MARKUP_COST = 10
+_PIECE_COST = 100
+
+
+@dataclass(frozen=True)
+class Block:
+    """A batch of text in a model's tokens, numbered within the block: no vocabulary exists yet."""
+
+    text: Segmented
+    origins: list[Origin]
+    types: list[str]
+    tokens: NDArray[np.integer]  # (tokens,) into types
+    offsets: NDArray[np.int64]  # (sentences + 1,) into tokens
+
+    @property
+    def documents(self) -> NDArray[np.int64]:
+        """The number of each sentence's document."""
+        return np.array([origin.number for origin in self.origins], np.int64)[self.text.texts]
+
+    @classmethod
+    def load(cls, path: Path) -> "Block":
+        """Read a block that this preparation wrote."""
+        block: Block = pickle.loads(path.read_bytes())
+        return block
+
+
+def write_blocks(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: Layout, folder: Path
+) -> Iterator[Path]:
+    """Write the text as blocks, and yield their paths in order as they are finished."""
+    batches = _batches(pieces)
+    first = deque(islice(batches, BATCHES_WORTH_WORKERS))
+    worth_workers = len(first) == BATCHES_WORTH_WORKERS
+    jobs = (
+        _Job(batch, tokenizer, layout, folder / f"{number}.block")
+        for number, batch in enumerate(chain(first, batches))
+    )
+    return _in_workers(jobs) if worth_workers else map(_Job.run, jobs)
+
+
+def spell_block(
+    text: Segmented, tokenizer: Tokenizer
+) -> tuple[list[str], NDArray[np.integer], NDArray[np.int64]]:
+    """`Tokenizer.tokens` for every sentence at once: the types, tokens and offsets of a `Block`."""
+    spellings = [[*tokenizer.spell_word(word), " "] for word in text.types]
+    flat = list(chain.from_iterable(spellings))
+    ids = {token: i for i, token in enumerate(dict.fromkeys([tokenizer.eos_token, *flat]))}
+    table = np.fromiter(map(ids.__getitem__, flat), np.min_scalar_type(len(ids)), len(flat))
+    lengths = np.fromiter(map(len, spellings), np.int64, len(spellings))
+
+    # Each word takes its spelling from the table, with or without the space at its end.
+    counts = lengths[text.words] - 1 + _spaces_read(text, tokenizer)
+    word_offsets = np.concatenate([[0], np.cumsum(counts)])
+    shifts = (np.cumsum(lengths) - lengths)[text.words] - word_offsets[:-1]
+    tokens = table[np.repeat(shifts, counts) + np.arange(word_offsets[-1])]
+
+    ended = text.ends_paragraph & (tokenizer.eos == "paragraph") | (tokenizer.eos == "sentence")
+    offsets = word_offsets[text.offsets]
+    tokens = np.insert(tokens, offsets[1:][ended], ids[tokenizer.eos_token])
+    offsets[1:] += np.cumsum(ended)
+    return list(ids), tokens, offsets
+
+
+def _spaces_read(text: Segmented, tokenizer: Tokenizer) -> NDArray[np.bool_]:
+    if tokenizer.level == "word" or tokenizer.spaces == "none":
+        return np.zeros_like(text.spaces)
+    spaces = text.spaces | (tokenizer.spaces == "between_words")
+    if tokenizer.eos == "none":
+        spaces[text.offsets[1:][text.ends_paragraph & (np.diff(text.offsets) > 0)] - 1] = True
+    return spaces
+
+
+@dataclass(frozen=True)
+class _Job:
+    pieces: list[Piece]
+    tokenizer: Tokenizer
+    layout: Layout
+    path: Path
+
+    def run(self) -> Path:
+        text = segment_pieces(self.pieces, self.tokenizer.style, self.layout)
+        origins = [piece.origin for piece in self.pieces]
+        self.path.write_bytes(
+            pickle.dumps(Block(text, origins, *spell_block(text, self.tokenizer)))
+        )
+        return self.path
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Batches of about equal work. They do not depend on the number of cores."""
+    batch: list[Piece] = []
+    work = 0
+    for piece in pieces:
+        batch.append(piece)
+        work += _PIECE_COST + len(piece.text) * (_MARKUP_COST if piece.markup else 1)
+        if work >= BATCH_CHARACTERS:
+            yield batch
+            batch, work = [], 0
+    if batch:
+        yield batch
+
+
+def _in_workers(jobs: Iterable[_Job]) -> Iterator[Path]:
+    # Unlike multiprocessing's, loky's workers do not run the user's script again.
+    from joblib.externals import loky
+
+    workers = min(loky.cpu_count(), MOST_WORKERS)
+    if workers == 1:
+        yield from map(_Job.run, jobs)
+        return
+    running: deque[Future[Path]] = deque()
+    pool = loky.ProcessPoolExecutor(workers)
+    try:
+        for job in jobs:
+            running.append(pool.submit(job.run))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+    except BrokenExecutor:
+        raise DataError(
+            "A process that was tokenising the corpus was killed, probably for lack of memory. "
+            "Use fewer of them: set LOKY_MAX_CPU_COUNT=2 in the environment."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)

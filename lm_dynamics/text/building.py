@@ -1,0 +1,202 @@
+"""Preparing a corpus: tokenise, plan the splits, count, encode. Memory holds one block at a time."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_dynamics.errors import DataError, collected_warnings, warn
+from lm_dynamics.store.cache import fingerprint
+from lm_dynamics.text import limits
+from lm_dynamics.text.blocks import Block, write_blocks
+from lm_dynamics.text.documents import Document, Sentence
+from lm_dynamics.text.held_out import HeldOut
+from lm_dynamics.text.layout import Layout
+from lm_dynamics.text.pieces import Origin, Reader, no_text
+from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.text.sources import Source
+from lm_dynamics.text.split_files import SplitWriter
+from lm_dynamics.text.splits import HELD_OUT_TOKENS, NAMES, TEST, TRAIN, VALID, Plan, plan_splits
+from lm_dynamics.text.tokenizer import Level, Tokenizer
+from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
+
+DESCRIPTION = "corpus.json"
+TOKEN_COUNTS = "token_counts.npy"
+
+_FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What is to be prepared. A vocabulary and a tokeniser, if given, are someone else's model's."""
+
+    source: Source
+    settings: DataSettings
+    level: Level
+    vocabulary: Vocabulary | None
+    tokenizer: Tokenizer | None
+
+
+@dataclass(frozen=True)
+class _PlannedBlocks:
+    """The blocks on disk, each with the split of each of its sentences."""
+
+    paths: list[Path]
+    plan: Plan
+
+    def __iter__(self) -> Iterator[tuple[Block, NDArray[np.int8]]]:
+        start = 0
+        for block in map(Block.load, self.paths):
+            yield block, self.plan.assign(start + block.offsets)
+            start += len(block.tokens)
+
+
+def build_corpus(order: Order, folder: Path) -> None:
+    """Fill the folder with all that a `Corpus` reads."""
+    logger.info("Tokenising %s (later runs reuse the result).", order.source.path)
+    with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
+        reader = Reader(order.source, order.settings)
+        tokenizer = order.tokenizer or _tokenizer(order, reader.layout)
+        blocks = _planned(
+            write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), order
+        )
+        vocabulary = order.vocabulary or _vocabulary(blocks, tokenizer, order.settings.vocab_size)
+        documents = _held_out_documents(blocks)
+        word_counts = {
+            tokenizer.fold(w): 0 for d in documents for s in d.sentences for w in s.words
+        }
+        writers = [SplitWriter(folder / name, vocabulary, tokenizer) for name in NAMES]
+        for block, splits in blocks:
+            for split, writer in enumerate(writers):
+                writer.add(block, splits == split)
+            _count_words(block, splits == TRAIN, tokenizer, word_counts)
+    _check_lengths(writers, order.source)
+
+    description = {
+        "tokens": vocabulary.tokens,
+        "unknown": vocabulary.unknown,
+        "tokenizer": asdict(tokenizer),
+    }
+    identity = fingerprint([description, [writer.finish() for writer in writers]])
+    description |= {"fingerprint": identity, "warnings": warnings}
+    (folder / DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
+    np.save(folder / TOKEN_COUNTS, writers[TRAIN].counts)
+    HeldOut(documents, word_counts, identity, order.settings.seed).save(folder)
+
+
+def _tokenizer(order: Order, layout: Layout) -> Tokenizer:
+    """Conventions under which raw text will look like this corpus."""
+    settings = order.settings
+    return Tokenizer(
+        level=order.level,
+        lowercase=settings.lowercase,
+        spaces=settings.spaces or ("between_words" if layout.tokenized else "original"),
+        eos=settings.eos or ("sentence" if layout.lines == "sentences" else "paragraph"),
+        style=layout.style,
+    )
+
+
+def _planned(written: Iterable[Path], order: Order) -> _PlannedBlocks:
+    by_paragraph = order.settings.split == "paragraph"
+    paths, starts, given = [], [], []
+    tokens, words, document = 0, 0, -1
+    for path in written:
+        block = Block.load(path)
+        documents = np.concatenate([[document], block.documents])
+        opens = np.diff(documents) != 0
+        if by_paragraph:
+            opens |= np.roll(block.text.ends_paragraph, 1)
+        splits = np.array([origin.split or TRAIN for origin in block.origins], np.int8)
+        paths.append(path)
+        starts.append(tokens + block.offsets[:-1][opens])
+        given.append(splits[block.text.texts[opens]])
+        tokens += len(block.tokens)
+        words += len(block.text.words)
+        document = documents[-1]
+    if not words:
+        raise no_text(order.source)
+
+    sizes = np.diff(np.concatenate([*starts, [tokens]]))
+    plan = plan_splits(sizes, np.concatenate(given), order.settings.seed)
+    if plan.cuts_a_unit and len(sizes) > len(NAMES):
+        warn(
+            f"The corpus has too few {order.settings.split}s of a suitable size to be split by "
+            "them alone: some held-out text is the end of one that is also trained on."
+        )
+    return _PlannedBlocks(paths, plan)
+
+
+def _vocabulary(blocks: _PlannedBlocks, tokenizer: Tokenizer, size: int | None) -> Vocabulary:
+    counts: Counter[str] = Counter()
+    for block, splits in blocks:
+        trained = block.tokens[np.repeat(splits == TRAIN, np.diff(block.offsets))]
+        counts.update(_nonzero_counts(block.types, trained))
+        if len(counts) > limits.COUNTED_TYPES:
+            kept = limits.COUNTED_TYPES // 2
+            if size is None or size > kept:
+                raise DataError(
+                    f"The corpus has over {limits.COUNTED_TYPES:,} distinct tokens. "
+                    f"Cap the vocabulary: data.vocab_size={kept} or fewer."
+                )
+            counts = Counter(dict(counts.most_common(kept)))
+    specials = [UNKNOWN] if tokenizer.eos == "none" else [UNKNOWN, tokenizer.eos_token]
+    return Vocabulary.from_counts(counts, specials, size)
+
+
+def _count_words(
+    block: Block, sentences: NDArray[np.bool_], tokenizer: Tokenizer, counts: dict[str, int]
+) -> None:
+    """Add to the count of each word that `counts` lists."""
+    words = block.text.words[np.repeat(sentences, np.diff(block.text.offsets))]
+    for word, count in _nonzero_counts(block.text.types, words).items():
+        if (folded := tokenizer.fold(word)) in counts:
+            counts[folded] += count
+
+
+def _nonzero_counts(types: list[str], indices: NDArray[np.integer]) -> dict[str, int]:
+    counts = np.bincount(indices, minlength=len(types)).tolist()
+    return {token: count for token, count in zip(types, counts, strict=True) if count}
+
+
+def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
+    """The validation text, then the test text; of a corpus that comes split, the start of each."""
+    found: dict[int, list[tuple[tuple[Origin, int], Sentence]]] = {VALID: [], TEST: []}
+    words = dict.fromkeys(found, 0)
+    passed = 0
+    for block, splits in blocks:
+        for split, sentences in found.items():
+            for index in np.flatnonzero(splits == split).tolist():
+                if words[split] >= HELD_OUT_TOKENS:
+                    break
+                sentence = block.text.sentence(index)
+                origin = block.origins[block.text.texts[index]]
+                skipped = passed + index - len(sentences)  # changes exactly at a gap
+                sentences.append(((origin, skipped), sentence))
+                words[split] += len(sentence.words)
+        passed += len(splits)
+    documents = (
+        Document(tuple(s for _, s in stretch if s.words), origin.topic, origin.name)
+        for sentences in found.values()
+        for (origin, _), stretch in groupby(sentences, itemgetter(0))
+    )
+    return [document for document in documents if document.sentences]
+
+
+def _check_lengths(writers: Sequence[SplitWriter], source: Source) -> None:
+    sizes = [int(writer.counts.sum()) for writer in writers]
+    if any(sizes[split] < fewest for split, fewest in _FEWEST_TOKENS.items()):
+        raise DataError(
+            f"{source.path} is too short: it gives {sizes[TRAIN]:,} tokens to train on, "
+            f"{sizes[VALID]:,} to validate on and {sizes[TEST]:,} to test on. "
+            "Use a longer text, of many thousands of words."
+        )

@@ -1,0 +1,161 @@
+"""A corpus of any format and size as a stream of bounded pieces of text."""
+
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+
+from lm_dynamics.errors import DataError, warn
+from lm_dynamics.text.cutting import Style
+from lm_dynamics.text.decoding import NotTextError, detect_encoding, open_text
+from lm_dynamics.text.json_lines import json_records
+from lm_dynamics.text.layout import SAMPLE_CHARACTERS, Layout, detect_layout, paragraph_lines
+from lm_dynamics.text.mediawiki import prose, wiki_records
+from lm_dynamics.text.plain_text import plain_records
+from lm_dynamics.text.records import Record, peek, read_lines
+from lm_dynamics.text.segmenting import Segmented, check_word_length, segment
+from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.text.sources import ONLY_DOCUMENT, Part, Source, warn_skipped
+from lm_dynamics.text.tokenizer import closed
+
+PIECE_CHARACTERS = 500_000
+
+_JSON = re.compile(r'\s*\{\s*"')
+_XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
+# Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
+_DIVISIONS = [re.compile(p) for p in (r"(?<=[A-Z])\s+\.(?:[a-z]{8}| [a-z]{8})", "\u3002", r"\s")]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The document that a piece is from."""
+
+    number: int
+    name: str
+    topic: str | None
+    split: int | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole sentences of one document, with a newline after each paragraph; or a wiki page."""
+
+    text: str
+    origin: Origin
+    markup: bool = False
+
+
+class Reader:
+    """Streams the documents of a source. The layout is judged once, from how the source starts."""
+
+    def __init__(self, source: Source, settings: DataSettings) -> None:
+        self._source = source
+        self._settings = settings
+        self._encodings: dict[Part, str] = {}
+        self._skipped: list[str] = []
+        self.layout = detect_layout(self._sample(), settings.tokenized, settings.lines)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Every piece, in order."""
+        numbers = count()
+        self._skipped.clear()
+        for part in self._source.parts:
+            for index, record in enumerate(self._records(part), start=1):
+                origin = Origin(next(numbers), _name(part, record, index), record.topic, part.split)
+                yield from record_pieces(record, origin, self.layout)
+        warn_skipped(self._skipped, "not text")
+        separator = self._settings.document_separator
+        if separator is not None and next(numbers) <= len(self._source.parts):
+            warn(
+                f"No line that holds only {separator!r} divides the text (data.document_separator)."
+            )
+
+    def _sample(self) -> str:
+        sample = ""
+        for part in self._source.parts:
+            with closing(self._records(part)) as records:
+                for record in records:
+                    sample += record.sample + "\n"
+                    if record.markup or len(sample) >= SAMPLE_CHARACTERS:
+                        return sample
+        return sample
+
+    def _records(self, part: Part) -> Generator[Record, None, None]:
+        try:
+            if part not in self._encodings:
+                self._encodings[part] = self._settings.encoding or detect_encoding(part.file)
+            with open_text(part.file, self._encodings[part]) as stream:
+                yield from _records(read_lines(stream), part, self._settings)
+        except NotTextError:
+            if len(self._source.parts) == 1:
+                raise
+            self._skipped.append(part.name)
+
+
+def record_pieces(record: Record, origin: Origin, layout: Layout) -> Iterator[Piece]:
+    """One document in pieces."""
+    if record.markup:
+        yield Piece("".join(record.lines), origin, markup=True)
+    else:
+        for text in _bounded(paragraph_lines(record.lines, layout, record.sample)):
+            yield Piece(text, origin)
+
+
+def segment_pieces(pieces: Sequence[Piece], style: Style, layout: Layout) -> Segmented:
+    """The words and sentences of some pieces."""
+    return segment([prose(p.text) if p.markup else p.text for p in pieces], style, layout)
+
+
+def no_text(source: Source) -> DataError:
+    """The error for a source without a single word."""
+    return DataError(f"{source.path} is empty: it holds no text. Name a file or folder that does.")
+
+
+def _records(lines: Iterator[str], part: Part, settings: DataSettings) -> Iterator[Record]:
+    head, lines = peek(lines)
+    name, suffix = str(part.file), part.file.suffix
+    if "\0" in head:
+        raise NotTextError(f"{name} holds binary data, not text. Save it as plain text.")
+    if suffix == ".xml" or _XML.match(head):
+        return wiki_records(lines, name) if head.strip() else iter(())
+    if suffix == ".json" and not (_JSON.match(head) and settings.text_field in head.split("\n")[0]):
+        raise NotTextError(
+            f"{name} is not JSON Lines. Write one object on each line, with the text in its field "
+            f"{settings.text_field!r} (data.text_field)."
+        )
+    if suffix in (".jsonl", ".ndjson") or _JSON.match(head):
+        return json_records(lines, name, settings)
+    return plain_records(lines, settings.document_separator)
+
+
+def _name(part: Part, record: Record, index: int) -> str:
+    if record.title is None and part.split is not None and "/" not in part.name:
+        return ONLY_DOCUMENT  # train.txt and valid.txt are not two topics
+    return record.name(part.name, index)
+
+
+def _bounded(fragments: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    for fragment in fragments:
+        held.append(fragment)
+        size += len(fragment)
+        if size > PIECE_CHARACTERS:
+            text = "".join(held)
+            end = _division(text)
+            yield text[:end]
+            held, size = [text[end:]], len(text) - end
+    yield closed("".join(held))
+
+
+def _division(text: str) -> int:
+    """The end of the last paragraph, or failing that of the last sentence, or of the last word."""
+    if end := text.rfind("\n") + 1:
+        return end
+    backwards = text.rstrip()[::-1]
+    for pattern in _DIVISIONS:
+        if found := pattern.search(backwards, 1):
+            return len(backwards) - found.start()
+    check_word_length(text.strip())
+    return 0

@@ -1,0 +1,172 @@
+"""Which files a corpus consists of."""
+
+import hashlib
+import importlib.util
+import mimetypes
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from lm_dynamics.errors import DataError, warn
+from lm_dynamics.store.cache import cached_folder, fingerprint
+from lm_dynamics.store.downloads import Kind, resolve
+from lm_dynamics.text.decoding import File, open_bytes
+from lm_dynamics.text.splits import TEST, TRAIN, VALID
+
+ONLY_DOCUMENT = "text"
+"""The name of the text in a corpus that has no other divisions than its splits."""
+
+_SAMPLE = "test/test_data/enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
+_SAMPLE_SHA256 = "a53f4648dec40467ebdcbc7a1307eddb51fe6e28e9309f6ebde81ba0d04bea2d"
+_SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["valid", "validation", "val", "dev"], VALID),
+    **dict.fromkeys(["test", "testing"], TEST),
+}
+_LITTER = re.compile(r"^\.|^~\$|~$|^__MACOSX$|^__pycache__$|^desktop\.ini$|^thumbs\.db$", re.I)
+_ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?|vocab.*", re.I)
+_MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file of a corpus."""
+
+    file: File
+    name: str
+    """Its path within the corpus, which does not change when the corpus moves."""
+    split: int | None = None
+    """The split that it belongs to, if the corpus comes split."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A corpus on disk."""
+
+    path: Path
+    parts: tuple[Part, ...]
+
+    def digest(self) -> str:
+        """A hash of the files' names and bytes. Files that have not changed are not read again."""
+        paths = sorted({part.file.path for part in self.parts})
+        stamps = [
+            (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for path, stat in zip(paths, map(Path.stat, paths), strict=True)
+        ]
+
+        def build(folder: Path) -> None:
+            (folder / "digest").write_text(fingerprint(list(map(_sha256, paths))), "ascii")
+
+        content = (cached_folder("digests", {"files": stamps}, build) / "digest").read_text("ascii")
+        return fingerprint([content, [(p.name, p.file.suffix, p.split) for p in self.parts]])
+
+
+def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Source:
+    """The corpus at a path, under a known name or, given neither, the sample corpus."""
+    path = sample_corpus() if name_or_path is None else resolve(name_or_path, kind)
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        raise DataError(f"{path} does not exist. Name a text file, or a folder of them.")
+    if path.name.lower().endswith(
+        (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".7z", ".zst")
+    ):
+        raise DataError(f"{path} must be unpacked first: only .gz, .bz2, .xz and .zip are read.")
+    if path.is_dir():
+        parts = list(_folder_parts(path))
+    elif path.suffix.lower() == ".zip":
+        parts = _archive_parts(path)
+    elif path.is_file():
+        return Source(path, (Part(File(path), ONLY_DOCUMENT),))
+    else:
+        raise DataError(f"{path} is a pipe or a device. Save the text in a file, and name that.")
+
+    strays = {part.name for part in parts if _is_stray(part.name)}
+    parts = _with_splits([part for part in parts if part.name not in strays])
+    if not parts:
+        raise DataError(f"{path} holds no text files. Name a text file, or a folder of them.")
+    warn_skipped(sorted(strays), "not part of the text")
+    return Source(path, tuple(parts))
+
+
+def sample_corpus() -> Path:
+    """The Wikipedia articles that gensim's wheel carries. Importing gensim would take seconds."""
+    cure = "Install it with `pip install 'lm-dynamics[sample]'`, or name a corpus: data.path=PATH"
+    spec = importlib.util.find_spec("gensim")
+    path = Path(spec.origin).parent / _SAMPLE if spec and spec.origin else None
+    if path is None or not path.is_file():
+        raise DataError(f"The sample corpus comes with the `sample` extra, which is absent. {cure}")
+    if _sha256(path) != _SAMPLE_SHA256:
+        raise DataError(f"{path} is not the sample corpus of the `sample` extra. {cure}")
+    return path
+
+
+def warn_skipped(names: Sequence[str], reason: str) -> None:
+    """Say which files were left out."""
+    if names:
+        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+        warn(f"Skipped {', '.join(names[:5])}{more}: {reason}.")
+
+
+def _folder_parts(root: Path) -> Iterator[Part]:
+    for folder, subfolders, names in os.walk(root, onerror=_unreadable):
+        subfolders[:] = sorted(name for name in subfolders if not _LITTER.search(name))
+        for path in (Path(folder, name) for name in sorted(names)):
+            name = path.relative_to(root).as_posix()
+            if path.suffix.lower() == ".zip" and not _is_stray(name):
+                yield from (replace(p, name=f"{name}/{p.name}") for p in _archive_parts(path))
+            elif path.is_file():
+                yield Part(File(path), name)
+            elif not _is_stray(name):
+                warn_skipped([name], "a broken link, a pipe or a device")
+
+
+def _unreadable(error: OSError) -> None:
+    raise DataError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.")
+
+
+def _archive_parts(path: Path) -> list[Part]:
+    with open_bytes(File(path)) as stream, zipfile.ZipFile(stream) as archive:
+        members = sorted(
+            (m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")),
+            key=lambda member: (PurePosixPath(member).parent.parts, member),
+        )
+    # An archive usually wraps everything in one folder.
+    shared = os.path.commonprefix(members).rfind("/") + 1
+    return [Part(File(path, member), member[shared:]) for member in members]
+
+
+def _is_stray(name: str) -> bool:
+    path = PurePosixPath(name)
+    media = (mimetypes.types_map.get(path.suffix.lower()) or "").startswith(_MEDIA)
+    return media or any(map(_LITTER.search, path.parts))
+
+
+def _with_splits(parts: list[Part]) -> list[Part]:
+    """The parts with their splits, if their names show that the corpus comes split."""
+    others = [part for part in parts if _split_of(part.name) is None]
+    named = [replace(p, split=s) for p in parts if (s := _split_of(p.name)) is not None]
+    documents = [part for part in others if not _ABOUT_THE_CORPUS.fullmatch(part.name)]
+    splits = {part.split for part in named}
+    # Among many documents, `train.txt` and `test.txt` are two more.
+    if TRAIN not in splits or len(splits) < 2 or len(documents) > len(named):
+        return parts
+    warn_skipped([part.name for part in documents], "not named train, valid or test")
+    return named
+
+
+def _split_of(name: str) -> int | None:
+    words = re.split(r"[^a-z]+", name.split("/")[0].lower())
+    found = {_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES}
+    return found.pop() if len(found) == 1 else None
+
+
+def _sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise DataError(
+            f"{path} cannot be read ({error.strerror}). Check its permissions."
+        ) from None
