@@ -1,4 +1,4 @@
-"""Preparing a corpus: tokenise, plan the splits, count, encode. Memory holds one block at a time."""
+"""Preparing a corpus: tokenise, plan the splits, count, encode. Only one block is in memory."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Order:
-    """What is to be prepared. A vocabulary and a tokeniser, if given, are someone else's model's."""
+    """What is to be prepared. A vocabulary and a tokeniser are given for a foreign model."""
 
     source: Source
     settings: DataSettings

@@ -27,7 +27,7 @@ _FOLDED = str.maketrans(
     dict.fromkeys("\u201c\u201d\u201e\u201f", '"')
     | dict.fromkeys("\u2018\u2019\u201a\u201b", "'")
     | dict.fromkeys("\u2010\u2011", "-")
-    | dict.fromkeys("\ufeff\u00ad\u200b\u2060\x1a", "")
+    | dict.fromkeys("\ufeff\u00ad\u200b\u2060", "")
     | {"\u2026": "..."}
 )
 _ITALICS = regex.compile(r"(?<![\p{L}\p{N}_])_(?!_)|(?<!_)_(?![\p{L}\p{N}_])")
@@ -62,9 +62,10 @@ _SPELLINGS: dict[Style, dict[str, str]] = {
     "plain": {},
     "wikitext": {"--": "\u2014"},
     "gulordava": {"\u2014": "--"},
-    "fastai": {"...": "\u2026", "@-@": "-", "@.@": ".", "@,@": ","},
+    "fastai": {"...": "\u2026"},
 }
 WIKITEXT_JOINTS = {mark: f"@{mark}@" for mark in "-.,"}
+JOINT_MARKS = {joint: mark for mark, joint in WIKITEXT_JOINTS.items()}
 
 
 def cut(run: str, style: Style) -> tuple[str, ...]:
@@ -72,6 +73,11 @@ def cut(run: str, style: Style) -> tuple[str, ...]:
     if run.isascii() and run.isalnum():
         return (run,)
     return _cut_marked(run, style)
+
+
+def normalise(text: str) -> str:
+    """Composed accents, straight quotes, and no invisible characters."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_FOLDED))
 
 
 def cut_by_some_style(word: str) -> bool:
@@ -87,8 +93,7 @@ def _cut_marked(run: str, style: Style) -> tuple[str, ...]:
 
 
 def _cut_normalised(run: str, style: Style) -> tuple[str, ...]:
-    if not run.isascii():
-        run = unicodedata.normalize("NFC", run.translate(_FOLDED))
+    run = normalise(run)
     if "_" in run:
         run = _ITALICS.sub("", run)
     words: list[str] = []

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from lm_dynamics.text.cutting import WIKITEXT_JOINTS, WORD_JOINER, cut_by_some_style
-
-_JOINT_MARKS = {joint: mark for mark, joint in WIKITEXT_JOINTS.items()}
+from lm_dynamics.text.cutting import JOINT_MARKS, WORD_JOINER, cut_by_some_style
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +36,7 @@ class Sentence:
         joined_before = i > 0 and not self.spaces[i - 1]
         joined_after = not last and not self.spaces[i]
         if joined_before and joined_after:
-            return _JOINT_MARKS.get(word, word)
+            return JOINT_MARKS.get(word, word)
         if self.tokenized and not joined_before and not joined_after and cut_by_some_style(word):
             return WORD_JOINER + word
         return word

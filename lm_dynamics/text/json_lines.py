@@ -16,8 +16,9 @@ def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Ite
     """A record for each line of the file called `name`."""
     for place, content in json_objects(lines, name):
         if settings.text_field not in content:
+            fields = ", ".join(content) or "none"
             raise DataError(
-                f"{place} has no field {settings.text_field!r}, only {', '.join(content) or 'none'}. "
+                f"{place} has no field {settings.text_field!r} (it has: {fields}). "
                 "Name the one that holds the text: data.text_field=NAME"
             )
         text, topic = content[settings.text_field], content.get(settings.topic_field)

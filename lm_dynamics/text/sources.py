@@ -133,7 +133,8 @@ def _archive_parts(path: Path) -> list[Part]:
             key=lambda member: (PurePosixPath(member).parent.parts, member),
         )
     # An archive usually wraps everything in one folder.
-    shared = os.path.commonprefix(members).rfind("/") + 1
+    folders = {member.partition("/")[0] + "/" if "/" in member else "" for member in members}
+    shared = len(folders.pop()) if len(folders) == 1 else 0
     return [Part(File(path, member), member[shared:]) for member in members]
 
 

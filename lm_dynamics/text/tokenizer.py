@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from lm_dynamics.text.cutting import Style, cut
+from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS, detect_layout, paragraph_lines
 from lm_dynamics.text.segmenting import segment
@@ -101,6 +101,7 @@ def _fastai_tokens(word: str) -> list[str]:
     """Lower case, with markers for capitals and for a character repeated three times or more."""
     if word == UNKNOWN:
         return ["xxunk"]
+    word = JOINT_MARKS.get(word, word)
     tokens: list[str] = []
     for part in _REPEATED.sub(lambda run: f" xxrep {len(run[0])} {run[1]} ", word).split():
         if len(part) > 1 and "A" <= part[0] <= "Z":

@@ -1,0 +1,86 @@
+"""Part-of-speech tags for English text that has no treebank, from the HanTa tagger."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+from itertools import islice
+
+import regex
+from HanTa.HanoverTagger import HanoverTagger
+
+from lm_dynamics.text.cutting import JOINT_MARKS, normalise
+from lm_dynamics.text.documents import Document, Sentence
+from lm_dynamics.text.vocabulary import UNKNOWN
+
+# Common in English and rare in its neighbours, which share "a", "in", "is" and "was".
+_FUNCTION_WORDS = regex.compile(
+    "the|and|of|to|that|with|it|from|by|this|you|she|his|they|were|have|not|which|are|be|but|at",
+    regex.IGNORECASE,
+)
+_ENGLISH_SHARE = 0.1
+_SAMPLE_WORDS = 50_000
+
+_C5_TAGS = {
+    "ADJ": "AJ0 AJC AJS ORD",
+    "ADP": "PRF PRP AVP",
+    "ADV": "AV0 AVQ",
+    "AUX": "VBB VBD VBG VBI VBN VBZ VDB VDD VDZ VHB VHD VHZ VM0",
+    "CCONJ": "CJC",
+    "DET": "AT0 DT0",
+    "INTJ": "ITJ",
+    "NOUN": "NN0 NN1 NN2 ZZ0",
+    "NUM": "CRD",
+    "PART": "POS TO0 XX0",
+    "PRON": "DPS DTQ EX0 PNI PNP PNQ PNX",
+    "PROPN": "NP0",
+    "PUNCT": "PUL PUN PUQ PUR",
+    "SCONJ": "CJS CJT",
+    "VERB": "VDG VDI VDN VHG VHI VHN VVB VVD VVG VVI VVN VVZ",
+}
+_UNIVERSAL = {c5: universal for universal, tags in _C5_TAGS.items() for c5 in tags.split()}
+_SYMBOL = regex.compile(r"[\p{Sc}%+§°±×]")
+_MARKS = regex.compile(r"(?!&$)[\p{P}\p{S}]+")
+_LONGEST_WORD = 40
+"""HanTa's time grows with the square of a word's length."""
+
+
+def is_english(documents: Iterable[Document]) -> bool:
+    """Whether English function words are as common in the text as they are in English."""
+    words = (w for d in documents for s in d.sentences for w in s.words if w.isalpha())
+    sample = list(islice(words, _SAMPLE_WORDS))
+    found = sum(bool(_FUNCTION_WORDS.fullmatch(word)) for word in sample)
+    return found > _ENGLISH_SHARE * len(sample)
+
+
+def tag(sentences: Iterable[Sentence]) -> list[tuple[str, ...]]:
+    """The Universal tag of each word. A word that the corpus hides as `<unk>` gets X."""
+    tagged = []
+    for sentence in sentences:
+        words = _as_hanta_knows_them(sentence.words)
+        tags = _tagger().tag_sent(words, taglevel=0)
+        tagged.append(tuple(map(_universal, words, tags)))
+    return tagged
+
+
+@cache
+def _tagger() -> HanoverTagger:
+    # Given a bare name, HanTa would unpickle a file of that name in the working directory.
+    return HanoverTagger(str(files("HanTa") / "morphmodel_en.pgz"))
+
+
+def _as_hanta_knows_them(words: Sequence[str]) -> list[str]:
+    known = [JOINT_MARKS.get(word) or (normalise(word) or word)[-_LONGEST_WORD:] for word in words]
+    for i in range(1, len(known)):
+        if known[i] == "'t" and len(known[i - 1]) > 1 and known[i - 1].endswith("n"):
+            known[i - 1 : i + 1] = known[i - 1][:-1], "n't"  # WikiText's "don 't"
+    return known
+
+
+def _universal(word: str, c5: str) -> str:
+    if word == UNKNOWN:
+        return "X"
+    if _SYMBOL.fullmatch(word):
+        return "SYM"
+    if c5 != "POS" and _MARKS.fullmatch(word):
+        return "PUNCT"
+    return _UNIVERSAL.get(c5, "X")

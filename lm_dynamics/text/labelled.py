@@ -1,0 +1,169 @@
+"""Words with labels: a CoNLL-U treebank, or a file with a word and its label on each line."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import conllu
+from conllu.exceptions import ParseException
+
+from lm_dynamics.errors import DataError
+from lm_dynamics.store.downloads import resolve
+from lm_dynamics.text.cutting import normalise
+from lm_dynamics.text.decoding import read_decoded
+from lm_dynamics.text.documents import Sentence
+
+Labelled = tuple[Sentence, tuple[str, ...]]
+
+ABSENT = "_"
+
+_COLUMNS = ("lemma", "upos", "xpos", "feats", "deprel")
+_CONLLU_FIELDS = 10
+_CONLLU_WORD = re.compile(r"^\s*1(?:[ \t]+\S+){7,}", re.M)
+_COMMENT = re.compile(r"#\s*\S+\s*=|# \S+ \S|-DOCSTART-")
+_WORD_HEADINGS = {"word", "words", "token", "tokens", "form"}
+_LABEL_HEADINGS = {"label", "labels", "tag", "tags", "pos", "upos", "ner", "entity", "class"}
+
+
+def read_labelled(
+    path: str | Path, column: str = "upos", encoding: str | None = None
+) -> list[Labelled]:
+    """Sentences and the label of each word.
+
+    In CoNLL-U, `column` is `upos`, `xpos`, `deprel`, `lemma`, `feats`, or one feature such as
+    `Number`; a word without it is labelled `_`. In any other file the label is the last column.
+    """
+    path = resolve(path, "treebank")
+    text = read_decoded(path, encoding)
+    if _CONLLU_WORD.search(text) or ".conllu" in path.suffixes:
+        sentences = _treebank(text, column, path)
+    else:
+        sentences = _columns(text, path)
+    if not sentences:
+        raise DataError(
+            f"{path} holds no labelled words. Use CoNLL-U, or a word and its label on each line."
+        )
+    return sentences
+
+
+def _treebank(text: str, column: str, path: Path) -> list[Labelled]:
+    lines = [_conllu_line(line, n, path) for n, line in enumerate(text.split("\n"), start=1)]
+    try:
+        trees = [tree for tree in conllu.parse("\n".join(lines)) if tree]
+    except ParseException as error:
+        raise DataError(f"{path} is not valid CoNLL-U ({error}). Correct that line.") from None
+    sentences = [_labelled(list(_written_words(tree, column))) for tree in trees]
+    if trees and all(label == ABSENT for _, labels in sentences for label in labels):
+        features = sorted({name for tree in trees for word in tree for name in _features(word)})
+        raise DataError(
+            f"No word in {path} has a value for {column!r}. Name a column that is filled in "
+            f"({', '.join(_COLUMNS)}) or a feature ({', '.join(features) or 'it has none'})."
+        )
+    return sentences
+
+
+def _conllu_line(line: str, number: int, path: Path) -> str:
+    """The line with tabs between its fields, which editors and spreadsheets turn into spaces."""
+    line = line.strip()
+    if not line or line.startswith("#"):
+        return line
+    fields = re.split(r" *\t\s*", line) if "\t" in line else line.split()
+    if len(fields) != _CONLLU_FIELDS:
+        raise DataError(
+            f"Line {number:,} of {path} has {len(fields)} fields, but CoNLL-U has "
+            f"{_CONLLU_FIELDS}. Correct it or, if the file was cut short, copy it again."
+        )
+    return "\t".join(fields)
+
+
+def _written_words(tree: conllu.TokenList, column: str) -> Iterator[tuple[str, str, bool]]:
+    """Each word, its label, and whether a space follows it.
+
+    A contraction whose parts are not written out, like French "du" for "de le", stays whole with
+    the label of its first part, since that is how a tagger will meet it in running text.
+    """
+    words = {word["id"]: word for word in tree if isinstance(word["id"], int)}
+    ranges = {w["id"][0]: w for w in tree if isinstance(w["id"], tuple) and w["id"][1] == "-"}
+    covered = 0
+    for number, word in words.items():
+        if number <= covered:
+            continue
+        written = ranges.get(number, word)
+        covered = written["id"][2] if number in ranges else number
+        parts = [words[n] for n in range(number, min(covered, max(words)) + 1) if n in words]
+        if "".join(part["form"] for part in parts) != written["form"]:
+            parts = [conllu.Token(word, form=written["form"])]
+        space = (written["misc"] or {}).get("SpaceAfter") != "No"
+        for part in parts:
+            yield part["form"], _label(part, column), space and part is parts[-1]
+
+
+def _label(word: conllu.Token, column: str) -> str:
+    if column.lower() == "feats":
+        return "|".join(f"{key}={value}" for key, value in (word["feats"] or {}).items()) or ABSENT
+    if column.lower() in _COLUMNS:
+        return word[column.lower()] or ABSENT
+    features = {name.lower(): value for name, value in _features(word).items()}
+    return features.get(column.lower()) or ABSENT
+
+
+def _features(word: conllu.Token) -> dict[str, Any]:
+    return {**(word["misc"] or {}), **(word["feats"] or {})}
+
+
+def _columns(text: str, path: Path) -> list[Labelled]:
+    """Blank lines divide sentences. Whatever comes before a row of headings is a title."""
+    lines = [
+        (number, line.strip())
+        for number, line in enumerate(text.split("\n"), start=1)
+        if not _COMMENT.match(line)
+    ]
+    delimiter = _delimiter([line for _, line in lines if line])
+    rows = [(number, _cells(line, delimiter)) for number, line in lines]
+    headed = [i for i, (_, cells) in enumerate(rows[:10]) if _are_headings(cells)]
+    rows = rows[headed[0] + 1 :] if headed else rows
+
+    widths = Counter(len(cells) for _, cells in rows if cells)
+    for number, cells in rows:
+        if cells and len(cells) != max(2, widths.most_common(1)[0][0]):
+            raise DataError(
+                f"Line {number:,} of {path} is not a word and its label: {' '.join(cells)[:60]!r}. "
+                "Give each word a line, with its label last, and a blank line after each sentence."
+            )
+    return [
+        _labelled([(cells[0], cells[-1], True) for _, cells in group])
+        for filled, group in groupby(rows, lambda row: bool(row[1]))
+        if filled
+    ]
+
+
+def _delimiter(lines: list[str]) -> str | None:
+    """What most of the lines hold; None for white space."""
+    return next((d for d in "\t;," if 2 * sum(d in line for line in lines) > len(lines)), None)
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    if delimiter is None:
+        return line.split()
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
+    except csv.Error:
+        cells = line.split(delimiter)  # a quotation mark that is a word
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _are_headings(cells: list[str]) -> bool:
+    return (
+        bool(cells) and cells[0].lower() in _WORD_HEADINGS and cells[-1].lower() in _LABEL_HEADINGS
+    )
+
+
+def _labelled(rows: list[tuple[str, str, bool]]) -> Labelled:
+    words, labels, spaces = zip(*rows, strict=True)
+    return Sentence(
+        tuple(normalise(word) or word for word in words), spaces, tokenized=True
+    ), labels
