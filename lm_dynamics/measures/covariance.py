@@ -1,0 +1,66 @@
+"""Covariances from running sums, and a view's principal directions."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+# A direction with less than this share of the largest variance is float32 rounding error.
+_NEGLIGIBLE = 1e-12
+
+
+class RunningCovariance:
+    """Sums of x, y and xᵀy in float64, so that memory does not grow with the samples."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+
+    def update(self, x: Tensor, y: Tensor) -> None:
+        """Add (samples, units) of each view; pass one view twice for its own covariance."""
+        if not self.samples:
+            # Sums are taken about the first sample: a large mean then cancels no digits, and a
+            # constant unit is exactly zero.
+            self._x_origin, self._y_origin = x[0].double().clone(), y[0].double().clone()
+            self._x, self._y = torch.zeros_like(self._x_origin), torch.zeros_like(self._y_origin)
+            self._xy = torch.outer(self._x, self._y)
+        x, y = x - self._x_origin, y - self._y_origin
+        self.samples += len(x)
+        self._x += x.sum(dim=0)
+        self._y += y.sum(dim=0)
+        self._xy += x.T @ y
+
+    def compute(self) -> Tensor:
+        """(x's units, y's units), on the CPU."""
+        return ((self._xy - torch.outer(self._x, self._y) / self.samples) / self.samples).cpu()
+
+
+def covariance(x: Tensor, y: Tensor, chunk: int = 4096) -> Tensor:
+    """Of two whole (samples, units) views, without a float64 copy of either."""
+    sums = RunningCovariance()
+    for x_rows, y_rows in zip(x.split(chunk), y.split(chunk), strict=True):
+        sums.update(x_rows, y_rows)
+    return sums.compute()
+
+
+@dataclass(frozen=True)
+class Directions:
+    """The principal directions in which a view varies at all, largest first."""
+
+    variances: Tensor  # (rank,)
+    axes: Tensor  # (units, rank)
+
+    @classmethod
+    def of(cls, own_covariance: Tensor) -> Self:
+        variances, axes = torch.linalg.eigh(own_covariance)
+        varying = variances > _NEGLIGIBLE * variances[-1].clamp(min=0)
+        return cls(variances[varying].flip(0), axes[:, varying].flip(1))
+
+    @property
+    def rank(self) -> int:
+        return len(self.variances)
+
+    def holding(self, variance: float) -> int:
+        """How many leading directions hold this share of the variance."""
+        short = self.variances.cumsum(0) < variance * self.variances.sum()
+        return min(int(short.sum()) + 1, self.rank)

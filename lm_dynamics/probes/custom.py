@@ -1,0 +1,138 @@
+"""Finding a user's probe, and running it where it cannot disturb training."""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import random
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lm_dynamics.errors import SettingError
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.precision import measuring
+from lm_dynamics.probes.interface import Probe, checked_rows
+from lm_dynamics.probes.probe_set import ProbeSet
+from lm_dynamics.store.cache import fingerprint
+from lm_dynamics.store.metrics import Row
+
+_TARGETS = "Name it as module.name, importable from the working folder, or as file.py:name."
+
+
+class CustomProbe:
+    """A user's probe. It gets a copy of the model, and random streams that restart at `seed`."""
+
+    def __init__(self, probe: Probe, seed: int) -> None:
+        named = probe.func if isinstance(probe, functools.partial) else probe
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        if inspect.isclass(probe):
+            raise SettingError(
+                f"the probe {self.name} is a class. Pass an instance: {self.name}()."
+            )
+        try:
+            inspect.signature(probe).bind("model", "probe_set")
+        except (TypeError, ValueError) as error:
+            raise SettingError(
+                f"the probe {self.name} cannot be called as {self.name}(model, probe_set): "
+                f"{error}.\nAny further arguments need a default, or a value beside its _target_."
+            ) from None
+        self._probe, self._seed = probe, seed
+
+    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row]:
+        with torch.inference_mode(False), _own_randomness(self._seed, model.network.device):
+            network = copy.deepcopy(model.network).eval()
+            try:
+                with measuring(network):
+                    returned = self._probe(dataclasses.replace(model, network=network), probe_set)
+                    if isinstance(returned, Iterator):  # a generator runs only now
+                        returned = list(returned)
+            except Exception as error:
+                raise SettingError(
+                    f"the probe {self.name} failed with {_described(error)}.\n"
+                    "Mend it, or leave it out."
+                ) from error
+        return checked_rows(returned, self.name)
+
+
+def load_probe(entry: Mapping[str, Any], seed: int) -> Probe:
+    """A class is built with the entry's keyword arguments; a function is given them each call."""
+    target = entry["_target_"]
+    # Hydra's users write _partial_ beside a function, which is what happens here anyway.
+    keywords = {k: v for k, v in entry.items() if k not in ("_target_", "_partial_")}
+    try:
+        with _own_randomness(seed, torch.device("cpu")), torch.inference_mode(False):
+            found = _resolve(target)
+            if inspect.isclass(found):
+                return found(**keywords)
+            return functools.partial(found, **keywords) if keywords else found
+    except Exception as error:
+        raise SettingError(
+            f"probes.custom: {target} could not be loaded: {_described(error)}.\n{_TARGETS}"
+        ) from error
+
+
+def _resolve(target: str) -> Any:
+    file, _, name = target.rpartition(":")
+    if not file.endswith(".py"):
+        with _importable(Path.cwd()):
+            return pkgutil.resolve_name(target)
+    path = Path(file).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"probe_{fingerprint(str(path))}", path)
+    assert spec is not None and spec.loader is not None  # as for any name that ends in .py
+    # Dataclasses look their module up by name.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with _importable(path.parent):
+        spec.loader.exec_module(module)
+    if not hasattr(module, name):
+        raise AttributeError(f"{file} defines no {name}")
+    return getattr(module, name)
+
+
+@contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+@contextmanager
+def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators, which a user's code may draw from, and then put them back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    gpus = [device.index] if device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)  # noqa: NPY002
+            for generator in (
+                torch.default_generator,
+                *(torch.cuda.default_generators[i] for i in gpus),
+            ):
+                generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def _described(error: Exception) -> str:
+    """The error, and the first line of the user's own code on the way to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (__file__, pkgutil.__file__, importlib.__file__, "<")
+    places = [
+        f" ({f.filename}, line {f.lineno})" for f in frames if not f.filename.startswith(ours)
+    ]
+    return f"{type(error).__name__}: {error}{places[0] if places else ''}"

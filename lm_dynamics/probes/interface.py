@@ -1,0 +1,78 @@
+"""What a probe is, ours or a user's, and the checks on what it returns."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, Protocol
+
+from lm_dynamics.errors import SettingError
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.probe_set import ProbeSet
+from lm_dynamics.store.metrics import EMBEDDING, Row
+
+_FIELDS = [field.name for field in dataclasses.fields(Row)]
+_FORM = (
+    "A probe returns or yields rows such as Row('sparsity', 0.3, layer=1), or dicts with the keys "
+    "metric and value, and optionally layer, group and control."
+)
+
+
+class Probe(Protocol):
+    """A function or object that measures a model on the probe set and returns rows of metrics.csv.
+
+    A row is a `Row`, or a dict with its fields. A row whose value is NaN is left out.
+
+    Example:
+        def sparsity(model, probe_set, threshold=0.05):
+            for layer, states in probe_set.states(model).items():
+                yield Row("sparsity", (states.abs() < threshold).float().mean(), layer)
+    """
+
+    def __call__(
+        self, model: LanguageModel, probe_set: ProbeSet, /
+    ) -> Iterable[Row | Mapping[str, Any]]: ...
+
+
+def checked_rows(returned: object, probe: str) -> list[Row]:
+    """What the probe named `probe` returned, as rows of plain Python values."""
+    if isinstance(returned, Row | Mapping):
+        returned = [returned]
+    if not isinstance(returned, list | tuple):
+        raise SettingError(f"the probe {probe} returned {returned!r:.80}, not rows.\n{_FORM}")
+    rows = []
+    for item in returned:
+        try:
+            rows.append(_checked_row(item))
+        except ValueError as error:
+            raise SettingError(
+                f"the probe {probe} gave the row {item!r:.120}, but {error}.\n{_FORM}"
+            ) from None
+    return [row for row in rows if not math.isnan(row.value)]
+
+
+def _checked_row(item: object) -> Row:
+    if isinstance(item, Mapping):
+        if unknown := [key for key in item if key not in _FIELDS]:
+            raise ValueError(f"a row has no field {unknown[0]!r}")
+        if missing := [key for key in ("metric", "value") if key not in item]:
+            raise ValueError(f"it has no {missing[0]}")
+        item = Row(**item)
+    if not isinstance(item, Row):
+        raise ValueError("that is neither a Row nor a dict")
+    value, layer = _plain(item.value), _plain(item.layer)
+    if not all(isinstance(text, str) for text in (item.metric, item.group, item.control)):
+        raise ValueError("metric, group and control must be strings")
+    if not item.metric.strip():
+        raise ValueError("its metric has no name")
+    if not isinstance(value, Real):
+        raise ValueError("its value is not one number")
+    if layer is not None and not (isinstance(layer, Integral) and int(layer) >= EMBEDDING):
+        raise ValueError("a layer is a whole number from 0, -1 for the embedding, or None")
+    layer = None if layer is None else int(layer)
+    return Row(item.metric, float(value), layer, item.group, item.control)
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or array of one element, as a Python number."""
+    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value

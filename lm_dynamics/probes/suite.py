@@ -1,0 +1,229 @@
+"""All the probes of a run: prepared once, then the same ruler at every step, live or later."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import pandas as pd
+
+from lm_dynamics.errors import CheckpointError, SettingError, warn
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes import tasks
+from lm_dynamics.probes.concentration_probe import ConcentrationProbe
+from lm_dynamics.probes.custom import CustomProbe, load_probe
+from lm_dynamics.probes.interface import Probe, checked_rows
+from lm_dynamics.probes.passages import choose_probe_passages, divide, text_fingerprint
+from lm_dynamics.probes.probe_set import ProbeSet
+from lm_dynamics.probes.reading import reads_alike
+from lm_dynamics.probes.references import shortage, widest_view
+from lm_dynamics.probes.settings import LabelFile, ProbeSettings
+from lm_dynamics.probes.similarity_probe import SimilarityProbe
+from lm_dynamics.probes.tagger_store import TaggerStore
+from lm_dynamics.probes.tagger_training import TrainedTagger
+from lm_dynamics.probes.tasks import MORE_TEXT, Skipped, Task
+from lm_dynamics.probes.word_sample import WordSampler
+from lm_dynamics.store.metrics import Row
+from lm_dynamics.text.held_out import HeldOut
+
+_FEWEST_TYPES = 5
+_MOSTLY_UNKNOWN = 0.5
+_TRAINING_METRICS = (
+    "train_loss",
+    "learning_rate",
+    "valid_perplexity",
+    "valid_bits_per_character",
+    "rate_cut",
+    "phase",
+)
+
+
+class Measurement(NamedTuple):
+    rows: list[Row]
+    words: pd.DataFrame  # a row per word type; empty if concentration is skipped
+
+
+class ProbeSuite:
+    """Decided by the held-out text, its seed, the settings and the model's vocabulary and shape."""
+
+    summary: dict[str, Any]
+    """What summary.json holds under "probes"."""
+    probe_set: ProbeSet
+
+    @classmethod
+    def prepare(
+        cls,
+        held_out: HeldOut,
+        model: LanguageModel,
+        settings: ProbeSettings,
+        folder: Path | None,
+        extra: Sequence[Probe] = (),
+        *,
+        reuse: Path | None = None,
+    ) -> Self:
+        """Taggers are kept in `folder` (a run's probes/). `reuse` is such a folder, only read."""
+        # Before the taggers, so that a misspelt name costs no time.
+        probes = [*(load_probe(entry, held_out.seed) for entry in settings.custom), *extra]
+        custom = [CustomProbe(probe, held_out.seed) for probe in probes]
+        return cls(held_out, model, TaggerStore(settings, held_out.seed, folder, reuse), custom)
+
+    def __init__(
+        self,
+        held_out: HeldOut,
+        model: LanguageModel,
+        store: TaggerStore,
+        custom: Sequence[CustomProbe],
+    ) -> None:
+        self._held_out, self._model, self._store = held_out, model, store
+        self._settings = settings = store.settings
+        self._text = divide(held_out.documents, settings, held_out.seed)
+        self._probes: list[tuple[str, Probe]] = []
+        self._concentration: ConcentrationProbe | None = None
+        self.summary = {"pos_source": None, "taggers": {}, "skipped": {}}
+        taggers = self._obtain_taggers()
+        pos = taggers.get(("pos", ""))
+        self.probe_set = self._choose_probe_set(pos)
+        with self._unless_skipped("concentration"):
+            self._add_concentration(pos)
+        with self._unless_skipped("similarity"):
+            self._add_similarity(taggers)
+        for probe in custom:
+            with self._unless_skipped(probe.name):
+                if not self.probe_set.words:
+                    raise Skipped(f"the held-out text is too short for a probe set. {MORE_TEXT}")
+                self._probes.append((probe.name, probe))
+
+    def measure(self, model: LanguageModel) -> Measurement:
+        """Changes nothing in the model, and draws from no global generator."""
+        if not reads_alike(model, self._model):
+            raise CheckpointError(
+                f"{model.origin.path or 'this model'} has another vocabulary or tokeniser than "
+                "the model that the probes were prepared for.\nProbe one run at a time."
+            )
+        rows: list[Row] = []
+        for name, probe in self._probes:
+            rows += checked_rows(list(probe(model, self.probe_set)), name)
+            _refuse_repeats(rows, name)
+        words = pd.DataFrame() if self._concentration is None else self._concentration.words
+        return Measurement(rows, words)
+
+    @contextmanager
+    def _unless_skipped(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Skipped as reason:
+            self._skip(name, str(reason))
+
+    def _skip(self, name: str, reason: str) -> None:
+        self.summary["skipped"][name] = reason
+        warn(f"The {name} probe is skipped: {reason}")
+
+    def _tasks(self) -> dict[str, Callable[[], Task]]:
+        settings = self._settings
+        from_file = partial(tasks.file_task, settings=settings, seed=self._held_out.seed)
+
+        @cache  # both POS taggers learn from one labelling
+        def pos() -> Task:
+            if settings.treebank:
+                return from_file(LabelFile(path=settings.treebank), "treebank")
+            return tasks.hanta_task(self._held_out.documents, self._text)
+
+        built_in: dict[str, Callable[[], Task]] = {
+            "pos": pos,
+            "next_pos": lambda: dataclasses.replace(pos(), predicts_next=True),
+            "topic": lambda: tasks.topic_task(self._text, settings.topics),
+        }
+        own = {name: partial(from_file, file, "file") for name, file in settings.labels.items()}
+        return {name: built_in[name] for name in settings.taggers} | own
+
+    def _obtain_taggers(self) -> dict[tuple[str, str], TrainedTagger]:
+        taggers = {}
+        for name, make_task in self._tasks().items():
+            with self._unless_skipped(name):
+                task = make_task()
+                taggers[name, ""] = trained = self._store.obtain(name, task)
+                self.summary["taggers"][name] = {"source": task.source, **trained.scores}
+                if name in ("pos", "next_pos"):
+                    self.summary["pos_source"] = task.source
+                if self._settings.shuffled:
+                    control = dataclasses.replace(task, shuffled=True)
+                    taggers[name, "shuffled"] = self._store.obtain(name, control)
+        return taggers
+
+    def _choose_probe_set(self, pos: TrainedTagger | None) -> ProbeSet:
+        warmup, widest = self._settings.warmup, widest_view(self._model.network.architecture)
+        passages = choose_probe_passages(self._text.reserved, widest, self._settings)
+        words = [self._model.tokenizer.fold(w) for p in passages for w in p.words[warmup:]]
+        frequencies = [self._held_out.word_counts.get(word, 0) for word in words]
+        tags = pos.tagger.predict([p.words for p in passages], warmup) if pos and passages else ()
+        self.summary |= {
+            "fingerprint": text_fingerprint(passages),
+            "passages": len(passages),
+            "words": len(words),
+            "words_per_unit": len(words) / widest,
+        }
+        return ProbeSet(passages, warmup, frequencies, tags)
+
+    def _add_concentration(self, pos: TrainedTagger | None) -> None:
+        passages = [*self._text.training, *self._text.reserved]
+        sampler = WordSampler(passages, self._model, self._settings, self._held_out.seed)
+        sample = sampler.draw(self._held_out.word_counts, pos)
+        if len(sample.types) < _FEWEST_TYPES:
+            raise Skipped(
+                f"only {len(sample.types)} of the model's words occur "
+                f"{self._settings.min_occurrences} times in the held-out text that was read. "
+                f"{MORE_TEXT} Or lower probes.min_occurrences."
+            )
+        if self._model.network.decoder is None:
+            reason = "the model has no decoder, so it has no loss. Load it with its output layer."
+            self._skip("gradient", reason)
+        self.summary["concentration"] = {
+            "tokens": sum(map(len, sample.ids)),
+            "types": len(sample.types),
+            "occurrences": int(sample.types["occurrences"].sum()),
+        }
+        self._concentration = ConcentrationProbe(sample)
+        self._probes.append(("concentration", self._concentration))
+
+    def _add_similarity(self, trained: dict[tuple[str, str], TrainedTagger]) -> None:
+        if not trained:
+            return
+        widest = widest_view(self._model.network.architecture)
+        if reason := shortage(self.probe_set, widest, self._settings.tagger_width):
+            raise Skipped(
+                f"{reason} {'Raise probes.words.' if self._settings.words else MORE_TEXT}"
+            )
+        taggers = {key: each.tagger for key, each in trained.items()}
+        probe = SimilarityProbe(taggers, self.probe_set, self._settings)
+        for name, about in self.summary["taggers"].items():
+            unknown = taggers[name, ""].unknown_rate(self.probe_set.words)
+            about |= {"unknown_rate": unknown, "svcca_directions": probe.tagger_directions(name)}
+            _warn_if_weak(name, about)
+        self._probes.append(("similarity", probe))
+
+
+def _warn_if_weak(name: str, about: dict[str, Any]) -> None:
+    if about["unknown_rate"] > _MOSTLY_UNKNOWN:
+        warn(
+            f"The {name} tagger has never seen {about['unknown_rate']:.0%} of the probe set's "
+            f"words (labels: {about['source']}). Give it more text, in the corpus's language."
+        )
+    if about["accuracy"] <= about["majority_baseline"]:
+        warn(
+            f"The {name} tagger ({about['accuracy']:.0%} right) does no better than always giving "
+            "the commonest label, so similarity to it says little. Give it more labelled text."
+        )
+
+
+def _refuse_repeats(rows: Sequence[Row], probe: str) -> None:
+    """Two values under one name would be averaged, or one lost, in every figure."""
+    names = Counter((row.metric, row.layer, row.group, row.control) for row in rows)
+    for (metric, layer, group, control), count in names.items():
+        if count > 1 or metric in _TRAINING_METRICS:
+            raise SettingError(
+                f"the probe {probe} gives {metric} for {layer=}, {group=}, {control=}, which is "
+                "already recorded.\nGive each row a metric, layer, group or control of its own."
+            )

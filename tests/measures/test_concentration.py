@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+import torch
+
+from lm_dynamics.measures.concentration import concentration
+
+
+def test_concentration_runs_from_one_over_root_d_to_one():
+    found = concentration(np.array([[2, -2, 2, -2], [0, 0, -7, 0], [3, 4, 0, 0]]))
+    assert found == pytest.approx([0.5, 1.0, 5 / 7])
+
+
+def test_it_is_the_ratio_of_norms_over_the_last_axis():
+    x = np.random.default_rng(0).normal(size=(3, 5, 7))
+    expected = np.linalg.norm(x, 2, axis=-1) / np.linalg.norm(x, 1, axis=-1)
+    np.testing.assert_allclose(concentration(x), expected)
+    np.testing.assert_allclose(concentration(x[::-1]), expected[::-1])
+    torch.testing.assert_close(concentration(torch.tensor(x)), torch.tensor(expected))
+
+
+def test_a_zero_vector_is_undefined():
+    assert np.isnan(concentration([[0.0, 0.0], [1.0, 0.0]])).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_scale_does_not_matter_even_at_the_ends_of_float32(scale):
+    assert concentration(torch.tensor([3.0, 4.0]) * scale).item() == pytest.approx(5 / 7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int64])
+def test_narrow_and_integer_tensors_are_measured_in_float32(dtype):
+    assert concentration(torch.tensor([3, 4], dtype=dtype)).item() == pytest.approx(5 / 7)

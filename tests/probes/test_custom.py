@@ -1,0 +1,102 @@
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from lm_dynamics.errors import SettingError
+from lm_dynamics.store.metrics import Row
+
+SOURCE = """
+from __future__ import annotations
+from dataclasses import dataclass
+
+def share(model, probe_set, tag="NOUN"):
+    yield {"metric": "share", "group": tag, "value": probe_set.tags.count(tag)}
+
+@dataclass
+class Width:
+    layer: int
+    def __call__(self, model, probe_set):
+        return [{"metric": "width", "value": probe_set.states(model)[self.layer].shape[1]}]
+
+def broken(model, probe_set):
+    yield 1 / 0
+"""
+
+
+@pytest.fixture
+def working_folder(tmp_path, monkeypatch):
+    (tmp_path / "own_probes.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("own_probes", None)
+
+
+@pytest.mark.parametrize("prefix", ["own_probes.", "own_probes:", "own_probes.py:"])
+def test_functions_and_classes_are_named_with_their_arguments(
+    working_folder, prepare, make_model, values, toy_tag, prefix
+):
+    path, model = list(sys.path), make_model(widths=(8, 5))
+    custom = [
+        {"_target_": f"{prefix}share", "tag": "DET"},
+        {"_target_": f"{prefix}Width", "layer": 1},
+    ]
+    suite = prepare(model, custom=custom)
+    found = values(suite.measure(model).rows)
+    assert found["share", None, "DET", ""] == [*map(toy_tag, suite.probe_set.words)].count("DET")
+    assert found["width", None, "", ""] == 5
+    assert sys.path == path
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("nowhere.py:share", "nowhere.py:share could not be loaded: FileNotFoundError"),
+        ("nowhere.share", "No module named 'nowhere'"),
+        ("own_probes.py:shore", "own_probes.py defines no shore"),
+        ("own_probes.Width", "missing 1 required positional argument: 'layer'"),
+        ({"_target_": "own_probes.share", "tog": 1}, "share cannot be called"),
+    ],
+)
+def test_a_probe_that_cannot_run_is_refused_at_once(working_folder, prepare, entry, message):
+    with pytest.raises(SettingError, match=message):
+        prepare(custom=[entry])
+
+
+def test_a_probes_own_error_comes_with_its_line(working_folder, prepare, make_model):
+    suite = prepare(custom="own_probes.py:broken")
+    with pytest.raises(SettingError, match=r"ZeroDivisionError.*own_probes.py, line 15"):
+        suite.measure(make_model())
+
+
+@pytest.mark.parametrize("metric", ["svcca_directions", "train_loss"])
+def test_a_probe_cannot_take_a_name_that_is_recorded(prepare, make_model, metric):
+    suite = prepare(extra=[lambda model, probe_set: [Row(metric, 1, layer=0)]])
+    with pytest.raises(SettingError, match=f"gives {metric} .* already recorded"):
+        suite.measure(make_model())
+
+
+def test_a_careless_probe_repeats_and_disturbs_nothing(prepare, make_model):
+    def draw():
+        return random.random() + np.random.rand() + torch.rand(()).item()  # noqa: NPY002
+
+    def careless(model, probe_set):
+        with torch.enable_grad():
+            model.network(torch.tensor([[1], [2]]))[0].sum().backward()
+        model.network.embedding.weight.zero_()
+        return [Row("noise", draw())]
+
+    def restart():
+        random.seed(5), np.random.seed(5), torch.manual_seed(5)  # noqa: NPY002
+
+    model, suite = make_model(), prepare(extra=[careless])
+    first = suite.measure(model).rows
+    restart()
+    undisturbed = draw()
+    restart()
+    with torch.inference_mode():
+        assert suite.measure(model).rows == first
+    assert draw() == undisturbed
+    assert all(weight.grad is None for weight in model.network.parameters())

@@ -1,0 +1,47 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.network import Network
+from lm_dynamics.probes import gradient
+from lm_dynamics.probes.gradient import decoder_rows, output_gradients
+
+
+def make_case(projection):
+    network = Network.untrained(Architecture("lstm", 30, 6, (7,), projection_size=projection), 0)
+    generator = torch.Generator().manual_seed(0)
+    network.decoder.bias.data.normal_(generator=generator)
+    return network, torch.randn(50, 7, generator=generator), torch.arange(50) % 30
+
+
+@pytest.mark.parametrize("projection", [None, 4])
+@pytest.mark.parametrize("parts", [1, 7])
+def test_the_closed_form_equals_autograd(projection, parts, monkeypatch):
+    monkeypatch.setattr(gradient, "chunks", lambda *_: parts)
+    network, top, targets = make_case(projection)
+    found = output_gradients(network, top, targets)
+    logits = network.decoder(network.features(top.requires_grad_()))
+    F.cross_entropy(logits, targets, reduction="sum").backward()
+    torch.testing.assert_close(found, top.grad)
+
+
+def test_a_word_predicted_with_near_certainty_keeps_its_gradients_digits():
+    network, top, _ = make_case(None)
+    network.decoder.bias.data[3] = 22.0  # p rounds to 1 in float32
+    targets = torch.full((50,), 3)
+    exact = top.double().requires_grad_()
+    logits = copy.deepcopy(network).double().decoder(exact)
+    F.cross_entropy(logits, targets, reduction="sum").backward()
+    found = output_gradients(network, top, targets).double()
+    assert ((found - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 1e-4
+
+
+@pytest.mark.parametrize("projection", [None, 4])
+def test_a_decoder_row_is_the_gradient_of_its_logit(projection):
+    network, top, targets = make_case(projection)
+    logits = network.decoder(network.features(top.requires_grad_()))
+    logits.gather(1, targets[:, None]).sum().backward()
+    torch.testing.assert_close(decoder_rows(network, targets), top.grad)
