@@ -1,1 +1,62 @@
-"""What a recurrent language model learns when, and how its memory is organised."""
+"""What a recurrent language model learns when, and how its memory is organised.
+
+The names in `__all__` are the public interface; everything else may change. Each is imported when
+it is first used, so that `import lm_dynamics` is instant and analysis never loads Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lm_dynamics.api.analysis import analyze
+    from lm_dynamics.api.callback import ProbeCallback
+    from lm_dynamics.api.recorder import Recorder
+    from lm_dynamics.api.results import Results
+    from lm_dynamics.checkpoints.loading import load
+    from lm_dynamics.errors import LMDynamicsError
+    from lm_dynamics.measures.concentration import concentration
+    from lm_dynamics.measures.logistic import fit_timescales
+    from lm_dynamics.measures.similarity import svcca
+    from lm_dynamics.models.language_model import LanguageModel
+    from lm_dynamics.probes.probe_set import ProbeSet
+    from lm_dynamics.store.metrics import Row
+
+__all__ = [
+    "LMDynamicsError",
+    "LanguageModel",
+    "ProbeCallback",
+    "ProbeSet",
+    "Recorder",
+    "Results",
+    "Row",
+    "analyze",
+    "concentration",
+    "fit_timescales",
+    "load",
+    "svcca",
+]
+
+_HOMES = {
+    "LMDynamicsError": "errors",
+    "LanguageModel": "models.language_model",
+    "ProbeCallback": "api.callback",
+    "ProbeSet": "probes.probe_set",
+    "Recorder": "api.recorder",
+    "Results": "api.results",
+    "Row": "store.metrics",
+    "analyze": "api.analysis",
+    "concentration": "measures.concentration",
+    "fit_timescales": "measures.logistic",
+    "load": "checkpoints.loading",
+    "svcca": "measures.similarity",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -81,7 +81,7 @@ class LanguageModel:
         widths = self.network.architecture.widths
         if layer not in range(len(widths)) or any(u not in range(widths[layer]) for u in units):
             raise SettingError(
-                f"units {units} of layer {layer} cannot be silenced: the widths are {list(widths)}.\n"
+                f"units {units} of layer {layer} do not all exist: the widths are {list(widths)}.\n"
                 "Count layers and units from 0."
             )
         return torch.isin(torch.arange(widths[layer]), torch.tensor(units, dtype=torch.long))

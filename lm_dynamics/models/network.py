@@ -117,7 +117,7 @@ class Network(nn.Module):
         for cell, state in zip(self.cells, states, strict=True):
             steps = []
             for projected in cell.project(inputs):
-                state, gates = cell.step(projected, state)  # noqa: PLW2901
+                state, gates = cell.step(projected, state)
                 steps.append(dict(zip(cell.state_names, state, strict=True)) | gates)
             traces.append({name: torch.stack([step[name] for step in steps]) for name in steps[0]})
             last.append(state)

@@ -6,16 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lm_dynamics.errors import CheckpointError
+from lm_dynamics.models.matmul import chunks, linear
 from lm_dynamics.models.network import Network
 from lm_dynamics.models.precision import measuring
 
 _WINDOW = 512
-
-
-def chunk_rows(vocabulary_size: int, device: torch.device) -> int:
-    """How many tokens' logits to hold at once: on a CPU, about what its last cache holds."""
-    logits = 2**22 if device.type == "cpu" else 2**27
-    return max(128, logits // vocabulary_size)
 
 
 def decoder_of(network: Network) -> nn.Linear:
@@ -32,11 +27,10 @@ def target_log_probabilities(network: Network, top: Tensor, targets: Tensor) -> 
     """The full softmax at `targets`, given the top layer's output. (..., width), (...) -> (...)."""
     decoder = decoder_of(network)
     features, wanted = network.features(top).flatten(0, -2), targets.reshape(-1, 1)
-    rows = chunk_rows(decoder.out_features, top.device)
-    buffer = features.new_empty(min(rows, len(features)), decoder.out_features)
+    parts = chunks(len(features), decoder.out_features, top.device)
     scores = []
-    for x, target in zip(features.split(rows), wanted.split(rows), strict=True):
-        logits = torch.addmm(decoder.bias, x, decoder.weight.T, out=buffer[: len(x)])
+    for x, target in zip(features.chunk(parts), wanted.chunk(parts), strict=True):
+        logits = linear(x, decoder.weight, decoder.bias)
         scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
     return torch.cat(scores).view(targets.shape)
 

@@ -30,3 +30,7 @@ def rows_table(rows: Iterable[Row], step: int, tokens: int | None) -> pd.DataFra
     records = [(step, tokens, r.metric, r.layer, r.group, r.control, float(r.value)) for r in rows]
     table = pd.DataFrame(records, columns=COLUMNS)
     return table.astype({"step": "int64", "tokens": "Int64", "layer": "Int64", "value": "float64"})
+
+
+def with_step(table: pd.DataFrame, step: int) -> pd.DataFrame:
+    return table.assign(step=step)[["step", *table.columns]]

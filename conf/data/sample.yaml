@@ -1,0 +1,1 @@
+# The default: the Wikipedia articles that the `sample` extra installs.

@@ -1,0 +1,9 @@
+# @package _global_
+# What `make run` trains. With its analysis it must stay within five minutes on two cores.
+model:
+  hidden_size: 128
+data:
+  vocab_size: 10000
+trainer:
+  max_steps: 2000
+  validate_every: 200

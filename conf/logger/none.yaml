@@ -1,0 +1,1 @@
+# The default: the run's own folder alone.

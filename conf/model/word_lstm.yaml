@@ -1,0 +1,1 @@
+# The defaults: 2 x 200, tied.

@@ -1,0 +1,11 @@
+# The defaults are written once, in the settings classes (see docs/configuration.md).
+# A preset holds only what it changes.
+defaults:
+  - model: word_lstm
+  - data: sample
+  - optimizer: classic
+  - trainer: default
+  - probes: default
+  - logger: none
+  - experiment: null
+  - _self_

@@ -1,0 +1,1 @@
+# The defaults: one device, float32.

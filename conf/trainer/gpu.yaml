@@ -1,0 +1,3 @@
+# One GPU, with bfloat16 if it has it.
+accelerator: cuda
+precision: auto

@@ -1,0 +1,1 @@
+"""The library calls that join measuring to storing and reporting. The commands use them too."""

@@ -1,0 +1,177 @@
+"""An analysis from start to end. `analyze` and analyze.py both come here."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_dynamics.analysis.over_training import run_series
+from lm_dynamics.analysis.study import run_study
+from lm_dynamics.api.presets import analysis_preset
+from lm_dynamics.api.results import Results
+from lm_dynamics.api.series_tables import probe_tables, similarity_table
+from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.api.subject import Source, Subject
+from lm_dynamics.checkpoints.check import check_loaded
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.errors import DataError, SettingError, collected_warnings, warn
+from lm_dynamics.models.hardware import describe_device
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.interface import Probe
+from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
+from lm_dynamics.store.provenance import provenance
+from lm_dynamics.store.stopwatch import Stopwatch
+from lm_dynamics.store.tables import Tables, plain, write_tables
+from lm_dynamics.text.documents import Document
+from lm_dynamics.text.reading import parse_text, read_text
+
+log = logging.getLogger(__name__)
+
+
+def analyze(
+    model: Source,
+    text: str | Path | None = None,
+    out: str | Path | None = None,
+    *,
+    preset: str = "default",
+    compare: Source | None = None,
+    custom_probes: Sequence[Probe] = (),
+    **settings: Any,
+) -> Results:
+    """What analyze.py does. With no `out`, nothing is written.
+
+    `model` is what `load` takes or returns, or a run folder or other series. `text` is a path, or
+    the text itself. `preset` is a name that `analysis=` takes. `settings` are the command's: those
+    under `analysis.` by their own names, and the other groups as dicts.
+
+    Example:
+        results = lm_dynamics.analyze(model, "novel.txt", trials=50, ablate=[3, 17])
+        results.units.groupby("layer").timescale.median()
+        lm_dynamics.analyze("runs/first", probes={"treebank": "ewt"}, seed=1, out="runs/again")
+    """
+    vocab = settings.pop("vocab", None)
+    literal = text if isinstance(text, str) and _is_the_text_itself(text) else None
+    whole = {key: settings.pop(key) for key in AnalyzeSettings.model_fields if key in settings}
+    whole["analysis"] = analysis_preset(preset) | whole.get("analysis", {}) | settings
+    paths = {"checkpoint": model, "vocab": vocab, "compare": compare, "out": out}
+    paths["text"] = None if literal else text
+    whole |= {key: value for key, value in paths.items() if isinstance(value, str | Path)}
+    given = Given(model, vocab, literal, compare, custom_probes)
+    tables = run_analysis(AnalyzeSettings(**plain(whole)), given)
+    return Results(tables, None if out is None else save(tables, Path(out).expanduser()))
+
+
+@dataclass(frozen=True)
+class Given:
+    """Objects that a caller passes where the command has only paths."""
+
+    model: Source | None = None
+    vocab: Any = None
+    text: str | None = None
+    compare: Source | None = None
+    probes: Sequence[Probe] = ()
+
+
+def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = None) -> Tables:
+    source = settings.checkpoint if given.model is None else given.model
+    if source is None:
+        raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
+    if settings.out:
+        refuse_if_used(Path(settings.out).expanduser())
+    summary, watch = provenance("analysis", command), Stopwatch()
+    with collected_warnings() as warnings:
+        with watch("load"):
+            subject = Subject(source, settings.vocab or given.vocab, settings)
+            documents = _documents(subject, settings, given.text)
+            other = _other_model(subject, settings, given)
+            probes = subject.probe_settings(bool(given.probes))
+        with watch("check"):
+            summary["model"] = check_loaded(subject.model, documents)
+        tables = _study(subject, documents, settings)
+        if probes:
+            with watch("probes"):
+                found, summary["probes"] = probe_tables(subject, probes, given.probes)
+            tables |= found
+        with watch("similarity"):
+            tables |= _similarities(subject, other, documents)
+    summary |= tables.get("summary.json", {})
+    summary |= _origin(subject) | {"compare": settings.compare, "warnings": warnings}
+    summary["seconds"] = watch.seconds | summary.get("seconds", {})
+    resolved = settings.model_copy(
+        update={"seed": subject.seed, "probes": probes or settings.probes}
+    )
+    return tables | {"summary.json": summary, "config.yaml": resolved.model_dump(mode="json")}
+
+
+def save(tables: Tables, out: Path | None) -> Path:
+    """Write the tables and their report into `out`, or into a new folder."""
+    from lm_dynamics.report.writing import write_report
+
+    claim = Claim(out or new_folder("analysis"))
+    try:
+        write_tables(claim.folder, tables)
+        write_report(claim.folder)
+    finally:
+        claim.release()
+    return claim.folder
+
+
+def _is_the_text_itself(text: str) -> bool:
+    """A mistyped path must be reported as missing, not mapped as a very short text."""
+    return len(text) > 1000 or (len(text.split()) > 8 and not os.path.exists(text))  # noqa: PTH110
+
+
+def _documents(subject: Subject, settings: AnalyzeSettings, literal: str | None) -> list[Document]:
+    if literal is not None:
+        return parse_text(literal, subject.model.tokenizer)
+    if settings.text:
+        return read_text(settings.text, subject.model.tokenizer, settings.data)
+    if subject.held_out is None:
+        raise SettingError(
+            "this model is not in a run folder of ours, so it brings no held-out text.\n"
+            "Name a text to map it on: text=FILE_OR_FOLDER"
+        )
+    return subject.held_out.documents
+
+
+def _other_model(subject: Subject, settings: AnalyzeSettings, given: Given) -> LanguageModel | None:
+    source = settings.compare if given.compare is None else given.compare
+    if source is None:
+        return None
+    other = load(source, settings.compare_vocab)
+    other.network.to(subject.device)
+    return other
+
+
+def _study(subject: Subject, documents: list[Document], settings: AnalyzeSettings) -> Tables:
+    if not settings.analysis.enabled:
+        return {}
+    if subject.snapshots:
+        return run_series(
+            subject.snapshots, subject.open, documents, settings.analysis, subject.seed
+        )
+    return run_study(subject.model, documents, settings.analysis, subject.seed)
+
+
+def _similarities(subject: Subject, other: LanguageModel | None, text: list[Document]) -> Tables:
+    tables = {}
+    if other:
+        log.info("Comparing the two models")
+        tables["similarity.csv"] = similarity_table(subject, other, text)
+    if subject.snapshots:
+        log.info("Comparing each snapshot with the last")
+        try:
+            tables["self_similarity.csv"] = similarity_table(subject, subject.model, text)
+        except DataError as error:  # nobody asked for it, so it must not cost them the rest
+            warn(f"The snapshots were not compared with the last: {error}")
+    return tables
+
+
+def _origin(subject: Subject) -> dict[str, Any]:
+    return {
+        "device": describe_device(subject.device),
+        "trained_with": subject.run_table("config.yaml") or None,
+        "training_run_id": subject.run_table("summary.json").get("run_id"),
+    }

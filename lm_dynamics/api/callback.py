@@ -1,0 +1,118 @@
+"""Probes in someone else's Lightning Trainer."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from math import ceil, isfinite
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import pytorch_lightning as pl
+
+from lm_dynamics.api.recorder import Recorder, status_after
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.probes.interface import Probe
+from lm_dynamics.report.wandb_keys import metric_key
+
+# Lightning is published under two names, and each Trainer accepts only its own kind of callback.
+if TYPE_CHECKING or find_spec("lightning") is None:
+    _EitherCallback = pl.Callback
+else:
+    import lightning.pytorch
+
+    class _EitherCallback(pl.Callback, lightning.pytorch.Callback):
+        pass
+
+
+class ProbeCallback(_EitherCallback):
+    """A `Recorder` for any LightningModule that `load` can read; the arguments are the same.
+
+    It works under `pytorch_lightning` and `lightning.pytorch`, and also logs to the Trainer's
+    loggers, under `lm_dynamics/`.
+
+    Example:
+        probes = lm_dynamics.ProbeCallback("corpus/", words, "runs/mine", treebank="ewt")
+        Trainer(max_steps=5000, callbacks=[probes]).fit(module, loader)
+    """
+
+    def __init__(
+        self,
+        data: str | Path | dict[str, Any],
+        vocab: Any,
+        out: str | Path,
+        *,
+        custom_probes: Sequence[Probe] = (),
+        **settings: Any,
+    ) -> None:
+        self._data, self._vocab, self._out = data, vocab, out
+        self._settings: dict[str, Any] = {"custom_probes": custom_probes, **settings}
+        self._recorder: Recorder | None = None
+        self._step = 0
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not trainer.is_global_zero:
+            # Every process refuses a module that cannot be read, or the others would hang.
+            load(pl_module, self._vocab, **self._settings.get("load") or {})
+            return
+        self._step = trainer.global_step
+        self._recorder = Recorder(
+            pl_module,
+            self._data,
+            self._vocab,
+            self._out,
+            first_step=self._step,
+            _mirror=_Loggers(trainer),
+            **{"max_steps": _planned_steps(trainer), **self._settings},
+        )
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is not None:  # Lightning hands it on divided by this
+            loss = loss * trainer.accumulate_grad_batches
+        rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
+        # A batch takes no step while gradients accumulate, and one for each optimiser otherwise.
+        while self._recorder and self._step < trainer.global_step:
+            self._step += 1
+            self._recorder.step(loss, learning_rate=rate)
+
+    def on_train_end(self, *_: Any) -> None:
+        self._close(None)
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._close(type(exception))
+
+    def _close(self, error: type[BaseException] | None) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            recorder.close(status_after(error))
+
+
+def _planned_steps(trainer: pl.Trainer) -> int | None:
+    """Not `estimated_stepping_batches`: reading that drops a resumed loader's state."""
+    limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
+    epochs, batches = trainer.max_epochs or -1, trainer.num_training_batches
+    if epochs > 0 and isfinite(batches):
+        limits.append(epochs * ceil(batches / trainer.accumulate_grad_batches))
+    return min(limits, default=None)
+
+
+class _Loggers:
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._loggers = trainer.loggers
+
+    def log_metrics(self, metrics: pd.DataFrame) -> None:
+        values = {
+            f"lm_dynamics/{metric_key(row['metric'], row['layer'], row['group'], row['control'])}": (
+                row["value"]
+            )
+            for row in metrics.dropna(subset="value").to_dict("records")
+        }
+        for logger in self._loggers if values else ():
+            logger.log_metrics(values, step=int(metrics["step"].iloc[0]))
+
+    def log_checkpoint(self, path: Path) -> None:
+        """Their logger keeps their checkpoints, not ours."""

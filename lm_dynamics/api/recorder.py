@@ -1,0 +1,182 @@
+"""Probes in someone else's training loop."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.errors import CheckpointError, StorageError, collected_warnings, warn
+from lm_dynamics.models.language_model import LanguageModel, Origin
+from lm_dynamics.probes.interface import Probe
+from lm_dynamics.probes.schedule import probe_steps
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.store.folders import Claim, contents, refuse_if_used
+from lm_dynamics.store.metrics import Row
+from lm_dynamics.store.provenance import provenance
+from lm_dynamics.store.tables import plain, read_table, write_table
+from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.training.record import Mirror, RunRecord
+
+_LOG_EVERY = 10
+_CUT = 0.75  # a rate that was steady and falls below this share of itself has been cut
+
+
+class Recorder:
+    """Snapshots and probes `model` while your own loop trains it, and changes nothing in it.
+
+    `data` is the training corpus, as `data.path` takes it (or a dict of `data.` settings), and
+    `vocab` is what `load` takes. With `max_steps` the probes fall where train.py's do, and without
+    it at every doubling of the step. `settings` are those under `probes.`, and `load` holds those
+    under `load.`. A loop that resumes at `first_step` continues the run in `out`.
+
+    Example:
+        with lm_dynamics.Recorder(model, "corpus/", words, "runs/mine", max_steps=5000) as recorder:
+            for batch in batches:
+                loss = update(model, batch)
+                recorder.step(loss)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: str | Path | dict[str, Any],
+        vocab: Any,
+        out: str | Path,
+        *,
+        max_steps: int | None = None,
+        first_step: int = 0,
+        custom_probes: Sequence[Probe] = (),
+        load: dict[str, Any] | None = None,
+        _mirror: Mirror | None = None,
+        **settings: Any,
+    ) -> None:
+        self._module, self._vocab, self._overrides = model, vocab, load or {}
+        self._probes = ProbeSettings(**plain(settings))
+        self._data = DataSettings(**plain(data if isinstance(data, dict) else {"path": data}))
+        self._step = first_step
+        self._snapshot_step = first_step  # a resumed run has been measured up to here
+        self._losses: list[Tensor] = []
+        self._rates: list[float] = []  # the last three
+        self._tokens: int | None = None
+        self._closed = False
+        if max_steps is None and self._probes.steps is None:
+            self._planned = [2**power for power in range(40)]
+        else:
+            self._planned = probe_steps(2**63 if max_steps is None else max_steps, self._probes)
+        self._open(Path(out).expanduser(), custom_probes, _mirror)
+
+    def _open(self, out: Path, custom_probes: Sequence[Probe], mirror: Mirror | None) -> None:
+        with collected_warnings() as warnings:
+            model = load(self._module, self._vocab, **self._overrides)
+            level = model.tokenizer.level
+            corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer)
+        self._first, self._data_hash = model, corpus.fingerprint
+        summary = self._earlier_summary(out) or provenance("training", None) | {
+            "warnings": warnings
+        }
+        self._claim = Claim(out, reuse=self._step > 0)
+        try:
+            self._record = record = RunRecord(out, summary)
+            record.mirror = mirror
+            record.prepare(corpus, self._copy(), self._probes, custom_probes)
+            record.roll_back(self._step)
+            config = {
+                "out": out,
+                "data": self._data.model_dump(),
+                "probes": self._probes.model_dump(),
+            }
+            write_table(out / "config.yaml", config)
+            if self._step == 0:
+                record.snapshot(self._copy())
+        except BaseException:
+            self._claim.abandon()
+            raise
+
+    def _earlier_summary(self, out: Path) -> dict[str, Any] | None:
+        if self._step == 0 or not contents(out):
+            return None
+        path = out / "summary.json"
+        summary: dict[str, Any] = read_table(path) if path.exists() else {}
+        if summary.get("data_hash") != self._data_hash or summary.get("resumable"):
+            refuse_if_used(out, ": it is not an earlier part of this run")
+        return summary
+
+    def step(
+        self,
+        loss: Tensor | float | None = None,
+        *,
+        learning_rate: float | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        """Call it after each update. `tokens` is how many the model has trained on in all."""
+        self._step, self._tokens = self._step + 1, tokens
+        if loss is not None:
+            self._losses.append(torch.as_tensor(loss).detach().float().mean())
+        if learning_rate is not None:
+            self._rates = [*self._rates[-2:], float(learning_rate)]
+        rates = self._rates
+        if cut := len(rates) == 3 and rates[0] == rates[1] and rates[2] < _CUT * rates[1]:
+            self._log(Row("rate_cut", rates[2]))
+        if self._step % _LOG_EVERY == 0:
+            self._log_loss()
+        if self._step in self._planned or (cut and self._probes.steps is None):
+            self._snapshot()
+
+    def close(self, status: str = "finished") -> None:
+        """Measure the last step, and write the report. Leaving the `with` block does this."""
+        from lm_dynamics.report.writing import write_report
+
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._log_loss()
+            if status == "finished" and self._step > self._snapshot_step:
+                self._snapshot()
+            self._record.summary |= {"status": status, "steps": self._step}
+            self._record.flush()
+            write_report(self._record.folder)
+        finally:
+            self._claim.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(status_after(kind))
+
+    def _copy(self) -> LanguageModel:
+        """Their weights as they are now, in a network of ours on their device."""
+        network = load(self._module, self._first.vocabulary, **self._overrides).network
+        network.to(next(self._module.parameters()).device)
+        origin = Origin(step=self._step, tokens=self._tokens, data_hash=self._data_hash)
+        return dataclasses.replace(self._first, network=network, origin=origin)
+
+    def _snapshot(self) -> None:
+        self._snapshot_step = self._step
+        with collected_warnings(self._record.warnings):
+            try:
+                self._record.snapshot(self._copy())
+            except (CheckpointError, StorageError) as error:  # their training is theirs to stop
+                warn(f"Step {self._step} was not measured: {error}")
+
+    def _log_loss(self) -> None:
+        if self._losses:
+            self._log(Row("train_loss", float(torch.stack(self._losses).mean())))
+            self._losses.clear()
+            if self._rates:
+                self._log(Row("learning_rate", self._rates[-1]))
+
+    def _log(self, row: Row) -> None:
+        self._record.log([row], self._step, self._tokens)
+
+
+def status_after(error: type[BaseException] | None) -> str:
+    if error is None:
+        return "finished"
+    return "failed" if issubclass(error, Exception) else "interrupted"

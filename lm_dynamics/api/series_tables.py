@@ -1,0 +1,46 @@
+"""The tables that probes and comparisons add to an analysis, snapshot by snapshot."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from lm_dynamics.api.subject import Subject
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.comparison import ModelComparison
+from lm_dynamics.probes.interface import Probe
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.probes.suite import ProbeSuite
+from lm_dynamics.store.metrics import rows_table, with_step
+from lm_dynamics.store.tables import WORDS, Tables
+from lm_dynamics.text.documents import Document
+
+log = logging.getLogger(__name__)
+
+
+def probe_tables(
+    subject: Subject, settings: ProbeSettings, extra: Sequence[Probe]
+) -> tuple[Tables, dict[str, Any]]:
+    """What training would have recorded, and the probes' part of the summary."""
+    assert subject.held_out is not None
+    log.info("Probing")
+    taggers = subject.run / "probes" if subject.run else None
+    suite = ProbeSuite.prepare(
+        subject.held_out, subject.model, settings, None, extra, reuse=taggers
+    )
+    metrics, words = [], []
+    for model in subject.models():
+        step, measured = model.origin.step or 0, suite.measure(model)
+        metrics.append(rows_table(measured.rows, step, model.origin.tokens))
+        words.append(with_step(measured.words, step))
+    tables = {"metrics.csv": metrics, WORDS: words}
+    return {name: pd.concat(t, ignore_index=True) for name, t in tables.items()}, suite.summary
+
+
+def similarity_table(
+    subject: Subject, other: LanguageModel, documents: Sequence[Document]
+) -> pd.DataFrame:
+    compare = ModelComparison(other, documents, subject.seed)
+    tables = [with_step(compare(model), model.origin.step or 0) for model in subject.models()]
+    return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,38 @@
+"""Everything that decides an analysis."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt
+
+from lm_dynamics.analysis.settings import AnalysisSettings
+from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.settings import Settings
+from lm_dynamics.text.settings import DataSettings
+
+
+class AnalyzeSettings(Settings):
+    """A whole analysis, as config.yaml holds it."""
+
+    checkpoint: str | None = None
+    """A checkpoint, a run folder, a folder or glob of snapshots, or the name `gulordava`."""
+    vocab: str | None = None
+    """The vocabulary of a checkpoint that holds none: a file, or the corpus folder to rebuild it
+    from."""
+    text: str | None = None
+    """The text to map the model on, as `data.path` takes it, or the name `anna_karenina`. By
+    default, the run's held-out text."""
+    compare: str | None = None
+    """A second checkpoint, whose layers are compared with this one's on the text."""
+    compare_vocab: str | None = None
+    """The second checkpoint's vocabulary, if it holds none."""
+    out: str | None = None
+    """The folder for the results. By default, a new one under runs/."""
+    seed: NonNegativeInt | None = None
+    """Decides the trials, passages and resamples. By default `data.seed`, or that of the run."""
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA if it is present."""
+    analysis: AnalysisSettings = AnalysisSettings()
+    load: LoadSettings = LoadSettings()
+    data: DataSettings = DataSettings()
+    probes: ProbeSettings = ProbeSettings()

@@ -1,0 +1,93 @@
+"""What is analysed: a model, the series that it ends, and the run that it came from."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
+from lm_dynamics.errors import SettingError
+from lm_dynamics.models.hardware import choose_device
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.store.tables import read_table
+from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.text.held_out import HeldOut
+
+log = logging.getLogger(__name__)
+
+Source = str | Path | nn.Module | LanguageModel
+
+
+class Subject:
+    def __init__(self, source: Source, vocab: Any, settings: AnalyzeSettings) -> None:
+        self._vocab, self._settings = vocab, settings
+        self.device = choose_device(settings.accelerator)
+        found = find_series(source) if isinstance(source, str | Path) else []
+        self.snapshots: list[Snapshot] = found if len(found) > 1 else []
+        self.model = self.open(source)
+        self.run = run_folder_of(self.model)
+
+    def open(self, source: Source) -> LanguageModel:
+        model = load(source, self._vocab, **self._settings.load.model_dump(exclude_unset=True))
+        model.network.to(self.device)
+        return model
+
+    def models(self) -> Iterator[LanguageModel]:
+        """Each snapshot in turn, or else the one model. Every origin has its step."""
+        for snapshot in self.snapshots:
+            yield _at_step(self.open(snapshot.path), snapshot.step)
+        if not self.snapshots:
+            yield _at_step(self.model, self.model.origin.step or 0)
+
+    def run_table(self, name: str) -> dict[str, Any]:
+        """A file of the training run, if the model still sits in one."""
+        return read_table(self.run / name) if self.run and (self.run / name).exists() else {}
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        """Of the corpus that the user names, or else of the run."""
+        data, model = self._settings.data, self.model
+        if data.path:
+            level = model.tokenizer.level
+            return prepare_corpus(data, level, model.vocabulary, model.tokenizer).held_out()
+        return HeldOut.load(self.run / "probes") if self.run else None
+
+    @property
+    def seed(self) -> int:
+        """Never the training seed: runs that differ only in that get the same trials."""
+        settings = self._settings
+        if settings.seed is not None:
+            return settings.seed
+        trained = self.run_table("config.yaml").get("data", {})
+        return int((trained | settings.data.model_dump(exclude_unset=True)).get("seed", 0))
+
+    def probe_settings(self, has_own_probes: bool) -> ProbeSettings | None:
+        """The run's own, with the user's on top. None if there is to be no probing."""
+        asked = self._settings.probes.model_dump(exclude_unset=True)
+        wanted = bool(asked or has_own_probes or self._settings.data.path)
+        if not asked.get("enabled", True) or not (self.snapshots or wanted):
+            return None
+        if self.held_out is None:
+            if wanted:
+                raise SettingError(
+                    "probes need the model's corpus, for word frequencies and topics.\n"
+                    "Add data.path=FILE_OR_FOLDER."
+                )
+            log.info("Add data.path= (their corpus) to get concentration and SVCCA as well.")
+            return None
+        trained = self.run_table("config.yaml").get("probes", {})
+        # A run folder may come from anyone, so it never chooses code to run.
+        if trained.pop("custom", None) and "custom" not in asked:
+            log.info("This run had probes of its own. To repeat them, name them: probes.custom=")
+        return ProbeSettings(**trained | asked | {"enabled": True})
+
+
+def _at_step(model: LanguageModel, step: int) -> LanguageModel:
+    return dataclasses.replace(model, origin=dataclasses.replace(model.origin, step=step))

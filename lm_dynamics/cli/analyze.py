@@ -1,0 +1,31 @@
+"""The analysis command."""
+
+from pathlib import Path
+
+from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.cli.jobs import Command
+from lm_dynamics.cli.terminal import print_summary
+from lm_dynamics.report.settings import LoggerSettings
+
+
+class AnalyzeCommandSettings(AnalyzeSettings):
+    logger: LoggerSettings = LoggerSettings()
+
+
+def _analyze(settings: AnalyzeCommandSettings, command: str) -> None:
+    from lm_dynamics.api.analysis import Given, run_analysis, save
+    from lm_dynamics.api.results import Results
+    from lm_dynamics.cli.tuning import tune_process
+    from lm_dynamics.report.wandb_log import WandbLog
+
+    tune_process()
+    tables = run_analysis(settings, Given(), command)
+    folder = save(tables, Path(settings.out).expanduser() if settings.out else None)
+    summary = tables["summary.json"]
+    group = summary["training_run_id"] or summary["run_id"]
+    config = tables["config.yaml"]
+    WandbLog(settings.logger, folder, config, "analysis", summary["run_id"], group).finish()
+    print_summary(Results(tables).findings(), folder / "report.html")
+
+
+ANALYZE = Command("analyze", AnalyzeCommandSettings, _analyze)

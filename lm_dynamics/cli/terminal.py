@@ -1,0 +1,80 @@
+"""What the commands print, and how they exit."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+from lm_dynamics.errors import LMDynamicsError
+
+_HEADLINES = 6
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the command. As in a shell, the exit status is 128 plus its number."""
+
+    def __init__(self, number: int, message: str = "") -> None:
+        super().__init__(message)
+        self.number = number
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: a progress bar swaps sys.stderr, to print above itself.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Make this process a quiet command, which ends our errors in one message and status 1."""
+    handler, log = _Stderr(), logging.getLogger("lm_dynamics")
+    handler.setFormatter(_Plain())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO if speaks() else logging.ERROR)
+    if not sys.warnoptions:
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        yield
+    except LMDynamicsError as error:
+        _exit(f"error: {error}", 1)
+    except KeyboardInterrupt as stop:
+        _exit(f"interrupted. {stop}", 128 + getattr(stop, "number", signal.SIGINT))
+
+
+def speaks() -> bool:
+    """Of the processes that train together on one machine, only the first does."""
+    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    raise Stopped(number)
+
+
+def _exit(message: str, status: int) -> None:
+    if speaks():
+        print(message.rstrip(), file=sys.stderr)
+    sys.exit(status)
+
+
+def print_summary(findings: Sequence[str], report: Path) -> None:
+    print()
+    for sentence in findings[:_HEADLINES]:
+        print(f"- {sentence}")
+    print(f"\nReport: {report}", flush=True)
+
+
+def program() -> str:
+    """The command as it was typed."""
+    script = Path(sys.argv[0])
+    return f"python {sys.argv[0]}" if script.suffix == ".py" else script.name

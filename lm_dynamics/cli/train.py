@@ -1,0 +1,73 @@
+"""The training command."""
+
+import logging
+import signal
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from lm_dynamics.cli.jobs import Command
+from lm_dynamics.cli.terminal import Stopped, print_summary
+from lm_dynamics.errors import LMDynamicsError, StorageError, TrainingError, collected_warnings
+from lm_dynamics.report.settings import LoggerSettings
+from lm_dynamics.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from lm_dynamics.training.record import RunRecord
+    from lm_dynamics.training.run import TrainingRun
+
+log = logging.getLogger(__name__)
+
+
+class TrainCommandSettings(TrainSettings):
+    logger: LoggerSettings = LoggerSettings()
+
+
+def _train(settings: TrainCommandSettings, command: str) -> None:
+    from lm_dynamics.cli.tuning import tune_process
+    from lm_dynamics.training.run import TrainingRun
+
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    tune_process()
+    training = {name: getattr(settings, name) for name in TrainSettings.model_fields}
+    with closing(TrainingRun(TrainSettings(**training), command)) as run:
+        if run.record:
+            _fit_and_report(run, run.record, settings.logger)
+        else:
+            # The first process fails alike, and says why. Were this one to exit with an error,
+            # Lightning would kill that one before it had written its report.
+            with suppress(TrainingError):
+                run.fit()
+
+
+def _fit_and_report(run: "TrainingRun", record: "RunRecord", logger: LoggerSettings) -> None:
+    from lm_dynamics.api.results import Results
+    from lm_dynamics.cli.progress_bar import ProgressBar
+    from lm_dynamics.report.wandb_log import WandbLog
+    from lm_dynamics.report.writing import write_report
+
+    about, run_id = record.summary["architecture"], record.summary["run_id"]
+    verb = f"Resuming at step {run.progress.step:,}:" if run.progress.step else "Training"
+    log.info("%s %s, in %s", verb, about, record.folder)
+    config = run.module.settings.model_dump(mode="json")
+    with collected_warnings(record.warnings):
+        record.mirror = wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id)
+        try:
+            try:
+                run.fit([ProgressBar(run)])
+            except LMDynamicsError:
+                with suppress(StorageError):  # the error that stopped the run is the one to tell
+                    write_report(record.folder)
+                raise
+            print_summary(Results.read(record.folder).findings(), write_report(record.folder))
+        finally:
+            wandb.finish(exit_code=int(record.summary["status"] != "finished"))
+    if not run.finished:
+        raise Stopped(
+            run.stop.signal or signal.SIGTERM,
+            f"Step {run.progress.step:,} is saved.\n"
+            f"To go on, repeat the command with: out={record.folder} resume=true",
+        )
+
+
+TRAIN = Command("train", TrainCommandSettings, _train)

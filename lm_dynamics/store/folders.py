@@ -1,0 +1,82 @@
+"""Output folders: a run never overwrites another's, and only one process writes each."""
+
+import shutil
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lm_dynamics.errors import StorageError
+from lm_dynamics.store.files import PARTIAL
+
+_JOB_LOGS = {".log", ".out", ".err"}  # a scheduler may put these there before we start
+
+
+def contents(folder: Path) -> list[Path]:
+    """What a run could overwrite there."""
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [p for p in entries if not p.name.startswith(".") and p.suffix not in _JOB_LOGS]
+
+
+def refuse_if_used(folder: Path, cure: str = "") -> None:
+    if found := contents(folder):
+        raise StorageError(
+            f"{folder} is not empty (it holds {found[0].name}), and nothing is ever overwritten.\n"
+            f"Choose another out={cure}."
+        )
+
+
+def new_folder(label: str) -> Path:
+    """Make a folder under runs/ that no other process can have got."""
+    stem = f"runs/{datetime.now():%Y-%m-%d-%H%M%S}-{label}"
+    for attempt in count(1):
+        folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise _unwritable(folder, error) from error
+        break
+    return folder
+
+
+class Claim:
+    """The sole right to write a folder. The system ends it if the process dies."""
+
+    def __init__(self, folder: Path, reuse: bool = False) -> None:
+        self.folder = folder
+        self._lock = FileLock(folder / ".lock", timeout=0, thread_local=False)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise StorageError(
+                f"another process is writing to {folder}.\nWait for it, or choose another out=."
+            ) from None
+        except OSError as error:
+            raise _unwritable(folder, error) from error
+        self._was_empty = not contents(folder)
+        if not (reuse or self._was_empty):
+            self.release()
+            refuse_if_used(folder)
+        for leftover in [*folder.glob(f"{PARTIAL}*"), *folder.glob(f"*/{PARTIAL}*")]:
+            leftover.unlink()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def abandon(self) -> None:
+        """Release a folder whose run never began, so that the corrected command can have it."""
+        if self._was_empty:
+            for path in contents(self.folder):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self.release()
+
+
+def _unwritable(folder: Path, error: OSError) -> StorageError:
+    return StorageError(
+        f"the folder {folder} cannot be made ({error.strerror}).\n"
+        "Give out= a folder that you can write to."
+    )

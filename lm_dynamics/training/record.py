@@ -1,0 +1,106 @@
+"""The folder of a model in training, whether our Trainer runs it or someone else's loop."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import pandas as pd
+
+from lm_dynamics.checkpoints import native
+from lm_dynamics.errors import collected_warnings
+from lm_dynamics.models.hardware import describe_device
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.interface import Probe
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.probes.suite import ProbeSuite
+from lm_dynamics.store.history import History
+from lm_dynamics.store.metrics import Row, rows_table
+from lm_dynamics.store.stopwatch import Stopwatch
+from lm_dynamics.store.tables import write_table
+from lm_dynamics.text.corpus import Corpus
+
+
+class Mirror(Protocol):
+    """Somewhere else that the numbers also go, such as W&B."""
+
+    def log_metrics(self, metrics: pd.DataFrame) -> None: ...
+
+    def log_checkpoint(self, path: Path) -> None: ...
+
+
+class RunRecord:
+    """`summary` is what summary.json holds; its `warnings` and `seconds` are kept up to date."""
+
+    def __init__(self, folder: Path, summary: dict[str, Any]) -> None:
+        self.folder, self.summary = folder, summary
+        self.checkpoints = folder / "checkpoints"
+        self.warnings: list[str] = summary.setdefault("warnings", [])
+        self.watch = Stopwatch(summary.setdefault("seconds", {}))
+        self.mirror: Mirror | None = None
+        self._history = History(folder)
+        self._suite: ProbeSuite | None = None
+
+    def prepare(
+        self,
+        corpus: Corpus,
+        model: LanguageModel,
+        settings: ProbeSettings,
+        extra: Sequence[Probe] = (),
+    ) -> None:
+        """Keep the held-out text, so that the run outlives its corpus, and train the taggers."""
+        self.summary |= {
+            "status": "running",
+            "device": describe_device(model.network.device),
+            "data_hash": corpus.fingerprint,
+            "architecture": model.network.architecture.describe(),
+            "level": model.tokenizer.level,
+            "parameters": sum(weight.numel() for weight in model.network.parameters()),
+        }
+        write_table(self.folder / "summary.json", self.summary)
+        with self.watch("data"):
+            held_out = corpus.held_out()
+            held_out.save(self.folder / "probes")
+        if settings.enabled:
+            with self.watch("taggers"), collected_warnings(self.warnings):
+                self._suite = ProbeSuite.prepare(
+                    held_out, model, settings, self.folder / "probes", extra
+                )
+            self.summary["probes"] = self._suite.summary
+
+    def log(self, rows: Iterable[Row], step: int, tokens: int | None) -> None:
+        table = rows_table(rows, step, tokens)
+        self._history.add_metrics(table)
+        self.summary |= {"steps": step, "tokens": tokens}
+        if self.mirror:
+            self.mirror.log_metrics(table)
+
+    def snapshot(self, model: LanguageModel) -> None:
+        """Save `model` under the step of its origin, and probe it."""
+        step = model.origin.step or 0
+        self.save(model, f"step-{step:06}.ckpt")
+        if self._suite:
+            with self.watch("probes"), collected_warnings(self.warnings):
+                rows, words = self._suite.measure(model)
+                self.log(rows, step, model.origin.tokens)
+                self._history.add_words(step, words)
+        self.flush()
+
+    def save(self, model: LanguageModel, name: str, resume: dict[str, Any] | None = None) -> None:
+        with self.watch("checkpoints"):
+            native.save(model, self.checkpoints / name, {"resume": resume} if resume else None)
+        if self.mirror and not resume:
+            self.mirror.log_checkpoint(self.checkpoints / name)
+
+    def flush(self) -> None:
+        self._history.flush()
+        write_table(self.folder / "summary.json", self.summary)
+
+    def snapshots(self) -> dict[int, Path]:
+        return {int(p.stem.removeprefix("step-")): p for p in self.checkpoints.glob("step-*.ckpt")}
+
+    def roll_back(self, step: int) -> None:
+        """Remove the rows and snapshots that came after `step`."""
+        self._history.roll_back(step)
+        for later, path in self.snapshots().items():
+            if later > step:
+                path.unlink()

@@ -1,0 +1,110 @@
+"""Reading last.ckpt, and making sure that the run it continues is the same run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm_dynamics.checkpoints import native
+from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.store.folders import refuse_if_used
+from lm_dynamics.store.tables import read_table
+from lm_dynamics.training.progress import Progress
+from lm_dynamics.training.settings import TrainSettings
+
+# The corpus is compared by its content, the length by `extend`; the rest does not touch the result.
+_MAY_CHANGE = (
+    "out",
+    "resume",
+    "checkpoint.",
+    "data.path",
+    "data.encoding",
+    "trainer.max_steps",
+    "trainer.max_epochs",
+    "trainer.accelerator",
+    "trainer.precision",
+)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    model: LanguageModel
+    settings: TrainSettings
+    progress: Progress
+    summary: dict[str, Any]
+    state: dict[str, Any] | None
+
+    def check_continued_by(self, settings: TrainSettings, data_hash: str) -> None:
+        """`settings` must have its defaults resolved, as the saved ones have."""
+        before = dict(_flat(self.settings.model_dump()))
+        differences = [
+            f"{key} was {before.get(key)} and is now {value}"
+            for key, value in _flat(settings.model_dump())
+            if value != before.get(key) and not key.startswith(_MAY_CHANGE)
+        ]
+        if settings.trainer.precision not in ("auto", self.progress.precision):
+            now = settings.trainer.precision
+            differences.append(f"trainer.precision was {self.progress.precision} and is now {now}")
+        if data_hash != self.model.origin.data_hash:
+            was, text = (s.data.path or "the sample corpus" for s in (self.settings, settings))
+            if not any(difference.startswith("data.") for difference in differences):
+                differences = [f"the data in {text} is not what the run read from {was}"]
+        if differences:
+            raise SettingError(
+                f"{settings.out} cannot be resumed: {'; '.join(differences)}.\n"
+                f"Choose another out=, or add resume=true to its command: {self.summary['command']}"
+            )
+
+
+def saved_run(folder: Path) -> SavedRun | None:
+    """None if the run in `folder` has yet to begin."""
+    path = folder / "checkpoints" / "last.ckpt"
+    if not path.exists():
+        _check_never_began(folder)
+        return None
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # damage shows as almost any kind
+        raise CheckpointError(
+            f"{path} is damaged, so the run cannot be resumed.\nRestore it, or choose another out=."
+        ) from error
+    model = native.from_content(content, path)
+    if "resume" not in content:
+        raise CheckpointError(
+            f"{path} holds no optimiser state, so the run cannot be resumed.\nChoose another out=."
+        )
+    saved = content["resume"]
+    settings, progress = TrainSettings(**saved["settings"]), Progress(**saved["progress"])
+    return SavedRun(model, settings, progress, saved["summary"], saved["state"])
+
+
+def extend(progress: Progress, max_steps: int) -> None:
+    """A run that is lengthened begins a new phase, with a schedule of its own."""
+    if max_steps < progress.max_steps:
+        raise SettingError(
+            f"this run is planned for {progress.max_steps:,} steps, and cannot be shortened to "
+            f"{max_steps:,}.\nResume with trainer.max_steps={progress.max_steps} or more."
+        )
+    if max_steps > progress.max_steps:
+        progress.max_steps, progress.phase_start = max_steps, progress.step
+        progress.phase += 1
+
+
+def _check_never_began(folder: Path) -> None:
+    """Starting afresh rolls everything back, which is right only if it was killed at step 0."""
+    summary = folder / "summary.json"
+    ours = summary.is_file() and read_table(summary).get("resumable")
+    trained = {path.name for path in folder.glob("checkpoints/*.ckpt")} - {"step-000000.ckpt"}
+    if trained or not ours:
+        refuse_if_used(folder, ": there is no checkpoints/last.ckpt to resume from")
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from _flat(value, f"{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,144 @@
+"""One training run, from its settings to its finished folder."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.errors import collected_warnings
+from lm_dynamics.probes.schedule import probe_steps
+from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
+from lm_dynamics.store.provenance import provenance
+from lm_dynamics.store.tables import write_table
+from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.training.batches import CandidateSampler
+from lm_dynamics.training.callbacks import LossLog, Probing, Saving, TrainingClock, Validation
+from lm_dynamics.training.capacity import check_disk
+from lm_dynamics.training.data import StreamData
+from lm_dynamics.training.lightning_trainer import make_trainer
+from lm_dynamics.training.perplexity import loss_measures, split_loss
+from lm_dynamics.training.record import RunRecord
+from lm_dynamics.training.resume import extend, saved_run
+from lm_dynamics.training.settings import TrainSettings
+from lm_dynamics.training.signals import StopRequest
+from lm_dynamics.training.start import make_module
+
+
+class TrainingRun:
+    """Making one checks all that can be checked and prepares the folder; `fit` then trains.
+
+    With several devices every process makes its own, and only the first has a `record`.
+    """
+
+    def __init__(self, settings: TrainSettings, command: str | None = None) -> None:
+        out = Path(settings.out).expanduser() if settings.out else None
+        writes = make_trainer(settings.trainer, "32").is_global_zero
+        if out and writes and not settings.resume:
+            refuse_if_used(out, ", or add resume=true to continue that run")
+        self._saved = saved = saved_run(out) if out and settings.resume else None
+        summary = saved.summary if saved else provenance("training", command)
+        with collected_warnings(summary.setdefault("warnings", [])):
+            start = perf_counter()
+            self.corpus = prepare_corpus(settings.data, settings.model.level)
+            self._data_seconds = perf_counter() - start
+            self.module = make_module(settings, self.corpus, saved)
+        self.progress = self.module.progress
+        extend(self.progress, self.module.settings.trainer.max_steps or 0)
+        self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
+        self.trainer = make_trainer(settings.trainer, self.progress.precision)
+        self.stop = StopRequest()
+        self.record: RunRecord | None = None
+        if writes:
+            folder = out or new_folder(f"{settings.model.level}-{settings.model.cell}")
+            self._claim = Claim(folder, reuse=settings.resume)
+            try:
+                self.record = self._open_record(folder, summary)
+            except BaseException:
+                self._claim.abandon()
+                raise
+
+    def _open_record(self, folder: Path, summary: dict[str, Any]) -> RunRecord:
+        module, step = self.module, self.progress.step if self._saved else -1
+        settings = module.settings = module.settings.model_copy(update={"out": str(folder)})
+        snapshots = sum(planned > step for planned in self.probe_steps)
+        check_disk(folder, module.network.architecture, settings, snapshots)
+        record = RunRecord(
+            folder, summary | {"precision": self.progress.precision, "resumable": True}
+        )
+        record.watch.add("data", self._data_seconds)
+        module.network.to(self.trainer.strategy.root_device)
+        record.prepare(self.corpus, module.model, settings.probes)
+        record.roll_back(step)
+        write_table(folder / "config.yaml", settings.model_dump(mode="json"))
+        return record
+
+    def fit(self, watchers: Sequence[pl.Callback] = ()) -> None:
+        """Train until the end or a signal; `stop.signal` tells which."""
+        record, status = self.record, "failed"
+        try:
+            self._train(watchers)
+            if record and self.finished:
+                self._score(record)
+            status = "finished" if self.finished else "interrupted"
+        except KeyboardInterrupt:
+            status = "interrupted"
+            raise
+        finally:
+            if record:
+                reached = {"steps": self.progress.step, "tokens": self.module.tokens}
+                record.summary |= {"status": status, **reached}
+                record.flush()
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.step == self.progress.max_steps
+
+    def close(self) -> None:
+        if self.record:
+            self._claim.release()
+
+    def _train(self, watchers: Sequence[pl.Callback]) -> None:
+        module, record = self.module, self.record
+        self.loss_log, saving = LossLog(module, record), Saving(module, record, self.stop)
+        validation = Validation(module, record, self.corpus.valid.ids)
+        callbacks = [self.loss_log, validation, Probing(module, record, self.probe_steps), saving]
+        with self.stop:
+            if record and not self._saved:
+                for callback in callbacks:
+                    callback.after_step()
+            elif record:
+                saving.save_best()  # the run may have been killed between last.ckpt and best.ckpt
+            if self.finished:
+                return
+            watching = [TrainingClock(record), *watchers] if record else []
+            self.trainer.callbacks += [*callbacks, *watching]
+            with suppress(SIGTERMException):
+                self.trainer.fit(module, datamodule=self._data())
+
+    def _data(self) -> StreamData:
+        settings, sampler = self.module.settings, None
+        if settings.optimizer.loss == "sampled":
+            sampler = CandidateSampler(self.corpus.token_counts, settings.optimizer.candidates)
+        steps = range(self.progress.step, self.progress.max_steps)
+        return StreamData(self.module.streams, sampler, steps, settings.seed)
+
+    def _score(self, record: RunRecord) -> None:
+        """The test split, which nothing was chosen on, for the last weights and for the best."""
+        progress, level = self.progress, self.module.settings.model.level
+        device = self.trainer.strategy.root_device
+        with record.watch("test"):
+            test = split_loss(self.module.network.to(device), self.corpus.test.ids)
+            record.summary |= loss_measures("test", test, level)
+            if progress.best_step not in (None, progress.step):
+                best = load(record.checkpoints / "best.ckpt").network.to(device)
+                test = split_loss(best, self.corpus.test.ids)
+        record.summary["best"] = {
+            "step": progress.best_step or progress.step,
+            **loss_measures("valid", progress.best_loss or progress.valid_loss or 0.0, level),
+            **loss_measures("test", test, level),
+        }
