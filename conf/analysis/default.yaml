@@ -1,0 +1,1 @@
+# The conjunction condition with intervals, an untrained null, connectivity and ablation.

@@ -1,0 +1,7 @@
+# The filters and thresholds of Chien, Zhang & Honey. Made for a large vocabulary and a good model.
+trials: null
+compare_trials: 500
+known_words_only: true
+max_perplexity: 200
+z: 5
+count_slower_than_window: false

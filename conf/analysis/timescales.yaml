@@ -1,0 +1,4 @@
+# Only the main condition's curves and fits.
+untrained: false
+resamples: 0
+connectivity: false

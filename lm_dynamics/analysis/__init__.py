@@ -1,0 +1,1 @@
+"""Trials, timescales, connectivity and ablation: one checkpoint in, tables out."""

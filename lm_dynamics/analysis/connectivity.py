@@ -1,0 +1,149 @@
+"""Who projects strongly to whom, read from the hidden-to-gate weights of each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from lm_dynamics.analysis.plan import Plan
+from lm_dynamics.measures import graph
+from lm_dynamics.models.cells import Cell
+from lm_dynamics.models.network import Network
+from lm_dynamics.store.tables import Tables
+
+THRESHOLDS = (3, 4, 5)
+_UNITS_PER_PROJECTION = 4
+_LISTED = 5  # connections of each unit, each way
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """One layer's connections at one threshold."""
+
+    layer: int
+    gates: tuple[str, ...]
+    weights: graph.Weights  # (gates, target, source)
+    scores: graph.Weights  # the same as z-scores
+    z: float
+
+    @cached_property
+    def strong(self) -> NDArray[np.bool_]:
+        return np.abs(self.scores) > self.z
+
+    @cached_property
+    def pairs(self) -> int:
+        return graph.distinct_pairs(self.strong)
+
+    @cached_property
+    def edges(self) -> graph.Integers:
+        return graph.largest_edges(self.weights, self.pairs)
+
+    @property
+    def outgoing(self) -> graph.Weights:
+        """(source, gates * target)."""
+        return self.weights.reshape(-1, self.weights.shape[2]).T
+
+    def counts(self, z: float) -> graph.Integers:
+        return (np.abs(self.scores) > z).sum((0, 1))
+
+    def most_projecting(self) -> int | None:
+        return int(self.counts(self.z).argmax()) if self.strong.any() else None
+
+    def table(self, places: Sequence[graph.Integers] | graph.Integers) -> pd.DataFrame:
+        """A row for each weight at `places`: its gate, target and source indices."""
+        gate, target, source = places
+        return pd.DataFrame(
+            {
+                "layer": np.full(len(gate), self.layer),
+                "source": source,
+                "target": target,
+                "gate": np.array(self.gates)[gate],
+                "weight": self.weights[gate, target, source],
+                "z": self.scores[gate, target, source],
+            }
+        )
+
+
+def gate_weights(cell: Cell) -> graph.Weights:
+    return torch.stack(list(cell.gate_weights().values())).double().cpu().numpy()
+
+
+def choose_z(network: Network, plan: Plan) -> float:
+    """The user's threshold, or the highest that leaves the studied layer enough to study."""
+    if plan.settings.z is not None:
+        return plan.settings.z
+    cell = network.cells[plan.layer]
+    scores = np.abs(graph.outgoing_z(gate_weights(cell), plan.settings.join_gates))
+    enough = [z for z in THRESHOLDS if (scores > z).sum() * _UNITS_PER_PROJECTION >= cell.width]
+    return float(max(enough, default=min(THRESHOLDS)))
+
+
+def wire(network: Network, z: float, join_gates: bool) -> list[Wiring]:
+    wirings = []
+    for layer, cell in enumerate(network.cells):
+        weights = gate_weights(cell)
+        scores = graph.outgoing_z(weights, join_gates)
+        wirings.append(Wiring(layer, cell.connection_gates, weights, scores, z))
+    return wirings
+
+
+def unit_columns(wiring: Wiring) -> pd.DataFrame:
+    """What one layer's weights add to units.csv."""
+    outgoing = wiring.outgoing
+    return pd.DataFrame(
+        {
+            "strong_projections": wiring.counts(wiring.z),
+            "core_number": graph.core_numbers(wiring.edges, len(outgoing)),
+            **{f"strong_projections_z{z}": wiring.counts(z) for z in THRESHOLDS},
+            "outgoing_norm": np.linalg.norm(outgoing, axis=1),
+            "distance_from_centre": np.linalg.norm(outgoing - outgoing.mean(0), axis=1),
+        }
+    )
+
+
+def counts_against_chance(wiring: Wiring, join_gates: bool) -> list[dict[str, Any]]:
+    return [
+        {
+            "z": z,
+            "count": int(wiring.counts(z).sum()),
+            "chance": graph.chance_count(wiring.weights, z, join_gates),
+        }
+        for z in sorted({*map(float, THRESHOLDS), wiring.z})
+    ]
+
+
+def connection_tables(wirings: Sequence[Wiring], layer: int, controllers: list[int]) -> Tables:
+    edges = pd.concat([w.table(w.edges) for w in wirings], ignore_index=True)
+    among = edges[["source", "target"]].isin(controllers).all(axis=1)
+    studied = wirings[layer]
+    profile = np.zeros_like(studied.strong)
+    if (unit := studied.most_projecting()) is not None:
+        profile[:, :, unit] = True
+    return {
+        "projections.csv": pd.concat(
+            [w.table(w.strong.nonzero()) for w in wirings], ignore_index=True
+        ),
+        "edges.csv": edges.assign(in_core=among & (edges["layer"] == layer)),
+        "profile.csv": studied.table(profile.nonzero()),
+        "connections.csv": pd.concat(map(_largest_connections, wirings), ignore_index=True),
+    }
+
+
+def _largest_connections(wiring: Wiring) -> pd.DataFrame:
+    width = wiring.weights.shape[2]
+    size = np.abs(wiring.weights) * (1 - np.eye(width))
+    tables = []
+    for direction, by_unit in {"out": size.swapaxes(1, 2), "in": size}.items():
+        flat = by_unit.swapaxes(0, 1).reshape(width, -1)  # (unit, gate * other)
+        largest = np.argsort(-flat, axis=1, kind="stable")[:, :_LISTED]
+        unit, rank = np.take_along_axis(flat, largest, 1).nonzero()
+        gate, other = np.divmod(largest[unit, rank], width)
+        rows = wiring.table((gate, other, unit) if direction == "out" else (gate, unit, other))
+        tables.append(rows.assign(unit=unit, direction=direction, other=other))
+    columns = ["layer", "unit", "direction", "other", "gate", "weight", "z"]
+    return pd.concat(tables).sort_values("unit", kind="stable")[columns]

@@ -1,0 +1,183 @@
+"""Everything that an analysis reads, gathered before any of it is run, so that bad input fails fast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from lm_dynamics.analysis.pairs import cut_stimuli, cut_text
+from lm_dynamics.analysis.passages import Ids, Sample, draw_passages, draw_sample
+from lm_dynamics.analysis.plan import Plan
+from lm_dynamics.analysis.selection import Selector, TooFewTrialsError
+from lm_dynamics.analysis.trials import Trial, TrialSet, shuffled_trials
+from lm_dynamics.errors import DataError, warn
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.text.documents import Document, Sentence
+from lm_dynamics.text.encoded import EncodedText, encode
+from lm_dynamics.text.reading import read_text
+from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.text.stimuli import read_stimuli
+
+SECOND_TEXT = "second_text"
+_MOST_UNKNOWN = 0.2
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    """The conditions besides the main one that are run on one text."""
+
+    sample: Sample
+    trials: dict[str, list[Trial]]
+
+
+@dataclass(frozen=True)
+class Material:
+    condition: str  # the main one
+    main: TrialSet
+    sample: Sample
+    others: list[Comparisons]
+    passages: Ids  # for ablation
+
+
+def gather(
+    model: LanguageModel, documents: Sequence[Document], plan: Plan, data: DataSettings | None
+) -> Material:
+    """`data` says how the files that the settings name are read."""
+    settings = plan.settings
+    documents, text = _readable(documents, model, "the text")
+    sample = draw_sample(text, plan)
+    selector = Selector(model, plan, sample.warmup)
+    stimuli = _stimuli(selector, data)
+    condition, main = _main_condition(selector, documents, stimuli)
+    extra = _further_conditions(selector, documents, condition, main, settings.trials)
+    if stimuli is not None and condition != "stimuli":
+        extra["stimuli"] = stimuli.trials
+    others = [Comparisons(sample, extra)]
+    if settings.compare_text is not None:
+        second = _read(settings.compare_text, model, data)
+        others.append(_second_text(selector, *second, condition))
+    if settings.ablation_text is not None:
+        _, text = _read(settings.ablation_text, model, data)
+    rng = plan.rng("passages")
+    passages = draw_passages(text, settings.passages, settings.passage_tokens, rng)
+    return Material(condition, main, sample, others, passages)
+
+
+def _stimuli(selector: Selector, data: DataSettings | None) -> TrialSet | None:
+    if (path := selector.plan.settings.stimuli) is None:
+        return None
+    stimuli = read_stimuli(path, data.encoding if data else None)
+    found = selector.select(cut_stimuli(stimuli, selector.model.tokenizer), None, path)
+    if len(found.trials) < len(stimuli):
+        counts = "; ".join(f"{step.left} {step.description}" for step in found.filters)
+        warn(f"{len(stimuli) - len(found.trials)} of the pairs in {path} were left out: {counts}.")
+    return found
+
+
+def _main_condition(
+    selector: Selector, documents: Sequence[Document], stimuli: TrialSet | None
+) -> tuple[str, TrialSet]:
+    settings = selector.plan.settings
+    if stimuli is not None and settings.condition == "stimuli":
+        return "stimuli", stimuli
+    try:
+        return settings.condition, _select(selector, documents, settings.condition, settings.trials)
+    except TooFewTrialsError:
+        if stimuli is None:
+            raise
+    warn(
+        f"The text has too few sentences for the {settings.condition} condition, so your stimuli "
+        "are the main condition. analysis.condition=stimuli says so outright."
+    )
+    return "stimuli", stimuli
+
+
+def _further_conditions(
+    selector: Selector,
+    documents: Sequence[Document],
+    condition: str,
+    main: TrialSet,
+    count: int | None,
+    where: str = "the text",
+) -> dict[str, list[Trial]]:
+    found, plan = {}, selector.plan
+    for name in plan.settings.conditions:
+        if name == "shuffled":
+            found[name] = shuffled_trials(main.trials, plan)
+        elif name != condition:
+            try:
+                found[name] = _select(selector, documents, name, count, where).trials
+            except TooFewTrialsError as error:
+                warn(f"A condition was skipped: {error}")
+    return found
+
+
+def _second_text(
+    selector: Selector, documents: Sequence[Document], text: EncodedText, condition: str
+) -> Comparisons:
+    plan, where = selector.plan, "the second text"
+    count = plan.settings.compare_trials or plan.settings.trials
+    condition = "conjunction" if condition == "stimuli" else condition
+    main = _select(selector, documents, condition, count, where)
+    extra = _further_conditions(selector, documents, condition, main, count, where)
+    named = {f"{SECOND_TEXT}_{name}": trials for name, trials in extra.items()}
+    sample = replace(draw_sample(text, plan), warmup=selector.warmup)
+    return Comparisons(sample, {SECOND_TEXT: main.trials, **named})
+
+
+def _select(
+    selector: Selector,
+    documents: Sequence[Document],
+    condition: str,
+    count: int | None,
+    where: str = "the text",
+) -> TrialSet:
+    plan = selector.plan
+    candidates = cut_text(condition, documents, selector.model.tokenizer, plan.settings)
+    found = selector.select(candidates, count, where)
+    if count is not None and len(found.trials) < count:
+        plan.note(f"Only {len(found.trials)} {condition} trials of {count} were found in {where}.")
+    if (fewest := min(len(t.random_contexts) for t in found.trials)) < plan.random_contexts:
+        plan.note(f"The {condition} trials of {where} have as few as {fewest} random contexts.")
+    return found
+
+
+def _read(
+    source: str, model: LanguageModel, data: DataSettings | None
+) -> tuple[Sequence[Document], EncodedText]:
+    documents, text = _readable(read_text(source, model.tokenizer, data), model, source)
+    if text.unknown_rate > _MOST_UNKNOWN:
+        warn(
+            f"The model reads {text.unknown_rate:.0%} of {source} as unknown words, so results on "
+            "it say little. Use a text more like the one that it was trained on."
+        )
+    return documents, text
+
+
+def _readable(
+    documents: Sequence[Document], model: LanguageModel, name: str
+) -> tuple[Sequence[Document], EncodedText]:
+    """A model with no unknown token can read only the sentences that its vocabulary covers."""
+
+    def covered(sentence: Sentence) -> bool:
+        return all(token in model.vocabulary for token in model.tokenizer.tokens(sentence))
+
+    if model.vocabulary.unknown_id is None:
+        before = sum(len(document.sentences) for document in documents)
+        documents = [
+            replace(document, sentences=tuple(run))
+            for document in documents
+            for readable, run in groupby(document.sentences, covered)
+            if readable
+        ]
+        if lost := before - sum(len(document.sentences) for document in documents):
+            warn(
+                f"The vocabulary has no unknown token, so {lost:,} of the {before:,} sentences of "
+                f"{name} were left out for holding a token that it lacks."
+            )
+    text = encode(documents, model.tokenizer, model.vocabulary)
+    if len(text.ids) < 2:
+        raise DataError(
+            f"{name} has no sentence that this model can read.\n"
+            "Use a text in the language and spelling of its vocabulary."
+        )
+    return documents, text

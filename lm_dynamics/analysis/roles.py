@@ -1,0 +1,132 @@
+"""Controllers and integrators of the studied layer, each only if it beats chance."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lm_dynamics.analysis.connectivity import Wiring, counts_against_chance
+from lm_dynamics.analysis.plan import Plan
+from lm_dynamics.analysis.timescales import describe_units
+from lm_dynamics.measures.graph import shuffled_cores
+from lm_dynamics.measures.statistics import correlate, rank_p
+
+ALPHA = 0.05
+_SHUFFLES = 99
+_PERMUTATIONS = 9999
+_CANDIDATES, _INTEGRATORS = 13, 10  # as many as Chien, Zhang & Honey looked at, and kept
+
+
+@dataclass(frozen=True)
+class Roles:
+    controllers: list[int]
+    integrators: list[int]
+    slowest: list[int]  # stand in for integrators in the ablation when there are none
+    core: dict[str, Any]
+    integrator_test: dict[str, Any] | None
+
+    def groups(self) -> dict[str, list[int]]:
+        named = {
+            "controller": self.controllers,
+            "integrator": self.integrators,
+            "slowest": self.slowest,
+        }
+        return {name: units for name, units in named.items() if units}
+
+
+def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
+    """`units` is the studied layer's part of units.csv, indexed by unit."""
+    k = int(units["core_number"].max())
+    core = units.index[units["core_number"] == k].tolist() if k else []
+    null = shuffled_cores(wiring.weights, wiring.pairs, _SHUFFLES, plan.rng("core"))
+    p = rank_p(k, null)
+    controllers = core if p <= ALPHA else []
+    others = units.drop(index=controllers)
+    slowest = others["slow_rank"].dropna().nsmallest(_CANDIDATES).index.tolist()
+    distances = others["distance_from_centre"]
+    test = _distance_test(distances, slowest, -1, plan)
+    found = {"k": k, "size": len(core), "p": p, "null_k": null}
+    if test is not None and test["p"] < ALPHA:
+        central = distances.loc[slowest].nsmallest(_INTEGRATORS).index.tolist()
+        return Roles(controllers, sorted(central), [], found, test)
+    return Roles(controllers, [], sorted(slowest[:_INTEGRATORS]), found, test)
+
+
+def summarise_roles(
+    roles: Roles, wiring: Wiring, units: pd.DataFrame, plan: Plan
+) -> dict[str, Any]:
+    """summary.json's `connectivity`, but for the MDS map."""
+    controllers, distances = roles.controllers, units["distance_from_centre"]
+    return {
+        "layer": wiring.layer,
+        "gates": list(wiring.gates),
+        "z": wiring.z,
+        "z_chosen": plan.settings.z is None,
+        "counts": counts_against_chance(wiring, plan.settings.join_gates),
+        "strong_projections": int(wiring.strong.sum()),
+        "pairs": wiring.pairs,
+        "edges": wiring.edges.shape[1],
+        "core": roles.core,
+        "controllers": controllers,
+        "integrators": roles.integrators,
+        "slowest": roles.slowest,
+        "controller_timescales": describe_units(units.loc[controllers]) if controllers else None,
+        "layer_timescales": describe_units(units),
+        "periphery_test": _distance_test(distances, controllers, +1, plan),
+        "integrator_test": roles.integrator_test,
+        "distance_norm_r": correlate(distances, units["outgoing_norm"]).r,
+        "most_projecting": _most_projecting(wiring, units),
+    }
+
+
+def note_missing_roles(roles: Roles, wiring: Wiring, plan: Plan) -> None:
+    layer, core, test = f"Layer {wiring.layer}", roles.core, roles.integrator_test
+    if not wiring.pairs:
+        plan.note(
+            f"{layer} has no strong projections between units at z = {wiring.z:g}, "
+            "so it has no graph and no controllers."
+        )
+    elif not roles.controllers:
+        plan.note(
+            f"{layer} has no controllers: its main core (k = {core['k']}) is no denser than "
+            f"those of shuffled weights (p = {core['p']:.2f})."
+        )
+    if test is None:
+        plan.note(f"{layer} has no integrators: it has too few units with a timescale to test.")
+    elif not roles.integrators:
+        plan.note(
+            f"{layer} has no integrators: its {len(test['units'])} slowest units are no more "
+            f"central than others (p = {test['p']:.2f})."
+        )
+
+
+def _distance_test(
+    distances: "pd.Series[float]", group: list[int], side: int, plan: Plan
+) -> dict[str, Any] | None:
+    """Does `group` lie further out (`side` +1), or further in (-1), than random groups?"""
+    if not 0 < len(group) < len(distances):
+        return None
+    # Rounded, so that the order of a sum cannot break a tie between equal distances.
+    values, rng = distances.to_numpy(np.float32).astype(np.float64), plan.rng("distance")
+    observed = values[distances.index.isin(group)].sum()
+    null = [rng.choice(values, len(group), replace=False).sum() for _ in range(_PERMUTATIONS)]
+    return {
+        "units": group,
+        "mean_distance": float(observed / len(group)),
+        "chance_distance": float(values.mean()),
+        "p": rank_p(side * observed, side * np.array(null)),
+    }
+
+
+def _most_projecting(wiring: Wiring, units: pd.DataFrame) -> dict[str, Any] | None:
+    if (unit := wiring.most_projecting()) is None:
+        return None
+    strong = wiring.strong[:, :, unit]
+    targets = np.flatnonzero(strong.any(0)).tolist()
+    return {
+        "unit": unit,
+        "count": int(strong.sum()),
+        "targets": targets,
+        "target_timescales": describe_units(units.loc[targets]),
+    }

@@ -1,0 +1,181 @@
+"""Which candidate sentences become trials, and with which random contexts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from lm_dynamics.analysis.calibration import repeated, warmed_up
+from lm_dynamics.analysis.pairs import Candidates, Filter, Pair, ending_in_space
+from lm_dynamics.analysis.passages import Ids
+from lm_dynamics.analysis.plan import Plan
+from lm_dynamics.analysis.settings import FEWEST_TRIALS
+from lm_dynamics.analysis.trials import Tokens, Trial, TrialSet
+from lm_dynamics.errors import DataError
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.scoring import target_log_probabilities
+from lm_dynamics.text.documents import Sentence
+
+_UNKNOWN = -1  # stands for the unknown token's id until a trial is made, since there may be none
+
+
+class TooFewTrialsError(DataError):
+    """Fatal for a condition that was asked for by name; any other is skipped."""
+
+
+class _Candidate(NamedTuple):
+    pair: Pair
+    context: Tokens
+    shared: Tokens
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.context + self.shared
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Applies the lengths and filters of `plan`. A user's own pairs need only fill the window."""
+
+    model: LanguageModel
+    plan: Plan
+    warmup: Ids
+
+    def select(self, candidates: Candidates, count: int | None, where: str) -> TrialSet:
+        """Up to `count` trials: fewest unknown words first, then in seeded order."""
+        own, filters = candidates.condition == "stimuli", list(candidates.filters)
+        pool = {self._ids(c): c for c in candidates.contexts if self._is_context(c, own)}
+        kept = self._filtered(candidates.pairs, own, filters)
+        kept = [c for c in kept if len(pool) > 1 or self._given_contexts(c.pair)]
+        filters.append(Filter("for which there is a different context", len(kept)))
+        if len(kept) < FEWEST_TRIALS:
+            raise TooFewTrialsError(_refusal(candidates.condition, where, filters))
+        rng = self.plan.rng(candidates.condition)
+        if not own:
+            seeded = [kept[n] for n in rng.permutation(len(kept))]
+            kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))[:count]
+        choices = list(pool.items())
+        pairs = [self._with_random_contexts(c, choices, rng) for c in kept]
+        return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
+
+    def _filtered(self, pairs: list[Pair], own: bool, filters: list[Filter]) -> list[_Candidate]:
+        settings, plan = self.plan.settings, self.plan
+        kept = [_Candidate(p, self._ids(p.context), self._shared_ids(p.shared)) for p in pairs]
+
+        def keep(description: str, test: Callable[[_Candidate], bool]) -> None:
+            kept[:] = filter(test, kept)
+            filters.append(Filter(description, len(kept)))
+
+        words = (0, 0) if own else (settings.context_words, settings.shared_words)
+        keep(
+            f"with a context of {self._length('context', own)}",
+            lambda c: len(c.context) >= plan.onset and len(c.pair.context.words) >= words[0],
+        )
+        keep(
+            f"and a shared segment of {self._length('shared', own)}",
+            lambda c: len(c.shared) == plan.shared and len(c.pair.shared.words) >= words[1],
+        )
+        if self._known_only(own):
+            keep("with no unknown word (analysis.known_words_only)", lambda c: min(c.tokens) >= 0)
+        if not own:
+            kept[:] = {c.tokens: c for c in kept}.values()
+            filters.append(Filter("that are not repeats", len(kept)))
+        if not own and (limit := settings.max_perplexity) and self._can_score():
+            scores = self._perplexities([c.tokens for c in kept])
+            keep(
+                f"with perplexity under {limit:g} (analysis.max_perplexity)",
+                lambda c: scores[c.tokens] < limit,
+            )
+        return kept
+
+    def _length(self, part: str, own: bool) -> str:
+        units = ["words"] if self.model.tokenizer.level == "word" else ["words", "characters"]
+        names = {unit: f"{part}_{unit}" for unit in (units[-1:] if own else units)}
+        return " and ".join(
+            f"{getattr(self.plan.settings, name)}+ {unit} (analysis.{name})"
+            for unit, name in names.items()
+        )
+
+    def _known_only(self, own: bool) -> bool:
+        asked = self.plan.settings.known_words_only and not own
+        return asked or self.model.vocabulary.unknown_id is None
+
+    def _can_score(self) -> bool:
+        if self.model.network.decoder is None:
+            self.plan.note("The model has no decoder, so no sentence was left out for perplexity.")
+        return self.model.network.decoder is not None
+
+    def _is_context(self, context: Sentence, own: bool) -> bool:
+        ids = self._ids(ending_in_space(context, False))
+        return (
+            len(ids) >= self.plan.onset
+            and (own or len(context.words) >= self.plan.settings.context_words)
+            and not (self._known_only(own) and _UNKNOWN in ids)
+        )
+
+    def _given_contexts(self, pair: Pair) -> list[Sentence]:
+        return [context for context in pair.random_contexts if self._is_context(context, True)]
+
+    def _with_random_contexts(
+        self, candidate: _Candidate, pool: list[tuple[Tokens, Sentence]], rng: np.random.Generator
+    ) -> Pair:
+        pair, wanted = candidate.pair, self.plan.random_contexts
+        if not (others := self._given_contexts(pair)):
+            drawn = rng.choice(len(pool), min(wanted + 1, len(pool)), replace=False)
+            others = [pool[n][1] for n in drawn if pool[n][0] != candidate.context][:wanted]
+        # Each must join the shared segment as the true context does.
+        joined = (ending_in_space(context, pair.context.spaces[-1]) for context in others)
+        return pair._replace(random_contexts=tuple(joined))
+
+    def _trial(self, pair: Pair) -> Trial:
+        others = map(self._ids, pair.random_contexts)
+        parts = (self._ids(pair.context), self._shared_ids(pair.shared), *others)
+        context, shared, *fed = map(self._fed, parts)
+        return Trial(context, shared, tuple(fed))
+
+    def _fed(self, ids: Tokens) -> Tokens:
+        unknown = self.model.vocabulary.unknown_id
+        return ids if unknown is None else tuple(unknown if i == _UNKNOWN else i for i in ids)
+
+    def _ids(self, fragment: Sentence) -> Tokens:
+        return self._look_up(self.model.tokenizer.spell(fragment))
+
+    def _shared_ids(self, shared: Sentence) -> Tokens:
+        tokenizer = self.model.tokenizer
+        words = tokenizer.spell(shared.slice(0, self.plan.shared))
+        if shared.words[:1] == (".",):
+            words[0] += tokenizer.ending(replace(shared, ends_paragraph=False))
+        return self._look_up(words)[: self.plan.shared]
+
+    def _look_up(self, words: list[list[str]]) -> Tokens:
+        vocabulary = self.model.vocabulary
+        ids = vocabulary.find(token for word in words for token in word)
+        return tuple(np.where(ids == vocabulary.unknown_id, _UNKNOWN, ids).tolist())
+
+    def _perplexities(self, sentences: list[Tokens]) -> dict[Tokens, float]:
+        """Read from the warm-up state, which also predicts the first token."""
+        network, found = self.model.network, {}
+        start, sentences = warmed_up(network, self.warmup), sorted(sentences, key=len)
+        for batch in (sentences[n : n + 32] for n in range(0, len(sentences), 32)):
+            ids = pad_sequence([torch.tensor(self._fed(s)) for s in batch]).to(network.device)
+            states = repeated(start, len(batch))
+            with measuring(network):
+                top = torch.cat([states[-1][0][None], network.forward(ids[:-1], states)[0]])
+                scores = target_log_probabilities(network, top, ids).T.cpu()
+            for sentence, row in zip(batch, scores, strict=True):
+                found[sentence] = float(row[: len(sentence)].mean().neg().exp())
+        return found
+
+
+def _refusal(condition: str, where: str, filters: list[Filter]) -> str:
+    counts = "".join(f"\n{step.left:>9,} {step.description}" for step in filters)
+    cure = "Add pairs" if condition == "stimuli" else "Use a longer text"
+    return (
+        f"{where} gives {filters[-1].left} trials for the {condition} condition, which needs "
+        f"{FEWEST_TRIALS}. Each filter left:{counts}\n"
+        f"{cure}, or change the setting named where the count falls."
+    )

@@ -1,0 +1,92 @@
+"""What an analysis measures, and how much of it. The presets are in conf/analysis."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from lm_dynamics.settings import Settings
+
+FEWEST_TRIALS = 10
+TrialCount = Annotated[int, Field(ge=FEWEST_TRIALS)]
+SharedLength = Annotated[int, Field(ge=4)]  # the fit has four parameters
+
+
+class AnalysisSettings(Settings):
+    """The timescale study of Chien, Zhang & Honey."""
+
+    section: ClassVar[str] = "analysis"
+
+    condition: Literal["conjunction", "position", "sentence", "stimuli"] = "conjunction"
+    """The main condition, which units.csv holds and every other is compared with."""
+    conditions: tuple[Literal["conjunction", "position", "sentence", "shuffled"], ...] = ()
+    """Further conditions to run, such as [position,shuffled]."""
+    stimuli: str | None = None
+    """Your own context and shared pairs (TSV, CSV or JSON Lines), as the condition `stimuli`."""
+    compare_text: str | None = None
+    """A second text, on which the conditions are run again."""
+    untrained: bool = True
+    """Also map an untrained model of the same shape, as a null."""
+
+    trials: TrialCount | None = 100
+    """How many sentences to take; null takes all that qualify."""
+    compare_trials: TrialCount | None = None
+    """How many to take from the second text; null means as many as `trials`."""
+    random_contexts: PositiveInt | None = None
+    """Random contexts per trial; null means 30 for a word model and 25 for a character model."""
+    conjunction: Annotated[str, Field(pattern=r"\S")] = "and"
+    """A sentence is split at the first comma that this word follows."""
+    split_after: PositiveInt = 15
+    """The `position` condition splits a sentence after this many words."""
+    context_words: PositiveInt = 10
+    """The shortest context, in words. A word model's window starts this far before the onset."""
+    shared_words: SharedLength = 25
+    """The shortest shared segment, in words. A word model reads this much of it."""
+    context_characters: PositiveInt = 33
+    """As `context_words`, for a character model, whose trials must meet both."""
+    shared_characters: SharedLength = 80
+    """As `shared_words`, for a character model, whose trials must meet both."""
+    known_words_only: bool = False
+    """Leave out sentences with an unknown word. Otherwise those with the fewest come first."""
+    max_perplexity: PositiveFloat | None = None
+    """Leave out sentences at or over this perplexity, which makes trials depend on the weights."""
+
+    warmup: NonNegativeInt = 100
+    """Tokens of the text read to reach the state that every run starts from; 0 starts from zeros."""
+    state: Literal["cell", "hidden"] | None = None
+    """The state to map; null means an LSTM's cell state, and the hidden state of other cells."""
+    normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000
+    """Tokens of the text that give each unit's mean, deviation and mean gate."""
+    resamples: NonNegativeInt = 200
+    """Refits behind each unit's interval; 0 gives no intervals and no reliability."""
+    long_from: Annotated[int, Field(ge=3)] | None = None
+    """The shortest timescale that counts as long; null means 7 words or 11 characters."""
+    count_slower_than_window: bool = True
+    """Count an excluded unit that is slower than the window as long, and as the slowest."""
+
+    connectivity: bool = True
+    """Find strong projections, controllers and integrators, and draw the MDS map."""
+    layer: NonNegativeInt | None = None
+    """The layer whose roles are found and ablated, from 0; null means the top one."""
+    z: PositiveFloat | None = None
+    """A projection is strong beyond this z; null takes the highest of 5, 4 and 3 that gives one
+    for every four units."""
+    join_gates: bool = False
+    """z-score a unit's weights to all gates together, instead of each gate on its own."""
+
+    passages: NonNegativeInt = 100
+    """Passages on which groups of units are ablated; 0 skips ablation."""
+    passage_tokens: Annotated[int, Field(ge=10)] = 1000
+    """The length of each passage."""
+    ablation_text: str | None = None
+    """The text of the passages; null means the text that is mapped."""
+    ablate: tuple[NonNegativeInt, ...] = ()
+    """Units of `layer` to ablate together as the group `named`, such as [3,17]."""
+    matched_groups: NonNegativeInt = 20
+    """Fixed random groups, matched on weight norm, to rank a group among. A verdict needs 100."""
+
+    @field_validator("conditions", "ablate", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: object) -> object:
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, str | int) else value

@@ -1,0 +1,72 @@
+"""Strong projections, the graph of the largest weights, and its core.
+
+`weights` is always one layer's hidden-to-gate matrices: (gates, target, source).
+"""
+
+import networkx as nx
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+Weights = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+
+def outgoing_z(weights: Weights, join_gates: bool) -> Weights:
+    """Each weight as a z-score among its source's outgoing ones; 0 if those are all alike."""
+    axes = (0, 1) if join_gates else (1,)
+    centred = weights - weights.mean(axes, keepdims=True)
+    freedom = max(1, _sample_size(weights, join_gates) - 1)
+    deviation = np.sqrt((centred**2).sum(axes, keepdims=True) / freedom)
+    varies = np.ptp(weights, axes, keepdims=True) > 0
+    return np.divide(centred, deviation, out=np.zeros_like(centred), where=varies)
+
+
+def chance_count(weights: Weights, z: float, join_gates: bool) -> float:
+    """How many strong projections Gaussian weights of this shape have on average."""
+    n = _sample_size(weights, join_gates)
+    if n < 3:
+        return 0.0
+    # A weight is part of its own mean and deviation, so its z has thinner tails than a Gaussian.
+    return float(weights.size * stats.beta.sf(z**2 * n / (n - 1) ** 2, 0.5, (n - 2) / 2))
+
+
+def distinct_pairs(strong: NDArray[np.bool_]) -> int:
+    """K: the source-target pairs that a strong projection joins, self-pairs left out."""
+    joined = strong.any(0)
+    return int(joined.sum() - np.trace(joined))
+
+
+def largest_edges(weights: Weights, count: int) -> Integers:
+    """Gate, target and source (3, edges) of the graph of the `count` largest weights."""
+    largest = np.argsort(-np.abs(weights), axis=None, kind="stable")[:count]
+    return _edges(largest[weights.flat[largest] != 0], weights.shape)
+
+
+def core_numbers(edges: Integers, units: int) -> Integers:
+    """The highest k whose k-core holds each unit, with degree counted in plus out."""
+    _, targets, sources = edges.tolist()
+    numbers = np.zeros(units, dtype=np.int64)
+    for unit, k in nx.core_number(nx.DiGraph(list(zip(sources, targets, strict=True)))).items():
+        numbers[unit] = k
+    return numbers
+
+
+def shuffled_cores(
+    weights: Weights, count: int, shuffles: int, rng: np.random.Generator
+) -> list[int]:
+    """The main core's k after each of `shuffles` permutations of the weights."""
+    # All that a permutation does to the graph is to put the largest weights in random places.
+    places = (rng.choice(weights.size, count, replace=False) for _ in range(shuffles))
+    return [int(core_numbers(_edges(p, weights.shape), weights.shape[2]).max()) for p in places]
+
+
+def _sample_size(weights: Weights, join_gates: bool) -> int:
+    return int(weights.shape[1] * (len(weights) if join_gates else 1))
+
+
+def _edges(places: Integers, shape: tuple[int, ...]) -> Integers:
+    """Flat indices as edges, without self-loops and with only the first of each pair."""
+    _, target, source = edges = np.array(np.unravel_index(places, shape))
+    first = np.sort(np.unique(target * shape[2] + source, return_index=True)[1])
+    return edges[:, first[target[first] != source[first]]]

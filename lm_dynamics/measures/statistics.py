@@ -1,0 +1,76 @@
+"""Intervals, effect sizes and tests. Whatever the data leave undefined is NaN."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+
+class Estimate(NamedTuple):
+    """A mean and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class Correlation(NamedTuple):
+    """Pearson's r over `n` pairs with its 95% interval and two-sided p, and Spearman's beside it."""
+
+    n: int
+    r: float = np.nan
+    ci_low: float = np.nan
+    ci_high: float = np.nan
+    p: float = np.nan
+    spearman: float = np.nan
+
+
+class Contrast(NamedTuple):
+    """Student's unpaired t with its two-sided p, and Cohen's d with the pooled deviation."""
+
+    t: float = np.nan
+    p: float = np.nan
+    cohens_d: float = np.nan
+
+
+def estimate(values: ArrayLike) -> Estimate:
+    """The mean of the finite values, with Student's interval."""
+    x = _finite(values)
+    if len(x) < 2:
+        return Estimate(float(x[0]) if len(x) else np.nan, np.nan, np.nan)
+    margin = stats.t.ppf(0.975, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
+    return Estimate(float(x.mean()), float(x.mean() - margin), float(x.mean() + margin))
+
+
+def correlate(first: ArrayLike, second: ArrayLike) -> Correlation:
+    """Over the pairs in which both are finite."""
+    pairs = np.array([first, second], dtype=np.float64)
+    x, y = pairs = pairs[:, np.isfinite(pairs).all(0)]
+    if len(x) < 4 or (np.ptp(pairs, axis=1) <= 1e-9 * np.abs(pairs).max(1)).any():
+        return Correlation(len(x))
+    pearson = stats.pearsonr(x, y)
+    found = (pearson.statistic, *pearson.confidence_interval(), pearson.pvalue)
+    return Correlation(len(x), *map(float, found), float(stats.spearmanr(x, y).statistic))
+
+
+def contrast(first: ArrayLike, second: ArrayLike) -> Contrast:
+    """Positive if `first` has the larger mean."""
+    a, b = _finite(first), _finite(second)
+    if min(len(a), len(b)) < 2 or np.ptp(a) == np.ptp(b) == 0:
+        return Contrast()
+    freedom = len(a) + len(b) - 2
+    d = (a.mean() - b.mean()) / np.sqrt((len(a) * a.var() + len(b) * b.var()) / freedom)
+    t = d / np.sqrt(1 / len(a) + 1 / len(b))
+    return Contrast(float(t), float(2 * stats.t.sf(abs(t), freedom)), float(d))
+
+
+def rank_p(observed: float, null: ArrayLike) -> float:
+    """How often chance gives `observed` or more, counting the observation as one of the draws."""
+    draws = np.asarray(null)
+    return float((1 + (draws >= observed).sum()) / (1 + len(draws)))
+
+
+def _finite(values: ArrayLike) -> NDArray[np.float64]:
+    x = np.asarray(values, dtype=np.float64)
+    return x[np.isfinite(x)]

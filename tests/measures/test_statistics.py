@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from lm_dynamics.measures.statistics import contrast, correlate, estimate, rank_p
+
+pytestmark = pytest.mark.filterwarnings("error")
+A, B = np.random.default_rng(0).normal(size=(2, 30))
+
+
+def test_the_interval_of_a_mean_is_students():
+    expected = (A.mean(), *stats.ttest_1samp(A, 0).confidence_interval())
+    assert estimate([*A, np.nan]) == pytest.approx(expected)
+
+
+def test_a_contrast_is_the_unpaired_t_and_the_pooled_d():
+    expected = stats.ttest_ind(A, B[:20] + 1)
+    assert contrast(A, B[:20] + 1)[:2] == pytest.approx((expected.statistic, expected.pvalue))
+    assert contrast([1, 2, 3], [3, 4, 5]).cohens_d == pytest.approx(-2)
+
+
+def test_a_correlation_drops_incomplete_pairs_and_has_fishers_interval():
+    found, r = correlate([*A, np.nan], [*(A + B), 5]), np.corrcoef(A, A + B)[0, 1]
+    interval = np.tanh(np.arctanh(r) + np.array([-1.959964, 1.959964]) / np.sqrt(27))
+    assert found[:4] == pytest.approx((30, r, *interval))
+    assert correlate(A, np.exp(A)).spearman == pytest.approx(1)
+
+
+def test_what_the_data_leave_undefined_is_nan():
+    undefined = [
+        *estimate([]),
+        *estimate([1])[1:],
+        *contrast([0, 0], [0, 0]),
+        *contrast(A, []),
+        *correlate(A, np.ones(30))[1:],
+        *correlate([], [])[1:],
+    ]
+    assert np.isnan(undefined).all()
+
+
+def test_a_rank_counts_ties_and_the_observation_against_itself():
+    assert rank_p(5, [1] * 99) == 0.01
+    assert rank_p(5, [5, 6, 1]) == 0.75
