@@ -4,14 +4,33 @@ from dataclasses import replace
 
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section
-from lm_dynamics.report.topics import concentration, learning, own_probes, taggers
+from lm_dynamics.report.topics import (
+    ablation,
+    compared,
+    concentration,
+    conditions,
+    connectivity,
+    learning,
+    over_training,
+    own_probes,
+    taggers,
+    timescales,
+    two_models,
+)
 
 _PROBES = [concentration.SECTION, taggers.SECTION, own_probes.SECTION]
 _TRAINING = [learning.SECTION, *_PROBES]
 _ANALYSIS = [
+    timescales.SECTION,
+    connectivity.SECTION,
+    ablation.SECTION,
+    conditions.SECTION,
+    over_training.SECTION,
+    two_models.SECTION,
     # Only a series of checkpoints is probed, so an analysis without probes lacks nothing.
     *(replace(section, absent="") for section in _PROBES),
 ]
+COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES]
 
 
 def sections_of(results: Results) -> list[Section[Results]]:

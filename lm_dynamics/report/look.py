@@ -25,7 +25,7 @@ BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, INK, GREY = "#CC79A7", "#56B4E9", "#222222", "#999999"
 PALETTE = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, INK)
 CONTROL_LINE = {"": "-", "untrained": "--", "misaligned": ":", "shuffled": "-."}
-ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s"), "slowest": (GREEN, "D")}
+ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
 _LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.66, 0.14, 0.46, 0.28, 0.6  # inches around a panel

@@ -1,12 +1,13 @@
 """Which family a metric belongs to, and its name in W&B, which makes a section of each prefix."""
 
+from typing import Any
+
 import pandas as pd
 
 from lm_dynamics.report.wording import SIMILARITIES
 from lm_dynamics.store.metrics import EMBEDDING
 
 STEP = "step"
-TOKENS = "tokens"
 _VECTORS = ("gradient", "input_gradient", "activation")
 _SECTIONS = {
     "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
@@ -35,3 +36,16 @@ def metric_key(metric: str, layer: float | None = None, group: str = "", control
     if control:
         parts.append(f"control_{control}")
     return "/".join(part for part in parts if part)
+
+
+def history_rows(metrics: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows shaped as metrics.csv, as one entry of W&B's history for each step."""
+    entries: dict[int, dict[str, Any]] = {}
+    for row in metrics.to_dict("records"):
+        entry = entries.setdefault(row[STEP], {STEP: row[STEP]})
+        if pd.notna(row["tokens"]):
+            entry["tokens"] = int(row["tokens"])
+        if pd.notna(row["value"]):
+            key = metric_key(row["metric"], row["layer"], row["group"], row["control"])
+            entry[key] = row["value"]
+    return [entries[step] for step in sorted(entries)]

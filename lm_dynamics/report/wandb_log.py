@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lm_dynamics.errors import warn
+from lm_dynamics.report.metric_names import STEP, history_rows
 from lm_dynamics.report.settings import LoggerSettings
-from lm_dynamics.report.metric_names import STEP, TOKENS, metric_key
 
 if TYPE_CHECKING:
     import wandb
@@ -48,8 +48,8 @@ class WandbLog:
         if self._run is None:
             return
         with self._surviving("log metrics"):
-            for _, rows in metrics.dropna(subset="value").groupby("step"):
-                self._run.log(_history_row(rows))
+            for row in history_rows(metrics):
+                self._run.log(row)
 
     def log_checkpoint(self, path: Path) -> None:
         """Add a checkpoint to the run's artifact, if `log_checkpoints` asks for that."""
@@ -127,14 +127,3 @@ class WandbLog:
             if action not in self._warned:
                 self._warned.add(action)
                 warn(f"W&B could not {action}: {error}. The results are kept in {self._folder}.")
-
-
-def _history_row(rows: pd.DataFrame) -> dict[str, float]:
-    """The rows of one step, as one entry of W&B's history."""
-    entry: dict[str, float] = {STEP: int(rows["step"].iloc[0])}
-    if pd.notna(tokens := rows["tokens"].iloc[0]):
-        entry[TOKENS] = int(tokens)
-    names = zip(rows["metric"], rows["layer"], rows["group"], rows["control"], strict=True)
-    for name, value in zip(names, rows["value"], strict=True):
-        entry[metric_key(*name)] = float(value)
-    return entry

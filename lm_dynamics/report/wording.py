@@ -81,3 +81,11 @@ def ablated_name(group: str) -> str:
 
 def condition_name(condition: str) -> str:
     return condition.replace("second_text_", "second text, ").replace("_", " ")
+
+
+def correlation(row: dict[str, Any]) -> str:
+    """A row of correlations.csv or condition_comparison.csv."""
+    parts = [f"r = {signed(row['r'])}"]
+    if known(row.get("ci_low"), row.get("ci_high")):
+        parts.append(f"95% interval {signed(row['ci_low'])} to {signed(row['ci_high'])}")
+    return ", ".join([*parts, counted(int(row["n"]), "unit")])

@@ -1,14 +1,18 @@
 """Writing report.html and figures/ for one folder, or for a comparison of several."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from lm_dynamics.report.contents import sections_of
+from lm_dynamics.errors import StorageError
+from lm_dynamics.report.comparison import read_comparison
+from lm_dynamics.report.contents import COMPARISON, sections_of
+from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import Frame, flattened, render_page
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, Subject, draw_sections
-from lm_dynamics.report.wording import figures
+from lm_dynamics.report.wording import figures, known, percent
 from lm_dynamics.store.files import atomic_write
 from lm_dynamics.store.tables import read_tables
 
@@ -20,6 +24,27 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     """Draw the report of a training or analysis folder, in that folder or in `out`."""
     results = Results(read_tables(folder))
     return _write(out or folder, _frame(results, folder), sections_of(results), results)
+
+
+def write_comparison(folders: Sequence[Path], out: Path) -> Path:
+    """Draw several folders together: seeds are pooled, and the rest overlaid."""
+    if (out / "summary.json").exists():
+        raise StorageError(
+            f"{out} holds a run, whose own report a comparison would replace.\n"
+            "Choose another folder: out=DIR"
+        )
+    comparison = read_comparison(folders)
+    runs = [run for pool in comparison.pools for run in pool.runs.values()]
+    frame = Frame(
+        title=f"Comparison of {len(runs)} folders",
+        subtitle="; ".join(dict.fromkeys(pool.label for pool in comparison.pools)),
+        warnings=comparison.warnings(),
+        commands=[
+            *(command for run in runs if (command := run.fact("command"))),
+            shlex.join(["lm-report", *map(str, folders), f"out={out}"]),
+        ],
+    )
+    return _write(out, frame, COMPARISON, comparison)
 
 
 def _write(out: Path, frame: Frame, sections: Sequence[Section[Subject]], subject: Subject) -> Path:
@@ -50,7 +75,7 @@ def _frame(results: Results, folder: Path) -> Frame:
     seconds = flattened(results.fact("seconds") or {})
     return Frame(
         title=f"{results.kind.capitalize()}: {folder.resolve().name}",
-        subtitle=results.fact("architecture") or results.fact("model", "architecture") or "",
+        subtitle=_about_model(results),
         warnings=warnings,
         commands=[command] if (command := results.fact("command")) else [],
         notes=[note for note in notes if not any(note in warning for warning in warnings)],
@@ -62,4 +87,15 @@ def _frame(results: Results, folder: Path) -> Frame:
             },
             "Seconds by phase": {phase: figures(value) for phase, value in seconds.items()},
         },
+        explorer=explorer_data(results),
     )
+
+
+def _about_model(results: Results) -> str:
+    model = results.fact("model") or {}
+    about = [results.fact("architecture") or model.get("architecture")]
+    if known(real := model.get("perplexity"), shuffled := model.get("shuffled_perplexity")):
+        about.append(f"perplexity {figures(real)} on the text ({figures(shuffled)} shuffled)")
+    if known(unknown := model.get("unknown_rate")):
+        about.append(f"{percent(unknown)} unknown tokens")
+    return " · ".join(part for part in about if part)

@@ -1,0 +1,135 @@
+"""Several folders together: which are seeds of one thing, and what tells the others apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from lm_dynamics.report.page import flattened
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.wording import listed
+from lm_dynamics.store.tables import read_tables
+
+# Settings, and groups of them, that are the seed or that change no number.
+_IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
+# A preset changes many settings at once; these name it best.
+_TELLING = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
+_RULERS = {
+    ("data_hash",): "were trained on different text or vocabularies: their perplexities",
+    ("probes", "fingerprint"): "were measured on different probe text: their probes",
+    ("probes", "pos_source"): "took their POS labels from different sources: their POS curves",
+    ("trials", "fingerprint"): "were measured on different trials: their timescales",
+    ("level",): "mix word and character models: their numbers",
+    ("z",): "use different z (set analysis.z): their projections and controllers",
+}
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Folders of one kind whose settings differ only in seed."""
+
+    kind: str
+    label: str
+    settings: dict[str, str]
+    runs: dict[str, Results]  # by folder
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pools: list[Pool]
+
+    def of(self, kind: str) -> list[Pool]:
+        return [pool for pool in self.pools if pool.kind == kind]
+
+    def warnings(self) -> list[str]:
+        """Where the folders were not measured with the same ruler, then their own warnings."""
+        found = []
+        for kind, noun in (("training", "runs"), ("analysis", "analyses")):
+            runs = {name: run for pool in self.of(kind) for name, run in pool.runs.items()}
+            for path, problem in _RULERS.items():
+                if len(sides := _sides({n: run.fact(*path) for n, run in runs.items()})) > 1:
+                    groups = " | ".join(", ".join(side) for side in sides)
+                    found.append(f"The {noun} {problem} are not comparable ({groups}).")
+        return found + self._own_warnings()
+
+    def _own_warnings(self) -> list[str]:
+        folders: dict[str, list[str]] = {}
+        for pool in self.pools:
+            for name, run in pool.runs.items():
+                messages = list(run.fact("warnings") or [])
+                if (status := run.fact("status")) not in (None, "finished"):
+                    messages.append(f"not finished ({status}); a pooled curve ends where it does.")
+                for message in messages:
+                    folders.setdefault(message, []).append(name)
+        return [f"{listed(names)}: {message}" for message, names in folders.items()]
+
+
+def read_comparison(folders: Sequence[Path]) -> Comparison:
+    unique = {folder.resolve(): folder for folder in folders}
+    names = _short_names(list(unique))
+    runs = {names[path]: Results(read_tables(folder)) for path, folder in unique.items()}
+    return Comparison([pool for kind in ("training", "analysis") for pool in _pools(runs, kind)])
+
+
+def differing(settings: Sequence[dict[str, str]]) -> list[str]:
+    """The settings that are not the same in all, the most telling first."""
+    keys = dict.fromkeys(key for one in settings for key in one)
+    ordered = [*(key for key in _TELLING if key in keys), *(k for k in keys if k not in _TELLING)]
+    return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
+
+
+def _pools(runs: dict[str, Results], kind: str) -> list[Pool]:
+    settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
+    members = _sides({name: tuple(sorted(one.items())) for name, one in settings.items()})
+    shared = [settings[names[0]] for names in members]
+    keys = _enough_to_tell_apart(shared)
+    pools = []
+    for names, one in zip(members, shared, strict=True):
+        label = ", ".join(f"{key}={one.get(key, 'unset')}" for key in keys)
+        if len(names) > 1:
+            label = f"{label} ({len(names)} runs)" if label else f"{len(names)} runs"
+        pools.append(Pool(kind, label or names[0], one, {name: runs[name] for name in names}))
+    return pools
+
+
+def _settings(run: Results, name: str) -> dict[str, str]:
+    """Everything that a folder's numbers depend on, but the seed."""
+    if "seed" not in run.config:
+        return {"folder": name}  # a user's own loop: nothing shows that it is a seed of another
+    trained_with = run.fact("trained_with") or {}
+    merged = {**flattened(trained_with), **flattened(run.config)}
+    settings = {k: str(v) for k, v in merged.items() if k.partition(".")[0] not in _IGNORED}
+    if run.kind == "analysis":
+        source = PurePath(str(run.config.get("checkpoint") or name))
+        # Of a model whose training is known, only which of its run's checkpoints it is.
+        within_run = source.name if source.suffix == ".ckpt" else "all"
+        settings["checkpoint"] = within_run if "seed" in trained_with else str(source)
+    return settings
+
+
+def _enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
+    def distinct(keys: list[str]) -> int:
+        return len({tuple(one.get(key) for key in keys) for one in settings})
+
+    chosen: list[str] = []
+    for key in differing(settings):
+        if distinct([*chosen, key]) > distinct(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def _sides(values: dict[str, Any]) -> list[list[str]]:
+    """The names, grouped by their value. Those that have none are left out."""
+    sides: dict[Any, list[str]] = {}
+    for name, value in values.items():
+        if value is not None:
+            sides.setdefault(value, []).append(name)
+    return list(sides.values())
+
+
+def _short_names(paths: list[Path]) -> dict[Path, str]:
+    """As few trailing parts of the paths as tell them apart."""
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return {path: str(PurePath(*path.parts[-depth:])) for path in paths}

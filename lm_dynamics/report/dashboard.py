@@ -1,0 +1,90 @@
+"""The W&B workspace, as code. Its panels find their curves by name, so any depth of model fits."""
+
+from typing import TYPE_CHECKING
+
+from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.report.metric_names import STEP, metric_key
+from lm_dynamics.report.wording import SIMILARITIES, capitalised, tagger_name
+
+if TYPE_CHECKING:
+    from wandb_workspaces.workspaces import Workspace
+
+_LAYERS = r"/layer_\d+(/control_\w+)?"
+_CLASSES = "/(all|open|closed)"
+
+# By section, each panel's title and the pattern of the keys that it draws.
+CURVES = {
+    "Training": {
+        "Training loss": metric_key("train_loss"),
+        "Validation": "validation/.*",
+        "Learning rate": metric_key("learning_rate"),
+    },
+    "Concentration": {
+        title: metric_key(metric) + _CLASSES + _LAYERS
+        for metric, title in {
+            "gradient_frequency_correlation": "Gradient against frequency, word predicted",
+            "input_gradient_frequency_correlation": "Gradient against frequency, word read",
+            "activation_frequency_correlation": "Activations against frequency",
+            "gradient_concentration": "Gradient concentration",
+            "activation_concentration": "Activation concentration",
+        }.items()
+    },
+    "Similarity to the taggers": {
+        capitalised(f"{name}, {tagger_name(tagger)}"): metric_key(metric, group=tagger) + _LAYERS
+        for metric, name in SIMILARITIES.items()
+        for tagger in ("pos", "next_pos", "topic")
+    },
+    "Timescales over training": {
+        "Share of long units": f"timescales/share_long{_LAYERS}",
+        "Mean area": f"timescales/mean_area{_LAYERS}",
+        "Against the final map": f"timescales/final_r_area{_LAYERS}",
+        "Controllers": f"timescales/controllers{_LAYERS}",
+    },
+    "Your probes": {"Your metrics": "custom/.*"},
+}
+MEDIA = (
+    "figures/frequency_correlation",
+    "figures/fixed_rank_cca",
+    "figures/timescale_distribution",
+    "figures/mds_map",
+    "figures/ablation_matched",
+    "report/page",
+)
+TABLES = ("tables/units", "tables/ablation", "tables/words")
+
+
+def build_dashboard(entity: str, project: str) -> "Workspace":
+    """The workspace, not yet saved. This needs no login and no network."""
+    try:
+        import wandb_workspaces.reports.v2 as panels
+        import wandb_workspaces.workspaces as workspaces
+    except ImportError as error:
+        raise SettingError(
+            "the dashboard needs wandb-workspaces.\n"
+            "Install it: pip install 'lm-dynamics[dashboard]'"
+        ) from error
+    contents = {
+        name: [panels.LinePlot(title=t, x=STEP, metric_regex=f"^{p}$") for t, p in curves.items()]
+        for name, curves in CURVES.items()
+    }
+    contents["Figures and report"] = [panels.MediaBrowser(media_keys=[key]) for key in MEDIA]
+    contents["Tables"] = [panels.WeavePanelSummaryTable(table_name=key) for key in TABLES]
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name="lm-dynamics",
+        sections=[workspaces.Section(name, own, is_open=True) for name, own in contents.items()],
+        settings=workspaces.WorkspaceSettings(x_axis=STEP, group_by_prefix="first"),
+    )
+
+
+def create_dashboard(entity: str, project: str) -> str:
+    """Save the workspace as a new view of a W&B project, and return its address."""
+    workspace = build_dashboard(entity, project)
+    try:
+        return workspace.save().url
+    except Exception as error:  # the client raises many unrelated kinds
+        raise StorageError(
+            f"W&B did not save the dashboard in {entity}/{project}: {error}\n"
+            "Log in (wandb login), and check that the project exists."
+        ) from error

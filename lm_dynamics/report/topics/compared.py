@@ -1,0 +1,240 @@
+"""The sections of a comparison: what differs, the training runs, and the analyses."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lm_dynamics.report.comparison import Comparison, Pool, differing
+from lm_dynamics.report.pooling import Panel, overlaid, spread
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Listing, Section, plot
+from lm_dynamics.report.topics.concentration import CLASSES, CORRELATION
+from lm_dynamics.report.topics.learning import AXIS_LABELS
+from lm_dynamics.report.topics.over_training import layer_course
+from lm_dynamics.report.topics.own_probes import curve_name, own_curves
+from lm_dynamics.report.topics.timescale_findings import studied_row
+from lm_dynamics.report.units import studied_units
+from lm_dynamics.report.wording import (
+    MISSING,
+    SIMILARITIES,
+    capitalised,
+    figures,
+    number,
+    percent,
+    signed,
+    tagger_name,
+)
+
+Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
+_BANDS = (
+    "A line is the mean over seeds, at the points that all of them have; a band is their range."
+)
+
+
+def _top(run: Results, metric: str, group: str = "", control: str = "") -> pd.Series:
+    return run.curve(metric, run.top_layer(metric), group, control)
+
+
+def _panel(title: str, label: str, metric: str, group: str, control: str) -> Panel:
+    curve = partial(_top, metric=metric, group=group)
+    return Panel(capitalised(title), label, curve, (control, partial(curve, control=control)))
+
+
+def _probed(comparison: Comparison) -> list[Pool]:
+    """The training runs; without any that was probed, the analyses that recomputed the probes."""
+    trained = comparison.of("training")
+    probed = any(run.layers("activation_concentration") for run in _runs(trained))
+    return trained if probed else comparison.pools
+
+
+def _runs(pools: list[Pool]) -> list[Results]:
+    return [run for pool in pools for run in pool.runs.values()]
+
+
+@plot("Loss and perplexity", _BANDS)
+def compared_learning(comparison: Comparison) -> Figure | None:
+    panels = [
+        Panel("", label, partial(_top, metric=metric), logarithmic=metric == "valid_perplexity")
+        for metric, label in AXIS_LABELS.items()
+    ]
+    return overlaid(comparison.of("training"), panels)
+
+
+@plot("Gradient concentration against frequency", f"Above zero, it rises with frequency. {_BANDS}")
+def compared_concentration(comparison: Comparison) -> Figure | None:
+    panels = [
+        _panel(title, label, metric, group, "decoder_row")
+        for metric, label in (
+            (CORRELATION, "Spearman's ρ"),
+            ("gradient_concentration", "Mean concentration"),
+        )
+        for group, title in CLASSES.items()
+    ]
+    return overlaid(_probed(comparison), panels)
+
+
+@plot("The top layer against each tagger", f"Read each curve against its own control. {_BANDS}")
+def compared_similarity(comparison: Comparison) -> Figure | None:
+    pools = _probed(comparison)
+    panels = [
+        _panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
+        for m in ("fixed_rank_cca", "svcca")
+        for t in dict.fromkeys(tagger for run in _runs(pools) for tagger in run.groups(m))
+    ]
+    return overlaid(pools, panels)
+
+
+@plot("Your probes", _BANDS)
+def compared_own_probes(comparison: Comparison) -> Figure | None:
+    pools = _probed(comparison)
+    keys = dict.fromkeys(k for run in _runs(pools) for ks in own_curves(run).values() for k in ks)
+    panels = [
+        Panel(
+            m,
+            curve_name((m, n, g, c)),
+            partial(Results.curve, metric=m, layer=n, group=g, control=c),
+        )
+        for m, n, g, c in keys
+    ]
+    return overlaid(pools, panels)
+
+
+def _share_at_least(run: Results) -> pd.Series:
+    """The percentage of counted units with at least each timescale. The unfitted ones are slowest."""
+    units = studied_units(run, "slow_rank")
+    if units.empty or "curves.npz" not in run.tables:
+        return pd.Series(dtype=float)
+    timescales, bounds = units["timescale"].fillna(np.inf), np.arange(run.positions[-1] + 1)
+    return pd.Series([100 * (timescales >= bound).mean() for bound in bounds], bounds)
+
+
+def _layer_curve(run: Results) -> pd.Series:
+    r = run.array("curves.npz", f"correlation_{run.studied_layer}")
+    return pd.Series(dtype=float) if r is None else pd.DataFrame(r, columns=run.positions).mean()
+
+
+@plot(
+    "Timescales of the studied layer", f"The higher the left curve, the slower the units. {_BANDS}"
+)
+def compared_timescales(comparison: Comparison) -> Figure | None:
+    pools = comparison.of("analysis")
+    time = " or ".join(sorted({run.token_name for run in _runs(pools)}))
+    panels = [
+        Panel("", "Units at least this slow (%)", _share_at_least, x_label=f"Timescale ({time})"),
+        Panel("", "Intact against random context (r)", _layer_curve, x_label=f"Position ({time})"),
+    ]
+    return overlaid(pools, panels)
+
+
+def _course(run: Results, column: str) -> pd.Series:
+    return layer_course(run, column, run.studied_layer)
+
+
+@plot("Timescales over training", _BANDS)
+def compared_over_training(comparison: Comparison) -> Figure | None:
+    labels = {"share_long": "Share of long units", "mean_area": "Mean area", "core_k": "Core's k"}
+    panels = [Panel("", label, partial(_course, column=c)) for c, label in labels.items()]
+    return overlaid(comparison.of("analysis"), panels)
+
+
+def _last(run: Results, metric: str, group: str, control: str = "") -> float | None:
+    curve = _top(run, metric, group, control)
+    return None if curve.empty else curve.iloc[-1]
+
+
+def _projection_r(run: Results) -> float | None:
+    where = {"layer": run.studied_layer, "x": "strong_projections", "y": "timescale"}
+    return run.row("correlations.csv", **where).get("r")
+
+
+def _size(run: Results, role: str) -> int | None:
+    units = run.fact("connectivity", role)
+    return None if units is None else len(units)
+
+
+def _ablated(run: Results, column: str) -> float:
+    return 100 * run.row("ablation.csv", group="controller", tokens="all").get(column, np.nan)
+
+
+_TRAINED: Headlines = {
+    "validation perplexity": (lambda run: run.fact("valid_perplexity"), figures),
+    "test perplexity": (lambda run: run.fact("test_perplexity"), figures),
+    "steps": (lambda run: run.fact("steps"), figures),
+    "tokens trained on": (lambda run: run.fact("tokens"), figures),
+    "last frequency correlation": (lambda run: _last(run, CORRELATION, "all"), signed),
+    "the same, decoder rows": (lambda run: _last(run, CORRELATION, "all", "decoder_row"), signed),
+    **{
+        f"last fixed-rank CCA, {tagger_name(tagger)}{control and ', untrained control'}": (
+            partial(_last, metric="fixed_rank_cca", group=tagger, control=control),
+            number,
+        )
+        for tagger in ("pos", "topic")
+        for control in ("", "untrained")
+    },
+}
+_ANALYSED: Headlines = {
+    "the share of long units": (lambda run: studied_row(run).get("share_long"), percent),
+    "the share of short units": (lambda run: studied_row(run).get("share_short"), percent),
+    "median half-time": (lambda run: studied_row(run).get("median_half_time"), number),
+    "r at the onset": (lambda run: studied_row(run).get("onset_r"), number),
+    "z": (lambda run: run.fact("z"), figures),
+    "strong projections": (lambda run: run.fact("connectivity", "strong_projections"), figures),
+    "their r with timescale": (_projection_r, signed),
+    "controllers": (partial(_size, role="controllers"), figures),
+    "integrators": (partial(_size, role="integrators"), figures),
+    "ΔP without controllers, points": (partial(_ablated, column="delta_p"), figures),
+    "ΔP without random units, points": (partial(_ablated, column="random_delta_p"), figures),
+}
+
+
+def _headlines(comparison: Comparison, kind: str, headlines: Headlines) -> Listing:
+    pools = comparison.of(kind)
+    rows = [
+        [name.removeprefix("the share of "), *cells]
+        for name, (value, form) in headlines.items()
+        if set(cells := [spread(pool, value, form) for pool in pools]) - {MISSING}
+    ]
+    columns = ["", *(pool.label for pool in pools)]
+    return Listing("The mean over seeds, and their range", pd.DataFrame(rows, columns=columns))
+
+
+def _findings(comparison: Comparison, kind: str, headlines: Headlines) -> list[str]:
+    """The first headline number of each pool. A few seeds carry no test, so none is ranked."""
+    name, (value, form) = next(iter(headlines.items()))
+    return [
+        f"For {pool.label}, {name} is {found}."
+        for pool in comparison.of(kind)
+        if (found := spread(pool, value, form)) != MISSING
+    ]
+
+
+def _differences(comparison: Comparison, kind: str) -> Listing:
+    pools = comparison.of(kind)
+    rows = [["folders", *(", ".join(pool.runs) for pool in pools)]] if pools else []
+    for key in differing([pool.settings for pool in pools]):
+        rows.append([key, *(pool.settings.get(key, MISSING) for pool in pools)])
+    columns = ["", *(pool.label for pool in pools)]
+    return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
+
+
+def _section(title: str, kind: str, headlines: Headlines, plots: list[Any]) -> Section[Comparison]:
+    table = partial(_headlines, kind=kind, headlines=headlines)
+    return Section(title, plots, partial(_findings, kind=kind, headlines=headlines), [table])
+
+
+RUNS: Section[Comparison] = Section(
+    "What differs", listings=[partial(_differences, kind=k) for k in ("training", "analysis")]
+)
+TRAINING = _section(
+    "Training",
+    "training",
+    _TRAINED,
+    [compared_learning, compared_concentration, compared_similarity, compared_own_probes],
+)
+ANALYSES = _section(
+    "Analyses", "analysis", _ANALYSED, [compared_timescales, compared_over_training]
+)

@@ -1,0 +1,198 @@
+"""Strong projections, the core of their graph, and the map of outgoing weights."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import FancyArrowPatch
+from matplotlib.ticker import MaxNLocator
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Section, plot
+from lm_dynamics.report.topics.connectivity_findings import findings
+from lm_dynamics.report.units import (
+    half_time_label,
+    scatter_units,
+    slowness,
+    studied_units,
+    timescale_colours,
+)
+from lm_dynamics.report.wording import count, p_value, signed
+
+_NO_PROJECTIONS = "The studied layer has no strong projections."
+_MOST_ARROWS = 150  # beyond this, arrowheads only blot the picture
+
+
+@plot(
+    "Strong projections by timescale",
+    "Each dot is a unit: how many of its outgoing weights stand out from its others, against how "
+    "long it remembers. The area includes the units that have no fit.",
+    _NO_PROJECTIONS,
+)
+def projections_by_timescale(results: Results) -> Figure | None:
+    if not results.fact("connectivity", "strong_projections"):
+        return None
+    figure, axes = look.panels(2, size=(2.5, 1.8))
+    labels = {"timescale": f"Timescale ({results.token_name})", "area": "Area"}
+    for ax, (measure, label) in zip(axes, labels.items(), strict=True):
+        scatter_units(ax, studied_units(results, measure), measure, "strong_projections")
+        ax.set(xlabel=label, ylabel=f"Strong projections (|z| > {results.fact('z'):g})")
+        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        where = {"layer": results.studied_layer, "x": "strong_projections", "y": measure}
+        if row := results.row("correlations.csv", "r", "p", **where):
+            ax.set_title(f"r = {signed(row['r'])}, {p_value(row['p'])}")
+    axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return look.with_legend(figure)
+
+
+@plot(
+    "Projections and core against chance",
+    "Left: strong projections at each threshold, beside what Gaussian weights would give. Right: "
+    "the graph's main core counts as controllers only if its k lies beyond that of shuffled weights.",
+)
+def connectivity_against_chance(results: Results) -> Figure | None:
+    if not (counts := results.fact("connectivity", "counts")):
+        return None
+    core = results.fact("connectivity", "core")
+    figure, axes = look.panels(2 if core["k"] else 1, size=(2.5, 1.6))
+    table, x = pd.DataFrame(counts), np.arange(len(counts))
+    for column, offset, shade, label in (
+        ("count", -0.2, look.BLUE, "this model"),
+        ("chance", 0.2, look.GREY, "chance"),
+    ):
+        bars = axes[0].bar(x + offset, table[column], 0.38, color=shade, label=label)
+        axes[0].bar_label(bars, [count(value) for value in table[column]], fontsize=7, padding=1)
+    axes[0].set_xticks(x, [f"{z:g}" for z in table["z"]])
+    axes[0].set(xlabel="Threshold (|z|)", ylabel="Strong projections")
+    axes[0].set_ylim(0, 1.15 * max(1, table["count"].max(), table["chance"].max()))
+    if core["k"]:
+        ks, shuffles = np.unique(core["null_k"], return_counts=True)
+        axes[1].bar(ks, shuffles, 0.6, color=look.GREY)
+        axes[1].axvline(core["k"], color=look.BLUE, linewidth=2)
+        axes[1].set_xlim(min(ks[0], core["k"]) - 1, max(ks[-1], core["k"]) + 1)
+        axes[1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes[1].set(title=p_value(core["p"]), xlabel="k of the main core", ylabel="Shuffles")
+    return look.with_legend(figure)
+
+
+@plot(
+    "The most projecting unit",
+    "Its weight to the gates of every unit of the layer, with the targets in order from fast to "
+    "slow. Strong projections are those beyond the dashed lines.",
+    _NO_PROJECTIONS,
+)
+def outgoing_profile(results: Results) -> Figure | None:
+    profile, units = results.rows("profile.csv", "z"), studied_units(results)
+    if profile.empty or units.empty:
+        return None
+    order = units.sort_values("slow_rank", ascending=False, na_position="first")["unit"]
+    place, z = pd.Series(np.arange(len(order)), order), results.fact("z")
+    gates = results.distinct("profile.csv", "gate")
+    figure, axes = look.panels(len(gates), size=(2.9, 1.6))
+    reach = 1.1 * max(z, profile["z"].abs().max())
+    for ax, gate in zip(axes, gates, strict=True):
+        rows = profile[profile["gate"] == gate]
+        x, y = place[rows["target"]].to_numpy(), rows["z"].to_numpy()
+        ax.vlines(x, 0, y, color="#777777", linewidth=0.5)
+        ax.plot(x[abs(y) > z], y[abs(y) > z], "o", color=look.RED, label="strong projection")
+        ax.hlines([-z, z], 0, len(order), color=look.INK, linewidth=0.6, linestyle="--")
+        if unranked := units["slow_rank"].isna().sum():
+            ax.axvspan(-0.5, unranked - 0.5, color="#E8E8E8", lw=0, zorder=0, label="no timescale")
+        ax.set(title=f"Unit {rows['source'].iloc[0]}, {gate} weights", ylim=(-reach, reach))
+        ax.set(xlabel="Target units, fast to slow", ylabel="Weight (z-score)")
+    return look.with_legend(figure)
+
+
+@plot(
+    "The core",
+    "The controllers and the strong connections among them, coloured by half-time. An arrow runs "
+    "from a unit to a gate that it drives.",
+    "There are no controllers.",
+)
+def core_graph(results: Results) -> Figure | None:
+    units = results.rows("units.csv", layer=results.studied_layer, role="controller")
+    edges = results.rows("edges.csv", "weight", layer=results.studied_layer, in_core=True)
+    if units.empty or edges.empty or "curves.npz" not in results.tables:
+        return None
+    half_times = slowness(units, results).set_axis(units["unit"]).sort_values()
+    angles = np.pi / 2 - 2 * np.pi * np.arange(len(units)) / len(units)
+    ring = pd.DataFrame({"x": np.cos(angles), "y": np.sin(angles)}, half_times.index)
+    figure, (ax,) = look.panels(size=(2.9, 2.9), bar=True)
+    _draw_arrows(ax, ring, edges)
+    colours = timescale_colours(slowness(studied_units(results), results))
+    size = min(130, 3000 / len(units))
+    ax.scatter(ring["x"], ring["y"], size, colours.to_rgba(half_times.to_numpy()), zorder=3)
+    for unit, x, y in ring.itertuples() if len(units) <= 50 else ():
+        ax.text(1.16 * x, 1.16 * y, str(unit), ha="center", va="center", fontsize=7)
+    k = results.fact("connectivity", "core", "k")
+    ax.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), title=f"{len(units)} controllers, k = {k}")
+    ax.set_axis_off()
+    look.colour_bar(ax, colours, half_time_label(results))
+    return look.with_legend(figure)
+
+
+def _draw_arrows(ax: Axes, places: pd.DataFrame, edges: pd.DataFrame) -> None:
+    for label, shade, chosen in (
+        ("positive weight", look.RED, edges[edges["weight"] > 0]),
+        ("negative weight", look.BLUE, edges[edges["weight"] <= 0]),
+    ):
+        segments = _segments(places, chosen)
+        look.key(ax, label, color=shade, linewidth=0.9)
+        if len(edges) > _MOST_ARROWS:
+            ax.add_collection(LineCollection(segments, colors=shade, linewidths=0.3, alpha=0.5))
+            continue
+        # Curved, so that the two directions between a pair do not hide each other.
+        style = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.1", "mutation_scale": 6}
+        for (x0, y0), (x1, y1) in segments:
+            arrow = FancyArrowPatch((x0, y0), (x1, y1), shrinkA=6, shrinkB=6, lw=0.7, **style)
+            arrow.set_color(shade)
+            ax.add_artist(arrow)
+
+
+def _segments(places: pd.DataFrame, edges: pd.DataFrame) -> list[np.ndarray]:
+    """Each edge as (2 ends, 2 coordinates)."""
+    return list(np.stack([places.loc[edges[end]] for end in ("source", "target")], axis=1))
+
+
+@plot(
+    "The map of outgoing weights",
+    "Units that project alike lie close together (metric MDS), and lines are the graph's edges. "
+    "Distance from the centre is mostly the size of a unit's weights, so central means weakly "
+    "connected. Pale grey units have no timescale.",
+)
+def mds_map(results: Results) -> Figure | None:
+    units = studied_units(results, "map_x", "map_y")
+    if units.empty or "curves.npz" not in results.tables:
+        return None
+    units = units.assign(slowness=slowness(units, results))
+    units = units.sort_values("slowness", na_position="first")
+    figure, (ax,) = look.panels(size=(3.5, 3.5), bar=True)
+    edges = results.rows("edges.csv", layer=results.studied_layer)
+    if not edges.empty:
+        places = units.set_index("unit")[["map_x", "map_y"]]
+        for in_core, shade, width in ((False, "#C4C4C4", 0.35), (True, look.RED, 0.5)):
+            segments = _segments(places, edges[edges["in_core"] == in_core])
+            ax.add_collection(LineCollection(segments, colors=shade, linewidths=width, zorder=1))
+    colours = timescale_colours(units["slowness"])
+    shades = colours.to_rgba(units["slowness"].to_numpy())
+    ax.scatter(units["map_x"], units["map_y"], 12, shades, linewidths=0, zorder=2)
+    for role, (shade, marker) in look.ROLE_MARK.items():
+        if not (chosen := units[units["role"] == role]).empty:
+            x, y = chosen["map_x"], chosen["map_y"]
+            ax.plot(x, y, marker, color=shade, mfc="none", ms=8, mew=0.9, label=role)
+    stress = results.fact("connectivity", "mds_stress")
+    ax.set_title(f"Layer {results.studied_layer}" + (f", stress {stress:.2f}" if stress else ""))
+    ax.set(xlabel="MDS dimension 1", ylabel="MDS dimension 2")
+    ax.set_aspect("equal", adjustable="datalim")
+    look.colour_bar(ax, colours, half_time_label(results))
+    return look.with_legend(figure)
+
+
+SECTION = Section(
+    "Connectivity",
+    [projections_by_timescale, connectivity_against_chance, outgoing_profile, core_graph, mds_map],
+    findings,
+    absent="Connectivity was not measured.",
+)

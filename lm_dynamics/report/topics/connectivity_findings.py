@@ -1,0 +1,120 @@
+"""Projections, controllers and integrators, in sentences."""
+
+from typing import Any
+
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.wording import (
+    correlation,
+    count,
+    counted,
+    known,
+    listed,
+    number,
+    p_value,
+    percent,
+    signed,
+)
+
+ALPHA = 0.05
+_MOST_NAMED = 12
+
+
+def findings(results: Results) -> list[str]:
+    if not (found := results.fact("connectivity")):
+        return []
+    sentences = [
+        _controllers(found),
+        _counts(found),
+        _projections_by_timescale(results),
+        _targets(found),
+        _integrators(found),
+    ]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _named(units: list[int], role: str) -> str:
+    numbers = f" ({listed(units)})" if len(units) <= _MOST_NAMED else ""
+    return counted(len(units), role) + numbers
+
+
+def _controllers(found: dict[str, Any]) -> str:
+    layer, core = f"Layer {found['layer']}", found["core"]
+    if not core["k"]:
+        return f"{layer} has no controllers: no strong projection joins two of its units."
+    test = f"k = {core['k']}, against at most {max(core['null_k'])} for shuffled weights"
+    if not found["controllers"]:
+        return (
+            f"{layer} has no controllers: its main core is no denser than chance "
+            f"({test}; {p_value(core['p'])})."
+        )
+    sentence = (
+        f"{layer} has {_named(found['controllers'], 'controller')}: a core with {test} "
+        f"({p_value(core['p'])})."
+    )
+    theirs, whole = found["controller_timescales"], found["layer_timescales"]
+    if known(theirs["share_short"], whole["share_short"]):
+        sentence += (
+            f" Of them, {percent(1 - theirs['share_short'])} have medium or long timescales, "
+            f"against {percent(1 - whole['share_short'])} of the layer."
+        )
+    if edge := found["periphery_test"]:
+        where = "further" if edge["p"] < ALPHA else "no further"
+        sentence += f" They lie {where} from the map's centre than others ({p_value(edge['p'])})."
+    return sentence
+
+
+def _counts(found: dict[str, Any]) -> str:
+    chance = [row["chance"] for row in found["counts"] if row["z"] == found["z"]]
+    return (
+        f"At z = {found['z']:g}{' (chosen from the data)' * found['z_chosen']}, the layer has "
+        f"{counted(found['strong_projections'], 'strong projection')}"
+        + (f"; Gaussian weights would give about {count(chance[0])}." if chance else ".")
+    )
+
+
+def _projections_by_timescale(results: Results) -> str:
+    where = {"layer": results.studied_layer, "x": "strong_projections"}
+    fitted = results.row("correlations.csv", "r", "p", y="timescale", **where)
+    area = results.row("correlations.csv", "r", "p", y="area", **where)
+    if not fitted:
+        return ""
+    opening = "The number of strong projections shows no clear relation to timescale"
+    if fitted["p"] < ALPHA:
+        opening = f"Slower units have {'more' if fitted['r'] > 0 else 'fewer'} strong projections"
+    second = (
+        f" With area in its place, r = {signed(area['r'])} ({p_value(area['p'])})." if area else ""
+    )
+    return f"{opening} ({correlation(fitted)}, {p_value(fitted['p'])}).{second}"
+
+
+def _targets(found: dict[str, Any]) -> str:
+    if not (unit := found["most_projecting"]):
+        return ""
+    theirs, whole = unit["target_timescales"], found["layer_timescales"]
+    if not known(theirs["mean_half_time"], whole["mean_half_time"]):
+        return ""
+    return (
+        f"Unit {unit['unit']} projects most, to {counted(len(unit['targets']), 'unit')} with a "
+        f"mean half-time of {number(theirs['mean_half_time'], '.1f')} (the layer's is "
+        f"{number(whole['mean_half_time'], '.1f')})."
+    )
+
+
+def _integrators(found: dict[str, Any]) -> str:
+    if not (test := found["integrator_test"]):
+        return "There are no integrators: too few units have a timescale."
+    if not found["integrators"]:
+        return (
+            "There are no integrators: the slowest units are no more central than others "
+            f"({p_value(test['p'])})."
+        )
+    sentence = (
+        f"The slowest units are more central than others ({p_value(test['p'])}), which gives "
+        f"{_named(found['integrators'], 'integrator')}."
+    )
+    if known(r := found["distance_norm_r"]):
+        sentence += (
+            f" Distance from the centre goes with the size of a unit's weights at r = {signed(r)}"
+            f"{', so central largely means weakly connected' * (r > 0.7)}."
+        )
+    return sentence

@@ -1,0 +1,139 @@
+"""When slow units and controllers appear, over a series of checkpoints."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Section, plot
+from lm_dynamics.report.steps import draw_curve, step_axis
+from lm_dynamics.report.units import half_time_label, slowness, timescale_colours
+from lm_dynamics.report.wording import count, counted, known, layer_name, percent
+
+BY_UNIT, BY_LAYER = "over_training.csv", "over_training_layers.csv"
+
+
+def layer_course(results: Results, column: str, layer: int) -> pd.Series:
+    """One column of over_training_layers.csv for a layer, by step."""
+    rows = results.rows(BY_LAYER, column, layer=layer)
+    return pd.Series(dtype=float) if rows.empty else rows.set_index("step")[column].sort_index()
+
+
+@plot(
+    "Timescales over training",
+    "The same trials at every checkpoint. On the right, the map has settled once its correlation "
+    "with the final one stays near 1.",
+)
+def timescales_over_training(results: Results) -> Figure | None:
+    labels = {
+        "share_long": "Share of long units",
+        "mean_area": "Mean area",
+        "final_r_area": "Area against the final map (r)",
+    }
+    columns = [column for column in labels if not results.rows(BY_LAYER, column).empty]
+    if not columns:
+        return None
+    figure, axes = look.panels(len(columns))
+    for ax, column in zip(axes, columns, strict=True):
+        for layer in results.distinct(BY_LAYER, "layer"):
+            course = layer_course(results, column, layer)
+            draw_curve(ax, course, look.layer_colour(layer), label=layer_name(layer))
+        if column == "share_long":
+            ax.set_ylim(-0.002, max(0.05, ax.get_ylim()[1]))
+            ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        ax.set_ylabel(labels[column])
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot(
+    "Each unit over training",
+    "One row for each unit of the studied layer, in order of its final half-time, and one column "
+    "for each checkpoint, so time is not to scale. Grey means no timescale at that step.",
+)
+def units_over_training(results: Results) -> Figure | None:
+    units = results.rows(BY_UNIT, layer=results.studied_layer)
+    if units.empty or "curves.npz" not in results.tables:
+        return None
+    table = units.assign(slowness=slowness(units, results)).pivot(
+        index="unit", columns="step", values="slowness"
+    )
+    table = table.sort_values(table.columns[-1], ascending=False)
+    colours = timescale_colours(table)
+    figure, (ax,) = look.panels(size=(4.4, 2.2), bar=True)
+    extent = (0, table.shape[1], len(table) + 0.5, 0.5)
+    shades = colours.to_rgba(table.to_numpy(float))
+    ax.imshow(shades, aspect="auto", interpolation="none", extent=extent)
+    look.column_ticks(ax, table.columns, most=9)
+    ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, slowest at the end first")
+    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    look.colour_bar(ax, colours, half_time_label(results))
+    return figure
+
+
+@plot(
+    "The core over training",
+    "All checkpoints use the last one's z. Where the two lines on the right part, the core holds "
+    "units that later leave it.",
+)
+def core_over_training(results: Results) -> Figure | None:
+    layer = results.studied_layer
+    if (controllers := layer_course(results, "controllers", layer)).empty:
+        return None
+    figure, (left, right) = look.panels(2, size=(2.5, 1.6))
+    draw_curve(left, layer_course(results, "strong_projections", layer), look.INK)
+    draw_curve(right, controllers, look.BLUE, label="controllers at that step")
+    final = layer_course(results, "final_controllers", layer)
+    draw_curve(right, final, look.RED, label="those that are controllers at the end")
+    for ax, label in ((left, "Strong projections"), (right, "Units")):
+        top = max(1, ax.get_ylim()[1])
+        ax.set(ylabel=label, ylim=(-0.03 * top, top))
+        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+def findings(results: Results) -> list[str]:
+    sentences = [_long_units(results), _settled(results), _joined(results)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _long_units(results: Results) -> str:
+    share = layer_course(results, "share_long", results.studied_layer)
+    if len(share) < 2:
+        return ""
+    name = layer_name(results.studied_layer)
+    if not share.any():
+        return f"At none of {len(share)} checkpoints does {name} have a long unit."
+    first, last = (f"{percent(share.iloc[i])} at step {count(share.index[i])}" for i in (0, -1))
+    sentence = f"The share of long units in {name} goes from {first} to {last}"
+    if share.max() > max(share.iloc[0], share.iloc[-1]):
+        sentence += f", and is highest at step {count(share.idxmax())} ({percent(share.max())})"
+    return sentence + "."
+
+
+def _settled(results: Results) -> str:
+    settled = results.fact("over_training", "settled") or []
+    steps = [row["area"] for row in settled if row["layer"] == results.studied_layer]
+    if not steps or not known(steps[0]):
+        return ""
+    if steps[0] == results.fact("over_training", "steps")[-1]:
+        return "The map has not settled: the checkpoint before the last is under r = 0.9 with it."
+    return f"From step {count(steps[0])} on, the map of areas is at r ≥ 0.9 with the final one."
+
+
+def _joined(results: Results) -> str:
+    if not (controllers := results.fact("over_training", "controllers")):
+        return ""
+    since = [row["since_step"] for row in controllers]
+    first, last = count(min(since)), count(max(since))
+    when = f"at step {first}" if first == last else f"between steps {first} and {last}"
+    return f"The final {counted(len(since), 'controller')} joined the core for good {when}."
+
+
+SECTION = Section(
+    "Over training",
+    [timescales_over_training, units_over_training, core_over_training],
+    findings,
+)

@@ -1,0 +1,218 @@
+"""The map of timescales: how fast each layer and each unit forgets its context."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Section, plot
+from lm_dynamics.report.topics.timescale_findings import findings, layer_table
+from lm_dynamics.report.units import (
+    UNITS,
+    half_time_label,
+    logistic,
+    position_axis,
+    scatter_units,
+    studied_units,
+    timescale_colours,
+    too_slow,
+)
+from lm_dynamics.report.wording import capitalised, known, layer_name, number
+
+_NO_FITS = "No unit's curve could be fitted."
+_DIFFERENCE = "Difference (z-scores)"
+
+
+def draw_layer_curve(ax: Axes, results: Results, r: np.ndarray, shade: str, label: str) -> None:
+    """The mean of `r` (trials, positions), with its 95% interval over trials."""
+    trials = pd.DataFrame(r)
+    mean, half = trials.mean(), 1.96 * trials.sem()
+    ax.plot(results.positions, mean, color=shade, label=label)
+    look.band(ax, results.positions, mean - half, mean + half, shade)
+
+
+@plot(
+    "The timescale distribution",
+    "A unit's timescale is how many tokens its difference takes to fall halfway, rounded down. "
+    "The outline is an untrained model of the same shape; a hatched bar at the right holds units "
+    "too slow to fit.",
+    _NO_FITS,
+)
+def timescale_distribution(results: Results) -> Figure | None:
+    if not (layers := results.distinct(UNITS, "layer", "slow_rank")):
+        return None
+    longest = max(results.distinct(UNITS, "timescale"), default=0)
+    edges = np.arange(max(longest, results.fact("long_from") or 0) + 2) - 0.5
+    figure, axes = look.panels(len(layers), size=(2.3, 1.6))
+    for ax, layer in zip(axes, layers, strict=True):
+        units = results.rows(UNITS, "slow_rank", layer=layer)
+        ax.stairs(_shares(units, edges), edges, fill=True, color=look.BLUE, label="this model")
+        if beyond := too_slow(units).mean():
+            style = {"color": "white", "edgecolor": look.BLUE, "hatch": "//////", "lw": 0.6}
+            ax.bar(edges[-1] + 1, beyond, 1, label="slower than the window", **style)
+        null = results.rows("conditions.csv", "slow_rank", condition="untrained", layer=layer)
+        if not null.empty:
+            ax.stairs(_shares(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
+        ax.set(title=capitalised(layer_name(layer)), ylabel="Share of units")
+        ax.set_xlabel(f"Timescale ({results.token_name})")
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return look.with_legend(figure)
+
+
+def _shares(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
+    return np.histogram(units["timescale"].dropna(), edges)[0] / len(units)
+
+
+@plot(
+    "How each layer converges",
+    "Two runs read different contexts and then, from position 0, the same tokens. The later a "
+    "layer's correlation nears 1, the longer it holds context. Bands are 95% intervals over trials.",
+)
+def layer_correlation(results: Results) -> Figure | None:
+    layers = results.distinct(UNITS, "layer")
+    curves = {layer: results.array("curves.npz", f"correlation_{layer}") for layer in layers}
+    drawn = {layer: r for layer, r in curves.items() if r is not None and np.isfinite(r).any()}
+    if not drawn:
+        return None
+    figure, (ax,) = look.panels(size=(3.4, 1.9))
+    for layer, r in drawn.items():
+        draw_layer_curve(ax, results, r, look.layer_colour(layer), layer_name(layer))
+        null = results.array("condition_curves.npz", f"untrained_correlation_{layer}")
+        if null is not None:
+            mean = pd.DataFrame(null).mean()
+            ax.plot(results.positions, mean, "--", color=look.layer_colour(layer), lw=0.9)
+    if results.array("condition_curves.npz", "untrained_correlation_0") is not None:
+        look.key(ax, "untrained", linestyle="--", linewidth=0.9)
+    ax.set_ylabel("Intact against random context (r)")
+    position_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot(
+    "Example units",
+    "The units at the 10th, 50th and 90th percentile of half-time, and the slowest fitted one. "
+    "The half-time is where the fit has fallen halfway from position 0 to the window's end.",
+    _NO_FITS,
+)
+def example_units(results: Results) -> Figure | None:
+    units, layer = studied_units(results, "half_time"), results.studied_layer
+    difference = results.array("curves.npz", f"difference_{layer}")
+    error = results.array("curves.npz", f"error_{layer}")
+    if units.empty or difference is None or error is None:
+        return None
+    ranks = sorted({round(share * (len(units) - 1)) for share in (0.1, 0.5, 0.9, 1)})
+    chosen = units.sort_values("half_time").iloc[ranks]
+    figure, axes = look.panels(len(chosen), columns=2, size=(2.5, 1.4))
+    x = results.positions
+    fine = np.linspace(x[0], x[-1], 200)
+    for ax, unit, fit in zip(axes, chosen.to_dict("records"), logistic(chosen, fine), strict=True):
+        y, half = difference[unit["unit"]], 1.96 * error[unit["unit"]]
+        ax.plot(x, y, "o", color=look.BLUE, ms=2.2, mew=0, label="measured (95% band)")
+        look.band(ax, x, y - half, y + half, look.BLUE)
+        ax.plot(fine, fit, color=look.INK, linewidth=1, label="logistic fit")
+        ax.axvline(unit["half_time"], color=look.RED, linewidth=1, label="half-time")
+        title = f"Unit {unit['unit']}: half-time {number(unit['half_time'], '.1f')}"
+        if known(low := unit["ci_low"], high := unit["ci_high"]):
+            ax.axvspan(low, high, color=look.RED, alpha=0.18, linewidth=0)
+            title += f" ({number(low, '.1f')} to {number(high, '.1f')})"
+        ax.set(title=title, ylabel=_DIFFERENCE, ylim=(0, None))
+        position_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot(
+    "All fitted curves",
+    "One line for each unit that could be fitted, coloured by its half-time. Slow units are drawn "
+    "on top.",
+    _NO_FITS,
+)
+def fitted_curves(results: Results) -> Figure | None:
+    layers = results.distinct(UNITS, "layer", "half_time")
+    if not layers or "curves.npz" not in results.tables:
+        return None
+    colours = timescale_colours(results.rows(UNITS, "half_time")["half_time"])
+    x = np.linspace(results.positions[0], results.positions[-1], 70)
+    figure, axes = look.panels(len(layers), columns=len(layers), size=(2.3, 1.8), bar=True)
+    for ax, layer in zip(axes, layers, strict=True):
+        units = results.rows(UNITS, "half_time", layer=layer).sort_values("half_time")
+        lines = [np.column_stack([x, y]) for y in logistic(units, x)]
+        shades = colours.to_rgba(units["half_time"].to_numpy(), alpha=0.75)
+        ax.add_collection(LineCollection(lines, colors=shades, linewidths=0.5))
+        ax.autoscale_view()
+        ax.set(title=capitalised(layer_name(layer)), ylabel=f"Fitted {_DIFFERENCE.lower()}")
+        ax.set_ylim(bottom=0)
+        position_axis(ax, results)
+    look.colour_bar(axes[-1], colours, half_time_label(results))
+    return figure
+
+
+@plot(
+    "Every unit's curve",
+    "One row for each unit that has a timescale or outlasts the window, the slowest at the top. "
+    "A row stays bright for as long as the unit remembers its context.",
+    _NO_FITS,
+)
+def sorted_curves(results: Results) -> Figure | None:
+    layers = results.distinct(UNITS, "layer", "slow_rank")
+    if not layers or "curves.npz" not in results.tables:
+        return None
+    x = results.positions
+    figure, axes = look.panels(len(layers), columns=len(layers), size=(2.3, 2.0), bar=True)
+    for ax, layer in zip(axes, layers, strict=True):
+        order = results.rows(UNITS, "slow_rank", layer=layer).sort_values("slow_rank")["unit"]
+        curves = results.tables["curves.npz"][f"difference_{layer}"][order]  # (units, positions)
+        image = ax.imshow(
+            curves / curves[:, x < 0].mean(1, keepdims=True),
+            cmap="magma",
+            vmin=0,
+            vmax=1.2,
+            aspect="auto",
+            interpolation="none",
+            extent=(x[0] - 0.5, x[-1] + 0.5, len(order) + 0.5, 0.5),
+        )
+        ax.set(title=capitalised(layer_name(layer)), ylabel="Units, slowest first")
+        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        position_axis(ax, results)
+    look.colour_bar(axes[-1], image, "Difference / its mean before the onset")
+    return figure
+
+
+@plot(
+    "Two second opinions",
+    "The area needs no fit and sees a slow tail that the half-time can miss. The gate timescale, "
+    "−1 / ln(mean gate), needs no trials. Each dot is a unit of the studied layer.",
+)
+def second_opinions(results: Results) -> Figure | None:
+    labels = {"area": "Area", "gate_timescale": f"Gate timescale ({results.token_name})"}
+    found = [y for y in labels if not studied_units(results, "half_time", y).empty]
+    if not found:
+        return None
+    figure, axes = look.panels(len(found), size=(2.3, 1.8))
+    for ax, y in zip(axes, found, strict=True):
+        scatter_units(ax, studied_units(results, "half_time", y), "half_time", y)
+        ax.set(xlabel=half_time_label(results), ylabel=labels[y])
+        ax.set_title(capitalised(layer_name(results.studied_layer)))
+        if y == "gate_timescale":
+            look.log_scale(ax, "y")
+    return look.with_legend(figure)
+
+
+SECTION = Section(
+    "Timescales",
+    [
+        timescale_distribution,
+        layer_correlation,
+        example_units,
+        fitted_curves,
+        sorted_curves,
+        second_opinions,
+    ],
+    findings,
+    [layer_table],
+    absent="No timescales were measured.",
+)

@@ -1,0 +1,143 @@
+"""A model's layers against another model's, and against their own final selves."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.sections import Section, plot
+from lm_dynamics.report.steps import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.wording import (
+    SIMILARITIES,
+    capitalised,
+    count,
+    layer_name,
+    listed,
+    number,
+)
+from lm_dynamics.store.metrics import EMBEDDING
+
+OTHER, SELF = "similarity.csv", "self_similarity.csv"
+
+
+def _metrics(results: Results, name: str) -> list[str]:
+    return [metric for metric in SIMILARITIES if metric in results.distinct(name, "metric")]
+
+
+def _matrix(results: Results, metric: str, control: str = "") -> pd.DataFrame:
+    """The last checkpoint's layers (rows) against the other model's (columns)."""
+    rows = results.rows(OTHER, "value", metric=metric, control=control)
+    if rows.empty:
+        return rows
+    if rows["step"].notna().any():
+        rows = rows[rows["step"] == rows["step"].max()]
+    return rows.pivot(index="layer", columns="other_layer", values="value")
+
+
+def _course(results: Results, name: str, metric: str, layers: tuple[int, int]) -> pd.DataFrame:
+    """One pair of layers: a row for each step, a column for each control."""
+    where = {"metric": metric, "layer": layers[0], "other_layer": layers[1]}
+    rows = results.rows(name, "step", "value", **where)
+    return rows if rows.empty else rows.pivot(index="step", columns="control", values="value")
+
+
+@plot(
+    "Layer against layer",
+    "Both models read the same words. In brackets is the same measure with the passages paired "
+    "wrongly, which is chance.",
+)
+def model_similarity(results: Results) -> Figure | None:
+    if not (metrics := _metrics(results, OTHER)):
+        return None
+    figure, axes = look.panels(len(metrics), columns=2, size=(2.1, 1.7), bar=True)
+    for ax, metric in zip(axes, metrics, strict=True):
+        image = _draw_matrix(ax, _matrix(results, metric), _matrix(results, metric, "misaligned"))
+        ax.set_title(capitalised(SIMILARITIES[metric]))
+    look.colour_bar(axes[min(1, len(axes) - 1)], image, "Similarity")
+    return figure
+
+
+def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesImage:
+    values, control = matrix.to_numpy(float), chance.reindex_like(matrix).to_numpy(float)
+    image = ax.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+    for (y, x), value in np.ndenumerate(values):
+        text, shade = f"{number(value)}\n({number(control[y, x])})", look.INK
+        shade = "white" if value > 0.6 else shade
+        ax.text(x, y, text, ha="center", va="center", fontsize=7, color=shade)
+    for axis, layers in ((ax.xaxis, matrix.columns), (ax.yaxis, matrix.index)):
+        names = ["emb." if layer == EMBEDDING else str(layer) for layer in layers]
+        axis.set_ticks(range(len(layers)), names)
+    ax.set(xlabel="Layer of the other model", ylabel="Layer of this model")
+    return image
+
+
+def _over_steps(results: Results, name: str, pairs: list[tuple[int, int]]) -> Figure | None:
+    metrics = _metrics(results, name)
+    if not metrics or len(results.distinct(name, "step")) < 2:
+        return None
+    figure, axes = look.panels(len(metrics), columns=2, size=(2.5, 1.5))
+    for ax, metric in zip(axes, metrics, strict=True):
+        for pair in pairs:
+            for control, curve in _course(results, name, metric, pair).items():
+                label = "" if control else layer_name(pair[0])
+                draw_curve(
+                    ax, curve.dropna(), look.layer_colour(pair[0]), str(control), label=label
+                )
+        control_keys(ax, ["misaligned"])
+        ax.set(ylabel=capitalised(SIMILARITIES[metric]), ylim=(0, 1.03))
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot("Against the other model, over training", "Each layer against the other model's top layer.")
+def model_similarity_over_training(results: Results) -> Figure | None:
+    top = max(results.distinct(OTHER, "other_layer"), default=0)
+    return _over_steps(results, OTHER, [(n, top) for n in results.distinct(OTHER, "layer")])
+
+
+@plot(
+    "Each layer against its final self",
+    "Every curve ends at 1 by construction; the earlier it rises, the sooner that layer settled.",
+)
+def self_similarity(results: Results) -> Figure | None:
+    return _over_steps(results, SELF, [(n, n) for n in results.distinct(SELF, "layer")])
+
+
+def findings(results: Results) -> list[str]:
+    return [sentence for sentence in (_closest(results), _settling(results)) if sentence]
+
+
+def _closest(results: Results) -> str:
+    matrix = _matrix(results, "fixed_rank_cca")
+    if matrix.empty:
+        return ""
+    top = matrix.iloc[-1]
+    chance = _matrix(results, "fixed_rank_cca", "misaligned").reindex_like(matrix).iloc[-1]
+    return (
+        f"This model's top layer is most like the other's {layer_name(int(top.idxmax()))}: "
+        f"fixed-rank CCA is {number(top.max())}, against {number(chance[top.idxmax()])} by chance."
+    )
+
+
+def _settling(results: Results) -> str:
+    steps = [
+        f"{count(step_of_gain(course[''].dropna()))} ({layer_name(layer)})"
+        for layer in results.distinct(SELF, "layer")
+        if len(course := _course(results, SELF, "fixed_rank_cca", (layer, layer))) > 1
+    ]
+    if not steps:
+        return ""
+    return (
+        "In fixed-rank CCA, the layers have come 90% of the way from the first checkpoint to "
+        f"their final selves by step {listed(steps)}."
+    )
+
+
+SECTION = Section(
+    "Similarity between models",
+    [model_similarity, model_similarity_over_training, self_similarity],
+    findings,
+)

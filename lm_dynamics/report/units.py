@@ -1,0 +1,62 @@
+"""Drawing units: their fitted curves, their roles, and colours for their timescales."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import PowerNorm
+from scipy.special import expit
+
+from lm_dynamics.report import look
+from lm_dynamics.report.results import Results
+
+UNITS = "units.csv"
+
+
+def studied_units(results: Results, *filled: str) -> pd.DataFrame:
+    return results.rows(UNITS, *filled, layer=results.studied_layer)
+
+
+def logistic(units: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
+    """Each unit's fit: (units, positions)."""
+    height, k, x0, d = (units[[f"fit_{name}"]].to_numpy(float) for name in ("L", "k", "x0", "d"))
+    return height * expit(k * (positions - x0)) + d
+
+
+def slowness(units: pd.DataFrame, results: Results) -> pd.Series:
+    """The half-time, with the end of the window for a unit that is too slow to be fitted."""
+    return units["half_time"].mask(too_slow(units), float(results.positions[-1]))
+
+
+def too_slow(units: pd.DataFrame) -> pd.Series:
+    """Units that have no fit, and count as long because they outlast the window."""
+    return units["half_time"].isna() & (units["speed"] == "long")
+
+
+def timescale_colours(half_times: Any) -> ScalarMappable:
+    # Most units are fast, so a linear scale would paint nearly all of them alike.
+    longest = np.nanmax([1.0, *np.asarray(half_times, float).ravel()])
+    colours = colormaps["viridis"].with_extremes(bad="#DDDDDD")
+    return ScalarMappable(PowerNorm(0.5, 0, longest), colours)
+
+
+def half_time_label(results: Results) -> str:
+    return f"Half-time ({results.token_name})"
+
+
+def position_axis(ax: Axes, results: Results) -> None:
+    ax.axvline(0, color=look.GREY, linewidth=0.6, linestyle=":")
+    ax.set_xlim(results.positions[0], results.positions[-1])
+    ax.set_xlabel(f"Position ({results.token_name} from the onset)")
+
+
+def scatter_units(ax: Axes, units: pd.DataFrame, x: str, y: str) -> None:
+    """A dot for each unit, and a mark for each that has a role."""
+    plain = units[~units["role"].isin(look.ROLE_MARK)]
+    ax.plot(plain[x], plain[y], "o", color="#777777", ms=2.6, mew=0, alpha=0.6)
+    for role, (shade, marker) in look.ROLE_MARK.items():
+        if not (chosen := units[units["role"] == role]).empty:
+            ax.plot(chosen[x], chosen[y], marker, color=shade, ms=4.5, mew=0, label=role)
