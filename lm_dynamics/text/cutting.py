@@ -82,7 +82,7 @@ def normalise(text: str) -> str:
 
 def cut_by_some_style(word: str) -> bool:
     """Whether this word would come back changed if it were read as raw text."""
-    return any(cut(word, style) != (word,) for style in STYLES if style != "fastai")
+    return any(cut(word, style) != (word,) for style in STYLES)
 
 
 def _cut_marked(run: str, style: Style) -> tuple[str, ...]:

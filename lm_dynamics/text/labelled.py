@@ -2,10 +2,10 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import conllu
@@ -24,7 +24,7 @@ ABSENT = "_"
 _COLUMNS = ("lemma", "upos", "xpos", "feats", "deprel")
 _CONLLU_FIELDS = 10
 _CONLLU_WORD = re.compile(r"^\s*1(?:[ \t]+\S+){7,}", re.M)
-_COMMENT = re.compile(r"#\s*\S+\s*=|# \S+ \S|-DOCSTART-")
+_METADATA = re.compile(r"#\s*\w+\s*=|-DOCSTART-")
 _WORD_HEADINGS = {"word", "words", "token", "tokens", "form"}
 _LABEL_HEADINGS = {"label", "labels", "tag", "tags", "pos", "upos", "ner", "entity", "class"}
 
@@ -120,16 +120,18 @@ def _columns(text: str, path: Path) -> list[Labelled]:
     lines = [
         (number, line.strip())
         for number, line in enumerate(text.split("\n"), start=1)
-        if not _COMMENT.match(line)
+        if not _METADATA.match(line)
     ]
     delimiter = _delimiter([line for _, line in lines if line])
     rows = [(number, _cells(line, delimiter)) for number, line in lines]
     headed = [i for i, (_, cells) in enumerate(rows[:10]) if _are_headings(cells)]
     rows = rows[headed[0] + 1 :] if headed else rows
 
-    widths = Counter(len(cells) for _, cells in rows if cells)
+    width = max(2, mode([len(cells) for _, cells in rows if cells] or [0]))
+    # "#" can be a word, so only a line of another shape is a comment.
+    rows = [(n, cells) for n, cells in rows if len(cells) in (0, width) or cells[0][0] != "#"]
     for number, cells in rows:
-        if cells and len(cells) != max(2, widths.most_common(1)[0][0]):
+        if len(cells) not in (0, width):
             raise DataError(
                 f"Line {number:,} of {path} is not a word and its label: {' '.join(cells)[:60]!r}. "
                 "Give each word a line, with its label last, and a blank line after each sentence."

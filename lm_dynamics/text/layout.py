@@ -15,7 +15,7 @@ SAMPLE_CHARACTERS = 100_000
 """How much of a text is looked at to tell its layout."""
 
 _DETACHED = re.compile(r"\S [,.](?!\S)(?! \.)")
-_ATTACHED = re.compile(r"[^\W\d]{2},(?!\S)|[^\W\d]{4}\.(?!\S)")
+_ATTACHED = re.compile(r"[^\W\d]{2},(?!\S)|[^\W\d]{3}\.(?!\S)")
 _HYPHENATED = re.compile(r"[^\W\d]-[^\W\d]")
 _FINISHED = re.compile(r"[.!?:\u2026\u3002][\"'\u201d\u2019\u00bb)\]_]*$")
 _BROKEN_WORD = re.compile(r"\w-|[^\s-]--|\S\u2014")
@@ -80,7 +80,7 @@ def _style(sample: str) -> Style:
 
 def _wrap_width(breaks: list[tuple[str, str]]) -> int:
     """The length of a full line. The very longest may be a table or an address."""
-    lengths = sorted(len(line) for line, _ in breaks)
+    lengths = sorted(len(line) for pair in breaks for line in pair)
     return lengths[len(lengths) * 95 // 100] if lengths else 0
 
 

@@ -24,7 +24,7 @@ PIECE_CHARACTERS = 500_000
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
 # Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
-_DIVISIONS = [re.compile(p) for p in (r"(?<=[A-Z])\s+\.(?:[a-z]{8}| [a-z]{8})", "\u3002", r"\s")]
+_DIVISIONS = [re.compile(p) for p in (r"(?<=[A-Z])\s+\. ?[a-z]{5}", "\u3002", r"\s")]
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Reader:
         """Every piece, in order."""
         numbers = count()
         self._skipped.clear()
+        if self.layout.holds_eos:
+            warn(
+                "The text marks its sentences with <eos>, like Gulordava et al.'s corpus. If they "
+                "are shuffled, as there, no result about consecutive sentences means anything."
+            )
         for part in self._source.parts:
             for index, record in enumerate(self._records(part), start=1):
                 origin = Origin(next(numbers), _name(part, record, index), record.topic, part.split)

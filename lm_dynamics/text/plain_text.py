@@ -9,7 +9,8 @@ from lm_dynamics.text.records import Record, peek
 
 _START = re.compile(r"^\W*\*{3} ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I | re.M)
 _END = re.compile(r"\W*\*{3} ?END OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
-_HEADING = re.compile(r" = ([^=].*) = *\n?")
+_HEADING = re.compile(r" ?= ([^=].*) = *\n")
+_HEADING_BETWEEN_BLANKS = re.compile(rf"(?:\A|^ *\n){_HEADING.pattern} *\n", re.M)
 
 
 def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[Record]:
@@ -18,7 +19,7 @@ def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[Recor
     sample, lines = peek(_without_boilerplate(lines, has_header=bool(_START.search(head))))
     if separator is not None:
         titled = _separated(lines, separator.strip())
-    elif _HEADING.match(sample.lstrip("\n").removeprefix(" \n").partition("\n")[0]):
+    elif _HEADING_BETWEEN_BLANKS.search(sample):
         titled = _articles(lines)
     else:
         yield Record(lines, sample=sample)
@@ -57,7 +58,8 @@ def _articles(lines: Iterable[str]) -> Iterator[tuple[tuple[int, str], str]]:
     """A heading counts only between blank lines: formulas in an article can look like one."""
     number, title = 0, ""
     blank_before = True
-    waiting: list[str] = []  # lines whose article is not known until the next line is seen
+    # A line waits until the next is seen; the blank ones that open a file wait for its first text.
+    waiting: list[str] = []
     for line in chain(lines, [""]):
         blank = not line.strip()
         if waiting:

@@ -15,10 +15,11 @@ from lm_dynamics.text.plain_text import plain_records
 from lm_dynamics.text.records import peek, read_lines
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import ONLY_DOCUMENT, find_source
-from lm_dynamics.text.splits import TRAIN
+from lm_dynamics.text.splits import TEST, TRAIN, VALID
 from lm_dynamics.text.tokenizer import Tokenizer
 
 MAX_WORDS = 2_000_000
+_READING_ORDER = (VALID, TEST, TRAIN, None)
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ def read_text(
     Of a corpus that comes split, the validation and test text is read before the training text.
     """
     found = find_source(source, "text")
-    found = replace(found, parts=tuple(sorted(found.parts, key=lambda part: part.split == TRAIN)))
+    parts = sorted(found.parts, key=lambda part: _READING_ORDER.index(part.split))
+    found = replace(found, parts=tuple(parts))
     reader = Reader(found, settings or DataSettings())
     sentences = _sentences(reader.pieces(), tokenizer, reader.layout)
     documents = _documents(_first(sentences, max_words))
