@@ -1,28 +1,148 @@
 """From any checkpoint or module to a model with its vocabulary and tokeniser."""
 
-import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import nn
 
 from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints.containers import read_file
+from lm_dynamics.checkpoints.conventions import infer_tokenizer
+from lm_dynamics.checkpoints.inventory import Inventory, take_inventory
+from lm_dynamics.checkpoints.layout import Layout, find_layout, unexplained
+from lm_dynamics.checkpoints.live import Verdict, compare
+from lm_dynamics.checkpoints.matching import VocabularyMatcher, VocabularySource
+from lm_dynamics.checkpoints.project import project_of
+from lm_dynamics.checkpoints.refusals import refuse_nan
 from lm_dynamics.checkpoints.series import find_series
-from lm_dynamics.errors import CheckpointError
-from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.errors import CheckpointError, warn
+from lm_dynamics.models.language_model import LanguageModel, Origin
+from lm_dynamics.models.network import Network
+
+MAX_EXPANSION = 16  # tied weights and shared layers give one stretch of a file several names
 
 
-def load(source: str | Path | LanguageModel, vocab: Any = None, **overrides: Any) -> LanguageModel:
-    """Open a checkpoint as a copy on the CPU, in eval mode."""
+def load(
+    source: str | Path | nn.Module | LanguageModel,
+    vocab: VocabularySource | None = None,
+    **overrides: Any,
+) -> LanguageModel:
+    """Open a recurrent language model, whoever trained it, as a copy on the CPU in eval mode.
+
+    `source` is a checkpoint, a folder or glob of them (the last is opened), a name such as
+    "gulordava", or a live module, which is left untouched. Nothing in a file is ever run.
+    `vocab` is a file, a corpus folder, a list or a map, if the checkpoint holds none.
+    `overrides` are the `load.` settings, for what cannot be told from the weights.
+
+    Example:
+        model = lm_dynamics.load("theirs.pt", vocab="vocab.txt")
+        model = lm_dynamics.load(module, vocab=words, gate_order="ifog")
+    """
+    settings = LoadSettings(**overrides)
     if isinstance(source, LanguageModel):
-        model = copy.deepcopy(source)
-        model.network.cpu().eval()
-        return model
+        network = source.network
+        copied = Network.from_weights(network.architecture, network.state_dict())
+        return _as_it_is(replace(source, network=copied), vocab, settings)
+    if isinstance(source, nn.Module):
+        return _foreign(source, None, vocab, settings)
+    if not isinstance(source, str | Path):
+        raise CheckpointError(
+            f"a {type(source).__name__} cannot be loaded.\nPass a path or an nn.Module."
+        )
     path = find_series(source)[-1].path
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise CheckpointError(f"{path} is damaged or cut short. Copy it again.") from error
+    content = read_file(path)
     if not native.is_native(content):
-        raise CheckpointError(f"{path} was not written by lm-dynamics.")
-    return native.from_content(content, path)
+        return _foreign(content, path, vocab, settings)
+    model = native.from_content(content, path)
+    with _naming(str(path)):
+        refuse_nan(model.network.state_dict())
+    return _as_it_is(model, vocab, settings)
+
+
+def _as_it_is(
+    model: LanguageModel, vocab: VocabularySource | None, settings: LoadSettings
+) -> LanguageModel:
+    if (vocab is not None and vocab is not model.vocabulary) or settings != LoadSettings():
+        warn("this model has its own vocabulary and tokeniser: vocab= and load.* were not used.")
+    return model
+
+
+def _foreign(
+    content: Any, path: Path | None, vocab: VocabularySource | None, chosen: LoadSettings
+) -> LanguageModel:
+    name = str(path) if path else type(content).__name__
+    with _naming(name):
+        found = take_inventory(content)
+        if path:
+            _refuse_expansion(found, path)
+        project = project_of(found)
+        settings = _merged(project.settings(found), chosen)
+        layout = find_layout(found, settings)
+        if path is None and settings.verify:
+            layout = _confirmed(content, layout, settings)
+        if layout.doubts:
+            raise unexplained(layout.doubts, layout.architecture)
+        network = layout.network()
+
+    matcher = VocabularyMatcher(name, layout.architecture.vocabulary_size, project, settings)
+    vocabulary = matcher.saved(content, path) if vocab is None else matcher.given(vocab)
+    tokenizer = infer_tokenizer(vocabulary, settings)
+    for assumption in layout.assumptions:
+        warn(assumption)
+    return LanguageModel(network, vocabulary, tokenizer, Origin(path, project.name))
+
+
+def _merged(implied: dict[str, Any], chosen: LoadSettings) -> LoadSettings:
+    values = implied | chosen.model_dump(exclude_defaults=True)
+    return LoadSettings(**values | {"ignore": (*implied.get("ignore", ()), *chosen.ignore)})
+
+
+def _confirmed(module: nn.Module, layout: Layout, settings: LoadSettings) -> Layout:
+    """The layout, less the doubts and assumptions that running the module has settled."""
+    shape, verdict = layout.architecture, compare(module, settings)
+    # `F.linear(h, self.embedding.weight)` is a decoder that leaves no trace in the weights.
+    may_be_tied = not shape.decoder and shape.embedding_size == shape.feature_size
+    if may_be_tied and settings.decoder is None and verdict is not Verdict.SAME_STATES:
+        tied = settings.model_copy(update={"decoder": "tied"})
+        tied_verdict = compare(module, tied)
+        if tied_verdict is not Verdict.UNKNOWN:
+            layout, verdict = find_layout(take_inventory(module), tied), tied_verdict
+    if verdict is Verdict.DIFFERENT:
+        notes = [*layout.assumptions, *(f"it also has {name}." for name in layout.doubts[:4])]
+        raise CheckpointError(
+            f"its weights read as a {shape.describe()}, but its forward pass gives other values, "
+            "as a residual connection, a scaled embedding or an added activation would.\n"
+            + "".join(f"Note that {note}\n" for note in notes)
+            + "Only a plain stack can be analysed. If it is one, and the difference lies in how "
+            "it was called, pass load.verify=false."
+        )
+    if verdict is Verdict.UNKNOWN:
+        unconfirmed = (
+            f"{type(module).__name__} could not be called on a batch of token ids, so its weights "
+            f"alone say that it is a {shape.describe()}. Whatever else its forward pass does is "
+            "not computed. If it does nothing else, confirm that with load.verify=false."
+        )
+        return replace(layout, assumptions=[*layout.assumptions, unconfirmed])
+    is_whole = verdict is Verdict.SAME or not shape.decoder
+    return replace(layout, assumptions=[], doubts=[]) if is_whole else layout
+
+
+def _refuse_expansion(found: Inventory, path: Path) -> None:
+    claimed = sum(tensor.nbytes for tensor in found.tensors.values())
+    if claimed > MAX_EXPANSION * path.stat().st_size + 2**23:
+        raise CheckpointError(
+            f"its tensors claim {claimed:,} bytes, far more than the file has.\n"
+            "It is damaged: copy or download it again."
+        )
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{name} cannot be loaded: {error}") from error

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints.containers import read_file
 from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.downloads import resolve
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model")
 # Finest first: `epoch=3-step=100.ckpt` is step 100.
 COUNTERS = ("step", "iter|iteration|update", "epoch|ep")
+COMPANIONS = re.compile(r"\.|vocab|itos|optim|scheduler", re.IGNORECASE)
 NUMBER = re.compile(r"\d+")
 
 
@@ -31,7 +34,36 @@ class Snapshot:
 
 def find_series(source: str | Path) -> list[Snapshot]:
     """The checkpoints in a run folder, a folder or a glob, by step. A file gives one."""
-    paths = _checkpoint_files(resolve(source, "checkpoint"))
+    path = resolve(source, "checkpoint")
+    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    return _our_series(folder) or _by_name(_checkpoint_files(folder), source)
+
+
+def run_folder_of(model: LanguageModel) -> Path | None:
+    """The training run that this checkpoint of ours still sits in, if it does."""
+    if model.origin.path is None or not model.origin.data_hash:
+        return None
+    run = Path(model.origin.path).resolve().parent.parent
+    try:
+        summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    same_data = isinstance(summary, dict) and summary.get("data_hash") == model.origin.data_hash
+    return run if same_data and (run / "probes").is_dir() else None
+
+
+def _our_series(folder: Path) -> list[Snapshot]:
+    """A run's snapshots, then `last.ckpt` if training went on after them. Empty if not ours."""
+    last = folder / "last.ckpt"
+    if not last.is_file() or not native.is_native(content := read_file(last)):
+        return []
+    paths = sorted(folder.glob("step-*.ckpt"))
+    series = _by_name(paths, folder) if paths else []
+    step = content["step"] if isinstance(content.get("step"), int) else 0
+    return series if series and series[-1].step >= step else [*series, Snapshot(last, step)]
+
+
+def _by_name(paths: list[Path], source: str | Path) -> list[Snapshot]:
     if len(paths) == 1:
         labelled = _labelled_steps([paths[0].name])
         return [Snapshot(paths[0], labelled[0] if labelled else 0)]
@@ -39,7 +71,7 @@ def find_series(source: str | Path) -> list[Snapshot]:
     # A glob may put the number in a folder's name: `checkpoint-*/model.pt`.
     root = os.path.commonpath(paths)
     names = {path: str(path.relative_to(root)) for path in paths}
-    # A snapshot's name is like its neighbours'; `best.pt` and `vocab10k.pkl` are not.
+    # A snapshot's name is like its neighbours'; `best.pt` and `final-v2.pt` are not.
     forms = {path: NUMBER.sub("#", name) for path, name in names.items() if NUMBER.search(name)}
     if not forms:
         raise CheckpointError(
@@ -57,39 +89,24 @@ def find_series(source: str | Path) -> list[Snapshot]:
     return sorted(map(Snapshot, numbered, steps), key=lambda snapshot: snapshot.step)
 
 
-def run_folder_of(model: LanguageModel) -> Path | None:
-    """The training run that this checkpoint of ours still sits in, if it does."""
-    if model.origin.path is None or not model.origin.data_hash:
-        return None
-    run = Path(model.origin.path).resolve().parent.parent
-    try:
-        summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return None
-    same_data = isinstance(summary, dict) and summary.get("data_hash") == model.origin.data_hash
-    return run if same_data and (run / "probes").is_dir() else None
-
-
 def _checkpoint_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-        files = [file for file in folder.iterdir() if file.is_file() and file.name[0] != "."]
-        # Ours, with no snapshot yet: `best.ckpt` alone does not make a choice to ask about.
-        if {file.name for file in files} == {"best.ckpt", "last.ckpt"}:
-            return [folder / "last.ckpt"]
+        files = [
+            file for file in path.iterdir() if file.is_file() and not COMPANIONS.match(file.name)
+        ]
         if found := [file for file in files if set(file.suffixes) & set(SUFFIXES)]:
             return sorted(found)
         raise CheckpointError(
-            f"{folder} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
+            f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
             "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
         )
-    # Path.glob takes no absolute pattern.
-    if found := [Path(name) for name in glob.glob(str(path)) if Path(name).is_file()]:
+    matches = map(Path, glob.glob(str(path)))  # noqa: PTH207  (Path.glob takes no absolute pattern)
+    if found := [match for match in matches if match.is_file()]:
         return sorted(found)
     raise CheckpointError(
-        f"There is no checkpoint at {path}.\n"
+        f"there is no checkpoint at {path}.\n"
         "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."
     )
 
@@ -116,7 +133,7 @@ def _labelled_steps(names: list[str]) -> list[int] | None:
 
 def _unordered(source: str | Path, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"Cannot put the checkpoints in {source} in order: {cause}.\n"
+        f"cannot put the checkpoints in {source} in order: {cause}.\n"
         "Pass one file, or a pattern that matches one run's snapshots: checkpoint='FOLDER/step*.pt'"
     )
 

@@ -24,6 +24,8 @@ class LoadSettings(Settings):
     """A home-made cell's row blocks, in order: PyTorch's are `ifgo` (LSTM) and `rzn` (GRU)."""
     nonlinearity: Literal["tanh", "relu"] | None = None
     """A plain RNN's activation, which a state dict does not record."""
+    verify: bool = True
+    """Whether a copy of a live module is run once, to confirm that we compute what it does."""
     level: Literal["word", "char"] | None = None
     """Whether the model reads words or characters."""
     lowercase: bool | None = None
@@ -36,6 +38,8 @@ class LoadSettings(Settings):
     """The end token, if it has an unusual name."""
     unknown_token: str | None = None
     """The token that stands for unknown words, if it has an unusual name."""
+    space_token: str | None = None
+    """What a character vocabulary has in place of the space, such as `_`."""
     style: Literal["plain", "wikitext", "gulordava", "fastai"] | None = None
     """How raw text is cut into words to match the vocabulary."""
     vocab_encoding: str | None = None

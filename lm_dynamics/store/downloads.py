@@ -79,7 +79,7 @@ CATALOGUE: dict[Kind, dict[str, tuple[Remote, ...]]] = {
 
 def resolve(name_or_path: str | Path, kind: Kind) -> Path:
     """The local path of a file, a folder or a known name, which is downloaded if need be."""
-    path = Path(os.path.expanduser(name_or_path))
+    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111  (Path's raises for `~$a.txt`)
     remotes = CATALOGUE[kind].get(str(name_or_path))
     if remotes is None or path.exists():
         return path
@@ -113,11 +113,11 @@ def _download(remote: Remote, target: Path) -> None:
     try:
         downloader(url, str(target), None)
     except requests.HTTPError as error:
-        raise StorageError(f"The server refused the download: {error}.\n{cure}") from error
+        raise StorageError(f"the server refused the download: {error}.\n{cure}") from error
     except requests.exceptions.ChunkedEncodingError as error:
-        raise StorageError(f"The download of {url} was cut off.\n{cure}") from error
+        raise StorageError(f"the download of {url} was cut off.\n{cure}") from error
     except requests.RequestException as error:
-        cause = f"Could not download {url} ({type(error).__name__}). Is this machine offline?"
+        cause = f"could not download {url} ({type(error).__name__}). Is this machine offline?"
         raise StorageError(f"{cause}\n{cure}") from error
 
     # Without a checksum, a proxy's login page would be cached for good.

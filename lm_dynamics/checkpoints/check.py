@@ -1,0 +1,182 @@
+"""Showing that a model loaded rightly. A wrong vocabulary order raises no error anywhere else."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lm_dynamics.checkpoints import native
+from lm_dynamics.errors import CheckpointError, DataError, warn
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.scoring import stream_log_probabilities, target_log_probabilities
+from lm_dynamics.text.documents import Document
+from lm_dynamics.text.encoded import encode
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+SAMPLE_TOKENS = 20_000
+FEWEST_SAMPLE_TOKENS = 2_000
+FULL_SAMPLE_PARAMETERS = 10_000_000  # a larger model reads fewer tokens, in proportion
+PASSAGE_TOKENS = 250
+MOST_UNKNOWN = 0.2
+LEAST_GAIN = 1.25  # shuffled over real perplexity; a model that has learned anything is above it
+
+
+def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[str, Any]:
+    """Log and return the architecture, the unknown rate, and perplexity in order and shuffled."""
+    text = encode(documents, model.tokenizer, model.vocabulary)
+    if len(text.ids) < 2:
+        raise DataError("the text has fewer than two tokens.\nPass a longer one: text=PATH")
+    architecture = model.network.architecture.describe()
+    log.info("Model: %s. It reads %s.", architecture, _described(model.tokenizer))
+    if text.unknown_rate > MOST_UNKNOWN:
+        warn(
+            f"the model reads {text.unknown_rate:.0%} of this text as unknown, so its results say "
+            "little about real language. Use a text closer to its training data, or check vocab=, "
+            "load.lowercase= and load.level=."
+        )
+    checked: dict[str, Any] = {
+        "architecture": architecture,
+        "format": model.origin.format,
+        "tokenizer": asdict(model.tokenizer),
+        "unknown_rate": float(text.unknown_rate),
+        "perplexity": None,
+        "shuffled_perplexity": None,
+        "tokens": 0,
+    }
+    if model.network.decoder is None:
+        log.info("Unknown tokens: %.1f%%.", 100 * text.unknown_rate)
+        warn(
+            "the model has no decoder, so perplexity, ablation and gradients are skipped, and "
+            "nothing confirms the vocabulary's order. If its embedding is its decoder, pass "
+            "load.decoder=tied."
+        )
+        return checked
+    return checked | _check_order(model, _sample(text.ids, model), text.unknown_rate)
+
+
+def cover_unknowns(model: LanguageModel, documents: Sequence[Document]) -> LanguageModel:
+    """The model, able to read this text even if its vocabulary has no token for unknown ones."""
+    if model.vocabulary.unknown is not None:
+        return model
+    counts = Counter(_tokens(documents, model.tokenizer))
+    missing = [token for token, _ in counts.most_common() if token not in model.vocabulary]
+    if not missing:
+        return model
+    rarest = min(reversed(model.vocabulary.tokens), key=counts.__getitem__)
+    warn(
+        f"the vocabulary has no token for unknown ones, and lacks {len(missing):,} in this text, "
+        f"such as {missing[0]!r}. They are read as {rarest!r}, its rarest here, which then counts "
+        "as unknown too. load.unknown_token= chooses another."
+    )
+    return replace(model, vocabulary=Vocabulary(model.vocabulary.tokens, rarest))
+
+
+def _tokens(documents: Sequence[Document], tokenizer: Tokenizer) -> Iterator[str]:
+    for document in documents:
+        yield from tokenizer.opening()
+        for sentence in document.sentences:
+            yield from tokenizer.tokens(sentence)
+
+
+def _sample(ids: NDArray[np.int64], model: LanguageModel) -> torch.Tensor:
+    """Passages spread evenly over the text: (time, passages)."""
+    parameters = sum(weight.numel() for weight in model.network.parameters())
+    share = min(1.0, FULL_SAMPLE_PARAMETERS / parameters)
+    wanted = max(FEWEST_SAMPLE_TOKENS, int(SAMPLE_TOKENS * share))
+    length = min(PASSAGE_TOKENS + 1, len(ids))
+    count = min(wanted // PASSAGE_TOKENS, len(ids) // length)
+    starts = np.linspace(0, len(ids) - length, count).astype(np.int64)
+    return torch.from_numpy(ids[np.arange(length)[:, None] + starts])
+
+
+def _check_order(model: LanguageModel, ids: torch.Tensor, unknown_rate: float) -> dict[str, Any]:
+    order = torch.randperm(ids.numel(), generator=torch.Generator().manual_seed(0))
+    real = _losses(model, ids)
+    perplexity = _perplexity(real)
+    shuffled = _perplexity(_losses(model, ids.flatten()[order].view_as(ids)))
+    log.info(
+        "Unknown tokens: %.1f%%. Perplexity on %s tokens: %s (shuffled: %s).",
+        *(100 * unknown_rate, f"{real.numel():,}", f"{perplexity:,.1f}", f"{shuffled:,.1f}"),
+    )
+    is_ours = model.origin.format == native.FORMAT
+    if not is_ours:
+        _refuse_backward(model, ids, real, min(shuffled, len(model.vocabulary)))
+    if not shuffled > LEAST_GAIN * perplexity:
+        cause = (
+            "It has hardly learned word order yet, or this text is unlike its training data."
+            if is_ours
+            else "Unless it is untrained, the vocabulary is in the wrong order or the layout was "
+            "misread, and every result will be meaningless. Check vocab= and the load.* settings."
+        )
+        warn(
+            f"the model does hardly better on real text (perplexity {perplexity:,.1f}) than on the "
+            f"same tokens shuffled ({shuffled:,.1f}). {cause}"
+        )
+    elif not is_ours:
+        _check_endings(model, ids)
+    return {"perplexity": perplexity, "shuffled_perplexity": shuffled, "tokens": real.numel()}
+
+
+def _losses(model: LanguageModel, ids: torch.Tensor) -> torch.Tensor:
+    return -stream_log_probabilities(model.network, ids).cpu().double()
+
+
+def _perplexity(losses: torch.Tensor) -> float:
+    return float(losses.mean().exp())
+
+
+def _refuse_backward(
+    model: LanguageModel, ids: torch.Tensor, losses: torch.Tensor, chance: float
+) -> None:
+    """Nothing in the weights tells a backward model, but it prefers the text reversed."""
+    few = max(1, ids.shape[1] // 4)
+    forward, backward = losses[:, :few], _losses(model, ids[:, :few].flip(0))
+    gain = float(forward.mean() - backward.mean())
+    error = math.sqrt((forward.var(correction=0) + backward.var(correction=0)) / forward.numel())
+    # Under a wrong vocabulary, either direction can be the less bad one.
+    predicts = forward.numel() >= PASSAGE_TOKENS and LEAST_GAIN * _perplexity(backward) < chance
+    if predicts and gain > max(math.log(LEAST_GAIN), 5 * error):
+        raise CheckpointError(
+            f"this is a backward model: its perplexity is {_perplexity(backward):,.1f} on reversed "
+            f"text and {_perplexity(forward):,.1f} on the text as written.\nUse its forward twin."
+        )
+
+
+def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
+    """How firmly the model expects its end token after a full stop shows what that token ended."""
+    tokenizer, network = model.tokenizer, model.network
+    stop, end = model.vocabulary.find([".", tokenizer.eos_token]).tolist()
+    stops = ids == stop
+    if tokenizer.level != "word" or tokenizer.eos == "none" or stops.sum() < 20:
+        return
+    with measuring(network):
+        top = network(ids.to(network.device))[0][stops.to(network.device)]
+        targets = torch.full((len(top),), end, device=network.device)
+        expected = float(target_log_probabilities(network, top, targets).exp().mean())
+    if (expected > 0.8) if tokenizer.eos == "paragraph" else (expected < 0.4):
+        other = "sentence" if tokenizer.eos == "paragraph" else "paragraph"
+        warn(
+            f"the model gives {tokenizer.eos_token} a probability of {expected:.2f} after a full "
+            f"stop, yet is fed one after each {tokenizer.eos}. If it was trained with one after "
+            f"each {other}, pass load.eos={other}."
+        )
+
+
+def _described(tokenizer: Tokenizer) -> str:
+    case = "lower-cased " if tokenizer.lowercase else ""
+    if tokenizer.level == "word":
+        tokens = f"{case}words in the {tokenizer.style} style"
+    else:
+        tokens = f"{case}characters {'without' if tokenizer.spaces == 'none' else 'and'} spaces"
+    ending = f"{tokenizer.eos_token!r} after each {tokenizer.eos}"
+    return f"{tokens}, with {'no end token' if tokenizer.eos == 'none' else ending}"

@@ -1,0 +1,188 @@
+"""What a checkpoint or a live module holds: named weights, module types and plain values."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lm_dynamics.checkpoints.unpickling import Inert
+from lm_dynamics.errors import CheckpointError
+
+MAX_DEPTH = 32
+MAX_NAMES = 100_000
+WRAPPERS = ("module", "_orig_mod")  # what DataParallel, weight dropout and torch.compile add
+_WEIGHT_NAME = re.compile(r"(^|\.)(weight|bias)(_\w+)?$")
+_OLD_PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+
+
+@dataclass
+class Inventory:
+    """Everything is keyed by its dotted path, without wrappers, in the order it was saved."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    buffers: set[str] = field(default_factory=set)  # the tensors known not to be trained
+    modules: dict[str, str] = field(default_factory=dict)  # class names; empty for a state dict
+    values: dict[str, str | int | float] = field(default_factory=dict)
+
+    def named(self, key: str) -> list[str | int | float]:
+        """The plain values stored under this key, at any depth."""
+        return [value for name, value in self.values.items() if leaf(name) == key]
+
+
+def take_inventory(content: Any) -> Inventory:
+    walk = _Walk()
+    walk.visit(content, "", ())
+    tensors = walk.found.tensors
+    # Weight dropout keeps the real matrix as `_raw`, beside a stale copy with holes in it.
+    for name in [name for name in tensors if name.endswith("_raw")]:
+        tensors[name.removesuffix("_raw")] = tensors.pop(name)
+    return walk.found
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return not prefix or name == prefix or name.startswith(f"{prefix}.")
+
+
+def unwrapped(name: str) -> str:
+    return join(*(part for part in name.split(".") if part not in WRAPPERS))
+
+
+def listed(names: Iterable[str], limit: int = 4) -> str:
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def fields_of(value: Any) -> Mapping[Any, Any]:
+    """A mapping's entries, or the attributes of a module or a pickled object."""
+    if isinstance(value, nn.Module):
+        return vars(value)
+    if isinstance(value, Inert):
+        # With `__slots__`, the state is a pair of mappings.
+        states = value.state if isinstance(value.state, tuple) else (value.state,)
+        return next((s for s in (value.entries, *states[:2]) if isinstance(s, dict) and s), {})
+    return value if isinstance(value, Mapping) else {}
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module | Inert) and "_modules" in fields_of(value)
+
+
+def _kind(module: nn.Module | Inert) -> str:
+    if isinstance(module, Inert):
+        return module.kind
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+@dataclass
+class _Walk:
+    found: Inventory = field(default_factory=Inventory)
+    seen: set[int] = field(default_factory=set)
+    names: int = 0
+
+    def visit(self, value: Any, path: str, ancestors: tuple[int, ...]) -> None:
+        if id(value) in ancestors or len(ancestors) > MAX_DEPTH:
+            return
+        ancestors = (*ancestors, id(value))
+        # A module is listed under each of its names, since it may serve as several layers.
+        if _is_module(value):
+            self.visit_module(value, path, ancestors)
+            return
+        held = value if isinstance(value, list | tuple) else fields_of(value)
+        if held and id(held) not in self.seen:
+            self.seen.add(id(held))
+            self.visit_container(held, path, ancestors)
+
+    def visit_container(self, value: Any, path: str, ancestors: tuple[int, ...]) -> None:
+        fields = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        # Tensors outside a state dict are bookkeeping: optimiser moments, losses, a carried state.
+        is_state_dict = any(
+            isinstance(key, str) and isinstance(item, Tensor | Inert) and _WEIGHT_NAME.search(key)
+            for key, item in fields.items()
+        )
+        if is_state_dict:
+            self.add_tensors(fields, path)
+        if not isinstance(value, list | tuple):
+            self.add_values(fields, path)
+        for key, item in fields.items():
+            if isinstance(key, str | int) and isinstance(item, dict | Inert | list | tuple):
+                self.visit(item, join(path, unwrapped(str(key)[:200])), ancestors)
+
+    def visit_module(self, module: Any, path: str, ancestors: tuple[int, ...]) -> None:
+        fields = fields_of(module)
+        self.spend(len(fields))
+        self.found.modules[path] = _kind(module)
+        self.add_values(fields, path)
+        self.add_tensors(fields_of(fields.get("_parameters")), path)
+        self.found.buffers.update(self.add_tensors(fields_of(fields.get("_buffers")), path))
+        children = list(fields_of(fields["_modules"]).items())
+        for key, item in fields.items():  # layers kept in a plain list, unknown to PyTorch
+            if isinstance(item, list) and item and _is_module(item[0]):
+                children += [(self.name(key, str(i)), child) for i, child in enumerate(item)]
+        for key, child in children:
+            name = self.name(path, key)
+            if _is_module(child):
+                self.visit(child, name, ancestors)
+
+    def add_tensors(self, fields: Mapping[Any, Any], path: str) -> list[str]:
+        added = []
+        for key, item in fields.items():
+            name = self.name(path, key)
+            tensor = _as_tensor(item, name)
+            if tensor is not None and tensor.is_floating_point() and tensor.numel():
+                self.found.tensors[name] = tensor.detach()
+                added.append(name)
+        return added
+
+    def add_values(self, fields: Mapping[Any, Any], path: str) -> None:
+        # So many values are a vocabulary or a log, not hyper-parameters.
+        if len(fields) > 500 or len(self.found.values) > MAX_NAMES:
+            return
+        for key, item in fields.items():
+            if isinstance(key, str) and isinstance(item, str | int | float):
+                self.found.values[join(path, key[:200])] = item
+
+    def spend(self, names: int) -> None:
+        """Modules that hold each other twice over have more paths than we could ever follow."""
+        self.names += names
+        if self.names > MAX_NAMES:
+            raise CheckpointError(
+                f"it has more than {MAX_NAMES:,} parts, which no recurrent language model does.\n"
+                "Save the language model's state dict alone."
+            )
+
+    def name(self, path: Any, key: Any) -> str:
+        self.spend(1)
+        parts = [str(part)[:1000] if isinstance(part, str | int) else "?" for part in (path, key)]
+        return unwrapped(join(*parts))
+
+
+def _as_tensor(value: Any, name: str) -> Tensor | None:
+    if isinstance(value, Inert) and value.kind in _OLD_PARAMETERS:
+        # Torch 0.4 passed the data to the constructor; 0.3 put it first in the state.
+        held = value.args or (value.state if isinstance(value.state, tuple) else ())
+        value = held[0] if held else None
+    if isinstance(value, Inert) and value.kind.startswith("torch._utils._rebuild"):
+        raise CheckpointError(
+            f"{name} is not an ordinary tensor (it is sparse, quantised or without data).\n"
+            "Save the model with dense floating-point weights."
+        )
+    if isinstance(value, Tensor) and (value.is_meta or nn.parameter.is_lazy(value)):
+        raise CheckpointError(
+            f"{name} has no values yet.\nInitialise the module's weights before loading it."
+        )
+    return value if isinstance(value, Tensor) else None

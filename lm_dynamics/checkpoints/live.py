@@ -1,0 +1,190 @@
+"""Confirming that we compute what a live module does, without touching the module.
+
+Weights do not show a residual connection, a scaled embedding or an activation in `forward`. So a
+stand-in of the module is run on a few tokens. It gets large random weights of its own, because a
+freshly initialised model is so close to linear that such differences would show only hours later.
+"""
+
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lm_dynamics.checkpoints.inventory import take_inventory
+from lm_dynamics.checkpoints.layout import find_layout
+from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.models.network import Network
+from lm_dynamics.models.precision import measuring
+
+STEPS = 5
+TOLERANCE = 2e-3
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module"}
+
+
+class Verdict(Enum):
+    SAME = auto()
+    SAME_STATES = auto()  # `forward` stops before the decoder
+    DIFFERENT = auto()
+    UNKNOWN = auto()  # we cannot call the module, or read what it returns
+
+
+def compare(module: nn.Module, settings: LoadSettings) -> Verdict:
+    """Whether the module's output is that of the network we read from its weights."""
+    with _own_random_streams(), torch.inference_mode(False):
+        double = _StandIns().of(module)
+        layout = find_layout(take_inventory(double), settings)
+        network = layout.network()
+        ids = _symmetric_ids(layout.architecture.vocabulary_size)
+        device = next(iter(layout.sources.values())).device
+        with measuring(network), measuring(double):
+            calls = [call for part in _holders(double, layout.sources) for call in _calls(part)]
+            for call in calls:
+                output = _try(call, ids.to(device), double)
+                verdict = Verdict.UNKNOWN if output is None else _judge(output, network, ids)
+                if verdict is not Verdict.UNKNOWN:
+                    return verdict
+    return Verdict.UNKNOWN
+
+
+class _StandIns:
+    """Copies modules one level deep, in eval mode, without hooks, with weights of their own."""
+
+    def __init__(self) -> None:
+        self.made: dict[int, Any] = {}
+        self.generator = torch.Generator().manual_seed(0)
+
+    def of(self, value: Any, depth: int = 0) -> Any:
+        if id(value) in self.made:
+            return self.made[id(value)]
+        if isinstance(value, nn.Module):
+            return self.module(value)
+        if isinstance(value, Tensor):
+            return self.made.setdefault(id(value), self.tensor(value))
+        if depth == 0 and type(value) in (list, tuple):
+            return type(value)(self.of(item, 1) for item in value)
+        if (
+            depth == 0
+            and isinstance(value, dict)
+            and type(value).__name__.endswith(("dict", "Dict"))
+        ):
+            copied = copy.copy(value)
+            copied.update({key: self.of(item, 1) for key, item in value.items()})
+            return copied
+        return value
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.clone()
+        if not isinstance(tensor, nn.Parameter):
+            return tensor.detach().to(torch.float32, copy=True)
+        scale = 1.5 / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else 0.5
+        values = torch.randn(
+            tensor.shape, generator=self.generator, dtype=torch.float32, device="cpu"
+        )
+        return nn.Parameter((values * scale).to(tensor.device), requires_grad=False)
+
+    def module(self, module: nn.Module) -> nn.Module:
+        for suffix, inner in _WRAPPERS.items():
+            if type(module).__name__.endswith(suffix):
+                return self.of(getattr(module, inner))
+        double = self.made[id(module)] = object.__new__(type(module))
+        blank = vars(nn.Module())
+        for key, value in vars(module).items():
+            # A compiled or patched method is bound to the original.
+            if not (callable(value) and hasattr(type(module), key)):
+                vars(double)[key] = blank[key] if "hook" in key and key in blank else self.of(value)
+        vars(double).update(training=False, _trainer=None)
+        return double
+
+
+@contextmanager
+def _own_random_streams() -> Iterator[None]:
+    """Their `forward` may draw numbers even in eval mode."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def _symmetric_ids(size: int) -> Tensor:
+    """The same batch whether time is the first axis or the second. Low ids are often padding."""
+    steps = torch.arange(STEPS, device="cpu")
+    return size - 1 - (steps[:, None] * steps + steps[:, None] + steps) % max(size - 2, 1)
+
+
+def _holders(module: nn.Module, sources: Mapping[str, Tensor]) -> list[nn.Module]:
+    """The modules that hold the whole model, outermost first. A wrapper may have no `forward`."""
+    needed = {tensor.data_ptr() for tensor in sources.values()}
+    return [
+        part
+        for part in module.modules()
+        if needed <= {tensor.data_ptr() for tensor in (*part.parameters(), *part.buffers())}
+    ]
+
+
+def _calls(module: Any) -> list[Callable[[Tensor], Any]]:
+    return [
+        module,
+        lambda ids: module(ids, module.init_hidden(STEPS)),
+        lambda ids: module(ids, None),
+    ]
+
+
+def _try(call: Callable[[Tensor], Any], ids: Tensor, double: nn.Module) -> Tensor | None:
+    """The call's first output, with every built-in recurrent layer started from zero."""
+    recurrent = [m for m in double.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
+    started: set[nn.Module] = set()
+
+    def from_zero(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        is_first = layer not in started
+        started.add(layer)
+        return (args[:1], {k: v for k, v in kwargs.items() if k != "hx"}) if is_first else None
+
+    hooks = [layer.register_forward_pre_hook(from_zero, with_kwargs=True) for layer in recurrent]
+    try:
+        output = call(ids)
+    except Exception:  # not how this module is called
+        return None
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if isinstance(output, Mapping):
+        output = output.get("logits")
+    if isinstance(output, tuple | list) and output:
+        output = output[0]
+    return output.float().cpu() if isinstance(output, Tensor) else None
+
+
+def _judge(output: Tensor, network: Network, ids: Tensor) -> Verdict:
+    """Compare it as logits, log-probabilities, probabilities, or what the decoder would read."""
+    top, _ = network(ids)
+    features = network.features(top)
+    states = [*_alignments(output, top), *_alignments(output, features)]
+    scores = []
+    if network.decoder is not None:
+        for theirs, ours in _alignments(output, network.decoder(features).log_softmax(-1)):
+            scores += [(theirs.log_softmax(-1), ours), (theirs.log(), ours)]
+    for verdict, pairs in ((Verdict.SAME, scores), (Verdict.SAME_STATES, states)):
+        if any(torch.allclose(theirs, ours, atol=TOLERANCE) for theirs, ours in pairs):
+            return verdict
+    return Verdict.DIFFERENT if scores or states else Verdict.UNKNOWN
+
+
+def _alignments(output: Tensor, ours: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    size = ours.shape[-1]
+    if output.shape == (STEPS, size):  # the last step alone
+        yield output, ours[-1]
+    if output.shape == (STEPS, size, STEPS):  # classes second, as the loss wants them
+        yield from ((output.transpose(1, 2), x) for x in (ours, ours.transpose(0, 1)))
+    if output.shape in ((STEPS, STEPS, size), (STEPS * STEPS, size)):
+        yield from ((output.reshape(ours.shape), x) for x in (ours, ours.transpose(0, 1)))

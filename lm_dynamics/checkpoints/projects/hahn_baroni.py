@@ -1,0 +1,21 @@
+"""Hahn and Baroni's tabula-rasa-rnns: the character model that Chien et al. studied."""
+
+from collections.abc import Iterator
+
+from lm_dynamics.checkpoints.inventory import Inventory
+from lm_dynamics.checkpoints.project import Project
+
+RESERVED = ["<bos>", "<pad>", "<unk>"]  # 0 starts a stream, and 1 is never used
+WORDS_KEPT = 50_000
+
+
+def _recognises(found: Inventory) -> bool:
+    return {"char_embeddings.weight", "output.weight"} <= found.tensors.keys()
+
+
+def _vocabularies(tokens: list[str]) -> Iterator[list[str]]:
+    yield [*RESERVED, *tokens[:WORDS_KEPT]]
+    yield [*RESERVED, *tokens, " "]  # their model with spaces adds one to the same file
+
+
+PROJECT = Project("tabula-rasa-rnns", _recognises, vocabularies=_vocabularies)

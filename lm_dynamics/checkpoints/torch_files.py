@@ -1,0 +1,228 @@
+"""The files that `torch.save` has written since 0.3, with their tensors rebuilt by us.
+
+A tensor is a view of the mapped file, so memory goes only to the weights that are looked at.
+"""
+
+import io
+import math
+import mmap
+import struct
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lm_dynamics.checkpoints.unpickling import Builders, Inert, unpickle
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+DTYPES = {
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "UntypedStorage": torch.uint8,
+}
+
+
+class UnsupportedError(Exception):
+    """A sound file of a kind that we do not read. Its text completes "the file ..."."""
+
+
+@dataclass(eq=False)
+class _Storage:
+    dtype: torch.dtype
+    size: int  # in elements
+    data: Tensor | None = None
+
+    def fill(self, file: Tensor, start: int, available: int) -> int:
+        """Take this storage's elements from the file's bytes, and say where they end."""
+        length = self.size * self.dtype.itemsize
+        if not 0 <= length <= min(available, len(file) - start):
+            raise ValueError(f"a tensor claims {length:,} bytes, more than the file has for it")
+        raw = file[start : start + length]
+        self.data = (raw.clone() if start % self.dtype.itemsize else raw).view(self.dtype)
+        return start + length
+
+
+@dataclass(frozen=True)
+class _Reference:
+    storage: _Storage
+    offset: int  # torch 0.3 saved slices of one storage as storages
+
+
+class _Tensors:
+    """Hands the unpickler empty tensors, and fills them once the storages have been found."""
+
+    def __init__(self) -> None:
+        self.storages: dict[str, _Storage] = {}
+        self.pending: list[tuple[Tensor, _Reference, int, tuple[int, ...], tuple[int, ...]]] = []
+        self.builders: Builders = {
+            "torch.Size": lambda sizes: sizes,
+            "torch._utils._rebuild_tensor": self.promise,
+            "torch._utils._rebuild_tensor_v2": self.promise,
+            "torch._utils._rebuild_parameter": lambda data, *_: data,
+            "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+            "torch._tensor._rebuild_from_type": self.promise_subclass,
+            "torch._tensor._rebuild_from_type_v2": self.promise_subclass,
+        }
+
+    def persistent(self, reference: tuple[Any, ...]) -> Any:
+        if reference[0] == "module":  # a class, with source code that we do not need
+            return reference[1]
+        _, kind, key, _device, size, *view = reference
+        name = kind.kind.rpartition(".")[2]
+        if name not in DTYPES:
+            raise UnsupportedError(
+                f"holds a {name}, and only plain floating-point weights can be analysed.\n"
+                "Save the model as it was before quantisation."
+            )
+        if not isinstance(key, str | int):
+            raise TypeError("a storage has no name")
+        storage = self.storages.setdefault(str(key), _Storage(DTYPES[name], _count(size)))
+        return _Reference(storage, _count(view[0][1]) if view and view[0] else 0)
+
+    def promise(self, source: Any, offset: int, shape: Any, stride: Any, *_: Any) -> Tensor:
+        tensor = torch.empty(0, device="cpu")
+        if source is not None:  # an empty tensor once had no storage
+            if max(len(shape), len(stride)) > 8:
+                raise ValueError("a tensor has more than 8 axes")
+            layout = tuple(map(_count, shape)), tuple(map(_count, stride))
+            self.pending.append((tensor, source, _count(offset), *layout))
+        return tensor
+
+    def promise_subclass(self, rebuild: Inert, _kind: Any, args: Any, _state: Any) -> Any:
+        plain = rebuild.kind.endswith("._rebuild_tensor_v2")
+        return self.promise(*args) if plain else Inert(rebuild.kind)
+
+    def deliver(self) -> None:
+        for tensor, reference, offset, shape, stride in self.pending:
+            data, start = reference.storage.data, reference.offset + offset
+            if data is None:
+                raise ValueError("a tensor's data is missing")
+            if 0 in shape:
+                continue
+            last = start + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+            # An expanded tensor repeats its elements; a state of a few thousand zeros may.
+            if last >= len(data) or math.prod(shape) > max(len(data), 2**20):
+                raise ValueError(f"a tensor of shape {shape} claims more bytes than the file has")
+            tensor.data = data[start:].as_strided(shape, stride)
+
+
+def read_zip(path: Path) -> Any:
+    """The format of torch 1.6 and later."""
+    file, tensors = _as_bytes(_mapped(path)), _Tensors()
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        _check_members(members, len(file))
+        for member in members.values():
+            _check_checksum(archive, member)
+    spans = {name: (_data_start(file, m), m.file_size) for name, m in members.items()}
+
+    def read(name: str) -> bytes:
+        start, length = spans[name]
+        return file[start : start + length].numpy().tobytes()
+
+    if "byteorder" in spans and read("byteorder") == b"big":
+        raise _big_endian()
+    content = unpickle(io.BytesIO(read("data.pkl")), tensors.builders, tensors.persistent)
+    for key, storage in tensors.storages.items():
+        storage.fill(file, *spans[f"data/{key}"])
+    tensors.deliver()
+    return content
+
+
+def read_pickles(path: Path) -> Any:
+    """The format before torch 1.6, or an ordinary pickle, with or without tensors."""
+    stream, tensors = _mapped(path), _Tensors()
+    embedded: dict[bytes, Any] = {}
+
+    def load_embedded(data: bytes) -> Any:
+        """`pickle.dump` writes each storage as a whole file of the old format."""
+        if bytes(data) not in embedded:
+            inner = io.BytesIO(data)
+            unpickle(inner, {})
+            embedded[data] = _read_legacy(inner, _as_bytes(bytearray(data)))
+        return embedded[data]
+
+    first = unpickle(stream, {**tensors.builders, "torch.storage._load_from_bytes": load_embedded})
+    if isinstance(first, int) and first == LEGACY_MAGIC:
+        return _read_legacy(stream, _as_bytes(stream))
+    tensors.deliver()
+    return first
+
+
+def _read_legacy(stream: Any, file: Tensor) -> Any:
+    """After the magic number: a version, the machine, the content, storage names, storages."""
+    tensors = _Tensors()
+    unpickle(stream, {})
+    if not unpickle(stream, {})["little_endian"]:
+        raise _big_endian()
+    content = unpickle(stream, tensors.builders, tensors.persistent)
+    keys, position = unpickle(stream, {}), stream.tell()
+    for key in keys:
+        storage = tensors.storages[key if isinstance(key, str) else ""]
+        header = file[position : position + 8].numpy().tobytes()
+        if int.from_bytes(header, "little") != storage.size:
+            raise ValueError(f"a tensor claims {storage.size:,} values that the file does not have")
+        position = storage.fill(file, position + 8, len(file))
+    tensors.deliver()
+    return content
+
+
+def _check_members(members: dict[str, zipfile.ZipInfo], file_size: int) -> None:
+    if "constants.pkl" in members:
+        raise UnsupportedError(
+            "is a TorchScript program, whose code we do not run.\n"
+            "Save its weights instead: torch.save(torch.jit.load(PATH).state_dict(), NEW_PATH)"
+        )
+    if "data.pkl" not in members or any(member.compress_type for member in members.values()):
+        raise UnsupportedError(
+            "is a zip archive, but not one that torch.save wrote.\n"
+            "Unpack it and pass the checkpoint inside."
+        )
+    if sum(member.file_size for member in members.values()) > file_size:
+        raise ValueError("its parts claim more bytes than the file has")
+
+
+def _check_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """A flipped bit in a weight would show nowhere else. Torch can be told to write no sums."""
+    if member.CRC:
+        with archive.open(member) as stream:
+            while stream.read(2**20):
+                pass
+
+
+def _data_start(file: Tensor, member: zipfile.ZipInfo) -> int:
+    """Past the local header, whose last four bytes give the lengths of its name and padding."""
+    end = _count(member.header_offset) + 30
+    return int(end + sum(struct.unpack("<HH", file[end - 4 : end].numpy().tobytes())))
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _as_bytes(buffer: mmap.mmap | bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _count(value: Any) -> int:
+    if not isinstance(value, int) or not 0 <= value < 2**63:
+        raise ValueError("a tensor has an impossible size or offset")
+    return value
+
+
+def _big_endian() -> UnsupportedError:
+    return UnsupportedError(
+        "was written on a big-endian machine.\nLoad and save it again with PyTorch 2.1 or later."
+    )

@@ -1,0 +1,126 @@
+import hashlib
+import io
+import socket
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.errors import StorageError
+from lm_dynamics.store.downloads import CATALOGUE, MIRROR_VARIABLE, Remote, resolve
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests.append((self.path, self.headers["User-Agent"]))
+        body = server.files.get(Path(self.path).name)
+        if not self.path.startswith("/moved/"):
+            self.send_response(302)
+            self.send_header("Location", f"/moved{self.path}")
+            self.end_headers()
+        elif body is None:
+            self.send_error(404)
+        else:
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body) + server.missing_bytes))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """A mirror on loopback that redirects every request once. No test here can reach another."""
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.requests, server.missing_bytes = {}, [], 0
+        monkeypatch.setenv(MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("LM_DYNAMICS_CACHE", str(tmp_path / "cache"))
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_name_is_downloaded_once_through_a_redirect(server, capsys):
+    server.files["pg1399.txt"] = b"Happy families"
+    assert resolve("anna_karenina", "text").read_bytes() == b"Happy families"
+    assert resolve("anna_karenina", "corpus").read_bytes() == b"Happy families"
+    assert server.requests == [("/pg1399.txt", "lm-dynamics"), ("/moved/pg1399.txt", "lm-dynamics")]
+    assert "100%" in capsys.readouterr().err
+
+
+def test_paths_are_not_downloaded_even_when_named_like_a_download(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("ewt").touch()
+    assert resolve("ewt", "treebank") == Path("ewt")
+    assert resolve("~/absent.txt", "text") == tmp_path / "absent.txt"
+    assert resolve("wikitext2", "checkpoint") == Path("wikitext2")
+    assert server.requests == []
+
+
+def test_a_cut_off_transfer_leaves_nothing_and_can_be_repeated(server, tmp_path):
+    server.files["pg1399.txt"], server.missing_bytes = b"Happy families", 100
+    with pytest.raises(StorageError, match="cut off"):
+        resolve("anna_karenina", "text")
+    assert not list(tmp_path.rglob("*.txt"))
+    server.missing_bytes = 0
+    assert resolve("anna_karenina", "text").read_bytes() == b"Happy families"
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [(b"other bytes", "wrong checksum"), (b"<!DOCTYPE html>Sign in", "web page"), (None, "404")],
+)
+def test_the_wrong_file_is_refused_and_not_kept(server, tmp_path, body, cause):
+    server.files["en_ewt-ud-train.conllu"] = body
+    with pytest.raises(StorageError, match=cause):
+        resolve("ewt", "treebank")
+    assert not list(tmp_path.rglob("*.conllu"))
+
+
+def test_offline_says_how_to_fetch_the_file_by_hand(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, but not listening
+        monkeypatch.setenv(MIRROR_VARIABLE, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(StorageError, match=r"offline\?\n.*fetch https://.*pg1399\.txt"):
+            resolve("anna_karenina", "text")
+
+
+def test_the_treebanks_checksum_is_that_of_the_real_file(server, shared_data):
+    name = "en_ewt-ud-train.conllu"
+    server.files[name] = (shared_data / "ud" / name).read_bytes()
+    assert resolve("ewt", "treebank").read_bytes() == server.files[name]
+
+
+def test_wikitext_is_unpacked_into_its_splits(server, monkeypatch):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as members:
+        for split in ("train", "valid", "test"):
+            members.writestr(f"wikitext-2/wiki.{split}.tokens", split)
+    data = server.files["wikitext-2-v1.zip"] = archive.getvalue()
+    remote = Remote(CATALOGUE["corpus"]["wikitext2"][0].url, hashlib.sha256(data).hexdigest())
+    monkeypatch.setitem(CATALOGUE["corpus"], "wikitext2", (remote,))
+    found = {file.name: file.read_text() for file in resolve("wikitext2", "corpus").iterdir()}
+    assert found == {"train.txt": "train", "valid.txt": "valid", "test.txt": "test"}
+
+
+def test_gulordavas_corpus_is_a_folder_of_splits(server):
+    server.files |= dict.fromkeys(["train.txt", "valid.txt", "test.txt"], b"It is . <eos>")
+    assert {file.name for file in resolve("gulordava", "corpus").iterdir()} == set(server.files)
+
+
+def test_gulordavas_model_brings_its_own_vocabulary(server):
+    model = io.BytesIO()
+    torch.save(nn.ModuleList([nn.Embedding(3, 2), nn.LSTM(2, 4), nn.Linear(4, 3)]), model)
+    server.files["hidden650_batch128_dropout0.2_lr20.0.pt"] = model.getvalue()
+    server.files["vocab.txt"] = b"She\n<eos>\n<unk>"
+    assert load("gulordava").vocabulary.tokens == ("She", "<eos>", "<unk>")
