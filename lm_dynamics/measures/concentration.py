@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @overload
-def concentration(x: Tensor) -> Tensor: ...  # type: ignore[overload-overlap]
+def concentration(x: Tensor) -> Tensor: ...
 @overload
 def concentration(x: ArrayLike) -> NDArray[np.float64]: ...
 def concentration(x: Tensor | ArrayLike) -> Tensor | NDArray[np.float64]:

@@ -64,7 +64,7 @@ class CustomProbe:
         return checked_rows(returned, self.name)
 
 
-def load_probe(entry: Mapping[str, Any], seed: int) -> Probe:
+def load_probe(entry: Mapping[str, Any], seed: int) -> Any:
     """A class is built with the entry's keyword arguments; a function is given them each call."""
     target = entry["_target_"]
     # Hydra's users write _partial_ beside a function, which is what happens here anyway.

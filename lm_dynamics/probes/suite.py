@@ -136,7 +136,7 @@ class ProbeSuite:
             "next_pos": lambda: dataclasses.replace(pos(), predicts_next=True),
             "topic": lambda: tasks.topic_task(self._text, settings.topics),
         }
-        own = {name: partial(from_file, file, "file") for name, file in settings.labels.items()}
+        own = {name: partial(from_file, f, "label file") for name, f in settings.labels.items()}
         return {name: built_in[name] for name in settings.taggers} | own
 
     def _obtain_taggers(self) -> dict[tuple[str, str], TrainedTagger]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_dynamics.models.precision import measuring
+from lm_dynamics.text.cutting import JOINT_MARKS
 
 Words = Sequence[str]
 UNKNOWN = 0
@@ -21,6 +22,7 @@ def spelling_features(word: str) -> tuple[str, str, str]:
 
     The last two still say something of a word that the tagger has never seen.
     """
+    word = JOINT_MARKS.get(word, word)  # WikiText's "@-@" is a treebank's "-"
     kinds = (
         "X" if c.isupper() else "x" if c.isalpha() else "9" if c.isdigit() else c for c in word
     )
@@ -87,4 +89,4 @@ class Tagger(nn.Module):
         return [self.labels[index] for index in best.tolist()]
 
     def unknown_rate(self, words: Words) -> float:
-        return sum(word.lower() not in self._ids[0] for word in words) / len(words)
+        return int((self.encode(words)[:, 0] == UNKNOWN).sum()) / len(words)

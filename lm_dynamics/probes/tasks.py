@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 import numpy as np
 
+from lm_dynamics.errors import DataError
 from lm_dynamics.probes.passages import Division, Passage, take_words, text_fingerprint
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.tagger_training import Example, Examples, commonest_labels
@@ -44,6 +45,8 @@ def file_task(file: LabelFile, kind: str, settings: ProbeSettings, seed: int) ->
 
     @cache
     def examples() -> Examples:
+        if not path.is_file():  # a pipe could be read, but has no hash to file the tagger under
+            raise DataError(f"the {kind} {path} was not found, or is not a file.\nCheck the path.")
         sentences = read_labelled(path, file.column, settings.encoding)
         words = [word for sentence, _ in sentences for word in sentence.words]
         labels = [label for _, labels in sentences for label in labels]
