@@ -82,7 +82,7 @@ def build_corpus(order: Order, folder: Path) -> None:
             _count_words(block, splits == TRAIN, tokenizer, word_counts)
     _check_lengths(writers, order.source)
 
-    description = {
+    description: dict[str, object] = {
         "tokens": vocabulary.tokens,
         "unknown": vocabulary.unknown,
         "tokenizer": asdict(tokenizer),
@@ -127,13 +127,20 @@ def _planned(written: Iterable[Path], order: Order) -> _PlannedBlocks:
         raise no_text(order.source)
 
     sizes = np.diff(np.concatenate([*starts, [tokens]]))
-    plan = plan_splits(sizes, np.concatenate(given), order.settings.seed)
-    if plan.cuts_a_unit and len(sizes) > len(NAMES):
+    return _PlannedBlocks(paths, _plan(sizes, np.concatenate(given), order.settings))
+
+
+def _plan(sizes: NDArray[np.int64], given: NDArray[np.int8], settings: DataSettings) -> Plan:
+    plan = plan_splits(sizes, given, settings.seed)
+    missing = [NAMES[split] for split in (VALID, TEST) if split not in given]
+    if len(missing) == 1:
+        warn(f"The corpus comes without {missing[0]} text: some of its train text is used for it.")
+    elif plan.cuts_a_unit and len(sizes) > 1:
         warn(
-            f"The corpus has too few {order.settings.split}s of a suitable size to be split by "
-            "them alone: some held-out text is the end of one that is also trained on."
+            f"The corpus has too few {settings.split}s of a suitable size to be split by them "
+            "alone: some held-out text is the end of one that is also trained on."
         )
-    return _PlannedBlocks(paths, plan)
+    return plan
 
 
 def _vocabulary(blocks: _PlannedBlocks, tokenizer: Tokenizer, size: int | None) -> Vocabulary:

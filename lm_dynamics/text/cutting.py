@@ -27,7 +27,7 @@ _FOLDED = str.maketrans(
     dict.fromkeys("\u201c\u201d\u201e\u201f", '"')
     | dict.fromkeys("\u2018\u2019\u201a\u201b", "'")
     | dict.fromkeys("\u2010\u2011", "-")
-    | dict.fromkeys("\ufeff\u00ad\u200b\u2060", "")
+    | dict.fromkeys("\ufeff\u00ad\u200b\u2060\0\x1a", "")
     | {"\u2026": "..."}
 )
 _ITALICS = regex.compile(r"(?<![\p{L}\p{N}_])_(?!_)|(?<!_)_(?![\p{L}\p{N}_])")
@@ -77,7 +77,9 @@ def cut(run: str, style: Style) -> tuple[str, ...]:
 
 def normalise(text: str) -> str:
     """Composed accents, straight quotes, and no invisible characters."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_FOLDED))
+    if text.isascii() and text.isprintable():
+        return text
+    return unicodedata.normalize("NFC", text.translate(_FOLDED))
 
 
 def cut_by_some_style(word: str) -> bool:

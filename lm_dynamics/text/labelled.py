@@ -18,6 +18,7 @@ from lm_dynamics.text.decoding import read_decoded
 from lm_dynamics.text.documents import Sentence
 
 Labelled = tuple[Sentence, tuple[str, ...]]
+Row = tuple[int, list[str]]
 
 ABSENT = "_"
 
@@ -25,8 +26,9 @@ _COLUMNS = ("lemma", "upos", "xpos", "feats", "deprel")
 _CONLLU_FIELDS = 10
 _CONLLU_WORD = re.compile(r"^\s*1(?:[ \t]+\S+){7,}", re.M)
 _METADATA = re.compile(r"#\s*\w+\s*=|-DOCSTART-")
-_WORD_HEADINGS = {"word", "words", "token", "tokens", "form"}
-_LABEL_HEADINGS = {"label", "labels", "tag", "tags", "pos", "upos", "ner", "entity", "class"}
+_TITLE_ROWS = 10
+_WORD_HEADINGS = ("word", "words", "token", "tokens", "form")
+_LABEL_HEADINGS = ("label", "labels", "tag", "tags", "ner", "entity", "class", "pos")
 
 
 def read_labelled(
@@ -35,14 +37,15 @@ def read_labelled(
     """Sentences and the label of each word.
 
     In CoNLL-U, `column` is `upos`, `xpos`, `deprel`, `lemma`, `feats`, or one feature such as
-    `Number`; a word without it is labelled `_`. In any other file the label is the last column.
+    `Number`; a word without it is labelled `_`. In any other file, headings such as `word` and
+    `label` (or `column`) name the two columns; without them these are the first and the last.
     """
     path = resolve(path, "treebank")
     text = read_decoded(path, encoding)
     if _CONLLU_WORD.search(text) or ".conllu" in path.suffixes:
         sentences = _treebank(text, column, path)
     else:
-        sentences = _columns(text, path)
+        sentences = _columns(text, column, path)
     if not sentences:
         raise DataError(
             f"{path} holds no labelled words. Use CoNLL-U, or a word and its label on each line."
@@ -115,17 +118,16 @@ def _features(word: conllu.Token) -> dict[str, Any]:
     return {**(word["misc"] or {}), **(word["feats"] or {})}
 
 
-def _columns(text: str, path: Path) -> list[Labelled]:
+def _columns(text: str, column: str, path: Path) -> list[Labelled]:
     """Blank lines divide sentences. Whatever comes before a row of headings is a title."""
     lines = [
-        (number, line.strip())
+        (number, line.rstrip())
         for number, line in enumerate(text.split("\n"), start=1)
         if not _METADATA.match(line)
     ]
     delimiter = _delimiter([line for _, line in lines if line])
     rows = [(number, _cells(line, delimiter)) for number, line in lines]
-    headed = [i for i, (_, cells) in enumerate(rows[:10]) if _are_headings(cells)]
-    rows = rows[headed[0] + 1 :] if headed else rows
+    rows = [(n, [cell for cell in cells if cell]) for n, cells in _named_columns(rows, column)]
 
     width = max(2, mode([len(cells) for _, cells in rows if cells] or [0]))
     # "#" can be a word, so only a line of another shape is a comment.
@@ -155,13 +157,19 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
         cells = next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
     except csv.Error:
         cells = line.split(delimiter)  # a quotation mark that is a word
-    return [cell.strip() for cell in cells if cell.strip()]
+    return [cell.strip() for cell in cells]
 
 
-def _are_headings(cells: list[str]) -> bool:
-    return (
-        bool(cells) and cells[0].lower() in _WORD_HEADINGS and cells[-1].lower() in _LABEL_HEADINGS
-    )
+def _named_columns(rows: list[Row], column: str) -> list[Row]:
+    """The word and the label of each row below the headings, if there are headings."""
+    for start, (_, cells) in enumerate(rows[:_TITLE_ROWS], start=1):
+        names = [cell.lower() for cell in cells]
+        words = [names.index(name) for name in _WORD_HEADINGS if name in names]
+        labels = [names.index(name) for name in (column.lower(), *_LABEL_HEADINGS) if name in names]
+        if words and labels:
+            wanted = (words[0], labels[0])
+            return [(n, [row[i] for i in wanted if i < len(row)]) for n, row in rows[start:]]
+    return rows
 
 
 def _labelled(rows: list[tuple[str, str, bool]]) -> Labelled:

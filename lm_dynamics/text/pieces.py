@@ -21,6 +21,7 @@ from lm_dynamics.text.tokenizer import closed
 
 PIECE_CHARACTERS = 500_000
 
+_STRAY_NULS = 10
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
 # Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
@@ -120,7 +121,7 @@ def no_text(source: Source) -> DataError:
 def _records(lines: Iterator[str], part: Part, settings: DataSettings) -> Iterator[Record]:
     head, lines = peek(lines)
     name, suffix = str(part.file), part.file.suffix
-    if "\0" in head:
+    if head.count("\0") > _STRAY_NULS:
         raise NotTextError(f"{name} holds binary data, not text. Save it as plain text.")
     if suffix == ".xml" or _XML.match(head):
         return wiki_records(lines, name) if head.strip() else iter(())

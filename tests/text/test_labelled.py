@@ -59,6 +59,7 @@ def test_any_column_or_feature_can_be_the_label(column, expected, write):
         'Ann\tPER\n"\tO\n,\tO\n\n#\tO\n',
         '-DOCSTART- -X- O\n\nAnn NNP PER\n" " O\n, , O\n\n\n# # O',
         'My names;\nWord;Label\nAnn;PER\n"""";O\n,;O\n;\n#;O\n',
+        'id\tlabel\tword\tnote\n\tPER\tAnn\tx\n2\tO\t"\n3\tO\t,\n\n4\tO\t#\n',
         'token,tag\nAnn,PER\n"""",O\n",",O\n,\n#,O\n',
     ],
 )

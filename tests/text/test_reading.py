@@ -56,6 +56,7 @@ SAVED_AS = {
     "utf16.txt": lambda t: t.encode("utf-16"),
     "windows.txt": lambda t: t.encode("cp1252"),
     "crlf.txt": lambda t: t.replace("\n", "\r\n"),
+    "stray-nul.txt": lambda t: t.replace("rain", "rain\0", 1),
     "cr.txt": lambda t: t.replace("\n", "\r"),
     "decomposed.txt": lambda t: unicodedata.normalize("NFD", t),
     "straight.txt": lambda t: t.translate(str.maketrans("“”’", '""\'')),
