@@ -69,7 +69,7 @@ def paragraph_lines(lines: Iterable[str], layout: Layout, sample: str) -> Iterat
 def _looks_tokenized(sample: str) -> bool:
     attached = len(_ATTACHED.findall(sample))
     detached = len(_DETACHED.findall(sample)) + sample.count(f" {UNKNOWN} ")
-    return detached + sample.count(f" {EOS}") > 4 * attached
+    return detached + sample.count(f" {EOS}") > 2 * attached
 
 
 def _style(sample: str) -> Style:
