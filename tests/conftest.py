@@ -1,5 +1,9 @@
+import logging
 import os
 import random
+import signal
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -102,3 +106,78 @@ def make_model():
         return LanguageModel(Network.untrained(architecture, seed), vocabulary, tokenizer)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny(toy_text):
+    """Overrides for a run that takes a second or two."""
+    return [
+        f"data.path={toy_text}",
+        "model.hidden_size=12",
+        "trainer.batch_size=8",
+        "trainer.sequence_length=12",
+        "trainer.max_steps=30",
+        "trainer.validate_every=10",
+        "probes.steps=[0,5,30]",
+        "probes.tagger_steps=15",
+        "probes.tagger_width=8",
+        "probes.rank=4",
+        "probes.words=1500",
+        "probes.concentration_tokens=4000",
+    ]
+
+
+@pytest.fixture(scope="session")
+def start_run(tiny):
+    """A tiny run, with further overrides, that is ready to `fit`."""
+    from lm_dynamics.cli.overrides import Grammar, read_overrides
+    from lm_dynamics.cli.train import TRAIN
+    from lm_dynamics.training.run import TrainingRun
+
+    def start(out, *overrides):
+        values = read_overrides(Grammar("train", TRAIN.settings), [*tiny, *overrides, f"out={out}"])
+        return TrainingRun(TRAIN.settings(**values))
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def train(start_run):
+    """Train a tiny model into `out`, in this process and without a report."""
+
+    def run(out, *overrides, watchers=()):
+        with closing(start_run(out, *overrides)) as started:
+            started.fit(watchers)
+        return out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained_run(train, tmp_path_factory):
+    """The folder of a probed word LSTM. Read it; do not write to it."""
+    return train(tmp_path_factory.mktemp("trained") / "run", "optimizer=fast")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run train, analyze or report in this process -> its exit status, stdout and stderr."""
+    from lm_dynamics.cli import main
+
+    log = logging.getLogger("lm_dynamics")
+    for attribute in ("handlers", "propagate"):
+        monkeypatch.setattr(log, attribute, getattr(log, attribute))
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [str(ROOT / f"{name}.py"), *map(str, arguments)])
+        try:
+            getattr(main, name)()
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    yield run
+    log.setLevel(logging.NOTSET)
+    signal.signal(signal.SIGTERM, handler)
+    torch.set_flush_denormal(False)

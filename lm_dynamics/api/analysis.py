@@ -1,6 +1,5 @@
 """An analysis from start to end. `analyze` and analyze.py both come here."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ from lm_dynamics.analysis.over_training import run_series
 from lm_dynamics.analysis.study import run_study
 from lm_dynamics.api.presets import analysis_preset
 from lm_dynamics.api.results import Results
-from lm_dynamics.api.series_tables import probe_tables, similarity_table
+from lm_dynamics.api.series_tables import probe_tables, similarity_tables
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.api.subject import Source, Subject
-from lm_dynamics.checkpoints.check import check_loaded
+from lm_dynamics.checkpoints.check import check_loaded, cover_unknowns
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import DataError, SettingError, collected_warnings, warn
+from lm_dynamics.errors import SettingError, collected_warnings
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.interface import Probe
@@ -24,10 +23,6 @@ from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
 from lm_dynamics.store.provenance import provenance
 from lm_dynamics.store.stopwatch import Stopwatch
 from lm_dynamics.store.tables import Tables, plain, write_tables
-from lm_dynamics.text.documents import Document
-from lm_dynamics.text.reading import parse_text, read_text
-
-log = logging.getLogger(__name__)
 
 
 def analyze(
@@ -83,19 +78,21 @@ def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = 
     summary, watch = provenance("analysis", command), Stopwatch()
     with collected_warnings() as warnings:
         with watch("load"):
-            subject = Subject(source, settings.vocab or given.vocab, settings)
-            documents = _documents(subject, settings, given.text)
+            subject = Subject(source, settings.vocab or given.vocab, given.text, settings)
             other = _other_model(subject, settings, given)
             probes = subject.probe_settings(bool(given.probes))
         with watch("check"):
-            summary["model"] = check_loaded(subject.model, documents)
-        tables = _study(subject, documents, settings)
+            summary["model"] = check_loaded(subject.model, subject.documents)
+            if other:
+                summary["compare_model"] = check_loaded(other, subject.documents)
+        tables = _study(subject, settings)
         if probes:
             with watch("probes"):
                 found, summary["probes"] = probe_tables(subject, probes, given.probes)
             tables |= found
-        with watch("similarity"):
-            tables |= _similarities(subject, other, documents)
+        if other or subject.snapshots:
+            with watch("similarity"):
+                tables |= similarity_tables(subject, other, probes or settings.probes)
     summary |= tables.get("summary.json", {})
     summary |= _origin(subject) | {"compare": settings.compare, "warnings": warnings}
     summary["seconds"] = watch.seconds | summary.get("seconds", {})
@@ -123,50 +120,22 @@ def _is_the_text_itself(text: str) -> bool:
     return len(text) > 1000 or (len(text.split()) > 8 and not os.path.exists(text))  # noqa: PTH110
 
 
-def _documents(subject: Subject, settings: AnalyzeSettings, literal: str | None) -> list[Document]:
-    if literal is not None:
-        return parse_text(literal, subject.model.tokenizer)
-    if settings.text:
-        return read_text(settings.text, subject.model.tokenizer, settings.data)
-    if subject.held_out is None:
-        raise SettingError(
-            "this model is not in a run folder of ours, so it brings no held-out text.\n"
-            "Name a text to map it on: text=FILE_OR_FOLDER"
-        )
-    return subject.held_out.documents
-
-
 def _other_model(subject: Subject, settings: AnalyzeSettings, given: Given) -> LanguageModel | None:
     source = settings.compare if given.compare is None else given.compare
     if source is None:
         return None
-    other = load(source, settings.compare_vocab)
+    other = cover_unknowns(load(source, settings.compare_vocab), subject.documents)
     other.network.to(subject.device)
     return other
 
 
-def _study(subject: Subject, documents: list[Document], settings: AnalyzeSettings) -> Tables:
+def _study(subject: Subject, settings: AnalyzeSettings) -> Tables:
     if not settings.analysis.enabled:
         return {}
+    how = (subject.documents, settings.analysis, subject.seed, settings.data)
     if subject.snapshots:
-        return run_series(
-            subject.snapshots, subject.open, documents, settings.analysis, subject.seed
-        )
-    return run_study(subject.model, documents, settings.analysis, subject.seed)
-
-
-def _similarities(subject: Subject, other: LanguageModel | None, text: list[Document]) -> Tables:
-    tables = {}
-    if other:
-        log.info("Comparing the two models")
-        tables["similarity.csv"] = similarity_table(subject, other, text)
-    if subject.snapshots:
-        log.info("Comparing each snapshot with the last")
-        try:
-            tables["self_similarity.csv"] = similarity_table(subject, subject.model, text)
-        except DataError as error:  # nobody asked for it, so it must not cost them the rest
-            warn(f"The snapshots were not compared with the last: {error}")
-    return tables
+        return run_series(subject.snapshots, subject.open, *how)
+    return run_study(subject.model, *how)
 
 
 def _origin(subject: Subject) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 from lm_dynamics.api.recorder import Recorder, status_after
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.probes.interface import Probe
-from lm_dynamics.report.wandb_keys import metric_key
+from lm_dynamics.report.metric_names import history_rows
 
 # Lightning is published under two names, and each Trainer accepts only its own kind of callback.
 if TYPE_CHECKING or find_spec("lightning") is None:
@@ -105,14 +105,10 @@ class _Loggers:
         self._loggers = trainer.loggers
 
     def log_metrics(self, metrics: pd.DataFrame) -> None:
-        values = {
-            f"lm_dynamics/{metric_key(row['metric'], row['layer'], row['group'], row['control'])}": (
-                row["value"]
-            )
-            for row in metrics.dropna(subset="value").to_dict("records")
-        }
-        for logger in self._loggers if values else ():
-            logger.log_metrics(values, step=int(metrics["step"].iloc[0]))
+        for row in history_rows(metrics):
+            values = {f"lm_dynamics/{key}": value for key, value in row.items()}
+            for logger in self._loggers:
+                logger.log_metrics(values, step=int(metrics["step"].iloc[0]))
 
     def log_checkpoint(self, path: Path) -> None:
         """Their logger keeps their checkpoints, not ours."""

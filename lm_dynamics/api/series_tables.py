@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from lm_dynamics.api.subject import Subject
+from lm_dynamics.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.comparison import ModelComparison
 from lm_dynamics.probes.interface import Probe
@@ -14,7 +15,6 @@ from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
 from lm_dynamics.store.metrics import rows_table, with_step
 from lm_dynamics.store.tables import WORDS, Tables
-from lm_dynamics.text.documents import Document
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,24 @@ def probe_tables(
     return {name: pd.concat(t, ignore_index=True) for name, t in tables.items()}, suite.summary
 
 
-def similarity_table(
-    subject: Subject, other: LanguageModel, documents: Sequence[Document]
-) -> pd.DataFrame:
-    compare = ModelComparison(other, documents, subject.seed)
-    tables = [with_step(compare(model), model.origin.step or 0) for model in subject.models()]
-    return pd.concat(tables, ignore_index=True)
+def similarity_tables(
+    subject: Subject, other: LanguageModel | None, settings: ProbeSettings
+) -> Tables:
+    """Every snapshot against the `other` model, and against the last of them."""
+
+    def against(fixed: LanguageModel) -> pd.DataFrame:
+        compare = ModelComparison(fixed, subject.documents, subject.seed, settings)
+        steps = [with_step(compare(model), model.origin.step or 0) for model in subject.models()]
+        return pd.concat(steps, ignore_index=True)
+
+    tables = {}
+    if other:
+        log.info("Comparing the two models")
+        tables["similarity.csv"] = against(other)
+    if subject.snapshots:
+        log.info("Comparing each snapshot with the last")
+        try:
+            tables["self_similarity.csv"] = against(subject.model)
+        except DataError as error:  # nobody asked for it, so it must not cost them the rest
+            warn(f"The snapshots were not compared with the last: {error}")
+    return tables

@@ -1,4 +1,4 @@
-"""What is analysed: a model, the series that it ends, and the run that it came from."""
+"""What is analysed: a model, the series that it ends, the run that it came from, and a text."""
 
 import dataclasses
 import logging
@@ -10,15 +10,19 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.checkpoints.check import cover_unknowns
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
-from lm_dynamics.errors import SettingError
+from lm_dynamics.errors import CheckpointError, SettingError
 from lm_dynamics.models.hardware import choose_device
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.reading import reads_alike
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.store.tables import read_table
 from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.text.documents import Document
 from lm_dynamics.text.held_out import HeldOut
+from lm_dynamics.text.reading import parse_text, read_text
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +30,45 @@ Source = str | Path | nn.Module | LanguageModel
 
 
 class Subject:
-    def __init__(self, source: Source, vocab: Any, settings: AnalyzeSettings) -> None:
+    def __init__(
+        self, source: Source, vocab: Any, text: str | None, settings: AnalyzeSettings
+    ) -> None:
+        """`text` is the text itself, if the caller gave that and not a path."""
         self._vocab, self._settings = vocab, settings
         self.device = choose_device(settings.accelerator)
         found = find_series(source) if isinstance(source, str | Path) else []
         self.snapshots: list[Snapshot] = found if len(found) > 1 else []
-        self.model = self.open(source)
+        self.model = self._loaded = self._load(found[-1].path if self.snapshots else source)
         self.run = run_folder_of(self.model)
+        self.documents = self._read(text)
+        self.model = cover_unknowns(self.model, self.documents)
 
-    def open(self, source: Source) -> LanguageModel:
+    def open(self, path: Path) -> LanguageModel:
+        """Another snapshot, which reads the text as the last one does."""
+        model = self._load(path)
+        if not reads_alike(model, self._loaded):
+            raise CheckpointError(
+                f"{path} has another vocabulary or tokeniser than {self._loaded.origin.path}.\n"
+                "A series must be of one run: narrow the folder or the glob."
+            )
+        return dataclasses.replace(model, vocabulary=self.model.vocabulary)
+
+    def _load(self, source: Source) -> LanguageModel:
         model = load(source, self._vocab, **self._settings.load.model_dump(exclude_unset=True))
         model.network.to(self.device)
         return model
+
+    def _read(self, text: str | None) -> list[Document]:
+        if text is not None:
+            return parse_text(text, self.model.tokenizer)
+        if self._settings.text:
+            return read_text(self._settings.text, self.model.tokenizer, self._settings.data)
+        if self.held_out is None:
+            raise SettingError(
+                "this model is not in a run folder of ours, so it brings no held-out text.\n"
+                "Name a text to map it on: text=FILE_OR_FOLDER"
+            )
+        return self.held_out.documents
 
     def models(self) -> Iterator[LanguageModel]:
         """Each snapshot in turn, or else the one model. Every origin has its step."""

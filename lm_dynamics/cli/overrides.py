@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -40,7 +40,7 @@ class Grammar:
         folders = [CONF, self.config_dir] if self.config_dir else [CONF]
         return sorted({path.stem for folder in folders for path in folder.glob(f"{group}/*.yaml")})
 
-    def is_text(self, key: str) -> bool:
+    def is_text(self, key: str, value: str) -> bool:
         """Refuses a key that is no setting."""
         settings, parts = self.settings, key.split(".")
         while parts:
@@ -49,8 +49,9 @@ class Grammar:
                 raise SettingError(settings.unknown(part))
             kind: Any = settings.model_fields[part].annotation
             if not (isinstance(kind, type) and issubclass(kind, Settings)):
-                # What lies below a field that is no group are a dict's entries, which name files.
-                return bool(parts) or set(get_args(kind) or [kind]) - {type(None)} == {str}
+                if parts and get_origin(kind) is dict:  # an entry: a file, or a dict of its own
+                    return not value.startswith("{")
+                return not parts and set(get_args(kind) or [kind]) - {type(None)} == {str}
             settings = kind
         return False
 
@@ -67,7 +68,7 @@ def read_overrides(grammar: Grammar, arguments: Sequence[str]) -> dict[str, Any]
                     + _sweep_hint(value)
                 )
             for_hydra.append(f"{key}={value}")
-        elif grammar.is_text(key) and not value.startswith("{"):
+        elif grammar.is_text(key, value):
             texts[key] = _unquoted(value)
         elif _parsed(key, value).is_sweep_override():
             raise SettingError(f"{key}={value} gives several values.{_sweep_hint(value)}")
@@ -87,7 +88,7 @@ def sweep(grammar: Grammar, arguments: Sequence[str]) -> Iterator[tuple[list[str
     """Each job's overrides, and those of them that tell it from the other jobs."""
     options = []
     for key, value in map(_split, arguments):
-        if grammar.choices(key) or grammar.is_text(key):
+        if grammar.choices(key) or grammar.is_text(key, value):
             whole = key == "out" or value != _unquoted(value) or Path(value).expanduser().exists()
             values = [value] if whole else value.split(",")
         else:

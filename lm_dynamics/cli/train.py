@@ -29,8 +29,7 @@ def _train(settings: TrainCommandSettings, command: str) -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     tune_process()
-    training = {name: getattr(settings, name) for name in TrainSettings.model_fields}
-    with closing(TrainingRun(TrainSettings(**training), command)) as run:
+    with closing(TrainingRun(settings, command)) as run:
         if run.record:
             _fit_and_report(run, run.record, settings.logger)
         else:

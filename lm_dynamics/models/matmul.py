@@ -1,4 +1,4 @@
-"""The matrix product behind the output softmax, which is most of a word model's time."""
+"""The large matrix products, which are most of the time that training and analysis take."""
 
 import torch
 import torch.nn.functional as F
@@ -6,12 +6,13 @@ from torch import Tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without autograd, on the faster of PyTorch's two CPU back ends.
+    """`F.linear`, on the faster of PyTorch's two CPU back ends.
 
     Float32 products normally go to MKL, which keeps its widest instructions for Intel's CPUs.
-    oneDNN, which already runs the LSTM, uses them wherever they exist.
+    oneDNN, which already runs the LSTM, uses them wherever they exist, but has no autograd.
     """
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    suits = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
+    if suits and torch.backends.mkldnn.is_available():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

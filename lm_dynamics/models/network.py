@@ -64,11 +64,11 @@ class Network(nn.Module):
         weight = next(self.parameters())
         return [tuple(weight.new_zeros(batch, c.width) for _ in c.state_names) for c in self.cells]
 
-    def embed(self, ids: Tensor) -> Tensor:
+    def embed(self, ids: Tensor, sparse: bool = False) -> Tensor:
+        """`sparse` asks for a gradient that holds only the rows of `ids`."""
         if self.embedding is None:
             return F.one_hot(ids, self.architecture.vocabulary_size).float()
-        embedded: Tensor = self.embedding(ids)
-        return embedded
+        return F.embedding(ids, self.embedding.weight, sparse=sparse)
 
     def features(self, top: Tensor) -> Tensor:
         """What the decoder reads, given the top layer's output."""

@@ -88,7 +88,6 @@ def _read_csv(path: Path) -> pd.DataFrame:
             dtype=dict.fromkeys(_TEXT_COLUMNS, str),
             keep_default_na=False,
             na_values=[""],
-            float_precision="round_trip",
         )
     except pd.errors.EmptyDataError:
         return pd.DataFrame()

@@ -153,7 +153,7 @@ class Saving(StepCallback):
         if self.record:
             self.record.flush()
             resume = {
-                "settings": self.module.settings.model_dump(mode="json"),
+                "settings": self.module.settings.model_dump(mode="json", exclude={"logger"}),
                 "progress": asdict(self.progress),
                 "summary": plain(self.record.summary),
                 "state": state,

@@ -71,8 +71,8 @@ class LanguageModelling(pl.LightningModule):
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
         self._begin_step()
-        dropout = self.settings.model.dropout
-        x = F.dropout(self.network.embed(batch.inputs), dropout)  # (time, batch, width)
+        dropout, sparse = self.settings.model.dropout, self.settings.optimizer.sparse_rows
+        x = F.dropout(self.network.embed(batch.inputs, sparse), dropout)  # (time, batch, width)
         for layer, cell in enumerate(self.network.cells):
             x, state = cell(x, self._states[layer])
             self._states[layer] = tuple(part.detach().float() for part in state)
@@ -81,7 +81,7 @@ class LanguageModelling(pl.LightningModule):
         if batch.candidates is None:
             loss = exact_loss(features, decoder, batch.targets)
         else:
-            loss = sampled_loss(features, decoder, batch.targets, batch.candidates)
+            loss = sampled_loss(features, decoder, batch.targets, batch.candidates, sparse)
         self.recent_loss.update(loss.detach())
         self.progress.step += 1
         return loss
@@ -92,7 +92,7 @@ class LanguageModelling(pl.LightningModule):
             self._states = self.network.zero_state(self.streams.batch_size)
         self.rate = self.settings.learning_rate * rate_share(self.settings.optimizer, self.progress)
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.rate
+            group["lr"] = self.rate * group["scale"]
         # Seeding every step afresh leaves no random state to save, or for a probe to disturb.
         entropy = np.random.SeedSequence([self.settings.seed, step, self.global_rank, 1])
         seed = int(entropy.generate_state(1)[0])

@@ -1,26 +1,81 @@
 """The update rules, and clipping."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.adamw import adamw
 
+from lm_dynamics.models.network import Network
 from lm_dynamics.training.settings import OptimizerSettings
 
-_BETAS = (0.9, 0.99)
+
+class RowAdamW(torch.optim.AdamW):
+    """AdamW that, given a sparse gradient, reads and moves only the rows that it names.
+
+    A step uses a few thousand of a vocabulary's rows, and on a CPU updating all the others takes
+    a third of its time.
+    """
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            for table in group["params"]:
+                if table.grad is not None and table.grad.is_sparse:
+                    self._step_rows(table, table.grad.coalesce(), group)
+                    table.grad = None  # so that the dense step passes it by
+        super().step()
+        return loss
+
+    @torch.no_grad()
+    def _step_rows(
+        self, table: nn.Parameter, gradient: torch.Tensor, group: dict[str, Any]
+    ) -> None:
+        state = self.state[table]
+        if not state:
+            state["step"] = table.new_zeros(())
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(table), torch.zeros_like(table)
+        used, wholes = gradient.indices()[0], (table, state["exp_avg"], state["exp_avg_sq"])
+        rows, mean, square = parts = [whole.index_select(0, used) for whole in wholes]
+        adamw(
+            [rows],
+            [gradient.values()],
+            [mean],
+            [square],
+            [],
+            [state["step"]],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+            fused=True,
+        )
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.index_copy_(0, used, part)
 
 
-def make_optimizer(network: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """Its rate is set before every step."""
-    weights = list(network.parameters())
-    groups = [
-        {"params": [w for w in weights if w.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0.0},
+def make_optimizer(network: Network, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """Before every step, each group's rate is set to the schedule's times its `scale`."""
+    tables = {layer.weight for layer in (network.embedding, network.decoder) if layer is not None}
+    weights, decay = list(network.parameters()), settings.weight_decay
+    kinds = [
+        ([w for w in weights if w in tables], settings.embedding_rate, decay),
+        ([w for w in weights if w not in tables and w.ndim > 1], 1.0, decay),
+        ([w for w in weights if w.ndim == 1], 1.0, 0.0),
     ]
+    groups = [{"params": ws, "scale": scale, "weight_decay": d} for ws, scale, d in kinds]
     if settings.algorithm == "sgd":
         return torch.optim.SGD(groups, fused=True)
-    return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+    return RowAdamW(groups, betas=settings.betas, fused=True)
 
 
 def clip_gradients(weights: Iterable[nn.Parameter], largest_norm: float) -> None:
-    nn.utils.clip_grad_norm_(weights, largest_norm, foreach=True)
+    """`clip_grad_norm_`, which itself takes no sparse gradient."""
+    gradients = []
+    for weight in weights:
+        assert weight.grad is not None
+        if weight.grad.is_sparse:
+            weight.grad = weight.grad.coalesce()
+        gradients.append(weight.grad.values() if weight.grad.is_sparse else weight.grad)
+    norm = nn.utils.get_total_norm(gradients, foreach=True)
+    torch._foreach_mul_(gradients, (largest_norm / (norm + 1e-6)).clamp(max=1.0))

@@ -20,6 +20,7 @@ _MAY_CHANGE = (
     "out",
     "resume",
     "checkpoint.",
+    "logger.",
     "data.path",
     "data.encoding",
     "trainer.max_steps",

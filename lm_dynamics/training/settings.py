@@ -17,7 +17,7 @@ from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # By algorithm, cell and level. How they were chosen is in docs/training.md.
@@ -48,7 +48,7 @@ class ModelSettings(Settings):
     """By default, the top layer's width."""
     tied: bool = True
     """Share the embedding with the decoder. If their widths differ, a projection joins them."""
-    dropout: Dropout = 0.2
+    dropout: BelowOne = 0.2
     """Dropout on the embedding and on every layer's output."""
 
     @property
@@ -85,6 +85,13 @@ class OptimizerSettings(Settings):
     """The largest norm of the whole gradient."""
     weight_decay: NonNegativeFloat = 0.0
     """Decay of the weight matrices; biases have none."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
+    """AdamW's memory for the gradient and for its square."""
+    embedding_rate: PositiveFloat = 1.0
+    """The rate of the embedding and the decoder, as a multiple of `learning_rate`."""
+    sparse_rows: bool = False
+    """Update only the embedding and decoder rows that a step uses, which is faster on a CPU. It
+    needs `adamw`, the `sampled` loss and one device."""
 
 
 class TrainerSettings(Settings):
@@ -148,9 +155,15 @@ class TrainSettings(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings()
 
     @model_validator(mode="after")
-    def _resuming_needs_a_folder(self) -> Self:
+    def _groups_agree(self) -> Self:
         if self.resume and self.out is None:
             raise ValueError("resume=true needs the run's folder.\nAdd out=FOLDER.")
+        recipe = (self.optimizer.algorithm, self.optimizer.loss, self.trainer.world_size)
+        if self.optimizer.sparse_rows and recipe != ("adamw", "sampled", 1):
+            raise ValueError(
+                "optimizer.sparse_rows needs adamw, the sampled loss and one device.\n"
+                "Add optimizer.sparse_rows=false."
+            )
         return self
 
     @property

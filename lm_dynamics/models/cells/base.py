@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from lm_dynamics.models.matmul import linear
 
 State = tuple[Tensor, ...]
 """One (batch, width) tensor for each of a cell's `state_names`; the first is its output."""
@@ -47,11 +48,11 @@ class Cell(nn.Module, ABC):
 
     def project(self, x: Tensor) -> Tensor:
         """The input's share of every block. It needs no state, so all steps can be done at once."""
-        return F.linear(x, self._weight("weight_ih"), self._weight("bias_ih"))
+        return linear(x, self._weight("weight_ih"), self._weight("bias_ih"))
 
     def recur(self, hidden: Tensor) -> Tensor:
         """The previous output's share of every block."""
-        return F.linear(hidden, self._weight("weight_hh"), self._weight("bias_hh"))
+        return linear(hidden, self._weight("weight_hh"), self._weight("bias_hh"))
 
     def gate_weights(self) -> dict[str, Tensor]:
         """The hidden-to-gate weights of `connection_gates`, each (target, source)."""

@@ -1,0 +1,129 @@
+"""Each figure against its baseline, timed in this run on the same threads.
+
+Every measurement has a fresh process, so that none inherits another's memory or its tuning.
+"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from importlib import import_module
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import baselines
+from lm_dynamics.models.hardware import choose_device, describe_device, has_bfloat16
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def call(name, *arguments):
+    module, function = name.split(".")
+    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
+
+
+def alone(name, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(call, name, *arguments).result()
+
+
+class Bench:
+    def __init__(self, data, precisions, rounds):
+        self.data, self.precisions, self.rounds = data, precisions, rounds
+        self.wikitext = f"data.path={data / 'wikitext-2'}"
+        self.word_step = cache(lambda: alone("baselines.word_step"))
+
+    def classic(self):
+        overrides = ["data=wikitext2", self.wikitext]
+        self._steps("classic step", self.word_step, overrides, 30, "1.4x")
+
+    def character(self):
+        overrides = [
+            "model=char_lstm",
+            f"model.hidden_size={baselines.CHARACTER_WIDTH}",
+            f"model.num_layers={baselines.CHARACTER_LAYERS}",
+            f"model.embedding_size={baselines.CHARACTER_EMBEDDING}",
+            f"data.vocab_size={baselines.CHARACTERS}",
+            f"data.path={self.data / 'anna_karenina.txt'}",
+        ]
+        self._steps(
+            "character step", lambda: alone("baselines.character_step"), overrides, 8, "0.97x"
+        )
+
+    def quick(self):
+        for precision in self.precisions:
+            self._to_perplexity("wikitext2_quick", precision, ["probes=none"], 234, 1, "40x")
+
+    def long(self):
+        treebank = f"probes.treebank={self.data / 'ud' / 'en_ewt-ud-train.conllu'}"
+        for precision in self.precisions:
+            seconds = self._to_perplexity("wikitext2", precision, [treebank], 106, 40, "13.3x")
+            print(
+                f"  probes: {seconds['probes']:.0f} s, {seconds['probes'] / seconds['train']:.1%} "
+                f"of training (target 10%); taggers, once: {seconds['taggers']:.0f} s"
+            )
+
+    def map(self):
+        found = alone("timescale_map.run", self.data)
+        row("curves and fits", found["seconds"], found["baseline_seconds"], "150x")
+        print(f"  the curves differ by at most {found['largest_difference']:.1e}")
+
+    def analysis(self):
+        found = alone("timescale_map.run_whole", self.data)
+        phases = ", ".join(f"{name} {s:.1f} s" for name, s in found["seconds"].items())
+        print(f"whole analysis: {phases}; peak {found['peak_gigabytes']:.2f} GB (target 2 GB)")
+
+    def _steps(self, name, baseline, overrides, steps, target):
+        for precision in self.precisions:
+            ours = [*overrides, f"trainer.precision={precision}"]
+            # Turn about, since a machine's speed drifts.
+            pairs = [(alone("training.step", ours, steps), baseline()) for _ in range(self.rounds)]
+            row(f"{name}, {precision}", *map(median, zip(*pairs, strict=True)), target)
+
+    def _to_perplexity(self, experiment, precision, overrides, goal, epochs, target):
+        chosen = [f"experiment={experiment}", self.wikitext, f"trainer.precision={precision}"]
+        summary = alone("training.whole", [*chosen, *overrides])
+        baseline = self.word_step() * baselines.WIKITEXT2_STEPS * epochs
+        row(f"{experiment}, {precision}", summary["seconds"]["train"], baseline, target)
+        reached = summary["valid_perplexity"]
+        verdict = "reached" if reached <= goal else "MISSED, so the ratio does not count"
+        print(f"  validation perplexity {reached:.1f}: {goal} {verdict}")
+        return summary["seconds"]
+
+
+def row(name, ours, baseline, target):
+    ratio = baseline / ours
+    print(
+        f"{name}: {ours:.3f} s against {baseline:.3f} s = {ratio:.2f}x (target {target})",
+        flush=True,
+    )
+
+
+def main():
+    names = ["classic", "character", "quick", "map", "analysis", "long"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(names)}; default all"
+    )
+    parser.add_argument("--data", type=Path, default=DATA, help="see docs/performance.md")
+    parser.add_argument("--precision", choices=["32", "bf16"], help="default: all the hardware has")
+    parser.add_argument("--rounds", type=int, default=1, help="of each comparison of steps")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(names)}")
+    if not (options.data / "wikitext-2").is_dir():
+        parser.error(f"{options.data} lacks the data; docs/performance.md says what --data needs")
+    device = choose_device()
+    offered = ["32", "bf16"] if has_bfloat16(device) else ["32"]
+    bench = Bench(
+        options.data, [options.precision] if options.precision else offered, options.rounds
+    )
+    print(f"{describe_device(device)}; torch {torch.__version__}", flush=True)
+    for name in options.names or names:
+        getattr(bench, name)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+# @package _global_
+# The validation perplexity of 40 classic epochs on WikiText-2 (106), as soon as a CPU can.
+defaults:
+  - override /data: wikitext2
+  - override /optimizer: fast
+model:
+  dropout: 0.2
+optimizer:
+  learning_rate: 3e-3
+  embedding_rate: 3
+  sparse_rows: true
+  betas: [0.7, 0.995]
+  warmup: 0.01
+  decay: 0.7
+  weight_decay: 0.1
+trainer:
+  batch_size: 32
+  max_epochs: 6

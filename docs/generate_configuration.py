@@ -1,0 +1,39 @@
+"""Rewrites the tables of configuration.md from the settings classes: run it after changing one."""
+
+import json
+from pathlib import Path
+
+from lm_dynamics.cli.analyze import ANALYZE
+from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.settings import Settings
+
+PAGE = Path(__file__).with_name("configuration.md")
+MARK = "<!-- Below this line: written by generate_configuration.py -->\n"
+
+
+def table(title, settings):
+    lines = [f"\n## {title}\n", "| setting | default | meaning |", "|---|---|---|"]
+    prefix = f"{settings.section}." if settings.section else ""
+    for name, default in settings().model_dump(mode="json").items():
+        field = settings.model_fields[name]
+        if not isinstance(field.default, Settings):
+            shown = default if isinstance(default, str) else json.dumps(default).replace('"', "")
+            meaning = " ".join(field.description.split()).replace("|", "\\|")
+            lines.append(f"| `{prefix}{name}` | `{shown}` | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def page():
+    commands = {"train.py": TRAIN.settings, "analyze.py": ANALYZE.settings}
+    users = {}
+    for command, settings in commands.items():
+        for field in settings.model_fields.values():
+            if isinstance(field.default, Settings):
+                users.setdefault(type(field.default), []).append(command)
+    tables = [table(command, settings) for command, settings in commands.items()]
+    tables += [table(f"`{group.section}` ({', '.join(of)})", group) for group, of in users.items()]
+    return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "".join(tables)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

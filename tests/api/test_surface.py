@@ -1,0 +1,50 @@
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lm_dynamics
+
+DOCS = Path(__file__).parents[2] / "docs"
+UNTOUCHED = """
+import logging, os, random, signal, sys, warnings
+import matplotlib, numpy as np, torch
+
+def state():
+    root = logging.getLogger()
+    return (
+        root.level, list(root.handlers), torch.get_num_threads(), torch.is_grad_enabled(),
+        torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate(),
+        {k: repr(v) for k, v in dict.items(matplotlib.rcParams)}, signal.getsignal(signal.SIGTERM),
+    )
+
+before = state()
+import lm_dynamics
+small = dict(trials=10, passages=2, passage_tokens=50, resamples=5, matched_groups=2)
+assert lm_dynamics.analyze(sys.argv[1], **small).figures()
+assert state() == before
+assert not {"pytorch_lightning", "torchmetrics", "wandb", "hydra", "matplotlib.pyplot"} & set(sys.modules)
+"""
+
+
+@pytest.mark.parametrize("name", lm_dynamics.__all__)
+def test_every_public_name_has_an_example_and_a_place_in_the_reference(name):
+    assert "Example" in inspect.getdoc(getattr(lm_dynamics, name))
+    assert f"`{name}" in (DOCS / "library.md").read_text()
+
+
+def test_an_analysis_changes_no_global_state_and_imports_no_training_framework(trained_run):
+    done = subprocess.run([sys.executable, "-c", UNTOUCHED, trained_run], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_mistyped_path_is_not_taken_for_a_text(make_model):
+    with pytest.raises(lm_dynamics.LMDynamicsError, match=r"my novel\.txt"):
+        lm_dynamics.analyze(make_model(), "my novel.txt")
+
+
+def test_a_misspelt_setting_raises_our_error(make_model, toy_text):
+    with pytest.raises(lm_dynamics.LMDynamicsError, match=r"Did you mean analysis\.trials"):
+        lm_dynamics.analyze(make_model(), toy_text, trails=20)

@@ -1,0 +1,137 @@
+import random
+
+import lightning.pytorch
+import numpy as np
+import pandas as pd
+import pytest
+import pytorch_lightning
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+import lm_dynamics
+from lm_dynamics import LMDynamicsError, Results, Row
+
+SMALL = {"tagger_steps": 15, "tagger_width": 8, "rank": 4, "words": 1500, "taggers": ["topic"]}
+SMALL["concentration_tokens"] = 4000
+
+
+@pytest.fixture(scope="module")
+def words(make_model):
+    return list(make_model().vocabulary.tokens)
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch, request):
+    """Drawing is most of these tests' time, so only the one that looks at the report draws it."""
+    if "report" not in request.node.name:
+        monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
+
+
+def theirs(package, size):
+    class Theirs(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.head, self.drop = nn.Linear(10, size), nn.Dropout(0.3)
+            self.core = nn.GRU(7, 10, 2, batch_first=True, dropout=0.3)
+            self.table = nn.Embedding(size, 7)
+
+        def training_step(self, ids):
+            logits = self.head(self.drop(self.core(self.table(ids[:, :-1]))[0]))
+            return F.cross_entropy(logits.mT, ids[:, 1:]) * (1 + random.random() + np.random.rand())  # noqa: NPY002
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    return Theirs()
+
+
+def fit(package, size, callbacks, resume_from=None, **options):
+    package.seed_everything(0, verbose=False)
+    module = theirs(package, size)
+    loader = DataLoader(torch.randint(size, (40, 12)), batch_size=4, shuffle=True)
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    options = {**quiet, "max_epochs": 2, "accelerator": "cpu", **options}
+    trainer = package.Trainer(callbacks=callbacks, enable_model_summary=False, **options)
+    trainer.fit(module, loader, ckpt_path=resume_from)
+    return module
+
+
+def noisy_probe(model, probe_set):
+    torch.rand(1), random.random(), np.random.rand()  # noqa: NPY002
+    return [Row("words_seen", len(probe_set.words))]
+
+
+@pytest.mark.parametrize("package", [pytorch_lightning, lightning.pytorch])
+def test_the_callback_leaves_their_training_bit_for_bit(package, toy_text, words, tmp_path):
+    plain = fit(package, len(words), [])
+    after = torch.get_rng_state()
+    callback = lm_dynamics.ProbeCallback(
+        toy_text, words, tmp_path / "run", steps=[0, 3, 10], custom_probes=[noisy_probe], **SMALL
+    )
+    logger = package.loggers.CSVLogger(tmp_path / "log", name="", version="")
+    probed = fit(package, len(words), [callback], logger=logger)
+    torch.testing.assert_close(probed.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert torch.equal(torch.get_rng_state(), after) and probed.core.training
+    metrics = Results.read(tmp_path / "run").metrics
+    assert list(metrics.query("metric == 'words_seen'").step) == [0, 3, 10, 20]
+    logged = pd.read_csv(tmp_path / "log" / "metrics.csv").filter(like="words_seen").dropna()
+    assert len(logged) == 4
+    last = lm_dynamics.load(tmp_path / "run" / "checkpoints" / "step-000020.ckpt")
+    assert torch.equal(last.network.cells[1].rnn.weight_hh_l0, probed.core.weight_hh_l1)
+
+
+def test_steps_are_updates_when_gradients_accumulate(toy_text, words, tmp_path):
+    callback = lm_dynamics.ProbeCallback(toy_text, words, tmp_path, enabled=False)
+    fit(pytorch_lightning, len(words), [callback], accumulate_grad_batches=2)
+    steps = [int(path.stem[5:]) for path in sorted((tmp_path / "checkpoints").iterdir())]
+    assert steps == list(range(11))
+    (loss,) = Results.read(tmp_path).metrics.query("metric == 'train_loss'").value
+    assert 1.5 < loss / np.log(len(words)) < 2.5  # they scale it by 2 on average
+
+
+def test_a_module_that_cannot_be_read_is_refused_before_the_first_step(toy_text, words, tmp_path):
+    module = theirs(pytorch_lightning, len(words))
+    module.norm = nn.LayerNorm(10)
+    callback = lm_dynamics.ProbeCallback(toy_text, words, tmp_path / "run")
+    trainer = pytorch_lightning.Trainer(callbacks=[callback], logger=False, max_steps=3)
+    with pytest.raises(LMDynamicsError, match="norm"):
+        trainer.fit(module, DataLoader(torch.zeros(8, 5, dtype=torch.long)))
+    assert trainer.global_step == 0 and not (tmp_path / "run").exists()
+
+
+def test_a_plain_loop_gets_probes_and_a_report_and_keeps_its_gradients(toy_text, words, tmp_path):
+    module = theirs(pytorch_lightning, len(words))
+    module.training_step(torch.randint(len(words), (4, 9))).backward()
+    module.drop.eval()
+    gradient = module.head.weight.grad.clone()
+    with lm_dynamics.Recorder(module, toy_text, words, tmp_path, **SMALL) as recorder:
+        for step, rate in enumerate([1, 1, 0.25, 0.25, 0.25], start=1):
+            recorder.step(2.0, learning_rate=rate, tokens=32 * step)
+    assert torch.equal(module.head.weight.grad, gradient)
+    assert module.training and not module.drop.training
+    metrics = Results.read(tmp_path).metrics
+    assert sorted(set(metrics.query("metric == 'svcca'").step)) == [0, 1, 2, 3, 4, 5]
+    assert metrics.query("metric == 'rate_cut'")[["step", "value"]].values.tolist() == [[3, 0.25]]
+    assert "SVCCA" in (tmp_path / "report.html").read_text()
+
+
+def test_a_loop_that_resumes_continues_its_run_and_no_other(toy_text, words, tmp_path):
+    def loop(first, last):
+        module = theirs(pytorch_lightning, len(words))
+        options = {"first_step": first, "enabled": False, "steps": [0, 15]}
+        with lm_dynamics.Recorder(module, toy_text, words, tmp_path, **options) as recorder:
+            for _ in range(first, last):
+                recorder.step(first)
+
+    loop(0, 25)
+    with pytest.raises(LMDynamicsError, match="not empty"):
+        loop(0, 5)
+    loop(10, 30)
+    assert Results.read(tmp_path).metrics[["step", "value"]].values.tolist() == [
+        [10, 0],
+        [20, 10],
+        [30, 10],
+    ]
+    assert not (tmp_path / "checkpoints" / "step-000025.ckpt").exists()

@@ -1,0 +1,98 @@
+import random
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import lm_dynamics
+from lm_dynamics import Results
+
+SMALL = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10, "matched_groups": 3}
+QUICK = [f"analysis.{name}={value}" for name, value in SMALL.items()]
+
+
+def one_error(stderr):
+    assert stderr.count("error: ") == 1 and "Traceback" not in stderr
+    return stderr[stderr.index("error: ") :]
+
+
+def test_a_run_trained_without_probes_gets_the_live_values_later_without_its_corpus(
+    command, tiny, toy_text, trained_run, tmp_path
+):
+    corpus, run = shutil.copytree(toy_text, tmp_path / "my corpus (é)"), tmp_path / "step=3"
+    status, out, _ = command(
+        "train", *tiny, "optimizer=fast", "probes=none", f"data.path={corpus}", f"out={run}"
+    )
+    assert status == 0 and "perplexity" in out and str(run / "report.html") in out
+    shutil.rmtree(corpus)
+    assert command("analyze", f"checkpoint={run}", *QUICK, f"out={tmp_path / 'a'}")[0] == 0
+    later, live = Results.read(tmp_path / "a"), Results.read(trained_run)
+    probed = live.metrics[live.metrics.metric.isin(later.metrics.metric)].reset_index(drop=True)
+    assert {"svcca", "gradient_concentration"} <= set(probed.metric)
+    pd.testing.assert_frame_equal(later.metrics, probed, atol=1e-6, rtol=0)
+    assert set(later.over_training.step) == set(later.self_similarity.step) == {0, 5, 30}
+
+
+def test_the_library_gives_the_commands_tables_and_writes_nothing(
+    command, trained_run, toy_text, tmp_path, monkeypatch
+):
+    best, first = (trained_run / "checkpoints" / f"{n}.ckpt" for n in ("best", "step-000000"))
+    text = tmp_path / "text.txt"
+    text.write_text("\n\n".join(path.read_text() for path in sorted(toy_text.iterdir())[:8]))
+    given = [f"checkpoint={best}", f"text={text}", f"compare={first}", "analysis.ablate=[1,2]"]
+    assert command("analyze", *given, *QUICK, "seed=3", f"out={tmp_path / 'out'}")[0] == 0
+    saved = Results.read(tmp_path / "out")
+    (empty := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(empty)
+    model, other = lm_dynamics.load(best), lm_dynamics.load(first)
+    ours = lm_dynamics.analyze(
+        model, text.read_text(), compare=other, seed=3, ablate=[1, 2], **SMALL
+    )
+    assert set(ours) == set(saved) and not list(empty.iterdir())
+    for name in ("units", "conditions", "ablation", "similarity"):
+        assert ours[name].to_csv(index=False) == (tmp_path / "out" / f"{name}.csv").read_text()
+    assert np.array_equal(ours.curves["difference_1"], saved.curves["difference_1"])
+    assert ours.findings() == saved.findings() and ours.figures()
+
+
+def test_a_checkpoint_copied_away_from_its_run_asks_for_a_text(command, trained_run, tmp_path):
+    copy = shutil.copy(trained_run / "checkpoints" / "best.ckpt", tmp_path)
+    status, _, stderr = command("analyze", f"checkpoint={copy}", f"out={tmp_path / 'out'}")
+    assert status == 1 and "text=" in one_error(stderr) and not (tmp_path / "out").exists()
+
+
+def test_an_analysis_never_writes_into_another_run(command, trained_run):
+    status, _, stderr = command("analyze", f"checkpoint={trained_run}", f"out={trained_run}")
+    assert status == 1 and "not empty" in one_error(stderr)
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", random.Random(0).randbytes(20_000), b"Far too short."], ids=range(4)
+)
+def test_a_corpus_that_cannot_be_used_ends_in_one_message(command, tmp_path, content):
+    if content is not None:
+        (tmp_path / "corpus.txt").write_bytes(content)
+    status, _, stderr = command("train", f"data.path={tmp_path}/corpus.txt", f"out={tmp_path}/o")
+    assert status == 1 and "corpus.txt" in one_error(stderr) and not (tmp_path / "o").exists()
+
+
+@pytest.mark.parametrize("rate", ["1e6", "1e15", "1e38"])
+def test_a_rate_that_diverges_ends_in_one_message_and_a_report(command, tiny, tmp_path, rate):
+    status, _, stderr = command(
+        "train", *tiny, f"optimizer.learning_rate={rate}", f"out={tmp_path}"
+    )
+    assert status == 1 and "optimizer.learning_rate" in one_error(stderr)
+    assert lm_dynamics.load(tmp_path / "checkpoints" / "last.ckpt").origin.step == 0
+    assert (tmp_path / "report.html").exists()
+
+
+def test_a_sweep_gives_separate_runs_which_lm_report_pools(command, tiny, tmp_path):
+    assert command("train", "-m", *tiny, "seed=1,2", "probes=none", f"out={tmp_path}/s")[0] == 0
+    runs = [Results.read(tmp_path / "s" / f"seed-{seed}") for seed in (1, 2)]
+    assert [run.config["seed"] for run in runs] == [1, 2]
+    assert len({run.summary["valid_perplexity"] for run in runs}) == 2
+    status, out, _ = command("report", *(run.folder for run in runs), f"out={tmp_path}/both")
+    assert status == 0 and str(tmp_path / "both" / "report.html") in out
+    status, _, stderr = command("report", runs[0].folder, f"out={runs[1].folder}")
+    assert status == 1 and "holds a run" in one_error(stderr)

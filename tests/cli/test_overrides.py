@@ -1,0 +1,93 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from lm_dynamics.api.presets import CONF
+from lm_dynamics.cli.analyze import ANALYZE
+from lm_dynamics.cli.overrides import Grammar, read_overrides, sweep
+from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.errors import SettingError
+
+TRAINING, ANALYSIS = Grammar("train", TRAIN.settings), Grammar("analyze", ANALYZE.settings)
+PATHS = ["epoch=3-step=100.ckpt", "my runs/a (1).pt", "~/données/é", "a,b", "[x]", "${HOME}", "007"]
+
+
+def settings(grammar, *arguments):
+    return grammar.settings(**read_overrides(grammar, arguments))
+
+
+@pytest.mark.parametrize("path", [*PATHS, "C:\\it's", "true", "{x}.pt"])
+def test_a_path_needs_no_quotes_whatever_it_holds(path):
+    found = settings(ANALYSIS, f"checkpoint={path}", f"analysis.stimuli={path}", f"out={path}")
+    assert found.checkpoint == found.analysis.stimuli == found.out == path
+
+
+def test_hydras_own_spellings_still_work():
+    found = settings(TRAINING, "data.path='a b'", "+trainer.max_steps=5", "data.vocab_size=null")
+    assert (found.data.path, found.trainer.max_steps, found.data.vocab_size) == ("a b", 5, None)
+    found = settings(TRAINING, "probes.labels.ner=é.tsv", "probes.custom=[{_target_: a.b, k: 2}]")
+    assert found.probes.labels["ner"].path == "é.tsv" and found.probes.custom[0]["k"] == 2
+
+
+def test_an_override_beats_a_preset_wherever_it_stands():
+    found = settings(TRAINING, "model.hidden_size=7", "experiment=demo", "optimizer=fast")
+    assert (found.model.hidden_size, found.data.vocab_size) == (7, 10_000)
+    assert found.optimizer.algorithm == "adamw"
+
+
+@pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda p: p.stem)
+def test_every_preset_holds_only_real_settings(path):
+    grammar = ANALYSIS if path.parent.name == "analysis" else TRAINING
+    assert isinstance(settings(grammar, f"{path.parent.name}={path.stem}"), grammar.settings)
+
+
+def test_a_users_own_folder_of_presets_is_searched(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\nseed: 9\n")
+    assert settings(Grammar("train", TRAIN.settings, tmp_path), "experiment=mine").seed == 9
+
+
+@pytest.mark.parametrize(
+    "argument, message",
+    [
+        ("model.hiden_size=3", r"Did you mean model\.hidden_size"),
+        ("colour=red", "colour is not a setting"),
+        ("seed.x=1", "seed"),
+        ("model=transformer", "Choose from: char_gru"),
+        ("data=my.txt", r"data\.path="),
+        ("model.hidden_size=-3", "greater than 0"),
+        ("model.dropout=1", r"model\.dropout=1 cannot be used"),
+        ("trainer.precision=16", "bf16"),
+        ("seed=1,2", "Add -m"),
+        ("probes.steps=[1,2", "cannot be read"),
+        ("novel.txt", "NAME=VALUE"),
+        ("resume=true", "out="),
+    ],
+)
+def test_a_wrong_override_is_named_with_its_cure(argument, message):
+    with pytest.raises(SettingError, match=message):
+        settings(TRAINING, argument)
+
+
+def test_a_sweep_is_the_product_of_its_values_and_spares_lists_and_paths(tmp_path):
+    (path := tmp_path / "a,b.txt").touch()
+    fixed = ["probes.steps=[1,2]", f"data.path={path}"]
+    jobs = list(sweep(TRAINING, ["seed=range(2)", "model=word_lstm,word_gru", *fixed]))
+    assert [varied for _, varied in jobs] == [
+        [f"seed={seed}", f"model=word_{cell}"] for seed in (0, 1) for cell in ("lstm", "gru")
+    ]
+    assert all(job[2:] == fixed for job, _ in jobs)
+
+
+def test_cfg_prints_the_settings(command):
+    status, out, _ = command("train", "--cfg", "job", "model=char_gru")
+    assert status == 0 and yaml.safe_load(out)["model"]["level"] == "char"
+
+
+def test_help_imports_nothing_slow():
+    script = "import sys; from lm_dynamics.cli import main; main.train(); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
+    assert "experiment=demo" in done.stdout
+    assert not {"torch", "pandas", "hydra"} & set(done.stdout.split())

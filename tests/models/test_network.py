@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lm_dynamics.errors import DataError, SettingError
+from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.network import Network
+from lm_dynamics.models.precision import measuring
+
+PYTORCH = {
+    "lstm": nn.LSTM,
+    "gru": nn.GRU,
+    "rnn_tanh": nn.RNN,
+    "rnn_relu": lambda *sizes: nn.RNN(*sizes, nonlinearity="relu"),
+}
+TOKENS = ["The", "old", "farmer", "saw", "a", "zeppelin", "near", "the", "river", "."]
+
+
+@pytest.mark.parametrize("cell", PYTORCH)
+def test_step_by_step_states_equal_those_of_a_pytorch_stack(cell):
+    torch.manual_seed(0)
+    stack, x = PYTORCH[cell](5, 7, 2), torch.randn(9, 3, 5)
+    network = Network.untrained(Architecture(cell, 11, 5, (7, 7)), seed=0)
+    for name, weight in stack.state_dict().items():
+        network.state_dict()[f"cells.{name[-1]}.rnn.{name[:-1]}0"].copy_(weight)
+    with measuring(network):
+        traces, _ = network.trace(x)
+        torch.testing.assert_close(network.run(x)[0][-1], stack(x)[0])
+        for time in range(len(x)):
+            last = stack(x[: time + 1])[1]
+            expected = {"hidden": last[0], "cell": last[1]} if cell == "lstm" else {"hidden": last}
+            for name, states in expected.items():
+                torch.testing.assert_close(torch.stack([t[name][time] for t in traces]), states)
+
+
+def test_the_gates_that_are_reported_explain_the_states(make_model):
+    lstm = make_model("lstm").states(TOKENS)[1]
+    kept = lstm["forget"][1:] * lstm["cell"][:-1]
+    assert np.allclose(lstm["cell"][1:], kept + (lstm["input"] * lstm["candidate"])[1:], atol=1e-6)
+    gru = make_model("gru").states(TOKENS)[1]
+    fresh = ((1 - gru["update"]) * gru["candidate"])[1:]
+    assert np.allclose(gru["hidden"][1:], gru["update"][1:] * gru["hidden"][:-1] + fresh, atol=1e-6)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("silenced", [{}, {0: [1, 4]}, {0: [2], 1: [0, 5]}])
+def test_log_probabilities_equal_a_token_at_a_time_loop(make_model, cell, silenced):
+    model = make_model(cell, widths=(8, 6))
+    tokens = TOKENS * 60  # longer than one window
+    ids, network = torch.tensor(model.vocabulary.encode(tokens)), model.network
+    states, expected = [None, None], []
+    with torch.no_grad():
+        for read, following in zip(ids[:-1], ids[1:], strict=True):
+            x = network.embedding.weight[read][None]
+            for layer, each in enumerate(network.cells):
+                x, states[layer] = each.rnn(x, states[layer])
+                hidden = states[layer][0] if cell == "lstm" else states[layer]
+                x[:, silenced.get(layer, [])] = hidden[:, silenced.get(layer, [])] = 0
+            expected.append(network.decoder(x[0]).log_softmax(0)[following])
+    assert np.allclose(model.log_probabilities(tokens, silenced), expected, atol=1e-5)
+
+
+def test_a_bare_string_and_units_that_do_not_exist_are_refused(make_model):
+    with pytest.raises(DataError, match="tokenize"):
+        make_model().log_probabilities("The farmer")
+    for silenced in ({1: [8]}, {2: [0]}, {1: [-1]}):
+        with pytest.raises(SettingError, match="from 0"):
+            make_model().log_probabilities(TOKENS, silenced)
+
+
+def test_untrained_weights_follow_the_seed_and_spare_the_global_generator():
+    shape, before = Architecture("lstm", 9, 4, (4,), tied=True), torch.get_rng_state()
+    a, b, c = (Network.untrained(shape, seed).embedding.weight for seed in (1, 1, 2))
+    assert torch.equal(a, b) and not torch.equal(a, c)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_measuring_is_strict_float32_and_puts_everything_back(make_model):
+    network, rnn = make_model().network.train(), torch.backends.cudnn.rnn
+    before = rnn.fp32_precision
+    with torch.autocast("cpu"), measuring(network):
+        assert network(torch.zeros(3, 2, dtype=torch.long))[0].dtype == torch.float32
+        assert rnn.fp32_precision != "tf32" and not network.training
+    assert network.training and rnn.fp32_precision == before

@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+
+from lm_dynamics.errors import DataError
+from lm_dynamics.training.batches import Streams
+
+
+def test_each_row_goes_on_where_it_stopped_and_no_two_read_the_same_text():
+    streams = Streams(np.arange(1000), batch_size=3, sequence_length=7, world_size=2)
+    epoch = range(streams.steps_per_epoch)
+    rows = np.hstack([np.vstack([streams.window(s, rank)[1:] for s in epoch]) for rank in (0, 1)])
+    assert (np.diff(rows, axis=0) == 1).all()
+    assert len(np.unique(rows)) == rows.size > 1000 - streams.tokens_per_step
+    assert np.array_equal(streams.window(len(epoch), 1), streams.window(0, 1))
+
+
+def test_text_too_short_for_one_step_is_refused():
+    with pytest.raises(DataError, match=r"lower trainer\.batch_size"):
+        Streams(np.arange(700), batch_size=20, sequence_length=35)

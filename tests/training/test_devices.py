@@ -1,0 +1,58 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lm_dynamics import Results, analyze, load
+
+TRAIN = Path(__file__).parents[2] / "train.py"
+KEYS = ["step", "metric", "layer", "group", "control"]
+SMOOTH = ["model.dropout=0", "optimizer.learning_rate=1"]  # so that rounding does not grow
+
+
+def in_two_processes(*overrides):
+    arguments = [sys.executable, TRAIN, *overrides, "trainer.devices=2", "trainer.accelerator=cpu"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and done.stdout.count("Report:") == 1, done.stderr
+
+
+def assert_close_runs(a, b, tolerance):
+    first, second = (load(run / "checkpoints" / "last.ckpt").network for run in (a, b))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=tolerance, rtol=0)
+    first, second = (Results.read(run).metrics for run in (a, b))
+    assert first[[*KEYS, "tokens"]].equals(second[[*KEYS, "tokens"]])
+    smooth = first.metric.isin(["train_loss", "valid_perplexity", "cka", "gradient_concentration"])
+    assert np.allclose(
+        first.value[smooth], second.value[smooth], rtol=10 * tolerance, equal_nan=True
+    )
+
+
+def test_two_processes_equal_one_with_twice_the_batch_even_when_resumed(train, tiny, tmp_path):
+    two = [*tiny, *SMOOTH, f"out={tmp_path / 'two'}", "resume=true"]
+    one = [*SMOOTH, "trainer.batch_size=16", "trainer.accelerator=cpu", "resume=true"]
+    for steps in (15, 30):
+        in_two_processes(*two, f"trainer.max_steps={steps}")
+        train(tmp_path / "one", *one, f"trainer.max_steps={steps}")
+    assert_close_runs(tmp_path / "one", tmp_path / "two", 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["classic", "fast"])
+def test_training_on_cuda_follows_the_cpu(train, tmp_path, recipe):
+    steady = SMOOTH if recipe == "classic" else ["model.dropout=0", "optimizer=fast"]
+    cpu, cuda = (train(tmp_path / d, *steady, f"trainer.accelerator={d}") for d in ("cpu", "cuda"))
+    assert_close_runs(cpu, cuda, 1e-2)
+
+
+@pytest.mark.gpu
+def test_an_analysis_on_cuda_equals_the_cpus(trained_run):
+    small = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10}
+    cpu, cuda = (analyze(trained_run, accelerator=device, **small) for device in ("cpu", "cuda"))
+    for name in ("difference_0", "difference_1"):
+        assert np.allclose(cpu.curves[name], cuda.curves[name], atol=1e-4)
+    assert np.allclose(cpu.ablation.delta_p, cuda.ablation.delta_p, atol=1e-6)
+    cka = cpu.metrics.metric == "cka"
+    assert np.allclose(cpu.metrics.value[cka], cuda.metrics.value[cka], atol=1e-4)

@@ -1,0 +1,136 @@
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+
+from lm_dynamics import Results, load
+from lm_dynamics.errors import SettingError, StorageError
+
+TRAIN = Path(__file__).parents[2] / "train.py"
+# Short epochs, and enough validations for the classic recipe to cut its rate.
+SHAPE = ["trainer.batch_size=64", "trainer.sequence_length=50", "trainer.validate_every=3"]
+RECIPES = {"classic": SHAPE, "fast": [*SHAPE, "optimizer=fast", "optimizer.sparse_rows=true"]}
+
+
+class Crash(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if module.progress.step == self.step:
+            raise MemoryError
+
+
+def assert_same_run(a, b):
+    names = sorted(path.name for path in (a / "checkpoints").iterdir())
+    assert names == sorted(path.name for path in (b / "checkpoints").iterdir())
+    for name in names:
+        first, second = (load(run / "checkpoints" / name).network.state_dict() for run in (a, b))
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
+    for table in ("metrics.csv", "probes/words.jsonl"):
+        assert not (a / table).exists() or (a / table).read_text() == (b / table).read_text()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_resumed_after_crashes_equals_an_unbroken_one(train, tmp_path, recipe):
+    whole, broken = train(tmp_path / "whole", *RECIPES[recipe]), tmp_path / "broken"
+    assert ("rate_cut" in set(Results.read(whole).metrics.metric)) == (recipe == "classic")
+    for step in (1, 5, 11, 23, 30):  # at step 5, a snapshot and its rows are ahead of last.ckpt
+        with pytest.raises(MemoryError):
+            train(broken, *RECIPES[recipe], "resume=true", watchers=[Crash(step)])
+    assert_same_run(whole, train(broken, *RECIPES[recipe], "resume=true"))
+    assert Results.read(broken).summary["status"] == "finished"
+
+
+def test_what_was_ahead_of_last_is_rolled_back_and_the_rest_untouched(train, start_run, tmp_path):
+    with pytest.raises(MemoryError):
+        train(tmp_path, "probes.steps=[5,15]", watchers=[Crash(17)])
+    early, late = (tmp_path / "checkpoints" / f"step-{step:06}.ckpt" for step in (5, 15))
+    written = early.stat().st_mtime_ns
+    assert late.exists() and Results.read(tmp_path).metrics.step.max() == 15
+    start_run(tmp_path, "probes.steps=[5,15]", "resume=true").close()
+    results = Results.read(tmp_path)
+    assert results.metrics.step.max() == 10 and set(results.words.step) == {5}
+    assert not late.exists() and early.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_real_process_survives_signals_at_seeded_moments(train, tiny, tmp_path, recipe):
+    often = ["checkpoint.every_n_steps=2", "trainer.max_steps=150", "probes=none"]
+    overrides, out = [*RECIPES[recipe], *often, "probes.steps=null"], tmp_path / "broken"
+    last, rng = out / "checkpoints" / "last.ckpt", random.Random(recipe)
+    polite = signal.SIGINT if recipe == "classic" else signal.SIGTERM
+    for number in (signal.SIGKILL, polite, signal.SIGKILL):
+        arguments = [sys.executable, TRAIN, *tiny, *overrides, f"out={out}", "resume=true"]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+            for _ in range(rng.randint(2, 6)):
+                wait_for_a_save(last, process)
+            time.sleep(rng.random() / 20)
+            os.kill(process.pid, number)
+            message = process.communicate()[1]
+        if number == polite:
+            assert process.returncode == 128 + number and "Traceback" not in message
+            assert f"Step {load(last).origin.step} is saved" in message
+            assert (out / "report.html").exists()
+        assert process.returncode != 0 and load(last).origin.step < 150
+    assert_same_run(train(tmp_path / "whole", *overrides), train(out, *overrides, "resume=true"))
+
+
+def wait_for_a_save(path, process):
+    def written():
+        return path.exists() and path.stat().st_mtime_ns
+
+    before = written()
+    while written() == before:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.002)
+
+
+def test_more_steps_extend_the_run_as_a_marked_phase(train, tmp_path):
+    fast = ["probes=none", "optimizer=fast", "trainer.log_every=1", "resume=true"]
+    before = (train(tmp_path, *fast) / "metrics.csv").read_text()
+    metrics = Results.read(train(tmp_path, *fast, "trainer.max_steps=50")).metrics
+    assert (tmp_path / "metrics.csv").read_text().startswith(before)
+    assert metrics.query("metric == 'phase'")[["step", "value"]].values.tolist() == [[31, 2]]
+    rate = metrics.query("metric == 'learning_rate'").set_index("step").value
+    assert rate[35] == rate.max() and rate[50] == pytest.approx(rate.max() / 10)
+
+
+@pytest.mark.parametrize(
+    "change, named",
+    [
+        ("model.hidden_size=13", "model.hidden_size was 12 and is now 13"),
+        ("seed=4", "seed was 0"),
+        ("data.vocab_size=20", "data.vocab_size was 50000"),
+        ("trainer.precision=bf16", "trainer.precision was 32"),
+        ("trainer.max_steps=20", "cannot be shortened"),
+        ("data.path={text}/story-00.txt", "the data in .*story-00.txt is not"),
+    ],
+)
+def test_resuming_as_another_run_is_refused(start_run, trained_run, toy_text, change, named):
+    with pytest.raises(SettingError, match=named):
+        start_run(trained_run, "optimizer=fast", "resume=true", change.format(text=toy_text))
+
+
+def test_nothing_is_overwritten_or_rolled_back_without_a_last_checkpoint(train, tmp_path):
+    train(tmp_path, "probes=none")
+    with pytest.raises(StorageError, match="add resume=true"):
+        train(tmp_path, "probes=none")
+    (tmp_path / "checkpoints" / "last.ckpt").unlink()
+    with pytest.raises(StorageError, match=r"no checkpoints/last\.ckpt"):
+        train(tmp_path, "probes=none", "resume=true")
+    assert (tmp_path / "checkpoints" / "step-000030.ckpt").exists()
+
+
+def test_two_runs_cannot_write_one_folder(start_run, tmp_path):
+    first = start_run(tmp_path, "probes=none", "resume=true")
+    with pytest.raises(StorageError, match="another process"):
+        start_run(tmp_path, "probes=none", "resume=true")
+    first.close()
