@@ -98,7 +98,8 @@ def _foreign(
 
 def _merged(implied: dict[str, Any], chosen: LoadSettings) -> LoadSettings:
     values = implied | chosen.model_dump(exclude_defaults=True)
-    return LoadSettings(**values | {"ignore": (*implied.get("ignore", ()), *chosen.ignore)})
+    values["ignore"] = (*implied.get("ignore", ()), *chosen.ignore)
+    return LoadSettings(**values)
 
 
 def _confirmed(module: nn.Module, layout: Layout, settings: LoadSettings) -> Layout:

@@ -47,9 +47,11 @@ class VocabularyMatcher:
                 f"(counts do not give the order).\n{_CURE}"
             )
         nearest = min(sizes, key=lambda size: abs(size - self.size))
+        reserved = len(self.project.by_id([]))
+        besides = f" ({reserved} of them reserved by {self.project.name})" if reserved else ""
         raise CheckpointError(
-            f"{name} has {nearest:,} entries, but {self.model_name} embeds {self.size:,} tokens.\n"
-            f"{_CURE}"
+            f"{name} has {nearest:,} entries, but {self.model_name} embeds {self.size:,} tokens"
+            f"{besides}.\n{_CURE}"
         )
 
     def saved(self, content: Any, path: Path | None) -> Vocabulary:
@@ -80,5 +82,5 @@ class VocabularyMatcher:
 
     def _fitting(self, readings: Iterable[list[str]]) -> Iterator[list[str]]:
         for tokens in readings:
-            forms = [tokens, *self.project.vocabularies(tokens)]
+            forms = [tokens, self.project.by_id(tokens)]
             yield from [form for form in forms if len(form) == self.size][:1]

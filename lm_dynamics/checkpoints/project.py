@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,8 @@ class Project:
     recognises: Callable[[Inventory], bool]
     settings: Callable[[Inventory], dict[str, Any]] = lambda _found: {}
     """Values of `LoadSettings`, below the user's own. It may refuse the checkpoint instead."""
-    vocabularies: Callable[[list[str]], Iterable[list[str]]] = lambda _tokens: ()
-    """The tokens by id that a vocabulary file of the project may stand for."""
+    by_id: Callable[[list[str]], list[str]] = list
+    """From the tokens in the project's vocabulary file to the model's tokens, by id."""
 
 
 UNKNOWN_PROJECT = Project("PyTorch", recognises=lambda _found: True)

@@ -33,8 +33,10 @@ def refuse_other_kinds(found: Inventory) -> None:
             f"its LSTM projects the state that it feeds back (proj_size: {listed(projections)}), "
             "so its units have no direct connections.\nOnly an LSTM without one can be analysed."
         )
-    for module in found.modules:
-        if found.values.get(f"{module}.max_norm") and "Embedding" in found.modules[module]:
+    for module, kind in found.modules.items():
+        if ".quantized." in kind:
+            raise CheckpointError(f"{module} is quantised.\nPass the model as it was before that.")
+        if found.values.get(f"{module}.max_norm") and "Embedding" in kind:
             raise CheckpointError(
                 f"{module} rescales its rows as it is used (max_norm), which we do not.\n"
                 "Renormalise the weights once, and pass the state dict."

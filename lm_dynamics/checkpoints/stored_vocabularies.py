@@ -17,7 +17,8 @@ _TELLING_NAME = re.compile(r"vocab|dictionary|tokenizer|alphabet|chars|itos", re
 
 def find_stored(content: Any) -> Iterator[list[str]]:
     """Every list of tokens and every map between tokens and ids, the shallowest first."""
-    queue, seen = deque([("", content)]), set()
+    queue = deque([("", content)])
+    seen: set[int] = set()
     while queue and len(seen) < MAX_PLACES:
         name, value = queue.popleft()
         if id(value) in seen:

@@ -8,33 +8,14 @@ from pathlib import Path
 
 from lm_dynamics.checkpoints.containers import read_file, refuse_stand_in
 from lm_dynamics.checkpoints.stored_vocabularies import find_stored
+from lm_dynamics.checkpoints.vocabulary_lines import read_lines
 from lm_dynamics.errors import CheckpointError, DataError
 from lm_dynamics.text.decoding import read_decoded
 from lm_dynamics.text.vocabulary import EOS
 
 USUAL_NAMES = ("vocab.txt", "vocab.json", "vocab.pkl", "vocab.pt", "itos.pkl")
 SPLIT_NAMES = ("{}.txt", "wiki.{}.tokens", "ptb.{}.txt")
-MAX_HEADER_LINES = 4
-MAX_LINE = 1_000
-_BLANK = " \t"
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04")
-_NUMBER = r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?"
-# By separator: what a number looks like, and further columns of them. A token may hold a comma.
-_SEPARATORS = {
-    "\t": (_NUMBER, rf"(?:\t{_NUMBER})*"),
-    ";": (_NUMBER, ""),
-    ",": (r"\d[\d.]*", ""),
-    " ": (_NUMBER, ""),
-}
-_COLUMNS = [
-    re.compile(form)
-    for gap, (number, more) in _SEPARATORS.items()
-    for form in (
-        rf' *"?(?P<number>\d+)"?{gap}(?P<token>[^\t]+){gap}"?{number}"?[ \t]*',  # id, token, count
-        rf'(?P<token>[^\t]+){gap} *"?(?P<number>{number})"?{more}[ \t]*',
-        rf' *"?(?P<number>{number})"?{gap}(?P<token>[^\t]+)\t*',
-    )
-]
 
 
 def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
@@ -60,60 +41,7 @@ def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
     except (ValueError, RecursionError) as error:
         if path.suffix == ".json":
             raise CheckpointError(f"{path} is not valid JSON ({error}).\nRepair it.") from error
-        yield from _from_lines(text)
-
-
-def _from_lines(text: str) -> Iterator[list[str]]:
-    # Not `splitlines` or a bare `strip`: U+00A0, U+0085 and U+2028 are tokens in real vocabularies.
-    lines = [line for line in text.split("\n") if line]
-    rows = [line for line in lines if line.strip(_BLANK)]
-    if len(rows) == 1:
-        yield re.split(f"[{_BLANK}]+", rows[0].strip(_BLANK))
-    elif table := _table(rows):
-        yield from _from_table(table)
-    elif rows:
-        yield _unquoted([line.strip(_BLANK) or line[0] for line in lines])
-        yield _unquoted([row.strip(_BLANK) for row in rows])  # a line of spaces was a blank one
-        # Joining characters with newlines writes the newline itself as two empty lines.
-        yield [token or "\n" for token in re.findall(r"([^\n]+)(?:\n|$)|\n\n", text)]
-        yield text.rstrip("\n").split("\n")  # an empty token has an id too
-
-
-def _table(rows: list[str]) -> list[re.Match[str]]:
-    """The rows of tokens beside counts or ids, below any title and header. Empty for a list."""
-    if any(len(row) > MAX_LINE for row in rows):
-        return []
-    rows = [row for row in rows if row.strip(",;")]  # a spreadsheet's empty rows
-    for form in _COLUMNS:
-        top = [bool(form.fullmatch(row)) for row in rows[:MAX_HEADER_LINES]]
-        body = rows[[*top, True].index(True) :]
-        if 2 * len(body) > len(rows) and all(map(form.fullmatch, body)):
-            return list(filter(None, map(form.fullmatch, body)))
-    return []
-
-
-def _from_table(table: list[re.Match[str]]) -> Iterator[list[str]]:
-    tokens = _unquoted([row["token"].strip(" ") or " " for row in table])
-    numbers = [int(row["number"]) if row["number"].isdecimal() else -1 for row in table]
-    ranks = sorted(numbers)
-    # Counts can fall from n to 1 as well, so that one order is not taken for ids.
-    from_one = ranks == list(range(1, len(ranks) + 1)) and numbers != ranks[::-1]
-    if from_one or ranks == list(range(len(ranks))):
-        tokens = [token for _, token in sorted(zip(numbers, tokens, strict=True))]
-    yield tokens
-    if from_one:
-        yield ["<pad>", *tokens]
-
-
-def _unquoted(tokens: list[str]) -> list[str]:
-    """Undo a spreadsheet's quoting, which shows on the quotation mark, a separator or every row."""
-
-    def is_quoted(token: str) -> bool:
-        return len(token) > 2 and token[0] == token[-1] == '"'
-
-    if '"' in tokens or not ({'""""', '","', '";"'} & set(tokens) or all(map(is_quoted, tokens))):
-        return tokens
-    return [token[1:-1].replace('""', '"') if is_quoted(token) else token for token in tokens]
+        yield from read_lines(text, path)
 
 
 def _from_folder(folder: Path, encoding: str | None) -> Iterator[list[str]]:

@@ -81,8 +81,11 @@ def test_hahn_and_baronis_ids_are_line_numbers_plus_three(shared_data, saved, as
     assert_computes(model, forward)
 
 
-def test_hahn_and_baronis_model_with_spaces_has_the_space_last(saved):
-    model = load(saved(hahn_baroni(14)[0]), list("abcdefghij"))
+def test_hahn_and_baronis_model_with_spaces_needs_the_space_listed_last(saved):
+    path = saved(hahn_baroni(14)[0])
+    with pytest.raises(CheckpointError, match=r"10 entries, .* 14 tokens \(3 of them reserved"):
+        load(path, list("abcdefghij"))
+    model = load(path, list("abcdefghij "))
     assert model.vocabulary.encode(model.tokenize("A j"))[:3].tolist() == [3, 13, 12]
 
 

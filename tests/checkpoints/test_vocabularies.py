@@ -58,6 +58,9 @@ FORMS = {
     "ids from one": lambda t: "".join(f"{i + 1} {token}\n" for i, token in enumerate(t)),
     "one column of a sheet": lambda t: sheet([token] for token in t),
     "a sheet with a header": lambda t: sheet([("token", "count"), *((x, 7) for x in t)]),
+    "a sheet with more columns": lambda t: sheet((x, "9,000", 5, "a note", "") for x in t),
+    "commas without quoting": lambda t: lines(t, "{token},{count}"),
+    "thousands apart": lambda t: lines(t, "{token}\t{count}\xa0000"),
     "semicolons, a title, empty rows": lambda t: sheet(
         [("Vocabulary", ""), ("", ""), ("token", "count"), *((x, 7) for x in t), ("", "")], ";"
     ),
@@ -121,10 +124,11 @@ def test_a_named_encoding_is_used_and_a_wrong_one_is_named(read):
         ('["the", "of"', "v.json", "not valid JSON"),
         ("<html><body>Sign in</body></html>", "v.txt", "HTML page"),
         ("", "v.txt", "is empty"),
+        ("a,9\nb,8\nc,N/A\nd,6\n", "v.csv", "but not on 'c,N/A'"),
         (lines(f"▁w{i}" for i in range(1200)), "v.txt", "subword"),
         (lines(f"w{i}" + "@@" * (i % 4 == 0) for i in range(1200)), "v.txt", "subword"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_unusable_vocabulary_is_refused_by_its_cause(read, text, name, cause):
     with pytest.raises(CheckpointError, match=cause):

@@ -1,7 +1,5 @@
 """Hahn and Baroni's tabula-rasa-rnns: the character model that Chien et al. studied."""
 
-from collections.abc import Iterator
-
 from lm_dynamics.checkpoints.inventory import Inventory
 from lm_dynamics.checkpoints.project import Project
 
@@ -13,9 +11,8 @@ def _recognises(found: Inventory) -> bool:
     return {"char_embeddings.weight", "output.weight"} <= found.tensors.keys()
 
 
-def _vocabularies(tokens: list[str]) -> Iterator[list[str]]:
-    yield [*RESERVED, *tokens[:WORDS_KEPT]]
-    yield [*RESERVED, *tokens, " "]  # their model with spaces adds one to the same file
+def _by_id(tokens: list[str]) -> list[str]:
+    return [*RESERVED, *tokens[:WORDS_KEPT]]
 
 
-PROJECT = Project("tabula-rasa-rnns", _recognises, vocabularies=_vocabularies)
+PROJECT = Project("tabula-rasa-rnns", _recognises, by_id=_by_id)

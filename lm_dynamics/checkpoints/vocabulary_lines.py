@@ -1,0 +1,92 @@
+"""Vocabularies of one token a line, alone or beside counts or ids."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lm_dynamics.errors import CheckpointError
+
+MAX_HEADER_LINES = 4
+MAX_LINE = 1_000
+_BLANK = " \t"
+_DIGITS = r"\d[\d.,\xa0\u202f]*(?:[eE][-+]?\d+)?"
+_NUMBERS = {gap: rf'(?P<number>"{_DIGITS}"|{_DIGITS.replace(gap, "")})' for gap in "\t;, "}
+# A token may hold the separator, and few programs quote it, so no CSV reader will do.
+_ROWS = [
+    (gap, re.compile(form))
+    for gap, number in _NUMBERS.items()
+    for form in (
+        rf" *{number}{gap}(?P<token>[^\t]+){gap}\d+[ \t]*",  # id, token, count
+        rf"(?P<token>[^\t]+){gap} *{number}[ \t]*",
+        rf'(?P<token>"(?:[^"]|"")+"|[^\t]+?){gap}{number}(?:{gap}.*)?',  # and further columns
+        rf" *{number}{gap}(?P<token>[^\t]+)\t*",
+    )
+]
+
+
+def read_lines(text: str, path: Path) -> Iterator[list[str]]:
+    """The token lists that this text may stand for, likeliest first."""
+    # Not `splitlines` or a bare `strip`: U+00A0, U+0085 and U+2028 are tokens in real vocabularies.
+    lines = [line for line in text.split("\n") if line]
+    rows = [line for line in lines if line.strip(_BLANK)]
+    if len(rows) == 1:
+        yield re.split(f"[{_BLANK}]+", rows[0].strip(_BLANK))
+    elif table := _table(rows, path):
+        yield from _from_table(table)
+    elif rows:
+        yield _unquoted([line.strip(_BLANK) or line[0] for line in lines])
+        yield _unquoted([row.strip(_BLANK) for row in rows])  # a line of spaces was a blank one
+        # Joining characters with newlines writes the newline itself as two empty lines.
+        yield [token or "\n" for token in re.findall(r"([^\n]+)(?:\n|$)|\n\n", text)]
+        yield text.rstrip("\n").split("\n")  # an empty token has an id too
+
+
+def _table(rows: list[str], path: Path) -> list[re.Match[str]]:
+    """The rows of tokens beside counts or ids, below any title and header. Empty for a list."""
+    rows = [row[:MAX_LINE] for row in rows if row.strip(",;")]  # less a spreadsheet's empty rows
+    broken = [row for row in rows if "\t" in row.rstrip()]
+    broken = broken if 2 * len(broken) > len(rows) else []
+    for gap, form in _ROWS:
+        matches = [form.fullmatch(row) for row in rows]
+        table = [row for row in matches if row]
+        # Cut at the wrong place, most "tokens" would be alike, or hold the separator.
+        tokens = {row["token"].strip() for row in table}
+        if 2 * sum(gap not in token for token in tokens) <= len(rows):
+            continue
+        header = min(matches.index(table[0]), MAX_HEADER_LINES)
+        broken = [
+            row for row, match in zip(rows[header:], matches[header:], strict=True) if not match
+        ]
+        if not broken:
+            return table
+    if broken:
+        raise CheckpointError(
+            f"{path} has a token and a number on most lines, but not on {broken[0]!r:.60}.\n"
+            "Repair that line, or keep the column of tokens alone."
+        )
+    return []
+
+
+def _from_table(table: list[re.Match[str]]) -> Iterator[list[str]]:
+    tokens = _unquoted([row["token"].strip(" ") or " " for row in table])
+    cells = [row["number"].strip('"') for row in table]
+    numbers = [int(cell) if cell.isdecimal() else -1 for cell in cells]
+    ranks = sorted(numbers)
+    # Counts can fall from n to 1 as well, so that one order is not taken for ids.
+    from_one = ranks == list(range(1, len(ranks) + 1)) and numbers != ranks[::-1]
+    if from_one or ranks == list(range(len(ranks))):
+        tokens = [token for _, token in sorted(zip(numbers, tokens, strict=True))]
+    yield tokens
+    if from_one:
+        yield ["<pad>", *tokens]
+
+
+def _unquoted(tokens: list[str]) -> list[str]:
+    """Undo a spreadsheet's quoting, which shows on the quotation mark, a separator or every row."""
+
+    def is_quoted(token: str) -> bool:
+        return len(token) > 2 and token[0] == token[-1] == '"'
+
+    if '"' in tokens or not ({'""""', '","', '";"'} & set(tokens) or all(map(is_quoted, tokens))):
+        return tokens
+    return [token[1:-1].replace('""', '"') if is_quoted(token) else token for token in tokens]
