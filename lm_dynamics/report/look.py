@@ -28,7 +28,7 @@ CONTROL_LINE = {"": "-", "untrained": "--", "misaligned": ":", "shuffled": "-."}
 ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
-_LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.66, 0.14, 0.46, 0.28, 0.6  # inches around a panel
+_LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.6  # inches around a panel
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _STYLE: dict[str, Any] = {
     "font.size": 8,
@@ -95,9 +95,8 @@ def panels(
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(n)]
     for ax in axes:
         ax.tick_params(labelsize=7.5, length=2.5, width=0.6)
-        ax.locator_params(nbins=5, steps=[1, 2, 5, 10])
+        ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
         ax.xaxis.set_label_coords(0.5, -0.24 / size[1])
-        ax.yaxis.set_label_coords(-0.44 / size[0], 0.5)
     return figure, axes
 
 
@@ -116,7 +115,7 @@ def with_legend(figure: Figure) -> Figure:
     figure.set_size_inches(width, grown)
     margins = figure.subplotpars
     figure.subplots_adjust(bottom=margins.bottom * height / grown, top=margins.top * height / grown)
-    figure.legend(
+    legend = figure.legend(
         entries.values(),
         list(entries),
         loc="upper center",
@@ -124,13 +123,16 @@ def with_legend(figure: Figure) -> Figure:
         columnspacing=1.2,
         handletextpad=0.5,
     )
+    for line in legend.get_lines():
+        line.set(alpha=1, markersize=max(3.5, line.get_markersize()))
     return figure
 
 
-def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> None:
+def colour_bar(ax: Axes, colours: ScalarMappable, label: str, **style: Any) -> None:
     width = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi  # inches
     place = ax.inset_axes((1 + 0.08 / width, 0, 0.09 / width, 1))
-    bar = ax.figure.colorbar(colours, cax=place, label=label, ticks=MaxNLocator(5))
+    style.setdefault("ticks", MaxNLocator(5, steps=[1, 2, 5, 10]))
+    bar = ax.figure.colorbar(colours, cax=place, label=label, **style)
     bar.ax.tick_params(labelsize=7.5, length=2.5, width=0.6)
 
 
@@ -184,7 +186,7 @@ def time_axis(ax: Axes, times: Any, label: str = "Training step") -> None:
         ax.xaxis.set_minor_locator(NullLocator())
         ax.set_xlim(-0.2 * 10.0**first, positive.max() * 1.2)
     else:
-        ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.xaxis.set_major_formatter(FuncFormatter(short))
     ax.set_xlabel(label)
 

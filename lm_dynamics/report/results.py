@@ -1,5 +1,6 @@
 """A folder's tables, read so that whatever is absent is simply empty."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,16 +74,13 @@ class Results:
     @cached_property
     def curves(self) -> dict[CurveKey, pd.Series]:
         """Each curve of metrics.csv: its finite values, by step."""
-        metrics = self.rows("metrics.csv", "value")
-        if metrics.empty:
-            return {}
-        metrics = metrics[np.isfinite(metrics["value"])].sort_values("step", kind="stable")
-        curves: dict[CurveKey, pd.Series] = {}
-        for _, rows in metrics.groupby(["metric", "layer", "group", "control"], dropna=False):
-            metric, layer, group, control = rows[["metric", "layer", "group", "control"]].iloc[0]
-            key = (metric, None if pd.isna(layer) else int(layer), group, control)
-            curves[key] = rows.drop_duplicates("step", keep="last").set_index("step")["value"]
-        return curves
+        points: dict[CurveKey, dict[int, float]] = {}
+        for row in self.rows("metrics.csv", "value").to_dict("records"):
+            if math.isfinite(row["value"]):
+                layer = None if pd.isna(row["layer"]) else int(row["layer"])
+                key = (row["metric"], layer, row["group"], row["control"])
+                points.setdefault(key, {})[row["step"]] = row["value"]
+        return {key: pd.Series(by_step).sort_index() for key, by_step in points.items()}
 
     def curve(
         self, metric: str, layer: int | None = None, group: str = "", control: str = ""

@@ -26,9 +26,9 @@ def logistic(units: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
     return height * expit(k * (positions - x0)) + d
 
 
-def slowness(units: pd.DataFrame, results: Results) -> pd.Series:
-    """The half-time, with the end of the window for a unit that is too slow to be fitted."""
-    return units["half_time"].mask(too_slow(units), float(results.positions[-1]))
+def slowness(units: pd.DataFrame) -> pd.Series:
+    """The half-time, and infinity for a unit that is too slow to be fitted."""
+    return units["half_time"].mask(too_slow(units), np.inf)
 
 
 def too_slow(units: pd.DataFrame) -> pd.Series:
@@ -38,9 +38,17 @@ def too_slow(units: pd.DataFrame) -> pd.Series:
 
 def timescale_colours(half_times: Any) -> ScalarMappable:
     # Most units are fast, so a linear scale would paint nearly all of them alike.
-    longest = np.nanmax([1.0, *np.asarray(half_times, float).ravel()])
+    values = np.asarray(half_times, float)
+    longest = values[np.isfinite(values)].max(initial=1.0)
     colours = colormaps["viridis"].with_extremes(bad="#DDDDDD")
     return ScalarMappable(PowerNorm(0.5, 0, longest), colours)
+
+
+def timescale_bar(ax: Axes, colours: ScalarMappable, results: Results, open_ended: bool) -> None:
+    """`open_ended` gives the bar an arrow, which stands for units too slow to be fitted."""
+    ticks = [tick for tick in (0, 1, 2, 5, 10, 20, 40, 60) if tick <= colours.get_clim()[1]]
+    extend = "max" if open_ended else "neither"
+    look.colour_bar(ax, colours, half_time_label(results), ticks=ticks, extend=extend)
 
 
 def half_time_label(results: Results) -> str:

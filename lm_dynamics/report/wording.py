@@ -29,12 +29,12 @@ def known(*values: Any) -> bool:
     return all(pd.notna(value) for value in values)
 
 
-def number(value: Any, form: str = ".2f") -> str:
+def number(value: Any, form: str = "z.2f") -> str:
     return format(value, form).replace("-", "−") if known(value) else MISSING
 
 
 def signed(value: Any) -> str:
-    return number(value, "+.2f")
+    return number(value, "+z.2f")
 
 
 def count(value: Any) -> str:
@@ -80,7 +80,8 @@ def ablated_name(group: str) -> str:
 
 
 def condition_name(condition: str) -> str:
-    return condition.replace("second_text_", "second text, ").replace("_", " ")
+    base = condition.removeprefix("second_text_")
+    return base.replace("_", " ") + " (second text)" * (base != condition)
 
 
 def correlation(row: dict[str, Any]) -> str:

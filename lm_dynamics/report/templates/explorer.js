@@ -116,6 +116,8 @@
       marker: {
         size: some.map((u) => (u.role ? 12 : 7)),
         symbol: some.map((u) => ({ controller: "triangle-up", integrator: "square" })[u.role] ?? "circle"),
+        opacity: 1,
+        line: { width: 0 },
         ...marker,
       },
     });
@@ -190,9 +192,11 @@
       const cells = [[c.outgoing ? "to " : "from ", link], [gates[c.gate]], [shown(c.z, 1)], [shown(other.half_time, 1)], [other.role ?? ""]];
       return element("tr", ...cells.map((cell) => element("td", ...cell)));
     });
-    const headings = ["largest weights", "gate", `z (strong past ${data.z})`, "half-time", "role"];
+    const headings = ["largest weights", "gate", "z", "half-time", "role"];
     const head = element("tr", ...headings.map((heading) => element("th", heading)));
-    byId("unit-connections").replaceChildren(element("table", element("thead", head), element("tbody", ...rows)));
+    const table = element("table", element("thead", head), element("tbody", ...rows));
+    const key = Object.assign(element("small", `A projection is strong beyond |z| = ${data.z}.`), { className: "quiet" });
+    byId("unit-connections").replaceChildren(table, key);
   }
 
   function drawPassage(unit) {

@@ -87,7 +87,10 @@ def _points(value: float) -> str:
 
 
 def findings(results: Results) -> list[str]:
-    return [_effect(row) for row in results.rows(ABLATION, "delta_p").to_dict("records")]
+    sentences = [_effect(row) for row in results.rows(ABLATION, "delta_p").to_dict("records")]
+    if "inconclusive" in results.distinct(ABLATION, "verdict", "rank"):
+        sentences.append("A verdict needs 100 matched groups (analysis=full) and a close match.")
+    return sentences
 
 
 def _effect(row: dict[Any, Any]) -> str:
@@ -100,8 +103,8 @@ def _effect(row: dict[Any, Any]) -> str:
     if not known(row["rank"]):
         return f"{sentence}. No matched groups were run, so this is inconclusive."
     return (
-        f"{sentence}. Beside {counted(int(row['matched_groups']), 'group')} with weights as large, "
-        f"it ranks {count(row['rank'])} in harm: {row['verdict']}."
+        f"{sentence}. Among itself and {counted(int(row['matched_groups']), 'group')} matched on "
+        f"weight norm, it ranks {count(row['rank'])} in harm: {row['verdict']}."
     )
 
 

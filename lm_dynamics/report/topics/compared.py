@@ -30,9 +30,7 @@ from lm_dynamics.report.wording import (
 )
 
 Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
-_BANDS = (
-    "A line is the mean over seeds, at the points that all of them have; a band is their range."
-)
+_BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
 
 
 def _top(run: Results, metric: str, group: str = "", control: str = "") -> pd.Series:
@@ -104,7 +102,7 @@ def compared_own_probes(comparison: Comparison) -> Figure | None:
 
 
 def _share_at_least(run: Results) -> pd.Series:
-    """The percentage of counted units with at least each timescale. The unfitted ones are slowest."""
+    """The percentage of counted units with at least each timescale; unfitted ones are slowest."""
     units = studied_units(run, "slow_rank")
     if units.empty or "curves.npz" not in run.tables:
         return pd.Series(dtype=float)

@@ -9,7 +9,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
-from lm_dynamics.report.wording import count, layer_name, number, signed
+from lm_dynamics.report.wording import capitalised, count, layer_name, number, signed
 from lm_dynamics.store.tables import WORDS
 
 CORRELATION = "gradient_frequency_correlation"
@@ -84,8 +84,8 @@ def mean_concentration(results: Results) -> Figure | None:
 
 @plot(
     "The correlation by part of speech",
-    "Gradient concentration against frequency within each tag that has enough word types (their "
-    "number is in brackets). A column is one probe, so time is not to scale.",
+    "Gradient concentration against frequency within each tag that has enough word types. "
+    "A column is one probe, so time is not to scale.",
 )
 def frequency_correlation_by_tag(results: Results) -> Figure | None:
     layer = results.top_layer(CORRELATION)
@@ -95,12 +95,13 @@ def frequency_correlation_by_tag(results: Results) -> Figure | None:
     table = pd.DataFrame({tag: results.curve(CORRELATION, layer, tag) for tag in tags}).sort_index()
     types = [results.curve(f"{CORRELATION}_types", layer, tag).max() for tag in tags]
     figure, (ax,) = look.panels(size=(4.4, max(1.2, 0.2 * len(tags))), bar=True)
-    figure.subplots_adjust(left=0.18)
+    figure.subplots_adjust(left=0.2)
     image = ax.pcolormesh(table.T.to_numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
     look.column_ticks(ax, table.index, most=10)
     labels = [f"{tag} ({count(n)})" for tag, n in zip(tags, types, strict=True)]
     ax.set_yticks(np.arange(len(tags)) + 0.5, labels)
     ax.invert_yaxis()
+    ax.set_ylabel("Tag (word types)")
     look.colour_bar(ax, image, "Spearman's ρ")
     return figure
 
@@ -184,10 +185,10 @@ def _classes(results: Results, layer: int) -> str:
         if len(rho) > 1:
             types = results.curve(f"{CORRELATION}_types", layer, group).max()
             parts.append(
-                f"among {count(types)} {group}-class types it is highest at step "
+                f"among {count(types)} {group}-class types the correlation is highest at step "
                 f"{count(rho.idxmax())} ({signed(rho.max())}) and ends at {signed(rho.iloc[-1])}"
             )
-    return f"As for that correlation by word class, {'; '.join(parts)}." if parts else ""
+    return capitalised("; ".join(parts)) + "." if parts else ""
 
 
 def _mean(results: Results, layer: int) -> str:

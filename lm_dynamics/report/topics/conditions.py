@@ -12,8 +12,8 @@ from lm_dynamics.report.units import position_axis, scatter_units, studied_units
 from lm_dynamics.report.wording import (
     capitalised,
     condition_name,
-    correlation,
     count,
+    counted,
     known,
     number,
     percent,
@@ -47,10 +47,9 @@ def _against_main(results: Results, measure: str, label: str) -> Figure | None:
         scatter_units(ax, both, measure, f"{measure}_other")
         top = both[[measure, f"{measure}_other"]].to_numpy().max() or 1.0
         ax.plot([0, top], [0, top], color=look.GREY, linewidth=0.6, zorder=0)
-        row = _comparison(results, name, measure)
-        ax.set_title(
-            capitalised(condition_name(name)) + (f", r = {signed(row['r'])}" if row else "")
-        )
+        if row := _comparison(results, name, measure):
+            ax.text(0.04, 0.97, f"r = {signed(row['r'])}", transform=ax.transAxes, va="top")
+        ax.set_title(capitalised(condition_name(name)))
         ax.set(xlabel=f"{label}, {condition_name(results.fact('condition'))}", ylabel=label)
     return look.with_legend(figure)
 
@@ -85,10 +84,14 @@ def conditions_layer_correlation(results: Results) -> Figure | None:
     if not drawn or "curves.npz" not in results.tables:
         return None
     figure, (ax,) = look.panels(size=(4.2, 2.0))
-    for i, (name, r) in enumerate(drawn.items()):
-        shade = look.GREY if name == "untrained" else look.colour(i)
+    # A condition keeps its colour on the second text.
+    bases = [
+        name.replace("second_text", "").strip("_") or results.fact("condition") for name in drawn
+    ]
+    for base, (name, r) in zip(bases, drawn.items(), strict=True):
+        shade = look.GREY if name == "untrained" else look.colour(bases.index(base))
         draw_layer_curve(ax, results, r, shade, condition_name(name))
-        ax.lines[-1].set_linestyle("--" if i >= len(look.PALETTE) else "-")
+        ax.lines[-1].set_linestyle("-" if name == base else "--")
     ax.set_ylabel("Intact against other context (r)")
     position_axis(ax, results)
     return look.with_legend(figure)
@@ -104,7 +107,7 @@ def findings(results: Results) -> list[str]:
             f"In the {condition_name(name)} condition the mean half-time is "
             f"{number(row['mean'], '.1f')} {results.token_name}, against "
             f"{number(row['reference_mean'], '.1f')} in the main one, and the two maps "
-            f"correlate at {correlation(row)}."
+            f"correlate at r = {signed(row['r'])} ({counted(int(row['n']), 'unit')})."
         )
         if name.endswith("sentence") and known(layer["share_zero"], main["share_zero"]):
             sentence += (

@@ -13,11 +13,12 @@ from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.topics.connectivity_findings import findings
 from lm_dynamics.report.units import (
-    half_time_label,
     scatter_units,
     slowness,
     studied_units,
+    timescale_bar,
     timescale_colours,
+    too_slow,
 )
 from lm_dynamics.report.wording import count, p_value, signed
 
@@ -28,16 +29,20 @@ _MOST_ARROWS = 150  # beyond this, arrowheads only blot the picture
 @plot(
     "Strong projections by timescale",
     "Each dot is a unit: how many of its outgoing weights stand out from its others, against how "
-    "long it remembers. The area includes the units that have no fit.",
+    "long it remembers. Whole numbers are jittered. The area includes units that have no fit.",
     _NO_PROJECTIONS,
 )
 def projections_by_timescale(results: Results) -> Figure | None:
-    if not results.fact("connectivity", "strong_projections"):
+    if studied_units(results).empty or not results.fact("connectivity", "strong_projections"):
         return None
     figure, axes = look.panels(2, size=(2.5, 1.8))
     labels = {"timescale": f"Timescale ({results.token_name})", "area": "Area"}
     for ax, (measure, label) in zip(axes, labels.items(), strict=True):
-        scatter_units(ax, studied_units(results, measure), measure, "strong_projections")
+        units = studied_units(results, measure)
+        # Both are whole numbers, so hundreds of units would hide behind one dot.
+        across, up = np.random.default_rng(0).uniform(-0.22, 0.22, (2, len(units)))
+        x = units[measure] + across * (measure == "timescale")
+        scatter_units(ax, units.assign(x=x, y=units["strong_projections"] + up), "x", "y")
         ax.set(xlabel=label, ylabel=f"Strong projections (|z| > {results.fact('z'):g})")
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         where = {"layer": results.studied_layer, "x": "strong_projections", "y": measure}
@@ -50,7 +55,7 @@ def projections_by_timescale(results: Results) -> Figure | None:
 @plot(
     "Projections and core against chance",
     "Left: strong projections at each threshold, beside what Gaussian weights would give. Right: "
-    "the graph's main core counts as controllers only if its k lies beyond that of shuffled weights.",
+    "the main core counts as controllers only if its k exceeds that of shuffled weights.",
 )
 def connectivity_against_chance(results: Results) -> Figure | None:
     if not (counts := results.fact("connectivity", "counts")):
@@ -114,14 +119,14 @@ def outgoing_profile(results: Results) -> Figure | None:
 def core_graph(results: Results) -> Figure | None:
     units = results.rows("units.csv", layer=results.studied_layer, role="controller")
     edges = results.rows("edges.csv", "weight", layer=results.studied_layer, in_core=True)
-    if units.empty or edges.empty or "curves.npz" not in results.tables:
+    if units.empty or edges.empty:
         return None
-    half_times = slowness(units, results).set_axis(units["unit"]).sort_values()
+    half_times = slowness(units).set_axis(units["unit"]).sort_values()
     angles = np.pi / 2 - 2 * np.pi * np.arange(len(units)) / len(units)
     ring = pd.DataFrame({"x": np.cos(angles), "y": np.sin(angles)}, half_times.index)
     figure, (ax,) = look.panels(size=(2.9, 2.9), bar=True)
     _draw_arrows(ax, ring, edges)
-    colours = timescale_colours(slowness(studied_units(results), results))
+    colours = timescale_colours(slowness(studied_units(results)))
     size = min(130, 3000 / len(units))
     ax.scatter(ring["x"], ring["y"], size, colours.to_rgba(half_times.to_numpy()), zorder=3)
     for unit, x, y in ring.itertuples() if len(units) <= 50 else ():
@@ -129,7 +134,7 @@ def core_graph(results: Results) -> Figure | None:
     k = results.fact("connectivity", "core", "k")
     ax.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), title=f"{len(units)} controllers, k = {k}")
     ax.set_axis_off()
-    look.colour_bar(ax, colours, half_time_label(results))
+    timescale_bar(ax, colours, results, too_slow(units).any())
     return look.with_legend(figure)
 
 
@@ -160,13 +165,14 @@ def _segments(places: pd.DataFrame, edges: pd.DataFrame) -> list[np.ndarray]:
     "The map of outgoing weights",
     "Units that project alike lie close together (metric MDS), and lines are the graph's edges. "
     "Distance from the centre is mostly the size of a unit's weights, so central means weakly "
-    "connected. Pale grey units have no timescale.",
+    "connected. Pale grey units have no timescale; the colour bar's arrow is for those too slow "
+    "to fit.",
 )
 def mds_map(results: Results) -> Figure | None:
     units = studied_units(results, "map_x", "map_y")
-    if units.empty or "curves.npz" not in results.tables:
+    if units.empty:
         return None
-    units = units.assign(slowness=slowness(units, results))
+    units = units.assign(slowness=slowness(units))
     units = units.sort_values("slowness", na_position="first")
     figure, (ax,) = look.panels(size=(3.5, 3.5), bar=True)
     edges = results.rows("edges.csv", layer=results.studied_layer)
@@ -186,7 +192,7 @@ def mds_map(results: Results) -> Figure | None:
     ax.set_title(f"Layer {results.studied_layer}" + (f", stress {stress:.2f}" if stress else ""))
     ax.set(xlabel="MDS dimension 1", ylabel="MDS dimension 2")
     ax.set_aspect("equal", adjustable="datalim")
-    look.colour_bar(ax, colours, half_time_label(results))
+    timescale_bar(ax, colours, results, too_slow(units).any())
     return look.with_legend(figure)
 
 

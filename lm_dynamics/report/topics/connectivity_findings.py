@@ -44,7 +44,7 @@ def _controllers(found: dict[str, Any]) -> str:
     test = f"k = {core['k']}, against at most {max(core['null_k'])} for shuffled weights"
     if not found["controllers"]:
         return (
-            f"{layer} has no controllers: its main core is no denser than chance "
+            f"{layer} has no controllers: its main core is not clearly denser than chance "
             f"({test}; {p_value(core['p'])})."
         )
     sentence = (
@@ -58,7 +58,7 @@ def _controllers(found: dict[str, Any]) -> str:
             f"against {percent(1 - whole['share_short'])} of the layer."
         )
     if edge := found["periphery_test"]:
-        where = "further" if edge["p"] < ALPHA else "no further"
+        where = "further" if edge["p"] < ALPHA else "not clearly further"
         sentence += f" They lie {where} from the map's centre than others ({p_value(edge['p'])})."
     return sentence
 
@@ -102,10 +102,10 @@ def _targets(found: dict[str, Any]) -> str:
 
 def _integrators(found: dict[str, Any]) -> str:
     if not (test := found["integrator_test"]):
-        return "There are no integrators: too few units have a timescale."
+        return "There are no integrators: too few units, or too few with a timescale, to test."
     if not found["integrators"]:
         return (
-            "There are no integrators: the slowest units are no more central than others "
+            "There are no integrators: the slowest units are not clearly more central "
             f"({p_value(test['p'])})."
         )
     sentence = (

@@ -8,7 +8,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import draw_curve, step_axis
-from lm_dynamics.report.units import half_time_label, slowness, timescale_colours
+from lm_dynamics.report.units import slowness, timescale_bar, timescale_colours, too_slow
 from lm_dynamics.report.wording import count, counted, known, layer_name, percent
 
 BY_UNIT, BY_LAYER = "over_training.csv", "over_training_layers.csv"
@@ -41,7 +41,7 @@ def timescales_over_training(results: Results) -> Figure | None:
             draw_curve(ax, course, look.layer_colour(layer), label=layer_name(layer))
         if column == "share_long":
             ax.set_ylim(-0.002, max(0.05, ax.get_ylim()[1]))
-            ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            ax.yaxis.set_major_formatter(PercentFormatter(1))
         ax.set_ylabel(labels[column])
         step_axis(ax, results)
     return look.with_legend(figure)
@@ -54,9 +54,9 @@ def timescales_over_training(results: Results) -> Figure | None:
 )
 def units_over_training(results: Results) -> Figure | None:
     units = results.rows(BY_UNIT, layer=results.studied_layer)
-    if units.empty or "curves.npz" not in results.tables:
+    if units.empty:
         return None
-    table = units.assign(slowness=slowness(units, results)).pivot(
+    table = units.assign(slowness=slowness(units)).pivot(
         index="unit", columns="step", values="slowness"
     )
     table = table.sort_values(table.columns[-1], ascending=False)
@@ -68,7 +68,7 @@ def units_over_training(results: Results) -> Figure | None:
     look.column_ticks(ax, table.columns, most=9)
     ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, slowest at the end first")
     ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    look.colour_bar(ax, colours, half_time_label(results))
+    timescale_bar(ax, colours, results, too_slow(units).any())
     return figure
 
 
@@ -76,16 +76,19 @@ def units_over_training(results: Results) -> Figure | None:
     "The core over training",
     "All checkpoints use the last one's z. Where the two lines on the right part, the core holds "
     "units that later leave it.",
+    "No checkpoint has a strong projection, or connectivity was not measured.",
 )
 def core_over_training(results: Results) -> Figure | None:
     layer = results.studied_layer
-    if (controllers := layer_course(results, "controllers", layer)).empty:
+    controllers = layer_course(results, "controllers", layer)
+    strong = layer_course(results, "strong_projections", layer)
+    if controllers.empty or not strong.any():
         return None
     figure, (left, right) = look.panels(2, size=(2.5, 1.6))
-    draw_curve(left, layer_course(results, "strong_projections", layer), look.INK)
+    draw_curve(left, strong, look.INK)
     draw_curve(right, controllers, look.BLUE, label="controllers at that step")
     final = layer_course(results, "final_controllers", layer)
-    draw_curve(right, final, look.RED, label="those that are controllers at the end")
+    draw_curve(right, final, look.RED, label="of those, controllers at the end")
     for ax, label in ((left, "Strong projections"), (right, "Units")):
         top = max(1, ax.get_ylim()[1])
         ax.set(ylabel=label, ylim=(-0.03 * top, top))
@@ -119,7 +122,7 @@ def _settled(results: Results) -> str:
     if not steps or not known(steps[0]):
         return ""
     if steps[0] == results.fact("over_training", "steps")[-1]:
-        return "The map has not settled: the checkpoint before the last is under r = 0.9 with it."
+        return "The map has not settled: the last two checkpoints' areas agree at under r = 0.9."
     return f"From step {count(steps[0])} on, the map of areas is at r ≥ 0.9 with the final one."
 
 

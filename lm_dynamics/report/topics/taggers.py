@@ -54,9 +54,9 @@ def _by_tagger(results: Results, metrics: list[str], controls: bool = True) -> F
 
 @plot(
     "Fixed-rank CCA against its controls",
-    "Similarity over the same number of directions at every step. A curve says something about "
-    "the labels only where it lies above its controls: an untrained tagger (what word identity "
-    "gives) and misaligned passages (chance).",
+    "Similarity over the same number of directions at every step. Misaligned passages give chance. "
+    "An untrained tagger shows what word identity alone gives: a rise that it shares need not be "
+    "about the labels.",
 )
 def fixed_rank_cca(results: Results) -> Figure | None:
     return _by_tagger(results, [FIXED_RANK])
@@ -150,16 +150,23 @@ def _top_curve(results: Results, tagger: str) -> pd.Series:
     return results.curve(FIXED_RANK, results.top_layer(FIXED_RANK), tagger)
 
 
-def _beats_controls(results: Results, tagger: str, step: object) -> bool:
-    controls = [c[step] for c in _controls(results, FIXED_RANK, tagger).values() if step in c]
-    return bool(controls) and _top_curve(results, tagger)[step] - max(controls) > _MARGIN
+def _above_chance(results: Results, tagger: str, step: object) -> bool:
+    chance = _controls(results, FIXED_RANK, tagger).get("misaligned", pd.Series()).get(step)
+    return chance is not None and _top_curve(results, tagger)[step] - chance > _MARGIN
+
+
+def _outgrows_control(results: Results, tagger: str) -> bool:
+    """Whether the curve, up to its peak, gains more than it does against an untrained tagger."""
+    curve = _top_curve(results, tagger)
+    lead = curve - _controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
+    return bool(lead[curve.idxmax()] - lead.iloc[0] > _MARGIN)
 
 
 def findings(results: Results) -> list[str]:
     taggers = [t for t in results.groups(FIXED_RANK) if not _top_curve(results, t).empty]
     sentences = [
-        *(_similarity(results, tagger) for tagger in taggers),
         _order(results) if {"pos", "topic"} <= set(taggers) else "",
+        *(_similarity(results, tagger) for tagger in taggers),
         _collapse(results),
     ]
     return [sentence for sentence in sentences if sentence]
@@ -174,14 +181,13 @@ def _similarity(results: Results, tagger: str) -> str:
         slips = curve.max() - max(curve.iloc[0], curve[last]) > _MARGIN
         course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
         course += number(curve[last])
-    controls = [
-        f"{name} {number(control[last])}"
-        for name, control in _controls(results, FIXED_RANK, tagger).items()
-        if last in control
-    ]
-    if controls:
-        standing = "above" if _beats_controls(results, tagger, last) else "not clearly above all"
-        course += f", {standing} its controls ({', '.join(controls)})"
+    controls = {name: c.get(last) for name, c in _controls(results, FIXED_RANK, tagger).items()}
+    if known(chance := controls.get("misaligned"), untrained := controls.get("untrained")):
+        standing = "above" if _above_chance(results, tagger, last) else "not clearly above"
+        course += (
+            f", {standing} chance ({number(chance)}); against an untrained tagger it is "
+            f"{number(untrained)}"
+        )
     opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
     return f"{opening} {course}.{_weak_tagger(results, tagger)}"
 
@@ -207,20 +213,26 @@ def _order(results: Results) -> str:
         tagger_name(tagger)
         for tagger, curve in curves.items()
         if curve.max() - curve.iloc[0] <= _MARGIN
-        or not _beats_controls(results, tagger, curve.idxmax())
+        or not _above_chance(results, tagger, curve.idxmax())
     ]
     if flat:
         return (
             "This run cannot say whether POS or topic is learned first: similarity to "
-            f"{listed(flat)} does not both rise and clear its controls."
+            f"{listed(flat)} shows no clear rise above chance."
         )
     pos, topic = map(step_of_gain, curves.values())
     order = "POS comes first" if pos < topic else "Topic comes first"
-    return (
+    sentence = (
         f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
         f"fixed-rank CCA has made 90% of its gain by step {count(pos)} for POS, and by step "
         f"{count(topic)} for topic."
     )
+    if shared := [tagger_name(t) for t in curves if not _outgrows_control(results, t)]:
+        sentence += (
+            f" For {listed(shared)} the untrained control gains about as much or more, so that "
+            "rise need not be about the labels."
+        )
+    return sentence
 
 
 def _collapse(results: Results) -> str:

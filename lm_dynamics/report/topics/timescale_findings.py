@@ -74,9 +74,11 @@ def _layers(results: Results) -> str:
     else:
         opening = "The layers are in no clear order of dependence on context"
     values = listed(f"{number(row['onset_r'])} in {layer_name(row['layer'])}" for row in layers)
-    return (
-        f"{opening}: at the onset, states after intact and random contexts correlate at {values}."
-    )
+    sentence = f"{opening}: at the onset, intact and random runs correlate at {values}"
+    null = results.rows("layers.csv", "onset_r", condition="untrained")
+    if len(null) == len(layers):
+        sentence += f" (in an untrained model, {listed(map(number, null['onset_r']))})"
+    return sentence + "."
 
 
 def _reliability(layer: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from lm_dynamics.report.units import (
     position_axis,
     scatter_units,
     studied_units,
+    timescale_bar,
     timescale_colours,
     too_slow,
 )
@@ -51,16 +52,19 @@ def timescale_distribution(results: Results) -> Figure | None:
     for ax, layer in zip(axes, layers, strict=True):
         units = results.rows(UNITS, "slow_rank", layer=layer)
         ax.stairs(_shares(units, edges), edges, fill=True, color=look.BLUE, label="this model")
+        ticks = np.arange(0, len(edges) - 1, 1 + len(edges) // 6)
+        ax.set_xticks(ticks)
         if beyond := too_slow(units).mean():
             style = {"color": "white", "edgecolor": look.BLUE, "hatch": "//////", "lw": 0.6}
-            ax.bar(edges[-1] + 1, beyond, 1, label="slower than the window", **style)
+            apart = edges[-1] + 1 + len(edges) / 10
+            ax.bar(apart, beyond, 1, label="too slow to fit", **style)
+            ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
         null = results.rows("conditions.csv", "slow_rank", condition="untrained", layer=layer)
         if not null.empty:
             ax.stairs(_shares(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
         ax.set(title=capitalised(layer_name(layer)), ylabel="Share of units")
         ax.set_xlabel(f"Timescale ({results.token_name})")
-        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
     return look.with_legend(figure)
 
 
@@ -71,7 +75,8 @@ def _shares(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
 @plot(
     "How each layer converges",
     "Two runs read different contexts and then, from position 0, the same tokens. The later a "
-    "layer's correlation nears 1, the longer it holds context. Bands are 95% intervals over trials.",
+    "layer's correlation nears 1, the longer it holds context. Bands are 95% intervals over "
+    "trials.",
 )
 def layer_correlation(results: Results) -> Figure | None:
     layers = results.distinct(UNITS, "layer")
@@ -147,14 +152,14 @@ def fitted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel=f"Fitted {_DIFFERENCE.lower()}")
         ax.set_ylim(bottom=0)
         position_axis(ax, results)
-    look.colour_bar(axes[-1], colours, half_time_label(results))
+    timescale_bar(axes[-1], colours, results, open_ended=False)
     return figure
 
 
 @plot(
     "Every unit's curve",
     "One row for each unit that has a timescale or outlasts the window, the slowest at the top. "
-    "A row stays bright for as long as the unit remembers its context.",
+    "Each is over its mean before the onset, and stays bright while the unit remembers.",
     _NO_FITS,
 )
 def sorted_curves(results: Results) -> Figure | None:
@@ -178,7 +183,7 @@ def sorted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel="Units, slowest first")
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         position_axis(ax, results)
-    look.colour_bar(axes[-1], image, "Difference / its mean before the onset")
+    look.colour_bar(axes[-1], image, "Relative difference")
     return figure
 
 

@@ -64,8 +64,8 @@ def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesIm
     values, control = matrix.to_numpy(float), chance.reindex_like(matrix).to_numpy(float)
     image = ax.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
     for (y, x), value in np.ndenumerate(values):
-        text, shade = f"{number(value)}\n({number(control[y, x])})", look.INK
-        shade = "white" if value > 0.6 else shade
+        text = f"{number(value)}\n({number(control[y, x])})"
+        shade = "white" if value > 0.6 else look.INK
         ax.text(x, y, text, ha="center", va="center", fontsize=7, color=shade)
     for axis, layers in ((ax.xaxis, matrix.columns), (ax.yaxis, matrix.index)):
         names = ["emb." if layer == EMBEDDING else str(layer) for layer in layers]
@@ -87,7 +87,7 @@ def _over_steps(results: Results, name: str, pairs: list[tuple[int, int]]) -> Fi
                     ax, curve.dropna(), look.layer_colour(pair[0]), str(control), label=label
                 )
         control_keys(ax, ["misaligned"])
-        ax.set(ylabel=capitalised(SIMILARITIES[metric]), ylim=(0, 1.03))
+        ax.set(ylabel=capitalised(SIMILARITIES[metric]), ylim=(0, None))
         step_axis(ax, results)
     return look.with_legend(figure)
 

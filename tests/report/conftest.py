@@ -1,0 +1,107 @@
+import copy
+import re
+
+import pandas as pd
+import pytest
+import torch
+
+from lm_dynamics import analyze
+from lm_dynamics.report.writing import write_report
+from lm_dynamics.store.metrics import Row, rows_table
+from lm_dynamics.store.tables import read_tables, write_tables
+
+CORE = [2, 5, 11, 17, 23]
+SMALL = {
+    "trials": 10,
+    "random_contexts": 3,
+    "normalisation_tokens": 300,
+    "resamples": 10,
+    "passages": 4,
+    "passage_tokens": 120,
+    "matched_groups": 4,
+}
+
+
+@pytest.fixture(scope="session")
+def analyse(toy_text):
+    """The real pipeline's tables, by file name, without a report."""
+
+    def run(model, text=toy_text / "story-00.txt", **settings):
+        return dict(analyze(model, text, **SMALL | settings)._tables)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def wired_model(make_model):
+    """Units of many timescales, and a dense core planted among CORE."""
+    model = make_model(widths=(8, 40))
+    top = model.network.cells[1].rnn
+    with torch.no_grad():
+        model.network.embedding.weight.mul_(15)
+        model.network.decoder.weight.mul_(20)
+        top.bias_hh_l0[40:80] = torch.linspace(-1, 4, 40)
+        top.weight_hh_l0.mul_(0.1)
+        for source in CORE:
+            top.weight_hh_l0[[target for target in CORE if target != source], source] = 0.5
+    return model
+
+
+@pytest.fixture(scope="session")
+def study(analyse, wired_model):
+    """The tables of one checkpoint with controllers, an ablation and three conditions."""
+    return analyse(wired_model, z=2.5, conditions=["sentence", "shuffled"])
+
+
+@pytest.fixture(scope="session")
+def series(analyse, trained_run, wired_model):
+    """The tables of a whole run: over training, probed again, and against another model."""
+    return analyse(trained_run, None, compare=wired_model, passages=0, untrained=False)
+
+
+@pytest.fixture(scope="session")
+def training(trained_run):
+    return read_tables(trained_run)
+
+
+@pytest.fixture(scope="session")
+def awkward_tokens():
+    return ["<unk>", "</script>", "<img src=x onerror=alert(1)>", "$", "=", "@-@", "null", "時間"]
+
+
+@pytest.fixture(scope="session")
+def study_folder(study, awkward_tokens, tmp_path_factory):
+    """`study` with its report, and with a passage that opens with awkward tokens."""
+    folder, tables = tmp_path_factory.mktemp("study"), copy.deepcopy(study)
+    tables["activation_tokens.jsonl"][0][: len(awkward_tokens)] = awkward_tokens
+    write_tables(folder, tables)
+    write_report(folder)
+    return folder
+
+
+@pytest.fixture
+def made_up():
+    """Tables of a training run, from {(metric, layer, group, control): {step: value}}."""
+
+    def make(curves, **summary):
+        rows = [
+            rows_table([Row(key[0], value, *key[1:])], step, 10 * step)
+            for key, curve in curves.items()
+            for step, value in curve.items()
+        ]
+        metrics = pd.concat(rows or [rows_table([], 0, 0)], ignore_index=True)
+        return {"metrics.csv": metrics, "summary.json": {"kind": "training", **summary}}
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def prose():
+    """What a page says, without its scripts, pictures and settings."""
+
+    def read(page):
+        html = page.read_text("utf-8").split('<section id="explorer"')[0]
+        html = html.split('<section id="repeat"')[0].split("</head>")[1]
+        return " ".join(re.sub(r"<[^>]*>", " ", html).split())
+
+    return read

@@ -1,0 +1,147 @@
+import subprocess
+import sys
+from itertools import combinations
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from lm_dynamics.measures.logistic import fit_timescales
+from lm_dynamics.report.contents import sections_of
+from lm_dynamics.report.figures import draw_figures
+from lm_dynamics.report.look import house_style, rendered
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.units import logistic
+
+
+@pytest.fixture(scope="module")
+def figures(training, study, series):
+    only_new = {name: table for name, table in series.items() if name not in study}
+    return draw_figures(only_new | {"summary.json": series["summary.json"]}) | {
+        **draw_figures({name: training[name] for name in ("metrics.csv", "summary.json")}),
+        **draw_figures(study),
+    }
+
+
+def line(ax, label):
+    return next(line for line in ax.lines if line.get_label() == label)
+
+
+def test_the_pipelines_tables_support_every_figure(figures, training, study):
+    planned = {
+        plot.name
+        for tables in (training, study)
+        for section in sections_of(Results(tables))
+        for plot in section.plots
+    }
+    # The tiny run has no probe of its own and no strong projection; both are tested below.
+    assert planned - set(figures) == {"own_probes", "core_over_training"}
+
+
+def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(figures):
+    for name, figure in figures.items():
+        with house_style():
+            renderer = FigureCanvasAgg(figure).get_renderer()
+            boxes = [part.get_tightbbox(renderer) for part in [*figure.axes, *figure.legends]]
+        assert all(ax.has_data() and (ax.get_ylabel() or not ax.axison) for ax in figure.axes), name
+        for box in boxes:
+            assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
+        assert not any(a.overlaps(b) for a, b in combinations(boxes, 2)), name
+
+
+def test_a_similarity_curve_is_the_tables_values_and_its_scaled_form_peaks_at_one(
+    figures, training
+):
+    rows = training["metrics.csv"].query(
+        "metric == 'svcca' and group == 'pos' and layer == 1 and control == ''"
+    )
+    raw = line(figures["svcca"].axes[0], "layer 1")
+    assert list(raw.get_xdata()) == [0, 5, 30]
+    assert list(raw.get_ydata()) == rows["value"].tolist()
+    scaled = line(figures["svcca_normalised"].axes[1], "POS tagger")
+    np.testing.assert_allclose(scaled.get_ydata(), rows["value"] / rows["value"].max())
+
+
+def test_the_drawn_fit_is_the_curve_that_was_fitted():
+    x = np.arange(-10, 25)
+    planted = 0.8 / (1 + np.exp(0.6 * (x - 4))) + 0.1
+    np.testing.assert_allclose(
+        logistic(fit_timescales(planted[None], 10), x)[0], planted, atol=1e-4
+    )
+
+
+def test_the_distribution_adds_up_to_the_share_that_the_analysis_reports(figures, study):
+    shares = figures["timescale_distribution"].axes[1].patches[0].get_data().values
+    assert shares[:3].sum() == pytest.approx(study["summary.json"]["layers"][1]["share_short"])
+
+
+def test_the_heat_map_has_the_slowest_unit_on_top(figures, study):
+    slowest = study["units.csv"].query("layer == 1 and slow_rank == 1")["unit"].item()
+    curve = study["curves.npz"]["difference_1"][slowest]
+    top_row = figures["sorted_curves"].axes[1].images[0].get_array()[0]
+    np.testing.assert_allclose(top_row, curve / curve[:10].mean(), rtol=1e-6)
+
+
+def test_the_core_graph_names_the_planted_units(figures):
+    assert {text.get_text() for text in figures["core_graph"].axes[0].texts} == {
+        *("2", "5", "11", "17", "23")
+    }
+
+
+def test_the_core_is_drawn_over_training_once_there_are_projections(series):
+    layers = series["over_training_layers.csv"].assign(strong_projections=lambda t: t["step"])
+    tables = {"summary.json": series["summary.json"], "over_training_layers.csv": layers}
+    assert list(draw_figures(tables)["core_over_training"].axes[0].lines[0].get_ydata()) == [
+        0,
+        5,
+        30,
+    ]
+
+
+def test_each_cut_of_the_rate_is_marked(made_up):
+    tables = made_up({("train_loss",): {10: 5.0, 90: 4.0}, ("rate_cut",): {30: 5.0, 60: 1.25}})
+    (ax,) = draw_figures(tables)["learning_curves"].axes
+    assert [mark.get_xdata()[0] for mark in ax.lines if mark.get_label() == "rate cut"] == [30, 60]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_users_metric_is_drawn_and_its_names_stay_text(made_up, awkward_tokens):
+    groups = [*awkward_tokens, r"$\frac{$", "_private"]
+    tables = made_up({("$x_{$", 0, group): {0: 1.0, 5: 2.0} for group in groups})
+    figure = draw_figures(tables)["own_probes"]
+    assert {text.get_text() for text in figure.legends[0].texts} == {
+        f"layer 0, {g}" for g in groups
+    }
+    assert rendered(figure, "png").startswith(b"\x89PNG")
+
+
+def test_any_one_table_can_stand_alone(study, series):
+    for tables in (study, series):
+        for name in set(tables) - {"metrics.csv", "units.csv"}:  # those two are drawn above
+            alone = {"summary.json": tables["summary.json"], name: tables[name]}
+            drawn = draw_figures(alone) if tables is study or name not in study else {}
+            assert all(ax.has_data() for figure in drawn.values() for ax in figure.axes)
+
+
+def test_tables_without_rows_give_no_figure(series):
+    tables = {name: t.iloc[:0] for name, t in series.items() if isinstance(t, pd.DataFrame)}
+    assert draw_figures(tables) == draw_figures({}) == {}
+
+
+def test_the_callers_style_is_neither_used_nor_changed(made_up):
+    with matplotlib.rc_context({"axes.facecolor": "black", "font.size": 30}):
+        before = matplotlib.rcParams.copy()
+        figure = draw_figures(made_up({("train_loss",): {1: 5.0}}))["learning_curves"]
+        assert figure._repr_png_().startswith(b"\x89PNG")
+        assert dict.items(matplotlib.rcParams) == dict.items(before)
+    assert figure.axes[0].get_facecolor() == (1, 1, 1, 1)
+
+
+def test_reports_import_no_model_no_pyplot_and_no_wandb():
+    code = (
+        "import sys, lm_dynamics.report.writing, lm_dynamics.report.wandb_log;"
+        "sys.exit(bool({'torch', 'matplotlib.pyplot', 'wandb'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

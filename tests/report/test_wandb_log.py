@@ -1,0 +1,223 @@
+"""The real client, offline. What it would upload is read back from its own log."""
+
+import json
+import logging
+import os
+import re
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from lm_dynamics.errors import StorageError, collected_warnings
+from lm_dynamics.report import dashboard
+from lm_dynamics.report.metric_names import metric_key
+from lm_dynamics.report.settings import LoggerSettings
+from lm_dynamics.report.wandb_log import WandbLog
+from lm_dynamics.store.tables import write_tables
+
+BLOCK, HEADER = 32768, 7
+
+
+@pytest.fixture(scope="module", autouse=True)
+def requests(tmp_path_factory):
+    """No login, and in place of the service a local server that notes whatever reaches it."""
+    seen, home = [], tmp_path_factory.mktemp("wandb")
+
+    class Handler(BaseHTTPRequestHandler):
+        def handle(self):
+            seen.append(self.rfile.readline())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        wandb.teardown()
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "NETRC"):
+            patch.setenv(name, str(home / name))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        yield seen
+        wandb.teardown()
+        server.shutdown()
+    assert seen == []
+
+
+def start(folder, kind="training", run_id="abc", **settings):
+    settings = LoggerSettings(name="wandb", **settings)
+    return WandbLog(settings, folder, {"model": {"cell": "gru"}}, kind, run_id, "family")
+
+
+def records(path):
+    """A .wandb file is a LevelDB log: records cut into chunks that never cross a block."""
+    data, at, record = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(data):
+        if (left := BLOCK - at % BLOCK) < HEADER:
+            at += left
+            continue
+        _, length, part = struct.unpack_from("<IHB", data, at)
+        record += data[at + HEADER : at + HEADER + length]
+        at += HEADER + length
+        if part in (1, 4):  # whole, or the last chunk
+            yield Record.FromString(record)
+            record = b""
+
+
+def read_back(folder, kind):
+    logs = sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
+    return [getattr(r, kind) for log in logs for r in records(log) if r.HasField(kind)]
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def history(folder):
+    return [values(record.item) for record in read_back(folder, "history")]
+
+
+def log_folder(folder, tables, kind):
+    write_tables(folder, tables)
+    with collected_warnings() as warnings:
+        run = start(folder, kind)
+        if kind == "training":
+            run.log_metrics(tables["metrics.csv"])
+        run.finish()
+    assert warnings == []
+    return folder
+
+
+@pytest.fixture(scope="module")
+def logged_training(training, tmp_path_factory):
+    return log_folder(tmp_path_factory.mktemp("training"), training, "training")
+
+
+@pytest.fixture(scope="module")
+def logged_analysis(series, study_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("analysis")
+    for name in ("figures", "report.html"):
+        (folder / name).symlink_to(study_folder / name)
+    return log_folder(folder, series, "analysis")
+
+
+def test_every_metric_is_logged_in_its_section_against_the_training_step(logged_training, training):
+    logged = {(row.get("step"), k): v for row in history(logged_training) for k, v in row.items()}
+    for row in training["metrics.csv"].itertuples():
+        key = metric_key(row.metric, row.layer, row.group, row.control)
+        assert logged[row.step, key] == row.value
+        assert not key.startswith("custom/")
+    assert (30, "similarity/svcca/pos/layer_1/control_untrained") in logged
+    axes = {metric.glob_name: metric.step_metric for metric in read_back(logged_training, "metric")}
+    assert axes["*"] == "step"
+
+
+def test_the_config_and_the_headline_numbers_are_logged(logged_training, training):
+    run = read_back(logged_training, "run")[0]
+    assert values(run.config.update)["model"] == {"cell": "gru"}
+    summary = values(item for r in read_back(logged_training, "summary") for item in r.update)
+    assert summary["results/test_perplexity"] == training["summary.json"]["test_perplexity"]
+
+
+def test_an_analysis_logs_its_group_tables_histograms_figures_and_report(logged_analysis, series):
+    run = read_back(logged_analysis, "run")[0]
+    assert (run.run_group, run.job_type) == ("family", "analysis")
+    *steps, last = history(logged_analysis)
+    areas = series["over_training_layers.csv"].query("layer == 1")["mean_area"]
+    assert [row["timescales/mean_area/layer_1"] for row in steps] == pytest.approx(list(areas))
+    assert sum(last["histograms/area_histogram/layer_1.values"]) == 12
+    (files,) = logged_analysis.glob("wandb/offline-run-*/files")
+    table = json.loads((files / last["tables/units.path"]).read_text())
+    assert (table["columns"], len(table["data"])) == (list(series["units.csv"]), 24)
+    for key, name in (("figures/mds_map", "figures/mds_map.png"), ("report/page", "report.html")):
+        assert (files / last[f"{key}.path"]).read_bytes() == (logged_analysis / name).read_bytes()
+
+
+def test_without_a_login_it_goes_offline_and_says_only_how_to_sync(
+    made_up, tmp_path, caplog, capfd
+):
+    with caplog.at_level(logging.INFO, "lm_dynamics"):
+        log_folder(tmp_path, made_up({("train_loss",): {1: 5.0}}), "training")
+    (line,) = [r.getMessage() for r in caplog.records if r.name.startswith("lm_dynamics")]
+    assert f"wandb sync {tmp_path}/wandb/offline-run-*" in line
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_resumed_run_continues_its_curves_and_another_job_is_another_run(made_up, tmp_path):
+    write_tables(tmp_path, made_up({}))
+    for run_id, losses, code in (("abc", {1: 5.0, 2: 4.0}, 1), ("abc", {2: 4.0, 3: 3.0}, 0)):
+        run = start(tmp_path, run_id=run_id)
+        run.log_metrics(made_up({("train_loss",): losses})["metrics.csv"])
+        run.finish(code)
+    start(tmp_path, run_id="xyz").finish()
+    assert [run.run_id for run in read_back(tmp_path, "run")] == ["abc", "abc", "xyz"]
+    assert [stop.exit_code for stop in read_back(tmp_path, "exit")] == [1, 0, 0]
+    curve = {row["step"]: row["training/train_loss"] for row in history(tmp_path) if "step" in row}
+    assert curve == {1: 5, 2: 4, 3: 3}
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_checkpoints_are_artifacts_on_request(made_up, tmp_path, asked):
+    write_tables(tmp_path, made_up({}))
+    (tmp_path / "best.ckpt").write_bytes(b"weights")
+    run = start(tmp_path, log_checkpoints=asked)
+    run.log_checkpoint(tmp_path / "best.ckpt")
+    run.finish()
+    found = [(a.type, a.manifest.contents[0].path) for a in read_back(tmp_path, "artifact")]
+    assert found == [("model", "best.ckpt")] * asked
+
+
+def refuse(*_, **__):
+    raise ConnectionError("it is down")
+
+
+def test_a_failure_is_one_warning_and_never_an_error(made_up, tmp_path, monkeypatch):
+    tables = made_up({("train_loss",): {1: 5.0}})
+    write_tables(tmp_path, tables)
+    with collected_warnings() as warnings:
+        run = start(tmp_path)
+        monkeypatch.setattr(wandb.Run, "log", refuse)
+        monkeypatch.setattr(wandb, "init", refuse)
+        for each in (run, start(tmp_path)):
+            each.log_metrics(tables["metrics.csv"])
+            each.log_metrics(tables["metrics.csv"])
+            each.finish()
+    actions = [re.search("could not (.*?):", warning)[1] for warning in warnings]
+    assert actions == ["start", "log metrics", "log the results"]
+    assert len(read_back(tmp_path, "exit")) == 1
+
+
+def test_with_a_login_but_no_service_it_falls_back_to_offline(made_up, tmp_path, monkeypatch):
+    real = wandb.init
+    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    monkeypatch.setattr(
+        wandb, "init", lambda **k: (real if k["mode"] == "offline" else refuse)(**k)
+    )
+    write_tables(tmp_path, made_up({}))
+    with collected_warnings() as warnings:
+        start(tmp_path).finish()
+    assert "logs offline" in warnings[0]
+    assert len(read_back(tmp_path, "exit")) == 1
+
+
+def test_without_the_logger_nothing_is_written(tmp_path):
+    WandbLog(LoggerSettings(), tmp_path, {}, "training", "abc", "abc").finish()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_curve_of_the_dashboard_is_one_that_gets_logged(logged_training, logged_analysis):
+    keys = {key for f in (logged_training, logged_analysis) for row in history(f) for key in row}
+    workspace = dashboard.build_dashboard("team", "project")
+    patterns = [getattr(p, "metric_regex", "") for s in workspace.sections for p in s.panels]
+    assert sum(map(bool, patterns)) > 20
+    for pattern in patterns:
+        assert any(re.match(pattern, key) for key in [*keys, metric_key("mine")]), pattern
+    assert "svcca/pos" in workspace._to_model().model_dump_json()  # what saving would send
+
+
+def test_a_dashboard_that_cannot_be_saved_says_how_to_log_in(monkeypatch):
+    monkeypatch.setattr("wandb_workspaces.workspaces.Workspace.save", refuse)
+    with pytest.raises(StorageError, match="wandb login"):
+        dashboard.create_dashboard("team", "project")

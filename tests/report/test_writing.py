@@ -1,0 +1,100 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lm_dynamics.errors import DataError
+from lm_dynamics.report.contents import sections_of
+from lm_dynamics.report.explorer import explorer_data
+from lm_dynamics.report.findings import findings
+from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.results import Results
+from lm_dynamics.report.writing import write_report
+from lm_dynamics.store.tables import write_tables
+
+LOSS = {("train_loss",): {10: 5.0, 20: 4.0}}
+
+
+def test_every_figure_is_on_the_page_and_saved_as_png_and_vector_pdf(study_folder):
+    shown = set(
+        re.findall(r'<figure id="figure-(\w+)"', (study_folder / "report.html").read_text())
+    )
+    assert {"timescale_distribution", "core_graph", "mds_map", "ablation"} <= shown
+    assert {path.name for path in (study_folder / "figures").iterdir()} == {
+        f"{name}.{suffix}" for name in shown for suffix in ("png", "pdf")
+    }
+    pdf = (study_folder / "figures" / "mds_map.pdf").read_bytes()
+    assert b"/FontFile2" in pdf
+    assert b"/Subtype /Type3" not in pdf
+
+
+def test_saved_tables_give_the_findings_of_those_in_memory(study, study_folder, prose):
+    text = prose(study_folder / "report.html").replace("&#39;", "'").replace("&lt;", "<")
+    assert all(sentence in text for sentence in findings(study))
+    assert not re.search(r"\b(nan|None|inf)\b", text)
+
+
+def test_a_run_interrupted_at_step_zero_gets_plain_statements(made_up, tmp_path, prose):
+    write_tables(tmp_path, made_up({}, status="interrupted", steps=0))
+    text = prose(write_report(tmp_path))
+    assert "The run was interrupted after 0 steps." in text
+    assert "Concentration was not measured." in text
+    assert not (tmp_path / "figures").exists()
+
+
+def test_an_analysis_of_curves_alone_says_what_is_missing(analyse, make_model):
+    results = Results(analyse(make_model("gru", level="char"), preset="timescales", passages=0))
+    frame = Frame("", "", [], [], explorer=explorer_data(results))
+    page = render_page(frame, sections_of(results), results, {})
+    assert "Connectivity was not measured." in page
+    assert "No units were ablated." in page
+    assert "timescale under 3 characters" in page
+
+
+def test_the_page_ends_with_the_command_and_settings_and_escapes_them(made_up, tmp_path):
+    tables = made_up({}, command="train.py out=</pre>", warnings=["<b>"], versions={"torch": "9.9"})
+    write_tables(tmp_path, tables | {"config.yaml": {"model": {"cell": "<i>"}}})
+    page = write_report(tmp_path).read_text()
+    for text in ("out=&lt;/pre&gt;", "<li>&lt;b&gt;</li>", "model.cell</span> &lt;i&gt;", "9.9"):
+        assert text in page
+
+
+def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(made_up, tmp_path):
+    def files():
+        write_report(tmp_path)
+        return {p.name: p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()}
+
+    write_tables(tmp_path, made_up(LOSS))
+    assert files() == files()
+    (tmp_path / "figures" / "mine.png").touch()
+    write_tables(tmp_path, made_up({}))
+    assert set(files()) == {"metrics.csv", "summary.json", "report.html", "mine.png"}
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    with pytest.raises(DataError, match="is not a run"):
+        write_report(tmp_path)
+
+
+def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(study, study_folder):
+    def widened(table, rows):
+        layers = [table.sample(rows, replace=True, random_state=n).assign(layer=n) for n in (0, 1)]
+        return pd.concat(layers)
+
+    def size(tables):
+        frame = Frame("", "", [], [], explorer=explorer_data(Results(tables)))
+        return len(render_page(frame, [], None, {}).encode())
+
+    rng, top = np.random.default_rng(0), study["units.csv"].query("layer == 1")
+    curves = {f"{k}_{n}": rng.random((650, 35)) for k in ("difference", "error") for n in (0, 1)}
+    length = len(study["activation_tokens.jsonl"][0])
+    wide = study | {
+        "units.csv": widened(top, 650),
+        "connections.csv": widened(study["connections.csv"], 6500).assign(unit=649, other=648),
+        "edges.csv": widened(study["edges.csv"], 2000),
+        "curves.npz": study["curves.npz"] | curves,
+        "activations.npz": {f"state_{n}": rng.normal(size=(length, 650)) for n in (0, 1)},
+    }
+    pictures = (study_folder / "report.html").stat().st_size - size(study)
+    assert size(wide) + 3 * pictures < 10e6  # a whole series has twice the figures, and denser
