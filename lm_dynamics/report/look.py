@@ -28,7 +28,7 @@ CONTROL_LINE = {"": "-", "untrained": "--", "misaligned": ":", "shuffled": "-."}
 ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
-_LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.6  # inches around a panel
+_LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.72  # inches around a panel
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _STYLE: dict[str, Any] = {
     "font.size": 8,
@@ -153,6 +153,11 @@ def key(ax: Axes, label: str, **style: Any) -> None:
     ax.plot([], [], label=label, **{"color": INK, **style})
 
 
+def from_zero(ax: Axes) -> None:
+    """Start the y-axis at 0, and keep a margin above what is drawn."""
+    ax.set_ylim(0, 1.07 * ax.dataLim.ymax if ax.dataLim.ymax > 0 else 1)
+
+
 def zero_line(ax: Axes) -> None:
     ax.axhline(0, color=GREY, linewidth=0.6, zorder=0)
 
@@ -176,11 +181,12 @@ def log_scale(ax: Axes, which: str) -> None:
     axis.set_major_formatter(FuncFormatter(short))
 
 
-def time_axis(ax: Axes, times: Any, label: str = "Training step") -> None:
-    """An x-axis that starts at 0 and turns logarithmic, since most happens early."""
+def time_axis(ax: Axes, times: Any, linear: bool = False) -> None:
+    """An axis of steps that starts at 0 and turns logarithmic, since most happens early."""
     positive = np.asarray(times, float)[np.asarray(times) > 0]
-    if positive.size and positive.max() / positive.min() > 20:
+    if not linear and positive.size and positive.max() / positive.min() > 20:
         first, last = np.floor(np.log10([positive.min(), positive.max()])).astype(int)
+        first = max(first, min(1, last - 1))  # single steps would fill a long run's axis
         ax.set_xscale("symlog", linthresh=10.0**first, linscale=0.6)
         ax.set_xticks([0, *10.0 ** np.arange(first, last + 1, 1 + (last - first) // 6)])
         ax.xaxis.set_minor_locator(NullLocator())
@@ -188,7 +194,7 @@ def time_axis(ax: Axes, times: Any, label: str = "Training step") -> None:
     else:
         ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.xaxis.set_major_formatter(FuncFormatter(short))
-    ax.set_xlabel(label)
+    ax.set_xlabel("Training step")
 
 
 def column_ticks(ax: Axes, steps: Any, most: int = 5) -> None:

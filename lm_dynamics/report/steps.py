@@ -34,9 +34,9 @@ def drawn_times(ax: Axes) -> np.ndarray:
     return np.concatenate([[], *(np.asarray(line.get_xdata(), float) for line in ax.lines)])
 
 
-def step_axis(ax: Axes, results: Results) -> None:
+def step_axis(ax: Axes, results: Results, linear: bool = False) -> None:
     """Scale the x-axis to the curves drawn, and mark each cut of the rate and each extension."""
-    look.time_axis(ax, drawn_times(ax))
+    look.time_axis(ax, drawn_times(ax), linear)
     for metric, (label, line) in _MARKS.items():
         for step in results.curve(metric).index:
             if step > 0:

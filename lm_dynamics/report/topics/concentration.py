@@ -65,9 +65,7 @@ def frequency_correlation(results: Results) -> Figure | None:
     figure = _by_source(results, "frequency_correlation", f"Spearman's ρ{partial}")
     if figure is None:
         return None
-    limits = [limit for ax in figure.axes for limit in (*ax.get_ylim(), 0)]
     for ax in figure.axes:
-        ax.set_ylim(max(-1.02, min(limits)), min(1.02, max(limits)))
         look.zero_line(ax)
     return look.with_legend(figure)
 
@@ -108,8 +106,8 @@ def frequency_correlation_by_tag(results: Results) -> Figure | None:
 
 @plot(
     "Word by word",
-    "Each dot is a word type, at the first probe, the last, and the one between them with the "
-    "highest correlation. The most concentrated word of each panel is named.",
+    "Each dot is a word type, at the first probe, the last, and the one in the first half of the "
+    "run with the highest correlation. Each panel names its most concentrated word.",
 )
 def concentration_by_word(results: Results) -> Figure | None:
     words = results.rows(WORDS, "gradient_concentration", "frequency")
@@ -117,7 +115,7 @@ def concentration_by_word(results: Results) -> Figure | None:
         return None
     first, last = words["step"].min(), words["step"].max()
     rho = results.curve(CORRELATION, results.top_layer(CORRELATION), "all")
-    between = rho[rho.index.isin(words["step"]) & (rho.index > first) & (rho.index < last)]
+    between = rho[rho.index.isin(words["step"]) & (rho.index > first) & (rho.index <= last / 2)]
     steps = sorted({first, last, *between.nlargest(1).index})
     figure, axes = look.panels(len(steps))
     for ax, step in zip(axes, steps, strict=True):

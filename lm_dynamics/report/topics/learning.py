@@ -38,9 +38,9 @@ def learning_curves(results: Results) -> Figure | None:
         if metric == "valid_perplexity":
             look.log_scale(ax, "y")
         if metric == "learning_rate":
-            ax.set_ylim(bottom=0)
+            look.from_zero(ax)
         ax.set_ylabel(AXIS_LABELS[metric])
-        step_axis(ax, results)
+        step_axis(ax, results, linear=True)
     return look.with_legend(figure)
 
 

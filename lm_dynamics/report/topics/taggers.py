@@ -38,7 +38,7 @@ def _draw_layers(ax: Axes, results: Results, metric: str, tagger: str, controls:
         control_keys(ax, list(_controls(results, metric, tagger)))
     ax.set_title(capitalised(f"{tagger_name(tagger)} tagger"))
     ax.set_ylabel(capitalised(SIMILARITIES[metric]))
-    ax.set_ylim(bottom=0)
+    look.from_zero(ax)
     step_axis(ax, results)
 
 
@@ -110,7 +110,8 @@ def svcca_directions(results: Results) -> Figure | None:
     for layer in layers:
         curve = results.curve("svcca_directions", layer)
         draw_curve(ax, curve, look.layer_colour(layer), label=layer_name(layer))
-    ax.set(ylabel="Principal directions kept", ylim=(0, None))
+    ax.set_ylabel("Principal directions kept")
+    look.from_zero(ax)
     step_axis(ax, results)
     return look.with_legend(figure)
 
@@ -238,16 +239,17 @@ def _order(results: Results) -> str:
 def _collapse(results: Results) -> str:
     layer = results.top_layer("svcca")
     raw, directions = results.curve("svcca", layer, "pos"), results.curve("svcca_directions", layer)
-    if raw.empty or (peak := raw.idxmax()) not in directions:
+    if raw.empty or directions.empty or directions.min() >= directions.iloc[-1] / 2:
         return ""
-    if directions[peak] >= directions.iloc[-1] / 2:
+    step = directions.idxmin()
+    if not (raw - raw.iloc[0]).get(step, 0) > _MARGIN:
         return ""
-    untrained = results.curve("svcca", layer, "pos", "untrained").get(peak)
+    untrained = results.curve("svcca", layer, "pos", "untrained").get(step)
     return (
-        f"Raw SVCCA to the POS tagger peaks at step {count(peak)} ({number(raw[peak])}), when it "
-        f"keeps only {count(directions[peak])} of the top layer's directions, against "
-        f"{count(directions.iloc[-1])} at the end, and an untrained tagger scores "
-        f"{number(untrained)}: that peak is no evidence of learning POS."
+        f"At step {count(step)} SVCCA keeps only {count(directions.min())} of the top layer's "
+        f"directions, against {count(directions.iloc[-1])} at the end. Its raised score for the "
+        f"POS tagger there ({number(raw[step])}; untrained tagger {number(untrained)}) is no "
+        "evidence of learning POS."
     )
 
 

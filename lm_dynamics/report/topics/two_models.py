@@ -87,7 +87,8 @@ def _over_steps(results: Results, name: str, pairs: list[tuple[int, int]]) -> Fi
                     ax, curve.dropna(), look.layer_colour(pair[0]), str(control), label=label
                 )
         control_keys(ax, ["misaligned"])
-        ax.set(ylabel=capitalised(SIMILARITIES[metric]), ylim=(0, None))
+        ax.set(ylabel=capitalised(SIMILARITIES[metric]))
+        look.from_zero(ax)
         step_axis(ax, results)
     return look.with_legend(figure)
 
