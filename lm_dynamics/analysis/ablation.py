@@ -14,7 +14,7 @@ from lm_dynamics.analysis.connectivity import gate_weights
 from lm_dynamics.analysis.passages import Ids
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.roles import ALPHA
-from lm_dynamics.analysis.silencing import silenced_log_probabilities
+from lm_dynamics.analysis.silencing import Silenced, silenced_log_probabilities
 from lm_dynamics.measures.statistics import contrast, estimate, rank_p
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.tables import Tables
@@ -39,7 +39,8 @@ def ablate(
     network, count = model.network, len(passages)
     norms = np.linalg.norm(gate_weights(network.cells[plan.layer]), axis=(0, 1))
     runs = [run for item in groups.items() for run in _runs(*item, norms, count, plan)]
-    silenced = [(n, []) for n in range(count)] + [(run.passage, run.units) for run in runs]
+    intact: list[Silenced] = [(n, []) for n in range(count)]
+    silenced = intact + [(run.passage, run.units) for run in runs]
     start = warmed_up(network, warmup)
     scores = silenced_log_probabilities(network, start, passages, plan.layer, silenced)
     changes = _changes(pd.DataFrame(runs), scores[:count], scores[count:], _scored(model, passages))
@@ -70,7 +71,7 @@ def _runs(
 def _scored(model: LanguageModel, passages: Ids) -> dict[str, NDArray[np.bool_]]:
     """Which tokens after the first count as `all` and as `final`: (passages, time - 1)."""
     vocabulary = model.vocabulary
-    known = np.not_equal(passages[:, 1:], vocabulary.unknown_id)
+    known = passages[:, 1:] != vocabulary.unknown_id
     before_stop = np.zeros_like(known)
     if "." in vocabulary:
         before_stop[:, :-1] = passages[:, 2:] == vocabulary.encode(["."])[0]

@@ -40,7 +40,7 @@ def matched_groups(
 def match_achieved(
     group: list[int], matched: list[list[int]], norms: NDArray[np.float64]
 ) -> tuple[float, float]:
-    """Their mean norm over the group's, and their mean distance from it in the layer's deviations."""
+    """Their mean norm over the group's, and how far off they are in the layer's deviations."""
     own, theirs = norms[group].mean(), norms[np.array(matched)].mean(1)
     gap = np.abs(theirs - own).mean() / norms.std() if np.ptp(norms) > 0 else 0.0
     return float(theirs.mean() / own) if own > 0 else np.nan, float(gap)

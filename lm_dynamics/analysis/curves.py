@@ -89,7 +89,7 @@ class _Reader:
     def read(
         self, contexts: Sequence[Sequence[Tokens]]
     ) -> Iterator[tuple[Tensor, int, int, Tensor]]:
-        """Given each trial's contexts: trial numbers, position, layer, and z-scores (runs, width)."""
+        """For each trial's contexts: trial numbers, position, layer and z-scores (runs, width)."""
         runs = [(context, number) for number, own in enumerate(contexts) for context in own]
         # Longest first: like lengths end up together, and so do the uses of one context.
         runs.sort(key=lambda run: (-len(run[0]), run))

@@ -65,7 +65,7 @@ def studied_units(units: pd.DataFrame, plan: Plan) -> pd.DataFrame:
 
 
 def unit_correlations(units: pd.DataFrame) -> pd.DataFrame:
-    """correlations.csv. Area stands beside timescale, since the fit leaves out the slowest units."""
+    """correlations.csv. Area stands beside timescale, as the fit leaves out the slowest units."""
     names = ["gate_timescale", "strong_projections", *_COUNTS, "outgoing_norm"]
     rows = [
         (layer, x, y, *correlate(part[x], part[y]))

@@ -1,4 +1,4 @@
-"""Everything that an analysis reads, gathered before any of it is run, so that bad input fails fast."""
+"""Everything that an analysis reads, gathered first, so that bad input fails at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -99,7 +99,8 @@ def _further_conditions(
     count: int | None,
     where: str = "the text",
 ) -> dict[str, list[Trial]]:
-    found, plan = {}, selector.plan
+    plan = selector.plan
+    found: dict[str, list[Trial]] = {}
     for name in plan.settings.conditions:
         if name == "shuffled":
             found[name] = shuffled_trials(main.trials, plan)

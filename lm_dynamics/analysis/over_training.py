@@ -1,4 +1,4 @@
-"""When the slow units and the controllers appear: every checkpoint on the last one's trials and z."""
+"""When slow units and controllers appear: every checkpoint on the last one's trials and z."""
 
 import logging
 from collections.abc import Callable, Sequence

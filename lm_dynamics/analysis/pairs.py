@@ -1,4 +1,4 @@
-"""The conditions as ways of cutting text into a context and a shared segment. No model is involved."""
+"""The conditions, as ways of cutting text into a context and a shared segment."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

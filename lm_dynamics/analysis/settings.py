@@ -16,6 +16,8 @@ class AnalysisSettings(Settings):
 
     section: ClassVar[str] = "analysis"
 
+    enabled: bool = True
+    """false skips the timescale study, leaving probes and comparisons."""
     condition: Literal["conjunction", "position", "sentence", "stimuli"] = "conjunction"
     """The main condition, which units.csv holds and every other is compared with."""
     conditions: tuple[Literal["conjunction", "position", "sentence", "shuffled"], ...] = ()
@@ -51,7 +53,7 @@ class AnalysisSettings(Settings):
     """Leave out sentences at or over this perplexity, which makes trials depend on the weights."""
 
     warmup: NonNegativeInt = 100
-    """Tokens of the text read to reach the state that every run starts from; 0 starts from zeros."""
+    """Tokens of the text that lead to the state that every run starts from; 0 means zeros."""
     state: Literal["cell", "hidden"] | None = None
     """The state to map; null means an LSTM's cell state, and the hidden state of other cells."""
     normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000

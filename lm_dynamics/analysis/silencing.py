@@ -27,8 +27,8 @@ def silenced_log_probabilities(
     """Of each token after the first, read from the state `start`: (runs, time - 1)."""
     numbers = np.array([number for number, _ in runs])
     masks = np.zeros((len(runs), network.cells[layer].width), dtype=bool)
-    for mask, (_, units) in zip(masks, runs, strict=True):
-        mask[units] = True
+    for row, (_, units) in enumerate(runs):
+        masks[row, units] = True
     scores = np.empty((len(runs), passages.shape[1] - 1), dtype=np.float32)
     by_passage = np.argsort(numbers, kind="stable")
     with measuring(network):
@@ -49,7 +49,7 @@ def silenced_log_probabilities(
 def _projected_inputs(
     network: Network, start: list[State], ids: Tensor, layer: int
 ) -> Iterator[Tensor]:
-    """What reaches `layer` at each step. Silencing cannot change it, so a passage's runs share it."""
+    """What reaches `layer` at each step. Silencing cannot change it, so runs share it."""
     states = repeated(start, ids.shape[1])
     for window in ids.split(max(1, _TOKENS // ids.shape[1])):
         x = network.embed(window)

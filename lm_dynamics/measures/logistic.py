@@ -14,6 +14,9 @@ NO_DIFFERENCE = "no difference before the onset"
 RISES = "fit rises"
 UNFITTABLE = "cannot be fitted"
 _NEGLIGIBLE = 1e-6  # relative; float32 states carry no more digits than this
+# Steps per token. A sudden drop is fitted by any steep enough logistic, and their half-times
+# differ by a few hundredths: intervals are rounded outwards so as not to claim those digits.
+_RESOLUTION = 20
 
 
 def fit_timescales(curves: Any, onset: int) -> pd.DataFrame:
@@ -72,8 +75,10 @@ def half_time_intervals(
     failed = np.isnan(refits).mean(0)
     low, high = np.full((2, units), np.nan)
     if (some := failed < 1).any():
-        low[some], high[some] = np.nanpercentile(refits[:, some], [2.5, 97.5], axis=0)
-    return low, high, failed
+        # The (n + 1) rule; NumPy's default would cut 3% from each tail of 200 refits.
+        ends = np.nanpercentile(refits[:, some], [2.5, 97.5], axis=0, method="weibull")
+        low[some], high[some] = ends * _RESOLUTION
+    return np.floor(low) / _RESOLUTION, np.ceil(high) / _RESOLUTION, failed
 
 
 def _checked(curves: Any, onset: int) -> Array:

@@ -16,7 +16,7 @@ class Estimate(NamedTuple):
 
 
 class Correlation(NamedTuple):
-    """Pearson's r over `n` pairs with its 95% interval and two-sided p, and Spearman's beside it."""
+    """Pearson's r over `n` pairs with its 95% interval and two-sided p, and Spearman's."""
 
     n: int
     r: float = np.nan

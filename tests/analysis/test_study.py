@@ -126,7 +126,7 @@ def test_a_setting_that_cannot_be_met_is_refused_by_name(analyse, make_model, se
         analyse(make_model("gru"), **settings)
 
 
-@pytest.mark.parametrize("preset", ["paper", "full", "timescales"])
+@pytest.mark.parametrize("preset", ["paper", "full", "timescales", "none"])
 def test_a_preset_holds_only_what_differs_from_the_defaults(preset):
     values = yaml.safe_load((ROOT / "conf" / "analysis" / f"{preset}.yaml").read_text())
     assert set(AnalysisSettings(**values).model_dump(exclude_defaults=True)) == set(values)

@@ -23,13 +23,18 @@ def fitted(unit, x=X):
 
 
 def scipy_least_error(curve):
-    """With tolerances loose enough to stop in the endless valley towards an exponential."""
+    """The least that curve_fit ever sees: it gives up in the valley towards an exponential."""
     errors = []
+
+    def watched(x, *parameters):
+        y = logistic(x, *parameters)
+        errors.append(((y - curve) ** 2).sum())
+        return y
+
     for k, x0 in product((-0.1, -0.6, -4), (-9, -2, 0.5, 6, 18)):
         with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
-            found, _ = curve_fit(logistic, X, curve, (1, k, x0, 0), maxfev=1000, ftol=1e-6)
-            errors.append(((logistic(X, *found) - curve) ** 2).sum())
-    return min(errors)
+            curve_fit(watched, X, curve, (1, k, x0, 0), maxfev=400)
+    return np.nanmin(errors)
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +141,13 @@ def test_an_interval_is_as_wide_as_half_times_scatter_between_samples():
     assert (high - low).mean() == pytest.approx(2 * 1.96 * half_times.std(), rel=0.15)
     assert ((low < half_times) & (half_times < high)).all()
     assert not failed.any()
+
+
+def test_the_interval_of_a_sudden_drop_holds_the_half_time_of_any_steep_fit():
+    rng = np.random.default_rng(0)
+    by_trial = logistic(X, 1, -35, -0.03, 0) * rng.uniform(0.9, 1.1, (30, 1, 35))
+    (low,), (high,), _ = half_time_intervals(by_trial.astype(np.float32), 10, 50, rng)
+    assert low <= np.log(2) / 40 < 0.04 <= high < 0.2
 
 
 def test_refits_that_fail_are_counted_and_give_no_interval():

@@ -1,0 +1,140 @@
+"""Curves and fits at the paper's size, against one token a call and `curve_fit` for each unit.
+
+    python benchmarks/timescale_map.py [--width 650] [--trials 77] [--whole]
+
+The model has random weights and Gulordava et al.'s 50,001 words; the text is Anna Karenina.
+The baseline is timed on a sample of trials and units, and multiplied up by tokens and by units.
+"""
+
+import argparse
+import json
+import resource
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import curve_fit
+
+from lm_dynamics.analysis.calibration import calibrate
+from lm_dynamics.analysis.curves import measure_curves
+from lm_dynamics.analysis.material import gather
+from lm_dynamics.analysis.plan import make_plan
+from lm_dynamics.analysis.settings import AnalysisSettings
+from lm_dynamics.analysis.study import run_study
+from lm_dynamics.analysis.timescales import fit_units
+from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.network import Network
+from lm_dynamics.text.reading import read_text
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SAMPLED_UNITS = 100
+
+
+def model_and_text(data, width):
+    words = (data / "published" / "gulordava_vocab.txt").read_text("utf-8").rstrip("\n").split("\n")
+    network = Network.untrained(Architecture("lstm", len(words), width, (width, width)), seed=0)
+    model = LanguageModel(network, Vocabulary(words), Tokenizer(eos="sentence", style="gulordava"))
+    return model, read_text(data / "anna_karenina.txt", model.tokenizer)
+
+
+@torch.no_grad()
+def cell_states(network, start, ids):
+    """One token a call, with the decoder at every step: (tokens, units of all layers)."""
+    states, rows = list(start), []
+    for token in ids:
+        x = network.embedding(torch.tensor([token]))
+        for layer, cell in enumerate(network.cells):
+            states[layer] = torch.lstm_cell(x, states[layer], *cell.rnn.all_weights[0])
+            x = states[layer][0]
+        F.log_softmax(network.decoder(x), dim=1)
+        rows.append(torch.cat([state[1][0] for state in states]).numpy())
+    return np.array(rows)
+
+
+def slow_curve(calibration, trial, positions):
+    """One trial's mean difference: (units of all layers, positions)."""
+    intact, *others = (
+        cell_states(calibration.network, calibration.start, context + trial.shared)[-positions:]
+        for context in (trial.context, *trial.random_contexts)
+    )
+    deviation = torch.cat(calibration.deviation).numpy()
+    return (np.abs(np.array(others) - intact).mean(0) / deviation).T
+
+
+def slow_fits(curves, x):
+    def logistic(x, top, k, x0, bottom):
+        return (top - bottom) / (1 + np.exp(-k * (x - x0))) + bottom
+
+    for curve in curves:
+        with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+            curve_fit(logistic, x, curve, maxfev=5000)
+
+
+def tokens_in(trials):
+    return sum(len(c) + len(t.shared) for t in trials for c in (t.context, *t.random_contexts))
+
+
+def timed(work):
+    start = perf_counter()
+    return work(), perf_counter() - start
+
+
+def run(data=DATA, width=650, trials=77, sampled_trials=1):
+    """Seconds of ours and of the baseline, their ratio, and how far their curves differ."""
+    model, documents = model_and_text(data, width)
+    plan = make_plan(model, AnalysisSettings(trials=trials), seed=0)
+    material = gather(model, documents, plan, None)
+    calibration, chosen = calibrate(model.network, material.sample, "cell"), material.main.trials
+    curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
+    _, fitting = timed(lambda: fit_units(curves, plan))
+
+    x, sample = np.arange(-plan.onset, plan.shared), chosen[:sampled_trials]
+    ours = np.concatenate([layer.difference for layer in curves], axis=1)
+    slow, slow_reading = timed(lambda: [slow_curve(calibration, t, len(x)) for t in sample])
+    some = ours.mean(0)[:: max(1, 2 * width // SAMPLED_UNITS)]
+    _, slow_fitting = timed(lambda: slow_fits(some, x))
+    baseline = slow_reading * tokens_in(chosen) / tokens_in(sample)
+    baseline += slow_fitting * 2 * width / len(some)
+
+    difference = float(np.abs(ours[:sampled_trials] - slow).max())
+    if not difference <= 1e-4:
+        raise AssertionError(f"the curves differ from the baseline's by {difference:.1e}")
+    return {
+        "seconds": reading + fitting,
+        "fit_seconds": fitting,
+        "baseline_seconds": baseline,
+        "ratio": baseline / (reading + fitting),
+        "largest_difference": difference,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def run_whole(data=DATA, width=650, **settings):
+    """The default analysis by phase, and the peak memory: run it in a process of its own.
+
+    Random weights have no controllers, so nine named units stand in for them in the ablation.
+    """
+    chosen = AnalysisSettings(ablate=list(range(9)), **settings)
+    seconds = run_study(*model_and_text(data, width), chosen, seed=0)["summary.json"]["seconds"]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in KiB on Linux
+    return {"seconds": seconds, "peak_gigabytes": peak * 1024 / 1e9}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--width", type=int, default=650)
+    parser.add_argument("--trials", type=int, default=77)
+    parser.add_argument("--whole", action="store_true", help="time the whole default analysis")
+    args = parser.parse_args()
+    found = (
+        run_whole(args.data, args.width) if args.whole else run(args.data, args.width, args.trials)
+    )
+    print(json.dumps(found, indent=2))
