@@ -40,9 +40,11 @@ def silenced_log_probabilities(
             )
             inputs = (x[used] for x in _projected_inputs(network, start, ids[:-1], layer))
             tops = _silenced_outputs(network, start, inputs, layer, mask)
-            steps = zip(tops, ids[1:, used], strict=True)
-            found = [target_log_probabilities(network, top, targets) for top, targets in steps]
-            scores[batch] = torch.stack(found, dim=1).cpu().numpy()
+            # Filled in place: small results kept between large buffers would fragment the heap.
+            found = torch.empty(len(ids) - 1, len(batch), dtype=torch.float32, device=ids.device)
+            for time, top in enumerate(tops):
+                found[time] = target_log_probabilities(network, top, ids[time + 1, used])
+            scores[batch] = found.T.cpu().numpy()
     return scores
 
 
