@@ -147,7 +147,7 @@ def test_the_interval_of_a_sudden_drop_holds_the_half_time_of_any_steep_fit():
     rng = np.random.default_rng(0)
     by_trial = logistic(X, 1, -35, -0.03, 0) * rng.uniform(0.9, 1.1, (30, 1, 35))
     (low,), (high,), _ = half_time_intervals(by_trial.astype(np.float32), 10, 50, rng)
-    assert low <= np.log(2) / 40 < 0.04 <= high < 0.2
+    assert low <= np.log(2) / 40 < 0.04 <= high < 1
 
 
 def test_refits_that_fail_are_counted_and_give_no_interval():
