@@ -1,5 +1,6 @@
 """Several folders together: which are seeds of one thing, and what tells the others apart."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -49,7 +50,7 @@ class Comparison:
             for path, problem in _RULERS.items():
                 if len(sides := _sides({n: run.fact(*path) for n, run in runs.items()})) > 1:
                     groups = " | ".join(", ".join(side) for side in sides)
-                    found.append(f"The {noun} {problem} are not comparable ({groups}).")
+                    found.append(f"The {noun} {problem} are not directly comparable ({groups}).")
         return found + self._own_warnings()
 
     def _own_warnings(self) -> list[str]:
@@ -97,8 +98,10 @@ def _settings(run: Results, name: str) -> dict[str, str]:
     if "seed" not in run.config:
         return {"folder": name}  # a user's own loop: nothing shows that it is a seed of another
     trained_with = run.fact("trained_with") or {}
-    merged = {**flattened(trained_with), **flattened(run.config)}
-    settings = {k: str(v) for k, v in merged.items() if k.partition(".")[0] not in _IGNORED}
+    merged = flattened(trained_with)
+    # Both commands have data.* and probes.* settings, and neither may hide the other's.
+    merged |= {k + " (analysis)" * (k in merged): v for k, v in flattened(run.config).items()}
+    settings = {k: str(v) for k, v in merged.items() if re.split("[. ]", k)[0] not in _IGNORED}
     if run.kind == "analysis":
         source = PurePath(str(run.config.get("checkpoint") or name))
         # Of a model whose training is known, only which of its run's checkpoints it is.

@@ -1,6 +1,6 @@
 """The W&B workspace, as code. Its panels find their curves by name, so any depth of model fits."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lm_dynamics.errors import SettingError, StorageError
 from lm_dynamics.report.metric_names import STEP, metric_key
@@ -56,14 +56,14 @@ TABLES = ("tables/units", "tables/ablation", "tables/words")
 def build_dashboard(entity: str, project: str) -> "Workspace":
     """The workspace, not yet saved. This needs no login and no network."""
     try:
-        import wandb_workspaces.reports.v2 as panels
+        import wandb_workspaces.reports.v2.interface as panels
         import wandb_workspaces.workspaces as workspaces
     except ImportError as error:
         raise SettingError(
             "the dashboard needs wandb-workspaces.\n"
             "Install it: pip install 'lm-dynamics[dashboard]'"
         ) from error
-    contents = {
+    contents: dict[str, list[Any]] = {
         name: [panels.LinePlot(title=t, x=STEP, metric_regex=f"^{p}$") for t, p in curves.items()]
         for name, curves in CURVES.items()
     }

@@ -29,6 +29,7 @@ ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
 _LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.72  # inches around a panel
+_LETTER = 0.062  # inches that a character of a legend takes, on average
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _STYLE: dict[str, Any] = {
     "font.size": 8,
@@ -109,7 +110,9 @@ def with_legend(figure: Figure) -> Figure:
     if not entries:
         return figure
     width, height = figure.get_size_inches()
-    widths = [0.5 + 0.062 * len(label) for label in entries]
+    room = int((width - 0.7) / _LETTER)
+    labels = [label if len(label) <= room else f"…{label[-room:]}" for label in entries]
+    widths = [0.5 + _LETTER * len(label) for label in labels]
     rows = 1 if sum(widths) < width else math.ceil(len(entries) / max(1, width // max(widths)))
     grown = height + 0.1 + 0.17 * rows
     figure.set_size_inches(width, grown)
@@ -117,14 +120,14 @@ def with_legend(figure: Figure) -> Figure:
     figure.subplots_adjust(bottom=margins.bottom * height / grown, top=margins.top * height / grown)
     legend = figure.legend(
         entries.values(),
-        list(entries),
+        labels,
         loc="upper center",
         ncols=math.ceil(len(entries) / rows),
         columnspacing=1.2,
         handletextpad=0.5,
     )
     for line in legend.get_lines():
-        line.set(alpha=1, markersize=max(3.5, line.get_markersize()))
+        line.set(alpha=1, markersize=np.clip(line.get_markersize(), 3.5, 6))
     return figure
 
 
@@ -163,11 +166,15 @@ def zero_line(ax: Axes) -> None:
 
 
 def short(value: float, _position: object = None) -> str:
-    """A tick label: 0.5, 20, 3k, 1.2M."""
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+    """A tick label: 2e-4, 0.5, 20, 3k, 1.2M."""
+    value = float(f"{value:.6g}") if abs(value) > 1e-15 else 0  # ticks carry rounding errors
+    text = f"{value:.4g}"
+    if 0 < abs(value) < 1e-3:
+        text = np.format_float_scientific(value, 2, trim="-", exp_digits=1)
+    for size, suffix in ((1e3, "k"), (1e6, "M"), (1e9, "G")):
         if abs(value) >= size:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value:.4g}"
+            text = f"{value / size:.4g}{suffix}"
+    return text.replace("-", "−")
 
 
 def log_scale(ax: Axes, which: str) -> None:
@@ -192,6 +199,7 @@ def time_axis(ax: Axes, times: Any, linear: bool = False) -> None:
         ax.xaxis.set_minor_locator(NullLocator())
         ax.set_xlim(-0.2 * 10.0**first, positive.max() * 1.2)
     else:
+        ax.set_xlim(*np.array([-0.04, 1.04]) * positive.max(initial=1))
         ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.xaxis.set_major_formatter(FuncFormatter(short))
     ax.set_xlabel("Training step")

@@ -27,7 +27,7 @@ class Panel:
     curve: CurveOf
     control: tuple[str, CurveOf] | None = None
     x_label: str = STEPS
-    logarithmic: bool = False
+    linear_steps: bool = False
 
 
 def pooled(curves: Sequence[pd.Series]) -> pd.DataFrame:
@@ -70,8 +70,8 @@ def _over_seeds(pool: Pool, curve: CurveOf) -> pd.DataFrame:
 def _label(ax: Axes, panel: Panel) -> None:
     ax.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.label)
     if panel.x_label == STEPS:
-        look.time_axis(ax, drawn_times(ax))
-    if panel.logarithmic:
+        look.time_axis(ax, drawn_times(ax), panel.linear_steps)
+    if "perplexity" in panel.label:
         look.log_scale(ax, "y")
     if panel.control:
         control_keys(ax, [panel.control[0]])
@@ -82,7 +82,7 @@ def spread(pool: Pool, value: Callable[[Results], Any], form: Callable[[Any], st
     values = [found for run in pool.runs.values() if known(found := value(run))]
     if not values:
         return MISSING
-    remarks = [f"{form(min(values))} to {form(max(values))}"] if len(values) > 1 else []
+    remarks = [f"{form(min(values))} to {form(max(values))}"] if len(set(values)) > 1 else []
     if len(values) < len(pool.runs):
         remarks.append(f"{len(values)} of {len(pool.runs)} runs")
     return form(sum(values) / len(values)) + (f" ({'; '.join(remarks)})" if remarks else "")

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import PowerNorm
+from matplotlib.colors import ListedColormap, PowerNorm
 from scipy.special import expit
 
 from lm_dynamics.report import look
@@ -40,14 +40,15 @@ def timescale_colours(half_times: Any) -> ScalarMappable:
     # Most units are fast, so a linear scale would paint nearly all of them alike.
     values = np.asarray(half_times, float)
     longest = values[np.isfinite(values)].max(initial=1.0)
-    colours = colormaps["viridis"].with_extremes(bad="#DDDDDD")
+    viridis = colormaps["viridis"](np.linspace(0, 0.93, 256))  # its last yellow is lost on white
+    colours = ListedColormap(viridis).with_extremes(bad="#DDDDDD")
     return ScalarMappable(PowerNorm(0.5, 0, longest), colours)
 
 
-def timescale_bar(ax: Axes, colours: ScalarMappable, results: Results, open_ended: bool) -> None:
-    """`open_ended` gives the bar an arrow, which stands for units too slow to be fitted."""
+def timescale_bar(ax: Axes, colours: ScalarMappable, results: Results, drawn: pd.DataFrame) -> None:
+    """The bar ends in an arrow if some of the `drawn` units are too slow to be fitted."""
     ticks = [tick for tick in (0, 1, 2, 5, 10, 20, 40, 60) if tick <= colours.get_clim()[1]]
-    extend = "max" if open_ended else "neither"
+    extend = "max" if too_slow(drawn).any() else "neither"
     look.colour_bar(ax, colours, half_time_label(results), ticks=ticks, extend=extend)
 
 

@@ -73,21 +73,21 @@ def test_a_step_that_one_seed_lacks_is_left_out():
 
 
 def test_analyses_are_pooled_only_if_their_models_differ_only_in_seed(analysis):
-    def trained(seed, cell="lstm"):
-        return {"trained_with": {"seed": seed, "model": {"cell": cell}}}
+    def trained(seed, corpus="news"):
+        return {"trained_with": {"seed": seed, "data": {"path": corpus}}}
 
     folders = [
         analysis("a", "one/checkpoints/best.ckpt", **trained(1)),
         analysis("b", "two/checkpoints/best.ckpt", **trained(2)),
         analysis("early", "two/checkpoints/step-000005.ckpt", **trained(2)),
-        analysis("gru", "three/checkpoints/best.ckpt", **trained(1, "gru")),
+        analysis("novels", "three/checkpoints/best.ckpt", **trained(1, "novels")),
         analysis("theirs", "x/model.pt", trained_with=None),
         analysis("others", "y/model.pt", trained_with=None),
     ]
     assert list(members(folders).values()) == [
         ["a", "b"],
         ["early"],
-        ["gru"],
+        ["novels"],
         ["theirs"],
         ["others"],
     ]
@@ -103,7 +103,7 @@ def test_analyses_are_pooled_only_if_their_models_differ_only_in_seed(analysis):
 )
 def test_a_different_ruler_is_warned_of(analysis, change, warning):
     def warnings(*folders):
-        return [text for text in read_comparison(folders).warnings() if "not comparable" in text]
+        return [text for text in read_comparison(folders).warnings() if "comparable" in text]
 
     first = analysis("a", "model.pt")
     assert warnings(first, analysis("b", "model.pt")) == []

@@ -5,7 +5,7 @@
   const BLUE = "#0072B2", RED = "#D55E00", INK = "#222222", GREY = "#C4C4C4";
   const PLOT = { displayModeBar: false, responsive: true };
   const COLUMNS = [
-    ["unit", "unit", 0], ["half_time", "half-time", 2], ["area", "area", 2],
+    ["unit", "unit", 0], ["half_time", "half-time", 2], ["area", "area", 3],
     ["retained", "retained", 2], ["r_squared", "R²", 2], ["strong_projections", "strong", 0],
     ["core_number", "core", 0], ["role", "role"],
   ];
@@ -149,7 +149,7 @@
       unit.excluded
         ? `No timescale: ${unit.excluded}`
         : `Timescale ${unit.timescale}, half-time ${shown(unit.half_time, 2)} ${data.tokenName}${interval}`,
-      `area ${shown(unit.area, 2)}`,
+      `area ${shown(unit.area, 3)}`,
       `retained ${shown(unit.retained, 2)}`,
       ...(unit.gate_timescale == null ? [] : [`gate timescale ${shown(unit.gate_timescale, 1)}`]),
     ].join(" · ");

@@ -37,6 +37,7 @@ def _by_tokens(results: Results, column: str) -> tuple[Figure, list[tuple[Axes, 
         ax.set_xticks(np.arange(len(rows)), names)
         ax.set(title=capitalised(SCORED[kind]), ylabel="ΔP (percentage points)")
         ax.set_xlim(-0.6, len(rows) - 0.4)
+        ax.yaxis.set_major_formatter(look.short)
         look.zero_line(ax)
     return figure, list(zip(axes, tables, strict=True))
 

@@ -56,7 +56,7 @@ def _runs(pools: list[Pool]) -> list[Results]:
 @plot("Loss and perplexity", _BANDS)
 def compared_learning(comparison: Comparison) -> Figure | None:
     panels = [
-        Panel("", label, partial(_top, metric=metric), logarithmic=metric == "valid_perplexity")
+        Panel("", label, partial(_top, metric=metric), linear_steps=True)
         for metric, label in AXIS_LABELS.items()
     ]
     return overlaid(comparison.of("training"), panels)
@@ -92,8 +92,8 @@ def compared_own_probes(comparison: Comparison) -> Figure | None:
     keys = dict.fromkeys(k for run in _runs(pools) for ks in own_curves(run).values() for k in ks)
     panels = [
         Panel(
-            m,
             curve_name((m, n, g, c)),
+            m,
             partial(Results.curve, metric=m, layer=n, group=g, control=c),
         )
         for m, n, g, c in keys
@@ -129,12 +129,12 @@ def compared_timescales(comparison: Comparison) -> Figure | None:
 
 
 def _course(run: Results, column: str) -> pd.Series:
-    return layer_course(run, column, run.studied_layer)
+    return layer_course(run, column, run.studied_layer) * (100 if column == "share_long" else 1)
 
 
 @plot("Timescales over training", _BANDS)
 def compared_over_training(comparison: Comparison) -> Figure | None:
-    labels = {"share_long": "Share of long units", "mean_area": "Mean area", "core_k": "Core's k"}
+    labels = {"share_long": "Long units (%)", "mean_area": "Mean area", "core_k": "Core's k"}
     panels = [Panel("", label, partial(_course, column=c)) for c, label in labels.items()]
     return overlaid(comparison.of("analysis"), panels)
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
+from lm_dynamics.report.steps import control_keys, draw_curve, peak_step, step_axis
 from lm_dynamics.report.wording import capitalised, count, layer_name, number, signed
 from lm_dynamics.store.tables import WORDS
 
@@ -20,6 +20,15 @@ _SOURCES = {
     "input_gradient": "Gradient, word read",
     "activation": "Activations",
 }
+
+
+def _rho(results: Results) -> str:
+    """For a character model, the length of words is partialled out."""
+    return "partial ρ" if results.fact("level") == "char" else "ρ"
+
+
+def _rho_label(results: Results) -> str:
+    return f"Spearman's {_rho(results)}"
 
 
 def _interval(rho: pd.Series, types: pd.Series) -> tuple[pd.Series, pd.Series]:
@@ -58,11 +67,11 @@ def _by_source(results: Results, measure: str, label: str) -> Figure | None:
 @plot(
     "Concentration against word frequency, over training",
     "Above zero, frequent words have the more concentrated vectors. Bands are 95% intervals over "
-    "word types. Where a dashed control follows its curve, the decoder's rows alone show the same.",
+    "word types. Where a dashed control follows its curve, the decoder's rows alone show the same. "
+    "A partial ρ, for character models, holds word length fixed.",
 )
 def frequency_correlation(results: Results) -> Figure | None:
-    partial = " (length held)" if results.fact("level") == "char" else ""
-    figure = _by_source(results, "frequency_correlation", f"Spearman's ρ{partial}")
+    figure = _by_source(results, "frequency_correlation", _rho_label(results))
     if figure is None:
         return None
     for ax in figure.axes:
@@ -100,7 +109,7 @@ def frequency_correlation_by_tag(results: Results) -> Figure | None:
     ax.set_yticks(np.arange(len(tags)) + 0.5, labels)
     ax.invert_yaxis()
     ax.set_ylabel("Tag (word types)")
-    look.colour_bar(ax, image, "Spearman's ρ")
+    look.colour_bar(ax, image, _rho_label(results))
     return figure
 
 
@@ -120,7 +129,10 @@ def concentration_by_word(results: Results) -> Figure | None:
     figure, axes = look.panels(len(steps))
     for ax, step in zip(axes, steps, strict=True):
         _draw_words(ax, words[words["step"] == step])
-        ax.set_title(f"Step {count(step)}" + (f", ρ = {signed(rho[step])}" if step in rho else ""))
+        ax.set_title(
+            f"Step {count(step)}"
+            + (f", {_rho(results)} = {signed(rho[step])}" if step in rho else "")
+        )
     return look.with_legend(figure)
 
 
@@ -164,12 +176,12 @@ def _correlation(results: Results, layer: int) -> str:
         verdict = "rises with" if rho[step] > 0 else "falls with"
     sentence = (
         f"At step {count(step)}, gradient concentration {verdict} word frequency "
-        f"(ρ = {signed(rho[step])}, {count(types.get(step))} types)"
+        f"({_rho(results)} = {signed(rho[step])}, {count(types.get(step))} types)"
     )
     control = results.curve(CORRELATION, layer, "all", "decoder_row")
     if step in control:
         sentence += f"; the decoder's rows alone give {signed(control[step])}"
-    peak = rho.idxmax()
+    peak = peak_step(rho)
     if low[peak] > max(0, high[step]):
         rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
         sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
@@ -184,7 +196,7 @@ def _classes(results: Results, layer: int) -> str:
             types = results.curve(f"{CORRELATION}_types", layer, group).max()
             parts.append(
                 f"among {count(types)} {group}-class types the correlation is highest at step "
-                f"{count(rho.idxmax())} ({signed(rho.max())}) and ends at {signed(rho.iloc[-1])}"
+                f"{count(peak_step(rho))} ({signed(rho.max())}) and ends at {signed(rho.iloc[-1])}"
             )
     return capitalised("; ".join(parts)) + "." if parts else ""
 

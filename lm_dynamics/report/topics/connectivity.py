@@ -18,7 +18,6 @@ from lm_dynamics.report.units import (
     studied_units,
     timescale_bar,
     timescale_colours,
-    too_slow,
 )
 from lm_dynamics.report.wording import count, p_value, signed
 
@@ -56,9 +55,11 @@ def projections_by_timescale(results: Results) -> Figure | None:
     "Projections and core against chance",
     "Left: strong projections at each threshold, beside what Gaussian weights would give. Right: "
     "the main core counts as controllers only if its k exceeds that of shuffled weights.",
+    "No weight is strong at any of the thresholds.",
 )
 def connectivity_against_chance(results: Results) -> Figure | None:
-    if not (counts := results.fact("connectivity", "counts")):
+    counts = results.fact("connectivity", "counts") or []
+    if not any(row["count"] for row in counts):
         return None
     core = results.fact("connectivity", "core")
     figure, axes = look.panels(2 if core["k"] else 1, size=(2.5, 1.6))
@@ -68,7 +69,8 @@ def connectivity_against_chance(results: Results) -> Figure | None:
         ("chance", 0.2, look.GREY, "chance"),
     ):
         bars = axes[0].bar(x + offset, table[column], 0.38, color=shade, label=label)
-        axes[0].bar_label(bars, [count(value) for value in table[column]], fontsize=7, padding=1)
+        labels = ["< 1" if 0 < value < 1 else count(value) for value in table[column]]
+        axes[0].bar_label(bars, labels, fontsize=7, padding=1)
     axes[0].set_xticks(x, [f"{z:g}" for z in table["z"]])
     axes[0].set(xlabel="Threshold (|z|)", ylabel="Strong projections")
     axes[0].set_ylim(0, 1.15 * max(1, table["count"].max(), table["chance"].max()))
@@ -130,11 +132,11 @@ def core_graph(results: Results) -> Figure | None:
     size = min(130, 3000 / len(units))
     ax.scatter(ring["x"], ring["y"], size, colours.to_rgba(half_times.to_numpy()), zorder=3)
     for unit, x, y in ring.itertuples() if len(units) <= 50 else ():
-        ax.text(1.16 * x, 1.16 * y, str(unit), ha="center", va="center", fontsize=7)
+        ax.text(1.19 * x, 1.17 * y, str(unit), ha="center", va="center", fontsize=7)
     k = results.fact("connectivity", "core", "k")
     ax.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), title=f"{len(units)} controllers, k = {k}")
     ax.set_axis_off()
-    timescale_bar(ax, colours, results, too_slow(units).any())
+    timescale_bar(ax, colours, results, units)
     return look.with_legend(figure)
 
 
@@ -144,15 +146,17 @@ def _draw_arrows(ax: Axes, places: pd.DataFrame, edges: pd.DataFrame) -> None:
         ("negative weight", look.BLUE, edges[edges["weight"] <= 0]),
     ):
         segments = _segments(places, chosen)
-        look.key(ax, label, color=shade, linewidth=0.9)
+        if segments:
+            look.key(ax, label, color=shade, linewidth=0.9)
         if len(edges) > _MOST_ARROWS:
             ax.add_collection(LineCollection(segments, colors=shade, linewidths=0.3, alpha=0.5))
             continue
         # Curved, so that the two directions between a pair do not hide each other.
-        style = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.1", "mutation_scale": 6}
         for (x0, y0), (x1, y1) in segments:
-            arrow = FancyArrowPatch((x0, y0), (x1, y1), shrinkA=6, shrinkB=6, lw=0.7, **style)
-            arrow.set_color(shade)
+            arrow = FancyArrowPatch(
+                (x0, y0), (x1, y1), arrowstyle="-|>", connectionstyle="arc3,rad=0.1", shrinkB=6
+            )
+            arrow.set(color=shade, linewidth=0.7, mutation_scale=6)
             ax.add_artist(arrow)
 
 
@@ -170,7 +174,7 @@ def _segments(places: pd.DataFrame, edges: pd.DataFrame) -> list[np.ndarray]:
 )
 def mds_map(results: Results) -> Figure | None:
     units = studied_units(results, "map_x", "map_y")
-    if units.empty:
+    if units.empty or not units["map_x"].any():
         return None
     units = units.assign(slowness=slowness(units))
     units = units.sort_values("slowness", na_position="first")
@@ -183,16 +187,17 @@ def mds_map(results: Results) -> Figure | None:
             ax.add_collection(LineCollection(segments, colors=shade, linewidths=width, zorder=1))
     colours = timescale_colours(units["slowness"])
     shades = colours.to_rgba(units["slowness"].to_numpy())
-    ax.scatter(units["map_x"], units["map_y"], 12, shades, linewidths=0, zorder=2)
+    size = 22 if len(units) < 300 else 11
+    ax.scatter(units["map_x"], units["map_y"], size, shades, ec=look.INK, lw=0.2, zorder=2)
     for role, (shade, marker) in look.ROLE_MARK.items():
         if not (chosen := units[units["role"] == role]).empty:
             x, y = chosen["map_x"], chosen["map_y"]
-            ax.plot(x, y, marker, color=shade, mfc="none", ms=8, mew=0.9, label=role)
+            ax.plot(x, y, marker, color=shade, mfc="none", ms=10, mew=0.9, label=role)
     stress = results.fact("connectivity", "mds_stress")
     ax.set_title(f"Layer {results.studied_layer}" + (f", stress {stress:.2f}" if stress else ""))
     ax.set(xlabel="MDS dimension 1", ylabel="MDS dimension 2")
     ax.set_aspect("equal", adjustable="datalim")
-    timescale_bar(ax, colours, results, too_slow(units).any())
+    timescale_bar(ax, colours, results, units)
     return look.with_legend(figure)
 
 

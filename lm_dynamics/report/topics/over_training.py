@@ -8,7 +8,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import draw_curve, step_axis
-from lm_dynamics.report.units import slowness, timescale_bar, timescale_colours, too_slow
+from lm_dynamics.report.units import slowness, timescale_bar, timescale_colours
 from lm_dynamics.report.wording import count, counted, known, layer_name, percent
 
 BY_UNIT, BY_LAYER = "over_training.csv", "over_training_layers.csv"
@@ -68,7 +68,7 @@ def units_over_training(results: Results) -> Figure | None:
     look.column_ticks(ax, table.columns, most=9)
     ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, slowest at the end first")
     ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    timescale_bar(ax, colours, results, too_slow(units).any())
+    timescale_bar(ax, colours, results, units)
     return figure
 
 

@@ -39,6 +39,7 @@ def own_probes(results: Results) -> Figure | None:
             shade = look.colour(series.index(key[1:3]))
             draw_curve(ax, results.curves[key], shade, key[3], label=curve_name(key))
         ax.set(title=metric, ylabel="Value")
+        ax.yaxis.set_major_formatter(look.short)
         step_axis(ax, results)
     return look.with_legend(figure)
 

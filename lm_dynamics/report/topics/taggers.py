@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing, Section, plot
-from lm_dynamics.report.steps import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.steps import control_keys, draw_curve, peak_step, step_axis, step_of_gain
 from lm_dynamics.report.wording import (
     SIMILARITIES,
     capitalised,
@@ -151,7 +151,7 @@ def _top_curve(results: Results, tagger: str) -> pd.Series:
     return results.curve(FIXED_RANK, results.top_layer(FIXED_RANK), tagger)
 
 
-def _above_chance(results: Results, tagger: str, step: object) -> bool:
+def _above_chance(results: Results, tagger: str, step: int) -> bool:
     chance = _controls(results, FIXED_RANK, tagger).get("misaligned", pd.Series()).get(step)
     return chance is not None and _top_curve(results, tagger)[step] - chance > _MARGIN
 
@@ -160,7 +160,7 @@ def _outgrows_control(results: Results, tagger: str) -> bool:
     """Whether the curve, up to its peak, gains more than it does against an untrained tagger."""
     curve = _top_curve(results, tagger)
     lead = curve - _controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
-    return bool(lead[curve.idxmax()] - lead.iloc[0] > _MARGIN)
+    return bool(lead[peak_step(curve)] - lead.iloc[0] > _MARGIN)
 
 
 def findings(results: Results) -> list[str]:
@@ -178,7 +178,7 @@ def _similarity(results: Results, tagger: str) -> str:
     last = curve.index[-1]
     course = f"is {number(curve[last])} at step {count(last)}"
     if len(curve) > 1:
-        peak = f", peaks at {number(curve.max())} (step {count(curve.idxmax())})"
+        peak = f", peaks at {number(curve.max())} (step {count(peak_step(curve))})"
         slips = curve.max() - max(curve.iloc[0], curve[last]) > _MARGIN
         course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
         course += number(curve[last])
@@ -200,7 +200,7 @@ def _weak_tagger(results: Results, tagger: str) -> str:
         (scores.get("majority_baseline"), "always guessing the commonest label"),
         (scores.get("per_word_baseline"), "giving each word its commonest label"),
     ):
-        if known(accuracy, baseline) and accuracy <= baseline:
+        if accuracy is not None and baseline is not None and accuracy <= baseline:
             against = f"{percent(accuracy)} against {percent(baseline)}"
             return f" That tagger is no better than {guess} ({against})."
     return ""
@@ -214,7 +214,7 @@ def _order(results: Results) -> str:
         tagger_name(tagger)
         for tagger, curve in curves.items()
         if curve.max() - curve.iloc[0] <= _MARGIN
-        or not _above_chance(results, tagger, curve.idxmax())
+        or not _above_chance(results, tagger, peak_step(curve))
     ]
     if flat:
         return (
@@ -241,7 +241,7 @@ def _collapse(results: Results) -> str:
     raw, directions = results.curve("svcca", layer, "pos"), results.curve("svcca_directions", layer)
     if raw.empty or directions.empty or directions.min() >= directions.iloc[-1] / 2:
         return ""
-    step = directions.idxmin()
+    step = peak_step(-directions)
     if not (raw - raw.iloc[0]).get(step, 0) > _MARGIN:
         return ""
     untrained = results.curve("svcca", layer, "pos", "untrained").get(step)

@@ -55,9 +55,10 @@ def timescale_distribution(results: Results) -> Figure | None:
         ticks = np.arange(0, len(edges) - 1, 1 + len(edges) // 6)
         ax.set_xticks(ticks)
         if beyond := too_slow(units).mean():
-            style = {"color": "white", "edgecolor": look.BLUE, "hatch": "//////", "lw": 0.6}
             apart = edges[-1] + 1 + len(edges) / 10
-            ax.bar(apart, beyond, 1, label="too slow to fit", **style)
+            ax.bar(
+                apart, beyond, 1, fc="white", ec=look.BLUE, hatch="//////", label="too slow to fit"
+            )
             ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
         null = results.rows("conditions.csv", "slow_rank", condition="untrained", layer=layer)
         if not null.empty:
@@ -141,7 +142,7 @@ def fitted_curves(results: Results) -> Figure | None:
     if not layers or "curves.npz" not in results.tables:
         return None
     colours = timescale_colours(results.rows(UNITS, "half_time")["half_time"])
-    x = np.linspace(results.positions[0], results.positions[-1], 70)
+    x = np.linspace(results.positions[0], results.positions[-1], 2 * len(results.positions))
     figure, axes = look.panels(len(layers), columns=len(layers), size=(2.3, 1.8), bar=True)
     for ax, layer in zip(axes, layers, strict=True):
         units = results.rows(UNITS, "half_time", layer=layer).sort_values("half_time")
@@ -152,7 +153,7 @@ def fitted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel=f"Fitted {_DIFFERENCE.lower()}")
         ax.set_ylim(bottom=0)
         position_axis(ax, results)
-    timescale_bar(axes[-1], colours, results, open_ended=False)
+    timescale_bar(axes[-1], colours, results, units)
     return figure
 
 

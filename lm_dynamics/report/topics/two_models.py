@@ -117,9 +117,10 @@ def _closest(results: Results) -> str:
         return ""
     top = matrix.iloc[-1]
     chance = _matrix(results, "fixed_rank_cca", "misaligned").reindex_like(matrix).iloc[-1]
+    closest = int(matrix.columns[int(top.argmax())])
     return (
-        f"This model's top layer is most like the other's {layer_name(int(top.idxmax()))}: "
-        f"fixed-rank CCA is {number(top.max())}, against {number(chance[top.idxmax()])} by chance."
+        f"This model's top layer is most like the other's {layer_name(closest)}: "
+        f"fixed-rank CCA is {number(top.max())}, against {number(chance[closest])} by chance."
     )
 
 
