@@ -4,6 +4,7 @@ model:
   level: char
   hidden_size: 256
   embedding_size: 64
+  embedding_gain: 17  # unit variance; at 1, SGD spends hundreds of steps on letter counts alone
   tied: false
   dropout: 0.1
 trainer:

@@ -106,9 +106,10 @@ class _Loggers:
 
     def log_metrics(self, metrics: pd.DataFrame) -> None:
         for row in history_rows(metrics):
+            step = row.pop("step")
             values = {f"lm_dynamics/{key}": value for key, value in row.items()}
             for logger in self._loggers:
-                logger.log_metrics(values, step=int(metrics["step"].iloc[0]))
+                logger.log_metrics(values, step=step)
 
     def log_checkpoint(self, path: Path) -> None:
         """Their logger keeps their checkpoints, not ours."""

@@ -57,6 +57,8 @@ def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
             )
         shape = content["architecture"]
         architecture = Architecture(**{**shape, "widths": tuple(shape["widths"])})
+        if architecture.parameters > sum(map(torch.numel, dict(content["state_dict"]).values())):
+            raise ValueError("it describes a larger model than it holds")
         return LanguageModel(
             Network.from_weights(architecture, content["state_dict"]),
             Vocabulary(content["vocabulary"], content["unknown"]),

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from lm_dynamics.models.cells import CELLS
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -21,6 +23,15 @@ class Architecture:
     def feature_size(self) -> int:
         """The width of what the decoder reads."""
         return self.projection_size or self.widths[-1]
+
+    @property
+    def parameters(self) -> int:
+        """Worked out, since a model that is too big must not be built to find out."""
+        layers = zip(self.input_sizes, self.widths, strict=True)
+        cells = len(CELLS[self.cell].blocks) * sum(w * (below + w + 2) for below, w in layers)
+        projection = (self.projection_size or 0) * (self.widths[-1] + 1)
+        decoder = self.decoder * ((0 if self.tied else self.feature_size) + 1)
+        return cells + projection + self.vocabulary_size * ((self.embedding_size or 0) + decoder)
 
     def describe(self) -> str:
         alike = len(set(self.widths)) == 1

@@ -15,22 +15,11 @@ _FLOAT = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def weight_bytes(shape: Architecture) -> int:
-    """Worked out from the shape, since a model that is too big must not be built to find out."""
-    blocks = len(CELLS[shape.cell].blocks)
-    cells = sum(
-        blocks * w * (n + w + 2) for n, w in zip(shape.input_sizes, shape.widths, strict=True)
-    )
-    projection = (shape.projection_size or 0) * (shape.widths[-1] + 1)
-    per_token = (shape.embedding_size or 0) + (0 if shape.tied else shape.feature_size) + 1
-    return _FLOAT * (cells + projection + shape.vocabulary_size * per_token)
-
-
 def check_memory(shape: Architecture, settings: TrainSettings, device: torch.device) -> None:
     trainer = settings.trainer
     kept_per_token = sum(shape.widths) * (len(CELLS[shape.cell].blocks) + 2)
     activations = _FLOAT * trainer.batch_size * trainer.sequence_length * kept_per_token
-    needed = weight_bytes(shape) * (2 + _optimizer_copies(settings)) + activations
+    needed = _FLOAT * shape.parameters * (2 + _optimizer_copies(settings)) + activations
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -47,7 +36,7 @@ def check_memory(shape: Architecture, settings: TrainSettings, device: torch.dev
 
 def check_disk(folder: Path, shape: Architecture, settings: TrainSettings, snapshots: int) -> None:
     # While last.ckpt is being replaced there are two of it.
-    needed = weight_bytes(shape) * (snapshots + 1 + 2 * (1 + _optimizer_copies(settings)))
+    needed = _FLOAT * shape.parameters * (snapshots + 1 + 2 * (1 + _optimizer_copies(settings)))
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise StorageError(

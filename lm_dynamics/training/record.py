@@ -54,7 +54,7 @@ class RunRecord:
             "data_hash": corpus.fingerprint,
             "architecture": model.network.architecture.describe(),
             "level": model.tokenizer.level,
-            "parameters": sum(weight.numel() for weight in model.network.parameters()),
+            "parameters": model.network.architecture.parameters,
         }
         write_table(self.folder / "summary.json", self.summary)
         with self.watch("data"):

@@ -46,6 +46,8 @@ class ModelSettings(Settings):
     """The depth, unless `hidden_size` is a list."""
     embedding_size: PositiveInt | None = None
     """By default, the top layer's width."""
+    embedding_gain: PositiveFloat = 1.0
+    """Multiplies the embedding's first weights, which are uniform in ±0.1."""
     tied: bool = True
     """Share the embedding with the decoder. If their widths differ, a projection joins them."""
     dropout: BelowOne = 0.2

@@ -38,6 +38,8 @@ def make_module(
     shape = _architecture(settings.model, len(corpus.vocabulary))
     check_memory(shape, settings, device)
     network = Network.untrained(shape, settings.seed)
+    assert network.embedding is not None
+    network.embedding.weight.data *= settings.model.embedding_gain
     if settings.optimizer.decoder_bias == "unigram":
         counts = np.asarray(corpus.token_counts) + 1.0
         decoder_of(network).bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))

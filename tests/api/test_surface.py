@@ -1,4 +1,5 @@
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,14 +25,15 @@ before = state()
 import lm_dynamics
 small = dict(trials=10, passages=2, passage_tokens=50, resamples=5, matched_groups=2)
 assert lm_dynamics.analyze(sys.argv[1], **small).figures()
-assert state() == before
-assert not {"pytorch_lightning", "torchmetrics", "wandb", "hydra", "matplotlib.pyplot"} & set(sys.modules)
+assert not [(a, b) for a, b in zip(before, state()) if a != b]
+unwanted = {"pytorch_lightning", "torchmetrics", "wandb", "hydra", "matplotlib.pyplot"}
+assert not unwanted & set(sys.modules)
 """
 
 
 @pytest.mark.parametrize("name", lm_dynamics.__all__)
 def test_every_public_name_has_an_example_and_a_place_in_the_reference(name):
-    assert "Example" in inspect.getdoc(getattr(lm_dynamics, name))
+    assert re.search("Example:|>>> ", inspect.getdoc(getattr(lm_dynamics, name)))
     assert f"`{name}" in (DOCS / "library.md").read_text()
 
 

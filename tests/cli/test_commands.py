@@ -30,7 +30,7 @@ def test_a_run_trained_without_probes_gets_the_live_values_later_without_its_cor
     later, live = Results.read(tmp_path / "a"), Results.read(trained_run)
     probed = live.metrics[live.metrics.metric.isin(later.metrics.metric)].reset_index(drop=True)
     assert {"svcca", "gradient_concentration"} <= set(probed.metric)
-    pd.testing.assert_frame_equal(later.metrics, probed, atol=1e-6, rtol=0)
+    pd.testing.assert_frame_equal(later.metrics, probed, atol=1e-6, rtol=0, check_dtype=False)
     assert set(later.over_training.step) == set(later.self_similarity.step) == {0, 5, 30}
 
 

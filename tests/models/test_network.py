@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -51,7 +53,7 @@ def test_log_probabilities_equal_a_token_at_a_time_loop(make_model, cell, silenc
     ids, network = torch.tensor(model.vocabulary.encode(tokens)), model.network
     states, expected = [None, None], []
     with torch.no_grad():
-        for read, following in zip(ids[:-1], ids[1:], strict=True):
+        for read, following in pairwise(ids):
             x = network.embedding.weight[read][None]
             for layer, each in enumerate(network.cells):
                 x, states[layer] = each.rnn(x, states[layer])
@@ -83,3 +85,11 @@ def test_measuring_is_strict_float32_and_puts_everything_back(make_model):
         assert network(torch.zeros(3, 2, dtype=torch.long))[0].dtype == torch.float32
         assert rnn.fp32_precision != "tf32" and not network.training
     assert network.training and rnn.fp32_precision == before
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [Architecture("lstm", 30, 4, (5, 7), True, 4), Architecture("gru", 30, 4, (5, 7), False)],
+)
+def test_the_size_worked_out_from_a_shape_is_the_real_one(shape):
+    assert shape.parameters == sum(w.numel() for w in Network(shape).parameters())

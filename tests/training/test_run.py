@@ -9,9 +9,6 @@ import torch.nn.functional as F
 
 from lm_dynamics import Results, load
 from lm_dynamics.errors import DataError, SettingError, StorageError, TrainingError
-from lm_dynamics.models.architecture import Architecture
-from lm_dynamics.models.network import Network
-from lm_dynamics.training.capacity import weight_bytes
 from lm_dynamics.training.perplexity import split_loss
 from lm_dynamics.training.progress import Progress, rate_share
 from lm_dynamics.training.settings import OptimizerSettings
@@ -152,11 +149,3 @@ def test_too_little_disk_is_reported_at_the_start(start_run, tmp_path, monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(StorageError, match="3 snapshots"):
         start_run(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [Architecture("lstm", 30, 4, (5, 7), True, 4), Architecture("gru", 30, 4, (5, 7), False)],
-)
-def test_the_size_worked_out_from_a_shape_is_the_real_one(shape):
-    assert weight_bytes(shape) == sum(w.nbytes for w in Network(shape).parameters())
