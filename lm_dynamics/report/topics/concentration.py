@@ -194,9 +194,11 @@ def _classes(results: Results, layer: int) -> str:
         rho = results.curve(CORRELATION, layer, group)
         if len(rho) > 1:
             types = results.curve(f"{CORRELATION}_types", layer, group).max()
+            rows = results.curve(CORRELATION, layer, group, "decoder_row").get(rho.index[-1])
             parts.append(
                 f"among {count(types)} {group}-class types the correlation is highest at step "
                 f"{count(peak_step(rho))} ({signed(rho.max())}) and ends at {signed(rho.iloc[-1])}"
+                + ("" if rows is None else f" (decoder rows: {signed(rows)})")
             )
     return capitalised("; ".join(parts)) + "." if parts else ""
 

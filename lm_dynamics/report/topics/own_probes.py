@@ -27,13 +27,16 @@ def curve_name(key: CurveKey) -> str:
     return ", ".join(part for part in parts if part)
 
 
-@plot("Your probes", "One panel for each metric. Broken lines are the probe's own controls.")
+@plot(
+    "Your metrics over training",
+    "One panel for each metric. Broken lines are the probe's own controls.",
+)
 def own_probes(results: Results) -> Figure | None:
     if not (metrics := own_curves(results)):
         return None
     # One legend serves all panels, so a layer and group keep their colour throughout.
     series = list(dict.fromkeys(key[1:3] for keys in metrics.values() for key in keys))
-    figure, axes = look.panels(len(metrics), size=(2.6, 1.6))
+    figure, axes = look.panels(len(metrics), size=(4.6 if len(metrics) == 1 else 2.6, 1.6))
     for ax, (metric, keys) in zip(axes, metrics.items(), strict=True):
         for key in keys:
             shade = look.colour(series.index(key[1:3]))
