@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lm_dynamics.errors import SettingError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -12,8 +14,6 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 def analysis_preset(name: str) -> dict[str, Any]:
     """What `analysis=NAME` sets."""
-    import yaml
-
     files = {path.stem: path for path in sorted((CONF / "analysis").glob("*.yaml"))}
     if name not in files:
         raise SettingError(f"there is no preset {name!r}.\nChoose from: {', '.join(files)}.")

@@ -50,7 +50,8 @@ class ProgressBar(pl.Callback):
         if not self._bar.disable:
             self._bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.on_train_end()
 
     def _line(self) -> str:
         progress = self._run.progress

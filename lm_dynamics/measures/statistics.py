@@ -50,8 +50,9 @@ def correlate(first: ArrayLike, second: ArrayLike) -> Correlation:
     if len(x) < 4 or (np.ptp(pairs, axis=1) <= 1e-9 * np.abs(pairs).max(1)).any():
         return Correlation(len(x))
     pearson = stats.pearsonr(x, y)
-    found = (pearson.statistic, *pearson.confidence_interval(), pearson.pvalue)
-    return Correlation(len(x), *map(float, found), float(stats.spearmanr(x, y).statistic))
+    rho = stats.spearmanr(x, y).statistic
+    found = (pearson.statistic, *pearson.confidence_interval(), pearson.pvalue, rho)
+    return Correlation(len(x), *map(float, found))
 
 
 def contrast(first: ArrayLike, second: ArrayLike) -> Contrast:

@@ -37,7 +37,9 @@ class TrainingRun:
 
     def __init__(self, settings: TrainSettings, command: str | None = None) -> None:
         out = Path(settings.out).expanduser() if settings.out else None
-        writes = make_trainer(settings.trainer, "32").is_global_zero
+        # Only a Trainer knows this process's place in a cluster, and its device.
+        placed = make_trainer(settings.trainer)
+        writes, self._device = placed.is_global_zero, placed.strategy.root_device
         if out and writes and not settings.resume:
             refuse_if_used(out, ", or add resume=true to continue that run")
         self._saved = saved = saved_run(out) if out and settings.resume else None
@@ -50,7 +52,6 @@ class TrainingRun:
         self.progress = self.module.progress
         extend(self.progress, self.module.settings.trainer.max_steps or 0)
         self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
-        self.trainer = make_trainer(settings.trainer, self.progress.precision)
         self.stop = StopRequest()
         self.record: RunRecord | None = None
         if writes:
@@ -71,7 +72,7 @@ class TrainingRun:
             folder, summary | {"precision": self.progress.precision, "resumable": True}
         )
         record.watch.add("data", self._data_seconds)
-        module.network.to(self.trainer.strategy.root_device)
+        module.network.to(self._device)
         record.prepare(self.corpus, module.model, settings.probes)
         record.roll_back(step)
         write_table(folder / "config.yaml", settings.model_dump(mode="json"))
@@ -116,9 +117,11 @@ class TrainingRun:
             if self.finished:
                 return
             watching = [TrainingClock(record), *watchers] if record else []
-            self.trainer.callbacks += [*callbacks, *watching]
+            trainer = make_trainer(
+                module.settings.trainer, self.progress.precision, [*callbacks, *watching]
+            )
             with suppress(SIGTERMException):
-                self.trainer.fit(module, datamodule=self._data())
+                trainer.fit(module, datamodule=self._data())
 
     def _data(self) -> StreamData:
         settings, sampler = self.module.settings, None
@@ -130,12 +133,11 @@ class TrainingRun:
     def _score(self, record: RunRecord) -> None:
         """The test split, which nothing was chosen on, for the last weights and for the best."""
         progress, level = self.progress, self.module.settings.model.level
-        device = self.trainer.strategy.root_device
         with record.watch("test"):
-            test = split_loss(self.module.network.to(device), self.corpus.test.ids)
+            test = split_loss(self.module.network.to(self._device), self.corpus.test.ids)
             record.summary |= loss_measures("test", test, level)
             if progress.best_step not in (None, progress.step):
-                best = load(record.checkpoints / "best.ckpt").network.to(device)
+                best = load(record.checkpoints / "best.ckpt").network.to(self._device)
                 test = split_loss(best, self.corpus.test.ids)
         record.summary["best"] = {
             "step": progress.best_step or progress.step,
