@@ -15,7 +15,9 @@ from lm_dynamics.errors import CheckpointError
 
 MAX_MATRICES = 10  # more than this cannot all be used, and the rest are refused by name
 _INPUT_NAME = re.compile(r"emb|enc|lookup|lut|wte|input", re.IGNORECASE)
-_OUTPUT_NAME = re.compile(r"dec|out|head|fc|linear|logit|softmax|classif|proj", re.IGNORECASE)
+_OUTPUT_NAME = re.compile(
+    r"dec|out|head|fc|linear|logit|softmax|classif|proj|h2o|generator", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ def _rank(ends: Ends, found: Inventory) -> tuple[int, ...]:
         tying,
         _input_signs(ends.embedding, found) - _input_signs(None if shared else ends.decoder, found),
         len(explained),
+        "proj" in (ends.projection or "").lower(),
     )
 
 

@@ -10,17 +10,30 @@ from dataclasses import replace
 from lm_dynamics.checkpoints.inventory import Inventory, join, leaf, parent
 from lm_dynamics.checkpoints.layer import Layer
 
-_EMBEDDING = re.compile(r"emb|lookup", re.IGNORECASE)
+_END = re.compile(r"emb|lookup|^(en|de)coder$|^wte$|head$", re.IGNORECASE)
+_INPUT = re.compile(r"input|^(in?|x)(2|_to_)|(^|^w|_)(ih?|xh?)(\d*$|_)", re.IGNORECASE)
 _RECURRENT = re.compile(r"h2h|hh|rec|hid|state|^u\d*$|^u_|(^|^w|_)h(\d*$|_)", re.IGNORECASE)
 
 
-def find_home_made(found: Inventory) -> list[Layer]:
+def find_home_made(found: Inventory, state_first: bool) -> list[Layer]:
     groups: dict[tuple[str, ...], list[str]] = {}
     for name, tensor in found.tensors.items():
-        if tensor.ndim in (1, 2) and not _EMBEDDING.search(_role(name)):
+        if tensor.ndim in (1, 2) and not _is_end(name, found):
             groups.setdefault(_cell_key(name), []).append(name)
-    pairs = [_paired(names, found) for names in groups.values()]
-    return [layer for layer in pairs if layer] or _joined(found)
+    pairs = [layer for names in groups.values() if (layer := _paired(names, found, state_first))]
+    # With 1, 3 or 4 times as many tokens as units, embedding and decoder are shaped like a cell.
+    named = [layer for layer in pairs if _state_signs(layer.name) > 0]
+    return named or pairs or _joined(found, state_first)
+
+
+def _is_end(name: str, found: Inventory) -> bool:
+    is_embedding = found.modules.get(parent(name), "").endswith("Embedding")
+    return is_embedding or bool(_END.search(_role(name)))
+
+
+def _state_signs(name: str) -> int:
+    """1 if the matrix is named for the state, -1 if for the input (as `input_to_hidden` is)."""
+    return -1 if _INPUT.search(_role(name)) else int(bool(_RECURRENT.search(_role(name))))
 
 
 def _stem(name: str) -> str:
@@ -38,7 +51,7 @@ def _cell_key(name: str) -> tuple[str, ...]:
     return (parent(_stem(name)), *numbers)
 
 
-def _paired(names: list[str], found: Inventory) -> Layer | None:
+def _paired(names: list[str], found: Inventory, state_first: bool) -> Layer | None:
     """The layer that two of these matrices make, stored as in nn.Linear or for `x @ W`."""
     for transposed in (False, True):
         matrices = {
@@ -50,17 +63,17 @@ def _paired(names: list[str], found: Inventory) -> Layer | None:
         for name, matrix in matrices.items():
             heights.setdefault(len(matrix), []).append(name)
         for pair in [pair for pair in heights.values() if len(pair) == 2]:
-            named = [name for name in pair if _RECURRENT.search(_role(name))]
-            if len(named) == 1 and named[0] == pair[0]:
+            first, second = map(_state_signs, pair)
+            if first > second or (first == second and state_first):
                 pair.reverse()
             for ih, hh in (pair, pair[::-1]):
                 weights = {"weight_ih": matrices[ih], "weight_hh": matrices[hh]}
                 layer = Layer(hh, parent(hh.removesuffix(".weight")), weights, (ih, hh), True)
                 if not layer.is_sound() or (layer.blocks == 1 and _is_square_transposed(layer)):
                     continue
-                guessed = len(named) != 1 and matrices[ih].shape == matrices[hh].shape
-                note = f" (reading its input through {ih})" if guessed else ""
-                return _with_biases(replace(layer, note=note), found)
+                guessed = first == second and matrices[ih].shape == matrices[hh].shape
+                guess = f"{ih} was taken to read the input, and {hh} the state" if guessed else ""
+                return with_biases(replace(layer, guess=guess), found)
     return None
 
 
@@ -69,7 +82,7 @@ def _is_square_transposed(layer: Layer) -> bool:
     return layer.input_size == layer.width and not layer.name.endswith(".weight")
 
 
-def _joined(found: Inventory) -> list[Layer]:
+def _joined(found: Inventory, state_first: bool) -> list[Layer]:
     """LSTM layers that apply one nn.Linear to the input and the state side by side."""
     matrices = {name: tensor for name, tensor in found.tensors.items() if tensor.ndim == 2}
     splits = {
@@ -83,15 +96,17 @@ def _joined(found: Inventory) -> list[Layer]:
     above = ends | {inputs for inputs, _ in splits.values()}
     layers = []
     for name, (inputs, width) in splits.items():
-        if inputs in below and width in above and not _EMBEDDING.search(_role(name)):
-            ih, hh = matrices[name].split([inputs, width], dim=1)
-            weights, note = {"weight_ih": ih, "weight_hh": hh}, " (on the input, then the state)"
-            layer = Layer(name, parent(name.removesuffix(".weight")), weights, (name,), True, note)
-            layers.append(_with_biases(layer, found))
+        if inputs in below and width in above and not _is_end(name, found):
+            columns = matrices[name].roll(-width, dims=1) if state_first else matrices[name]
+            ih, hh = columns.split([inputs, width], dim=1)
+            weights = {"weight_ih": ih, "weight_hh": hh}
+            guess = f"{name} was taken to read the input, then the state"
+            layer = Layer(name, parent(name.removesuffix(".weight")), weights, (name,), True, guess)
+            layers.append(with_biases(layer, found))
     return layers
 
 
-def _with_biases(layer: Layer, found: Inventory) -> Layer:
+def with_biases(layer: Layer, found: Inventory) -> Layer:
     """Add each nn.Linear's own bias, or else the cell's loose vectors of the right length."""
     rows = (len(layer.weights["weight_hh"]),)
     own = [join(parent(name), "bias") if leaf(name) == "weight" else "" for name in layer.sources]

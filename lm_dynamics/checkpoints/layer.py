@@ -14,7 +14,7 @@ class Layer:
     weights: dict[str, Tensor]  # weight_ih, weight_hh and any of bias_ih, bias_hh, as in PyTorch
     sources: tuple[str, ...]  # the names of the tensors that these came from
     home_made: bool = False
-    note: str = ""  # what else had to be assumed, as a clause
+    guess: str = ""  # which weights read the input and which the state, if nothing tells
 
     @property
     def input_size(self) -> int:

@@ -8,7 +8,7 @@ from itertools import pairwise, permutations
 import torch
 from torch import Tensor
 
-from lm_dynamics.checkpoints.home_made import find_home_made
+from lm_dynamics.checkpoints.home_made import find_home_made, with_biases
 from lm_dynamics.checkpoints.inventory import Inventory, is_under, join, listed
 from lm_dynamics.checkpoints.layer import Layer
 from lm_dynamics.checkpoints.settings import LoadSettings
@@ -28,7 +28,7 @@ class Stack:
 
 def find_stack(found: Inventory, settings: LoadSettings) -> Stack:
     """The recurrent layers from bottom to top, with their gates in PyTorch's order."""
-    layers = list(_torch_layers(found)) or find_home_made(found)
+    layers = list(_torch_layers(found)) or find_home_made(found, bool(settings.state_first))
     if not layers:
         shapes = (f"{name} {tuple(tensor.shape)}" for name, tensor in found.tensors.items())
         raise CheckpointError(
@@ -44,6 +44,10 @@ def find_stack(found: Inventory, settings: LoadSettings) -> Stack:
     assumptions: list[str] = []
     layers = _in_order(_without_aliases(layers), settings, assumptions)
     layers = _with_torch_gates(layers, settings, assumptions)
+    if settings.state_first is None and (guesses := [x.guess for x in layers if x.guess]):
+        assumptions.append(
+            f"{guesses[0]}. Confirm that with load.state_first=false, or swap them with true."
+        )
     cell = {4: "lstm", 3: "gru"}.get(layers[0].blocks)
     cell = cell or f"rnn_{_nonlinearity(layers, found, settings, assumptions)}"
     return Stack(cell, layers, assumptions)
@@ -60,8 +64,12 @@ def _torch_layers(found: Inventory) -> Iterator[Layer]:
         # A subclass of nn.LSTM has a `mode`. Anything else may only have borrowed the names.
         own = not kind.startswith("torch.nn.") and join(module, "mode") not in found.values
         layer = Layer(match[0], module, weights, tuple(sources.values()), home_made=own)
-        if layer.is_sound():
-            yield layer
+        if not layer.is_sound():
+            continue
+        # PyTorch's cells have two biases or none, so one with a single `bias` is home-made.
+        if len(weights) == 2 and join(module, "bias") in found.tensors:
+            layer = with_biases(replace(layer, home_made=True), found)
+        yield layer
 
 
 def _without_aliases(layers: list[Layer]) -> list[Layer]:
@@ -112,7 +120,7 @@ def _with_torch_gates(
         if ours and (own := [layer for layer in layers if layer.home_made]):
             assumptions.append(
                 f"{own[0].name} belongs to a home-made cell, which was taken to follow PyTorch's "
-                f"{'LSTM' if blocks == 4 else 'GRU'} equations{own[0].note}, with gates in the "
+                f"{'LSTM' if blocks == 4 else 'GRU'} equations, with gates in the "
                 f"order {ours}. Confirm or change that with load.gate_order={ours}."
             )
         return layers

@@ -17,9 +17,11 @@ log = logging.getLogger(__name__)
 
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|shadow|averaged?|averaging)([._]|$)", re.IGNORECASE)
 _SCORES = re.compile(
-    r"(^|[._])(criterion|loss(es)?|metrics?|perplexity|ppl|optim(izer)?|scheduler|scaler)([._]|$)",
+    r"(^|[._])(crit(erion)?|loss(es)?|ce|nll|xent|cross_entropy|metrics?|perplexity|ppl"
+    r"|optim(izer)?|scheduler|scaler)([._]|$)",
     re.IGNORECASE,
 )
+_RUNNING_TOTALS = ("mean_value", "sum_value", "total_log_probs")  # of torchmetrics' metrics
 
 
 def select_model(found: Inventory, settings: LoadSettings) -> Inventory:
@@ -61,6 +63,8 @@ def _is_score(name: str, found: Inventory) -> bool:
     """By its own name or its module's, since a whole model may be saved under `best_loss`."""
     if name.endswith("bias") or "bias_" in name:
         return False
+    if parent(name) and any(f"{parent(name)}.{key}" in found.tensors for key in _RUNNING_TOTALS):
+        return True
     own = ".".join(name.split(".")[-2:])
     return bool(_SCORES.search(own)) or found.modules.get(parent(name), "").endswith("Loss")
 

@@ -22,6 +22,9 @@ class LoadSettings(Settings):
     """Names or patterns of tensors that play no part in predicting the next token."""
     gate_order: str | None = None
     """A home-made cell's row blocks, in order: PyTorch's are `ifgo` (LSTM) and `rzn` (GRU)."""
+    state_first: bool | None = None
+    """Whether a home-made cell has the state before the input: in the columns of its one matrix,
+    or as saved, where names and shapes do not tell its two matrices apart."""
     nonlinearity: Literal["tanh", "relu"] | None = None
     """A plain RNN's activation, which a state dict does not record."""
     verify: bool = True

@@ -6,6 +6,7 @@ A tensor is a view of the mapped file, so memory goes only to the weights that a
 import io
 import math
 import mmap
+import re
 import struct
 import zipfile
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ DTYPES = {
     "BoolStorage": torch.bool,
     "UntypedStorage": torch.uint8,
 }
+_PRINTED = re.compile(r"\('(module|storage)', <class '([^']+)'>(?:, '(\w+)', '[\w:]+', (\d+))?")
 
 
 class UnsupportedError(Exception):
@@ -75,7 +77,9 @@ class _Tensors:
             "torch._tensor._rebuild_from_type_v2": self.promise_subclass,
         }
 
-    def persistent(self, reference: tuple[Any, ...]) -> Any:
+    def persistent(self, reference: Any) -> Any:
+        if isinstance(reference, str) and (printed := _PRINTED.match(reference)):  # protocol 0
+            reference = (printed[1], Inert(printed[2]), printed[3], None, int(printed[4] or 0))
         if reference[0] == "module":  # a class, with source code that we do not need
             return reference[1]
         _, kind, key, _device, size, *view = reference

@@ -4,7 +4,6 @@
 memo is an array) or hash a nested tuple for ever, so the opcodes are followed here instead.
 """
 
-import contextlib
 import pickletools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -107,7 +106,8 @@ class _Machine:
             case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
                 return _CONSTANTS[name]
             case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                return _python2_string(argument)
+                # Python 2's bytes, which pickletools hands over as Latin-1.
+                return argument.encode("latin-1").decode("utf-8", "backslashreplace")
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 return tuple(self.take(int(name[-1])))
             case "TUPLE":
@@ -135,6 +135,8 @@ class _Machine:
                 return self.call(function, tuple(args))
             case "BINPERSID" if self.persistent:
                 return self.persistent(self.stack.pop())
+            case "PERSID" if self.persistent:
+                return self.persistent(argument)
         raise ValueError(f"its pickle uses the opcode {name}")
 
     def call(self, function: Inert, args: tuple[Any, ...]) -> Any:
@@ -154,6 +156,8 @@ class _Machine:
             return str.encode(args[0], "latin-1")
         if kind.endswith(("._reconstructor", ".__newobj__")):  # an instance, before protocol 2
             return Inert(args[0].kind)
+        if kind.endswith(".OptimizedModule") and args:  # what torch.compile wraps a module in
+            return args[0]
         return Inert(kind, args)
 
 
@@ -173,9 +177,3 @@ def _mapping(pairs: Iterable[Any]) -> dict[Any, Any]:
 
 def _pairs(flat: list[Any]) -> dict[Any, Any]:
     return _mapping(zip(flat[::2], flat[1::2], strict=True))
-
-
-def _python2_string(latin1: str) -> str:
-    with contextlib.suppress(UnicodeError):
-        return latin1.encode("latin-1").decode("utf-8")
-    return latin1

@@ -10,7 +10,7 @@ from lm_dynamics.checkpoints.containers import read_file, refuse_stand_in
 from lm_dynamics.checkpoints.stored_vocabularies import find_stored
 from lm_dynamics.checkpoints.vocabulary_lines import read_lines
 from lm_dynamics.errors import CheckpointError, DataError
-from lm_dynamics.text.decoding import read_decoded
+from lm_dynamics.text.decoding import File, open_text, read_decoded
 from lm_dynamics.text.vocabulary import EOS
 
 USUAL_NAMES = ("vocab.txt", "vocab.json", "vocab.pkl", "vocab.pt", "itos.pkl")
@@ -20,9 +20,13 @@ _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04")
 
 def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
     """The token lists that a file or a corpus folder may stand for, likeliest first."""
-    if path.is_dir():
-        yield from _from_folder(path, encoding)
-        return
+    try:
+        yield from (_from_folder if path.is_dir() else _from_file)(path, encoding)
+    except DataError as error:
+        raise CheckpointError(str(error).replace("data.encoding", "load.vocab_encoding")) from error
+
+
+def _from_file(path: Path, encoding: str | None) -> Iterator[list[str]]:
     if not path.is_file():
         raise CheckpointError(f"there is no vocabulary at {path}.\nCheck the path: vocab=PATH")
     with path.open("rb") as file:
@@ -32,10 +36,7 @@ def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
         return
     if path.suffix not in (".gz", ".bz2", ".xz"):
         refuse_stand_in(path)
-    try:
-        text = read_decoded(path, encoding)
-    except DataError as error:
-        raise CheckpointError(str(error).replace("data.encoding", "load.vocab_encoding")) from error
+    text = read_decoded(path, encoding)
     try:
         yield from find_stored(json.loads(text))
     except (ValueError, RecursionError) as error:
@@ -47,7 +48,7 @@ def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
 def _from_folder(folder: Path, encoding: str | None) -> Iterator[list[str]]:
     files = [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
     for file in files:
-        yield from read_vocabularies(file, encoding)
+        yield from _from_file(file, encoding)
     for name in SPLIT_NAMES:
         splits = [folder / name.format(split) for split in ("train", "valid", "test")]
         if splits[0].is_file():
@@ -64,12 +65,7 @@ def _first_appearances(splits: list[Path], encoding: str | None) -> list[str]:
     """As pytorch/examples and awd-lstm-lm number their words: strictly UTF-8, split on spaces."""
     tokens: dict[str, None] = {}
     for split in splits:
-        try:
-            with split.open(encoding=encoding or "utf-8") as lines:
-                for line in lines:
-                    tokens.update(dict.fromkeys([*line.split(), EOS]))
-        except (UnicodeError, LookupError) as error:
-            raise CheckpointError(
-                f"{split} cannot be decoded ({error}).\nName its encoding: load.vocab_encoding=NAME"
-            ) from error
+        with open_text(File(split), encoding or "utf-8") as lines:
+            for line in lines:
+                tokens.update(dict.fromkeys([*line.split(), EOS]))
     return list(tokens)

@@ -81,7 +81,7 @@ def test_files_from_torch_1_0_give_the_log_probabilities_that_it_gave(shared_dat
     )
 
 
-@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [0, 1, 2, 3, 4, 5])
 @pytest.mark.parametrize("options", [{}, LEGACY], ids=["zip", "legacy"])
 def test_a_whole_module_loads_in_any_container(saved, words, assert_computes, protocol, options):
     module = Plain()

@@ -214,9 +214,64 @@ def test_a_home_made_cell_loads_with_its_gate_order(
     opened, assert_computes, warnings, style, order
 ):
     module = model_of(HandMade(5, 6, order, style), HandMade(6, 6, order, style))
-    assert_computes(opened(module.state_dict(), gate_order=order), module)
-    assert_computes(opened(module, gate_order=order), module)
+    assert_computes(opened(module.state_dict(), gate_order=order, state_first=False), module)
+    assert_computes(opened(module, gate_order=order, state_first=False), module)
     assert warnings == []
+
+
+def renamed(module, **names):
+    """The state dict under other names, in alphabetical order as safetensors keeps it."""
+    weights = {
+        ".".join(names.get(part, part) for part in name.split(".")): weight
+        for name, weight in module.state_dict().items()
+    }
+    return dict(sorted(weights.items()))
+
+
+@pytest.mark.parametrize(
+    ("i2h", "h2h"),
+    [("input_to_hidden", "hidden_to_hidden"), ("Wx", "Wh"), ("input", "memory"), ("W", "U")],
+)
+def test_names_tell_a_square_cells_input_from_its_state(
+    opened, assert_computes, warnings, i2h, h2h
+):
+    module = model_of(HandMade(6, 6), embedding=6)
+    assert_computes(opened(renamed(module, i2h=i2h, h2h=h2h), gate_order="ifgo"), module)
+    assert warnings == []
+
+
+def test_a_cell_with_its_state_first_is_said_and_settled(opened, assert_computes, warnings):
+    paired, joined = model_of(HandMade(6, 6), embedding=6), model_of(HandMade(5, 6, style="joined"))
+    swapped = joined.state_dict()
+    gates = swapped["b.0.gates.weight"]
+    swapped["b.0.gates.weight"] = torch.cat([gates[:, 5:], gates[:, :5]], dim=1)
+    for module, weights in ((paired, renamed(paired, h2h="p", i2h="q")), (joined, swapped)):
+        assert_computes(opened(weights, gate_order="ifgo", state_first=True), module)
+        assert warnings == []
+        opened(weights, gate_order="ifgo")
+        assert "load.state_first" in warnings.pop()
+
+
+@pytest.mark.parametrize(
+    ("style", "ends"), [("linear", {}), ("joined", {"a": "encoder", "c": "decoder"})]
+)
+def test_ends_as_wide_as_the_vocabulary_are_no_cell(opened, assert_computes, style, ends):
+    module = model_of(HandMade(V, V, style=style), embedding=V, top=V)
+    assert_computes(opened(renamed(module, **ends)), module)
+    assert_computes(opened(module), module)
+
+
+def test_a_cell_with_pytorchs_names_and_one_bias_is_home_made(opened, assert_computes, warnings):
+    module = model_of(nn.LSTMCell(5, 6))
+    weights = module.state_dict()
+    weights["b.0.bias"] = weights.pop("b.0.bias_ih") + weights.pop("b.0.bias_hh")
+    assert_computes(opened(weights), module)
+    assert "load.gate_order" in warnings[0]
+
+
+def test_a_square_projection_is_told_from_the_decoder_by_its_name(opened, assert_computes):
+    module = Chain(emb=nn.Embedding(V, V), r=nn.GRU(V, V), proj=nn.Linear(V, V), fc=nn.Linear(V, V))
+    assert_computes(opened(renamed(module)), module)
 
 
 def test_a_home_made_cell_without_a_gate_order_says_what_was_assumed(
@@ -248,6 +303,13 @@ WRAPPINGS = {
     "optimiser state": lambda m: {"optimizer": stepped_adam(m).state_dict(), "m": m.state_dict()},
     "list with a weighted loss": lambda m: [m, nn.NLLLoss(torch.ones(V)), stepped_adam(m)],
     "loss inside": lambda m: {**m.state_dict(), "criterion.weight": torch.ones(V)},
+    "persistent metric and loss": lambda m: {
+        **m.state_dict(),
+        "train_mean.mean_value": torch.tensor(3.0),
+        "train_mean.weight": torch.tensor(2.0),
+        "ce.weight": torch.ones(V),
+    },
+    "compiled whole": partial(torch.compile, backend="eager"),
     "carried state and logs": lambda m: {
         "model": m.state_dict(),
         "hidden": torch.zeros(V, 6),
