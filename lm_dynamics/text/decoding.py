@@ -50,9 +50,10 @@ def read_decoded(path: str | Path, encoding: str | None = None) -> str:
     """The text of a small file, with `\\n` for every line ending and no byte order mark."""
     file = File(Path(path).expanduser())
     with open_bytes(file) as stream:
-        if file.path.stat().st_size > limits.SMALL_FILE_BYTES:
-            raise DataError(f"{file} is over {limits.SMALL_FILE_BYTES:,} bytes. Use a part of it.")
-        data = stream.read()
+        size = file.path.stat().st_size
+        data = stream.read(limits.SMALL_FILE_BYTES + 1) if size <= limits.SMALL_FILE_BYTES else b""
+    if max(size, len(data)) > limits.SMALL_FILE_BYTES:  # packed, or unpacked
+        raise DataError(f"{file} is over {limits.SMALL_FILE_BYTES:,} bytes. Use a part of it.")
     encoding = encoding or _detect(data[:_DETECTION_BYTES], file)
     with _decoded(io.BytesIO(data), encoding, file) as text:
         return text.read().removeprefix("\ufeff")

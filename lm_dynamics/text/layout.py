@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import mode
 from typing import Literal
 
 from lm_dynamics.text.cutting import Style
@@ -18,7 +19,7 @@ _DETACHED = re.compile(r"\S [,.](?!\S)(?! \.)")
 _ATTACHED = re.compile(r"[^\W\d]{2},(?!\S)|[^\W\d]{3}\.(?!\S)")
 _HYPHENATED = re.compile(r"[^\W\d]-[^\W\d]")
 _FINISHED = re.compile(r"[.!?:\u2026\u3002][\"'\u201d\u2019\u00bb)\]_]*$")
-_BROKEN_WORD = re.compile(r"\w-|[^\s-]--|\S\u2014")
+_BROKEN_WORD = re.compile(r"[\w\u0300-\u036f]-|[^\s-]--|\S\u2014")
 _WRAP_WIDTHS = range(25, 201)
 _LINES_IN_A_LONG_PARAGRAPH = 50
 
@@ -63,7 +64,8 @@ def paragraph_lines(lines: Iterable[str], layout: Layout, sample: str) -> Iterat
     if layout.lines == "auto" and not _looks_wrapped(breaks, width) and gaps <= len(breaks):
         return iter(lines)
     blank_lines_divide = gaps * _LINES_IN_A_LONG_PARAGRAPH > len(breaks)
-    return _unwrapped(lines, 0 if blank_lines_divide else width)
+    margin = mode([_indent(b) for a, b in breaks if not _FINISHED.search(a[-8:])] or [0])
+    return _unwrapped(lines, 0 if blank_lines_divide else width, margin)
 
 
 def _looks_tokenized(sample: str) -> bool:
@@ -97,8 +99,15 @@ def _length_with_next_word(line: str, after: str) -> int:
     return len(line) + 1 + len(after.split(maxsplit=1)[0])
 
 
-def _unwrapped(lines: Iterable[str], width: int) -> Iterator[str]:
-    """Join lines up to each blank one or, given the `width`, up to each one that is not full."""
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _unwrapped(lines: Iterable[str], width: int, margin: int) -> Iterator[str]:
+    """Join lines up to each blank one or, given the `width`, up to each one that is not full.
+
+    `margin` is the indent of the lines inside a paragraph.
+    """
     last = ""  # the line before, while its break is still to be decided
     for line in lines:
         if line.isspace():
@@ -106,7 +115,7 @@ def _unwrapped(lines: Iterable[str], width: int) -> Iterator[str]:
             last = ""
             continue
         if last:
-            yield "\n" if width and _ends_early(last, line, width) else _joint(last)
+            yield "\n" if width and _ends_early(last, line, width, margin) else _joint(last)
             text = line.lstrip()
         else:
             text = line
@@ -115,10 +124,10 @@ def _unwrapped(lines: Iterable[str], width: int) -> Iterator[str]:
         yield text.rstrip() if whole else text
 
 
-def _ends_early(line: str, after: str, width: int) -> bool:
+def _ends_early(line: str, after: str, width: int, margin: int) -> bool:
     needed = _length_with_next_word(line, after)
     if _FINISHED.search(line[-8:]):
-        return needed <= width or (after[0].isspace() and not line[0].isspace())
+        return needed <= width or _indent(after) > margin
     return needed < width / 2
 
 

@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
 
+import regex
+
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.decoding import NotTextError, detect_encoding, open_text
@@ -25,7 +27,7 @@ _STRAY_NULS = 10
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
 # Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
-_DIVISIONS = [re.compile(p) for p in (r"(?<=[A-Z])\s+\. ?[a-z]{5}", "\u3002", r"\s")]
+_DIVISIONS = [regex.compile(p) for p in (r"(?<=\p{Lu})\s+\. ?\p{Ll}{5}", "\u3002", r"\s")]
 
 
 @dataclass(frozen=True)

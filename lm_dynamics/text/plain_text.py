@@ -9,6 +9,7 @@ from lm_dynamics.text.records import Record, peek
 
 _START = re.compile(r"^\W*\*{3} ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I | re.M)
 _END = re.compile(r"\W*\*{3} ?END OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
+_SIGN_OFF = ("End of the Project Gutenberg", "End of Project Gutenberg")  # older books have one
 _HEADING = re.compile(r" ?= ([^=].*) = *\n")
 _HEADING_BETWEEN_BLANKS = re.compile(rf"(?:\A|^ *\n){_HEADING.pattern} *\n", re.M)
 
@@ -33,6 +34,7 @@ def _without_boilerplate(lines: Iterator[str], has_header: bool) -> Iterator[str
     inside = not has_header
     for line in lines:
         if "***" not in line:
+            inside = inside and not (has_header and line.startswith(_SIGN_OFF))
             if inside:
                 yield line
         elif _START.match(line):

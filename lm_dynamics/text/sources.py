@@ -110,7 +110,13 @@ def warn_skipped(names: Sequence[str], reason: str) -> None:
 
 
 def _folder_parts(root: Path) -> Iterator[Part]:
-    for folder, subfolders, names in os.walk(root, onerror=_unreadable):
+    visited: set[Path] = set()
+    for folder, subfolders, names in os.walk(root, onerror=_unreadable, followlinks=True):
+        if (real := Path(folder).resolve()) in visited or real in root.resolve().parents:
+            warn_skipped([Path(folder).relative_to(root).as_posix()], "a link that repeats text")
+            subfolders.clear()
+            continue
+        visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not _LITTER.search(name))
         for path in (Path(folder, name) for name in sorted(names)):
             name = path.relative_to(root).as_posix()

@@ -28,6 +28,9 @@ class Vocabulary:
         self.tokens = tuple(tokens)
         # Reversed, so that a token listed twice keeps its first id.
         self._ids = {token: i for i, token in reversed(list(enumerate(self.tokens)))}
+        # Raw text is read with straight apostrophes, which a model may know only as curly ones.
+        for token, i in list(self._ids.items()):
+            self._ids.setdefault(token.replace("\u2019", "'"), i)
         self.unknown = unknown if unknown in self._ids else None
         self.unknown_id = None if self.unknown is None else self._ids[self.unknown]
         self.special_ids = frozenset(

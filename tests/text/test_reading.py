@@ -67,6 +67,7 @@ SAVED_AS = {
     "wrapped-120.txt": lambda t: wrapped(t, 120),
     "indented.txt": lambda t: wrapped(t, 72, "\n", initial_indent="    "),
     "gutenberg.txt": gutenberg,
+    "old-gutenberg.txt": lambda t: gutenberg(t + "\n\nEnd of Project Gutenberg's Tales, by Nobody"),
     "a.txt.gz": lambda t: gzip.compress(t.encode()),
     "a.txt.bz2": lambda t: bz2.compress(t.encode("utf-16")),
     "a.xz": lambda t: lzma.compress(t.encode()),
@@ -240,3 +241,37 @@ def test_the_novel_reads_the_same_unwrapped_and_without_its_licence(shared_data)
     body = re.sub(r"(?<=\w-)\n(?=.)|(?<=\S—)\n(?=.)", "", body)
     unwrapped = "\n".join(" ".join(block.split()) for block in re.split(r"\n\s*\n", body))
     assert read_text(path, Tokenizer()) == parse_text(unwrapped, Tokenizer())
+
+
+def test_an_indent_starts_a_paragraph_after_one_that_fills_a_single_line():
+    full, long = "The rain had stopped by the morning.", "and the roads were nearly dry " * 4
+    text = "\n\n".join([full, f"Then {long}again."] * 5)
+    indented = wrapped(text, 40, "\n", initial_indent="    ")
+    assert Tokenizer().tokenize(indented) == Tokenizer().tokenize(text)
+
+
+def test_a_line_broken_after_a_decomposed_accent_and_a_hyphen_is_joined():
+    text = unicodedata.normalize("NFD", "Le soir, nous allions tous au café-\nconcert.")
+    assert "café-concert" in Tokenizer(style="gulordava").tokenize(text)
+
+
+def test_an_enormous_line_in_cyrillic_is_divided_between_sentences(read, write, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 100)
+    sentence = "Каждая семья живёт иначе"
+    assert read(write("a.txt", f"{sentence}. " * 20)) == [[f"{sentence} ."] * 20]
+
+
+def test_a_linked_folder_is_read_once(read, write, tmp_path):
+    write("corpus/a.txt", "Here it is.")
+    write("elsewhere/b.txt", "There it is.")
+    for name, target in {"linked": "elsewhere", "loop": "corpus", "up": "."}.items():
+        (tmp_path / "corpus" / name).symlink_to(tmp_path / target)
+    with collected_warnings() as found:
+        assert read(tmp_path / "corpus") == [["Here it is ."], ["There it is ."]]
+    assert len(found) == 2
+
+
+def test_the_limit_on_a_small_file_holds_once_it_is_unpacked(write, monkeypatch):
+    monkeypatch.setattr(limits, "SMALL_FILE_BYTES", 100)
+    with pytest.raises(DataError, match="over 100 bytes"):
+        read_decoded(write("vocab.txt.gz", gzip.compress(b"word\n" * 100)))

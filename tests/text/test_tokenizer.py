@@ -158,3 +158,8 @@ def test_every_sentence_of_wikitext_survives_being_written_as_raw_text(shared_da
     assert documents[0].name == "valid.txt #1 Homarus gammarus"
     sentences = [sentence for document in documents for sentence in document.sentences]
     assert [tokenizer.sentence(s.text).words for s in sentences] == [s.words for s in sentences]
+
+
+def test_a_vocabulary_with_only_curly_apostrophes_knows_the_straight_ones():
+    vocabulary = Vocabulary(["<unk>", "\u2019s", "n\u2019t", "n't"])
+    assert vocabulary.encode(["'s", "\u2019s", "n't", "n\u2019t"]).tolist() == [1, 1, 3, 2]
