@@ -76,9 +76,10 @@ class _Reader:
         ids = sorted({i for t in trials for part in t.parts() for i in part})
         self.row = {token: row for row, token in enumerate(ids)}
         # The first layer's input depends on the token alone, so it is projected once for each.
-        batches = self._tensor(ids).split(512)
         first = self.network.cells[0]
-        self.projected = torch.cat([first.project(self.network.embed(b)) for b in batches])
+        self.projected = calibration.mean[0].new_empty(len(ids), len(first.blocks) * first.width)
+        for rows, some in zip(self.projected.split(512), self._tensor(ids).split(512), strict=True):
+            rows.copy_(first.project(self.network.embed(some)))
         self.shared = self._tensor([[self.row[i] for i in t.shared] for t in trials]).T
 
     def zeros(self) -> list[Tensor]:
@@ -97,21 +98,22 @@ class _Reader:
         for first in range(0, len(runs), size):
             batch = runs[first : first + size]
             numbers = self._tensor([number for _, number in batch])
-            for position, states in enumerate(self._window(batch, numbers)):
-                for layer, state in enumerate(states):
-                    z = self.calibration.z_scores(layer, state[self.mapped])
-                    yield numbers, position, layer, z
+            for position, scores in enumerate(self._window(batch, numbers)):
+                yield from ((numbers, position, layer, z) for layer, z in enumerate(scores))
 
-    def _window(self, runs: Sequence[Run], numbers: Tensor) -> Iterator[list[State]]:
-        """The states of `runs` at each position of the window."""
+    def _window(self, runs: Sequence[Run], numbers: Tensor) -> Iterator[list[Tensor]]:
+        """Each layer's z-scores of `runs`, at each position of the window."""
         distinct = {context: n for n, context in enumerate(dict.fromkeys(c for c, _ in runs))}
         uses = self._tensor([distinct[context] for context, _ in runs])
         for ends in self._context_ends(list(distinct)):
-            states = [tuple(part.index_select(0, uses) for part in state) for state in ends]
-            yield states
+            yield [z.index_select(0, uses) for z in self._z_scores(ends)]
+        states = [tuple(part.index_select(0, uses) for part in state) for state in ends]
         for tokens in self.shared[:, numbers]:
             states = self._step(tokens, states)
-            yield states
+            yield self._z_scores(states)
+
+    def _z_scores(self, states: Sequence[State]) -> list[Tensor]:
+        return [self.calibration.z_scores(n, state[self.mapped]) for n, state in enumerate(states)]
 
     def _context_ends(self, contexts: Sequence[Tokens]) -> Iterator[list[State]]:
         """The states after each of the last `onset` tokens of `contexts`, given longest first.

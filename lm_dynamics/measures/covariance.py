@@ -8,6 +8,7 @@ from torch import Tensor
 
 # A direction with less than this share of the largest variance is float32 rounding error.
 _NEGLIGIBLE = 1e-12
+_ROWS = 1024  # held in float64 at once
 
 
 class RunningCovariance:
@@ -24,22 +25,22 @@ class RunningCovariance:
             self._x_origin, self._y_origin = x[0].double().clone(), y[0].double().clone()
             self._x, self._y = torch.zeros_like(self._x_origin), torch.zeros_like(self._y_origin)
             self._xy = torch.outer(self._x, self._y)
-        x, y = x - self._x_origin, y - self._y_origin
         self.samples += len(x)
-        self._x += x.sum(dim=0)
-        self._y += y.sum(dim=0)
-        self._xy += x.T @ y
+        for x_rows, y_rows in zip(x.split(_ROWS), y.split(_ROWS), strict=True):
+            a, b = x_rows - self._x_origin, y_rows - self._y_origin
+            self._x += a.sum(dim=0)
+            self._y += b.sum(dim=0)
+            self._xy.addmm_(a.T, b)
 
     def compute(self) -> Tensor:
         """(x's units, y's units), on the CPU."""
         return ((self._xy - torch.outer(self._x, self._y) / self.samples) / self.samples).cpu()
 
 
-def covariance(x: Tensor, y: Tensor, chunk: int = 4096) -> Tensor:
+def covariance(x: Tensor, y: Tensor) -> Tensor:
     """Of two whole (samples, units) views, without a float64 copy of either."""
     sums = RunningCovariance()
-    for x_rows, y_rows in zip(x.split(chunk), y.split(chunk), strict=True):
-        sums.update(x_rows, y_rows)
+    sums.update(x, y)
     return sums.compute()
 
 

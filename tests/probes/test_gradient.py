@@ -18,9 +18,9 @@ def make_case(projection):
 
 
 @pytest.mark.parametrize("projection", [None, 4])
-@pytest.mark.parametrize("parts", [1, 7])
-def test_the_closed_form_equals_autograd(projection, parts, monkeypatch):
-    monkeypatch.setattr(gradient, "chunks", lambda *_: parts)
+@pytest.mark.parametrize("tile", [(50, 30), (7, 8), (9, 1)])
+def test_the_closed_form_equals_autograd(projection, tile, monkeypatch):
+    monkeypatch.setattr(gradient, "_CPU_TILE", tile)
     network, top, targets = make_case(projection)
     found = output_gradients(network, top, targets)
     logits = network.decoder(network.features(top.requires_grad_()))
@@ -28,9 +28,11 @@ def test_the_closed_form_equals_autograd(projection, parts, monkeypatch):
     torch.testing.assert_close(found, top.grad)
 
 
-def test_a_word_predicted_with_near_certainty_keeps_its_gradients_digits():
+@pytest.mark.parametrize(("word", "bias"), [(3, 22.0), (3, -200.0), (20, 200.0)])
+def test_a_probability_that_rounds_to_0_or_1_costs_the_gradient_no_digits(word, bias, monkeypatch):
+    monkeypatch.setattr(gradient, "_CPU_TILE", (16, 8))
     network, top, _ = make_case(None)
-    network.decoder.bias.data[3] = 22.0  # p rounds to 1 in float32
+    network.decoder.bias.data[word] = bias
     targets = torch.full((50,), 3)
     exact = top.double().requires_grad_()
     logits = copy.deepcopy(network).double().decoder(exact)
