@@ -21,7 +21,8 @@ def concentration(x: Tensor | ArrayLike) -> Tensor | NDArray[np.float64]:
     [0.5, 1.0]
     """
     if not isinstance(x, Tensor):
-        return concentration(torch.from_numpy(np.array(x, dtype=np.float64))).numpy()
+        # The empty index makes one vector's answer a number, which `round` and JSON accept.
+        return concentration(torch.from_numpy(np.array(x, dtype=np.float64))).numpy()[()]
     size = x.to(torch.promote_types(x.dtype, torch.float32)).abs()
     # Scaled first: the squares of a well-predicted word's gradient would underflow.
     size = size / size.amax(dim=-1, keepdim=True)

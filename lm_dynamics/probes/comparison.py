@@ -60,10 +60,3 @@ class ModelComparison:
         for layer, states in probe_set.states(self._other).items():
             views[layer, ""], views[layer, "misaligned"] = states, misaligned(states, probe_set)
         return probe_set, References(views)
-
-
-def compare_models(
-    a: LanguageModel, b: LanguageModel, documents: Sequence[Document], seed: int
-) -> pd.DataFrame:
-    """`layer` is of `a` and `other_layer` of `b`; PWCCA weights by `a`."""
-    return ModelComparison(b, documents, seed)(a)

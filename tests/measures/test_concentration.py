@@ -30,3 +30,7 @@ def test_scale_does_not_matter_even_at_the_ends_of_float32(scale):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int64])
 def test_narrow_and_integer_tensors_are_measured_in_float32(dtype):
     assert concentration(torch.tensor([3, 4], dtype=dtype)).item() == pytest.approx(5 / 7)
+
+
+def test_one_vector_gives_a_plain_number():
+    assert round(concentration([3, 4]), 3) == 0.714

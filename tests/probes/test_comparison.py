@@ -4,9 +4,13 @@ import pandas as pd
 import pytest
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.probes.comparison import ModelComparison, compare_models
+from lm_dynamics.probes.comparison import ModelComparison
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.vocabulary import Vocabulary
+
+
+def compare_models(a, b, documents, seed):
+    return ModelComparison(b, documents, seed)(a)
 
 
 def scores(table, control=""):
