@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lm_dynamics.analysis.baselines import match_achieved, matched_groups, random_groups
 from lm_dynamics.analysis.calibration import warmed_up
 from lm_dynamics.analysis.connectivity import gate_weights
+from lm_dynamics.analysis.pairs import FULL_STOPS
 from lm_dynamics.analysis.passages import Ids
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.roles import ALPHA
@@ -46,6 +47,11 @@ def ablate(
     changes = _changes(pd.DataFrame(runs), scores[:count], scores[count:], _scored(model, passages))
     if not (changes["tokens"] == "final").any():
         plan.note("The passages hold no full stop after a known token, so there is no final token.")
+    elif model.tokenizer.level == "char" and model.tokenizer.spaces == "between_words":
+        plan.note(
+            "This model reads a space before every full stop, so the final tokens are mostly "
+            "those spaces: they test only whether it knows that the last word has ended."
+        )
     parts = changes.groupby(["group", "tokens"], sort=False)
     rows = [_row(part, norms, plan) for _, part in parts]
     return {
@@ -73,8 +79,7 @@ def _scored(model: LanguageModel, passages: Ids) -> dict[str, NDArray[np.bool_]]
     vocabulary = model.vocabulary
     known = passages[:, 1:] != vocabulary.unknown_id
     before_stop = np.zeros_like(known)
-    if "." in vocabulary:
-        before_stop[:, :-1] = passages[:, 2:] == vocabulary.encode(["."])[0]
+    before_stop[:, :-1] = np.isin(passages[:, 2:], vocabulary.find(FULL_STOPS))
     return {"all": known, "final": known & before_stop}
 
 

@@ -6,7 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-_STAND_INS = 5  # for each unit: more match less closely, fewer make the groups too alike
+# For each unit. Groups drawn from few stand-ins share units and scatter too little, which flatters
+# the group that is ranked among them; many match less closely.
+_STAND_INS = (20, 10, 5)
+_LIKE_NORM = 0.1  # the mean difference allowed, in standard deviations of the layer's norms
 
 
 def random_groups(
@@ -23,13 +26,11 @@ def matched_groups(
     group: list[int], norms: NDArray[np.float64], count: int, rng: np.random.Generator
 ) -> list[list[int]]:
     """Up to `count` different groups, in which each unit of `group` has a stand-in of like norm."""
-    others = np.setdiff1d(np.arange(len(norms)), group)
-    # A small group needs more stand-ins for each unit, or there are not `count` ways to choose.
-    each = min(max(_STAND_INS, ceil(count ** (1 / len(group)))), len(others) // len(group))
-    if each == 0:
+    if 2 * len(group) > len(norms):
         return []
-    cost = (np.repeat(norms[group], each)[:, None] - norms[others]) ** 2
-    stand_ins = others[linear_sum_assignment(cost)[1]].reshape(len(group), each)
+    # A small group needs more stand-ins for each unit, or there are not `count` ways to choose.
+    stand_ins = _stand_ins(group, norms, fewest=ceil(count ** (1 / len(group))))
+    each = stand_ins.shape[1]
     found: dict[tuple[int, ...], None] = {}
     while len(found) < min(count, each ** len(group)):
         drawn = stand_ins[np.arange(len(group)), rng.integers(each, size=len(group))]
@@ -44,3 +45,15 @@ def match_achieved(
     own, theirs = norms[group].mean(), norms[np.array(matched)].mean(1)
     gap = np.abs(theirs - own).mean() / norms.std() if np.ptp(norms) > 0 else 0.0
     return float(theirs.mean() / own) if own > 0 else np.nan, float(gap)
+
+
+def _stand_ins(group: list[int], norms: NDArray[np.float64], fewest: int) -> NDArray[np.int64]:
+    """(group, stand-ins): as many other units for each as still match it, none used twice."""
+    others = np.setdiff1d(np.arange(len(norms)), group)
+    for wanted in _STAND_INS:
+        each = min(max(wanted, fewest), len(others) // len(group))
+        gaps = np.abs(np.repeat(norms[group], each)[:, None] - norms[others])
+        rows, chosen = linear_sum_assignment(gaps**2)
+        if gaps[rows, chosen].mean() <= _LIKE_NORM * norms.std():
+            break
+    return others[chosen].reshape(len(group), each)

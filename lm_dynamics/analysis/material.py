@@ -9,6 +9,7 @@ from lm_dynamics.analysis.passages import Ids, Sample, draw_passages, draw_sampl
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.selection import Selector, TooFewTrialsError
 from lm_dynamics.analysis.trials import Trial, TrialSet, shuffled_trials
+from lm_dynamics.checkpoints.check import MOST_UNKNOWN
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.text.documents import Document, Sentence
@@ -18,7 +19,6 @@ from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.stimuli import read_stimuli
 
 SECOND_TEXT = "second_text"
-_MOST_UNKNOWN = 0.2
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _read(
     source: str, model: LanguageModel, data: DataSettings | None
 ) -> tuple[Sequence[Document], EncodedText]:
     documents, text = _readable(read_text(source, model.tokenizer, data), model, source)
-    if text.unknown_rate > _MOST_UNKNOWN:
+    if text.unknown_rate > MOST_UNKNOWN:
         warn(
             f"The model reads {text.unknown_rate:.0%} of {source} as unknown words, so results on "
             "it say little. Use a text more like the one that it was trained on."

@@ -11,7 +11,8 @@ from lm_dynamics.text.stimuli import Stimulus
 from lm_dynamics.text.tokenizer import Tokenizer
 
 _COMMAS = frozenset(",，、،")
-_NO_SPACE_BEFORE = _COMMAS | frozenset(".;:!?)]")
+FULL_STOPS = frozenset(".。।")
+_NO_SPACE_BEFORE = _COMMAS | FULL_STOPS | frozenset(";:!?)]")
 
 
 class Pair(NamedTuple):
@@ -48,7 +49,7 @@ def cut_text(
         cut = f"that can be split after word {settings.split_after} (analysis.split_after)"
     else:
         following = (two for document in documents for two in pairwise(document.sentences))
-        pairs = [_at_full_stop(a, b) for a, b in following if a.words[-1:] == (".",)]
+        pairs = [_at_full_stop(a, b) for a, b in following if FULL_STOPS.intersection(a.words[-1:])]
         cut = "that end in a full stop and have another after them"
     filters = [Filter("sentences", len(sentences)), Filter(cut, len(pairs))]
     return Candidates(condition, pairs, [pair.context for pair in pairs], filters)
@@ -88,5 +89,8 @@ def _at_position(sentence: Sentence, index: int) -> Pair | None:
 
 
 def _at_full_stop(first: Sentence, second: Sentence) -> Pair:
-    shared = Sentence((".", *second.words), (True, *second.spaces), tokenized=second.tokenized)
+    stop = first.words[-1]
+    # No space follows a paragraph's last stop, but the next sentence needs one in most scripts.
+    space = first.spaces[-1] or stop != "。"
+    shared = Sentence((stop, *second.words), (space, *second.spaces), tokenized=second.tokenized)
     return Pair(first.slice(0, len(first.words) - 1), shared)

@@ -9,12 +9,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_dynamics.analysis.calibration import repeated, warmed_up
-from lm_dynamics.analysis.pairs import Candidates, Filter, Pair, ending_in_space
+from lm_dynamics.analysis.pairs import FULL_STOPS, Candidates, Filter, Pair, ending_in_space
 from lm_dynamics.analysis.passages import Ids
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.settings import FEWEST_TRIALS
 from lm_dynamics.analysis.trials import Tokens, Trial, TrialSet
-from lm_dynamics.errors import DataError
+from lm_dynamics.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.precision import measuring
 from lm_dynamics.models.scoring import target_log_probabilities
@@ -58,6 +58,7 @@ class Selector:
         if not own:
             seeded = [kept[n] for n in rng.permutation(len(kept))]
             kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))[:count]
+        self._warn_of_unused_contexts([c.pair for c in kept], where)
         choices = list(pool.items())
         pairs = [self._with_random_contexts(c, choices, rng) for c in kept]
         return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
@@ -120,6 +121,15 @@ class Selector:
     def _given_contexts(self, pair: Pair) -> list[Sentence]:
         return [context for context in pair.random_contexts if self._is_context(context, True)]
 
+    def _warn_of_unused_contexts(self, pairs: list[Pair], where: str) -> None:
+        if lost := sum(len(p.random_contexts) - len(self._given_contexts(p)) for p in pairs):
+            known = " and no unknown word" if self._known_only(own=True) else ""
+            warn(
+                f"{lost:,} of the random contexts in {where} were left out: each needs "
+                f"{self._length('context', own=True)}{known}. A pair that is left with none gets "
+                "other pairs' contexts."
+            )
+
     def _with_random_contexts(
         self, candidate: _Candidate, pool: list[tuple[Tokens, Sentence]], rng: np.random.Generator
     ) -> Pair:
@@ -147,7 +157,7 @@ class Selector:
     def _shared_ids(self, shared: Sentence) -> Tokens:
         tokenizer = self.model.tokenizer
         words = tokenizer.spell(shared.slice(0, self.plan.shared))
-        if shared.words[:1] == (".",):
+        if FULL_STOPS.intersection(shared.words[:1]):
             words[0] += tokenizer.ending(replace(shared, ends_paragraph=False))
         return self._look_up(words)[: self.plan.shared]
 

@@ -70,6 +70,22 @@ def test_matched_groups_have_the_norms_of_the_group():
     assert gap > 1
 
 
+def test_matched_groups_scatter_almost_as_independent_ones_do():
+    rng = np.random.default_rng(0)
+    norms, effects = rng.uniform(size=650), rng.normal(size=(650, 2000))
+    group = list(range(10))
+    matched = effects[np.array(matched_groups(group, norms, 100, rng))].sum(1)
+    # With no true effect; five stand-ins for each unit would give 9%.
+    assert ((matched <= effects[group].sum(0)).sum(0) < 5).mean() < 0.07
+
+
+def test_a_character_model_that_reads_a_space_before_a_full_stop_is_told_so(analyse, lively):
+    model = lively(level="char")
+    model = replace(model, tokenizer=replace(model.tokenizer, spaces="between_words"))
+    notes = analyse(model, ablate=[1], passage_tokens=400)["summary.json"]["notes"]
+    assert any("a space before every full stop" in note for note in notes)
+
+
 @pytest.mark.parametrize(
     ("groups", "gap", "p", "expected"),
     [

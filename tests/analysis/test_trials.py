@@ -72,6 +72,34 @@ def test_the_full_stop_is_position_zero_of_the_sentence_condition(
         assert all([*context, "."] in sentences for context in trial.random_contexts)
 
 
+def test_an_ideographic_full_stop_serves_as_ours_does(analyse, lively, toy_documents):
+    def translated(tokens):
+        return tuple("。" if token == "." else token for token in tokens)
+
+    model, settings = lively(), {"condition": "sentence", "ablate": [1]}
+    other = replace(model, vocabulary=Vocabulary(translated(model.vocabulary.tokens)))
+    documents = [
+        replace(d, sentences=tuple(replace(s, words=translated(s.words)) for s in d.sentences))
+        for d in toy_documents[:2]
+    ]
+    expected, found = analyse(model, **settings), analyse(other, documents, **settings)
+    for name in ("units.csv", "ablation.csv"):
+        pd.testing.assert_frame_equal(found[name], expected[name])
+
+
+def test_own_random_contexts_that_are_too_short_are_not_dropped_silently(
+    analyse, make_model, tmp_path
+):
+    model, path = make_model(), tmp_path / "stimuli.jsonl"
+    pairs = analyse(model)["stimuli.jsonl"]
+    pairs.loc[0, "random_contexts"][0] = "The farmer left"
+    write_table(path, pairs)
+    with collected_warnings() as found:
+        trials = analyse(model, condition="stimuli", stimuli=str(path))["trials.jsonl"]
+    assert trials.random_contexts.map(len).tolist() == [2] + [3] * 9
+    assert found[0].startswith("1 of the random contexts")
+
+
 def test_trials_depend_on_the_seed_and_never_on_the_weights(analyse, make_model):
     def fingerprint(model, seed):
         return analyse(model, seed=seed)["summary.json"]["trials"]["fingerprint"]
