@@ -18,17 +18,19 @@ from lm_dynamics.report.topics import (
     two_models,
 )
 
-_PROBES = [concentration.SECTION, taggers.SECTION, own_probes.SECTION]
-_TRAINING = [learning.SECTION, *_PROBES]
+_PROBES = [concentration.SECTION, taggers.SECTION]
+_TRAINING = [learning.SECTION, *_PROBES, own_probes.SECTION]
 _ANALYSIS = [
     timescales.SECTION,
     connectivity.SECTION,
     ablation.SECTION,
     conditions.SECTION,
     over_training.SECTION,
+    two_models.SETTLING,
     two_models.SECTION,
     # Only a series of checkpoints is probed, so an analysis without probes lacks nothing.
-    *(replace(section, absent="") for section in _PROBES),
+    *(replace(section, absent="", headlines=0) for section in _PROBES),
+    own_probes.SECTION,
 ]
 COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES]
 

@@ -13,6 +13,7 @@ from lm_dynamics.store.tables import plain
 _COLUMNS = [
     *("layer", "unit", "timescale", "half_time", "ci_low", "ci_high", "area", "retained"),
     *("excluded", "speed", "role", "strong_projections", "core_number", "gate_timescale"),
+    "slower_than_window",
     *("r_squared", "fit_L", "fit_k", "fit_x0", "fit_d", "map_x", "map_y"),
 ]
 _LEVELS = 255

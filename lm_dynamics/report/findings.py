@@ -7,6 +7,6 @@ from lm_dynamics.store.tables import Tables
 
 
 def findings(tables: Tables) -> list[str]:
-    """The findings of a training run or an analysis, each topic's headline first."""
+    """The findings of a training run or an analysis, the six headlines first."""
     results = Results(tables)
     return find_in_sections(sections_of(results), results)

@@ -23,7 +23,8 @@ from lm_dynamics.store.metrics import EMBEDDING
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, INK, GREY = "#CC79A7", "#56B4E9", "#222222", "#999999"
-PALETTE = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, INK)
+_MORE = ("#332288", "#999933", "#882255", "#44AA99", "#AA4499", "#117733", "#CC6677")  # Tol's
+PALETTE = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, INK, *_MORE)
 CONTROL_LINE = {"": "-", "untrained": "--", "misaligned": ":", "shuffled": "-."}
 ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.report.look import house_style
 
 Subject = TypeVar("Subject")  # one folder's Results, or a Comparison of several
+HEADLINES = 6
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Section(Generic[Subject]):
     findings: Callable[[Subject], list[str]] = lambda _: []
     listings: Sequence[Callable[[Subject], Listing]] = ()
     absent: str = ""
+    headlines: int = 1
+    """How many of its first findings are fit for the closing summary."""
 
 
 def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dict[str, Figure]:
@@ -60,8 +63,11 @@ def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dic
 
 
 def find_in_sections(sections: Sequence[Section[Subject]], subject: Subject) -> list[str]:
-    """Each section's first finding, and then the others: any first few cover the most ground."""
-    found = [section.findings(subject) for section in sections]
-    return [s for sentences in found for s in sentences[:1]] + [
-        s for sentences in found for s in sentences[1:]
+    """The headlines, which the sections fill by turns, and then the rest: each in page order."""
+    found = [
+        ((turn >= section.headlines, turn), sentence)
+        for section in sections
+        for turn, sentence in enumerate(section.findings(subject))
     ]
+    chosen = sorted(range(len(found)), key=lambda i: found[i][0])
+    return [found[i][1] for i in sorted(chosen[:HEADLINES]) + sorted(chosen[HEADLINES:])]

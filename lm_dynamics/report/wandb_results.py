@@ -11,6 +11,7 @@ from lm_dynamics.report.page import flattened
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.topics.over_training import BY_LAYER, BY_UNIT
 from lm_dynamics.report.topics.timescale_findings import studied_row
+from lm_dynamics.report.topics.two_models import OTHER, SELF
 from lm_dynamics.report.units import UNITS
 from lm_dynamics.report.writing import FIGURES, REPORT
 from lm_dynamics.store.tables import WORDS, plain, read_tables
@@ -56,7 +57,7 @@ def _headlines(results: Results) -> dict[str, Any]:
 
 
 def _tables(results: Results) -> dict[str, Any]:
-    tables = {Path(name).stem: results.rows(name) for name in (*_TABLES, "similarity.csv")}
+    tables = {Path(name).stem: results.rows(name) for name in (*_TABLES, OTHER, SELF)}
     if steps := results.distinct(WORDS, STEP):
         tables["words"] = results.rows(WORDS, step=max(steps))
     return {

@@ -94,6 +94,10 @@ def _frame(results: Results, folder: Path) -> Frame:
 def _about_model(results: Results) -> str:
     model = results.fact("model") or {}
     about = [results.fact("architecture") or model.get("architecture")]
+    if results.kind == "analysis":
+        about += [
+            f"{key}={value}" for key in ("checkpoint", "text") if (value := results.config.get(key))
+        ]
     if known(real := model.get("perplexity"), shuffled := model.get("shuffled_perplexity")):
         about.append(f"perplexity {figures(real)} on the text ({figures(shuffled)} shuffled)")
     if known(unknown := model.get("unknown_rate")):

@@ -84,6 +84,17 @@ def test_the_heat_map_has_the_slowest_unit_on_top(figures, study):
     np.testing.assert_allclose(top_row, curve / curve[:10].mean(), rtol=1e-6)
 
 
+def test_an_integrator_too_slow_to_fit_is_marked_among_the_projections(study):
+    units = study["units.csv"].copy()
+    slow = {"timescale": np.nan, "half_time": np.nan, "speed": "long", "role": "integrator"}
+    units["role"] = ""
+    units.loc[units.index[-1], list(slow)] = list(slow.values())
+    tables = {"summary.json": study["summary.json"], "units.csv": units}
+    ax = draw_figures(tables)["projections_by_timescale"].axes[0]
+    assert ax.get_xticklabels()[-1].get_text() == "more"
+    assert line(ax, "integrator").get_xdata() == pytest.approx([ax.get_xticks()[-1]], abs=0.25)
+
+
 def test_the_core_graph_names_the_planted_units(figures):
     assert {text.get_text() for text in figures["core_graph"].axes[0].texts} == {
         *("2", "5", "11", "17", "23")
@@ -104,6 +115,11 @@ def test_each_cut_of_the_rate_is_marked(made_up):
     tables = made_up({("train_loss",): {10: 5.0, 90: 4.0}, ("rate_cut",): {30: 5.0, 60: 1.25}})
     (ax,) = draw_figures(tables)["learning_curves"].axes
     assert [mark.get_xdata()[0] for mark in ax.lines if mark.get_label() == "rate cut"] == [30, 60]
+
+
+def test_an_analysis_marks_the_cuts_of_the_run_that_it_read(made_up):
+    tables = made_up({("svcca", 0, "pos"): {0: 0.1, 90: 0.2}}, kind="analysis", rate_cuts=[30])
+    assert line(draw_figures(tables)["svcca"].axes[0], "rate cut").get_xdata()[0] == 30
 
 
 @pytest.mark.filterwarnings("error")

@@ -87,13 +87,82 @@ def test_an_analysis_opens_with_shares_that_a_count_of_its_units_gives(study):
     short = (units["timescale"] < 3).mean()
     assert f"In layer 1, {short:.0%} of units have a timescale under 3 words" in findings(study)[0]
     assert "An untrained model" in findings(study)[0]
-    assert "5 controllers (2, 5, 11, 17 and 23)" in findings(study)[1]
+    assert "5 controllers (2, 5, 11, 17 and 23)" in findings(study)[2]
 
 
 def test_an_ablation_with_few_matched_groups_is_inconclusive(study):
     sentences = [sentence for sentence in findings(study) if sentence.startswith("Silencing")]
     assert len(sentences) == len(study["ablation.csv"]) > 0
-    assert all(sentence.endswith("inconclusive.") for sentence in sentences)
+    for sentence, rank in zip(sentences, study["ablation.csv"]["rank"], strict=True):
+        assert (
+            f" {rank - 1:.0f} did at least as much harm: inconclusive (a verdict needs" in sentence
+        )
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ending"),
+    [
+        ("inconclusive", "(their weights are not a close match)."),
+        ("hurts more than matched groups", "it hurts more than matched groups."),
+        ("no more than matched groups", "it hurts no more than matched groups."),
+    ],
+)
+def test_a_hundred_matched_groups_give_a_verdict_or_the_reason_for_none(study, verdict, ending):
+    table = study["ablation.csv"].assign(matched_groups=100, verdict=verdict)
+    assert findings({"summary.json": {"kind": "analysis"}, "ablation.csv": table})[0].endswith(
+        ending
+    )
+
+
+def test_the_headlines_cover_both_taggers_and_make_room_for_a_users_probe(made_up):
+    curves = similarity("pos", EARLY) | similarity("next_pos", EARLY) | similarity("topic", LATE)
+    curves |= {(RHO, 1, group): {0: 0.0, 9: 0.3} for group in ("all", "open")}
+    curves |= {("gradient_concentration", 1, "all"): {0: 0.1, 9: 0.2}, ("rate_cut",): {5: 1.0}}
+    expected = ["trained for", "word's frequency", "open-class", "comes first", "the POS tagger"]
+    for own, last in (({}, "topic tagger"), ({("sparsity",): {9: 0.5}}, "sparsity is 0.5")):
+        headlines = findings(made_up(curves | own))[:6]
+        assert all(p in s for p, s in zip([*expected, last], headlines, strict=True)), headlines
+
+
+def test_the_word_read_is_reported_beside_the_word_predicted(made_up):
+    curves = {(RHO, 1, "all"): {9: 0.3}, (f"input_{RHO}", 1, "all"): {9: -0.1}}
+    assert "For the word read it ends at −0.10." in findings(made_up(curves))[1]
+
+
+def test_a_perplexity_is_tied_to_the_weights_that_gave_it(made_up):
+    curves = {("valid_perplexity",): {10: 90.0}}
+    scores = {"steps": 25, "valid_perplexity": 90.0, "test_perplexity": 80.0}
+    scores["best"] = {"step": 5, "valid_perplexity": 70.0, "test_perplexity": 60.0}
+    stopped = said(made_up(curves, status="interrupted", **scores))
+    assert stopped.endswith("Its last validation perplexity was 90, at step 10.")
+    finished = said(made_up(curves, status="finished", **scores))
+    assert finished.endswith("best.ckpt, from step 5, has 70 and 60.")
+
+
+@pytest.mark.parametrize(("null", "shared"), [((0.6, 0.2), True), ((0.2, 0.6), False)])
+def test_an_order_of_layers_that_an_untrained_model_shares_is_flagged(study, null, shared):
+    layers = study["layers.csv"].query("condition in ('conjunction', 'untrained')")
+    r = pd.Series([0.7, 0.4, *null], layers.index)
+    layers = layers.assign(onset_r=r, onset_r_low=r - 0.01, onset_r_high=r + 0.01)
+    sentence = findings(study | {"layers.csv": layers})[1]
+    assert sentence.startswith("Higher layers depend more")
+    assert ("the same order" in sentence) == shared
+
+
+def test_one_checkpoint_is_not_called_unsettled():
+    def tables(steps, r):
+        settled = {"steps": steps, "settled": [{"layer": 0, "area": steps[-1]}]}
+        return {
+            "summary.json": {"kind": "analysis", "over_training": settled},
+            "over_training_layers.csv": pd.DataFrame(
+                {"step": steps, "layer": 0, "final_r_area": r}
+            ),
+        }
+
+    assert said(tables([9], [1.0])) == ""
+    assert "step 5 it still correlates with the final one at only r = +0.70" in said(
+        tables([0, 5, 9], [0.1, 0.7, 1.0])
+    )
 
 
 def test_a_series_speaks_of_training_probes_and_the_other_model(series):

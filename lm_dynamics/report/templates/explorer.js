@@ -149,6 +149,7 @@
       unit.excluded
         ? `No timescale: ${unit.excluded}`
         : `Timescale ${unit.timescale}, half-time ${shown(unit.half_time, 2)} ${data.tokenName}${interval}`,
+      ...(unit.slower_than_window ? ["slower than the window"] : []),
       `area ${shown(unit.area, 3)}`,
       `retained ${shown(unit.retained, 2)}`,
       ...(unit.gate_timescale == null ? [] : [`gate timescale ${shown(unit.gate_timescale, 1)}`]),

@@ -25,6 +25,7 @@ from lm_dynamics.report.wording import (
 
 ABLATION = "ablation.csv"
 POINTS = 100  # changes in probability are small, so they are shown in percentage points
+_VERDICT_GROUPS = 100
 
 
 def _by_tokens(results: Results, column: str) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
@@ -66,8 +67,9 @@ def ablation(results: Results) -> Figure | None:
 
 @plot(
     "Against groups with weights as large",
-    "Each grey dot is a fixed random group matched on outgoing weight norm, on the same passages. "
-    "A group matters beyond the size of its weights only if it lies below nearly all of them.",
+    "Each grey dot is a fixed random group matched on outgoing weight norm. All are scored on the "
+    "first tenth of the passages, so the diamond differs from the bar above. A group matters "
+    "beyond the size of its weights only if it lies below nearly all the dots.",
 )
 def ablation_matched(results: Results) -> Figure | None:
     if results.rows(ABLATION, "rank").empty:
@@ -88,24 +90,36 @@ def _points(value: float) -> str:
 
 
 def findings(results: Results) -> list[str]:
-    sentences = [_effect(row) for row in results.rows(ABLATION, "delta_p").to_dict("records")]
-    if "inconclusive" in results.distinct(ABLATION, "verdict", "rank"):
-        sentences.append("A verdict needs 100 matched groups (analysis=full) and a close match.")
-    return sentences
+    rows = results.rows(ABLATION, "delta_p").to_dict("records")
+    rows.sort(key=lambda row: row["group"] != "named")  # what the user asked about comes first
+    return [_effect(row) + _standing(row) for row in rows]
 
 
 def _effect(row: dict[Any, Any]) -> str:
+    scored = {"all": "the true token", "final": "a sentence's last token"}[row["tokens"]]
+    group = counted(row["size"], ablated_name(row["group"]).removesuffix("s"))
     sentence = (
-        f"Silencing the {ablated_name(row['group'])} ({counted(row['size'], 'unit')}) changes the "
-        f"probability of {SCORED[row['tokens']]} by {_points(row['delta_p'])} percentage points"
+        f"Silencing the {group} changes the "
+        f"probability of {scored} by {_points(row['delta_p'])} percentage points"
     )
     if known(row["random_delta_p"]):
         sentence += f", against {_points(row['random_delta_p'])} for random groups"
+    return sentence + "."
+
+
+def _standing(row: dict[Any, Any]) -> str:
     if not known(row["rank"]):
-        return f"{sentence}. No matched groups were run, so this is inconclusive."
+        return " No groups with weights as large were run, so this is inconclusive."
+    groups, verdict = int(row["matched_groups"]), row["verdict"]
+    if verdict != "inconclusive":
+        verdict = f"it {verdict if verdict.startswith('hurts') else 'hurts ' + verdict}"
+    elif groups < _VERDICT_GROUPS:
+        verdict += f" (a verdict needs {_VERDICT_GROUPS} groups: analysis=full)"
+    else:
+        verdict += " (their weights are not a close match)"
     return (
-        f"{sentence}. Among itself and {counted(int(row['matched_groups']), 'group')} matched on "
-        f"weight norm, it ranks {count(row['rank'])} in harm: {row['verdict']}."
+        f" Of {counted(groups, 'group')} matched on weight norm, {count(row['rank'] - 1)} did at "
+        f"least as much harm: {verdict}."
     )
 
 
@@ -119,7 +133,8 @@ def ablation_table(results: Results) -> Listing:
             "Δ log P": number(row["delta_log_p"], "+.3f"),
             "Cohen's d": signed(row["cohens_d"]),
             "t test": p_value(row["p"]) if known(row["p"]) else MISSING,
-            "rank": f"{count(row['rank'])} of {count(row['matched_groups'] + 1)}",
+            "rank": count(row["rank"])
+            + f" of {count(row['matched_groups'] + 1)}" * known(row["rank"]),
             "norm ratio": number(row["norm_ratio"]),
             "verdict": row["verdict"],
         }

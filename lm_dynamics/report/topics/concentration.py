@@ -1,5 +1,7 @@
 """How concentrated gradients and activations are, and how that goes with word frequency."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -9,7 +11,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import control_keys, draw_curve, peak_step, step_axis
-from lm_dynamics.report.wording import capitalised, count, layer_name, number, signed
+from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
 from lm_dynamics.store.tables import WORDS
 
 CORRELATION = "gradient_frequency_correlation"
@@ -38,10 +40,12 @@ def _interval(rho: pd.Series, types: pd.Series) -> tuple[pd.Series, pd.Series]:
     return np.tanh(centre - half), np.tanh(centre + half)
 
 
-def _draw_classes(ax: Axes, results: Results, metric: str, layer: int) -> None:
-    for group, label in CLASSES.items():
+def _draw_classes(
+    ax: Axes, results: Results, metric: str, layer: int, groups: Iterable[str] = CLASSES
+) -> None:
+    for group in groups:
         curve = results.curve(metric, layer, group)
-        draw_curve(ax, curve, _COLOURS[group], label=label)
+        draw_curve(ax, curve, _COLOURS[group], label=CLASSES[group])
         types = results.curve(f"{metric}_types", layer, group)
         if not curve.empty and not types.empty:
             look.band(ax, curve.index, *_interval(curve, types), _COLOURS[group])
@@ -80,6 +84,26 @@ def frequency_correlation(results: Results) -> Figure | None:
 
 
 @plot(
+    "The gradient's correlation in each word class",
+    "The first panel above, with the classes apart and the steps linear, to show what happens "
+    "late in training and at each cut of the rate.",
+)
+def frequency_correlation_by_class(results: Results) -> Figure | None:
+    layer = results.top_layer(CORRELATION)
+    groups = [group for group in CLASSES if len(results.curve(CORRELATION, layer, group)) > 1]
+    if layer is None or not groups:
+        return None
+    figure, axes = look.panels(len(groups))
+    for ax, group in zip(axes, groups, strict=True):
+        ax.sharey(axes[0])
+        _draw_classes(ax, results, CORRELATION, layer, [group])
+        ax.set(title=capitalised(CLASSES[group]), ylabel=_rho_label(results))
+        step_axis(ax, results, linear=True)
+        look.zero_line(ax)
+    return look.with_legend(figure)
+
+
+@plot(
     "Mean concentration",
     "Concentration is 1 when one unit carries the whole vector, and 1/√d when all d share it "
     "equally. Each point is a mean over word types.",
@@ -108,7 +132,7 @@ def frequency_correlation_by_tag(results: Results) -> Figure | None:
     labels = [f"{tag} ({count(n)})" for tag, n in zip(tags, types, strict=True)]
     ax.set_yticks(np.arange(len(tags)) + 0.5, labels)
     ax.invert_yaxis()
-    ax.set_ylabel("Tag (word types)")
+    ax.set(ylabel="Tag (word types)", facecolor="#BBBBBB")  # white is 0, not a missing value
     look.colour_bar(ax, image, _rho_label(results))
     return figure
 
@@ -162,7 +186,7 @@ def findings(results: Results) -> list[str]:
     layer = results.top_layer(CORRELATION)
     if layer is None or results.curve(CORRELATION, layer, "all").empty:
         return []
-    sentences = [_correlation(results, layer), _classes(results, layer), _mean(results, layer)]
+    sentences = [say(results, layer) for say in (_correlation, _classes, _mean)]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -175,7 +199,7 @@ def _correlation(results: Results, layer: int) -> str:
     if low[step] > 0 or high[step] < 0:
         verdict = "rises with" if rho[step] > 0 else "falls with"
     sentence = (
-        f"At step {count(step)}, gradient concentration {verdict} word frequency "
+        f"At step {count(step)}, gradient concentration {verdict} the predicted word's frequency "
         f"({_rho(results)} = {signed(rho[step])}, {count(types.get(step))} types)"
     )
     control = results.curve(CORRELATION, layer, "all", "decoder_row")
@@ -185,6 +209,8 @@ def _correlation(results: Results, layer: int) -> str:
     if low[peak] > max(0, high[step]):
         rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
         sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
+    if step in (read := results.curve(f"input_{CORRELATION}", layer, "all")):
+        sentence += f". For the word read it ends at {signed(read[step])}"
     return sentence + "."
 
 
@@ -208,17 +234,23 @@ def _mean(results: Results, layer: int) -> str:
     if len(mean) < 2:
         return ""
     first, last = (f"{number(mean.iloc[i], '.3f')} at step {count(mean.index[i])}" for i in (0, -1))
-    return f"Mean gradient concentration went from {first} to {last}."
+    sentence = f"Mean gradient concentration went from {first} to {last}"
+    rows = results.curve("gradient_concentration", layer, "all", "decoder_row").reindex(mean.index)
+    if known(*(ends := rows.iloc[[0, -1]])):
+        sentence += f" (decoder rows: {' to '.join(number(end, '.3f') for end in ends)})"
+    return sentence + "."
 
 
 SECTION = Section(
     "Concentration",
     [
         frequency_correlation,
+        frequency_correlation_by_class,
         mean_concentration,
         frequency_correlation_by_tag,
         concentration_by_word,
     ],
     findings,
     absent="Concentration was not measured.",
+    headlines=2,
 )

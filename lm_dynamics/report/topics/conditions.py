@@ -10,7 +10,6 @@ from lm_dynamics.report.topics.timescale_findings import studied_row
 from lm_dynamics.report.topics.timescales import draw_layer_curve
 from lm_dynamics.report.units import position_axis, scatter_units, studied_units
 from lm_dynamics.report.wording import (
-    capitalised,
     condition_name,
     count,
     counted,
@@ -49,7 +48,7 @@ def _against_main(results: Results, measure: str, label: str) -> Figure | None:
         ax.plot([0, top], [0, top], color=look.GREY, linewidth=0.6, zorder=0)
         if row := _comparison(results, name, measure):
             ax.text(0.04, 0.97, f"r = {signed(row['r'])}", transform=ax.transAxes, va="top")
-        ax.set_title(capitalised(condition_name(name)))
+        ax.set_title(f"Layer {results.studied_layer}, {condition_name(name)}")
         ax.set(xlabel=f"{label}, {condition_name(results.fact('condition'))}", ylabel=label)
     return look.with_legend(figure)
 
@@ -101,7 +100,13 @@ def findings(results: Results) -> list[str]:
     sentences, main = [], studied_row(results)
     for name in _others(results):
         row, layer = _comparison(results, name, "half_time"), studied_row(results, name)
-        if name == "untrained" or not (row and layer and main):
+        if name == "untrained" or not (layer and main):
+            continue
+        if not row:
+            sentences.append(
+                f"The {condition_name(name)} condition cannot be correlated with the main one: "
+                "too few units have half-times that vary in both."
+            )
             continue
         sentence = (
             f"In the {condition_name(name)} condition the mean half-time is "

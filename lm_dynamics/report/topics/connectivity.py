@@ -18,6 +18,7 @@ from lm_dynamics.report.units import (
     studied_units,
     timescale_bar,
     timescale_colours,
+    too_slow,
 )
 from lm_dynamics.report.wording import count, p_value, signed
 
@@ -28,7 +29,8 @@ _MOST_ARROWS = 150  # beyond this, arrowheads only blot the picture
 @plot(
     "Strong projections by timescale",
     "Each dot is a unit: how many of its outgoing weights stand out from its others, against how "
-    "long it remembers. Whole numbers are jittered. The area includes units that have no fit.",
+    "long it remembers. Whole numbers are jittered. Units too slow to fit stand apart, and are "
+    "left out of the left r; the area includes them.",
     _NO_PROJECTIONS,
 )
 def projections_by_timescale(results: Results) -> Figure | None:
@@ -37,7 +39,10 @@ def projections_by_timescale(results: Results) -> Figure | None:
     figure, axes = look.panels(2, size=(2.5, 1.8))
     labels = {"timescale": f"Timescale ({results.token_name})", "area": "Area"}
     for ax, (measure, label) in zip(axes, labels.items(), strict=True):
-        units = studied_units(results, measure)
+        units = studied_units(results)
+        if measure == "timescale":
+            units = units.assign(timescale=_timescale_places(ax, units))
+        units = units.dropna(subset=measure)
         # Both are whole numbers, so hundreds of units would hide behind one dot.
         across, up = np.random.default_rng(0).uniform(-0.22, 0.22, (2, len(units)))
         x = units[measure] + across * (measure == "timescale")
@@ -47,8 +52,18 @@ def projections_by_timescale(results: Results) -> Figure | None:
         where = {"layer": results.studied_layer, "x": "strong_projections", "y": measure}
         if row := results.row("correlations.csv", "r", "p", **where):
             ax.set_title(f"r = {signed(row['r'])}, {p_value(row['p'])}")
-    axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return look.with_legend(figure)
+
+
+def _timescale_places(ax: Axes, units: pd.DataFrame) -> pd.Series:
+    """Where each unit goes on `ax`. Integrators are often too slow to fit, and must still show."""
+    longest = int(units["timescale"].fillna(0).max())
+    stride = 1 + longest // 5
+    ticks = {place: str(place) for place in range(0, longest + 1, stride)}
+    if too_slow(units).any():
+        ticks[longest + stride] = "more"
+    ax.set_xticks(list(ticks), list(ticks.values()))
+    return units["timescale"].mask(too_slow(units), longest + stride)
 
 
 @plot(
@@ -206,4 +221,5 @@ SECTION = Section(
     [projections_by_timescale, connectivity_against_chance, outgoing_profile, core_graph, mds_map],
     findings,
     absent="Connectivity was not measured.",
+    headlines=3,
 )

@@ -24,10 +24,10 @@ def findings(results: Results) -> list[str]:
         return []
     sentences = [
         _controllers(found),
-        _counts(found),
         _projections_by_timescale(results),
-        _targets(found),
         _integrators(found),
+        _counts(found),
+        _targets(found),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -48,8 +48,8 @@ def _controllers(found: dict[str, Any]) -> str:
             f"({test}; {p_value(core['p'])})."
         )
     sentence = (
-        f"{layer} has {_named(found['controllers'], 'controller')}: a core with {test} "
-        f"({p_value(core['p'])})."
+        f"{layer} has {_named(found['controllers'], 'controller')}, a core that is denser than "
+        f"chance ({test}; {p_value(core['p'])})."
     )
     theirs, whole = found["controller_timescales"], found["layer_timescales"]
     if known(theirs["share_short"], whole["share_short"]):
@@ -65,10 +65,11 @@ def _controllers(found: dict[str, Any]) -> str:
 
 def _counts(found: dict[str, Any]) -> str:
     chance = [row["chance"] for row in found["counts"] if row["z"] == found["z"]]
+    expected = [f"about {count(n)}" if n >= 1 else "fewer than 1" for n in chance]
     return (
         f"At z = {found['z']:g}{' (chosen from the data)' * found['z_chosen']}, the layer has "
         f"{counted(found['strong_projections'], 'strong projection')}"
-        + (f"; Gaussian weights would give about {count(chance[0])}." if chance else ".")
+        + (f"; Gaussian weights would give {expected[0]}." if chance else ".")
     )
 
 
@@ -76,15 +77,17 @@ def _projections_by_timescale(results: Results) -> str:
     where = {"layer": results.studied_layer, "x": "strong_projections"}
     fitted = results.row("correlations.csv", "r", "p", y="timescale", **where)
     area = results.row("correlations.csv", "r", "p", y="area", **where)
-    if not fitted:
+    if not (row := fitted or area):
         return ""
-    opening = "The number of strong projections shows no clear relation to timescale"
-    if fitted["p"] < ALPHA:
-        opening = f"Slower units have {'more' if fitted['r'] > 0 else 'fewer'} strong projections"
-    second = (
-        f" With area in its place, r = {signed(area['r'])} ({p_value(area['p'])})." if area else ""
-    )
-    return f"{opening} ({correlation(fitted)}, {p_value(fitted['p'])}).{second}"
+    measure = "timescale" if fitted else "area"
+    opening = f"The number of strong projections shows no clear relation to {measure}"
+    if row["p"] < ALPHA:
+        slower = "Slower units" if fitted else "Units of larger area"
+        opening = f"{slower} have {'more' if row['r'] > 0 else 'fewer'} strong projections"
+    sentence = f"{opening} ({correlation(row)}, {p_value(row['p'])})."
+    if fitted and area:
+        sentence += f" With area for timescale, r = {signed(area['r'])} ({p_value(area['p'])})."
+    return sentence
 
 
 def _targets(found: dict[str, Any]) -> str:

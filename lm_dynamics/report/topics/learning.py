@@ -33,11 +33,12 @@ def learning_curves(results: Results) -> Figure | None:
     if not metrics:
         return None
     figure, axes = look.panels(len(metrics))
+    cuts = results.curve("rate_cut")
     for ax, metric in zip(axes, metrics, strict=True):
         draw_curve(ax, results.curve(metric), look.BLUE)
-        if metric == "valid_perplexity":
+        if metric == "valid_perplexity" or (metric == "learning_rate" and len(cuts) > 1):
             look.log_scale(ax, "y")
-        if metric == "learning_rate":
+        elif metric == "learning_rate":
             look.from_zero(ax)
         ax.set_ylabel(AXIS_LABELS[metric])
         step_axis(ax, results, linear=True)
@@ -45,7 +46,7 @@ def learning_curves(results: Results) -> Figure | None:
 
 
 def findings(results: Results) -> list[str]:
-    sentences = [_progress(results) + _scores(results)]
+    sentences = [_progress(results) + _scores(results) + _best(results)]
     cuts = results.curve("rate_cut")
     if not cuts.empty:
         steps = listed(map(count, cuts.index))
@@ -67,10 +68,12 @@ def _progress(results: Results) -> str:
 
 def _scores(results: Results) -> str:
     scores = []
+    # An unfinished run's summary holds scores of earlier weights than its last.
+    finished = results.fact("status") not in _OPENINGS
     for split, name in (("valid", "validation"), ("test", "test")):
         perplexity = results.fact(f"{split}_perplexity")
         bits = results.fact(f"{split}_bits_per_character")
-        if known(perplexity):
+        if finished and known(perplexity):
             in_bits = f" ({number(bits)} bits per character)" if known(bits) else ""
             scores.append(f"{figures(perplexity)}{in_bits} on the {name} split")
     if scores:
@@ -80,6 +83,14 @@ def _scores(results: Results) -> str:
         return ""
     last = f"{figures(curve.iloc[-1])}, at step {count(curve.index[-1])}"
     return f" Its last validation perplexity was {last}."
+
+
+def _best(results: Results) -> str:
+    best = results.fact("best")
+    if results.fact("status") != "finished" or not best or best["step"] == results.fact("steps"):
+        return ""
+    valid, test = (figures(best.get(f"{split}_perplexity")) for split in ("valid", "test"))
+    return f" best.ckpt, from step {count(best['step'])}, has {valid} and {test}."
 
 
 SECTION = Section(

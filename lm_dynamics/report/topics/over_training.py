@@ -9,7 +9,7 @@ from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import draw_curve, step_axis
 from lm_dynamics.report.units import slowness, timescale_bar, timescale_colours
-from lm_dynamics.report.wording import count, counted, known, layer_name, percent
+from lm_dynamics.report.wording import count, counted, known, layer_name, percent, signed
 
 BY_UNIT, BY_LAYER = "over_training.csv", "over_training_layers.csv"
 
@@ -20,10 +20,19 @@ def layer_course(results: Results, column: str, layer: int) -> pd.Series:
     return pd.Series(dtype=float) if rows.empty else rows.set_index("step")[column].sort_index()
 
 
+def _outlasting(results: Results, layer: int) -> pd.Series:
+    """The share of counted units that are slower than the window, by step."""
+    slower, all_counted = (
+        layer_course(results, c, layer) for c in ("slower_than_window", "counted")
+    )
+    return (slower / all_counted.where(all_counted > 0)).dropna()
+
+
 @plot(
     "Timescales over training",
-    "The same trials at every checkpoint. On the right, the map has settled once its correlation "
-    "with the final one stays near 1.",
+    "The same trials at every checkpoint. Dashed are the units that keep over half of their "
+    "difference to the window's end: their half-times say little. On the right, the map has "
+    "settled once its correlation with the final one stays near 1.",
 )
 def timescales_over_training(results: Results) -> Figure | None:
     labels = {
@@ -39,7 +48,10 @@ def timescales_over_training(results: Results) -> Figure | None:
         for layer in results.distinct(BY_LAYER, "layer"):
             course = layer_course(results, column, layer)
             draw_curve(ax, course, look.layer_colour(layer), label=layer_name(layer))
+            if column == "share_long":
+                draw_curve(ax, _outlasting(results, layer), look.layer_colour(layer), "window")
         if column == "share_long":
+            look.key(ax, "slower than the window", linestyle="--", linewidth=0.9)
             ax.set_ylim(-0.002, max(0.05, ax.get_ylim()[1]))
             ax.yaxis.set_major_formatter(PercentFormatter(1))
         ax.set_ylabel(labels[column])
@@ -112,17 +124,24 @@ def _long_units(results: Results) -> str:
     first, last = (f"{percent(share.iloc[i])} at step {count(share.index[i])}" for i in (0, -1))
     sentence = f"The share of long units in {name} goes from {first} to {last}"
     if share.max() > max(share.iloc[0], share.iloc[-1]):
-        sentence += f", and is highest at step {count(share.idxmax())} ({percent(share.max())})"
+        peak = share.idxmax()
+        sentence += f", and is highest at step {count(peak)} ({percent(share[peak])})"
+        if slower := _outlasting(results, results.studied_layer).get(peak):
+            sentence += f", when {percent(slower)} are slower than the window"
     return sentence + "."
 
 
 def _settled(results: Results) -> str:
     settled = results.fact("over_training", "settled") or []
     steps = [row["area"] for row in settled if row["layer"] == results.studied_layer]
-    if not steps or not known(steps[0]):
+    r = layer_course(results, "final_r_area", results.studied_layer)
+    if not steps or not known(steps[0]) or len(r) < 2:
         return ""
-    if steps[0] == results.fact("over_training", "steps")[-1]:
-        return "The map has not settled: the last two checkpoints' areas agree at under r = 0.9."
+    if steps[0] == r.index[-1]:
+        return (
+            f"The map of areas has not settled: at step {count(r.index[-2])} it still correlates "
+            f"with the final one at only r = {signed(r.iloc[-2])}."
+        )
     return f"From step {count(steps[0])} on, the map of areas is at r ≥ 0.9 with the final one."
 
 
@@ -132,6 +151,8 @@ def _joined(results: Results) -> str:
     since = [row["since_step"] for row in controllers]
     first, last = count(min(since)), count(max(since))
     when = f"at step {first}" if first == last else f"between steps {first} and {last}"
+    if min(since) == results.fact("over_training", "steps")[-1]:
+        return f"No final controller was in the core at the checkpoint before step {last}."
     return f"The final {counted(len(since), 'controller')} joined the core for good {when}."
 
 

@@ -59,6 +59,7 @@ def _outgrows_control(results: Results, tagger: str) -> bool:
 
 def findings(results: Results) -> list[str]:
     taggers = [t for t in results.groups(FIXED_RANK) if not _top_curve(results, t).empty]
+    taggers.sort(key=lambda tagger: tagger == "next_pos")  # it mostly repeats POS
     sentences = [
         _order(results) if {"pos", "topic"} <= set(taggers) else "",
         *(_similarity(results, tagger) for tagger in taggers),
@@ -119,8 +120,8 @@ def _order(results: Results) -> str:
     order = "POS comes first" if pos < topic else "Topic comes first"
     sentence = (
         f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
-        f"fixed-rank CCA has made 90% of its gain by step {count(pos)} for POS, and by step "
-        f"{count(topic)} for topic."
+        "the top layer's similarity to the taggers has made 90% of its gain by step "
+        f"{count(pos)} for POS, and by step {count(topic)} for topic."
     )
     if shared := [tagger_name(t) for t in curves if not _outgrows_control(results, t)]:
         sentence += (

@@ -70,7 +70,8 @@ def svcca(results: Results) -> Figure | None:
 
 @plot(
     "SVCCA divided by its maximum",
-    "As Saphra and Lopez plot it: the curve that reaches 1 first is the one that peaks first.",
+    "As Saphra and Lopez plot it: the curve that reaches 1 first is the one that peaks first. "
+    "Steps are linear here, to show the later part of training.",
 )
 def svcca_normalised(results: Results) -> Figure | None:
     layers = [layer for layer in results.layers("svcca") if layer != EMBEDDING]
@@ -83,7 +84,7 @@ def svcca_normalised(results: Results) -> Figure | None:
             label = f"{tagger_name(tagger)} tagger"
             draw_curve(ax, curve / curve.max(), look.colour(i + 2), label=label)
         ax.set(title=capitalised(layer_name(layer)), ylabel="SVCCA / its maximum")
-        step_axis(ax, results)
+        step_axis(ax, results, linear=True)
     return look.with_legend(figure)
 
 
@@ -128,4 +129,5 @@ SECTION = Section(
     findings,
     [tagger_table],
     absent="Similarity to taggers was not measured.",
+    headlines=3,
 )

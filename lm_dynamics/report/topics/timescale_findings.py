@@ -3,12 +3,12 @@
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing
 from lm_dynamics.report.wording import (
-    correlation,
     count,
     counted,
     known,
@@ -57,8 +57,7 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
         )
     if slower := layer["slower_than_window"]:
         sentence += (
-            f" At the window's end, over half of the difference remains in "
-            f"{counted(slower, 'unit')}."
+            f" In {counted(slower, 'unit')}, over half of the context's effect outlasts the window."
         )
     return sentence
 
@@ -74,10 +73,15 @@ def _layers(results: Results) -> str:
     else:
         opening = "The layers are in no clear order of dependence on context"
     values = listed(f"{number(row['onset_r'])} in {layer_name(row['layer'])}" for row in layers)
-    sentence = f"{opening}: at the onset, intact and random runs correlate at {values}"
+    sentence = (
+        f"{opening}: at the first shared token, the states after the true and a random context "
+        f"correlate at {values}"
+    )
     null = results.rows("layers.csv", "onset_r", condition="untrained")
     if len(null) == len(layers):
-        sentence += f" (in an untrained model, {listed(map(number, null['onset_r']))})"
+        same = (np.diff(null["onset_r"]) * np.diff([row["onset_r"] for row in layers]) > 0).all()
+        remark = "shows the same order, with" if same else "gives"
+        sentence += f". An untrained model {remark} {listed(map(number, null['onset_r']))}"
     return sentence + "."
 
 
@@ -93,15 +97,15 @@ def _reliability(layer: dict[str, Any]) -> str:
 
 
 def _gates(results: Results) -> str:
-    row = results.row(
-        "correlations.csv", "spearman", layer=results.studied_layer, x="gate_timescale", y="area"
-    )
-    if not row:
+    where = {"layer": results.studied_layer, "x": "gate_timescale"}
+    agreements = [
+        f"{signed(row['spearman'])} with the measured {y} ({counted(int(row['n']), 'unit')})"
+        for y in ("timescale", "area")
+        if (row := results.row("correlations.csv", "spearman", y=y, **where))
+    ]
+    if not agreements:
         return ""
-    return (
-        "The timescale read from the gates has a rank correlation of "
-        f"{signed(row['spearman'])} with the measured area ({correlation(row)})."
-    )
+    return f"The timescale read from the gates has a rank correlation of {listed(agreements)}."
 
 
 def layer_table(results: Results) -> Listing:

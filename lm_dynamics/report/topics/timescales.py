@@ -46,7 +46,8 @@ def draw_layer_curve(ax: Axes, results: Results, r: np.ndarray, shade: str, labe
 def timescale_distribution(results: Results) -> Figure | None:
     if not (layers := results.distinct(UNITS, "layer", "slow_rank")):
         return None
-    longest = max(results.distinct(UNITS, "timescale"), default=0)
+    nulls = results.rows("conditions.csv", "timescale", condition="untrained").get("timescale", [])
+    longest = max([*results.distinct(UNITS, "timescale"), *nulls], default=0)
     edges = np.arange(max(longest, results.fact("long_from") or 0) + 2) - 0.5
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
     for ax, layer in zip(axes, layers, strict=True):
@@ -190,8 +191,9 @@ def sorted_curves(results: Results) -> Figure | None:
 
 @plot(
     "Two second opinions",
-    "The area needs no fit and sees a slow tail that the half-time can miss. The gate timescale, "
-    "−1 / ln(mean gate), needs no trials. Each dot is a unit of the studied layer.",
+    "A unit's area is its mean difference after the onset over that before: it needs no fit, and "
+    "sees a slow tail that the half-time can miss. The gate timescale, −1 / ln(mean gate), needs "
+    "no trials. Each dot is a fitted unit of the studied layer.",
 )
 def second_opinions(results: Results) -> Figure | None:
     labels = {"area": "Area", "gate_timescale": f"Gate timescale ({results.token_name})"}
@@ -221,4 +223,5 @@ SECTION = Section(
     findings,
     [layer_table],
     absent="No timescales were measured.",
+    headlines=2,
 )

@@ -107,39 +107,38 @@ def self_similarity(results: Results) -> Figure | None:
     return _over_steps(results, SELF, [(n, n) for n in results.distinct(SELF, "layer")])
 
 
-def findings(results: Results) -> list[str]:
-    return [sentence for sentence in (_closest(results), _settling(results)) if sentence]
-
-
-def _closest(results: Results) -> str:
+def _closest(results: Results) -> list[str]:
     matrix = _matrix(results, "fixed_rank_cca")
     if matrix.empty:
-        return ""
+        return []
     top = matrix.iloc[-1]
     chance = _matrix(results, "fixed_rank_cca", "misaligned").reindex_like(matrix).iloc[-1]
     closest = int(matrix.columns[int(top.argmax())])
-    return (
+    about = [results.fact("compare"), results.fact("compare_model", "architecture")]
+    other = "; ".join(part for part in about if part)
+    return [
         f"This model's top layer is most like the other's {layer_name(closest)}: "
         f"fixed-rank CCA is {number(top.max())}, against {number(chance[closest])} by chance."
-    )
+        + f" The other model is {other}."
+        * bool(other)
+    ]
 
 
-def _settling(results: Results) -> str:
+def _settling(results: Results) -> list[str]:
     steps = [
         f"{count(step_of_gain(course[''].dropna()))} ({layer_name(layer)})"
         for layer in results.distinct(SELF, "layer")
         if len(course := _course(results, SELF, "fixed_rank_cca", (layer, layer))) > 1
     ]
     if not steps:
-        return ""
-    return (
+        return []
+    return [
         "In fixed-rank CCA, the layers have come 90% of the way from the first checkpoint to "
         f"their final selves by step {listed(steps)}."
-    )
+    ]
 
 
+SETTLING = Section("How the layers settle", [self_similarity], _settling, headlines=0)
 SECTION = Section(
-    "Similarity between models",
-    [model_similarity, model_similarity_over_training, self_similarity],
-    findings,
+    "Similarity between models", [model_similarity, model_similarity_over_training], _closest
 )
