@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from lm_dynamics.report import look
 from lm_dynamics.report.results import Results
 
+_MARKS = {"rate_cut": ("rate cut", "-"), "phase": ("run extended", "-.")}
 _MOST_MARKERS = 40
 
 
@@ -36,11 +37,8 @@ def drawn_times(ax: Axes) -> np.ndarray:
 def step_axis(ax: Axes, results: Results, linear: bool = False) -> None:
     """Scale the x-axis to the curves drawn, and mark each cut of the rate and each extension."""
     look.time_axis(ax, drawn_times(ax), linear)
-    # An analysis has no training rows, so its summary lists the cuts of the run that it read.
-    cuts = results.fact("rate_cuts") or results.curve("rate_cut").index
-    marks = (("rate cut", "-", cuts), ("run extended", "-.", results.curve("phase").index))
-    for label, line, steps in marks:
-        for step in steps:
+    for metric, (label, line) in _MARKS.items():
+        for step in results.curve(metric).index:
             if step > 0:
                 ax.axvline(step, color="#C8C8C8", lw=0.7, ls=line, zorder=0, label=label)
 

@@ -117,11 +117,6 @@ def test_each_cut_of_the_rate_is_marked(made_up):
     assert [mark.get_xdata()[0] for mark in ax.lines if mark.get_label() == "rate cut"] == [30, 60]
 
 
-def test_an_analysis_marks_the_cuts_of_the_run_that_it_read(made_up):
-    tables = made_up({("svcca", 0, "pos"): {0: 0.1, 90: 0.2}}, kind="analysis", rate_cuts=[30])
-    assert line(draw_figures(tables)["svcca"].axes[0], "rate cut").get_xdata()[0] == 30
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_users_metric_is_drawn_and_its_names_stay_text(made_up, awkward_tokens):
     groups = [*awkward_tokens, r"$\frac{$", "_private"]
