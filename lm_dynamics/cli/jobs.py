@@ -42,6 +42,8 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
     parser.add_argument("--cfg", action="store_true")
     parser.add_argument("--config-dir", type=lambda text: Path(text).expanduser())
     options = parser.parse_intermixed_args(arguments)
+    if options.config_dir and not options.config_dir.is_dir():
+        parser.error(f"--config-dir {options.config_dir} is not a folder")
     # Hydra's users write `--cfg job`.
     overrides = [each for each in options.overrides if not (options.cfg and each == "job")]
     grammar = Grammar(command.name, command.settings, options.config_dir)

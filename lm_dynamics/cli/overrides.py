@@ -4,6 +4,7 @@ Text, which is mostly paths, goes around Hydra's grammar: `=`, parentheses, acce
 ordinary in a path, and it refuses them all.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -51,6 +52,8 @@ class Grammar:
             if not (isinstance(kind, type) and issubclass(kind, Settings)):
                 if parts and get_origin(kind) is dict:  # an entry: a file, or a dict of its own
                     return not value.startswith("{")
+                if key == "probes.custom":  # a target alone is a path
+                    return not value.startswith(("[", "{"))
                 return not parts and set(get_args(kind) or [kind]) - {type(None)} == {str}
             settings = kind
         return False
@@ -89,14 +92,19 @@ def sweep(grammar: Grammar, arguments: Sequence[str]) -> Iterator[tuple[list[str
     options = []
     for key, value in map(_split, arguments):
         if grammar.choices(key) or grammar.is_text(key, value):
-            whole = key == "out" or value != _unquoted(value) or Path(value).expanduser().exists()
-            values = [value] if whole else value.split(",")
+            values = [value] if key == "out" or _is_one_text(value) else value.split(",")
         else:
             parsed = _parsed(key, value)
             values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else [value]
         options.append([f"{key}={each}" for each in values])
     for job in product(*options):
         yield list(job), [chosen for chosen, of in zip(job, options, strict=True) if len(of) > 1]
+
+
+def _is_one_text(value: str) -> bool:
+    """Despite any commas: quoted, or a file's name, or the like of `, and`."""
+    is_file = os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111  (Path's may raise)
+    return value != _unquoted(value) or is_file or "" in value.split(",")
 
 
 def _split(argument: str) -> tuple[str, str]:
@@ -106,6 +114,8 @@ def _split(argument: str) -> tuple[str, str]:
             f"{argument} is not an override.\n"
             'Write NAME=VALUE, with quotes around any spaces: text="my novel.txt". See --help.'
         )
+    if not value:  # as a shell leaves `data.path=$UNSET`
+        raise SettingError(f"{key}= has no value.\nGive it one, or leave it out.")
     return key.lstrip("+"), value
 
 

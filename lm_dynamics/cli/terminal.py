@@ -48,6 +48,11 @@ def reporting_errors() -> Iterator[None]:
         yield
     except LMDynamicsError as error:
         _exit(f"error: {error}", 1)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # by name: lm-report imports no torch
+            raise
+        cure = "Free the GPU, or lower model.hidden_size or trainer.batch_size."
+        _exit(f"error: {str(error).partition('.')[0]}.\n{cure}", 1)
     except KeyboardInterrupt as stop:
         _exit(f"interrupted. {stop}", 128 + getattr(stop, "number", signal.SIGINT))
 
@@ -62,7 +67,8 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 
 def _exit(message: str, status: int) -> None:
-    if speaks():
+    # A signal reaches every process. An error may be this one's alone.
+    if speaks() or status == 1:
         print(message.rstrip(), file=sys.stderr)
     sys.exit(status)
 

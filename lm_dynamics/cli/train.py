@@ -1,12 +1,13 @@
 """The training command."""
 
 import logging
+import shlex
 import signal
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.terminal import Stopped, print_summary
+from lm_dynamics.cli.terminal import Stopped, print_summary, speaks
 from lm_dynamics.errors import LMDynamicsError, StorageError, TrainingError, collected_warnings
 from lm_dynamics.report.settings import LoggerSettings
 from lm_dynamics.training.settings import TrainSettings
@@ -23,12 +24,14 @@ class TrainCommandSettings(TrainSettings):
 
 
 def _train(settings: TrainCommandSettings, command: str) -> None:
-    from lm_dynamics.cli.tuning import tune_process
+    from lm_dynamics.cli.tuning import end_with_parent, tune_process
     from lm_dynamics.training.run import TrainingRun
 
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     tune_process()
+    if not speaks():
+        end_with_parent()
     with closing(TrainingRun(settings, command)) as run:
         if run.record:
             _fit_and_report(run, run.record, settings.logger)
@@ -65,8 +68,10 @@ def _fit_and_report(run: "TrainingRun", record: "RunRecord", logger: LoggerSetti
         raise Stopped(
             run.stop.signal or signal.SIGTERM,
             f"Step {run.progress.step:,} is saved.\n"
-            f"To go on, repeat the command with: out={record.folder} resume=true",
+            f"To go on, repeat the command with: out={shlex.quote(str(record.folder))} resume=true",
         )
+    if run.stop.signal:
+        raise Stopped(run.stop.signal, "It was at its last step, so the run is complete.")
 
 
 TRAIN = Command("train", TrainCommandSettings, _train)

@@ -1,5 +1,6 @@
 """Output folders: a run never overwrites another's, and only one process writes each."""
 
+import os
 import shutil
 from datetime import datetime
 from itertools import count
@@ -20,6 +21,10 @@ def contents(folder: Path) -> list[Path]:
 
 
 def refuse_if_used(folder: Path, cure: str = "") -> None:
+    """Also if it cannot be written, which is better learnt before the work than after it."""
+    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise _unwritable(folder, f"{nearest} is a file, or is read-only")
     if found := contents(folder):
         raise StorageError(
             f"{folder} is not empty (it holds {found[0].name}), and nothing is ever overwritten.\n"
@@ -37,7 +42,7 @@ def new_folder(label: str) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise _unwritable(folder, error) from error
+            raise _unwritable(folder, error.strerror) from error
         break
     return folder
 
@@ -56,7 +61,7 @@ class Claim:
                 f"another process is writing to {folder}.\nWait for it, or choose another out=."
             ) from None
         except OSError as error:
-            raise _unwritable(folder, error) from error
+            raise _unwritable(folder, error.strerror) from error
         self._was_empty = not contents(folder)
         if not (reuse or self._was_empty):
             self.release()
@@ -75,8 +80,7 @@ class Claim:
         self.release()
 
 
-def _unwritable(folder: Path, error: OSError) -> StorageError:
+def _unwritable(folder: Path, reason: str | None) -> StorageError:
     return StorageError(
-        f"the folder {folder} cannot be made ({error.strerror}).\n"
-        "Give out= a folder that you can write to."
+        f"the folder {folder} cannot be made ({reason}).\nGive out= a folder that you can write to."
     )

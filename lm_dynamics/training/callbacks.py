@@ -75,11 +75,9 @@ class Validation(StepCallback):
         module.check_weights()
         start = perf_counter()
         loss = progress.valid_loss = module.check_loss(split_loss(module.network, self.ids, True))
-        measures = loss_measures("valid", loss, module.settings.model.level)
-        self._write(measures)
+        self._write(loss_measures("valid", loss, module.settings.model.level))
         if self.record:
             self.record.watch.add("validation", perf_counter() - start)
-            self.record.summary |= measures
         if not regular:
             return
         if progress.best_loss is None or loss < progress.best_loss:

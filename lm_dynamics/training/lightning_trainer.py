@@ -1,10 +1,12 @@
 """Lightning's Trainer, with its own logging, checkpoints and validation loop switched off."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from lm_dynamics.errors import SettingError
@@ -23,6 +25,7 @@ def make_trainer(
             f"trainer.devices={settings.devices}, and PyTorch finds {present} GPUs.\n"
             f"Set trainer.devices={present}."
         )
+    _check_launcher(settings)
     return pl.Trainer(
         accelerator=device.type,
         devices=settings.devices,
@@ -37,3 +40,22 @@ def make_trainer(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+
+
+def _check_launcher(settings: TrainerSettings) -> None:
+    """Under torchrun or SLURM, Lightning starts no process and trains with those that there are.
+
+    With too few, part of the text would never be read.
+    """
+    if TorchElasticEnvironment.detect():
+        started, cure = int(os.environ["WORLD_SIZE"]), f"--nproc-per-node={settings.devices}"
+    elif SLURMEnvironment.detect() and settings.world_size > 1:
+        started = int(os.environ["SLURM_NTASKS"])
+        cure = f"srun, --nodes={settings.num_nodes} and --ntasks-per-node={settings.devices}"
+    else:
+        return
+    if started != settings.world_size:
+        raise SettingError(
+            f"trainer.devices and trainer.num_nodes ask for {settings.world_size} processes, and "
+            f"the launcher starts {started}.\nChange them, or launch with {cure}."
+        )

@@ -82,16 +82,18 @@ def saved_run(folder: Path) -> SavedRun | None:
     return SavedRun(model, settings, progress, saved["summary"], saved["state"])
 
 
-def extend(progress: Progress, max_steps: int) -> None:
-    """A run that is lengthened begins a new phase, with a schedule of its own."""
+def extend(progress: Progress, max_steps: int) -> bool:
+    """Whether the run is lengthened. It then begins a new phase, with a schedule of its own."""
     if max_steps < progress.max_steps:
         raise SettingError(
             f"this run is planned for {progress.max_steps:,} steps, and cannot be shortened to "
             f"{max_steps:,}.\nResume with trainer.max_steps={progress.max_steps} or more."
         )
-    if max_steps > progress.max_steps:
+    if longer := max_steps > progress.max_steps:
+        if progress.step > progress.phase_start:  # a phase of no steps is simply replaced
+            progress.phase += 1
         progress.max_steps, progress.phase_start = max_steps, progress.step
-        progress.phase += 1
+    return longer
 
 
 def _check_never_began(folder: Path) -> None:

@@ -40,8 +40,29 @@ class TrainingRun:
         # Only a Trainer knows this process's place in a cluster, and its device.
         placed = make_trainer(settings.trainer)
         writes, self._device = placed.is_global_zero, placed.strategy.root_device
+        self.stop = StopRequest()
+        self.record: RunRecord | None = None
+        self._claim: Claim | None = None
         if out and writes and not settings.resume:
             refuse_if_used(out, ", or add resume=true to continue that run")
+        elif out and writes and out.is_dir():
+            # Before last.ckpt is read: the job that this one replaces may still be saving.
+            self._claim = Claim(out, reuse=True)
+        try:
+            summary = self._prepare(settings, out, command)
+            if writes:
+                folder = out or new_folder(f"{settings.model.level}-{settings.model.cell}")
+                self._claim = self._claim or Claim(folder)
+                self.record = self._open_record(folder, summary)
+        except BaseException:
+            if self._claim:
+                self._claim.abandon()
+            raise
+
+    def _prepare(
+        self, settings: TrainSettings, out: Path | None, command: str | None
+    ) -> dict[str, Any]:
+        """Read the corpus and make or restore the module. Gives the summary so far."""
         self._saved = saved = saved_run(out) if out and settings.resume else None
         summary = saved.summary if saved else provenance("training", command)
         with collected_warnings(summary.setdefault("warnings", [])):
@@ -50,18 +71,11 @@ class TrainingRun:
             self._data_seconds = perf_counter() - start
             self.module = make_module(settings, self.corpus, saved)
         self.progress = self.module.progress
-        extend(self.progress, self.module.settings.trainer.max_steps or 0)
+        if extend(self.progress, self.module.settings.trainer.max_steps or 0):
+            # Each phase has its own schedule, so only all the commands in turn repeat the run.
+            summary["command"] = " && ".join(filter(None, [summary["command"], command])) or None
         self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
-        self.stop = StopRequest()
-        self.record: RunRecord | None = None
-        if writes:
-            folder = out or new_folder(f"{settings.model.level}-{settings.model.cell}")
-            self._claim = Claim(folder, reuse=settings.resume)
-            try:
-                self.record = self._open_record(folder, summary)
-            except BaseException:
-                self._claim.abandon()
-                raise
+        return summary
 
     def _open_record(self, folder: Path, summary: dict[str, Any]) -> RunRecord:
         module, step = self.module, self.progress.step if self._saved else -1
@@ -81,26 +95,24 @@ class TrainingRun:
     def fit(self, watchers: Sequence[pl.Callback] = ()) -> None:
         """Train until the end or a signal; `stop.signal` tells which."""
         record, status = self.record, "failed"
-        try:
-            self._train(watchers)
-            if record and self.finished:
-                self._score(record)
-            status = "finished" if self.finished else "interrupted"
-        except KeyboardInterrupt:
-            status = "interrupted"
-            raise
-        finally:
-            if record:
-                reached = {"steps": self.progress.step, "tokens": self.module.tokens}
-                record.summary |= {"status": status, **reached}
-                record.flush()
+        with self.stop:
+            try:
+                self._train(watchers)
+                if record and self.finished:
+                    self._score(record)
+                status = "finished" if self.finished else "interrupted"
+            finally:
+                if record:
+                    reached = {"steps": self.progress.step, "tokens": self.module.tokens}
+                    record.summary |= {"status": status, **reached}
+                    record.flush()
 
     @property
     def finished(self) -> bool:
         return self.progress.step == self.progress.max_steps
 
     def close(self) -> None:
-        if self.record:
+        if self._claim:
             self._claim.release()
 
     def _train(self, watchers: Sequence[pl.Callback]) -> None:
@@ -108,20 +120,19 @@ class TrainingRun:
         self.loss_log, saving = LossLog(module, record), Saving(module, record, self.stop)
         validation = Validation(module, record, self.corpus.valid.ids)
         callbacks = [self.loss_log, validation, Probing(module, record, self.probe_steps), saving]
-        with self.stop:
-            if record and not self._saved:
-                for callback in callbacks:
-                    callback.after_step()
-            elif record:
-                saving.save_best()  # the run may have been killed between last.ckpt and best.ckpt
-            if self.finished:
-                return
-            watching = [TrainingClock(record), *watchers] if record else []
-            trainer = make_trainer(
-                module.settings.trainer, self.progress.precision, [*callbacks, *watching]
-            )
-            with suppress(SIGTERMException):
-                trainer.fit(module, datamodule=self._data())
+        if record and not self._saved:
+            for callback in callbacks:
+                callback.after_step()
+        elif record:
+            saving.save_best()  # the run may have been killed between last.ckpt and best.ckpt
+        if self.finished:
+            return
+        watching = [TrainingClock(record), *watchers] if record else []
+        trainer = make_trainer(
+            module.settings.trainer, self.progress.precision, [*callbacks, *watching]
+        )
+        with suppress(SIGTERMException):
+            trainer.fit(module, datamodule=self._data())
 
     def _data(self) -> StreamData:
         settings, sampler = self.module.settings, None
@@ -131,8 +142,10 @@ class TrainingRun:
         return StreamData(self.module.streams, sampler, steps, settings.seed)
 
     def _score(self, record: RunRecord) -> None:
-        """The test split, which nothing was chosen on, for the last weights and for the best."""
+        """The last weights and the best. Until then, the latest validation is of other weights."""
         progress, level = self.progress, self.module.settings.model.level
+        assert progress.valid_loss is not None
+        record.summary |= loss_measures("valid", progress.valid_loss, level)
         with record.watch("test"):
             test = split_loss(self.module.network.to(self._device), self.corpus.test.ids)
             record.summary |= loss_measures("test", test, level)
@@ -141,6 +154,6 @@ class TrainingRun:
                 test = split_loss(best, self.corpus.test.ids)
         record.summary["best"] = {
             "step": progress.best_step or progress.step,
-            **loss_measures("valid", progress.best_loss or progress.valid_loss or 0.0, level),
+            **loss_measures("valid", progress.best_loss or progress.valid_loss, level),
             **loss_measures("test", test, level),
         }

@@ -91,3 +91,14 @@ def test_help_imports_nothing_slow():
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
     assert "experiment=demo" in done.stdout
     assert not {"torch", "pandas", "hydra"} & set(done.stdout.split())
+
+
+def test_a_conjunction_is_one_value_in_a_sweep_and_a_probes_file_is_a_path():
+    grammar = Grammar("analyze", ANALYZE.settings)
+    given = ["analysis.conjunction=, und", "probes.custom=mes sondes (é)/a=1.py:probe"]
+    assert [job for job, _ in sweep(grammar, [*given, "seed=1,2"])] == [
+        [*given, "seed=1"],
+        [*given, "seed=2"],
+    ]
+    settings = ANALYZE.settings(**read_overrides(grammar, given))
+    assert settings.probes.custom == ({"_target_": "mes sondes (é)/a=1.py:probe"},)

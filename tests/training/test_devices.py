@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lm_dynamics import Results, analyze, load
+from lm_dynamics import LMDynamicsError, Results, analyze, load
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 KEYS = ["step", "metric", "layer", "group", "control"]
@@ -37,6 +37,12 @@ def test_two_processes_equal_one_with_twice_the_batch_even_when_resumed(train, t
         in_two_processes(*two, f"trainer.max_steps={steps}")
         train(tmp_path / "one", *one, f"trainer.max_steps={steps}")
     assert_close_runs(tmp_path / "one", tmp_path / "two", 1e-4)
+
+
+def test_fewer_slurm_tasks_than_devices_are_refused(start_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    with pytest.raises(LMDynamicsError, match="--ntasks-per-node=2"):
+        start_run(tmp_path, "trainer.devices=2", "trainer.accelerator=cpu")
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 from lm_dynamics import Results, load
 from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.training.run import TrainingRun
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 # Short epochs, and enough validations for the classic recipe to cut its rate.
@@ -54,6 +56,7 @@ def test_what_was_ahead_of_last_is_rolled_back_and_the_rest_untouched(train, sta
         train(tmp_path, "probes.steps=[5,15]", watchers=[Crash(17)])
     early, late = (tmp_path / "checkpoints" / f"step-{step:06}.ckpt" for step in (5, 15))
     written = early.stat().st_mtime_ns
+    assert "valid_perplexity" not in Results.read(tmp_path).summary  # step 10's is not step 17's
     assert late.exists() and Results.read(tmp_path).metrics.step.max() == 15
     start_run(tmp_path, "probes.steps=[5,15]", "resume=true").close()
     results = Results.read(tmp_path)
@@ -103,6 +106,16 @@ def test_more_steps_extend_the_run_as_a_marked_phase(train, tmp_path):
     assert rate[35] == rate.max() and rate[50] == pytest.approx(rate.max() / 10)
 
 
+def test_an_extended_run_gives_the_commands_of_all_its_phases(start_run, tmp_path):
+    (first := start_run(tmp_path / "a", "probes=none", "resume=true")).close()
+    for command, steps in (("one", 2), ("one again", 2), ("two", 4)):
+        trainer = first.module.settings.trainer.model_copy(update={"max_steps": steps})
+        settings = first.module.settings.model_copy(update={"trainer": trainer})
+        with closing(TrainingRun(settings, command)) as run:
+            run.fit()
+    assert Results.read(tmp_path / "a").summary["command"] == "one && two"
+
+
 @pytest.mark.parametrize(
     "change, named",
     [
@@ -132,5 +145,6 @@ def test_nothing_is_overwritten_or_rolled_back_without_a_last_checkpoint(train, 
 def test_two_runs_cannot_write_one_folder(start_run, tmp_path):
     first = start_run(tmp_path, "probes=none", "resume=true")
     with pytest.raises(StorageError, match="another process"):
-        start_run(tmp_path, "probes=none", "resume=true")
+        # Refused before anything is read, since last.ckpt may yet be replaced.
+        start_run(tmp_path, "probes=none", "resume=true", "data.path=absent.txt")
     first.close()

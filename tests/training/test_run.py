@@ -13,7 +13,7 @@ from lm_dynamics.training.perplexity import split_loss
 from lm_dynamics.training.progress import Progress, rate_share
 from lm_dynamics.training.settings import OptimizerSettings
 
-BRISK = ["optimizer=fast", "optimizer.learning_rate=0.05"]
+BRISK = ["optimizer=fast", "optimizer.learning_rate=0.03", "model.embedding_gain=17"]
 
 
 def weights(run, name="last"):
@@ -78,9 +78,8 @@ def test_the_summary_gives_the_perplexities_of_the_checkpoints(start_run, tmp_pa
     run = start_run(tmp_path, "probes=none", *BRISK, "trainer.max_steps=35")
     run.fit()
     summary = Results.read(tmp_path).summary
-    assert (
-        summary["status"] == "finished" and summary["best"]["step"] == 30
-    )  # 35 is off the interval
+    regular = curve(tmp_path, "valid_perplexity").drop(35)  # the last is off the interval
+    assert summary["status"] == "finished" and summary["best"]["step"] == regular.idxmin()
     for name, reported in (("last", summary), ("best", summary["best"])):
         network = load(tmp_path / "checkpoints" / f"{name}.ckpt").network
         for split in ("valid", "test"):
@@ -107,7 +106,7 @@ def test_warmup_decay_rises_holds_and_falls():
 
 def test_unequal_widths_can_be_tied_and_trained_in_bfloat16(train, tmp_path):
     shape = ["model.hidden_size=[10,6,14]", "model.embedding_size=8", "trainer.precision=bf16"]
-    run = train(tmp_path, "probes=none", *BRISK, *shape)
+    run = train(tmp_path, "probes=none", *BRISK, *shape, "trainer.max_steps=60")
     network = load(run / "checkpoints" / "last.ckpt").network
     assert network.architecture.widths == (10, 6, 14)
     assert network.decoder.weight is network.embedding.weight
