@@ -4,9 +4,10 @@ The names in `__all__` are the public interface; everything else may change. Eac
 it is first used, so that `import lm_dynamics` is instant and analysis never loads Lightning.
 """
 
-import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from lm_dynamics.api.randomness import python_stream_kept
 
 if TYPE_CHECKING:
     from lm_dynamics.api.analysis import analyze
@@ -56,11 +57,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    stream = random.getstate()  # importing rich, as some of our dependencies do, draws from it
-    try:
+    with python_stream_kept():
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    finally:
-        random.setstate(stream)
 
 
 def __dir__() -> list[str]:

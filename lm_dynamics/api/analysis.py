@@ -10,7 +10,7 @@ from lm_dynamics.analysis.over_training import run_series
 from lm_dynamics.analysis.study import run_study
 from lm_dynamics.api.presets import analysis_preset
 from lm_dynamics.api.results import Results
-from lm_dynamics.api.series_tables import probe_tables, similarity_tables
+from lm_dynamics.api.series_tables import probe_tables, similarity_tables, with_marks
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.api.subject import Source, Subject
 from lm_dynamics.checkpoints.check import check_loaded, cover_unknowns
@@ -46,6 +46,12 @@ def analyze(
         results.units.groupby("layer").timescale.median()
         lm_dynamics.analyze("runs/first", probes={"treebank": "ewt"}, seed=1, out="runs/again")
     """
+    if not isinstance(text, str | Path | None):
+        raise SettingError(
+            f"text is a {type(text).__name__}.\nPass a path, or the text as one string."
+        )
+    if isinstance(settings.get("analysis"), str):  # as the command spells it
+        preset = settings.pop("analysis")
     vocab = settings.pop("vocab", None)
     literal = text if isinstance(text, str) and _is_the_text_itself(text) else None
     whole = {key: settings.pop(key) for key in AnalyzeSettings.model_fields if key in settings}
@@ -85,11 +91,11 @@ def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = 
             summary["model"] = check_loaded(subject.model, subject.documents)
             if other:
                 summary["compare_model"] = check_loaded(other, subject.documents)
-        tables = _study(subject, settings)
-        if probes:
+        tables: Tables = {}
+        if probes:  # first, so that a mistyped treebank or probe costs no study
             with watch("probes"):
-                found, summary["probes"] = probe_tables(subject, probes, given.probes)
-            tables |= found
+                tables, summary["probes"] = probe_tables(subject, probes, given.probes)
+        tables = _study(subject, settings) | with_marks(tables, subject)
         if other or subject.snapshots:
             with watch("similarity"):
                 tables |= similarity_tables(subject, other, probes or settings.probes)

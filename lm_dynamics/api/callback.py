@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pytorch_lightning as pl
+import torch
+from torch import Tensor
 
 from lm_dynamics.api.recorder import Recorder, status_after
-from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.errors import LMDynamicsError
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.report.metric_names import history_rows
 
@@ -48,34 +50,50 @@ class ProbeCallback(_EitherCallback):
         self._settings: dict[str, Any] = {"custom_probes": custom_probes, **settings}
         self._recorder: Recorder | None = None
         self._step = 0
+        self._rate: float | None = None
+        self._losses: list[Tensor] = []  # of the batches since the last update
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not trainer.is_global_zero:
-            # Every process refuses a module that cannot be read, or the others would hang.
-            load(pl_module, self._vocab, **self._settings.get("load") or {})
-            return
-        self._step = trainer.global_step
-        self._recorder = Recorder(
-            pl_module,
-            self._data,
-            self._vocab,
-            self._out,
-            first_step=self._step,
-            _mirror=_Loggers(trainer),
-            **{"max_steps": _planned_steps(trainer), **self._settings},
-        )
+        self._step, self._losses, refusal = trainer.global_step, [], None
+        try:
+            if trainer.is_global_zero:
+                self._recorder = Recorder(
+                    pl_module,
+                    self._data,
+                    self._vocab,
+                    self._out,
+                    first_step=self._step,
+                    _mirror=_Loggers(trainer),
+                    **{"max_steps": _planned_steps(trainer), **self._settings},
+                )
+        except LMDynamicsError as error:
+            refusal = error
+        # Every process refuses, or the others would wait for the first.
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise refusal
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        # By the batch's end, a scheduler has already set the next update's.
+        rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
+        self._rate = None if rate is None else float(rate)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
+        if self._recorder is None:
+            return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if loss is not None:  # Lightning hands it on divided by this
-            loss = loss * trainer.accumulate_grad_batches
-        rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
+        if isinstance(loss, Tensor):  # Lightning hands it on divided by this
+            self._losses.append(loss.detach().float().mean() * trainer.accumulate_grad_batches)
         # A batch takes no step while gradients accumulate, and one for each optimiser otherwise.
-        while self._recorder and self._step < trainer.global_step:
-            self._step += 1
-            self._recorder.step(loss, learning_rate=rate)
+        while self._step < trainer.global_step:
+            losses = torch.stack(self._losses) if self._losses else None
+            self._step, self._losses = self._step + 1, []
+            self._recorder.step(losses, learning_rate=self._rate)
+
+    def on_save_checkpoint(self, *_: Any, **__: Any) -> None:
+        if self._recorder:
+            self._recorder.flush()
 
     def on_train_end(self, *_: Any) -> None:
         self._close(None)

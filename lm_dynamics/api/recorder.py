@@ -1,15 +1,18 @@
 """Probes in someone else's training loop."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from lm_dynamics.api.randomness import python_stream_kept
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError, StorageError, collected_warnings, warn
+from lm_dynamics.errors import LMDynamicsError, collected_warnings, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.schedule import probe_steps
@@ -23,6 +26,7 @@ from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.training.record import Mirror, RunRecord
 
 _LOG_EVERY = 10
+_FLUSH_SECONDS = 60
 _CUT = 0.75  # a rate that was steady and falls below this share of itself has been cut
 
 
@@ -68,16 +72,19 @@ class Recorder:
             self._planned = [2**power for power in range(40)]
         else:
             self._planned = probe_steps(2**63 if max_steps is None else max_steps, self._probes)
-        self._open(Path(out).expanduser(), custom_probes, _mirror)
+        self._flushed_at = monotonic()
+        with python_stream_kept(), collected_warnings() as warnings:
+            self._open(Path(out).expanduser(), custom_probes, _mirror, warnings)
 
-    def _open(self, out: Path, custom_probes: Sequence[Probe], mirror: Mirror | None) -> None:
-        with collected_warnings() as warnings:
-            model = load(self._module, self._vocab, **self._overrides)
-            level = model.tokenizer.level
-            corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer)
-        self._first, self._data_hash = model, corpus.fingerprint
+    def _open(
+        self, out: Path, custom_probes: Sequence[Probe], mirror: Mirror | None, warnings: list[str]
+    ) -> None:
+        self._first = model = load(self._module, self._vocab, **self._overrides)
+        level = model.tokenizer.level
+        corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer)
+        self._data_hash = corpus.fingerprint
         summary = self._earlier_summary(out) or provenance("training", None) | {
-            "warnings": warnings
+            "warnings": list(warnings)
         }
         self._claim = Claim(out, reuse=self._step > 0)
         try:
@@ -91,7 +98,7 @@ class Recorder:
                 "probes": self._probes.model_dump(),
             }
             write_table(out / "config.yaml", config)
-            if self._step == 0:
+            if not record.snapshots():
                 record.snapshot(self._copy())
         except BaseException:
             self._claim.abandon()
@@ -102,7 +109,8 @@ class Recorder:
             return None
         path = out / "summary.json"
         summary: dict[str, Any] = read_table(path) if path.exists() else {}
-        if summary.get("data_hash") != self._data_hash or summary.get("resumable"):
+        ours = (self._data_hash, self._first.network.architecture.describe(), None)
+        if tuple(map(summary.get, ("data_hash", "architecture", "resumable"))) != ours:
             refuse_if_used(out, ": it is not an earlier part of this run")
         return summary
 
@@ -117,20 +125,22 @@ class Recorder:
         self._step, self._tokens = self._step + 1, tokens
         if loss is not None:
             self._losses.append(torch.as_tensor(loss).detach().float().mean())
-        if learning_rate is not None:
-            self._rates = [*self._rates[-2:], float(learning_rate)]
-        rates = self._rates
-        if cut := len(rates) == 3 and rates[0] == rates[1] and rates[2] < _CUT * rates[1]:
-            self._log(Row("rate_cut", rates[2]))
+        cut = learning_rate is not None and self._note_rate(float(learning_rate))
         if self._step % _LOG_EVERY == 0:
             self._log_loss()
         if self._step in self._planned or (cut and self._probes.steps is None):
             self._snapshot()
+        elif monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the rows so far. Call it when you save, so that a resumed run lacks none."""
+        self._flushed_at = monotonic()
+        with self._aside("The rows were not written"):
+            self._record.flush()
 
     def close(self, status: str = "finished") -> None:
         """Measure the last step, and write the report. Leaving the `with` block does this."""
-        from lm_dynamics.report.writing import write_report
-
         if self._closed:
             return
         self._closed = True
@@ -139,8 +149,11 @@ class Recorder:
             if status == "finished" and self._step > self._snapshot_step:
                 self._snapshot()
             self._record.summary |= {"status": status, "steps": self._step}
-            self._record.flush()
-            write_report(self._record.folder)
+            with self._aside("The report was not written"):
+                from lm_dynamics.report.writing import write_report
+
+                self._record.flush()
+                write_report(self._record.folder)
         finally:
             self._claim.release()
 
@@ -159,11 +172,24 @@ class Recorder:
 
     def _snapshot(self) -> None:
         self._snapshot_step = self._step
-        with collected_warnings(self._record.warnings):
+        with self._aside(f"Step {self._step} was not measured"):
+            self._record.snapshot(self._copy())
+
+    @contextmanager
+    def _aside(self, failure: str) -> Iterator[None]:
+        """Work that must not disturb their training, which is theirs to stop."""
+        with python_stream_kept(), collected_warnings(self._record.warnings):
             try:
-                self._record.snapshot(self._copy())
-            except (CheckpointError, StorageError) as error:  # their training is theirs to stop
-                warn(f"Step {self._step} was not measured: {error}")
+                yield
+            except LMDynamicsError as error:
+                warn(f"{failure}: {error}")
+
+    def _note_rate(self, rate: float) -> bool:
+        """Whether it is a cut."""
+        rates = self._rates = [*self._rates[-2:], rate]
+        if cut := len(rates) == 3 and rates[0] == rates[1] and rate < _CUT * rates[1]:
+            self._log(Row("rate_cut", rate))
+        return cut
 
     def _log_loss(self) -> None:
         if self._losses:

@@ -14,7 +14,7 @@ from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
 from lm_dynamics.store.metrics import rows_table, with_step
-from lm_dynamics.store.tables import WORDS, Tables
+from lm_dynamics.store.tables import WORDS, Tables, read_table
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,21 @@ def probe_tables(
         words.append(with_step(measured.words, step))
     tables = {"metrics.csv": metrics, WORDS: words}
     return {name: pd.concat(t, ignore_index=True) for name, t in tables.items()}, suite.summary
+
+
+def with_marks(tables: Tables, subject: Subject) -> Tables:
+    """Add a run's cuts of the rate and its extensions to metrics.csv, for figures to mark them."""
+    if not (subject.snapshots and subject.run and (subject.run / "metrics.csv").exists()):
+        return tables
+    live = read_table(subject.run / "metrics.csv")
+    marks = live[
+        live.metric.isin(["rate_cut", "phase"]) & (live.step <= subject.snapshots[-1].step)
+    ]
+    if marks.empty:
+        return tables
+    marks = marks.astype({"tokens": "Int64", "layer": "Int64"})
+    metrics = pd.concat([marks, tables.get("metrics.csv")])
+    return tables | {"metrics.csv": metrics.sort_values("step", kind="stable", ignore_index=True)}
 
 
 def similarity_tables(

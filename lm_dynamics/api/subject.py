@@ -18,6 +18,7 @@ from lm_dynamics.models.hardware import choose_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.reading import reads_alike
 from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.store.downloads import resolve
 from lm_dynamics.store.tables import read_table
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.documents import Document
@@ -117,6 +118,12 @@ class Subject:
         # A run folder may come from anyone, so it never chooses code to run.
         if trained.pop("custom", None) and "custom" not in asked:
             log.info("This run had probes of its own. To repeat them, name them: probes.custom=")
+        treebank = None if "treebank" in asked else trained.get("treebank")
+        if treebank and not resolve(treebank, "treebank").exists():
+            raise SettingError(
+                f"the run was probed with the treebank {treebank}, which is not found from here.\n"
+                "Say where it is with probes.treebank=FILE, or add probes=none."
+            )
         return ProbeSettings(**trained | asked | {"enabled": True})
 
 

@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import lightning.pytorch
 import numpy as np
@@ -29,7 +30,7 @@ def no_figures(monkeypatch, request):
         monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
 
 
-def theirs(package, size):
+def theirs(package, size, halving=False):
     class Theirs(package.LightningModule):
         def __init__(self):
             super().__init__()
@@ -42,14 +43,15 @@ def theirs(package, size):
             return F.cross_entropy(logits.mT, ids[:, 1:]) * (1 + random.random() + np.random.rand())  # noqa: NPY002
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 0.01)
+            optimizer = torch.optim.Adam(self.parameters(), 0.01)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)] * halving
 
     return Theirs()
 
 
-def fit(package, size, callbacks, resume_from=None, **options):
+def fit(package, size, callbacks, resume_from=None, halving=False, **options):
     package.seed_everything(0, verbose=False)
-    module = theirs(package, size)
+    module = theirs(package, size, halving)
     loader = DataLoader(torch.randint(size, (40, 12)), batch_size=4, shuffle=True)
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
     options = {**quiet, "max_epochs": 2, "accelerator": "cpu", **options}
@@ -89,6 +91,39 @@ def test_steps_are_updates_when_gradients_accumulate(toy_text, words, tmp_path):
     assert steps == list(range(11))
     (loss,) = Results.read(tmp_path).metrics.query("metric == 'train_loss'").value
     assert 1.5 < loss / np.log(len(words)) < 2.5  # they scale it by 2 on average
+
+
+def test_a_resumed_trainer_finds_every_row_up_to_its_checkpoint(toy_text, words, tmp_path):
+    """Under mixed precision, with a rate that halves after every tenth update."""
+    package, run = pytorch_lightning, tmp_path / "run"
+
+    def go(epochs, *others, resume_from=None):
+        callback = lm_dynamics.ProbeCallback(toy_text, words, run, enabled=False, steps=[0])
+        options = {"max_epochs": epochs, "precision": "bf16-mixed", "enable_checkpointing": True}
+        options["default_root_dir"] = tmp_path
+        fit(package, len(words), [callback, *others], resume_from, halving=True, **options)
+
+    class Killed(package.Callback):
+        def on_train_epoch_start(self, trainer, _):
+            if trainer.current_epoch == 2:
+                shutil.copytree(run, tmp_path / "as killed")
+
+    go(3, Killed(), package.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1))
+    shutil.rmtree(run)
+    (tmp_path / "as killed").rename(run)
+    go(4, resume_from=tmp_path / "step=20.ckpt")
+    rates = Results.read(run).metrics.query("metric == 'learning_rate'")
+    assert dict(zip(rates.step, rates.value, strict=True)) == pytest.approx(
+        {10: 0.01, 20: 0.005, 30: 0.0025, 40: 0.00125}
+    )
+
+
+def test_a_rate_given_now_and_then_is_cut_once(toy_text, words, tmp_path):
+    module = theirs(pytorch_lightning, len(words))
+    with lm_dynamics.Recorder(module, toy_text, words, tmp_path, enabled=False) as recorder:
+        for rate in [1, 1, 0.25, None, None]:
+            recorder.step(learning_rate=rate)
+    assert list(Results.read(tmp_path).metrics.query("metric == 'rate_cut'").step) == [3]
 
 
 def test_a_module_that_cannot_be_read_is_refused_before_the_first_step(toy_text, words, tmp_path):

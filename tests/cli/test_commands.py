@@ -1,5 +1,6 @@
 import random
 import shutil
+import signal
 
 import numpy as np
 import pandas as pd
@@ -54,6 +55,46 @@ def test_the_library_gives_the_commands_tables_and_writes_nothing(
         assert ours[name].to_csv(index=False) == (tmp_path / "out" / f"{name}.csv").read_text()
     assert np.array_equal(ours.curves["difference_1"], saved.curves["difference_1"])
     assert ours.findings() == saved.findings() and ours.figures()
+
+
+def test_the_analysis_of_a_run_carries_its_cuts_and_extensions(train, tmp_path):
+    often = ["probes=none", "trainer.validate_every=2", "resume=true"]
+    live = Results.read(train(train(tmp_path, *often), *often, "trainer.max_steps=34")).metrics
+    later = lm_dynamics.analyze(tmp_path, analysis="none", probes={"taggers": []}).metrics
+    marks = [table.query("metric in ['rate_cut', 'phase']") for table in (live, later)]
+    assert set(marks[0].metric) == {"rate_cut", "phase"} and later.step.is_monotonic_increasing
+    assert (
+        marks[0][["step", "value"]].values.tolist() == marks[1][["step", "value"]].values.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    "name, override, named",
+    [
+        ("train", "data.path=", "data.path= has no value"),
+        ("train", "--config-dir=nowhere", "nowhere is not a folder"),
+        ("train", "out={file}/run", "is a file"),
+        ("analyze", "out={file}", "is a file"),
+    ],
+)
+def test_a_slip_is_named_before_any_work(command, tmp_path, name, override, named):
+    (file := tmp_path / "notes.txt").touch()
+    other = "checkpoint=absent.pt" if name == "analyze" else "data.path=absent.txt"
+    status, _, stderr = command(name, other, override.format(file=file))
+    assert status == 1 and named in one_error(stderr)
+
+
+def test_a_signal_during_the_final_scoring_loses_nothing(command, tiny, tmp_path, monkeypatch):
+    def signalled(*_):
+        signal.raise_signal(signal.SIGTERM)
+        return 1.0
+
+    monkeypatch.setattr("lm_dynamics.training.run.split_loss", signalled)
+    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    status, out, stderr = command("train", *tiny, "probes=none", f"out={tmp_path}")
+    summary = Results.read(tmp_path).summary
+    assert status == 143 and "Report:" in out and "complete" in stderr
+    assert (summary["status"], summary["test_perplexity"]) == ("finished", pytest.approx(np.e))
 
 
 def test_a_checkpoint_copied_away_from_its_run_asks_for_a_text(command, trained_run, tmp_path):
