@@ -17,9 +17,11 @@ class Model(pl.LightningModule):
         self.memory = nn.GRU(16, 32, num_layers=2, dropout=0.1, batch_first=True)
         self.head = nn.Linear(32, len(WORDS))
 
+    def forward(self, ids):
+        return self.head(self.memory(self.lookup(ids))[0])
+
     def training_step(self, batch):
-        logits = self.head(self.memory(self.lookup(batch[:, :-1]))[0])
-        return F.cross_entropy(logits.mT, batch[:, 1:])
+        return F.cross_entropy(self(batch[:, :-1]).mT, batch[:, 1:])
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.01)

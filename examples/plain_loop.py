@@ -7,8 +7,6 @@ from toy_corpus import WORDS, toy_corpus
 
 import lm_dynamics
 
-STEPS = 100
-
 
 class Model(nn.Module):
     def __init__(self):
@@ -26,8 +24,8 @@ windows = torch.tensor(ids).unfold(0, 36, 35)
 model = Model()
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
-with lm_dynamics.Recorder(model, corpus, WORDS, "runs/plain-loop", max_steps=STEPS) as recorder:
-    for _ in range(STEPS):
+with lm_dynamics.Recorder(model, corpus, WORDS, "runs/plain-loop", steps=[0, 10, 30]) as recorder:
+    for _ in range(100):
         batch = windows[torch.randint(len(windows), (20,))]
         loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
         optimizer.zero_grad()

@@ -27,7 +27,8 @@ def toy_corpus(folder="runs/toy-corpus"):
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(40):
         nouns = rng.sample(NOUNS, 5)
-        lines = [sentence(rng, nouns) for _ in range(60)]
-        (folder / f"{number:02}.txt").write_text("\n".join(lines) + "\n")
+        # Each line is a paragraph, and so ends in <eos>.
+        lines = [" ".join(sentence(rng, nouns) for _ in range(3)) for _ in range(20)]
+        (folder / f"{number:02}.txt").write_text("\n\n".join(lines) + "\n")
         ids += [WORDS.index(word) for line in lines for word in [*line.split(), "<eos>"]]
     return folder, ids
