@@ -83,7 +83,7 @@ def _pools(runs: dict[str, Results], kind: str) -> list[Pool]:
     settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
     members = _sides({name: tuple(sorted(one.items())) for name, one in settings.items()})
     shared = [settings[names[0]] for names in members]
-    keys = _enough_to_tell_apart(shared)
+    keys = enough_to_tell_apart(shared)
     pools = []
     for names, one in zip(members, shared, strict=True):
         label = ", ".join(f"{key}={one.get(key, 'unset')}" for key in keys)
@@ -110,7 +110,7 @@ def _settings(run: Results, name: str) -> dict[str, str]:
     return settings
 
 
-def _enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
+def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
     def distinct(keys: list[str]) -> int:
         return len({tuple(one.get(key) for key in keys) for one in settings})
 

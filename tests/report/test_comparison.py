@@ -122,6 +122,7 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     text = prose(write_comparison(folders, tmp_path / "out"))
     assert "For model.cell=lstm (2 runs), validation perplexity is 120 (110 to 130)." in text
     assert "optimizer.lr 20 5" in text
+    assert "The runs are labelled by model.cell, but also differ in optimizer.lr." in text
     assert "b: not finished (interrupted)" in text
     assert {path.stem for path in (tmp_path / "out" / "figures").glob("*.pdf")} == {
         *("compared_learning", "compared_timescales", "compared_over_training")

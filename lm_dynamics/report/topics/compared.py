@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.report.comparison import Comparison, Pool, differing
+from lm_dynamics.report.comparison import Comparison, Pool, differing, enough_to_tell_apart
 from lm_dynamics.report.pooling import Panel, overlaid, spread
 from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing, Section, plot
@@ -23,6 +23,7 @@ from lm_dynamics.report.wording import (
     SIMILARITIES,
     capitalised,
     figures,
+    listed,
     number,
     percent,
     signed,
@@ -219,13 +220,28 @@ def _differences(comparison: Comparison, kind: str) -> Listing:
     return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
 
 
+def _unlabelled(comparison: Comparison) -> list[str]:
+    """A label names the fewest settings, and a reader would put every difference down to them."""
+    sentences = []
+    for kind, noun in (("training", "runs"), ("analysis", "analyses")):
+        settings = [pool.settings for pool in comparison.of(kind)]
+        named = enough_to_tell_apart(settings)
+        if others := [key for key in differing(settings) if key not in named]:
+            sentences.append(
+                f"The {noun} are labelled by {listed(named)}, but also differ in {listed(others)}."
+            )
+    return sentences
+
+
 def _section(title: str, kind: str, headlines: Headlines, plots: list[Any]) -> Section[Comparison]:
     table = partial(_headlines, kind=kind, headlines=headlines)
     return Section(title, plots, partial(_findings, kind=kind, headlines=headlines), [table])
 
 
 RUNS: Section[Comparison] = Section(
-    "What differs", listings=[partial(_differences, kind=k) for k in ("training", "analysis")]
+    "What differs",
+    findings=_unlabelled,
+    listings=[partial(_differences, kind=k) for k in ("training", "analysis")],
 )
 TRAINING = _section(
     "Training",
