@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lm_dynamics.models.matmul import constant_weights
+
 
 @contextmanager
 def strict_float32(device: torch.device) -> Iterator[None]:
@@ -35,7 +37,7 @@ def measuring(network: nn.Module) -> Iterator[None]:
     was_training = network.training
     network.eval()
     try:
-        with torch.no_grad(), strict_float32(next(network.parameters()).device):
+        with torch.no_grad(), constant_weights(), strict_float32(next(network.parameters()).device):
             yield
     finally:
         network.train(was_training)

@@ -20,17 +20,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
-# By algorithm, cell and level. How they were chosen is in docs/training.md.
-LEARNING_RATES = {
-    ("sgd", "lstm", "word"): 20.0,
-    ("sgd", "gru", "word"): 5.0,
-    ("sgd", "lstm", "char"): 10.0,
-    ("sgd", "gru", "char"): 3.0,
-    ("adamw", "lstm", "word"): 6e-3,
-    ("adamw", "gru", "word"): 3e-3,
-    ("adamw", "lstm", "char"): 6e-3,
-    ("adamw", "gru", "char"): 3e-3,
-}
+# docs/training.md has the trials behind these. At 20, a GRU does not train.
+_SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 4.0, 6e-3
 
 
 class ModelSettings(Settings):
@@ -67,7 +58,7 @@ class OptimizerSettings(Settings):
     algorithm: Literal["sgd", "adamw"] = "sgd"
     """The update rule."""
     learning_rate: PositiveFloat | None = None
-    """The highest rate. By default, one that suits the algorithm, cell and level."""
+    """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 4 otherwise."""
     schedule: Literal["plateau", "warmup_decay", "constant"] = "plateau"
     """`plateau` cuts the rate when validation does not improve; `warmup_decay` rises, holds and
     falls linearly."""
@@ -170,7 +161,8 @@ class TrainSettings(Settings):
 
     @property
     def learning_rate(self) -> float:
-        algorithm, level = self.optimizer.algorithm, self.model.level
-        # Like a GRU, and unlike an LSTM, other cells have no gate on their output.
-        cell = "lstm" if self.model.cell == "lstm" else "gru"
-        return self.optimizer.learning_rate or LEARNING_RATES[algorithm, cell, level]
+        if self.optimizer.learning_rate is not None:
+            return self.optimizer.learning_rate
+        if self.optimizer.algorithm == "adamw":
+            return _ADAMW_RATE
+        return _SGD_RATE_OF_AN_LSTM if self.model.cell == "lstm" else _SGD_RATE_OF_OTHERS

@@ -18,7 +18,7 @@ class LSTM(Cell):
 
     def step(self, projected: Tensor, state: State) -> tuple[State, Gates]:
         hidden, cell = state
-        i, f, g, o = (projected + self.recur(hidden)).chunk(4, dim=-1)
+        i, f, g, o = self.recur(hidden).add_(projected).chunk(4, dim=-1)
         i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
-        cell = f * cell + i * g
+        cell = (f * cell).addcmul_(i, g)
         return (o * cell.tanh(), cell), {"input": i, "forget": f, "candidate": g, "output": o}
