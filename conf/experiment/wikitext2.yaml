@@ -4,15 +4,16 @@ defaults:
   - override /data: wikitext2
   - override /optimizer: fast
 model:
-  dropout: 0.2
+  dropout: 0.33
 optimizer:
   learning_rate: 3e-3
-  embedding_rate: 3
+  embedding_rate: 2
   sparse_rows: true
   betas: [0.7, 0.995]
   warmup: 0.01
   decay: 0.7
-  weight_decay: 0.1
+  weight_decay: 0.25
 trainer:
   batch_size: 32
-  max_epochs: 6
+  max_epochs: 14
+  validate_every: 5592  # three epochs

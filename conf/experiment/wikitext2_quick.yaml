@@ -5,6 +5,7 @@ defaults:
   - override /optimizer: fast
 model:
   dropout: 0.0
+  embedding_gain: 3
 optimizer:
   learning_rate: 4e-3
   embedding_rate: 6
@@ -15,4 +16,4 @@ optimizer:
   weight_decay: 0.0
 trainer:
   batch_size: 32
-  max_steps: 420
+  max_steps: 520

@@ -21,7 +21,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # docs/training.md has the trials behind these. At 20, a GRU does not train.
-_SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 4.0, 6e-3
+_SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 8.0, 6e-3
 
 
 class ModelSettings(Settings):
@@ -58,7 +58,7 @@ class OptimizerSettings(Settings):
     algorithm: Literal["sgd", "adamw"] = "sgd"
     """The update rule."""
     learning_rate: PositiveFloat | None = None
-    """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 4 otherwise."""
+    """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 8 otherwise."""
     schedule: Literal["plateau", "warmup_decay", "constant"] = "plateau"
     """`plateau` cuts the rate when validation does not improve; `warmup_decay` rises, holds and
     falls linearly."""
