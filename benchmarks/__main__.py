@@ -1,32 +1,17 @@
-"""Each figure against its baseline, timed in this run on the same threads.
-
-Every measurement has a fresh process, so that none inherits another's memory or its tuning.
-"""
+"""Each figure against its baseline, timed in this run on the same threads."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
-from importlib import import_module
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
 import torch
 
 from benchmarks import baselines
+from benchmarks.processes import alone
 from lm_dynamics.models.hardware import choose_device, describe_device, has_bfloat16
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-
-
-def call(name, *arguments):
-    module, function = name.split(".")
-    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
-
-
-def alone(name, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(call, name, *arguments).result()
 
 
 class Bench:

@@ -26,6 +26,7 @@ from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.analysis.study import run_study
 from lm_dynamics.analysis.timescales import fit_units
+from lm_dynamics.cli.tuning import tune_process
 from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.network import Network
@@ -38,6 +39,7 @@ SAMPLED_UNITS = 100
 
 
 def model_and_text(data, width):
+    tune_process()  # as analyze.py does; the baseline gets it too
     words = (data / "published" / "gulordava_vocab.txt").read_text("utf-8").rstrip("\n").split("\n")
     network = Network.untrained(Architecture("lstm", len(words), width, (width, width)), seed=0)
     model = LanguageModel(network, Vocabulary(words), Tokenizer(eos="sentence", style="gulordava"))
