@@ -4,7 +4,7 @@ defaults:
   - override /data: wikitext2
   - override /optimizer: fast
 model:
-  dropout: 0.33
+  dropout: 0.3
 optimizer:
   learning_rate: 3e-3
   embedding_rate: 2
@@ -12,7 +12,7 @@ optimizer:
   betas: [0.7, 0.995]
   warmup: 0.01
   decay: 0.7
-  weight_decay: 0.25
+  weight_decay: 0.18
 trainer:
   batch_size: 32
   max_epochs: 14

@@ -16,4 +16,4 @@ optimizer:
   weight_decay: 0.0
 trainer:
   batch_size: 32
-  max_steps: 520
+  max_steps: 550
