@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 STAMP := $(shell date +%Y-%m-%d-%H%M%S)
 OUT ?= runs/$(STAMP)-demo
 
-.PHONY: run test lint examples bench install
+.PHONY: run test lint examples bench replicate install
 
 run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and analyse it
 	$(BIN)/python train.py experiment=demo out="$(OUT)"
@@ -28,6 +28,9 @@ examples: $(INSTALLED)  ## Run the commands and examples/ against the built whee
 
 bench: $(INSTALLED)  ## For options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
+
+replicate: $(INSTALLED)  ## Test the papers' claims. For options: make replicate ARGS=--help
+	$(BIN)/python replicate.py $(ARGS)
 
 install: $(INSTALLED)
 

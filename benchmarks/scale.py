@@ -19,16 +19,11 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
 
+from lm_dynamics.store.tables import read_table
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
-PREPARE = """
-import sys
-from lm_dynamics.text.corpus import prepare_corpus
-from lm_dynamics.text.settings import DataSettings
-prepare_corpus(DataSettings(path=sys.argv[1]), "word")
-"""
 AFTER_A_LONG_WORD = re.compile(r"(?<=[a-z]{11})\b")
 POLL_SECONDS = 0.05
 
@@ -70,19 +65,14 @@ def measure(arguments: list[str], cache: Path) -> tuple[float, float]:
 
 
 def benchmark(source: str, megabytes: float, folder: Path) -> None:
-    """Print a row for the first and the second run of each command. Each starts with no cache."""
+    """Print a row for a first run, which has no cache, and for a second."""
     corpus = folder / "corpus.txt"
     write_corpus(source, megabytes, corpus)
     train = ["train.py", f"data.path={corpus}", "trainer.max_steps=20", "probes=none"]
-    for task in ("prepare", "train"):
-        with TemporaryDirectory(dir=folder) as cache:
-            for run in ("first", "second"):
-                prepare = ["-c", PREPARE, str(corpus)]
-                arguments = prepare if task == "prepare" else [*train, f"out={folder / run}"]
-                seconds, peak = measure(arguments, Path(cache))
-                print(
-                    f"| {megabytes:,g} | {task} | {run} | {seconds:.1f} | {peak:,.0f} |", flush=True
-                )
+    for run in ("first", "second"):
+        seconds, peak = measure([*train, f"out={folder / run}"], folder / "cache")
+        data = read_table(folder / run / "summary.json")["seconds"]["data"]
+        print(f"| {megabytes:,g} | {run} | {data:.1f} | {seconds:.1f} | {peak:,.0f} |", flush=True)
 
 
 def main() -> None:
@@ -91,7 +81,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, nargs="+", default=[160, 1600])
     parser.add_argument("--scratch", help="a folder with room for 3 times the largest corpus")
     options = parser.parse_args()
-    print("| corpus (MB) | command | run | seconds | peak memory (MB) |\n|---|---|---|---|---|")
+    print("| corpus (MB) | run | preparing (s) | in all (s) | peak memory (MB) |\n|---|---|---|---|---|")
     for megabytes in options.megabytes:
         with TemporaryDirectory(dir=options.scratch) as folder:
             benchmark(options.text, megabytes, Path(folder).resolve())

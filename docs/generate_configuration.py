@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from lm_dynamics.cli.analyze import ANALYZE
+from lm_dynamics.cli.replicate import REPLICATE
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.settings import Settings
 
@@ -24,7 +25,7 @@ def table(title, settings):
 
 
 def page():
-    commands = {"train.py": TRAIN.settings, "analyze.py": ANALYZE.settings}
+    commands = {f"{each.name}.py": each.settings for each in (TRAIN, ANALYZE, REPLICATE)}
     users = {}
     for command, settings in commands.items():
         for field in settings.model_fields.values():

@@ -5,5 +5,5 @@ model:
 data:
   vocab_size: 10000
 trainer:
-  max_steps: 2000
-  validate_every: 200
+  max_steps: 1200
+  validate_every: 150

@@ -4,16 +4,16 @@ defaults:
   - override /data: wikitext2
   - override /optimizer: fast
 model:
-  dropout: 0.3
+  dropout: 0.25
 optimizer:
   learning_rate: 3e-3
-  embedding_rate: 2
+  embedding_rate: 1.5
   sparse_rows: true
   betas: [0.7, 0.995]
   warmup: 0.01
   decay: 0.7
-  weight_decay: 0.18
+  weight_decay: 0.13
 trainer:
   batch_size: 32
-  max_epochs: 14
-  validate_every: 5592  # three epochs
+  max_epochs: 10
+  validate_every: 3728  # two epochs

@@ -8,9 +8,10 @@ from lm_dynamics.analysis.pairs import cut_stimuli, cut_text
 from lm_dynamics.analysis.passages import Ids, Sample, draw_passages, draw_sample
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.selection import Selector, TooFewTrialsError
+from lm_dynamics.analysis.settings import HELD_OUT
 from lm_dynamics.analysis.trials import Trial, TrialSet, shuffled_trials
 from lm_dynamics.checkpoints.check import MOST_UNKNOWN
-from lm_dynamics.errors import DataError, warn
+from lm_dynamics.errors import DataError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.encoded import EncodedText, encode
@@ -39,7 +40,11 @@ class Material:
 
 
 def gather(
-    model: LanguageModel, documents: Sequence[Document], plan: Plan, data: DataSettings | None
+    model: LanguageModel,
+    documents: Sequence[Document],
+    plan: Plan,
+    data: DataSettings | None,
+    held_out: Sequence[Document] | None = None,
 ) -> Material:
     """`data` says how the files that the settings name are read."""
     settings = plan.settings
@@ -53,10 +58,10 @@ def gather(
         extra["stimuli"] = stimuli.trials
     others = [Comparisons(sample, extra)]
     if settings.compare_text is not None:
-        second = _read(settings.compare_text, model, data)
+        second = _read(settings.compare_text, model, data, held_out)
         others.append(_second_text(selector, *second, condition))
     if settings.ablation_text is not None:
-        _, text = _read(settings.ablation_text, model, data)
+        _, text = _read(settings.ablation_text, model, data, held_out)
     rng = plan.rng("passages")
     passages = draw_passages(text, settings.passages, settings.passage_tokens, rng)
     return Material(condition, main, sample, others, passages)
@@ -143,9 +148,18 @@ def _select(
 
 
 def _read(
-    source: str, model: LanguageModel, data: DataSettings | None
+    source: str,
+    model: LanguageModel,
+    data: DataSettings | None,
+    held_out: Sequence[Document] | None,
 ) -> tuple[Sequence[Document], EncodedText]:
-    documents, text = _readable(read_text(source, model.tokenizer, data), model, source)
+    found = held_out if source == HELD_OUT else read_text(source, model.tokenizer, data)
+    if found is None:
+        raise SettingError(
+            f"this model is not in a run folder of ours, so it has no {HELD_OUT} text.\n"
+            f"Add data.path= (its corpus), or name a file; one called {HELD_OUT} as ./{HELD_OUT}."
+        )
+    documents, text = _readable(found, model, source)
     if text.unknown_rate > MOST_UNKNOWN:
         warn(
             f"The model reads {text.unknown_rate:.0%} of {source} as unknown words, so results on "

@@ -45,12 +45,13 @@ def run_series(
     settings: AnalysisSettings,
     seed: int,
     data: DataSettings | None = None,
+    held_out: Sequence[Document] | None = None,
 ) -> Tables:
     """The study of the last of `snapshots`, which are in order of step, and the map of each."""
     last = open_model(snapshots[-1].path)
     plan = make_plan(last, settings, seed)
     with plan.watch("trials"):
-        material = gather(last, documents, plan, data)
+        material = gather(last, documents, plan, data, held_out)
     tables = study(last, material, plan)
     summary, stages = tables["summary.json"], []
     with plan.watch("over_training"):

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from lm_dynamics.settings import Settings
 
 FEWEST_TRIALS = 10
+HELD_OUT = "held_out"
 TrialCount = Annotated[int, Field(ge=FEWEST_TRIALS)]
 SharedLength = Annotated[int, Field(ge=4)]  # the fit has four parameters
 
@@ -25,7 +26,7 @@ class AnalysisSettings(Settings):
     stimuli: str | None = None
     """Your own context and shared pairs (TSV, CSV or JSON Lines), as the condition `stimuli`."""
     compare_text: str | None = None
-    """A second text, on which the conditions are run again."""
+    """A second text, on which the conditions are run again; `held_out` names the run's own."""
     untrained: bool = True
     """Also map an untrained model of the same shape, as a null."""
 
@@ -80,7 +81,7 @@ class AnalysisSettings(Settings):
     passage_tokens: Annotated[int, Field(ge=10)] = 1000
     """The length of each passage."""
     ablation_text: str | None = None
-    """The text of the passages; null means the text that is mapped."""
+    """The text of the passages, or `held_out`; null means the text that is mapped."""
     ablate: tuple[NonNegativeInt, ...] = ()
     """Units of `layer` to ablate together as the group `named`, such as [3,17]."""
     matched_groups: NonNegativeInt = 20

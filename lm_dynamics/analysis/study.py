@@ -34,11 +34,12 @@ def run_study(
     settings: AnalysisSettings,
     seed: int,
     data: DataSettings | None = None,
+    held_out: Sequence[Document] | None = None,
 ) -> Tables:
     """Map `model` on `documents`. `data` says how any further text of `settings` is read."""
     plan = make_plan(model, settings, seed)
     with plan.watch("trials"):
-        material = gather(model, documents, plan, data)
+        material = gather(model, documents, plan, data, held_out)
     return study(model, material, plan)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.analysis.over_training import run_series
+from lm_dynamics.analysis.settings import HELD_OUT
 from lm_dynamics.analysis.study import run_study
 from lm_dynamics.api.presets import analysis_preset
 from lm_dynamics.api.results import Results
@@ -138,7 +139,9 @@ def _other_model(subject: Subject, settings: AnalyzeSettings, given: Given) -> L
 def _study(subject: Subject, settings: AnalyzeSettings) -> Tables:
     if not settings.analysis.enabled:
         return {}
-    how = (subject.documents, settings.analysis, subject.seed, settings.data)
+    wanted = HELD_OUT in (settings.analysis.compare_text, settings.analysis.ablation_text)
+    held_out = subject.held_out.documents if wanted and subject.held_out else None
+    how = (subject.documents, settings.analysis, subject.seed, settings.data, held_out)
     if subject.snapshots:
         return run_series(subject.snapshots, subject.open, *how)
     return run_study(subject.model, *how)
@@ -148,5 +151,6 @@ def _origin(subject: Subject) -> dict[str, Any]:
     return {
         "device": describe_device(subject.device),
         "trained_with": subject.run_table("config.yaml") or None,
+        "training_status": subject.run_table("summary.json").get("status"),
         "training_run_id": subject.run_table("summary.json").get("run_id"),
     }

@@ -25,6 +25,15 @@ def analyze() -> None:
             run_jobs(ANALYZE, sys.argv[1:])
 
 
+def replicate() -> None:
+    if not _helped(usage.REPLICATE):
+        with reporting_errors():
+            from lm_dynamics.cli.jobs import run_jobs
+            from lm_dynamics.cli.replicate import REPLICATE
+
+            run_jobs(REPLICATE, sys.argv[1:])
+
+
 def report() -> None:
     if not _helped(usage.REPORT):
         with reporting_errors():

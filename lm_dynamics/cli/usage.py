@@ -63,12 +63,39 @@ examples:
 Every setting is in docs/configuration.md.
 """
 
+REPLICATE = """\
+Put both papers' claims to the test: train and analyse several models and seeds, and judge them.
+It takes up to two hours on two cores. The same command goes on from where it stopped.
+
+usage: $0 [NAME=VALUE ...]
+
+  corpus=wikitext2        or your own, as data.path takes it
+  treebank=ewt            or a CoNLL-U file; these names are downloaded
+  text=anna_karenina      the text that models are mapped on
+  seeds=[0,1,2]           a verdict needs three
+  models.NAME="..."       your own models, each as overrides of train.py
+  variants={}             leave out the comparison of recipes
+  z=3                     the threshold of a strong projection, for every model
+  train="..."             further overrides for every training run
+  analyze="..."           and for every analysis
+  jobs=2                  how many run side by side
+  out=runs/replicate
+
+  --cfg                   print every setting, and stop
+
+example:
+  $0 corpus=wiki/ text=novel.txt models.gru="model=word_gru trainer.max_epochs=2"
+
+The claims and their rules are in docs/claims.md.
+"""
+
 REPORT = """\
 Redraw the report of a run or an analysis, or compare several, from their tables alone.
 
 usage: $0 DIR... [out=DIR]
 
-Runs that differ only in seed are pooled; others are overlaid.
+Runs that differ only in seed are pooled; others are overlaid. The papers' claims are
+judged over the seeds, in claims.csv.
 
 examples:
   $0 runs/first

@@ -43,6 +43,20 @@ def estimate(values: ArrayLike) -> Estimate:
     return Estimate(float(x.mean()), float(x.mean() - margin), float(x.mean() + margin))
 
 
+def estimate_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """The first mean less the second, of independent samples, with Welch's interval."""
+    a, b = _finite(first), _finite(second)
+    difference = estimate(a).mean - estimate(b).mean
+    if min(len(a), len(b)) < 2:
+        return Estimate(difference, np.nan, np.nan)
+    errors = np.array([a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)])  # squared
+    if not errors.any():
+        return Estimate(difference, difference, difference)
+    freedom = errors.sum() ** 2 / (errors**2 / [len(a) - 1, len(b) - 1]).sum()
+    margin = float(stats.t.ppf(0.975, freedom) * np.sqrt(errors.sum()))
+    return Estimate(difference, difference - margin, difference + margin)
+
+
 def correlate(first: ArrayLike, second: ArrayLike) -> Correlation:
     """Over the pairs in which both are finite."""
     pairs = np.array([first, second], dtype=np.float64)

@@ -1,15 +1,15 @@
 """Several folders together: which are seeds of one thing, and what tells the others apart."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
 from lm_dynamics.report.page import flattened
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.wording import listed
-from lm_dynamics.store.tables import read_tables
+from lm_dynamics.store.results import Results
+from lm_dynamics.store.tables import Tables, read_tables
 
 # Settings, and groups of them, that are the seed or that change no number.
 _IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
@@ -38,6 +38,7 @@ class Pool:
 @dataclass(frozen=True)
 class Comparison:
     pools: list[Pool]
+    tables: Tables = field(default_factory=dict)  # on the papers' claims
 
     def of(self, kind: str) -> list[Pool]:
         return [pool for pool in self.pools if pool.kind == kind]
@@ -65,11 +66,15 @@ class Comparison:
         return [f"{listed(names)}: {message}" for message, names in folders.items()]
 
 
-def read_comparison(folders: Sequence[Path]) -> Comparison:
+def read_comparison(
+    folders: Sequence[Path], labels: Mapping[Path, str] | None = None
+) -> Comparison:
+    """`labels` names each folder's model, in place of the settings that tell it apart."""
     unique = {folder.resolve(): folder for folder in folders}
     names = _short_names(list(unique))
     runs = {names[path]: Results(read_tables(folder)) for path, folder in unique.items()}
-    return Comparison([pool for kind in ("training", "analysis") for pool in _pools(runs, kind)])
+    given = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
+    return Comparison([p for kind in ("training", "analysis") for p in _pools(runs, kind, given)])
 
 
 def differing(settings: Sequence[dict[str, str]]) -> list[str]:
@@ -79,7 +84,7 @@ def differing(settings: Sequence[dict[str, str]]) -> list[str]:
     return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
 
 
-def _pools(runs: dict[str, Results], kind: str) -> list[Pool]:
+def _pools(runs: dict[str, Results], kind: str, given: dict[str, str]) -> list[Pool]:
     settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
     members = _sides({name: tuple(sorted(one.items())) for name, one in settings.items()})
     shared = [settings[names[0]] for names in members]
@@ -89,7 +94,8 @@ def _pools(runs: dict[str, Results], kind: str) -> list[Pool]:
         label = ", ".join(f"{key}={one.get(key, 'unset')}" for key in keys)
         if len(names) > 1:
             label = f"{label} ({len(names)} runs)" if label else f"{len(names)} runs"
-        pools.append(Pool(kind, label or names[0], one, {name: runs[name] for name in names}))
+        label = given.get(names[0], label or names[0])
+        pools.append(Pool(kind, label, one, {name: runs[name] for name in names}))
     return pools
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section
 from lm_dynamics.report.topics import (
     ablation,
+    claims,
     compared,
     concentration,
     conditions,
@@ -17,9 +17,10 @@ from lm_dynamics.report.topics import (
     timescales,
     two_models,
 )
+from lm_dynamics.store.results import Results
 
 _PROBES = [concentration.SECTION, taggers.SECTION]
-_TRAINING = [learning.SECTION, *_PROBES, own_probes.SECTION]
+_TRAINING = [learning.SECTION, *_PROBES, own_probes.SECTION, claims.SECTION]
 _ANALYSIS = [
     timescales.SECTION,
     connectivity.SECTION,
@@ -31,8 +32,9 @@ _ANALYSIS = [
     # Only a series of checkpoints is probed, so an analysis without probes lacks nothing.
     *(replace(section, absent="", headlines=0) for section in _PROBES),
     own_probes.SECTION,
+    claims.SECTION,
 ]
-COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES]
+COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES, claims.SECTION]
 
 
 def sections_of(results: Results) -> list[Section[Results]]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.units import UNITS
+from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import plain
 
 _COLUMNS = [

@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from lm_dynamics.report.contents import sections_of
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import draw_sections
+from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables
 
 

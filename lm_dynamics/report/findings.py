@@ -1,8 +1,8 @@
 """What a set of tables shows, in plain sentences."""
 
 from lm_dynamics.report.contents import sections_of
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import find_in_sections
+from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables
 
 

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import Pool
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.steps import control_keys, draw_curve, drawn_times
 from lm_dynamics.report.wording import MISSING, known
+from lm_dynamics.store.results import Results
 
 CurveOf = Callable[[Results], pd.Series]
 STEPS = "Training step"

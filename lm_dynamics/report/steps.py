@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
+from lm_dynamics.store.results import Results
 
 _MARKS = {"rate_cut": ("rate cut", "-"), "phase": ("run extended", "-.")}
 _MOST_MARKERS = 40

@@ -11,7 +11,7 @@ from matplotlib.colors import ListedColormap, PowerNorm
 from scipy.special import expit
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
+from lm_dynamics.store.results import Results
 
 UNITS = "units.csv"
 

@@ -1,7 +1,8 @@
 """Writing report.html and figures/ for one folder, or for a comparison of several."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lm_dynamics.errors import StorageError
@@ -10,11 +11,12 @@ from lm_dynamics.report.contents import COMPARISON, sections_of
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import Frame, flattened, render_page
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, Subject, draw_sections
+from lm_dynamics.report.seeds import claim_tables, own_claim_tables
 from lm_dynamics.report.wording import figures, known, percent
 from lm_dynamics.store.files import atomic_write
-from lm_dynamics.store.tables import read_tables
+from lm_dynamics.store.results import Results
+from lm_dynamics.store.tables import read_tables, write_tables
 
 REPORT = "report.html"
 FIGURES = "figures"
@@ -22,18 +24,25 @@ FIGURES = "figures"
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
     """Draw the report of a training or analysis folder, in that folder or in `out`."""
-    results = Results(read_tables(folder))
+    tables = read_tables(folder)
+    claims = own_claim_tables(Results(tables))
+    write_tables(out or folder, claims)
+    results = Results(tables | claims)
     return _write(out or folder, _frame(results, folder), sections_of(results), results)
 
 
-def write_comparison(folders: Sequence[Path], out: Path) -> Path:
+def write_comparison(
+    folders: Sequence[Path], out: Path, labels: Mapping[Path, str] | None = None
+) -> Path:
     """Draw several folders together: seeds are pooled, and the rest overlaid."""
     if (out / "summary.json").exists():
         raise StorageError(
             f"{out} holds a run, whose own report a comparison would replace.\n"
             "Choose another folder: out=DIR"
         )
-    comparison = read_comparison(folders)
+    comparison = read_comparison(folders, labels)
+    comparison = replace(comparison, tables=claim_tables(comparison))
+    write_tables(out, comparison.tables)
     runs = [run for pool in comparison.pools for run in pool.runs.values()]
     frame = Frame(
         title=f"Comparison of {len(runs)} folders",

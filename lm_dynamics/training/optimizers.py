@@ -12,10 +12,10 @@ from lm_dynamics.training.settings import OptimizerSettings
 
 
 class RowAdamW(torch.optim.AdamW):
-    """AdamW that, given a sparse gradient, reads and moves only the rows that it names.
+    """AdamW that, given a sparse gradient, takes Adam's step only for the rows that it names.
 
     A step uses a few thousand of a vocabulary's rows, and on a CPU updating all the others takes
-    a third of its time.
+    a third of its time. Every row still decays: rare words' rows are the ones that overfit.
     """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -36,6 +36,8 @@ class RowAdamW(torch.optim.AdamW):
         if not state:
             state["step"] = table.new_zeros(())
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(table), torch.zeros_like(table)
+        if group["weight_decay"]:
+            table.mul_(1 - group["lr"] * group["weight_decay"])
         used, wholes = gradient.indices()[0], (table, state["exp_avg"], state["exp_avg_sq"])
         rows, mean, square = parts = [whole.index_select(0, used) for whole in wholes]
         adamw(
@@ -47,7 +49,8 @@ class RowAdamW(torch.optim.AdamW):
             [state["step"]],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
-            **{key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+            weight_decay=0.0,
+            **{key: group[key] for key in ("lr", "eps", "amsgrad", "maximize")},
             fused=True,
         )
         for whole, part in zip(wholes, parts, strict=True):

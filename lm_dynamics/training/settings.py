@@ -83,8 +83,8 @@ class OptimizerSettings(Settings):
     embedding_rate: PositiveFloat = 1.0
     """The rate of the embedding and the decoder, as a multiple of `learning_rate`."""
     sparse_rows: bool = False
-    """Update only the embedding and decoder rows that a step uses, which is faster on a CPU. It
-    needs `adamw`, the `sampled` loss and one device."""
+    """Of the embedding and the decoder, move only the rows that a step uses, which is faster on a
+    CPU; all still decay. It needs `adamw`, the `sampled` loss and one device."""
 
 
 class TrainerSettings(Settings):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import lm_dynamics
-from lm_dynamics import Results
+from lm_dynamics import LMDynamicsError, Results, analyze
 
 SMALL = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10, "matched_groups": 3}
 QUICK = [f"analysis.{name}={value}" for name, value in SMALL.items()]
@@ -137,3 +137,17 @@ def test_a_sweep_gives_separate_runs_which_lm_report_pools(command, tiny, tmp_pa
     assert status == 0 and str(tmp_path / "both" / "report.html") in out
     status, _, stderr = command("report", runs[0].folder, f"out={runs[1].folder}")
     assert status == 1 and "holds a run" in one_error(stderr)
+
+
+def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
+    story, small = toy_text / "story-00.txt", {"trials": 10, "random_contexts": 2, "resamples": 0}
+    small |= {"untrained": False, "passages": 2, "passage_tokens": 50, "matched_groups": 0}
+    best = trained_run / "checkpoints" / "best.ckpt"
+    own = analyze(best, ablate=[1], **small)
+    named = analyze(
+        best, story, ablate=[1], ablation_text="held_out", compare_text="held_out", **small
+    )
+    assert named.passages == own.passages
+    assert named.trials["shared"].tolist() != own.trials["shared"].tolist()
+    with pytest.raises(LMDynamicsError, match="has no held_out text"):
+        analyze(make_model(), story, ablation_text="held_out", **small)

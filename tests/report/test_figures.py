@@ -12,8 +12,8 @@ from lm_dynamics.measures.logistic import fit_timescales
 from lm_dynamics.report.contents import sections_of
 from lm_dynamics.report.figures import draw_figures
 from lm_dynamics.report.look import house_style, rendered
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.units import logistic
+from lm_dynamics.store.results import Results
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from lm_dynamics.report.contents import sections_of
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.findings import findings
 from lm_dynamics.report.page import Frame, render_page
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.writing import write_report
+from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import write_tables
 
 LOSS = {("train_loss",): {10: 5.0, 20: 4.0}}

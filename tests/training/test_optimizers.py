@@ -7,7 +7,7 @@ from torch import nn
 from lm_dynamics.training.optimizers import RowAdamW, clip_gradients
 
 
-def test_rows_that_every_step_uses_move_as_under_adamw_and_the_others_stay():
+def test_rows_that_every_step_uses_move_as_under_adamw_and_the_others_only_decay():
     torch.manual_seed(0)
     ours = nn.ParameterList([torch.randn(6, 3), torch.randn(3)])
     plain, start = copy.deepcopy(ours), ours[0].detach().clone()
@@ -25,4 +25,4 @@ def test_rows_that_every_step_uses_move_as_under_adamw_and_the_others_stay():
             rule.step()
     torch.testing.assert_close(ours[0][used], plain[0][used])
     torch.testing.assert_close(ours[1], plain[1])
-    assert torch.equal(ours[0][[0, 3, 5]], start[[0, 3, 5]])
+    torch.testing.assert_close(ours[0][[0, 3, 5]], start[[0, 3, 5]] * 0.98**5)

@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing, Section, plot
 from lm_dynamics.report.wording import (
     MISSING,
@@ -22,6 +21,7 @@ from lm_dynamics.report.wording import (
     p_value,
     signed,
 )
+from lm_dynamics.store.results import Results
 
 ABLATION = "ablation.csv"
 POINTS = 100  # changes in probability are small, so they are shown in percentage points

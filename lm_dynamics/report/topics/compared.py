@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.report.comparison import Comparison, Pool, differing, enough_to_tell_apart
 from lm_dynamics.report.pooling import Panel, overlaid, spread
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing, Section, plot
 from lm_dynamics.report.topics.concentration import CLASSES, CORRELATION
 from lm_dynamics.report.topics.learning import AXIS_LABELS
@@ -29,6 +28,7 @@ from lm_dynamics.report.wording import (
     signed,
     tagger_name,
 )
+from lm_dynamics.store.results import Results
 
 Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
 _BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."

@@ -4,7 +4,6 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing, Section, plot
 from lm_dynamics.report.topics.timescale_findings import studied_row
 from lm_dynamics.report.topics.timescales import draw_layer_curve
@@ -18,6 +17,7 @@ from lm_dynamics.report.wording import (
     percent,
     signed,
 )
+from lm_dynamics.store.results import Results
 
 
 def _others(results: Results) -> list[str]:

@@ -9,7 +9,6 @@ from matplotlib.patches import FancyArrowPatch
 from matplotlib.ticker import MaxNLocator
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.topics.connectivity_findings import findings
 from lm_dynamics.report.units import (
@@ -21,6 +20,7 @@ from lm_dynamics.report.units import (
     too_slow,
 )
 from lm_dynamics.report.wording import count, p_value, signed
+from lm_dynamics.store.results import Results
 
 _NO_PROJECTIONS = "The studied layer has no strong projections."
 _MOST_ARROWS = 150  # beyond this, arrowheads only blot the picture

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.wording import (
     correlation,
     count,
@@ -14,6 +13,7 @@ from lm_dynamics.report.wording import (
     percent,
     signed,
 )
+from lm_dynamics.store.results import Results
 
 ALPHA = 0.05
 _MOST_NAMED = 12

@@ -3,10 +3,10 @@
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import draw_curve, step_axis
 from lm_dynamics.report.wording import count, counted, figures, known, listed, number
+from lm_dynamics.store.results import Results
 
 AXIS_LABELS = {
     "train_loss": "Training loss (nats per token)",

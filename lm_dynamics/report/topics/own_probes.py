@@ -4,10 +4,10 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
 from lm_dynamics.report.metric_names import CUSTOM, section_of
-from lm_dynamics.report.results import CurveKey, Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import draw_curve, step_axis
 from lm_dynamics.report.wording import count, figures, layer_name
+from lm_dynamics.store.results import CurveKey, Results
 
 _MOST_QUOTED = 6
 

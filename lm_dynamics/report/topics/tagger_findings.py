@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing
 from lm_dynamics.report.steps import peak_step, step_of_gain
 from lm_dynamics.report.wording import (
@@ -13,6 +12,7 @@ from lm_dynamics.report.wording import (
     percent,
     tagger_name,
 )
+from lm_dynamics.store.results import Results
 
 FIXED_RANK = "fixed_rank_cca"
 CONTROLS = ("untrained", "misaligned", "shuffled")

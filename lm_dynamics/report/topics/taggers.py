@@ -4,7 +4,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
 from lm_dynamics.report.topics.tagger_findings import (
@@ -21,6 +20,7 @@ from lm_dynamics.report.wording import (
     tagger_name,
 )
 from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.store.results import Results
 
 
 def _draw_layers(ax: Axes, results: Results, metric: str, tagger: str, controls: bool) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Listing
 from lm_dynamics.report.wording import (
     count,
@@ -18,6 +17,7 @@ from lm_dynamics.report.wording import (
     percent,
     signed,
 )
+from lm_dynamics.store.results import Results
 
 _RELIABLE = 0.7  # a split-half r below this is flagged
 

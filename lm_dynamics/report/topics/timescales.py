@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.topics.timescale_findings import findings, layer_table
 from lm_dynamics.report.units import (
@@ -23,6 +22,7 @@ from lm_dynamics.report.units import (
     too_slow,
 )
 from lm_dynamics.report.wording import capitalised, known, layer_name, number
+from lm_dynamics.store.results import Results
 
 _NO_FITS = "No unit's curve could be fitted."
 _DIFFERENCE = "Difference (z-scores)"

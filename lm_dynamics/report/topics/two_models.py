@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from lm_dynamics.report import look
-from lm_dynamics.report.results import Results
 from lm_dynamics.report.sections import Section, plot
 from lm_dynamics.report.steps import control_keys, draw_curve, step_axis, step_of_gain
 from lm_dynamics.report.wording import (
@@ -19,6 +18,7 @@ from lm_dynamics.report.wording import (
     number,
 )
 from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.store.results import Results
 
 OTHER, SELF = "similarity.csv", "self_similarity.csv"
 

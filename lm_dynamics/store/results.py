@@ -58,6 +58,16 @@ class Results:
         return self.fact("kind") or ("analysis" if "units.csv" in self.tables else "training")
 
     @property
+    def training_config(self) -> dict[str, Any]:
+        """Of the run itself, or of the run that the analysed checkpoint sat in."""
+        return self.config if self.kind == "training" else self.fact("trained_with") or {}
+
+    @property
+    def training_finished(self) -> bool:
+        """True unless the folder says otherwise."""
+        return (self.fact("status") or self.fact("training_status")) in (None, "finished")
+
+    @property
     def token_name(self) -> str:
         """The unit of time."""
         return "characters" if self.fact("level") == "char" else "words"

@@ -1,0 +1,12 @@
+# @package _global_
+# The character model of `make replicate`. Like Hahn & Baroni's, it reads lower case and no spaces.
+defaults:
+  - override /model: char_lstm
+  - override /optimizer: fast
+model:
+  hidden_size: 192
+data:
+  lowercase: true
+  spaces: none
+trainer:
+  max_steps: 2000

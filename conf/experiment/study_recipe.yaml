@@ -1,0 +1,10 @@
+# @package _global_
+# The start of a study_word run, where concentration comes to correlate with frequency.
+model:
+  hidden_size: 128
+data:
+  vocab_size: 10000
+trainer:
+  max_steps: 600
+probes:
+  taggers: [pos]  # for the word classes

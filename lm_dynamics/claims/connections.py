@@ -1,0 +1,233 @@
+"""Chien, Zhang & Honey's claims on connections and ablation: C6 to C8, and the rest of C9."""
+
+from functools import partial
+from math import nan
+from typing import Any
+
+import numpy as np
+
+from lm_dynamics.claims.parts import (
+    CHAR_GRU,
+    CHAR_LSTM,
+    GRUS,
+    LSTMS,
+    WORD_GRU,
+    WORD_LSTM,
+    Measured,
+    Part,
+)
+from lm_dynamics.claims.rules import Above, Below
+from lm_dynamics.store.results import Results
+
+_LAYER, _RANDOM, _MATCHED = "the whole layer", "random groups", "chance"
+_part = partial(Part, needs_z=True)
+
+
+def _entry(run: Results, *path: str) -> float:
+    found = run.fact("connectivity", *path)
+    return nan if found is None else found
+
+
+def _projection_r(run: Results, y: str) -> Measured | None:
+    rows = [
+        run.row("correlations.csv", layer=run.studied_layer, x=x, y=y)
+        for x in ("strong_projections", "outgoing_norm")
+    ]
+    return Measured(*(row.get("r", nan) for row in rows)) if rows[0] else None
+
+
+def _slower_than_layer(run: Results, group: tuple[str, ...]) -> Measured | None:
+    if not run.fact("connectivity"):
+        return None
+    short = _entry(run, "layer_timescales", "share_short")
+    return Measured(short - _entry(run, *group, "share_short"), 1 - short)
+
+
+def _core_rank(run: Results) -> Measured | None:
+    if not (core := run.fact("connectivity", "core")):
+        return None
+    return Measured(float(np.mean(np.array(core["null_k"]) < core["k"])))
+
+
+def _core_k(run: Results) -> Measured | None:
+    if not (core := run.fact("connectivity", "core")):
+        return None
+    chance = float(np.mean(core["null_k"]))
+    return Measured(core["k"] - chance, chance)
+
+
+def _mixed_core(run: Results) -> Measured | None:
+    if not run.fact("connectivity"):
+        return None
+    rarer = (
+        float(np.min([_entry(run, group, share) for share in ("share_short", "share_long")]))
+        for group in ("controller_timescales", "layer_timescales")
+    )
+    return Measured(*rarer)
+
+
+def _distance(run: Results, test: str) -> Measured | None:
+    if not run.fact("connectivity"):
+        return None
+    return Measured(_entry(run, test, "mean_distance") / _entry(run, test, "chance_distance"), 1)
+
+
+def _ablated(run: Results, groups: tuple[str, ...], tokens: str) -> dict[str, Any] | None:
+    """The first of `groups` that was ablated; {} if the model has none of them."""
+    if not (run.fact("connectivity") and run.fact("ablation")):
+        return None
+    rows = (run.row("ablation.csv", group=group, tokens=tokens) for group in groups)
+    return next(filter(None, rows), {})
+
+
+def _outranks(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
+    if (row := _ablated(run, groups, tokens)) is None:
+        return None
+    if row.get("verdict", "inconclusive") == "inconclusive":  # too few groups, or a poor match
+        return Measured()
+    return Measured(1 - (row["rank"] - 1) / row["matched_groups"], 0.5)
+
+
+def _cohens_d(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
+    row = _ablated(run, groups, tokens)
+    return None if row is None else Measured(row.get("cohens_d", nan))
+
+
+_R = "r of strong projections with timescale"
+_NORM = "the norm of the outgoing weights in place of the count"
+_CENTRAL = "the slowest units' distance from the centre, over that of random ones"
+_OUTRANKS = Above(0.5, 0.95)
+_CONTROLLERS, _SLOW = ("controller",), ("integrator", "slowest")
+_PUBLISHED_D = {
+    ("controllers", _CONTROLLERS, "all"): -4.85,
+    ("controllers", _CONTROLLERS, "final"): 0.67,
+    ("slow", _SLOW, "all"): 2.5,
+    ("slow", _SLOW, "final"): -0.34,
+}
+PARTS = [
+    _part(
+        "C6a",
+        _R,
+        partial(_projection_r, y="timescale"),
+        Above(0, 0.1),
+        _NORM,
+        {WORD_LSTM: "0.31", CHAR_LSTM: "0.24"},
+        LSTMS,
+    ),
+    _part(
+        "C6b",
+        "share of medium and long units among the most projecting unit's targets, less the control",
+        partial(_slower_than_layer, group=("most_projecting", "target_timescales")),
+        Above(0, 0.1),
+        _LAYER,
+        {WORD_LSTM: "medium and long"},
+        LSTMS,
+    ),
+    _part(
+        "C6-area",
+        "r of strong projections with area",
+        partial(_projection_r, y="area"),
+        Above(0, 0.1),
+        _NORM,
+    ),
+    _part(
+        "C7a",
+        "share of shuffles of the weights whose main core has a lower k",
+        _core_rank,
+        _OUTRANKS,
+        published={WORD_LSTM: "k = 5", CHAR_LSTM: "k = 4"},
+        kinds=LSTMS,
+    ),
+    _part(
+        "C7-k",
+        "k of the main core, less the control",
+        _core_k,
+        Above(0, 0.5),
+        "the mean k of shuffled weights",
+        {WORD_LSTM: "k = 5", CHAR_LSTM: "k = 4"},
+        LSTMS,
+    ),
+    _part(
+        "C7b",
+        "share of medium and long units among the controllers, less the control",
+        partial(_slower_than_layer, group=("controller_timescales",)),
+        Above(0, 0.1),
+        _LAYER,
+        "medium and long",
+        LSTMS,
+    ),
+    _part(
+        "C7c",
+        "the controllers' distance from the centre, over that of random units",
+        partial(_distance, test="periphery_test"),
+        Above(1, 1.05),
+        _RANDOM,
+        "at the edge",
+        (*LSTMS, *GRUS),
+    ),
+    _part(
+        "C7d",
+        _CENTRAL,
+        partial(_distance, test="integrator_test"),
+        Below(1, 0.95),
+        _RANDOM,
+        "central",
+        (WORD_LSTM,),
+    ),
+    _part(
+        "C7e",
+        _CENTRAL,
+        partial(_distance, test="integrator_test"),
+        Above(0.95, 0.95),
+        _RANDOM,
+        "not central",
+        (CHAR_LSTM, WORD_GRU, CHAR_GRU),
+    ),
+    _part(
+        "C8a",
+        "share of matched groups that hurt all tokens less than the controllers do",
+        partial(_outranks, groups=_CONTROLLERS, tokens="all"),
+        _OUTRANKS,
+        _MATCHED,
+        {WORD_LSTM: "d = −4.85"},
+        LSTMS,
+    ),
+    _part(
+        "C8b",
+        "share of matched groups that hurt final tokens less than the integrators do",
+        partial(_outranks, groups=("integrator",), tokens="final"),
+        _OUTRANKS,
+        _MATCHED,
+        {WORD_LSTM: "d = −0.34"},
+        LSTMS,
+    ),
+    _part(
+        "C8-slow",
+        "share of matched groups that hurt final tokens less than the integrators or slowest do",
+        partial(_outranks, groups=_SLOW, tokens="final"),
+        _OUTRANKS,
+        _MATCHED,
+        kinds=LSTMS,
+    ),
+    *(
+        _part(
+            f"C8-d-{name}-{tokens}",
+            f"Cohen's d against fresh random groups: {' or '.join(groups)} units, {tokens} tokens",
+            partial(_cohens_d, groups=groups, tokens=tokens),
+            Above(0, 0.2) if published > 0 else Below(0, -0.2),
+            published={WORD_LSTM: f"{published:+.2f}".replace("-", "−")},
+            kinds=LSTMS,
+        )
+        for (name, groups, tokens), published in _PUBLISHED_D.items()
+    ),
+    _part("C9e", _R, partial(_projection_r, y="timescale"), Below(0.1, 0.1), _NORM, "none", GRUS),
+    _part(
+        "C9f",
+        "the smaller of the shares of short and of long units among the controllers",
+        _mixed_core,
+        Above(0, 0.1),
+        _LAYER,
+        "a mix",
+        GRUS,
+    ),
+]

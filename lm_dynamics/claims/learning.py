@@ -1,0 +1,246 @@
+"""Saphra & Lopez's claims, S1 to S4, from the top layer's curves in metrics.csv."""
+
+from collections.abc import Callable
+from functools import partial
+from math import log2, nan
+
+import numpy as np
+import pandas as pd
+
+from lm_dynamics.claims import courses
+from lm_dynamics.claims.courses import LEAST_GAIN, at, gain, last_step, late_rise, peak_step
+from lm_dynamics.claims.parts import Measured, Part, Statistic
+from lm_dynamics.claims.rules import Above, Within
+from lm_dynamics.store.results import Results
+
+Number = Callable[[pd.Series], float]
+_CORRELATION, _FIXED_RANK = "gradient_frequency_correlation", "fixed_rank_cca"
+_OTHER_MEASURES = {"svcca": "SVCCA", "pwcca": "PWCCA", "cka": "CKA"}
+_ROWS, _UNTRAINED = "the decoder rows", "untrained taggers"
+_BEST_CONTROL = "the larger of the untrained and misaligned controls"
+_FEWEST_PROBES = 3
+
+
+def _curve(run: Results, metric: str, group: str, control: str = "") -> pd.Series | None:
+    """None unless it follows a finished run from its start."""
+    curve = run.curve(metric, run.top_layer(metric), group, control)
+    whole = run.training_finished and 0 in curve.index
+    return curve if whole and len(curve) >= _FEWEST_PROBES else None
+
+
+def _of(number: Number, metric: str, group: str, control: str = "decoder_row") -> Statistic:
+    """`number` of a curve, and of its control."""
+
+    def measure(run: Results) -> Measured | None:
+        if (curve := _curve(run, metric, group)) is None:
+            return None
+        other = _curve(run, metric, group, control)
+        return Measured(number(curve), nan if other is None else number(other))
+
+    return measure
+
+
+def _relative_rise(curve: pd.Series) -> float:
+    return float(curve.iloc[-1] / curve.iloc[0] - 1)
+
+
+def _peak(run: Results, group: str) -> Measured | None:
+    if (curve := _curve(run, _CORRELATION, group)) is None:
+        return None
+    rows = _curve(run, _CORRELATION, group, "decoder_row")
+    return Measured(curve.max(), nan if rows is None else at(rows, peak_step(curve)))
+
+
+def _peak_beyond_rows(run: Results, group: str) -> Measured | None:
+    peak = _peak(run, group)
+    return peak and Measured(peak.value - peak.control, peak.control)
+
+
+def _order(run: Results, metric: str, first: str, second: str, control: str) -> Measured | None:
+    def doublings(control: str) -> float | None:
+        one, other = (_curve(run, metric, group, control) for group in (first, second))
+        if one is None or other is None:
+            return None
+        return log2(courses.steps_to_gain(other) / courses.steps_to_gain(one))
+
+    real, controlled = doublings(""), doublings(control)
+    return None if real is None else Measured(real, nan if controlled is None else controlled)
+
+
+def _beyond_controls(run: Results, metric: str, tagger: str, number: Number) -> Measured | None:
+    if (curve := _curve(run, metric, tagger)) is None:
+        return None
+    controls = (_curve(run, metric, tagger, name) for name in ("untrained", "misaligned"))
+    larger = float(np.max([nan if control is None else number(control) for control in controls]))
+    return Measured(number(curve) - larger, larger)
+
+
+def _pos_beyond_controls(run: Results, metric: str) -> Measured | None:
+    if (curve := _curve(run, metric, "pos")) is None:
+        return None
+    return _beyond_controls(run, metric, "pos", partial(gain, step=peak_step(curve)))
+
+
+def _peak_before_cut(run: Results) -> Measured | None:
+    curve, cuts = _curve(run, _FIXED_RANK, "pos"), run.curve("rate_cut")
+    if curve is None or (cuts.empty and _schedule(run) != "plateau"):
+        return None
+    if cuts.empty:
+        return Measured()
+    first_slower_step = cuts.index[0] + 1
+    return Measured((first_slower_step - peak_step(curve)) / last_step(curve))
+
+
+def _schedule(run: Results) -> str | None:
+    return run.training_config.get("optimizer", {}).get("schedule")
+
+
+def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[Part]:
+    gate = f"S3-gain-{metric}"
+    return [
+        Part(
+            name,
+            f"log2 of topic's tokens over POS's, to 90% of the gain in {label}",
+            partial(_order, metric=metric, first="pos", second="topic", control="untrained"),
+            Above(0, 0.5),
+            _UNTRAINED,
+            published,
+            given=(gate,),
+        ),
+        Part(
+            gate,
+            f"POS gain in {label} up to its peak, less the control's",
+            partial(_pos_beyond_controls, metric=metric),
+            Above(0, LEAST_GAIN),
+            _BEST_CONTROL,
+        ),
+    ]
+
+
+def _topic_rises(name: str, metric: str, label: str, published: str = "") -> list[Part]:
+    gate = f"S4-rise-{metric}"
+    return [
+        Part(
+            name,
+            f"late rise of {label} with the topic tagger",
+            _of(late_rise, metric, "topic", "untrained"),
+            Above(0, 0.005),
+            _UNTRAINED,
+            published,
+            given=(gate,),
+        ),
+        Part(
+            gate,
+            f"late rise of {label} with the topic tagger, less the control's",
+            partial(_beyond_controls, metric=metric, tagger="topic", number=late_rise),
+            Above(0, 0.0025),
+            _BEST_CONTROL,
+        ),
+    ]
+
+
+def _peak_checks(claim: str, group: str, words: str) -> list[Part]:
+    return [
+        Part(
+            f"{claim}-peak-{group}",
+            f"highest ρ with frequency, {words}",
+            partial(_peak, group=group),
+            Above(0, 0.3),  # the highest of twenty noisy values is above zero by chance
+            f"{_ROWS}, at that step",
+        ),
+        Part(
+            f"{claim}-rows-{group}",
+            f"highest ρ with frequency, {words}, less the control",
+            partial(_peak_beyond_rows, group=group),
+            Above(0, 0.1),
+            f"{_ROWS}, at that step",
+            given=(f"{claim}-peak-{group}",),
+        ),
+    ]
+
+
+_CONCENTRATION = [
+    Part(
+        "S1a",
+        "ρ of gradient concentration with frequency, mean over training",
+        _of(courses.mean_over_training, _CORRELATION, "all"),
+        Above(0, 0.1),
+        _ROWS,
+        "positive",
+    ),
+    Part(
+        "S1b",
+        "relative rise of mean gradient concentration, first probe to last",
+        _of(_relative_rise, "gradient_concentration", "all"),
+        Above(0, 0.01),
+        _ROWS,
+        "rises",
+    ),
+    *_peak_checks("S1", "all", "all words"),
+    Part(
+        "S1-last",
+        "last ρ with frequency, all words",
+        _of(lambda curve: curve.iloc[-1], _CORRELATION, "all"),
+        Above(0, 0.1),
+        _ROWS,
+    ),
+    Part(
+        "S2a",
+        "early gain of ρ, closed classes",
+        _of(courses.early_gain, _CORRELATION, "closed"),
+        Above(0, 0.1),
+        _ROWS,
+        "rises early",
+    ),
+    Part(
+        "S2b",
+        "late mean of ρ less its early mean, closed classes",
+        _of(courses.early_to_late, _CORRELATION, "closed"),
+        Within(0.1),
+        _ROWS,
+        "levels off",
+        given=("S2a",),
+    ),
+    Part(
+        "S2c",
+        "late rise of ρ, open classes",
+        _of(late_rise, _CORRELATION, "open"),
+        Above(0, 0.05),
+        _ROWS,
+        "keeps rising",
+    ),
+    *_peak_checks("S2", "closed", "closed classes"),
+    *_peak_checks("S2", "open", "open classes"),
+    Part(
+        "S2-order",
+        "log2 of open classes' tokens over closed ones', to 90% of the gain in ρ",
+        partial(_order, metric=_CORRELATION, first="closed", second="open", control="decoder_row"),
+        Above(0, 0.5),
+        _ROWS,
+        given=("S2-peak-closed", "S2-peak-open"),
+    ),
+]
+_SIMILARITY = [
+    *_pos_first("S3a", _FIXED_RANK, "fixed-rank CCA", "POS first"),
+    Part(
+        "S3b",
+        "share of the run by which the POS peak precedes the first cut of the rate",
+        _peak_before_cut,
+        Above(0, 0),
+        published="peaks before the cut",
+        given=(f"S3-gain-{_FIXED_RANK}",),
+    ),
+    Part(
+        "S3c",
+        "fall of fixed-rank CCA with the POS tagger, peak to last",
+        _of(lambda curve: curve.max() - curve.iloc[-1], _FIXED_RANK, "pos", "untrained"),
+        Above(0, LEAST_GAIN),
+        _UNTRAINED,
+        "slips",
+        given=(f"S3-gain-{_FIXED_RANK}",),
+    ),
+    *(part for m, label in _OTHER_MEASURES.items() for part in _pos_first(f"S3-{m}", m, label)),
+    *_topic_rises("S4a", _FIXED_RANK, "fixed-rank CCA", "keeps rising"),
+    *(part for m, label in _OTHER_MEASURES.items() for part in _topic_rises(f"S4-{m}", m, label)),
+]
+PARTS = [*_CONCENTRATION, *_SIMILARITY]

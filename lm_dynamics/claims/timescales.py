@@ -1,0 +1,200 @@
+"""Chien, Zhang & Honey's claims on timescales: C1 to C5, and C9 as far as it is about them."""
+
+from functools import partial
+from math import inf, nan
+
+import pandas as pd
+
+from lm_dynamics.claims.parts import CHAR_LSTM, GRUS, LSTMS, WORD_LSTM, Measured, Part, Statistic
+from lm_dynamics.claims.rules import Above, Below
+from lm_dynamics.store.results import Results
+
+_UNTRAINED = "an untrained model"
+_CHANCE_MAP = "an untrained model's map against the main one"
+
+
+def _layer(run: Results, column: str, condition: str, layer: int) -> float:
+    return run.row("layers.csv", condition=condition, layer=layer).get(column, nan)
+
+
+def _onset_gap(run: Results) -> Measured | None:
+    if not (top := max(run.distinct("layers.csv", "layer"), default=0)):
+        return None
+    gaps = (
+        _layer(run, "onset_r", condition, 0) - _layer(run, "onset_r", condition, top)
+        for condition in (run.fact("condition"), "untrained")
+    )
+    return Measured(*gaps)
+
+
+def _share(run: Results, column: str) -> Measured | None:
+    if run.rows("layers.csv").empty:
+        return None
+    conditions = (run.fact("condition"), "untrained")
+    return Measured(*(_layer(run, column, name, run.studied_layer) for name in conditions))
+
+
+def _less_control(statistic: Statistic) -> Statistic:
+    def measure(run: Results) -> Measured | None:
+        found = statistic(run)
+        return found and Measured(found.value - found.control, found.control)
+
+    return measure
+
+
+def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
+    """r between the first pair of conditions that was run. None stands for the main condition."""
+
+    def r(condition: str, reference: str | None) -> float | None:
+        where = {"condition": condition, "reference": reference or run.fact("condition")}
+        row = run.row("condition_comparison.csv", layer=run.studied_layer, measure=measure, **where)
+        return row.get("r")
+
+    found = [value for pair in pairs if (value := r(*pair)) is not None]
+    chance = r("untrained", None)
+    return Measured(found[0], nan if chance is None else chance) if found else None
+
+
+def _units(run: Results, condition: str) -> pd.DataFrame:
+    return run.rows("conditions.csv", condition=condition, layer=run.studied_layer)
+
+
+def _reset(run: Results) -> Measured | None:
+    both = [_units(run, condition) for condition in ("sentence", run.fact("condition"))]
+    if both[0].empty or run.fact("condition") == "sentence":
+        return None
+    counted = (units.dropna(subset="slow_rank") for units in both)
+    return Measured(*((units["timescale"] <= 1).mean() for units in counted))
+
+
+def _fall_in_area(run: Results) -> Measured | None:
+    if _reset(run) is None:
+        return None
+    after_stop, main = (_units(run, c)["area"].mean() for c in ("sentence", run.fact("condition")))
+    return Measured(1 - after_stop / main)
+
+
+def _slower_when_replaced(run: Results) -> Measured | None:
+    """Counted both ways, since a unit that is picked for being long in one map is likely to be
+    shorter in the other."""
+    replaced, shuffled = (_units(run, c) for c in (run.fact("condition"), "shuffled"))
+    if shuffled.empty or not run.fact("resamples"):
+        return None
+    replaced, shuffled = replaced.set_index("unit"), shuffled.set_index("unit")
+
+    def bound(units: pd.DataFrame, side: str) -> pd.Series:
+        too_slow_to_fit = (units["speed"] == "long") & units["timescale"].isna()
+        return units[side].mask(too_slow_to_fit, inf)
+
+    def slower(one: pd.DataFrame, other: pd.DataFrame) -> float:
+        apart = bound(one, "ci_low") > bound(other, "ci_high")
+        return float(((one["speed"] == "long") & apart).mean())
+
+    reverse = slower(shuffled, replaced)
+    return Measured(slower(replaced, shuffled) - reverse, reverse)
+
+
+def _same_map(
+    name: str, between: str, pairs: list[tuple[str, str | None]], published: str
+) -> list[Part]:
+    by_measure = {"half_time": name, "area": f"{name[:2]}-{name[2]}-area"}
+    return [
+        Part(
+            part,
+            f"r of {measure.replace('_', '-')} between {between}",
+            partial(_agreement, pairs=pairs, measure=measure),
+            Above(0.5, 0.5),
+            _CHANCE_MAP,
+            {WORD_LSTM: published} if part == name else "",
+            LSTMS,
+        )
+        for measure, part in by_measure.items()
+    ]
+
+
+_GAP = "r at the onset, bottom layer less top"
+_SHORT, _LONG = (partial(_share, column=f"share_{speed}") for speed in ("short", "long"))
+_MOST, _FEW = Above(0.5, 0.5), Below(0.25, 0.25)
+PARTS = [
+    Part("C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, LSTMS),
+    Part(
+        "C1-learned",
+        f"{_GAP}, less the control's",
+        _less_control(_onset_gap),
+        Above(0, 0.05),
+        _UNTRAINED,
+    ),
+    Part(
+        "C2a",
+        "share of short units",
+        _SHORT,
+        _MOST,
+        _UNTRAINED,
+        {WORD_LSTM: "0.70", CHAR_LSTM: "0.63"},
+        LSTMS,
+    ),
+    Part(
+        "C2b",
+        "share of long units",
+        _LONG,
+        _FEW,
+        _UNTRAINED,
+        {WORD_LSTM: "0.13", CHAR_LSTM: "under 0.15"},
+        LSTMS,
+        given=("C2-learned",),
+    ),
+    Part(
+        "C2-learned",
+        "share of long units, less the control's",
+        _less_control(_LONG),
+        Above(0, 0.01),
+        _UNTRAINED,
+    ),
+    *_same_map("C3a", "two texts", [("second_text", None)], "0.82"),
+    *_same_map(
+        "C3b",
+        "splits at a conjunction and at a position",
+        [("second_text_position", "second_text"), ("position", None)],
+        "0.83",
+    ),
+    Part(
+        "C4a",
+        "share of units with a timescale of 0 or 1 after a full stop",
+        _reset,
+        _MOST,
+        "the main condition",
+        {WORD_LSTM: "most"},
+        LSTMS,
+        given=("C4-reset",),
+    ),
+    Part(
+        "C4-reset",
+        "relative fall in mean area after a full stop, against the main condition",
+        _fall_in_area,
+        Above(0, 0.1),
+        kinds=LSTMS,
+    ),
+    *_same_map("C5a", "replaced and shuffled context", [("shuffled", None)], "much the same"),
+    Part(
+        "C5b",
+        "share of units that are long and clearly slower with replaced context, less the control",
+        _slower_when_replaced,
+        Above(0, 0.01),
+        "the same with shuffled context",
+        {WORD_LSTM: "a few"},
+        LSTMS,
+    ),
+    Part("C9a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, "as in the LSTM", GRUS),
+    Part("C9b", "share of short units", _SHORT, _MOST, _UNTRAINED, "most", GRUS),
+    Part("C9c", "share of long units", _LONG, _FEW, _UNTRAINED, "few", GRUS, given=("C2-learned",)),
+    Part(
+        "C9d",
+        "share of short units, less the control",
+        _SHORT,
+        Above(0, 0.05),
+        "an LSTM that is otherwise the same",
+        "more than the LSTM",
+        GRUS,
+        against_lstm=True,
+    ),
+]

@@ -1,0 +1,93 @@
+"""From the statistics of many runs to claims.csv and checks.csv. Intervals are over seeds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from lm_dynamics.claims.catalogue import PARTS
+from lm_dynamics.claims.parts import Part
+from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_MEASURED, jointly
+from lm_dynamics.measures.statistics import estimate, estimate_difference
+from lm_dynamics.store.tables import Tables
+
+FEWEST_SEEDS = 3
+# fmt: off
+COLUMNS = [
+    "claim", "statistic", "value", "ci_low", "ci_high", "control", "published", "verdict",
+    "part", "model", "seeds", "rule", "control_is", "reason",
+]
+# fmt: on
+_SHORT_UNITS = "C2a"
+
+
+def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
+    """`statistics` is `run_statistics` of one run for each seed, with a `model` column.
+
+    `lstm_of` names, for a GRU, the LSTM that is otherwise the same.
+    """
+    seeds = dict(iter(statistics.groupby(["part", "model"], sort=False)))
+    own = {}
+    for (name, model), runs in seeds.items():
+        part = PARTS[str(name)]
+        lstm = seeds.get((_SHORT_UNITS, lstm_of.get(str(model))))
+        if lstm is not None or not part.against_lstm:
+            own[name, model] = _row(part, runs, lstm if part.against_lstm else None)
+    rows = []
+    for part in PARTS.values():
+        measured = [_given(part, row, own) for (name, _), row in own.items() if name == part.name]
+        rows += measured or [_described(part, "") | {"verdict": NOT_MEASURED, "seeds": 0}]
+    table = pd.DataFrame(rows, columns=COLUMNS).fillna({"model": "", "reason": ""})
+    checks = table["part"].map(lambda name: PARTS[name].is_check)
+    return {
+        "claims.csv": table[~checks].reset_index(drop=True),
+        "checks.csv": table[checks & (table["verdict"] != NOT_MEASURED)].reset_index(drop=True),
+    }
+
+
+def _described(part: Part, kind: str) -> dict[str, Any]:
+    return {
+        "claim": part.claim,
+        "part": part.name,
+        "statistic": part.statistic,
+        "published": part.published_for(kind or next(iter(part.kinds), "")),
+        "rule": str(part.rule),
+        "control_is": part.control,
+    }
+
+
+def _row(part: Part, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
+    usable = runs.dropna(subset="value")
+    if lstm is None:
+        found, control = estimate(usable["value"]), usable["control"].mean()
+        reason = _undecidable(runs)
+    else:
+        found, control = estimate_difference(usable["value"], lstm["value"]), lstm["value"].mean()
+        reason = _undecidable(runs) or _undecidable(lstm)
+    return _described(part, runs["kind"].iloc[0]) | {
+        **dict(zip(("value", "ci_low", "ci_high"), found, strict=True)),
+        "control": control,
+        "verdict": INCONCLUSIVE if reason else part.rule(found),
+        "model": runs["model"].iloc[0],
+        "seeds": len(usable),
+        "reason": reason,
+    }
+
+
+def _undecidable(runs: pd.DataFrame) -> str:
+    """Why these seeds cannot carry a verdict, if they cannot."""
+    usable = int(runs["value"].count())
+    if runs["z"].nunique() > 1:
+        return "the seeds differ in z: set analysis.z"
+    if usable < len(runs) and (usable < FEWEST_SEEDS or usable <= len(runs) / 2):
+        return f"undefined in {len(runs) - usable} of {len(runs)} runs"
+    return f"a verdict needs {FEWEST_SEEDS} seeds" if usable < FEWEST_SEEDS else ""
+
+
+def _given(part: Part, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]) -> dict[str, Any]:
+    """`row`, whose verdict can be no better than those of the parts that it rests on."""
+    for name in part.given:
+        other = own.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
+        if (verdict := jointly([row["verdict"], other])) != row["verdict"]:
+            row = row | {"verdict": verdict, "reason": f"{name} is {other}"}
+    return row

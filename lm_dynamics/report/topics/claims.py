@@ -1,0 +1,135 @@
+"""The papers' claims: verdicts in sentences, in a grid and in full."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from lm_dynamics.claims.catalogue import CLAIMS
+from lm_dynamics.claims.rules import (
+    INCONCLUSIVE,
+    NOT_MEASURED,
+    NOT_SUPPORTED,
+    SUPPORTED,
+    jointly,
+)
+from lm_dynamics.report import look
+from lm_dynamics.report.sections import Listing, Section, plot
+from lm_dynamics.report.wording import MISSING, known, listed, number
+from lm_dynamics.store.tables import Tables
+
+_MARKS = {
+    SUPPORTED: ("✓", look.SKY),
+    NOT_SUPPORTED: ("✗", look.ORANGE),
+    INCONCLUSIVE: ("?", "#CCC"),
+}
+_DIGITS = "z.3f"
+
+
+class Judged(Protocol):
+    """One folder's Results, or a Comparison."""
+
+    @property
+    def tables(self) -> Tables: ...
+
+
+def _measured(subject: Judged, name: str = "claims.csv") -> list[dict[str, Any]]:
+    rows = subject.tables[name].to_dict("records") if name in subject.tables else []
+    return [row for row in rows if row["verdict"] != NOT_MEASURED]
+
+
+def _decided(subject: Judged) -> bool:
+    return any(row["verdict"] != INCONCLUSIVE for row in _measured(subject))
+
+
+def findings(subject: Judged) -> list[str]:
+    if not _decided(subject):
+        return []
+    table = pd.DataFrame(_measured(subject))
+    sentences = []
+    for model, rows in table.groupby("model", sort=False):
+        verdicts = rows.groupby("claim", sort=False)["verdict"].agg(jointly)
+        kinds = [
+            f"{verdict}: {listed(claims)}"
+            for verdict in _MARKS
+            if (claims := verdicts.index[verdicts == verdict].tolist())
+        ]
+        sentences.append(f"For {model}, on the parts that were measured, {'; '.join(kinds)}.")
+    return sentences
+
+
+@plot(
+    "Verdicts",
+    "Each cell is the mean over seeds of the part's statistic, which the table below names.",
+)
+def claim_verdicts(subject: Judged) -> Figure | None:
+    if not _decided(subject):
+        return None
+    rows = _measured(subject)
+    parts, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("part", "model"))
+    said = {row["part"]: row["published"] for row in reversed(rows) if row["published"]}
+    labels = [str(model).replace(", ", "\n") for model in models]
+    lines = [line for label in labels for line in label.splitlines()]
+    column = max(0.8, 0.065 * max(map(len, lines)))  # inches
+    width, heading = 1.5 + column * len(models), max(label.count("\n") for label in labels) + 1
+    figure, (ax,) = look.panels(size=(max(width, 3.6), 0.17 * (len(parts) + heading)))
+    for row in rows:
+        x, y = models.index(row["model"]), parts.index(row["part"])
+        mark, shade = _MARKS[row["verdict"]]
+        name = f"{mark} {row['verdict']}"
+        ax.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, fc=shade, alpha=0.55, label=name))
+        ax.text(x, y, f"{mark} {number(row['value'], _DIGITS)}", ha="center", va="center", size=7)
+    for x, label in enumerate(labels):
+        ax.text(x, -0.7, label, ha="center", va="bottom", size=7.5)
+    for y, text in [(-1.1, "published"), *enumerate(said.get(part, "") for part in parts)]:
+        ax.text(len(models) - 0.35, y, text, va="center", size=7, color="#555")
+    ax.set(xlim=(-0.5, width / column - 0.5), ylim=(len(parts) - 0.5, -0.5 - heading), xticks=[])
+    ax.set_yticks(range(len(parts)), parts)
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    return look.with_legend(figure)
+
+
+def _cells(row: dict[str, Any]) -> dict[str, str]:
+    low, high, control = (number(row[key], _DIGITS) for key in ("ci_low", "ci_high", "control"))
+    return {
+        "part": row["part"],
+        "model": row["model"],
+        "statistic": row["statistic"],
+        "mean": number(row["value"], _DIGITS),
+        "95% interval over seeds": f"{low} to {high}" if known(row["ci_low"]) else MISSING,
+        "control": f"{control} ({row['control_is']})" if known(row["control"]) else MISSING,
+        "published": row["published"],
+        "to hold": row["rule"],
+        "verdict": row["verdict"] + (f" ({row['reason']})" if row["reason"] else ""),
+    }
+
+
+def _table(subject: Judged, name: str, title: str) -> Listing:
+    cells = pd.DataFrame(map(_cells, _measured(subject, name)))
+    if len(cells) and cells["model"].nunique() == 1:
+        cells = cells.drop(columns="model")
+    return Listing(title, cells.loc[:, (cells != "").any()])
+
+
+def _claims(subject: Judged) -> Listing:
+    measured = {row["claim"] for row in _measured(subject)}
+    rows = [(name, text, NOT_MEASURED * (name not in measured)) for name, text in CLAIMS.items()]
+    cells = pd.DataFrame(rows if measured else [], columns=["claim", "", " "])
+    return Listing("What Saphra & Lopez (S) and Chien, Zhang & Honey (C) claim", cells)
+
+
+def _checks(subject: Judged) -> Listing:
+    listing = _table(subject, "checks.csv", "Checks: other measures, and the controls")
+    return listing if _decided(subject) else Listing(listing.title, pd.DataFrame())
+
+
+SECTION: Section[Any] = Section(
+    "Claims of the papers",
+    [claim_verdicts],
+    findings,
+    [_claims, partial(_table, name="claims.csv", title="Each part of each claim"), _checks],
+    headlines=0,
+)
