@@ -9,4 +9,6 @@ data:
   lowercase: true
   spaces: none
 trainer:
-  max_steps: 2000
+  max_steps: 1500
+probes:
+  taggers: [pos, topic]

@@ -1,5 +1,5 @@
 # @package _global_
-# The word models of `make replicate`: an epoch and a half of WikiText-2.
+# The word models of `make replicate`. An epoch of WikiText-2 is 2,984 steps.
 model:
   hidden_size: 128
 data:
@@ -7,3 +7,5 @@ data:
 trainer:
   max_steps: 4500
   validate_every: 250  # often enough for the plateau rule to cut the rate
+probes:
+  taggers: [pos, topic]

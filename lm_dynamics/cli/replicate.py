@@ -127,13 +127,15 @@ class Study:
         log.info("%s is done (%d of %d)", job.name, finished, len(self.jobs))
 
     def report(self) -> None:
-        for title, folder, variants in (
-            ("Claims", "report", False),
-            ("Variants", "variants", True),
-        ):
-            jobs = [j for j in self.jobs if j.is_variant == variants and not self._next_stage(j)]
-            if names := {stage.folder: job.model for job in jobs for stage in job.stages}:
-                print(f"{title}: {write_comparison(list(names), self.out / folder, names)}")
+        """Of the jobs that have finished."""
+        finished = [job for job in self.jobs if not self._next_stage(job)]
+        models = {s.folder: job.model for job in finished if not job.is_variant for s in job.stages}
+        if models:
+            print(f"Claims: {write_comparison(list(models), self.out / 'report', models)}")
+        if any(job.is_variant for job in finished):
+            shown = [job for job in finished if job.is_variant or job.model == finished[0].model]
+            runs = {job.stages[0].folder: job.model for job in shown}
+            print(f"Variants: {write_comparison(list(runs), self.out / 'variants', runs)}")
 
 
 def _replicate(settings: StudySettings, _command: str) -> None:

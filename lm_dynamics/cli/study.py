@@ -16,20 +16,18 @@ from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import SettingError
 from lm_dynamics.settings import Settings
 
-_FAST = "optimizer=fast trainer.validate_every=1500"
+_FAST = "optimizer=fast trainer.max_steps=3000 trainer.validate_every=3000"
 MODELS = {
     "lstm_classic": "experiment=study_word",
     "lstm_fast": f"experiment=study_word {_FAST}",
     "gru_fast": f"experiment=study_word model=word_gru {_FAST}",
     "char_lstm_fast": "experiment=study_char",
 }
-# The classic recipe, with every combination of the fast one's three main parts.
+# The classic recipe, with each of the fast one's three main parts.
 VARIANTS = {
-    f"{algorithm}_{bias}_{loss}": f"experiment=study_recipe optimizer.algorithm={algorithm} "
-    f"optimizer.decoder_bias={bias} optimizer.loss={loss}"
-    for algorithm in ("sgd", "adamw")
-    for bias in ("zero", "unigram")
-    for loss in ("exact", "sampled")
+    "classic_adamw": "experiment=study_recipe optimizer.algorithm=adamw",
+    "classic_unigram": "experiment=study_recipe optimizer.decoder_bias=unigram",
+    "classic_sampled": "experiment=study_recipe optimizer.loss=sampled",
 }
 
 
@@ -49,8 +47,8 @@ class StudySettings(Settings):
     """Your own in place of the study's four, each as overrides of train.py:
     `models.small="model=word_gru model.hidden_size=64"`."""
     variants: dict[str, str] | None = None
-    """Like `models`, but not analysed, and reported apart. By default the eight mixtures of the
-    two recipes, unless you give `models`; `{}` gives none."""
+    """Like `models`, but not analysed, and reported apart, beside the first model. By default the
+    classic recipe with each part of the fast one, unless you give `models`; `{}` gives none."""
     z: PositiveFloat = 3.0
     """The threshold of a strong projection, for every model. The paper's 5 needs wide layers."""
     train: str = ""
@@ -124,7 +122,7 @@ def _job(
     stages = [_stage(TRAIN, run, training, ["resume=true"])]
     if analysed:
         analysis = [
-            "analysis=full",
+            "analysis=study",
             f"text={settings.text}",
             f"analysis.compare_text={HELD_OUT}",
             f"analysis.ablation_text={HELD_OUT}",

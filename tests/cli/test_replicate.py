@@ -68,7 +68,7 @@ def test_a_mistake_is_refused_before_any_training(command, study, tmp_path, mist
     assert not (tmp_path / "study").exists()
 
 
-def test_the_default_study_has_four_models_and_every_mixture_of_the_recipes(tmp_path):
+def test_the_default_study_has_four_models_and_varies_the_recipe_one_part_at_a_time(tmp_path):
     jobs = plan_jobs(StudySettings(seeds=[0]), tmp_path)
     settings = [TRAIN.settings(**job.stages[0].values) for job in jobs]
     assert [(s.model.level, s.model.cell, s.optimizer.name) for s in settings[:4]] == [
@@ -78,7 +78,11 @@ def test_the_default_study_has_four_models_and_every_mixture_of_the_recipes(tmp_
         ("char", "lstm", "fast"),
     ]
     recipes = {(o.algorithm, o.decoder_bias, o.loss) for o in (s.optimizer for s in settings[4:])}
-    assert len(recipes) == len(jobs) - 4 == 8
+    assert recipes == {
+        ("adamw", "zero", "exact"),
+        ("sgd", "unigram", "exact"),
+        ("sgd", "zero", "sampled"),
+    }
 
 
 @pytest.mark.parametrize(
