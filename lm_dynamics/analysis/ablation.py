@@ -14,13 +14,11 @@ from lm_dynamics.analysis.connectivity import gate_weights
 from lm_dynamics.analysis.pairs import FULL_STOPS
 from lm_dynamics.analysis.passages import Ids
 from lm_dynamics.analysis.plan import Plan
-from lm_dynamics.analysis.roles import ALPHA
 from lm_dynamics.analysis.silencing import Silenced, silenced_log_probabilities
-from lm_dynamics.measures.statistics import contrast, estimate, rank_p
+from lm_dynamics.measures.statistics import ALPHA, VERDICT_GROUPS, contrast, estimate, rank_p
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.tables import Tables
 
-_VERDICT_GROUPS = 100
 _CLOSE_MATCH = 0.25  # standard deviations of the layer's norms
 _CHANGES = ["delta_p", "delta_log_p"]
 
@@ -156,6 +154,6 @@ def _among_matched(
 
 
 def verdict(groups: int, norm_gap: float, p: float) -> str:
-    if groups < _VERDICT_GROUPS or norm_gap > _CLOSE_MATCH:
+    if groups < VERDICT_GROUPS or norm_gap > _CLOSE_MATCH:
         return "inconclusive"
     return "hurts more than matched groups" if p <= ALPHA else "no more than matched groups"

@@ -10,9 +10,8 @@ from lm_dynamics.analysis.connectivity import Wiring, counts_against_chance
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.timescales import describe_units
 from lm_dynamics.measures.graph import shuffled_cores
-from lm_dynamics.measures.statistics import correlate, rank_p
+from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
 
-ALPHA = 0.05
 _SHUFFLES = 99
 _PERMUTATIONS = 9999
 _CANDIDATES, _INTEGRATORS = 13, 10  # as many as Chien, Zhang & Honey looked at, and kept

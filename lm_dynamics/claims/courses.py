@@ -5,7 +5,7 @@ from math import nan
 import numpy as np
 import pandas as pd
 
-LEAST_GAIN = 0.02
+LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
 _EARLY, _LATE = (0.05, 0.25), (0.5, 1)  # stretches of a run
 _LATE_PROBES = 3
 
@@ -19,8 +19,8 @@ def last_step(curve: pd.Series) -> float:
     return float(curve.index[-1])
 
 
-def peak_step(curve: pd.Series) -> float:
-    return float(curve.index[int(curve.argmax())])
+def peak_step(curve: pd.Series) -> int:
+    return int(curve.index[int(curve.argmax())])
 
 
 def gain(curve: pd.Series, step: float) -> float:

@@ -12,8 +12,6 @@ from types import FrameType
 
 from lm_dynamics.errors import LMDynamicsError
 
-_HEADLINES = 6
-
 
 class Stopped(KeyboardInterrupt):
     """A signal ended the command. As in a shell, the exit status is 128 plus its number."""
@@ -74,8 +72,10 @@ def _exit(message: str, status: int) -> None:
 
 
 def print_summary(findings: Sequence[str], report: Path) -> None:
+    from lm_dynamics.report.sections import HEADLINES  # here, since it loads matplotlib
+
     print()
-    for sentence in findings[:_HEADLINES]:
+    for sentence in findings[:HEADLINES]:
         print(f"- {sentence}")
     print(f"\nReport: {report}", flush=True)
 

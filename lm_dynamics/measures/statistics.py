@@ -6,6 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
+ALPHA = 0.05
+VERDICT_GROUPS = 100  # the fewest random groups among which a rank gives a verdict
+
 
 class Estimate(NamedTuple):
     """A mean and its 95% interval."""

@@ -49,10 +49,6 @@ def control_keys(ax: Axes, controls: list[str]) -> None:
         look.key(ax, f"control: {control.replace('_', ' ')}", linestyle=line, linewidth=0.9)
 
 
-def peak_step(curve: pd.Series) -> int:
-    return int(curve.index[int(curve.argmax())])
-
-
 def step_of_gain(curve: pd.Series, share: float = 0.9) -> int:
     """The first measured step by which a curve has made `share` of its rise to its peak."""
     start = curve.iloc[0]

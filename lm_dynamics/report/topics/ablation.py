@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.measures.statistics import VERDICT_GROUPS
 from lm_dynamics.report import look
 from lm_dynamics.report.sections import Listing, Section, plot
 from lm_dynamics.report.wording import (
@@ -25,7 +26,6 @@ from lm_dynamics.store.results import Results
 
 ABLATION = "ablation.csv"
 POINTS = 100  # changes in probability are small, so they are shown in percentage points
-_VERDICT_GROUPS = 100
 
 
 def _by_tokens(results: Results, column: str) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
@@ -113,8 +113,8 @@ def _standing(row: dict[Any, Any]) -> str:
     groups, verdict = int(row["matched_groups"]), row["verdict"]
     if verdict != "inconclusive":
         verdict = f"it {verdict if verdict.startswith('hurts') else 'hurts ' + verdict}"
-    elif groups < _VERDICT_GROUPS:
-        verdict += f" (a verdict needs {_VERDICT_GROUPS} groups: analysis=full)"
+    elif groups < VERDICT_GROUPS:
+        verdict += f" (a verdict needs {VERDICT_GROUPS} groups: analysis=full)"
     else:
         verdict += " (their weights are not a close match)"
     return (

@@ -7,9 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.claims.courses import peak_step
 from lm_dynamics.report import look
 from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import control_keys, draw_curve, peak_step, step_axis
+from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import WORDS

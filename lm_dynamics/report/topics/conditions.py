@@ -7,7 +7,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.sections import Listing, Section, plot
 from lm_dynamics.report.topics.timescale_findings import studied_row
 from lm_dynamics.report.topics.timescales import draw_layer_curve
-from lm_dynamics.report.units import position_axis, scatter_units, studied_units
+from lm_dynamics.report.units import half_time_label, position_axis, scatter_units, studied_units
 from lm_dynamics.report.wording import (
     condition_name,
     count,
@@ -59,7 +59,7 @@ def _against_main(results: Results, measure: str, label: str) -> Figure | None:
     "main condition.",
 )
 def conditions_half_time(results: Results) -> Figure | None:
-    return _against_main(results, "half_time", f"Half-time ({results.token_name})")
+    return _against_main(results, "half_time", half_time_label(results))
 
 
 @plot("Areas, condition against condition", "The same without a fit, so over all units.")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.report.wording import (
     correlation,
     count,
@@ -15,7 +16,6 @@ from lm_dynamics.report.wording import (
 )
 from lm_dynamics.store.results import Results
 
-ALPHA = 0.05
 _MOST_NAMED = 12
 
 

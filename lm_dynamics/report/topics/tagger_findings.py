@@ -2,8 +2,9 @@
 
 import pandas as pd
 
+from lm_dynamics.claims.courses import LEAST_GAIN, peak_step
 from lm_dynamics.report.sections import Listing
-from lm_dynamics.report.steps import peak_step, step_of_gain
+from lm_dynamics.report.steps import step_of_gain
 from lm_dynamics.report.wording import (
     count,
     known,
@@ -16,7 +17,6 @@ from lm_dynamics.store.results import Results
 
 FIXED_RANK = "fixed_rank_cca"
 CONTROLS = ("untrained", "misaligned", "shuffled")
-_MARGIN = 0.02  # a smaller rise, or lead over a control, is not called one
 
 
 def tagger_table(results: Results) -> Listing:
@@ -47,14 +47,14 @@ def _top_curve(results: Results, tagger: str) -> pd.Series:
 
 def _above_chance(results: Results, tagger: str, step: int) -> bool:
     chance = top_controls(results, FIXED_RANK, tagger).get("misaligned", pd.Series()).get(step)
-    return chance is not None and _top_curve(results, tagger)[step] - chance > _MARGIN
+    return chance is not None and _top_curve(results, tagger)[step] - chance > LEAST_GAIN
 
 
 def _outgrows_control(results: Results, tagger: str) -> bool:
     """Whether the curve, up to its peak, gains more than it does against an untrained tagger."""
     curve = _top_curve(results, tagger)
     lead = curve - top_controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
-    return bool(lead[peak_step(curve)] - lead.iloc[0] > _MARGIN)
+    return bool(lead[peak_step(curve)] - lead.iloc[0] > LEAST_GAIN)
 
 
 def findings(results: Results) -> list[str]:
@@ -74,7 +74,7 @@ def _similarity(results: Results, tagger: str) -> str:
     course = f"is {number(curve[last])} at step {count(last)}"
     if len(curve) > 1:
         peak = f", peaks at {number(curve.max())} (step {count(peak_step(curve))})"
-        slips = curve.max() - max(curve.iloc[0], curve[last]) > _MARGIN
+        slips = curve.max() - max(curve.iloc[0], curve[last]) > LEAST_GAIN
         course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
         course += number(curve[last])
     controls = {name: c.get(last) for name, c in top_controls(results, FIXED_RANK, tagger).items()}
@@ -108,7 +108,7 @@ def _order(results: Results) -> str:
     flat = [
         tagger_name(tagger)
         for tagger, curve in curves.items()
-        if curve.max() - curve.iloc[0] <= _MARGIN
+        if curve.max() - curve.iloc[0] <= LEAST_GAIN
         or not _above_chance(results, tagger, peak_step(curve))
     ]
     if flat:
@@ -137,7 +137,7 @@ def _collapse(results: Results) -> str:
     if raw.empty or directions.empty or directions.min() >= directions.iloc[-1] / 2:
         return ""
     step = peak_step(-directions)
-    if not (raw - raw.iloc[0]).get(step, 0) > _MARGIN:
+    if not (raw - raw.iloc[0]).get(step, 0) > LEAST_GAIN:
         return ""
     untrained = results.curve("svcca", layer, "pos", "untrained").get(step)
     return (
