@@ -81,9 +81,8 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, nargs="+", default=[160, 1600])
     parser.add_argument("--scratch", help="a folder with room for 3 times the largest corpus")
     options = parser.parse_args()
-    print(
-        "| corpus (MB) | run | preparing (s) | in all (s) | peak memory (MB) |\n|---|---|---|---|---|"
-    )
+    print("| corpus (MB) | run | preparing (s) | in all (s) | peak memory (MB) |")
+    print("|---" * 5 + "|")
     for megabytes in options.megabytes:
         with TemporaryDirectory(dir=options.scratch) as folder:
             benchmark(options.text, megabytes, Path(folder).resolve())

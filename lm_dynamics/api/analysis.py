@@ -16,6 +16,7 @@ from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.api.subject import Source, Subject
 from lm_dynamics.checkpoints.check import check_loaded, cover_unknowns
 from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import SettingError, collected_warnings
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
@@ -106,7 +107,8 @@ def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = 
     resolved = settings.model_copy(
         update={"seed": subject.seed, "probes": probes or settings.probes}
     )
-    return tables | {"summary.json": summary, "config.yaml": resolved.model_dump(mode="json")}
+    tables |= {"summary.json": summary, "config.yaml": resolved.model_dump(mode="json")}
+    return tables | judge_alone(tables)
 
 
 def save(tables: Tables, out: Path | None) -> Path:

@@ -69,7 +69,8 @@ def _mixed_core(run: Results) -> Measured | None:
 def _distance(run: Results, test: str) -> Measured | None:
     if not run.fact("connectivity"):
         return None
-    return Measured(_entry(run, test, "mean_distance") / _entry(run, test, "chance_distance"), 1)
+    chance = _entry(run, test, "chance_distance")
+    return Measured(_entry(run, test, "mean_distance") / (chance or nan), 1)
 
 
 def _ablated(run: Results, groups: tuple[str, ...], tokens: str) -> dict[str, Any] | None:

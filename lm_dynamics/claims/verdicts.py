@@ -5,10 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from lm_dynamics.claims.catalogue import PARTS
+from lm_dynamics.claims.catalogue import PARTS, run_statistics
 from lm_dynamics.claims.parts import Part
 from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_MEASURED, jointly
 from lm_dynamics.measures.statistics import estimate, estimate_difference
+from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables
 
 FEWEST_SEEDS = 3
@@ -43,6 +44,11 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
         "claims.csv": table[~checks].reset_index(drop=True),
         "checks.csv": table[checks & (table["verdict"] != NOT_MEASURED)].reset_index(drop=True),
     }
+
+
+def judge_alone(tables: Tables) -> Tables:
+    """One folder's statistics beside the published values. One seed carries no verdict."""
+    return judge(run_statistics(Results(tables)).assign(model=""), {})
 
 
 def _described(part: Part, kind: str) -> dict[str, Any]:

@@ -31,11 +31,6 @@ def claim_tables(comparison: Comparison) -> Tables:
     return judge(statistics, _lstm_of(comparison)) | {"statistics.csv": statistics}
 
 
-def own_claim_tables(run: Results) -> Tables:
-    """One folder's statistics beside the published values. One seed carries no verdict."""
-    return judge(run_statistics(run).assign(model=""), {})
-
-
 def _one_for_each_seed(pool: Pool) -> list[tuple[str, Results]]:
     """A model that was analysed twice is still one seed, and one that stopped short is none."""
     finished = [(folder, run) for folder, run in pool.runs.items() if run.training_finished]
@@ -44,13 +39,12 @@ def _one_for_each_seed(pool: Pool) -> list[tuple[str, Results]]:
 
 
 def _lstm_of(comparison: Comparison) -> dict[str, str]:
-    """Each cell has a default rate of its own, so that may differ too."""
-    pools = comparison.of("analysis")
-    return {
-        gru.label: lstm.label
-        for gru in pools
-        for lstm in pools
-        if (gru.settings.get("model.cell"), lstm.settings.get("model.cell")) == ("gru", "lstm")
-        and set(differing([gru.settings, lstm.settings]))
-        <= {"model.cell", "optimizer.learning_rate"}
-    }
+    """Each cell has a default rate of its own, so that may differ too, if only one LSTM is left."""
+    pools, found = comparison.of("analysis"), {}
+    lstms = [pool for pool in pools if pool.settings.get("model.cell") == "lstm"]
+    for gru in (pool for pool in pools if pool.settings.get("model.cell") == "gru"):
+        for allowed in ({"model.cell", "optimizer.learning_rate"}, {"model.cell"}):
+            alike = [p for p in lstms if set(differing([gru.settings, p.settings])) <= allowed]
+            if len(alike) == 1:
+                found[gru.label] = alike[0].label
+    return found

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import StorageError
 from lm_dynamics.report.comparison import read_comparison
 from lm_dynamics.report.contents import COMPARISON, sections_of
@@ -12,7 +13,7 @@ from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import Frame, flattened, render_page
 from lm_dynamics.report.sections import Section, Subject, draw_sections
-from lm_dynamics.report.seeds import claim_tables, own_claim_tables
+from lm_dynamics.report.seeds import claim_tables
 from lm_dynamics.report.wording import figures, known, percent
 from lm_dynamics.store.files import atomic_write
 from lm_dynamics.store.results import Results
@@ -25,7 +26,7 @@ FIGURES = "figures"
 def write_report(folder: Path, out: Path | None = None) -> Path:
     """Draw the report of a training or analysis folder, in that folder or in `out`."""
     tables = read_tables(folder)
-    claims = own_claim_tables(Results(tables))
+    claims = judge_alone(tables)
     write_tables(out or folder, claims)
     results = Results(tables | claims)
     return _write(out or folder, _frame(results, folder), sections_of(results), results)

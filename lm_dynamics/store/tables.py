@@ -22,6 +22,7 @@ WORDS = "probes/words.jsonl"
 _SUFFIXES = {".csv", ".jsonl", ".json", ".yaml", ".npz"}
 # These hold text even when every cell is empty, which a CSV file cannot say for itself.
 _TEXT_COLUMNS = ("metric", "group", "control", "excluded", "role", "condition", "verdict")
+_TEXT_COLUMNS_OF_CLAIMS = ("published", "model", "folder", "kind", "control_is", "reason")
 
 
 def plain(value: Any) -> Any:
@@ -82,10 +83,12 @@ def read_table(path: Path) -> Any:
 
 
 def _read_csv(path: Path) -> pd.DataFrame:
+    # In the claims' tables `control` is the control's value; in all others it is its name.
+    of_claims = path.stem in ("claims", "checks", "statistics")
     try:
         table = pd.read_csv(
             path,
-            dtype=dict.fromkeys(_TEXT_COLUMNS, str),
+            dtype=dict.fromkeys(_TEXT_COLUMNS_OF_CLAIMS if of_claims else _TEXT_COLUMNS, str),
             keep_default_na=False,
             na_values=[""],
         )

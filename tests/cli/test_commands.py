@@ -53,6 +53,7 @@ def test_the_library_gives_the_commands_tables_and_writes_nothing(
     assert set(ours) == set(saved) and not list(empty.iterdir())
     for name in ("units", "conditions", "ablation", "similarity"):
         assert ours[name].to_csv(index=False) == (tmp_path / "out" / f"{name}.csv").read_text()
+    pd.testing.assert_frame_equal(ours.claims, saved.claims, check_dtype=False)
     assert np.array_equal(ours.curves["difference_1"], saved.curves["difference_1"])
     assert ours.findings() == saved.findings() and ours.figures()
 

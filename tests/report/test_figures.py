@@ -37,7 +37,8 @@ def test_the_pipelines_tables_support_every_figure(figures, training, study):
         for plot in section.plots
     }
     # The tiny run has no probe of its own and no strong projection; both are tested below.
-    assert planned - set(figures) == {"own_probes", "core_over_training"}
+    # Verdicts need several seeds.
+    assert planned - set(figures) == {"own_probes", "core_over_training", "claim_verdicts"}
 
 
 def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(figures):

@@ -69,7 +69,8 @@ def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(mad
     assert files() == files()
     (tmp_path / "figures" / "mine.png").touch()
     write_tables(tmp_path, made_up({}))
-    assert set(files()) == {"metrics.csv", "summary.json", "report.html", "mine.png"}
+    tables = {"metrics.csv", "summary.json", "claims.csv", "checks.csv"}
+    assert set(files()) == {*tables, "report.html", "mine.png"}
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
