@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.replicate import REPLICATE
@@ -12,6 +13,13 @@ PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- Below this line: written by generate_configuration.py -->\n"
 
 
+def choices(kind):
+    """The values of a setting that is one of a few words."""
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [value for inner in get_args(kind) for value in choices(inner)]
+
+
 def table(title, settings):
     lines = [f"\n## {title}\n", "| setting | default | meaning |", "|---|---|---|"]
     prefix = f"{settings.section}." if settings.section else ""
@@ -20,6 +28,9 @@ def table(title, settings):
         if not isinstance(field.default, Settings):
             shown = default if isinstance(default, str) else json.dumps(default).replace('"', "")
             meaning = " ".join(field.description.split()).replace("|", "\\|")
+            allowed = [f"`{value}`" for value in choices(field.annotation)]
+            if not all(value in meaning for value in allowed):
+                meaning += f" Of: {', '.join(allowed)}."
             lines.append(f"| `{prefix}{name}` | `{shown}` | {meaning} |")
     return "\n".join(lines) + "\n"
 

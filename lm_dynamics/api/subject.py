@@ -119,9 +119,10 @@ class Subject:
         if trained.pop("custom", None) and "custom" not in asked:
             log.info("This run had probes of its own. To repeat them, name them: probes.custom=")
         treebank = None if "treebank" in asked else trained.get("treebank")
-        if treebank and not resolve(treebank, "treebank").exists():
+        kept = self.run and (self.run / "probes" / "taggers" / "pos.pt").exists()
+        if treebank and not kept and not resolve(treebank, "treebank").exists():
             raise SettingError(
-                f"the run was probed with the treebank {treebank}, which is not found from here.\n"
+                f"the run names the treebank {treebank}, which is not found from here.\n"
                 "Say where it is with probes.treebank=FILE, or add probes=none."
             )
         return ProbeSettings(**trained | asked | {"enabled": True})

@@ -115,7 +115,7 @@ def _split(argument: str) -> tuple[str, str]:
             f"{argument} is not an override.\n"
             'Write NAME=VALUE, with quotes around any spaces: text="my novel.txt". See --help.'
         )
-    if not value:  # as a shell leaves `data.path=$UNSET`
+    if not value and not key.endswith("document_separator"):  # as a shell leaves `data.path=$UNSET`
         raise SettingError(f"{key}= has no value.\nGive it one, or leave it out.")
     return key.lstrip("+"), value
 

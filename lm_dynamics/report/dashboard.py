@@ -60,8 +60,7 @@ def build_dashboard(entity: str, project: str) -> "Workspace":
         import wandb_workspaces.workspaces as workspaces
     except ImportError as error:
         raise SettingError(
-            "the dashboard needs wandb-workspaces.\n"
-            "Install it: pip install 'lm-dynamics[dashboard]'"
+            "the dashboard needs wandb-workspaces.\nInstall it: pip install wandb-workspaces"
         ) from error
     contents: dict[str, list[Any]] = {
         name: [panels.LinePlot(title=t, x=STEP, metric_regex=f"^{p}$") for t, p in curves.items()]

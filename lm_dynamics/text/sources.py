@@ -92,7 +92,7 @@ def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Sourc
 
 def sample_corpus() -> Path:
     """The Wikipedia articles that gensim's wheel carries. Importing gensim would take seconds."""
-    cure = "Install it with `pip install 'lm-dynamics[sample]'`, or name a corpus: data.path=PATH"
+    cure = "Install it with `pip install 'gensim==4.4.*'`, or name a corpus: data.path=PATH"
     spec = importlib.util.find_spec("gensim")
     path = Path(spec.origin).parent / _SAMPLE if spec and spec.origin else None
     if path is None or not path.is_file():

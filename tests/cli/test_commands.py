@@ -5,6 +5,8 @@ import signal
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from torch import nn
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze
@@ -152,3 +154,50 @@ def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
     assert named.trials["shared"].tolist() != own.trials["shared"].tolist()
     with pytest.raises(LMDynamicsError, match="has no held_out text"):
         analyze(make_model(), story, ablation_text="held_out", **small)
+
+
+def test_someone_elses_snapshots_are_mapped_and_probed(command, make_model, toy_text, tmp_path):
+    words = list(make_model().vocabulary.tokens)
+    (tmp_path / "vocab.txt").write_text("\n".join(words) + "\n")
+    for epoch in (2, 10):
+        torch.manual_seed(epoch)
+        layers = {
+            "emb": nn.Embedding(len(words), 6),
+            "core": nn.GRU(6, 9),
+            "out": nn.Linear(9, len(words)),
+        }
+        torch.save({"net": nn.ModuleDict(layers).state_dict()}, tmp_path / f"epoch={epoch}.pt")
+    status, _, stderr = command(
+        "analyze",
+        f"checkpoint={tmp_path}/epoch*.pt",
+        f"vocab={tmp_path}/vocab.txt",
+        f"data.path={toy_text}",
+        *["analysis=timescales", "analysis.trials=10", "analysis.random_contexts=2"],
+        *["probes.taggers=[topic]", "probes.tagger_steps=5", "probes.tagger_width=8"],
+        f"out={tmp_path / 'out'}",
+    )
+    assert status == 0, stderr
+    found = Results.read(tmp_path / "out")
+    assert found.over_training.groupby("step").size().to_dict() == {2: 9, 10: 9}
+    for metric in ("svcca", "gradient_concentration"):
+        assert set(found.metrics.step[found.metrics.metric == metric]) == {2, 10}
+
+
+def test_a_run_is_probed_again_after_its_treebank_has_gone(train, tmp_path):
+    rng, tags = random.Random(0), {"the": "DET", "old": "ADJ", "river": "NOUN", "saw": "VERB"}
+    lines = [
+        "".join(f"{n}\t{w}\t_\t{tags[w]}\t_\t_\t0\t_\t_\t_\n" for n, w in enumerate(words, 1))
+        for words in (rng.choices(list(tags), k=10) for _ in range(200))
+    ]
+    (treebank := tmp_path / "mine.conllu").write_text("\n".join(lines) + "\n")
+    run = train(tmp_path / "run", f"probes.treebank={treebank}", "probes.taggers=[pos]")
+    treebank.unlink()
+    live, later = (
+        r.metrics.query("metric == 'cka'") for r in (Results.read(run), analyze(run, preset="none"))
+    )
+    assert len(live) and np.allclose(live.value, later.value)
+
+
+def test_a_blank_line_can_be_named_as_the_document_separator(command):
+    status, out, _ = command("train", "data.document_separator=", "--cfg")
+    assert status == 0 and "document_separator: ''" in out

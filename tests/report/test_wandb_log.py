@@ -221,3 +221,14 @@ def test_a_dashboard_that_cannot_be_saved_says_how_to_log_in(monkeypatch):
     monkeypatch.setattr("wandb_workspaces.workspaces.Workspace.save", refuse)
     with pytest.raises(StorageError, match="wandb login"):
         dashboard.create_dashboard("team", "project")
+
+
+def test_the_commands_log_an_analysis_in_the_group_of_its_run(command, tiny, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "analysis"
+    assert command("train", *tiny, "probes=none", "logger=wandb", f"out={run}")[0] == 0
+    small = ["analysis=timescales", "analysis.trials=10", "analysis.random_contexts=2"]
+    best = f"checkpoint={run / 'checkpoints' / 'best.ckpt'}"
+    assert command("analyze", best, *small, "logger=wandb", f"out={out}")[0] == 0
+    trained, analysed = (read_back(folder, "run")[0] for folder in (run, out))
+    assert analysed.run_group == trained.run_group == trained.run_id != analysed.run_id
+    assert any("train_loss" in key for row in read_back(run, "history") for key in values(row.item))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,21 @@ def test_two_processes_equal_one_with_twice_the_batch_even_when_resumed(train, t
         in_two_processes(*two, f"trainer.max_steps={steps}")
         train(tmp_path / "one", *one, f"trainer.max_steps={steps}")
     assert_close_runs(tmp_path / "one", tmp_path / "two", 1e-4)
+
+
+def test_a_sweep_on_two_devices_that_is_terminated_saves_and_stops(tiny, tmp_path):
+    endless = ["trainer.max_steps=1000000", "probes=none", "trainer.accelerator=cpu"]
+    sweep = [sys.executable, TRAIN, "-m", *tiny, *endless, "seed=1,2", "trainer.devices=2"]
+    with subprocess.Popen([*sweep, f"out={tmp_path}"], stderr=subprocess.PIPE, text=True) as jobs:
+        while not (tmp_path / "seed-1" / "checkpoints" / "best.ckpt").exists():
+            assert jobs.poll() is None, jobs.stderr.read()
+            time.sleep(0.1)
+        jobs.terminate()
+        assert jobs.wait(timeout=300) == 143
+    summary = Results.read(tmp_path / "seed-1").summary
+    assert summary["status"] == "interrupted" and not (tmp_path / "seed-2").exists()
+    assert load(tmp_path / "seed-1" / "checkpoints" / "last.ckpt").origin.step == summary["steps"]
+    assert summary["tokens"] == summary["steps"] * 2 * 8 * 12
 
 
 def test_fewer_slurm_tasks_than_devices_are_refused(start_run, tmp_path, monkeypatch):
