@@ -4,7 +4,7 @@ defaults:
   - override /model: char_lstm
   - override /optimizer: fast
 model:
-  hidden_size: 192
+  hidden_size: 128
 data:
   lowercase: true
   spaces: none

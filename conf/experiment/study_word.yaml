@@ -6,6 +6,6 @@ data:
   vocab_size: 10000
 trainer:
   max_steps: 4500
-  validate_every: 250  # often enough for the plateau rule to cut the rate
+  validate_every: 300  # often enough for the plateau rule to cut the rate
 probes:
   taggers: [pos, topic]

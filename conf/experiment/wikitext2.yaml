@@ -7,12 +7,12 @@ model:
   dropout: 0.25
 optimizer:
   learning_rate: 3e-3
-  embedding_rate: 1.5
+  embedding_rate: 2
   sparse_rows: true
   betas: [0.7, 0.995]
   warmup: 0.01
   decay: 0.7
-  weight_decay: 0.13
+  weight_decay: 0.03
 trainer:
   batch_size: 32
   max_epochs: 10
