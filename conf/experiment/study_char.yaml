@@ -9,6 +9,6 @@ data:
   lowercase: true
   spaces: none
 trainer:
-  max_steps: 1500
+  max_steps: 1200
 probes:
   taggers: [pos, topic]

@@ -5,7 +5,7 @@ model:
 data:
   vocab_size: 10000
 trainer:
-  max_steps: 600
+  max_steps: 450
 probes:
   taggers: [pos]  # for the word classes
-  steps: [0, 15, 30, 59, 116, 228, 450, 600]  # but for the last, those of study_word
+  steps: [0, 15, 30, 59, 116, 228, 450]  # among those of study_word

@@ -16,7 +16,7 @@ from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import SettingError
 from lm_dynamics.settings import Settings
 
-_FAST = "optimizer=fast trainer.max_steps=3000 trainer.validate_every=3000"
+_FAST = "optimizer=fast trainer.max_steps=2000 trainer.validate_every=2000"
 MODELS = {
     "lstm_classic": "experiment=study_word",
     "lstm_fast": f"experiment=study_word {_FAST}",
