@@ -49,7 +49,7 @@ def with_marks(tables: Tables, subject: Subject) -> Tables:
     if marks.empty:
         return tables
     marks = marks.astype({"tokens": "Int64", "layer": "Int64"})
-    metrics = pd.concat([marks, tables.get("metrics.csv")])
+    metrics: pd.DataFrame = pd.concat([marks, tables.get("metrics.csv")])
     return tables | {"metrics.csv": metrics.sort_values("step", kind="stable", ignore_index=True)}
 
 

@@ -50,7 +50,7 @@ class Grammar:
                 raise SettingError(settings.unknown(part))
             kind: Any = settings.model_fields[part].annotation
             if not (isinstance(kind, type) and issubclass(kind, Settings)):
-                is_dict = dict in map(get_origin, (kind, *get_args(kind)))
+                is_dict = any(get_origin(each) is dict for each in (kind, *get_args(kind)))
                 if parts and is_dict:  # an entry: text, or a dict of its own
                     return not value.startswith("{")
                 if key == "probes.custom":  # a target alone is a path

@@ -52,7 +52,8 @@ class Study:
 
     def run(self) -> list[str]:
         """What failed. Nothing starts after a failure, as the next job would likely fail alike."""
-        waiting, failures = list(self.jobs), []
+        waiting = list(self.jobs)
+        failures: list[str] = []
         running: list[tuple[Job, Stage, subprocess.Popen[bytes]]] = []
         try:
             while running or (waiting and not failures):

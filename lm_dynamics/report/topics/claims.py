@@ -83,8 +83,8 @@ def claim_verdicts(subject: Judged) -> Figure | None:
         ax.text(x, y, f"{mark} {number(row['value'], _DIGITS)}", ha="center", va="center", size=7)
     for x, label in enumerate(labels):
         ax.text(x, -0.7, label, ha="center", va="bottom", size=7.5)
-    for y, text in [(-1.1, "published"), *enumerate(said.get(part, "") for part in parts)]:
-        ax.text(len(models) - 0.35, y, text, va="center", size=7, color="#555")
+    for height, text in [(-1.1, "published"), *enumerate(said.get(part, "") for part in parts)]:
+        ax.text(len(models) - 0.35, height, text, va="center", size=7, color="#555")
     ax.set(xlim=(-0.5, width / column - 0.5), ylim=(len(parts) - 0.5, -0.5 - heading), xticks=[])
     ax.set_yticks(range(len(parts)), parts)
     ax.tick_params(length=0)

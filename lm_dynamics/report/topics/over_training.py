@@ -125,7 +125,7 @@ def _long_units(results: Results) -> str:
     sentence = f"The share of long units in {name} goes from {first} to {last}"
     if share.max() > max(share.iloc[0], share.iloc[-1]):
         peak = share.idxmax()
-        sentence += f", and is highest at step {count(peak)} ({percent(share[peak])})"
+        sentence += f", and is highest at step {count(peak)} ({percent(share.max())})"
         if slower := _outlasting(results, results.studied_layer).get(peak):
             sentence += f", when {percent(slower)} are slower than the window"
     return sentence + "."

@@ -46,7 +46,8 @@ def draw_layer_curve(ax: Axes, results: Results, r: np.ndarray, shade: str, labe
 def timescale_distribution(results: Results) -> Figure | None:
     if not (layers := results.distinct(UNITS, "layer", "slow_rank")):
         return None
-    nulls = results.rows("conditions.csv", "timescale", condition="untrained").get("timescale", [])
+    untrained = results.rows("conditions.csv", "timescale", condition="untrained")
+    nulls = [] if untrained.empty else untrained["timescale"].tolist()
     longest = max([*results.distinct(UNITS, "timescale"), *nulls], default=0)
     edges = np.arange(max(longest, results.fact("long_from") or 0) + 2) - 0.5
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
