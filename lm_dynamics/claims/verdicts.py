@@ -20,6 +20,7 @@ COLUMNS = [
 ]
 # fmt: on
 _SHORT_UNITS = "C2a"
+_UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 
 
 def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
@@ -37,8 +38,8 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
     rows = []
     for part in PARTS.values():
         measured = [_given(part, row, own) for (name, _), row in own.items() if name == part.name]
-        rows += measured or [_described(part, "") | {"verdict": NOT_MEASURED, "seeds": 0}]
-    table = pd.DataFrame(rows, columns=COLUMNS).fillna({"model": "", "reason": ""})
+        rows += measured or [_described(part, "") | _UNMEASURED]
+    table = pd.DataFrame(rows, columns=COLUMNS)
     checks = table["part"].map(lambda name: PARTS[name].is_check)
     return {
         "claims.csv": table[~checks].reset_index(drop=True),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from math import log
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from lm_dynamics.errors import TrainingError
 from lm_dynamics.models.cells import State
+from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.losses import exact_loss, sampled_loss
 from lm_dynamics.models.scoring import decoder_of
@@ -74,7 +76,8 @@ class LanguageModelling(pl.LightningModule):
         dropout, sparse = self.settings.model.dropout, self.settings.optimizer.sparse_rows
         x = F.dropout(self.network.embed(batch.inputs, sparse), dropout)  # (time, batch, width)
         for layer, cell in enumerate(self.network.cells):
-            x, state = cell(x, self._states[layer])
+            with self._cell_precision():
+                x, state = cell(x, self._states[layer])
             self._states[layer] = tuple(part.detach().float() for part in state)
             x = F.dropout(x, dropout)
         features, decoder = self.network.features(x).flatten(0, 1), decoder_of(self.network)
@@ -85,6 +88,13 @@ class LanguageModelling(pl.LightningModule):
         self.recent_loss.update(loss.detach())
         self.progress.step += 1
         return loss
+
+    def _cell_precision(self) -> AbstractContextManager[Any]:
+        """oneDNN's LSTM fails under mixed precision on a CPU that would have to emulate it."""
+        on_cpu = self.device.type == "cpu"
+        if self.progress.precision == "bf16" and on_cpu and not has_bfloat16(self.device):
+            return torch.autocast("cpu", enabled=False)
+        return nullcontext()
 
     def _begin_step(self) -> None:
         step = self.progress.step

@@ -57,7 +57,8 @@ def test_the_library_gives_the_commands_tables_and_writes_nothing(
         assert ours[name].to_csv(index=False) == (tmp_path / "out" / f"{name}.csv").read_text()
     pd.testing.assert_frame_equal(ours.claims, saved.claims, check_dtype=False)
     assert np.array_equal(ours.curves["difference_1"], saved.curves["difference_1"])
-    assert ours.findings() == saved.findings() and ours.figures()
+    unnamed = [sentence.replace(f"{first}; ", "") for sentence in saved.findings()]
+    assert ours.findings() == unnamed and ours.figures()
 
 
 def test_the_analysis_of_a_run_carries_its_cuts_and_extensions(train, tmp_path):

@@ -250,5 +250,5 @@ def test_the_sample_corpus_is_found_by_its_hash(monkeypatch):
 
 def test_without_the_sample_extra_the_message_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "gensim", None)
-    with pytest.raises(DataError, match=r"lm-dynamics\[sample\]"):
+    with pytest.raises(DataError, match="pip install 'gensim"):
         prepare_corpus(DataSettings(), "word")
