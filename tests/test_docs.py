@@ -8,9 +8,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_configuration_page_lists_todays_settings():
-    script = runpy.run_path(str(ROOT / "docs" / "generate_configuration.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run docs/generate_configuration.py"
+@pytest.mark.parametrize("name", ["generate_configuration.py", "generate_claims.py"])
+def test_a_generated_table_is_what_todays_code_gives(name):
+    script = runpy.run_path(str(ROOT / "docs" / name))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), f"run docs/{name}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,6 @@
 # @package _global_
 # Saphra & Lopez: a tied two-layer LSTM on Wikipedia, with the rate cut on a plateau.
-# The width is that of the classic recipe, and WikiText-103 stands in for their own dump.
+# The width, vocabulary and length are our choices, and WikiText-103 stands in for their dump.
 defaults:
   - override /data: wikitext103
 model:

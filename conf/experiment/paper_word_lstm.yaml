@@ -1,5 +1,6 @@
 # @package _global_
 # The word LSTM that Chien, Zhang & Honey mapped (Gulordava et al.).
+# Its 40 epochs are the classic recipe's.
 defaults:
   - override /data: gulordava
 model:
