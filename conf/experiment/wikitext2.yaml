@@ -1,5 +1,5 @@
 # @package _global_
-# The validation perplexity of 40 classic epochs on WikiText-2 (106), as soon as a CPU can.
+# Nearly the validation perplexity of 40 classic epochs on WikiText-2: 107.3, against 106.
 defaults:
   - override /data: wikitext2
   - override /optimizer: fast

@@ -62,7 +62,8 @@ def findings(subject: Judged) -> list[str]:
 
 @plot(
     "Verdicts",
-    "Each cell is the mean over seeds of the part's statistic, which the table below names.",
+    "Each cell is the mean over seeds of the part's statistic, which the table below names. "
+    "Where kinds of model have different published values, the first model's is shown.",
 )
 def claim_verdicts(subject: Judged) -> Figure | None:
     if not _decided(subject):
