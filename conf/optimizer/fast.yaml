@@ -1,4 +1,5 @@
-# A good model sooner. How a model learns depends on the recipe: see docs/training.md.
+# A good model sooner. AdamW and the unigram bias remove most of the correlation of gradient
+# concentration with frequency: see docs/claims.md.
 name: fast
 algorithm: adamw
 schedule: warmup_decay

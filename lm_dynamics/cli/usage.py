@@ -11,7 +11,8 @@ usage: $0 [NAME=VALUE ...]
                           (default: a sample of Wikipedia); or data=wikitext2
   data.vocab_size=10000   keep only the commonest words
   optimizer=classic       the papers' SGD recipe; `fast` gets a good model sooner,
-                          but the recipe changes what the probes find
+                          but its AdamW and unigram bias remove most of the
+                          correlation of gradient concentration with frequency
   trainer.max_steps=N     or trainer.max_epochs=N
   trainer.devices=N       GPUs, or CPU processes
   trainer.precision=32    or bf16, auto
