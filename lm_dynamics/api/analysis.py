@@ -150,9 +150,10 @@ def _study(subject: Subject, settings: AnalyzeSettings) -> Tables:
 
 
 def _origin(subject: Subject) -> dict[str, Any]:
+    training = subject.run_table("summary.json")
     return {
         "device": describe_device(subject.device),
         "trained_with": subject.run_table("config.yaml") or None,
-        "training_status": subject.run_table("summary.json").get("status"),
-        "training_run_id": subject.run_table("summary.json").get("run_id"),
+        "training_status": training.get("status"),
+        "training_run_id": training.get("run_id"),
     }

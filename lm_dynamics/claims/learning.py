@@ -9,7 +9,7 @@ import pandas as pd
 
 from lm_dynamics.claims import courses
 from lm_dynamics.claims.courses import LEAST_GAIN, at, gain, last_step, late_rise, peak_step
-from lm_dynamics.claims.parts import Measured, Part, Statistic
+from lm_dynamics.claims.parts import Measured, Part, Statistic, less_control
 from lm_dynamics.claims.rules import Above, Within
 from lm_dynamics.store.results import Results
 
@@ -49,11 +49,6 @@ def _peak(run: Results, group: str) -> Measured | None:
         return None
     rows = _curve(run, _CORRELATION, group, "decoder_row")
     return Measured(curve.max(), nan if rows is None else at(rows, peak_step(curve)))
-
-
-def _peak_beyond_rows(run: Results, group: str) -> Measured | None:
-    peak = _peak(run, group)
-    return peak and Measured(peak.value - peak.control, peak.control)
 
 
 def _order(run: Results, metric: str, first: str, second: str, control: str) -> Measured | None:
@@ -151,7 +146,7 @@ def _peak_checks(claim: str, group: str, words: str) -> list[Part]:
         Part(
             f"{claim}-rows-{group}",
             f"highest ρ with frequency, {words}, less the control",
-            partial(_peak_beyond_rows, group=group),
+            less_control(partial(_peak, group=group)),
             Above(0, 0.1),
             f"{_ROWS}, at that step",
             given=(f"{claim}-peak-{group}",),

@@ -23,6 +23,14 @@ Statistic = Callable[[Results], Measured | None]
 """None if the folder lacks what it needs."""
 
 
+def less_control(statistic: Statistic) -> Statistic:
+    def measure(run: Results) -> Measured | None:
+        found = statistic(run)
+        return found and Measured(found.value - found.control, found.control)
+
+    return measure
+
+
 @dataclass(frozen=True)
 class Part:
     name: str

@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pandas as pd
 
-from lm_dynamics.claims.parts import CHAR_LSTM, GRUS, LSTMS, WORD_LSTM, Measured, Part, Statistic
+from lm_dynamics.claims.parts import CHAR_LSTM, GRUS, LSTMS, WORD_LSTM, Measured, Part, less_control
 from lm_dynamics.claims.rules import Above, Below
 from lm_dynamics.store.results import Results
 
@@ -32,14 +32,6 @@ def _share(run: Results, column: str) -> Measured | None:
         return None
     conditions = (run.fact("condition"), "untrained")
     return Measured(*(_layer(run, column, name, run.studied_layer) for name in conditions))
-
-
-def _less_control(statistic: Statistic) -> Statistic:
-    def measure(run: Results) -> Measured | None:
-        found = statistic(run)
-        return found and Measured(found.value - found.control, found.control)
-
-    return measure
 
 
 def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
@@ -120,7 +112,7 @@ PARTS = [
     Part(
         "C1-learned",
         f"{_GAP}, less the control's",
-        _less_control(_onset_gap),
+        less_control(_onset_gap),
         Above(0, 0.05),
         _UNTRAINED,
     ),
@@ -146,7 +138,7 @@ PARTS = [
     Part(
         "C2-learned",
         "share of long units, less the control's",
-        _less_control(_LONG),
+        less_control(_LONG),
         Above(0, 0.01),
         _UNTRAINED,
     ),

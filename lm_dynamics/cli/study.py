@@ -97,26 +97,32 @@ def plan_jobs(settings: StudySettings, out: Path) -> list[Job]:
         raise SettingError(f"{twice[0]} is both a model and a variant.\nRename one.")
     if not (models or variants):
         raise SettingError('the study has no models.\nAdd one: models.NAME="OVERRIDES"')
+    overrides = {name: _overrides(settings, name, o) for name, o in (models | variants).items()}
     return [
-        _job(settings, out, model, overrides, seed, analysed=group is models)
+        _job(settings, out, model, overrides[model], seed, analysed=group is models)
         for group in (models, variants)
         for seed in dict.fromkeys(settings.seeds)
-        for model, overrides in group.items()
+        for model in group
     ]
 
 
-def _job(
-    settings: StudySettings, out: Path, model: str, overrides: str, seed: int, analysed: bool
-) -> Job:
-    name = f"{model}-{seed}"
-    run = out / "runs" / name
-    own = [*_words(overrides), *_words(settings.train)]
-    named = _stage(TRAIN, run, own, []).values.get("data", {}).get("path", settings.corpus)
+def _overrides(settings: StudySettings, model: str, typed: str) -> list[str]:
+    """A model's own, and the study's for all. Neither may choose another corpus."""
+    own = [*_words(typed), *_words(settings.train)]
+    named = _stage(TRAIN, Path(), own, []).values.get("data", {}).get("path", settings.corpus)
     if named != settings.corpus:
         raise SettingError(
             f"{model} is set to train on {named}, but the study's corpus is {settings.corpus}.\n"
             f"All its models read one: add corpus={named}, or change the model."
         )
+    return own
+
+
+def _job(
+    settings: StudySettings, out: Path, model: str, own: list[str], seed: int, analysed: bool
+) -> Job:
+    name = f"{model}-{seed}"
+    run = out / "runs" / name
     treebank = f"probes.treebank={settings.treebank or 'null'}"
     training = [f"data.path={settings.corpus}", treebank, *own, f"seed={seed}"]
     stages = [_stage(TRAIN, run, training, ["resume=true"])]
