@@ -90,10 +90,15 @@ class LanguageModelling(pl.LightningModule):
         return loss
 
     def _cell_precision(self) -> AbstractContextManager[Any]:
-        """oneDNN's LSTM fails under mixed precision on a CPU that would have to emulate it."""
-        on_cpu = self.device.type == "cpu"
-        if self.progress.precision == "bf16" and on_cpu and not has_bfloat16(self.device):
-            return torch.autocast("cpu", enabled=False)
+        """Cells take part in mixed precision only on a CPU that has bfloat16.
+
+        On other CPUs oneDNN's LSTM fails. For cuDNN's, autocast takes float16 whichever type is
+        asked for, and without loss scaling the small gradients through time would vanish in it.
+        """
+        if self.progress.precision == "bf16" and (
+            self.device.type == "cuda" or not has_bfloat16(self.device)
+        ):
+            return torch.autocast(self.device.type, enabled=False)
         return nullcontext()
 
     def _begin_step(self) -> None:

@@ -70,6 +70,16 @@ def test_training_on_cuda_follows_the_cpu(train, tmp_path, recipe):
 
 
 @pytest.mark.gpu
+def test_mixed_precision_on_cuda_keeps_the_cells_out_of_float16(start_run, tmp_path):
+    mixed = ["trainer.accelerator=cuda", "trainer.precision=bf16"]
+    run, seen = start_run(tmp_path, "probes=none", *mixed), set()
+    for cell in run.module.network.cells:
+        cell.register_forward_hook(lambda _cell, _inputs, outputs: seen.add(outputs[0].dtype))
+    run.fit()
+    assert seen == {torch.float32}
+
+
+@pytest.mark.gpu
 def test_an_analysis_on_cuda_equals_the_cpus(trained_run):
     small = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10}
     cpu, cuda = (analyze(trained_run, accelerator=device, **small) for device in ("cpu", "cuda"))
