@@ -20,7 +20,7 @@ import torch
 
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.precision import strict_float32
 from lm_dynamics.probes.interface import Probe, checked_rows
 from lm_dynamics.probes.probe_set import ProbeSet
 from lm_dynamics.store.cache import fingerprint
@@ -52,7 +52,8 @@ class CustomProbe:
         with torch.inference_mode(False), _own_randomness(self._seed, model.network.device):
             network = copy.deepcopy(model.network).eval()
             try:
-                with measuring(network):
+                # Not `measuring`, which takes the weights for constant: a probe may edit its copy.
+                with torch.no_grad(), strict_float32(network.device):
                     returned = self._probe(dataclasses.replace(model, network=network), probe_set)
                     if isinstance(returned, Iterator):  # a generator runs only now
                         returned = list(returned)

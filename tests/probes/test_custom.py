@@ -100,3 +100,16 @@ def test_a_careless_probe_repeats_and_disturbs_nothing(prepare, make_model):
         assert suite.measure(model).rows == first
     assert draw() == undisturbed
     assert all(weight.grad is None for weight in model.network.parameters())
+
+
+def test_a_probe_that_edits_its_copy_computes_with_the_edited_weights(prepare, make_model, values):
+    def lesion(model, probe_set):
+        cell, hidden = model.network.cells[0], torch.ones(1, 8)
+        yield {"metric": "intact", "value": float(cell.recur(hidden).abs().sum())}
+        for weight in cell.parameters():
+            weight.data.zero_()
+        yield {"metric": "lesioned", "value": float(cell.recur(hidden).abs().sum())}
+
+    found = values(prepare(extra=[lesion]).measure(make_model()).rows)
+    assert found["intact", None, "", ""] > 0
+    assert found["lesioned", None, "", ""] == 0
