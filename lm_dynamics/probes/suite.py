@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
@@ -83,7 +84,9 @@ class ProbeSuite:
         self._probes: list[tuple[str, Probe]] = []
         self._concentration: ConcentrationProbe | None = None
         self.summary = {"pos_source": None, "taggers": {}, "skipped": {}}
+        start = perf_counter()
         taggers = self._obtain_taggers()
+        self.tagger_seconds = perf_counter() - start
         pos = taggers.get(("pos", ""))
         self.probe_set = self._choose_probe_set(pos)
         with self._unless_skipped("concentration"):

@@ -12,6 +12,10 @@ class Stopwatch:
     def add(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
 
+    def move(self, seconds: float, source: str, target: str) -> None:
+        self.add(source, -seconds)
+        self.add(target, seconds)
+
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = perf_counter()

@@ -61,10 +61,11 @@ class RunRecord:
             held_out = corpus.held_out()
             held_out.save(self.folder / "probes")
         if settings.enabled:
-            with self.watch("taggers"), collected_warnings(self.warnings):
+            with self.watch("probes"), collected_warnings(self.warnings):
                 self._suite = ProbeSuite.prepare(
                     held_out, model, settings, self.folder / "probes", extra
                 )
+            self.watch.move(self._suite.tagger_seconds, "probes", "taggers")
             self.summary["probes"] = self._suite.summary
 
     def log(self, rows: Iterable[Row], step: int, tokens: int | None) -> None:

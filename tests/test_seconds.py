@@ -1,0 +1,52 @@
+"""summary.json's phases, on a clock that moves only when a chosen function is called."""
+
+import pytest
+
+from lm_dynamics import Results, analyze
+from lm_dynamics.analysis import mapping
+from lm_dynamics.probes import suite
+from lm_dynamics.store import stopwatch
+from lm_dynamics.training import callbacks, data, module, record
+
+
+@pytest.fixture
+def takes(monkeypatch):
+    now = [0]
+
+    def charge(seconds, owner, name):
+        work = getattr(owner, name)
+
+        def slow(*arguments):
+            now[0] += seconds
+            return work(*arguments)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    for reader in (suite, stopwatch, callbacks):
+        monkeypatch.setattr(reader, "perf_counter", lambda: now[0])
+    return charge
+
+
+def test_training_time_is_optimisation_alone(takes, train, tmp_path):
+    takes(1, data, "make_batch")
+    takes(2, module, "exact_loss")
+    takes(100, suite.TaggerStore, "obtain")
+    takes(7, suite.WordSampler, "draw")  # in every run, even if the taggers are cached
+    takes(1000, suite.ProbeSuite, "measure")
+    takes(500, callbacks, "split_loss")
+    takes(11, record.native, "save")
+    seconds = Results.read(train(tmp_path)).summary["seconds"]
+    assert seconds["train"] == pytest.approx(29 * 1 + 30 * 2)  # the first batch is made ahead
+    assert seconds["taggers"] == 3 * 100
+    assert seconds["probes"] == 7 + 3 * 1000
+    assert seconds["validation"] == 3 * 500
+
+
+def test_the_maps_time_is_the_main_conditions_curves_and_fits(takes, make_model, toy_text):
+    takes(1, mapping, "measure_curves")
+    takes(2, mapping, "fit_units")
+    takes(100, mapping, "calibrate")
+    takes(1000, mapping, "with_intervals")
+    small = {"trials": 12, "passages": 0, "resamples": 5, "normalisation_tokens": 1000}
+    seconds = analyze(make_model(), toy_text, untrained=True, **small).summary["seconds"]
+    assert (seconds["map"], seconds["normalisation"], seconds["intervals"]) == (3, 100, 1000)
