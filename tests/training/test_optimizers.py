@@ -1,4 +1,5 @@
 import copy
+import random
 
 import torch
 import torch.nn.functional as F
@@ -26,3 +27,21 @@ def test_rows_that_every_step_uses_move_as_under_adamw_and_the_others_only_decay
     torch.testing.assert_close(ours[0][used], plain[0][used])
     torch.testing.assert_close(ours[1], plain[1])
     torch.testing.assert_close(ours[0][[0, 3, 5]], start[[0, 3, 5]] * 0.98**5)
+
+
+def test_a_tied_tables_sparse_gradients_add_up_to_the_dense_one(train, tmp_path):
+    words = random.Random(0).choices([f"w{n}" for n in range(500)], k=20_000)
+    lines = (" ".join(words[start : start + 10]) for start in range(0, len(words), 10))
+    (tmp_path / "text.txt").write_text("\n\n".join(lines))
+    one_step = [f"data.path={tmp_path / 'text.txt'}", "probes=none", "trainer.max_steps=1"]
+    sampled = ["optimizer=fast", "optimizer.candidates=20", "optimizer.clip=0.01"]
+
+    def after(sparse):
+        run = train(tmp_path / sparse, *one_step, *sampled, f"optimizer.sparse_rows={sparse}")
+        saved = torch.load(run / "checkpoints" / "last.ckpt")
+        return saved["state_dict"], saved["resume"]["state"]["optimizer"]["state"]
+
+    (weights, moments), (dense_weights, dense_moments) = after("true"), after("false")
+    assert 100 < moments[0]["exp_avg"].any(1).sum() < 200  # the rows that the step used
+    torch.testing.assert_close(dict(moments), dict(dense_moments), atol=1e-10, rtol=1e-4)
+    torch.testing.assert_close(weights, dense_weights)
