@@ -1,9 +1,9 @@
 """Each figure against its baseline, timed in this run on the same threads."""
 
 import argparse
-from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+from typing import NamedTuple
 
 import torch
 
@@ -14,15 +14,26 @@ from lm_dynamics.models.hardware import choose_device, describe_device, has_bflo
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+class Race(NamedTuple):
+    experiment: str
+    perplexity: int  # that the classic recipe is known to have...
+    epochs: int  # ...after this many
+    target: str
+    samples: int  # of the baseline's step
+
+
+QUICK = Race("wikitext2_quick", 234, 1, "40x", 4)
+LONG = Race("wikitext2", 106, 40, "13.3x", 10)
+
+
 class Bench:
     def __init__(self, data, precisions, rounds):
         self.data, self.precisions, self.rounds = data, precisions, rounds
         self.wikitext = f"data.path={data / 'wikitext-2'}"
-        self.word_step = cache(lambda: alone("baselines.word_step"))
 
     def classic(self):
         overrides = ["data=wikitext2", self.wikitext]
-        self._steps("classic step", self.word_step, overrides, 30, "1.4x")
+        self._steps("classic step", "baselines.word_step", overrides, 30, "1.4x")
 
     def character(self):
         overrides = [
@@ -33,18 +44,18 @@ class Bench:
             f"data.vocab_size={baselines.CHARACTERS}",
             f"data.path={self.data / 'anna_karenina.txt'}",
         ]
-        self._steps(
-            "character step", lambda: alone("baselines.character_step"), overrides, 8, "0.97x"
-        )
+        self._steps("character step", "baselines.character_step", overrides, 8, "0.97x")
 
     def quick(self):
         for precision in self.precisions:
-            self._to_perplexity("wikitext2_quick", precision, ["probes=none"], 234, 1, "40x")
+            for seed in range(self.rounds):
+                overrides = ["probes=none", f"seed={seed}"]
+                self._to_perplexity(QUICK, precision, overrides)
 
     def long(self):
         treebank = f"probes.treebank={self.data / 'ud' / 'en_ewt-ud-train.conllu'}"
         for precision in self.precisions:
-            seconds = self._to_perplexity("wikitext2", precision, [treebank], 106, 40, "13.3x")
+            seconds = self._to_perplexity(LONG, precision, [treebank])
             print(
                 f"  probes: {seconds['probes']:.0f} s, {seconds['probes'] / seconds['train']:.1%} "
                 f"of training (target 10%); taggers, once: {seconds['taggers']:.0f} s"
@@ -58,23 +69,31 @@ class Bench:
     def analysis(self):
         found = alone("timescale_map.run_whole", self.data)
         phases = ", ".join(f"{name} {s:.1f} s" for name, s in found["seconds"].items())
-        print(f"whole analysis: {phases}; peak {found['peak_gigabytes']:.2f} GB (target 2 GB)")
+        print(f"whole analysis: {found['total']:.0f} s, of which {phases}")
+        print(f"  peak {found['peak_gigabytes']:.2f} GB (target 2 GB)")
 
     def _steps(self, name, baseline, overrides, steps, target):
         for precision in self.precisions:
             ours = [*overrides, f"trainer.precision={precision}"]
             # Turn about, since a machine's speed drifts.
-            pairs = [(alone("training.step", ours, steps), baseline()) for _ in range(self.rounds)]
+            pairs = [
+                (alone("training.step", ours, steps), alone(baseline, steps))
+                for _ in range(self.rounds)
+            ]
             row(f"{name}, {precision}", *map(median, zip(*pairs, strict=True)), target)
+            print(f"  by round: {', '.join(f'{theirs / own:.2f}x' for own, theirs in pairs)}")
 
-    def _to_perplexity(self, experiment, precision, overrides, goal, epochs, target):
-        chosen = [f"experiment={experiment}", self.wikitext, f"trainer.precision={precision}"]
-        summary = alone("training.whole", [*chosen, *overrides])
-        baseline = self.word_step() * baselines.WIKITEXT2_STEPS * epochs
-        row(f"{experiment}, {precision}", summary["seconds"]["train"], baseline, target)
+    def _to_perplexity(self, race, precision, overrides):
+        chosen = [f"experiment={race.experiment}", self.wikitext, f"trainer.precision={precision}"]
+        if torch.cuda.is_available():
+            chosen.append("optimizer.sparse_rows=false")  # it would wait for the GPU at every step
+        summary, steps = alone("training.whole", [*chosen, *overrides], race.samples)
+        baseline = mean(steps) * baselines.WIKITEXT2_STEPS * race.epochs
+        row(f"{race.experiment}, {precision}", summary["seconds"]["train"], baseline, race.target)
+        print(f"  the baseline's step took from {min(steps):.3f} to {max(steps):.3f} s")
         reached = summary["valid_perplexity"]
-        verdict = "reached" if reached <= goal else "MISSED, so the ratio does not count"
-        print(f"  validation perplexity {reached:.1f}: {goal} {verdict}")
+        verdict = "reached" if reached <= race.perplexity else "MISSED, so the ratio does not count"
+        print(f"  validation perplexity {reached:.1f}: {race.perplexity} {verdict}", flush=True)
         return summary["seconds"]
 
 
@@ -94,7 +113,7 @@ def main():
     )
     parser.add_argument("--data", type=Path, default=DATA, help="see docs/performance.md")
     parser.add_argument("--precision", choices=["32", "bf16"], help="default: all the hardware has")
-    parser.add_argument("--rounds", type=int, default=1, help="of each comparison of steps")
+    parser.add_argument("--rounds", type=int, default=3, help="of classic, character and quick")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(names)}")

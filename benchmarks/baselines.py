@@ -42,10 +42,10 @@ def step_seconds(size, embedded, width, layers, tied, length, dropout, steps):
     return median(seconds[WARM_UP:])
 
 
-def word_step(steps=30):
+def word_step(steps):
     return step_seconds(WIKITEXT2_WORDS, 200, 200, 2, True, 35, 0.2, steps)
 
 
-def character_step(steps=8):
+def character_step(steps):
     shape = (CHARACTERS, CHARACTER_EMBEDDING, CHARACTER_WIDTH, CHARACTER_LAYERS)
     return step_seconds(*shape, False, 100, 0.1, steps)

@@ -12,6 +12,7 @@ import resource
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
@@ -19,13 +20,14 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import curve_fit
 
+from lm_dynamics import analyze
 from lm_dynamics.analysis.calibration import calibrate
 from lm_dynamics.analysis.curves import measure_curves
 from lm_dynamics.analysis.material import gather
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.study import run_study
 from lm_dynamics.analysis.timescales import fit_units
+from lm_dynamics.checkpoints import native
 from lm_dynamics.cli.tuning import tune_process
 from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel
@@ -35,15 +37,15 @@ from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+NOVEL = "anna_karenina.txt"
 SAMPLED_UNITS = 100
 
 
-def model_and_text(data, width):
+def random_model(data, width):
     tune_process()  # as analyze.py does; the baseline gets it too
     words = (data / "published" / "gulordava_vocab.txt").read_text("utf-8").rstrip("\n").split("\n")
     network = Network.untrained(Architecture("lstm", len(words), width, (width, width)), seed=0)
-    model = LanguageModel(network, Vocabulary(words), Tokenizer(eos="sentence", style="gulordava"))
-    return model, read_text(data / "anna_karenina.txt", model.tokenizer)
+    return LanguageModel(network, Vocabulary(words), Tokenizer(eos="sentence", style="gulordava"))
 
 
 @torch.no_grad()
@@ -90,7 +92,8 @@ def timed(work):
 
 def run(data=DATA, width=650, trials=77, sampled_trials=1):
     """Seconds of ours and of the baseline, their ratio, and how far their curves differ."""
-    model, documents = model_and_text(data, width)
+    model = random_model(data, width)
+    documents = read_text(data / NOVEL, model.tokenizer)
     plan = make_plan(model, AnalysisSettings(trials=trials), seed=0)
     material = gather(model, documents, plan, None)
     calibration, chosen = calibrate(model.network, material.sample, "cell"), material.main.trials
@@ -119,14 +122,22 @@ def run(data=DATA, width=650, trials=77, sampled_trials=1):
 
 
 def run_whole(data=DATA, width=650, **settings):
-    """The default analysis by phase, and the peak memory: run it in a process of its own.
+    """The default analysis, from checkpoint to report. Its peak memory needs a process of its own.
 
     Random weights have no controllers, so nine named units stand in for them in the ablation.
     """
-    chosen = AnalysisSettings(ablate=list(range(9)), **settings)
-    seconds = run_study(*model_and_text(data, width), chosen, seed=0)["summary.json"]["seconds"]
+    with TemporaryDirectory() as folder:
+        checkpoint, out = Path(folder, "random.ckpt"), Path(folder, "analysis")
+        native.save(random_model(data, width), checkpoint)
+        results, total = timed(
+            lambda: analyze(checkpoint, data / NOVEL, out, ablate=list(range(9)), **settings)
+        )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in KiB on Linux
-    return {"seconds": seconds, "peak_gigabytes": peak * 1024 / 1e9}
+    return {
+        "total": total,
+        "seconds": results.summary["seconds"],
+        "peak_gigabytes": peak * 1024 / 1e9,
+    }
 
 
 if __name__ == "__main__":

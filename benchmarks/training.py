@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 
 from benchmarks.baselines import WARM_UP
+from benchmarks.processes import alone
 from lm_dynamics.cli.overrides import Grammar, read_overrides
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.cli.tuning import tune_process
@@ -34,24 +35,43 @@ class StepTimes(pl.Callback):
             raise Enough
 
 
-def fitted(overrides, watchers=()):
+class BaselineBetween(pl.Callback):
+    """A machine's speed drifts, so training pauses at even intervals for the baseline's steps."""
+
+    def __init__(self, run, samples):
+        middles = (np.arange(samples) + 0.5) / samples
+        self.run, self.due, self.seconds = run, np.ceil(middles * run.progress.max_steps), []
+
+    def on_train_batch_end(self, *_):
+        if self.run.progress.step in self.due:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            with self.run.record.watch("baseline"):
+                self.seconds.append(alone("baselines.word_step", 10))
+
+
+@contextmanager
+def prepared(overrides):
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
     tune_process()
     with TemporaryDirectory() as out:
         values = read_overrides(Grammar("train", TRAIN.settings), [*overrides, f"out={out}"])
-        with closing(TrainingRun(TRAIN.settings(**values))) as run, suppress(Enough):
-            run.fit(watchers)
-    return run
+        with closing(TrainingRun(TRAIN.settings(**values))) as run:
+            yield run
 
 
 def step(overrides, steps):
     """The median step, with all that Lightning and our callbacks add to it."""
     clock = StepTimes(steps)
-    fitted([*overrides, "probes=none", "probes.steps=[]"], [clock])
+    with prepared([*overrides, "probes=none", "probes.steps=[]"]) as run, suppress(Enough):
+        run.fit([clock])
     return median(np.diff(clock.times[WARM_UP:]))
 
 
-def whole(overrides):
-    """The summary of a whole run."""
-    return fitted(overrides).record.summary
+def whole(overrides, samples):
+    """The summary of a whole run, and the baseline's step at `samples` times during it."""
+    with prepared(overrides) as run:
+        baseline = BaselineBetween(run, samples)
+        run.fit([baseline])
+    return run.record.summary, baseline.seconds
