@@ -181,7 +181,7 @@ def test_reading_stops_after_the_words_asked_for(write):
         ("a.txt", "", "is empty"),
         ("a.txt", " \n\n", "is empty"),
         ("a.txt", PNG, "binary data"),
-        ("a.gz", gzip.compress(b"Some words. " * 99)[:-12], "cut short"),
+        ("a.gz", gzip.compress(b"Some words. " * 99, mtime=0)[:-12], "cut short"),
         ("a.gz", "Not packed.", "damaged"),
         ("a.zip", "Not packed.", "damaged"),
         ("a.tar.gz", "x", "unpacked first"),
