@@ -163,7 +163,10 @@ def trained_run(train, tmp_path_factory):
 def command(capsys, monkeypatch):
     """Run train, analyze or report in this process -> its exit status, stdout and stderr."""
     from lm_dynamics.cli import main
+    from lm_dynamics.report import look
 
+    # Embedding TrueType takes nearly half of a report's time. report/test_writing.py checks it.
+    monkeypatch.setitem(look._STYLE, "pdf.fonttype", 3)
     log = logging.getLogger("lm_dynamics")
     for attribute in ("handlers", "propagate"):
         monkeypatch.setattr(log, attribute, getattr(log, attribute))

@@ -180,12 +180,12 @@ def trained():
     return training_tables
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def analysed():
     return analysis_tables
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def judged():
     """The rows of claims.csv and checks.csv by part, for these runs as the seeds of one model."""
 

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 from lm_dynamics.claims import connections, timescales
@@ -43,10 +45,10 @@ FAILURES = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def rows(judged, analysed):
     lstm = [analysed(seed) for seed in range(3, 6)]
-    return lambda **changes: judged([analysed(seed, **changes) for seed in range(3)], lstm)
+    return cache(lambda **changes: judged([analysed(seed, **changes) for seed in range(3)], lstm))
 
 
 @pytest.mark.parametrize("part", PARTS, ids=lambda part: part.name)

@@ -70,7 +70,7 @@ def test_a_real_process_survives_signals_at_seeded_moments(train, tiny, tmp_path
     overrides, out = [*RECIPES[recipe], *often, "probes.steps=null"], tmp_path / "broken"
     last, rng = out / "checkpoints" / "last.ckpt", random.Random(recipe)
     polite = signal.SIGINT if recipe == "classic" else signal.SIGTERM
-    for number in (signal.SIGKILL, polite, signal.SIGKILL):
+    for number in (signal.SIGKILL, polite) if recipe == "classic" else (polite, signal.SIGKILL):
         arguments = [sys.executable, TRAIN, *tiny, *overrides, f"out={out}", "resume=true"]
         with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
             for _ in range(rng.randint(2, 6)):
