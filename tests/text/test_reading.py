@@ -181,7 +181,7 @@ def test_reading_stops_after_the_words_asked_for(write):
         ("a.txt", "", "is empty"),
         ("a.txt", " \n\n", "is empty"),
         ("a.txt", PNG, "binary data"),
-        ("a.gz", gzip.compress(b"Some words. " * 99, mtime=0)[:-12], "cut short"),
+        ("a.gz", gzip.compress(b"Some words. " * 99)[:-12], "cut short"),
         ("a.gz", "Not packed.", "damaged"),
         ("a.zip", "Not packed.", "damaged"),
         ("a.tar.gz", "x", "unpacked first"),
@@ -195,7 +195,7 @@ def test_reading_stops_after_the_words_asked_for(write):
         ("a.txt", "a" * (limits.WORD_CHARACTERS + 1), "a word of over"),
         ("a.txt", "a" * 2_000_000, "a word of over"),
     ],
-    ids=lambda value: repr(value)[:24],
+    ids=lambda value: repr(value)[:24] if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_read_is_refused_with_its_cause(name, content, message, read, write):
     with pytest.raises(DataError, match=re.escape(message)):
