@@ -64,13 +64,15 @@ def test_what_was_ahead_of_last_is_rolled_back_and_the_rest_untouched(train, sta
     assert not late.exists() and early.stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_real_process_survives_signals_at_seeded_moments(train, tiny, tmp_path, recipe):
+@pytest.mark.parametrize(
+    ("recipe", "signals"),
+    [("classic", (signal.SIGKILL, signal.SIGINT)), ("fast", (signal.SIGTERM, signal.SIGKILL))],
+)
+def test_a_real_process_survives_signals_at_seeded_moments(train, tiny, tmp_path, recipe, signals):
     often = ["checkpoint.every_n_steps=2", "trainer.max_steps=150", "probes=none"]
     overrides, out = [*RECIPES[recipe], *often, "probes.steps=null"], tmp_path / "broken"
     last, rng = out / "checkpoints" / "last.ckpt", random.Random(recipe)
-    polite = signal.SIGINT if recipe == "classic" else signal.SIGTERM
-    for number in (signal.SIGKILL, polite) if recipe == "classic" else (polite, signal.SIGKILL):
+    for number in signals:
         arguments = [sys.executable, TRAIN, *tiny, *overrides, f"out={out}", "resume=true"]
         with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
             for _ in range(rng.randint(2, 6)):
@@ -78,7 +80,7 @@ def test_a_real_process_survives_signals_at_seeded_moments(train, tiny, tmp_path
             time.sleep(rng.random() / 20)
             os.kill(process.pid, number)
             message = process.communicate()[1]
-        if number == polite:
+        if number != signal.SIGKILL:
             assert process.returncode == 128 + number and "Traceback" not in message
             assert f"Step {load(last).origin.step} is saved" in message
             assert (out / "report.html").exists()
