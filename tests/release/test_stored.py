@@ -1,0 +1,115 @@
+"""What release 69e7e4c stored (format 1) opens, resumes, and gives the numbers that it gave then.
+
+freeze.py made the files in v1/. They are never made again. The tolerances allow for another CPU.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lm_dynamics
+from lm_dynamics import Results
+from tests.release.freeze import output_surface
+
+pytestmark = pytest.mark.usefixtures("stored")
+
+FOLDERS = ["finished", "unfinished", "analysis", "character_analysis"]
+# A curve that falls within one token fixes its half time, but not the logistic's own parameters.
+# MDS fixes distances, but not orientation.
+UNDETERMINED = ["fit_L", "fit_k", "fit_x0", "fit_d", "map_x", "map_y"]
+# Sentences may be reworded, and these entries describe the machine and the moment.
+NOT_NUMBERS = {"rule", "reason", "control_is", "statistic", "published", "notes", "warnings"}
+OF_THE_MACHINE = {"run_id", "command", "versions", "seconds", "device", "out"}
+
+
+def assert_holds(new, old, where):
+    """All that `old` held is in `new`, which may have gained columns, keys and arrays."""
+    if isinstance(old, pd.DataFrame):
+        columns = old.columns.drop([*UNDETERMINED, *NOT_NUMBERS], errors="ignore")
+        pd.testing.assert_frame_equal(
+            new[columns], old[columns], check_dtype=False, rtol=5e-3, atol=2e-3, obj=where
+        )
+    elif isinstance(old, dict):
+        for key in old.keys() - NOT_NUMBERS - OF_THE_MACHINE:
+            assert_holds(new[key], old[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), where
+        for number, (ours, theirs) in enumerate(zip(new, old, strict=True)):
+            assert_holds(ours, theirs, f"{where}[{number}]")
+    elif isinstance(old, np.ndarray | float):
+        np.testing.assert_allclose(new, old, rtol=5e-3, atol=2e-3, err_msg=where)
+    else:
+        assert new == old, where
+
+
+def assert_same_weights(path, old):
+    new = torch.load(path)["state_dict"]
+    assert new.keys() == old.keys()
+    for name in old:
+        np.testing.assert_allclose(new[name], old[name], atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("path", ["characters.ckpt", "finished/checkpoints/last.ckpt"])
+def test_a_stored_checkpoint_gives_its_probabilities_and_states(numbers, path):
+    model, old = lm_dynamics.load(path), numbers["models"][path]
+    tokens = model.tokenize(numbers["sentence"])
+    assert tokens == old["tokens"]
+    assert model.log_probabilities(tokens) == pytest.approx(old["log_probabilities"], abs=1e-5)
+    silenced = model.log_probabilities(tokens, silenced={0: [1], 1: [0, 5]})
+    assert silenced == pytest.approx(old["silenced"], abs=1e-5)
+    for states, last in zip(model.states(tokens), old["last_states"], strict=True):
+        assert states.keys() == last.keys()
+        for name in last:
+            assert states[name][-1] == pytest.approx(last[name], abs=1e-5)
+
+
+@pytest.mark.parametrize("folder", ["finished", "analysis", "character_analysis"])
+def test_a_stored_folder_opens_with_every_table_and_column(surface, folder):
+    found = output_surface(folder)
+    for table, columns in surface["outputs"][folder].items():
+        assert found[table][: len(columns)] == columns
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_stored_folder_still_gives_each_of_its_figures(numbers, folder):
+    assert set(numbers["figures"][folder]) <= set(Results.read(folder).figures())
+
+
+def test_stored_folders_are_reported_and_compared(command, surface):
+    assert command("report", "unfinished")[0] == 0
+    assert "learning_curves" in Path("unfinished/report.html").read_text()
+    assert command("report", "finished", "analysis", "out=both")[0] == 0
+    for name, columns in surface["comparison"].items():
+        table = pd.read_csv(Path("both", name))
+        assert len(table) and set(columns) <= set(table.columns)
+
+
+def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers):
+    overrides = numbers["commands"]["train"]["unfinished"].split()
+    status, _, errors = command("train", *overrides, "out=unfinished", "resume=true")
+    assert status == 0, errors
+    assert_same_weights("unfinished/checkpoints/last.ckpt", dict(np.load("resumed_weights.npz")))
+    metrics = pd.read_csv("unfinished/metrics.csv")
+    assert_holds(metrics, pd.read_csv("resumed_metrics.csv"), "metrics")
+
+
+def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
+    status, _, errors = command(
+        "train", *numbers["commands"]["train"]["finished"].split(), "out=new"
+    )
+    assert status == 0, errors
+    old = torch.load("finished/checkpoints/last.ckpt")["state_dict"]
+    assert_same_weights("new/checkpoints/last.ckpt", old)
+    assert_holds(dict(Results.read("new")), dict(Results.read("finished")), "finished")
+
+
+@pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
+def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, folder):
+    status, _, errors = command(
+        "analyze", *numbers["commands"]["analyze"][folder].split(), "out=new"
+    )
+    assert status == 0, errors
+    assert_holds(dict(Results.read("new")), dict(Results.read(folder)), folder)

@@ -1,0 +1,41 @@
+"""Every name, argument, override and command of release 69e7e4c is still there.
+
+v1/surface.json lists them. test_stored.py checks the output columns that it lists.
+"""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.release.freeze import flattened, library_surface
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_released_name_takes_its_released_arguments(surface):
+    now = library_surface()
+    assert set(surface["library"]) <= set(now)
+    for name, arguments in surface["library"].items():
+        if arguments is not None:
+            positional = [each for each in arguments if each.startswith("POSITIONAL")]
+            assert now[name][: len(positional)] == positional, name
+            assert set(arguments) <= set(now[name]), name
+            required = [each for each in now[name] if "=" not in each and "*" not in each]
+            assert set(required) <= set(arguments), name
+
+
+@pytest.mark.parametrize("name", ["train", "analyze", "replicate"])
+def test_every_released_override_keeps_its_default(surface, command, name):
+    status, printed, _ = command(name, "--cfg")
+    now = dict(flattened(yaml.safe_load(printed)))
+    assert status == 0
+    assert {key: now[key] for key in surface["overrides"][name]} == surface["overrides"][name]
+
+
+def test_every_released_preset_and_script_is_there(surface):
+    presets = {f"{path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml")}
+    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    assert set(surface["presets"]) <= presets
+    assert set(surface["scripts"]) <= set(scripts)
