@@ -3,12 +3,13 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 import yaml
+from pandas.api.types import infer_dtype
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.store.files import atomic_write
@@ -23,6 +24,9 @@ _SUFFIXES = {".csv", ".jsonl", ".json", ".yaml", ".npz"}
 # These hold text even when every cell is empty, which a CSV file cannot say for itself.
 _TEXT_COLUMNS = ("metric", "group", "control", "excluded", "role", "condition", "verdict")
 _TEXT_COLUMNS_OF_CLAIMS = ("published", "model", "folder", "kind", "control_is", "reason")
+# Before 3.1, pandas drops a float's last digits by default. From 3.1 the argument is deprecated.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EXACT_FLOATS: Literal["round_trip"] | None = "round_trip" if _PANDAS < (3, 1) else None
 
 
 def plain(value: Any) -> Any:
@@ -85,17 +89,20 @@ def read_table(path: Path) -> Any:
 def _read_csv(path: Path) -> pd.DataFrame:
     # In the claims' tables `control` is the control's value; in all others it is its name.
     of_claims = path.stem in ("claims", "checks", "statistics")
+    text = _TEXT_COLUMNS_OF_CLAIMS if of_claims else _TEXT_COLUMNS
     try:
         table = pd.read_csv(
             path,
-            dtype=dict.fromkeys(_TEXT_COLUMNS_OF_CLAIMS if of_claims else _TEXT_COLUMNS, str),
+            dtype=dict.fromkeys(text, str),
             keep_default_na=False,
             na_values=[""],
+            float_precision=_EXACT_FLOATS,
         )
     except pd.errors.EmptyDataError:
         return pd.DataFrame()
+    # Empty text must not stay NaN, or groupby drops its rows. In pandas 2, text has no dtype.
     return table.fillna(
-        {name: "" for name in table if isinstance(table[name].dtype, pd.StringDtype)}
+        {name: "" for name in table if name in text or infer_dtype(table[name]) == "string"}
     )
 
 

@@ -24,6 +24,18 @@ def test_numbers_come_back_from_csv_to_the_last_bit(tmp_path):
     assert np.array_equal(table["value"], values, equal_nan=True) and set(table["role"]) == {""}
 
 
+@pytest.mark.filterwarnings("ignore:The .future.infer_string. option is deprecated")
+@pytest.mark.parametrize("string_dtype", [False, True], ids=["as in pandas 2", "as in pandas 3"])
+def test_empty_cells_of_text_stay_text_and_other_gaps_stay_missing(tmp_path, string_dtype):
+    (tmp_path / "t.csv").write_text("control,note,flag,value,gap\n,,,1,\n,b,True,,\n")
+    if string_dtype and pd.__version__ < "3":
+        pytest.skip("pandas 2 has no string dtype by default")
+    with pd.option_context("future.infer_string", string_dtype):
+        table = read_table(tmp_path / "t.csv")
+    assert table.groupby(["control", "note"]).size().to_dict() == {("", ""): 1, ("", "b"): 1}
+    assert table[["flag", "value", "gap"]].isna().sum().tolist() == [1, 1, 2]
+
+
 def test_a_folder_from_a_newer_release_asks_for_an_upgrade(tmp_path):
     write_tables(tmp_path, {"summary.json": {"format_version": 99}})
     with pytest.raises(DataError, match="Upgrade"):
