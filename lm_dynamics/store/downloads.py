@@ -1,6 +1,5 @@
 """The papers' model, corpora and treebank by name: downloaded once, checked and cached."""
 
-import logging
 import os
 import shutil
 import zipfile
@@ -11,12 +10,11 @@ from typing import Literal
 from lm_dynamics.errors import StorageError
 from lm_dynamics.store.cache import cached_folder
 
-log = logging.getLogger(__name__)
-
 Kind = Literal["checkpoint", "vocab", "text", "corpus", "treebank"]
 
 MIRROR_VARIABLE = "LM_DYNAMICS_MIRROR"
 TIMEOUT_SECONDS = 30
+RETRIES = 3
 SPLITS = ("train", "valid", "test")
 
 
@@ -103,7 +101,13 @@ def _download(remote: Remote, target: Path) -> None:
     mirror = os.environ.get(MIRROR_VARIABLE)
     url = f"{mirror.rstrip('/')}/{remote.name}" if mirror else remote.url
     cure = f"Try again, or fetch {remote.url} yourself and pass its path in place of the name."
-    log.info("Downloading %s", url)
+    files = pooch.Pooch(
+        target.parent,
+        base_url="",
+        registry={target.name: None},
+        urls={target.name: url},
+        retry_if_failed=RETRIES,
+    )
     downloader = pooch.HTTPDownloader(
         progressbar=True,
         chunk_size=2**16,
@@ -111,7 +115,7 @@ def _download(remote: Remote, target: Path) -> None:
         headers={"User-Agent": "lm-dynamics"},  # WikiText's host refuses the default one
     )
     try:
-        downloader(url, str(target), None)
+        files.fetch(target.name, downloader=downloader)
     except requests.HTTPError as error:
         raise StorageError(f"the server refused the download: {error}.\n{cure}") from error
     except requests.exceptions.ChunkedEncodingError as error:
@@ -119,6 +123,8 @@ def _download(remote: Remote, target: Path) -> None:
     except requests.RequestException as error:
         cause = f"could not download {url} ({type(error).__name__}). Is this machine offline?"
         raise StorageError(f"{cause}\n{cure}") from error
+    # Pooch makes the file private to its owner, but a cache may serve several users.
+    target.chmod(target.parent.stat().st_mode & 0o666)
 
     # Without a checksum, a proxy's login page would be cached for good.
     if target.stat().st_size == 0 or is_web_page(target):

@@ -1,10 +1,12 @@
 import hashlib
 import io
 import socket
+import stat
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,11 +28,22 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
         elif body is None:
             self.send_error(404)
+        elif server.failures:
+            self.fail(server.failures.pop(), body)
         else:
             self.send_response(200)
             self.send_header("Content-Length", str(len(body) + server.missing_bytes))
             self.end_headers()
             self.wfile.write(body)
+
+    def fail(self, how, body):
+        if how == "busy":
+            self.send_error(503)
+        elif how == "cut off":
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:5])
 
     def log_message(self, *_):
         pass
@@ -41,6 +54,8 @@ def server(tmp_path, monkeypatch):
     """A mirror on loopback that redirects every request once. No test here can reach another."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.missing_bytes = {}, [], 0
+        server.failures, server.pauses = [], []
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=server.pauses.append))
         monkeypatch.setenv(MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("LM_DYNAMICS_CACHE", str(tmp_path / "cache"))
@@ -65,6 +80,28 @@ def test_paths_are_not_downloaded_even_when_named_like_a_download(server, tmp_pa
     assert resolve("~/absent.txt", "text") == tmp_path / "absent.txt"
     assert resolve("wikitext2", "checkpoint") == Path("wikitext2")
     assert server.requests == []
+
+
+@pytest.mark.parametrize("failure", ["busy", "cut off", "no answer"])
+def test_a_download_is_tried_again_after_a_pause(server, failure):
+    server.files["pg1399.txt"], server.failures = b"Happy families", [failure] * 3
+    path = resolve("anna_karenina", "text")
+    assert path.read_bytes() == b"Happy families" and list(path.parent.iterdir()) == [path]
+    assert len(server.pauses) == 3
+
+
+def test_a_download_is_given_up_after_four_tries(server):
+    server.files["pg1399.txt"], server.failures = b"Happy families", ["busy"] * 10
+    with pytest.raises(StorageError, match="503"):
+        resolve("anna_karenina", "text")
+    assert len(server.failures) == 6
+
+
+def test_a_download_has_the_permissions_of_any_new_file(server):
+    server.files["pg1399.txt"] = b"Happy families"
+    Path("new").touch()
+    modes = [path.stat().st_mode for path in (resolve("anna_karenina", "text"), Path("new"))]
+    assert stat.filemode(modes[0]) == stat.filemode(modes[1])
 
 
 def test_a_cut_off_transfer_leaves_nothing_and_can_be_repeated(server, tmp_path):
