@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lm_dynamics.analysis.passages import Ids, Sample
 from lm_dynamics.errors import DataError
+from lm_dynamics.measures.devices import float64_device
 from lm_dynamics.models.cells import State
 from lm_dynamics.models.network import Network
 from lm_dynamics.models.precision import measuring
@@ -63,8 +64,9 @@ def calibrate(network: Network, sample: Sample, state: str) -> Calibration:
     means, deviations = [], []
     for mean, square, _ in moments:
         deviation = (square - mean**2).clamp(min=0).sqrt()
-        means.append(mean.float())
-        deviations.append(torch.where(deviation > _ROUNDING * mean.abs(), deviation, 0.0).float())
+        means.append(mean.float().to(network.device))
+        deviation = torch.where(deviation > _ROUNDING * mean.abs(), deviation, 0.0)
+        deviations.append(deviation.float().to(network.device))
     return Calibration(network, state, start, means, deviations, [m[2] for m in moments])
 
 
@@ -86,13 +88,16 @@ def _moments(network: Network, start: list[State], passages: Ids, state: str) ->
     """By layer, the mean state, its mean square and the mean memory gate: (3, width)."""
     ids = torch.as_tensor(passages.T, device=network.device)
     states = repeated(start, len(passages))
-    sums = [ids.new_zeros(3, cell.width, dtype=torch.float64) for cell in network.cells]
+    device = float64_device(network.device)
+    sums = [torch.zeros(3, c.width, dtype=torch.float64, device=device) for c in network.cells]
     for window in ids.split(max(1, _TRACED_TOKENS // len(passages))):
         traces, states = network.trace(network.embed(window), states)
         for total, cell, trace in zip(sums, network.cells, traces, strict=True):
-            values = trace[state].double()
+            values = trace[state].to(device).double()
             total[0] += values.sum((0, 1))
             total[1] += values.square().sum((0, 1))
             gate = cell.memory_gate
-            total[2] += trace[gate].sum((0, 1), dtype=torch.float64) if gate else torch.nan
+            total[2] += (
+                trace[gate].to(device).sum((0, 1), dtype=torch.float64) if gate else torch.nan
+            )
     return [total / passages.size for total in sums]

@@ -70,7 +70,7 @@ class Wiring:
 
 
 def gate_weights(cell: Cell) -> graph.Weights:
-    return torch.stack(list(cell.gate_weights().values())).double().cpu().numpy()
+    return torch.stack(list(cell.gate_weights().values())).cpu().double().numpy()
 
 
 def choose_z(network: Network, plan: Plan) -> float:

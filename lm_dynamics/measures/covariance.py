@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from lm_dynamics.measures.devices import float64_device
+
 # A direction with less than this share of the largest variance is float32 rounding error.
 _NEGLIGIBLE = 1e-12
 _ROWS = 1024  # held in float64 at once
@@ -19,6 +21,8 @@ class RunningCovariance:
 
     def update(self, x: Tensor, y: Tensor) -> None:
         """Add (samples, units) of each view; pass one view twice for its own covariance."""
+        device = float64_device(x.device)
+        x, y = x.to(device), y.to(device)
         if not self.samples:
             # Sums are taken about the first sample: a large mean then cancels no digits, and a
             # constant unit is exactly zero.

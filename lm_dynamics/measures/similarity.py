@@ -74,7 +74,6 @@ def svcca(x: Tensor | ArrayLike, y: Tensor | ArrayLike, variance: float = 0.99) 
             f"x has {len(first):,} samples and y has {len(second):,}.\n"
             "Pass (samples, units) arrays whose rows are the same samples."
         )
-    second = second.to(first.device)
     directions = Directions.of(covariance(first, first)), Directions.of(covariance(second, second))
     return ViewPair(*directions, covariance(first, second), len(first)).svcca(variance)
 

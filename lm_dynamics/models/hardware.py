@@ -26,5 +26,7 @@ def has_bfloat16(device: torch.device) -> bool:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
     name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
     return f"{name}, threads: {torch.get_num_threads()}"

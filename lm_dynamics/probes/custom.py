@@ -53,7 +53,7 @@ class CustomProbe:
             network = copy.deepcopy(model.network).eval()
             try:
                 # Not `measuring`, which takes the weights for constant: a probe may edit its copy.
-                with torch.no_grad(), strict_float32(network.device):
+                with torch.no_grad(), strict_float32(network.device), _without_cudnn():
                     returned = self._probe(dataclasses.replace(model, network=network), probe_set)
                     if isinstance(returned, Iterator):  # a generator runs only now
                         returned = list(returned)
@@ -110,19 +110,30 @@ def _importable(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode; PyTorch's own have one."""
+    # Not `cudnn.flags`, which would also reset the TF32 settings.
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+@contextmanager
 def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, which a user's code may draw from, and then put them back."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = [device.index] if device.type == "cuda" else []
+    gpus = [] if device.type == "cpu" else [device.index]
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus, device_type=device.type):
             random.seed(seed)
             np.random.seed(seed % 2**32)  # noqa: NPY002
-            for generator in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[i] for i in gpus),
-            ):
-                generator.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            elif gpus:
+                torch.get_device_module(device).manual_seed(seed)
             yield
     finally:
         random.setstate(python_state)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lm_dynamics.errors import warn
 from lm_dynamics.measures.covariance import Directions, RunningCovariance, covariance
+from lm_dynamics.measures.devices import float64_device
 from lm_dynamics.measures.similarity import ViewPair
 from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.probes.passages import WORDS_PER_UNIT
@@ -42,7 +43,7 @@ class References(Generic[Name]):
         seen = 0
         for batch in batches:
             first = next(iter(batch.values()))
-            y = self._joined[seen : seen + len(first)].to(first.device)
+            y = self._joined[seen : seen + len(first)].to(float64_device(first.device))
             seen += len(first)
             for layer, x in batch.items():
                 own[layer].update(x, x)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
+from lm_dynamics.measures.devices import float64_device
 from lm_dynamics.models.network import Network
 from lm_dynamics.models.precision import measuring
 from lm_dynamics.models.scoring import target_log_probabilities
@@ -31,7 +32,7 @@ class MeanLoss(Metric):
         self.add_state("count", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, losses: Tensor) -> None:
-        self.total += losses.sum(dtype=torch.float64)
+        self.total += losses.to(self.total.device).sum(dtype=torch.float64)
         self.count += losses.numel()
 
     def compute(self) -> Tensor:
@@ -50,7 +51,7 @@ def split_loss(network: Network, ids: NDArray[np.integer], together: bool = Fals
     if together := together and dist.is_initialized():
         starts = starts[dist.get_rank() :: dist.get_world_size()]
     device, states = network.device, None
-    mean = MeanLoss(sync=together).to(device)
+    mean = MeanLoss(sync=together).to(float64_device(device))
     mean.update(torch.empty(0, device=device))  # a process may be left without a stream
     with measuring(network):
         for offset in range(0, length if len(starts) else 0, _WINDOW):

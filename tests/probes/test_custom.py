@@ -1,3 +1,4 @@
+import copy
 import random
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from lm_dynamics.errors import SettingError
+from lm_dynamics.probes.custom import CustomProbe
 from lm_dynamics.store.metrics import Row
 
 SOURCE = """
@@ -113,3 +115,52 @@ def test_a_probe_that_edits_its_copy_computes_with_the_edited_weights(prepare, m
     found = values(prepare(extra=[lesion]).measure(make_model()).rows)
     assert found["intact", None, "", ""] > 0
     assert found["lesioned", None, "", ""] == 0
+
+
+def saliency(model, probe_set):
+    """The slope of the top layer's summed output along a shift of every input."""
+    probe_set.states(model)  # this sets the network's mode, and then restores it
+    network = model.network
+    assert not any(part.training for part in network.modules())
+    with torch.enable_grad():
+        inputs = network.embed(torch.arange(9, device=network.device)[:, None])
+        (gradient,) = torch.autograd.grad(network.run(inputs)[0][-1].sum(), inputs)
+    return [Row("saliency", gradient.sum())]
+
+
+def saliency_by_differences(model):
+    network = copy.deepcopy(model.network).double()
+    inputs = network.embed(torch.arange(9)[:, None])
+    above, below = (network.run(inputs + shift)[0][-1].sum().item() for shift in (1e-5, -1e-5))
+    return (above - below) / 2e-5
+
+
+def refuse_backward_as_cudnn_does(rnn, inputs, outputs):
+    def refuse(gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    if torch.backends.cudnn.enabled and not rnn.training and outputs[0].requires_grad:
+        outputs[0].register_hook(refuse)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn_tanh"])
+@pytest.mark.parametrize("device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_probe_can_take_gradients_in_evaluation_mode_on_a_gpu(suite, make_model, cell, device):
+    model = make_model(cell)
+    expected = saliency_by_differences(model)
+    if device == "cuda":
+        model.network.cuda()
+    else:
+        for each in model.network.cells:
+            each.rnn.register_forward_hook(refuse_backward_as_cudnn_does)
+    (row,) = CustomProbe(saliency, seed=0)(model, suite.probe_set)
+    assert row.value == pytest.approx(expected, abs=1e-4) and abs(expected) > 0.01
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_probe_that_fails_leaves_cudnn_as_it_was(make_model, monkeypatch, enabled):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", enabled)
+    with pytest.raises(SettingError, match="ZeroDivisionError"):
+        CustomProbe(lambda model, probe_set: 1 / 0, seed=0)(make_model(), None)
+    assert torch.backends.cudnn.enabled is enabled

@@ -1,0 +1,144 @@
+"""Models on Apple's MPS, which is simulated: the CPU computes, under that device's rules."""
+
+import pandas as pd
+import pytest
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+import lm_dynamics
+from lm_dynamics.analysis.settings import AnalysisSettings
+from lm_dynamics.analysis.study import run_study
+from lm_dynamics.probes.custom import CustomProbe
+from lm_dynamics.training.perplexity import split_loss
+
+MPS = torch.device("mps", 0)
+MAY_MIX_DEVICES = (Tensor.__getitem__, Tensor.copy_, torch._has_compatible_shallow_copy_type)
+
+
+def on_mps(tensor):
+    return not tensor.is_mkldnn and getattr(tensor.untyped_storage(), "on_mps", False)
+
+
+def tensors_in(values):
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+class SimulatedMPS(TorchFunctionMode):
+    """A marked storage is on MPS: it holds no float64, meets no CPU tensor and gives no array."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        given = tensors_in((args, kwargs))
+        marked = [on_mps(tensor) for tensor in given if tensor.ndim or on_mps(tensor)]
+        there = any(marked)
+        if there and function in (Tensor.device.__get__, Tensor.is_cpu.__get__):
+            return MPS if function == Tensor.device.__get__ else False
+        if there and function in (Tensor.numpy, Tensor.__array__):
+            raise TypeError("MPS: an array needs a copy on the CPU")
+        if function == Tensor.data.__set__ or function in MAY_MIX_DEVICES[1:]:
+            return function(*args, **kwargs)
+        if there and not all(marked) and function not in MAY_MIX_DEVICES:
+            raise RuntimeError(f"MPS: {function} was given tensors on two devices")
+        if function in (Tensor.to, Tensor.cpu):
+            target = ("cpu",) if function is Tensor.cpu else args[1:]
+            copy = kwargs.pop("copy", False)
+            device, dtype, *_ = torch._C._nn._parse_to(*target, **kwargs)
+            wanted = there if device is None else device.type == "mps"
+            result, there = args[0].to(dtype or args[0].dtype, copy=copy or wanted != there), wanted
+        else:
+            if kwargs.get("device") is not None:
+                there, kwargs["device"] = torch.device(kwargs["device"]).type == "mps", "cpu"
+            result = function(*args, **kwargs)
+        for tensor in tensors_in(result) if there else ():
+            if tensor.dtype == torch.float64:
+                raise TypeError("MPS: there is no float64")
+            tensor.untyped_storage().on_mps = True
+        return result
+
+
+@pytest.fixture(autouse=True)
+def generator(monkeypatch):
+    """The device's own random generator."""
+    generator = torch.Generator().manual_seed(1)
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: generator)
+    monkeypatch.setattr(torch.mps, "manual_seed", generator.manual_seed)
+    return generator
+
+
+def test_the_simulation_refuses_what_mps_refuses():
+    with SimulatedMPS():
+        x = torch.ones(3).to(MPS) * 2
+        assert (x.device, x.cpu().double().tolist()) == (MPS, [2, 2, 2])
+        for refused in (x.double, x.numpy, lambda: x + torch.ones(3)):
+            with pytest.raises((TypeError, RuntimeError), match=r"^MPS: "):
+                refused()
+
+
+def test_svcca_takes_views_on_mps_and_beside_an_array():
+    x, noise = torch.randn(2, 300, 4, generator=torch.Generator().manual_seed(0))
+    y = x + noise
+    expected = lm_dynamics.svcca(x, y)
+    with SimulatedMPS():
+        for pair in ((x.to(MPS), y.to(MPS)), (x.to(MPS), y.numpy()), (x.numpy(), y.to(MPS))):
+            assert lm_dynamics.svcca(*pair) == pytest.approx(expected, abs=1e-12)
+
+
+def test_a_recorder_gives_the_cpus_numbers_on_mps(make_model, toy_text, tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
+    small = {"tagger_steps": 15, "tagger_width": 8, "rank": 4, "words": 1500, "taggers": ["topic"]}
+    small |= {"concentration_tokens": 4000, "steps": [0]}
+
+    def record(device):
+        def where(model, probe_set):
+            assert probe_set.states(model)[0].device.type == device
+            return [lm_dynamics.Row("custom", 1)]
+
+        model, out = make_model(), tmp_path / device
+        given = model.network.to(device), toy_text, model.vocabulary, out
+        with lm_dynamics.Recorder(*given, custom_probes=[where], **small) as recorder:
+            recorder.step(torch.tensor(2.0).to(device))
+        return lm_dynamics.Results.read(out)
+
+    expected = record("cpu").metrics
+    with SimulatedMPS():
+        found = record("mps")
+    assert {"svcca", "gradient_concentration", "custom", "train_loss"} <= set(expected.metric)
+    pd.testing.assert_frame_equal(found.metrics, expected, atol=1e-4, rtol=0)
+    assert found.summary["device"] == "mps"
+
+
+def test_a_probe_draws_the_same_on_mps_each_time_and_spares_its_generator(make_model, generator):
+    def draw(model, probe_set):
+        return [lm_dynamics.Row("draw", torch.rand((), generator=generator))]
+
+    before = generator.get_state()
+    with SimulatedMPS():
+        model = make_model()
+        model.network.to(MPS)
+        (row,) = CustomProbe(draw, seed=7)(model, None)
+    assert row.value == torch.rand((), generator=torch.Generator().manual_seed(7)).item()
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_a_study_and_a_perplexity_on_mps_are_the_cpus(make_model, toy_documents):
+    small = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 0}
+    small |= {"passages": 2, "passage_tokens": 40, "matched_groups": 2, "untrained": False}
+    model, settings = make_model(), AnalysisSettings(ablate=[1], **small)
+
+    def measure():
+        tables = run_study(model, toy_documents[:2], settings, 0)
+        units = tables["units.csv"].query("layer == 1")
+        return [
+            *tables["curves.npz"]["difference_1"].flat,
+            *units.gate_timescale,
+            *units.outgoing_norm,
+            *tables["ablation.csv"].delta_log_p,
+            split_loss(model.network, torch.arange(50).numpy()),
+        ]
+
+    expected = measure()
+    with SimulatedMPS():
+        model.network.to(MPS)
+        assert measure() == pytest.approx(expected, abs=1e-4)
