@@ -56,7 +56,7 @@ def _others(
         calibration = main if same else calibrate(network, text.sample, plan.state)
         yield from ((name, calibration, trials) for name, trials in text.trials.items())
     if plan.settings.untrained:
-        null = Network.untrained(network.architecture, plan.seed).to(network.device)
+        null = Network.untrained(network.architecture, plan.untrained_seed).to(network.device)
         yield "untrained", calibrate(null, material.sample, plan.state), material.main.trials
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 from lm_dynamics.analysis.pairs import cut_stimuli, cut_text
 from lm_dynamics.analysis.passages import Ids, Sample, draw_passages, draw_sample
@@ -13,7 +12,7 @@ from lm_dynamics.analysis.trials import Trial, TrialSet, shuffled_trials
 from lm_dynamics.checkpoints.check import MOST_UNKNOWN
 from lm_dynamics.errors import DataError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.text.documents import Document, Sentence
+from lm_dynamics.text.documents import Document
 from lm_dynamics.text.encoded import EncodedText, encode
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.settings import DataSettings
@@ -58,10 +57,10 @@ def gather(
         extra["stimuli"] = stimuli.trials
     others = [Comparisons(sample, extra)]
     if settings.compare_text is not None:
-        second = _read(settings.compare_text, model, data, held_out)
+        second = _read(settings.compare_text, model, plan, data, held_out)
         others.append(_second_text(selector, *second, condition))
     if settings.ablation_text is not None:
-        _, text = _read(settings.ablation_text, model, data, held_out)
+        _, text = _read(settings.ablation_text, model, plan, data, held_out)
     rng = plan.rng("passages")
     passages = draw_passages(text, settings.passages, settings.passage_tokens, rng)
     return Material(condition, main, sample, others, passages)
@@ -75,6 +74,9 @@ def _stimuli(selector: Selector, data: DataSettings | None) -> TrialSet | None:
     if len(found.trials) < len(stimuli):
         counts = "; ".join(f"{step.left} {step.description}" for step in found.filters)
         warn(f"{len(stimuli) - len(found.trials)} of the pairs in {path} were left out: {counts}.")
+    fed = [token for trial in found.trials for token in trial.context + trial.shared]
+    if unknown := fed.count(selector.model.vocabulary.unknown_id):  # type: ignore[arg-type]
+        warn(f"{unknown:,} of the {len(fed):,} tokens of the pairs in {path} are read as unknown.")
     return found
 
 
@@ -150,6 +152,7 @@ def _select(
 def _read(
     source: str,
     model: LanguageModel,
+    plan: Plan,
     data: DataSettings | None,
     held_out: Sequence[Document] | None,
 ) -> tuple[Sequence[Document], EncodedText]:
@@ -160,6 +163,8 @@ def _read(
             f"Add data.path= (its corpus), or name a file; one called {HELD_OUT} as ./{HELD_OUT}."
         )
     documents, text = _readable(found, model, source)
+    if unknown := round(text.unknown_rate * len(text.ids)):
+        plan.note(f"{unknown:,} of the {len(text.ids):,} tokens of {source} are read as unknown.")
     if text.unknown_rate > MOST_UNKNOWN:
         warn(
             f"The model reads {text.unknown_rate:.0%} of {source} as unknown words, so results on "
@@ -171,28 +176,8 @@ def _read(
 def _readable(
     documents: Sequence[Document], model: LanguageModel, name: str
 ) -> tuple[Sequence[Document], EncodedText]:
-    """A model with no unknown token can read only the sentences that its vocabulary covers."""
-
-    def covered(sentence: Sentence) -> bool:
-        return all(token in model.vocabulary for token in model.tokenizer.tokens(sentence))
-
-    if model.vocabulary.unknown_id is None:
-        before = sum(len(document.sentences) for document in documents)
-        documents = [
-            replace(document, sentences=tuple(run))
-            for document in documents
-            for readable, run in groupby(document.sentences, covered)
-            if readable
-        ]
-        if lost := before - sum(len(document.sentences) for document in documents):
-            warn(
-                f"The vocabulary has no unknown token, so {lost:,} of the {before:,} sentences of "
-                f"{name} were left out for holding a token that it lacks."
-            )
+    documents = model.readable(documents, name)
     text = encode(documents, model.tokenizer, model.vocabulary)
     if len(text.ids) < 2:
-        raise DataError(
-            f"{name} has no sentence that this model can read.\n"
-            "Use a text in the language and spelling of its vocabulary."
-        )
+        raise DataError(f"{name} has fewer than two tokens.\nUse a longer text.")
     return documents, text

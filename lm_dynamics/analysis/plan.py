@@ -17,6 +17,7 @@ SHORT_BELOW = 3
 class Plan:
     settings: AnalysisSettings
     seed: int
+    untrained_seed: int
     onset: int  # positions before the shared segment
     shared: int  # positions in it
     random_contexts: int
@@ -41,6 +42,7 @@ def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Pl
     plan = Plan(
         settings,
         seed,
+        untrained_seed=seed + _own_seed(model),
         onset=settings.context_words if words else settings.context_characters,
         shared=settings.shared_words if words else settings.shared_characters,
         random_contexts=settings.random_contexts or (30 if words else 25),
@@ -50,6 +52,13 @@ def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Pl
     )
     _check(plan, model)
     return plan
+
+
+def _own_seed(model: LanguageModel) -> int:
+    """Differs between runs, so that the untrained controls of pooled runs are independent."""
+    if model.origin.seed is not None:
+        return model.origin.seed
+    return crc32(next(model.network.cells[0].parameters()).detach().cpu().numpy().tobytes())
 
 
 def _check(plan: Plan, model: LanguageModel) -> None:

@@ -104,6 +104,7 @@ def _summary(
         "trials": material.main.summary(model.vocabulary, plan),
         "warmup_tokens": len(material.sample.warmup),
         "normalisation_tokens": material.sample.passages.size,
+        "untrained_seed": plan.untrained_seed,
         "resamples": plan.settings.resamples,
         "layers": layers[layers["condition"] == material.condition].to_dict("records"),
     }

@@ -14,8 +14,7 @@ from lm_dynamics.api.results import Results
 from lm_dynamics.api.series_tables import probe_tables, similarity_tables, with_marks
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.api.subject import Source, Subject
-from lm_dynamics.checkpoints.check import check_loaded, cover_unknowns
-from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.checkpoints.check import check_loaded
 from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import SettingError, collected_warnings
 from lm_dynamics.models.hardware import describe_device
@@ -92,7 +91,9 @@ def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = 
         with watch("check"):
             summary["model"] = check_loaded(subject.model, subject.documents)
             if other:
-                summary["compare_model"] = check_loaded(other, subject.documents)
+                summary["compare_model"] = check_loaded(
+                    other, other.readable(subject.documents, "the text")
+                )
         tables: Tables = {}
         if probes:  # first, so that a mistyped treebank or probe costs no study
             with watch("probes"):
@@ -131,11 +132,7 @@ def _is_the_text_itself(text: str) -> bool:
 
 def _other_model(subject: Subject, settings: AnalyzeSettings, given: Given) -> LanguageModel | None:
     source = settings.compare if given.compare is None else given.compare
-    if source is None:
-        return None
-    other = cover_unknowns(load(source, settings.compare_vocab), subject.documents)
-    other.network.to(subject.device)
-    return other
+    return None if source is None else subject.load(source, settings.compare_vocab)
 
 
 def _study(subject: Subject, settings: AnalyzeSettings) -> Tables:

@@ -59,7 +59,8 @@ def similarity_tables(
     """Every snapshot against the `other` model, and against the last of them."""
 
     def against(fixed: LanguageModel) -> pd.DataFrame:
-        compare = ModelComparison(fixed, subject.documents, subject.seed, settings)
+        documents = fixed.readable(subject.documents, "the text")
+        compare = ModelComparison(fixed, documents, subject.seed, settings)
         steps = [with_step(compare(model), model.origin.step or 0) for model in subject.models()]
         return pd.concat(steps, ignore_index=True)
 

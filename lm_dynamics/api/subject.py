@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.api.settings import AnalyzeSettings
-from lm_dynamics.checkpoints.check import cover_unknowns
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
 from lm_dynamics.errors import CheckpointError, SettingError
@@ -39,23 +38,26 @@ class Subject:
         self.device = choose_device(settings.accelerator)
         found = find_series(source) if isinstance(source, str | Path) else []
         self.snapshots: list[Snapshot] = found if len(found) > 1 else []
-        self.model = self._loaded = self._load(found[-1].path if self.snapshots else source)
+        self.model = self.load(found[-1].path if self.snapshots else source, vocab)
         self.run = run_folder_of(self.model)
-        self.documents = self._read(text)
-        self.model = cover_unknowns(self.model, self.documents)
+        origin = dataclasses.replace(
+            self.model.origin, seed=self.run_table("config.yaml").get("seed")
+        )
+        self.model = dataclasses.replace(self.model, origin=origin)
+        self.documents: Sequence[Document] = self.model.readable(self._read(text), "the text")
 
     def open(self, path: Path) -> LanguageModel:
         """Another snapshot, which reads the text as the last one does."""
-        model = self._load(path)
-        if not reads_alike(model, self._loaded):
+        model = self.load(path, self._vocab)
+        if not reads_alike(model, self.model):
             raise CheckpointError(
-                f"{path} has another vocabulary or tokeniser than {self._loaded.origin.path}.\n"
+                f"{path} has another vocabulary or tokeniser than {self.model.origin.path}.\n"
                 "A series must be of one run: narrow the folder or the glob."
             )
-        return dataclasses.replace(model, vocabulary=self.model.vocabulary)
+        return model
 
-    def _load(self, source: Source) -> LanguageModel:
-        model = load(source, self._vocab, **self._settings.load.model_dump(exclude_unset=True))
+    def load(self, source: Source, vocab: Any) -> LanguageModel:
+        model = load(source, vocab, **self._settings.load.model_dump(exclude_unset=True))
         model.network.to(self.device)
         return model
 
@@ -87,8 +89,10 @@ class Subject:
         """Of the corpus that the user names, or else of the run."""
         data, model = self._settings.data, self.model
         if data.path:
+            # Only words are kept, so a vocabulary that cannot encode the corpus is not needed.
+            vocabulary = None if model.vocabulary.unknown is None else model.vocabulary
             level = model.tokenizer.level
-            return prepare_corpus(data, level, model.vocabulary, model.tokenizer).held_out()
+            return prepare_corpus(data, level, vocabulary, model.tokenizer).held_out()
         return HeldOut.load(self.run / "probes") if self.run else None
 
     @property

@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from lm_dynamics.models.scoring import stream_log_probabilities, target_log_prob
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.encoded import encode
 from lm_dynamics.text.tokenizer import Tokenizer
-from lm_dynamics.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +36,8 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
         raise DataError("the text has fewer than two tokens.\nPass a longer one: text=PATH")
     architecture = model.network.architecture.describe()
     log.info("Model: %s. It reads %s.", architecture, _described(model.tokenizer))
+    unknown = round(text.unknown_rate * len(text.ids))
+    log.info("Unknown tokens: %s of %s.", f"{unknown:,}", f"{len(text.ids):,}")
     if text.unknown_rate > MOST_UNKNOWN:
         warn(
             f"the model reads {text.unknown_rate:.0%} of this text as unknown, so its results say "
@@ -49,43 +49,19 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
         "format": model.origin.format,
         "tokenizer": asdict(model.tokenizer),
         "unknown_rate": float(text.unknown_rate),
+        "unknown_tokens": unknown,
         "perplexity": None,
         "shuffled_perplexity": None,
         "tokens": 0,
     }
     if model.network.decoder is None:
-        log.info("Unknown tokens: %.1f%%.", 100 * text.unknown_rate)
         warn(
             "the model has no decoder, so perplexity, ablation and gradients are skipped, and "
             "nothing confirms the vocabulary's order. If its embedding is its decoder, pass "
             "load.decoder=tied."
         )
         return checked
-    return checked | _check_order(model, _sample(text.ids, model), text.unknown_rate)
-
-
-def cover_unknowns(model: LanguageModel, documents: Sequence[Document]) -> LanguageModel:
-    """The model, able to read this text even if its vocabulary has no token for unknown ones."""
-    if model.vocabulary.unknown is not None:
-        return model
-    counts = Counter(_tokens(documents, model.tokenizer))
-    missing = [token for token, _ in counts.most_common() if token not in model.vocabulary]
-    if not missing:
-        return model
-    rarest = min(reversed(model.vocabulary.tokens), key=counts.__getitem__)
-    warn(
-        f"the vocabulary has no token for unknown ones, and lacks {len(missing):,} in this text, "
-        f"such as {missing[0]!r}. They are read as {rarest!r}, its rarest here, which then counts "
-        "as unknown too. load.unknown_token= chooses another."
-    )
-    return replace(model, vocabulary=Vocabulary(model.vocabulary.tokens, rarest))
-
-
-def _tokens(documents: Sequence[Document], tokenizer: Tokenizer) -> Iterator[str]:
-    for document in documents:
-        yield from tokenizer.opening()
-        for sentence in document.sentences:
-            yield from tokenizer.tokens(sentence)
+    return checked | _check_order(model, _sample(text.ids, model))
 
 
 def _sample(ids: NDArray[np.int64], model: LanguageModel) -> torch.Tensor:
@@ -99,14 +75,14 @@ def _sample(ids: NDArray[np.int64], model: LanguageModel) -> torch.Tensor:
     return torch.from_numpy(ids[np.arange(length)[:, None] + starts])
 
 
-def _check_order(model: LanguageModel, ids: torch.Tensor, unknown_rate: float) -> dict[str, Any]:
+def _check_order(model: LanguageModel, ids: torch.Tensor) -> dict[str, Any]:
     order = torch.randperm(ids.numel(), generator=torch.Generator().manual_seed(0))
     real = _losses(model, ids)
     perplexity = _perplexity(real)
     shuffled = _perplexity(_losses(model, ids.flatten()[order].view_as(ids)))
     log.info(
-        "Unknown tokens: %.1f%%. Perplexity on %s tokens: %s (shuffled: %s).",
-        *(100 * unknown_rate, f"{real.numel():,}", f"{perplexity:,.1f}", f"{shuffled:,.1f}"),
+        "Perplexity on %s tokens: %s (shuffled: %s).",
+        *(f"{real.numel():,}", f"{perplexity:,.1f}", f"{shuffled:,.1f}"),
     )
     is_ours = model.origin.format == native.FORMAT
     if not is_ours:

@@ -67,7 +67,10 @@ def _as_it_is(
     model: LanguageModel, vocab: VocabularySource | None, settings: LoadSettings
 ) -> LanguageModel:
     if (vocab is not None and vocab is not model.vocabulary) or settings != LoadSettings():
-        warn("this model has its own vocabulary and tokeniser: vocab= and load.* were not used.")
+        name = model.origin.path or "this model"
+        warn(
+            f"{name} has its own vocabulary and tokeniser: vocab= and load.* were not used for it."
+        )
     return model
 
 

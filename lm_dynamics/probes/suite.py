@@ -80,7 +80,9 @@ class ProbeSuite:
     ) -> None:
         self._held_out, self._model, self._store = held_out, model, store
         self._settings = settings = store.settings
-        self._text = divide(held_out.documents, settings, held_out.seed)
+        self._text = divide(
+            model.readable(held_out.documents, "the held-out text"), settings, held_out.seed
+        )
         self._probes: list[tuple[str, Probe]] = []
         self._concentration: ConcentrationProbe | None = None
         self.summary = {"pos_source": None, "taggers": {}, "skipped": {}}
@@ -166,9 +168,14 @@ class ProbeSuite:
             "fingerprint": text_fingerprint(passages),
             "passages": len(passages),
             "words": len(words),
+            "unknown_words": sum(not self._knows(w) for p in passages for w in p.words[warmup:]),
             "words_per_unit": len(words) / widest,
         }
         return ProbeSet(passages, warmup, frequencies, tags)
+
+    def _knows(self, word: str) -> bool:
+        vocabulary, tokens = self._model.vocabulary, self._model.tokenizer.spell_word(word)
+        return all(token in vocabulary and token != vocabulary.unknown for token in tokens)
 
     def _add_concentration(self, pos: TrainedTagger | None) -> None:
         passages = [*self._text.training, *self._text.reserved]

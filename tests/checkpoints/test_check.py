@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lm_dynamics.checkpoints import check
-from lm_dynamics.checkpoints.check import check_loaded, cover_unknowns
+from lm_dynamics.checkpoints.check import check_loaded
 from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel
@@ -87,7 +87,7 @@ def test_a_large_model_reads_a_smaller_sample(make_model, toy_documents, monkeyp
 def test_many_unknown_words_get_a_warning(make_model, warnings):
     model = make_model()
     checked = check_loaded(model, parse_text("The zebra saw a yak quickly.", model.tokenizer))
-    assert (checked["unknown_rate"], checked["tokens"]) == (3 / 8, 7)
+    assert (checked["unknown_tokens"], checked["unknown_rate"], checked["tokens"]) == (3, 3 / 8, 7)
     assert "38% of this text as unknown" in warnings[0]
 
 
@@ -96,11 +96,3 @@ def test_a_model_without_a_decoder_says_what_is_skipped(make_model, toy_document
     network = Network.untrained(replace(model.network.architecture, decoder=False), 0)
     assert check_loaded(replace(model, network=network), toy_documents)["perplexity"] is None
     assert "no decoder" in warnings[0]
-
-
-def test_without_an_unknown_token_one_that_the_text_lacks_stands_in(make_model, warnings):
-    model = replace(make_model(), vocabulary=Vocabulary(["<eos>", "rare", "the", "cat"]))
-    assert cover_unknowns(model, parse_text("the cat", model.tokenizer)) is model
-    covered = cover_unknowns(model, parse_text("the cat the dog", model.tokenizer))
-    assert covered.vocabulary.encode(["dog", "cat"]).tolist() == [1, 3]
-    assert "'dog'" in warnings[0]

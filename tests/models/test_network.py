@@ -7,6 +7,7 @@ from torch import nn
 
 from lm_dynamics.errors import DataError, SettingError
 from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.cells import CELLS
 from lm_dynamics.models.network import Network
 from lm_dynamics.models.precision import measuring
 
@@ -93,3 +94,17 @@ def test_measuring_is_strict_float32_and_puts_everything_back(make_model):
 )
 def test_the_size_worked_out_from_a_shape_is_the_real_one(shape):
     assert shape.parameters == sum(w.numel() for w in Network(shape).parameters())
+
+
+def test_a_subclass_of_a_cell_does_not_take_its_place():
+    lstm = CELLS["lstm"]
+
+    class Mine(lstm):
+        pass
+
+    with pytest.raises(SettingError, match="a kind of its own"):
+
+        class Other(lstm):
+            kind = "lstm"
+
+    assert type(Network(Architecture("lstm", 9, 4, (4,))).cells[0]) is lstm

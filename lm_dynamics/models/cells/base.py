@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
+from lm_dynamics.errors import SettingError
 from lm_dynamics.models.matmul import linear
 
 State = tuple[Tensor, ...]
@@ -24,6 +25,16 @@ class Cell(nn.Module, ABC):
     state_names: ClassVar[tuple[str, ...]] = ("hidden",)
 
     def __init_subclass__(cls) -> None:
+        """A cell that names a `kind` of its own can be asked for by that name."""
+        if "kind" not in vars(cls):
+            return
+        taken = CELLS.get(cls.kind, cls)
+        # The same class is defined again when a notebook's cell or a user's file is run twice.
+        if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise SettingError(
+                f"{cls.__name__} takes the kind {cls.kind!r}, which belongs to {taken.__name__}.\n"
+                "Give it a kind of its own."
+            )
         CELLS[cls.kind] = cls
 
     def __init__(self, input_size: int, width: int) -> None:
