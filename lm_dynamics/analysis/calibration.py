@@ -96,8 +96,8 @@ def _moments(network: Network, start: list[State], passages: Ids, state: str) ->
             values = trace[state].to(device).double()
             total[0] += values.sum((0, 1))
             total[1] += values.square().sum((0, 1))
-            gate = cell.memory_gate
-            total[2] += (
-                trace[gate].to(device).sum((0, 1), dtype=torch.float64) if gate else torch.nan
-            )
+            if gate := cell.memory_gate:
+                total[2] += trace[gate].to(device).sum((0, 1), dtype=torch.float64)
+            else:
+                total[2] = torch.nan
     return [total / passages.size for total in sums]

@@ -58,6 +58,10 @@ def test_the_published_values_support_a_part_and_contrary_ones_fail_it(rows, par
     assert rows(**FAILURES[part.name])["verdict"][part.name] == "not supported"
 
 
+def test_every_case_that_fails_is_of_a_part():
+    assert set(FAILURES) == {part.name for part in PARTS}
+
+
 def test_the_statistics_are_those_worked_out_by_hand(rows):
     expected = {
         "C1a": (0.37, 0),

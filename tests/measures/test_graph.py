@@ -47,6 +47,7 @@ def test_self_loops_and_duplicates_use_up_places_among_the_largest_weights():
 def test_core_numbers_equal_peeling_by_in_plus_out_degree(count):
     edges = graph.largest_edges(np.random.default_rng(count).normal(size=(2, 20, 20)), count)
     pairs = {(source, target) for _, target, source in edges.T.tolist()}
+    assert len(pairs) >= count / 2
     assert graph.core_numbers(edges, 20).tolist() == peeled_core_numbers(pairs, 20).tolist()
 
 

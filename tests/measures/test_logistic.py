@@ -115,17 +115,18 @@ def test_half_times_depend_on_neither_scale_nor_array_type():
     scaled = torch.tensor(curves * 1e-8, requires_grad=True)
     columns = ["timescale", "half_time", "area", "retained", "excluded"]
     expected = fit_timescales(curves, 10)[columns]
+    assert expected.notna().all(axis=None)
     pd.testing.assert_frame_equal(fit_timescales(scaled, np.int64(10))[columns], expected)
 
 
 @pytest.mark.parametrize(
     ("curves", "onset", "cause"),
     [
-        (X, 10, "shape"),
-        ([X], 0, "onset"),
-        ([X], 34, "onset"),
-        ([X], 2.5, "onset"),
-        ("a", 1, "numb"),
+        (X, 10, r"has shape \(35,\)"),
+        ([X], 0, "onset=0 leaves"),
+        ([X], 34, "onset=34 leaves"),
+        ([X], 2.5, r"onset=2\.5"),
+        ("a", 1, "not an array of numbers"),
     ],
 )
 def test_curves_that_cannot_be_meant_are_refused(curves, onset, cause):

@@ -40,7 +40,9 @@ def test_a_series_gives_what_single_comparisons_give(make_model, held_out):
     other, documents = make_model(seed=9), held_out.documents[:2]
     comparison = ModelComparison(other, documents, seed=0)
     for model in (make_model(seed=1), make_model(seed=2), make_model("gru", widths=(11,))):
-        pd.testing.assert_frame_equal(comparison(model), compare_models(model, other, documents, 0))
+        found = comparison(model)
+        assert scores(found).shape == (3 * (1 + len(model.network.cells)), 4)
+        pd.testing.assert_frame_equal(found, compare_models(model, other, documents, 0))
 
 
 @pytest.mark.parametrize("sentences", [1, 20])

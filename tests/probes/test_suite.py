@@ -77,7 +77,7 @@ def test_numbers_are_the_same_amid_training_and_from_saved_text_and_nothing_is_d
     before = generators()
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         found = prepare(model, HeldOut.load(tmp_path)).measure(model)
-    assert found.rows == expected.rows
+    assert found.rows == expected.rows != [] and not expected.words.empty
     pd.testing.assert_frame_equal(found.words, expected.words)
     assert generators() == before
     assert model.network.training
@@ -85,7 +85,8 @@ def test_numbers_are_the_same_amid_training_and_from_saved_text_and_nothing_is_d
 
 
 def test_the_data_seed_decides_the_probe_set(suite, prepare, held_out):
-    other = prepare(text=dataclasses.replace(held_out, seed=1), taggers=[])
+    same, other = (prepare(text=dataclasses.replace(held_out, seed=n), taggers=[]) for n in (0, 1))
+    assert same.summary["fingerprint"] == suite.summary["fingerprint"]
     assert other.summary["fingerprint"] != suite.summary["fingerprint"]
 
 

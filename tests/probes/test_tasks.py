@@ -15,7 +15,9 @@ def pos(treebank, make_settings):
 
 
 def test_next_pos_labels_each_word_with_the_following_words_tag(pos, toy_tag):
-    for words, labels in examples_of(replace(pos, predicts_next=True), 4, 0).test:
+    examples = examples_of(replace(pos, predicts_next=True), 4, 0).test
+    assert examples
+    for words, labels in examples:
         assert labels == [*map(toy_tag, words[1:]), None]
 
 

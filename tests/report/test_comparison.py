@@ -1,3 +1,5 @@
+from itertools import product
+
 import pandas as pd
 import pytest
 
@@ -129,10 +131,30 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     }
 
 
-def test_real_probes_are_compared(trained_run):
-    comparison = read_comparison([trained_run])
-    assert len(compared.compared_concentration.draw(comparison).axes) == 6
-    assert len(compared.compared_similarity.draw(comparison).axes) == 6
+@pytest.mark.parametrize(
+    ("plot", "metrics", "groups", "control"),
+    [
+        (
+            compared.compared_concentration,
+            ["gradient_frequency_correlation", "gradient_concentration"],
+            ["all", "open", "closed"],
+            "decoder_row",
+        ),
+        (
+            compared.compared_similarity,
+            ["fixed_rank_cca", "svcca"],
+            ["pos", "next_pos", "topic"],
+            "untrained",
+        ),
+    ],
+    ids=["concentration", "similarity"],
+)
+def test_real_probes_are_compared(trained_run, training, plot, metrics, groups, control):
+    top = training["metrics.csv"].query("layer == 1").groupby(["metric", "group", "control"])
+    axes = plot.draw(read_comparison([trained_run])).axes
+    for ax, panel in zip(axes, product(metrics, groups), strict=True):
+        expected = [top.get_group((*panel, each))["value"].tolist() for each in ("", control)]
+        assert [list(line.get_ydata()) for line in ax.lines[:2]] == expected
 
 
 def test_a_comparison_never_replaces_a_runs_report(run):

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from itertools import combinations
@@ -42,6 +43,7 @@ def test_the_pipelines_tables_support_every_figure(figures, training, study):
 
 
 def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(figures):
+    assert len(figures) > 20 and all(figure.axes for figure in figures.values())
     for name, figure in figures.items():
         with house_style():
             renderer = FigureCanvasAgg(figure).get_renderer()
@@ -130,11 +132,30 @@ def test_a_users_metric_is_drawn_and_its_names_stay_text(made_up, awkward_tokens
 
 
 def test_any_one_table_can_stand_alone(study, series):
-    for tables in (study, series):
-        for name in set(tables) - {"metrics.csv", "units.csv"}:  # those two are drawn above
-            alone = {"summary.json": tables["summary.json"], name: tables[name]}
-            drawn = draw_figures(alone) if tables is study or name not in study else {}
-            assert all(ax.has_data() for figure in drawn.values() for ax in figure.axes)
+    def drawn(summary, tables):
+        figures = draw_figures({"summary.json": summary, **tables})
+        for name, figure in figures.items():
+            assert figure.axes and all(ax.has_data() for ax in figure.axes), name
+        return set(figures)
+
+    assert drawn(study["summary.json"], {}) == {"connectivity_against_chance"}
+    # That figure needs no table, and would be drawn again beside each.
+    summary = copy.deepcopy(study["summary.json"])
+    summary["connectivity"]["counts"] = []
+    found = {name: drawn(summary, {name: study[name]}) for name in set(study) - {"summary.json"}}
+    for name in set(series) - set(study) - {"metrics.csv"}:  # that one is drawn alone above
+        found[name] = drawn(series["summary.json"], {name: series[name]})
+    assert {name: figures for name, figures in found.items() if figures} == {
+        "units.csv": {
+            *("timescale_distribution", "second_opinions", "projections_by_timescale", "mds_map")
+        },
+        "ablation.csv": {"ablation", "ablation_matched"},
+        "over_training.csv": {"units_over_training"},
+        "over_training_layers.csv": {"timescales_over_training"},
+        "similarity.csv": {"model_similarity", "model_similarity_over_training"},
+        "self_similarity.csv": {"self_similarity"},
+        "probes/words.jsonl": {"concentration_by_word"},
+    }
 
 
 def test_tables_without_rows_give_no_figure(series):

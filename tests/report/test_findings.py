@@ -180,4 +180,5 @@ def test_no_missing_table_or_value_breaks_a_sentence(training, study, series):
             if tables is series and name in study:
                 continue
             for variant in variants:
-                assert not re.search(r"\b(nan|None|inf)\b|–", said(variant)), name
+                text = said(variant)
+                assert text and not re.search(r"\b(nan|None|inf)\b|–", text), name

@@ -31,7 +31,8 @@ def test_every_figure_is_on_the_page_and_saved_as_png_and_vector_pdf(study_folde
 
 def test_saved_tables_give_the_findings_of_those_in_memory(study, study_folder, prose):
     text = prose(study_folder / "report.html").replace("&#39;", "'").replace("&lt;", "<")
-    assert all(sentence in text for sentence in findings(study))
+    sentences = findings(study)
+    assert len(sentences) > 10 and all(sentence in text for sentence in sentences)
     assert not re.search(r"\b(nan|None|inf)\b", text)
 
 
@@ -66,7 +67,8 @@ def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(mad
         return {p.name: p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()}
 
     write_tables(tmp_path, made_up(LOSS))
-    assert files() == files()
+    first = files()
+    assert {"learning_curves.png", "learning_curves.pdf"} < set(first) and files() == first
     (tmp_path / "figures" / "mine.png").touch()
     write_tables(tmp_path, made_up({}))
     tables = {"metrics.csv", "summary.json", "claims.csv", "checks.csv"}
