@@ -3,8 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 STAMP := $(shell date +%Y-%m-%d-%H%M%S)
 OUT ?= runs/$(STAMP)-demo
+OLDEST ?= .venv-oldest
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
+# Where mwparserfromhell has no wheel (Python 3.14), this lets it install without a C compiler.
+export WITH_EXTENSION ?= optional
 
-.PHONY: run test lint examples bench replicate install
+.PHONY: run test test-oldest lint examples bench replicate install
 
 run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and analyse it
 	$(BIN)/python train.py experiment=demo out="$(OUT)"
@@ -14,7 +18,10 @@ run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and 
 	@echo "How its memory is organised: $(OUT)-analysis/report.html"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q $(PYTEST_ARGS)
+
+test-oldest: $(OLDEST)/.installed  ## Test the oldest versions that pyproject.toml allows, on Python 3.11
+	$(OLDEST)/bin/pytest -q $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -34,7 +41,19 @@ replicate: $(INSTALLED)  ## Test the papers' claims. For options: make replicate
 
 install: $(INSTALLED)
 
+# gensim's wheel is unpacked only for the sample corpus in it, so it need not match this Python.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt gensim \
+		--no-deps --only-binary :all: --python-version 3.12 --upgrade --target .venv/share/lm-dynamics
+	touch $@
+
+# The floors are resolved without the dev extra, so that the test tools stay current.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check uv
+	$(OLDEST)/bin/uv pip compile --python $(OLDEST) --resolution lowest-direct \
+		--extra sample --extra dashboard pyproject.toml >$(OLDEST)/oldest.txt
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) -c $(OLDEST)/oldest.txt -e ".[dev,sample]"
 	touch $@

@@ -1,5 +1,7 @@
 # Build from the repository's root: docker build -f docker/Dockerfile -t lm-dynamics .
-FROM pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime
+# docs/docker.md says which base suits which cards.
+ARG BASE_IMAGE=pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime
+FROM ${BASE_IMAGE}
 
 # The image's own Python refuses to install packages, so they go in a venv that still sees its
 # PyTorch and its pip. That needs no ensurepip, which Ubuntu packages apart.
@@ -7,11 +9,15 @@ RUN python3 -m venv --system-site-packages --without-pip /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
 # Dependencies have a layer of their own, so that a change to the code does not fetch them again.
+# gensim's wheel is unpacked only for the sample corpus in it.
+# WITH_EXTENSION lets mwparserfromhell install where there is neither a wheel nor a C compiler.
 WORKDIR /opt/lm-dynamics
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['sample'], sep='\n')" > requirements.txt \
-    && python -m pip install --no-cache-dir -c constraints.txt -r requirements.txt
+print(*p['dependencies'], sep='\n')" > requirements.txt \
+    && WITH_EXTENSION=optional python -m pip install --no-cache-dir -c constraints.txt -r requirements.txt \
+    && python -m pip install --no-cache-dir -c constraints.txt "gensim==4.4.*" \
+        --no-deps --only-binary :all: --python-version 3.12 --target /opt/venv/share/lm-dynamics
 
 COPY README.md LICENSE ./
 COPY conf conf

@@ -6,6 +6,8 @@ x-common: &common
   build:
     context: ..
     dockerfile: docker/Dockerfile
+    args:
+      - BASE_IMAGE # if unset, the Dockerfile's default
   user: ${HOST_USER:-1000:1000}
   init: true
   stop_grace_period: 5m # time to finish a probe and save

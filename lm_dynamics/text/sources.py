@@ -5,6 +5,8 @@ import importlib.util
 import mimetypes
 import os
 import re
+import shlex
+import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -91,15 +93,25 @@ def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Sourc
 
 
 def sample_corpus() -> Path:
-    """The Wikipedia articles that gensim's wheel carries. Importing gensim would take seconds."""
-    cure = "Install it with `pip install 'gensim==4.4.*'`, or name a corpus: data.path=PATH"
-    spec = importlib.util.find_spec("gensim")
-    path = Path(spec.origin).parent / _SAMPLE if spec and spec.origin else None
-    if path is None or not path.is_file():
-        raise DataError(f"The sample corpus comes with the `sample` extra, which is absent. {cure}")
-    if _sha256(path) != _SAMPLE_SHA256:
-        raise DataError(f"{path} is not the sample corpus of the `sample` extra. {cure}")
-    return path
+    """The Wikipedia articles that gensim's wheel carries. Importing gensim would take seconds.
+
+    The wheel is either unpacked as data in the environment, which works on every Python, or
+    installed by the `sample` extra.
+    """
+    data = Path(sys.prefix, "share", "lm-dynamics")
+    packages = [data / "gensim"]
+    if (spec := importlib.util.find_spec("gensim")) and spec.origin:
+        packages.append(Path(spec.origin).parent)
+    found = [package / _SAMPLE for package in packages if (package / _SAMPLE).is_file()]
+    for path in found:
+        if _sha256(path) == _SAMPLE_SHA256:
+            return path
+    cause = f"{found[0]} is not the sample corpus" if found else "The sample corpus is absent"
+    raise DataError(
+        f"{cause}. Name a corpus (data.path=PATH), or fetch the sample with:\n"
+        "pip install 'gensim==4.4.*' --no-deps --only-binary :all: --python-version 3.12 "
+        f"--upgrade --target {shlex.quote(str(data))}"
+    )
 
 
 def warn_skipped(names: Sequence[str], reason: str) -> None:

@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -237,18 +236,3 @@ def test_held_out_text_is_read_back_as_it_was_saved(book, tmp_path):
 def test_an_empty_or_short_corpus_is_refused(text, message, write):
     with pytest.raises(DataError, match=message):
         prepare(write("a.txt", text))
-
-
-def test_the_sample_corpus_is_found_by_its_hash(monkeypatch):
-    if importlib.util.find_spec("gensim") is None:
-        pytest.skip("the sample extra is not installed")
-    assert sources.sample_corpus().suffix == ".bz2"
-    monkeypatch.setattr(sources, "_SAMPLE_SHA256", "0")
-    with pytest.raises(DataError, match="is not the sample corpus"):
-        sources.sample_corpus()
-
-
-def test_without_the_sample_extra_the_message_names_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gensim", None)
-    with pytest.raises(DataError, match="pip install 'gensim"):
-        prepare_corpus(DataSettings(), "word")

@@ -1,0 +1,31 @@
+import re
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import requests
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize(("python", "has_wheel"), [("3.11", True), ("3.13", True), ("3.14", False)])
+def test_gensim_is_required_only_where_it_has_a_wheel(python, has_wheel):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (gensim,) = map(Requirement, project["optional-dependencies"]["sample"])
+    assert (not gensim.marker or gensim.marker.evaluate({"python_version": python})) == has_wheel
+
+
+def test_requests_accepts_the_installed_chardet():
+    """If it does not, every import of requests warns. `make test-oldest` checks the floors."""
+    assert requests.check_compatibility(version("urllib3"), version("chardet"), None) is None
+
+
+def test_the_docker_base_is_an_argument_whose_documented_values_have_the_pinned_pytorch():
+    dockerfile = (ROOT / "docker" / "Dockerfile").read_text()
+    (default,) = re.findall(r"^ARG BASE_IMAGE=(\S+)\nFROM \$\{BASE_IMAGE\}$", dockerfile, re.M)
+    documented = re.findall(r"pytorch/pytorch:[\w.-]+", (ROOT / "docs" / "docker.md").read_text())
+    (pinned,) = re.findall(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.M)
+    assert default in documented
+    assert all(image.startswith(f"pytorch/pytorch:{pinned}-") for image in documented)
