@@ -3,7 +3,13 @@
 from difflib import get_close_matches
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from lm_dynamics.errors import SettingError
 
@@ -26,6 +32,18 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise SettingError(self._explain(error, values)) from None
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _numbers_are_usable(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """Pydantic itself takes true for 1, and integers that no array can hold."""
+        value = validate(given)
+        numbers = [each for each in _items(value) if type(each) in (int, float)]
+        if numbers and any(isinstance(each, bool) for each in _items(given)):
+            raise ValueError("it should be a number, not true or false")
+        if any(isinstance(each, int) and each >= 2**64 for each in numbers):
+            raise ValueError("it is too large")
+        return value
+
     @classmethod
     def _explain(cls, error: ValidationError, values: dict[str, Any]) -> str:
         problems = error.errors()
@@ -35,11 +53,10 @@ class Settings(BaseModel):
         key = str(first["loc"][0])
         if key not in cls.model_fields:
             return cls.unknown(key)
-        # A field with several allowed types fails once for each.
-        reasons = dict.fromkeys(p["msg"] for p in problems if p["loc"][:1] == (key,))
-        reason = (
-            "; ".join(reasons).replace("Input should", "it should").replace("Value error, ", "")
-        )
+        # A field with several allowed types fails once for each: tell of the one that was meant.
+        own = [problem for problem in problems if problem["loc"][:1] == (key,)]
+        meant = min(own, key=lambda problem: problem["type"].endswith("_type"))
+        reason = meant["msg"].replace("Input should", "it should").removeprefix("Value error, ")
         meaning = " ".join((cls.model_fields[key].description or "").split())
         name = cls._override(key)
         return f"{name}={values.get(key)} cannot be used: {reason}.\n{name}: {meaning}"
@@ -58,3 +75,7 @@ class Settings(BaseModel):
     @classmethod
     def _override(cls, key: str) -> str:
         return f"{cls.section}.{key}" if cls.section else key
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set) else [value]

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any, Self
 
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
 from lm_dynamics.api.randomness import python_stream_kept
@@ -15,8 +16,9 @@ from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import LMDynamicsError, collected_warnings, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.probes.interface import Probe
-from lm_dynamics.probes.schedule import probe_steps
+from lm_dynamics.probes.schedule import forget_unreached, probe_steps, warn_of_unreached
 from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.settings import Settings
 from lm_dynamics.store.folders import Claim, contents, refuse_if_used
 from lm_dynamics.store.metrics import Row
 from lm_dynamics.store.provenance import provenance
@@ -28,6 +30,13 @@ from lm_dynamics.training.record import Mirror, RunRecord
 _LOG_EVERY = 10
 _FLUSH_SECONDS = 60
 _CUT = 0.75  # a rate that was steady and falls below this share of itself has been cut
+
+
+class _Span(Settings):
+    max_steps: NonNegativeFloat | None
+    """How many updates the loop will make, if that is known."""
+    first_step: NonNegativeInt
+    """How many updates the model has had already."""
 
 
 class Recorder:
@@ -62,18 +71,21 @@ class Recorder:
         self._module, self._vocab, self._overrides = model, vocab, load or {}
         self._probes = ProbeSettings(**plain(settings))
         self._data = DataSettings(**plain(data if isinstance(data, dict) else {"path": data}))
-        self._step = first_step
-        self._snapshot_step = first_step  # a resumed run has been measured up to here
+        span = _Span(**plain({"max_steps": max_steps, "first_step": first_step}))
+        self._step = span.first_step
+        self._snapshot_step = span.first_step  # a resumed run has been measured up to here
         self._losses: list[Tensor] = []
         self._rates: list[float] = []  # the last three
         self._tokens: int | None = None
         self._closed = False
-        if max_steps is None and self._probes.steps is None:
-            self._planned = [2**power for power in range(40)]
-        else:
-            self._planned = probe_steps(2**63 if max_steps is None else max_steps, self._probes)
         self._flushed_at = monotonic()
         with python_stream_kept(), collected_warnings() as warnings:
+            if span.max_steps is not None:
+                self._planned = probe_steps(int(span.max_steps), self._probes)
+            elif self._probes.steps is not None:
+                self._planned = list(self._probes.steps)
+            else:
+                self._planned = [2**power for power in range(40)]
             self._open(Path(out).expanduser(), custom_probes, _mirror, warnings)
 
     def _open(
@@ -83,9 +95,10 @@ class Recorder:
         level = model.tokenizer.level
         corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer)
         self._data_hash = corpus.fingerprint
-        summary = self._earlier_summary(out) or provenance("training", None) | {
-            "warnings": list(warnings)
-        }
+        summary = self._earlier_summary(out) or provenance("training", None)
+        kept = summary.setdefault("warnings", [])
+        forget_unreached(kept)
+        kept += [each for each in warnings if each not in kept]
         self._claim = Claim(out, reuse=self._step > 0)
         try:
             self._record = record = RunRecord(out, summary)
@@ -148,6 +161,9 @@ class Recorder:
             self._log_loss()
             if status == "finished" and self._step > self._snapshot_step:
                 self._snapshot()
+            if status == "finished" and self._probes.steps:  # the loop may have ended early
+                with collected_warnings(self._record.warnings):
+                    warn_of_unreached(self._planned, self._step)
             self._record.summary |= {"status": status, "steps": self._step}
             with self._aside("The report was not written"):
                 from lm_dynamics.report.writing import write_report

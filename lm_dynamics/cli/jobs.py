@@ -4,7 +4,6 @@ import argparse
 import logging
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from lm_dynamics.cli.terminal import Stopped, program
 from lm_dynamics.errors import LMDynamicsError, SettingError
 from lm_dynamics.settings import Settings
 from lm_dynamics.store.folders import new_folder
+from lm_dynamics.training.signals import STOPPING
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Command:
     name: str
     settings: type[Settings]
     run: Callable[[Any, str], None]  # given the settings, and the command line that gave them
+    read: Callable[[Grammar, Sequence[str]], dict[str, Any]] = read_overrides
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +51,7 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
     if options.multirun and not options.cfg:
         _run_sweep(grammar, overrides)
         return
-    settings = command.settings(**read_overrides(grammar, overrides))
+    settings = command.settings(**command.read(grammar, overrides))
     if options.cfg:
         print(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False), end="")
     else:
@@ -87,6 +88,6 @@ def _run_process(arguments: list[str]) -> int:
             job.terminate()  # it saves first
             job.wait()
             raise
-    if status - 128 in (signal.SIGINT, signal.SIGTERM):
+    if status - 128 in STOPPING:
         raise Stopped(status - 128)
     return status

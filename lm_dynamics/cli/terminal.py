@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 from lm_dynamics.errors import LMDynamicsError
+from lm_dynamics.training.signals import STOPPING
 
 
 class Stopped(KeyboardInterrupt):
@@ -41,7 +42,8 @@ def reporting_errors() -> Iterator[None]:
     log.setLevel(logging.INFO if speaks() else logging.ERROR)
     if not sys.warnoptions:
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-    signal.signal(signal.SIGTERM, _stop)
+    for number in set(STOPPING) - {signal.SIGINT}:
+        signal.signal(number, _stop)
     try:
         yield
     except LMDynamicsError as error:

@@ -1,16 +1,20 @@
 """The training command."""
 
 import logging
+import os
 import shlex
 import signal
+import subprocess
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.terminal import Stopped, print_summary, speaks
+from lm_dynamics.cli.resuming import read_with_saved
+from lm_dynamics.cli.terminal import Stopped, print_summary, program, speaks
 from lm_dynamics.errors import LMDynamicsError, StorageError, TrainingError, collected_warnings
 from lm_dynamics.report.settings import LoggerSettings
 from lm_dynamics.training.settings import TrainSettings
+from lm_dynamics.training.signals import REQUEUE
 
 if TYPE_CHECKING:
     from lm_dynamics.training.record import RunRecord
@@ -40,6 +44,28 @@ def _train(settings: TrainCommandSettings, command: str) -> None:
             # Lightning would kill that one before it had written its report.
             with suppress(TrainingError):
                 run.fit()
+    if run.record and not run.finished:
+        number, folder = run.stop.signal or signal.SIGTERM, shlex.quote(str(run.record.folder))
+        cure = f"To go on: {program()} out={folder} resume=true"
+        if number == REQUEUE and "SLURM_JOB_ID" in os.environ:
+            cure = f"{_requeue(settings)}\n{cure}"
+        raise Stopped(number, f"Step {run.progress.step:,} is saved.\n{cure}")
+    if run.record and run.stop.signal:
+        raise Stopped(run.stop.signal, "It was at its last step, so the run is complete.")
+
+
+def _requeue(settings: TrainSettings) -> str:
+    """Ask SLURM to run this job again, and say how that went."""
+    if not settings.resume:
+        return "The job is not requeued, since its command lacks resume=true."
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in os.environ:  # one task's own id also stands for the whole array
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        return f"Job {job} could not be requeued: {error}"
+    return f"Job {job} is requeued."
 
 
 def _fit_and_report(run: "TrainingRun", record: "RunRecord", logger: LoggerSettings) -> None:
@@ -64,14 +90,6 @@ def _fit_and_report(run: "TrainingRun", record: "RunRecord", logger: LoggerSetti
             print_summary(Results.read(record.folder).findings(), write_report(record.folder))
         finally:
             wandb.finish(exit_code=int(record.summary["status"] != "finished"))
-    if not run.finished:
-        raise Stopped(
-            run.stop.signal or signal.SIGTERM,
-            f"Step {run.progress.step:,} is saved.\n"
-            f"To go on, repeat the command with: out={shlex.quote(str(record.folder))} resume=true",
-        )
-    if run.stop.signal:
-        raise Stopped(run.stop.signal, "It was at its last step, so the run is complete.")
 
 
-TRAIN = Command("train", TrainCommandSettings, _train)
+TRAIN = Command("train", TrainCommandSettings, _train, read_with_saved)

@@ -20,7 +20,8 @@ usage: $0 [NAME=VALUE ...]
   probes=none             train only; analysing the run folder probes it later
   logger=wandb            also log to Weights & Biases
   experiment=NAME         a preset from conf/experiment, such as demo
-  out=DIR  seed=N  resume=true
+  out=DIR  seed=N
+  resume=true             continue the run in `out`, with its own settings
 
   -m, --multirun          a run for each value: -m seed=1,2,3
   --cfg                   print every setting, and stop

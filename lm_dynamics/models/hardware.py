@@ -2,17 +2,35 @@
 
 import torch
 
-from lm_dynamics.errors import SettingError
+from lm_dynamics.errors import SettingError, warn
 
 
-def choose_device(accelerator: str = "auto") -> torch.device:
-    present = torch.cuda.is_available()
-    if accelerator == "cuda" and not present:
-        raise SettingError(
-            "CUDA was asked for, and PyTorch finds no GPU.\n"
-            "Check the driver and that PyTorch is a CUDA build, or leave the choice at auto."
+def choose_device(accelerator: str = "auto", card: int = 0, fall_back: bool = True) -> torch.device:
+    """`card` is the GPU to try. If it cannot compute, `auto` may `fall_back` on the CPU."""
+    if accelerator == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if accelerator == "cuda":
+            raise SettingError(
+                "CUDA was asked for, and PyTorch finds no GPU.\n"
+                "Check the driver and that PyTorch is a CUDA build, or leave the choice at auto."
+            )
+        return torch.device("cpu")
+    try:
+        # is_available() is also true of a card that this build has no kernels for.
+        torch.ones(2, device=f"cuda:{card}").sum().item()
+    except Exception as error:  # CUDA's start-up raises several kinds
+        reason = str(error).strip().partition("\n")[0]
+        fault = f"PyTorch {torch.__version__} finds a GPU but cannot compute on it ({reason})"
+        cure = (
+            "Unless the card is busy or full, install a PyTorch build whose CUDA version supports "
+            "it (https://pytorch.org/get-started/locally/)"
         )
-    return torch.device("cuda" if present and accelerator != "cpu" else "cpu")
+        if accelerator == "cuda" or not fall_back:
+            raise SettingError(f"{fault}.\n{cure}, or set the accelerator to cpu.") from error
+        warn(f"{fault}, so the CPU is used. {cure}.")
+        return torch.device("cpu")
+    return torch.device("cuda")
 
 
 def has_bfloat16(device: torch.device) -> bool:

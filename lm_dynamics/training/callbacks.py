@@ -59,7 +59,10 @@ class LossLog(StepCallback):
 
 
 class Validation(StepCallback):
-    """Only validations at the fixed interval drive the plateau rule and best.ckpt."""
+    """Any validation can give best.ckpt, but only those at the fixed interval cut the rate.
+
+    The one at the last step must not, or an extended run would differ from an unbroken one.
+    """
 
     def __init__(
         self, module: LanguageModelling, record: RunRecord | None, ids: NDArray[np.integer]
@@ -74,14 +77,15 @@ class Validation(StepCallback):
             return
         module.check_weights()
         start = perf_counter()
-        loss = progress.valid_loss = module.check_loss(split_loss(module.network, self.ids, True))
+        loss = module.check_loss(split_loss(module.network, self.ids, True))
+        progress.note_validation(loss)
         self._write(loss_measures("valid", loss, module.settings.model.level))
         if self.record:
             self.record.watch.add("validation", perf_counter() - start)
         if not regular:
             return
-        if progress.best_loss is None or loss < progress.best_loss:
-            progress.best_loss, progress.best_step = loss, progress.step
+        if progress.plateau_loss is None or loss < progress.plateau_loss:
+            progress.plateau_loss = loss
         elif optimizer.schedule == "plateau":
             progress.cuts, progress.cut_step = progress.cuts + 1, progress.step
             self._write(
@@ -161,9 +165,8 @@ class Saving(StepCallback):
         self._saved_at = monotonic()
 
     def save_best(self) -> None:
-        """After last.ckpt, so never ahead of it. A run too short to have a best gives its end."""
-        best = self.progress.best_step
-        if self.record and (best == self.progress.step or (best is None and self._at_end)):
+        """After last.ckpt, so never ahead of it."""
+        if self.record and self.progress.best_step == self.progress.step:
             self.record.save(self.module.model, "best.ckpt")
 
 

@@ -1,32 +1,50 @@
 """Lightning's Trainer, with its own logging, checkpoints and validation loop switched off."""
 
+import logging
 import os
 from collections.abc import Sequence
 from datetime import timedelta
 
 import pytorch_lightning as pl
 import torch
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
+from lightning_fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from pytorch_lightning.strategies import DDPStrategy
 
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.hardware import choose_device
 from lm_dynamics.training.settings import TrainerSettings
 
+log = logging.getLogger(__name__)
+
 _LONGEST_WAIT = timedelta(hours=3)  # the others wait while one process trains taggers or probes
 
 
-def make_trainer(
-    settings: TrainerSettings, precision: str = "32", callbacks: Sequence[pl.Callback] = ()
-) -> pl.Trainer:
-    device = choose_device(settings.accelerator)
-    if device.type == "cuda" and settings.devices > (present := torch.cuda.device_count()):
+def training_device(settings: TrainerSettings) -> torch.device:
+    """The kind of device to train on, once the launcher and the cards are known to suit."""
+    _check_launcher(settings)
+    present, alone = torch.cuda.device_count(), settings.world_size == 1
+    # Each process tries its own card. All must choose alike, so only a lone one falls back.
+    place = 0 if alone else int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+    device = choose_device(settings.accelerator, place if place < present else 0, fall_back=alone)
+    if device.type == "cuda" and settings.devices > present:
         raise SettingError(
             f"trainer.devices={settings.devices}, and PyTorch finds {present} GPUs.\n"
             f"Set trainer.devices={present}."
         )
-    _check_launcher(settings)
+    return device
+
+
+def make_trainer(
+    settings: TrainerSettings,
+    device: torch.device,
+    precision: str = "32",
+    callbacks: Sequence[pl.Callback] = (),
+) -> pl.Trainer:
     return pl.Trainer(
         accelerator=device.type,
         devices=settings.devices,
@@ -34,6 +52,9 @@ def make_trainer(
         strategy=DDPStrategy(timeout=_LONGEST_WAIT) if settings.world_size > 1 else "auto",
         precision="bf16-mixed" if precision == "bf16" else "32-true",
         callbacks=list(callbacks),
+        plugins=_environment(settings),
+        # Under SLURM, Lightning starts from any hpc_ckpt_N.ckpt in this folder, so it gets none.
+        default_root_dir=os.devnull,
         max_epochs=1,
         use_distributed_sampler=False,
         logger=False,
@@ -43,20 +64,40 @@ def make_trainer(
     )
 
 
+def _environment(settings: TrainerSettings) -> ClusterEnvironment | None:
+    """None leaves the choice to Lightning. A lone process is no part of a cluster."""
+    if settings.world_size == 1:
+        return LightningEnvironment()
+    if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
+        return SLURMEnvironment(auto_requeue=False)  # we save, and then requeue, ourselves
+    return None
+
+
 def _check_launcher(settings: TrainerSettings) -> None:
     """Under torchrun or SLURM, Lightning starts no process and trains with those that there are.
 
     With too few, part of the text would never be read.
     """
+    asked = f"trainer.devices and trainer.num_nodes ask for {settings.world_size} processes"
     if TorchElasticEnvironment.detect():
-        started, cure = int(os.environ["WORLD_SIZE"]), f"--nproc-per-node={settings.devices}"
-    elif SLURMEnvironment.detect() and settings.world_size > 1:
-        started = int(os.environ["SLURM_NTASKS"])
-        cure = f"srun, --nodes={settings.num_nodes} and --ntasks-per-node={settings.devices}"
-    else:
-        return
-    if started != settings.world_size:
-        raise SettingError(
-            f"trainer.devices and trainer.num_nodes ask for {settings.world_size} processes, and "
-            f"the launcher starts {started}.\nChange them, or launch with {cure}."
-        )
+        if (started := int(os.environ["WORLD_SIZE"])) != settings.world_size:
+            raise SettingError(
+                f"{asked}, and the launcher starts {started}.\n"
+                f"Change them, or launch with --nproc-per-node={settings.devices}."
+            )
+    elif SLURMEnvironment.detect():
+        tasks = int(os.environ["SLURM_NTASKS"])
+        each = os.environ.get("SLURM_NTASKS_PER_NODE", "unset")
+        if settings.world_size == 1:
+            if tasks > 1:
+                log.warning(
+                    "SLURM gives this job %d tasks, and this run uses one. To share it among "
+                    "them, set trainer.devices, and launch with srun and --ntasks-per-node.",
+                    tasks,
+                )
+        elif (tasks, each) != (settings.world_size, str(settings.devices)):
+            raise SettingError(
+                f"{asked}, and SLURM starts {tasks}, with --ntasks-per-node {each}.\n"
+                f"Change them, or launch with srun, --nodes={settings.num_nodes} and "
+                f"--ntasks-per-node={settings.devices}."
+            )

@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from math import log
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -147,8 +148,20 @@ class LanguageModelling(pl.LightningModule):
             raise self._diverged("the weights have overflowed or are NaN")
 
     def _diverged(self, sign: str) -> TrainingError:
+        settings = self.settings
+        if self.progress.step == 0:
+            return TrainingError(
+                f"the untrained model cannot be used: {sign}.\nLower model.embedding_gain (it is "
+                f"{settings.model.embedding_gain:g}), and start a new run."
+            )
+        saved = settings.out and Path(settings.out, "checkpoints", "best.ckpt").exists()
+        kept = (
+            f"The last good checkpoints are kept in {settings.out}"
+            if saved
+            else "It had passed no validation, so there is no best.ckpt"
+        )
         return TrainingError(
-            f"training diverged by step {self.progress.step:,}: {sign}. The last good checkpoints "
-            f"are kept in {self.settings.out}.\nLower optimizer.learning_rate (it is "
-            f"{self.settings.learning_rate:g}) or optimizer.clip, and start a new run."
+            f"training diverged by step {self.progress.step:,}: {sign}. {kept}.\n"
+            f"Lower optimizer.learning_rate (it is {settings.learning_rate:g}) or optimizer.clip, "
+            "and start a new run."
         )

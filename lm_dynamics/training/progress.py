@@ -1,6 +1,7 @@
 """Where a run stands, and the learning rate that follows from that."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 from lm_dynamics.training.settings import OptimizerSettings
 
@@ -17,8 +18,24 @@ class Progress:
     cuts: int = 0
     cut_step: int | None = None
     valid_loss: float | None = None  # the latest
-    best_loss: float | None = None
+    best_loss: float | None = None  # of all validations: that of best.ckpt
     best_step: int | None = None
+    plateau_loss: float | None = None  # the lowest of those at the fixed interval
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Self:
+        if "plateau_loss" in saved:
+            return cls(**saved)
+        # In a checkpoint without it, only validations at the fixed interval count as best.
+        progress = cls(**saved, plateau_loss=saved["best_loss"])
+        if progress.step == progress.max_steps and progress.valid_loss is not None:
+            progress.note_validation(progress.valid_loss)
+        return progress
+
+    def note_validation(self, loss: float) -> None:
+        self.valid_loss = loss
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_loss, self.best_step = loss, self.step
 
 
 def rate_share(settings: OptimizerSettings, progress: Progress) -> float:

@@ -1,6 +1,5 @@
 """Reading last.ckpt, and making sure that the run it continues is the same run."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.folders import refuse_if_used
 from lm_dynamics.store.tables import read_table
 from lm_dynamics.training.progress import Progress
-from lm_dynamics.training.settings import TrainSettings
-
-# The corpus is compared by its content, the length by `extend`; the rest does not touch the result.
-_MAY_CHANGE = (
-    "out",
-    "resume",
-    "checkpoint.",
-    "logger.",
-    "data.path",
-    "data.encoding",
-    "trainer.max_steps",
-    "trainer.max_epochs",
-    "trainer.accelerator",
-    "trainer.precision",
-)
+from lm_dynamics.training.settings import TrainSettings, flat, may_change
 
 
 @dataclass(frozen=True)
@@ -40,11 +25,11 @@ class SavedRun:
 
     def check_continued_by(self, settings: TrainSettings, data_hash: str) -> None:
         """`settings` must have its defaults resolved, as the saved ones have."""
-        before = dict(_flat(self.settings.model_dump()))
+        before = dict(flat(self.settings.model_dump()))
         differences = [
             f"{key} was {before.get(key)} and is now {value}"
-            for key, value in _flat(settings.model_dump())
-            if value != before.get(key) and not key.startswith(_MAY_CHANGE)
+            for key, value in flat(settings.model_dump())
+            if value != before.get(key) and not may_change(key)
         ]
         if settings.trainer.precision not in ("auto", self.progress.precision):
             now = settings.trainer.precision
@@ -56,7 +41,8 @@ class SavedRun:
         if differences:
             raise SettingError(
                 f"{settings.out} cannot be resumed: {'; '.join(differences)}.\n"
-                f"Choose another out=, or add resume=true to its command: {self.summary['command']}"
+                "Leave out the overrides that differ, so that the run keeps its own settings, or "
+                "choose another out=."
             )
 
 
@@ -78,7 +64,7 @@ def saved_run(folder: Path) -> SavedRun | None:
             f"{path} holds no optimiser state, so the run cannot be resumed.\nChoose another out=."
         )
     saved = content["resume"]
-    settings, progress = TrainSettings(**saved["settings"]), Progress(**saved["progress"])
+    settings, progress = TrainSettings(**saved["settings"]), Progress.restored(saved["progress"])
     return SavedRun(model, settings, progress, saved["summary"], saved["state"])
 
 
@@ -103,11 +89,3 @@ def _check_never_began(folder: Path) -> None:
     trained = {path.name for path in folder.glob("checkpoints/*.ckpt")} - {"step-000000.ckpt"}
     if trained or not ours:
         refuse_if_used(folder, ": there is no checkpoints/last.ckpt to resume from")
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and not prefix:
-            yield from _flat(value, f"{key}.")
-        else:
-            yield prefix + key, value

@@ -11,7 +11,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import collected_warnings
-from lm_dynamics.probes.schedule import probe_steps
+from lm_dynamics.probes.schedule import forget_unreached, probe_steps
 from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
 from lm_dynamics.store.provenance import provenance
 from lm_dynamics.store.tables import write_table
@@ -20,7 +20,7 @@ from lm_dynamics.training.batches import CandidateSampler
 from lm_dynamics.training.callbacks import LossLog, Probing, Saving, TrainingClock, Validation
 from lm_dynamics.training.capacity import check_disk
 from lm_dynamics.training.data import StreamData
-from lm_dynamics.training.lightning_trainer import make_trainer
+from lm_dynamics.training.lightning_trainer import make_trainer, training_device
 from lm_dynamics.training.perplexity import loss_measures, split_loss
 from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.resume import extend, saved_run
@@ -37,8 +37,10 @@ class TrainingRun:
 
     def __init__(self, settings: TrainSettings, command: str | None = None) -> None:
         out = Path(settings.out).expanduser() if settings.out else None
+        with collected_warnings() as self._device_warnings:
+            device = training_device(settings.trainer)
         # Only a Trainer knows this process's place in a cluster, and its device.
-        placed = make_trainer(settings.trainer)
+        placed = make_trainer(settings.trainer, device)
         writes, self._device = placed.is_global_zero, placed.strategy.root_device
         self.stop = StopRequest()
         self.record: RunRecord | None = None
@@ -65,16 +67,20 @@ class TrainingRun:
         """Read the corpus and make or restore the module. Gives the summary so far."""
         self._saved = saved = saved_run(out) if out and settings.resume else None
         summary = saved.summary if saved else provenance("training", command)
-        with collected_warnings(summary.setdefault("warnings", [])):
+        warnings = summary.setdefault("warnings", [])
+        forget_unreached(warnings)
+        warnings += [each for each in self._device_warnings if each not in warnings]
+        with collected_warnings(warnings):
             start = perf_counter()
             self.corpus = prepare_corpus(settings.data, settings.model.level)
             self._data_seconds = perf_counter() - start
-            self.module = make_module(settings, self.corpus, saved)
+            self.module = make_module(settings, self.corpus, saved, self._device)
         self.progress = self.module.progress
         if extend(self.progress, self.module.settings.trainer.max_steps or 0):
             # Each phase has its own schedule, so only all the commands in turn repeat the run.
             summary["command"] = " && ".join(filter(None, [summary["command"], command])) or None
-        self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
+        with collected_warnings(warnings):
+            self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
         return summary
 
     def _open_record(self, folder: Path, summary: dict[str, Any]) -> RunRecord:
@@ -129,7 +135,7 @@ class TrainingRun:
             return
         watching = [TrainingClock(record), *watchers] if record else []
         trainer = make_trainer(
-            module.settings.trainer, self.progress.precision, [*callbacks, *watching]
+            module.settings.trainer, self._device, self.progress.precision, [*callbacks, *watching]
         )
         with suppress(SIGTERMException):
             trainer.fit(module, datamodule=self._data())
@@ -144,16 +150,16 @@ class TrainingRun:
     def _score(self, record: RunRecord) -> None:
         """The last weights and the best. Until then, the latest validation is of other weights."""
         progress, level = self.progress, self.module.settings.model.level
-        assert progress.valid_loss is not None
+        assert progress.valid_loss is not None and progress.best_loss is not None
         record.summary |= loss_measures("valid", progress.valid_loss, level)
         with record.watch("test"):
             test = split_loss(self.module.network.to(self._device), self.corpus.test.ids)
             record.summary |= loss_measures("test", test, level)
-            if progress.best_step not in (None, progress.step):
+            if progress.best_step != progress.step:
                 best = load(record.checkpoints / "best.ckpt").network.to(self._device)
                 test = split_loss(best, self.corpus.test.ids)
         record.summary["best"] = {
-            "step": progress.best_step or progress.step,
-            **loss_measures("valid", progress.best_loss or progress.valid_loss, level),
+            "step": progress.best_step,
+            **loss_measures("valid", progress.best_loss, level),
             **loss_measures("test", test, level),
         }

@@ -1,11 +1,11 @@
 """Everything that decides a training run."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -16,12 +16,27 @@ from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
 
+MOST_STEPS = 10**12
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # docs/training.md has the trials behind these. At 20, a GRU does not train.
 _SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 8.0, 6e-3
+
+# The corpus is compared by its content, the length by `extend`; the rest does not touch the result.
+_MAY_CHANGE = (
+    "out",
+    "resume",
+    "checkpoint.",
+    "logger.",
+    "data.path",
+    "data.encoding",
+    "trainer.max_steps",
+    "trainer.max_epochs",
+    "trainer.accelerator",
+    "trainer.precision",
+)
 
 
 class ModelSettings(Settings):
@@ -33,7 +48,7 @@ class ModelSettings(Settings):
     """Whether a token is a word or a character."""
     hidden_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 200
     """Units in each layer, or a list with one width for each, bottom first."""
-    num_layers: PositiveInt = 2
+    num_layers: Annotated[int, Field(gt=0, le=10_000)] = 2
     """The depth, unless `hidden_size` is a list."""
     embedding_size: PositiveInt | None = None
     """By default, the top layer's width."""
@@ -92,21 +107,20 @@ class TrainerSettings(Settings):
 
     max_epochs: PositiveFloat = 10
     """Passes through the training text, unless `max_steps` is set."""
-    max_steps: NonNegativeInt | None = None
+    max_steps: Annotated[int, Field(ge=0, le=MOST_STEPS)] | None = None
     """The length of the run, in updates."""
     batch_size: PositiveInt = 20
     """Stretches of text that each device reads side by side."""
     sequence_length: PositiveInt = 35
     """Tokens that gradients flow back through. The state itself is carried on."""
     validate_every: PositiveInt | None = None
-    """Steps between the validations that drive the plateau rule and best.ckpt. By default, one
-    epoch."""
+    """Steps between the validations that drive the plateau rule. By default, one epoch."""
     log_every: PositiveInt = 10
     """Steps between rows of `train_loss` and `learning_rate`."""
     precision: Literal["32", "bf16", "auto"] = "32"
     """`auto` takes bfloat16 where the hardware has it. Measurements are always float32."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA if it is present."""
+    """`auto` takes CUDA if it is present and works."""
     devices: PositiveInt = 1
     """GPUs, or CPU processes, on each machine."""
     num_nodes: PositiveInt = 1
@@ -139,7 +153,7 @@ class TrainSettings(Settings):
     seed: Seed = 0
     """Decides the first weights, dropout and sampled candidates; `data.seed` decides the rest."""
     resume: bool = False
-    """Continue the run in `out`, or start it if there is none."""
+    """Continue the run in `out` with its own settings, or start it if there is none."""
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -166,3 +180,17 @@ class TrainSettings(Settings):
         if self.optimizer.algorithm == "adamw":
             return _ADAMW_RATE
         return _SGD_RATE_OF_AN_LSTM if self.model.cell == "lstm" else _SGD_RATE_OF_OTHERS
+
+
+def may_change(key: str) -> bool:
+    """Whether a resumed run may have another value of this setting."""
+    return key.startswith(_MAY_CHANGE)
+
+
+def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting under the name of its override."""
+    for key, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from flat(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,10 +1,11 @@
-"""Ctrl-C and SIGTERM can land inside an update, so they only ask for a stop."""
+"""Ctrl-C, SIGTERM and SIGUSR1 can land inside an update, so they only ask for a stop."""
 
 import signal
 from types import FrameType
 from typing import Any, Self
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
+REQUEUE = getattr(signal, "SIGUSR1", None)  # SLURM's usual warning of a time limit; not on Windows
+STOPPING = (signal.SIGINT, signal.SIGTERM, *([REQUEUE] if REQUEUE else []))
 
 
 class StopRequest:
@@ -13,7 +14,7 @@ class StopRequest:
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
-        self._previous = {number: signal.getsignal(number) for number in _STOPPING}
+        self._previous = {number: signal.getsignal(number) for number in STOPPING}
         self.listen()
         return self
 
@@ -22,8 +23,8 @@ class StopRequest:
             signal.signal(number, handler)
 
     def listen(self) -> None:
-        for number in _STOPPING:
+        for number in STOPPING:
             signal.signal(number, self._note)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        self.signal = number
+        self.signal = self.signal or number

@@ -9,7 +9,7 @@ from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import SettingError, warn
 from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.cells import CELLS
-from lm_dynamics.models.hardware import choose_device, has_bfloat16
+from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.network import Network
 from lm_dynamics.models.scoring import decoder_of
@@ -19,11 +19,11 @@ from lm_dynamics.training.capacity import check_memory
 from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.progress import Progress
 from lm_dynamics.training.resume import SavedRun
-from lm_dynamics.training.settings import ModelSettings, TrainSettings
+from lm_dynamics.training.settings import MOST_STEPS, ModelSettings, TrainSettings
 
 
 def make_module(
-    settings: TrainSettings, corpus: Corpus, saved: SavedRun | None
+    settings: TrainSettings, corpus: Corpus, saved: SavedRun | None, device: torch.device
 ) -> LanguageModelling:
     """Its `settings` have the rate, the length and the validation interval filled in."""
     trainer = settings.trainer
@@ -31,7 +31,6 @@ def make_module(
         corpus.train.ids, trainer.batch_size, trainer.sequence_length, trainer.world_size
     )
     settings = _resolved(settings, streams.steps_per_epoch)
-    device = choose_device(trainer.accelerator)
     if saved:
         saved.check_continued_by(settings, corpus.fingerprint)
         return LanguageModelling(saved.model, settings, streams, saved.progress, saved.state)
@@ -51,6 +50,11 @@ def make_module(
 
 def _resolved(settings: TrainSettings, epoch: int) -> TrainSettings:
     trainer = settings.trainer
+    if trainer.max_steps is None and trainer.max_epochs * epoch > MOST_STEPS:
+        raise SettingError(
+            f"trainer.max_epochs={trainer.max_epochs:g} is more than {MOST_STEPS:,} steps, at "
+            f"{epoch:,} an epoch.\nLower it: a run can be extended later, with resume=true."
+        )
     steps = ceil(trainer.max_epochs * epoch) if trainer.max_steps is None else trainer.max_steps
     lengths = {"max_steps": steps, "validate_every": trainer.validate_every or epoch}
     rate = {"learning_rate": settings.learning_rate}

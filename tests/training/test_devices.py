@@ -88,3 +88,35 @@ def test_an_analysis_on_cuda_equals_the_cpus(trained_run):
     assert np.allclose(cpu.ablation.delta_p, cuda.ablation.delta_p, atol=1e-6)
     cka = cpu.metrics.metric == "cka"
     assert np.allclose(cpu.metrics.value[cka], cuda.metrics.value[cka], atol=1e-4)
+
+
+@pytest.fixture
+def card_without_kernels(monkeypatch):
+    ones = torch.ones
+
+    def failing(*shape, device=None, **options):
+        if str(device).startswith("cuda"):
+            raise RuntimeError("CUDA error: no kernel image is available for execution\nDetails")
+        return ones(*shape, device=device, **options)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch, "ones", failing)
+
+
+def test_auto_passes_over_a_card_without_kernels_and_names_the_cure(
+    start_run, trained_run, tmp_path, card_without_kernels
+):
+    (run := start_run(tmp_path, "probes=none")).close()
+    analysis = analyze(trained_run / "checkpoints" / "best.ckpt", preset="none")
+    for summary in (run.record.summary, analysis.summary):
+        (warning,) = [each for each in summary["warnings"] if "no kernel image" in each]
+        assert "install a PyTorch build" in warning and "threads" in summary["device"]
+
+
+@pytest.mark.parametrize("asked", ["trainer.accelerator=cuda", "trainer.devices=2"])
+def test_a_card_without_kernels_is_refused_where_it_is_needed(
+    start_run, tmp_path, card_without_kernels, asked
+):
+    with pytest.raises(LMDynamicsError, match=r"no kernel image.*\n.*install a PyTorch build"):
+        start_run(tmp_path, "probes=none", asked)

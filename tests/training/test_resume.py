@@ -13,6 +13,7 @@ import torch
 
 from lm_dynamics import Results, load
 from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.training.progress import Progress
 from lm_dynamics.training.run import TrainingRun
 
 TRAIN = Path(__file__).parents[2] / "train.py"
@@ -150,3 +151,26 @@ def test_two_runs_cannot_write_one_folder(start_run, tmp_path):
         # Refused before anything is read, since last.ckpt may yet be replaced.
         start_run(tmp_path, "probes=none", "resume=true", "data.path=absent.txt")
     first.close()
+
+
+def test_the_final_validation_never_drives_the_plateau_rule(train, tmp_path, monkeypatch):
+    def scripted(out, steps, losses):
+        monkeypatch.setattr("lm_dynamics.training.callbacks.split_loss", lambda *_: losses.pop(0))
+        often = ["probes=none", "resume=true", "trainer.validate_every=2"]
+        return train(out, *often, f"trainer.max_steps={steps}")
+
+    whole = scripted(tmp_path / "whole", 8, [5, 4, 4.5, 3.5])
+    # Step 3 beats all that follow, and step 5 is worse than all. Only step 6 may cut the rate.
+    for steps, losses in ((3, [5, 1]), (5, [4, 9]), (8, [4.5, 3.5])):
+        extended = scripted(tmp_path / "extended", steps, losses)
+    assert list(Results.read(extended).metrics.query("metric == 'rate_cut'").step) == [6]
+    ends = [load(run / "checkpoints/last.ckpt").network.state_dict() for run in (whole, extended)]
+    torch.testing.assert_close(*ends, atol=0, rtol=0)
+    assert load(extended / "checkpoints" / "best.ckpt").origin.step == 3
+
+
+def test_a_checkpoint_without_a_plateau_loss_takes_its_best_and_lets_its_end_win():
+    saved = {"max_steps": 19, "precision": "32", "valid_loss": 2, "best_loss": 3, "best_step": 10}
+    ended, midway = (Progress.restored(saved | {"step": step}) for step in (19, 15))
+    assert (ended.plateau_loss, ended.best_loss, ended.best_step) == (3, 2, 19)
+    assert (midway.plateau_loss, midway.best_loss, midway.best_step) == (3, 3, 10)

@@ -78,8 +78,8 @@ def test_the_summary_gives_the_perplexities_of_the_checkpoints(start_run, tmp_pa
     run = start_run(tmp_path, "probes=none", *BRISK, "trainer.max_steps=35")
     run.fit()
     summary = Results.read(tmp_path).summary
-    regular = curve(tmp_path, "valid_perplexity").drop(35)  # the last is off the interval
-    assert summary["status"] == "finished" and summary["best"]["step"] == regular.idxmin()
+    valid = curve(tmp_path, "valid_perplexity")
+    assert summary["status"] == "finished" and summary["best"]["step"] == valid.idxmin()
     for name, reported in (("last", summary), ("best", summary["best"])):
         network = load(tmp_path / "checkpoints" / f"{name}.ckpt").network
         for split in ("valid", "test"):
@@ -148,3 +148,35 @@ def test_too_little_disk_is_reported_at_the_start(start_run, tmp_path, monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(StorageError, match="3 snapshots"):
         start_run(tmp_path)
+
+
+def test_the_final_validation_can_give_the_best_checkpoint(train, tmp_path):
+    steady = ["optimizer.learning_rate=1", "trainer.max_steps=19"]
+    run = train(tmp_path, "probes=none", *steady)
+    valid = curve(run, "valid_perplexity")
+    assert valid[19] < valid[10] and Results.read(run).summary["best"]["step"] == 19
+    torch.testing.assert_close(weights(run, "best"), weights(run), atol=0, rtol=0)
+
+
+def test_more_epochs_than_could_ever_be_trained_are_refused(start_run, tmp_path):
+    with pytest.raises(SettingError, match=r"trainer\.max_epochs=1e\+308 is more than"):
+        start_run(tmp_path, "trainer.max_steps=null", "trainer.max_epochs=1e308")
+
+
+@pytest.mark.parametrize(
+    "cause, said", [("model.embedding_gain", "untrained"), ("optimizer.learning_rate", "no best")]
+)
+def test_early_divergence_promises_no_checkpoints_and_names_its_cause(train, tmp_path, cause, said):
+    with pytest.raises(TrainingError, match=rf"{said}.*\nLower {cause}") as raised:
+        train(tmp_path, "probes=none", f"{cause}=1e38")
+    assert "kept" not in str(raised.value) and not (tmp_path / "checkpoints/best.ckpt").exists()
+
+
+def test_probe_steps_beyond_the_end_are_a_warning_until_the_run_reaches_them(train, tmp_path):
+    def said(steps):
+        train(tmp_path, "probes=none", "probes.steps=[5]", "resume=true", steps)
+        return [each for each in Results.read(tmp_path).summary["warnings"] if "probes.st" in each]
+
+    (warning,) = said("trainer.max_steps=3")
+    assert "which is step 3" in warning and "at step 5" in warning
+    assert not said("trainer.max_steps=5") and (tmp_path / "checkpoints/step-000005.ckpt").exists()
