@@ -137,11 +137,13 @@ def _biases(ends: Ends, found: Inventory) -> dict[str, str]:
             continue
         rows = (len(found.tensors[name]),)
         fitting = [n for n, tensor in found.tensors.items() if tensor.shape == rows]
-        own = join(parent(name), leaf(name).replace("weight", "bias"))
+        # A tied matrix is saved under two names, and its bias is beside only one of them.
+        copies = [n for n, t in found.tensors.items() if same_values(t, found.tensors[name])]
+        beside = [join(parent(n), leaf(n).replace("weight", "bias")) for n in [name, *copies]]
         # A decoder written as `F.linear(h, embedding.weight, self.bias)` has its bias elsewhere.
         loose = [n for n in fitting if _is_loose_bias(n, found) and part == "decoder"]
-        if own in fitting:
-            biases[part] = own
+        if own := [n for n in beside if n in fitting]:
+            biases[part] = own[0]
         elif len(loose) == 1:
             biases[part] = loose[0]
     return biases

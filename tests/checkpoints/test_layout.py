@@ -167,6 +167,17 @@ def test_an_embedding_is_the_decoder_if_a_bias_or_the_user_says_so(opened, asser
     assert_computes(with_bias, lambda x: module(x) @ module.a.weight.T + bias)
 
 
+@pytest.mark.parametrize("decoder", ["tied", "encoder.weight"])
+def test_a_tied_decoder_keeps_the_bias_beside_its_other_name(opened, assert_computes, decoder):
+    module = Chain(encoder=nn.Embedding(V, 6), rnn=nn.LSTM(6, 6), decoder=nn.Linear(6, V))
+    untied = copy.deepcopy(module.state_dict())
+    module.decoder.weight = module.encoder.weight
+    overrides = {"embedding": "encoder.weight", "decoder": decoder}
+    assert_computes(opened(module.state_dict(), **overrides), module)
+    with pytest.raises(CheckpointError, match=r"leaves out decoder\.weight"):
+        opened(untied, **overrides)
+
+
 def test_ends_that_cannot_be_told_apart_are_said_and_settled(opened, assert_computes, warnings):
     module = Chain(True, a=nn.Embedding(V, 6), b=nn.GRU(6, 6), c=nn.Linear(6, V, bias=False))
     assert_computes(opened(module), module)
