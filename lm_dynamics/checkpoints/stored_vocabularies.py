@@ -1,5 +1,6 @@
 """Finding a vocabulary in data: a checkpoint, a pickle, JSON or a module's attributes."""
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.checkpoints.inventory import fields_of
+from lm_dynamics.checkpoints.reading import Reading
 from lm_dynamics.checkpoints.unpickling import Inert
 
 MAX_PLACES = 5_000
@@ -24,11 +26,13 @@ def find_stored(content: Any) -> Iterator[list[str]]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, str):
+        if tokens := _keras_tokens(value):
+            yield tokens
+        elif isinstance(value, str):
             if len(set(value)) == len(value):  # an alphabet, not a path that is as long as one
                 yield list(value)
         elif tokens := as_tokens(value):
-            yield tokens
+            yield Reading(tokens, ranked=_counts_from_one(value))
         elif len(queue) < 10 * MAX_PLACES:
             queue.extend(child for child in _children(name, value) if _may_hold_one(*child))
 
@@ -43,6 +47,37 @@ def as_tokens(value: Any) -> list[str] | None:
     if not isinstance(value, list | tuple) or not all(isinstance(t, str | bytes) for t in value):
         return None
     return [t if isinstance(t, str) else t.decode("utf-8", "backslashreplace") for t in value]
+
+
+def _keras_tokens(value: Any) -> list[str] | None:
+    """The tokens of a Keras `Tokenizer`: the object, its `to_json()` or its `get_config()`."""
+    if isinstance(value, str):
+        value = _parsed(value)
+        value = value.get("config") if isinstance(value, dict) else None
+    fields = fields_of(value) or getattr(value, "__dict__", {})
+    if not all(key in fields for key in ("word_index", "num_words", "filters")):
+        return None
+    index, limit, unknown = (fields.get(key) for key in ("word_index", "num_words", "oov_token"))
+    tokens = as_tokens(_parsed(index) if isinstance(index, str) else index) or []
+    limit = limit if isinstance(limit, int) and limit > 0 else None
+    used = [t if limit is None or i < limit else f"<unused {i}>" for i, t in enumerate(tokens)]
+    return Reading(used, unknown=unknown if unknown in used else None, ranked=True, limit=limit)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _counts_from_one(value: Any) -> bool:
+    """As Keras's `word_index` and `index_word` do, to which people often append a padding id 0."""
+    if not isinstance(value, Mapping):
+        return False
+    are_ids = all(isinstance(number, int) for number in value.values())
+    ids = list(value.values()) if are_ids else [int(key) for key in value]
+    return min(ids) == 1 or ids == [*range(1, len(ids)), 0]
 
 
 def _is_digits(key: Any) -> bool:

@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lm_dynamics.checkpoints.reading import Reading
 from lm_dynamics.errors import CheckpointError
 
 MAX_HEADER_LINES = 4
 MAX_LINE = 1_000
+FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+_FAIRSEQ_ROW = re.compile(r"(.+) (-?\d{1,18})( #fairseq:overwrite)?[ \t]*")
 _BLANK = " \t"
 _DIGITS = r"\d[\d.,\xa0\u202f]*(?:[eE][-+]?\d+)?"
 _NUMBERS = {gap: rf'(?P<number>"{_DIGITS}"|{_DIGITS.replace(gap, "")})' for gap in "\t;, "}
@@ -33,6 +36,7 @@ def read_lines(text: str, path: Path) -> Iterator[list[str]]:
         yield re.split(f"[{_BLANK}]+", rows[0].strip(_BLANK))
     elif table := _table(rows, path):
         yield from _from_table(table)
+        yield from _as_fairseq(rows, path)
     elif rows:
         yield _unquoted([line.strip(_BLANK) or line[0] for line in lines])
         yield _unquoted([row.strip(_BLANK) for row in rows])  # a line of spaces was a blank one
@@ -78,7 +82,31 @@ def _from_table(table: list[re.Match[str]]) -> Iterator[list[str]]:
         tokens = [token for _, token in sorted(zip(numbers, tokens, strict=True))]
     yield tokens
     if from_one:
-        yield ["<pad>", *tokens]
+        yield Reading(["<pad>", *tokens], ranked=True)
+
+
+def _as_fairseq(rows: list[str], path: Path) -> Iterator[list[str]]:
+    """fairseq's `dict.txt` has `word count` rows, and leaves out the four tokens before them."""
+    table = [match for row in rows if (match := _FAIRSEQ_ROW.fullmatch(row))]
+    if len(table) < len(rows) or any(row[1] in FAIRSEQ_SPECIALS and not row[3] for row in table):
+        return
+    counts = [int(row[2]) for row in table]
+    ranks = sorted(counts)
+    if ranks == list(range(ranks[0], ranks[0] + len(ranks))) and counts != ranks[::-1]:
+        return  # they are ids
+    # A row that overwrites a special takes a new id, but fairseq goes on ending lines with id 2
+    # and giving id 3 to unknown words.
+    tokens = [
+        f"<unused {i}>" if row[1] in FAIRSEQ_SPECIALS else row[1]
+        for i, row in enumerate(table, len(FAIRSEQ_SPECIALS))
+    ]
+    is_marked = any(row[3] or row[1] == "madeupword0000" for row in table)
+    assumption = (
+        f"{path} is four tokens short, so it was read as fairseq's dict.txt, whose words follow "
+        f"{' '.join(FAIRSEQ_SPECIALS)}. To settle that, list all the tokens in the file."
+    )
+    is_sure = is_marked or path.name.startswith("dict.")
+    yield Reading([*FAIRSEQ_SPECIALS, *tokens], assumption="" if is_sure else assumption)
 
 
 def _unquoted(tokens: list[str]) -> list[str]:

@@ -109,6 +109,87 @@ def test_ids_from_one_leave_zero_to_padding(read):
     assert read('{"of": 2, "the": 1}', 3) == ["<pad>", "the", "of"]
 
 
+FAIRSEQ = ["<s>", "<pad>", "</s>", "<unk>"]
+
+
+def test_a_fairseq_dictionary_follows_its_four_implied_tokens(read, warnings):
+    words = ["the", ",", "1", "café", "#"]
+    text = lines(words, "{token} {count}")
+    assert read(text, 9, "dict.txt") == read(text, 9, "dict.en.txt") == [*FAIRSEQ, *words]
+    assert read(f"{text}madeupword0000 0\n", 10)[:9] == [*FAIRSEQ, *words]
+    assert not warnings
+    assert read(text, 9, "counts.txt") == [*FAIRSEQ, *words]
+    assert "read as fairseq's dict.txt" in warnings[0]
+
+
+def test_a_fairseq_row_that_overwrites_takes_an_id_and_leaves_the_specials_theirs(read):
+    text = "<unk> 9 #fairseq:overwrite\n</s> 9 #fairseq:overwrite\nthe 7\nof 3\n"
+    assert read(text, 8) == [*FAIRSEQ, "<unused 4>", "<unused 5>", "the", "of"]
+
+
+@pytest.mark.parametrize("text", ["the 9\n<unk> 7\nof 2\n", "of 5\nthe 4\na 6\n", "the\nof\na\n"])
+def test_other_files_that_are_four_tokens_short_are_refused(read, text):
+    with pytest.raises(CheckpointError, match="has 3 entries"):
+        read(text, 7)
+
+
+WORD_INDEX = {"OOV": 1, "the": 2, "of": 3, "café": 4, "cat": 5}
+
+
+def keras_tokenizer(form, num_words):
+    fields = {"num_words": num_words, "filters": "!?", "oov_token": "OOV", "split": " "}
+    maps = {
+        "word_counts": {"cat": 1, "the": 4, "of": 3, "café": 2},
+        "index_word": {i: word for word, i in WORD_INDEX.items()},
+        "word_index": WORD_INDEX,
+    }
+    if form == "pickle":
+        return pickle.dumps(SimpleNamespace(**fields, **maps))
+    config = fields | {name: json.dumps(value) for name, value in maps.items()}
+    text = json.dumps({"class_name": "Tokenizer", "config": config})
+    return {"to_json": text, "dumped again": json.dumps(text), "config": json.dumps(config)}[form]
+
+
+@pytest.mark.parametrize("form", ["to_json", "dumped again", "config", "pickle"])
+@pytest.mark.parametrize(
+    ("num_words", "size", "ids"),
+    [
+        (None, 6, [2, 3, 4, 5, 1]),
+        (4, 4, [2, 3, 1, 1, 1]),
+        (4, 5, [2, 3, 1, 1, 1]),
+        (4, 6, [2, 3, 1, 1, 1]),
+        (9, 9, [2, 3, 4, 5, 1]),
+    ],
+)
+def test_a_keras_tokenizer_gives_the_ids_that_keras_gives(
+    saved, tmp_path, warnings, form, num_words, size, ids
+):
+    data = keras_tokenizer(form, num_words)
+    (tmp_path / "tokenizer").write_bytes(data if form == "pickle" else data.encode())
+    vocabulary = load(saved(weights(size)), tmp_path / "tokenizer").vocabulary
+    assert vocabulary.encode(["the", "of", "café", "cat", "dog"]).tolist() == ids
+    assert len(vocabulary) == size
+    assert not warnings
+
+
+@pytest.mark.parametrize("index", [WORD_INDEX, WORD_INDEX | {"<pad>": 0}])
+def test_a_word_index_longer_than_the_embedding_is_cut_with_a_warning(saved, warnings, index):
+    given = load(saved(weights(4)), index)
+    stored = load(saved({"model": weights(4), "word_index": index}))
+    assert given.vocabulary.tokens == stored.vocabulary.tokens == ("<pad>", "OOV", "the", "of")
+    assert "ids from 4 on were dropped" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [keras_tokenizer("to_json", 5), json.dumps({w: i for i, w in enumerate("abcdef")})],
+    ids=["num_words", "from 0"],
+)
+def test_no_other_vocabulary_is_cut_to_fit(read, text):
+    with pytest.raises(CheckpointError, match="has 6 entries"):
+        read(text, 3)
+
+
 def test_a_named_encoding_is_used_and_a_wrong_one_is_named(read):
     data = lines(WORDS).encode("cp1252")
     assert read(data, len(WORDS), vocab_encoding="cp1252") == WORDS
