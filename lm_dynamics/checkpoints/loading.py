@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.checkpoints import native
-from lm_dynamics.checkpoints.containers import read_file
 from lm_dynamics.checkpoints.conventions import infer_tokenizer
 from lm_dynamics.checkpoints.inventory import Inventory, take_inventory
 from lm_dynamics.checkpoints.layout import Layout, find_layout, unexplained
@@ -19,6 +18,7 @@ from lm_dynamics.checkpoints.project import project_of
 from lm_dynamics.checkpoints.refusals import refuse_nan
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.checkpoints.shards import read_model
 from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.network import Network
@@ -54,9 +54,9 @@ def load(
             f"a {type(source).__name__} cannot be loaded.\nPass a path or an nn.Module."
         )
     path = find_series(source)[-1].path
-    content = read_file(path)
+    content, file_size = read_model(path)
     if not native.is_native(content):
-        return _foreign(content, path, vocab, settings)
+        return _foreign(content, path, vocab, settings, file_size)
     model = native.from_content(content, path)
     with _naming(str(path)):
         refuse_nan(model.network.state_dict())
@@ -75,13 +75,17 @@ def _as_it_is(
 
 
 def _foreign(
-    content: Any, path: Path | None, vocab: VocabularySource | None, chosen: LoadSettings
+    content: Any,
+    path: Path | None,
+    vocab: VocabularySource | None,
+    chosen: LoadSettings,
+    file_size: int = 0,
 ) -> LanguageModel:
     name = str(path) if path else type(content).__name__
     with _naming(name):
         found = take_inventory(content)
         if path:
-            _refuse_expansion(found, path)
+            _refuse_expansion(found, file_size)
         project = project_of(found)
         settings = _merged(project.settings(found), chosen)
         layout = find_layout(found, settings)
@@ -135,9 +139,9 @@ def _confirmed(module: nn.Module, layout: Layout, settings: LoadSettings) -> Lay
     return replace(layout, assumptions=[], doubts=[]) if is_whole else layout
 
 
-def _refuse_expansion(found: Inventory, path: Path) -> None:
+def _refuse_expansion(found: Inventory, file_size: int) -> None:
     claimed = sum(tensor.nbytes for tensor in found.tensors.values())
-    if claimed > MAX_EXPANSION * path.stat().st_size + 2**23:
+    if claimed > MAX_EXPANSION * file_size + 2**23:
         raise CheckpointError(
             f"its tensors claim {claimed:,} bytes, far more than the file has.\n"
             "It is damaged: copy or download it again."

@@ -2,26 +2,24 @@
 
 import glob
 import json
-import logging
-import os
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.containers import read_file
+from lm_dynamics.checkpoints.shards import is_index, one_file_per_model
+from lm_dynamics.checkpoints.step_names import steps_by_name, warn_left_out
 from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.downloads import resolve
 
-log = logging.getLogger(__name__)
-
 SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model")
-# Finest first: `epoch=3-step=100.ckpt` is step 100.
-COUNTERS = ("step", "iter|iteration|update", "epoch|ep")
-COMPANIONS = re.compile(r"\.|vocab|itos|optim|scheduler", re.IGNORECASE)
-NUMBER = re.compile(r"\d+")
+COMPANIONS = re.compile(
+    r"\.|vocab|itos|optim|scheduler|(scaler|tokenizer|training_args)\.|rng_state"
+    r"|.*\.(json|ya?ml|txt|log|md5|sha256)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,10 @@ def find_series(source: str | Path) -> list[Snapshot]:
     """The checkpoints in a run folder, a folder or a glob, by step. A file gives one."""
     path = resolve(source, "checkpoint")
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    return _our_series(folder) or _by_name(_checkpoint_files(folder), source)
+    series = _our_series(folder) or _by_name(_checkpoint_files(folder), source)
+    if folder != path:
+        warn_left_out([file.name for file in _files_in(path)])
+    return series
 
 
 def run_folder_of(model: LanguageModel) -> Path | None:
@@ -59,45 +60,30 @@ def _our_series(folder: Path) -> list[Snapshot]:
         return []
     paths = sorted(folder.glob("step-*.ckpt"))
     series = _by_name(paths, folder) if paths else []
+    expected = {*paths, last, folder / "best.ckpt"}
+    warn_left_out([file.name for file in _files_in(folder) if file not in expected])
     step = content["step"] if isinstance(content.get("step"), int) else 0
     return series if series and series[-1].step >= step else [*series, Snapshot(last, step)]
 
 
 def _by_name(paths: list[Path], source: str | Path) -> list[Snapshot]:
-    if len(paths) == 1:
-        labelled = _labelled_steps([paths[0].name])
-        return [Snapshot(paths[0], labelled[0] if labelled else 0)]
+    steps = steps_by_name(one_file_per_model(paths), source)
+    return sorted(map(Snapshot, steps, steps.values()), key=lambda snapshot: snapshot.step)
 
-    # A glob may put the number in a folder's name: `checkpoint-*/model.pt`.
-    root = os.path.commonpath(paths)
-    names = {path: str(path.relative_to(root)) for path in paths}
-    # A snapshot's name is like its neighbours'; `best.pt` and `final-v2.pt` are not.
-    forms = {path: NUMBER.sub("#", name) for path, name in names.items() if NUMBER.search(name)}
-    if not forms:
-        raise CheckpointError(
-            f"{source} holds several checkpoints ({_listed(paths)}), and no number in their "
-            "names gives their order.\nPass one of them: checkpoint=FILE"
-        )
-    (form, count), *others = Counter(forms.values()).most_common()
-    if others and (others[0][1] > 1 or count == 1):
-        rivals = [next(path for path in forms if forms[path] == f) for f in (form, others[0][0])]
-        raise _unordered(source, f"names such as {_listed(rivals)} are not of one series")
-    numbered = [path for path in forms if forms[path] == form]
-    if skipped := [path for path in paths if path not in numbered]:
-        log.info("Left out of the series, not being named like the rest: %s", _listed(skipped))
-    steps = _steps([names[path] for path in numbered], source)
-    return sorted(map(Snapshot, numbered, steps), key=lambda snapshot: snapshot.step)
+
+def _files_in(folder: Path) -> list[Path]:
+    def is_checkpoint(file: Path) -> bool:
+        return bool(set(file.suffixes) & set(SUFFIXES)) and not COMPANIONS.match(file.name)
+
+    return sorted(f for f in folder.iterdir() if (is_checkpoint(f) or is_index(f)) and f.is_file())
 
 
 def _checkpoint_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        files = [
-            file for file in path.iterdir() if file.is_file() and not COMPANIONS.match(file.name)
-        ]
-        if found := [file for file in files if set(file.suffixes) & set(SUFFIXES)]:
-            return sorted(found)
+        if found := _files_in(path):
+            return found
         raise CheckpointError(
             f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
             "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
@@ -109,34 +95,3 @@ def _checkpoint_files(path: Path) -> list[Path]:
         f"there is no checkpoint at {path}.\n"
         "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."
     )
-
-
-def _steps(names: list[str], source: str | Path) -> list[int]:
-    """The number in each name that counts the training done. The names differ only in digits."""
-    if labelled := _labelled_steps(names):
-        return labelled
-    columns = list(zip(*([int(n) for n in NUMBER.findall(name)] for name in names), strict=True))
-    varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
-    if len(varying) > 1 or len(set(varying[0])) < len(names):
-        raise _unordered(source, f"no one number tells {names[0]} from {names[-1]} and the rest")
-    return list(varying[0])
-
-
-def _labelled_steps(names: list[str]) -> list[int] | None:
-    for counter in COUNTERS:
-        pattern = re.compile(rf"(?<![a-z])(?:{counter})s?[-_= ]?(\d+)", re.IGNORECASE)
-        steps = [int(match[1]) for name in names if (match := pattern.search(name))]
-        if len(set(steps)) == len(names):
-            return steps
-    return None
-
-
-def _unordered(source: str | Path, cause: str) -> CheckpointError:
-    return CheckpointError(
-        f"cannot put the checkpoints in {source} in order: {cause}.\n"
-        "Pass one file, or a pattern that matches one run's snapshots: checkpoint='FOLDER/step*.pt'"
-    )
-
-
-def _listed(paths: list[Path]) -> str:
-    return ", ".join(path.name for path in paths[:4]) + (", ..." if len(paths) > 4 else "")

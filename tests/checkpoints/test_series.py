@@ -34,13 +34,71 @@ def folder_of(root, names):
         ("h650_lr20.0_2.pth.tar h650_lr20.0_11.pth.tar", [2, 11]),
         ("epoch=0-step=90.ckpt epoch=1-step=180.ckpt last.ckpt", [90, 180]),
         ("lm_epoch2_ppl140.25.pt lm_epoch10_ppl98.5.pt", [2, 10]),
-        ("model.safetensors config.json vocab.pt optimizer.pt", [0]),
+        ("model.safetensors config.json vocab.pt optimizer.pt training_args.bin", [0]),
+        ("seed1_epochs40_200.pt seed1_epochs40_1000.pt", [200, 1000]),
+        ("lm_20240105_5000.pt lm_20240105_20000000.pt", [5000, 20000000]),
+        ("epoch1_step500_lr20.pt epoch2_step100_lr5.pt", [1, 2]),
+        ("epoch-1-of-9.bin epoch-2-of-9.bin", [1, 2]),
+        ("step1.pt step2.pt step1.pt.json step2.pt.json", [1, 2]),
     ],
 )
 def test_snapshots_are_ordered_by_the_number_in_their_names(tmp_path, names, steps):
     series = find_series(folder_of(tmp_path, names))
     assert [snapshot.step for snapshot in series] == steps
     assert all(str(s.step) in s.path.name for s in series if len(series) > 1)
+
+
+def test_thousands_of_steps_may_be_abbreviated(tmp_path):
+    series = find_series(folder_of(tmp_path, "step500.pt step2k.pt step2.5k.pt step1M.pt"))
+    assert [snapshot.step for snapshot in series] == [500, 2000, 2500, 1_000_000]
+
+
+def test_a_number_without_a_label_is_a_step_only_with_a_warning(tmp_path, warnings):
+    folder_of(tmp_path, "a/step2.pt a/step6.pt b/checkpoint2.pt b/checkpoint6.pt")
+    assert len(find_series(tmp_path / "a")) == len(find_series(tmp_path / "b")) == 2
+    assert not warnings
+    find_series(folder_of(tmp_path, "lstm_200.pt lstm_650.pt"))
+    assert "200 in lstm_200.pt was taken as a training step" in warnings[0]
+
+
+def test_a_name_that_lightning_has_versioned_is_part_of_the_series(tmp_path, warnings):
+    names = "epoch=0-step=30.ckpt epoch=1-step=60.ckpt epoch=3-step=200-v1.ckpt"
+    series = find_series(folder_of(tmp_path, names))
+    assert [(s.path.name, s.step) for s in series] == list(
+        zip(names.split(), [30, 60, 200], strict=True)
+    )
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    ("used", "unused"),
+    [
+        ("step=9-v1.ckpt", "step=9.ckpt"),
+        ("step=9-v10.ckpt", "step=9-v2.ckpt"),
+        ("step=9.ckpt", "step=9-best.ckpt"),
+    ],
+)
+def test_two_files_that_claim_one_step_are_both_named(tmp_path, warnings, used, unused):
+    series = find_series(folder_of(tmp_path, f"step=5.ckpt {used} {unused}"))
+    assert [snapshot.path.name for snapshot in series] == ["step=5.ckpt", used]
+    assert len(warnings) == 1
+    assert f"{unused} and {used} both claim step 9. {used} was used" in warnings[0]
+
+
+def test_every_checkpoint_left_out_is_named_in_a_warning(tmp_path, warnings):
+    others = ["a.pt", "b.pt", "best.pt", "last.ckpt", "last-v1.ckpt", "step7.pth"]
+    inside = " ".join(f"checkpoints/{name}" for name in ["step1.pt", "step2.pt", *others])
+    assert len(find_series(folder_of(tmp_path, f"{inside} final.pt"))) == 2
+    assert all(name in " ".join(warnings) for name in [*others, "final.pt"])
+
+
+def test_our_run_warns_only_of_checkpoints_that_it_did_not_write(tmp_path, make_model, warnings):
+    folder_of(tmp_path, "best.ckpt step-000005.ckpt step-000020.ckpt")
+    native.save(replace(make_model(), origin=Origin(step=20)), tmp_path / "last.ckpt")
+    assert len(find_series(tmp_path)) == 2
+    assert not warnings
+    assert len(find_series(folder_of(tmp_path, "epoch=3.ckpt"))) == 2
+    assert "epoch=3.ckpt" in warnings[0]
 
 
 def test_a_glob_may_put_the_number_in_a_folder(tmp_path):
@@ -60,7 +118,20 @@ def test_a_file_named_like_a_glob_is_that_file(tmp_path):
         ("notes.txt", "holds no checkpoint"),
         ("best.pt final.pt", "no number in their names"),
         ("lm_1_140.pt lm_2_98.pt", "no one number"),
-        ("seed1_step5.pt seed2_step5.pt seed1_step9.pt seed2_step9.pt", "no one number"),
+        ("seed1_step5.pt seed2_step5.pt seed1_step9.pt seed2_step9.pt", "seed1 and seed2 are not"),
+        ("seed1_step5.pt seed2_step9.pt", "seed1 and seed2 are not"),
+        ("seed1.pt seed2.pt", "seed1 and seed2 are not"),
+        ("lstmHidden200.pt lstmHidden650.pt", "Hidden200 and Hidden650 are not"),
+        ("lm_h200.pt lm_h650.pt", "h200 and h650 are not"),
+        ("lm_rank0.pt lm_rank1.pt", "rank0 and rank1 are not"),
+        ("val_loss=4.25.ckpt val_loss=4.75.ckpt", "loss=4.25 in .* is not a step"),
+        ("lm_ppl98.pt lm_ppl140.pt", "ppl140 in .* is not a step"),
+        ("lm_3.25.pt lm_3.75.pt", "3.25 in .* is not a step"),
+        ("lm_v1.pt lm_v2.pt", "v1 in .* is not a step"),
+        ("lm_2024-01-05.pt lm_2024-01-06.pt", "2024-01-05 in .* is not a step"),
+        ("lm_20240105-093000.pt lm_20240105-113000.pt", "093000 in .* is not a step"),
+        ("lm_1700000000.pt lm_1700003600.pt", "1700000000 in .* is not a step"),
+        ("step5.pt step05.pt step9.pt", "step05.pt and step5.pt both claim step 5"),
         ("gru1.pt gru2.pt lstm1.pt lstm2.pt", "not of one series"),
     ],
 )
