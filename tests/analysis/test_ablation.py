@@ -29,9 +29,9 @@ def test_ablation_equals_a_token_at_a_time_loop(
         return found[np.arange(len(tokens) - 1), model.vocabulary.encode(tokens[1:])]
 
     intact = [probabilities(tokens, ()) for tokens in passages]
-    for (kind, draw, units), rows in tables["ablation_draws.csv"].groupby(
-        ["kind", "draw", "units"]
-    ):
+    draws = tables["ablation_draws.csv"]
+    assert draws.groupby("kind").draw.nunique().to_dict() == {"group": 3, "random": 3, "matched": 2}
+    for (kind, draw, units), rows in draws.groupby(["kind", "draw", "units"]):
         number = 0 if kind == "matched" else draw
         tokens, before = np.array(passages[number]), intact[number]
         after = probabilities(passages[number], [int(unit) for unit in units.split()])
@@ -46,6 +46,7 @@ def test_ablation_equals_a_token_at_a_time_loop(
 
 def test_the_statistics_follow_from_the_draws(analyse, lively):
     tables = analyse(lively(widths=(20,)), ablate=[3, 17], passages=12, matched_groups=9)
+    assert tables["ablation.csv"].tokens.tolist() == ["all", "final"]
     for row in tables["ablation.csv"].itertuples():
         draws = tables["ablation_draws.csv"].query("tokens == @row.tokens")
         own, fresh, fixed = (draws[draws.kind == k] for k in ("group", "random", "matched"))
@@ -104,7 +105,7 @@ def test_a_group_of_most_of_its_layer_has_no_baseline(analyse, lively):
     tables = analyse(lively(), ablate=[0, 1, 2, 3, 4])
     row = tables["ablation.csv"].iloc[0]
     assert row[["random_delta_p", "t", "rank"]].isna().all()
-    assert row.delta_p != 0
+    assert abs(row.delta_p) > 0
     assert any("no random baseline" in note for note in tables["summary.json"]["notes"])
 
 

@@ -59,4 +59,5 @@ def test_an_untrained_model_has_no_projections_and_says_so(analyse, make_model):
     assert all(tables[name].empty for name in ("projections.csv", "edges.csv", "profile.csv"))
     assert not tables["units.csv"].core_number.any()
     assert any("no strong projections" in note for note in tables["summary.json"]["notes"])
-    assert pd.isna(tables["correlations.csv"].query("x == 'strong_projections'").r).all()
+    r = tables["correlations.csv"].query("x == 'strong_projections'").r
+    assert set(pd.isna(r)) == {True}

@@ -54,7 +54,7 @@ def test_each_step_is_mapped_as_it_would_be_alone_at_the_last_ones_z(tables, mod
 def test_a_series_of_one_needs_no_connectivity(series, make_model):
     tables = series({7: make_model()})
     assert tables["over_training.csv"].step.tolist() == [7] * 16
-    assert tables["over_training_layers.csv"].strong_projections.isna().all()
+    assert tables["over_training_layers.csv"].strong_projections.isna().tolist() == [True] * 2
 
 
 def test_snapshots_of_different_models_are_refused(series, make_model):

@@ -54,6 +54,7 @@ def test_the_saved_curves_give_the_saved_timescales(full, tmp_path):
     saved = read_tables(tmp_path)
     again = fit_timescales(saved["curves.npz"]["difference_1"], onset=10)
     units = saved["units.csv"].query("layer == 1").reset_index()
+    assert again.half_time.notna().mean() > 0.9
     pd.testing.assert_frame_equal(units[again.columns], again, check_dtype=False)
     assert saved["summary.json"] == full["summary.json"]
 
@@ -95,6 +96,7 @@ def test_any_model_gets_one_row_a_unit_and_no_global_state_changes(
 def test_the_main_map_does_not_depend_on_what_else_is_run(analyse, lively, full):
     alone = analyse(lively(widths=(12, 24)), resamples=5)["units.csv"]
     columns = ["half_time", "ci_low", "ci_high", "area"]
+    assert alone[columns].notna().all(axis=1).mean() > 0.9
     pd.testing.assert_frame_equal(alone[columns], full["units.csv"][columns])
     assert list(alone) == list(full["units.csv"])
 

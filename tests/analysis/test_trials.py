@@ -21,7 +21,9 @@ def sentences_of(documents):
 def test_a_trial_is_a_sentence_split_at_its_first_conjunction(analyse, make_model, toy_documents):
     sentences = [words for words in sentences_of(toy_documents) if "," in words]
     clauses = [words[: words.index(",")] for words in sentences]
-    for trial in analyse(make_model(), random_contexts=None)["trials.jsonl"].itertuples():
+    trials = analyse(make_model(), random_contexts=None)["trials.jsonl"]
+    assert len(trials) == 10
+    for trial in trials.itertuples():
         whole = sentences[clauses.index(trial.context)]
         assert trial.shared == whole[len(trial.context) :][:25]
         assert (len(trial.shared), trial.shared[:2]) == (25, [",", "and"])
@@ -47,6 +49,7 @@ def test_the_conjunction_is_a_setting(analyse, make_model, toy_text):
 
 def test_character_trials_meet_the_lengths_in_words_too(analyse, make_model):
     tables = analyse(make_model(level="char"), trials=None, random_contexts=1)
+    assert len(tables["trials.jsonl"]) >= 10
     for fed, raw in zip(tables["trials.jsonl"].values, tables["stimuli.jsonl"].values, strict=True):
         assert ("".join(fed[0]), "".join(fed[1])) == (raw[0], raw[1][:80])
     words = analyse(make_model(), trials=None, random_contexts=1)["stimuli.jsonl"]
@@ -55,7 +58,9 @@ def test_character_trials_meet_the_lengths_in_words_too(analyse, make_model):
 
 def test_the_position_condition_splits_after_word_fifteen(analyse, make_model, toy_documents):
     starts = [words[:40] for words in sentences_of(toy_documents)]
-    for trial in analyse(make_model(), condition="position")["trials.jsonl"].itertuples():
+    trials = analyse(make_model(), condition="position")["trials.jsonl"]
+    assert len(trials) == 10
+    for trial in trials.itertuples():
         assert trial.context + trial.shared in starts
         assert {len(c) for c in [trial.context, *trial.random_contexts]} == {15}
 
@@ -66,7 +71,9 @@ def test_the_full_stop_is_position_zero_of_the_sentence_condition(
 ):
     model, sentences = make_model(), sentences_of(toy_documents)
     model = replace(model, tokenizer=replace(model.tokenizer, eos=eos))
-    for trial in analyse(model, condition="sentence")["trials.jsonl"].itertuples():
+    trials = analyse(model, condition="sentence")["trials.jsonl"]
+    assert trials.random_contexts.map(len).tolist() == [3] * 10
+    for trial in trials.itertuples():
         following = sentences[sentences.index([*trial.context, "."]) + 1]
         assert trial.shared == (opening + following)[:25]
         assert all([*context, "."] in sentences for context in trial.random_contexts)
@@ -137,7 +144,10 @@ def test_without_an_unknown_token_unreadable_sentences_are_left_out(
     with collected_warnings() as found:
         tables = analyse(without(make_model(), "<unk>", "old"), toy_documents[:4], ablate=[0])
     assert "no unknown token" in found[0]
-    assert "'old'" not in str([tables["trials.jsonl"].values.tolist(), tables["passages.jsonl"]])
+    # The raw text, since decoded ids cannot spell a word that the vocabulary lacks.
+    raw = str(tables["stimuli.jsonl"].values.tolist())
+    assert " small " in raw and " old " not in raw
+    assert not any("not " in token for passage in tables["passages.jsonl"] for token in passage)
 
 
 @pytest.mark.parametrize("level", ["word", "char"])

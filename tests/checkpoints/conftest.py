@@ -51,6 +51,6 @@ def assert_computes():
         with torch.no_grad():
             expected = forward(ids[:-1]).double().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
         found = model.log_probabilities(model.vocabulary.decode(ids.numpy()))
-        np.testing.assert_allclose(found, expected.numpy(), atol=2e-5)
+        np.testing.assert_allclose(found, expected.numpy(), atol=2e-5, equal_nan=False)
 
     return check

@@ -217,7 +217,7 @@ def test_what_is_not_a_checkpoint_is_named(tmp_path, words, data, cause):
 def test_a_truncated_file_is_called_truncated(saved, words, options):
     path = saved(Plain(), **options)
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(CheckpointError, match="truncated"):
+    with pytest.raises(CheckpointError, match="is truncated"):
         load(path, words)
 
 
@@ -246,7 +246,7 @@ def test_a_tensor_that_claims_more_than_the_file_has_is_refused(tmp_path, size, 
     storage = ("storage", torch.FloatStorage, "1", "cpu", size, None)
     weight = Call(torch._utils._rebuild_tensor, storage, 0, shape, stride)
     path = write_by_hand(tmp_path / "model.pt", {"weight": weight}, {"1": torch.zeros(4)})
-    with pytest.raises(CheckpointError, match="claims"):
+    with pytest.raises(CheckpointError, match=r"a tensor .*claims .*the file"):
         read_file(path)
 
 

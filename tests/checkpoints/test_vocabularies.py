@@ -276,5 +276,5 @@ def test_conventions_follow_the_vocabulary_unless_overridden(saved, tokens, over
 
 @pytest.mark.parametrize("overrides", [{"unknown_token": "?"}, {"eos": "sentence"}])
 def test_an_override_that_needs_an_absent_token_is_refused(saved, overrides):
-    with pytest.raises(SettingError, match="vocabulary"):
+    with pytest.raises(SettingError, match=rf"load\.{next(iter(overrides))}=.* vocabulary"):
         load(saved(weights(2)), ["the", "of"], **overrides)

@@ -151,7 +151,7 @@ def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
     named = analyze(
         best, story, ablate=[1], ablation_text="held_out", compare_text="held_out", **small
     )
-    assert named.passages == own.passages
+    assert named.passages == own.passages and len(own.passages) == 2
     assert named.trials["shared"].tolist() != own.trials["shared"].tolist()
     with pytest.raises(LMDynamicsError, match="has no held_out text"):
         analyze(make_model(), story, ablation_text="held_out", **small)

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from lm_dynamics.api.presets import CONF
 from lm_dynamics.cli.analyze import ANALYZE
@@ -37,10 +38,26 @@ def test_an_override_beats_a_preset_wherever_it_stands():
     assert found.optimizer.algorithm == "adamw"
 
 
+def assert_holds(found, written):
+    for name, value in written.items():
+        if isinstance(value, dict):
+            assert_holds(found[name], value)
+        else:
+            assert found[name] == value, name
+
+
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda p: p.stem)
-def test_every_preset_holds_only_real_settings(path):
+def test_every_value_of_a_preset_reaches_the_settings(path):
     grammar = ANALYSIS if path.parent.name == "analysis" else TRAINING
-    assert isinstance(settings(grammar, f"{path.parent.name}={path.stem}"), grammar.settings)
+    found = settings(grammar, f"{path.parent.name}={path.stem}")
+    if written := OmegaConf.to_container(OmegaConf.load(path)):
+        written.pop("defaults", None)
+        is_global = path.read_text().startswith("# @package _global_")
+        assert_holds(
+            found.model_dump(mode="json"), written if is_global else {path.parent.name: written}
+        )
+    else:
+        assert found == settings(grammar)
 
 
 def test_a_users_own_folder_of_presets_is_searched(tmp_path):
@@ -54,7 +71,7 @@ def test_a_users_own_folder_of_presets_is_searched(tmp_path):
     [
         ("model.hiden_size=3", r"Did you mean model\.hidden_size"),
         ("colour=red", "colour is not a setting"),
-        ("seed.x=1", "seed"),
+        ("seed.x=1", "seed=.* cannot be used"),
         ("model=transformer", "Choose from: char_gru"),
         ("data=my.txt", r"data\.path="),
         ("model.hidden_size=-3", "greater than 0"),

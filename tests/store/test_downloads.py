@@ -65,6 +65,11 @@ def server(tmp_path, monkeypatch):
         server.shutdown()
 
 
+def kept_bytes(folder):
+    """Under any name, a temporary one too."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def test_a_name_is_downloaded_once_through_a_redirect(server, capsys):
     server.files["pg1399.txt"] = b"Happy families"
     assert resolve("anna_karenina", "text").read_bytes() == b"Happy families"
@@ -108,7 +113,7 @@ def test_a_cut_off_transfer_leaves_nothing_and_can_be_repeated(server, tmp_path)
     server.files["pg1399.txt"], server.missing_bytes = b"Happy families", 100
     with pytest.raises(StorageError, match="cut off"):
         resolve("anna_karenina", "text")
-    assert not list(tmp_path.rglob("*.txt"))
+    assert not kept_bytes(tmp_path)
     server.missing_bytes = 0
     assert resolve("anna_karenina", "text").read_bytes() == b"Happy families"
 
@@ -121,7 +126,7 @@ def test_the_wrong_file_is_refused_and_not_kept(server, tmp_path, body, cause):
     server.files["en_ewt-ud-train.conllu"] = body
     with pytest.raises(StorageError, match=cause):
         resolve("ewt", "treebank")
-    assert not list(tmp_path.rglob("*.conllu"))
+    assert not kept_bytes(tmp_path)
 
 
 def test_offline_says_how_to_fetch_the_file_by_hand(monkeypatch):

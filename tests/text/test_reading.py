@@ -240,7 +240,9 @@ def test_the_novel_reads_the_same_unwrapped_and_without_its_licence(shared_data)
     body = read_decoded(path).split("ANNA KARENINA ***")[1].split("*** END")[0]
     body = re.sub(r"(?<=\w-)\n(?=.)|(?<=\S—)\n(?=.)", "", body)
     unwrapped = "\n".join(" ".join(block.split()) for block in re.split(r"\n\s*\n", body))
-    assert read_text(path, Tokenizer()) == parse_text(unwrapped, Tokenizer())
+    documents = read_text(path, Tokenizer())
+    assert sum(len(s.words) for d in documents for s in d.sentences) >= len(unwrapped.split())
+    assert documents == parse_text(unwrapped, Tokenizer())
 
 
 def test_an_indent_starts_a_paragraph_after_one_that_fills_a_single_line():

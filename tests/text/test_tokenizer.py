@@ -149,7 +149,8 @@ def test_the_published_stimuli_hold_no_word_unknown_to_gulordavas_model(shared_d
     published = shared_data / "published"
     known = (published / "gulordava_vocab.txt").read_text(encoding="utf-8").split()
     pairs = (published / "anna_karenina_stimuli.tsv").read_text(encoding="utf-8")
-    assert set(Tokenizer(style="gulordava").sentence(pairs).words) <= set(known)
+    words = Tokenizer(style="gulordava").sentence(pairs).words
+    assert len(words) >= len(pairs.split()) and set(words) <= set(known)
 
 
 def test_every_sentence_of_wikitext_survives_being_written_as_raw_text(shared_data):

@@ -26,9 +26,8 @@ def assert_close_runs(a, b, tolerance):
     first, second = (Results.read(run).metrics for run in (a, b))
     assert first[[*KEYS, "tokens"]].equals(second[[*KEYS, "tokens"]])
     smooth = first.metric.isin(["train_loss", "valid_perplexity", "cka", "gradient_concentration"])
-    assert np.allclose(
-        first.value[smooth], second.value[smooth], rtol=10 * tolerance, equal_nan=True
-    )
+    assert first.metric[smooth].nunique() == 4
+    assert np.allclose(first.value[smooth], second.value[smooth], rtol=10 * tolerance)
 
 
 def test_two_processes_equal_one_with_twice_the_batch_even_when_resumed(train, tiny, tmp_path):
@@ -87,7 +86,7 @@ def test_an_analysis_on_cuda_equals_the_cpus(trained_run):
         assert np.allclose(cpu.curves[name], cuda.curves[name], atol=1e-4)
     assert np.allclose(cpu.ablation.delta_p, cuda.ablation.delta_p, atol=1e-6)
     cka = cpu.metrics.metric == "cka"
-    assert np.allclose(cpu.metrics.value[cka], cuda.metrics.value[cka], atol=1e-4)
+    assert cka.any() and np.allclose(cpu.metrics.value[cka], cuda.metrics.value[cka], atol=1e-4)
 
 
 @pytest.fixture

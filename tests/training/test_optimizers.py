@@ -22,8 +22,8 @@ def test_rows_that_every_step_uses_move_as_under_adamw_and_the_others_only_decay
                 F.embedding(used, weights[0], sparse=weights is ours) @ weights[1]
             ).exp().sum().backward()
             (clip_gradients if weights is ours else nn.utils.clip_grad_norm_)(weights, 0.5)
-            torch.testing.assert_close(weights[1].grad, ours[1].grad)
             rule.step()
+        torch.testing.assert_close(ours[1].grad, plain[1].grad)
     torch.testing.assert_close(ours[0][used], plain[0][used])
     torch.testing.assert_close(ours[1], plain[1])
     torch.testing.assert_close(ours[0][[0, 3, 5]], start[[0, 3, 5]] * 0.98**5)

@@ -37,8 +37,9 @@ def assert_same_run(a, b):
     for name in names:
         first, second = (load(run / "checkpoints" / name).network.state_dict() for run in (a, b))
         torch.testing.assert_close(first, second, atol=0, rtol=0)
-    for table in ("metrics.csv", "probes/words.jsonl"):
-        assert not (a / table).exists() or (a / table).read_text() == (b / table).read_text()
+    assert (a / "metrics.csv").read_text() == (b / "metrics.csv").read_text()
+    first, second = ([p.read_text() for p in run.glob("probes/words.jsonl")] for run in (a, b))
+    assert first == second
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
