@@ -59,7 +59,7 @@ class AnalysisSettings(Settings):
     """The state to map; null means an LSTM's cell state, and the hidden state of other cells."""
     normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000
     """Tokens of the text that give each unit's mean, deviation and mean gate."""
-    resamples: NonNegativeInt = 200
+    resamples: Annotated[int, Field(ge=0, le=10**6)] = 200
     """Refits behind each unit's interval; 0 gives no intervals and no reliability."""
     long_from: Annotated[int, Field(ge=3)] | None = None
     """The shortest timescale that counts as long; null means 7 words or 11 characters."""
@@ -70,7 +70,7 @@ class AnalysisSettings(Settings):
     """Find strong projections, controllers and integrators, and draw the MDS map."""
     layer: NonNegativeInt | None = None
     """The layer whose roles are found and ablated, from 0; null means the top one."""
-    z: PositiveFloat | None = None
+    z: Annotated[float, Field(gt=0, le=10**12)] | None = None
     """A projection is strong beyond this z; null takes the highest of 5, 4 and 3 that gives one
     for every four units."""
     join_gates: bool = False

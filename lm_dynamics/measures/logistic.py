@@ -95,7 +95,7 @@ def _checked(curves: Any, onset: int) -> Array:
             f"curves has shape {array.shape}, but must be (units, positions), with 5 positions "
             "or more.\nFor a single curve, pass curve[None]."
         )
-    if not isinstance(onset, Integral) or not 1 <= onset <= array.shape[1] - 2:
+    if onset is True or not isinstance(onset, Integral) or not 1 <= onset <= array.shape[1] - 2:
         raise DataError(
             f"onset={onset} leaves no positions on one side of it in {array.shape[1]}.\n"
             f"Pass the index of the first shared token, from 1 to {array.shape[1] - 2}."

@@ -66,7 +66,7 @@ def svcca(x: Tensor | ArrayLike, y: Tensor | ArrayLike, variance: float = 0.99) 
     >>> round(svcca(x, 2 * x[:, ::-1] + 1), 6)
     1.0
     """
-    if not 0 < variance <= 1:
+    if isinstance(variance, bool) or not 0 < variance <= 1:
         raise SettingError(f"variance is a share, above 0 and at most 1, but got {variance}.")
     first, second = _as_view(x, "x"), _as_view(y, "y")
     if len(first) != len(second):

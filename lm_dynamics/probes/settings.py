@@ -64,7 +64,7 @@ class ProbeSettings(Settings):
     """The most occurrences of a type that are measured."""
     topics: Annotated[int, Field(ge=2)] = 100
     """The topic tagger tells apart this many of the longest documents (or topics)."""
-    tagger_width: PositiveInt = 64
+    tagger_width: Annotated[int, Field(gt=0, le=10_000)] = 64
     """The size of a tagger's embeddings and hidden layer."""
     tagger_steps: PositiveInt = 600
     """The most steps that a tagger trains for, 16 passages a step."""

@@ -85,6 +85,7 @@ def test_a_users_own_folder_of_presets_is_searched(tmp_path):
         ("model.hidden_size=" + "9" * 30, "too large"),
         ("model.num_layers=1000000000", "less than or equal to 10000"),
         ("trainer.max_steps=9223372036854775807", "less than or equal to"),
+        ("probes.tagger_width=1000000000", "less than or equal to"),
         ("trainer.max_epochs=inf", "finite"),
         ("optimizer.clip=nan", "finite"),
         ("model.dropout=1", r"model\.dropout=1 cannot be used"),
@@ -131,3 +132,9 @@ def test_a_conjunction_is_one_value_in_a_sweep_and_a_probes_file_is_a_path():
     ]
     settings = ANALYZE.settings(**read_overrides(grammar, given))
     assert settings.probes.custom == ({"_target_": "mes sondes (é)/a=1.py:probe"},)
+
+
+@pytest.mark.parametrize("argument", ["analysis.z=1e308", "analysis.resamples=1000000000000"])
+def test_an_analysis_refuses_numbers_too_large_to_compute_with(argument):
+    with pytest.raises(SettingError, match="less than or equal to"):
+        settings(ANALYSIS, argument)

@@ -87,8 +87,9 @@ def test_stored_folders_are_reported_and_compared(command, surface):
         assert len(table) and set(columns) <= set(table.columns)
 
 
-def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers):
-    overrides = numbers["commands"]["train"]["unfinished"].split()
+@pytest.mark.parametrize("repeated", [True, False], ids=["overrides", "folder alone"])
+def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers, repeated):
+    overrides = numbers["commands"]["train"]["unfinished"].split() * repeated
     status, _, errors = command("train", *overrides, "out=unfinished", "resume=true")
     assert status == 0, errors
     assert_same_weights("unfinished/checkpoints/last.ckpt", dict(np.load("resumed_weights.npz")))

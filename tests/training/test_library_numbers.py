@@ -1,11 +1,19 @@
-"""What a recording of someone else's loop makes of its numbers of steps."""
+"""What the library's calls make of the steps and other numbers that they are given."""
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from lm_dynamics import LMDynamicsError, ProbeCallback, Recorder, Results, analyze
+from lm_dynamics import (
+    LMDynamicsError,
+    ProbeCallback,
+    Recorder,
+    Results,
+    analyze,
+    fit_timescales,
+    svcca,
+)
 
 
 class Theirs(pl.LightningModule):
@@ -63,3 +71,11 @@ def test_true_is_no_number_for_a_recorder(words, toy_text, tmp_path, name):
 def test_true_is_no_number_for_an_analysis(make_model, toy_text, name):
     with pytest.raises(LMDynamicsError, match=f"{name}=True.*not true or false"):
         analyze(make_model(), toy_text / "story-00.txt", preset="none", **{name: True})
+
+
+def test_true_is_no_number_for_a_measure():
+    values = torch.rand(20, 8, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(LMDynamicsError, match="variance"):
+        svcca(values, values, variance=True)
+    with pytest.raises(LMDynamicsError, match="onset"):
+        fit_timescales(values, onset=True)
