@@ -102,6 +102,7 @@ def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = 
         if other or subject.snapshots:
             with watch("similarity"):
                 tables |= similarity_tables(subject, other, probes or settings.probes)
+        subject.lineage.warn()
     summary |= tables.get("summary.json", {})
     summary |= _origin(subject) | {"compare": settings.compare, "warnings": warnings}
     summary["seconds"] = watch.seconds | summary.get("seconds", {})

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.checkpoints.lineage import Lineage
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
 from lm_dynamics.errors import CheckpointError, SettingError
@@ -38,6 +39,7 @@ class Subject:
         self.device = choose_device(settings.accelerator)
         found = find_series(source) if isinstance(source, str | Path) else []
         self.snapshots: list[Snapshot] = found if len(found) > 1 else []
+        self.lineage = Lineage()
         self.model = self.load(found[-1].path if self.snapshots else source, vocab)
         self.run = run_folder_of(self.model)
         origin = dataclasses.replace(
@@ -54,6 +56,8 @@ class Subject:
                 f"{path} has another vocabulary or tokeniser than {self.model.origin.path}.\n"
                 "A series must be of one run: narrow the folder or the glob."
             )
+        snapshot = next(snapshot for snapshot in self.snapshots if snapshot.path == path)
+        self.lineage.add(snapshot, model.network.state_dict())
         return model
 
     def load(self, source: Source, vocab: Any) -> LanguageModel:

@@ -1,0 +1,153 @@
+"""Whether the snapshots of a series are what they claim: different steps of one training run.
+
+Training moves weights far, but a unit goes on resembling its earlier self more than it resembles
+the other units. Between two initialisations, the units' numbers mean nothing.
+"""
+
+import hashlib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lm_dynamics.checkpoints.series import Snapshot
+from lm_dynamics.errors import warn
+
+MAX_ROWS, MAX_UNITS = 256, 96  # what is kept of each matrix
+MIN_SIDE = 4  # a narrower matrix says too little
+RELATED_Z = 4.0  # in standard errors
+RELATED_R = 0.5  # which is enough in a network too small to reach that
+MAX_RUNS = 8  # how many earlier runs a snapshot is compared with
+# Long training can erase the initial weights. It is taken to have done so only if there are this
+# many times the steps, and some matrix has grown or shrunk by this factor.
+FAR_STEPS, FAR_SCALE = 10, 1.5
+
+
+@dataclass(frozen=True)
+class _Sample:
+    snapshot: Snapshot
+    digest: bytes
+    shapes: dict[str, torch.Size]
+    matrices: dict[str, Tensor]
+
+
+class Lineage:
+    """Takes a series' snapshots one at a time, in any order, and keeps a small sample of each.
+
+    Example:
+        lineage = Lineage()
+        for snapshot in series:
+            lineage.add(snapshot, load(snapshot.path).network.state_dict())
+        lineage.warn()
+    """
+
+    def __init__(self) -> None:
+        self._samples: dict[Snapshot, _Sample] = {}
+
+    def add(self, snapshot: Snapshot, weights: Mapping[str, Tensor]) -> None:
+        """Take note of a snapshot's state dict. Adding the same snapshot again does nothing."""
+        if snapshot in self._samples:
+            return
+        digest, matrices = hashlib.sha256(), {}
+        for name, weight in weights.items():
+            values = weight.detach().cpu().float().contiguous()
+            digest.update(values.numpy().data)
+            if values.ndim == 2 and min(values.shape) >= MIN_SIDE:
+                rows = values[:: math.ceil(len(values) / MAX_ROWS)]
+                matrices[name] = rows[:, :MAX_UNITS].clone()
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        self._samples[snapshot] = _Sample(snapshot, digest.digest(), shapes, matrices)
+
+    def identical(self) -> list[list[Snapshot]]:
+        """Each set of snapshots that have the very same weights."""
+        alike: dict[bytes, list[Snapshot]] = {}
+        for sample in self._in_order():
+            alike.setdefault(sample.digest, []).append(sample.snapshot)
+        return [snapshots for snapshots in alike.values() if len(snapshots) > 1]
+
+    def strangers(self) -> list[Snapshot]:
+        """Those outside the run that has the most snapshots (or, of equals, that ends last)."""
+        samples = self._in_order()
+        runs = _joined_across_gaps(_runs(samples))
+        main = max(runs, key=lambda run: (len(run), run[-1].snapshot.step), default=[])
+        members = {sample.snapshot for sample in main}
+        return [sample.snapshot for sample in samples if sample.snapshot not in members]
+
+    def warn(self) -> None:
+        """Name the identical snapshots and the strangers, once all have been added."""
+        for snapshots in self.identical():
+            warn(
+                f"{self._named(snapshots)} have identical weights, so curves over training, and "
+                "the steps read from them, may be wrong. Remove any that is a copy."
+            )
+        if strangers := self.strangers():
+            warn(
+                f"the weights of {self._named(strangers)} are unrelated to the rest of the "
+                "series, as another initialisation's are, so curves over training, and the steps "
+                "read from them, may be wrong. Pass the snapshots of one run."
+            )
+
+    def _in_order(self) -> list[_Sample]:
+        return sorted(self._samples.values(), key=lambda sample: sample.snapshot.step)
+
+    def _named(self, snapshots: list[Snapshot]) -> str:
+        root = Path(os.path.commonpath([snapshot.path.parent for snapshot in self._samples]))
+        return " and ".join(f"{s.path.relative_to(root)} (step {s.step})" for s in snapshots)
+
+
+def _runs(samples: list[_Sample]) -> list[list[_Sample]]:
+    """Each sample continues the run whose latest sample it resembles most, or else starts one."""
+    runs: list[list[_Sample]] = []
+    for sample in samples:
+        recent = sorted(runs, key=lambda run: run[-1].snapshot.step)[-MAX_RUNS:]
+        scores = [_kinship(run[-1], sample) for run in recent]
+        if scores and max(scores) >= 1:
+            recent[scores.index(max(scores))].append(sample)
+        else:
+            runs.append([sample])
+    return runs
+
+
+def _joined_across_gaps(runs: list[list[_Sample]]) -> list[list[_Sample]]:
+    joined: list[list[_Sample]] = []
+    for run in runs:
+        if earlier := next((e for e in joined if _are_far_apart(e[-1], run[0])), None):
+            earlier.extend(run)
+        else:
+            joined.append(run)
+    return joined
+
+
+def _are_far_apart(early: _Sample, late: _Sample) -> bool:
+    if early.shapes != late.shapes or late.snapshot.step < FAR_STEPS * early.snapshot.step:
+        return False
+    scales = [(float(m.std()), float(late.matrices[n].std())) for n, m in early.matrices.items()]
+    return any(max(pair) > FAR_SCALE * min(pair) for pair in scales)
+
+
+def _kinship(a: _Sample, b: _Sample) -> float:
+    """How much more each unit resembles itself than it does the others. 1 or more is related."""
+    if a.shapes != b.shapes:
+        return 0.0
+    excesses, zs = [], []
+    for name, matrix in a.matrices.items():
+        if torch.equal(matrix, b.matrices[name]):  # a frozen embedding is the same in every run
+            continue
+        r = _standardised(matrix).T @ _standardised(b.matrices[name])  # (units, units)
+        others = r[~torch.eye(len(r), dtype=torch.bool)]
+        if (spread := float(others.std())) > 0:
+            excesses.append(float(r.diagonal().mean() - others.mean()))
+            zs.append(excesses[-1] / spread * math.sqrt(len(r)))
+    if not zs:
+        return 1.0
+    return max(sum(zs) / math.sqrt(len(zs)) / RELATED_Z, sum(excesses) / len(zs) / RELATED_R)
+
+
+def _standardised(matrix: Tensor) -> Tensor:
+    """Columns of length 1, without the row and column means, which any run on the data learns."""
+    matrix = matrix - matrix.mean(1, keepdim=True)
+    return torch.nn.functional.normalize(matrix - matrix.mean(0), dim=0)
