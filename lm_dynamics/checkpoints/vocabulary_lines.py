@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lm_dynamics.checkpoints.reading import Reading
+from lm_dynamics.checkpoints.stored_vocabularies import MAX_RESERVED_IDS, as_tokens
 from lm_dynamics.errors import CheckpointError
 
 MAX_HEADER_LINES = 4
 MAX_LINE = 1_000
 FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _FAIRSEQ_ROW = re.compile(r"(.+) (-?\d{1,18})( #fairseq:overwrite)?[ \t]*")
+# A line of a table, or two if a quoted token holds the line break between them.
+_ROW_TEXT = re.compile(r'(?:\d+[,;\t])?"[^"\n\d]*\n[^"\n]*"[,;\t].*|.+')
+_WHOLE = re.compile(r"(\d{1,3}(?:[.,\xa0\u202f]\d{3})+|\d{1,18})(?:[.,]0+)?")
 _BLANK = " \t"
 _DIGITS = r"\d[\d.,\xa0\u202f]*(?:[eE][-+]?\d+)?"
 _NUMBERS = {gap: rf'(?P<number>"{_DIGITS}"|{_DIGITS.replace(gap, "")})' for gap in "\t;, "}
@@ -34,8 +38,8 @@ def read_lines(text: str, path: Path) -> Iterator[list[str]]:
     rows = [line for line in lines if line.strip(_BLANK)]
     if len(rows) == 1:
         yield re.split(f"[{_BLANK}]+", rows[0].strip(_BLANK))
-    elif table := _table(rows, path):
-        yield from _from_table(table)
+    elif table := _table([row for row in _ROW_TEXT.findall(text) if row.strip(_BLANK)], path):
+        yield from _from_table(table, path)
         yield from _as_fairseq(rows, path)
     elif rows:
         yield _unquoted([line.strip(_BLANK) or line[0] for line in lines])
@@ -71,18 +75,33 @@ def _table(rows: list[str], path: Path) -> list[re.Match[str]]:
     return []
 
 
-def _from_table(table: list[re.Match[str]]) -> Iterator[list[str]]:
+def _from_table(table: list[re.Match[str]], path: Path) -> Iterator[list[str]]:
     tokens = _unquoted([row["token"].strip(" ") or " " for row in table])
-    cells = [row["number"].strip('"') for row in table]
-    numbers = [int(cell) if cell.isdecimal() else -1 for cell in cells]
+    numbers = [_whole_number(row["number"].strip('"')) for row in table]
     ranks = sorted(numbers)
+    first, are_consecutive = ranks[0], ranks == list(range(ranks[0], ranks[0] + len(ranks)))
     # Counts can fall from n to 1 as well, so that one order is not taken for ids.
-    from_one = ranks == list(range(1, len(ranks) + 1)) and numbers != ranks[::-1]
-    if from_one or ranks == list(range(len(ranks))):
-        tokens = [token for _, token in sorted(zip(numbers, tokens, strict=True))]
+    are_ids = are_consecutive and first >= 0 and (first == 0 or numbers != ranks[::-1])
+    if are_ids and first <= MAX_RESERVED_IDS:
+        yield [token for _, token in sorted(zip(numbers, tokens, strict=True))]
+        if first:
+            yield Reading(
+                as_tokens(dict(zip(numbers, tokens, strict=True))) or [], ranked=first == 1
+            )
+        return
+    # Counts repeat, and the highest is far above the number of tokens.
+    like_ids = len(set(numbers)) > 0.9 * len(numbers) > 0.8 * ranks[-1] and len(numbers) > 10
+    if like_ids and numbers not in (ranks, ranks[::-1]):
+        raise CheckpointError(
+            f"{path} seems to give ids, but they repeat or leave gaps, so the tokens' order is "
+            "unknown.\nRepair the ids, or list the tokens alone in the order of their ids."
+        )
     yield tokens
-    if from_one:
-        yield Reading(["<pad>", *tokens], ranked=True)
+
+
+def _whole_number(cell: str) -> int:
+    """Of `1200`, `1200.0` or `1,200`, as pandas and spreadsheets write ids. -1 for any other."""
+    return int(re.sub(r"\D", "", match[1])) if (match := _WHOLE.fullmatch(cell)) else -1
 
 
 def _as_fairseq(rows: list[str], path: Path) -> Iterator[list[str]]:
@@ -115,6 +134,8 @@ def _unquoted(tokens: list[str]) -> list[str]:
     def is_quoted(token: str) -> bool:
         return len(token) > 2 and token[0] == token[-1] == '"'
 
-    if '"' in tokens or not ({'""""', '","', '";"'} & set(tokens) or all(map(is_quoted, tokens))):
+    if '"' in tokens or not (
+        {'""""', '","', '";"', '"\n"'} & set(tokens) or all(map(is_quoted, tokens))
+    ):
         return tokens
     return [token[1:-1].replace('""', '"') if is_quoted(token) else token for token in tokens]

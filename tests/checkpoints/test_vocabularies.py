@@ -109,6 +109,24 @@ def test_ids_from_one_leave_zero_to_padding(read):
     assert read('{"of": 2, "the": 1}', 3) == ["<pad>", "the", "of"]
 
 
+@pytest.mark.parametrize(("form", "first"), [("{}.0", 0), ("{:,}", 0), ("{}", 2)])
+def test_ids_set_the_order_however_a_spreadsheet_writes_them(read, form, first):
+    tokens = [f"w{i}" for i in range(1100)]
+    text = sheet(sorted((token, form.format(i)) for i, token in enumerate(tokens, first)))
+    assert read(text, 1100) == tokens
+    assert read(text, 1100 + first)[first:] == tokens
+
+
+def test_shuffled_ids_with_a_gap_are_not_taken_for_counts(read):
+    with pytest.raises(CheckpointError, match="repeat or leave gaps"):
+        read(sheet(sorted((f"w{i}", i) for i in range(31) if i != 7)), 30)
+
+
+@pytest.mark.parametrize("tokens", [list("\nabcdef"), list('abc,"d\n')])
+def test_a_quoted_line_break_in_a_sheet_is_a_token(read, tokens):
+    assert read(sheet([("token", "count"), *((token, 7) for token in tokens)]), 7) == tokens
+
+
 FAIRSEQ = ["<s>", "<pad>", "</s>", "<unk>"]
 
 
@@ -127,7 +145,7 @@ def test_a_fairseq_row_that_overwrites_takes_an_id_and_leaves_the_specials_their
     assert read(text, 8) == [*FAIRSEQ, "<unused 4>", "<unused 5>", "the", "of"]
 
 
-@pytest.mark.parametrize("text", ["the 9\n<unk> 7\nof 2\n", "of 5\nthe 4\na 6\n", "the\nof\na\n"])
+@pytest.mark.parametrize("text", ["the 9\n<unk> 7\nof 2\n", "of 8\nthe 7\na 9\n", "the\nof\na\n"])
 def test_other_files_that_are_four_tokens_short_are_refused(read, text):
     with pytest.raises(CheckpointError, match="has 3 entries"):
         read(text, 7)
