@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.text.cutting import Style
-from lm_dynamics.text.tokenizer import Ending, Tokenizer
-from lm_dynamics.text.vocabulary import EOS, Vocabulary
+from lm_dynamics.text.tokenizer import NUMBER_MARKS, Ending, Tokenizer
+from lm_dynamics.text.vocabulary import EOS, SPACE_NAMES, Vocabulary
 
 UNKNOWN_NAMES = ("<unk>", "xxunk", "[unk]", "_unk_", "<oov>", "<unknown>", "@@unknown@@", "_unk")
 EOS_NAMES = (EOS, "</s>", "[eos]", "<end>", "\n")
-SPACE_NAMES = (" ", "<space>", "<sp>")
 SUBWORD_MARKS = (("▁", "Ġ", "##"), ("@@", "</w>"))  # at the start, at the end
 
 
@@ -39,8 +38,7 @@ def infer_tokenizer(vocabulary: Vocabulary, settings: LoadSettings) -> Tokenizer
     ]
     is_char = sum(len(token) == 1 for token in ordinary) >= 0.9 * len(ordinary)
     level = settings.level or ("char" if is_char else "word")
-    # The Penn Treebank is in lower case but for `N`, which stands for any number.
-    cased = [token for token in ordinary if token != token.lower() and token not in ("N", "NUM")]
+    cased = [token for token in ordinary if token != token.lower() and token not in NUMBER_MARKS]
     lowercase = not cased and any(token != token.upper() for token in ordinary)
     style = settings.style or (_style(vocabulary) if level == "word" else "plain")
     eos_token = _named(vocabulary.tokens, settings.eos_token, EOS_NAMES, "eos_token")

@@ -48,6 +48,9 @@ class LanguageModel:
     tokenizer: Tokenizer
     origin: Origin = field(default_factory=Origin)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", self.tokenizer.for_vocabulary(self.vocabulary))
+
     def __repr__(self) -> str:
         return f"LanguageModel({self.tokenizer.level}, {self.network.architecture.describe()})"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_dynamics.models.precision import measuring
-from lm_dynamics.text.cutting import JOINT_MARKS
+from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 
 Words = Sequence[str]
 UNKNOWN = 0
@@ -63,7 +63,8 @@ class Tagger(nn.Module):
     def encode(self, words: Words) -> Tensor:
         """(words, 3): the id of each feature."""
         for word in set(words).difference(self._known):
-            pairs = zip(self._ids, spelling_features(word), strict=True)
+            seen = word if word.lower() in self._ids[0] else normalise(word)  # as in a treebank
+            pairs = zip(self._ids, spelling_features(seen), strict=True)
             self._known[word] = [ids.get(value, UNKNOWN) for ids, value in pairs]
         return torch.tensor([self._known[word] for word in words], device="cpu")
 

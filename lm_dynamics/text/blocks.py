@@ -102,7 +102,9 @@ class _Job:
     path: Path
 
     def run(self) -> Path:
-        text = segment_pieces(self.pieces, self.tokenizer.style, self.layout)
+        text = segment_pieces(
+            self.pieces, self.tokenizer.style, self.layout, self.tokenizer.lossless
+        )
         origins = [piece.origin for piece in self.pieces]
         self.path.write_bytes(
             pickle.dumps(Block(text, origins, *spell_block(text, self.tokenizer)))

@@ -67,6 +67,7 @@ def build_corpus(order: Order, folder: Path) -> None:
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
         reader = Reader(order.source, order.settings)
         tokenizer = order.tokenizer or _tokenizer(order, reader.layout)
+        tokenizer = tokenizer.for_vocabulary(order.vocabulary)
         blocks = _planned(
             write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), order
         )

@@ -18,7 +18,7 @@ from lm_dynamics.text.splits import NAMES
 from lm_dynamics.text.tokenizer import Level, Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
-_VERSION = 2
+_VERSION = 3
 """Raise this whenever the same text and settings would give other files."""
 
 

@@ -5,7 +5,9 @@ depends on its neighbours, so a corpus pays once for each distinct run and not f
 """
 
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Literal, get_args
 
 import regex
@@ -79,7 +81,30 @@ def normalise(text: str) -> str:
     """Composed accents, straight quotes, and no invisible characters."""
     if text.isascii() and text.isprintable():
         return text
-    return unicodedata.normalize("NFC", text.translate(_FOLDED))
+    return composed(text.translate(_FOLDED))
+
+
+def composed(text: str) -> str:
+    """Each letter and its accents as one character, where Unicode has one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def locate_words(run: str, style: Style) -> list[tuple[int, int]] | None:
+    """Where each word of `cut` starts and ends in the run as written, if that can be told."""
+    places = [
+        (letter, character.span())
+        for character in regex.finditer(r"\X", run)
+        for letter in normalise(character[0])
+    ]
+    text = normalise(run)
+    if run.startswith(WORD_JOINER) or "".join(letter for letter, _ in places) != text:
+        return None
+    italics = {mark.start() for mark in _ITALICS.finditer(text)}
+    spans = [span for i, (_, span) in enumerate(places) if i not in italics]
+    lengths = (len(part) for part, _ in _parts(text, style))
+    edges = pairwise(accumulate(lengths, initial=0))
+    located = [(spans[start][0], spans[end - 1][1]) for start, end in edges]
+    return None if any(a[1] > b[0] for a, b in pairwise(located)) else located
 
 
 def cut_by_some_style(word: str) -> bool:
@@ -95,24 +120,22 @@ def _cut_marked(run: str, style: Style) -> tuple[str, ...]:
 
 
 def _cut_normalised(run: str, style: Style) -> tuple[str, ...]:
-    run = normalise(run)
-    if "_" in run:
-        run = _ITALICS.sub("", run)
-    words: list[str] = []
-    for match in _WORD.finditer(run):
-        word = match[0]
-        if match["compound"] is None:
-            words.append(_SPELLINGS[style].get(word, word))
-        elif word.isalnum():
-            words.append(word)
-        else:
-            words += _cut_compound(word, style)
-    return tuple(words)
+    return tuple(word for _, word in _parts(normalise(run), style))
 
 
 _remembered = lru_cache(maxsize=100_000)(_cut_normalised)
 
 
-def _cut_compound(word: str, style: Style) -> list[str]:
-    parts = [part for part in _JOINTS[style].split(word) if part]
-    return [WIKITEXT_JOINTS.get(part, part) for part in parts] if style == "wikitext" else parts
+def _parts(run: str, style: Style) -> Iterator[tuple[str, str]]:
+    """Each word of a normalised run: as it stands there, and as the style spells it."""
+    if "_" in run:
+        run = _ITALICS.sub("", run)
+    joints = WIKITEXT_JOINTS if style == "wikitext" else {}
+    for match in _WORD.finditer(run):
+        word = match[0]
+        if match["compound"] is None:
+            yield word, _SPELLINGS[style].get(word, word)
+        elif word.isalnum():
+            yield word, word
+        else:
+            yield from ((p, joints.get(p, p)) for p in _JOINTS[style].split(word) if p)

@@ -13,6 +13,7 @@ from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.decoding import NotTextError, detect_encoding, open_text
 from lm_dynamics.text.json_lines import json_records
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS, Layout, detect_layout, paragraph_lines
+from lm_dynamics.text.lossless import Lossless
 from lm_dynamics.text.mediawiki import prose, wiki_records
 from lm_dynamics.text.plain_text import plain_records
 from lm_dynamics.text.records import Record, peek, read_lines
@@ -110,9 +111,11 @@ def record_pieces(record: Record, origin: Origin, layout: Layout) -> Iterator[Pi
             yield Piece(text, origin)
 
 
-def segment_pieces(pieces: Sequence[Piece], style: Style, layout: Layout) -> Segmented:
+def segment_pieces(
+    pieces: Sequence[Piece], style: Style, layout: Layout, lossless: Lossless | None = None
+) -> Segmented:
     """The words and sentences of some pieces."""
-    return segment([prose(p.text) if p.markup else p.text for p in pieces], style, layout)
+    return segment([prose(p.text) if p.markup else p.text for p in pieces], style, layout, lossless)
 
 
 def no_text(source: Source) -> DataError:

@@ -63,7 +63,9 @@ def _sentences(
     pieces: Iterable[Piece], tokenizer: Tokenizer, layout: Layout
 ) -> Iterator[tuple[Origin, Sentence]]:
     for piece in pieces:
-        for sentence in segment_pieces([piece], tokenizer.style, layout).sentences():
+        for sentence in segment_pieces(
+            [piece], tokenizer.style, layout, tokenizer.lossless
+        ).sentences():
             if sentence.words:
                 yield piece.origin, sentence
 

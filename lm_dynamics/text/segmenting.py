@@ -1,6 +1,5 @@
 """Text with one paragraph a line, as arrays of words and sentence ends."""
 
-import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +9,10 @@ from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.text import limits
-from lm_dynamics.text.cutting import Style, cut
+from lm_dynamics.text.cutting import Style, composed, cut, normalise
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import Layout
+from lm_dynamics.text.lossless import Lossless
 from lm_dynamics.text.sentences import ends_sentence
 
 _LONGEST_SENTENCE = 400
@@ -49,16 +49,19 @@ class Segmented:
         return map(self.sentence, range(len(self.texts)))
 
 
-def segment(texts: Sequence[str], style: Style, layout: Layout) -> Segmented:
+def segment(
+    texts: Sequence[str], style: Style, layout: Layout, lossless: Lossless | None = None
+) -> Segmented:
     """Find the words and sentences of texts in which a newline ends each paragraph."""
-    lexicon = _Lexicon(style, layout.tokenized)
+    lexicon = _Lexicon(style, layout.tokenized, lossless)
+    runs = lossless.runs if lossless else str.split
     lines: list[bytes] = []
     closed: list[bool] = []
     owners: list[int] = []
     for owner, text in enumerate(texts):
         found = text.split("\n")
         for number, line in enumerate(found, start=1):
-            packed = b"".join(map(lexicon.__getitem__, line.split()))
+            packed = b"".join(map(lexicon.__getitem__, runs(line)))
             has_newline = number < len(found)
             if packed or (has_newline and layout.tokenized):
                 lines.append(packed)
@@ -73,7 +76,9 @@ def segment(texts: Sequence[str], style: Style, layout: Layout) -> Segmented:
 
     inner = np.zeros(0, np.int64)
     if len(words) and layout.lines != "sentences":
-        stops = np.flatnonzero(ends_sentence(types, words, spaces, line_of_word)) + 1
+        # Sentences end in the same places whichever spellings a model keeps.
+        usual = [normalise(t) or t for t in types] if lossless and not layout.tokenized else types
+        stops = np.flatnonzero(ends_sentence(usual, words, spaces, line_of_word)) + 1
         inner = np.setdiff1d(_bounded(np.union1d(stops, line_ends)), line_ends)
     spaces[line_ends[is_closed & (lengths > 0)] - 1] = False
 
@@ -107,13 +112,17 @@ class _Lexicon(dict[str, bytes]):
     Looking runs up and joining the bytes keeps the work for each word out of Python.
     """
 
-    def __init__(self, style: Style, tokenized: bool) -> None:
+    def __init__(self, style: Style, tokenized: bool, lossless: Lossless | None) -> None:
         self.types: dict[str, int] = {}
         self._style: Style = style
         self._tokenized = tokenized
+        self._lossless = lossless
 
     def __missing__(self, run: str) -> bytes:
-        words = (unicodedata.normalize("NFC", run),) if self._tokenized else cut(run, self._style)
+        if self._tokenized:
+            words = self._lossless.composed(run) if self._lossless else (composed(run),)
+        else:
+            words = (self._lossless.cut if self._lossless else cut)(run, self._style)
         if len(run) > limits.WORD_CHARACTERS:
             check_word_length(max(words, key=len, default=""))
         codes = array("i", [2 * self.types.setdefault(word, len(self.types)) for word in words])

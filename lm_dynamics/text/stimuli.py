@@ -14,6 +14,7 @@ from lm_dynamics.text.json_lines import json_objects
 
 _DELIMITERS = "\t;,|"
 _NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
+_PLAIN_SPACE = re.compile(r"\s+", re.ASCII)  # a no-break space may be part of a token
 _FEWEST_WORDS = 3
 """In each cell of a first row that is a pair, and not a row of unknown headings."""
 
@@ -109,7 +110,7 @@ def _rows(body: str, delimiter: str, quoted: bool) -> Iterator[Row]:
         rows = enumerate((line.split(delimiter) for line in body.split("\n")), start=1)
     for number, cells in rows:
         if any(cell.strip() for cell in cells):
-            yield number, [" ".join(cell.split()) for cell in cells]
+            yield number, [_PLAIN_SPACE.sub(" ", cell).strip() for cell in cells]
 
 
 def _from_row(row: Row, headings: list[str], path: str | Path) -> Stimulus:

@@ -2,18 +2,22 @@
 
 import io
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS, detect_layout, paragraph_lines
+from lm_dynamics.text.lossless import Lossless
 from lm_dynamics.text.segmenting import segment
-from lm_dynamics.text.vocabulary import EOS, UNKNOWN
+from lm_dynamics.text.vocabulary import EOS, UNKNOWN, Vocabulary
 
 Level = Literal["word", "char"]
 Spaces = Literal["original", "between_words", "none"]
 Ending = Literal["paragraph", "sentence", "none"]
+
+NUMBER_MARKS = ("N", "NUM")
+"""What stands for any number in lower-cased corpora such as the Penn Treebank."""
 
 _REPEATED = re.compile(r"(\S)\1{2,}")
 
@@ -32,6 +36,22 @@ class Tokenizer:
     style: Style = "plain"
     """How raw text is cut into words, so as to match the vocabulary."""
 
+    # Not a field, so that it is neither stored nor compared: `for_vocabulary` sets it on a copy.
+    _vocabulary: ClassVar[Vocabulary | None] = None
+
+    def for_vocabulary(self, vocabulary: Vocabulary | None) -> "Tokenizer":
+        """An equal tokeniser, which turns no token of this vocabulary into an unknown one."""
+        fitted = replace(self)
+        object.__setattr__(fitted, "_vocabulary", vocabulary)
+        return fitted
+
+    @property
+    def lossless(self) -> Lossless | None:
+        """What keeps the vocabulary's tokens while text is cut, if there is a vocabulary."""
+        if self._vocabulary is None:
+            return None
+        return Lossless(self._vocabulary, self.spell_word, self.level == "char")
+
     def tokenize(self, text: str) -> list[str]:
         """The model's tokens for a text of whole paragraphs, raw or already tokenised."""
         lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
@@ -39,7 +59,7 @@ class Tokenizer:
         layout = detect_layout(sample)
         paragraphs = closed("".join(paragraph_lines(lines, layout, sample)))
         tokens = self.opening()
-        for sentence in segment([paragraphs], self.style, layout).sentences():
+        for sentence in segment([paragraphs], self.style, layout, self.lossless).sentences():
             tokens += self.tokens(sentence)
         return tokens
 
@@ -47,8 +67,9 @@ class Tokenizer:
         """One fragment, such as a stimulus. It is not divided further and ends no paragraph."""
         words: list[str] = []
         spaces: list[bool] = []
-        for run in text.split():
-            if found := cut(run, self.style):
+        lossless = self.lossless
+        for run in lossless.runs(text) if lossless else text.split():
+            if found := (lossless.cut if lossless else cut)(run, self.style):
                 words += found
                 spaces += [False] * (len(found) - 1) + [True]
         if words:
@@ -57,11 +78,23 @@ class Tokenizer:
 
     def fold(self, word: str) -> str:
         """The word as this model tells it from others."""
-        return word.lower() if self.lowercase or self.style == "fastai" else word
+        if not self.lowercase and self.style != "fastai":
+            return word
+        lower = word.lower()
+        if lower == word or self._vocabulary is None:
+            return lower
+        lists = self._vocabulary.lists
+        if self.level == "char":
+            if all(map(lists, lower)):
+                return lower
+            return "".join(c if lists(c) and not lists(c.lower()) else c.lower() for c in word)
+        return word if lists(word) and (word in NUMBER_MARKS or not lists(lower)) else lower
 
     def spell(self, sentence: Sentence) -> list[list[str]]:
         """The tokens of each word; for a character model, with the space that follows it."""
-        spelled = [self.spell_word(word) for word in sentence.words]
+        lossless = self.lossless
+        words = lossless.words(sentence) if lossless else sentence.words
+        spelled = [self.spell_word(word) for word in words]
         if self.level == "word" or self.spaces == "none":
             return spelled
         for tokens, space in zip(spelled, sentence.spaces, strict=True):
@@ -76,7 +109,11 @@ class Tokenizer:
         if self.level == "char":
             # A word that the corpus hides is one unknown symbol, not five letters to be learned.
             return [UNKNOWN] if word == UNKNOWN else list(self.fold(word))
-        return _fastai_tokens(word) if self.style == "fastai" else [self.fold(word)]
+        if self.style != "fastai":
+            return [self.fold(word)]
+        tokens, known = _fastai_tokens(word), self._vocabulary
+        lost = known is not None and known.lists(word) and not all(map(known.lists, tokens))
+        return [word] if lost else tokens
 
     def opening(self) -> list[str]:
         """What comes before a document."""

@@ -1,15 +1,19 @@
 """The tokens that a model knows, in the order of their ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import repeat
 
 import numpy as np
+import regex
 from numpy.typing import ArrayLike, NDArray
 
 from lm_dynamics.errors import DataError
+from lm_dynamics.text.cutting import composed
 
 UNKNOWN = "<unk>"
 EOS = "<eos>"
+SPACE_NAMES = (" ", "<space>", "<sp>")
 
 _MARKERS = ("unk", "eos", "bos", "sos", "pad", "s", "/s", "mask", "oov")
 _FASTAI_MARKERS = ("unk", "pad", "bos", "eos", "fld", "rep", "wrep", "up", "maj", "fake")
@@ -31,6 +35,9 @@ class Vocabulary:
         # Raw text is read with straight apostrophes, which a model may know only as curly ones.
         for token, i in list(self._ids.items()):
             self._ids.setdefault(token.replace("\u2019", "'"), i)
+        # Loading respells other people's vocabularies, whose own spellings must still be found.
+        if " " in self._ids:
+            self._ids = dict.fromkeys(SPACE_NAMES, self._ids[" "]) | self._ids
         self.unknown = unknown if unknown in self._ids else None
         self.unknown_id = None if self.unknown is None else self._ids[self.unknown]
         self.special_ids = frozenset(
@@ -52,7 +59,7 @@ class Vocabulary:
         return len(self.tokens)
 
     def __contains__(self, token: object) -> bool:
-        return token in self._ids
+        return token in self._ids or (isinstance(token, str) and composed(token) in self._ids)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Vocabulary):
@@ -65,9 +72,25 @@ class Vocabulary:
     def __repr__(self) -> str:
         return f"Vocabulary({len(self):,} tokens, unknown={self.unknown!r})"
 
+    def lists(self, token: str) -> bool:
+        """Whether the token is listed in just this spelling."""
+        return token in self._ids and self.tokens[self._ids[token]] == token
+
+    @cached_property
+    def run_pattern(self) -> "regex.Pattern[str] | None":
+        """What lies between white space, if some tokens hold a kind other than the plain space."""
+        spaced = [t for t in self.tokens if " " not in t and t == t.strip() and len(t.split()) > 1]
+        pattern = r"(?:(?<!\w)\L<spaced>(?!\w)|[^\s\x1c-\x1f])+"
+        return regex.compile(pattern, spaced=spaced) if spaced else None
+
     def find(self, tokens: Iterable[str]) -> NDArray[np.int64]:
         """The id of each token, or -1 where it is not listed."""
-        return np.fromiter(map(self._ids.get, tokens, repeat(-1)), np.int64)
+        tokens = list(tokens)
+        ids = np.fromiter(map(self._ids.get, tokens, repeat(-1)), np.int64)
+        for i in np.flatnonzero(ids < 0).tolist():
+            if isinstance(tokens[i], str):
+                ids[i] = self._ids.get(composed(tokens[i]), -1)
+        return ids
 
     def encode(self, tokens: Iterable[str]) -> NDArray[np.int64]:
         """The id of each token."""

@@ -1,0 +1,126 @@
+"""Cutting text for one model, without losing a token that its vocabulary lists."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import regex
+
+from lm_dynamics.text.cutting import Style, composed, cut, locate_words, normalise
+from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.vocabulary import Vocabulary
+
+_MOST_PARTS = 12
+"""The most words that one listed token, such as `mother-in-law`, is put together from."""
+
+_CHARACTER = regex.compile(r"\X")
+
+
+@dataclass(frozen=True)
+class Lossless:
+    """Text is normalised as usual, except where that makes a known token unknown."""
+
+    vocabulary: Vocabulary
+    spell: Callable[[str], list[str]]
+    """The model's tokens for a word."""
+    by_character: bool
+
+    def runs(self, text: str) -> list[str]:
+        """`text.split()`, but a listed token that holds a no-break space or the like is whole."""
+        pattern = self.vocabulary.run_pattern
+        return text.split() if pattern is None else pattern.findall(text)
+
+    def cut(self, run: str, style: Style) -> tuple[str, ...]:
+        """The words of one run of raw text."""
+        words = cut(run, style)
+        if words == (run,) or all(map(self._knows, words)):
+            return words
+        if not self.by_character and (whole := self._respelled(run, normalise)):
+            return words if self._same_ids(words, whole) else (whole,)
+        if (spans := locate_words(run, style)) is None:
+            return words
+        found = self._restored(run, words, spans)
+        return tuple(part for word in found for part in self._unless_spaced(word))
+
+    def composed(self, token: str) -> tuple[str, ...]:
+        """One run of tokenised text."""
+        word = composed(token)
+        if word != token and not self._knows(word):
+            word = self._respelled(token, composed) or word
+        return tuple(self._unless_spaced(word))
+
+    def words(self, sentence: Sentence) -> tuple[str, ...]:
+        """The words with this model's quotation marks, since they may have been cut for another."""
+        if sentence.tokenized:
+            return sentence.words
+        return tuple(
+            word if word.isalnum() or self._knows(word) else self._requoted(sentence, i)
+            for i, word in enumerate(sentence.words)
+        )
+
+    def _knows(self, word: str) -> bool:
+        return all(map(self.vocabulary.lists, self.spell(word)))
+
+    def _same_ids(self, words: Iterable[str], other: str) -> bool:
+        tokens = [token for word in words for token in self.spell(word)]
+        find = self.vocabulary.find
+        return bool(find(tokens).tolist() == find(self.spell(other)).tolist())
+
+    def _unless_spaced(self, word: str) -> list[str]:
+        parts = word.split()
+        return [word] if len(parts) > 1 and self._knows(word) else parts
+
+    def _restored(
+        self, run: str, words: tuple[str, ...], spans: list[tuple[int, int]]
+    ) -> Iterator[str]:
+        """The words, with the longest known stretch of the run in place of each unknown one."""
+        known = list(map(self._knows, words))
+        start = 0
+        while start < len(words):
+            found, end = [words[start]], start + 1
+            furthest = min(len(words), start + (1 if self.by_character else _MOST_PARTS))
+            for stop in range(furthest, start, -1):
+                if all(known[start:stop]):
+                    break
+                written = run[spans[start][0] : spans[stop - 1][1]]
+                if whole := self._respelled(written, normalise):
+                    if not self._same_ids(words[start:stop], whole):
+                        found, end = [whole], stop
+                    break
+                if stop == start + 1 and self._are_known_marks(written):
+                    found = list(written)
+            yield from found
+            start = end
+
+    def _are_known_marks(self, written: str) -> bool:
+        """Two ellipses, say, which normalising would merge into six full stops."""
+        marks = all(unicodedata.category(mark).startswith("P") for mark in written)
+        return marks and normalise(written) != written and all(map(self._knows, written))
+
+    def _respelled(self, written: str, usual: Callable[[str], str]) -> str | None:
+        """The most normalised spelling that the model knows. For a character model, of each."""
+
+        def known(text: str) -> str | None:
+            spellings = (usual(text), composed(text), text)
+            return next((s for s in spellings if self._knows(s)), None)
+
+        if not self.by_character:
+            return known(written)
+        characters = _CHARACTER.findall(written)
+        return "".join(usual(c) if (s := known(c)) is None else s for c in characters)
+
+    def _requoted(self, sentence: Sentence, index: int) -> str:
+        word = sentence.words[index]
+        other = normalise(word)
+        if other == '"' and not self._knows(other):
+            other = _curled(sentence, index) if word == '"' else word
+        return other if other and self._knows(other) else word
+
+
+def _curled(sentence: Sentence, index: int) -> str:
+    """The quotation mark that the spaces around a straight one call for, if they do."""
+    joined = [False, *(not space for space in sentence.spaces[:-1]), False]
+    before, after = joined[index : index + 2]
+    if after and (not before or sentence.words[index + 1][0].isalnum()):
+        return "\u201c"
+    return "\u201d" if before else '"'
