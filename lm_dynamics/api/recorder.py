@@ -93,7 +93,9 @@ class Recorder:
     ) -> None:
         self._first = model = load(self._module, self._vocab, **self._overrides)
         level = model.tokenizer.level
-        corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer)
+        path = out / "summary.json"
+        began = read_table(path).get("data_hash") if path.exists() else None
+        corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer, began)
         self._data_hash = corpus.fingerprint
         summary = self._earlier_summary(out) or provenance("training", None)
         kept = summary.setdefault("warnings", [])

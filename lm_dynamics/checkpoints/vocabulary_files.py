@@ -36,7 +36,7 @@ def _from_file(path: Path, encoding: str | None) -> Iterator[list[str]]:
         return
     if path.suffix not in (".gz", ".bz2", ".xz"):
         refuse_stand_in(path)
-    text = read_decoded(path, encoding)
+    text = read_decoded(path, encoding, "load.vocab_encoding")
     try:
         yield from find_stored(json.loads(text))
     except (ValueError, RecursionError) as error:

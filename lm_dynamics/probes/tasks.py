@@ -17,8 +17,9 @@ from lm_dynamics.probes.tagger_training import Example, Examples, commonest_labe
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.downloads import resolve
 from lm_dynamics.text import english
+from lm_dynamics.text.decoding import File, detect_encoding
 from lm_dynamics.text.documents import Document
-from lm_dynamics.text.labelled import read_labelled
+from lm_dynamics.text.labelled import ENCODING_SETTING, read_labelled
 
 MORE_TEXT = "Use a larger corpus, or larger validation and test splits."
 _HANTA_WORDS = 100_000, 10_000  # to train on and to test on; labelling more is slow and adds little
@@ -60,6 +61,8 @@ def file_task(file: LabelFile, kind: str, settings: ProbeSettings, seed: int) ->
 
     content = None
     if path.is_file():
+        if settings.encoding is None:  # a guess is reported even if the tagger is in the cache
+            detect_encoding(File(path), ENCODING_SETTING)
         with path.open("rb") as stream:
             content = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {settings.encoding}"
     column = "" if file.column == "upos" else f" ({file.column})"

@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -26,12 +26,14 @@ from lm_dynamics.text.sources import Source
 from lm_dynamics.text.split_files import SplitWriter
 from lm_dynamics.text.splits import HELD_OUT_TOKENS, NAMES, TEST, TRAIN, VALID, Plan, plan_splits
 from lm_dynamics.text.tokenizer import Level, Tokenizer
+from lm_dynamics.text.unspaced import warn_if_unspaced
 from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
 
 DESCRIPTION = "corpus.json"
 TOKEN_COUNTS = "token_counts.npy"
 
 _FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
+_AMPLE_TOKENS = 5_000
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class Order:
     level: Level
     vocabulary: Vocabulary | None
     tokenizer: Tokenizer | None
+    legacy: bool = False
+    """Read as some stored runs did: unspaced lines are joined, and every token is normalised."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,9 @@ def build_corpus(order: Order, folder: Path) -> None:
     logger.info("Tokenising %s (later runs reuse the result).", order.source.path)
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
         reader = Reader(order.source, order.settings)
+        reader.layout = replace(reader.layout, joins_unspaced=order.legacy)
         tokenizer = order.tokenizer or _tokenizer(order, reader.layout)
-        tokenizer = tokenizer.for_vocabulary(order.vocabulary)
+        tokenizer = tokenizer.for_vocabulary(None if order.legacy else order.vocabulary)
         blocks = _planned(
             write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), order
         )
@@ -115,6 +120,8 @@ def _planned(written: Iterable[Path], order: Order) -> _PlannedBlocks:
         block = Block.load(path)
         documents = np.concatenate([[document], block.documents])
         opens = np.diff(documents) != 0
+        if order.level == "word" and not paths:
+            warn_if_unspaced(map(block.text.types.__getitem__, block.text.words), "The corpus")
         if by_paragraph:
             opens |= np.roll(block.text.ends_paragraph, 1)
         splits = np.array([origin.split or TRAIN for origin in block.origins], np.int8)
@@ -203,8 +210,15 @@ def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
 def _check_lengths(writers: Sequence[SplitWriter], source: Source) -> None:
     sizes = [int(writer.counts.sum()) for writer in writers]
     if any(sizes[split] < fewest for split, fewest in _FEWEST_TOKENS.items()):
+        given = (
+            f"it gives {sizes[TRAIN]:,} tokens to train on, {sizes[VALID]:,} to validate on and "
+            f"{sizes[TEST]:,} to test on"
+        )
+        if sum(sizes) >= _AMPLE_TOKENS and all(part.split is None for part in source.parts):
+            raise DataError(
+                f"{source.path} has too few sentence ends to be split at: {given}. Break it into "
+                "lines, and keep their ends: data.lines=paragraphs"
+            )
         raise DataError(
-            f"{source.path} is too short: it gives {sizes[TRAIN]:,} tokens to train on, "
-            f"{sizes[VALID]:,} to validate on and {sizes[TEST]:,} to test on. "
-            "Use a longer text, of many thousands of words."
+            f"{source.path} is too short: {given}. Use a longer text, of many thousands of words."
         )

@@ -1,13 +1,14 @@
 """A corpus ready for training: prepared once, cached by content and settings, memory-mapped."""
 
 import json
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import warn
+from lm_dynamics.errors import DataError, warn
 from lm_dynamics.store.cache import cached_folder, fingerprint
 from lm_dynamics.text.building import DESCRIPTION, TOKEN_COUNTS, Order, build_corpus
 from lm_dynamics.text.held_out import HeldOut
@@ -48,18 +49,38 @@ def prepare_corpus(
     level: Level,
     vocabulary: Vocabulary | None = None,
     tokenizer: Tokenizer | None = None,
+    data_hash: str | None = None,
 ) -> Corpus:
-    """The corpus at `settings.path`, in a given model's vocabulary and tokeniser or in its own."""
-    source = find_source(settings.path)
+    """The corpus at `settings.path`, in a given model's vocabulary and tokeniser or in its own.
+
+    `data_hash` is that of a run to be resumed. If only the legacy reading of the text has that
+    hash, the run goes on with that reading.
+    """
+    order = Order(find_source(settings.path), settings, level, vocabulary, tokenizer)
+    corpus = _prepared(order)
+    if data_hash not in (None, corpus.fingerprint):
+        with suppress(DataError):
+            legacy = _prepared(replace(order, legacy=True))
+            if legacy.fingerprint == data_hash:
+                warn(
+                    "This run goes on reading its corpus as it began to, which loses line ends or "
+                    "tokens that the model knows. A new run would keep them."
+                )
+                return legacy
+    return corpus
+
+
+def _prepared(order: Order) -> Corpus:
+    vocabulary, tokenizer = order.vocabulary, order.tokenizer
     key = {
         "version": _VERSION,
-        "content": source.digest(),
-        "settings": settings.model_dump(exclude={"path"}),
-        "level": level,
+        "content": order.source.digest(),
+        "settings": order.settings.model_dump(exclude={"path"}),
+        "level": order.level,
+        "legacy": order.legacy,
         "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
         "tokenizer": tokenizer and asdict(tokenizer),
     }
-    order = Order(source, settings, level, vocabulary, tokenizer)
     built_now = False
 
     def build(folder: Path) -> None:

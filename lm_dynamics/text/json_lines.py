@@ -43,6 +43,11 @@ def json_objects(lines: Iterable[str], name: str) -> Iterator[tuple[str, dict[st
         if not line.strip():
             continue
         place = f"Line {number:,} of {name}"
+        if line.lstrip().startswith("["):
+            raise DataError(
+                f"{place} starts an array. JSON Lines has one whole object on each line, with no "
+                "brackets around them and no commas between them."
+            )
         try:
             content = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:

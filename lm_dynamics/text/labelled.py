@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from statistics import mode
@@ -21,6 +21,7 @@ Labelled = tuple[Sentence, tuple[str, ...]]
 Row = tuple[int, list[str]]
 
 ABSENT = "_"
+ENCODING_SETTING = "probes.encoding"
 
 _COLUMNS = ("lemma", "upos", "xpos", "feats", "deprel")
 _CONLLU_FIELDS = 10
@@ -41,7 +42,7 @@ def read_labelled(
     `label` (or `column`) name the two columns; without them these are the first and the last.
     """
     path = resolve(path, "treebank")
-    text = read_decoded(path, encoding)
+    text = read_decoded(path, encoding, ENCODING_SETTING)
     if _CONLLU_WORD.search(text) or ".conllu" in path.suffixes:
         sentences = _treebank(text, column, path)
     else:
@@ -59,8 +60,9 @@ def _treebank(text: str, column: str, path: Path) -> list[Labelled]:
         trees = [tree for tree in conllu.parse("\n".join(lines)) if tree]
     except ParseException as error:
         raise DataError(f"{path} is not valid CoNLL-U ({error}). Correct that line.") from None
-    sentences = [_labelled(list(_written_words(tree, column))) for tree in trees]
-    if trees and all(label == ABSENT for _, labels in sentences for label in labels):
+    rows = (_without_spaces(_written_words(tree, column)) for tree in trees)
+    sentences = [_labelled(words) for words in rows if words]
+    if sentences and all(label == ABSENT for _, labels in sentences for label in labels):
         features = sorted({name for tree in trees for word in tree for name in _features(word)})
         raise DataError(
             f"No word in {path} has a value for {column!r}. Name a column that is filled in "
@@ -74,13 +76,28 @@ def _conllu_line(line: str, number: int, path: Path) -> str:
     line = line.strip()
     if not line or line.startswith("#"):
         return line
-    fields = re.split(r" *\t\s*", line) if "\t" in line else line.split()
+    fields = line.split("\t")
+    if len(fields) != _CONLLU_FIELDS:
+        fields = re.split(r" *\t\s*", line) if "\t" in line else line.split()
     if len(fields) != _CONLLU_FIELDS:
         raise DataError(
             f"Line {number:,} of {path} has {len(fields)} fields, but CoNLL-U has "
             f"{_CONLLU_FIELDS}. Correct it or, if the file was cut short, copy it again."
         )
-    return "\t".join(fields)
+    # The parser would take two spaces in a field for the end of it.
+    index, form, *rest = (re.sub(" +", " ", field.strip()) for field in fields)
+    return "\t".join([index, form or " ", *(field or ABSENT for field in rest)])
+
+
+def _without_spaces(rows: Iterable[tuple[str, str, bool]]) -> list[tuple[str, str, bool]]:
+    """spaCy gives extra white space a row of its own, but in running text that is no word."""
+    words: list[tuple[str, str, bool]] = []
+    for row in rows:
+        if not row[0].isspace():
+            words.append(row)
+        elif words:
+            words[-1] = (*words[-1][:2], True)
+    return words
 
 
 def _written_words(tree: conllu.TokenList, column: str) -> Iterator[tuple[str, str, bool]]:

@@ -8,6 +8,7 @@ from statistics import mode
 from typing import Literal
 
 from lm_dynamics.text.cutting import Style
+from lm_dynamics.text.unspaced import lacks_word_and_sentence_marks
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN
 
 Lines = Literal["auto", "wrapped", "paragraphs", "sentences"]
@@ -34,6 +35,8 @@ class Layout:
     """How raw text must be cut to look like this text."""
     holds_eos: bool = False
     """The text marks its own sentence ends with `<eos>`."""
+    joins_unspaced: bool = False
+    """Lines of unspaced text count as wrapped as readily as others, as in some stored runs."""
 
 
 def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> Layout:
@@ -64,6 +67,15 @@ def paragraph_lines(lines: Iterable[str], layout: Layout, sample: str) -> Iterat
     if layout.lines == "auto" and not _looks_wrapped(breaks, width) and gaps <= len(breaks):
         return iter(lines)
     blank_lines_divide = gaps * _LINES_IN_A_LONG_PARAGRAPH > len(breaks)
+    if (
+        layout.lines == "auto"
+        and not layout.joins_unspaced
+        and lacks_word_and_sentence_marks(sample)
+    ):
+        # With no full stops to go by, only full lines in blocks are evidence of wrapping.
+        full = sum(len(line) > 0.8 * width for line, _ in breaks)
+        if not blank_lines_divide or full < 0.9 * len(breaks):
+            return iter(lines)
     margin = mode([_indent(b) for a, b in breaks if not _FINISHED.search(a[-8:])] or [0])
     return _unwrapped(lines, 0 if blank_lines_divide else width, margin)
 

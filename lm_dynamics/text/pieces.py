@@ -25,6 +25,7 @@ from lm_dynamics.text.tokenizer import closed
 PIECE_CHARACTERS = 500_000
 
 _STRAY_NULS = 10
+_MOST_GUESSES_SHOWN = 5
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
 # Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
@@ -58,6 +59,7 @@ class Reader:
         self._settings = settings
         self._encodings: dict[Part, str] = {}
         self._skipped: list[str] = []
+        self._guesses = 0
         self.layout = detect_layout(self._sample(), settings.tokenized, settings.lines)
 
     def pieces(self) -> Iterator[Piece]:
@@ -93,13 +95,25 @@ class Reader:
     def _records(self, part: Part) -> Generator[Record, None, None]:
         try:
             if part not in self._encodings:
-                self._encodings[part] = self._settings.encoding or detect_encoding(part.file)
+                self._encodings[part] = self._settings.encoding or detect_encoding(
+                    part.file, report=self._report_guess
+                )
             with open_text(part.file, self._encodings[part]) as stream:
                 yield from _records(read_lines(stream), part, self._settings)
         except NotTextError:
             if len(self._source.parts) == 1:
                 raise
             self._skipped.append(part.name)
+
+    def _report_guess(self, message: str) -> None:
+        self._guesses += 1
+        if self._guesses <= _MOST_GUESSES_SHOWN:
+            warn(message)
+        elif self._guesses == _MOST_GUESSES_SHOWN + 1:
+            warn(
+                "More files are not valid UTF-8, and the encoding of each was guessed. Save them "
+                "as UTF-8 or, if all the files share one encoding, name it: data.encoding=NAME"
+            )
 
 
 def record_pieces(record: Record, origin: Origin, layout: Layout) -> Iterator[Piece]:

@@ -17,6 +17,7 @@ from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import ONLY_DOCUMENT, find_source
 from lm_dynamics.text.splits import TEST, TRAIN, VALID
 from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.unspaced import warn_if_unspaced
 
 MAX_WORDS = 2_000_000
 _READING_ORDER = (VALID, TEST, TRAIN, None)
@@ -42,7 +43,7 @@ def read_text(
     documents = _documents(_first(sentences, max_words))
     if not documents:
         raise no_text(found)
-    return documents
+    return _checked(documents, tokenizer)
 
 
 def parse_text(text: str, tokenizer: Tokenizer) -> list[Document]:
@@ -56,7 +57,13 @@ def parse_text(text: str, tokenizer: Tokenizer) -> list[Document]:
             record, Origin(number, record.name(ONLY_DOCUMENT, number), None, None), layout
         )
     )
-    return _documents(_sentences(pieces, tokenizer, layout))
+    return _checked(_documents(_sentences(pieces, tokenizer, layout)), tokenizer)
+
+
+def _checked(documents: list[Document], tokenizer: Tokenizer) -> list[Document]:
+    if tokenizer.level == "word":
+        warn_if_unspaced((w for d in documents for s in d.sentences for w in s.words), "The text")
+    return documents
 
 
 def _sentences(

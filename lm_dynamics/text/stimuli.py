@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.text.decoding import read_decoded
+from lm_dynamics.text.decoding import File, read_decoded
 from lm_dynamics.text.json_lines import json_objects
 
 _DELIMITERS = "\t;,|"
@@ -33,7 +33,7 @@ class Stimulus:
 def read_stimuli(path: str | Path, encoding: str | None = None) -> list[Stimulus]:
     """The pairs in a TSV, CSV or JSON Lines file with the fields `context` and `shared`."""
     text = read_decoded(path, encoding)
-    if re.match(r'\s*\[?\s*\{\s*"', text):
+    if re.match(r'\s*\[?\s*\{\s*"', text) or File(Path(path)).suffix in (".jsonl", ".ndjson"):
         records = json_objects(io.StringIO(text), str(path))
         stimuli = [_from_record(record, place) for place, record in records]
     else:

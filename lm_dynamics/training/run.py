@@ -72,7 +72,8 @@ class TrainingRun:
         warnings += [each for each in self._device_warnings if each not in warnings]
         with collected_warnings(warnings):
             start = perf_counter()
-            self.corpus = prepare_corpus(settings.data, settings.model.level)
+            began = saved.model.origin.data_hash if saved else None
+            self.corpus = prepare_corpus(settings.data, settings.model.level, data_hash=began)
             self._data_seconds = perf_counter() - start
             self.module = make_module(settings, self.corpus, saved, self._device)
         self.progress = self.module.progress

@@ -82,6 +82,15 @@ def test_a_faulty_label_file_is_refused_with_its_cause(name, saved, column, mess
         read_labelled(write(name, saved), column)
 
 
+@pytest.mark.parametrize("form", [" ", "   ", "\u00a0", ""])
+def test_a_row_of_white_space_is_a_space_and_no_word(form, write):
+    row = "{}\t{}\t{}\t{}\t_\t_\t0\tdep\t_\tSpaceAfter=No\n".format
+    space = row(2, form, form, "SPACE")
+    saved = row(1, "Go", "go", "VERB") + space + row(3, "home", "home", "ADV") + "\n" + space
+    ((sentence, labels),) = read_labelled(write("a.conllu", saved))
+    assert (sentence.text, labels) == ("Go home", ("VERB", "ADV"))
+
+
 def test_hanta_tags_89_percent_of_the_english_web_treebank_rightly(shared_data):
     sentences = read_labelled(shared_data / "ud" / "en_ewt-ud-test.conllu")
     gold = [label for _, labels in sentences for label in labels]

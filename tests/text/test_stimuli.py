@@ -64,6 +64,14 @@ def test_a_faulty_stimuli_file_is_refused_with_its_cause(saved, message, write):
         read_stimuli(write("a.tsv", saved))
 
 
+@pytest.mark.parametrize(
+    ("first", "message"), [("// my pairs", "Line 1 of .* not JSON"), ("[", "starts an array")]
+)
+def test_a_faulty_json_lines_file_is_told_what_is_wrong_with_its_json(first, message, write):
+    with pytest.raises(DataError, match=message):
+        read_stimuli(write("a.jsonl", f"{first}\n{SAVED['json lines']}"))
+
+
 def test_the_published_stimuli_are_77_pairs_joined_by_and(shared_data):
     stimuli = read_stimuli(shared_data / "published" / "anna_karenina_stimuli.tsv")
     assert len(stimuli) == 77
