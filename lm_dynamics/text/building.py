@@ -114,7 +114,8 @@ def _tokenizer(order: Order, layout: Layout) -> Tokenizer:
 
 def _planned(written: Iterable[Path], order: Order) -> _PlannedBlocks:
     by_paragraph = order.settings.split == "paragraph"
-    paths, starts, given = [], [], []
+    paths: list[Path] = []
+    starts, given = [], []
     tokens, words, document = 0, 0, -1
     for path in written:
         block = Block.load(path)

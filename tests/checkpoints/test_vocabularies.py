@@ -276,8 +276,8 @@ def test_a_missing_or_doubtful_vocabulary_is_asked_for(saved, tmp_path):
     [
         ("<unk> <eos> The cat", {}, "The|cat|sat|.|It|did|.|<eos>"),
         ("<UNK> </s> the cat N", {}, "the|cat|sat|.|it|did|.|</s>"),
-        ("<unk> <eos> The n't", {}, "The|cat|sat|.|<eos>|It|did|.|<eos>"),
-        ("<unk> <eos> The n't", {"eos": "none", "lowercase": True}, "the|cat|sat|.|it|did|."),
+        ("<unk> <eos> The the n't", {}, "The|cat|sat|.|<eos>|It|did|.|<eos>"),
+        ("<unk> <eos> The the n't", {"eos": "none", "lowercase": True}, "the|cat|sat|.|it|did|."),
         ("<unk> END The cat", {"eos_token": "END"}, "The|cat|sat|.|It|did|.|END"),
         ("<unk> a b c _", {}, "|".join("thecatsat.itdid.")),
         ("<unk> a b c _", {"space_token": "_"}, "|".join("the cat sat. it did. ")),

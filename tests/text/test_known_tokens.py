@@ -125,3 +125,17 @@ def test_no_token_of_a_random_vocabulary_becomes_unknown(style):
     for token in tokens:
         read = model.tokenizer.tokens(model.tokenizer.sentence(token))
         assert model.vocabulary.unknown_id not in model.vocabulary.encode(read), token
+
+
+def test_a_recording_that_began_with_straightened_quotes_gets_its_own_corpus_again(write):
+    model = foreign(["“", "the", "boy", "”", "left", "."])
+
+    def fingerprint(line, *began):
+        settings = DataSettings(path=str(write("a.txt", line * 50)))
+        return prepare_corpus(
+            settings, "word", model.vocabulary, model.tokenizer, *began
+        ).fingerprint
+
+    began = fingerprint('"the boy" left.\n')
+    assert fingerprint("“the boy” left.\n") != began
+    assert fingerprint("“the boy” left.\n", began) == began
