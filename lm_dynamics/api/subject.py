@@ -58,7 +58,8 @@ class Subject:
             )
         snapshot = next(snapshot for snapshot in self.snapshots if snapshot.path == path)
         self.lineage.add(snapshot, model.network.state_dict())
-        return model
+        origin = dataclasses.replace(model.origin, seed=self.model.origin.seed)
+        return dataclasses.replace(model, origin=origin)
 
     def load(self, source: Source, vocab: Any) -> LanguageModel:
         model = load(source, vocab, **self._settings.load.model_dump(exclude_unset=True))

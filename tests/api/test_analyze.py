@@ -82,7 +82,7 @@ def test_each_training_seed_has_an_untrained_control_of_its_own(trained_run, mak
     config = shutil.copytree(trained_run, tmp_path / "other") / "config.yaml"
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"seed": 1}))
     first, other = (run / "checkpoints" / "best.ckpt" for run in (trained_run, config.parent))
-    assert control(first) == control(first) != control(other)
+    assert control(first) == control(trained_run) != control(other)
 
 
 def test_so_has_each_model_outside_a_run(make_model, toy_text):
