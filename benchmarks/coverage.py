@@ -11,12 +11,11 @@ import json
 
 import numpy as np
 
-from lm_dynamics.analysis.calibration import calibrate
-from lm_dynamics.analysis.curves import Curves, measure_curves
-from lm_dynamics.analysis.material import gather
+from lm_dynamics.analysis.material import Material, Training
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.timescales import fit_units, with_intervals
+from lm_dynamics.analysis.timescales.curves import Curves, calibrate, measure_curves
+from lm_dynamics.analysis.timescales.fits import fit_units, with_intervals
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.text.reading import read_text
 
@@ -27,10 +26,10 @@ def run(checkpoint, text, repeats=50, trials=100):
     """Coverage by band of the true half-time, with its standard error over repeats."""
     model = load(checkpoint)
     plan = make_plan(model, AnalysisSettings(trials=None), seed=0)
-    material = gather(model, read_text(text, model.tokenizer), plan, None)
-    calibration = calibrate(model.network, material.sample, plan.state)
-    population = measure_curves(calibration, material.main.trials, plan.onset)
-    truth, size = fit_units(population, plan)["half_time"], len(material.main.trials)
+    material = Material(read_text(text, model.tokenizer), Training(model), plan)
+    calibration = calibrate(model.network, material.text.sample, material.text.warmup, plan.state)
+    population = measure_curves(calibration, material.conditions.main.trials, plan.onset)
+    truth, size = fit_units(population, plan)["half_time"], len(material.conditions.main.trials)
     covered = []
     for drawn in np.random.default_rng(0).integers(size, size=(repeats, trials)):
         curves = [Curves(c.difference[drawn], c.correlation[drawn]) for c in population]

@@ -11,9 +11,8 @@ import time
 import pandas as pd
 import torch
 
-from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
 from lm_dynamics.text.corpus import prepare_corpus
@@ -38,7 +37,9 @@ def main():
 
     corpus = prepare_corpus(DataSettings(path=args.data, vocab_size=args.vocab_size), args.level)
     shape = Architecture("lstm", len(corpus.vocabulary), args.width, (args.width,) * 2)
-    model = LanguageModel(Network.untrained(shape, seed=0), corpus.vocabulary, corpus.tokenizer)
+    model = LanguageModel(
+        RecurrentNetwork.from_seed(shape, seed=0), corpus.vocabulary, corpus.tokenizer
+    )
     arguments = corpus.held_out(), model, ProbeSettings(treebank=args.treebank), None
     print(f"{shape.describe()}; {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as empty:

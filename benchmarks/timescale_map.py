@@ -21,17 +21,15 @@ import torch.nn.functional as F
 from scipy.optimize import curve_fit
 
 from lm_dynamics import analyze
-from lm_dynamics.analysis.calibration import calibrate
-from lm_dynamics.analysis.curves import measure_curves
-from lm_dynamics.analysis.material import gather
+from lm_dynamics.analysis.material import Material, Training
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.timescales import fit_units
+from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
+from lm_dynamics.analysis.timescales.fits import fit_units
 from lm_dynamics.checkpoints import native
 from lm_dynamics.cli.tuning import tune_process
-from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -44,7 +42,9 @@ SAMPLED_UNITS = 100
 def random_model(data, width):
     tune_process()  # as analyze.py does; the baseline gets it too
     words = (data / "published" / "gulordava_vocab.txt").read_text("utf-8").rstrip("\n").split("\n")
-    network = Network.untrained(Architecture("lstm", len(words), width, (width, width)), seed=0)
+    network = RecurrentNetwork.from_seed(
+        Architecture("lstm", len(words), width, (width, width)), seed=0
+    )
     return LanguageModel(network, Vocabulary(words), Tokenizer(eos="sentence", style="gulordava"))
 
 
@@ -62,13 +62,13 @@ def cell_states(network, start, ids):
     return np.array(rows)
 
 
-def slow_curve(calibration, trial, positions):
+def slow_curve(calibration, start, trial, positions):
     """One trial's mean difference: (units of all layers, positions)."""
     intact, *others = (
-        cell_states(calibration.network, calibration.start, context + trial.shared)[-positions:]
+        cell_states(calibration.network, start, context + trial.shared)[-positions:]
         for context in (trial.context, *trial.random_contexts)
     )
-    deviation = torch.cat(calibration.deviation).numpy()
+    deviation = torch.cat([*calibration.deviation.values()]).numpy()
     return (np.abs(np.array(others) - intact).mean(0) / deviation).T
 
 
@@ -95,14 +95,17 @@ def run(data=DATA, width=650, trials=77, sampled_trials=1):
     model = random_model(data, width)
     documents = read_text(data / NOVEL, model.tokenizer)
     plan = make_plan(model, AnalysisSettings(trials=trials), seed=0)
-    material = gather(model, documents, plan, None)
-    calibration, chosen = calibrate(model.network, material.sample, "cell"), material.main.trials
+    material = Material(documents, Training(model), plan)
+    calibration = calibrate(model.network, material.text.sample, material.text.warmup, "cell")
+    chosen = material.conditions.main.trials
+    with torch.no_grad():
+        start = model.network(torch.tensor(calibration.warmup)[:, None])[1]
     curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
     _, fitting = timed(lambda: fit_units(curves, plan))
 
     x, sample = np.arange(-plan.onset, plan.shared), chosen[:sampled_trials]
     ours = np.concatenate([layer.difference for layer in curves], axis=1)
-    slow, slow_reading = timed(lambda: [slow_curve(calibration, t, len(x)) for t in sample])
+    slow, slow_reading = timed(lambda: [slow_curve(calibration, start, t, len(x)) for t in sample])
     some = ours.mean(0)[:: max(1, 2 * width // SAMPLED_UNITS)]
     _, slow_fitting = timed(lambda: slow_fits(some, x))
     baseline = slow_reading * tokens_in(chosen) / tokens_in(sample)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lm_dynamics.api.randomness import python_stream_kept
 
 if TYPE_CHECKING:
+    from lm_dynamics.analysis.pipeline import Job, Stage
     from lm_dynamics.api.analysis import analyze
     from lm_dynamics.api.callback import ProbeCallback
     from lm_dynamics.api.recorder import Recorder
@@ -20,25 +21,15 @@ if TYPE_CHECKING:
     from lm_dynamics.measures.logistic import fit_timescales
     from lm_dynamics.measures.similarity import svcca
     from lm_dynamics.models.language_model import LanguageModel
+    from lm_dynamics.models.recurrent.cells import Cell
     from lm_dynamics.probes.probe_set import ProbeSet
     from lm_dynamics.store.metrics import Row
-
-__all__ = [
-    "LMDynamicsError",
-    "LanguageModel",
-    "ProbeCallback",
-    "ProbeSet",
-    "Recorder",
-    "Results",
-    "Row",
-    "analyze",
-    "concentration",
-    "fit_timescales",
-    "load",
-    "svcca",
-]
+    from lm_dynamics.store.schema import Column, Table
 
 _HOMES = {
+    "Cell": "models.recurrent.cells",
+    "Column": "store.schema",
+    "Job": "analysis.pipeline",
     "LMDynamicsError": "errors",
     "LanguageModel": "models.language_model",
     "ProbeCallback": "api.callback",
@@ -46,12 +37,33 @@ _HOMES = {
     "Recorder": "api.recorder",
     "Results": "api.results",
     "Row": "store.metrics",
+    "Stage": "analysis.pipeline",
+    "Table": "store.schema",
     "analyze": "api.analysis",
     "concentration": "measures.concentration",
     "fit_timescales": "measures.logistic",
     "load": "checkpoints.loading",
     "svcca": "measures.similarity",
 }
+__all__ = [
+    "Cell",
+    "Column",
+    "Job",
+    "LMDynamicsError",
+    "LanguageModel",
+    "ProbeCallback",
+    "ProbeSet",
+    "Recorder",
+    "Results",
+    "Row",
+    "Stage",
+    "Table",
+    "analyze",
+    "concentration",
+    "fit_timescales",
+    "load",
+    "svcca",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,11 @@
 """The base of every group of settings. A group's fields are its overrides and its only defaults."""
 
 from difflib import get_close_matches
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -12,6 +13,18 @@ from pydantic import (
 )
 
 from lm_dynamics.errors import SettingError
+
+
+def _as_targets(given: Any) -> list[Any]:
+    entries = given if isinstance(given, list | tuple) else [given]
+    entries = [{"_target_": entry} if isinstance(entry, str) else entry for entry in entries]
+    if not all(isinstance(e, dict) and isinstance(e.get("_target_"), str) for e in entries):
+        raise ValueError("each entry needs a _target_, such as my_file.py:name")
+    return entries
+
+
+Targets = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_as_targets)]
+"""Code of the user's own: each entry is a `_target_` with its arguments, or a target alone."""
 
 
 class Settings(BaseModel):

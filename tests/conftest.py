@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.analysis.material import Material, Training
+from lm_dynamics.analysis.pipeline import Job
+from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -103,7 +105,16 @@ def make_model():
         tokens = words if level == "word" else sorted(set(" ".join(words)))
         vocabulary = Vocabulary(["<unk>", tokenizer.eos_token, *tokens])
         architecture = Architecture(cell, len(vocabulary), 6, tuple(widths))
-        return LanguageModel(Network.untrained(architecture, seed), vocabulary, tokenizer)
+        return LanguageModel(RecurrentNetwork.from_seed(architecture, seed), vocabulary, tokenizer)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_job():
+    def make(model, documents, settings, seed=0):
+        plan = make_plan(model, settings, seed)
+        return Job(model, Material(documents, Training(model), plan), plan)
 
     return make
 

@@ -8,9 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import lm_dynamics
+from lm_dynamics.analysis.pipeline import run_stages
 from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.study import run_study
-from lm_dynamics.probes.custom import CustomProbe
+from lm_dynamics.analysis.stages import choose_stages
+from lm_dynamics.probes.user_code import CustomProbe
 from lm_dynamics.training.perplexity import split_loss
 
 MPS = torch.device("mps", 0)
@@ -122,13 +123,14 @@ def test_a_probe_draws_the_same_on_mps_each_time_and_spares_its_generator(make_m
     assert torch.equal(generator.get_state(), before)
 
 
-def test_a_study_and_a_perplexity_on_mps_are_the_cpus(make_model, toy_documents):
+def test_a_study_and_a_perplexity_on_mps_are_the_cpus(make_model, make_job, toy_documents):
     small = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 0}
     small |= {"passages": 2, "passage_tokens": 40, "matched_groups": 2, "untrained": False}
     model, settings = make_model(), AnalysisSettings(ablate=[1], **small)
 
     def measure():
-        tables = run_study(model, toy_documents[:2], settings, 0)
+        job = make_job(model, toy_documents[:2], settings)
+        tables = run_stages(choose_stages(job), job)
         units = tables["units.csv"].query("layer == 1")
         return [
             *tables["curves.npz"]["difference_1"].flat,

@@ -3,7 +3,7 @@
 import pytest
 
 from lm_dynamics import Results, analyze
-from lm_dynamics.analysis import mapping
+from lm_dynamics.analysis.timescales import stage
 from lm_dynamics.probes import suite
 from lm_dynamics.store import stopwatch
 from lm_dynamics.training import callbacks, data, module, record
@@ -43,10 +43,10 @@ def test_training_time_is_optimisation_alone(takes, train, tmp_path):
 
 
 def test_the_maps_time_is_the_main_conditions_curves_and_fits(takes, make_model, toy_text):
-    takes(1, mapping, "measure_curves")
-    takes(2, mapping, "fit_units")
-    takes(100, mapping, "calibrate")
-    takes(1000, mapping, "with_intervals")
+    takes(1, stage, "measure_curves")
+    takes(2, stage, "fit_units")
+    takes(100, stage, "calibrate")
+    takes(1000, stage, "with_intervals")
     small = {"trials": 12, "passages": 0, "resamples": 5, "normalisation_tokens": 1000}
     seconds = analyze(make_model(), toy_text, untrained=True, **small).summary["seconds"]
     assert (seconds["map"], seconds["normalisation"], seconds["intervals"]) == (3, 100, 1000)

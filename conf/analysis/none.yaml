@@ -1,2 +1,3 @@
-# No timescale study: only the probes of a series, or the comparison of two models.
+# No timescales or connectivity. What remains is the probes of a series, and whatever compare=,
+# analysis.ablate= and analysis.stages= ask for.
 enabled: false

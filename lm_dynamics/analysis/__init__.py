@@ -1,1 +1,1 @@
-"""Trials, timescales, connectivity and ablation: one checkpoint in, tables out."""
+"""A model and a text in, tables out. stages.py lists the analyses, and pipeline.py runs them."""

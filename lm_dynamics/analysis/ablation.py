@@ -1,5 +1,6 @@
 """What a model loses without a group of units, beside what it loses without random ones."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from math import ceil
 from typing import Any, NamedTuple
@@ -8,17 +9,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lm_dynamics.analysis.baselines import match_achieved, matched_groups, random_groups
-from lm_dynamics.analysis.calibration import warmed_up
-from lm_dynamics.analysis.connectivity import gate_weights
-from lm_dynamics.analysis.pairs import FULL_STOPS
-from lm_dynamics.analysis.passages import Ids
+from lm_dynamics.analysis.passages import Passages
+from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
-from lm_dynamics.analysis.silencing import Silenced, silenced_log_probabilities
+from lm_dynamics.analysis.timescales.cuts import FULL_STOPS
+from lm_dynamics.measures.control_groups import match_achieved, matched_groups, random_groups
 from lm_dynamics.measures.statistics import ALPHA, VERDICT_GROUPS, contrast, estimate, rank_p
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.store.tables import Tables
+from lm_dynamics.store import outputs
 
+log = logging.getLogger(__name__)
+
+Norms = NDArray[np.float64] | None
+
+_SLOWEST = 10  # as many units as there are integrators at most
 _CLOSE_MATCH = 0.25  # standard deviations of the layer's norms
 _CHANGES = ["delta_p", "delta_log_p"]
 
@@ -31,48 +35,98 @@ class _Run(NamedTuple):
     units: list[int]
 
 
-def ablate(
-    model: LanguageModel, groups: Mapping[str, list[int]], warmup: Ids, passages: Ids, plan: Plan
-) -> Tables:
-    """ablation.csv, ablation_draws.csv and passages.jsonl, for groups of the studied layer."""
-    network, count = model.network, len(passages)
-    norms = np.linalg.norm(gate_weights(network.cells[plan.layer]), axis=(0, 1))
-    runs = [run for item in groups.items() for run in _runs(*item, norms, count, plan)]
-    intact: list[Silenced] = [(n, []) for n in range(count)]
-    silenced = intact + [(run.passage, run.units) for run in runs]
-    start = warmed_up(network, warmup)
-    scores = silenced_log_probabilities(network, start, passages, plan.layer, silenced)
-    changes = _changes(pd.DataFrame(runs), scores[:count], scores[count:], _scored(model, passages))
+class Ablation(Stage):
+    """Silences each group that connectivity found in the studied layer, and the one named."""
+
+    needs = ("readout",)
+    gives = (outputs.ABLATION, outputs.ABLATION_DRAWS, outputs.PASSAGES)
+
+    def prepare(self, job: Job) -> None:
+        settings, material = job.plan.settings, job.material
+        source = settings.ablation_text
+        text = material.text if source is None else material.read(source)
+        self._passages = text.passages(settings.passages, settings.passage_tokens, "passages")
+
+    def run(self, job: Job) -> Given:
+        settings, groups, passages = job.plan.settings, _groups(job), self._passages
+        count, length = passages.shape
+        if settings.passages == 0:
+            job.note("Nothing was ablated, because analysis.passages is 0.")
+        elif not groups:
+            job.note("Nothing was ablated: no group of units was found, and none was named.")
+        elif (passages[:, 1:] == job.model.vocabulary.unknown_id).all():
+            job.note("Nothing was ablated: every token of the passages is unknown to the model.")
+        else:
+            if (count, length) != (settings.passages, settings.passage_tokens):
+                job.note(
+                    f"The text is short, so ablation read {count} passages of {length:,} tokens "
+                    f"instead of {settings.passages} of {settings.passage_tokens:,}."
+                )
+            log.info("Ablating %s on %d passages", ", ".join(groups), count)
+            sizes = {"passages": count, "passage_tokens": length}
+            job.summary["ablation"] = {"layer": job.plan.layer, **sizes, "groups": groups}
+            with job.timed("ablation"):
+                return _ablate(job, groups, passages)
+        return {}
+
+
+def _groups(job: Job) -> dict[str, list[int]]:
+    settings, groups = job.plan.settings, {}
+    if roles := job.summary.get("connectivity"):
+        groups = {"controller": roles["controllers"], "integrator": roles["integrators"]}
+        groups["slowest"] = roles["slowest"]
+    elif settings.enabled and settings.connectivity:  # asked for, but the model has none
+        units = job.tables[outputs.UNITS.file].query(f"layer == {job.plan.layer}")
+        groups["slowest"] = sorted(units.loc[units["slow_rank"] <= _SLOWEST, "unit"].tolist())
+    groups["named"] = sorted(set(settings.ablate))
+    return {name: units for name, units in groups.items() if units}
+
+
+def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Given:
+    model, plan, count = job.model, job.plan, len(passages)
+    width, norms = model.network.widths[plan.layer], model.network.outgoing_norms(plan.layer)
+    if norms is None:
+        job.note(
+            "The model has no outgoing weights to match groups on, so ablation has no verdict."
+        )
+    runs = [run for item in groups.items() for run in _runs(*item, width, norms, count, plan)]
+    rows = [*passages, *(passages[run.passage] for run in runs)]
+    silenced = [{plan.layer: list[int]()}] * count + [{plan.layer: run.units} for run in runs]
+    scores = model.network.score(rows, prefix=job.material.text.warmup, ablate=silenced)
+    intact, ablated = np.split(scores[:, 1:].cpu().numpy(), [count])
+    changes = _changes(pd.DataFrame(runs), intact, ablated, _scored(model, passages))
     if not (changes["tokens"] == "final").any():
-        plan.note("The passages hold no full stop after a known token, so there is no final token.")
-    elif model.tokenizer.level == "char" and model.tokenizer.spaces == "between_words":
-        plan.note(
+        job.note("The passages hold no full stop after a known token, so there is no final token.")
+    elif model.codec.by_character and model.tokenizer.spaces == "between_words":
+        job.note(
             "This model reads a space before every full stop, so the final tokens are mostly "
             "those spaces: they test only whether it knows that the last word has ended."
         )
     parts = changes.groupby(["group", "tokens"], sort=False)
-    rows = [_row(part, norms, plan) for _, part in parts]
     return {
-        "ablation.csv": pd.DataFrame(rows),
-        "ablation_draws.csv": _draws(changes),
-        "passages.jsonl": [model.vocabulary.decode(passage) for passage in passages],
+        outputs.ABLATION: [_row(part, norms, plan) for _, part in parts],
+        outputs.ABLATION_DRAWS: _draws(changes),
+        outputs.PASSAGES: [model.vocabulary.decode(passage) for passage in passages],
     }
 
 
 def _runs(
-    name: str, units: list[int], norms: NDArray[np.float64], passages: int, plan: Plan
+    name: str, units: list[int], width: int, norms: Norms, passages: int, plan: Plan
 ) -> Iterator[_Run]:
-    fresh = random_groups(units, len(norms), passages, plan.rng(f"random {name}"))
-    fixed = matched_groups(units, norms, plan.settings.matched_groups, plan.rng(f"matched {name}"))
+    fresh = random_groups(units, width, passages, plan.rng(f"random {name}"))
     if not fresh:
         plan.note(f"The group `{name}` is over half of its layer, so it has no random baseline.")
     yield from (_Run(name, "group", n, n, units) for n in range(passages))
     yield from (_Run(name, "random", n, n, drawn) for n, drawn in enumerate(fresh))
-    for draw, drawn in enumerate(fixed):
-        yield from (_Run(name, "matched", draw, n, drawn) for n in range(ceil(passages / 10)))
+    if norms is not None:
+        rng = plan.rng(f"matched {name}")
+        for draw, drawn in enumerate(
+            matched_groups(units, norms, plan.settings.matched_groups, rng)
+        ):
+            yield from (_Run(name, "matched", draw, n, drawn) for n in range(ceil(passages / 10)))
 
 
-def _scored(model: LanguageModel, passages: Ids) -> dict[str, NDArray[np.bool_]]:
+def _scored(model: LanguageModel, passages: Passages) -> dict[str, NDArray[np.bool_]]:
     """Which tokens after the first count as `all` and as `final`: (passages, time - 1)."""
     vocabulary = model.vocabulary
     known = passages[:, 1:] != vocabulary.unknown_id
@@ -101,12 +155,11 @@ def _changes(
 
 def _draws(changes: pd.DataFrame) -> pd.DataFrame:
     spelled = changes.assign(units=[" ".join(map(str, units)) for units in changes["units"]])
-    keys = ["group", "tokens", "kind", "draw"]
-    means = spelled.groupby([*keys, "units"], sort=False)[_CHANGES].mean().reset_index()
-    return means[[*keys, *_CHANGES, "units"]]
+    keys = ["group", "tokens", "kind", "draw", "units"]
+    return spelled.groupby(keys, sort=False)[_CHANGES].mean().reset_index()
 
 
-def _row(changes: pd.DataFrame, norms: NDArray[np.float64], plan: Plan) -> dict[str, Any]:
+def _row(changes: pd.DataFrame, norms: Norms, plan: Plan) -> dict[str, Any]:
     """One group on one kind of token."""
     own, fresh, fixed = (changes[changes["kind"] == k] for k in ("group", "random", "matched"))
     first = own.iloc[0]
@@ -130,13 +183,11 @@ def _row(changes: pd.DataFrame, norms: NDArray[np.float64], plan: Plan) -> dict[
     }
 
 
-def _among_matched(
-    own: pd.DataFrame, fixed: pd.DataFrame, norms: NDArray[np.float64]
-) -> dict[str, Any]:
+def _among_matched(own: pd.DataFrame, fixed: pd.DataFrame, norms: Norms) -> dict[str, Any]:
     subset = own[own["passage"].isin(fixed["passage"])]
     effect, theirs = subset["delta_p"].mean(), fixed.groupby("draw")["delta_p"].mean()
     rank = p = ratio = gap = np.nan
-    if len(theirs):
+    if len(theirs) and norms is not None:
         rank, p = 1 + (theirs <= effect).sum(), rank_p(-effect, -theirs)
         drawn = fixed.drop_duplicates("draw")["units"].tolist()
         ratio, gap = match_achieved(own["units"].iloc[0], drawn, norms)

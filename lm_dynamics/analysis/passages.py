@@ -1,57 +1,71 @@
 """Stretches of running text: for the warm-up, for each unit's scale, and for ablation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_dynamics.analysis.plan import Plan
-from lm_dynamics.text.encoded import EncodedText
+from lm_dynamics.errors import DataError
+from lm_dynamics.text.codec import Codec, EncodedText
+from lm_dynamics.text.documents import Document
 
-Ids = NDArray[np.int64]
+Passages = NDArray[np.int64]  # (passages, time)
 
 _SAMPLE_PASSAGE = 1000
-_FEWEST_PASSAGES = 10  # a short text gives shorter passages sooner than fewer than this
+_FEWEST_PASSAGES = 10  # a short text gives shorter passages, so as to give this many
 _SHORTEST_PASSAGE = 50
 
 
 @dataclass(frozen=True)
-class Sample:
-    """What a model reads of a text to be calibrated on it."""
+class Text:
+    """The sentences of a text that a model can read, and their ids."""
 
-    warmup: Ids  # (time,)
-    passages: Ids  # (passages, time)
+    documents: Sequence[Document]
+    encoded: EncodedText
+    plan: Plan
 
+    @classmethod
+    def of(cls, documents: Sequence[Document], name: str, codec: Codec, plan: Plan) -> Self:
+        documents = codec.readable(documents, name)
+        encoded = codec.encode(documents)
+        if len(encoded.ids) < 2:
+            raise DataError(f"{name} has fewer than two tokens.\nUse a longer text.")
+        return cls(documents, encoded, plan)
 
-def draw_sample(text: EncodedText, plan: Plan) -> Sample:
-    wanted = plan.settings.normalisation_tokens
-    count = ceil(wanted / _SAMPLE_PASSAGE)
-    passages = draw_passages(text, count, wanted // count, plan.rng("normalisation"))
-    return Sample(_warmup(text, plan.settings.warmup, plan.rng("warmup")), passages)
+    @cached_property
+    def warmup(self) -> NDArray[np.int64]:
+        """What is read before every trial and passage. It ends a sentence, as they start one."""
+        ids, offsets = self.encoded.ids, self.encoded.sentence_offsets
+        length = min(self.plan.settings.warmup, len(ids))
+        end = self.plan.rng("warmup").choice(offsets[offsets >= length])
+        return ids[end - length : end]
 
+    @cached_property
+    def sample(self) -> Passages:
+        """The passages that give each unit's mean and deviation."""
+        wanted = self.plan.settings.normalisation_tokens
+        count = ceil(wanted / _SAMPLE_PASSAGE)
+        return self.passages(count, wanted // count, "normalisation")
 
-def draw_passages(text: EncodedText, count: int, length: int, rng: np.random.Generator) -> Ids:
-    """Up to `count` passages in random order. Each starts a sentence, and none overlap."""
-    length = min(length, len(text.ids))
-    starts = _tile(text, length)
-    while len(starts) < min(count, _FEWEST_PASSAGES) and length // 2 >= _SHORTEST_PASSAGE:
-        length //= 2
-        starts = _tile(text, length)
-    chosen = rng.permutation(starts)[:count]
-    return np.asarray(text.ids[chosen[:, None] + np.arange(length)], dtype=np.int64)
+    def passages(self, count: int, length: int, purpose: str) -> Passages:
+        """Up to `count` passages in random order. Each starts a sentence, and none overlap."""
+        length = min(length, len(self.encoded.ids))
+        starts = self._starts(length)
+        while len(starts) < min(count, _FEWEST_PASSAGES) and length // 2 >= _SHORTEST_PASSAGE:
+            length //= 2
+            starts = self._starts(length)
+        chosen = self.plan.rng(purpose).permutation(starts)[:count]
+        return self.encoded.ids[chosen[:, None] + np.arange(length)]
 
-
-def _tile(text: EncodedText, length: int) -> list[int]:
-    starts: list[int] = []
-    for start in text.sentence_offsets.tolist():
-        if start + length <= len(text.ids) and (not starts or start >= starts[-1] + length):
-            starts.append(start)
-    return starts
-
-
-def _warmup(text: EncodedText, length: int, rng: np.random.Generator) -> Ids:
-    """It ends a sentence, because whatever is read next starts one."""
-    length = min(length, len(text.ids))
-    end = rng.choice(text.sentence_offsets[text.sentence_offsets >= length])
-    return np.asarray(text.ids[end - length : end], dtype=np.int64)
+    def _starts(self, length: int) -> list[int]:
+        starts: list[int] = []
+        for start in self.encoded.sentence_offsets.tolist():
+            fits = start + length <= len(self.encoded.ids)
+            if fits and (not starts or start >= starts[-1] + length):
+                starts.append(start)
+        return starts

@@ -1,4 +1,4 @@
-"""The settings, resolved for one model. Every stage of an analysis is handed this."""
+"""The settings, resolved for one model. All stages and snapshots share one plan."""
 
 from dataclasses import dataclass, field
 from zlib import crc32
@@ -17,7 +17,6 @@ SHORT_BELOW = 3
 class Plan:
     settings: AnalysisSettings
     seed: int
-    untrained_seed: int
     onset: int  # positions before the shared segment
     shared: int  # positions in it
     random_contexts: int
@@ -38,42 +37,28 @@ class Plan:
 
 def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Plan:
     """Fill in what depends on the model, and refuse what it cannot do before any work is done."""
-    cells, words = model.network.cells, model.tokenizer.level == "word"
+    network, by_character = model.network, model.codec.by_character
     plan = Plan(
         settings,
         seed,
-        untrained_seed=seed + _own_seed(model),
-        onset=settings.context_words if words else settings.context_characters,
-        shared=settings.shared_words if words else settings.shared_characters,
-        random_contexts=settings.random_contexts or (30 if words else 25),
-        long_from=settings.long_from or (7 if words else 11),
-        state=settings.state or cells[0].state_names[-1],
-        layer=len(cells) - 1 if settings.layer is None else settings.layer,
+        onset=settings.context_characters if by_character else settings.context_words,
+        shared=settings.shared_characters if by_character else settings.shared_words,
+        random_contexts=settings.random_contexts or (25 if by_character else 30),
+        long_from=settings.long_from or (11 if by_character else 7),
+        state=settings.state or network.state_names[-1],
+        layer=len(network.widths) - 1 if settings.layer is None else settings.layer,
     )
-    _check(plan, model)
-    return plan
-
-
-def _own_seed(model: LanguageModel) -> int:
-    """Differs between runs, so that the untrained controls of pooled runs are independent."""
-    if model.origin.seed is not None:
-        return model.origin.seed
-    return crc32(next(model.network.cells[0].parameters()).detach().cpu().numpy().tobytes())
-
-
-def _check(plan: Plan, model: LanguageModel) -> None:
-    settings, cells = plan.settings, model.network.cells
-    if plan.state not in cells[0].state_names:
+    if plan.state not in network.state_names:
         raise SettingError(
-            f"analysis.state={plan.state} cannot be used: a {cells[0].kind} has no such state.\n"
-            "Leave it out, or use analysis.state=hidden."
+            f"analysis.state={plan.state} cannot be used: a {network.kind} has no such state.\n"
+            f"Leave it out, or choose from: {', '.join(network.state_names)}."
         )
-    if plan.layer >= len(cells):
+    if plan.layer >= len(network.widths):
         raise SettingError(
-            f"analysis.layer={plan.layer} cannot be used: the top layer is {len(cells) - 1}.\n"
-            "Count layers from 0."
+            f"analysis.layer={plan.layer} cannot be used: the top layer is "
+            f"{len(network.widths) - 1}.\nCount layers from 0."
         )
-    if (last := max(settings.ablate, default=0)) >= (width := cells[plan.layer].width):
+    if (last := max(settings.ablate, default=0)) >= (width := network.widths[plan.layer]):
         raise SettingError(
             f"analysis.ablate names unit {last}, but layer {plan.layer} has units 0 to "
             f"{width - 1}.\nCount units from 0 within a layer, and choose it with analysis.layer=."
@@ -82,3 +67,4 @@ def _check(plan: Plan, model: LanguageModel) -> None:
         raise SettingError(
             "analysis.condition=stimuli needs your pairs.\nName their file: analysis.stimuli=FILE"
         )
+    return plan

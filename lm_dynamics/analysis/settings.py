@@ -1,10 +1,11 @@
 """What an analysis measures, and how much of it. The presets are in conf/analysis."""
 
+import math
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from lm_dynamics.settings import Settings
+from lm_dynamics.settings import Settings, Targets
 
 FEWEST_TRIALS = 10
 HELD_OUT = "held_out"
@@ -13,12 +14,16 @@ SharedLength = Annotated[int, Field(ge=4)]  # the fit has four parameters
 
 
 class AnalysisSettings(Settings):
-    """The timescale study of Chien, Zhang & Honey."""
+    """The analyses of Chien, Zhang & Honey, and any of your own."""
 
     section: ClassVar[str] = "analysis"
 
     enabled: bool = True
-    """false skips the timescale study, leaving probes and comparisons."""
+    """false skips timescales and connectivity, but not probes, comparisons, `ablate` or
+    `stages`."""
+    stages: Targets = ()
+    """Stages of your own: each a `_target_` (`module.Class` or `file.py:Class`) with its keyword
+    arguments, or just the target."""
     condition: Literal["conjunction", "position", "sentence", "stimuli"] = "conjunction"
     """The main condition, which units.csv holds and every other is compared with."""
     conditions: tuple[Literal["conjunction", "position", "sentence", "shuffled"], ...] = ()
@@ -55,8 +60,9 @@ class AnalysisSettings(Settings):
 
     warmup: NonNegativeInt = 100
     """Tokens of the text that lead to the state that every run starts from; 0 means zeros."""
-    state: Literal["cell", "hidden"] | None = None
-    """The state to map; null means an LSTM's cell state, and the hidden state of other cells."""
+    state: str | None = None
+    """The state to map, such as `hidden`; null means an LSTM's `cell`, and the last state of any
+    other cell."""
     normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000
     """Tokens of the text that give each unit's mean, deviation and mean gate."""
     resamples: Annotated[int, Field(ge=0, le=10**6)] = 200
@@ -86,6 +92,11 @@ class AnalysisSettings(Settings):
     """Units of `layer` to ablate together as the group `named`, such as [3,17]."""
     matched_groups: NonNegativeInt = 20
     """Fixed random groups, matched on weight norm, to rank a group among. A verdict needs 100."""
+
+    @field_validator("trials", "compare_trials", "max_perplexity", mode="before")
+    @classmethod
+    def _infinity_is_no_limit(cls, value: object) -> object:
+        return None if value == math.inf else value
 
     @field_validator("conditions", "ablate", mode="before")
     @classmethod

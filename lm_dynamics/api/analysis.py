@@ -1,29 +1,39 @@
 """An analysis from start to end. `analyze` and analyze.py both come here."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lm_dynamics.analysis.over_training import run_series
-from lm_dynamics.analysis.settings import HELD_OUT
-from lm_dynamics.analysis.study import run_study
+from torch import nn
+
+from lm_dynamics.analysis.material import Material, Training
+from lm_dynamics.analysis.pipeline import Job, Stage, run_stages
+from lm_dynamics.analysis.plan import make_plan
+from lm_dynamics.analysis.probing import choose_probes
+from lm_dynamics.analysis.stages import choose_stages
 from lm_dynamics.api.presets import analysis_preset
 from lm_dynamics.api.results import Results
-from lm_dynamics.api.series_tables import probe_tables, similarity_tables, with_marks
 from lm_dynamics.api.settings import AnalyzeSettings
-from lm_dynamics.api.subject import Source, Subject
 from lm_dynamics.checkpoints.check import check_loaded
+from lm_dynamics.checkpoints.lineage import Lineage
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
 from lm_dynamics.claims.verdicts import judge_alone
-from lm_dynamics.errors import SettingError, collected_warnings
-from lm_dynamics.models.hardware import describe_device
+from lm_dynamics.errors import CheckpointError, SettingError, collected_warnings
+from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.interface import Probe
+from lm_dynamics.store import outputs
 from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
 from lm_dynamics.store.provenance import provenance
 from lm_dynamics.store.stopwatch import Stopwatch
 from lm_dynamics.store.tables import Tables, plain, write_tables
+from lm_dynamics.text.documents import Document
+from lm_dynamics.text.reading import parse_text, read_text
+
+Source = str | Path | nn.Module | LanguageModel
 
 
 def analyze(
@@ -34,6 +44,7 @@ def analyze(
     preset: str = "default",
     compare: Source | None = None,
     custom_probes: Sequence[Probe] = (),
+    custom_stages: Sequence[Stage] = (),
     **settings: Any,
 ) -> Results:
     """What analyze.py does. With no `out`, nothing is written.
@@ -60,24 +71,32 @@ def analyze(
     paths = {"checkpoint": model, "vocab": vocab, "compare": compare, "out": out}
     paths["text"] = None if literal else text
     whole |= {key: value for key, value in paths.items() if isinstance(value, str | Path)}
-    given = Given(model, vocab, literal, compare, custom_probes)
-    tables = run_analysis(AnalyzeSettings(**plain(whole)), given)
+    tables = run_analysis(
+        AnalyzeSettings(**plain(whole)),
+        None,
+        model,
+        vocab,
+        literal,
+        compare,
+        custom_probes,
+        custom_stages,
+    )
     return Results(tables, None if out is None else save(tables, Path(out).expanduser()))
 
 
-@dataclass(frozen=True)
-class Given:
-    """Objects that a caller passes where the command has only paths."""
-
-    model: Source | None = None
-    vocab: Any = None
-    text: str | None = None
-    compare: Source | None = None
-    probes: Sequence[Probe] = ()
-
-
-def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = None) -> Tables:
-    source = settings.checkpoint if given.model is None else given.model
+def run_analysis(
+    settings: AnalyzeSettings,
+    command: str | None = None,
+    source: Source | None = None,
+    vocab: Any = None,
+    text: str | None = None,
+    compare: Source | None = None,
+    custom_probes: Sequence[Probe] = (),
+    custom_stages: Sequence[Stage] = (),
+) -> Tables:
+    """The arguments after `command` are objects that a program passes in place of paths."""
+    source = settings.checkpoint if source is None else source
+    compare = settings.compare if compare is None else compare
     if source is None:
         raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
     if settings.out:
@@ -85,32 +104,98 @@ def run_analysis(settings: AnalyzeSettings, given: Given, command: str | None = 
     summary, watch = provenance("analysis", command), Stopwatch()
     with collected_warnings() as warnings:
         with watch("load"):
-            subject = Subject(source, settings.vocab or given.vocab, given.text, settings)
-            other = _other_model(subject, settings, given)
-            probes = subject.probe_settings(bool(given.probes))
+            series = _Series(source, settings.vocab or vocab, settings)
+            other = None if compare is None else series.open(compare, settings.compare_vocab)
+            training = Training(series.last, settings.data, run_folder_of(series.last))
+            config, run = (
+                training.read(table) or {} for table in (outputs.CONFIG, outputs.SUMMARY)
+            )
+            model = replace(
+                series.last, origin=replace(series.last.origin, seed=config.get("seed"))
+            )
+            documents = model.codec.readable(_read(text, settings, training), "the text")
+            probes = choose_probes(settings.probes, custom_probes, training, bool(series.steps))
+        plan = replace(make_plan(model, settings.analysis, _seed(settings, config)), watch=watch)
+        resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
+        settings = settings.model_copy(update=resolved)
+        job = Job(model, Material(documents, training, plan), plan, series.steps)
+        stages = choose_stages(job, probes, other, custom_stages, settings.probes)
         with watch("check"):
-            summary["model"] = check_loaded(subject.model, subject.documents)
+            summary["model"] = check_loaded(model, documents)
             if other:
-                summary["compare_model"] = check_loaded(
-                    other, other.readable(subject.documents, "the text")
-                )
-        tables: Tables = {}
-        if probes:  # first, so that a mistyped treebank or probe costs no study
-            with watch("probes"):
-                tables, summary["probes"] = probe_tables(subject, probes, given.probes)
-        tables = _study(subject, settings) | with_marks(tables, subject)
-        if other or subject.snapshots:
-            with watch("similarity"):
-                tables |= similarity_tables(subject, other, probes or settings.probes)
-        subject.lineage.warn()
-    summary |= tables.get("summary.json", {})
-    summary |= _origin(subject) | {"compare": settings.compare, "warnings": warnings}
-    summary["seconds"] = watch.seconds | summary.get("seconds", {})
-    resolved = settings.model_copy(
-        update={"seed": subject.seed, "probes": probes or settings.probes}
-    )
-    tables |= {"summary.json": summary, "config.yaml": resolved.model_dump(mode="json")}
+                summary["compare_model"] = check_loaded(other, documents)
+        tables = run_stages(stages, job, series.earlier())
+    summary |= tables[outputs.SUMMARY.file] | {
+        "compare": settings.compare,
+        "warnings": warnings,
+        "device": describe_device(model.network.device),
+        "trained_with": config or None,
+        "training_status": run.get("status"),
+        "training_run_id": run.get("run_id"),
+    }
+    tables |= {outputs.SUMMARY.file: summary, outputs.CONFIG.file: settings.model_dump(mode="json")}
     return tables | judge_alone(tables)
+
+
+class _Series:
+    """The snapshots that `source` names, or its one model. Each is loaded once."""
+
+    def __init__(self, source: Source, vocab: Any, settings: AnalyzeSettings) -> None:
+        self._vocab, self._overrides = vocab, settings.load.model_dump(exclude_unset=True)
+        self._device = choose_device(settings.accelerator)
+        found = find_series(source) if isinstance(source, str | Path) else []
+        self._snapshots = found if len(found) > 1 else []
+        self._lineage = Lineage()
+        self.steps = [snapshot.step for snapshot in self._snapshots]
+        self.last = self._snapshot(found[-1]) if self.steps else self.open(source, vocab)
+
+    def open(self, source: Source, vocab: Any) -> LanguageModel:
+        model = load(source, vocab, **self._overrides)
+        model.network.to(self._device)
+        return model
+
+    def earlier(self) -> Iterator[LanguageModel]:
+        for snapshot in self._snapshots[:-1]:
+            model, last = self._snapshot(snapshot), self.last
+            differences = {
+                "architecture": model.network.describe() != last.network.describe(),
+                "vocabulary": model.vocabulary != last.vocabulary,
+                "tokeniser": model.tokenizer != last.tokenizer,
+            }
+            if different := [name for name, differs in differences.items() if differs]:
+                raise CheckpointError(
+                    f"{snapshot.path} and {last.origin.path} differ in {' and '.join(different)}, "
+                    "so they are not one model at two steps.\n"
+                    "Name a folder or a glob that holds the snapshots of one run."
+                )
+            yield model
+        self._lineage.warn()
+
+    def _snapshot(self, snapshot: Snapshot) -> LanguageModel:
+        model = self.open(snapshot.path, self._vocab)
+        self._lineage.add(snapshot, model.network.state_dict())
+        return replace(model, origin=replace(model.origin, step=snapshot.step))
+
+
+def _read(text: str | None, settings: AnalyzeSettings, training: Training) -> Sequence[Document]:
+    if text is not None:
+        return parse_text(text, training.model.tokenizer)
+    if settings.text:
+        return read_text(settings.text, training.model.tokenizer, settings.data)
+    if training.held_out is None:
+        raise SettingError(
+            "this model is not in a run folder of ours, so it brings no held-out text.\n"
+            "Name a text to map it on: text=FILE_OR_FOLDER"
+        )
+    return training.held_out.documents
+
+
+def _seed(settings: AnalyzeSettings, config: dict[str, Any]) -> int:
+    """It is never the training seed, so runs that differ only in that get the same trials."""
+    if settings.seed is not None:
+        return settings.seed
+    data = config.get("data", {}) | settings.data.model_dump(exclude_unset=True)
+    return int(data.get("seed", 0))
 
 
 def save(tables: Tables, out: Path | None) -> Path:
@@ -129,29 +214,3 @@ def save(tables: Tables, out: Path | None) -> Path:
 def _is_the_text_itself(text: str) -> bool:
     """A mistyped path must be reported as missing, not mapped as a very short text."""
     return len(text) > 1000 or (len(text.split()) > 8 and not os.path.exists(text))  # noqa: PTH110
-
-
-def _other_model(subject: Subject, settings: AnalyzeSettings, given: Given) -> LanguageModel | None:
-    source = settings.compare if given.compare is None else given.compare
-    return None if source is None else subject.load(source, settings.compare_vocab)
-
-
-def _study(subject: Subject, settings: AnalyzeSettings) -> Tables:
-    if not settings.analysis.enabled:
-        return {}
-    wanted = HELD_OUT in (settings.analysis.compare_text, settings.analysis.ablation_text)
-    held_out = subject.held_out.documents if wanted and subject.held_out else None
-    how = (subject.documents, settings.analysis, subject.seed, settings.data, held_out)
-    if subject.snapshots:
-        return run_series(subject.snapshots, subject.open, *how)
-    return run_study(subject.model, *how)
-
-
-def _origin(subject: Subject) -> dict[str, Any]:
-    training = subject.run_table("summary.json")
-    return {
-        "device": describe_device(subject.device),
-        "trained_with": subject.run_table("config.yaml") or None,
-        "training_status": training.get("status"),
-        "training_run_id": training.get("run_id"),
-    }

@@ -124,7 +124,7 @@ class Recorder:
             return None
         path = out / "summary.json"
         summary: dict[str, Any] = read_table(path) if path.exists() else {}
-        ours = (self._data_hash, self._first.network.architecture.describe(), None)
+        ours = (self._data_hash, self._first.network.describe(), None)
         if tuple(map(summary.get, ("data_hash", "architecture", "resumable"))) != ours:
             refuse_if_used(out, ": it is not an earlier part of this run")
         return summary

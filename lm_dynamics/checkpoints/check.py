@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import CheckpointError, DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.precision import measuring
-from lm_dynamics.models.scoring import stream_log_probabilities, target_log_probabilities
+from lm_dynamics.models.protocol import gathered, readout_of
+from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.documents import Document
-from lm_dynamics.text.encoded import encode
 from lm_dynamics.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -25,18 +24,17 @@ SAMPLE_TOKENS = 20_000
 FEWEST_SAMPLE_TOKENS = 2_000
 FULL_SAMPLE_PARAMETERS = 10_000_000  # a larger model reads fewer tokens, in proportion
 PASSAGE_TOKENS = 250
-MOST_UNKNOWN = 0.2
 LEAST_GAIN = 1.25  # shuffled over real perplexity; a model that has learned anything is above it
 
 
 def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[str, Any]:
     """Log and return the architecture, the unknown rate, and perplexity in order and shuffled."""
-    text = encode(documents, model.tokenizer, model.vocabulary)
+    text = model.codec.encode(model.codec.readable(documents, "the text"))
     if len(text.ids) < 2:
         raise DataError("the text has fewer than two tokens.\nPass a longer one: text=PATH")
-    architecture = model.network.architecture.describe()
+    architecture = model.network.describe()
     log.info("Model: %s. It reads %s.", architecture, _described(model.tokenizer))
-    unknown = round(text.unknown_rate * len(text.ids))
+    unknown = text.unknown_tokens
     log.info("Unknown tokens: %s of %s.", f"{unknown:,}", f"{len(text.ids):,}")
     if text.unknown_rate > MOST_UNKNOWN:
         warn(
@@ -54,7 +52,7 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
         "shuffled_perplexity": None,
         "tokens": 0,
     }
-    if model.network.decoder is None:
+    if model.network.readout is None:
         warn(
             "the model has no decoder, so perplexity, ablation and gradients are skipped, and "
             "nothing confirms the vocabulary's order. If its embedding is its decoder, pass "
@@ -104,7 +102,7 @@ def _check_order(model: LanguageModel, ids: torch.Tensor) -> dict[str, Any]:
 
 
 def _losses(model: LanguageModel, ids: torch.Tensor) -> torch.Tensor:
-    return -stream_log_probabilities(model.network, ids).cpu().double()
+    return -model.network.score(ids.T.numpy())[:, 1:].T.cpu().double()
 
 
 def _perplexity(losses: torch.Tensor) -> float:
@@ -135,10 +133,10 @@ def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
     stops = ids == stop
     if tokenizer.level != "word" or tokenizer.eos == "none" or stops.sum() < 20:
         return
-    with measuring(network):
-        top = network(ids.to(network.device))[0][stops.to(network.device)]
-        targets = torch.full((len(top),), end, device=network.device)
-        expected = float(target_log_probabilities(network, top, targets).exp().mean())
+    readout, at = readout_of(network), [np.flatnonzero(row) for row in stops.T.numpy()]
+    top = gathered(network.activations(ids.T.numpy(), [readout.site], at))[readout.site]
+    targets = torch.full((len(top),), end, device=network.device)
+    expected = float(readout.log_probabilities(top, targets).exp().mean())
     if (expected > 0.8) if tokenizer.eos == "paragraph" else (expected < 0.4):
         other = "sentence" if tokenizer.eos == "paragraph" else "paragraph"
         warn(

@@ -11,8 +11,7 @@ from lm_dynamics.checkpoints.refusals import refuse_nan, refuse_other_kinds
 from lm_dynamics.checkpoints.selection import same_values, select_model
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.errors import CheckpointError
-from lm_dynamics.models.architecture import Architecture
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 
 # Of torch.nn's modules without weights, these change the numbers that pass through them.
 _ACTIVE = ("activation.", "normalization.", "batchnorm.", "instancenorm.", "pooling.")
@@ -26,10 +25,10 @@ class Layout:
     assumptions: list[str]  # each with the override that settles it
     doubts: list[str]  # buffers and weightless modules, which may or may not take part
 
-    def network(self) -> Network:
+    def network(self) -> RecurrentNetwork:
         """A float32 copy on the CPU."""
         refuse_nan(self.sources)
-        return Network.from_weights(self.architecture, self.weights)
+        return RecurrentNetwork.from_weights(self.architecture, self.weights)
 
 
 def find_layout(found: Inventory, settings: LoadSettings) -> Layout:

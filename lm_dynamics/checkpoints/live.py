@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from lm_dynamics.checkpoints.inventory import take_inventory
 from lm_dynamics.checkpoints.layout import find_layout
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.models.network import Network
-from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.arithmetic import measuring
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 
 STEPS = 5
 TOLERANCE = 2e-3
@@ -165,7 +165,7 @@ def _try(call: Callable[[Tensor], Any], ids: Tensor, double: nn.Module) -> Tenso
     return output.float().cpu() if isinstance(output, Tensor) else None
 
 
-def _judge(output: Tensor, network: Network, ids: Tensor) -> Verdict:
+def _judge(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Verdict:
     """Compare it as logits, log-probabilities, probabilities, or what the decoder would read."""
     top, _ = network(ids)
     features = network.features(top)

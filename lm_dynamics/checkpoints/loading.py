@@ -21,7 +21,6 @@ from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.checkpoints.shards import read_model
 from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.models.network import Network
 
 MAX_EXPANSION = 16  # tied weights and shared layers give one stretch of a file several names
 
@@ -44,8 +43,8 @@ def load(
     """
     settings = LoadSettings(**overrides)
     if isinstance(source, LanguageModel):
-        network = source.network
-        copied = Network.from_weights(network.architecture, network.state_dict())
+        copied = source.network.untrained(seed=0).cpu()
+        copied.load_state_dict(source.network.state_dict())
         return _as_it_is(replace(source, network=copied), vocab, settings)
     if isinstance(source, nn.Module):
         return _foreign(source, None, vocab, settings)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lm_dynamics.errors import CheckpointError
-from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.cells import CELLS
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.store.files import atomic_write
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -21,13 +21,15 @@ FORMAT_VERSION = 1
 
 def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = None) -> None:
     """Write `model` atomically, with any `extra` plain values and tensors beside it."""
-    weights = {name: weight.cpu() for name, weight in model.network.state_dict().items()}
-    if model.network.architecture.tied:  # leaving a GPU made two copies
+    network = model.network
+    assert isinstance(network, RecurrentNetwork)
+    weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
+    if network.architecture.tied:  # leaving a GPU made two copies
         weights["decoder.weight"] = weights["embedding.weight"]
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "architecture": asdict(model.network.architecture),
+        "architecture": asdict(network.architecture),
         "state_dict": weights,
         "vocabulary": list(model.vocabulary.tokens),
         "unknown": model.vocabulary.unknown,
@@ -57,10 +59,15 @@ def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
             )
         shape = content["architecture"]
         architecture = Architecture(**{**shape, "widths": tuple(shape["widths"])})
+        if architecture.cell not in CELLS:
+            raise CheckpointError(
+                f"{path} has cells of the kind {architecture.cell!r}, which is not built in.\n"
+                "Import the module that defines that cell before you load it."
+            )
         if architecture.parameters > sum(map(torch.numel, dict(content["state_dict"]).values())):
             raise ValueError("it describes a larger model than it holds")
         return LanguageModel(
-            Network.from_weights(architecture, content["state_dict"]),
+            RecurrentNetwork.from_weights(architecture, content["state_dict"]),
             Vocabulary(content["vocabulary"], content["unknown"]),
             Tokenizer(**content["tokenizer"]),
             Origin(path, FORMAT, content["step"], content["tokens"], content["data_hash"]),

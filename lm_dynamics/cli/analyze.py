@@ -13,13 +13,13 @@ class AnalyzeCommandSettings(AnalyzeSettings):
 
 
 def _analyze(settings: AnalyzeCommandSettings, command: str) -> None:
-    from lm_dynamics.api.analysis import Given, run_analysis, save
+    from lm_dynamics.api.analysis import run_analysis, save
     from lm_dynamics.api.results import Results
     from lm_dynamics.cli.tuning import tune_process
     from lm_dynamics.report.wandb_log import WandbLog
 
     tune_process()
-    tables = run_analysis(settings, Given(), command)
+    tables = run_analysis(settings, command)
     folder = save(tables, Path(settings.out).expanduser() if settings.out else None)
     summary = tables["summary.json"]
     group = summary["training_run_id"] or summary["run_id"]

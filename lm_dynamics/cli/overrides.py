@@ -20,7 +20,7 @@ from yaml import YAMLError
 
 from lm_dynamics.api.presets import CONF
 from lm_dynamics.errors import SettingError
-from lm_dynamics.settings import Settings
+from lm_dynamics.settings import Settings, Targets
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Grammar:
                 is_dict = any(get_origin(each) is dict for each in (kind, *get_args(kind)))
                 if parts and is_dict:  # an entry: text, or a dict of its own
                     return not value.startswith("{")
-                if key == "probes.custom":  # a target alone is a path
+                if kind == get_args(Targets)[0]:  # a target alone is a path
                     return not value.startswith(("[", "{"))
                 return not parts and set(get_args(kind) or [kind]) - {type(None)} == {str}
             settings = kind

@@ -1,1 +1,1 @@
-"""The recurrent language model, its losses and its scoring, as plain PyTorch."""
+"""What analyses ask of a model, and the kinds of model that provide it."""

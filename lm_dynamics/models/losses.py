@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_dynamics.models.matmul import chunks, linear
+from lm_dynamics.models.arithmetic import chunks, linear
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):

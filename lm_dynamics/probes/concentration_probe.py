@@ -11,7 +11,7 @@ import torch
 from lm_dynamics.measures.concentration import concentration
 from lm_dynamics.measures.frequency_correlation import Values, frequency_correlation
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.protocol import Network
 from lm_dynamics.probes.gradient import decoder_rows, output_gradients
 from lm_dynamics.probes.probe_set import ProbeSet
 from lm_dynamics.probes.reading import Indices, outputs_at
@@ -22,10 +22,10 @@ _FEWEST_TYPES_OF_A_TAG = 20
 
 
 class ConcentrationProbe:
-    """It reads a sample of its own: the probe set holds too few repeats of too few types."""
+    """It reads a sample of its own, as the probe set holds too few repeats of too few types.
 
-    words: pd.DataFrame
-    """The per-word table of the latest call."""
+    Like any probe it is called with a model and the probe set, and keeps nothing between calls.
+    """
 
     def __init__(self, sample: WordSample) -> None:
         self._sample = sample
@@ -39,10 +39,12 @@ class ConcentrationProbe:
         self._positions = [steps - start for steps, start in zip(by_passage, starts, strict=True)]
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row]:
+        return list(concentration_rows(self.words(model), model))
+
+    def words(self, model: LanguageModel) -> pd.DataFrame:
+        """The per-word table, without its `step`."""
         by_token = pd.DataFrame(self._by_token(model.network), dtype=np.float64)
-        self.words = self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
-        top = len(model.network.cells) - 1
-        return list(concentration_rows(self.words, top, model.tokenizer.level == "char"))
+        return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
 
     def _by_token(self, network: Network) -> dict[str, Values]:
         gradients, activations = self._by_step(network)
@@ -65,21 +67,22 @@ class ConcentrationProbe:
         gradients, activations = [], defaultdict(list)
         targets: Indices = self._ids[self._steps + 1]
         for outputs in outputs_at(network, self._sample.ids, self._positions):
-            top = outputs[len(network.cells) - 1]
+            top = outputs[len(network.widths) - 1]
             wanted, targets = (
                 torch.as_tensor(targets[: len(top)], device=top.device),
                 targets[len(top) :],
             )
-            if network.decoder is not None:
+            if network.readout is not None:
                 gradients.append(concentration(output_gradients(network, top, wanted)))
-            for layer in range(len(network.cells)):
+            for layer in range(len(network.widths)):
                 activations[layer].append(concentration(outputs[layer]))
         layers = [torch.cat(values).cpu().numpy() for values in activations.values()]
         return torch.cat(gradients).cpu().numpy() if gradients else None, layers
 
 
-def concentration_rows(words: pd.DataFrame, top: int, by_character: bool) -> Iterator[Row]:
+def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Row]:
     """The means over types and the correlations with frequency, from the per-word table."""
+    top, by_character = len(model.network.widths) - 1, model.codec.by_character
     columns = {
         "gradient_concentration": ("gradient", top, ""),
         "decoder_row_concentration": ("gradient", top, "decoder_row"),

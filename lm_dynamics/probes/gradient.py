@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lm_dynamics.models.matmul import linear
-from lm_dynamics.models.network import Network
-from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.arithmetic import linear, measuring
+from lm_dynamics.models.protocol import Network, Readout, readout_of
 
 # Steps by words. On a CPU, a tile of logits stays in the cache from one product to the next.
 _CPU_TILE, _GPU_TILE = (512, 4096), (4096, 32_768)
@@ -26,8 +25,8 @@ class _Block(NamedTuple):
 
 def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
     """Wᵀ(p - onehot(target)) under the full softmax. (steps, width), (steps,) -> (steps, width)."""
-    decoder = network.decoder
-    assert decoder is not None
+    readout = readout_of(network)
+    decoder = readout.decoder
     if not len(top):
         return top
     steps, words = _CPU_TILE if top.is_cpu else _GPU_TILE
@@ -37,21 +36,21 @@ def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
             _Block(n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
             for n, rows in enumerate(decoder.weight.split(words))
         ]
-        features = network.features(top) * _BITS
+        features = readout.features(top) * _BITS
         for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
             rows = decoder.weight[wanted]
             logits = torch.linalg.vecdot(x, rows) + bias[wanted]
             pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
             # Unlike p - 1, the other words' share keeps its digits when p is nearly 1.
             gradients.append(pull - share * rows)
-        return _before_projection(network, torch.cat(gradients))
+        return _before_projection(readout, torch.cat(gradients))
 
 
 def decoder_rows(network: Network, ids: Tensor) -> Tensor:
     """Each token's row of the decoder, as the top layer sees it. (tokens,) -> (tokens, width)."""
-    assert network.decoder is not None
+    readout = readout_of(network)
     with measuring(network):
-        return _before_projection(network, network.decoder.weight[ids])
+        return _before_projection(readout, readout.decoder.weight[ids])
 
 
 def _other_words(
@@ -72,5 +71,5 @@ def _other_words(
     return weighted / whole, total / whole
 
 
-def _before_projection(network: Network, vectors: Tensor) -> Tensor:
-    return vectors if network.projection is None else vectors @ network.projection.weight
+def _before_projection(readout: Readout, vectors: Tensor) -> Tensor:
+    return vectors if readout.projection is None else vectors @ readout.projection.weight

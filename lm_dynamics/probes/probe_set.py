@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.passages import Passage
-from lm_dynamics.probes.reading import Indices, encode_passage, outputs_at, reads_alike
+from lm_dynamics.probes.reading import Indices, encode_passage, outputs_at
+from lm_dynamics.text.codec import Codec
 
 
 class ProbeSet:
@@ -49,7 +50,7 @@ class ProbeSet:
         self.frequencies = tuple(frequencies) or (0,) * len(self.words)
         self.tags = tuple(tags) or ("",) * len(self.words)
         self._passages = passages
-        self._encoded: tuple[LanguageModel, list[Indices], list[Indices]] | None = None
+        self._encoded: tuple[Codec, list[Indices], list[Indices]] | None = None
 
     def __repr__(self) -> str:
         return f"ProbeSet({len(self.words):,} words in {len(self.passages):,} passages)"
@@ -65,8 +66,8 @@ class ProbeSet:
 
     def batches(self, model: LanguageModel) -> Iterator[dict[int, Tensor]]:
         """The rows of `states`, in order, a few thousand at a time: for models too wide to hold."""
-        if self._encoded is None or not reads_alike(model, self._encoded[0]):
+        if self._encoded is None or model.codec != self._encoded[0]:
             texts = [encode_passage(passage, model) for passage in self._passages]
             last_tokens = [text.word_ends[self.warmup :] - 1 for text in texts]
-            self._encoded = model, [text.ids for text in texts], last_tokens
+            self._encoded = model.codec, [text.ids for text in texts], last_tokens
         return outputs_at(model.network, *self._encoded[1:])

@@ -12,7 +12,7 @@ from lm_dynamics.errors import warn
 from lm_dynamics.measures.covariance import Directions, RunningCovariance, covariance
 from lm_dynamics.measures.devices import float64_device
 from lm_dynamics.measures.similarity import ViewPair
-from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.protocol import Network
 from lm_dynamics.probes.passages import WORDS_PER_UNIT
 from lm_dynamics.probes.probe_set import ProbeSet
 from lm_dynamics.probes.settings import ProbeSettings
@@ -76,8 +76,8 @@ def misaligned(view: Tensor, probe_set: ProbeSet) -> Tensor:
     return view.roll(max(map(len, probe_set.passages)) - probe_set.warmup, dims=0)
 
 
-def widest_view(architecture: Architecture) -> int:
-    return max(*architecture.widths, architecture.embedding_size or 0)
+def widest_view(network: Network) -> int:
+    return max(network.sites[site] for site in network.outputs)
 
 
 def shortage(probe_set: ProbeSet, units: int, other_units: int) -> str | None:

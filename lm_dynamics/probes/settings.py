@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from lm_dynamics.settings import Settings
+from lm_dynamics.settings import Settings, Targets
 
 BUILT_IN_TAGGERS = ("pos", "next_pos", "topic")
 
@@ -40,7 +40,7 @@ class ProbeSettings(Settings):
     """The encoding of the treebank and label files, if it is detected wrongly."""
     shuffled: bool = False
     """Add the `shuffled` control, which trains a second tagger of each kind on permuted labels."""
-    custom: tuple[dict[str, Any], ...] = ()
+    custom: Targets = ()
     """Probes of your own: each a `_target_` (`module.name` or `file.py:name`) with its keyword
     arguments, or just the target."""
     passage_words: PositiveInt = 128
@@ -86,19 +86,6 @@ class ProbeSettings(Settings):
                     f"and none of {', '.join(BUILT_IN_TAGGERS)}"
                 )
         return labels
-
-    @field_validator("custom", mode="before")
-    @classmethod
-    def _a_target_alone_names_a_probe(cls, custom: Any) -> Any:
-        entries = custom if isinstance(custom, list | tuple) else [custom]
-        return [{"_target_": entry} if isinstance(entry, str) else entry for entry in entries]
-
-    @field_validator("custom")
-    @classmethod
-    def _probes_have_targets(cls, custom: tuple[dict[str, Any], ...]) -> Any:
-        if not all(isinstance(entry.get("_target_"), str) for entry in custom):
-            raise ValueError("each probe needs a _target_, such as my_probes.py:sparsity")
-        return custom
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""All the probes of a run: prepared once, then the same ruler at every step, live or later."""
+"""All the probes of a run. They are prepared once, so every step is measured in the same way."""
 
 import dataclasses
 from collections import Counter
@@ -14,32 +14,23 @@ import pandas as pd
 from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes import tasks
-from lm_dynamics.probes.concentration_probe import ConcentrationProbe
-from lm_dynamics.probes.custom import CustomProbe, load_probe
+from lm_dynamics.probes.concentration_probe import ConcentrationProbe, concentration_rows
 from lm_dynamics.probes.interface import Probe, checked_rows
 from lm_dynamics.probes.passages import choose_probe_passages, divide, text_fingerprint
 from lm_dynamics.probes.probe_set import ProbeSet
-from lm_dynamics.probes.reading import reads_alike
 from lm_dynamics.probes.references import shortage, widest_view
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.similarity_probe import SimilarityProbe
 from lm_dynamics.probes.tagger_store import TaggerStore
 from lm_dynamics.probes.tagger_training import TrainedTagger
 from lm_dynamics.probes.tasks import MORE_TEXT, Skipped, Task
+from lm_dynamics.probes.user_code import CustomProbe, load_target
 from lm_dynamics.probes.word_sample import WordSampler
-from lm_dynamics.store.metrics import Row
+from lm_dynamics.store.metrics import TRAINING_METRICS, Row
 from lm_dynamics.text.held_out import HeldOut
 
 _FEWEST_TYPES = 5
 _MOSTLY_UNKNOWN = 0.5
-_TRAINING_METRICS = (
-    "train_loss",
-    "learning_rate",
-    "valid_perplexity",
-    "valid_bits_per_character",
-    "rate_cut",
-    "phase",
-)
 
 
 class Measurement(NamedTuple):
@@ -67,7 +58,10 @@ class ProbeSuite:
     ) -> Self:
         """Taggers are kept in `folder` (a run's probes/). `reuse` is such a folder, only read."""
         # Before the taggers, so that a misspelt name costs no time.
-        probes = [*(load_probe(entry, held_out.seed) for entry in settings.custom), *extra]
+        probes = [
+            *(load_target(entry, "probes.custom", held_out.seed) for entry in settings.custom),
+            *extra,
+        ]
         custom = [CustomProbe(probe, held_out.seed) for probe in probes]
         return cls(held_out, model, TaggerStore(settings, held_out.seed, folder, reuse), custom)
 
@@ -81,9 +75,10 @@ class ProbeSuite:
         self._held_out, self._model, self._store = held_out, model, store
         self._settings = settings = store.settings
         self._text = divide(
-            model.readable(held_out.documents, "the held-out text"), settings, held_out.seed
+            model.codec.readable(held_out.documents, "the held-out text"), settings, held_out.seed
         )
-        self._probes: list[tuple[str, Probe]] = []
+        self._custom: list[CustomProbe] = []
+        self._similarity: SimilarityProbe | None = None
         self._concentration: ConcentrationProbe | None = None
         self.summary = {"pos_source": None, "taggers": {}, "skipped": {}}
         start = perf_counter()
@@ -99,21 +94,32 @@ class ProbeSuite:
             with self._unless_skipped(probe.name):
                 if not self.probe_set.words:
                     raise Skipped(f"the held-out text is too short for a probe set. {MORE_TEXT}")
-                self._probes.append((probe.name, probe))
+                self._custom.append(probe)
 
-    def measure(self, model: LanguageModel) -> Measurement:
-        """Changes nothing in the model, and draws from no global generator."""
-        if not reads_alike(model, self._model):
+    def measure(self, model: LanguageModel, built_in: Measurement | None = None) -> Measurement:
+        """`built_in` is what the built-in probes gave for this model, if that is already known.
+
+        It changes nothing in the model, and draws from no global generator.
+        """
+        if model.codec != self._model.codec:
             raise CheckpointError(
                 f"{model.origin.path or 'this model'} has another vocabulary or tokeniser than "
                 "the model that the probes were prepared for.\nProbe one run at a time."
             )
-        rows: list[Row] = []
-        for name, probe in self._probes:
-            rows += checked_rows(list(probe(model, self.probe_set)), name)
-            _refuse_repeats(rows, name)
-        words = pd.DataFrame() if self._concentration is None else self._concentration.words
+        rows, words = built_in or self._measure_built_in(model)
+        for probe in self._custom:
+            rows = rows + probe(model, self.probe_set)
+            _refuse_repeats(rows, probe.name)
         return Measurement(rows, words)
+
+    def _measure_built_in(self, model: LanguageModel) -> Measurement:
+        rows, words = list[Row](), pd.DataFrame()
+        if self._concentration:
+            words = self._concentration.words(model)
+            rows += concentration_rows(words, model)
+        if self._similarity:
+            rows += self._similarity(model, self.probe_set)
+        return Measurement(checked_rows(rows, "built-in"), words)
 
     @contextmanager
     def _unless_skipped(self, name: str) -> Iterator[None]:
@@ -159,7 +165,7 @@ class ProbeSuite:
         return taggers
 
     def _choose_probe_set(self, pos: TrainedTagger | None) -> ProbeSet:
-        warmup, widest = self._settings.warmup, widest_view(self._model.network.architecture)
+        warmup, widest = self._settings.warmup, widest_view(self._model.network)
         passages = choose_probe_passages(self._text.reserved, widest, self._settings)
         words = [self._model.tokenizer.fold(w) for p in passages for w in p.words[warmup:]]
         frequencies = [self._held_out.word_counts.get(word, 0) for word in words]
@@ -187,7 +193,7 @@ class ProbeSuite:
                 f"{self._settings.min_occurrences} times in the held-out text that was read. "
                 f"{MORE_TEXT} Or lower probes.min_occurrences."
             )
-        if self._model.network.decoder is None:
+        if self._model.network.readout is None:
             reason = "the model has no decoder, so it has no loss. Load it with its output layer."
             self._skip("gradient", reason)
         self.summary["concentration"] = {
@@ -196,12 +202,11 @@ class ProbeSuite:
             "occurrences": int(sample.types["occurrences"].sum()),
         }
         self._concentration = ConcentrationProbe(sample)
-        self._probes.append(("concentration", self._concentration))
 
     def _add_similarity(self, trained: dict[tuple[str, str], TrainedTagger]) -> None:
         if not trained:
             return
-        widest = widest_view(self._model.network.architecture)
+        widest = widest_view(self._model.network)
         if reason := shortage(self.probe_set, widest, self._settings.tagger_width):
             raise Skipped(
                 f"{reason} {'Raise probes.words.' if self._settings.words else MORE_TEXT}"
@@ -212,7 +217,7 @@ class ProbeSuite:
             unknown = taggers[name, ""].unknown_rate(self.probe_set.words)
             about |= {"unknown_rate": unknown, "svcca_directions": probe.tagger_directions(name)}
             _warn_if_weak(name, about)
-        self._probes.append(("similarity", probe))
+        self._similarity = probe
 
 
 def _warn_if_weak(name: str, about: dict[str, Any]) -> None:
@@ -232,7 +237,7 @@ def _refuse_repeats(rows: Sequence[Row], probe: str) -> None:
     """Two values under one name would be averaged, or one lost, in every figure."""
     names = Counter((row.metric, row.layer, row.group, row.control) for row in rows)
     for (metric, layer, group, control), count in names.items():
-        if count > 1 or metric in _TRAINING_METRICS:
+        if count > 1 or metric in TRAINING_METRICS:
             raise SettingError(
                 f"the probe {probe} gives {metric} for {layer=}, {group=}, {control=}, which is "
                 "already recorded.\nGive each row a metric, layer, group or control of its own."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 
 Words = Sequence[str]

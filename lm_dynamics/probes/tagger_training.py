@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lm_dynamics.models.precision import strict_float32
+from lm_dynamics.models.arithmetic import strict_float32
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.tagger import UNKNOWN, Tagger, feature_values
 

@@ -16,7 +16,7 @@ from lm_dynamics.probes.passages import Passage, shuffled
 from lm_dynamics.probes.reading import Indices, encode_passage
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.tagger_training import TrainedTagger
-from lm_dynamics.text.encoded import EncodedText
+from lm_dynamics.text.codec import EncodedText
 
 WORD_CLASSES = {
     **dict.fromkeys(("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB"), "open"),

@@ -4,28 +4,15 @@ from typing import Any
 
 import pandas as pd
 
-from lm_dynamics.report.wording import SIMILARITIES
-from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.store.metrics import EMBEDDING, FAMILIES
 
 STEP = "step"
-_VECTORS = ("gradient", "input_gradient", "activation")
-_SECTIONS = {
-    "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
-    "validation": ("valid_perplexity", "valid_bits_per_character"),
-    "similarity": (*SIMILARITIES, "svcca_directions"),
-    "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
-    "frequency": tuple(
-        f"{vector}_frequency_correlation{part}"
-        for vector in _VECTORS
-        for part in ("", "_pearson", "_types")
-    ),
-}
 CUSTOM = "custom"
 
 
 def section_of(metric: str) -> str:
     """The section that a metric of metrics.csv belongs to; CUSTOM for a user's own."""
-    return next((name for name, metrics in _SECTIONS.items() if metric in metrics), CUSTOM)
+    return next((name for name, metrics in FAMILIES.items() if metric in metrics), CUSTOM)
 
 
 def metric_key(metric: str, layer: float | None = None, group: str = "", control: str = "") -> str:

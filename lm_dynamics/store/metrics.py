@@ -9,6 +9,22 @@ COLUMNS = ["step", "tokens", "metric", "layer", "group", "control", "value"]
 EMBEDDING = -1
 """The `layer` of the embedding, which lies below layer 0."""
 
+_VECTORS = ("gradient", "input_gradient", "activation")
+FAMILIES = {
+    "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
+    "validation": ("valid_perplexity", "valid_bits_per_character"),
+    "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
+    "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
+    "frequency": tuple(
+        f"{vector}_frequency_correlation{part}"
+        for vector in _VECTORS
+        for part in ("", "_pearson", "_types")
+    ),
+}
+"""The built-in metrics. Any other comes from a user's probe."""
+TRAINING_METRICS = (*FAMILIES["training"], *FAMILIES["validation"])
+PROBE_METRICS = (*FAMILIES["similarity"], *FAMILIES["concentration"], *FAMILIES["frequency"])
+
 
 @dataclass(frozen=True)
 class Row:

@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from lm_dynamics.errors import SettingError, StorageError
-from lm_dynamics.models.architecture import Architecture
-from lm_dynamics.models.cells import CELLS
+from lm_dynamics.models.recurrent.cells import CELLS
+from lm_dynamics.models.recurrent.network import Architecture
 from lm_dynamics.training.settings import TrainSettings
 
 _FLOAT = 4
@@ -17,7 +17,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def check_memory(shape: Architecture, settings: TrainSettings, device: torch.device) -> None:
     trainer = settings.trainer
-    kept_per_token = sum(shape.widths) * (len(CELLS[shape.cell].blocks) + 2)
+    kept_per_token = sum(shape.widths) * (len(getattr(CELLS[shape.cell], "blocks", ())) + 2)
     activations = _FLOAT * trainer.batch_size * trainer.sequence_length * kept_per_token
     needed = _FLOAT * shape.parameters * (2 + _optimizer_copies(settings)) + activations
     if device.type == "cuda":

@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lm_dynamics.errors import TrainingError
-from lm_dynamics.models.cells import State
 from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.losses import exact_loss, sampled_loss
-from lm_dynamics.models.scoring import decoder_of
+from lm_dynamics.models.protocol import readout_of
+from lm_dynamics.models.recurrent.cells import State
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.training.batches import Batch, Streams
 from lm_dynamics.training.optimizers import clip_gradients, make_optimizer
 from lm_dynamics.training.perplexity import MeanLoss
@@ -41,6 +42,7 @@ class LanguageModelling(pl.LightningModule):
         saved: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        assert isinstance(model.network, RecurrentNetwork)
         self.network = model.network.train()
         self.settings, self.streams, self.progress = settings, streams, progress
         self.recent_loss = MeanLoss()
@@ -72,16 +74,15 @@ class LanguageModelling(pl.LightningModule):
             self._saved = None
         return self._optimizer
 
-    def training_step(self, batch: Batch, _: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._begin_step()
         dropout, sparse = self.settings.model.dropout, self.settings.optimizer.sparse_rows
         x = F.dropout(self.network.embed(batch.inputs, sparse), dropout)  # (time, batch, width)
-        for layer, cell in enumerate(self.network.cells):
-            with self._cell_precision():
-                x, state = cell(x, self._states[layer])
-            self._states[layer] = tuple(part.detach().float() for part in state)
-            x = F.dropout(x, dropout)
-        features, decoder = self.network.features(x).flatten(0, 1), decoder_of(self.network)
+        with self._cell_precision():
+            top, states, _ = self.network.run_layers(x, self._states, dropout=dropout)
+        self._states = [tuple(part.detach().float() for part in state) for state in states]
+        readout = readout_of(self.network)
+        features, decoder = readout.features(top).flatten(0, 1), readout.decoder
         if batch.candidates is None:
             loss = exact_loss(features, decoder, batch.targets)
         else:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim.adamw import adamw
 
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.training.settings import OptimizerSettings
 
 
@@ -57,7 +57,7 @@ class RowAdamW(torch.optim.AdamW):
             whole.index_copy_(0, used, part)
 
 
-def make_optimizer(network: Network, settings: OptimizerSettings) -> torch.optim.Optimizer:
+def make_optimizer(network: RecurrentNetwork, settings: OptimizerSettings) -> torch.optim.Optimizer:
     """Before every step, each group's rate is set to the schedule's times its `scale`."""
     tables = {layer.weight for layer in (network.embedding, network.decoder) if layer is not None}
     weights, decay = list(network.parameters()), settings.weight_decay

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lm_dynamics.measures.devices import float64_device
-from lm_dynamics.models.network import Network
-from lm_dynamics.models.precision import measuring
-from lm_dynamics.models.scoring import target_log_probabilities
+from lm_dynamics.models.arithmetic import measuring
+from lm_dynamics.models.protocol import readout_of
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 
 _SHORTEST_STREAM = 5000  # each starts from a zero state, which must cost next to nothing
 _MOST_STREAMS = 64
@@ -39,7 +39,9 @@ class MeanLoss(Metric):
         return self.total / self.count
 
 
-def split_loss(network: Network, ids: NDArray[np.integer], together: bool = False) -> float:
+def split_loss(
+    network: RecurrentNetwork, ids: NDArray[np.integer], together: bool = False
+) -> float:
     """Nats per token under the full softmax, over every token of `ids`.
 
     The split is read as contiguous streams side by side. Its last token, which ends a document,
@@ -58,7 +60,7 @@ def split_loss(network: Network, ids: NDArray[np.integer], together: bool = Fals
             places = starts + np.arange(offset - 1, min(offset + _WINDOW, length))[:, None]
             window = torch.from_numpy(ids[places % len(ids)].astype(np.int64)).to(device)
             top, states = network(window[:-1], states)
-            scores = target_log_probabilities(network, top, window[1:])
+            scores = readout_of(network).log_probabilities(top, window[1:])
             mean.update(-scores[torch.from_numpy(places[1:] < len(ids))])
     return float(mean.compute())
 

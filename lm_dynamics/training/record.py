@@ -52,9 +52,9 @@ class RunRecord:
             "status": "running",
             "device": describe_device(model.network.device),
             "data_hash": corpus.fingerprint,
-            "architecture": model.network.architecture.describe(),
+            "architecture": model.network.describe(),
             "level": model.tokenizer.level,
-            "parameters": model.network.architecture.parameters,
+            "parameters": sum(weight.numel() for weight in model.network.parameters()),
         }
         write_table(self.folder / "summary.json", self.summary)
         with self.watch("data"):

@@ -11,6 +11,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import collected_warnings
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.probes.schedule import forget_unreached, probe_steps
 from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
 from lm_dynamics.store.provenance import provenance
@@ -158,6 +159,7 @@ class TrainingRun:
             record.summary |= loss_measures("test", test, level)
             if progress.best_step != progress.step:
                 best = load(record.checkpoints / "best.ckpt").network.to(self._device)
+                assert isinstance(best, RecurrentNetwork)
                 test = split_loss(best, self.corpus.test.ids)
         record.summary["best"] = {
             "step": progress.best_step,

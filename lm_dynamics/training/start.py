@@ -7,12 +7,11 @@ import torch
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import SettingError, warn
-from lm_dynamics.models.architecture import Architecture
-from lm_dynamics.models.cells import CELLS
 from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.models.network import Network
-from lm_dynamics.models.scoring import decoder_of
+from lm_dynamics.models.protocol import readout_of
+from lm_dynamics.models.recurrent.cells import CELLS
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.corpus import Corpus
 from lm_dynamics.training.batches import Streams
 from lm_dynamics.training.capacity import check_memory
@@ -36,12 +35,12 @@ def make_module(
         return LanguageModelling(saved.model, settings, streams, saved.progress, saved.state)
     shape = _architecture(settings.model, len(corpus.vocabulary))
     check_memory(shape, settings, device)
-    network = Network.untrained(shape, settings.seed)
+    network = RecurrentNetwork.from_seed(shape, settings.seed)
     assert network.embedding is not None
     network.embedding.weight.data *= settings.model.embedding_gain
     if settings.optimizer.decoder_bias == "unigram":
         counts = np.asarray(corpus.token_counts) + 1.0
-        decoder_of(network).bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
+        readout_of(network).decoder.bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
     origin = Origin(format=native.FORMAT, data_hash=corpus.fingerprint)
     model = LanguageModel(network, corpus.vocabulary, corpus.tokenizer, origin)
     progress = Progress(settings.trainer.max_steps or 0, _precision(trainer.precision, device))

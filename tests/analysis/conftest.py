@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from lm_dynamics.analysis.pipeline import run_stages
 from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.study import run_study
+from lm_dynamics.analysis.stages import choose_stages
 
 SMALL = {
     "trials": 10,
@@ -25,9 +26,10 @@ def small():
 
 
 @pytest.fixture(scope="session")
-def analyse(toy_documents, small):
+def analyse(toy_documents, small, make_job):
     def run(model, documents=toy_documents[:2], seed=0, **settings):
-        return run_study(model, documents, small(**settings), seed)
+        job = make_job(model, documents, small(**settings), seed)
+        return run_stages(choose_stages(job), job)
 
     return run
 

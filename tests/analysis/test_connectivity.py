@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 import torch
 
-from lm_dynamics.analysis.connectivity import choose_z, unit_columns, wire
+from lm_dynamics.analysis.connectivity.stage import find_roles
+from lm_dynamics.analysis.connectivity.wiring import choose_z, unit_columns, wire
 from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.analysis.roles import find_roles
 
 
 def recurrent_weights(model):
@@ -17,7 +17,7 @@ def test_gaussian_weights_have_a_core_but_no_controllers(make_model, small, seed
     model = make_model(widths=(width,))
     recurrent_weights(model).normal_(generator=torch.Generator().manual_seed(seed))
     plan = make_plan(model, small(), seed)
-    (wiring,) = wire(model.network, choose_z(model.network, plan), join_gates=False)
+    wiring = wire(model.network, 0, choose_z(model.network, plan), join_gates=False)
     roles = find_roles(wiring, unit_columns(wiring).assign(slow_rank=np.nan), plan)
     assert wiring.z == 3
     assert roles.core["size"] > 0

@@ -1,23 +1,25 @@
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from lm_dynamics.analysis.over_training import run_series
-from lm_dynamics.checkpoints.series import Snapshot
+from lm_dynamics import analyze
+from lm_dynamics.analysis.pipeline import run_stages
+from lm_dynamics.analysis.stages import choose_stages
+from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import CheckpointError
+from lm_dynamics.models.language_model import Origin
 
 FINAL, CORE = np.geomspace(0.5, 12, 96), [4, 11, 30, 52, 77, 90]
 
 
 @pytest.fixture(scope="module")
-def series(toy_documents, small):
+def series(toy_documents, small, make_job):
     def run(models, **settings):
-        snapshots = [Snapshot(Path(str(step)), step) for step in models]
-        return run_series(
-            snapshots, lambda path: models[int(path.name)], toy_documents[:2], small(**settings), 0
-        )
+        *earlier, last = (replace(m, origin=Origin(step=step)) for step, m in models.items())
+        job = replace(make_job(last, toy_documents[:2], small(**settings)), steps=list(models))
+        return run_stages(choose_stages(job), job, earlier)
 
     return run
 
@@ -57,6 +59,8 @@ def test_a_series_of_one_needs_no_connectivity(series, make_model):
     assert tables["over_training_layers.csv"].strong_projections.isna().tolist() == [True] * 2
 
 
-def test_snapshots_of_different_models_are_refused(series, make_model):
+def test_snapshots_of_different_models_are_refused(make_model, toy_text, tmp_path):
+    native.save(make_model(widths=(8, 9)), tmp_path / "step-1.ckpt")
+    native.save(make_model(), tmp_path / "step-2.ckpt")
     with pytest.raises(CheckpointError, match="differ in architecture"):
-        series({1: make_model(widths=(8, 9)), 2: make_model()})
+        analyze(tmp_path, toy_text, preset="none")

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from lm_dynamics.analysis.curves import Curves
 from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.analysis.timescales import fit_units, layer_rows
+from lm_dynamics.analysis.timescales.curves import Curves
+from lm_dynamics.analysis.timescales.fits import fit_units, layer_rows
 
 X = np.arange(-10, 25)
 FALLS = [1 / (1 + np.exp(3 * (X - midpoint))) for midpoint in (2.5, 3.5, 6.5, 7.5)]

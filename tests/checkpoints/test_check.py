@@ -7,10 +7,9 @@ import torch
 from lm_dynamics.checkpoints import check
 from lm_dynamics.checkpoints.check import check_loaded
 from lm_dynamics.errors import CheckpointError
-from lm_dynamics.models.architecture import Architecture
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.network import Network
-from lm_dynamics.text.encoded import encode
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -22,7 +21,7 @@ def bigram(make_model, toy_documents):
 
     def make(eos="paragraph", backward=False):
         vocabulary, tokenizer = make_model().vocabulary, Tokenizer(eos=eos)
-        ids = torch.from_numpy(encode(toy_documents, tokenizer, vocabulary).ids)
+        ids = torch.from_numpy(Codec(tokenizer, vocabulary).encode(toy_documents).ids)
         ids, size = ids.flip(0) if backward else ids, len(vocabulary)
         counts = torch.full((size, size), 0.01).index_put_((ids[:-1], ids[1:]), torch.ones(1), True)
         table = (counts / counts.sum(1, keepdim=True)).log()
@@ -31,7 +30,9 @@ def bigram(make_model, toy_documents):
             "cells.0.rnn.weight_hh_l0": torch.zeros(size, size),
             "decoder.weight": table.T,
         }
-        network = Network.from_weights(Architecture("rnn_relu", size, None, (size,)), weights)
+        network = RecurrentNetwork.from_weights(
+            Architecture("rnn_relu", size, None, (size,)), weights
+        )
         perplexity = math.exp(-table[ids[:-1], ids[1:]].mean())
         return LanguageModel(network, vocabulary, tokenizer), perplexity
 
@@ -56,7 +57,7 @@ def test_a_vocabulary_off_by_one_gets_the_warning(bigram, toy_documents, warning
     weights = model.network.state_dict()
     weights["cells.0.rnn.weight_ih_l0"] = weights["cells.0.rnn.weight_ih_l0"][:, order]
     weights["decoder.weight"] = weights["decoder.weight"][order]
-    network = Network.from_weights(model.network.architecture, weights)
+    network = RecurrentNetwork.from_weights(model.network.architecture, weights)
     check_loaded(LanguageModel(network, Vocabulary(tokens), model.tokenizer), toy_documents)
     assert warnings == []
     shifted = Vocabulary([*tokens[1:], tokens[0]])
@@ -93,6 +94,6 @@ def test_many_unknown_words_get_a_warning(make_model, warnings):
 
 def test_a_model_without_a_decoder_says_what_is_skipped(make_model, toy_documents, warnings):
     model = make_model()
-    network = Network.untrained(replace(model.network.architecture, decoder=False), 0)
+    network = RecurrentNetwork.from_seed(replace(model.network.architecture, decoder=False), 0)
     assert check_loaded(replace(model, network=network), toy_documents)["perplexity"] is None
     assert "no decoder" in warnings[0]

@@ -9,7 +9,7 @@ from torch import nn
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import CheckpointError, SettingError
-from lm_dynamics.models.architecture import Architecture
+from lm_dynamics.models.recurrent.network import Architecture
 
 V = 23
 

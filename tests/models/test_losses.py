@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lm_dynamics.models.arithmetic import chunks
 from lm_dynamics.models.losses import exact_loss, sampled_loss
-from lm_dynamics.models.matmul import chunks
 from lm_dynamics.training.batches import CandidateSampler, make_batch
 
 

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 
 from lm_dynamics.errors import DataError, SettingError
-from lm_dynamics.models.architecture import Architecture
-from lm_dynamics.models.cells import CELLS
-from lm_dynamics.models.network import Network
-from lm_dynamics.models.precision import measuring
+from lm_dynamics.models.arithmetic import measuring
+from lm_dynamics.models.recurrent.cells import CELLS
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 
 PYTORCH = {
     "lstm": nn.LSTM,
@@ -24,17 +23,20 @@ TOKENS = ["The", "old", "farmer", "saw", "a", "zeppelin", "near", "the", "river"
 def test_step_by_step_states_equal_those_of_a_pytorch_stack(cell):
     torch.manual_seed(0)
     stack, x = PYTORCH[cell](5, 7, 2), torch.randn(9, 3, 5)
-    network = Network.untrained(Architecture(cell, 11, 5, (7, 7)), seed=0)
+    network = RecurrentNetwork.from_seed(Architecture(cell, 11, 5, (7, 7)), seed=0)
     for name, weight in stack.state_dict().items():
         network.state_dict()[f"cells.{name[-1]}.rnn.{name[:-1]}0"].copy_(weight)
     with measuring(network):
-        traces, _ = network.trace(x)
+        sites = [site for site in network.sites if site.layer >= 0]
+        kept = network.run_layers(x, network.zero_state(3), stepwise=True, keep=sites).kept
         torch.testing.assert_close(network.run(x)[0][-1], stack(x)[0])
         for time in range(len(x)):
             last = stack(x[: time + 1])[1]
             expected = {"hidden": last[0], "cell": last[1]} if cell == "lstm" else {"hidden": last}
             for name, states in expected.items():
-                torch.testing.assert_close(torch.stack([t[name][time] for t in traces]), states)
+                torch.testing.assert_close(
+                    torch.stack([kept[n, name][time] for n in (0, 1)]), states
+                )
 
 
 def test_the_gates_that_are_reported_explain_the_states(make_model):
@@ -74,7 +76,7 @@ def test_a_bare_string_and_units_that_do_not_exist_are_refused(make_model):
 
 def test_untrained_weights_follow_the_seed_and_spare_the_global_generator():
     shape, before = Architecture("lstm", 9, 4, (4,), tied=True), torch.get_rng_state()
-    a, b, c = (Network.untrained(shape, seed).embedding.weight for seed in (1, 1, 2))
+    a, b, c = (RecurrentNetwork.from_seed(shape, seed).embedding.weight for seed in (1, 1, 2))
     assert torch.equal(a, b) and not torch.equal(a, c)
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -93,7 +95,7 @@ def test_measuring_is_strict_float32_and_puts_everything_back(make_model):
     [Architecture("lstm", 30, 4, (5, 7), True, 4), Architecture("gru", 30, 4, (5, 7), False)],
 )
 def test_the_size_worked_out_from_a_shape_is_the_real_one(shape):
-    assert shape.parameters == sum(w.numel() for w in Network(shape).parameters())
+    assert shape.parameters == sum(w.numel() for w in RecurrentNetwork(shape).parameters())
 
 
 def test_a_subclass_of_a_cell_does_not_take_its_place():
@@ -107,4 +109,4 @@ def test_a_subclass_of_a_cell_does_not_take_its_place():
         class Other(lstm):
             kind = "lstm"
 
-    assert type(Network(Architecture("lstm", 9, 4, (4,))).cells[0]) is lstm
+    assert type(RecurrentNetwork(Architecture("lstm", 9, 4, (4,))).cells[0]) is lstm

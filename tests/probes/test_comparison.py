@@ -5,12 +5,13 @@ import pytest
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.probes.comparison import ModelComparison
+from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.vocabulary import Vocabulary
 
 
 def compare_models(a, b, documents, seed):
-    return ModelComparison(b, documents, seed)(a)
+    return ModelComparison(b, a.network, documents, seed, ProbeSettings())(a)
 
 
 def scores(table, control=""):
@@ -38,8 +39,8 @@ def test_a_character_model_is_aligned_with_a_word_model_by_word(make_model, held
 
 def test_a_series_gives_what_single_comparisons_give(make_model, held_out):
     other, documents = make_model(seed=9), held_out.documents[:2]
-    comparison = ModelComparison(other, documents, seed=0)
-    for model in (make_model(seed=1), make_model(seed=2), make_model("gru", widths=(11,))):
+    comparison = ModelComparison(other, make_model().network, documents, 0, ProbeSettings())
+    for model in (make_model(seed=1), make_model(seed=2)):
         found = comparison(model)
         assert scores(found).shape == (3 * (1 + len(model.network.cells)), 4)
         pd.testing.assert_frame_equal(found, compare_models(model, other, documents, 0))

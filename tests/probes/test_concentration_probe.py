@@ -46,7 +46,6 @@ def test_the_per_word_table_equals_autograd_a_token_at_a_time(
     passages = [Passage((Tokenizer().sentence(text),), text, None) for text in TEXTS]
     sampler = WordSampler(passages, model, ProbeSettings(warmup=1, min_occurrences=2), 0)
     probe = ConcentrationProbe(sampler.draw({"river": 9, "left": 4}, None))
-    probe(model, None)
 
     prefixes = []
     for passage, text in zip(passages, TEXTS, strict=True):
@@ -57,7 +56,7 @@ def test_the_per_word_table_equals_autograd_a_token_at_a_time(
             starts = [i for i in range(len(text)) if text.startswith("river", i)]
             prefixes += [text[: i + offset + 2] for i in starts for offset in range(5)]
     expected = pd.DataFrame([by_autograd(model, list(prefix)) for prefix in prefixes]).mean()
-    found = probe.words.set_index("word").loc["river", expected.index]
+    found = probe.words(model).set_index("word").loc["river", expected.index]
     np.testing.assert_allclose(found.astype(float), expected, rtol=1e-5)
 
 
@@ -73,8 +72,8 @@ def planted():
     return words
 
 
-def test_planted_correlations_reach_their_classes_and_control(planted, values):
-    found = values(concentration_rows(planted, top=1, by_character=False))
+def test_planted_correlations_reach_their_classes_and_control(planted, values, make_model):
+    found = values(concentration_rows(planted, make_model()))
     metric = "gradient_frequency_correlation"
     assert found[metric, 1, "open", ""] == pytest.approx(1)
     assert found[f"{metric}_pearson", 1, "closed", ""] == pytest.approx(-1)
@@ -86,12 +85,12 @@ def test_planted_correlations_reach_their_classes_and_control(planted, values):
     assert types == {"all": 75, "open": 25, "closed": 25, "NOUN": 25, "NUM": 25}
 
 
-def test_a_character_models_correlation_is_net_of_word_length(values):
+def test_a_character_models_correlation_is_net_of_word_length(values, make_model):
     rng = np.random.default_rng(0)
     length = rng.integers(1, 12, 2000)
     words = pd.DataFrame({"length": length, "tag": "", "word_class": ""})
     words["frequency"] = np.exp(12 - length + rng.normal(size=2000))
     words["activation_concentration_0"] = -length + rng.normal(size=2000)
     key = "activation_frequency_correlation_pearson", 0, "all", ""
-    assert values(concentration_rows(words, 0, by_character=False))[key] > 0.8
-    assert abs(values(concentration_rows(words, 0, by_character=True))[key]) < 0.06
+    assert values(concentration_rows(words, make_model(widths=(8,))))[key] > 0.8
+    assert abs(values(concentration_rows(words, make_model(widths=(8,), level="char")))[key]) < 0.06

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lm_dynamics.errors import SettingError
-from lm_dynamics.probes.custom import CustomProbe
+from lm_dynamics.probes.user_code import CustomProbe
 from lm_dynamics.store.metrics import Row
 
 SOURCE = """

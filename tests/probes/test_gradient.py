@@ -4,14 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lm_dynamics.models.architecture import Architecture
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.probes import gradient
 from lm_dynamics.probes.gradient import decoder_rows, output_gradients
 
 
 def make_case(projection):
-    network = Network.untrained(Architecture("lstm", 30, 6, (7,), projection_size=projection), 0)
+    network = RecurrentNetwork.from_seed(
+        Architecture("lstm", 30, 6, (7,), projection_size=projection), 0
+    )
     generator = torch.Generator().manual_seed(0)
     network.decoder.bias.data.normal_(generator=generator)
     return network, torch.randn(50, 7, generator=generator), torch.arange(50) % 30

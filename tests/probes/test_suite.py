@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lm_dynamics.errors import CheckpointError, collected_warnings
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.text.held_out import HeldOut
 from lm_dynamics.text.reading import parse_text
 
@@ -19,7 +19,7 @@ SIMILARITIES = ("svcca", "fixed_rank_cca", "pwcca", "cka")
 
 def reshaped(model, **changes):
     architecture = dataclasses.replace(model.network.architecture, **changes)
-    return dataclasses.replace(model, network=Network.untrained(architecture, 0))
+    return dataclasses.replace(model, network=RecurrentNetwork.from_seed(architecture, 0))
 
 
 @pytest.mark.parametrize("level", ["word", "char"])

@@ -12,8 +12,8 @@ import pytest
 from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.text import blocks, limits, pieces, sources
 from lm_dynamics.text import corpus as corpus_module
+from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import prepare_corpus
-from lm_dynamics.text.encoded import encode
 from lm_dynamics.text.held_out import HeldOut
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.splits import HELD_OUT_TOKENS, TEST, VALID, plan_splits
@@ -86,7 +86,7 @@ def test_the_cached_ids_equal_those_of_a_sentence_at_a_time(
 
     assert [vocabulary.decode(split.ids) for split in splits(corpus)] == expected
     assert corpus.token_counts.tolist() == [expected[0].count(t) for t in vocabulary.tokens]
-    valid = encode(corpus.held_out().documents[:1], tokenizer, vocabulary)
+    valid = Codec(tokenizer, vocabulary).encode(corpus.held_out().documents[:1])
     assert valid.ids.tolist() == corpus.valid.ids.tolist()
     assert valid.sentence_offsets.tolist() == corpus.valid.sentence_offsets.tolist()
 

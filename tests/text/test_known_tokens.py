@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import lm_dynamics
-from lm_dynamics.analysis.pairs import cut_stimuli
+from lm_dynamics.analysis.timescales.cuts import cut_stimuli
 from lm_dynamics.checkpoints import native
 from lm_dynamics.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.corpus import prepare_corpus
-from lm_dynamics.text.encoded import encode
 from lm_dynamics.text.labelled import read_labelled
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.settings import DataSettings
@@ -31,7 +30,7 @@ def foreign(tokens, **settings):
 
 
 def fed(model, documents):
-    return model.vocabulary.decode(encode(documents, model.tokenizer, model.vocabulary).ids)
+    return model.vocabulary.decode(model.codec.encode(documents).ids)
 
 
 WRITTEN = {

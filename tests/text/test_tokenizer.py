@@ -4,8 +4,8 @@ from dataclasses import asdict
 import pytest
 
 from lm_dynamics.errors import DataError
+from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.cutting import STYLES
-from lm_dynamics.text.encoded import encode
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -119,7 +119,7 @@ def test_cutting_loses_no_visible_character():
 def test_offsets_locate_every_word_sentence_and_document():
     tokenizer = Tokenizer(level="char")
     documents = parse_text("Hi, Jo. Go.", tokenizer) + parse_text("No.", tokenizer)
-    text = encode(documents, tokenizer, Vocabulary(["<unk>", "<eos>", *"HiJoG,. "]))
+    text = Codec(tokenizer, Vocabulary(["<unk>", "<eos>", *"HiJoG,. "])).encode(documents)
     assert text.words == ["Hi", ",", "Jo", ".", "Go", ".", "No", "."]
     assert text.word_starts.tolist() == [0, 2, 4, 6, 8, 10, 12, 14]
     assert text.word_ends.tolist() == [2, 4, 6, 8, 10, 11, 14, 15]

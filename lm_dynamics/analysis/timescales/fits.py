@@ -1,27 +1,25 @@
 """From one condition's curves to its map: a row for each unit, and one for each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.analysis.curves import Curves
 from lm_dynamics.analysis.plan import SHORT_BELOW, Plan
+from lm_dynamics.analysis.timescales.curves import Curves
 from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals
 from lm_dynamics.measures.statistics import correlate, estimate
 
 MEASURES = ("half_time", "area")
-"""What two maps are compared in: the fit's answer, and one that needs no fit."""
+"""Two maps are compared in the fitted half-time, and in the area, which needs no fit."""
 
 
 def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     """One fit for every unit of every layer. The intervals are left empty."""
     layers = [_ranked(fit_timescales(layer.mean(), plan.onset), plan) for layer in curves]
     units = pd.concat([u.assign(layer=n) for n, u in enumerate(layers)], ignore_index=True)
-    units = units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
-    first = ["layer", "unit", "timescale", "half_time", "ci_low", "ci_high"]
-    return units[[*first, *units.columns.drop(first)]]
+    return units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
 
 
 def with_intervals(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
@@ -52,6 +50,20 @@ def describe_units(units: pd.DataFrame) -> dict[str, Any]:
         "share_short": float((speeds == "short").mean()),
         "share_long": float((speeds == "long").mean()),
     }
+
+
+def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """For each layer and measure, how alike two maps of one architecture are."""
+    for layer, part in units.groupby("layer"):
+        for measure in MEASURES:
+            both = pd.DataFrame({"own": part[measure], "other": reference[measure]}).dropna()
+            yield {
+                "layer": layer,
+                "measure": measure,
+                **correlate(both["own"], both["other"])._asdict(),
+                "mean": both["own"].mean(),
+                "reference_mean": both["other"].mean(),
+            }
 
 
 def _ranked(units: pd.DataFrame, plan: Plan) -> pd.DataFrame:

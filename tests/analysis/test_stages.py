@@ -10,10 +10,11 @@ import yaml
 
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.trials import Trial, shuffled_trials
+from lm_dynamics.analysis.timescales.conditions import shuffled_trials
+from lm_dynamics.analysis.timescales.trials import Trial
 from lm_dynamics.errors import SettingError, collected_warnings
 from lm_dynamics.measures.logistic import fit_timescales
-from lm_dynamics.models.network import Network
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.store.tables import read_tables, write_table, write_tables
 
 ROOT = Path(__file__).parents[2]
@@ -105,7 +106,7 @@ def test_a_model_with_no_decoder_is_mapped_but_not_ablated(analyse, make_model):
     model = make_model()
     shape = replace(model.network.architecture, decoder=False, embedding_size=None)
     tables = analyse(
-        replace(model, network=Network.untrained(shape, 0)), ablate=[1], max_perplexity=9
+        replace(model, network=RecurrentNetwork.from_seed(shape, 0)), ablate=[1], max_perplexity=9
     )
     assert tables["units.csv"].half_time.notna().any()
     assert "ablation.csv" not in tables

@@ -1,5 +1,6 @@
-"""Finding a user's probe, and running it where it cannot disturb training."""
+"""Finding a user's probe or stage, and running it where it cannot disturb anything else."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -19,8 +20,8 @@ import numpy as np
 import torch
 
 from lm_dynamics.errors import SettingError
+from lm_dynamics.models.arithmetic import strict_float32
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.precision import strict_float32
 from lm_dynamics.probes.interface import Probe, checked_rows
 from lm_dynamics.probes.probe_set import ProbeSet
 from lm_dynamics.store.cache import fingerprint
@@ -49,23 +50,29 @@ class CustomProbe:
         self._probe, self._seed = probe, seed
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row]:
-        with torch.inference_mode(False), _own_randomness(self._seed, model.network.device):
-            network = copy.deepcopy(model.network).eval()
-            try:
-                # Not `measuring`, which takes the weights for constant: a probe may edit its copy.
-                with torch.no_grad(), strict_float32(network.device), _without_cudnn():
-                    returned = self._probe(dataclasses.replace(model, network=network), probe_set)
-                    if isinstance(returned, Iterator):  # a generator runs only now
-                        returned = list(returned)
-            except Exception as error:
-                raise SettingError(
-                    f"the probe {self.name} failed with {_described(error)}.\n"
-                    "Mend it, or leave it out."
-                ) from error
+        with users_code(f"probe {self.name}", model, self._seed) as own:
+            returned = self._probe(own, probe_set)
+            if isinstance(returned, Iterator):  # a generator runs only now
+                returned = list(returned)
         return checked_rows(returned, self.name)
 
 
-def load_probe(entry: Mapping[str, Any], seed: int) -> Any:
+@contextmanager
+def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageModel]:
+    """Give the block a copy of the model and random streams of its own, and explain its errors."""
+    with torch.inference_mode(False), _own_randomness(seed, model.network.device):
+        network = copy.deepcopy(model.network).eval()
+        try:
+            # Not `measuring`, which takes the weights for constant: they may edit their copy.
+            with torch.no_grad(), strict_float32(network.device), _without_cudnn():
+                yield dataclasses.replace(model, network=network)
+        except Exception as error:
+            raise SettingError(
+                f"the {name} failed with {_described(error)}.\nCorrect it, or leave it out."
+            ) from error
+
+
+def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
     """A class is built with the entry's keyword arguments; a function is given them each call."""
     target = entry["_target_"]
     # Hydra's users write _partial_ beside a function, which is what happens here anyway.
@@ -78,7 +85,7 @@ def load_probe(entry: Mapping[str, Any], seed: int) -> Any:
             return functools.partial(found, **keywords) if keywords else found
     except Exception as error:
         raise SettingError(
-            f"probes.custom: {target} could not be loaded: {_described(error)}.\n{_TARGETS}"
+            f"{setting}: {target} could not be loaded: {_described(error)}.\n{_TARGETS}"
         ) from error
 
 
@@ -88,7 +95,7 @@ def _resolve(target: str) -> Any:
         with _importable(Path.cwd()):
             return pkgutil.resolve_name(target)
     path = Path(file).expanduser().resolve()
-    spec = importlib.util.spec_from_file_location(f"probe_{fingerprint(str(path))}", path)
+    spec = importlib.util.spec_from_file_location(f"target_{fingerprint(str(path))}", path)
     assert spec is not None and spec.loader is not None  # as for any name that ends in .py
     # Dataclasses look their module up by name.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -143,7 +150,13 @@ def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
 def _described(error: Exception) -> str:
     """The error, and the first line of the user's own code on the way to it."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (__file__, pkgutil.__file__, importlib.__file__, "<")
+    ours = (
+        str(Path(__file__).parents[1]),
+        contextlib.__file__,
+        pkgutil.__file__,
+        importlib.__file__,
+        "<",
+    )
     places = [
         f" ({f.filename}, line {f.lineno})" for f in frames if not f.filename.startswith(ours)
     ]

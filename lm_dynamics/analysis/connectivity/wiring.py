@@ -1,4 +1,4 @@
-"""Who projects strongly to whom, read from the hidden-to-gate weights of each layer."""
+"""Which units project strongly to which, read from the hidden-to-gate weights of each layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.measures import graph
-from lm_dynamics.models.cells import Cell
-from lm_dynamics.models.network import Network
-from lm_dynamics.store.tables import Tables
+from lm_dynamics.models.protocol import Network
+from lm_dynamics.store import outputs
+from lm_dynamics.store.schema import Table
 
 THRESHOLDS = (3, 4, 5)
 _UNITS_PER_PROJECTION = 4
@@ -69,27 +69,22 @@ class Wiring:
         )
 
 
-def gate_weights(cell: Cell) -> graph.Weights:
-    return torch.stack(list(cell.gate_weights().values())).cpu().double().numpy()
+def wire(network: Network, layer: int, z: float, join_gates: bool) -> Wiring:
+    gates = network.gate_weights(layer)
+    weights = torch.stack(list(gates.values())).detach().cpu().double().numpy()
+    return Wiring(layer, tuple(gates), weights, graph.outgoing_z(weights, join_gates), z)
 
 
 def choose_z(network: Network, plan: Plan) -> float:
     """The user's threshold, or the highest that leaves the studied layer enough to study."""
     if plan.settings.z is not None:
         return plan.settings.z
-    cell = network.cells[plan.layer]
-    scores = np.abs(graph.outgoing_z(gate_weights(cell), plan.settings.join_gates))
-    enough = [z for z in THRESHOLDS if (scores > z).sum() * _UNITS_PER_PROJECTION >= cell.width]
+    wiring, width = (
+        wire(network, plan.layer, 0, plan.settings.join_gates),
+        network.widths[plan.layer],
+    )
+    enough = [z for z in THRESHOLDS if wiring.counts(z).sum() * _UNITS_PER_PROJECTION >= width]
     return float(max(enough, default=min(THRESHOLDS)))
-
-
-def wire(network: Network, z: float, join_gates: bool) -> list[Wiring]:
-    wirings = []
-    for layer, cell in enumerate(network.cells):
-        weights = gate_weights(cell)
-        scores = graph.outgoing_z(weights, join_gates)
-        wirings.append(Wiring(layer, cell.connection_gates, weights, scores, z))
-    return wirings
 
 
 def unit_columns(wiring: Wiring) -> pd.DataFrame:
@@ -117,7 +112,9 @@ def counts_against_chance(wiring: Wiring, join_gates: bool) -> list[dict[str, An
     ]
 
 
-def connection_tables(wirings: Sequence[Wiring], layer: int, controllers: list[int]) -> Tables:
+def connection_tables(
+    wirings: Sequence[Wiring], layer: int, controllers: list[int]
+) -> dict[Table, pd.DataFrame]:
     edges = pd.concat([w.table(w.edges) for w in wirings], ignore_index=True)
     among = edges[["source", "target"]].isin(controllers).all(axis=1)
     studied = wirings[layer]
@@ -125,12 +122,12 @@ def connection_tables(wirings: Sequence[Wiring], layer: int, controllers: list[i
     if (unit := studied.most_projecting()) is not None:
         profile[:, :, unit] = True
     return {
-        "projections.csv": pd.concat(
+        outputs.PROJECTIONS: pd.concat(
             [w.table(w.strong.nonzero()) for w in wirings], ignore_index=True
         ),
-        "edges.csv": edges.assign(in_core=among & (edges["layer"] == layer)),
-        "profile.csv": studied.table(profile.nonzero()),
-        "connections.csv": pd.concat(map(_largest_connections, wirings), ignore_index=True),
+        outputs.EDGES: edges.assign(in_core=among & (edges["layer"] == layer)),
+        outputs.PROFILE: studied.table(profile.nonzero()),
+        outputs.CONNECTIONS: pd.concat(map(_largest_connections, wirings), ignore_index=True),
     }
 
 

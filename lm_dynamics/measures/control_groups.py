@@ -1,4 +1,4 @@
-"""The random groups that an ablated group is set against."""
+"""The random groups of units that an ablated group is compared with."""
 
 from math import ceil
 
@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-# For each unit. Groups drawn from few stand-ins share units and scatter too little, which flatters
-# the group that is ranked among them; many match less closely.
+# How many stand-ins of like norm each unit gets. With few, the groups share units and vary too
+# little, so the ablated group looks more extreme than it is. With many, they match less closely.
 _STAND_INS = (20, 10, 5)
 _LIKE_NORM = 0.1  # the mean difference allowed, in standard deviations of the layer's norms
 

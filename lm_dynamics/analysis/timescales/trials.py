@@ -1,26 +1,63 @@
-"""Which candidate sentences become trials, and with which random contexts."""
+"""Trials: a shared segment, its true context and random contexts. And how they are chosen."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from lm_dynamics.analysis.calibration import repeated, warmed_up
-from lm_dynamics.analysis.pairs import FULL_STOPS, Candidates, Filter, Pair, ending_in_space
-from lm_dynamics.analysis.passages import Ids
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.settings import FEWEST_TRIALS
-from lm_dynamics.analysis.trials import Tokens, Trial, TrialSet
+from lm_dynamics.analysis.timescales.cuts import (
+    FULL_STOPS,
+    Candidates,
+    Filter,
+    Pair,
+    ending_in_space,
+)
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.precision import measuring
-from lm_dynamics.models.scoring import target_log_probabilities
+from lm_dynamics.models.protocol import Ids
+from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.text.documents import Sentence
 
+Tokens = tuple[int, ...]
+
 _UNKNOWN = -1  # stands for the unknown token's id until a trial is made, since there may be none
+
+
+class Trial(NamedTuple):
+    context: Tokens
+    shared: Tokens
+    random_contexts: tuple[Tokens, ...]
+
+    def parts(self) -> tuple[Tokens, ...]:
+        return (self.context, self.shared, *self.random_contexts)
+
+
+@dataclass(frozen=True)
+class TrialSet:
+    trials: list[Trial]
+    pairs: list[Pair]  # the same trials as words
+    filters: list[Filter]
+
+    def raw_text(self) -> list[list[str]]:
+        return [[s.text for s in (p.context, p.shared, *p.random_contexts)] for p in self.pairs]
+
+    def count_unknown(self, model: LanguageModel) -> tuple[int, int]:
+        """How many tokens of the intact sentences are unknown, and how many there are."""
+        intact = [token for trial in self.trials for token in trial.context + trial.shared]
+        return sum(token == model.vocabulary.unknown_id for token in intact), len(intact)
+
+    def summary(self, model: LanguageModel, plan: Plan) -> dict[str, Any]:
+        unknown, tokens = self.count_unknown(model)
+        return {
+            "count": len(self.trials),
+            "random_contexts": max(len(trial.random_contexts) for trial in self.trials),
+            "fingerprint": fingerprint([self.raw_text(), plan.onset, plan.shared]),
+            "unknown_rate": unknown / tokens,
+            "filters": [list(step) for step in self.filters],
+        }
 
 
 class TooFewTrialsError(DataError):
@@ -94,7 +131,7 @@ class Selector:
         return kept
 
     def _length(self, part: str, own: bool) -> str:
-        units = ["words"] if self.model.tokenizer.level == "word" else ["words", "characters"]
+        units = ["words", "characters"] if self.model.codec.by_character else ["words"]
         names = {unit: f"{part}_{unit}" for unit in (units[-1:] if own else units)}
         return " and ".join(
             f"{getattr(self.plan.settings, name)}+ {unit} (analysis.{name})"
@@ -106,9 +143,9 @@ class Selector:
         return asked or self.model.vocabulary.unknown_id is None
 
     def _can_score(self) -> bool:
-        if self.model.network.decoder is None:
+        if self.model.network.readout is None:
             self.plan.note("The model has no decoder, so no sentence was left out for perplexity.")
-        return self.model.network.decoder is not None
+        return self.model.network.readout is not None
 
     def _is_context(self, context: Sentence, own: bool) -> bool:
         ids = self._ids(ending_in_space(context, False))
@@ -167,18 +204,12 @@ class Selector:
         return tuple(np.where(ids == vocabulary.unknown_id, _UNKNOWN, ids).tolist())
 
     def _perplexities(self, sentences: list[Tokens]) -> dict[Tokens, float]:
-        """Read from the warm-up state, which also predicts the first token."""
-        network, found = self.model.network, {}
-        start, sentences = warmed_up(network, self.warmup), sorted(sentences, key=len)
-        for batch in (sentences[n : n + 32] for n in range(0, len(sentences), 32)):
-            ids = pad_sequence([torch.tensor(self._fed(s)) for s in batch]).to(network.device)
-            states = repeated(start, len(batch))
-            with measuring(network):
-                top = torch.cat([states[-1][0][None], network.forward(ids[:-1], states)[0]])
-                scores = target_log_probabilities(network, top, ids).T.cpu()
-            for sentence, row in zip(batch, scores, strict=True):
-                found[sentence] = float(row[: len(sentence)].mean().neg().exp())
-        return found
+        """Each is read after the warm-up, from which its first token is predicted."""
+        if not sentences:
+            return {}
+        rows = [self._fed(sentence) for sentence in sentences]
+        scores = self.model.network.score(rows, [range(len(row)) for row in rows], self.warmup)
+        return dict(zip(sentences, scores.nanmean(1).neg().exp().tolist(), strict=True))
 
 
 def _refusal(condition: str, where: str, filters: list[Filter]) -> str:

@@ -1,4 +1,4 @@
-"""Controllers and integrators of the studied layer, each only if it beats chance."""
+"""The connectivity stage, which names controllers and integrators only if they beat chance."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,15 +6,63 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.analysis.connectivity import Wiring, counts_against_chance
+from lm_dynamics.analysis.connectivity.wiring import (
+    Wiring,
+    choose_z,
+    connection_tables,
+    counts_against_chance,
+    unit_columns,
+    wire,
+)
+from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
-from lm_dynamics.analysis.timescales import describe_units
+from lm_dynamics.analysis.timescales.fits import describe_units
 from lm_dynamics.measures.graph import shuffled_cores
+from lm_dynamics.measures.scaling import mds
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
+from lm_dynamics.store import outputs
 
 _SHUFFLES = 99
 _PERMUTATIONS = 9999
 _CANDIDATES, _INTEGRATORS = 13, 10  # as many as Chien, Zhang & Honey looked at, and kept
+
+
+class Connectivity(Stage):
+    """Fills in the columns of units.csv on connections and roles, at the last snapshot's z."""
+
+    needs = ("gate_weights", outputs.UNITS)
+    gives = (
+        outputs.UNITS,
+        outputs.PROJECTIONS,
+        outputs.EDGES,
+        outputs.PROFILE,
+        outputs.CONNECTIONS,
+    )
+    every_snapshot = True
+
+    def prepare(self, job: Job) -> None:
+        self._z = choose_z(job.model.network, job.plan)
+
+    def run(self, job: Job) -> Given:
+        plan, network, units = job.plan, job.model.network, job.tables[outputs.UNITS.file]
+        studied, layers = units["layer"] == plan.layer, range(len(network.widths))
+        with job.timed("connectivity"):
+            wirings = [wire(network, n, self._z, plan.settings.join_gates) for n in layers]
+            units = units.assign(**pd.concat(map(unit_columns, wirings), ignore_index=True))
+            wiring, own = wirings[plan.layer], units[studied].set_index("unit")
+            roles = find_roles(wiring, own, plan)
+        units.loc[studied & units["unit"].isin(roles.controllers), "role"] = "controller"
+        units.loc[studied & units["unit"].isin(roles.integrators), "role"] = "integrator"
+        if not job.is_last:
+            job.summary["connectivity"] = {"core": roles.core}
+            return {outputs.UNITS: units}
+        with job.timed("mds"):
+            points, stress = mds(wiring.outgoing)
+        units.loc[studied, ["map_x", "map_y"]] = points
+        _note_missing_roles(roles, wiring, plan)
+        summary = _summarise(roles, wiring, own, plan) | {"mds_stress": stress}
+        job.summary.update(z=self._z, connectivity=summary)
+        return {outputs.UNITS: units, **connection_tables(wirings, plan.layer, roles.controllers)}
 
 
 @dataclass(frozen=True)
@@ -24,14 +72,6 @@ class Roles:
     slowest: list[int]  # stand in for integrators in the ablation when there are none
     core: dict[str, Any]
     integrator_test: dict[str, Any] | None
-
-    def groups(self) -> dict[str, list[int]]:
-        named = {
-            "controller": self.controllers,
-            "integrator": self.integrators,
-            "slowest": self.slowest,
-        }
-        return {name: units for name, units in named.items() if units}
 
 
 def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
@@ -52,10 +92,7 @@ def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
     return Roles(controllers, [], sorted(slowest[:_INTEGRATORS]), found, test)
 
 
-def summarise_roles(
-    roles: Roles, wiring: Wiring, units: pd.DataFrame, plan: Plan
-) -> dict[str, Any]:
-    """summary.json's `connectivity`, but for the MDS map."""
+def _summarise(roles: Roles, wiring: Wiring, units: pd.DataFrame, plan: Plan) -> dict[str, Any]:
     controllers, distances = roles.controllers, units["distance_from_centre"]
     return {
         "layer": wiring.layer,
@@ -79,7 +116,7 @@ def summarise_roles(
     }
 
 
-def note_missing_roles(roles: Roles, wiring: Wiring, plan: Plan) -> None:
+def _note_missing_roles(roles: Roles, wiring: Wiring, plan: Plan) -> None:
     layer, core, test = f"Layer {wiring.layer}", roles.core, roles.integrator_test
     if not wiring.pairs:
         plan.note(

@@ -1,0 +1,172 @@
+"""What a stage is, and the loop that runs the stages on each snapshot of a model."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lm_dynamics.analysis.material import Material
+from lm_dynamics.analysis.plan import Plan
+from lm_dynamics.analysis.timescales.trials import Trial
+from lm_dynamics.errors import SettingError
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.store.outputs import SUMMARY
+from lm_dynamics.store.schema import Table
+from lm_dynamics.store.tables import Tables, plain
+from lm_dynamics.text.documents import Document
+
+log = logging.getLogger(__name__)
+
+Given = Mapping[Table, Any]
+
+_ABILITIES: dict[str, tuple[Callable[["Job"], Any], str]] = {
+    "readout": (
+        lambda job: job.model.network.readout,
+        "the model has no decoder, so it gives no probabilities",
+    ),
+    "gate_weights": (
+        lambda job: job.model.network.gate_weights(job.plan.layer),
+        "the model has no hidden-to-gate weights",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a stage is given: one snapshot, the text, and what earlier stages found in it.
+
+    Example:
+        slow = job.tables["units.csv"].query("speed == 'long'")
+        text = job.model.codec.encode(job.documents)
+    """
+
+    model: LanguageModel
+    material: Material
+    plan: Plan
+    steps: Sequence[int] = ()
+    """Those of all the snapshots, if a series is analysed."""
+    is_last: bool = True
+    tables: Tables = field(default_factory=dict)
+    """This snapshot's tables so far, by file name."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """Stages add to it. The last snapshot's goes into summary.json."""
+
+    @property
+    def documents(self) -> Sequence[Document]:
+        return self.material.documents
+
+    @property
+    def trials(self) -> Sequence[Trial]:
+        """Of the main condition: each has a `context`, a `shared` segment and `random_contexts`."""
+        return self.material.conditions.main.trials
+
+    @property
+    def step(self) -> int:
+        return self.model.origin.step or 0
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A stream that depends on the analysis's seed and on `purpose` alone."""
+        return self.plan.rng(purpose)
+
+    def note(self, sentence: str) -> None:
+        """Tell the reader of the report something about the last snapshot's results."""
+        if self.is_last:
+            self.plan.note(sentence)
+
+    def timed(self, phase: str) -> AbstractContextManager[None]:
+        """Count the block's seconds as `phase`, or for an earlier snapshot as `over_training`."""
+        return self.plan.watch(phase if self.is_last else "over_training")
+
+
+class Stage:
+    """One analysis. A subclass declares its tables and writes `run`.
+
+    Example:
+        class Norms(lm_dynamics.Stage):
+            table = Table("norms.csv", "The size of each weight tensor.", [
+                Column("name", str, "the tensor"), Column("norm", float, "its Euclidean norm"),
+            ])
+            gives = (table,)
+
+            def run(self, job):
+                weights = job.model.network.named_parameters()
+                return {self.table: [{"name": n, "norm": float(w.norm())} for n, w in weights]}
+    """
+
+    needs: Sequence[str | Table] = ()
+    """Any of `trials`, `readout` and `gate_weights`, and tables of earlier stages or their file
+    names. If one is not to be had, the stage is left out, and the report says why."""
+    gives: Sequence[Table] = ()
+    """Of a table whose first column is `step`, every snapshot's rows are kept, and that column is
+    filled in. Any other table is the last snapshot's."""
+    every_snapshot: bool = False
+    """Whether it runs on each snapshot of a series, in order of step, or only on the last."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def prepare(self, job: Job) -> None:
+        """Called with the last snapshot before any stage runs, so that bad input fails early."""
+
+    def run(self, job: Job) -> Given:
+        """Some or all of `gives`, each with its content."""
+        raise NotImplementedError("a stage needs a method run(self, job)")
+
+
+def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageModel] = ()) -> Tables:
+    """Run the stages on each of the `earlier` snapshots, holding one at a time, and on the last."""
+    network, level = last.model.network, last.model.tokenizer.level
+    last.summary.update(
+        level=level, cell=network.kind, widths=network.widths, layer=last.plan.layer
+    )
+    stages = [stage for stage in stages if _is_served(stage, last)]
+    if any("trials" in stage.needs for stage in stages):
+        with last.timed("trials"):
+            last.summary["trials"] = last.material.conditions.main.summary(last.model, last.plan)
+    for stage in stages:
+        stage.prepare(last)
+    by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
+    for number, model in enumerate(earlier, 1):
+        job = replace(last, model=model, is_last=False, tables={}, summary={})
+        log.info("Step %s (snapshot %d of %d)", f"{job.step:,}", number, len(job.steps))
+        _run([stage for stage in stages if stage.every_snapshot], job, by_step)
+    _run(stages, last, by_step)
+    joined = {table.file: pd.concat(rows, ignore_index=True) for table, rows in by_step.items()}
+    summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}
+    return last.tables | joined | {SUMMARY.file: plain(summary)}
+
+
+def _is_served(stage: Stage, job: Job) -> bool:
+    for need, (has, reason) in _ABILITIES.items():
+        if need in stage.needs and not has(job):
+            job.note(f"The {stage.name} stage was left out: {reason}.")
+            return False
+    return True
+
+
+def _run(stages: Sequence[Stage], job: Job, by_step: dict[Table, list[pd.DataFrame]]) -> None:
+    for stage in stages:
+        files = [need.file if isinstance(need, Table) else need for need in stage.needs]
+        if missing := [file for file in files if file not in (*job.tables, *_ABILITIES, "trials")]:
+            job.note(
+                f"The {stage.name} stage was left out: it needs {missing[0]}, which no "
+                "earlier stage gave."
+            )
+            continue
+        for table, content in stage.run(job).items():
+            if table not in stage.gives:
+                raise SettingError(
+                    f"the stage {stage.name} returned {table!r:.60}, which is not one of its "
+                    "`gives`.\nReturn a dict whose keys are the Tables that it declares."
+                )
+            if table.names[:1] == ["step"]:
+                rows = pd.DataFrame(content)
+                content = table.conform(rows if "step" in rows else rows.assign(step=job.step))
+                by_step[table].append(content)
+            job.tables[table.file] = table.conform(content)

@@ -1,0 +1,156 @@
+"""The stages that probe each snapshot after training, and compare it with another model."""
+
+import logging
+from collections.abc import Sequence
+
+import pandas as pd
+
+from lm_dynamics.analysis.material import Training
+from lm_dynamics.analysis.pipeline import Given, Job, Stage
+from lm_dynamics.errors import DataError, SettingError, warn
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.comparison import ModelComparison
+from lm_dynamics.probes.interface import Probe
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.probes.suite import Measurement, ProbeSuite
+from lm_dynamics.store import outputs
+from lm_dynamics.store.downloads import resolve
+from lm_dynamics.store.metrics import PROBE_METRICS, Row, rows_table
+
+log = logging.getLogger(__name__)
+
+
+def choose_probes(
+    chosen: ProbeSettings, custom: Sequence[Probe], training: Training, is_series: bool
+) -> "Probes | None":
+    """With the run's own settings, and those that the user has `chosen` on top of them."""
+    asked = chosen.model_dump(exclude_unset=True)
+    wanted = bool(asked or custom or training.data.path)
+    if not chosen.enabled or not (is_series or wanted):
+        return None
+    if training.held_out is None:
+        if wanted:
+            raise SettingError(
+                "probes need the model's corpus, for word frequencies and topics.\n"
+                "Add data.path=FILE_OR_FOLDER."
+            )
+        log.info("Add data.path= (their corpus) to get concentration and SVCCA as well.")
+        return None
+    trained = (training.read(outputs.CONFIG) or {}).get("probes", {})
+    # A run folder may come from anyone, so it never chooses code to run.
+    if trained.pop("custom", None) and "custom" not in asked:
+        log.info("This run had probes of its own. To repeat them, name them: probes.custom=")
+    treebank = None if "treebank" in asked else trained.get("treebank")
+    kept = training.folder and (training.folder / "probes" / "taggers" / "pos.pt").exists()
+    if treebank and not kept and not resolve(treebank, "treebank").exists():
+        raise SettingError(
+            f"the run names the treebank {treebank}, which is not found from here.\n"
+            "Say where it is with probes.treebank=FILE, or add probes=none."
+        )
+    reuse = set(asked) <= {"custom"} and not training.data.path
+    return Probes(ProbeSettings(**trained | asked | {"enabled": True}), custom, reuse)
+
+
+class Probes(Stage):
+    """What training would have recorded. With `reuse`, what it did record is not measured again."""
+
+    gives = (outputs.METRICS, outputs.WORDS)
+    every_snapshot = True
+
+    def __init__(self, settings: ProbeSettings, custom: Sequence[Probe], reuse: bool) -> None:
+        self.settings, self._custom, self._reuse = settings, custom, reuse
+
+    def prepare(self, job: Job) -> None:
+        training = job.material.training
+        assert training.held_out is not None
+        taggers = training.folder and training.folder / "probes"
+        with job.plan.watch("probes"):
+            self._suite = ProbeSuite.prepare(
+                training.held_out, job.model, self.settings, None, self._custom, reuse=taggers
+            )
+            self._recorded = _recorded(training, self._suite) if self._reuse else {}
+        reused = [step for step in job.steps or [job.step] if step in self._recorded]
+        job.summary["probes"] = self._suite.summary | {"recorded_steps": reused}
+
+    def run(self, job: Job) -> Given:
+        with job.plan.watch("probes"):
+            rows, words = self._suite.measure(job.model, self._recorded.get(job.step))
+        metrics = rows_table(rows, job.step, job.model.origin.tokens)
+        return {outputs.METRICS: metrics, outputs.WORDS: words}
+
+
+def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
+    """By step, what the run's built-in probes gave, if they read the text that `suite` reads."""
+    summary = (training.read(outputs.SUMMARY) or {}).get("probes", {})
+    metrics, words = training.read(outputs.METRICS), training.read(outputs.WORDS)
+    same = all(
+        summary.get(key) == suite.summary.get(key) for key in ("fingerprint", "concentration")
+    )
+    if metrics is None or not same or (words is None and "concentration" in summary):
+        return {}
+    tables = {} if words is None else dict(iter(words.groupby("step")))
+    recorded = {}
+    for step, rows in metrics[
+        metrics["metric"].isin(PROBE_METRICS) & metrics["layer"].notna()
+    ].groupby("step"):
+        found = [
+            Row(r.metric, r.value, int(r.layer), r.group, r.control) for r in rows.itertuples()
+        ]
+        recorded[step] = Measurement(found, tables.get(step, pd.DataFrame()))
+    return recorded
+
+
+class Marks(Stage):
+    """Copies the run's cuts of the learning rate and its extensions, which figures mark."""
+
+    gives = (outputs.METRICS,)
+    every_snapshot = True
+
+    def prepare(self, job: Job) -> None:
+        recorded = job.material.training.read(outputs.METRICS)
+        rows = rows_table([], 0, None) if recorded is None else recorded
+        marks = rows[rows["metric"].isin(["rate_cut", "phase"])]
+        self._left = marks.astype({"tokens": "Int64", "layer": "Int64"})
+
+    def run(self, job: Job) -> Given:
+        due = self._left["step"] <= job.step
+        marks, self._left = self._left[due], self._left[~due]
+        return {outputs.METRICS: marks} if len(marks) else {}
+
+
+class Comparison(Stage):
+    """Every layer of each snapshot against every layer of one other model."""
+
+    gives = (outputs.SIMILARITY,)
+    every_snapshot = True
+
+    def __init__(self, other: LanguageModel, settings: ProbeSettings) -> None:
+        self._other, self._settings = other, settings
+
+    def prepare(self, job: Job) -> None:
+        documents = self._other.codec.readable(job.documents, "the text")
+        with job.plan.watch("similarity"):
+            self._compare = ModelComparison(
+                self._other, job.model.network, documents, job.plan.seed, self._settings
+            )
+
+    def run(self, job: Job) -> Given:
+        with job.plan.watch("similarity"):
+            return {self.gives[0]: self._compare(job.model)}
+
+
+class SelfSimilarity(Comparison):
+    """Each snapshot against the last. Nobody asks for it, so a short text only gets a warning."""
+
+    gives = (outputs.SELF_SIMILARITY,)
+    _is_possible = True
+
+    def prepare(self, job: Job) -> None:
+        try:
+            super().prepare(job)
+        except DataError as error:
+            self._is_possible = False
+            warn(f"The snapshots were not compared with the last: {error}")
+
+    def run(self, job: Job) -> Given:
+        return super().run(job) if self._is_possible else {}

@@ -1,0 +1,191 @@
+"""The stages that map every unit's timescale in each condition, and correlate the maps."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lm_dynamics.analysis.pipeline import Given, Job, Stage
+from lm_dynamics.analysis.plan import SHORT_BELOW
+from lm_dynamics.analysis.timescales.conditions import SECOND_TEXT
+from lm_dynamics.analysis.timescales.curves import Calibration, Curves, calibrate, measure_curves
+from lm_dynamics.analysis.timescales.fits import compare_maps, fit_units, layer_rows, with_intervals
+from lm_dynamics.analysis.timescales.trials import Trial
+from lm_dynamics.measures.statistics import correlate
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import gathered
+from lm_dynamics.store import outputs
+
+log = logging.getLogger(__name__)
+
+_SHOWN_WINDOWS = 8  # the length of the passage that the report shows, in shared segments
+
+
+class Timescales(Stage):
+    """The main condition on every snapshot, and the other conditions on the last."""
+
+    needs = ("trials",)
+    gives = (
+        *(outputs.UNITS, outputs.LAYERS, outputs.CURVES),
+        *(outputs.CONDITIONS, outputs.CONDITION_CURVES, outputs.CONDITION_COMPARISON),
+        *(outputs.TRIALS, outputs.STIMULI, outputs.WARMUP),
+        *(outputs.ACTIVATIONS, outputs.ACTIVATION_TOKENS),
+    )
+    every_snapshot = True
+
+    def run(self, job: Job) -> Given:
+        plan, text, conditions = job.plan, job.material.text, job.material.conditions
+        name, trials = conditions.name, conditions.main.trials
+        if job.is_last:
+            log.info("Mapping timescales on %d %s trials", len(trials), name)
+        with job.timed("normalisation"):
+            calibration = calibrate(job.model.network, text.sample, text.warmup, plan.state)
+        with job.timed("map"):
+            curves = measure_curves(calibration, trials, plan.onset)
+            fitted = fit_units(curves, plan)
+        with job.timed("intervals"):
+            fits = {name: with_intervals(fitted, curves, plan)}
+            layers = {name: layer_rows(fits[name], curves, plan)}
+        units = fits[name].assign(gate_timescale=calibration.gate_timescales, role="")
+        tables: dict[Any, Any] = {outputs.UNITS: units.reindex(columns=outputs.UNITS.names)}
+        if not job.is_last:
+            return tables | {outputs.LAYERS: _stacked(layers)}
+
+        arrays: dict[str, Any] = {}
+        with job.timed("conditions"):
+            for other, scale, their_trials in _other_conditions(job, calibration):
+                found = measure_curves(scale, their_trials, plan.onset)
+                fits[other] = with_intervals(fit_units(found, plan), found, plan)
+                layers[other] = layer_rows(fits[other], found, plan)
+                arrays |= _curve_arrays(found, prefix=f"{other}_")
+        tables |= {outputs.CONDITIONS: _stacked(fits), outputs.LAYERS: _stacked(layers)}
+        if arrays:
+            tables[outputs.CONDITION_CURVES] = arrays
+            tables[outputs.CONDITION_COMPARISON] = pd.DataFrame(_comparisons(fits))
+        _summarise(job, tables[outputs.LAYERS])
+        return tables | _main_tables(job, calibration, curves)
+
+
+class Correlations(Stage):
+    """Area stands beside timescale, because the fit leaves out the slowest units."""
+
+    needs = (outputs.UNITS,)
+    gives = (outputs.CORRELATIONS,)
+
+    def run(self, job: Job) -> Given:
+        units = job.tables[outputs.UNITS.file]
+        counts = [name for name in units if name.startswith("strong_projections")]
+        rows = [
+            {"layer": layer, "x": x, "y": y, **correlate(part[x], part[y])._asdict()}
+            for layer, part in units.groupby("layer")
+            for x in ("gate_timescale", *counts, "outgoing_norm")
+            if part[x].notna().any()
+            for y in ("timescale", "area")
+        ]
+        return {outputs.CORRELATIONS: rows}
+
+
+def _other_conditions(
+    job: Job, main: Calibration
+) -> Iterator[tuple[str, Calibration, list[Trial]]]:
+    network, text, state = main.network, job.material.text, job.plan.state
+    for each, named in job.material.conditions.others:
+        scale = main if each is text else calibrate(network, each.sample, text.warmup, state)
+        yield from ((name, scale, trials) for name, trials in named.items())
+    if job.plan.settings.untrained:
+        job.summary["untrained_seed"] = seed = job.plan.seed + _own_seed(job.model)
+        scale = calibrate(network.untrained(seed), text.sample, text.warmup, state)
+        yield "untrained", scale, job.material.conditions.main.trials
+
+
+def _own_seed(model: LanguageModel) -> int:
+    """It differs between runs, so that the untrained controls of pooled runs are independent."""
+    if model.origin.seed is not None:
+        return model.origin.seed
+    seed = 0
+    for weight in model.network.parameters():
+        seed = crc32(weight.detach().cpu().numpy().tobytes(), seed)
+    return seed
+
+
+def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, names=["condition"]).reset_index(0).reset_index(drop=True)
+
+
+def _comparisons(fits: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+    main, *others = fits
+    pairs = [(name, main) for name in others]
+    pairs += [(name, SECOND_TEXT) for name in others if name.startswith(f"{SECOND_TEXT}_")]
+    for name, reference in pairs:
+        for row in compare_maps(fits[name], fits[reference]):
+            yield {"condition": name, "reference": reference, **row}
+
+
+def _curve_arrays(curves: Sequence[Curves], prefix: str = "") -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for number, layer in enumerate(curves):
+        arrays[f"{prefix}difference_{number}"] = layer.mean()
+        arrays[f"{prefix}error_{number}"] = layer.error()
+        arrays[f"{prefix}correlation_{number}"] = layer.correlation
+    return arrays
+
+
+def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -> dict[Any, Any]:
+    """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
+    plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
+    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_curve_arrays(curves)}
+    for site, mean in calibration.mean.items():
+        arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
+        arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
+    passage, largest = text.sample[0, : _SHOWN_WINDOWS * plan.shared], torch.finfo(torch.half).max
+    read = job.model.network.activations([passage], list(calibration.mean), prefix=text.warmup)
+    shown = {
+        f"state_{site.layer}": calibration.z_scores(site, x)
+        .clamp(-largest, largest)
+        .half()
+        .cpu()
+        .numpy()
+        for site, x in gathered(read).items()
+    }
+    main = job.material.conditions.main
+    return {
+        outputs.CURVES: arrays,
+        outputs.TRIALS: _trial_rows([list(map(decode, trial.parts())) for trial in main.trials]),
+        outputs.STIMULI: _trial_rows(main.raw_text()),
+        outputs.WARMUP: [decode(text.warmup)],
+        outputs.ACTIVATION_TOKENS: [decode(passage)],
+        outputs.ACTIVATIONS: shown,
+    }
+
+
+def _trial_rows(trials: Sequence[Sequence[Any]]) -> pd.DataFrame:
+    rows = [(context, shared, others) for context, shared, *others in trials]
+    return pd.DataFrame(rows, columns=list(Trial._fields))
+
+
+def _summarise(job: Job, layers: pd.DataFrame) -> None:
+    plan, text, name = job.plan, job.material.text, job.material.conditions.name
+    main = layers[layers["condition"] == name]
+    job.summary.update(
+        state=plan.state,
+        condition=name,
+        conditions=layers["condition"].unique().tolist(),
+        window=[-plan.onset, plan.shared - 1],
+        short_below=SHORT_BELOW,
+        long_from=plan.long_from,
+        warmup_tokens=len(text.warmup),
+        normalisation_tokens=text.sample.size,
+        resamples=plan.settings.resamples,
+        layers=main.to_dict("records"),
+        z=None,  # until connectivity chooses one
+    )
+    if job.model.network.memory_gate is None:
+        job.note("This model has no forget or update gate, so it has no gate timescales.")
+    for layer in main.query("fitted == 0")["layer"]:
+        job.note(f"No unit of layer {layer} has a timescale: every one was excluded.")
+    if (read := text.sample.size) < 0.9 * plan.settings.normalisation_tokens:
+        job.note(f"The text is short, so each unit was z-scored over only {read:,} tokens.")

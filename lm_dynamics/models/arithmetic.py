@@ -1,0 +1,94 @@
+"""How a model computes while it is measured: in strict float32, on the fastest back end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Arguments = ParamSpec("Arguments")
+Item = TypeVar("Item")
+
+_TYPICAL_ROWS = 512
+_packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed", default=None)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, on the faster of PyTorch's two CPU back ends.
+
+    Float32 products normally go to MKL, which keeps its widest instructions for Intel's CPUs.
+    oneDNN, which already runs the LSTM, uses them wherever they exist, but has no autograd.
+    """
+    suits = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
+    if not (suits and torch.backends.mkldnn.is_available()):
+        return F.linear(x, weight, bias)
+    packed = _packed.get()
+    if packed is not None and isinstance(weight, nn.Parameter):
+        if weight not in packed:
+            packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        weight = packed[weight]
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def chunks(tokens: int, vocabulary_size: int, device: torch.device) -> int:
+    """Into how many parts to cut a tokens-by-vocabulary matrix, so that a CPU's cache holds one."""
+    logits = 5_000_000 if device.type == "cpu" else 2**27
+    return max(1, -(-tokens // max(128, logits // vocabulary_size)))
+
+
+@contextmanager
+def strict_float32(device: torch.device) -> Iterator[None]:
+    """Turn off autocast, and the TF32 and bfloat16 kernels that may stand in for float32."""
+    backends: Any = torch.backends
+    switches = [
+        backends.cuda.matmul,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+        backends.mkldnn.rnn,
+    ]
+    reduced = {s: s.fp32_precision for s in switches if s.fp32_precision not in ("none", "ieee")}
+    try:
+        for switch in reduced:
+            switch.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in reduced.items():
+            switch.fp32_precision = precision
+
+
+@contextmanager
+def measuring(network: nn.Module, packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
+    """Evaluation mode, no gradients and strict float32. Everything is put back afterwards.
+
+    The weights must not change in the block: `linear` lays each out once, and keeps it in `packed`.
+    """
+    was_training, token = network.training, _packed.set({} if packed is None else packed)
+    network.eval()
+    try:
+        with torch.no_grad(), strict_float32(next(network.parameters()).device):
+            yield
+    finally:
+        network.train(was_training)
+        _packed.reset(token)
+
+
+def measured(method: Callable[Arguments, Iterator[Item]]) -> Callable[Arguments, Iterator[Item]]:
+    """Run a network's generator method under `measuring`, but not the code that consumes it."""
+
+    @wraps(method)
+    def items(*args: Any, **kwargs: Any) -> Iterator[Item]:
+        remaining = method(*args, **kwargs)
+        packed: dict[Tensor, Tensor] = {}
+        while True:
+            with measuring(args[0], packed):
+                item = next(remaining, None)
+            if item is None:
+                return
+            yield item
+
+    return items

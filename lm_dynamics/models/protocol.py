@@ -1,0 +1,171 @@
+"""All that analyses and probes may ask of a network, whatever its kind.
+
+A network reads *rows* of token ids. Each row is read on its own, after a `prefix` that all share,
+and its positions count from 0. Rows may differ in length. Results are float32, on the network's
+device, and carry no gradient.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from lm_dynamics.errors import CheckpointError
+from lm_dynamics.models.arithmetic import chunks, linear
+
+Ids = Sequence[int] | NDArray[np.int64]
+Rows = Sequence[Ids] | NDArray[np.int64]
+Ablation = Mapping[int, Sequence[int]]
+"""By layer, the units whose output is silenced."""
+
+
+class Site(NamedTuple):
+    """A place that holds units, such as (1, "cell") or (0, "forget"). The embedding is layer -1."""
+
+    layer: int
+    name: str
+
+
+class Chunk(NamedTuple):
+    """Some activations: entry n of each site's values is that of `rows[n]` at `positions[n]`."""
+
+    rows: Tensor  # (n,)
+    positions: Tensor  # (n,)
+    values: dict[Site, Tensor]  # (n, width)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The linear maps from the activations at `site` to the next token's logits."""
+
+    site: Site
+    projection: nn.Linear | None
+    decoder: nn.Linear
+
+    def features(self, top: Tensor) -> Tensor:
+        """What the decoder reads."""
+        return top if self.projection is None else self.projection(top)
+
+    @torch.no_grad()
+    def log_probabilities(self, top: Tensor, targets: Tensor) -> Tensor:
+        """The full softmax at `targets`, a few rows at a time. (..., width), (...) -> (...)."""
+        features, wanted = self.features(top).flatten(0, -2), targets.reshape(-1, 1)
+        parts = chunks(len(features), self.decoder.out_features, top.device)
+        scores = []
+        for x, target in zip(features.chunk(parts), wanted.chunk(parts), strict=True):
+            logits = linear(x, self.decoder.weight, self.decoder.bias)
+            scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
+        return torch.cat(scores).view(targets.shape)
+
+
+class Network(nn.Module, ABC):
+    """A kind of model sets the attributes and writes the abstract methods. The rest is optional."""
+
+    kind: str
+    """A short name, such as `lstm`."""
+    sites: Mapping[Site, int]
+    """Every site, with its width."""
+    outputs: Sequence[Site]
+    """What each layer passes on, from the bottom up. The embedding comes first if there is one."""
+    state_names: Sequence[str]
+    """The sites of each layer whose timescales can be mapped. The last is the default."""
+    memory_gate: str | None = None
+    """The site of each layer that gives the share of its old state that a unit keeps."""
+    max_context: int | None = None
+    """The most tokens that a row and its prefix may have together."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The shape in a few words, such as `2 x 650 LSTM, 50,001 tokens`."""
+
+    @abstractmethod
+    def untrained(self, seed: int) -> Self:
+        """The same shape on the same device, with fresh weights that depend on `seed` alone."""
+
+    @abstractmethod
+    def activations(
+        self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
+    ) -> Iterator[Chunk]:
+        """The activations after each token, or at the rising positions `at` of each row.
+
+        They come in chunks, in any order, so that a caller who only sums them holds few at once.
+        """
+
+    @abstractmethod
+    def score(
+        self,
+        rows: Rows,
+        at: Rows | None = None,
+        prefix: Ids = (),
+        ablate: Sequence[Ablation] | None = None,
+    ) -> Tensor:
+        """Each token's natural log-probability given those before it: (rows, longest row).
+
+        The positions `at` of each row are scored, by default all but the first. The rest are NaN.
+        `ablate` has an entry for each row. The prefix is read intact.
+        """
+
+    def continuations(
+        self, contexts: Rows, shared: Rows, sites: Sequence[Site], onset: int, prefix: Ids = ()
+    ) -> Iterator[Chunk]:
+        """The activations from `onset` tokens before each context ends, through its continuation.
+
+        Position 0 is the first token of `shared`, whose rows have one length. Many contexts recur,
+        so a kind of model may override this to read each of them once.
+        """
+        rows = [[*context, *rest] for context, rest in zip(contexts, shared, strict=True)]
+        at = [
+            range(len(context) - onset, len(row))
+            for context, row in zip(contexts, rows, strict=True)
+        ]
+        lengths = torch.tensor([len(context) for context in contexts], device=self.device)
+        for chunk in self.activations(rows, sites, at, prefix):
+            yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
+
+    @property
+    def readout(self) -> Readout | None:
+        """None for a model that gives no probabilities."""
+        return None
+
+    def gate_weights(self, layer: int) -> dict[str, Tensor]:
+        """By gate, the (target, source) weights from the layer's units to its own gates, if any."""
+        return {}
+
+    def outgoing_norms(self, layer: int) -> NDArray[np.float64] | None:
+        """The size of each unit's outgoing weights. Ablation matches control groups on it."""
+        if not (gates := self.gate_weights(layer)):
+            return None
+        return np.linalg.norm(torch.stack([*gates.values()]).cpu().double().numpy(), axis=(0, 1))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each layer's output, from layer 0 up."""
+        return [self.sites[site] for site in self.outputs if site.layer >= 0]
+
+
+def readout_of(network: Network) -> Readout:
+    if (readout := network.readout) is None:
+        raise CheckpointError(
+            "this model has no decoder, so it gives no probabilities.\n"
+            "Load a checkpoint that includes the output layer."
+        )
+    return readout
+
+
+def gathered(parts: Iterable[Chunk]) -> dict[Site, Tensor]:
+    """The chunks' values in one piece for each site, ordered by row and then by position."""
+    rows, positions, values = zip(*parts, strict=True)
+    order = np.lexsort([torch.cat(index).cpu().numpy() for index in (positions, rows)])
+    if len(values) == 1 and (np.diff(order) == 1).all():
+        return values[0]
+    index = torch.as_tensor(order, device=rows[0].device)
+    return {site: torch.cat([part[site] for part in values])[index] for site in values[0]}

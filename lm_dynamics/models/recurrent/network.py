@@ -1,0 +1,394 @@
+"""An embedding, a stack of cells and an optional decoder. Inside, time is the first axis."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lm_dynamics.errors import CheckpointError
+from lm_dynamics.models.arithmetic import measured, measuring
+from lm_dynamics.models.protocol import (
+    Ablation,
+    Chunk,
+    Ids,
+    Network,
+    Readout,
+    Rows,
+    Site,
+    readout_of,
+)
+from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
+from lm_dynamics.store.metrics import EMBEDDING
+
+_EMBEDDING = Site(EMBEDDING, "embedding")
+# How many tokens are in memory at once.
+_FUSED_TOKENS = 16_384  # with their layers' outputs
+_STEPPED_TOKENS = 1000  # with their states and gates
+_ABLATED_TOKENS = 2048  # with their input to the lowest ablated layer
+_SCORED_ROWS = 1024  # read side by side
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The shape of a recurrent network, as checkpoints store it."""
+
+    cell: str
+    vocabulary_size: int
+    embedding_size: int | None  # None: the first layer reads one-hot vectors
+    widths: tuple[int, ...]
+    tied: bool = False
+    projection_size: int | None = None  # a linear map between the top layer and the decoder
+    decoder: bool = True
+
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        return (self.embedding_size or self.vocabulary_size, *self.widths[:-1])
+
+    @property
+    def feature_size(self) -> int:
+        """The width of what the decoder reads."""
+        return self.projection_size or self.widths[-1]
+
+    @property
+    def parameters(self) -> int:
+        cells = sum(map(CELLS[self.cell].count_parameters, self.input_sizes, self.widths))
+        projection = (self.projection_size or 0) * (self.widths[-1] + 1)
+        decoder = self.decoder * ((0 if self.tied else self.feature_size) + 1)
+        return cells + projection + self.vocabulary_size * ((self.embedding_size or 0) + decoder)
+
+    def describe(self) -> str:
+        alike = len(set(self.widths)) == 1
+        shape = (
+            f"{len(self.widths)} x {self.widths[0]}" if alike else "-".join(map(str, self.widths))
+        )
+        parts = [
+            f"{shape} {self.cell.upper().replace('_', '-')}",
+            f"{self.vocabulary_size:,} tokens",
+            f"embedding {self.embedding_size}" if self.embedding_size else "one-hot input",
+        ]
+        if self.projection_size:
+            parts.append(f"projection to {self.projection_size}")
+        parts.append("no decoder" if not self.decoder else "tied" if self.tied else "untied")
+        return ", ".join(parts)
+
+
+class Pass(NamedTuple):
+    """What some layers made of a stretch of tokens."""
+
+    top: Tensor  # the highest one's output: (time, batch, width)
+    states: list[State]  # of each, after the last token
+    kept: dict[Site, Tensor]  # (time, batch, width)
+
+
+class RecurrentNetwork(Network):
+    cells: Sequence[Cell]
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = shape = architecture
+        size, embedded, top = shape.vocabulary_size, shape.embedding_size, shape.widths[-1]
+        cell = CELLS[shape.cell]
+        self.embedding = nn.Embedding(size, embedded) if embedded else None
+        self.cells = nn.ModuleList(map(cell, shape.input_sizes, shape.widths))  # type: ignore[assignment]
+        self.projection = nn.Linear(top, shape.projection_size) if shape.projection_size else None
+        self.decoder = nn.Linear(shape.feature_size, size) if shape.decoder else None
+        # The classic recipe's initial weights. The cells keep their own.
+        if self.embedding is not None:
+            nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
+        if self.decoder is not None:
+            nn.init.uniform_(self.decoder.weight, -0.1, 0.1)
+            nn.init.zeros_(self.decoder.bias)
+            if shape.tied and self.embedding is not None:
+                self.decoder.weight = self.embedding.weight
+        self.kind, self.state_names, self.memory_gate = (
+            cell.kind,
+            cell.state_names,
+            cell.memory_gate,
+        )
+        self.outputs = [_EMBEDDING] if embedded else []
+        self.outputs += [Site(layer, cell.state_names[0]) for layer in range(len(self.cells))]
+
+    @classmethod
+    def from_seed(cls, architecture: Architecture, seed: int) -> Self:
+        """Fresh weights on the CPU. The global generator is left as it was."""
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+            torch.default_generator.manual_seed(seed)
+            return cls(architecture).float().eval()
+
+    @classmethod
+    def from_weights(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> Self:
+        """A network that holds float32 copies of `weights`. A missing bias is zero."""
+        network = cls.from_seed(architecture, seed=0)
+        zeros = {k: torch.zeros_like(v) for k, v in network.state_dict().items() if "bias" in k}
+        try:
+            network.load_state_dict({**zeros, **weights})
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"the weights do not fit a {architecture.describe()}: {error}\n"
+                "The file is damaged: fetch or save it again."
+            ) from error
+        return network
+
+    # Running the layers. Training calls these too.
+
+    def zero_state(self, batch: int) -> list[State]:
+        weight = next(self.parameters())
+        return [tuple(weight.new_zeros(batch, c.width) for _ in c.state_names) for c in self.cells]
+
+    def embed(self, ids: Tensor, sparse: bool = False) -> Tensor:
+        """`sparse` asks for a gradient that holds only the rows of `ids`."""
+        if self.embedding is None:
+            return F.one_hot(ids, self.architecture.vocabulary_size).float()
+        return F.embedding(ids, self.embedding.weight, sparse=sparse)
+
+    def features(self, top: Tensor) -> Tensor:
+        """What the decoder reads, or would read, given the top layer's output."""
+        return top if self.projection is None else self.projection(top)
+
+    def forward(
+        self, ids: Tensor, states: Sequence[State] | None = None
+    ) -> tuple[Tensor, list[State]]:
+        """(time, batch) -> the top layer's output (time, batch, width), and every layer's state."""
+        return self.run_layers(self.embed(ids), states or self.zero_state(ids.shape[1]))[:2]
+
+    def run(
+        self, inputs: Tensor, states: Sequence[State] | None = None
+    ) -> tuple[list[Tensor], list[State]]:
+        """Embedded (time, batch, input) -> every layer's output and state, with gradients."""
+        sites = [site for site in self.outputs if site != _EMBEDDING]
+        found = self.run_layers(inputs, states or self.zero_state(inputs.shape[1]), keep=sites)
+        return [found.kept[site] for site in sites], found.states
+
+    def run_layers(
+        self,
+        x: Tensor,
+        states: Sequence[State],
+        first: int = 0,
+        *,
+        projected: bool = False,
+        stepwise: bool = False,
+        keep: Collection[Site] = (),
+        silenced: Mapping[int, Tensor] | None = None,
+        dropout: float = 0.0,
+    ) -> Pass:
+        """Run one layer for each of `states`, from layer `first` up, on (time, batch, input).
+
+        `projected` says that `x` has already been through that layer's `project`. Only `stepwise`
+        can `keep` other sites than the outputs. `silenced` has a (batch, width) mask for a layer.
+        """
+        last, kept = [], dict[Site, Tensor]()
+        for layer, state in enumerate(states, first):
+            cell, mask = self.cells[layer], (silenced or {}).get(layer)
+            output, is_projected = cell.state_names[0], projected and layer == first
+            names = {site.name for site in keep if site.layer == layer}
+            is_fused = isinstance(cell, FusedCell) and cell.is_fused
+            if is_fused and not (stepwise or is_projected) and mask is None:
+                x, state = cell(x, state)
+                trace = {output: x}
+            else:
+                x = x if is_projected else cell.project(x)
+                trace, state = _unroll(cell, x, state, {output, *names}, mask)
+            kept |= {Site(layer, name): trace[name] for name in names}
+            x = F.dropout(trace[output], dropout)
+            last.append(state)
+        return Pass(x, last, kept)
+
+    # What analyses ask of a network.
+
+    @cached_property
+    def sites(self) -> dict[Site, int]:  # type: ignore[override]
+        sites = {} if self.embedding is None else {_EMBEDDING: self.embedding.embedding_dim}
+        with measuring(self):  # one step shows which gates the cell has
+            cell, token = self.cells[0], torch.zeros(1, dtype=torch.long, device=self.device)
+            gates = cell.step(cell.project(self.embed(token)), self.zero_state(1)[0])[1]
+        for layer, cell in enumerate(self.cells):
+            sites |= {Site(layer, name): cell.width for name in (*self.state_names, *gates)}
+        return sites
+
+    @property
+    def readout(self) -> Readout | None:
+        if self.decoder is None:
+            return None
+        return Readout(self.outputs[-1], self.projection, self.decoder)
+
+    def describe(self) -> str:
+        return self.architecture.describe()
+
+    def untrained(self, seed: int) -> Self:
+        return self.from_seed(self.architecture, seed).to(self.device)
+
+    def gate_weights(self, layer: int) -> dict[str, Tensor]:
+        return self.cells[layer].gate_weights()
+
+    @measured
+    def activations(
+        self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
+    ) -> Iterator[Chunk]:
+        ids, wanted = self._padded(rows), _mask(rows, at, 0).to(self.device)
+        stepwise = not set(sites) <= set(self.outputs)
+        states, start = _repeated(self._after(prefix), len(rows)), 0
+        tokens = _STEPPED_TOKENS if stepwise else _FUSED_TOKENS
+        for window in ids.split(max(1, tokens // len(rows))):
+            x = self.embed(window)
+            _, states, kept = self.run_layers(x, states, stepwise=stepwise, keep=sites)
+            kept[_EMBEDDING] = x
+            row, time = wanted[:, start : start + len(window)].nonzero(as_tuple=True)
+            index = time * len(rows) + row
+            values = {site: kept[site].flatten(0, 1).index_select(0, index) for site in sites}
+            yield Chunk(row, time + start, values)
+            start += len(window)
+
+    @measured
+    def continuations(
+        self, contexts: Rows, shared: Rows, sites: Sequence[Site], onset: int, prefix: Ids = ()
+    ) -> Iterator[Chunk]:
+        """A token at a time, so that no activation is held for longer than one step."""
+        # The first layer's input depends on the token alone, so it is projected once for each.
+        tokens = sorted({token for part in (*contexts, *shared) for token in part})
+        place = {token: number for number, token in enumerate(tokens)}
+        some = self._tensor(tokens).split(512)
+        projections = torch.cat([self.cells[0].project(self.embed(ids)) for ids in some])
+        start = self._after(prefix)
+
+        def read(ids: list[int], states: Sequence[State]) -> Pass:
+            x = projections.index_select(0, self._tensor([place[token] for token in ids]))
+            return self.run_layers(x[None], states, projected=True, stepwise=True, keep=sites)
+
+        # Longest first, so that like lengths share a batch, and so do the uses of one context.
+        own = [tuple(context) for context in contexts]
+        order = sorted(range(len(own)), key=lambda row: (-len(own[row]), own[row]))
+        size = 512 if self.device.type == "cpu" else 8192
+        for batch in (order[n : n + size] for n in range(0, len(order), size)):
+            distinct = {
+                context: n for n, context in enumerate(dict.fromkeys(own[r] for r in batch))
+            }
+            rows, uses = self._tensor(batch), self._tensor([distinct[own[row]] for row in batch])
+            states = _repeated(start, 0)
+            # The contexts all end together. A shorter one joins later, so there is no padding.
+            for position in range(-len(own[batch[0]]), 0):
+                ids = [context[position] for context in distinct if len(context) >= -position]
+                if joining := len(ids) - len(states[0][0]):
+                    pairs = zip(states, _repeated(start, joining), strict=True)
+                    states = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in pairs]
+                _, states, kept = read(ids, states)
+                if position >= -onset:
+                    values = {site: x[0].index_select(0, uses) for site, x in kept.items()}
+                    yield Chunk(rows, torch.full_like(rows, position), values)
+            states = [tuple(part.index_select(0, uses) for part in state) for state in states]
+            for position in range(len(shared[0])):
+                _, states, kept = read([shared[row][position] for row in batch], states)
+                values = {site: x[0] for site, x in kept.items()}
+                yield Chunk(rows, torch.full_like(rows, position), values)
+
+    def score(
+        self,
+        rows: Rows,
+        at: Rows | None = None,
+        prefix: Ids = (),
+        ablate: Sequence[Ablation] | None = None,
+    ) -> Tensor:
+        readout, wanted = readout_of(self), _mask(rows, at, 1)
+        # Ablation reads one row many times over. Its copies go side by side, to share their work.
+        numbers: dict[bytes, int] = {}
+        which = [
+            numbers.setdefault(np.asarray(row, np.int64).tobytes(), len(numbers)) for row in rows
+        ]
+        scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
+        with measuring(self):
+            start = self._after(prefix)
+            batches = -(-len(rows) // _SCORED_ROWS)
+            for batch in np.array_split(np.argsort(which, kind="stable"), batches):
+                _, firsts, uses = np.unique(np.take(which, batch), True, True)
+                ids = self._padded([rows[row] for row in batch[firsts]])
+                silenced = self._masks([ablate[row] for row in batch] if ablate else [])
+                own, used = self._tensor(batch), self._tensor(uses)
+                asked, position = wanted[batch].T.to(self.device), 0
+                for top in self._predicting(ids, used, start, silenced):
+                    time, row = asked[position : position + len(top)].nonzero(as_tuple=True)
+                    if len(row):
+                        targets = ids[position + time, used[row]]
+                        found = readout.log_probabilities(top[time, row], targets)
+                        scores[own[row], position + time] = found
+                    position += len(top)
+        return scores
+
+    def _predicting(
+        self, ids: Tensor, uses: Tensor, start: list[State], silenced: Mapping[int, Tensor]
+    ) -> Iterator[Tensor]:
+        """The top outputs that predict `ids[:, uses]`, some steps at a time: (time, uses, width).
+
+        What lies below the lowest ablated layer is the same for all uses of a row, and runs once.
+        """
+        lowest = min(silenced, default=len(self.cells))
+        below = _repeated(start[:lowest], ids.shape[1])
+        above = _repeated(start[lowest:], len(uses))
+        yield _silence(_repeated(start, len(uses))[-1], silenced.get(len(start) - 1))[0][None]
+        window = max(1, (_ABLATED_TOKENS if silenced else _FUSED_TOKENS) // ids.shape[1])
+        steps = max(1, _STEPPED_TOKENS // len(uses))
+        for first in range(0, len(ids) - 1, window):
+            x, below, _ = self.run_layers(self.embed(ids[:-1][first : first + window]), below)
+            for some in (self.cells[lowest].project(x) if silenced else x).split(steps):
+                top, above, _ = self.run_layers(
+                    some[:, uses], above, lowest, projected=True, silenced=silenced
+                )
+                yield top
+
+    def _masks(self, ablate: Sequence[Ablation]) -> dict[int, Tensor]:
+        """For each layer that any row ablates, which units each row silences: (rows, width)."""
+        masks = {}
+        for layer in {layer for ablation in ablate for layer in ablation}:
+            mask = np.zeros((len(ablate), self.cells[layer].width), dtype=bool)
+            for row, ablation in enumerate(ablate):
+                mask[row, list(ablation.get(layer, ()))] = True
+            masks[layer] = torch.as_tensor(mask, device=self.device)
+        return masks
+
+    def _after(self, prefix: Ids) -> list[State]:
+        """The states of a batch of one."""
+        return self.forward(self._padded([prefix]))[1] if len(prefix) else self.zero_state(1)
+
+    def _padded(self, rows: Rows) -> Tensor:
+        """(longest, rows). Padding comes after a row's last token, so it affects nothing kept."""
+        ids = np.zeros((max(map(len, rows)), len(rows)), np.int64)
+        for number, row in enumerate(rows):
+            ids[: len(row), number] = row
+        return self._tensor(ids)
+
+    def _tensor(self, values: Ids) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+
+def _unroll(
+    cell: Cell, inputs: Tensor, state: State, names: set[str], mask: Tensor | None
+) -> tuple[dict[str, Tensor], State]:
+    """Step through projected `inputs`, keeping the states and gates that `names` lists."""
+    state, steps = _silence(state, mask), []
+    for x in inputs:
+        state, gates = cell.step(x, state)
+        state = _silence(state, mask)
+        found = dict(zip(cell.state_names, state, strict=True)) | gates
+        steps.append([found[name] for name in names])
+    by_name = zip(names, zip(*steps, strict=True), strict=True)
+    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
+
+
+def _silence(state: State, mask: Tensor | None) -> State:
+    """Set the masked units' output to 0. The rest of their state, such as an LSTM's cell, stays."""
+    return state if mask is None else (state[0].masked_fill(mask, 0.0), *state[1:])
+
+
+def _repeated(states: Sequence[State], batch: int) -> list[State]:
+    return [tuple(part.expand(batch, -1) for part in state) for state in states]
+
+
+def _mask(rows: Rows, at: Rows | None, first: int) -> Tensor:
+    """(rows, longest): the positions `at`, or else each row's positions from `first` on."""
+    mask = np.zeros((len(rows), max(map(len, rows))), dtype=bool)
+    for number, row in enumerate(rows):
+        mask[number, slice(first, len(row)) if at is None else np.asarray(at[number], int)] = True
+    return torch.from_numpy(mask)
