@@ -8,7 +8,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 # Where mwparserfromhell has no wheel (Python 3.14), this lets it install without a C compiler.
 export WITH_EXTENSION ?= optional
 
-.PHONY: run test test-oldest lint examples bench replicate install
+.PHONY: run test test-slow test-oldest lint examples bench replicate install
 
 run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and analyse it
 	$(BIN)/python train.py experiment=demo out="$(OUT)"
@@ -18,10 +18,13 @@ run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and 
 	@echo "How its memory is organised: $(OUT)-analysis/report.html"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q $(PYTEST_ARGS)
+	$(BIN)/pytest -q -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(INSTALLED)  ## Run the tests that download models or take long
+	$(BIN)/pytest -q -m slow $(PYTEST_ARGS)
 
 test-oldest: $(OLDEST)/.installed  ## Test the oldest versions that pyproject.toml allows, on Python 3.11
-	$(OLDEST)/bin/pytest -q $(PYTEST_ARGS)
+	$(OLDEST)/bin/pytest -q -m "not slow" $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
