@@ -15,9 +15,8 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.schema import Table
 from lm_dynamics.store.tables import read_table
 from lm_dynamics.text.codec import MOST_UNKNOWN
-from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.text.corpus import HeldOut, prepare_corpus
 from lm_dynamics.text.documents import Document
-from lm_dynamics.text.held_out import HeldOut
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.settings import DataSettings
 

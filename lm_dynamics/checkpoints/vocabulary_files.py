@@ -10,7 +10,7 @@ from lm_dynamics.checkpoints.containers import read_file, refuse_stand_in
 from lm_dynamics.checkpoints.stored_vocabularies import find_stored
 from lm_dynamics.checkpoints.vocabulary_lines import read_lines
 from lm_dynamics.errors import CheckpointError, DataError
-from lm_dynamics.text.decoding import File, open_text, read_decoded
+from lm_dynamics.text.formats.files import File, open_text, read_decoded
 from lm_dynamics.text.vocabulary import EOS
 
 USUAL_NAMES = ("vocab.txt", "vocab.json", "vocab.pkl", "vocab.pt", "itos.pkl")

@@ -27,7 +27,7 @@ from lm_dynamics.probes.tasks import MORE_TEXT, Skipped, Task
 from lm_dynamics.probes.user_code import CustomProbe, load_target
 from lm_dynamics.probes.word_sample import WordSampler
 from lm_dynamics.store.metrics import TRAINING_METRICS, Row
-from lm_dynamics.text.held_out import HeldOut
+from lm_dynamics.text.corpus import HeldOut
 
 _FEWEST_TYPES = 5
 _MOSTLY_UNKNOWN = 0.5

@@ -17,9 +17,9 @@ from lm_dynamics.probes.tagger_training import Example, Examples, commonest_labe
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.downloads import resolve
 from lm_dynamics.text import english
-from lm_dynamics.text.decoding import File, detect_encoding
 from lm_dynamics.text.documents import Document
-from lm_dynamics.text.labelled import ENCODING_SETTING, read_labelled
+from lm_dynamics.text.formats.files import File, detect_encoding
+from lm_dynamics.text.formats.labelled import ENCODING_SETTING, read_labelled
 
 MORE_TEXT = "Use a larger corpus, or larger validation and test splits."
 _HANTA_WORDS = 100_000, 10_000  # to train on and to test on; labelling more is slow and adds little

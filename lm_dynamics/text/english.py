@@ -1,4 +1,4 @@
-"""Part-of-speech tags for English text that has no treebank, from the HanTa tagger."""
+"""CorpusFile-of-speech tags for English text that has no treebank, from the HanTa tagger."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import mode
 from typing import Literal
 
+import regex
+
+from lm_dynamics.errors import warn
 from lm_dynamics.text.cutting import Style
-from lm_dynamics.text.unspaced import lacks_word_and_sentence_marks
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN
 
 Lines = Literal["auto", "wrapped", "paragraphs", "sentences"]
@@ -26,7 +28,7 @@ _LINES_IN_A_LONG_PARAGRAPH = 50
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     """What holds for all the text of a corpus."""
 
     tokenized: bool = False
@@ -39,19 +41,19 @@ class Layout:
     """Lines of unspaced text count as wrapped as readily as others, as in some stored runs."""
 
 
-def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> Layout:
+def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> TextLayout:
     """The layout of the text that starts with `sample`; the other arguments overrule it."""
     if tokenized is None:
         tokenized = _looks_tokenized(sample)
     if not tokenized:
-        return Layout(lines=lines)
+        return TextLayout(lines=lines)
     holds_eos = sample.split().count(EOS) > 1 or sample.rstrip().endswith(f" {EOS}")
     if holds_eos:
         lines = "sentences"
-    return Layout(True, "paragraphs" if lines == "auto" else lines, _style(sample), holds_eos)
+    return TextLayout(True, "paragraphs" if lines == "auto" else lines, _style(sample), holds_eos)
 
 
-def paragraph_lines(lines: Iterable[str], layout: Layout, sample: str) -> Iterator[str]:
+def paragraph_lines(lines: Iterable[str], layout: TextLayout, sample: str) -> Iterator[str]:
     """Fragments that join up to the same text with a newline only after each paragraph.
 
     A very long line may come in several parts, of which only the last has a newline.
@@ -148,3 +150,39 @@ def _joint(line: str) -> str:
     if line[-1] not in "-\u2014":
         return " "
     return "" if _BROKEN_WORD.fullmatch(line[-3:] if line.endswith("--") else line[-2:]) else " "
+
+
+_LONGEST_WORD = 20
+_SAMPLE_WORDS = 50_000
+_ENOUGH_WORDS = 1_000
+_MOST_DISTINCT = 0.9
+"""Types over tokens. In 1,000 words even of Finnish or Turkish it is well below this."""
+
+_UNSPACED_SCRIPTS = regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_MARKS = regex.compile(r"[\p{Sentence_Terminal},\u3001\uff0c]")
+
+
+def lacks_word_and_sentence_marks(sample: str) -> bool:
+    """Whether only the line ends divide this text: it has few spaces and few full stops."""
+    if 2 * len(_UNSPACED_SCRIPTS.findall(sample)) > len(sample):
+        return True
+    return _mostly_long(sample.split()) and 10 * len(_MARKS.findall(sample)) < sample.count("\n")
+
+
+def warn_if_unspaced(words: Iterable[str], name: object) -> None:
+    """For a word model: say so if what was cut from the text cannot be words."""
+    sample = list(islice(words, _SAMPLE_WORDS))
+    types = dict.fromkeys(sample)
+    distinct = len(sample) >= _ENOUGH_WORDS and len(types) > _MOST_DISTINCT * len(sample)
+    if distinct or _mostly_long(sample):
+        warn(
+            f"{name} seems to have no spaces between its words: its first {len(sample):,} tokens "
+            f"are of {len(types):,} types, such as {max(types, key=len)[:40]!r}. A word model "
+            "can make nothing of that. Put spaces between the words with a word segmenter, or "
+            "use a character model: model=char_lstm"
+        )
+
+
+def _mostly_long(words: list[str]) -> bool:
+    lengths = list(map(len, words))
+    return 2 * sum(length for length in lengths if length > _LONGEST_WORD) > sum(lengths)

@@ -2,22 +2,209 @@
 
 import io
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import groupby
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import count, groupby
 from operator import itemgetter
 from pathlib import Path
 
+import regex
+
+from lm_dynamics.errors import DataError, warn
+from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.documents import Document, Sentence
-from lm_dynamics.text.layout import Layout, detect_layout
-from lm_dynamics.text.pieces import Origin, Piece, Reader, no_text, record_pieces, segment_pieces
-from lm_dynamics.text.plain_text import plain_records
-from lm_dynamics.text.records import peek, read_lines
+from lm_dynamics.text.formats.files import NotTextError, detect_encoding, open_text
+from lm_dynamics.text.formats.mediawiki import prose, wiki_records
+from lm_dynamics.text.formats.records import Record, json_records, peek, plain_records, read_lines
+from lm_dynamics.text.layout import (
+    SAMPLE_CHARACTERS,
+    TextLayout,
+    detect_layout,
+    paragraph_lines,
+    warn_if_unspaced,
+)
+from lm_dynamics.text.lossless import Lossless
+from lm_dynamics.text.sentences import Segmented, check_word_length, segment
 from lm_dynamics.text.settings import DataSettings
-from lm_dynamics.text.sources import ONLY_DOCUMENT, find_source
-from lm_dynamics.text.splits import TEST, TRAIN, VALID
-from lm_dynamics.text.tokenizer import Tokenizer
-from lm_dynamics.text.unspaced import warn_if_unspaced
+from lm_dynamics.text.sources import (
+    ONLY_DOCUMENT,
+    TEST,
+    TRAIN,
+    VALID,
+    CorpusFile,
+    Source,
+    find_source,
+    warn_skipped,
+)
+from lm_dynamics.text.tokenizer import Tokenizer, closed
+
+PIECE_CHARACTERS = 500_000
+
+_STRAY_NULS = 10
+_MOST_GUESSES_SHOWN = 5
+_JSON = re.compile(r'\s*\{\s*"')
+_XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
+# Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
+_DIVISIONS = [regex.compile(p) for p in (r"(?<=\p{Lu})\s+\. ?\p{Ll}{5}", "\u3002", r"\s")]
+
+
+@dataclass(frozen=True)
+class DocumentInfo:
+    """The document that a piece is from."""
+
+    number: int
+    name: str
+    topic: str | None
+    split: int | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole sentences of one document, with a newline after each paragraph; or a wiki page."""
+
+    text: str
+    origin: DocumentInfo
+    markup: bool = False
+
+
+class Reader:
+    """Streams the documents of a source. The layout is judged once, from how the source starts."""
+
+    def __init__(self, source: Source, settings: DataSettings) -> None:
+        self._source = source
+        self._settings = settings
+        self._encodings: dict[CorpusFile, str] = {}
+        self._skipped: list[str] = []
+        self._guesses = 0
+        self.layout = detect_layout(self._sample(), settings.tokenized, settings.lines)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Every piece, in order."""
+        numbers = count()
+        self._skipped.clear()
+        if self.layout.holds_eos:
+            warn(
+                "The text marks its sentences with <eos>, like Gulordava et al.'s corpus. If they "
+                "are shuffled, as there, no result about consecutive sentences means anything."
+            )
+        for part in self._source.parts:
+            for index, record in enumerate(self._records(part), start=1):
+                origin = DocumentInfo(
+                    next(numbers), _name(part, record, index), record.topic, part.split
+                )
+                yield from record_pieces(record, origin, self.layout)
+        warn_skipped(self._skipped, "not text")
+        separator = self._settings.document_separator
+        if separator is not None and next(numbers) <= len(self._source.parts):
+            warn(
+                f"No line that holds only {separator!r} divides the text (data.document_separator)."
+            )
+
+    def _sample(self) -> str:
+        sample = ""
+        for part in self._source.parts:
+            with closing(self._records(part)) as records:
+                for record in records:
+                    sample += record.sample + "\n"
+                    if record.markup or len(sample) >= SAMPLE_CHARACTERS:
+                        return sample
+        return sample
+
+    def _records(self, part: CorpusFile) -> Generator[Record, None, None]:
+        try:
+            if part not in self._encodings:
+                self._encodings[part] = self._settings.encoding or detect_encoding(
+                    part.file, report=self._report_guess
+                )
+            with open_text(part.file, self._encodings[part]) as stream:
+                yield from _records(read_lines(stream), part, self._settings)
+        except NotTextError:
+            if len(self._source.parts) == 1:
+                raise
+            self._skipped.append(part.name)
+
+    def _report_guess(self, message: str) -> None:
+        self._guesses += 1
+        if self._guesses <= _MOST_GUESSES_SHOWN:
+            warn(message)
+        elif self._guesses == _MOST_GUESSES_SHOWN + 1:
+            warn(
+                "More files are not valid UTF-8, and the encoding of each was guessed. Save them "
+                "as UTF-8 or, if all the files share one encoding, name it: data.encoding=NAME"
+            )
+
+
+def record_pieces(record: Record, origin: DocumentInfo, layout: TextLayout) -> Iterator[Piece]:
+    """One document in pieces."""
+    if record.markup:
+        yield Piece("".join(record.lines), origin, markup=True)
+    else:
+        for text in _bounded(paragraph_lines(record.lines, layout, record.sample)):
+            yield Piece(text, origin)
+
+
+def segment_pieces(
+    pieces: Sequence[Piece], style: Style, layout: TextLayout, lossless: Lossless | None = None
+) -> Segmented:
+    """The words and sentences of some pieces."""
+    return segment([prose(p.text) if p.markup else p.text for p in pieces], style, layout, lossless)
+
+
+def no_text(source: Source) -> DataError:
+    """The error for a source without a single word."""
+    return DataError(f"{source.path} is empty: it holds no text. Name a file or folder that does.")
+
+
+def _records(lines: Iterator[str], part: CorpusFile, settings: DataSettings) -> Iterator[Record]:
+    head, lines = peek(lines)
+    name, suffix = str(part.file), part.file.suffix
+    if head.count("\0") > _STRAY_NULS:
+        raise NotTextError(f"{name} holds binary data, not text. Save it as plain text.")
+    if suffix == ".xml" or _XML.match(head):
+        return wiki_records(lines, name) if head.strip() else iter(())
+    if suffix == ".json" and not (_JSON.match(head) and settings.text_field in head.split("\n")[0]):
+        raise NotTextError(
+            f"{name} is not JSON Lines. Write one object on each line, with the text in its field "
+            f"{settings.text_field!r} (data.text_field)."
+        )
+    if suffix in (".jsonl", ".ndjson") or _JSON.match(head):
+        return json_records(lines, name, settings)
+    return plain_records(lines, settings.document_separator)
+
+
+def _name(part: CorpusFile, record: Record, index: int) -> str:
+    if record.title is None and part.split is not None and "/" not in part.name:
+        return ONLY_DOCUMENT  # train.txt and valid.txt are not two topics
+    return record.name(part.name, index)
+
+
+def _bounded(fragments: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    for fragment in fragments:
+        held.append(fragment)
+        size += len(fragment)
+        if size > PIECE_CHARACTERS:
+            text = "".join(held)
+            end = _division(text)
+            yield text[:end]
+            held, size = [text[end:]], len(text) - end
+    yield closed("".join(held))
+
+
+def _division(text: str) -> int:
+    """The end of the last paragraph, or failing that of the last sentence, or of the last word."""
+    if end := text.rfind("\n") + 1:
+        return end
+    backwards = text.rstrip()[::-1]
+    for pattern in _DIVISIONS:
+        if found := pattern.search(backwards, 1):
+            return len(backwards) - found.start()
+    check_word_length(text.strip())
+    return 0
+
 
 MAX_WORDS = 2_000_000
 _READING_ORDER = (VALID, TEST, TRAIN, None)
@@ -54,7 +241,7 @@ def parse_text(text: str, tokenizer: Tokenizer) -> list[Document]:
         piece
         for number, record in enumerate(plain_records(lines, None), start=1)
         for piece in record_pieces(
-            record, Origin(number, record.name(ONLY_DOCUMENT, number), None, None), layout
+            record, DocumentInfo(number, record.name(ONLY_DOCUMENT, number), None, None), layout
         )
     )
     return _checked(_documents(_sentences(pieces, tokenizer, layout)), tokenizer)
@@ -67,8 +254,8 @@ def _checked(documents: list[Document], tokenizer: Tokenizer) -> list[Document]:
 
 
 def _sentences(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: Layout
-) -> Iterator[tuple[Origin, Sentence]]:
+    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: TextLayout
+) -> Iterator[tuple[DocumentInfo, Sentence]]:
     for piece in pieces:
         for sentence in segment_pieces(
             [piece], tokenizer.style, layout, tokenizer.lossless
@@ -78,8 +265,8 @@ def _sentences(
 
 
 def _first(
-    sentences: Iterable[tuple[Origin, Sentence]], max_words: int
-) -> Iterator[tuple[Origin, Sentence]]:
+    sentences: Iterable[tuple[DocumentInfo, Sentence]], max_words: int
+) -> Iterator[tuple[DocumentInfo, Sentence]]:
     words = 0
     for origin, sentence in sentences:
         if words >= max_words:
@@ -89,7 +276,7 @@ def _first(
         yield origin, sentence
 
 
-def _documents(sentences: Iterable[tuple[Origin, Sentence]]) -> list[Document]:
+def _documents(sentences: Iterable[tuple[DocumentInfo, Sentence]]) -> list[Document]:
     return [
         Document(tuple(sentence for _, sentence in group), origin.topic, origin.name)
         for origin, group in groupby(sentences, itemgetter(0))

@@ -1,13 +1,148 @@
-"""Where sentences end, found for a whole block of words at once."""
+"""Text with one paragraph a line, as arrays of words and sentence ends."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.text.cutting import ABBREVIATIONS
+from lm_dynamics.errors import DataError
+from lm_dynamics.text.cutting import ABBREVIATIONS, Style, composed, cut, normalise
+from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.layout import TextLayout
+from lm_dynamics.text.lossless import Lossless
+
+WORD_CHARACTERS = 100_000
+"""The longest word that is read."""
+
+_LONGEST_SENTENCE = 400
+"""Text without punctuation still needs places where it can be divided."""
+
+
+@dataclass(frozen=True)
+class Segmented:
+    """The words and sentences of some texts.
+
+    A blank line of tokenised text is a sentence with no words, because it has an end token.
+    """
+
+    types: list[str]
+    words: NDArray[np.integer]  # (words,) into types
+    spaces: NDArray[np.bool_]  # (words,)
+    offsets: NDArray[np.int64]  # (sentences + 1,) into words
+    ends_paragraph: NDArray[np.bool_]  # (sentences,)
+    texts: NDArray[np.int64]  # (sentences,) which of the texts each is from
+    tokenized: bool
+
+    def sentence(self, index: int) -> Sentence:
+        """One sentence, as strings."""
+        span = slice(self.offsets[index], self.offsets[index + 1])
+        return Sentence(
+            tuple(map(self.types.__getitem__, self.words[span].tolist())),
+            tuple(self.spaces[span].tolist()),
+            bool(self.ends_paragraph[index]),
+            self.tokenized,
+        )
+
+    def sentences(self) -> Iterator[Sentence]:
+        """Every sentence, in order."""
+        return map(self.sentence, range(len(self.texts)))
+
+
+def segment(
+    texts: Sequence[str], style: Style, layout: TextLayout, lossless: Lossless | None = None
+) -> Segmented:
+    """Find the words and sentences of texts in which a newline ends each paragraph."""
+    lexicon = _Lexicon(style, layout.tokenized, lossless)
+    runs = lossless.runs if lossless else str.split
+    lines: list[bytes] = []
+    closed: list[bool] = []
+    owners: list[int] = []
+    for owner, text in enumerate(texts):
+        found = text.split("\n")
+        for number, line in enumerate(found, start=1):
+            packed = b"".join(map(lexicon.__getitem__, runs(line)))
+            has_newline = number < len(found)
+            if packed or (has_newline and layout.tokenized):
+                lines.append(packed)
+                closed.append(has_newline)
+                owners.append(owner)
+
+    codes = np.frombuffer(b"".join(lines), np.int32)
+    types, words, spaces = list(lexicon.types), codes >> 1, (codes & 1).astype(bool)
+    lengths = np.fromiter(map(len, lines), np.int64, len(lines)) // codes.itemsize
+    line_ends, is_closed = np.cumsum(lengths), np.array(closed, bool)
+    line_of_word = np.repeat(np.arange(len(lines)), lengths)
+
+    inner = np.zeros(0, np.int64)
+    if len(words) and layout.lines != "sentences":
+        # Sentences end in the same places whichever spellings a model keeps.
+        usual = [normalise(t) or t for t in types] if lossless and not layout.tokenized else types
+        stops = np.flatnonzero(ends_sentence(usual, words, spaces, line_of_word)) + 1
+        inner = np.setdiff1d(_bounded(np.union1d(stops, line_ends)), line_ends)
+    spaces[line_ends[is_closed & (lengths > 0)] - 1] = False
+
+    ends = np.concatenate([inner, line_ends])
+    order = np.argsort(ends, kind="stable")
+    line_of_sentence = np.concatenate([line_of_word[inner], np.arange(len(lines))])[order]
+    return Segmented(
+        types=types,
+        words=words.astype(np.min_scalar_type(len(types))),
+        spaces=spaces,
+        offsets=np.concatenate([[0], ends[order]]),
+        ends_paragraph=np.concatenate([np.zeros(len(inner), bool), is_closed])[order],
+        texts=np.array(owners, np.int64)[line_of_sentence],
+        tokenized=layout.tokenized,
+    )
+
+
+def _bounded(ends: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The sentence ends, with more wherever two lie too far apart."""
+    starts = np.concatenate([[0], ends[:-1]])
+    extra = [
+        np.arange(starts[i] + _LONGEST_SENTENCE, ends[i], _LONGEST_SENTENCE)
+        for i in np.flatnonzero(ends - starts > _LONGEST_SENTENCE)
+    ]
+    return np.concatenate([ends, *extra])
+
+
+class _Lexicon(dict[str, bytes]):
+    """Run -> its words as packed integers, each 2 * (index in `types`) + (1 if a space follows).
+
+    Looking runs up and joining the bytes keeps the work for each word out of Python.
+    """
+
+    def __init__(self, style: Style, tokenized: bool, lossless: Lossless | None) -> None:
+        self.types: dict[str, int] = {}
+        self._style: Style = style
+        self._tokenized = tokenized
+        self._lossless = lossless
+
+    def __missing__(self, run: str) -> bytes:
+        if self._tokenized:
+            words = self._lossless.composed(run) if self._lossless else (composed(run),)
+        else:
+            words = (self._lossless.cut if self._lossless else cut)(run, self._style)
+        if len(run) > WORD_CHARACTERS:
+            check_word_length(max(words, key=len, default=""))
+        codes = array("i", [2 * self.types.setdefault(word, len(self.types)) for word in words])
+        if codes:
+            codes[-1] += 1
+        packed = self[run] = codes.tobytes()
+        return packed
+
+
+def check_word_length(word: str) -> None:
+    """Refuse a word that is over the limit."""
+    if len(word) > WORD_CHARACTERS:
+        raise DataError(
+            f"The text holds a word of over {WORD_CHARACTERS:,} characters, starting "
+            f"{word[:30]!r}. Remove it: it is probably data and not language."
+        )
+
 
 _MOST_CLOSERS = 3
 _Scalar = TypeVar("_Scalar", bound=np.generic)

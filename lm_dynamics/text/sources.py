@@ -15,8 +15,9 @@ from pathlib import Path, PurePosixPath
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.store.cache import cached_folder, fingerprint
 from lm_dynamics.store.downloads import Kind, resolve
-from lm_dynamics.text.decoding import File, open_bytes
-from lm_dynamics.text.splits import TEST, TRAIN, VALID
+from lm_dynamics.text.formats.files import File, open_bytes
+
+TRAIN, VALID, TEST = range(3)
 
 ONLY_DOCUMENT = "text"
 """The name of the text in a corpus that has no other divisions than its splits."""
@@ -34,7 +35,7 @@ _MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusFile:
     """One file of a corpus."""
 
     file: File
@@ -49,7 +50,7 @@ class Source:
     """A corpus on disk."""
 
     path: Path
-    parts: tuple[Part, ...]
+    parts: tuple[CorpusFile, ...]
 
     def digest(self) -> str:
         """A hash of the files' names and bytes. Files that have not changed are not read again."""
@@ -80,7 +81,7 @@ def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Sourc
     elif path.suffix.lower() == ".zip":
         parts = _archive_parts(path)
     elif path.is_file():
-        return Source(path, (Part(File(path), ONLY_DOCUMENT),))
+        return Source(path, (CorpusFile(File(path), ONLY_DOCUMENT),))
     else:
         raise DataError(f"{path} is a pipe or a device. Save the text in a file, and name that.")
 
@@ -121,7 +122,7 @@ def warn_skipped(names: Sequence[str], reason: str) -> None:
         warn(f"Skipped {', '.join(names[:5])}{more}: {reason}.")
 
 
-def _folder_parts(root: Path) -> Iterator[Part]:
+def _folder_parts(root: Path) -> Iterator[CorpusFile]:
     visited: set[Path] = set()
     for folder, subfolders, names in os.walk(root, onerror=_unreadable, followlinks=True):
         if (real := Path(folder).resolve()) in visited or real in root.resolve().parents:
@@ -135,7 +136,7 @@ def _folder_parts(root: Path) -> Iterator[Part]:
             if path.suffix.lower() == ".zip" and not _is_stray(name):
                 yield from (replace(p, name=f"{name}/{p.name}") for p in _archive_parts(path))
             elif path.is_file():
-                yield Part(File(path), name)
+                yield CorpusFile(File(path), name)
             elif not _is_stray(name):
                 warn_skipped([name], "a broken link, a pipe or a device")
 
@@ -144,7 +145,7 @@ def _unreadable(error: OSError) -> None:
     raise DataError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.")
 
 
-def _archive_parts(path: Path) -> list[Part]:
+def _archive_parts(path: Path) -> list[CorpusFile]:
     with open_bytes(File(path)) as stream, zipfile.ZipFile(stream) as archive:
         members = sorted(
             (m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")),
@@ -153,7 +154,7 @@ def _archive_parts(path: Path) -> list[Part]:
     # An archive usually wraps everything in one folder.
     folders = {member.partition("/")[0] + "/" if "/" in member else "" for member in members}
     shared = len(folders.pop()) if len(folders) == 1 else 0
-    return [Part(File(path, member), member[shared:]) for member in members]
+    return [CorpusFile(File(path, member), member[shared:]) for member in members]
 
 
 def _is_stray(name: str) -> bool:
@@ -162,7 +163,7 @@ def _is_stray(name: str) -> bool:
     return media or any(map(_LITTER.search, path.parts))
 
 
-def _with_splits(parts: list[Part]) -> list[Part]:
+def _with_splits(parts: list[CorpusFile]) -> list[CorpusFile]:
     """The parts with their splits, if their names show that the corpus comes split."""
     others = [part for part in parts if _split_of(part.name) is None]
     named = [replace(p, split=s) for p in parts if (s := _split_of(p.name)) is not None]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.text.decoding import File, read_decoded
-from lm_dynamics.text.json_lines import json_objects
+from lm_dynamics.text.formats.files import File, read_decoded
+from lm_dynamics.text.formats.records import json_objects
 
 _DELIMITERS = "\t;,|"
 _NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")

@@ -9,7 +9,7 @@ from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS, detect_layout, paragraph_lines
 from lm_dynamics.text.lossless import Lossless
-from lm_dynamics.text.segmenting import segment
+from lm_dynamics.text.sentences import segment
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN, Vocabulary
 
 Level = Literal["word", "char"]

@@ -4,7 +4,7 @@ import pytest
 
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
-from lm_dynamics.text.held_out import HeldOut
+from lm_dynamics.text.corpus import HeldOut
 
 CLOSED = {"the": "DET", "a": "DET", "and": "CCONJ", ",": "PUNCT", ".": "PUNCT"}
 CLOSED |= dict.fromkeys(["near", "in", "behind", "with", "under", "from"], "ADP")

@@ -11,7 +11,7 @@ import torch
 
 from lm_dynamics.errors import CheckpointError, collected_warnings
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
-from lm_dynamics.text.held_out import HeldOut
+from lm_dynamics.text.corpus import HeldOut
 from lm_dynamics.text.reading import parse_text
 
 SIMILARITIES = ("svcca", "fixed_rank_cca", "pwcca", "cka")

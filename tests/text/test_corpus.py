@@ -10,13 +10,11 @@ import numpy as np
 import pytest
 
 from lm_dynamics.errors import DataError, collected_warnings
-from lm_dynamics.text import blocks, limits, pieces, sources
-from lm_dynamics.text import corpus as corpus_module
+from lm_dynamics.text import reading, sources
 from lm_dynamics.text.codec import Codec
-from lm_dynamics.text.corpus import prepare_corpus
-from lm_dynamics.text.held_out import HeldOut
+from lm_dynamics.text.corpus import HeldOut, blocks, prepare_corpus, preparing
+from lm_dynamics.text.corpus.splits import HELD_OUT_TOKENS, TEST, VALID, plan_splits
 from lm_dynamics.text.settings import DataSettings
-from lm_dynamics.text.splits import HELD_OUT_TOKENS, TEST, VALID, plan_splits
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
@@ -39,7 +37,7 @@ def stretches(corpus, split):
 def small_blocks(monkeypatch, tmp_path_factory):
     """Many blocks from a small text, in this process, with nothing cached."""
     monkeypatch.setenv("LM_DYNAMICS_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 700)
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 700)
     monkeypatch.setattr(blocks, "BATCH_CHARACTERS", 2000)
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
 
@@ -174,7 +172,7 @@ def test_the_vocabulary_and_the_word_counts_come_from_the_training_text_alone(bo
 
 def test_counting_in_bounded_memory_finds_the_same_vocabulary(write, small_blocks, monkeypatch):
     path = write("a.txt", "\n".join(f"The cat saw rare{i}." for i in range(2000)))
-    monkeypatch.setattr(limits, "COUNTED_TYPES", 200)
+    monkeypatch.setattr(preparing, "COUNTED_TYPES", 200)
     assert prepare(path, vocab_size=6).vocabulary.tokens[2:] == (".", "The", "cat", "saw")
     with pytest.raises(DataError, match=r"data\.vocab_size"):
         prepare(path, vocab_size=None)
@@ -192,7 +190,7 @@ def test_a_second_run_reads_no_text_and_repeats_the_warnings(book, write, tmp_pa
     write("blob", bytes(range(256)) * 9)
     with collected_warnings() as first:
         corpus = prepare(tmp_path)
-    monkeypatch.delattr(corpus_module, "build_corpus")
+    monkeypatch.delattr(preparing, "build_corpus")
     moved = shutil.copytree(tmp_path, f"{tmp_path}-moved")
     assert prepare(moved).folder == corpus.folder
     monkeypatch.delattr(sources, "_sha256")
@@ -205,9 +203,10 @@ def test_unguarded_scripts_with_workers_share_a_cache_and_match_one_process(book
     script = write(
         "script.py",
         "import sys\n"
-        "from lm_dynamics.text import blocks, corpus, pieces\n"
-        "blocks.BATCH_CHARACTERS = pieces.PIECE_CHARACTERS = 700\n"
-        "print(corpus.prepare_corpus(corpus.DataSettings(path=sys.argv[1]), 'word').fingerprint)\n",
+        "from lm_dynamics.text import corpus, reading, settings\n"
+        "corpus.blocks.BATCH_CHARACTERS = reading.PIECE_CHARACTERS = 700\n"
+        "data = settings.DataSettings(path=sys.argv[1])\n"
+        "print(corpus.prepare_corpus(data, 'word').fingerprint)\n",
     )
     environment = os.environ | {
         "LM_DYNAMICS_CACHE": str(tmp_path / "cache"),

@@ -8,7 +8,7 @@ from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.tasks import file_task
 from lm_dynamics.text import corpus
-from lm_dynamics.text.labelled import read_labelled
+from lm_dynamics.text.formats.labelled import read_labelled
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.stimuli import read_stimuli
@@ -59,7 +59,7 @@ def test_a_stray_byte_is_reported_with_a_garbled_word_from_the_cache_too(write, 
             corpus.prepare_corpus(settings, "word")
         (message,) = found
         assert re.search(r"'oâ.+clock,'", message)
-        monkeypatch.setattr(corpus, "build_corpus", None)
+        monkeypatch.setattr(corpus.preparing, "build_corpus", None)
 
 
 def test_a_named_encoding_gives_no_warning_or_shows_the_stray_byte(read, write):

@@ -10,7 +10,7 @@ from lm_dynamics.analysis.timescales.cuts import cut_stimuli
 from lm_dynamics.checkpoints import native
 from lm_dynamics.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.corpus import prepare_corpus
-from lm_dynamics.text.labelled import read_labelled
+from lm_dynamics.text.formats.labelled import read_labelled
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.stimuli import read_stimuli

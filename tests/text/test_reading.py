@@ -11,9 +11,10 @@ import zipfile
 import pytest
 
 from lm_dynamics.errors import DataError, collected_warnings
-from lm_dynamics.text import limits, pieces, records
-from lm_dynamics.text.decoding import read_decoded
-from lm_dynamics.text.mediawiki import prose
+from lm_dynamics.text import reading, sentences
+from lm_dynamics.text.formats import files, records
+from lm_dynamics.text.formats.files import read_decoded
+from lm_dynamics.text.formats.mediawiki import prose
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 
@@ -91,7 +92,7 @@ def test_one_enormous_line_is_read_in_pieces_that_end_with_sentences(
 ):
     path = write("line.txt", " ".join(paragraphs))
     whole = read_text(path, Tokenizer())
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 2000)
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 2000)
     monkeypatch.setattr(records, "_LINE_PART", 301)
     assert read_text(path, Tokenizer()) == whole
 
@@ -192,7 +193,7 @@ def test_reading_stops_after_the_words_asked_for(write):
         ("a.xml", "<html></html>", "not a MediaWiki dump"),
         ("a.xml", dump(page("A", "One."))[:-9], "not well-formed"),
         ("a.xml", '<!DOCTYPE mediawiki [<!ENTITY a "b">]>' + dump(page("A", "&a;")), "entities"),
-        ("a.txt", "a" * (limits.WORD_CHARACTERS + 1), "a word of over"),
+        ("a.txt", "a" * (sentences.WORD_CHARACTERS + 1), "a word of over"),
         ("a.txt", "a" * 2_000_000, "a word of over"),
     ],
     ids=lambda value: repr(value)[:24] if isinstance(value, str) else "",
@@ -229,8 +230,8 @@ def test_a_decoding_error_names_the_setting(encoding, read, write):
     ids=["record", "page", "expansion"],
 )
 def test_a_file_past_a_limit_is_refused(name, content, message, read, write, monkeypatch):
-    monkeypatch.setattr(limits, "RECORD_CHARACTERS", 20_000)
-    monkeypatch.setattr(limits, "EXPANSION_FREE_BYTES", 20_000)
+    monkeypatch.setattr(records, "RECORD_CHARACTERS", 20_000)
+    monkeypatch.setattr(files, "EXPANSION_FREE_BYTES", 20_000)
     with pytest.raises(DataError, match=message):
         read(write(name, content))
 
@@ -258,7 +259,7 @@ def test_a_line_broken_after_a_decomposed_accent_and_a_hyphen_is_joined():
 
 
 def test_an_enormous_line_in_cyrillic_is_divided_between_sentences(read, write, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 100)
     sentence = "Каждая семья живёт иначе"
     assert read(write("a.txt", f"{sentence}. " * 20)) == [[f"{sentence} ."] * 20]
 
@@ -274,6 +275,6 @@ def test_a_linked_folder_is_read_once(read, write, tmp_path):
 
 
 def test_the_limit_on_a_small_file_holds_once_it_is_unpacked(write, monkeypatch):
-    monkeypatch.setattr(limits, "SMALL_FILE_BYTES", 100)
+    monkeypatch.setattr(files, "SMALL_FILE_BYTES", 100)
     with pytest.raises(DataError, match="over 100 bytes"):
         read_decoded(write("vocab.txt.gz", gzip.compress(b"word\n" * 100)))

@@ -17,9 +17,15 @@ from typing import IO, Any, TextIO
 import chardet
 
 from lm_dynamics.errors import DataError, warn
-from lm_dynamics.text import limits
 
 ENCODING_SETTING = "data.encoding"
+
+SMALL_FILE_BYTES = 1_000_000_000
+"""The largest file that is read whole: a vocabulary, a treebank or stimuli."""
+EXPANSION_RATIO = 200
+"""The highest ratio of unpacked to packed size. Real text reaches 3 to 10."""
+EXPANSION_FREE_BYTES = 64_000_000
+"""Up to this unpacked size any ratio is accepted."""
 
 _DETECTION_BYTES = 100_000_000
 _CUT_SHORT = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
@@ -63,9 +69,9 @@ def read_decoded(
     file = File(Path(path).expanduser())
     with open_bytes(file) as stream:
         size = file.path.stat().st_size
-        data = stream.read(limits.SMALL_FILE_BYTES + 1) if size <= limits.SMALL_FILE_BYTES else b""
-    if max(size, len(data)) > limits.SMALL_FILE_BYTES:  # packed, or unpacked
-        raise DataError(f"{file} is over {limits.SMALL_FILE_BYTES:,} bytes. Use a part of it.")
+        data = stream.read(SMALL_FILE_BYTES + 1) if size <= SMALL_FILE_BYTES else b""
+    if max(size, len(data)) > SMALL_FILE_BYTES:  # packed, or unpacked
+        raise DataError(f"{file} is over {SMALL_FILE_BYTES:,} bytes. Use a part of it.")
     encoding = encoding or _detect(data[:_DETECTION_BYTES], file, setting, warn)
     with _decoded(io.BytesIO(data), encoding, file, setting) as text:
         return text.read().removeprefix("\ufeff")
@@ -176,9 +182,7 @@ class _BoundedExpansion(io.RawIOBase):
     def __init__(self, stream: IO[bytes], file: File) -> None:
         self._stream = stream
         self._file = file
-        self._left = max(
-            limits.EXPANSION_FREE_BYTES, limits.EXPANSION_RATIO * file.path.stat().st_size
-        )
+        self._left = max(EXPANSION_FREE_BYTES, EXPANSION_RATIO * file.path.stat().st_size)
 
     def readable(self) -> bool:
         return True
@@ -188,7 +192,7 @@ class _BoundedExpansion(io.RawIOBase):
         self._left -= len(data)
         if self._left < 0:
             raise DataError(
-                f"{self._file} unpacks to over {limits.EXPANSION_RATIO} times its size, which "
+                f"{self._file} unpacks to over {EXPANSION_RATIO} times its size, which "
                 "real text does not. If you trust it, unpack it first."
             )
         buffer[: len(data)] = data

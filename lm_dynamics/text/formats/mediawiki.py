@@ -11,9 +11,9 @@ from mwparserfromhell import nodes
 from mwparserfromhell.wikicode import Wikicode
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.text import limits
-from lm_dynamics.text.decoding import NotTextError
-from lm_dynamics.text.records import Record
+from lm_dynamics.text.formats import records
+from lm_dynamics.text.formats.files import NotTextError
+from lm_dynamics.text.formats.records import Record
 
 _NOT_PROSE = frozenset(
     {"ref", "references", "table", "gallery", "imagemap", "timeline", "math", "chem", "score"}
@@ -118,9 +118,9 @@ class _Feed:
         while len(text) < size and (line := next(self._lines, "")):
             text += line
         self.page_characters += len(text)
-        if self.page_characters > limits.RECORD_CHARACTERS:
+        if self.page_characters > records.RECORD_CHARACTERS:
             raise DataError(
-                f"{self._name} has a page of over {limits.RECORD_CHARACTERS:,} characters. "
+                f"{self._name} has a page of over {records.RECORD_CHARACTERS:,} characters. "
                 "Use a dump of current articles (pages-articles), not of their history."
             )
         return text

@@ -14,8 +14,8 @@ from conllu.exceptions import ParseException
 from lm_dynamics.errors import DataError
 from lm_dynamics.store.downloads import resolve
 from lm_dynamics.text.cutting import normalise
-from lm_dynamics.text.decoding import read_decoded
 from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.formats.files import read_decoded
 
 Labelled = tuple[Sentence, tuple[str, ...]]
 Row = tuple[int, list[str]]

@@ -1,9 +1,10 @@
-"""Preparing a corpus: tokenise, plan the splits, count, encode. Only one block is in memory."""
+"""A corpus ready for training: prepared once, cached by content and settings, memory-mapped."""
 
 import json
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from operator import itemgetter
@@ -14,23 +15,119 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError, collected_warnings, warn
-from lm_dynamics.store.cache import fingerprint
-from lm_dynamics.text import limits
-from lm_dynamics.text.blocks import Block, write_blocks
+from lm_dynamics.store.cache import cached_folder, fingerprint
+from lm_dynamics.text.corpus.blocks import Block, write_blocks
+from lm_dynamics.text.corpus.splits import (
+    HELD_OUT_TOKENS,
+    NAMES,
+    HeldOut,
+    Plan,
+    Split,
+    SplitWriter,
+    plan_splits,
+)
 from lm_dynamics.text.documents import Document, Sentence
-from lm_dynamics.text.held_out import HeldOut
-from lm_dynamics.text.layout import Layout
-from lm_dynamics.text.pieces import Origin, Reader, no_text
+from lm_dynamics.text.layout import TextLayout, warn_if_unspaced
+from lm_dynamics.text.reading import DocumentInfo, Reader, no_text
 from lm_dynamics.text.settings import DataSettings
-from lm_dynamics.text.sources import Source
-from lm_dynamics.text.split_files import SplitWriter
-from lm_dynamics.text.splits import HELD_OUT_TOKENS, NAMES, TEST, TRAIN, VALID, Plan, plan_splits
+from lm_dynamics.text.sources import TEST, TRAIN, VALID, Source, find_source
 from lm_dynamics.text.tokenizer import Level, Tokenizer
-from lm_dynamics.text.unspaced import warn_if_unspaced
 from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
+
+_VERSION = 3
+"""Raise this whenever the same text and settings would give other files."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The three splits as ids, and what the ids mean."""
+
+    train: Split
+    valid: Split
+    test: Split
+    vocabulary: Vocabulary
+    tokenizer: Tokenizer
+    token_counts: NDArray[np.int64]
+    """How often each id occurs in the training split."""
+    fingerprint: str
+    """A hash of the vocabulary, the tokeniser and the splits, wherever and however the text is
+    stored."""
+    folder: Path
+
+    def held_out(self) -> HeldOut:
+        """The validation and test text as words, for probes and analysis."""
+        return HeldOut.load(self.folder)
+
+
+def prepare_corpus(
+    settings: DataSettings,
+    level: Level,
+    vocabulary: Vocabulary | None = None,
+    tokenizer: Tokenizer | None = None,
+    data_hash: str | None = None,
+) -> Corpus:
+    """The corpus at `settings.path`, in a given model's vocabulary and tokeniser or in its own.
+
+    `data_hash` is that of a run to be resumed. If only the legacy reading of the text has that
+    hash, the run goes on with that reading.
+    """
+    order = CorpusRequest(find_source(settings.path), settings, level, vocabulary, tokenizer)
+    corpus = _prepared(order)
+    if data_hash not in (None, corpus.fingerprint):
+        with suppress(DataError):
+            legacy = _prepared(replace(order, legacy=True))
+            if legacy.fingerprint == data_hash:
+                warn(
+                    "This run goes on reading its corpus as it began to, which loses line ends or "
+                    "tokens that the model knows. A new run would keep them."
+                )
+                return legacy
+    return corpus
+
+
+def _prepared(order: "CorpusRequest") -> Corpus:
+    vocabulary, tokenizer = order.vocabulary, order.tokenizer
+    key = {
+        "version": _VERSION,
+        "content": order.source.digest(),
+        "settings": order.settings.model_dump(exclude={"path"}),
+        "level": order.level,
+        "legacy": order.legacy,
+        "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
+        "tokenizer": tokenizer and asdict(tokenizer),
+    }
+    built_now = False
+
+    def build(folder: Path) -> None:
+        nonlocal built_now
+        build_corpus(order, folder)
+        built_now = True
+
+    folder = cached_folder("corpora", key, build)
+    description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+    if not built_now:
+        for message in description["warnings"]:
+            warn(message)
+
+    vocabulary = Vocabulary(description["tokens"], description["unknown"])
+    train, valid, test = (Split.open(folder / name, vocabulary) for name in NAMES)
+    return Corpus(
+        train=train,
+        valid=valid,
+        test=test,
+        vocabulary=vocabulary,
+        tokenizer=Tokenizer(**description["tokenizer"]),
+        token_counts=np.load(folder / TOKEN_COUNTS),
+        fingerprint=description["fingerprint"],
+        folder=folder,
+    )
+
 
 DESCRIPTION = "corpus.json"
 TOKEN_COUNTS = "token_counts.npy"
+
+COUNTED_TYPES = 2_000_000
+"""The most distinct tokens that are held in memory while the vocabulary is counted."""
 
 _FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
 _AMPLE_TOKENS = 5_000
@@ -39,7 +136,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Order:
+class CorpusRequest:
     """What is to be prepared. A vocabulary and a tokeniser are given for a foreign model."""
 
     source: Source
@@ -65,7 +162,7 @@ class _PlannedBlocks:
             start += len(block.tokens)
 
 
-def build_corpus(order: Order, folder: Path) -> None:
+def build_corpus(order: CorpusRequest, folder: Path) -> None:
     """Fill the folder with all that a `Corpus` reads."""
     logger.info("Tokenising %s (later runs reuse the result).", order.source.path)
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
@@ -100,7 +197,7 @@ def build_corpus(order: Order, folder: Path) -> None:
     HeldOut(documents, word_counts, identity, order.settings.seed).save(folder)
 
 
-def _tokenizer(order: Order, layout: Layout) -> Tokenizer:
+def _tokenizer(order: CorpusRequest, layout: TextLayout) -> Tokenizer:
     """Conventions under which raw text will look like this corpus."""
     settings = order.settings
     return Tokenizer(
@@ -112,7 +209,7 @@ def _tokenizer(order: Order, layout: Layout) -> Tokenizer:
     )
 
 
-def _planned(written: Iterable[Path], order: Order) -> _PlannedBlocks:
+def _planned(written: Iterable[Path], order: CorpusRequest) -> _PlannedBlocks:
     by_paragraph = order.settings.split == "paragraph"
     paths: list[Path] = []
     starts, given = [], []
@@ -157,11 +254,11 @@ def _vocabulary(blocks: _PlannedBlocks, tokenizer: Tokenizer, size: int | None) 
     for block, splits in blocks:
         trained = block.tokens[np.repeat(splits == TRAIN, np.diff(block.offsets))]
         counts.update(_nonzero_counts(block.types, trained))
-        if len(counts) > limits.COUNTED_TYPES:
-            kept = limits.COUNTED_TYPES // 2
+        if len(counts) > COUNTED_TYPES:
+            kept = COUNTED_TYPES // 2
             if size is None or size > kept:
                 raise DataError(
-                    f"The corpus has over {limits.COUNTED_TYPES:,} distinct tokens. "
+                    f"The corpus has over {COUNTED_TYPES:,} distinct tokens. "
                     f"Cap the vocabulary: data.vocab_size={kept} or fewer."
                 )
             counts = Counter(dict(counts.most_common(kept)))
@@ -186,7 +283,7 @@ def _nonzero_counts(types: list[str], indices: NDArray[np.integer]) -> dict[str,
 
 def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
     """The validation text, then the test text; of a corpus that comes split, the start of each."""
-    found: dict[int, list[tuple[tuple[Origin, int], Sentence]]] = {VALID: [], TEST: []}
+    found: dict[int, list[tuple[tuple[DocumentInfo, int], Sentence]]] = {VALID: [], TEST: []}
     words = dict.fromkeys(found, 0)
     passed = 0
     for block, splits in blocks:

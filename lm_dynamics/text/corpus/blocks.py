@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.text.layout import Layout
-from lm_dynamics.text.pieces import Origin, Piece, segment_pieces
-from lm_dynamics.text.segmenting import Segmented
+from lm_dynamics.text.layout import TextLayout
+from lm_dynamics.text.reading import DocumentInfo, Piece, segment_pieces
+from lm_dynamics.text.sentences import Segmented
 from lm_dynamics.text.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2_000_000
@@ -31,7 +31,7 @@ class Block:
     """A batch of text in a model's tokens, numbered within the block: no vocabulary exists yet."""
 
     text: Segmented
-    origins: list[Origin]
+    origins: list[DocumentInfo]
     types: list[str]
     tokens: NDArray[np.integer]  # (tokens,) into types
     offsets: NDArray[np.int64]  # (sentences + 1,) into tokens
@@ -49,7 +49,7 @@ class Block:
 
 
 def write_blocks(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: Layout, folder: Path
+    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: TextLayout, folder: Path
 ) -> Iterator[Path]:
     """Write the text as blocks, and yield their paths in order as they are finished."""
     batches = _batches(pieces)
@@ -98,7 +98,7 @@ def _spaces_read(text: Segmented, tokenizer: Tokenizer) -> NDArray[np.bool_]:
 class _Job:
     pieces: list[Piece]
     tokenizer: Tokenizer
-    layout: Layout
+    layout: TextLayout
     path: Path
 
     def run(self) -> Path:

@@ -1,0 +1,225 @@
+"""Dividing a corpus into training, validation and test text."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_dynamics.errors import DataError
+from lm_dynamics.store.files import atomic_write
+from lm_dynamics.text.corpus.blocks import Block
+from lm_dynamics.text.documents import Document, Sentence
+from lm_dynamics.text.sources import TEST, TRAIN, VALID
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
+
+NAMES = ("train", "valid", "test")
+
+SHARES = {TEST: 0.2, VALID: 0.1}
+HELD_OUT_TOKENS = 250_000
+"""The most in each of the validation and test splits that we make."""
+
+_OVERSHOOT = 1.25
+_FULL = 0.98
+_ENOUGH = 0.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The corpus as consecutive stretches of tokens, each in one split."""
+
+    starts: NDArray[np.int64]  # (stretches,)
+    splits: NDArray[np.int8]  # (stretches,)
+    cuts_a_unit: bool
+
+    def assign(self, offsets: NDArray[np.int64]) -> NDArray[np.int8]:
+        """The split of each sentence, from (sentences + 1,) offsets. One astride a cut trains."""
+        first, last = (
+            self.splits[np.searchsorted(self.starts, tokens, side="right") - 1]
+            for tokens in (offsets[:-1], np.maximum(offsets[:-1], offsets[1:] - 1))
+        )
+        return np.where(first == last, first, TRAIN).astype(np.int8)
+
+
+def plan_splits(sizes: NDArray[np.int64], given: NDArray[np.int8], seed: int) -> Plan:
+    """Deal out units (documents or paragraphs) of these `sizes`, whole if that can be done.
+
+    `given` holds each unit's split so far. A held-out split that has no unit yet is filled from the
+    training units, in an order drawn from `seed`. Where whole units cannot give it half its share,
+    the end of the longest training unit makes up the rest.
+    """
+    splits = given.copy()
+    ends = np.cumsum(sizes)
+    starts = ends - sizes
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    cuts: list[tuple[int, int]] = []
+    for split, share in SHARES.items():
+        if (given == split).any():
+            continue
+        wanted = min(int(share * sizes.sum()), HELD_OUT_TOKENS)
+        uncut = (splits == TRAIN) & (ends - starts == sizes)
+        chosen = _whole_units(sizes, order[uncut[order]], wanted)
+        splits[chosen] = split
+        held = int(sizes[chosen].sum())
+        if held < _ENOUGH * wanted:
+            longest = np.argmax((ends - starts) * (splits == TRAIN))
+            taken = min(wanted - held, (ends[longest] - starts[longest]) // 2)
+            if taken:
+                ends[longest] -= taken
+                cuts.append((ends[longest], split))
+
+    cut_starts, cut_splits = np.array(cuts, np.int64).reshape(-1, 2).T
+    starts = np.concatenate([starts, cut_starts])
+    by_start = np.argsort(starts, kind="stable")
+    splits = np.concatenate([splits, cut_splits.astype(np.int8)])
+    return Plan(starts[by_start], splits[by_start], bool(cuts))
+
+
+def _whole_units(sizes: NDArray[np.int64], order: NDArray[np.int64], wanted: int) -> list[int]:
+    """The first units in `order` that fit, until they hold about `wanted` tokens."""
+    room = min(_OVERSHOOT * wanted, HELD_OUT_TOKENS)
+    chosen: list[int] = []
+    held = 0
+    for unit in order:
+        if held >= _FULL * wanted:
+            break
+        if held + sizes[unit] <= room:
+            chosen.append(int(unit))
+            held += sizes[unit]
+    return chosen
+
+
+_ARRAYS = ("ids", "documents", "sentences")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Training, validation or test text. The offsets count tokens and end with their number."""
+
+    ids: NDArray[np.integer]
+    """(tokens,), read-only and of 16 bits if the vocabulary allows: convert each batch."""
+    document_offsets: NDArray[np.int64]
+    """Where each contiguous stretch of a document starts."""
+    sentence_offsets: NDArray[np.int64]
+
+    @classmethod
+    def open(cls, stem: Path, vocabulary: Vocabulary) -> "Split":
+        """Map the files that a `SplitWriter` wrote."""
+        return cls(
+            np.memmap(stem.with_suffix(".ids"), _id_type(vocabulary), mode="r"),
+            np.memmap(stem.with_suffix(".documents"), np.int64, mode="r"),
+            np.memmap(stem.with_suffix(".sentences"), np.int64, mode="r"),
+        )
+
+
+class SplitWriter:
+    """Appends the chosen sentences of block after block."""
+
+    def __init__(self, stem: Path, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
+        self._stem = stem
+        self._vocabulary = vocabulary
+        self._opening = tokenizer.opening()
+        self._hashes = {name: hashlib.sha256() for name in _ARRAYS}
+        self._open_document = -1  # that of the sentence before, if this split has it
+        self.counts = np.zeros(len(vocabulary), np.int64)
+
+    def add(self, block: Block, chosen: NDArray[np.bool_]) -> None:
+        """Write the sentences of the block that belong to this split."""
+        documents = np.concatenate([[self._open_document], np.where(chosen, block.documents, -1)])
+        self._open_document = documents[-1]
+        if not chosen.any():
+            return
+        opens = (np.diff(documents) != 0)[chosen]
+        lengths = np.diff(block.offsets)
+        ids = self._encode(block.types, block.tokens[np.repeat(chosen, lengths)])
+        starts = np.cumsum(lengths[chosen]) - lengths[chosen]
+        for token in reversed(self._vocabulary.encode(self._opening)):
+            ids = np.insert(ids, starts[opens], token)
+            starts += np.cumsum(opens) - opens
+
+        starts += self.counts.sum()
+        self._append("ids", ids)
+        self._append("documents", starts[opens])
+        self._append("sentences", starts)
+        self.counts += np.bincount(ids, minlength=len(self.counts))
+
+    def finish(self) -> list[str]:
+        """Close the offsets, and return hashes of the ids and of the documents' places."""
+        for name in ("documents", "sentences"):
+            self._append(name, self.counts.sum(keepdims=True))
+        return [self._hashes[name].hexdigest() for name in ("ids", "documents")]
+
+    def _encode(self, types: list[str], tokens: NDArray[np.integer]) -> NDArray[np.integer]:
+        # Only the types in use: a vocabulary without an unknown token refuses any that it lacks.
+        used = np.flatnonzero(np.bincount(tokens))
+        table = np.zeros(len(types), _id_type(self._vocabulary))
+        table[used] = self._vocabulary.encode(map(types.__getitem__, used.tolist()))
+        return table[tokens]
+
+    def _append(self, name: str, values: NDArray[np.integer]) -> None:
+        self._hashes[name].update(values.data)
+        with self._stem.with_suffix(f".{name}").open("ab") as file:
+            file.write(values.data)
+
+
+def _id_type(vocabulary: Vocabulary) -> type[np.integer]:
+    return np.uint16 if len(vocabulary) <= 2**16 else np.int32
+
+
+FILE_NAME = "held_out.json"
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Validation and test text, with all that probes need to know of the training text."""
+
+    documents: list[Document]
+    word_counts: dict[str, int]
+    """How often each of these words, as `Tokenizer.fold` gives it, occurs in the training text."""
+    fingerprint: str
+    """That of the corpus."""
+    seed: int
+
+    def save(self, folder: Path) -> None:
+        """Write one JSON file into the folder."""
+        content = {
+            "fingerprint": self.fingerprint,
+            "seed": self.seed,
+            "word_counts": self.word_counts,
+            "documents": [
+                {"name": d.name, "topic": d.topic, "sentences": list(map(_packed, d.sentences))}
+                for d in self.documents
+            ],
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / FILE_NAME) as path:
+            path.write_text(json.dumps(content), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "HeldOut":
+        """Read what `save` wrote."""
+        path = folder / FILE_NAME
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+            documents = [
+                Document(tuple(_unpacked(*s) for s in d["sentences"]), d["topic"], d["name"])
+                for d in content["documents"]
+            ]
+            return cls(documents, content["word_counts"], content["fingerprint"], content["seed"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DataError(
+                f"The run's held-out text, {path}, is missing or damaged. Name a text: text=PATH"
+            ) from error
+
+
+def _packed(sentence: Sentence) -> list[Any]:
+    spaces = "".join("01"[space] for space in sentence.spaces)
+    return [sentence.words, spaces, sentence.ends_paragraph, sentence.tokenized]
+
+
+def _unpacked(words: list[str], spaces: str, ends_paragraph: bool, tokenized: bool) -> Sentence:
+    return Sentence(tuple(words), tuple(s == "1" for s in spaces), ends_paragraph, tokenized)

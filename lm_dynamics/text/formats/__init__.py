@@ -1,0 +1,1 @@
+"""The file formats that text, and words with labels, are read from."""
