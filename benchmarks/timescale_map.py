@@ -27,7 +27,7 @@ from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
 from lm_dynamics.analysis.timescales.fits import fit_units
 from lm_dynamics.checkpoints import native
-from lm_dynamics.cli.tuning import tune_process
+from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.reading import read_text
@@ -40,7 +40,7 @@ SAMPLED_UNITS = 100
 
 
 def random_model(data, width):
-    tune_process()  # as analyze.py does; the baseline gets it too
+    speed_up_process()  # as analyze.py does; the baseline gets it too
     words = (data / "published" / "gulordava_vocab.txt").read_text("utf-8").rstrip("\n").split("\n")
     network = RecurrentNetwork.from_seed(
         Architecture("lstm", len(words), width, (width, width)), seed=0

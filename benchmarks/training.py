@@ -14,8 +14,8 @@ import torch
 from benchmarks.baselines import WARM_UP
 from benchmarks.processes import alone
 from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.cli.train import TRAIN
-from lm_dynamics.cli.tuning import tune_process
 from lm_dynamics.training.run import TrainingRun
 
 
@@ -54,7 +54,7 @@ class BaselineBetween(pl.Callback):
 def prepared(overrides):
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
-    tune_process()
+    speed_up_process()
     with TemporaryDirectory() as out:
         values = read_overrides(Grammar("train", TRAIN.settings), [*overrides, f"out={out}"])
         with closing(TrainingRun(TRAIN.settings(**values))) as run:

@@ -1,3 +1,3 @@
-# The study is written once, in lm_dynamics/cli/study.py (see docs/claims.md).
+# The models and settings are in lm_dynamics/cli/replicate.py (see docs/claims.md).
 defaults:
   - _self_

@@ -6,7 +6,7 @@ from lm_dynamics import Results, analyze
 from lm_dynamics.analysis.timescales import stage
 from lm_dynamics.probes import suite
 from lm_dynamics.store import stopwatch
-from lm_dynamics.training import callbacks, data, module, record
+from lm_dynamics.training import batches, callbacks, module, record
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def takes(monkeypatch):
 
 
 def test_training_time_is_optimisation_alone(takes, train, tmp_path):
-    takes(1, data, "make_batch")
+    takes(1, batches, "make_batch")
     takes(2, module, "exact_loss")
     takes(100, suite.TaggerStore, "obtain")
     takes(7, suite.WordSampler, "draw")  # in every run, even if the taggers are cached

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.terminal import print_summary
+from lm_dynamics.cli.process import print_summary, speed_up_process
 from lm_dynamics.report.settings import LoggerSettings
 
 
@@ -15,10 +15,9 @@ class AnalyzeCommandSettings(AnalyzeSettings):
 def _analyze(settings: AnalyzeCommandSettings, command: str) -> None:
     from lm_dynamics.api.analysis import run_analysis, save
     from lm_dynamics.api.results import Results
-    from lm_dynamics.cli.tuning import tune_process
     from lm_dynamics.report.wandb_log import WandbLog
 
-    tune_process()
+    speed_up_process()
     tables = run_analysis(settings, command)
     folder = save(tables, Path(settings.out).expanduser() if settings.out else None)
     summary = tables["summary.json"]

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import yaml
 
 from lm_dynamics.cli.overrides import Grammar, read_overrides, sweep
-from lm_dynamics.cli.terminal import Stopped, program
+from lm_dynamics.cli.process import Stopped, program
 from lm_dynamics.errors import LMDynamicsError, SettingError
 from lm_dynamics.settings import Settings
 from lm_dynamics.store.folders import new_folder

@@ -1,14 +1,121 @@
-"""The entry points. Nothing heavy is imported before it is needed, so that --help is instant."""
+"""The entry points and their --help. Slow imports wait until they are needed."""
 
 import argparse
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
-from lm_dynamics.cli import usage
-from lm_dynamics.cli.terminal import program, reporting_errors
+from lm_dynamics.cli.process import program, reporting_errors
+from lm_dynamics.errors import SettingError
+
+# In each of these texts, `$0` stands for the command.
+_TRAIN_HELP = """\
+Train a recurrent language model, and measure what it learns when.
+
+usage: $0 [NAME=VALUE ...]
+
+  model=word_lstm         or word_gru, char_lstm, char_gru
+  model.hidden_size=200   or a width for each layer: [400,200]
+  data.path=PATH          a text file, a folder, JSON Lines or a MediaWiki dump
+                          (default: a sample of Wikipedia); or data=wikitext2
+  data.vocab_size=10000   keep only the commonest words
+  optimizer=classic       the papers' SGD recipe; `fast` gets a good model sooner,
+                          but its AdamW and unigram bias remove most of the
+                          correlation of gradient concentration with frequency
+  trainer.max_steps=N     or trainer.max_epochs=N
+  trainer.devices=N       GPUs, or CPU processes
+  trainer.precision=32    or bf16, auto
+  probes.treebank=FILE    gold POS tags in CoNLL-U, in any language; or `ewt`
+  probes=none             train only; analysing the run folder probes it later
+  logger=wandb            also log to Weights & Biases
+  experiment=NAME         a preset from conf/experiment, such as demo
+  out=DIR  seed=N
+  resume=true             continue the run in `out`, with its own settings
+
+  -m, --multirun          a run for each value: -m seed=1,2,3
+  --cfg                   print every setting, and stop
+  --config-dir DIR        also look there for presets, such as DIR/experiment/mine.yaml
+
+examples:
+  $0 experiment=demo out=runs/first
+  $0 model=char_gru data.path=novels/ optimizer=fast trainer.max_steps=2000
+
+Every setting is in docs/configuration.md.
+"""
+
+_ANALYZE_HELP = """\
+Map each unit's timescale and the connections of any checkpoint, and test units by ablation.
+
+usage: $0 checkpoint=PATH [NAME=VALUE ...]
+
+  checkpoint=PATH         a file, ours or anyone's; or a run folder, folder or glob
+                          of snapshots, to follow them over training; or `gulordava`
+  vocab=FILE              the vocabulary, if the checkpoint holds none
+  text=PATH               the text to map it on (default: the run's held-out text)
+  analysis=default        or paper, full, timescales, none
+  analysis.trials=100     sentences to map
+  analysis.z=Z            the threshold of a strong projection
+  analysis.ablate=[3,17]  also ablate these units
+  analysis.stimuli=FILE   your own context and shared pairs
+  compare=PATH            compare every layer with those of a second model
+  data.path=PATH          the training corpus, to probe someone else's snapshots
+  probes=none             do not probe the snapshots of a run
+  logger=wandb            also log to Weights & Biases
+  out=DIR  seed=N
+
+  -m, --multirun          an analysis for each value: -m seed=1,2,3
+  --cfg                   print every setting, and stop
+
+examples:
+  $0 checkpoint=runs/first/checkpoints/best.ckpt
+  $0 checkpoint=runs/first analysis=full text=novel.txt
+  $0 checkpoint=theirs.pt vocab=vocab.txt text=novel.txt
+
+Every setting is in docs/configuration.md.
+"""
+
+_REPLICATE_HELP = """\
+Put both papers' claims to the test: train and analyse several models and seeds, and judge them.
+It takes up to two hours on two cores. The same command goes on from where it stopped.
+
+usage: $0 [NAME=VALUE ...]
+
+  corpus=wikitext2        or your own, as data.path takes it
+  treebank=ewt            or a CoNLL-U file; these names are downloaded
+  text=anna_karenina      the text that models are mapped on
+  seeds=[0,1,2]           a verdict needs three
+  models.NAME="..."       your own models, each as overrides of train.py
+  variants={}             leave out the comparison of recipes
+  z=3                     the threshold of a strong projection, for every model
+  train="..."             further overrides for every training run
+  analyze="..."           and for every analysis
+  jobs=2                  how many run side by side
+  out=runs/replicate
+
+  --cfg                   print every setting, and stop
+
+example:
+  $0 corpus=wiki/ text=novel.txt models.gru="model=word_gru trainer.max_epochs=2"
+
+The claims and their rules are in docs/claims.md.
+"""
+
+_REPORT_HELP = """\
+Redraw the report of a run or an analysis, or compare several, from their tables alone.
+
+usage: $0 DIR... [out=DIR]
+
+Runs that differ only in seed are pooled; others are overlaid. The papers' claims are
+judged over the seeds, in claims.csv.
+
+examples:
+  $0 runs/first
+  $0 runs/lstm runs/gru out=runs/comparison
+"""
 
 
 def train() -> None:
-    if not _helped(usage.TRAIN):
+    if not _helped(_TRAIN_HELP):
         with reporting_errors():
             from lm_dynamics.cli.jobs import run_jobs
             from lm_dynamics.cli.train import TRAIN
@@ -17,7 +124,7 @@ def train() -> None:
 
 
 def analyze() -> None:
-    if not _helped(usage.ANALYZE):
+    if not _helped(_ANALYZE_HELP):
         with reporting_errors():
             from lm_dynamics.cli.analyze import ANALYZE
             from lm_dynamics.cli.jobs import run_jobs
@@ -26,7 +133,7 @@ def analyze() -> None:
 
 
 def replicate() -> None:
-    if not _helped(usage.REPLICATE):
+    if not _helped(_REPLICATE_HELP):
         with reporting_errors():
             from lm_dynamics.cli.jobs import run_jobs
             from lm_dynamics.cli.replicate import REPLICATE
@@ -35,11 +142,9 @@ def replicate() -> None:
 
 
 def report() -> None:
-    if not _helped(usage.REPORT):
+    if not _helped(_REPORT_HELP):
         with reporting_errors():
-            from lm_dynamics.cli.report import redraw
-
-            redraw(sys.argv[1:])
+            _redraw(sys.argv[1:])
 
 
 def dashboard() -> None:
@@ -57,3 +162,25 @@ def _helped(text: str) -> bool:
     if asked := bool({"-h", "--help"} & set(sys.argv[1:])):
         print(text.replace("$0", program()), end="")
     return asked
+
+
+def _redraw(arguments: Sequence[str]) -> None:
+    from lm_dynamics.report.writing import write_comparison, write_report
+    from lm_dynamics.store.folders import new_folder
+
+    outs = [each.removeprefix("out=") for each in arguments if each.startswith("out=")]
+    folders = [Path(each).expanduser() for each in arguments if not each.startswith("out=")]
+    out = Path(outs[-1]).expanduser() if outs else None
+    if not folders:
+        raise SettingError("no folder was named.\nUsage: lm-report DIR... [out=DIR]")
+    if (
+        out
+        and (out / "summary.json").exists()
+        and [out.resolve()] != [f.resolve() for f in folders]
+    ):
+        raise SettingError(f"{out} holds a run, whose report would be lost.\nChoose another out=.")
+    if len(folders) == 1:
+        report = write_report(folders[0], out)
+    else:
+        report = write_comparison(folders, out or new_folder("comparison"))
+    print(f"Report: {report}")

@@ -1,75 +1,222 @@
-"""The replication command: run a study's jobs, remember which are done, and judge the claims."""
+"""The replication command: train and analyse several models and seeds, and judge the claims."""
 
 import logging
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import joblib
 import pandas as pd
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from lm_dynamics.analysis.settings import HELD_OUT
 from lm_dynamics.claims.catalogue import run_statistics
+from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.study import Job, Stage, StudySettings, plan_jobs
+from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import LMDynamicsError, SettingError
 from lm_dynamics.report.page import flattened
 from lm_dynamics.report.writing import write_comparison
+from lm_dynamics.settings import Settings
 from lm_dynamics.store.downloads import resolve
 from lm_dynamics.store.folders import Claim
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import read_table, read_tables, write_table
+from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
+
+_FAST = "optimizer=fast trainer.max_steps=2000 trainer.validate_every=2000"
+MODELS = {
+    "lstm_classic": "experiment=study_word",
+    "lstm_fast": f"experiment=study_word {_FAST}",
+    "gru_fast": f"experiment=study_word model=word_gru {_FAST}",
+    "char_lstm_fast": "experiment=study_char",
+}
+# The classic recipe, with each of the fast one's three main parts.
+VARIANTS = {
+    "classic_adamw": "experiment=study_recipe optimizer.algorithm=adamw",
+    "classic_unigram": "experiment=study_recipe optimizer.decoder_bias=unigram",
+    "classic_sampled": "experiment=study_recipe optimizer.loss=sampled",
+}
+
+
+class ReplicateSettings(Settings):
+    out: str = "runs/replicate"
+    """The replication's folder. The same command goes on from where it stopped."""
+    corpus: str = "wikitext2"
+    """The training text, as `data.path` takes it."""
+    treebank: str | None = "ewt"
+    """As `probes.treebank` takes it."""
+    text: str = "anna_karenina"
+    """The text that models are mapped on. The corpus's held-out text is the second text, and the
+    one on which units are ablated."""
+    seeds: list[Seed] = Field([0, 1, 2], min_length=1)
+    """A verdict needs three."""
+    models: dict[str, str] | None = None
+    """Your own in place of the replication's four, each as overrides of train.py:
+    `models.small="model=word_gru model.hidden_size=64"`."""
+    variants: dict[str, str] | None = None
+    """Like `models`, but not analysed, and reported apart, beside the first model. By default the
+    classic recipe with each part of the fast one, unless you give `models`; `{}` gives none."""
+    z: PositiveFloat = 3.0
+    """The threshold of a strong projection, for every model. The paper's 5 needs wide layers."""
+    train: str = ""
+    """Further overrides for every training run: `train="trainer=gpu probes.shuffled=true"`."""
+    analyze: str = ""
+    """Further overrides for every analysis."""
+    jobs: PositiveInt = 2
+    """How many run side by side, sharing the CPU's threads."""
+
+    @field_validator("models", "variants")
+    @classmethod
+    def _named_for_folders(cls, value: dict[str, str] | None) -> dict[str, str] | None:
+        if not all(re.fullmatch(r"\w[\w-]*", name) for name in value or {}):
+            raise ValueError("a name may hold only letters, digits, _ and -")
+        return value
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of train.py or analyze.py."""
+
+    command: str
+    folder: Path
+    arguments: list[str]
+    values: dict[str, Any]
+    """What its presets and overrides set, apart from the paths within the replication's folder."""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    name: str
+    calls: list[Call]
+
+    @property
+    def is_variant(self) -> bool:
+        return len(self.calls) == 1
+
+
+def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Job]:
+    """Every setting of every job is checked here, before the first one starts."""
+    own = settings.models is not None
+    models = MODELS if settings.models is None else settings.models
+    variants = ({} if own else VARIANTS) if settings.variants is None else settings.variants
+    if twice := sorted(models.keys() & variants.keys()):
+        raise SettingError(f"{twice[0]} is both a model and a variant.\nRename one.")
+    if not (models or variants):
+        raise SettingError('the replication has no models.\nAdd one: models.NAME="OVERRIDES"')
+    training = {name: _training(settings, name, o) for name, o in (models | variants).items()}
+    analysis = _analysis(settings) if models else None
+    return [
+        _job(out, model, seed, training[model], analysis if group is models else None)
+        for group in (models, variants)
+        for seed in dict.fromkeys(settings.seeds)
+        for model in group
+    ]
+
+
+def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
+    """The model's own overrides and those for all models. Neither may choose another corpus."""
+    treebank = f"probes.treebank={settings.treebank or 'null'}"
+    call = _checked(TRAIN, [treebank, *_words(typed), *_words(settings.train)])
+    named = call.values.setdefault("data", {}).setdefault("path", settings.corpus)
+    if named != settings.corpus:
+        raise SettingError(
+            f"{model} is set to train on {named}, but the replication's corpus is "
+            f"{settings.corpus}.\nAll its models read one: add corpus={named}, or change the model."
+        )
+    return replace(call, arguments=[*call.arguments, f"data.path={settings.corpus}"])
+
+
+def _analysis(settings: ReplicateSettings) -> Call:
+    texts = [f"analysis.compare_text={HELD_OUT}", f"analysis.ablation_text={HELD_OUT}"]
+    overrides = ["analysis=study", f"text={settings.text}", *texts, *_words(settings.analyze)]
+    return _checked(ANALYZE, [*overrides, f"analysis.z={settings.z}"])
+
+
+def _checked(command: Command, overrides: list[str]) -> Call:
+    """A call that has no folder yet. Of two overrides of one setting, the later counts."""
+    overrides = list({each.partition("=")[0]: each for each in overrides}.values())
+    values = read_overrides(Grammar(command.name, command.settings), overrides)
+    command.settings(**values)
+    return Call(command.name, Path(), overrides, values)
+
+
+def _job(out: Path, model: str, seed: int, training: Call, analysis: Call | None) -> Job:
+    name = f"{model}-{seed}"
+    run = out / "runs" / name
+    arguments = [*training.arguments, f"seed={seed}", "resume=true", f"out={run}"]
+    calls = [Call(training.command, run, arguments, training.values | {"seed": seed})]
+    if analysis:
+        folder, best = run.with_name(f"{name}-analysis"), run / "checkpoints" / "best.ckpt"
+        arguments = [*analysis.arguments, f"checkpoint={best}", f"out={folder}"]
+        calls.append(Call(analysis.command, folder, arguments, analysis.values))
+    return Job(model, name, calls)
+
+
+def _words(overrides: str) -> list[str]:
+    try:
+        return shlex.split(overrides)
+    except ValueError as error:
+        raise SettingError(f"{overrides} cannot be read: {error}.\nPair its quotes.") from error
+
 
 _LEDGER = "study.json"
 _POLL_SECONDS = 0.2
 _LOG_LINES = 4
 
 
-class Study:
-    """Its ledger holds the settings of each stage that has finished, by the stage's folder."""
+class Replication:
+    """Runs the jobs. study.json records the settings of each finished call, by its folder."""
 
     def __init__(self, out: Path, jobs: list[Job], side_by_side: int) -> None:
         self.out, self.jobs, self.side_by_side = out, jobs, side_by_side
         self.done = read_table(out / _LEDGER) if (out / _LEDGER).exists() else {}
-        for stage in (stage for job in jobs for stage in job.stages):
-            self._refuse_if_changed(stage)
+        for call in (call for job in jobs for call in job.calls):
+            self._refuse_if_changed(call)
         write_table(out / _LEDGER, self.done)
 
-    def _refuse_if_changed(self, stage: Stage) -> None:
-        if not stage.folder.exists():
+    def _refuse_if_changed(self, call: Call) -> None:
+        if not call.folder.exists():
             return
-        now = flattened(stage.values)
-        was = flattened(self.done.get(stage.folder.name, stage.values))
+        now = flattened(call.values)
+        was = flattened(self.done.get(call.folder.name, call.values))
         if keys := sorted(key for key in now | was if now.get(key) != was.get(key)):
             raise SettingError(
-                f"{stage.folder} was made with {keys[0]}={was.get(keys[0])}, and this study has "
-                f"{now.get(keys[0])}.\nRepeat the first command, or choose another out=."
+                f"{call.folder} was made with {keys[0]}={was.get(keys[0])}, and this replication "
+                f"has {now.get(keys[0])}.\nRepeat the first command, or choose another out=."
             )
 
     def run(self) -> list[str]:
-        """What failed. Nothing starts after a failure, as the next job would likely fail alike."""
+        """Return the failures. Nothing starts after one, since the next would likely fail too."""
         waiting = list(self.jobs)
         failures: list[str] = []
-        running: list[tuple[Job, Stage, subprocess.Popen[bytes]]] = []
+        running: list[tuple[Job, Call, subprocess.Popen[bytes]]] = []
         try:
             while running or (waiting and not failures):
                 while waiting and not failures and len(running) < self.side_by_side:
-                    if stage := self._next_stage(job := waiting.pop(0)):
-                        running.append((job, stage, self._start(job, stage)))
+                    if call := self._next_call(job := waiting.pop(0)):
+                        running.append((job, call, self._start(job, call)))
                     elif not self._statistics(job).exists():
                         self._finish(job)
                 time.sleep(_POLL_SECONDS)
                 for entry in [entry for entry in running if entry[2].poll() is not None]:
                     running.remove(entry)
-                    job, stage, process = entry
+                    job, call, process = entry
                     if process.returncode:
-                        failures.append(self._failure(stage, process.returncode))
+                        failures.append(self._failure(call, process.returncode))
                     else:
-                        self.done[stage.folder.name] = stage.values
+                        self.done[call.folder.name] = call.values
                         write_table(self.out / _LEDGER, self.done)
                         waiting.insert(0, job)
         finally:
@@ -79,42 +226,42 @@ class Study:
                 process.wait()
         return failures
 
-    def _next_stage(self, job: Job) -> Stage | None:
-        left = (s for s in job.stages if s.folder.name not in self.done or not s.folder.exists())
+    def _next_call(self, job: Job) -> Call | None:
+        left = (s for s in job.calls if s.folder.name not in self.done or not s.folder.exists())
         return next(left, None)
 
-    def _start(self, job: Job, stage: Stage) -> subprocess.Popen[bytes]:
-        for outdated in job.stages[job.stages.index(stage) :]:
+    def _start(self, job: Job, call: Call) -> subprocess.Popen[bytes]:
+        for outdated in job.calls[job.calls.index(call) :]:
             self.done.pop(outdated.folder.name, None)
         write_table(self.out / _LEDGER, self.done)
         self._statistics(job).unlink(missing_ok=True)
-        log.info("%s: %s", stage.folder.name, "training" if stage.command == "train" else "mapping")
-        if stage.command == "analyze" and stage.folder.exists():
-            shutil.rmtree(stage.folder)  # of other weights, or cut off while it was writing
+        log.info("%s: %s", call.folder.name, "training" if call.command == "train" else "mapping")
+        if call.command == "analyze" and call.folder.exists():
+            shutil.rmtree(call.folder)  # it is of other weights, or was cut off
         # train.py lies beside replicate.py, and lm-train beside lm-replicate.
         script = Path(sys.argv[0])
-        script = script.with_name(script.name.replace("replicate", stage.command))
+        script = script.with_name(script.name.replace("replicate", call.command))
         threads = {"OMP_NUM_THREADS": str(max(1, joblib.cpu_count() // self.side_by_side))}
-        self._log(stage).parent.mkdir(exist_ok=True)
-        with self._log(stage).open("ab") as file:
+        self._log(call).parent.mkdir(exist_ok=True)
+        with self._log(call).open("ab") as file:
             return subprocess.Popen(
-                [sys.executable, script, *stage.arguments],
+                [sys.executable, script, *call.arguments],
                 stdout=file,
                 stderr=file,
                 env=threads | os.environ,
             )
 
-    def _log(self, stage: Stage) -> Path:
-        return self.out / "logs" / f"{stage.folder.name}.log"
+    def _log(self, call: Call) -> Path:
+        return self.out / "logs" / f"{call.folder.name}.log"
 
     def _statistics(self, job: Job) -> Path:
         return self.out / "statistics" / f"{job.name}.csv"
 
-    def _failure(self, stage: Stage, status: int) -> str:
-        last = self._log(stage).read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]
+    def _failure(self, call: Call, status: int) -> str:
+        last = self._log(call).read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]
         return "\n".join(
             [
-                f"{stage.folder.name} ended with status {status}. {self._log(stage)} ends:",
+                f"{call.folder.name} ended with status {status}. {self._log(call)} ends:",
                 *(f"  {line}" for line in last),
                 "Once that is cured, the same command goes on from here. To train it with other "
                 "settings, delete its folder first.",
@@ -122,33 +269,33 @@ class Study:
         )
 
     def _finish(self, job: Job) -> None:
-        tables = [run_statistics(Results(read_tables(stage.folder))) for stage in job.stages]
+        tables = [run_statistics(Results(read_tables(call.folder))) for call in job.calls]
         write_table(self._statistics(job), pd.concat(tables))
         finished = sum(self._statistics(each).exists() for each in self.jobs)
         log.info("%s is done (%d of %d)", job.name, finished, len(self.jobs))
 
     def report(self) -> None:
-        """Of the jobs that have finished."""
-        finished = [job for job in self.jobs if not self._next_stage(job)]
-        models = {s.folder: job.model for job in finished if not job.is_variant for s in job.stages}
+        """Write the reports of the jobs that have finished."""
+        finished = [job for job in self.jobs if not self._next_call(job)]
+        models = {s.folder: job.model for job in finished if not job.is_variant for s in job.calls}
         if models:
             print(f"Claims: {write_comparison(list(models), self.out / 'report', models)}")
         if any(job.is_variant for job in finished):
             shown = [job for job in finished if job.is_variant or job.model == finished[0].model]
-            runs = {job.stages[0].folder: job.model for job in shown}
+            runs = {job.calls[0].folder: job.model for job in shown}
             print(f"Variants: {write_comparison(list(runs), self.out / 'variants', runs)}")
 
 
-def _replicate(settings: StudySettings, _command: str) -> None:
+def _replicate(settings: ReplicateSettings, _command: str) -> None:
     out = Path(settings.out).expanduser()
     jobs = plan_jobs(settings, out)
     if not all(job.is_variant for job in jobs):
         _refuse_if_missing(settings.text)
     claim = Claim(out, reuse=(out / _LEDGER).exists())
     try:
-        study = Study(out, jobs, settings.jobs)
-        failures = study.run()
-        study.report()
+        replication = Replication(out, jobs, settings.jobs)
+        failures = replication.run()
+        replication.report()
     finally:
         claim.release()
     if failures:
@@ -156,9 +303,9 @@ def _replicate(settings: StudySettings, _command: str) -> None:
 
 
 def _refuse_if_missing(text: str) -> None:
-    """It is first read after a model has trained, which is too late to learn of a typing slip."""
+    """The text is first read after a model has trained, so its path is checked at the start."""
     if not resolve(text, "text").exists():
         raise SettingError(f"text={text} does not exist.\nName a file or a folder of text.")
 
 
-REPLICATE = Command("replicate", StudySettings, _replicate)
+REPLICATE = Command("replicate", ReplicateSettings, _replicate)

@@ -1,9 +1,11 @@
-"""Training batches. Each is a pure function of step, rank and world size, so no state is kept."""
+"""Training batches. Each depends only on the seed, the step and the process."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pytorch_lightning as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -89,3 +91,19 @@ def make_batch(
     ids, log_inclusion = sampler.draw(targets, rng)
     places = torch.from_numpy(np.searchsorted(ids, targets))
     return Batch(inputs, places, (torch.from_numpy(ids), torch.from_numpy(log_inclusion)))
+
+
+class StreamData(pl.LightningDataModule):
+    """The batches of the steps that remain. Lightning sees them as one epoch."""
+
+    def __init__(
+        self, streams: Streams, sampler: CandidateSampler | None, steps: range, seed: int
+    ) -> None:
+        super().__init__()
+        self.streams, self.sampler, self.steps, self.seed = streams, sampler, steps, seed
+
+    def train_dataloader(self) -> Iterator[Batch]:
+        rank = self.trainer.global_rank if self.trainer else 0
+        for step in self.steps:
+            rng = np.random.default_rng([self.seed, step, rank])
+            yield make_batch(self.streams.window(step, rank), self.sampler, rng)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from lm_dynamics.store.metrics import Row
 from lm_dynamics.store.tables import plain
 from lm_dynamics.training.module import LanguageModelling
+from lm_dynamics.training.optimizers import rate_share
 from lm_dynamics.training.perplexity import loss_measures, split_loss
-from lm_dynamics.training.progress import rate_share
 from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.signals import StopRequest
 

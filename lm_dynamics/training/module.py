@@ -22,9 +22,9 @@ from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.recurrent.cells import State
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.training.batches import Batch, Streams
-from lm_dynamics.training.optimizers import clip_gradients, make_optimizer
+from lm_dynamics.training.optimizers import clip_gradients, make_optimizer, rate_share
 from lm_dynamics.training.perplexity import MeanLoss
-from lm_dynamics.training.progress import Progress, rate_share
+from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.settings import TrainSettings
 
 _HIGHEST_LOSS = log(sys.float_info.max)  # beyond it, perplexity is not a number

@@ -1,4 +1,4 @@
-"""The update rules, and clipping."""
+"""The update rules, the learning rate schedules and gradient clipping."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim.adamw import adamw
 
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.settings import OptimizerSettings
 
 
@@ -82,3 +83,15 @@ def clip_gradients(weights: Iterable[nn.Parameter], largest_norm: float) -> None
         gradients.append(weight.grad.values() if weight.grad.is_sparse else weight.grad)
     norm = nn.utils.get_total_norm(gradients, foreach=True)
     torch._foreach_mul_(gradients, (largest_norm / (norm + 1e-6)).clamp(max=1.0))
+
+
+def rate_share(settings: OptimizerSettings, progress: Progress) -> float:
+    """The share of the highest rate that the next update takes."""
+    if settings.schedule == "plateau":
+        return settings.plateau_factor**-progress.cuts
+    if settings.schedule == "constant":
+        return 1.0
+    done, length = progress.step - progress.phase_start, progress.max_steps - progress.phase_start
+    rising = (done + 1) / max(1, settings.warmup * length)
+    falling = (length - done) / max(1, settings.decay * length)
+    return min(1.0, rising, falling)

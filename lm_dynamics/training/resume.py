@@ -1,8 +1,8 @@
-"""Reading last.ckpt, and making sure that the run it continues is the same run."""
+"""Where a run stands, how last.ckpt restores that, and whether a command continues the same run."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -11,8 +11,39 @@ from lm_dynamics.errors import CheckpointError, SettingError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.folders import refuse_if_used
 from lm_dynamics.store.tables import read_table
-from lm_dynamics.training.progress import Progress
 from lm_dynamics.training.settings import TrainSettings, flat, may_change
+
+
+@dataclass
+class Progress:
+    """Saved in last.ckpt. Nothing here depends on the clock."""
+
+    max_steps: int
+    precision: str  # as chosen at the start: never `auto`
+    step: int = 0  # updates done
+    phase: int = 1  # one more each time that the run is extended
+    phase_start: int = 0
+    cuts: int = 0
+    cut_step: int | None = None
+    valid_loss: float | None = None  # the latest
+    best_loss: float | None = None  # of all validations: that of best.ckpt
+    best_step: int | None = None
+    plateau_loss: float | None = None  # the lowest of those at the fixed interval
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Self:
+        if "plateau_loss" in saved:
+            return cls(**saved)
+        # In a checkpoint without it, only validations at the fixed interval count as best.
+        progress = cls(**saved, plateau_loss=saved["best_loss"])
+        if progress.step == progress.max_steps and progress.valid_loss is not None:
+            progress.note_validation(progress.valid_loss)
+        return progress
+
+    def note_validation(self, loss: float) -> None:
+        self.valid_loss = loss
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_loss, self.best_step = loss, self.step
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from lm_dynamics.cli.overrides import Grammar, read_overrides
-from lm_dynamics.cli.study import StudySettings, plan_jobs
+from lm_dynamics.cli.replicate import ReplicateSettings, plan_jobs
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.store.tables import read_table
 
@@ -47,7 +47,7 @@ def test_a_study_goes_on_from_where_it_stopped(command, study, tmp_path):
 
     status, _, error = command("replicate", *study, "z=4")
     assert status == 1
-    assert "was made with analysis.z=3.0, and this study has 4.0" in error
+    assert "was made with analysis.z=3.0, and this replication has 4.0" in error
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_a_mistake_is_refused_before_any_training(command, study, tmp_path, mist
 
 
 def test_the_default_study_has_four_models_and_varies_the_recipe_one_part_at_a_time(tmp_path):
-    jobs = plan_jobs(StudySettings(seeds=[0]), tmp_path)
-    settings = [TRAIN.settings(**job.stages[0].values) for job in jobs]
+    jobs = plan_jobs(ReplicateSettings(seeds=[0]), tmp_path)
+    settings = [TRAIN.settings(**job.calls[0].values) for job in jobs]
     assert [(s.model.level, s.model.cell, s.optimizer.name) for s in settings[:4]] == [
         ("word", "lstm", "classic"),
         ("word", "lstm", "fast"),

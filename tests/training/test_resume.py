@@ -13,7 +13,7 @@ import torch
 
 from lm_dynamics import Results, load
 from lm_dynamics.errors import SettingError, StorageError
-from lm_dynamics.training.progress import Progress
+from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.run import TrainingRun
 
 TRAIN = Path(__file__).parents[2] / "train.py"

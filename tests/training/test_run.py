@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 from lm_dynamics import Results, load
 from lm_dynamics.errors import DataError, SettingError, StorageError, TrainingError
+from lm_dynamics.training.optimizers import rate_share
 from lm_dynamics.training.perplexity import split_loss
-from lm_dynamics.training.progress import Progress, rate_share
+from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.settings import OptimizerSettings
 
 BRISK = ["optimizer=fast", "optimizer.learning_rate=0.03", "model.embedding_gain=17"]

@@ -1,7 +1,9 @@
-"""What the commands print, and how they exit."""
+"""The process that a command runs in: its messages, its exit status and its memory allocator."""
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import sys
 import warnings
@@ -12,6 +14,9 @@ from types import FrameType
 
 from lm_dynamics.errors import LMDynamicsError
 from lm_dynamics.training.signals import STOPPING
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PR_SET_PDEATHSIG = 1
 
 
 class Stopped(KeyboardInterrupt):
@@ -58,7 +63,7 @@ def reporting_errors() -> Iterator[None]:
 
 
 def speaks() -> bool:
-    """Of the processes that train together on one machine, only the first does."""
+    """Whether this process prints. Of those that train together on a machine, the first does."""
     return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
 
 
@@ -86,3 +91,22 @@ def program() -> str:
     """The command as it was typed."""
     script = Path(sys.argv[0])
     return f"python {sys.argv[0]}" if script.suffix == ".py" else script.name
+
+
+def speed_up_process() -> None:
+    """These settings affect the whole process, so the library leaves them to the commands."""
+    import torch
+
+    # Saturated gates and softmax tails give denormal numbers, which many CPUs handle very slowly.
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed memory for the next step, rather than give it back and fault it in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
+def end_with_parent() -> None:
+    """End this process if the one that started it dies, so that it does not keep its GPU."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
