@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lm_dynamics.claims.catalogue import CLAIMS
-from lm_dynamics.claims.verdicts import judge
+from lm_dynamics.claims.verdicts import CLAIMS, judge
 from lm_dynamics.cli.replicate import MODELS, VARIANTS
 from lm_dynamics.report.wording import known, number
 from lm_dynamics.store.tables import write_tables

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from lm_dynamics.api.analysis import analyze
     from lm_dynamics.api.callback import ProbeCallback
     from lm_dynamics.api.recorder import Recorder
-    from lm_dynamics.api.results import Results
     from lm_dynamics.checkpoints.loading import load
     from lm_dynamics.errors import LMDynamicsError
     from lm_dynamics.measures.concentration import concentration
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from lm_dynamics.models.recurrent.cells import Cell
     from lm_dynamics.probes.probe_set import ProbeSet
     from lm_dynamics.store.metrics import Row
+    from lm_dynamics.store.results import Results
     from lm_dynamics.store.schema import Column, Table
 
 _HOMES = {
@@ -35,7 +35,7 @@ _HOMES = {
     "ProbeCallback": "api.callback",
     "ProbeSet": "probes.probe_set",
     "Recorder": "api.recorder",
-    "Results": "api.results",
+    "Results": "store.results",
     "Row": "store.metrics",
     "Stage": "analysis.pipeline",
     "Table": "store.schema",

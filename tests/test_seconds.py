@@ -5,7 +5,7 @@ import pytest
 from lm_dynamics import Results, analyze
 from lm_dynamics.analysis.timescales import stage
 from lm_dynamics.probes import suite
-from lm_dynamics.store import stopwatch
+from lm_dynamics.store import summary as store_summary
 from lm_dynamics.training import batches, callbacks, module, record
 
 
@@ -22,7 +22,7 @@ def takes(monkeypatch):
 
         monkeypatch.setattr(owner, name, slow)
 
-    for reader in (suite, stopwatch, callbacks):
+    for reader in (suite, store_summary, callbacks):
         monkeypatch.setattr(reader, "perf_counter", lambda: now[0])
     return charge
 

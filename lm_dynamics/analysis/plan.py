@@ -8,7 +8,7 @@ import numpy as np
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.store.stopwatch import Stopwatch
+from lm_dynamics.store.summary import Stopwatch
 
 SHORT_BELOW = 3
 

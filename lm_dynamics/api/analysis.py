@@ -14,7 +14,6 @@ from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.probing import choose_probes
 from lm_dynamics.analysis.stages import choose_stages
 from lm_dynamics.api.presets import analysis_preset
-from lm_dynamics.api.results import Results
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.checkpoints.check import check_loaded
 from lm_dynamics.checkpoints.lineage import Lineage
@@ -26,9 +25,9 @@ from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.store import outputs
-from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
-from lm_dynamics.store.provenance import provenance
-from lm_dynamics.store.stopwatch import Stopwatch
+from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
+from lm_dynamics.store.results import Results
+from lm_dynamics.store.summary import Stopwatch, provenance
 from lm_dynamics.store.tables import Tables, plain, write_tables
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import parse_text, read_text
@@ -202,7 +201,7 @@ def save(tables: Tables, out: Path | None) -> Path:
     """Write the tables and their report into `out`, or into a new folder."""
     from lm_dynamics.report.writing import write_report
 
-    claim = Claim(out or new_folder("analysis"))
+    claim = FolderLock(out or new_folder("analysis"))
     try:
         write_tables(claim.folder, tables)
         write_report(claim.folder)

@@ -14,7 +14,7 @@ from torch import Tensor
 from lm_dynamics.api.recorder import Recorder, status_after
 from lm_dynamics.errors import LMDynamicsError
 from lm_dynamics.probes.interface import Probe
-from lm_dynamics.report.metric_names import history_rows
+from lm_dynamics.report.dashboard import history_rows
 
 # Lightning is published under two names, and each Trainer accepts only its own kind of callback.
 if TYPE_CHECKING or find_spec("lightning") is None:

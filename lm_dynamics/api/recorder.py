@@ -19,9 +19,9 @@ from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.schedule import forget_unreached, probe_steps, warn_of_unreached
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.settings import Settings
-from lm_dynamics.store.folders import Claim, contents, refuse_if_used
+from lm_dynamics.store.folders import FolderLock, contents, refuse_if_used
 from lm_dynamics.store.metrics import Row
-from lm_dynamics.store.provenance import provenance
+from lm_dynamics.store.summary import provenance
 from lm_dynamics.store.tables import plain, read_table, write_table
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
@@ -101,7 +101,7 @@ class Recorder:
         kept = summary.setdefault("warnings", [])
         forget_unreached(kept)
         kept += [each for each in warnings if each not in kept]
-        self._claim = Claim(out, reuse=self._step > 0)
+        self._claim = FolderLock(out, reuse=self._step > 0)
         try:
             self._record = record = RunRecord(out, summary)
             record.mirror = mirror

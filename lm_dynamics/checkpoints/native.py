@@ -11,7 +11,7 @@ from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.store.files import atomic_write
+from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 

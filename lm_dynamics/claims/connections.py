@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from lm_dynamics.claims.parts import (
+from lm_dynamics.claims.rules import (
     CHAR_GRU,
     CHAR_LSTM,
     GRUS,
     LSTMS,
     WORD_GRU,
     WORD_LSTM,
+    Above,
+    Below,
+    ClaimPart,
     Measured,
-    Part,
 )
-from lm_dynamics.claims.rules import Above, Below
 from lm_dynamics.store.results import Results
 
 _LAYER, _RANDOM, _MATCHED = "the whole layer", "random groups", "chance"
-_part = partial(Part, needs_z=True)
+_part = partial(ClaimPart, needs_z=True)
 
 
 def _entry(run: Results, *path: str) -> float:

@@ -1,4 +1,7 @@
-"""Saphra & Lopez's claims, S1 to S4, from the top layer's curves in metrics.csv."""
+"""Saphra & Lopez's claims, S1 to S4, from the top layer's curves in metrics.csv.
+
+Between two probed steps, a curve is taken to be a straight line.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +10,69 @@ from math import log2, nan
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.claims import courses
-from lm_dynamics.claims.courses import LEAST_GAIN, at, gain, last_step, late_rise, peak_step
-from lm_dynamics.claims.parts import Measured, Part, Statistic, less_control
-from lm_dynamics.claims.rules import Above, Within
+from lm_dynamics.claims.rules import Above, ClaimPart, Measured, Statistic, Within, less_control
 from lm_dynamics.store.results import Results
+
+LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
+_EARLY, _LATE = (0.05, 0.25), (0.5, 1)  # stretches of a run
+_LATE_PROBES = 3
+
+
+def at(curve: pd.Series, step: float) -> float:
+    """NaN outside the steps that were probed."""
+    return float(np.interp(step, curve.index, curve, left=nan, right=nan)) if len(curve) else nan
+
+
+def last_step(curve: pd.Series) -> float:
+    return float(curve.index[-1])
+
+
+def peak_step(curve: pd.Series) -> int:
+    return int(curve.index[int(curve.argmax())])
+
+
+def gain(curve: pd.Series, step: float) -> float:
+    return at(curve, step) - at(curve, 0)
+
+
+def early_gain(curve: pd.Series) -> float:
+    return _mean_through(curve, _EARLY) - at(curve, 0)
+
+
+def early_to_late(curve: pd.Series) -> float:
+    return _mean_through(curve, _LATE) - _mean_through(curve, _EARLY)
+
+
+def mean_over_training(curve: pd.Series) -> float:
+    return _mean_through(curve, (0, 1))
+
+
+def _mean_through(curve: pd.Series, stretch: tuple[float, float]) -> float:
+    """Each step counts once, although the probes crowd at the start."""
+    start, end = (share * last_step(curve) for share in stretch)
+    steps = [start, *(step for step in curve.index if start < step < end), end]
+    return float(np.trapezoid([at(curve, step) for step in steps], steps) / (end - start))
+
+
+def late_rise(curve: pd.Series) -> float:
+    """How far a line fitted to the late probes rises through that stretch."""
+    end = last_step(curve)
+    late = curve[curve.index >= _LATE[0] * end]
+    if len(late) < _LATE_PROBES:
+        return nan
+    return float(np.polyfit(late.index, late, 1)[0] * (1 - _LATE[0]) * end)
+
+
+def steps_to_gain(curve: pd.Series, share: float = 0.9) -> float:
+    """When it has made `share` of its rise to its peak. NaN if it hardly rises."""
+    gains = curve.to_numpy(float) - curve.iloc[0]
+    if gains.max() <= LEAST_GAIN:
+        return nan
+    goal = share * gains.max()
+    after = int(np.argmax(gains >= goal))
+    around = slice(after - 1, after + 1)
+    return float(np.interp(goal, gains[around], curve.index[around]))
+
 
 Number = Callable[[pd.Series], float]
 _CORRELATION, _FIXED_RANK = "gradient_frequency_correlation", "fixed_rank_cca"
@@ -56,7 +117,7 @@ def _order(run: Results, metric: str, first: str, second: str, control: str) -> 
         one, other = (_curve(run, metric, group, control) for group in (first, second))
         if one is None or other is None:
             return None
-        return log2(courses.steps_to_gain(other) / courses.steps_to_gain(one))
+        return log2(steps_to_gain(other) / steps_to_gain(one))
 
     real, controlled = doublings(""), doublings(control)
     return None if real is None else Measured(real, nan if controlled is None else controlled)
@@ -90,10 +151,10 @@ def _schedule(run: Results) -> str | None:
     return run.training_config.get("optimizer", {}).get("schedule")
 
 
-def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[Part]:
+def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
     gate = f"S3-gain-{metric}"
     return [
-        Part(
+        ClaimPart(
             name,
             f"log2 of topic's tokens over POS's, to 90% of the gain in {label}",
             partial(_order, metric=metric, first="pos", second="topic", control="untrained"),
@@ -102,7 +163,7 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
             published,
             given=(gate,),
         ),
-        Part(
+        ClaimPart(
             gate,
             f"POS gain in {label} up to its peak, less the control's",
             partial(_pos_beyond_controls, metric=metric),
@@ -112,10 +173,10 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
     ]
 
 
-def _topic_rises(name: str, metric: str, label: str, published: str = "") -> list[Part]:
+def _topic_rises(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
     gate = f"S4-rise-{metric}"
     return [
-        Part(
+        ClaimPart(
             name,
             f"late rise of {label} with the topic tagger",
             _of(late_rise, metric, "topic", "untrained"),
@@ -124,7 +185,7 @@ def _topic_rises(name: str, metric: str, label: str, published: str = "") -> lis
             published,
             given=(gate,),
         ),
-        Part(
+        ClaimPart(
             gate,
             f"late rise of {label} with the topic tagger, less the control's",
             partial(_beyond_controls, metric=metric, tagger="topic", number=late_rise),
@@ -134,16 +195,16 @@ def _topic_rises(name: str, metric: str, label: str, published: str = "") -> lis
     ]
 
 
-def _peak_checks(claim: str, group: str, words: str) -> list[Part]:
+def _peak_checks(claim: str, group: str, words: str) -> list[ClaimPart]:
     return [
-        Part(
+        ClaimPart(
             f"{claim}-peak-{group}",
             f"highest ρ with frequency, {words}",
             partial(_peak, group=group),
             Above(0, 0.3),  # the highest of twenty noisy values is above zero by chance
             f"{_ROWS}, at that step",
         ),
-        Part(
+        ClaimPart(
             f"{claim}-rows-{group}",
             f"highest ρ with frequency, {words}, less the control",
             less_control(partial(_peak, group=group)),
@@ -155,15 +216,15 @@ def _peak_checks(claim: str, group: str, words: str) -> list[Part]:
 
 
 _CONCENTRATION = [
-    Part(
+    ClaimPart(
         "S1a",
         "ρ of gradient concentration with frequency, mean over training",
-        _of(courses.mean_over_training, _CORRELATION, "all"),
+        _of(mean_over_training, _CORRELATION, "all"),
         Above(0, 0.1),
         _ROWS,
         "positive",
     ),
-    Part(
+    ClaimPart(
         "S1b",
         "relative rise of mean gradient concentration, first probe to last",
         _of(_relative_rise, "gradient_concentration", "all"),
@@ -172,31 +233,31 @@ _CONCENTRATION = [
         "rises",
     ),
     *_peak_checks("S1", "all", "all words"),
-    Part(
+    ClaimPart(
         "S1-last",
         "last ρ with frequency, all words",
         _of(lambda curve: curve.iloc[-1], _CORRELATION, "all"),
         Above(0, 0.1),
         _ROWS,
     ),
-    Part(
+    ClaimPart(
         "S2a",
         "early gain of ρ, closed classes",
-        _of(courses.early_gain, _CORRELATION, "closed"),
+        _of(early_gain, _CORRELATION, "closed"),
         Above(0, 0.1),
         _ROWS,
         "rises early",
     ),
-    Part(
+    ClaimPart(
         "S2b",
         "late mean of ρ less its early mean, closed classes",
-        _of(courses.early_to_late, _CORRELATION, "closed"),
+        _of(early_to_late, _CORRELATION, "closed"),
         Within(0.1),
         _ROWS,
         "levels off",
         given=("S2a",),
     ),
-    Part(
+    ClaimPart(
         "S2c",
         "late rise of ρ, open classes",
         _of(late_rise, _CORRELATION, "open"),
@@ -206,7 +267,7 @@ _CONCENTRATION = [
     ),
     *_peak_checks("S2", "closed", "closed classes"),
     *_peak_checks("S2", "open", "open classes"),
-    Part(
+    ClaimPart(
         "S2-order",
         "log2 of open classes' tokens over closed ones', to 90% of the gain in ρ",
         partial(_order, metric=_CORRELATION, first="closed", second="open", control="decoder_row"),
@@ -217,7 +278,7 @@ _CONCENTRATION = [
 ]
 _SIMILARITY = [
     *_pos_first("S3a", _FIXED_RANK, "fixed-rank CCA", "POS first"),
-    Part(
+    ClaimPart(
         "S3b",
         "share of the run by which the POS peak precedes the first cut of the rate",
         _peak_before_cut,
@@ -225,7 +286,7 @@ _SIMILARITY = [
         published="peaks before the cut",
         given=(f"S3-gain-{_FIXED_RANK}",),
     ),
-    Part(
+    ClaimPart(
         "S3c",
         "fall of fixed-rank CCA with the POS tagger, peak to last",
         _of(lambda curve: curve.max() - curve.iloc[-1], _FIXED_RANK, "pos", "untrained"),

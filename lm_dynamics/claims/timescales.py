@@ -5,8 +5,17 @@ from math import inf, nan
 
 import pandas as pd
 
-from lm_dynamics.claims.parts import CHAR_LSTM, GRUS, LSTMS, WORD_LSTM, Measured, Part, less_control
-from lm_dynamics.claims.rules import Above, Below
+from lm_dynamics.claims.rules import (
+    CHAR_LSTM,
+    GRUS,
+    LSTMS,
+    WORD_LSTM,
+    Above,
+    Below,
+    ClaimPart,
+    Measured,
+    less_control,
+)
 from lm_dynamics.store.results import Results
 
 _UNTRAINED = "an untrained model"
@@ -88,10 +97,10 @@ def _slower_when_replaced(run: Results) -> Measured | None:
 
 def _same_map(
     name: str, between: str, pairs: list[tuple[str, str | None]], published: str
-) -> list[Part]:
+) -> list[ClaimPart]:
     by_measure = {"half_time": name, "area": f"{name[:2]}-{name[2]}-area"}
     return [
-        Part(
+        ClaimPart(
             part,
             f"r of {measure.replace('_', '-')} between {between}",
             partial(_agreement, pairs=pairs, measure=measure),
@@ -108,15 +117,15 @@ _GAP = "r at the onset, bottom layer less top"
 _SHORT, _LONG = (partial(_share, column=f"share_{speed}") for speed in ("short", "long"))
 _MOST, _FEW = Above(0.5, 0.5), Below(0.25, 0.25)
 PARTS = [
-    Part("C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, LSTMS),
-    Part(
+    ClaimPart("C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, LSTMS),
+    ClaimPart(
         "C1-learned",
         f"{_GAP}, less the control's",
         less_control(_onset_gap),
         Above(0, 0.05),
         _UNTRAINED,
     ),
-    Part(
+    ClaimPart(
         "C2a",
         "share of short units",
         _SHORT,
@@ -125,7 +134,7 @@ PARTS = [
         {WORD_LSTM: "0.70", CHAR_LSTM: "0.63"},
         LSTMS,
     ),
-    Part(
+    ClaimPart(
         "C2b",
         "share of long units",
         _LONG,
@@ -135,7 +144,7 @@ PARTS = [
         LSTMS,
         given=("C2-learned",),
     ),
-    Part(
+    ClaimPart(
         "C2-learned",
         "share of long units, less the control's",
         less_control(_LONG),
@@ -149,7 +158,7 @@ PARTS = [
         [("second_text_position", "second_text"), ("position", None)],
         "0.83",
     ),
-    Part(
+    ClaimPart(
         "C4a",
         "share of units with a timescale of 0 or 1 after a full stop",
         _reset,
@@ -159,7 +168,7 @@ PARTS = [
         LSTMS,
         given=("C4-reset",),
     ),
-    Part(
+    ClaimPart(
         "C4-reset",
         "relative fall in mean area after a full stop, against the main condition",
         _fall_in_area,
@@ -167,7 +176,7 @@ PARTS = [
         kinds=LSTMS,
     ),
     *_same_map("C5a", "replaced and shuffled context", [("shuffled", None)], "much the same"),
-    Part(
+    ClaimPart(
         "C5b",
         "share of units that are long and clearly slower with replaced context, less the control",
         _slower_when_replaced,
@@ -176,10 +185,12 @@ PARTS = [
         {WORD_LSTM: "a few"},
         LSTMS,
     ),
-    Part("C9a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, "as in the LSTM", GRUS),
-    Part("C9b", "share of short units", _SHORT, _MOST, _UNTRAINED, "most", GRUS),
-    Part("C9c", "share of long units", _LONG, _FEW, _UNTRAINED, "few", GRUS, given=("C2-learned",)),
-    Part(
+    ClaimPart("C9a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, "as in the LSTM", GRUS),
+    ClaimPart("C9b", "share of short units", _SHORT, _MOST, _UNTRAINED, "most", GRUS),
+    ClaimPart(
+        "C9c", "share of long units", _LONG, _FEW, _UNTRAINED, "few", GRUS, given=("C2-learned",)
+    ),
+    ClaimPart(
         "C9d",
         "share of short units, less the control",
         _SHORT,

@@ -1,16 +1,50 @@
-"""From the statistics of many runs to claims.csv and checks.csv. Intervals are over seeds."""
+"""The papers' claims, from each run's statistics to the verdicts. Intervals are over seeds."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from lm_dynamics.claims.catalogue import PARTS, run_statistics
-from lm_dynamics.claims.parts import Part
-from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_MEASURED, jointly
+from lm_dynamics.claims import connections, learning, timescales
+from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_MEASURED, ClaimPart, jointly, kind_of
 from lm_dynamics.measures.statistics import estimate, estimate_difference
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables
+
+CLAIMS = {
+    "S1": "Gradient concentration correlates with word frequency, and rises over training",
+    "S2": "That correlation levels off early for closed classes, and keeps rising for open ones",
+    "S3": "Similarity to the POS tagger comes first, peaks before the rate is cut, and slips",
+    "S4": "Similarity to the topic tagger keeps rising",
+    "C1": "Higher layers converge more slowly",
+    "C2": "Long timescales are sparse",
+    "C3": "Timescales hold across texts and split points",
+    "C4": "A full stop resets context",
+    "C5": "Shuffled context gives much the same timescales, but for a few long units",
+    "C6": "Slower units project more, and the most projecting unit targets slower ones",
+    "C7": "A dense core of slower units lies at the map's edge, and integrators at its centre",
+    "C8": "Ablating controllers hurts all tokens, and ablating integrators the final ones",
+    "C9": "A GRU is like the LSTM but for more short units, no C6, and a mixed core",
+}
+PARTS = {
+    part.name: part
+    for claim in CLAIMS
+    for part in (*learning.PARTS, *timescales.PARTS, *connections.PARTS)
+    if part.claim == claim
+}
+
+
+def run_statistics(run: Results) -> pd.DataFrame:
+    """`kind, part, value, control, z`, for each part that this folder can speak to."""
+    kind = kind_of(run)
+    rows = [
+        (kind, part.name, *found, run.fact("z") if part.needs_z else None)
+        for part in PARTS.values()
+        if part.is_about(kind) and (found := part.measure(run)) is not None
+    ]
+    table = pd.DataFrame(rows, columns=["kind", "part", "value", "control", "z"])
+    return table.astype(dict.fromkeys(["value", "control", "z"], float))
+
 
 FEWEST_SEEDS = 3
 # fmt: off
@@ -52,7 +86,7 @@ def judge_alone(tables: Tables) -> Tables:
     return judge(run_statistics(Results(tables)).assign(model=""), {})
 
 
-def _described(part: Part, kind: str) -> dict[str, Any]:
+def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
     return {
         "claim": part.claim,
         "part": part.name,
@@ -63,7 +97,7 @@ def _described(part: Part, kind: str) -> dict[str, Any]:
     }
 
 
-def _row(part: Part, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
+def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
     usable = runs.dropna(subset="value")
     if lstm is None:
         found, control = estimate(usable["value"]), usable["control"].mean()
@@ -91,7 +125,9 @@ def _undecidable(runs: pd.DataFrame) -> str:
     return f"a verdict needs {FEWEST_SEEDS} seeds" if usable < FEWEST_SEEDS else ""
 
 
-def _given(part: Part, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]) -> dict[str, Any]:
+def _given(
+    part: ClaimPart, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]
+) -> dict[str, Any]:
     """`row`, whose verdict can be no better than those of the parts that it rests on."""
     for name in part.given:
         other = own.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)

@@ -5,7 +5,7 @@ from pathlib import Path
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.process import print_summary, speed_up_process
-from lm_dynamics.report.settings import LoggerSettings
+from lm_dynamics.report.wandb_log import LoggerSettings
 
 
 class AnalyzeCommandSettings(AnalyzeSettings):
@@ -14,8 +14,8 @@ class AnalyzeCommandSettings(AnalyzeSettings):
 
 def _analyze(settings: AnalyzeCommandSettings, command: str) -> None:
     from lm_dynamics.api.analysis import run_analysis, save
-    from lm_dynamics.api.results import Results
     from lm_dynamics.report.wandb_log import WandbLog
+    from lm_dynamics.store.results import Results
 
     speed_up_process()
     tables = run_analysis(settings, command)

@@ -79,7 +79,7 @@ def _exit(message: str, status: int) -> None:
 
 
 def print_summary(findings: Sequence[str], report: Path) -> None:
-    from lm_dynamics.report.sections import HEADLINES  # here, since it loads matplotlib
+    from lm_dynamics.report.page import HEADLINES  # here, since it loads matplotlib
 
     print()
     for sentence in findings[:HEADLINES]:

@@ -17,19 +17,18 @@ import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from lm_dynamics.analysis.settings import HELD_OUT
-from lm_dynamics.claims.catalogue import run_statistics
+from lm_dynamics.claims.verdicts import run_statistics
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.overrides import Grammar, read_overrides
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import LMDynamicsError, SettingError
-from lm_dynamics.report.page import flattened
 from lm_dynamics.report.writing import write_comparison
 from lm_dynamics.settings import Settings
 from lm_dynamics.store.downloads import resolve
-from lm_dynamics.store.folders import Claim
+from lm_dynamics.store.folders import FolderLock
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import read_table, read_tables, write_table
+from lm_dynamics.store.tables import flattened, read_table, read_tables, write_table
 from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
@@ -291,7 +290,7 @@ def _replicate(settings: ReplicateSettings, _command: str) -> None:
     jobs = plan_jobs(settings, out)
     if not all(job.is_variant for job in jobs):
         _refuse_if_missing(settings.text)
-    claim = Claim(out, reuse=(out / _LEDGER).exists())
+    claim = FolderLock(out, reuse=(out / _LEDGER).exists())
     try:
         replication = Replication(out, jobs, settings.jobs)
         failures = replication.run()

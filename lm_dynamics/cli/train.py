@@ -28,7 +28,7 @@ from lm_dynamics.errors import (
     TrainingError,
     collected_warnings,
 )
-from lm_dynamics.report.settings import LoggerSettings
+from lm_dynamics.report.wandb_log import LoggerSettings
 from lm_dynamics.training.settings import TrainSettings, flat, may_change
 from lm_dynamics.training.signals import REQUEUE
 
@@ -148,10 +148,10 @@ def _requeue(settings: TrainSettings) -> str:
 
 
 def _fit_and_report(run: "TrainingRun", record: "RunRecord", logger: LoggerSettings) -> None:
-    from lm_dynamics.api.results import Results
     from lm_dynamics.cli.progress_bar import ProgressBar
     from lm_dynamics.report.wandb_log import WandbLog
     from lm_dynamics.report.writing import write_report
+    from lm_dynamics.store.results import Results
 
     about, run_id = record.summary["architecture"], record.summary["run_id"]
     verb = f"Resuming at step {run.progress.step:,}:" if run.progress.step else "Training"

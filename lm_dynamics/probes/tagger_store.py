@@ -15,7 +15,7 @@ from lm_dynamics.probes.tagger import Tagger
 from lm_dynamics.probes.tagger_training import TrainedTagger, train_tagger
 from lm_dynamics.probes.tasks import Task, examples_of
 from lm_dynamics.store.cache import cached_folder
-from lm_dynamics.store.files import atomic_write
+from lm_dynamics.store.folders import atomic_write
 
 _RECIPE = 2  # raise it with any change to what a tagger is, or to how it is trained
 _SETTINGS = {"passage_words", "warmup", "tagger_width", "tagger_steps"}

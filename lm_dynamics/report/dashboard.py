@@ -1,10 +1,44 @@
-"""The W&B workspace, as code. Its panels find their curves by name, so any depth of model fits."""
+"""The names that metrics have in W&B, and the workspace whose panels find them by name."""
 
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from lm_dynamics.errors import SettingError, StorageError
-from lm_dynamics.report.metric_names import STEP, metric_key
 from lm_dynamics.report.wording import SIMILARITIES, capitalised, tagger_name
+from lm_dynamics.store.metrics import EMBEDDING, FAMILIES
+
+STEP = "step"
+CUSTOM = "custom"
+
+
+def section_of(metric: str) -> str:
+    """The section that a metric of metrics.csv belongs to; CUSTOM for a user's own."""
+    return next((name for name, metrics in FAMILIES.items() if metric in metrics), CUSTOM)
+
+
+def metric_key(metric: str, layer: float | None = None, group: str = "", control: str = "") -> str:
+    """For example `similarity/svcca/pos/layer_1`, or `.../layer_1/control_untrained`."""
+    parts = [section_of(metric), metric, group]
+    if layer is not None and not pd.isna(layer):
+        parts.append("embedding" if layer == EMBEDDING else f"layer_{int(layer)}")
+    if control:
+        parts.append(f"control_{control}")
+    return "/".join(part for part in parts if part)
+
+
+def history_rows(metrics: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows shaped as metrics.csv, as one entry of W&B's history for each step."""
+    entries: dict[int, dict[str, Any]] = {}
+    for row in metrics.to_dict("records"):
+        entry = entries.setdefault(row[STEP], {STEP: row[STEP]})
+        if pd.notna(row["tokens"]):
+            entry["tokens"] = int(row["tokens"])
+        if pd.notna(row["value"]):
+            key = metric_key(row["metric"], row["layer"], row["group"], row["control"])
+            entry[key] = row["value"]
+    return [entries[step] for step in sorted(entries)]
+
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace

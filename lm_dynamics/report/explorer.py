@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.report.units import UNITS
+from lm_dynamics.report.drawing import UNITS
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import plain
 

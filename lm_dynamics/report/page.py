@@ -1,17 +1,82 @@
-"""One HTML file that needs nothing else: its pictures, styles and scripts are inside it."""
+"""A page and its sections. It is one HTML file, with its pictures, styles and scripts inside."""
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
 from PIL import Image
 
-from lm_dynamics.report.look import DPI
-from lm_dynamics.report.sections import Listing, Section, Subject
+from lm_dynamics.report.look import DPI, house_style
+
+Subject = TypeVar("Subject")  # one folder's Results, or a Comparison of several
+HEADLINES = 6
+
+
+@dataclass(frozen=True)
+class Plot(Generic[Subject]):
+    """A figure, named after its `draw`, which returns None if there is nothing to show."""
+
+    draw: Callable[[Subject], Figure | None]
+    title: str
+    reading: str
+    absent: str
+    """What the page says in its place. Empty if its absence needs no remark."""
+
+    @property
+    def name(self) -> str:
+        return self.draw.__name__
+
+
+def plot(
+    title: str, reading: str, absent: str = ""
+) -> Callable[[Callable[[Subject], Figure | None]], Plot[Subject]]:
+    """Give a drawing function its title and its line on how to read it."""
+    return lambda draw: Plot(draw, title, reading, absent)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A table on a page, its cells already text."""
+
+    title: str
+    cells: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Section(Generic[Subject]):
+    """One topic. If it has nothing to show, the page says `absent`, or leaves it out."""
+
+    title: str
+    plots: Sequence[Plot[Subject]] = ()
+    findings: Callable[[Subject], list[str]] = lambda _: []
+    listings: Sequence[Callable[[Subject], Listing]] = ()
+    absent: str = ""
+    headlines: int = 1
+    """How many of its first findings are fit for the closing summary."""
+
+
+def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dict[str, Figure]:
+    with house_style():
+        drawn = {p.name: p.draw(subject) for section in sections for p in section.plots}
+    return {name: figure for name, figure in drawn.items() if figure is not None}
+
+
+def find_in_sections(sections: Sequence[Section[Subject]], subject: Subject) -> list[str]:
+    """The headlines, which the sections fill by turns, and then the rest: each in page order."""
+    found = [
+        ((turn >= section.headlines, turn), sentence)
+        for section in sections
+        for turn, sentence in enumerate(section.findings(subject))
+    ]
+    chosen = sorted(range(len(found)), key=lambda i: found[i][0])
+    return [found[i][1] for i in sorted(chosen[:HEADLINES]) + sorted(chosen[HEADLINES:])]
+
 
 _PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
 
@@ -76,14 +141,3 @@ def _picture(png: bytes) -> dict[str, Any]:
         "width": round(image.width * _PIXELS_PER_INCH / DPI),
         "height": round(image.height * _PIXELS_PER_INCH / DPI),
     }
-
-
-def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under the dotted names that override them."""
-    flat = {}
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            flat.update(flattened(value, f"{prefix}{name}."))
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat

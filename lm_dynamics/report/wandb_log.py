@@ -6,18 +6,43 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from lm_dynamics.errors import warn
-from lm_dynamics.report.metric_names import STEP, history_rows
-from lm_dynamics.report.settings import LoggerSettings
+from lm_dynamics.settings import Settings
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # commands import this module before they start, so it stays light
+    import pandas as pd
     import wandb
 
 log = logging.getLogger(__name__)
+
+
+class LoggerSettings(Settings):
+    """The `logger.*` overrides."""
+
+    section: ClassVar[str] = "logger"
+
+    name: Literal["none", "wandb"] = "none"
+    """`wandb` also logs to Weights & Biases. The run's folder is written either way."""
+
+    project: str = "lm-dynamics"
+    """The W&B project."""
+
+    entity: str | None = None
+    """The W&B user or team. By default, that of the login."""
+
+    run_name: str | None = None
+    """The name shown in W&B. By default, the name of the output folder."""
+
+    tags: tuple[str, ...] = ()
+    """Tags for the W&B run."""
+
+    mode: Literal["auto", "offline"] = "auto"
+    """`auto` logs online if there is a login and `WANDB_MODE` allows it, and offline otherwise."""
+
+    log_checkpoints: bool = False
+    """Also upload checkpoints, as versions of one artifact."""
 
 
 class WandbLog:
@@ -43,11 +68,13 @@ class WandbLog:
             with self._surviving("start"):
                 self._run = self._start(config=config, job_type=kind, id=run_id, group=group)
 
-    def log_metrics(self, metrics: pd.DataFrame) -> None:
+    def log_metrics(self, metrics: "pd.DataFrame") -> None:
         """Log rows shaped as metrics.csv, against the training step."""
         if self._run is None:
             return
         with self._surviving("log metrics"):
+            from lm_dynamics.report.dashboard import history_rows
+
             for row in history_rows(metrics):
                 self._run.log(row)
 
@@ -115,8 +142,8 @@ class WandbLog:
             **identity,
         )
         # W&B's own counter may only grow, but a resumed run goes back to its last checkpoint.
-        run.define_metric(STEP)
-        run.define_metric("*", step_metric=STEP)
+        run.define_metric("step")
+        run.define_metric("*", step_metric="step")
         return run
 
     @contextmanager

@@ -6,15 +6,14 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from lm_dynamics.report.metric_names import STEP, history_rows
-from lm_dynamics.report.page import flattened
+from lm_dynamics.report.dashboard import STEP, history_rows
+from lm_dynamics.report.drawing import UNITS
 from lm_dynamics.report.topics.over_training import BY_LAYER, BY_UNIT
-from lm_dynamics.report.topics.timescale_findings import studied_row
+from lm_dynamics.report.topics.timescales import studied_row
 from lm_dynamics.report.topics.two_models import OTHER, SELF
-from lm_dynamics.report.units import UNITS
 from lm_dynamics.report.writing import FIGURES, REPORT
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import WORDS, plain, read_tables
+from lm_dynamics.store.tables import WORDS, flattened, plain, read_tables
 
 _TABLES = (UNITS, "layers.csv", "correlations.csv", "condition_comparison.csv", "ablation.csv")
 _UNIT_MEASURES = ("half_time", "area", "strong_projections")

@@ -1,23 +1,82 @@
-"""Writing report.html and figures/ for one folder, or for a comparison of several."""
+"""Which sections each report has, and the writing of report.html and figures/."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import StorageError
-from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.contents import COMPARISON, sections_of
+from lm_dynamics.report.comparison import claim_tables, read_comparison
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.look import rendered
-from lm_dynamics.report.page import Frame, flattened, render_page
-from lm_dynamics.report.sections import Section, Subject, draw_sections
-from lm_dynamics.report.seeds import claim_tables
+from lm_dynamics.report.page import (
+    Frame,
+    Section,
+    Subject,
+    draw_sections,
+    find_in_sections,
+    render_page,
+)
+from lm_dynamics.report.topics import (
+    ablation,
+    claims,
+    compared,
+    concentration,
+    conditions,
+    connectivity,
+    learning,
+    over_training,
+    own_probes,
+    taggers,
+    timescales,
+    two_models,
+)
 from lm_dynamics.report.wording import figures, known, percent
-from lm_dynamics.store.files import atomic_write
+from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import read_tables, write_tables
+from lm_dynamics.store.tables import Tables, flattened, read_tables, write_tables
+
+_PROBES = [concentration.SECTION, taggers.SECTION]
+_TRAINING = [learning.SECTION, *_PROBES, own_probes.SECTION, claims.SECTION]
+_ANALYSIS = [
+    timescales.SECTION,
+    connectivity.SECTION,
+    ablation.SECTION,
+    conditions.SECTION,
+    over_training.SECTION,
+    two_models.SETTLING,
+    two_models.SECTION,
+    # Only a series of checkpoints is probed, so an analysis without probes lacks nothing.
+    *(replace(section, absent="", headlines=0) for section in _PROBES),
+    own_probes.SECTION,
+    claims.SECTION,
+]
+COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES, claims.SECTION]
+
+
+def sections_of(results: Results) -> list[Section[Results]]:
+    return _ANALYSIS if results.kind == "analysis" else _TRAINING
+
+
+def draw_figures(tables: Tables) -> dict[str, Figure]:
+    """The figures of a training run or an analysis, by name. Nothing is written.
+
+    Example:
+        figures = draw_figures(lm_dynamics.analyze(model, "novel.txt"))
+        figures["timescale_distribution"].savefig("timescales.pdf")
+    """
+    results = Results(tables)
+    return draw_sections(sections_of(results), results)
+
+
+def findings(tables: Tables) -> list[str]:
+    """The findings of a training run or an analysis, the six headlines first."""
+    results = Results(tables)
+    return find_in_sections(sections_of(results), results)
+
 
 REPORT = "report.html"
 FIGURES = "figures"

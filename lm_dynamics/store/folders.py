@@ -1,15 +1,44 @@
-"""Output folders: a run never overwrites another's, and only one process writes each."""
+"""Output folders. Each has one writer, is never overwritten, and holds only whole files."""
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
 from lm_dynamics.errors import StorageError
-from lm_dynamics.store.files import PARTIAL
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` once the block has filled it.
+
+    It lies beside `path`, because a rename is atomic only within one file system, and it keeps the
+    suffix, by which some writers choose a format.
+    """
+    temporary = path.with_name(f"{PARTIAL}{uuid4().hex[:8]}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise StorageError(
+            f"{path} could not be written ({error.strerror or error}); what was there is intact.\n"
+            "Free some space, or choose a folder that you can write to."
+        ) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
 
 _JOB_LOGS = {".log", ".out", ".err"}  # a scheduler may put these there before we start
 
@@ -47,7 +76,7 @@ def new_folder(label: str) -> Path:
     return folder
 
 
-class Claim:
+class FolderLock:
     """The sole right to write a folder. The system ends it if the process dies."""
 
     def __init__(self, folder: Path, reuse: bool = False) -> None:

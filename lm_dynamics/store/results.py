@@ -1,24 +1,77 @@
-"""A folder's tables, read so that whatever is absent is simply empty."""
+"""The tables of one training run or one analysis, in memory."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.store.tables import Tables
+from lm_dynamics.store.tables import Tables, read_tables
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CurveKey = tuple[str, int | None, str, str]
 """The metric, layer, group and control of one curve of metrics.csv."""
 
 
-@dataclass(frozen=True)
-class Results:
-    """What one training run or one analysis wrote."""
+class Results(Mapping[str, Any]):
+    """What an output folder holds, by file name without its suffix.
 
-    tables: Tables
+    Tables are DataFrames; `summary` and `config` are dicts, and `curves` is a dict of arrays.
+
+    Example:
+        results = lm_dynamics.Results.read("runs/first-analysis")
+        slow = results.units.query("timescale >= 7")  # or results["units"]
+        figures = results.figures()
+    """
+
+    def __init__(self, tables: Tables, folder: Path | None = None) -> None:
+        self.tables = tables
+        self._files = {PurePosixPath(name).stem: name for name in tables}
+        self.folder = folder
+
+    @classmethod
+    def read(cls, folder: str | Path) -> Self:
+        """Open the folder that a training run or an analysis wrote."""
+        folder = Path(folder).expanduser()
+        return cls(read_tables(folder), folder)
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's figures by name, drawn afresh. Nothing is written."""
+        from lm_dynamics.report.writing import draw_figures
+
+        return draw_figures(self.tables)
+
+    def findings(self) -> list[str]:
+        """The sentences that the report opens with."""
+        from lm_dynamics.report.writing import findings
+
+        return findings(self.tables)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.tables[self._files.get(name, name)]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # pickle asks for such names before `_files` is set
+            raise AttributeError(name)
+        if name not in self._files:
+            raise AttributeError(f"there is no table {name!r} among: {', '.join(self)}")
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __repr__(self) -> str:
+        return f"Results({', '.join(self)})"
+
+    # The members below serve the report and the claims. For them, an absent table has no rows.
 
     @property
     def config(self) -> dict[str, Any]:
@@ -81,9 +134,13 @@ class Results:
         """The window of an analysis; 0 is the first shared token."""
         return self.tables["curves.npz"]["positions"]
 
-    @cached_property
-    def curves(self) -> dict[CurveKey, pd.Series]:
+    @property
+    def metric_curves(self) -> dict[CurveKey, pd.Series]:
         """Each curve of metrics.csv: its finite values, by step."""
+        return self._metric_curves
+
+    @cached_property
+    def _metric_curves(self) -> dict[CurveKey, pd.Series]:
         points: dict[CurveKey, dict[int, float]] = {}
         for row in self.rows("metrics.csv", "value").to_dict("records"):
             if math.isfinite(row["value"]):
@@ -95,17 +152,19 @@ class Results:
     def curve(
         self, metric: str, layer: int | None = None, group: str = "", control: str = ""
     ) -> pd.Series:
-        return self.curves.get((metric, layer, group, control), pd.Series(dtype=float))
+        return self.metric_curves.get((metric, layer, group, control), pd.Series(dtype=float))
 
-    def layers(self, metric: str) -> list[int]:
+    def metric_layers(self, metric: str) -> list[int]:
         """The layers on which `metric` was measured, from the bottom up."""
-        return sorted({key[1] for key in self.curves if key[0] == metric and key[1] is not None})
+        return sorted(
+            {key[1] for key in self.metric_curves if key[0] == metric and key[1] is not None}
+        )
 
     def top_layer(self, metric: str) -> int | None:
-        return max(self.layers(metric), default=None)
+        return max(self.metric_layers(metric), default=None)
 
-    def groups(self, metric: str) -> list[str]:
+    def metric_groups(self, metric: str) -> list[str]:
         """The groups of `metric`, the built-in taggers first."""
-        found = {key[2] for key in self.curves if key[0] == metric}
+        found = {key[2] for key in self.metric_curves if key[0] == metric}
         first = [tagger for tagger in ("pos", "next_pos", "topic") if tagger in found]
         return first + sorted(found.difference(first))

@@ -12,13 +12,13 @@ import yaml
 from pandas.api.types import infer_dtype
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.store.files import atomic_write
+from lm_dynamics.store.folders import atomic_write
+from lm_dynamics.store.summary import FORMAT_VERSION
 
 Tables = dict[str, Any]
 """By file name. .csv: a DataFrame. .jsonl: a DataFrame, or a list if its rows are not objects.
 .json and .yaml: a dict. .npz: a dict of arrays."""
 
-FORMAT_VERSION = 1
 WORDS = "probes/words.jsonl"
 _SUFFIXES = {".csv", ".jsonl", ".json", ".yaml", ".npz"}
 # These hold text even when every cell is empty, which a CSV file cannot say for itself.
@@ -40,6 +40,17 @@ def plain(value: Any) -> Any:
     if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)):
         return None
     return str(value) if isinstance(value, Path) else value
+
+
+def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted names that override them."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            flat.update(flattened(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
 
 
 def json_lines(table: pd.DataFrame | list[Any]) -> str:

@@ -13,9 +13,8 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
-from lm_dynamics.store.history import History
-from lm_dynamics.store.metrics import Row, rows_table
-from lm_dynamics.store.stopwatch import Stopwatch
+from lm_dynamics.store.metrics import History, Row, rows_table
+from lm_dynamics.store.summary import Stopwatch
 from lm_dynamics.store.tables import write_table
 from lm_dynamics.text.corpus import Corpus
 

@@ -21,8 +21,8 @@ from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.probes.schedule import forget_unreached, probe_steps
-from lm_dynamics.store.folders import Claim, new_folder, refuse_if_used
-from lm_dynamics.store.provenance import provenance
+from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
+from lm_dynamics.store.summary import provenance
 from lm_dynamics.store.tables import write_table
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.training.batches import CandidateSampler, StreamData, Streams
@@ -51,17 +51,17 @@ class TrainingRun:
         writes, self._device = placed.is_global_zero, placed.strategy.root_device
         self.stop = StopRequest()
         self.record: RunRecord | None = None
-        self._claim: Claim | None = None
+        self._claim: FolderLock | None = None
         if out and writes and not settings.resume:
             refuse_if_used(out, ", or add resume=true to continue that run")
         elif out and writes and out.is_dir():
             # Before last.ckpt is read: the job that this one replaces may still be saving.
-            self._claim = Claim(out, reuse=True)
+            self._claim = FolderLock(out, reuse=True)
         try:
             summary = self._prepare(settings, out, command)
             if writes:
                 folder = out or new_folder(f"{settings.model.level}-{settings.model.cell}")
-                self._claim = self._claim or Claim(folder)
+                self._claim = self._claim or FolderLock(folder)
                 self.record = self._open_record(folder, summary)
         except BaseException:
             if self._claim:

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lm_dynamics.claims.catalogue import run_statistics
-from lm_dynamics.claims.verdicts import judge
+from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.store.results import Results
 
 STEPS = np.array([0, 10, 30, 60, 100, 200, 300, 400, 500, 600, 700, 800, 900, 1000])

@@ -5,8 +5,7 @@ from scipy import stats
 
 from lm_dynamics.claims.rules import Above, Below, Within
 from lm_dynamics.measures.statistics import Estimate, estimate, estimate_difference
-from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.seeds import claim_tables
+from lm_dynamics.report.comparison import claim_tables, read_comparison
 from lm_dynamics.store.tables import write_tables
 
 CLAIMS = [f"S{n}" for n in range(1, 5)] + [f"C{n}" for n in range(1, 10)]

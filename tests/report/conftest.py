@@ -27,7 +27,7 @@ def analyse(toy_text):
     """The real pipeline's tables, by file name, without a report."""
 
     def run(model, text=toy_text / "story-00.txt", **settings):
-        return dict(analyze(model, text, **SMALL | settings)._tables)
+        return dict(analyze(model, text, **SMALL | settings).tables)
 
     return run
 
@@ -48,7 +48,7 @@ def wired_model(make_model):
 
 
 @pytest.fixture(scope="session")
-def study(analyse, wired_model):
+def mapped(analyse, wired_model):
     """The tables of one checkpoint with controllers, an ablation and three conditions."""
     return analyse(wired_model, z=2.5, conditions=["sentence", "shuffled"])
 
@@ -70,9 +70,9 @@ def awkward_tokens():
 
 
 @pytest.fixture(scope="session")
-def study_folder(study, awkward_tokens, tmp_path_factory):
-    """`study` with its report, and with a passage that opens with awkward tokens."""
-    folder, tables = tmp_path_factory.mktemp("study"), copy.deepcopy(study)
+def mapped_folder(mapped, awkward_tokens, tmp_path_factory):
+    """`mapped` with its report, and with a passage that opens with awkward tokens."""
+    folder, tables = tmp_path_factory.mktemp("mapped"), copy.deepcopy(mapped)
     tables["activation_tokens.jsonl"][0][: len(awkward_tokens)] = awkward_tokens
     write_tables(folder, tables)
     write_report(folder)

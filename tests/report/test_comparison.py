@@ -5,8 +5,8 @@ import pytest
 
 from lm_dynamics.errors import StorageError
 from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.pooling import pooled
 from lm_dynamics.report.topics import compared
+from lm_dynamics.report.topics.compared import pooled
 from lm_dynamics.report.writing import write_comparison
 from lm_dynamics.store.tables import write_tables
 

@@ -10,12 +10,12 @@ QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-netw
 
 
 @pytest.fixture(scope="module")
-def opened(study_folder):
+def opened(mapped_folder):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import sync_playwright
 
-    address, problems = (study_folder / "report.html").as_uri(), []
+    address, problems = (mapped_folder / "report.html").as_uri(), []
 
     def requested(request):
         if request.url != address and not request.url.startswith(("data:", "blob:")):
@@ -58,13 +58,13 @@ def test_every_picture_loads(page):
     assert min(widths) > 0
 
 
-def test_a_click_on_a_row_shows_that_units_curve_fit_and_interval(page, study):
+def test_a_click_on_a_row_shows_that_units_curve_fit_and_interval(page, mapped):
     page.click('#unit-list tr[data-unit="11"]')
-    unit = study["units.csv"].query("layer == 1 and unit == 11").iloc[0]
+    unit = mapped["units.csv"].query("layer == 1 and unit == 11").iloc[0]
     assert page.inner_text("#unit-title") == "Layer 1, unit 11: controller"
     assert f"{unit['ci_low']:.2f} to {unit['ci_high']:.2f}" in page.inner_text("#unit-facts")
     *_, measured, fit = page.evaluate("document.getElementById('unit-curve').data")
-    curve = study["curves.npz"]["difference_1"][11]
+    curve = mapped["curves.npz"]["difference_1"][11]
     np.testing.assert_allclose(measured["y"], curve, atol=np.ptp(curve) / 400)
     halfway = (np.interp(0, fit["x"], fit["y"]) + fit["y"][-1]) / 2
     assert np.interp(unit["half_time"], fit["x"], fit["y"]) == pytest.approx(halfway, abs=0.01)
@@ -82,9 +82,9 @@ def test_a_click_on_the_map_and_on_a_connection_leads_to_that_unit(page):
     assert page.inner_text("#unit-title") == "Layer 1, unit 23: controller"
 
 
-def test_units_can_be_sorted_and_filtered(page, study):
+def test_units_can_be_sorted_and_filtered(page, mapped):
     page.click("#unit-list th:has-text('retained') button")
-    units = study["units.csv"].query("layer == 1")
+    units = mapped["units.csv"].query("layer == 1")
     assert listed(page) == units.sort_values("retained", ascending=False)["unit"].tolist()
     page.select_option("#kind-filter", "controller")
     assert sorted(listed(page)) == [2, 5, 11, 17, 23]
@@ -94,7 +94,7 @@ def test_units_can_be_sorted_and_filtered(page, study):
 
 
 def test_the_passage_is_painted_with_the_units_states_and_its_tokens_stay_text(
-    page, study, awkward_tokens
+    page, mapped, awkward_tokens
 ):
     page.click('#unit-list tr[data-unit="30"]')
     spans = page.eval_on_selector_all(
@@ -103,4 +103,4 @@ def test_the_passage_is_painted_with_the_units_states_and_its_tokens_stay_text(
     tokens, titles = zip(*spans, strict=True)
     assert list(tokens[: len(awkward_tokens)]) == awkward_tokens
     painted = [float(title.removeprefix("z = ")) for title in titles]
-    np.testing.assert_allclose(painted, study["activations.npz"]["state_1"][:, 30], atol=0.08)
+    np.testing.assert_allclose(painted, mapped["activations.npz"]["state_1"][:, 30], atol=0.08)

@@ -10,19 +10,18 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from lm_dynamics.measures.logistic import fit_timescales
-from lm_dynamics.report.contents import sections_of
-from lm_dynamics.report.figures import draw_figures
+from lm_dynamics.report.drawing import logistic
 from lm_dynamics.report.look import house_style, rendered
-from lm_dynamics.report.units import logistic
+from lm_dynamics.report.writing import draw_figures, sections_of
 from lm_dynamics.store.results import Results
 
 
 @pytest.fixture(scope="module")
-def figures(training, study, series):
-    only_new = {name: table for name, table in series.items() if name not in study}
+def figures(training, mapped, series):
+    only_new = {name: table for name, table in series.items() if name not in mapped}
     return draw_figures(only_new | {"summary.json": series["summary.json"]}) | {
         **draw_figures({name: training[name] for name in ("metrics.csv", "summary.json")}),
-        **draw_figures(study),
+        **draw_figures(mapped),
     }
 
 
@@ -30,10 +29,10 @@ def line(ax, label):
     return next(line for line in ax.lines if line.get_label() == label)
 
 
-def test_the_pipelines_tables_support_every_figure(figures, training, study):
+def test_the_pipelines_tables_support_every_figure(figures, training, mapped):
     planned = {
         plot.name
-        for tables in (training, study)
+        for tables in (training, mapped)
         for section in sections_of(Results(tables))
         for plot in section.plots
     }
@@ -75,24 +74,24 @@ def test_the_drawn_fit_is_the_curve_that_was_fitted():
     )
 
 
-def test_the_distribution_adds_up_to_the_share_that_the_analysis_reports(figures, study):
+def test_the_distribution_adds_up_to_the_share_that_the_analysis_reports(figures, mapped):
     shares = figures["timescale_distribution"].axes[1].patches[0].get_data().values
-    assert shares[:3].sum() == pytest.approx(study["summary.json"]["layers"][1]["share_short"])
+    assert shares[:3].sum() == pytest.approx(mapped["summary.json"]["layers"][1]["share_short"])
 
 
-def test_the_heat_map_has_the_slowest_unit_on_top(figures, study):
-    slowest = study["units.csv"].query("layer == 1 and slow_rank == 1")["unit"].item()
-    curve = study["curves.npz"]["difference_1"][slowest]
+def test_the_heat_map_has_the_slowest_unit_on_top(figures, mapped):
+    slowest = mapped["units.csv"].query("layer == 1 and slow_rank == 1")["unit"].item()
+    curve = mapped["curves.npz"]["difference_1"][slowest]
     top_row = figures["sorted_curves"].axes[1].images[0].get_array()[0]
     np.testing.assert_allclose(top_row, curve / curve[:10].mean(), rtol=1e-6)
 
 
-def test_an_integrator_too_slow_to_fit_is_marked_among_the_projections(study):
-    units = study["units.csv"].copy()
+def test_an_integrator_too_slow_to_fit_is_marked_among_the_projections(mapped):
+    units = mapped["units.csv"].copy()
     slow = {"timescale": np.nan, "half_time": np.nan, "speed": "long", "role": "integrator"}
     units["role"] = ""
     units.loc[units.index[-1], list(slow)] = list(slow.values())
-    tables = {"summary.json": study["summary.json"], "units.csv": units}
+    tables = {"summary.json": mapped["summary.json"], "units.csv": units}
     ax = draw_figures(tables)["projections_by_timescale"].axes[0]
     assert ax.get_xticklabels()[-1].get_text() == "more"
     assert line(ax, "integrator").get_xdata() == pytest.approx([ax.get_xticks()[-1]], abs=0.25)
@@ -131,19 +130,19 @@ def test_a_users_metric_is_drawn_and_its_names_stay_text(made_up, awkward_tokens
     assert rendered(figure, "png").startswith(b"\x89PNG")
 
 
-def test_any_one_table_can_stand_alone(study, series):
+def test_any_one_table_can_stand_alone(mapped, series):
     def drawn(summary, tables):
         figures = draw_figures({"summary.json": summary, **tables})
         for name, figure in figures.items():
             assert figure.axes and all(ax.has_data() for ax in figure.axes), name
         return set(figures)
 
-    assert drawn(study["summary.json"], {}) == {"connectivity_against_chance"}
+    assert drawn(mapped["summary.json"], {}) == {"connectivity_against_chance"}
     # That figure needs no table, and would be drawn again beside each.
-    summary = copy.deepcopy(study["summary.json"])
+    summary = copy.deepcopy(mapped["summary.json"])
     summary["connectivity"]["counts"] = []
-    found = {name: drawn(summary, {name: study[name]}) for name in set(study) - {"summary.json"}}
-    for name in set(series) - set(study) - {"metrics.csv"}:  # that one is drawn alone above
+    found = {name: drawn(summary, {name: mapped[name]}) for name in set(mapped) - {"summary.json"}}
+    for name in set(series) - set(mapped) - {"metrics.csv"}:  # that one is drawn alone above
         found[name] = drawn(series["summary.json"], {name: series[name]})
     assert {name: figures for name, figures in found.items() if figures} == {
         "units.csv": {

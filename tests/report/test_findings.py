@@ -3,7 +3,7 @@ import re
 import pandas as pd
 import pytest
 
-from lm_dynamics.report.findings import findings
+from lm_dynamics.report.writing import findings
 
 RHO = "gradient_frequency_correlation"
 STEPS = (0, 10, 100, 1000)
@@ -82,18 +82,18 @@ def test_a_training_run_opens_with_its_perplexity(training):
     assert f"{summary['test_perplexity']:.3g} on the test split" in findings(training)[0]
 
 
-def test_an_analysis_opens_with_shares_that_a_count_of_its_units_gives(study):
-    units = study["units.csv"].query("layer == 1 and speed != ''")
+def test_an_analysis_opens_with_shares_that_a_count_of_its_units_gives(mapped):
+    units = mapped["units.csv"].query("layer == 1 and speed != ''")
     short = (units["timescale"] < 3).mean()
-    assert f"In layer 1, {short:.0%} of units have a timescale under 3 words" in findings(study)[0]
-    assert "An untrained model" in findings(study)[0]
-    assert "5 controllers (2, 5, 11, 17 and 23)" in findings(study)[2]
+    assert f"In layer 1, {short:.0%} of units have a timescale under 3 words" in findings(mapped)[0]
+    assert "An untrained model" in findings(mapped)[0]
+    assert "5 controllers (2, 5, 11, 17 and 23)" in findings(mapped)[2]
 
 
-def test_an_ablation_with_few_matched_groups_is_inconclusive(study):
-    sentences = [sentence for sentence in findings(study) if sentence.startswith("Silencing")]
-    assert len(sentences) == len(study["ablation.csv"]) > 0
-    for sentence, rank in zip(sentences, study["ablation.csv"]["rank"], strict=True):
+def test_an_ablation_with_few_matched_groups_is_inconclusive(mapped):
+    sentences = [sentence for sentence in findings(mapped) if sentence.startswith("Silencing")]
+    assert len(sentences) == len(mapped["ablation.csv"]) > 0
+    for sentence, rank in zip(sentences, mapped["ablation.csv"]["rank"], strict=True):
         assert (
             f" {rank - 1:.0f} did at least as much harm: inconclusive (a verdict needs" in sentence
         )
@@ -107,8 +107,8 @@ def test_an_ablation_with_few_matched_groups_is_inconclusive(study):
         ("no more than matched groups", "it hurts no more than matched groups."),
     ],
 )
-def test_a_hundred_matched_groups_give_a_verdict_or_the_reason_for_none(study, verdict, ending):
-    table = study["ablation.csv"].assign(matched_groups=100, verdict=verdict)
+def test_a_hundred_matched_groups_give_a_verdict_or_the_reason_for_none(mapped, verdict, ending):
+    table = mapped["ablation.csv"].assign(matched_groups=100, verdict=verdict)
     assert findings({"summary.json": {"kind": "analysis"}, "ablation.csv": table})[0].endswith(
         ending
     )
@@ -140,11 +140,11 @@ def test_a_perplexity_is_tied_to_the_weights_that_gave_it(made_up):
 
 
 @pytest.mark.parametrize(("null", "shared"), [((0.6, 0.2), True), ((0.2, 0.6), False)])
-def test_an_order_of_layers_that_an_untrained_model_shares_is_flagged(study, null, shared):
-    layers = study["layers.csv"].query("condition in ('conjunction', 'untrained')")
+def test_an_order_of_layers_that_an_untrained_model_shares_is_flagged(mapped, null, shared):
+    layers = mapped["layers.csv"].query("condition in ('conjunction', 'untrained')")
     r = pd.Series([0.7, 0.4, *null], layers.index)
     layers = layers.assign(onset_r=r, onset_r_low=r - 0.01, onset_r_high=r + 0.01)
-    sentence = findings(study | {"layers.csv": layers})[1]
+    sentence = findings(mapped | {"layers.csv": layers})[1]
     assert sentence.startswith("Higher layers depend more")
     assert ("the same order" in sentence) == shared
 
@@ -171,13 +171,13 @@ def test_a_series_speaks_of_training_probes_and_the_other_model(series):
         assert phrase in text
 
 
-def test_no_missing_table_or_value_breaks_a_sentence(training, study, series):
-    for tables in (training, study, series):
+def test_no_missing_table_or_value_breaks_a_sentence(training, mapped, series):
+    for tables in (training, mapped, series):
         for name, table in tables.items():
             variants = [{key: value for key, value in tables.items() if key != name}]
             if isinstance(table, pd.DataFrame) and name != "metrics.csv":
                 variants.append(tables | {name: table.iloc[:0]})
-            if tables is series and name in study:
+            if tables is series and name in mapped:
                 continue
             for variant in variants:
                 text = said(variant)

@@ -14,9 +14,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from lm_dynamics.errors import StorageError, collected_warnings
 from lm_dynamics.report import dashboard
-from lm_dynamics.report.metric_names import metric_key
-from lm_dynamics.report.settings import LoggerSettings
-from lm_dynamics.report.wandb_log import WandbLog
+from lm_dynamics.report.dashboard import metric_key
+from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
 from lm_dynamics.store.tables import write_tables
 
 BLOCK, HEADER = 32768, 7
@@ -96,10 +95,10 @@ def logged_training(training, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def logged_analysis(series, study_folder, tmp_path_factory):
+def logged_analysis(series, mapped_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("analysis")
     for name in ("figures", "report.html"):
-        (folder / name).symlink_to(study_folder / name)
+        (folder / name).symlink_to(mapped_folder / name)
     return log_folder(folder, series, "analysis")
 
 

@@ -5,33 +5,31 @@ import pandas as pd
 import pytest
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.report.contents import sections_of
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.findings import findings
 from lm_dynamics.report.page import Frame, render_page
-from lm_dynamics.report.writing import write_report
+from lm_dynamics.report.writing import findings, sections_of, write_report
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import write_tables
 
 LOSS = {("train_loss",): {10: 5.0, 20: 4.0}}
 
 
-def test_every_figure_is_on_the_page_and_saved_as_png_and_vector_pdf(study_folder):
+def test_every_figure_is_on_the_page_and_saved_as_png_and_vector_pdf(mapped_folder):
     shown = set(
-        re.findall(r'<figure id="figure-(\w+)"', (study_folder / "report.html").read_text())
+        re.findall(r'<figure id="figure-(\w+)"', (mapped_folder / "report.html").read_text())
     )
     assert {"timescale_distribution", "core_graph", "mds_map", "ablation"} <= shown
-    assert {path.name for path in (study_folder / "figures").iterdir()} == {
+    assert {path.name for path in (mapped_folder / "figures").iterdir()} == {
         f"{name}.{suffix}" for name in shown for suffix in ("png", "pdf")
     }
-    pdf = (study_folder / "figures" / "mds_map.pdf").read_bytes()
+    pdf = (mapped_folder / "figures" / "mds_map.pdf").read_bytes()
     assert b"/FontFile2" in pdf
     assert b"/Subtype /Type3" not in pdf
 
 
-def test_saved_tables_give_the_findings_of_those_in_memory(study, study_folder, prose):
-    text = prose(study_folder / "report.html").replace("&#39;", "'").replace("&lt;", "<")
-    sentences = findings(study)
+def test_saved_tables_give_the_findings_of_those_in_memory(mapped, mapped_folder, prose):
+    text = prose(mapped_folder / "report.html").replace("&#39;", "'").replace("&lt;", "<")
+    sentences = findings(mapped)
     assert len(sentences) > 10 and all(sentence in text for sentence in sentences)
     assert not re.search(r"\b(nan|None|inf)\b", text)
 
@@ -80,7 +78,7 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
         write_report(tmp_path)
 
 
-def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(study, study_folder):
+def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(mapped, mapped_folder):
     def widened(table, rows):
         layers = [table.sample(rows, replace=True, random_state=n).assign(layer=n) for n in (0, 1)]
         return pd.concat(layers)
@@ -89,15 +87,15 @@ def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(study, study_folder)
         frame = Frame("", "", [], [], explorer=explorer_data(Results(tables)))
         return len(render_page(frame, [], None, {}).encode())
 
-    rng, top = np.random.default_rng(0), study["units.csv"].query("layer == 1")
+    rng, top = np.random.default_rng(0), mapped["units.csv"].query("layer == 1")
     curves = {f"{k}_{n}": rng.random((650, 35)) for k in ("difference", "error") for n in (0, 1)}
-    length = len(study["activation_tokens.jsonl"][0])
-    wide = study | {
+    length = len(mapped["activation_tokens.jsonl"][0])
+    wide = mapped | {
         "units.csv": widened(top, 650),
-        "connections.csv": widened(study["connections.csv"], 6500).assign(unit=649, other=648),
-        "edges.csv": widened(study["edges.csv"], 2000),
-        "curves.npz": study["curves.npz"] | curves,
+        "connections.csv": widened(mapped["connections.csv"], 6500).assign(unit=649, other=648),
+        "edges.csv": widened(mapped["edges.csv"], 2000),
+        "curves.npz": mapped["curves.npz"] | curves,
         "activations.npz": {f"state_{n}": rng.normal(size=(length, 650)) for n in (0, 1)},
     }
-    pictures = (study_folder / "report.html").stat().st_size - size(study)
+    pictures = (mapped_folder / "report.html").stat().st_size - size(mapped)
     assert size(wide) + 3 * pictures < 10e6  # a whole series has twice the figures, and denser

@@ -7,7 +7,7 @@ import pytest
 
 from lm_dynamics.errors import DataError, StorageError
 from lm_dynamics.store.cache import cached_folder
-from lm_dynamics.store.folders import Claim, new_folder
+from lm_dynamics.store.folders import FolderLock, new_folder
 from lm_dynamics.store.tables import read_table, read_tables, write_table, write_tables
 
 
@@ -64,13 +64,13 @@ def test_a_build_that_fails_is_not_cached():
 
 def test_a_folder_has_one_writer_and_is_never_overwritten(tmp_path):
     (tmp_path / "slurm-1.out").touch()
-    first = Claim(tmp_path)
+    first = FolderLock(tmp_path)
     with pytest.raises(StorageError, match="another process"):
-        Claim(tmp_path, reuse=True)
+        FolderLock(tmp_path, reuse=True)
     (tmp_path / "metrics.csv").touch()
     first.release()
     with pytest.raises(StorageError, match="not empty"):
-        Claim(tmp_path)
+        FolderLock(tmp_path)
 
 
 def test_runs_begun_in_the_same_second_get_different_folders(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.measures.statistics import VERDICT_GROUPS
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Listing, Section, plot
+from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
     MISSING,
     SCORED,

@@ -7,7 +7,6 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from lm_dynamics.claims.catalogue import CLAIMS
 from lm_dynamics.claims.rules import (
     INCONCLUSIVE,
     NOT_MEASURED,
@@ -15,8 +14,9 @@ from lm_dynamics.claims.rules import (
     SUPPORTED,
     jointly,
 )
+from lm_dynamics.claims.verdicts import CLAIMS
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Listing, Section, plot
+from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import MISSING, known, listed, number
 from lm_dynamics.store.tables import Tables
 

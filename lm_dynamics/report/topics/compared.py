@@ -1,27 +1,30 @@
-"""The sections of a comparison: what differs, the training runs, and the analyses."""
+"""The sections of a comparison, with curves and numbers pooled over seeds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.report import look
 from lm_dynamics.report.comparison import Comparison, Pool, differing, enough_to_tell_apart
-from lm_dynamics.report.pooling import Panel, overlaid, spread
-from lm_dynamics.report.sections import Listing, Section, plot
+from lm_dynamics.report.drawing import control_keys, draw_curve, drawn_times, studied_units
+from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.topics.concentration import CLASSES, CORRELATION
 from lm_dynamics.report.topics.learning import AXIS_LABELS
 from lm_dynamics.report.topics.over_training import layer_course
 from lm_dynamics.report.topics.own_probes import curve_name, own_curves
-from lm_dynamics.report.topics.timescale_findings import studied_row
-from lm_dynamics.report.units import studied_units
+from lm_dynamics.report.topics.timescales import studied_row
 from lm_dynamics.report.wording import (
     MISSING,
     SIMILARITIES,
     capitalised,
     figures,
+    known,
     listed,
     number,
     percent,
@@ -29,6 +32,80 @@ from lm_dynamics.report.wording import (
     tagger_name,
 )
 from lm_dynamics.store.results import Results
+
+CurveOf = Callable[[Results], pd.Series]
+STEPS = "Training step"
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One quantity, to be drawn for every pool."""
+
+    title: str
+    label: str
+    curve: CurveOf
+    control: tuple[str, CurveOf] | None = None
+    x_label: str = STEPS
+    linear_steps: bool = False
+
+
+def pooled(curves: Sequence[pd.Series]) -> pd.DataFrame:
+    """`mean`, `low` and `high` at the points that all the curves have.
+
+    A mean over whichever seeds have a point would jump where one of them drops out.
+    """
+    if not (measured := [curve for curve in curves if not curve.empty]):
+        return pd.DataFrame(columns=["mean", "low", "high"])
+    seeds = pd.concat(measured, axis=1).dropna().sort_index()
+    return pd.DataFrame(
+        {"mean": seeds.mean(axis=1), "low": seeds.min(axis=1), "high": seeds.max(axis=1)}
+    )
+
+
+def overlaid(pools: Sequence[Pool], wanted: Sequence[Panel]) -> Figure | None:
+    """The panels that some pool has data for, with a colour for each pool."""
+    found = [(panel, [_over_seeds(pool, panel.curve) for pool in pools]) for panel in wanted]
+    found = [(panel, curves) for panel, curves in found if any(len(curve) for curve in curves)]
+    if not found:
+        return None
+    size = (1.9, 1.6) if len(found) > 2 else (3.0, 1.8)
+    figure, axes = look.panels(len(found), columns=2 if len(found) == 4 else 3, size=size)
+    for ax, (panel, curves) in zip(axes, found, strict=True):
+        for i, (pool, curve) in enumerate(zip(pools, curves, strict=True)):
+            draw_curve(ax, curve["mean"], look.colour(i), label=pool.label)
+            if len(pool.runs) > 1 and len(curve):
+                look.band(ax, curve.index, curve["low"], curve["high"], look.colour(i))
+            if panel.control:
+                control = _over_seeds(pool, panel.control[1])["mean"]
+                draw_curve(ax, control, look.colour(i), panel.control[0])
+        _label(ax, panel)
+    return look.with_legend(figure)
+
+
+def _over_seeds(pool: Pool, curve: CurveOf) -> pd.DataFrame:
+    return pooled([curve(run) for run in pool.runs.values()])
+
+
+def _label(ax: Axes, panel: Panel) -> None:
+    ax.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.label)
+    if panel.x_label == STEPS:
+        look.time_axis(ax, drawn_times(ax), panel.linear_steps)
+    if "perplexity" in panel.label:
+        look.log_scale(ax, "y")
+    if panel.control:
+        control_keys(ax, [panel.control[0]])
+
+
+def spread(pool: Pool, value: Callable[[Results], Any], form: Callable[[Any], str]) -> str:
+    """The mean over a pool's seeds, with their range."""
+    values = [found for run in pool.runs.values() if known(found := value(run))]
+    if not values:
+        return MISSING
+    remarks = [f"{form(min(values))} to {form(max(values))}"] if len(set(values)) > 1 else []
+    if len(values) < len(pool.runs):
+        remarks.append(f"{len(values)} of {len(pool.runs)} runs")
+    return form(sum(values) / len(values)) + (f" ({'; '.join(remarks)})" if remarks else "")
+
 
 Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
 _BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
@@ -46,7 +123,7 @@ def _panel(title: str, label: str, metric: str, group: str, control: str) -> Pan
 def _probed(comparison: Comparison) -> list[Pool]:
     """The training runs; without any that was probed, the analyses that recomputed the probes."""
     trained = comparison.of("training")
-    probed = any(run.layers("activation_concentration") for run in _runs(trained))
+    probed = any(run.metric_layers("activation_concentration") for run in _runs(trained))
     return trained if probed else comparison.pools
 
 
@@ -82,7 +159,7 @@ def compared_similarity(comparison: Comparison) -> Figure | None:
     panels = [
         _panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
         for m in ("fixed_rank_cca", "svcca")
-        for t in dict.fromkeys(tagger for run in _runs(pools) for tagger in run.groups(m))
+        for t in dict.fromkeys(tagger for run in _runs(pools) for tagger in run.metric_groups(m))
     ]
     return overlaid(pools, panels)
 

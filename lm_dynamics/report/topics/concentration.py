@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.claims.courses import peak_step
+from lm_dynamics.claims.learning import peak_step
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
+from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis
+from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import WORDS
@@ -57,7 +57,7 @@ def _draw_classes(
 
 def _by_source(results: Results, measure: str, label: str) -> Figure | None:
     """A panel for each kind of vector and each layer on which `measure` was taken."""
-    found = [(s, layer) for s in _SOURCES for layer in results.layers(f"{s}_{measure}")]
+    found = [(s, layer) for s in _SOURCES for layer in results.metric_layers(f"{s}_{measure}")]
     if not found:
         return None
     figure, axes = look.panels(len(found), columns=2 if len(found) == 4 else 3, size=(2.3, 1.6))
@@ -121,7 +121,7 @@ def mean_concentration(results: Results) -> Figure | None:
 )
 def frequency_correlation_by_tag(results: Results) -> Figure | None:
     layer = results.top_layer(CORRELATION)
-    tags = [group for group in results.groups(CORRELATION) if group not in CLASSES]
+    tags = [group for group in results.metric_groups(CORRELATION) if group not in CLASSES]
     if not tags:
         return None
     table = pd.DataFrame({tag: results.curve(CORRELATION, layer, tag) for tag in tags}).sort_index()

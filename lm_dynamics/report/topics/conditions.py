@@ -4,10 +4,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Listing, Section, plot
-from lm_dynamics.report.topics.timescale_findings import studied_row
-from lm_dynamics.report.topics.timescales import draw_layer_curve
-from lm_dynamics.report.units import half_time_label, position_axis, scatter_units, studied_units
+from lm_dynamics.report.drawing import half_time_label, position_axis, scatter_units, studied_units
+from lm_dynamics.report.page import Listing, Section, plot
+from lm_dynamics.report.topics.timescales import draw_layer_curve, studied_row
 from lm_dynamics.report.wording import (
     condition_name,
     count,

@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import draw_curve, step_axis
+from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import count, counted, figures, known, listed, number
 from lm_dynamics.store.results import Results
 
@@ -61,7 +61,7 @@ def _progress(results: Results) -> str:
     opening = _OPENINGS.get(results.fact("status"), "The model trained for")
     steps, tokens = results.fact("steps"), results.fact("tokens")
     if not known(steps):
-        steps = max((int(curve.index[-1]) for curve in results.curves.values()), default=0)
+        steps = max((int(curve.index[-1]) for curve in results.metric_curves.values()), default=0)
     seen = f" ({count(tokens)} tokens)" if tokens else ""
     return f"{opening} {counted(steps, 'step')}{seen}."
 

@@ -5,9 +5,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import draw_curve, step_axis
-from lm_dynamics.report.units import slowness, timescale_bar, timescale_colours
+from lm_dynamics.report.drawing import (
+    draw_curve,
+    slowness,
+    step_axis,
+    timescale_bar,
+    timescale_colours,
+)
+from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import count, counted, known, layer_name, percent, signed
 from lm_dynamics.store.results import Results
 

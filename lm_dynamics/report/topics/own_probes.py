@@ -3,9 +3,9 @@
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.metric_names import CUSTOM, section_of
-from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import draw_curve, step_axis
+from lm_dynamics.report.dashboard import CUSTOM, section_of
+from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import count, figures, layer_name
 from lm_dynamics.store.results import CurveKey, Results
 
@@ -15,7 +15,7 @@ _MOST_QUOTED = 6
 def own_curves(results: Results) -> dict[str, list[CurveKey]]:
     """The curves of each metric that is not built in."""
     curves: dict[str, list[CurveKey]] = {}
-    for key in results.curves:
+    for key in results.metric_curves:
         if section_of(key[0]) == CUSTOM:
             curves.setdefault(key[0], []).append(key)
     return curves
@@ -40,7 +40,7 @@ def own_probes(results: Results) -> Figure | None:
     for ax, (metric, keys) in zip(axes, metrics.items(), strict=True):
         for key in keys:
             shade = look.colour(series.index(key[1:3]))
-            draw_curve(ax, results.curves[key], shade, key[3], label=curve_name(key))
+            draw_curve(ax, results.metric_curves[key], shade, key[3], label=curve_name(key))
         ax.set(title=metric, ylabel="Value")
         ax.yaxis.set_major_formatter(look.short)
         step_axis(ax, results)
@@ -50,11 +50,12 @@ def own_probes(results: Results) -> Figure | None:
 def findings(results: Results) -> list[str]:
     sentences = []
     for metric, keys in own_curves(results).items():
-        step = max(results.curves[key].index[-1] for key in keys)
+        step = max(results.metric_curves[key].index[-1] for key in keys)
         values = [
-            figures(results.curves[key][step]) + (f" ({name})" if (name := curve_name(key)) else "")
+            figures(results.metric_curves[key][step])
+            + (f" ({name})" if (name := curve_name(key)) else "")
             for key in keys
-            if step in results.curves[key]
+            if step in results.metric_curves[key]
         ]
         more = f" and {len(values) - _MOST_QUOTED} more" if len(values) > _MOST_QUOTED else ""
         sentences.append(

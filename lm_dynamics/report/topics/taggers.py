@@ -1,30 +1,162 @@
 """How much each layer resembles the taggers, over training and against the controls."""
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.claims.learning import LEAST_GAIN, peak_step
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import control_keys, draw_curve, step_axis
-from lm_dynamics.report.topics.tagger_findings import (
-    CONTROLS,
-    FIXED_RANK,
-    findings,
-    tagger_table,
-    top_controls,
-)
+from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
     SIMILARITIES,
     capitalised,
+    count,
+    known,
     layer_name,
+    listed,
+    number,
+    percent,
     tagger_name,
 )
 from lm_dynamics.store.metrics import EMBEDDING
 from lm_dynamics.store.results import Results
 
+FIXED_RANK = "fixed_rank_cca"
+CONTROLS = ("untrained", "misaligned", "shuffled")
+
+
+def tagger_table(results: Results) -> Listing:
+    rows = [
+        {
+            "tagger": tagger_name(name),
+            "labels from": tagger.get("source") or "",
+            "accuracy": number(tagger.get("accuracy"), ".1%"),
+            "commonest label": number(tagger.get("majority_baseline"), ".1%"),
+            "each word's commonest": number(tagger.get("per_word_baseline"), ".1%"),
+            "unknown words": number(tagger.get("unknown_rate"), ".1%"),
+        }
+        for name, tagger in (results.fact("probes", "taggers") or {}).items()
+    ]
+    return Listing("The taggers' held-out accuracy, beside two baselines", pd.DataFrame(rows))
+
+
+def top_controls(results: Results, metric: str, tagger: str) -> dict[str, pd.Series]:
+    """The top layer's control curves."""
+    layer = results.top_layer(metric)
+    curves = {control: results.curve(metric, layer, tagger, control) for control in CONTROLS}
+    return {control: curve for control, curve in curves.items() if not curve.empty}
+
+
+def _top_curve(results: Results, tagger: str) -> pd.Series:
+    return results.curve(FIXED_RANK, results.top_layer(FIXED_RANK), tagger)
+
+
+def _above_chance(results: Results, tagger: str, step: int) -> bool:
+    chance = top_controls(results, FIXED_RANK, tagger).get("misaligned", pd.Series()).get(step)
+    return chance is not None and _top_curve(results, tagger)[step] - chance > LEAST_GAIN
+
+
+def _outgrows_control(results: Results, tagger: str) -> bool:
+    """Whether the curve, up to its peak, gains more than it does against an untrained tagger."""
+    curve = _top_curve(results, tagger)
+    lead = curve - top_controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
+    return bool(lead[peak_step(curve)] - lead.iloc[0] > LEAST_GAIN)
+
+
+def findings(results: Results) -> list[str]:
+    taggers = [t for t in results.metric_groups(FIXED_RANK) if not _top_curve(results, t).empty]
+    taggers.sort(key=lambda tagger: tagger == "next_pos")  # it mostly repeats POS
+    sentences = [
+        _order(results) if {"pos", "topic"} <= set(taggers) else "",
+        *(_similarity(results, tagger) for tagger in taggers),
+        _collapse(results),
+    ]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _similarity(results: Results, tagger: str) -> str:
+    curve = _top_curve(results, tagger)
+    last = curve.index[-1]
+    course = f"is {number(curve[last])} at step {count(last)}"
+    if len(curve) > 1:
+        peak = f", peaks at {number(curve.max())} (step {count(peak_step(curve))})"
+        slips = curve.max() - max(curve.iloc[0], curve[last]) > LEAST_GAIN
+        course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
+        course += number(curve[last])
+    controls = {name: c.get(last) for name, c in top_controls(results, FIXED_RANK, tagger).items()}
+    if known(chance := controls.get("misaligned"), untrained := controls.get("untrained")):
+        standing = "above" if _above_chance(results, tagger, last) else "not clearly above"
+        course += (
+            f", {standing} chance ({number(chance)}); against an untrained tagger it is "
+            f"{number(untrained)}"
+        )
+    opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
+    return f"{opening} {course}.{_weak_tagger(results, tagger)}"
+
+
+def _weak_tagger(results: Results, tagger: str) -> str:
+    scores = results.fact("probes", "taggers", tagger) or {}
+    accuracy = scores.get("accuracy")
+    for baseline, guess in (
+        (scores.get("majority_baseline"), "always guessing the commonest label"),
+        (scores.get("per_word_baseline"), "giving each word its commonest label"),
+    ):
+        if accuracy is not None and baseline is not None and accuracy <= baseline:
+            against = f"{percent(accuracy)} against {percent(baseline)}"
+            return f" That tagger is no better than {guess} ({against})."
+    return ""
+
+
+def _order(results: Results) -> str:
+    curves = {tagger: _top_curve(results, tagger) for tagger in ("pos", "topic")}
+    if min(map(len, curves.values())) < 2:
+        return ""
+    flat = [
+        tagger_name(tagger)
+        for tagger, curve in curves.items()
+        if curve.max() - curve.iloc[0] <= LEAST_GAIN
+        or not _above_chance(results, tagger, peak_step(curve))
+    ]
+    if flat:
+        return (
+            "This run cannot say whether POS or topic is learned first: similarity to "
+            f"{listed(flat)} shows no clear rise above chance."
+        )
+    pos, topic = map(step_of_gain, curves.values())
+    order = "POS comes first" if pos < topic else "Topic comes first"
+    sentence = (
+        f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
+        "the top layer's similarity to the taggers has made 90% of its gain by step "
+        f"{count(pos)} for POS, and by step {count(topic)} for topic."
+    )
+    if shared := [tagger_name(t) for t in curves if not _outgrows_control(results, t)]:
+        sentence += (
+            f" For {listed(shared)} the untrained control gains about as much or more, so that "
+            "rise need not be about the labels."
+        )
+    return sentence
+
+
+def _collapse(results: Results) -> str:
+    layer = results.top_layer("svcca")
+    raw, directions = results.curve("svcca", layer, "pos"), results.curve("svcca_directions", layer)
+    if raw.empty or directions.empty or directions.min() >= directions.iloc[-1] / 2:
+        return ""
+    step = peak_step(-directions)
+    if not (raw - raw.iloc[0]).get(step, 0) > LEAST_GAIN:
+        return ""
+    untrained = results.curve("svcca", layer, "pos", "untrained").get(step)
+    return (
+        f"At step {count(step)} SVCCA keeps only {count(directions.min())} of the top layer's "
+        f"directions, against {count(directions.iloc[-1])} at the end. Its raised score for the "
+        f"POS tagger there ({number(raw[step])}; untrained tagger {number(untrained)}) is no "
+        "evidence of learning POS."
+    )
+
 
 def _draw_layers(ax: Axes, results: Results, metric: str, tagger: str, controls: bool) -> None:
-    for layer in results.layers(metric):
+    for layer in results.metric_layers(metric):
         if controls and layer == EMBEDDING:
             continue
         shade = look.layer_colour(layer)
@@ -40,10 +172,10 @@ def _draw_layers(ax: Axes, results: Results, metric: str, tagger: str, controls:
 
 
 def _by_tagger(results: Results, metrics: list[str], controls: bool = True) -> Figure | None:
-    found = [(metric, tagger) for metric in metrics for tagger in results.groups(metric)]
+    found = [(metric, tagger) for metric in metrics for tagger in results.metric_groups(metric)]
     if not found:
         return None
-    figure, axes = look.panels(len(found), columns=min(4, len(results.groups(found[0][0]))))
+    figure, axes = look.panels(len(found), columns=min(4, len(results.metric_groups(found[0][0]))))
     for ax, (metric, tagger) in zip(axes, found, strict=True):
         _draw_layers(ax, results, metric, tagger, controls)
     return look.with_legend(figure)
@@ -74,12 +206,12 @@ def svcca(results: Results) -> Figure | None:
     "Steps are linear here, to show the later part of training.",
 )
 def svcca_normalised(results: Results) -> Figure | None:
-    layers = [layer for layer in results.layers("svcca") if layer != EMBEDDING]
+    layers = [layer for layer in results.metric_layers("svcca") if layer != EMBEDDING]
     if not layers:
         return None
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
     for ax, layer in zip(axes, layers, strict=True):
-        for i, tagger in enumerate(results.groups("svcca")):
+        for i, tagger in enumerate(results.metric_groups("svcca")):
             curve = results.curve("svcca", layer, tagger)
             label = f"{tagger_name(tagger)} tagger"
             draw_curve(ax, curve / curve.max(), look.colour(i + 2), label=label)
@@ -102,7 +234,7 @@ def svcca_controls(results: Results) -> Figure | None:
     "When activations collapse to a few directions, SVCCA rises against any tagger.",
 )
 def svcca_directions(results: Results) -> Figure | None:
-    if not (layers := results.layers("svcca_directions")):
+    if not (layers := results.metric_layers("svcca_directions")):
         return None
     figure, (ax,) = look.panels(size=(3.0, 1.6))
     for layer in layers:

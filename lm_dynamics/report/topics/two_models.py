@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from lm_dynamics.report import look
-from lm_dynamics.report.sections import Section, plot
-from lm_dynamics.report.steps import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import (
     SIMILARITIES,
     capitalised,

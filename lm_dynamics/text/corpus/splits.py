@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.store.files import atomic_write
+from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.text.corpus.blocks import Block
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.sources import TEST, TRAIN, VALID
