@@ -7,7 +7,7 @@ it is first used, so that `import lm_dynamics` is instant and analysis never loa
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lm_dynamics.api.randomness import python_stream_kept
+from lm_dynamics.randomness import random_streams_kept
 
 if TYPE_CHECKING:
     from lm_dynamics.analysis.pipeline import Job, Stage
@@ -69,7 +69,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with python_stream_kept():
+    with random_streams_kept():
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -13,8 +13,16 @@ from lm_dynamics.analysis.passages import Passages
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.timescales.cuts import FULL_STOPS
-from lm_dynamics.measures.control_groups import match_achieved, matched_groups, random_groups
-from lm_dynamics.measures.statistics import ALPHA, VERDICT_GROUPS, contrast, estimate, rank_p
+from lm_dynamics.measures.statistics import (
+    ALPHA,
+    VERDICT_GROUPS,
+    contrast,
+    estimate,
+    match_achieved,
+    matched_groups,
+    random_groups,
+    rank_p,
+)
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store import outputs
 

@@ -9,9 +9,9 @@ from lm_dynamics.analysis.material import Training
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.errors import DataError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.probes.comparison import ModelComparison
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.probes.similarity import ModelComparison
 from lm_dynamics.probes.suite import Measurement, ProbeSuite
 from lm_dynamics.store import outputs
 from lm_dynamics.store.downloads import resolve

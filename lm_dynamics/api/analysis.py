@@ -13,8 +13,7 @@ from lm_dynamics.analysis.pipeline import Job, Stage, run_stages
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.probing import choose_probes
 from lm_dynamics.analysis.stages import choose_stages
-from lm_dynamics.api.presets import analysis_preset
-from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
 from lm_dynamics.checkpoints.check import check_loaded
 from lm_dynamics.checkpoints.lineage import Lineage
 from lm_dynamics.checkpoints.loading import load

@@ -11,13 +11,17 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
-from lm_dynamics.api.randomness import python_stream_kept
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import LMDynamicsError, collected_warnings, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.probes.interface import Probe
-from lm_dynamics.probes.schedule import forget_unreached, probe_steps, warn_of_unreached
-from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.probes.settings import (
+    ProbeSettings,
+    forget_unreached,
+    probe_steps,
+    warn_of_unreached,
+)
+from lm_dynamics.randomness import random_streams_kept
 from lm_dynamics.settings import Settings
 from lm_dynamics.store.folders import FolderLock, contents, refuse_if_used
 from lm_dynamics.store.metrics import Row
@@ -79,7 +83,7 @@ class Recorder:
         self._tokens: int | None = None
         self._closed = False
         self._flushed_at = monotonic()
-        with python_stream_kept(), collected_warnings() as warnings:
+        with random_streams_kept(), collected_warnings() as warnings:
             if span.max_steps is not None:
                 self._planned = probe_steps(int(span.max_steps), self._probes)
             elif self._probes.steps is not None:
@@ -196,7 +200,7 @@ class Recorder:
     @contextmanager
     def _aside(self, failure: str) -> Iterator[None]:
         """Work that must not disturb their training, which is theirs to stop."""
-        with python_stream_kept(), collected_warnings(self._record.warnings):
+        with random_streams_kept(), collected_warnings(self._record.warnings):
             try:
                 yield
             except LMDynamicsError as error:

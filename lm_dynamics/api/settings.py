@@ -1,14 +1,29 @@
-"""Everything that decides an analysis."""
+"""The settings of an analysis, and the presets in conf/ for callers who do not use Hydra."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+import yaml
 from pydantic import NonNegativeInt
 
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.errors import SettingError
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries it inside the package; a checkout has it beside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def analysis_preset(name: str) -> dict[str, Any]:
+    """What `analysis=NAME` sets."""
+    files = {path.stem: path for path in sorted((CONF / "analysis").glob("*.yaml"))}
+    if name not in files:
+        raise SettingError(f"there is no preset {name!r}.\nChoose from: {', '.join(files)}.")
+    return yaml.safe_load(files[name].read_bytes()) or {}
 
 
 class AnalyzeSettings(Settings):

@@ -6,13 +6,10 @@ freshly initialised model is so close to linear that such differences would show
 """
 
 import copy
-import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +18,7 @@ from lm_dynamics.checkpoints.layout import find_layout
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.randomness import random_streams_kept
 
 STEPS = 5
 TOLERANCE = 2e-3
@@ -36,7 +34,7 @@ class Verdict(Enum):
 
 def compare(module: nn.Module, settings: LoadSettings) -> Verdict:
     """Whether the module's output is that of the network we read from its weights."""
-    with _own_random_streams(), torch.inference_mode(False):
+    with random_streams_kept(), torch.inference_mode(False):
         double = _StandIns().of(module)
         layout = find_layout(take_inventory(double), settings)
         network = layout.network()
@@ -101,19 +99,6 @@ class _StandIns:
                 vars(double)[key] = blank[key] if "hook" in key and key in blank else self.of(value)
         vars(double).update(training=False, _trainer=None)
         return double
-
-
-@contextmanager
-def _own_random_streams() -> Iterator[None]:
-    """Their `forward` may draw numbers even in eval mode."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
 
 
 def _symmetric_ids(size: int) -> Tensor:

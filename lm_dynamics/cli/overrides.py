@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from lm_dynamics.api.presets import CONF
+from lm_dynamics.api.settings import CONF
 from lm_dynamics.errors import SettingError
 from lm_dynamics.settings import Settings, Targets
 

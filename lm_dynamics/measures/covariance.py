@@ -1,4 +1,4 @@
-"""Covariances from running sums, and a view's principal directions."""
+"""Covariances from running sums in float64, and a view's principal directions."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,7 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lm_dynamics.measures.devices import float64_device
+
+def float64_device(device: torch.device) -> torch.device:
+    """A CUDA device itself, and the CPU for any other: Apple's MPS has no float64."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
 
 # A direction with less than this share of the largest variance is float32 rounding error.
 _NEGLIGIBLE = 1e-12

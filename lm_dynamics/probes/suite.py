@@ -13,19 +13,15 @@ import pandas as pd
 
 from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.probes import tasks
-from lm_dynamics.probes.concentration_probe import ConcentrationProbe, concentration_rows
+from lm_dynamics.probes import tagger_tasks as tasks
+from lm_dynamics.probes.concentration import ConcentrationProbe, WordSampler, concentration_rows
 from lm_dynamics.probes.interface import Probe, checked_rows
-from lm_dynamics.probes.passages import choose_probe_passages, divide, text_fingerprint
-from lm_dynamics.probes.probe_set import ProbeSet
-from lm_dynamics.probes.references import shortage, widest_view
+from lm_dynamics.probes.probe_set import ProbeSet, choose_probe_passages, divide, text_fingerprint
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
-from lm_dynamics.probes.similarity_probe import SimilarityProbe
-from lm_dynamics.probes.tagger_store import TaggerStore
-from lm_dynamics.probes.tagger_training import TrainedTagger
-from lm_dynamics.probes.tasks import MORE_TEXT, Skipped, Task
+from lm_dynamics.probes.similarity import SimilarityProbe, shortage, widest_view
+from lm_dynamics.probes.tagger import TrainedTagger
+from lm_dynamics.probes.tagger_tasks import MORE_TEXT, Skipped, TaggerStore, Task
 from lm_dynamics.probes.user_code import CustomProbe, load_target
-from lm_dynamics.probes.word_sample import WordSampler
 from lm_dynamics.store.metrics import TRAINING_METRICS, Row
 from lm_dynamics.text.corpus import HeldOut
 

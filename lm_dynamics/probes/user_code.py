@@ -24,6 +24,7 @@ from lm_dynamics.models.arithmetic import strict_float32
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.interface import Probe, checked_rows
 from lm_dynamics.probes.probe_set import ProbeSet
+from lm_dynamics.randomness import random_streams_kept
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.metrics import Row
 
@@ -130,21 +131,15 @@ def _without_cudnn() -> Iterator[None]:
 @contextmanager
 def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, which a user's code may draw from, and then put them back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = [] if device.type == "cpu" else [device.index]
-    try:
-        with torch.random.fork_rng(devices=gpus, device_type=device.type):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
-            elif gpus:
-                torch.get_device_module(device).manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+    with random_streams_kept(device):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 def _described(error: Exception) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
-from lm_dynamics.measures.devices import float64_device
+from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.recurrent.network import RecurrentNetwork

@@ -20,7 +20,7 @@ from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.probes.schedule import forget_unreached, probe_steps
+from lm_dynamics.probes.settings import forget_unreached, probe_steps
 from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.store.summary import provenance
 from lm_dynamics.store.tables import write_table

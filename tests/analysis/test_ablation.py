@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from lm_dynamics.analysis.ablation import verdict
-from lm_dynamics.measures.control_groups import match_achieved, matched_groups
+from lm_dynamics.measures.statistics import match_achieved, matched_groups
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.vocabulary import Vocabulary
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from lm_dynamics.api.presets import CONF
+from lm_dynamics.api.settings import CONF
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.overrides import Grammar, read_overrides, sweep
 from lm_dynamics.cli.train import TRAIN

@@ -6,7 +6,7 @@ import pytest
 from lm_dynamics.checkpoints.vocabulary_files import read_vocabularies
 from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
-from lm_dynamics.probes.tasks import file_task
+from lm_dynamics.probes.tagger_tasks import file_task
 from lm_dynamics.text import corpus
 from lm_dynamics.text.formats.labelled import read_labelled
 from lm_dynamics.text.reading import read_text

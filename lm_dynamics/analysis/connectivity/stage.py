@@ -17,8 +17,7 @@ from lm_dynamics.analysis.connectivity.wiring import (
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.timescales.fits import describe_units
-from lm_dynamics.measures.graph import shuffled_cores
-from lm_dynamics.measures.scaling import mds
+from lm_dynamics.measures.connectivity import mds, shuffled_cores
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
 from lm_dynamics.store import outputs
 

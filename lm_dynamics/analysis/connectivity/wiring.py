@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.analysis.plan import Plan
-from lm_dynamics.measures import graph
+from lm_dynamics.measures import connectivity
 from lm_dynamics.models.protocol import Network
 from lm_dynamics.store import outputs
 from lm_dynamics.store.schema import Table
@@ -27,8 +27,8 @@ class Wiring:
 
     layer: int
     gates: tuple[str, ...]
-    weights: graph.Weights  # (gates, target, source)
-    scores: graph.Weights  # the same as z-scores
+    weights: connectivity.Weights  # (gates, target, source)
+    scores: connectivity.Weights  # the same as z-scores
     z: float
 
     @cached_property
@@ -37,24 +37,26 @@ class Wiring:
 
     @cached_property
     def pairs(self) -> int:
-        return graph.distinct_pairs(self.strong)
+        return connectivity.distinct_pairs(self.strong)
 
     @cached_property
-    def edges(self) -> graph.Integers:
-        return graph.largest_edges(self.weights, self.pairs)
+    def edges(self) -> connectivity.Integers:
+        return connectivity.largest_edges(self.weights, self.pairs)
 
     @property
-    def outgoing(self) -> graph.Weights:
+    def outgoing(self) -> connectivity.Weights:
         """(source, gates * target)."""
         return self.weights.reshape(-1, self.weights.shape[2]).T
 
-    def counts(self, z: float) -> graph.Integers:
+    def counts(self, z: float) -> connectivity.Integers:
         return (np.abs(self.scores) > z).sum((0, 1))
 
     def most_projecting(self) -> int | None:
         return int(self.counts(self.z).argmax()) if self.strong.any() else None
 
-    def table(self, places: Sequence[graph.Integers] | graph.Integers) -> pd.DataFrame:
+    def table(
+        self, places: Sequence[connectivity.Integers] | connectivity.Integers
+    ) -> pd.DataFrame:
         """A row for each weight at `places`: its gate, target and source indices."""
         gate, target, source = places
         return pd.DataFrame(
@@ -72,7 +74,7 @@ class Wiring:
 def wire(network: Network, layer: int, z: float, join_gates: bool) -> Wiring:
     gates = network.gate_weights(layer)
     weights = torch.stack(list(gates.values())).detach().cpu().double().numpy()
-    return Wiring(layer, tuple(gates), weights, graph.outgoing_z(weights, join_gates), z)
+    return Wiring(layer, tuple(gates), weights, connectivity.outgoing_z(weights, join_gates), z)
 
 
 def choose_z(network: Network, plan: Plan) -> float:
@@ -93,7 +95,7 @@ def unit_columns(wiring: Wiring) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "strong_projections": wiring.counts(wiring.z),
-            "core_number": graph.core_numbers(wiring.edges, len(outgoing)),
+            "core_number": connectivity.core_numbers(wiring.edges, len(outgoing)),
             **{f"strong_projections_z{z}": wiring.counts(z) for z in THRESHOLDS},
             "outgoing_norm": np.linalg.norm(outgoing, axis=1),
             "distance_from_centre": np.linalg.norm(outgoing - outgoing.mean(0), axis=1),
@@ -106,7 +108,7 @@ def counts_against_chance(wiring: Wiring, join_gates: bool) -> list[dict[str, An
         {
             "z": z,
             "count": int(wiring.counts(z).sum()),
-            "chance": graph.chance_count(wiring.weights, z, join_gates),
+            "chance": connectivity.chance_count(wiring.weights, z, join_gates),
         }
         for z in sorted({*map(float, THRESHOLDS), wiring.z})
     ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from lm_dynamics.analysis.passages import Passages
 from lm_dynamics.analysis.timescales.trials import Tokens, Trial
 from lm_dynamics.errors import DataError
-from lm_dynamics.measures.devices import float64_device
+from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.protocol import Ids, Network, Site
 
 _ROUNDING = 1e-6  # a unit that varies by less than this share of its mean is constant

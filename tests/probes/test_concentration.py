@@ -1,15 +1,99 @@
+import copy
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 
-from lm_dynamics.probes import reading
-from lm_dynamics.probes.concentration_probe import ConcentrationProbe, concentration_rows
-from lm_dynamics.probes.passages import Passage
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.probes.concentration import (
+    ConcentrationProbe,
+    WordSampler,
+    concentration_rows,
+    decoder_rows,
+    output_gradients,
+)
+from lm_dynamics.probes.probe_set import Passage, cut_passages
 from lm_dynamics.probes.settings import ProbeSettings
-from lm_dynamics.probes.word_sample import WordSampler
 from lm_dynamics.text.tokenizer import Tokenizer
+
+
+def draw(texts, model, frequencies):
+    passages = [Passage((Tokenizer().sentence(text),), name, None) for name, text in texts]
+    return WordSampler(passages, model, ProbeSettings(warmup=1), 0).draw(frequencies, None)
+
+
+def test_only_known_words_seen_five_times_and_in_training_are_sampled(make_model):
+    text = "The " + "river " * 20 + "horse " * 5 + "tower " * 4 + "zebra " * 9 + "baker " * 9 + "."
+    sample = draw([("a", text)], make_model(), {"river": 3, "horse": 8, "tower": 2, "zebra": 5})
+    found = sample.types[["word", "frequency", "occurrences"]].to_numpy().tolist()
+    assert found == [["horse", 8, 5], ["river", 3, 8]]
+
+
+def test_occurrences_come_from_as_many_documents_as_possible(make_model):
+    texts = [("long", "The " + "river " * 99), *((name, "The river .") for name in "abcde")]
+    sample = draw(texts, make_model(), {"river": 1})
+    lengths = [len(ids) for ids in sample.ids]
+    assert Counter(np.repeat(lengths, lengths)[sample.tokens]) == {3: 5, 100: 3}
+
+
+def test_types_span_the_range_of_frequency_within_the_budget_of_tokens(held_out, make_model):
+    model = make_model()
+
+    def sample(types):
+        settings = ProbeSettings(types=types, concentration_tokens=3000)
+        passages = [p for d in held_out.documents for p in cut_passages(d, settings)]
+        return WordSampler(passages, model, settings, 0).draw(held_out.word_counts, None)
+
+    few, every = sample(3), list(sample(999).types["word"])
+    assert list(few.types["word"]) == [every[0], every[round((len(every) - 1) / 2)], every[-1]]
+    assert 2850 < sum(map(len, few.ids)) <= 3000
+    tokens = model.vocabulary.decode(np.concatenate(few.ids)[few.tokens])
+    assert tokens == list(few.types["word"][few.token_types])
+
+
+def make_case(projection):
+    network = RecurrentNetwork.from_seed(
+        Architecture("lstm", 30, 6, (7,), projection_size=projection), 0
+    )
+    generator = torch.Generator().manual_seed(0)
+    network.decoder.bias.data.normal_(generator=generator)
+    return network, torch.randn(50, 7, generator=generator), torch.arange(50) % 30
+
+
+@pytest.mark.parametrize("projection", [None, 4])
+@pytest.mark.parametrize("tile", [(50, 30), (7, 8), (9, 1)])
+def test_the_closed_form_equals_autograd(projection, tile, monkeypatch):
+    monkeypatch.setattr("lm_dynamics.probes.concentration._CPU_TILE", tile)
+    network, top, targets = make_case(projection)
+    found = output_gradients(network, top, targets)
+    logits = network.decoder(network.features(top.requires_grad_()))
+    F.cross_entropy(logits, targets, reduction="sum").backward()
+    torch.testing.assert_close(found, top.grad)
+
+
+@pytest.mark.parametrize(("word", "bias"), [(3, 22.0), (3, -200.0), (20, 200.0)])
+def test_a_probability_that_rounds_to_0_or_1_costs_the_gradient_no_digits(word, bias, monkeypatch):
+    monkeypatch.setattr("lm_dynamics.probes.concentration._CPU_TILE", (16, 8))
+    network, top, _ = make_case(None)
+    network.decoder.bias.data[word] = bias
+    targets = torch.full((50,), 3)
+    exact = top.double().requires_grad_()
+    logits = copy.deepcopy(network).double().decoder(exact)
+    F.cross_entropy(logits, targets, reduction="sum").backward()
+    found = output_gradients(network, top, targets).double()
+    assert ((found - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 1e-4
+
+
+@pytest.mark.parametrize("projection", [None, 4])
+def test_a_decoder_row_is_the_gradient_of_its_logit(projection):
+    network, top, targets = make_case(projection)
+    logits = network.decoder(network.features(top.requires_grad_()))
+    logits.gather(1, targets[:, None]).sum().backward()
+    torch.testing.assert_close(decoder_rows(network, targets), top.grad)
+
 
 TEXTS = ["The river saw a river, and left.", "A horse.", "The old river left."]
 
@@ -41,7 +125,7 @@ def by_autograd(model, tokens):
 def test_the_per_word_table_equals_autograd_a_token_at_a_time(
     make_model, monkeypatch, cell, level, batch_tokens
 ):
-    monkeypatch.setattr(reading, "_BATCH_TOKENS", batch_tokens)
+    monkeypatch.setattr("lm_dynamics.probes.probe_set._BATCH_TOKENS", batch_tokens)
     model = make_model(cell, level=level)
     passages = [Passage((Tokenizer().sentence(text),), text, None) for text in TEXTS]
     sampler = WordSampler(passages, model, ProbeSettings(warmup=1, min_occurrences=2), 0)

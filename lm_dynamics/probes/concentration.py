@@ -1,0 +1,297 @@
+"""The concentration of gradients and activations by word type, and how it goes with frequency."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lm_dynamics.measures.concentration import Values, concentration, frequency_correlation
+from lm_dynamics.models.arithmetic import linear, measuring
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Network, Readout, readout_of
+from lm_dynamics.probes.probe_set import (
+    Indices,
+    Passage,
+    ProbeSet,
+    encode_passage,
+    outputs_at,
+    shuffled,
+)
+from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.probes.tagger import TrainedTagger
+from lm_dynamics.store.metrics import Row
+from lm_dynamics.text.codec import EncodedText
+
+WORD_CLASSES = {
+    **dict.fromkeys(("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB"), "open"),
+    **dict.fromkeys(("ADP", "AUX", "CCONJ", "DET", "PART", "PRON", "SCONJ"), "closed"),
+}
+
+
+class Occurrence(NamedTuple):
+    word: str  # as the text has it
+    document: str
+    sample: int  # its place among all the words read beyond a warm-up
+    tokens: list[int]  # the offsets of its own tokens, with the passages laid end to end
+
+
+@dataclass(frozen=True)
+class WordSample:
+    ids: list[Indices]  # of each passage that is read
+    types: pd.DataFrame  # word, frequency, tag, word_class, length, occurrences
+    tokens: Indices  # the offset of each measured token, with the passages laid end to end
+    token_types: Indices  # and its row of `types`
+
+
+class WordSampler:
+    """Reads held-out passages in a seeded order, until the budget of tokens is spent."""
+
+    def __init__(
+        self, passages: Sequence[Passage], model: LanguageModel, settings: ProbeSettings, seed: int
+    ) -> None:
+        self._model, self._settings = model, settings
+        self._rng = np.random.default_rng(seed)
+        self._read: list[tuple[Passage, EncodedText]] = []
+        budget = settings.concentration_tokens
+        for passage in shuffled(passages, self._rng):
+            text = encode_passage(passage, model)
+            budget -= len(text.ids)
+            if budget < 0:
+                break
+            self._read.append((passage, text))
+
+    def draw(self, frequencies: Mapping[str, int], pos: TrainedTagger | None) -> WordSample:
+        found: defaultdict[str, list[Occurrence]] = defaultdict(list)
+        for occurrence in self._occurrences():
+            found[self._model.tokenizer.fold(occurrence.word)].append(occurrence)
+        words = self._choose_types(found, frequencies)
+        chosen = [self._choose_occurrences(found[word]) for word in words]
+        tags = self._commonest_tags([found[word] for word in words], pos)
+        types = {
+            "word": words,
+            "frequency": [frequencies[word] for word in words],
+            "tag": tags,
+            "word_class": [WORD_CLASSES.get(tag, "") for tag in tags],
+            "length": [len(word) for word in words],
+            "occurrences": [len(occurrences) for occurrences in chosen],
+        }
+        pairs = [(t, row) for row, some in enumerate(chosen) for o in some for t in o.tokens]
+        tokens, token_types = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+        ids = [text.ids for _, text in self._read]
+        return WordSample(ids, pd.DataFrame(types), tokens, token_types)
+
+    def _occurrences(self) -> Iterator[Occurrence]:
+        """The known words beyond the warm-up that some token of their passage follows."""
+        vocabulary, warmup = self._model.vocabulary, self._settings.warmup
+        not_its_own = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
+        offset = samples = 0
+        for passage, text in self._read:
+            ids = text.ids.tolist()
+            spans = zip(
+                passage.words, text.word_starts.tolist(), text.word_ends.tolist(), strict=True
+            )
+            for sample, (word, start, end) in enumerate(list(spans)[warmup:], samples):
+                own = [offset + i for i in range(start, end) if ids[i] not in not_its_own]
+                followed = own and own[-1] + 1 < offset + len(ids)
+                if followed and vocabulary.unknown_id not in ids[start:end]:
+                    yield Occurrence(word, passage.document, sample, own)
+            offset, samples = offset + len(ids), samples + len(passage.words) - warmup
+
+    def _choose_types(
+        self, found: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
+    ) -> list[str]:
+        """Evenly spaced in rank of training frequency, commonest first."""
+        fewest = self._settings.min_occurrences
+        words = [w for w, some in found.items() if len(some) >= fewest and frequencies.get(w)]
+        words.sort(key=lambda word: (-frequencies[word], word))
+        ranks = np.linspace(0, len(words) - 1, min(self._settings.types, len(words)))
+        return [words[round(rank)] for rank in ranks]
+
+    def _choose_occurrences(self, occurrences: list[Occurrence]) -> list[Occurrence]:
+        """At random, but one from every document before a second from any."""
+        seen: Counter[str] = Counter()
+        turns = []
+        for index in self._rng.permutation(len(occurrences)).tolist():
+            seen[occurrences[index].document] += 1
+            turns.append((seen[occurrences[index].document], occurrences[index]))
+        turns.sort(key=lambda turn: turn[0])
+        return [occurrence for _, occurrence in turns[: self._settings.max_occurrences]]
+
+    def _commonest_tags(
+        self, types: list[list[Occurrence]], pos: TrainedTagger | None
+    ) -> list[str]:
+        """As the labelled text has each word; the tagger speaks only for words that it lacks."""
+        if pos is None or not types:
+            return [""] * len(types)
+        guesses = pos.tagger.predict([p.words for p, _ in self._read], self._settings.warmup)
+        votes = (
+            Counter(pos.lexicon.get(o.word, guesses[o.sample]) for o in some) for some in types
+        )
+        return [tags.most_common(1)[0][0] for tags in votes]
+
+
+# Steps by words. On a CPU, a tile of logits stays in the cache from one product to the next.
+_CPU_TILE, _GPU_TILE = (512, 4096), (4096, 32_768)
+_BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
+
+
+class _Block(NamedTuple):
+    """Consecutive words of the decoder."""
+
+    first: int
+    rows: Tensor
+    transposed: Tensor
+    bias: Tensor
+
+
+def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
+    """Wᵀ(p - onehot(target)) under the full softmax. (steps, width), (steps,) -> (steps, width)."""
+    readout = readout_of(network)
+    decoder = readout.decoder
+    if not len(top):
+        return top
+    steps, words = _CPU_TILE if top.is_cpu else _GPU_TILE
+    with measuring(network):
+        bias, gradients = decoder.bias * _BITS, []
+        blocks = [
+            _Block(n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
+            for n, rows in enumerate(decoder.weight.split(words))
+        ]
+        features = readout.features(top) * _BITS
+        for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
+            rows = decoder.weight[wanted]
+            logits = torch.linalg.vecdot(x, rows) + bias[wanted]
+            pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
+            # Unlike p - 1, the other words' share keeps its digits when p is nearly 1.
+            gradients.append(pull - share * rows)
+        return _before_projection(readout, torch.cat(gradients))
+
+
+def decoder_rows(network: Network, ids: Tensor) -> Tensor:
+    """Each token's row of the decoder, as the top layer sees it. (tokens,) -> (tokens, width)."""
+    readout = readout_of(network)
+    with measuring(network):
+        return _before_projection(readout, readout.decoder.weight[ids])
+
+
+def _other_words(
+    blocks: list[_Block], x: Tensor, targets: Tensor, target_logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Over every word but the target, the sum of p times its row, and the sum of p."""
+    # Both sums are in units of 2 ** peak, the largest logit so far.
+    peak, weighted, total = target_logits, torch.zeros_like(x), torch.zeros_like(target_logits)
+    for first, rows, transposed, bias in blocks:
+        logits = linear(x, rows, bias)  # (steps, words)
+        column = (targets - first).clamp(0, len(rows) - 1)
+        logits.scatter_add_(1, column, torch.where(column == targets - first, -torch.inf, 0.0))
+        higher = torch.maximum(peak, logits.amax(dim=1, keepdim=True))
+        odds, rescale, peak = logits.sub_(higher).exp2_(), (peak - higher).exp2(), higher
+        total = odds.sum(dim=1, keepdim=True).addcmul_(total, rescale)
+        weighted = linear(odds, transposed).addcmul_(weighted, rescale)
+    whole = total + (target_logits - peak).exp2()
+    return weighted / whole, total / whole
+
+
+def _before_projection(readout: Readout, vectors: Tensor) -> Tensor:
+    return vectors if readout.projection is None else vectors @ readout.projection.weight
+
+
+_FEWEST_TYPES_OF_A_TAG = 20
+
+
+class ConcentrationProbe:
+    """It reads a sample of its own, as the probe set holds too few repeats of too few types.
+
+    Like any probe it is called with a model and the probe set, and keeps nothing between calls.
+    """
+
+    def __init__(self, sample: WordSample) -> None:
+        self._sample = sample
+        self._ids = np.concatenate(sample.ids).astype(np.int64)
+        # The step before a token predicts it, and its own step reads it.
+        self._steps = np.union1d(sample.tokens - 1, sample.tokens)
+        self._predicting = np.searchsorted(self._steps, sample.tokens - 1)
+        self._reading = np.searchsorted(self._steps, sample.tokens)
+        starts = np.cumsum([0, *map(len, sample.ids[:-1])])
+        by_passage = np.split(self._steps, np.searchsorted(self._steps, starts[1:]))
+        self._positions = [steps - start for steps, start in zip(by_passage, starts, strict=True)]
+
+    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row]:
+        return list(concentration_rows(self.words(model), model))
+
+    def words(self, model: LanguageModel) -> pd.DataFrame:
+        """The per-word table, without its `step`."""
+        by_token = pd.DataFrame(self._by_token(model.network), dtype=np.float64)
+        return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
+
+    def _by_token(self, network: Network) -> dict[str, Values]:
+        gradients, activations = self._by_step(network)
+        columns = {}
+        if gradients is not None:
+            ids = torch.as_tensor(self._ids[self._sample.tokens], device=network.device)
+            columns = {
+                "gradient_concentration": gradients[self._predicting],
+                "input_gradient_concentration": gradients[self._reading],
+                "decoder_row_concentration": concentration(decoder_rows(network, ids))
+                .cpu()
+                .numpy(),
+            }
+        for layer, values in enumerate(activations):
+            columns[f"activation_concentration_{layer}"] = values[self._reading]
+        return columns
+
+    def _by_step(self, network: Network) -> tuple[Values | None, list[Values]]:
+        """The concentration at each measured step: of the gradient, and of each layer's output."""
+        gradients, activations = [], defaultdict(list)
+        targets: Indices = self._ids[self._steps + 1]
+        for outputs in outputs_at(network, self._sample.ids, self._positions):
+            top = outputs[len(network.widths) - 1]
+            wanted, targets = (
+                torch.as_tensor(targets[: len(top)], device=top.device),
+                targets[len(top) :],
+            )
+            if network.readout is not None:
+                gradients.append(concentration(output_gradients(network, top, wanted)))
+            for layer in range(len(network.widths)):
+                activations[layer].append(concentration(outputs[layer]))
+        layers = [torch.cat(values).cpu().numpy() for values in activations.values()]
+        return torch.cat(gradients).cpu().numpy() if gradients else None, layers
+
+
+def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Row]:
+    """The means over types and the correlations with frequency, from the per-word table."""
+    top, by_character = len(model.network.widths) - 1, model.codec.by_character
+    columns = {
+        "gradient_concentration": ("gradient", top, ""),
+        "decoder_row_concentration": ("gradient", top, "decoder_row"),
+        "input_gradient_concentration": ("input_gradient", top, ""),
+        **{f"activation_concentration_{n}": ("activation", n, "") for n in range(top + 1)},
+    }
+    for group, types in _groups(words):
+        frequencies = types["frequency"].to_numpy(np.float64)
+        # Frequent words are short, and a character model's value is a mean over the characters.
+        lengths = types["length"].to_numpy(np.float64) if by_character else None
+        for column, (what, layer, control) in columns.items():
+            if column not in types:
+                continue
+            mean = Row(f"{what}_concentration", types[column].mean(), layer, group, control)
+            found = frequency_correlation(types[column].to_numpy(), frequencies, lengths)
+            metric = f"{what}_frequency_correlation"
+            yield mean
+            yield replace(mean, metric=metric, value=found.spearman)
+            yield replace(mean, metric=f"{metric}_pearson", value=found.pearson)
+            yield replace(mean, metric=f"{metric}_types", value=found.types)
+
+
+def _groups(words: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    yield "all", words
+    for column, fewest in (("word_class", 1), ("tag", _FEWEST_TYPES_OF_A_TAG)):
+        for name, types in words.groupby(column):
+            if name and len(types) >= fewest:
+                yield str(name), types
