@@ -9,16 +9,23 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.checkpoints import native
-from lm_dynamics.checkpoints.conventions import infer_tokenizer
-from lm_dynamics.checkpoints.inventory import Inventory, take_inventory
-from lm_dynamics.checkpoints.layout import Layout, find_layout, unexplained
-from lm_dynamics.checkpoints.live import Verdict, compare
-from lm_dynamics.checkpoints.matching import VocabularyMatcher, VocabularySource
-from lm_dynamics.checkpoints.project import project_of
-from lm_dynamics.checkpoints.refusals import refuse_nan
+from lm_dynamics.checkpoints.files import read_model
+from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, take_inventory
+from lm_dynamics.checkpoints.foreign_rnn.live import Agreement, compare
+from lm_dynamics.checkpoints.foreign_rnn.projects import project_of
+from lm_dynamics.checkpoints.foreign_rnn.structure import (
+    Structure,
+    find_structure,
+    refuse_nan,
+    unexplained,
+)
+from lm_dynamics.checkpoints.foreign_rnn.vocabulary import (
+    VocabularyMatcher,
+    VocabularySource,
+    infer_tokenizer,
+)
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.checkpoints.shards import read_model
 from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 
@@ -87,17 +94,17 @@ def _foreign(
             _refuse_expansion(found, file_size)
         project = project_of(found)
         settings = _merged(project.settings(found), chosen)
-        layout = find_layout(found, settings)
+        structure = find_structure(found, settings)
         if path is None and settings.verify:
-            layout = _confirmed(content, layout, settings)
-        if layout.doubts:
-            raise unexplained(layout.doubts, layout.architecture)
-        network = layout.network()
+            structure = _confirmed(content, structure, settings)
+        if structure.doubts:
+            raise unexplained(structure.doubts, structure.architecture)
+        network = structure.network()
 
-    matcher = VocabularyMatcher(name, layout.architecture.vocabulary_size, project, settings)
+    matcher = VocabularyMatcher(name, structure.architecture.vocabulary_size, project, settings)
     vocabulary = matcher.saved(content, path) if vocab is None else matcher.given(vocab)
     tokenizer = infer_tokenizer(vocabulary, settings)
-    for assumption in layout.assumptions:
+    for assumption in structure.assumptions:
         warn(assumption)
     return LanguageModel(network, vocabulary, tokenizer, Origin(path, project.name))
 
@@ -108,18 +115,18 @@ def _merged(implied: dict[str, Any], chosen: LoadSettings) -> LoadSettings:
     return LoadSettings(**values)
 
 
-def _confirmed(module: nn.Module, layout: Layout, settings: LoadSettings) -> Layout:
-    """The layout, less the doubts and assumptions that running the module has settled."""
-    shape, verdict = layout.architecture, compare(module, settings)
+def _confirmed(module: nn.Module, structure: Structure, settings: LoadSettings) -> Structure:
+    """The structure, less the doubts and assumptions that running the module has settled."""
+    shape, agreement = structure.architecture, compare(module, settings)
     # `F.linear(h, self.embedding.weight)` is a decoder that leaves no trace in the weights.
     may_be_tied = not shape.decoder and shape.embedding_size == shape.feature_size
-    if may_be_tied and settings.decoder is None and verdict is not Verdict.SAME_STATES:
+    if may_be_tied and settings.decoder is None and agreement is not Agreement.SAME_STATES:
         tied = settings.model_copy(update={"decoder": "tied"})
-        tied_verdict = compare(module, tied)
-        if tied_verdict is not Verdict.UNKNOWN:
-            layout, verdict = find_layout(take_inventory(module), tied), tied_verdict
-    if verdict is Verdict.DIFFERENT:
-        notes = [*layout.assumptions, *(f"it also has {name}." for name in layout.doubts[:4])]
+        tied_agreement = compare(module, tied)
+        if tied_agreement is not Agreement.UNKNOWN:
+            structure, agreement = find_structure(take_inventory(module), tied), tied_agreement
+    if agreement is Agreement.DIFFERENT:
+        notes = [*structure.assumptions, *(f"it also has {name}." for name in structure.doubts[:4])]
         raise CheckpointError(
             f"its weights read as a {shape.describe()}, but its forward pass gives other values, "
             "as a residual connection, a scaled embedding or an added activation would.\n"
@@ -127,15 +134,15 @@ def _confirmed(module: nn.Module, layout: Layout, settings: LoadSettings) -> Lay
             + "Only a plain stack can be analysed. If it is one, and the difference lies in how "
             "it was called, pass load.verify=false."
         )
-    if verdict is Verdict.UNKNOWN:
+    if agreement is Agreement.UNKNOWN:
         unconfirmed = (
             f"{type(module).__name__} could not be called on a batch of token ids, so its weights "
             f"alone say that it is a {shape.describe()}. Whatever else its forward pass does is "
             "not computed. If it does nothing else, confirm that with load.verify=false."
         )
-        return replace(layout, assumptions=[*layout.assumptions, unconfirmed])
-    is_whole = verdict is Verdict.SAME or not shape.decoder
-    return replace(layout, assumptions=[], doubts=[]) if is_whole else layout
+        return replace(structure, assumptions=[*structure.assumptions, unconfirmed])
+    is_whole = agreement is Agreement.SAME or not shape.decoder
+    return replace(structure, assumptions=[], doubts=[]) if is_whole else structure
 
 
 def _refuse_expansion(found: Inventory, file_size: int) -> None:

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from lm_dynamics.checkpoints.vocabulary_files import read_vocabularies
+from lm_dynamics.checkpoints.foreign_rnn.vocabulary_files import read_vocabularies
 from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.tagger_tasks import file_task

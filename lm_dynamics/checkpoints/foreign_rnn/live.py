@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lm_dynamics.checkpoints.inventory import take_inventory
-from lm_dynamics.checkpoints.layout import find_layout
+from lm_dynamics.checkpoints.foreign_rnn.inventory import take_inventory
+from lm_dynamics.checkpoints.foreign_rnn.structure import find_structure
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
@@ -25,29 +25,29 @@ TOLERANCE = 2e-3
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module"}
 
 
-class Verdict(Enum):
+class Agreement(Enum):
     SAME = auto()
     SAME_STATES = auto()  # `forward` stops before the decoder
     DIFFERENT = auto()
     UNKNOWN = auto()  # we cannot call the module, or read what it returns
 
 
-def compare(module: nn.Module, settings: LoadSettings) -> Verdict:
+def compare(module: nn.Module, settings: LoadSettings) -> Agreement:
     """Whether the module's output is that of the network we read from its weights."""
     with random_streams_kept(), torch.inference_mode(False):
         double = _StandIns().of(module)
-        layout = find_layout(take_inventory(double), settings)
-        network = layout.network()
-        ids = _symmetric_ids(layout.architecture.vocabulary_size)
-        device = next(iter(layout.sources.values())).device
+        structure = find_structure(take_inventory(double), settings)
+        network = structure.network()
+        ids = _symmetric_ids(structure.architecture.vocabulary_size)
+        device = next(iter(structure.sources.values())).device
         with measuring(network), measuring(double):
-            calls = [call for part in _holders(double, layout.sources) for call in _calls(part)]
+            calls = [call for part in _holders(double, structure.sources) for call in _calls(part)]
             for call in calls:
                 output = _try(call, ids.to(device), double)
-                verdict = Verdict.UNKNOWN if output is None else _judge(output, network, ids)
-                if verdict is not Verdict.UNKNOWN:
-                    return verdict
-    return Verdict.UNKNOWN
+                agreement = Agreement.UNKNOWN if output is None else _judge(output, network, ids)
+                if agreement is not Agreement.UNKNOWN:
+                    return agreement
+    return Agreement.UNKNOWN
 
 
 class _StandIns:
@@ -150,7 +150,7 @@ def _try(call: Callable[[Tensor], Any], ids: Tensor, double: nn.Module) -> Tenso
     return output.float().cpu() if isinstance(output, Tensor) else None
 
 
-def _judge(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Verdict:
+def _judge(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Agreement:
     """Compare it as logits, log-probabilities, probabilities, or what the decoder would read."""
     top, _ = network(ids)
     features = network.features(top)
@@ -159,10 +159,10 @@ def _judge(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Verdict:
     if network.decoder is not None:
         for theirs, ours in _alignments(output, network.decoder(features).log_softmax(-1)):
             scores += [(theirs.log_softmax(-1), ours), (theirs.log(), ours)]
-    for verdict, pairs in ((Verdict.SAME, scores), (Verdict.SAME_STATES, states)):
+    for agreement, pairs in ((Agreement.SAME, scores), (Agreement.SAME_STATES, states)):
         if any(torch.allclose(theirs, ours, atol=TOLERANCE) for theirs, ours in pairs):
-            return verdict
-    return Verdict.DIFFERENT if scores or states else Verdict.UNKNOWN
+            return agreement
+    return Agreement.DIFFERENT if scores or states else Agreement.UNKNOWN
 
 
 def _alignments(output: Tensor, ours: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

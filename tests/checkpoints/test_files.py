@@ -17,10 +17,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lm_dynamics.checkpoints import native, unpickling
-from lm_dynamics.checkpoints.containers import read_file
+from lm_dynamics.checkpoints import native, pickles
+from lm_dynamics.checkpoints.files import read_file
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.checkpoints.torch_files import LEGACY_MAGIC
+from lm_dynamics.checkpoints.pickles import LEGACY_MAGIC
 from lm_dynamics.errors import CheckpointError, LMDynamicsError
 
 LEGACY = {"_use_new_zipfile_serialization": False}
@@ -146,11 +146,11 @@ def test_plain_data_comes_back_as_pickle_gives_it(protocol):
     shared = ["é", -(2**70), 1.5, None, True, (), (1,), (1, 2, 3, 4), "a\nb\\"]
     data = {"a": shared, 3: OrderedDict(b=shared), "c": Counter("aab"), "d": b"\xff\x00"}
     data["e"] = defaultdict(list, x=[1])
-    assert unpickling.unpickle(io.BytesIO(pickle.dumps(data, protocol)), {}) == data
+    assert pickles.unpickle(io.BytesIO(pickle.dumps(data, protocol)), {}) == data
 
 
 def test_python_2_strings_are_read_as_utf8():
-    assert unpickling.unpickle(io.BytesIO(b"\x80\x02U\x05caf\xc3\xa9."), {}) == "café"
+    assert pickles.unpickle(io.BytesIO(b"\x80\x02U\x05caf\xc3\xa9."), {}) == "café"
 
 
 @pytest.mark.parametrize("options", [{}, LEGACY], ids=["zip", "legacy"])
@@ -266,7 +266,7 @@ def test_modules_nested_twice_over_are_refused(opened):
 
 
 def test_an_endless_pickle_is_refused(saved, words, monkeypatch):
-    monkeypatch.setattr(unpickling, "MAX_OPERATIONS", 100)
+    monkeypatch.setattr(pickles, "MAX_OPERATIONS", 100)
     with pytest.raises(CheckpointError, match="100 operations"):
         load(saved(list(range(200))), words)
 

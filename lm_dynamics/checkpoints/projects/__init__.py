@@ -1,1 +1,0 @@
-"""One file for each project whose checkpoints have conventions of their own."""
