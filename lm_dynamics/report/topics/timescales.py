@@ -173,7 +173,7 @@ def timescale_distribution(results: Results) -> Figure | None:
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
     for ax, layer in zip(axes, layers, strict=True):
         units = results.rows(UNITS, "slow_rank", layer=layer)
-        ax.stairs(_shares(units, edges), edges, fill=True, color=look.BLUE, label="this model")
+        ax.stairs(_histogram(units, edges), edges, fill=True, color=look.BLUE, label="this model")
         ticks = np.arange(0, len(edges) - 1, 1 + len(edges) // 6)
         ax.set_xticks(ticks)
         if beyond := too_slow(units).mean():
@@ -184,14 +184,14 @@ def timescale_distribution(results: Results) -> Figure | None:
             ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
         null = results.rows("conditions.csv", "slow_rank", condition="untrained", layer=layer)
         if not null.empty:
-            ax.stairs(_shares(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
+            ax.stairs(_histogram(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
         ax.set(title=capitalised(layer_name(layer)), ylabel="Share of units")
         ax.set_xlabel(f"Timescale ({results.token_name})")
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     return look.with_legend(figure)
 
 
-def _shares(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
+def _histogram(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
     return np.histogram(units["timescale"].dropna(), edges)[0] / len(units)
 
 
