@@ -1,4 +1,4 @@
-"""What goes wrong. Every message names the cause and the cure."""
+"""Errors and warnings. Every message names the cause and the cure."""
 
 import logging
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def collected_warnings(found: list[str] | None = None) -> Iterator[list[str]]:
-    """Gather what `warn` is told inside the block, each message once."""
+    """Collect the messages that `warn` is given inside the block, each once."""
     found = [] if found is None else found
     token = _collectors.set((*_collectors.get(), found))
     try:

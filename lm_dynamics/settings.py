@@ -1,6 +1,7 @@
-"""The base of every group of settings. A group's fields are its overrides and its only defaults."""
+"""The base of every group of settings. Each field is an override, and holds its only default."""
 
 from difflib import get_close_matches
+from pathlib import PurePath
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -35,11 +36,13 @@ class Settings(BaseModel):
         extra="forbid",
         use_attribute_docstrings=True,
         allow_inf_nan=False,
+        ser_json_inf_nan="constants",  # the arguments of a user's own probe may be infinite
         coerce_numbers_to_str=True,
     )
     section: ClassVar[str] = ""
 
     def __init__(self, /, **values: Any) -> None:
+        values = plain_values(values)
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -48,7 +51,7 @@ class Settings(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _numbers_are_usable(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """Pydantic itself takes true for 1, and integers that no array can hold."""
+        """Pydantic alone would accept true as 1, and integers too large for an array."""
         value = validate(given)
         numbers = [each for each in _items(value) if type(each) in (int, float)]
         if numbers and any(isinstance(each, bool) for each in _items(given)):
@@ -66,7 +69,7 @@ class Settings(BaseModel):
         key = str(first["loc"][0])
         if key not in cls.model_fields:
             return cls.unknown(key)
-        # A field with several allowed types fails once for each: tell of the one that was meant.
+        # A field with several allowed types fails once for each. Report the one that was meant.
         own = [problem for problem in problems if problem["loc"][:1] == (key,)]
         meant = min(own, key=lambda problem: problem["type"].endswith("_type"))
         reason = meant["msg"].replace("Input should", "it should").removeprefix("Value error, ")
@@ -88,6 +91,17 @@ class Settings(BaseModel):
     @classmethod
     def _override(cls, key: str) -> str:
         return f"{cls.section}.{key}" if cls.section else key
+
+
+def plain_values(value: Any) -> Any:
+    """Paths and NumPy's values as Python's own types. Infinity and NaN stay, to be checked."""
+    if isinstance(value, dict):
+        return {key: plain_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_values(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, PurePath) else value
 
 
 def _items(value: Any) -> list[Any]:

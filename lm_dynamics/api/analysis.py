@@ -27,7 +27,7 @@ from lm_dynamics.store import outputs
 from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.summary import Stopwatch, provenance
-from lm_dynamics.store.tables import Tables, plain, write_tables
+from lm_dynamics.store.tables import Tables, write_tables
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import parse_text, read_text
 
@@ -70,7 +70,7 @@ def analyze(
     paths["text"] = None if literal else text
     whole |= {key: value for key, value in paths.items() if isinstance(value, str | Path)}
     tables = run_analysis(
-        AnalyzeSettings(**plain(whole)),
+        AnalyzeSettings(**whole),
         None,
         model,
         vocab,

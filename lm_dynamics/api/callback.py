@@ -73,7 +73,7 @@ class ProbeCallback(_EitherCallback):
             raise refusal
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        # By the batch's end, a scheduler has already set the next update's.
+        # By the end of the batch, a scheduler has already set the rate of the next update.
         rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
         self._rate = None if rate is None else float(rate)
 
@@ -83,7 +83,7 @@ class ProbeCallback(_EitherCallback):
         if self._recorder is None:
             return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor):  # Lightning hands it on divided by this
+        if isinstance(loss, Tensor):  # Lightning has divided it by the batches accumulated
             self._losses.append(loss.detach().float().mean() * trainer.accumulate_grad_batches)
         # A batch takes no step while gradients accumulate, and one for each optimiser otherwise.
         while self._step < trainer.global_step:
@@ -110,7 +110,7 @@ class ProbeCallback(_EitherCallback):
 
 
 def _planned_steps(trainer: pl.Trainer) -> int | None:
-    """Not `estimated_stepping_batches`: reading that drops a resumed loader's state."""
+    """Reading Lightning's `estimated_stepping_batches` would drop a resumed loader's state."""
     limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
     epochs, batches = trainer.max_epochs or -1, trainer.num_training_batches
     if epochs > 0 and isfinite(batches):
@@ -130,4 +130,4 @@ class _Loggers:
                 logger.log_metrics(values, step=step)
 
     def log_checkpoint(self, path: Path) -> None:
-        """Their logger keeps their checkpoints, not ours."""
+        """Our snapshots are not sent to the user's loggers."""

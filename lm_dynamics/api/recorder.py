@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from time import monotonic
 from typing import Any, Self
@@ -12,7 +13,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import LMDynamicsError, collected_warnings, warn
+from lm_dynamics.errors import DataError, LMDynamicsError, collected_warnings, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import (
@@ -26,8 +27,8 @@ from lm_dynamics.settings import Settings
 from lm_dynamics.store.folders import FolderLock, contents, refuse_if_used
 from lm_dynamics.store.metrics import Row
 from lm_dynamics.store.summary import provenance
-from lm_dynamics.store.tables import plain, read_table, write_table
-from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.store.tables import read_table, write_table
+from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.training.record import Mirror, RunRecord
 
@@ -47,8 +48,8 @@ class Recorder:
     """Snapshots and probes `model` while your own loop trains it, and changes nothing in it.
 
     `data` is the training corpus, as `data.path` takes it (or a dict of `data.` settings), and
-    `vocab` is what `load` takes. With `max_steps` the probes fall where train.py's do, and without
-    it at every doubling of the step. `settings` are those under `probes.`, and `load` holds those
+    `vocab` is what `load` takes. With `max_steps` it probes at the same steps as train.py, and
+    otherwise at every power of two. `settings` are those under `probes.`, and `load` holds those
     under `load.`. A loop that resumes at `first_step` continues the run in `out`.
 
     Example:
@@ -73,9 +74,9 @@ class Recorder:
         **settings: Any,
     ) -> None:
         self._module, self._vocab, self._overrides = model, vocab, load or {}
-        self._probes = ProbeSettings(**plain(settings))
-        self._data = DataSettings(**plain(data if isinstance(data, dict) else {"path": data}))
-        span = _Span(**plain({"max_steps": max_steps, "first_step": first_step}))
+        self._probes = ProbeSettings(**settings)
+        self._data = DataSettings(**(data if isinstance(data, dict) else {"path": data}))
+        span = _Span(max_steps=None if max_steps == inf else max_steps, first_step=first_step)
         self._step = span.first_step
         self._snapshot_step = span.first_step  # a resumed run has been measured up to here
         self._losses: list[Tensor] = []
@@ -96,10 +97,9 @@ class Recorder:
         self, out: Path, custom_probes: Sequence[Probe], mirror: Mirror | None, warnings: list[str]
     ) -> None:
         self._first = model = load(self._module, self._vocab, **self._overrides)
-        level = model.tokenizer.level
         path = out / "summary.json"
         began = read_table(path).get("data_hash") if path.exists() else None
-        corpus = prepare_corpus(self._data, level, model.vocabulary, model.tokenizer, began)
+        corpus = _corpus_of(model, self._data, began)
         self._data_hash = corpus.fingerprint
         summary = self._earlier_summary(out) or provenance("training", None)
         kept = summary.setdefault("warnings", [])
@@ -186,7 +186,7 @@ class Recorder:
         self.close(status_after(kind))
 
     def _copy(self) -> LanguageModel:
-        """Their weights as they are now, in a network of ours on their device."""
+        """A copy of the module's present weights, on its device."""
         network = load(self._module, self._first.vocabulary, **self._overrides).network
         network.to(next(self._module.parameters()).device)
         origin = Origin(step=self._step, tokens=self._tokens, data_hash=self._data_hash)
@@ -199,7 +199,7 @@ class Recorder:
 
     @contextmanager
     def _aside(self, failure: str) -> Iterator[None]:
-        """Work that must not disturb their training, which is theirs to stop."""
+        """Keep the random streams, and turn our errors into warnings so that training goes on."""
         with random_streams_kept(), collected_warnings(self._record.warnings):
             try:
                 yield
@@ -207,7 +207,7 @@ class Recorder:
                 warn(f"{failure}: {error}")
 
     def _note_rate(self, rate: float) -> bool:
-        """Whether it is a cut."""
+        """Remember the learning rate, and say whether it has just been cut."""
         rates = self._rates = [*self._rates[-2:], rate]
         if cut := len(rates) == 3 and rates[0] == rates[1] and rate < _CUT * rates[1]:
             self._log(Row("rate_cut", rate))
@@ -222,6 +222,18 @@ class Recorder:
 
     def _log(self, row: Row) -> None:
         self._record.log([row], self._step, self._tokens)
+
+
+def _corpus_of(model: LanguageModel, data: DataSettings, data_hash: str | None) -> Corpus:
+    tokenizer, vocabulary = model.tokenizer, model.vocabulary
+    try:
+        return prepare_corpus(data, tokenizer.level, vocabulary, tokenizer, data_hash)
+    except DataError:
+        if vocabulary.unknown is not None:
+            raise
+    # The vocabulary cannot encode all of the corpus. The probes need only its words, and they
+    # leave out the sentences that the model cannot read.
+    return prepare_corpus(data, tokenizer.level, None, tokenizer, data_hash)
 
 
 def status_after(error: type[BaseException] | None) -> str:

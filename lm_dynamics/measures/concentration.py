@@ -15,7 +15,7 @@ def concentration(x: Tensor) -> Tensor: ...
 @overload
 def concentration(x: ArrayLike) -> NDArray[np.float64]: ...
 def concentration(x: Tensor | ArrayLike) -> Tensor | NDArray[np.float64]:
-    """How few cells carry each vector, ‖x‖₂ / ‖x‖₁: 1/sqrt(d) if all alike, 1 if only one.
+    """‖x‖₂ / ‖x‖₁: 1/sqrt(d) if all d entries have one size, and 1 if all but one are zero.
 
     (..., d) -> (...), a tensor for a tensor and a NumPy array otherwise. NaN for a zero vector.
 
@@ -45,7 +45,7 @@ class FrequencyCorrelation(NamedTuple):
 def frequency_correlation(
     values: Values, frequencies: Values, lengths: Values | None = None
 ) -> FrequencyCorrelation:
-    """Over the types whose value is defined; given `lengths`, those are partialled out."""
+    """Correlate the types whose value is defined. Word `lengths`, if given, are partialled out."""
     columns = [values, np.log(frequencies)] + ([] if lengths is None else [lengths])
     table = np.column_stack(columns)[np.isfinite(values)]  # (types, 2 or 3)
     if len(table) <= len(columns):

@@ -3,6 +3,8 @@
 `weights` is always one layer's hidden-to-gate matrices: (gates, target, source).
 """
 
+import warnings
+
 import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +18,11 @@ Integers = NDArray[np.int64]
 
 
 def outgoing_z(weights: Weights, join_gates: bool) -> Weights:
-    """Each weight as a z-score among its source's outgoing ones; 0 if those are all alike."""
+    """Each weight as a z-score among its source's outgoing ones; 0 if those are all equal."""
     axes = (0, 1) if join_gates else (1,)
-    centred = weights - weights.mean(axes, keepdims=True)
-    freedom = max(1, _sample_size(weights, join_gates) - 1)
-    deviation = np.sqrt((centred**2).sum(axes, keepdims=True) / freedom)
     varies = np.ptp(weights, axes, keepdims=True) > 0
-    return np.divide(centred, deviation, out=np.zeros_like(centred), where=varies)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of constant weights
+        return np.where(varies, stats.zscore(weights, axes, ddof=1), 0.0)
 
 
 def chance_count(weights: Weights, z: float, join_gates: bool) -> float:
@@ -76,11 +76,14 @@ def _edges(places: Integers, shape: tuple[int, ...]) -> Integers:
 
 
 def mds(vectors: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
-    """(n, d) -> the points (n, 2), centred and along their principal axes, and Kruskal's stress."""
+    """Metric multidimensional scaling of (n, d) vectors: the points (n, 2), and Kruskal's stress.
+
+    The points are centred, and rotated to their principal axes.
+    """
     if not np.ptp(vectors, axis=0).any():
         return np.zeros((len(vectors), 2)), 0.0
     distances = euclidean_distances(vectors)
-    # From random points the search often folds the map. From the principal plane it does not.
+    # From random points the search often ends in a poor local minimum, so it starts from PCA.
     start = PCA(2, random_state=0).fit_transform(vectors)
     points, _ = smacof(distances, init=start, n_init=1, max_iter=1000, eps=1e-6)
     points -= points.mean(0)

@@ -43,7 +43,8 @@ def sigmoid(rate: Array, midpoint: Array, x: Array) -> Array:
 def fit_logistic(curves: Array, first: int, near: Logistic | None = None) -> Logistic:
     """Least squares for finite, non-constant `curves` (n, positions) that begin at x = `first`.
 
-    Given the fits of like curves as `near`, the search is a quick one, good for a percentile.
+    `near` holds the fits of similar curves. The search then starts there and takes few steps,
+    which is exact enough for a bootstrap percentile.
     """
     x = np.arange(first, first + curves.shape[1], dtype=np.float64)
     mean = curves.mean(1)
@@ -129,7 +130,7 @@ def _slopes(y: Array, x: Array, point: Array) -> Array:
     shape, shift, stretch = (column - column @ mean for column in (shape, shift, stretch))
     power = np.vecdot(shape, shape)
     amplitude = np.vecdot(shape, y) / power
-    # What a change of L could do as well is taken out of each direction.
+    # L is refitted at every point, so each direction is made orthogonal to a change of L.
     shift -= (np.vecdot(shift, shape) / power)[:, None] * shape
     stretch -= (np.vecdot(stretch, shape) / power)[:, None] * shape
     gradient = [amplitude * np.vecdot(column, y) for column in (shift, stretch)]
@@ -140,7 +141,7 @@ def _slopes(y: Array, x: Array, point: Array) -> Array:
 
 
 def _newton_step(slopes: Array, damping: Array) -> tuple[Array, Array]:
-    """The step (2, n), shortened to where the model can be trusted, and the gain it promises."""
+    """The step (2, n), shortened to a trust region, and its predicted gain in R squared."""
     _, g_shift, g_stretch, a, b, c = slopes
     a, c = a + damping, c + damping
     step = np.stack([c * g_shift - b * g_stretch, a * g_stretch - b * g_shift]) / (a * c - b * b)

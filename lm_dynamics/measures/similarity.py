@@ -1,4 +1,4 @@
-"""How alike two views of the same samples are: SVCCA, fixed-rank CCA, PWCCA and linear CKA."""
+"""The similarity of two views of the same samples: SVCCA, fixed-rank CCA, PWCCA and linear CKA."""
 
 import math
 
@@ -18,7 +18,7 @@ class ViewPair:
     """
 
     def __init__(self, x: Directions, y: Directions, cross: Tensor, samples: int) -> None:
-        # Centred samples span n - 1 dimensions; two subspaces that overfill them must intersect.
+        # Centred samples span n - 1 dimensions; subspaces with more between them intersect.
         if x.rank + y.rank >= samples:
             raise DataError(
                 f"{samples:,} samples are too few to compare views of rank {x.rank} and {y.rank}: "

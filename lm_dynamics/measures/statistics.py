@@ -1,7 +1,8 @@
 """Intervals, effect sizes, tests and control groups. Whatever the data leave undefined is NaN."""
 
+import warnings
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -54,16 +55,13 @@ def estimate_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
     difference = estimate(a).mean - estimate(b).mean
     if min(len(a), len(b)) < 2:
         return Estimate(difference, np.nan, np.nan)
-    errors = np.array([a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)])  # squared
-    if not errors.any():
+    if np.ptp(a) == np.ptp(b) == 0:
         return Estimate(difference, difference, difference)
-    freedom = errors.sum() ** 2 / (errors**2 / [len(a) - 1, len(b) - 1]).sum()
-    margin = float(stats.t.ppf(0.975, freedom) * np.sqrt(errors.sum()))
-    return Estimate(difference, difference - margin, difference + margin)
+    return Estimate(difference, *map(float, _t_test(a, b, equal_var=False).confidence_interval()))
 
 
 def correlate(first: ArrayLike, second: ArrayLike) -> Correlation:
-    """Over the pairs in which both are finite."""
+    """Correlate the pairs in which both values are finite."""
     pairs = np.array([first, second], dtype=np.float64)
     x, y = pairs = pairs[:, np.isfinite(pairs).all(0)]
     if len(x) < 4 or (np.ptp(pairs, axis=1) <= 1e-9 * np.abs(pairs).max(1)).any():
@@ -75,14 +73,12 @@ def correlate(first: ArrayLike, second: ArrayLike) -> Correlation:
 
 
 def contrast(first: ArrayLike, second: ArrayLike) -> Contrast:
-    """Positive if `first` has the larger mean."""
+    """t and d are positive if `first` has the larger mean."""
     a, b = _finite(first), _finite(second)
     if min(len(a), len(b)) < 2 or np.ptp(a) == np.ptp(b) == 0:
         return Contrast()
-    freedom = len(a) + len(b) - 2
-    d = (a.mean() - b.mean()) / np.sqrt((len(a) * a.var() + len(b) * b.var()) / freedom)
-    t = d / np.sqrt(1 / len(a) + 1 / len(b))
-    return Contrast(float(t), float(2 * stats.t.sf(abs(t), freedom)), float(d))
+    t, p = _t_test(a, b, equal_var=True)
+    return Contrast(float(t), float(p), float(t * np.sqrt(1 / len(a) + 1 / len(b))))
 
 
 def rank_p(observed: float, null: ArrayLike) -> float:
@@ -91,15 +87,21 @@ def rank_p(observed: float, null: ArrayLike) -> float:
     return float((1 + (draws >= observed).sum()) / (1 + len(draws)))
 
 
+def _t_test(a: NDArray[np.float64], b: NDArray[np.float64], equal_var: bool) -> Any:
+    # SciPy warns of lost precision if one sample is constant, although its result is right.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return stats.ttest_ind(a, b, equal_var=equal_var)
+
+
 def _finite(values: ArrayLike) -> NDArray[np.float64]:
     x = np.asarray(values, dtype=np.float64)
     return x[np.isfinite(x)]
 
 
-# How many stand-ins of like norm each unit gets. With few, the groups share units and vary too
+# How many stand-ins of similar norm each unit gets. With few, the groups share units and vary too
 # little, so the ablated group looks more extreme than it is. With many, they match less closely.
 _STAND_INS = (20, 10, 5)
-_LIKE_NORM = 0.1  # the mean difference allowed, in standard deviations of the layer's norms
+_SIMILAR_NORM = 0.1  # the mean difference allowed, in standard deviations of the layer's norms
 
 
 def random_groups(
@@ -115,7 +117,7 @@ def random_groups(
 def matched_groups(
     group: list[int], norms: NDArray[np.float64], count: int, rng: np.random.Generator
 ) -> list[list[int]]:
-    """Up to `count` different groups, in which each unit of `group` has a stand-in of like norm."""
+    """Up to `count` different groups, with a stand-in of similar norm for each unit of `group`."""
     if 2 * len(group) > len(norms):
         return []
     # A small group needs more stand-ins for each unit, or there are not `count` ways to choose.
@@ -131,19 +133,22 @@ def matched_groups(
 def match_achieved(
     group: list[int], matched: list[list[int]], norms: NDArray[np.float64]
 ) -> tuple[float, float]:
-    """Their mean norm over the group's, and how far off they are in the layer's deviations."""
+    """The ratio of the matched groups' mean norm to the group's, and their mean difference.
+
+    The difference is in standard deviations of the layer's norms.
+    """
     own, theirs = norms[group].mean(), norms[np.array(matched)].mean(1)
     gap = np.abs(theirs - own).mean() / norms.std() if np.ptp(norms) > 0 else 0.0
     return float(theirs.mean() / own) if own > 0 else np.nan, float(gap)
 
 
 def _stand_ins(group: list[int], norms: NDArray[np.float64], fewest: int) -> NDArray[np.int64]:
-    """(group, stand-ins): as many other units for each as still match it, none used twice."""
+    """For each unit of the group, a row of other units of similar norm. None is used twice."""
     others = np.setdiff1d(np.arange(len(norms)), group)
     for wanted in _STAND_INS:
         each = min(max(wanted, fewest), len(others) // len(group))
         gaps = np.abs(np.repeat(norms[group], each)[:, None] - norms[others])
         rows, chosen = linear_sum_assignment(gaps**2)
-        if gaps[rows, chosen].mean() <= _LIKE_NORM * norms.std():
+        if gaps[rows, chosen].mean() <= _SIMILAR_NORM * norms.std():
             break
     return others[chosen].reshape(len(group), each)

@@ -43,6 +43,11 @@ class Occurrence(NamedTuple):
 
 @dataclass(frozen=True)
 class WordSample:
+    """A few occurrences each of many word types, across the range of frequency.
+
+    In running text, most of the softmax's cost would go to the commonest few words.
+    """
+
     ids: list[Indices]  # of each passage that is read
     types: pd.DataFrame  # word, frequency, tag, word_class, length, occurrences
     tokens: Indices  # the offset of each measured token, with the passages laid end to end
@@ -106,7 +111,7 @@ class WordSampler:
     def _choose_types(
         self, found: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
     ) -> list[str]:
-        """Evenly spaced in rank of training frequency, commonest first."""
+        """Choose types evenly spaced in rank of training frequency, the commonest first."""
         fewest = self._settings.min_occurrences
         words = [w for w, some in found.items() if len(some) >= fewest and frequencies.get(w)]
         words.sort(key=lambda word: (-frequencies[word], word))
@@ -114,7 +119,7 @@ class WordSampler:
         return [words[round(rank)] for rank in ranks]
 
     def _choose_occurrences(self, occurrences: list[Occurrence]) -> list[Occurrence]:
-        """At random, but one from every document before a second from any."""
+        """Choose at random, but one from every document before a second from any."""
         seen: Counter[str] = Counter()
         turns = []
         for index in self._rng.permutation(len(occurrences)).tolist():
@@ -126,7 +131,7 @@ class WordSampler:
     def _commonest_tags(
         self, types: list[list[Occurrence]], pos: TrainedTagger | None
     ) -> list[str]:
-        """As the labelled text has each word; the tagger speaks only for words that it lacks."""
+        """Words of the labelled text keep their tags from it, and the tagger labels the others."""
         if pos is None or not types:
             return [""] * len(types)
         guesses = pos.tagger.predict([p.words for p, _ in self._read], self._settings.warmup)
@@ -168,7 +173,7 @@ def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
             rows = decoder.weight[wanted]
             logits = torch.linalg.vecdot(x, rows) + bias[wanted]
             pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
-            # Unlike p - 1, the other words' share keeps its digits when p is nearly 1.
+            # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
             gradients.append(pull - share * rows)
         return _before_projection(readout, torch.cat(gradients))
 
@@ -206,10 +211,7 @@ _FEWEST_TYPES_OF_A_TAG = 20
 
 
 class ConcentrationProbe:
-    """It reads a sample of its own, as the probe set holds too few repeats of too few types.
-
-    Like any probe it is called with a model and the probe set, and keeps nothing between calls.
-    """
+    """It reads a sample of words of its own, because few types recur often in the probe set."""
 
     def __init__(self, sample: WordSample) -> None:
         self._sample = sample
@@ -222,8 +224,12 @@ class ConcentrationProbe:
         by_passage = np.split(self._steps, np.searchsorted(self._steps, starts[1:]))
         self._positions = [steps - start for steps, start in zip(by_passage, starts, strict=True)]
 
-    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row]:
-        return list(concentration_rows(self.words(model), model))
+    def __call__(
+        self, model: LanguageModel, probe_set: ProbeSet, /
+    ) -> Iterator[Row | pd.DataFrame]:
+        words = self.words(model)
+        yield words
+        yield from concentration_rows(words, model)
 
     def words(self, model: LanguageModel) -> pd.DataFrame:
         """The per-word table, without its `step`."""

@@ -1,15 +1,18 @@
-"""What a probe is, ours or a user's, and the checks on what it returns."""
+"""The contract that built-in probes and users' probes keep, and the checks on what they return."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, Protocol
 
-from lm_dynamics.errors import SettingError
+import pandas as pd
+
+from lm_dynamics.errors import DataError, SettingError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.probe_set import ProbeSet
 from lm_dynamics.store.metrics import EMBEDDING, Row
+from lm_dynamics.store.outputs import WORDS
 
 _FIELDS = [field.name for field in dataclasses.fields(Row)]
 _FORM = (
@@ -21,7 +24,8 @@ _FORM = (
 class Probe(Protocol):
     """A function or object that measures a model on the probe set and returns rows of metrics.csv.
 
-    A row is a `Row`, or a dict with its fields. A row whose value is NaN is left out.
+    A row is a `Row`, or a dict with its fields. A row whose value is NaN is left out. Among its
+    rows, one probe of a run may give a DataFrame: this step's lines of probes/words.jsonl.
 
     Example:
         def sparsity(model, probe_set, threshold=0.05):
@@ -31,24 +35,34 @@ class Probe(Protocol):
 
     def __call__(
         self, model: LanguageModel, probe_set: ProbeSet, /
-    ) -> Iterable[Row | Mapping[str, Any]]: ...
+    ) -> Iterable[Row | Mapping[str, Any] | pd.DataFrame]: ...
 
 
-def checked_rows(returned: object, probe: str) -> list[Row]:
+def checked_rows(returned: object, probe: str) -> list[Row | pd.DataFrame]:
     """What the probe named `probe` returned, as rows of plain Python values."""
     if isinstance(returned, Row | Mapping):
         returned = [returned]
-    if not isinstance(returned, list | tuple):
+    if not isinstance(returned, list | tuple | Iterator):
         raise SettingError(f"the probe {probe} returned {returned!r:.80}, not rows.\n{_FORM}")
-    rows = []
+    rows: list[Row | pd.DataFrame] = []
     for item in returned:
         try:
-            rows.append(_checked_row(item))
+            rows.append(
+                _checked_words(item) if isinstance(item, pd.DataFrame) else _checked_row(item)
+            )
         except ValueError as error:
             raise SettingError(
                 f"the probe {probe} gave the row {item!r:.120}, but {error}.\n{_FORM}"
             ) from None
-    return [row for row in rows if not math.isnan(row.value)]
+    return [row for row in rows if not (isinstance(row, Row) and math.isnan(row.value))]
+
+
+def _checked_words(table: pd.DataFrame) -> pd.DataFrame:
+    try:
+        WORDS.conform(table.assign(step=0))
+    except DataError as error:
+        raise ValueError(str(error).partition(".\n")[0]) from None
+    return table
 
 
 def _checked_row(item: object) -> Row:

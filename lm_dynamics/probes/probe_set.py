@@ -37,14 +37,14 @@ class Passage:
 
 @dataclass(frozen=True)
 class Division:
-    """Held-out passages, each side in a seeded order. No model has a say in it."""
+    """Held-out passages in two groups, each in a seeded order. It does not depend on the model."""
 
     training: list[Passage]  # trains the taggers
     reserved: list[Passage]  # tests them; the probe set is the first of these
 
 
 def cut_passages(document: Document, settings: ProbeSettings) -> list[Passage]:
-    """In order. A remainder too short to outlast the warm-up is dropped."""
+    """The document's passages, in order. A remainder no longer than the warm-up is dropped."""
     pieces = _pieces(document.sentences, settings.passage_words)
     passages = (Passage(piece, document.name, document.topic) for piece in pieces)
     return [passage for passage in passages if len(passage.words) > settings.warmup]
@@ -58,7 +58,7 @@ def divide(documents: Iterable[Document], settings: ProbeSettings, seed: int) ->
         passages = cut_passages(document, settings)
         for first in range(0, len(passages), _STRETCH):
             stretch = passages[first : first + _STRETCH]
-            size = int(len(stretch) / 4 + rng.random())  # rounded at random: fair to short ones
+            size = int(len(stretch) / 4 + rng.random())  # random rounding is unbiased
             start = int(rng.integers(len(stretch) - size + 1))
             reserved += stretch[start : start + size]
             training += stretch[:start] + stretch[start + size :]
@@ -70,7 +70,7 @@ def choose_probe_passages(
 ) -> list[Passage]:
     """The first of the shuffled `candidates` that are enough for a layer of `widest` units.
 
-    Longest first, so that a batch holds little padding.
+    They are sorted longest first, so that a batch holds little padding.
     """
     wanted = settings.words or max(WORDS_PER_UNIT * widest, _FEWEST_WORDS)
     chosen = take_words(candidates, wanted, settings.warmup)
@@ -149,7 +149,7 @@ class ProbeSet:
     passages: tuple[tuple[str, ...], ...]
     """The words of each passage, warm-up included."""
     warmup: int
-    """How many words at the start of each passage are no samples."""
+    """How many words at the start of each passage are not samples."""
     words: tuple[str, ...]
     """Each sample's word, as the text has it."""
     frequencies: tuple[int, ...]

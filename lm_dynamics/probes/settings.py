@@ -1,4 +1,4 @@
-"""The settings under `probes`, and the steps at which they have a run probed."""
+"""The settings under `probes`, and the steps at which a run is probed."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -105,7 +105,7 @@ _UNREACHED = "probes.steps goes beyond the end of the run"
 def probe_steps(max_steps: int, settings: ProbeSettings) -> list[int]:
     """Step 0, log-spaced steps through the first tenth of the run, then every tenth.
 
-    What is learned first needs the early steps; what keeps rising needs the late ones.
+    The early steps show what is learned first, and the late ones show what keeps changing.
     """
     if settings.steps is not None:
         warn_of_unreached(settings.steps, max_steps)
@@ -125,5 +125,5 @@ def warn_of_unreached(steps: Iterable[int], last: int) -> None:
 
 
 def forget_unreached(warnings: list[str]) -> None:
-    """A run that goes on may get further than its earlier warnings say."""
+    """Drop the warnings of `warn_of_unreached`, because a resumed run may reach those steps."""
     warnings[:] = [each for each in warnings if not each.startswith(_UNREACHED)]

@@ -14,7 +14,7 @@ import pandas as pd
 from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes import tagger_tasks as tasks
-from lm_dynamics.probes.concentration import ConcentrationProbe, WordSampler, concentration_rows
+from lm_dynamics.probes.concentration import ConcentrationProbe, WordSampler
 from lm_dynamics.probes.interface import Probe, checked_rows
 from lm_dynamics.probes.probe_set import ProbeSet, choose_probe_passages, divide, text_fingerprint
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
@@ -35,7 +35,7 @@ class Measurement(NamedTuple):
 
 
 class ProbeSuite:
-    """Decided by the held-out text, its seed, the settings and the model's vocabulary and shape."""
+    """It depends on the held-out text, the settings and the model's shape, never on its weights."""
 
     summary: dict[str, Any]
     """What summary.json holds under "probes"."""
@@ -53,7 +53,7 @@ class ProbeSuite:
         reuse: Path | None = None,
     ) -> Self:
         """Taggers are kept in `folder` (a run's probes/). `reuse` is such a folder, only read."""
-        # Before the taggers, so that a misspelt name costs no time.
+        # They are loaded before the taggers train, so that a misspelt name is reported at once.
         probes = [
             *(load_target(entry, "probes.custom", held_out.seed) for entry in settings.custom),
             *extra,
@@ -73,9 +73,8 @@ class ProbeSuite:
         self._text = divide(
             model.codec.readable(held_out.documents, "the held-out text"), settings, held_out.seed
         )
-        self._custom: list[CustomProbe] = []
-        self._similarity: SimilarityProbe | None = None
-        self._concentration: ConcentrationProbe | None = None
+        self._built_in: list[tuple[str, Probe]] = []  # each with its name
+        self._custom: list[tuple[str, Probe]] = []
         self.summary = {"pos_source": None, "taggers": {}, "skipped": {}}
         start = perf_counter()
         taggers = self._obtain_taggers()
@@ -90,32 +89,31 @@ class ProbeSuite:
             with self._unless_skipped(probe.name):
                 if not self.probe_set.words:
                     raise Skipped(f"the held-out text is too short for a probe set. {MORE_TEXT}")
-                self._custom.append(probe)
+                self._custom.append((probe.name, probe))
 
     def measure(self, model: LanguageModel, built_in: Measurement | None = None) -> Measurement:
-        """`built_in` is what the built-in probes gave for this model, if that is already known.
+        """Run every probe. This changes nothing in the model, nor in the global generators.
 
-        It changes nothing in the model, and draws from no global generator.
+        `built_in` is what the built-in probes gave for this model, if that is already known.
         """
         if model.codec != self._model.codec:
             raise CheckpointError(
                 f"{model.origin.path or 'this model'} has another vocabulary or tokeniser than "
                 "the model that the probes were prepared for.\nProbe one run at a time."
             )
-        rows, words = built_in or self._measure_built_in(model)
-        for probe in self._custom:
-            rows = rows + probe(model, self.probe_set)
-            _refuse_repeats(rows, probe.name)
+        rows, words = built_in or Measurement([], pd.DataFrame())
+        for name, probe in self._custom if built_in else self._built_in + self._custom:
+            found = checked_rows(probe(model, self.probe_set), name)
+            rows = rows + [row for row in found if isinstance(row, Row)]
+            _refuse_repeats(rows, name)
+            for table in (each for each in found if isinstance(each, pd.DataFrame)):
+                if not words.empty:
+                    raise SettingError(
+                        f"the probe {name} gives a table of words, and another probe already has."
+                        "\nGive its values as rows instead, with the word as their group."
+                    )
+                words = table
         return Measurement(rows, words)
-
-    def _measure_built_in(self, model: LanguageModel) -> Measurement:
-        rows, words = list[Row](), pd.DataFrame()
-        if self._concentration:
-            words = self._concentration.words(model)
-            rows += concentration_rows(words, model)
-        if self._similarity:
-            rows += self._similarity(model, self.probe_set)
-        return Measurement(checked_rows(rows, "built-in"), words)
 
     @contextmanager
     def _unless_skipped(self, name: str) -> Iterator[None]:
@@ -197,7 +195,7 @@ class ProbeSuite:
             "types": len(sample.types),
             "occurrences": int(sample.types["occurrences"].sum()),
         }
-        self._concentration = ConcentrationProbe(sample)
+        self._built_in.append(("concentration", ConcentrationProbe(sample)))
 
     def _add_similarity(self, trained: dict[tuple[str, str], TrainedTagger]) -> None:
         if not trained:
@@ -213,7 +211,7 @@ class ProbeSuite:
             unknown = taggers[name, ""].unknown_rate(self.probe_set.words)
             about |= {"unknown_rate": unknown, "svcca_directions": probe.tagger_directions(name)}
             _warn_if_weak(name, about)
-        self._similarity = probe
+        self._built_in.append(("similarity", probe))
 
 
 def _warn_if_weak(name: str, about: dict[str, Any]) -> None:
@@ -230,7 +228,7 @@ def _warn_if_weak(name: str, about: dict[str, Any]) -> None:
 
 
 def _refuse_repeats(rows: Sequence[Row], probe: str) -> None:
-    """Two values under one name would be averaged, or one lost, in every figure."""
+    """Figures would average two values that share a name, or drop one of them."""
     names = Counter((row.metric, row.layer, row.group, row.control) for row in rows)
     for (metric, layer, group, control), count in names.items():
         if count > 1 or metric in TRAINING_METRICS:

@@ -46,7 +46,7 @@ def feature_values(words: Iterable[str]) -> list[list[str]]:
 
 
 class Tagger(nn.Module):
-    """Always on the CPU in float32, so that it is the same ruler whatever trains the model."""
+    """It always runs on the CPU in float32, so its states do not depend on the model's device."""
 
     def __init__(self, features: list[list[str]], labels: list[str], width: int, seed: int) -> None:
         super().__init__()
@@ -151,7 +151,7 @@ def _fit(tagger: Tagger, examples: Sequence[Example], most_steps: int, seed: int
         torch.tensor([_UNLABELLED if x is None else index[x] for x in e.labels], device="cpu")
         for e in examples
     ]
-    # Rare features are often hidden, or the embedding of an unknown one would never be trained.
+    # Rare features are often replaced by the unknown one, so that its embedding is trained too.
     hiding = [0.5 / (0.5 + ids.bincount()) for ids in torch.cat(inputs).T]
     steps = min(most_steps, _MOST_EPOCHS * math.ceil(len(examples) / _BATCH))
     optimizer = torch.optim.Adam(tagger.parameters(), _LEARNING_RATE, fused=True)
@@ -186,7 +186,7 @@ def _batches(examples: int, rng: np.random.Generator) -> Iterator[list[int]]:
 def _scores(
     tagger: Tagger, lexicon: dict[str, str], examples: Examples, warmup: int
 ) -> dict[str, float]:
-    """On the test words beyond the warm-up. Both baselines learn from the training side alone."""
+    """Score the test words beyond the warm-up. Both baselines use the training examples alone."""
     counts = Counter(label for _, label in _labelled(examples.training))
     majority = counts.most_common(1)[0][0]
     truth = [pair for e in examples.test for pair in list(zip(*e, strict=True))[warmup:]]

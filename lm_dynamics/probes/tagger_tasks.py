@@ -41,11 +41,13 @@ _TOPIC_TEST_WORDS = 50_000
 
 
 class Skipped(Exception):
-    """A probe cannot be honest on this text or model. The message says how to enable it."""
+    """A probe would mislead on this text or model. The message says how to enable it."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """What a tagger is trained to predict."""
+
     source: str  # of the labels, for the reader of the results
     content: str | None  # a hash of what the examples are made from; None if its file has gone
     examples: Callable[[], Examples]  # slow, and not needed if the tagger has been trained before
@@ -104,7 +106,7 @@ def hanta_task(documents: Sequence[Document], text: Division) -> Task:
 
 
 def topic_task(text: Division, most: int) -> Task:
-    """Which topic a word is from, or without topics which document: the `most` longest."""
+    """Label each word with its topic, or else its document. Only the `most` longest are used."""
     given = any(passage.topic for passage in text.training)
 
     def topic(passage: Passage) -> str | None:
@@ -137,7 +139,7 @@ def topic_task(text: Division, most: int) -> Task:
 
 
 def examples_of(task: Task, warmup: int, seed: int) -> Examples:
-    """The examples, as the task's variant has them."""
+    """The task's examples, with their labels permuted or shifted if it asks for that."""
     examples = task.examples()
     if task.shuffled:
         permute = _permuted_by_passage if task.labels_passages else _permuted_by_type
@@ -181,6 +183,8 @@ _SETTINGS = {"passage_words", "warmup", "tagger_width", "tagger_steps"}
 
 @dataclass(frozen=True)
 class TaggerStore:
+    """A tagger is trained once: it is looked for in the run's folder, then in the shared cache."""
+
     settings: ProbeSettings
     seed: int
     folder: Path | None = None  # a run's probes/: read, and given a copy of every tagger

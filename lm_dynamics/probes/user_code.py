@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from lm_dynamics.errors import SettingError
@@ -50,7 +51,7 @@ class CustomProbe:
             ) from None
         self._probe, self._seed = probe, seed
 
-    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row]:
+    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row | pd.DataFrame]:
         with users_code(f"probe {self.name}", model, self._seed) as own:
             returned = self._probe(own, probe_set)
             if isinstance(returned, Iterator):  # a generator runs only now
@@ -64,7 +65,7 @@ def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageM
     with torch.inference_mode(False), _own_randomness(seed, model.network.device):
         network = copy.deepcopy(model.network).eval()
         try:
-            # Not `measuring`, which takes the weights for constant: they may edit their copy.
+            # `measuring` would cache the weights, and the user's code may edit its copy.
             with torch.no_grad(), strict_float32(network.device), _without_cudnn():
                 yield dataclasses.replace(model, network=network)
         except Exception as error:
@@ -74,7 +75,7 @@ def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageM
 
 
 def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
-    """A class is built with the entry's keyword arguments; a function is given them each call."""
+    """A class is built with the entry's keyword arguments; a function gets them at each call."""
     target = entry["_target_"]
     # Hydra's users write _partial_ beside a function, which is what happens here anyway.
     keywords = {k: v for k, v in entry.items() if k not in ("_target_", "_partial_")}
@@ -120,7 +121,7 @@ def _importable(folder: Path) -> Iterator[None]:
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
     """cuDNN's recurrent layers have no backward pass in evaluation mode; PyTorch's own have one."""
-    # Not `cudnn.flags`, which would also reset the TF32 settings.
+    # `cudnn.flags` would also reset the TF32 settings.
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield

@@ -12,6 +12,7 @@ import yaml
 from pandas.api.types import infer_dtype
 
 from lm_dynamics.errors import DataError
+from lm_dynamics.settings import plain_values
 from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.store.summary import FORMAT_VERSION
 
@@ -68,7 +69,7 @@ def write_table(path: Path, table: Any) -> None:
             case ".json":
                 temporary.write_text(json.dumps(plain(table), indent=2) + "\n", "utf-8")
             case ".yaml":
-                text = yaml.safe_dump(plain(table), sort_keys=False, allow_unicode=True)
+                text = yaml.safe_dump(plain_values(table), sort_keys=False, allow_unicode=True)
                 temporary.write_text(text, "utf-8")
             case ".npz":
                 np.savez_compressed(temporary, **table)

@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lm_dynamics.measures.statistics import contrast, correlate, estimate, rank_p
+from lm_dynamics.measures.statistics import (
+    contrast,
+    correlate,
+    estimate,
+    estimate_difference,
+    rank_p,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 A, B = np.random.default_rng(0).normal(size=(2, 30))
@@ -41,3 +47,12 @@ def test_what_the_data_leave_undefined_is_nan():
 def test_a_rank_counts_ties_and_the_observation_against_itself():
     assert rank_p(5, [1] * 99) == 0.01
     assert rank_p(5, [5, 6, 1]) == 0.75
+
+
+def test_tests_against_a_constant_sample_equal_the_textbook_formulas():
+    # Against a constant, Welch's interval is the other sample's own: t(.975, 2) = 4.302653.
+    margin = 4.302653 / np.sqrt(3)
+    assert estimate_difference([1, 2, 3], [1, 1]) == pytest.approx((1, 1 - margin, 1 + margin))
+    assert estimate_difference([3, 3], [1, 1]) == (2, 2, 2)
+    # The pooled variance is 1, and with two degrees of freedom p = 1 - t / sqrt(2 + t²).
+    assert contrast([1, 3], [0, 0]) == pytest.approx((2, 1 - 2 / np.sqrt(6), 2))

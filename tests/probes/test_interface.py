@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -27,6 +28,7 @@ def test_rows_and_dicts_become_plain_rows_and_nan_is_left_out():
         ({"sparsity": 0.3}, "no field 'sparsity'"),
         ([{"metric": "a"}], "it has no value"),
         ([("a", 1)], "neither a Row nor a dict"),
+        ([pd.DataFrame({"value": [1]})], "words.jsonl lacks the column"),
         ([Row("a", torch.ones(3))], "not one number"),
         ([Row("a", "high")], "not one number"),
         ([Row("", 1)], "no name"),
@@ -36,5 +38,5 @@ def test_rows_and_dicts_become_plain_rows_and_nan_is_left_out():
     ],
 )
 def test_a_bad_row_names_the_probe_and_the_fault(returned, message):
-    with pytest.raises(SettingError, match=f"the probe mine .*{message}"):
+    with pytest.raises(SettingError, match=f"(?s)the probe mine .*{message}"):
         checked_rows(returned, "mine")

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lm_dynamics.errors import CheckpointError, collected_warnings
+from lm_dynamics.errors import CheckpointError, SettingError, collected_warnings
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.text.corpus import HeldOut
 from lm_dynamics.text.reading import parse_text
@@ -192,3 +192,20 @@ def test_a_gpu_gives_the_cpus_numbers(suite, make_model, values):
     expected = values(suite.measure(model).rows)
     model.network.cuda()
     assert values(suite.measure(model).rows) == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_built_in_probes_give_the_same_when_run_as_a_users_own(suite, prepare, make_model):
+    model = make_model()
+    own = prepare(taggers=[], min_occurrences=9999, max_occurrences=9999)
+    assert own.measure(model).rows == []
+    probes = [probe for _, probe in suite._built_in]
+    own = prepare(taggers=[], min_occurrences=9999, max_occurrences=9999, extra=probes)
+    found, expected = own.measure(model), suite.measure(model)
+    assert found.rows == expected.rows and len(found.words) > 5
+    pd.testing.assert_frame_equal(found.words, expected.words)
+
+
+def test_a_second_table_of_words_is_refused(suite, prepare, make_model):
+    words = suite.measure(make_model()).words
+    with pytest.raises(SettingError, match="another probe already has"):
+        prepare(extra=[lambda model, probe_set: [words]]).measure(make_model())
