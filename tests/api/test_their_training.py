@@ -176,13 +176,13 @@ def test_sentences_that_a_vocabulary_with_no_unknown_token_lacks_are_left_out(
     toy_text, words, tmp_path
 ):
     def horses(model, probe_set):
-        return [Row("count", probe_set.words.count(w), group=w) for w in ("horse", "river")]
+        return [Row("count", probe_set.words.count(w), group=w) for w in ("horse", "the")]
 
     known = [word for word in words if word not in ("<unk>", "horse")]
     module = theirs(pytorch_lightning, len(known))
     lm_dynamics.Recorder(module, toy_text, known, tmp_path, custom_probes=[horses], **SMALL).close()
     results = Results.read(tmp_path)
     counts = results.metrics.query("metric == 'count'").set_index("group").value
-    assert counts["horse"] == 0 < counts["river"]
+    assert counts["horse"] == 0 < counts["the"]
     assert {"svcca", "gradient_concentration"} <= set(results.metrics.metric)
     assert any("no unknown token" in warning for warning in results.summary["warnings"])
