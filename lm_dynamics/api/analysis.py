@@ -171,7 +171,7 @@ class _Series:
 
     def _snapshot(self, snapshot: Snapshot) -> LanguageModel:
         model = self.open(snapshot.path, self._vocab)
-        self._lineage.add(snapshot, model.network.state_dict())
+        self._lineage.add(snapshot, model.network.state_dict(), model.origin)
         return replace(model, origin=replace(model.origin, step=snapshot.step))
 
 

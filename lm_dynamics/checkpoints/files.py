@@ -9,8 +9,9 @@ from typing import Any
 
 from safetensors import safe_open
 
+from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.pickles import UnsupportedError, read_pickles, read_zip
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.store.downloads import is_web_page
 
 _UNPACK = "is compressed.\nUnpack it and pass the file inside."
@@ -25,17 +26,14 @@ _OTHER_FILES = {
 }
 
 _INDEX = re.compile(r"[^.].*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
-# `epoch-3-of-10.bin` counts epochs, and `lm-3-of-10.pt` may.
-_SHARD = re.compile(
-    r"(?<!epoch)(?<!step)(?<!iter)[-_](?=\d{5}|.*\.(?:safetensors|bin)$)(\d+)[-_]of[-_](\d+)",
-    re.IGNORECASE,
-)
+STANDARD_SHARD = re.compile(r"(?<!epoch)(?<!step)(?<!iter)[-_]\d{5}[-_]of[-_]\d{5}")
+_N_OF_M = re.compile(r"(?<!epoch)(?<!step)(?<!iter)[-_](\d+)[-_]of[-_](\d+)", re.IGNORECASE)
 
 
 def read_file(path: Path) -> Any:
     """What `torch.save`, `pickle.dump` or safetensors wrote, with `Inert` in place of objects."""
     try:
-        refuse_stand_in(path)
+        refuse_placeholder(path)
         with path.open("rb") as file:
             reader = _reader(file.read(512))
         return reader(path)
@@ -52,8 +50,8 @@ def read_file(path: Path) -> Any:
         ) from error
 
 
-def refuse_stand_in(path: Path) -> None:
-    """Refuse what people end up with in place of the file that they meant to fetch."""
+def refuse_placeholder(path: Path) -> None:
+    """Refuse an empty file, an error page, a Git LFS pointer or a compressed file by name."""
     with path.open("rb") as file:
         start = file.read(32)
     if not start:
@@ -71,7 +69,7 @@ def refuse_stand_in(path: Path) -> None:
 
 def _reader(start: bytes) -> Callable[[Path], Any]:
     if start.startswith(b"PK\x03\x04"):
-        return read_zip
+        return native.read if native.SIGNATURE.search(start) else read_zip
     if _is_safetensors(start):
         return _read_safetensors
     if start[257:262] == b"ustar":
@@ -96,10 +94,6 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 def is_index(path: Path) -> bool:
     return bool(_INDEX.fullmatch(path.name))
-
-
-def without_shard_number(name: str) -> str:
-    return _SHARD.sub("", name)
 
 
 def one_file_per_model(paths: list[Path]) -> list[Path]:
@@ -136,7 +130,7 @@ def read_model(path: Path) -> tuple[Any, int]:
                 "The files are from different saves: copy or download them all again."
             )
         weights = notes | weights
-    # Of two tied weights one is stored, and the other's name is noted, maybe in another file.
+    # Only one of two tied weights is stored. The other is a note that names it.
     tied = {name: weights.get(v, v) for name, v in weights.items() if isinstance(v, str)}
     return weights | tied, sum(shard.stat().st_size for shard in shards)
 
@@ -149,7 +143,7 @@ def _shards(path: Path, indexed: dict[Path, Path]) -> list[Path]:
     """The files that should hold this model: those in its index, or else those its name implies."""
     if index := path if is_index(path) else indexed.get(path):
         return sorted(set(_read_index(index)[0].values()))
-    if not (match := _SHARD.search(path.name)) or not int(match[1]) <= int(match[2]) < 10_000:
+    if not (match := _N_OF_M.search(path.name)) or not int(match[1]) <= int(match[2]) < 10_000:
         return [path]
     digits = len(match[1]) if match[1].startswith("0") else 1
 
@@ -158,7 +152,27 @@ def _shards(path: Path, indexed: dict[Path, Path]) -> list[Path]:
         return path.with_name(f"{before}{number:0{digits}}{after}")
 
     first = 0 if shard(0).is_file() else 1
-    return [shard(number) for number in range(first, first + int(match[2]))] or [path]
+    shards = [shard(number) for number in range(first, first + int(match[2]))] or [path]
+    return shards if STANDARD_SHARD.search(path.name) or _are_shards(path, shards) else [path]
+
+
+def _are_shards(path: Path, files: list[Path]) -> bool:
+    """Whether `model-1-of-2.pt` is half of a model, or the whole model after one of two epochs.
+
+    Shards have no weight in common. If the other files are absent, only the suffix can tell.
+    """
+    if other := next((file for file in files if file != path and file.is_file()), None):
+        one, two = _weight_names(path), _weight_names(other)
+        return bool(one and two) and one.isdisjoint(two)
+    if len(files) > 1 and path.suffix not in (".safetensors", ".bin"):
+        warn(f"{path} was read as a whole model. If it is a shard, put the others beside it.")
+        return False
+    return True
+
+
+def _weight_names(path: Path) -> set[str]:
+    content = read_file(path)
+    return {k for k, v in content.items() if _is_weight(v)} if isinstance(content, dict) else set()
 
 
 def _indexed(folders: set[Path]) -> dict[Path, Path]:

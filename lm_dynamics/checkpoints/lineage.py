@@ -1,7 +1,8 @@
-"""Whether the snapshots of a series are what they claim: different steps of one training run.
+"""Checking that the snapshots of a series are different steps of one training run.
 
-Training moves weights far, but a unit goes on resembling its earlier self more than it resembles
-the other units. Between two initialisations, the units' numbers mean nothing.
+Our own checkpoints store their run's seed and data. For others, the weights decide. Within a run,
+a unit's weights stay more like its own earlier weights than like those of the other units. Between
+two initialisations they do not.
 """
 
 import hashlib
@@ -16,11 +17,12 @@ from torch import Tensor
 
 from lm_dynamics.checkpoints.series import Snapshot
 from lm_dynamics.errors import warn
+from lm_dynamics.models.language_model import Origin
 
 MAX_ROWS, MAX_UNITS = 256, 96  # what is kept of each matrix
 MIN_SIDE = 4  # a narrower matrix says too little
 RELATED_Z = 4.0  # in standard errors
-RELATED_R = 0.5  # which is enough in a network too small to reach that
+RELATED_R = 0.5  # an excess correlation that is enough in a network too small to reach RELATED_Z
 MAX_RUNS = 8  # how many earlier runs a snapshot is compared with
 # Long training can erase the initial weights. It is taken to have done so only if there are this
 # many times the steps, and some matrix has grown or shrunk by this factor.
@@ -30,6 +32,7 @@ FAR_STEPS, FAR_SCALE = 10, 1.5
 @dataclass(frozen=True)
 class _Sample:
     snapshot: Snapshot
+    origin: Origin
     digest: bytes
     shapes: dict[str, torch.Size]
     matrices: dict[str, Tensor]
@@ -41,17 +44,24 @@ class Lineage:
     Example:
         lineage = Lineage()
         for snapshot in series:
-            lineage.add(snapshot, load(snapshot.path).network.state_dict())
+            model = load(snapshot.path)
+            lineage.add(snapshot, model.network.state_dict(), model.origin)
         lineage.warn()
     """
 
     def __init__(self) -> None:
         self._samples: dict[Snapshot, _Sample] = {}
 
-    def add(self, snapshot: Snapshot, weights: Mapping[str, Tensor]) -> None:
-        """Take note of a snapshot's state dict. Adding the same snapshot again does nothing."""
-        if snapshot in self._samples:
-            return
+    def add(
+        self, snapshot: Snapshot, weights: Mapping[str, Tensor], origin: Origin | None = None
+    ) -> None:
+        """Record a snapshot's weights, and the origin that its file stores."""
+        origin = origin or Origin()
+        if origin.step not in (None, snapshot.step):
+            warn(
+                f"{snapshot.path.name} was saved at step {origin.step}, but is reported as step "
+                f"{snapshot.step} because of its name. Rename it if that is wrong."
+            )
         digest, matrices = hashlib.sha256(), {}
         for name, weight in weights.items():
             values = weight.detach().cpu().float().contiguous()
@@ -60,7 +70,7 @@ class Lineage:
                 rows = values[:: math.ceil(len(values) / MAX_ROWS)]
                 matrices[name] = rows[:, :MAX_UNITS].clone()
         shapes = {name: weight.shape for name, weight in weights.items()}
-        self._samples[snapshot] = _Sample(snapshot, digest.digest(), shapes, matrices)
+        self._samples[snapshot] = _Sample(snapshot, origin, digest.digest(), shapes, matrices)
 
     def identical(self) -> list[list[Snapshot]]:
         """Each set of snapshots that have the very same weights."""
@@ -69,8 +79,8 @@ class Lineage:
             alike.setdefault(sample.digest, []).append(sample.snapshot)
         return [snapshots for snapshots in alike.values() if len(snapshots) > 1]
 
-    def strangers(self) -> list[Snapshot]:
-        """Those outside the run that has the most snapshots (or, of equals, that ends last)."""
+    def unrelated(self) -> list[Snapshot]:
+        """The snapshots outside the run that has the most. A tie goes to the run that ends last."""
         samples = self._in_order()
         runs = _joined_across_gaps(_runs(samples))
         main = max(runs, key=lambda run: (len(run), run[-1].snapshot.step), default=[])
@@ -78,16 +88,16 @@ class Lineage:
         return [sample.snapshot for sample in samples if sample.snapshot not in members]
 
     def warn(self) -> None:
-        """Name the identical snapshots and the strangers, once all have been added."""
+        """Name the identical and the unrelated snapshots, once all have been added."""
         for snapshots in self.identical():
             warn(
                 f"{self._named(snapshots)} have identical weights, so curves over training, and "
                 "the steps read from them, may be wrong. Remove any that is a copy."
             )
-        if strangers := self.strangers():
+        if unrelated := self.unrelated():
             warn(
-                f"the weights of {self._named(strangers)} are unrelated to the rest of the "
-                "series, as another initialisation's are, so curves over training, and the steps "
+                f"the weights of {self._named(unrelated)} are unrelated to the rest of the "
+                "series, as those of another run are, so curves over training, and the steps "
                 "read from them, may be wrong. Pass the snapshots of one run."
             )
 
@@ -104,7 +114,7 @@ def _runs(samples: list[_Sample]) -> list[list[_Sample]]:
     runs: list[list[_Sample]] = []
     for sample in samples:
         recent = sorted(runs, key=lambda run: run[-1].snapshot.step)[-MAX_RUNS:]
-        scores = [_kinship(run[-1], sample) for run in recent]
+        scores = [_relatedness(run[-1], sample) for run in recent]
         if scores and max(scores) >= 1:
             recent[scores.index(max(scores))].append(sample)
         else:
@@ -122,17 +132,29 @@ def _joined_across_gaps(runs: list[list[_Sample]]) -> list[list[_Sample]]:
     return joined
 
 
+def _same_run(a: _Sample, b: _Sample) -> bool | None:
+    """What the stored seeds and data say, or None if they leave it open."""
+    stored = [(a.origin.seed, b.origin.seed), (a.origin.data_hash, b.origin.data_hash)]
+    known = [x == y for x, y in stored if None not in (x, y)]
+    return None if all(known) and len(known) < len(stored) else all(known)
+
+
 def _are_far_apart(early: _Sample, late: _Sample) -> bool:
+    """Whether enough training lies between them to have erased the earlier weights."""
+    if _same_run(early, late) is False:
+        return False
     if early.shapes != late.shapes or late.snapshot.step < FAR_STEPS * early.snapshot.step:
         return False
     scales = [(float(m.std()), float(late.matrices[n].std())) for n, m in early.matrices.items()]
     return any(max(pair) > FAR_SCALE * min(pair) for pair in scales)
 
 
-def _kinship(a: _Sample, b: _Sample) -> float:
+def _relatedness(a: _Sample, b: _Sample) -> float:
     """How much more each unit resembles itself than it does the others. 1 or more is related."""
     if a.shapes != b.shapes:
         return 0.0
+    if (stored := _same_run(a, b)) is not None:
+        return float(stored)
     excesses, zs = [], []
     for name, matrix in a.matrices.items():
         if torch.equal(matrix, b.matrices[name]):  # a frozen embedding is the same in every run
@@ -148,6 +170,6 @@ def _kinship(a: _Sample, b: _Sample) -> float:
 
 
 def _standardised(matrix: Tensor) -> Tensor:
-    """Columns of length 1, without the row and column means, which any run on the data learns."""
+    """Remove the row and column means, which every run learns alike, and normalise the columns."""
     matrix = matrix - matrix.mean(1, keepdim=True)
     return torch.nn.functional.normalize(matrix - matrix.mean(0), dim=0)

@@ -1,5 +1,7 @@
 """Our own checkpoints: self-contained, and readable with `torch.load(weights_only=True)`."""
 
+import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lm_dynamics.checkpoints.pickles import verify_checksums
 from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.recurrent.cells import CELLS
@@ -17,6 +20,8 @@ from lm_dynamics.text.vocabulary import Vocabulary
 
 FORMAT = "lm-dynamics"
 FORMAT_VERSION = 1
+SIGNATURE = re.compile(rb"format.{7}lm-dynamics", re.DOTALL)
+"""The first entry that `save` pickles, as it appears near the start of the file."""
 
 
 def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = None) -> None:
@@ -24,7 +29,7 @@ def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = Non
     network = model.network
     assert isinstance(network, RecurrentNetwork)
     weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
-    if network.architecture.tied:  # leaving a GPU made two copies
+    if network.architecture.tied:  # moving them off a GPU made two copies
         weights["decoder.weight"] = weights["embedding.weight"]
     content = {
         "format": FORMAT,
@@ -37,6 +42,7 @@ def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = Non
         "step": model.origin.step,
         "tokens": model.origin.tokens,
         "data_hash": model.origin.data_hash,
+        "seed": model.origin.seed,
         **(extra or {}),
     }
     with atomic_write(path) as temporary, temporary.open("wb") as file:
@@ -44,6 +50,13 @@ def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = Non
             torch.save(content, file)
         except RuntimeError as error:  # how its zip writer reports a full disk
             raise OSError(error.__context__ or error) from error
+
+
+def read(path: Path) -> Any:
+    """What `save` wrote. `torch.load` does not verify checksums, so that is done first."""
+    with zipfile.ZipFile(path) as archive:
+        verify_checksums(archive)
+    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def is_native(content: Any) -> bool:
@@ -66,11 +79,12 @@ def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
             )
         if architecture.parameters > sum(map(torch.numel, dict(content["state_dict"]).values())):
             raise ValueError("it describes a larger model than it holds")
+        progress = content["step"], content["tokens"], content["data_hash"]
         return LanguageModel(
             RecurrentNetwork.from_weights(architecture, content["state_dict"]),
             Vocabulary(content["vocabulary"], content["unknown"]),
             Tokenizer(**content["tokenizer"]),
-            Origin(path, FORMAT, content["step"], content["tokens"], content["data_hash"]),
+            Origin(path, FORMAT, *progress, seed=content.get("seed")),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(

@@ -67,28 +67,28 @@ def unpickle(
 ) -> Any:
     """The next pickle in `stream`, whose `read` must return no more than there is.
 
-    `builders` are our own stand-ins for functions that the file names, and `persistent` resolves
+    `builders` are our own replacements for functions that the file names, and `persistent` resolves
     its references to data kept outside the pickle. A malformed pickle raises a built-in error.
     """
-    machine = _Machine(builders, persistent)
+    interpreter = _Interpreter(builders, persistent)
     for opcode, argument, _ in pickletools.genops(stream):
-        machine.spend(1)
-        machine.execute(opcode.name, argument)
-    return machine.stack.pop()
+        interpreter.count(1)
+        interpreter.execute(opcode.name, argument)
+    return interpreter.stack.pop()
 
 
 @dataclass
-class _Machine:
+class _Interpreter:
     builders: Builders
     persistent: Callable[[Any], Any] | None
     stack: list[Any] = field(default_factory=list)
     marks: list[int] = field(default_factory=list)
     memo: dict[Any, Any] = field(default_factory=dict)
-    spent: int = 0
+    operations_done: int = 0
 
-    def spend(self, operations: int) -> None:
-        self.spent += operations
-        if self.spent > MAX_OPERATIONS:
+    def count(self, operations: int) -> None:
+        self.operations_done += operations
+        if self.operations_done > MAX_OPERATIONS:
             raise ValueError(f"its pickle takes more than {MAX_OPERATIONS:,} operations")
 
     def take(self, count: int) -> list[Any]:
@@ -177,10 +177,10 @@ class _Machine:
             return {}
         if kind in _MAPPINGS:
             given = args[0] if args else ()
-            self.spend(len(given))  # one long list can be passed again and again
+            self.count(len(given))  # one long list can be passed again and again
             return _mapping(given.items() if isinstance(given, dict) else given)
         if kind == "_codecs.encode":  # how protocol 2 writes bytes
-            self.spend(len(args[0]) // 100)
+            self.count(len(args[0]) // 100)
             return str.encode(args[0], "latin-1")
         if kind.endswith(("._reconstructor", ".__newobj__")):  # an instance, before protocol 2
             return Inert(args[0].kind)
@@ -194,7 +194,7 @@ def _named(module: str, name: str) -> Inert:
 
 
 def _key(value: Any) -> Any:
-    """Keys that cannot be hashed quickly, or be made to collide, are of no use to us."""
+    """Replace a key that is slow to hash or can be made to collide. No weight has such a name."""
     plain = isinstance(value, str | bytes) or (isinstance(value, int) and abs(value) < 2**60)
     return value if plain else object()
 
@@ -241,12 +241,12 @@ class _Tensors:
         self.pending: list[tuple[Tensor, _Reference, int, tuple[int, ...], tuple[int, ...]]] = []
         self.builders: Builders = {
             "torch.Size": lambda sizes: sizes,
-            "torch._utils._rebuild_tensor": self.promise,
-            "torch._utils._rebuild_tensor_v2": self.promise,
+            "torch._utils._rebuild_tensor": self.defer,
+            "torch._utils._rebuild_tensor_v2": self.defer,
             "torch._utils._rebuild_parameter": lambda data, *_: data,
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-            "torch._tensor._rebuild_from_type": self.promise_subclass,
-            "torch._tensor._rebuild_from_type_v2": self.promise_subclass,
+            "torch._tensor._rebuild_from_type": self.defer_subclass,
+            "torch._tensor._rebuild_from_type_v2": self.defer_subclass,
         }
 
     def persistent(self, reference: Any) -> Any:
@@ -266,7 +266,7 @@ class _Tensors:
         storage = self.storages.setdefault(str(key), _Storage(DTYPES[name], _count(size)))
         return _Reference(storage, _count(view[0][1]) if view and view[0] else 0)
 
-    def promise(self, source: Any, offset: int, shape: Any, stride: Any, *_: Any) -> Tensor:
+    def defer(self, source: Any, offset: int, shape: Any, stride: Any, *_: Any) -> Tensor:
         tensor = torch.empty(0, device="cpu")
         if source is not None:  # an empty tensor once had no storage
             if max(len(shape), len(stride)) > 8:
@@ -275,11 +275,11 @@ class _Tensors:
             self.pending.append((tensor, source, _count(offset), *layout))
         return tensor
 
-    def promise_subclass(self, rebuild: Inert, _kind: Any, args: Any, _state: Any) -> Any:
+    def defer_subclass(self, rebuild: Inert, _kind: Any, args: Any, _state: Any) -> Any:
         plain = rebuild.kind.endswith("._rebuild_tensor_v2")
-        return self.promise(*args) if plain else Inert(rebuild.kind)
+        return self.defer(*args) if plain else Inert(rebuild.kind)
 
-    def deliver(self) -> None:
+    def fill(self) -> None:
         for tensor, reference, offset, shape, stride in self.pending:
             data, start = reference.storage.data, reference.offset + offset
             if data is None:
@@ -299,8 +299,7 @@ def read_zip(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         _check_members(members, len(file))
-        for member in members.values():
-            _check_checksum(archive, member)
+        verify_checksums(archive)
     spans = {name: (_data_start(file, m), m.file_size) for name, m in members.items()}
 
     def read(name: str) -> bytes:
@@ -312,7 +311,7 @@ def read_zip(path: Path) -> Any:
     content = unpickle(io.BytesIO(read("data.pkl")), tensors.builders, tensors.persistent)
     for key, storage in tensors.storages.items():
         storage.fill(file, *spans[f"data/{key}"])
-    tensors.deliver()
+    tensors.fill()
     return content
 
 
@@ -332,7 +331,7 @@ def read_pickles(path: Path) -> Any:
     first = unpickle(stream, {**tensors.builders, "torch.storage._load_from_bytes": load_embedded})
     if isinstance(first, int) and first == LEGACY_MAGIC:
         return _read_legacy(stream, _as_bytes(stream))
-    tensors.deliver()
+    tensors.fill()
     return first
 
 
@@ -350,7 +349,7 @@ def _read_legacy(stream: Any, file: Tensor) -> Any:
         if int.from_bytes(header, "little") != storage.size:
             raise ValueError(f"a tensor claims {storage.size:,} values that the file does not have")
         position = storage.fill(file, position + 8, len(file))
-    tensors.deliver()
+    tensors.fill()
     return content
 
 
@@ -369,12 +368,10 @@ def _check_members(members: dict[str, zipfile.ZipInfo], file_size: int) -> None:
         raise ValueError("its parts claim more bytes than the file has")
 
 
-def _check_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    """A flipped bit in a weight would show nowhere else. Torch can be told to write no sums."""
-    if member.CRC:
-        with archive.open(member) as stream:
-            while stream.read(2**20):
-                pass
+def verify_checksums(archive: zipfile.ZipFile) -> None:
+    """Nothing else would show a flipped bit in a weight. Torch can be told to write no sums."""
+    if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+        raise ValueError(f"the checksum of {damaged} is wrong")
 
 
 def _data_start(file: Tensor, member: zipfile.ZipInfo) -> int:

@@ -5,31 +5,57 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
+
+import regex
 
 from lm_dynamics.checkpoints import native
-from lm_dynamics.checkpoints.files import (
-    is_index,
-    one_file_per_model,
-    read_file,
-    without_shard_number,
-)
+from lm_dynamics.checkpoints.files import STANDARD_SHARD, is_index, one_file_per_model, read_file
 from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.downloads import resolve
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model")
-COMPANIONS = re.compile(
+_COMPANIONS = re.compile(  # files that are saved beside checkpoints
     r"\.|vocab|itos|optim|scheduler|(scaler|tokenizer|training_args)\.|rng_state"
     r"|.*\.(json|ya?ml|txt|log|md5|sha256)$",
     re.IGNORECASE,
 )
 
-# Finest first: `epoch=3-step=100.ckpt` is step 100.
-COUNTERS = ("step", "iter|iteration|update", "epoch|ep")
-NUMBER = re.compile(r"\d+")
+# The words that label a number in a file's name, by what the number then means.
+_LABELS = {
+    "step": "step",
+    "update": "iter|iteration|update",
+    "epoch": "epoch|ep",
+    "save": "checkpoint|ckpt|chkpt|snapshot",
+    "setting": "seed|fold|trial|rank|shard|part|hidden|hid|nhid|h|width|unit|n?layer|depth|emb"
+    "|embed|embedding|emsize|dim|size|dropout",
+    "other": "(?:val|valid|train|test)?(?:loss|ppl|perplexity|bpc|acc|accuracy)|score|lr|wd|bs"
+    "|bptt|version|v|job|top",
+}
+_COUNTERS = ("step", "update", "epoch")  # finest first: `epoch=3-step=100.ckpt` is step 100
+_LABEL = "(?i:(?:{})s?)".format("|".join(f"(?P<{k}>{words})" for k, words in _LABELS.items()))
+_VALUE = r"(?P<value>\d++(?:\.\d++)?+(?:e[-+]?\d\d?(?![a-z\d])|[kKmM](?![a-zA-Z]))?+)"
+_NUMBER = regex.compile(
+    rf"""
+      (?P<other>20\d\d(?P<gap>[-_.]?)(?:0[1-9]|1[0-2])(?P=gap)(?:0[1-9]|[12]\d|3[01])  # a date
+        (?:[-_T ]?(?:\d{{6}}|\d\d(?:[-_:.]\d\d){{1,2}}))?                          # and its time
+        | \d\d[-_.]\d\d[-_.]20\d\d | 1[5-9]\d{{8}})(?!\d)                   # day first; Unix time
+    | (?:(?<![a-zA-Z])|(?<=[a-z])(?=[A-Z])){_LABEL}[-_= ]?{_VALUE}          # epoch=10, lmEpoch10
+    | {_VALUE}(?:[-_](?=epochs|steps|iters|layer|unit))?{_LABEL}(?![a-z\d]) # 10epochs, 2_layer
+    | {_VALUE}
+    """,
+    regex.VERBOSE,
+)
+_THOUSANDS = regex.compile(
+    r"(?i)(?<=(?:step|iter|update|checkpoint)s?[-_=]?)\d+([_,]\d{3}(?!\.?\d))+"
+)
+_VERSION = re.compile(r"-v(\d+)(?=\.ckpt$)")  # what Lightning adds to a name that is taken
 
 
 @dataclass(frozen=True)
@@ -46,7 +72,7 @@ def find_series(source: str | Path) -> list[Snapshot]:
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
     series = _our_series(folder) or _by_name(_checkpoint_files(folder), source)
     if folder != path:
-        warn_left_out([file.name for file in _files_in(path)])
+        _warn_left_out([file.name for file in _files_in(path)])
     return series
 
 
@@ -68,10 +94,11 @@ def _our_series(folder: Path) -> list[Snapshot]:
     last = folder / "last.ckpt"
     if not last.is_file() or not native.is_native(content := read_file(last)):
         return []
-    paths = sorted(folder.glob("step-*.ckpt"))
+    files = _files_in(folder)
+    paths = [file for file in files if file.match("step-*.ckpt")]
     series = _by_name(paths, folder) if paths else []
     expected = {*paths, last, folder / "best.ckpt"}
-    warn_left_out([file.name for file in _files_in(folder) if file not in expected])
+    _warn_left_out([file.name for file in files if file not in expected])
     step = content["step"] if isinstance(content.get("step"), int) else 0
     return series if series and series[-1].step >= step else [*series, Snapshot(last, step)]
 
@@ -79,13 +106,6 @@ def _our_series(folder: Path) -> list[Snapshot]:
 def _by_name(paths: list[Path], source: str | Path) -> list[Snapshot]:
     steps = steps_by_name(one_file_per_model(paths), source)
     return sorted(map(Snapshot, steps, steps.values()), key=lambda snapshot: snapshot.step)
-
-
-def _files_in(folder: Path) -> list[Path]:
-    def is_checkpoint(file: Path) -> bool:
-        return bool(set(file.suffixes) & set(SUFFIXES)) and not COMPANIONS.match(file.name)
-
-    return sorted(f for f in folder.iterdir() if (is_checkpoint(f) or is_index(f)) and f.is_file())
 
 
 def _checkpoint_files(path: Path) -> list[Path]:
@@ -98,58 +118,73 @@ def _checkpoint_files(path: Path) -> list[Path]:
             f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
             "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
         )
-    matches = map(Path, glob.glob(str(path)))  # noqa: PTH207  (Path.glob takes no absolute pattern)
-    if found := [match for match in matches if match.is_file()]:
-        return sorted(found)
+    # Path.glob takes no absolute pattern.
+    if found := _files_among(map(Path, glob.glob(str(path)))):  # noqa: PTH207
+        return found
     raise CheckpointError(
         f"there is no checkpoint at {path}.\n"
         "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."
     )
 
 
-def _after(labels: str, number: str = r"\d+") -> re.Pattern[str]:
-    # A label starts a word, or a part of a camel-case name.
-    return re.compile(rf"(?:(?<![a-zA-Z])|(?<=[a-z])(?=[A-Z]))(?i:{labels})s?[-_= ]?({number})")
+def _files_in(folder: Path) -> list[Path]:
+    return [f for f in _files_among(folder.iterdir()) if _has_checkpoint_suffix(f) or is_index(f)]
 
 
-_COUNTED = [_after(counter) for counter in COUNTERS]
-_ABBREVIATED = _after("|".join(COUNTERS), r"\d+(?:\.\d+)?[kKM](?![a-zA-Z])")
-_SAVE_NUMBER = _after("checkpoint|ckpt|chkpt|snapshot")
-_VERSION = re.compile(r"-v(\d+)(?=\.ckpt$)")  # what Lightning adds to a name that is taken
-_DECIMAL = r"\d+(?:\.\d+)?(?:e-?\d+)?"
-# These stay the same throughout a run.
-_SETTING = _after(
-    "seed|fold|trial|rank|shard|part|hidden|hid|nhid|h|width|unit|n?layer|depth|emb|embed|embedding"
-    "|emsize|dim|size|dropout",
-    _DECIMAL,
-)
-# These may change during a run, but do not count its training.
-_OTHER_NUMBERS = (
-    _after("(?:val|valid|train|test)?(?:loss|ppl|perplexity|bpc|acc|accuracy)|score", _DECIMAL),
-    _after("lr|wd|bs|bptt|version|v|job|top|best", _DECIMAL),
-    re.compile(r"(?<![a-zA-Z\d])\d+(?:\.\d+|e-\d+)"),
-    re.compile(  # a date, with or without a time of day
-        r"(?<!\d)20\d\d([-_.]?)(?:0[1-9]|1[0-2])\1(?:0[1-9]|[12]\d|3[01])"
-        r"(?:[-_T ]?(?:\d{6}|\d\d(?:[-_:.]\d\d){1,2}))?(?!\d)"
-    ),
-    re.compile(r"(?<!\d)(?:\d\d[-_.]\d\d[-_.]20\d\d|1[5-9]\d{8})(?!\d)"),  # day first; Unix time
-)
+def _files_among(paths: Iterable[Path]) -> list[Path]:
+    """The files, with a warning for each folder or broken link that is named like a snapshot."""
+    files = []
+    for path in sorted(paths):
+        if path.is_file():
+            files.append(path)
+        elif _has_checkpoint_suffix(path) or _counted_step(path.name) is not None:
+            kind = "a folder" if path.is_dir() else "a link to a missing file"
+            warn(f"{path} is {kind}, so it was left out of the series. Put the checkpoint there.")
+    return files
+
+
+def _has_checkpoint_suffix(path: Path) -> bool:
+    known = any(suffix.lower() in SUFFIXES for suffix in path.suffixes)
+    return known and not _COMPANIONS.match(path.name)
+
+
+def _warn_left_out(names: list[str]) -> None:
+    if names:
+        warn(
+            f"these files are not named and placed like the rest, so they were left out of the "
+            f"series: {', '.join(names)}. To include one, name and place it as the others are."
+        )
+
+
+# Reading steps from names.
+
+
+class _Number(NamedTuple):
+    """A number in a file's name."""
+
+    kind: str  # a key of _LABELS, or "" if it has no label
+    value: Decimal
+    text: str  # as written, with its label
+
+    @property
+    def is_whole(self) -> bool:
+        return self.value == int(self.value)
 
 
 def steps_by_name(paths: list[Path], source: str | Path) -> dict[Path, int]:
-    """The files of the series with their steps. Each file that is left out is a warning."""
+    """The files that form the series, with their steps. Each file left out gets a warning."""
     if len(paths) == 1:
-        return {paths[0]: _labelled_step(_plain(paths[0].name)) or 0}
+        return {paths[0]: _counted_step(paths[0].name) or 0}
     # A glob may put the number in a folder's name: `checkpoint-*/model.pt`.
     root = os.path.commonpath(paths)
     shown = {path: str(path.relative_to(root)) for path in paths}
-    names = _named_alike({path: _plain(name) for path, name in shown.items()}, source)
+    names = _named_alike(_simplified(shown), source)
     latest = {names[path]: path for path in sorted(names, key=_version)}
     steps = dict(zip(latest.values(), _steps(list(latest), source), strict=True))
 
     used, unlike = {step: path for path, step in steps.items()}, []
     for path in [path for path in paths if path not in steps]:
-        step = steps[latest[names[path]]] if path in names else _labelled_step(_plain(shown[path]))
+        step = steps[latest[names[path]]] if path in names else _counted_step(shown[path])
         if step is not None and step in used:
             warn(
                 f"{shown[path]} and {shown[used[step]]} both claim step {step}. "
@@ -157,35 +192,55 @@ def steps_by_name(paths: list[Path], source: str | Path) -> dict[Path, int]:
             )
         else:
             unlike.append(shown[path])
-    warn_left_out(unlike)
+    _warn_left_out(unlike)
     return steps
 
 
-def warn_left_out(names: list[str]) -> None:
-    if names:
+def _simplified(names: dict[Path, str]) -> dict[Path, str]:
+    """The names without shard numbers, Lightning's versions and thousands separators."""
+    grouped = [match[0] for name in names.values() if (match := _THOUSANDS.search(name))]
+    is_grouped = any(number.endswith("000") for number in grouped)
+    if grouped and not is_grouped:
         warn(
-            f"left out of the series, not being named and placed like the rest: {', '.join(names)}."
-            " To include a checkpoint, put it beside the others and name it as they are named."
+            f"{grouped[0]} in the checkpoints' names was read as two numbers. If it is one, write "
+            "it without the separator."
         )
 
+    def simplified(name: str) -> str:
+        name = _VERSION.sub("", STANDARD_SHARD.sub("", name))
+        return _THOUSANDS.sub(lambda m: re.sub("[_,]", "", m[0]), name) if is_grouped else name
 
-def _plain(name: str) -> str:
-    """The name without a shard's number or Lightning's version, and with `step10k` in full."""
-
-    def in_full(match: re.Match[str]) -> str:
-        number = float(match[1][:-1]) * (1e6 if match[1].endswith("M") else 1e3)
-        return f"{match[0].removesuffix(match[1])}{round(number)}"
-
-    return _ABBREVIATED.sub(in_full, _VERSION.sub("", without_shard_number(name)))
+    return {path: simplified(name) for path, name in names.items()}
 
 
 def _version(path: Path) -> int:
     return int(match[1]) if (match := _VERSION.search(path.name)) else 0
 
 
+def _numbers(name: str) -> list[_Number]:
+    numbers = []
+    for match in _NUMBER.finditer(name):
+        value = (match["value"] or re.sub(r"\D", "", match[0])).lower()
+        kind = next((kind for kind in _LABELS if match[kind]), "")
+        numbers.append(
+            _Number(kind, Decimal(value.replace("k", "e3").replace("m", "e6")), match[0])
+        )
+    return numbers
+
+
+def _counted_step(name: str) -> int | None:
+    """The finest labelled count in one name."""
+    numbers = [number for number in _numbers(name) if number.is_whole]
+    return next((int(n.value) for kind in _COUNTERS for n in numbers if n.kind == kind), None)
+
+
 def _named_alike(names: dict[Path, str], source: str | Path) -> dict[Path, str]:
-    """A snapshot's name is like its neighbours'; `best.pt` and `final-v2.pt` are not."""
-    forms = {path: NUMBER.sub("#", name) for path, name in names.items() if NUMBER.search(name)}
+    """The names that differ only in their numbers, which leaves out `best.pt` and `final-v2.pt`."""
+
+    def blanked(number: regex.Match[str]) -> str:
+        return number[0].replace(number["value"] or number[0], "#")
+
+    forms = {p: _NUMBER.sub(blanked, name).lower() for p, name in names.items() if _numbers(name)}
     if not forms:
         some = ", ".join(path.name for path in list(names)[:4]) + ", ..." * (len(names) > 4)
         raise CheckpointError(
@@ -200,65 +255,65 @@ def _named_alike(names: dict[Path, str], source: str | Path) -> dict[Path, str]:
 
 
 def _steps(names: list[str], source: str | Path) -> list[int]:
-    """The number in each name that counts the training done. The names differ only in digits."""
-    for settings in zip(*map(_SETTING.finditer, names), strict=False):
-        if other := next((s[0] for s in settings if s[0] != settings[0][0]), None):
-            raise _unordered(source, f"{settings[0][0]} and {other} are not steps of one run")
-    if counters := _counters(names):
-        return _finest(counters, names, source)
-    return _unlabelled_steps(names, source)
+    """The step of each name. A number that never changes, as in `epochs40`, is not the step."""
+    columns = list(zip(*map(_numbers, names), strict=True))
+    varying = [c for c in columns if len({number.value for number in c}) > 1] or columns[-1:]
+    for first, *rest in varying:
+        if first.kind == "setting" and (other := [n for n in rest if n.value != first.value]):
+            raise _unordered(source, f"{first.text} and {other[0].text} are not steps of one run")
+    if any(column[0].kind in _COUNTERS for column in varying):
+        counters = [column for kind in _COUNTERS for column in columns if column[0].kind == kind]
+        column = _finest(counters, names, source)
+    else:
+        column = _only_candidate(varying, names, source)
+    for number, name in zip(column, names, strict=True):
+        if not number.is_whole:
+            raise _unordered(source, f"{number.text} in {name} is not a step")
+    return [int(number.value) for number in column]
 
 
-def _labelled_step(name: str) -> int | None:
-    return next((int(match[1]) for counted in _COUNTED if (match := counted.search(name))), None)
+def _finest(
+    counters: list[tuple[_Number, ...]], names: list[str], source: str | Path
+) -> tuple[_Number, ...]:
+    """The finest count that rises throughout. A step that restarts with each epoch does not."""
+    order = sorted(range(len(names)), key=lambda i: [c[i].value for c in reversed(counters)])
+    problem = ""
+    for column in counters:
+        stalls = [(a, b) for a, b in pairwise(order) if column[a].value >= column[b].value]
+        if not stalls:
+            if problem:
+                warn(f"{problem}, so the count in {column[0].text} is reported as the step.")
+            return column
+        a, b = stalls[0]
+        problem = problem or (
+            f"{names[a]} and {names[b]} both claim step {column[a].value:f}"
+            if column[a].value == column[b].value
+            else f"the step falls from {names[a]} to {names[b]}"
+        )
+    raise _unordered(source, problem)
 
 
-def _counters(names: list[str]) -> list[list[int]]:
-    """Each labelled count, finest first. One that never changes, as `epochs40`, is a setting."""
-    found = [[int(m[1]) for name in names if (m := counted.search(name))] for counted in _COUNTED]
-    return [counts for counts in found if len(set(counts)) >= min(2, len(names))]
-
-
-def _finest(counters: list[list[int]], names: list[str], source: str | Path) -> list[int]:
-    """The finest count that rises throughout: a step that restarts with each epoch does not."""
-    order = sorted(range(len(names)), key=lambda i: [counts[i] for counts in reversed(counters)])
-    for counts in counters:
-        if all(counts[a] < counts[b] for a, b in pairwise(order)):
-            return counts
-    counts = counters[0]
-    a, b = next((a, b) for a, b in pairwise(order) if counts[a] >= counts[b])
-    if counts[a] == counts[b]:
-        raise _unordered(source, f"{names[a]} and {names[b]} both claim step {counts[a]}")
-    raise _unordered(source, f"the step falls from {names[a]} to {names[b]}")
-
-
-def _unlabelled_steps(names: list[str], source: str | Path) -> list[int]:
-    columns = list(zip(*map(NUMBER.finditer, names), strict=True))
-    varying = [c for c in columns if len({int(number[0]) for number in c}) > 1] or columns[-1:]
-    column, steps = varying[0], [int(number[0]) for number in varying[0]]
-    if len(varying) > 1 or len(set(steps)) < len(names):
+def _only_candidate(
+    varying: list[tuple[_Number, ...]], names: list[str], source: str | Path
+) -> tuple[_Number, ...]:
+    """Without a labelled count, the step is the one whole number that varies."""
+    candidates = [c for c in varying if c[0].kind in ("", "save") and all(n.is_whole for n in c)]
+    if not candidates:
+        raise _unordered(source, f"{varying[0][0].text} in {names[0]} is not a step")
+    column = candidates[0]
+    if len(candidates) > 1 or len({number.value for number in column}) < len(names):
         raise _unordered(source, f"no one number tells {names[0]} from {names[-1]} and the rest")
-    for pattern in (_SETTING, *_OTHER_NUMBERS):
-        if all(found := [_around(number, pattern) for number in column]):
-            raise _unordered(source, f"{found[0]} in {names[0]} is not a step")
-    if not _around(column[0], _SAVE_NUMBER):
+    if not column[0].kind:
         warn(
-            f"the {column[0][0]} in {names[0]} was taken as a training step, and so in the other "
+            f"the {column[0].text} in {names[0]} was taken as a training step, and so in the other "
             "names. If it is one, write `step` before it; if not, pass one file: checkpoint=FILE."
         )
-    return steps
-
-
-def _around(number: re.Match[str], pattern: re.Pattern[str]) -> str:
-    """The match of `pattern` that this number is part of, or an empty string."""
-    matches = pattern.finditer(number.string)
-    return next(
-        (match[0] for match in matches if match.start() <= number.start() < match.end()), ""
-    )
+    return column
 
 
 def _unordered(source: str | Path, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"cannot put the checkpoints in {source} in order: {cause}.\n"
-        "Pass one file, or a pattern that matches one run's snapshots: checkpoint='FOLDER/step*.pt'"
+        f"cannot put the checkpoints in {source} in order: {cause}.\nPass one file, or a pattern "
+        "that matches one run's snapshots, each with a whole step in its name: "
+        "checkpoint='FOLDER/step*.pt'"
     )

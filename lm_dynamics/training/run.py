@@ -194,7 +194,7 @@ def make_module(
     if settings.optimizer.decoder_bias == "unigram":
         counts = np.asarray(corpus.token_counts) + 1.0
         readout_of(network).decoder.bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
-    origin = Origin(format=native.FORMAT, data_hash=corpus.fingerprint)
+    origin = Origin(format=native.FORMAT, data_hash=corpus.fingerprint, seed=settings.seed)
     model = LanguageModel(network, corpus.vocabulary, corpus.tokenizer, origin)
     progress = Progress(settings.trainer.max_steps or 0, _precision(trainer.precision, device))
     return LanguageModelling(model, settings, streams, progress)

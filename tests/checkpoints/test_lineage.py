@@ -7,7 +7,10 @@ import torch.nn.functional as F
 
 from lm_dynamics import analyze
 from lm_dynamics.checkpoints import native
-from lm_dynamics.checkpoints.series import Snapshot
+from lm_dynamics.checkpoints.lineage import Lineage
+from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.checkpoints.series import Snapshot, find_series
+from lm_dynamics.models.language_model import Origin
 
 STEPS = (0, 3, 20, 60)
 
@@ -41,16 +44,14 @@ def runs(make_model, toy_text):
 
 
 def lineage_of(weights):
-    from lm_dynamics.checkpoints.lineage import Lineage
-
     lineage = Lineage()
     for step in sorted(weights, reverse=True):
         lineage.add(Snapshot(Path(f"step{step}.pt"), step), weights[step])
     return lineage
 
 
-def strangers(weights):
-    return [snapshot.step for snapshot in lineage_of(weights).strangers()]
+def unrelated(weights):
+    return [snapshot.step for snapshot in lineage_of(weights).unrelated()]
 
 
 @pytest.mark.parametrize("steps", [STEPS, (0, 60), (3, 60), (0, 3)])
@@ -62,23 +63,23 @@ def test_true_series_raise_no_warning_at_a_high_or_a_low_rate(runs, warnings, st
 
 @pytest.mark.parametrize("rate", [1e-5, 0.1])
 @pytest.mark.parametrize("steps", [[3], [20], [60], [0, 20]])
-def test_exactly_the_snapshots_of_another_seed_are_strangers(runs, rate, steps):
-    assert strangers(runs[rate, 0] | {step: runs[rate, 1][step] for step in steps}) == steps
+def test_exactly_the_snapshots_of_another_seed_are_unrelated(runs, rate, steps):
+    assert unrelated(runs[rate, 0] | {step: runs[rate, 1][step] for step in steps}) == steps
 
 
 def test_a_frozen_embedding_does_not_relate_two_runs(runs):
     frozen = {"embedding.weight": runs[0.1, 0][0]["embedding.weight"]}
     mixed = runs[0.1, 0] | {20: runs[0.1, 1][20]}
-    assert strangers({step: weights | frozen for step, weights in mixed.items()}) == [20]
+    assert unrelated({step: weights | frozen for step, weights in mixed.items()}) == [20]
 
 
-def test_a_start_that_training_may_have_erased_is_no_stranger(runs):
+def test_a_start_that_training_may_have_erased_is_not_called_unrelated(runs):
     start = {0: runs[0.1, 1][0]}
-    assert strangers(start | {step: runs[0.1, 0][step] for step in (20, 60)}) == []
-    assert strangers(runs[1e-5, 0] | start) == [0]  # weights that barely moved erased nothing
+    assert unrelated(start | {step: runs[0.1, 0][step] for step in (20, 60)}) == []
+    assert unrelated(runs[1e-5, 0] | start) == [0]  # weights that barely moved erased nothing
 
 
-def test_an_analysis_and_its_report_name_a_copy_and_a_stranger(
+def test_an_analysis_and_its_report_name_a_copy_and_another_runs_snapshot(
     runs, make_model, toy_text, tmp_path
 ):
     model = make_model()
@@ -96,10 +97,33 @@ def test_an_analysis_and_its_report_name_a_copy_and_a_stranger(
 
 
 def test_a_run_of_ours_is_one_lineage(trained_run, warnings):
-    from lm_dynamics.checkpoints.loading import load
-    from lm_dynamics.checkpoints.series import find_series
-
     series = find_series(trained_run)
     assert len(series) == 3
     lineage_of({s.step: load(s.path).network.state_dict() for s in series}).warn()
     assert not warnings
+
+
+@pytest.mark.parametrize("other", [Origin(data_hash="a", seed=1), Origin(data_hash="b")])
+@pytest.mark.parametrize("odd", [0, 1000])
+def test_what_a_file_stores_shows_another_run_at_either_end(runs, other, odd):
+    """The weights alone cannot: they differ as much as long training would make them."""
+    run = runs[0.1, 0]
+    weights = {0: run[0], 20: run[20], 60: run[60], 1000: run[60]}
+    weights[odd] = {name: w * (5 if odd else 1) for name, w in runs[0.1, 1][odd and 60].items()}
+    assert unrelated(weights) == []
+    lineage = Lineage()
+    for step in weights:
+        origin = other if step == odd else Origin(data_hash="a", seed=0)
+        lineage.add(Snapshot(Path(f"step{step}.pt"), step), weights[step], origin)
+    assert [snapshot.step for snapshot in lineage.unrelated()] == [odd]
+
+
+def test_a_run_stores_its_seed_in_every_checkpoint(trained_run):
+    assert {load(path).origin.seed for path in trained_run.glob("checkpoints/*")} == {0}
+
+
+def test_a_stored_step_that_differs_from_the_name_is_reported(runs, warnings):
+    Lineage().add(Snapshot(Path("step20.ckpt"), 20), runs[0.1, 0][20], Origin(step=20))
+    assert not warnings
+    Lineage().add(Snapshot(Path("step30.ckpt"), 30), runs[0.1, 0][20], Origin(step=20))
+    assert "step30.ckpt was saved at step 20, but is reported as step 30" in warnings[0]

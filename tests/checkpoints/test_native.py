@@ -47,3 +47,15 @@ def test_a_disk_that_fills_mid_save_leaves_the_previous_checkpoint_whole(make_mo
         native.save(make_model(widths=(64, 64), seed=1), path)
     assert list(tmp_path.iterdir()) == [path]
     torch.testing.assert_close(load(path).network.state_dict(), first.network.state_dict())
+
+
+def test_our_checkpoint_is_read_by_torch_after_its_checksums(make_model, tmp_path, monkeypatch):
+    path, model = tmp_path / "model.ckpt", make_model()
+    native.save(model, path)
+    monkeypatch.delattr("lm_dynamics.checkpoints.pickles.unpickle")
+    assert load(path).vocabulary == model.vocabulary
+    data = bytearray(path.read_bytes())
+    data[data.index(model.network.decoder.weight.detach().numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(CheckpointError, match=r"damaged.*checksum"):
+        load(path)

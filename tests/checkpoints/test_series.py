@@ -39,6 +39,17 @@ def folder_of(root, names):
         ("lm_20240105_5000.pt lm_20240105_20000000.pt", [5000, 20000000]),
         ("epoch1_step500_lr20.pt epoch2_step100_lr5.pt", [1, 2]),
         ("epoch-1-of-9.bin epoch-2-of-9.bin", [1, 2]),
+        ("10epochs_120ppl.pt 20epochs_98ppl.pt", [10, 20]),
+        ("lm_10_epochs_120_ppl.pt lm_20_epochs_98_ppl.pt", [10, 20]),
+        ("10epoch_5.2.pt 20epoch_4.9.pt", [10, 20]),
+        ("lstm_2layer_100.pt lstm_2layer_200.pt", [100, 200]),
+        ("lstm_2_layer_100.pt lstm_2_layer_200.pt", [100, 200]),
+        ("lstm_650h_1000.pt lstm_650h_2000.pt", [1000, 2000]),
+        ("model_best_100.pt model_best_200.pt", [100, 200]),
+        ("lm_2_000.pt lm_2_100.pt", [0, 100]),
+        ("weights.01-5.25.pt weights.02-4.75.pt", [1, 2]),
+        ("epoch0.5_step50.pt epoch1_step100.pt", [50, 100]),
+        ("step1.pt step2.PT step3.pt", [1, 2, 3]),
         ("step1.pt step2.pt step1.pt.json step2.pt.json", [1, 2]),
     ],
 )
@@ -48,9 +59,43 @@ def test_snapshots_are_ordered_by_the_number_in_their_names(tmp_path, names, ste
     assert all(str(s.step) in s.path.name for s in series if len(series) > 1)
 
 
-def test_thousands_of_steps_may_be_abbreviated(tmp_path):
-    series = find_series(folder_of(tmp_path, "step500.pt step2k.pt step2.5k.pt step1M.pt"))
+@pytest.mark.parametrize(
+    "names",
+    [
+        "step500.pt step2k.pt step2.5k.pt step1M.pt",
+        "checkpoint-500.pt checkpoint-2k.pt checkpoint-2.5K.pt checkpoint-1m.pt",
+        "step_500.pt step_2_000.pt step_2_500.pt step_1_000_000.pt",
+        "step5e2.pt step2e3.pt step2.5e+03.pt step1e6.pt",
+    ],
+)
+def test_thousands_of_steps_may_be_abbreviated_or_grouped(tmp_path, warnings, names):
+    series = find_series(folder_of(tmp_path, names))
     assert [snapshot.step for snapshot in series] == [500, 2000, 2500, 1_000_000]
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    ("names", "steps", "said"),
+    [
+        ("step100_650.pt step200_650.pt", [100, 200], "100_650 in the checkpoints' names was read"),
+        ("ep0-step9.pt ep1-step9.pt ep2-step20.pt", [0, 1, 2], "both claim step 9, so the count"),
+        ("ep0-step9.pt ep1-step9.pt", [0, 1], "both claim step 9, so the count in ep0"),
+        ("ep1-step9.pt ep2-step5.pt", [1, 2], "the step falls from ep1-step9.pt to ep2-step5.pt"),
+    ],
+)
+def test_a_doubtful_step_is_reported(tmp_path, warnings, names, steps, said):
+    assert [snapshot.step for snapshot in find_series(folder_of(tmp_path, names))] == steps
+    assert len(warnings) == 1
+    assert said in warnings[0]
+
+
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_a_folder_or_a_broken_link_among_the_snapshots_is_named(tmp_path, warnings, pattern):
+    folder_of(tmp_path, "step1.pt step2.pt step3.pt/weights step4/weights logs/events")
+    (tmp_path / "step5.pt").symlink_to(tmp_path / "gone")
+    assert [snapshot.step for snapshot in find_series(tmp_path / pattern)] == [1, 2]
+    causes = ["step3.pt is a folder", "step4 is a folder", "step5.pt is a link to a missing file"]
+    assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
 
 
 def test_a_number_without_a_label_is_a_step_only_with_a_warning(tmp_path, warnings):
@@ -132,6 +177,9 @@ def test_a_file_named_like_a_glob_is_that_file(tmp_path):
         ("lm_20240105-093000.pt lm_20240105-113000.pt", "093000 in .* is not a step"),
         ("lm_1700000000.pt lm_1700003600.pt", "1700000000 in .* is not a step"),
         ("step5.pt step05.pt step9.pt", "step05.pt and step5.pt both claim step 5"),
+        ("epoch0.5.pt epoch1.pt epoch1.5.pt", r"epoch0\.5 in .* is not a step"),
+        ("lstm_200h.pt lstm_650h.pt", "200h and 650h are not"),
+        ("98ppl.pt 140ppl.pt", "140ppl in .* is not a step"),
         ("gru1.pt gru2.pt lstm1.pt lstm2.pt", "not of one series"),
     ],
 )

@@ -43,6 +43,7 @@ def write_shards(folder, weights, form=STANDARD, index="model.safetensors.index.
         ("pytorch_model-0000{}-of-00002.bin", "pytorch_model.bin.index.json"),
         ("pytorch_model-0000{}-of-00002.bin", None),
         ("model-{}-of-2.safetensors", None),
+        ("model-{}-of-2.pt", None),
         ("weights{}.bin", "pytorch_model.bin.index.json"),
     ],
 )
@@ -101,3 +102,21 @@ def test_each_step_of_a_series_may_be_sharded(tmp_path, words, assert_computes):
     assert [snapshot.step for snapshot in series] == [500, 1000]
     for snapshot in series:
         assert_computes(load(snapshot.path, words), modules[snapshot.step])
+
+
+@pytest.mark.parametrize("suffix", ["pt", "bin"])
+def test_whole_models_that_are_named_like_shards_are_a_series(
+    tmp_path, saved, words, assert_computes, suffix
+):
+    modules = {1: TwoLayers(), 2: TwoLayers()}
+    for epoch, module in modules.items():
+        saved(module.state_dict(), f"lm-{epoch}-of-3.{suffix}")
+    series = find_series(tmp_path)
+    assert [snapshot.step for snapshot in series] == [1, 2]
+    for snapshot in series:
+        assert_computes(load(snapshot.path, words), modules[snapshot.step])
+
+
+def test_a_lone_file_that_may_be_a_shard_says_so(saved, words, warnings):
+    load(saved(TwoLayers().state_dict(), "lm-1-of-2.pt"), words)
+    assert "was read as a whole model" in warnings[0]

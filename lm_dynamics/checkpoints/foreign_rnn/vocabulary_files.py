@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from lm_dynamics.checkpoints.files import read_file, refuse_stand_in
+from lm_dynamics.checkpoints.files import read_file, refuse_placeholder
 from lm_dynamics.checkpoints.foreign_rnn.inventory import fields_of
 from lm_dynamics.checkpoints.pickles import Inert
 from lm_dynamics.errors import CheckpointError, DataError
@@ -100,7 +100,7 @@ def _from_file(path: Path, encoding: str | None) -> Iterator[list[str]]:
         yield from find_stored(read_file(path))
         return
     if path.suffix not in (".gz", ".bz2", ".xz"):
-        refuse_stand_in(path)
+        refuse_placeholder(path)
     text = read_decoded(path, encoding, "load.vocab_encoding")
     try:
         yield from find_stored(json.loads(text))
