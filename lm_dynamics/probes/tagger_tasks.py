@@ -32,7 +32,7 @@ from lm_dynamics.store.downloads import resolve
 from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.text import english
 from lm_dynamics.text.documents import Document
-from lm_dynamics.text.formats.files import File, detect_encoding
+from lm_dynamics.text.formats.files import read_decoded
 from lm_dynamics.text.formats.labelled import ENCODING_SETTING, read_labelled
 
 MORE_TEXT = "Use a larger corpus, or larger validation and test splits."
@@ -78,7 +78,7 @@ def file_task(file: LabelFile, kind: str, settings: ProbeSettings, seed: int) ->
     content = None
     if path.is_file():
         if settings.encoding is None:  # a guess is reported even if the tagger is in the cache
-            detect_encoding(File(path), ENCODING_SETTING)
+            read_decoded(path, None, ENCODING_SETTING)
         with path.open("rb") as stream:
             content = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {settings.encoding}"
     column = "" if file.column == "upos" else f" ({file.column})"

@@ -15,7 +15,7 @@ import regex
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.documents import Document, Sentence
-from lm_dynamics.text.formats.files import NotTextError, detect_encoding, open_text
+from lm_dynamics.text.formats.files import NotTextError, open_text, warn_of_guesses
 from lm_dynamics.text.formats.mediawiki import prose, wiki_records
 from lm_dynamics.text.formats.records import Record, json_records, peek, plain_records, read_lines
 from lm_dynamics.text.layout import (
@@ -43,7 +43,6 @@ from lm_dynamics.text.tokenizer import Tokenizer, closed
 PIECE_CHARACTERS = 500_000
 
 _STRAY_NULS = 10
-_MOST_GUESSES_SHOWN = 5
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
 # Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
@@ -75,9 +74,8 @@ class Reader:
     def __init__(self, source: Source, settings: DataSettings) -> None:
         self._source = source
         self._settings = settings
-        self._encodings: dict[CorpusFile, str] = {}
+        self._detected: dict[CorpusFile, str] = {}
         self._skipped: list[str] = []
-        self._guesses = 0
         self.layout = detect_layout(self._sample(), settings.tokenized, settings.lines)
 
     def pieces(self) -> Iterator[Piece]:
@@ -114,26 +112,21 @@ class Reader:
 
     def _records(self, part: CorpusFile) -> Generator[Record, None, None]:
         try:
-            if part not in self._encodings:
-                self._encodings[part] = self._settings.encoding or detect_encoding(
-                    part.file, report=self._report_guess
-                )
-            with open_text(part.file, self._encodings[part]) as stream:
+            encoding = self._settings.encoding or self._detected.get(part)
+            with open_text(part.file, encoding) as stream:
+                if not encoding:
+                    self._detected[part] = stream.encoding
                 yield from _records(read_lines(stream), part, self._settings)
         except NotTextError:
             if len(self._source.parts) == 1:
                 raise
             self._skipped.append(part.name)
 
-    def _report_guess(self, message: str) -> None:
-        self._guesses += 1
-        if self._guesses <= _MOST_GUESSES_SHOWN:
-            warn(message)
-        elif self._guesses == _MOST_GUESSES_SHOWN + 1:
-            warn(
-                "More files are not valid UTF-8, and the encoding of each was guessed. Save them "
-                "as UTF-8 or, if all the files share one encoding, name it: data.encoding=NAME"
-            )
+    def warn_of_guesses(self) -> None:
+        """Name the files read so far whose encoding is a guess."""
+        # No folder is named, since a cached corpus repeats its warnings wherever it has moved.
+        names = {p: p.file.path.name if p.name == ONLY_DOCUMENT else p.name for p in self._detected}
+        warn_of_guesses({names[part]: encoding for part, encoding in self._detected.items()})
 
 
 def record_pieces(record: Record, origin: DocumentInfo, layout: TextLayout) -> Iterator[Piece]:
@@ -228,6 +221,7 @@ def read_text(
     reader = Reader(found, settings or DataSettings())
     sentences = _sentences(reader.pieces(), tokenizer, reader.layout)
     documents = _documents(_first(sentences, max_words))
+    reader.warn_of_guesses()
     if not documents:
         raise no_text(found)
     return _checked(documents, tokenizer)
@@ -256,10 +250,9 @@ def _checked(documents: list[Document], tokenizer: Tokenizer) -> list[Document]:
 def _sentences(
     pieces: Iterable[Piece], tokenizer: Tokenizer, layout: TextLayout
 ) -> Iterator[tuple[DocumentInfo, Sentence]]:
+    lossless = tokenizer.lossless  # one for all the pieces, since it remembers its results
     for piece in pieces:
-        for sentence in segment_pieces(
-            [piece], tokenizer.style, layout, tokenizer.lossless
-        ).sentences():
+        for sentence in segment_pieces([piece], tokenizer.style, layout, lossless).sentences():
             if sentence.words:
                 yield piece.origin, sentence
 

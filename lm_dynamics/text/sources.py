@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.store.cache import cached_folder, fingerprint
 from lm_dynamics.store.downloads import Kind, resolve
-from lm_dynamics.text.formats.files import File, open_bytes
+from lm_dynamics.text.formats.files import File, listed, open_bytes
 
 TRAIN, VALID, TEST = range(3)
 
@@ -118,8 +118,7 @@ def sample_corpus() -> Path:
 def warn_skipped(names: Sequence[str], reason: str) -> None:
     """Say which files were left out."""
     if names:
-        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-        warn(f"Skipped {', '.join(names[:5])}{more}: {reason}.")
+        warn(f"Skipped {listed(names)}: {reason}.")
 
 
 def _folder_parts(root: Path) -> Iterator[CorpusFile]:

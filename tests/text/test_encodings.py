@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 
@@ -8,6 +9,7 @@ from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.tagger_tasks import file_task
 from lm_dynamics.text import corpus
+from lm_dynamics.text.formats.files import read_decoded
 from lm_dynamics.text.formats.labelled import read_labelled
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.settings import DataSettings
@@ -41,7 +43,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
-def test_every_reader_names_a_guessed_encoding_a_word_and_its_own_setting(reader, write):
+def test_every_reader_names_a_guessed_encoding_and_its_own_setting(reader, write):
     text, setting, read = READERS[reader]
     with collected_warnings() as found:
         for encoding in ("utf-8", "utf-8-sig", "utf-16"):
@@ -49,16 +51,16 @@ def test_every_reader_names_a_guessed_encoding_a_word_and_its_own_setting(reader
         assert found == []
         read(write("a.txt", (text * 20).encode("cp1252")))
     (message,) = found
-    assert re.search(rf"a\.txt .* Windows-125\d.*'o’clock,?'.* {setting}=NAME", message)
+    assert re.search(rf"a\.txt as Windows-125\d.* {setting}=NAME", message)
 
 
-def test_a_stray_byte_is_reported_with_a_garbled_word_from_the_cache_too(write, monkeypatch):
+def test_a_stray_byte_is_reported_from_the_cache_too(write, monkeypatch):
     settings = DataSettings(path=str(write("a.txt", STRAY)))
     for _ in range(2):
         with collected_warnings() as found:
             corpus.prepare_corpus(settings, "word")
         (message,) = found
-        assert re.search(r"'oâ.+clock,'", message)
+        assert re.search(r"a\.txt as .* data\.encoding=utf-8 shows where", message)
         monkeypatch.setattr(corpus.preparing, "build_corpus", None)
 
 
@@ -67,22 +69,35 @@ def test_a_named_encoding_gives_no_warning_or_shows_the_stray_byte(read, write):
     with collected_warnings() as found:
         read(path, encoding="cp1252")
     assert found == []
-    with pytest.raises(DataError, match="byte 0x92 in 'It\ufffds late"):
+    with pytest.raises(DataError, match="invalid start byte in 'It\ufffds late"):
         read(path, encoding="utf-8")
 
 
-def test_a_folder_of_many_guesses_gives_few_warnings(read, write, tmp_path):
+def test_a_folder_of_many_guesses_gives_one_warning(read, write, tmp_path):
     for number in range(9):
         write(f"{number}.txt", LINE.encode("cp1252"))
     with collected_warnings() as found:
         read(tmp_path)
-    assert [message.split()[0] for message in found] == [*(f"{n}.txt" for n in range(5)), "More"]
+    (message,) = found
+    assert re.findall(r"(\d)\.txt as ", message) == list("01234")
+    assert "and 4 more" in message
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_file_that_ends_in_mid_character_is_said_to_be_cut_short(encoding, read, write):
+def test_a_file_that_ends_in_mid_character_is_refused_as_possibly_cut_short(encoding, read, write):
     path = write("a.txt", (f"{LINE}\n" * 20 + "café").encode(encoding)[:-1])
     for reader in (read, read_stimuli):
-        with pytest.raises(DataError, match=r"middle of a .* cut short") as caught:
+        with pytest.raises(DataError, match=r"(end of|truncated) data .* cut short"):
             reader(path)
-        assert "encoding" not in str(caught.value).replace(str(path), "")
+
+
+def test_a_guess_is_reported_when_only_the_start_of_a_text_is_read(write):
+    path = write("a.txt", (f"{LINE}\n" * 20).encode("cp1252"))
+    with collected_warnings() as found:
+        read_text(path, Tokenizer(), max_words=5)
+    assert "a.txt as Windows-125" in found[0]
+
+
+def test_an_accent_far_into_a_compressed_file_decides_its_encoding(write):
+    text = "word\n" * 500_000 + "café\n"
+    assert read_decoded(write("a.txt.gz", gzip.compress(text.encode()))) == text

@@ -34,7 +34,7 @@ from lm_dynamics.text.sources import TEST, TRAIN, VALID, Source, find_source
 from lm_dynamics.text.tokenizer import Level, Tokenizer
 from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
 
-_VERSION = 3
+_VERSION = 4
 """Raise this whenever the same text and settings would give other files."""
 
 
@@ -173,6 +173,7 @@ def build_corpus(order: CorpusRequest, folder: Path) -> None:
         blocks = _planned(
             write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), order
         )
+        reader.warn_of_guesses()
         vocabulary = order.vocabulary or _vocabulary(blocks, tokenizer, order.settings.vocab_size)
         documents = _held_out_documents(blocks)
         word_counts = {

@@ -1,14 +1,12 @@
-"""From bytes to text: the one place where encodings and compression are handled."""
+"""Opening a file as text, whether it is plain, compressed or a member of a zip archive."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
-import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -28,9 +26,6 @@ EXPANSION_FREE_BYTES = 64_000_000
 """Up to this unpacked size any ratio is accepted."""
 
 _DETECTION_BYTES = 100_000_000
-_CUT_SHORT = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
-# UTF-8 that is read as another encoding shows as several non-ASCII characters in a row.
-_TELLING = [re.compile(r"[^\x00-\x7f]{2}"), re.compile(r"[^\x00-\x7f]")]
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -67,84 +62,67 @@ def read_decoded(
     Messages name `setting` as the way to give the encoding.
     """
     file = File(Path(path).expanduser())
-    with open_bytes(file) as stream:
-        size = file.path.stat().st_size
-        data = stream.read(SMALL_FILE_BYTES + 1) if size <= SMALL_FILE_BYTES else b""
-    if max(size, len(data)) > SMALL_FILE_BYTES:  # packed, or unpacked
-        raise DataError(f"{file} is over {SMALL_FILE_BYTES:,} bytes. Use a part of it.")
-    encoding = encoding or _detect(data[:_DETECTION_BYTES], file, setting, warn)
-    with _decoded(io.BytesIO(data), encoding, file, setting) as text:
-        return text.read().removeprefix("\ufeff")
-
-
-def detect_encoding(
-    file: File, setting: str = ENCODING_SETTING, report: Callable[[str], None] = warn
-) -> str:
-    """The encoding of a file of any size. One that is only a guess is reported."""
-    with open_bytes(file) as stream:
-        return _detect(stream.read(_DETECTION_BYTES), file, setting, report)
+    with open_text(file, encoding, setting) as stream:
+        if encoding is None:
+            warn_of_guesses({file.path.name: stream.encoding}, setting)
+        too_large = file.path.stat().st_size > SMALL_FILE_BYTES
+        if too_large or len(text := stream.read(SMALL_FILE_BYTES + 1)) > SMALL_FILE_BYTES:
+            raise DataError(f"{file} is over {SMALL_FILE_BYTES:,} bytes. Use a part of it.")
+    return text.removeprefix("\ufeff")
 
 
 @contextmanager
-def open_text(file: File, encoding: str) -> Iterator[TextIO]:
-    """A stream of the file's text. Whatever goes wrong while it is read is a `DataError`."""
-    with open_bytes(file) as stream, _decoded(stream, encoding, file, ENCODING_SETTING) as text:
-        yield text
+def open_text(
+    file: File, encoding: str | None = None, setting: str = ENCODING_SETTING
+) -> Iterator[TextIO]:
+    """A stream of the file's text, in the given encoding or the one that chardet names."""
+    with open_bytes(file) as raw:
+        stream: Any = raw
+        if not encoding:
+            stream = io.BufferedReader(stream, _DETECTION_BYTES)
+            encoding = chardet.detect(stream.peek(), max_bytes=_DETECTION_BYTES)["encoding"]
+        if not encoding:
+            raise NotTextError(
+                f"{file} holds binary data, not text. Save it as plain text or, if it is text, "
+                f"name its encoding: {setting}=NAME"
+            )
+        try:
+            text = io.TextIOWrapper(stream, encoding)
+        except LookupError:
+            raise DataError(
+                f"{encoding!r} is not an encoding. Set {setting} to one such as utf-8 or cp1252."
+            ) from None
+        try:
+            yield text
+        except UnicodeError as error:
+            fault = str(error)
+            if isinstance(error, UnicodeDecodeError):
+                near = error.object[max(0, error.start - 30) : error.end + 30]
+                fault = f"{error.reason} in {near.decode(encoding, 'replace')!r}"
+            raise DataError(
+                f"{file} is not valid {encoding} ({fault}). If it is damaged or cut short, repair "
+                f"it or copy it again. If it has another encoding, name that: {setting}=NAME"
+            ) from None
 
 
-def _detect(data: bytes, file: File, setting: str, report: Callable[[str], None]) -> str:
-    encoding = chardet.detect(data, max_bytes=len(data))["encoding"] if data else "utf-8"
-    if encoding is None:
-        raise NotTextError(
-            f"{file} holds binary data, not text. Save it as plain text or, if it is text, "
-            f"name its encoding: {setting}=NAME"
-        )
-    if not codecs.lookup(encoding).name.startswith(("ascii", "utf")):
-        # No folder is named, since a cached corpus repeats its warnings wherever it has moved.
-        report(
-            f"{file.member or file.path.name} is not valid UTF-8 and was read as {encoding}, which "
-            f"is a guess: it gives {_telling_word(data.decode(encoding, 'replace'))!r}. If that is "
-            f"wrong, name the encoding: {setting}=NAME. For UTF-8 with a stray or missing byte, "
+def warn_of_guesses(encodings: Mapping[str, str], setting: str = ENCODING_SETTING) -> None:
+    """Name the files whose detected encoding may be wrong, as any but ASCII or a UTF may be."""
+    guesses = [
+        f"{name} as {encoding}"
+        for name, encoding in encodings.items()
+        if not encoding.lower().startswith(("ascii", "utf"))
+    ]
+    if guesses:
+        warn(
+            f"Some text is not valid UTF-8, so its encoding was guessed: read {listed(guesses)}. "
+            f"If that is wrong, name the encoding: {setting}=NAME. For UTF-8 with a damaged byte, "
             f"{setting}=utf-8 shows where to repair it."
         )
-    return encoding
 
 
-def _telling_word(text: str) -> str:
-    """A word that shows whether the text was decoded rightly."""
-    at = next((found.start() for p in _TELLING if (found := p.search(text))), 0)
-    before, after = text[max(0, at - 20) : at], text[at : at + 20]
-    return re.split(r"[ \t\r\n]", before)[-1] + re.split(r"[ \t\r\n]", after)[0]
-
-
-@contextmanager
-def _decoded(stream: IO[bytes], encoding: str, file: File, setting: str) -> Iterator[TextIO]:
-    try:
-        text = io.TextIOWrapper(stream, encoding)
-    except LookupError:
-        raise DataError(
-            f"{encoding!r} is not an encoding. Set {setting} to one such as utf-8 or cp1252."
-        ) from None
-    try:
-        yield text
-    except UnicodeError as error:
-        raise DataError(_undecodable(error, encoding, file, setting)) from None
-
-
-def _undecodable(error: UnicodeError, encoding: str, file: File, setting: str) -> str:
-    fault = str(error)
-    if isinstance(error, UnicodeDecodeError):
-        if error.reason in _CUT_SHORT:
-            return (
-                f"{file} ends in the middle of a {encoding} character, so it was cut short. Copy "
-                "or download it again or, if you cut it yourself, cut it at the end of a line."
-            )
-        near = error.object[max(0, error.start - 30) : error.end + 30].decode(encoding, "replace")
-        fault = f"byte 0x{error.object[error.start]:02x} in {near!r}"
-    return (
-        f"{file} is not valid {encoding} ({fault}). Repair that place or, if the whole file has "
-        f"another encoding, name it: {setting}=NAME"
-    )
+def listed(names: Sequence[str]) -> str:
+    """The first five names and the number of the others, for a message."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 @contextmanager
@@ -177,7 +155,7 @@ def open_bytes(file: File) -> Iterator[IO[bytes]]:
 
 
 class _BoundedExpansion(io.RawIOBase):
-    """Stops a small compressed file from unpacking without end."""
+    """A stream that refuses a compressed file once it has unpacked to an implausible size."""
 
     def __init__(self, stream: IO[bytes], file: File) -> None:
         self._stream = stream
