@@ -4,6 +4,7 @@ The unit is a run: the characters between two stretches of white space. How a ru
 depends on its neighbours, so a corpus pays once for each distinct run and not for each occurrence.
 """
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
@@ -25,13 +26,19 @@ ABBREVIATIONS = frozenset(
 )
 """Words whose full stop is their own and ends no sentence."""
 
-_FOLDED = str.maketrans(
+GRAPHEME = regex.compile(r"\X")
+"""A letter with its accents, or whatever else a reader sees as one character."""
+
+_FOLDED = (
     dict.fromkeys("\u201c\u201d\u201e\u201f", '"')
     | dict.fromkeys("\u2018\u2019\u201a\u201b", "'")
     | dict.fromkeys("\u2010\u2011", "-")
     | dict.fromkeys("\ufeff\u00ad\u200b\u2060\0\x1a", "")
     | {"\u2026": "..."}
 )
+_FOLDABLE = re.compile(f"[{''.join(_FOLDED)}]")
+# Normalising and cutting neither drop nor merge ASCII (but for "_"), dashes and quotation marks.
+_KEEPS_POSITIONS = re.compile(r"[!-^`-~\u2010-\u201f]*")
 _ITALICS = regex.compile(r"(?<![\p{L}\p{N}_])_(?!_)|(?<!_)_(?![\p{L}\p{N}_])")
 
 # Chinese and Japanese are written without spaces: there, each character is a word.
@@ -81,7 +88,7 @@ def normalise(text: str) -> str:
     """Composed accents, straight quotes, and no invisible characters."""
     if text.isascii() and text.isprintable():
         return text
-    return composed(text.translate(_FOLDED))
+    return composed(_FOLDABLE.sub(lambda found: _FOLDED[found[0]], text))
 
 
 def composed(text: str) -> str:
@@ -90,19 +97,19 @@ def composed(text: str) -> str:
 
 
 def locate_words(run: str, style: Style) -> list[tuple[int, int]] | None:
-    """Where each word of `cut` starts and ends in the run as written, if that can be told."""
-    places = [
-        (letter, character.span())
-        for character in regex.finditer(r"\X", run)
-        for letter in normalise(character[0])
-    ]
+    """Where each word of `cut` starts and ends in the run, or None if that cannot be told."""
     text = normalise(run)
+    parts = cut(run, style)
+    if "".join(parts) != text:  # the style has respelled a word, or italics were dropped
+        parts = tuple(part for part, _ in _parts(text, style))
+    edges = pairwise(accumulate(map(len, parts), initial=0))
+    if _KEEPS_POSITIONS.fullmatch(run):
+        return list(edges)
+    places = [(letter, c.span()) for c in GRAPHEME.finditer(run) for letter in normalise(c[0])]
     if run.startswith(WORD_JOINER) or "".join(letter for letter, _ in places) != text:
         return None
     italics = {mark.start() for mark in _ITALICS.finditer(text)}
     spans = [span for i, (_, span) in enumerate(places) if i not in italics]
-    lengths = (len(part) for part, _ in _parts(text, style))
-    edges = pairwise(accumulate(lengths, initial=0))
     located = [(spans[start][0], spans[end - 1][1]) for start, end in edges]
     return None if any(a[1] > b[0] for a, b in pairwise(located)) else located
 

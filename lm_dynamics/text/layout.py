@@ -1,7 +1,7 @@
 """How a text is laid out: whether it is tokenised already, and what a line break means."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import mode
@@ -153,6 +153,7 @@ def _joint(line: str) -> str:
 
 
 _LONGEST_WORD = 20
+_LONGEST_THAI_WORD = 10
 _SAMPLE_WORDS = 50_000
 _ENOUGH_WORDS = 1_000
 _MOST_DISTINCT = 0.9
@@ -169,20 +170,25 @@ def lacks_word_and_sentence_marks(sample: str) -> bool:
     return _mostly_long(sample.split()) and 10 * len(_MARKS.findall(sample)) < sample.count("\n")
 
 
-def warn_if_unspaced(words: Iterable[str], name: object) -> None:
-    """For a word model: say so if what was cut from the text cannot be words."""
+def warn_if_unspaced(words: Iterable[str], name: str) -> None:
+    """Warn if the tokens that a word model would read are phrases or lines, and not words."""
     sample = list(islice(words, _SAMPLE_WORDS))
     types = dict.fromkeys(sample)
     distinct = len(sample) >= _ENOUGH_WORDS and len(types) > _MOST_DISTINCT * len(sample)
-    if distinct or _mostly_long(sample):
+    # Thai and its like put spaces between phrases, which may be as short as a long English word.
+    phrases = {
+        word for word in types if len(word) > _LONGEST_THAI_WORD and _UNSPACED_SCRIPTS.search(word)
+    }
+    if distinct or _mostly_long(sample, phrases):
         warn(
             f"{name} seems to have no spaces between its words: its first {len(sample):,} tokens "
             f"are of {len(types):,} types, such as {max(types, key=len)[:40]!r}. A word model "
-            "can make nothing of that. Put spaces between the words with a word segmenter, or "
-            "use a character model: model=char_lstm"
+            "would take each phrase for one word. Put spaces between the words with a word "
+            "segmenter, or use a character model: model=char_lstm"
         )
 
 
-def _mostly_long(words: list[str]) -> bool:
-    lengths = list(map(len, words))
-    return 2 * sum(length for length in lengths if length > _LONGEST_WORD) > sum(lengths)
+def _mostly_long(words: list[str], also_long: Container[str] = ()) -> bool:
+    """Whether over half of the characters are in words that are too long to be real ones."""
+    long = [word for word in words if len(word) > _LONGEST_WORD or word in also_long]
+    return 2 * sum(map(len, long)) > sum(map(len, words))

@@ -2,21 +2,17 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import regex
-
-from lm_dynamics.text.cutting import Style, composed, cut, locate_words, normalise
+from lm_dynamics.text.cutting import GRAPHEME, Style, composed, cut, locate_words, normalise
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.vocabulary import Vocabulary
 
 _MOST_PARTS = 12
 """The most words that one listed token, such as `mother-in-law`, is put together from."""
 
-_CHARACTER = regex.compile(r"\X")
 
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Lossless:
     """Text is normalised as usual, except where that makes a known token unknown."""
 
@@ -24,6 +20,8 @@ class Lossless:
     spell: Callable[[str], list[str]]
     """The model's tokens for a word."""
     by_character: bool
+    _known: dict[str, bool] = field(default_factory=dict, init=False)
+    _cuts: dict[tuple[str, Style], tuple[str, ...]] = field(default_factory=dict, init=False)
 
     def runs(self, text: str) -> list[str]:
         """`text.split()`, but a listed token that holds a no-break space or the like is whole."""
@@ -32,11 +30,20 @@ class Lossless:
 
     def cut(self, run: str, style: Style) -> tuple[str, ...]:
         """The words of one run of raw text."""
+        if run.isascii() and run.isalnum():
+            return (run,)
+        if (words := self._cuts.get((run, style))) is None:
+            words = self._cuts[run, style] = self._cut(run, style)
+        return words
+
+    def _cut(self, run: str, style: Style) -> tuple[str, ...]:
         words = cut(run, style)
         if words == (run,) or all(map(self._knows, words)):
             return words
         if not self.by_character and (whole := self._respelled(run, normalise)):
             return words if self._same_ids(words, whole) else (whole,)
+        if len(words) == 2 and "".join(words) == run and run.isascii() and run.isprintable():
+            return words  # as in "Levin,": every stretch of the run has been tried
         if (spans := locate_words(run, style)) is None:
             return words
         found = self._restored(run, words, spans)
@@ -51,7 +58,8 @@ class Lossless:
 
     def words(self, sentence: Sentence) -> tuple[str, ...]:
         """The words with this model's quotation marks, since they may have been cut for another."""
-        if sentence.tokenized:
+        text = "".join(sentence.words)
+        if sentence.tokenized or ('"' not in text and normalise(text) == text):
             return sentence.words
         return tuple(
             word if word.isalnum() or self._knows(word) else self._requoted(sentence, i)
@@ -59,7 +67,9 @@ class Lossless:
         )
 
     def _knows(self, word: str) -> bool:
-        return all(map(self.vocabulary.lists, self.spell(word)))
+        if (known := self._known.get(word)) is None:
+            known = self._known[word] = all(map(self.vocabulary.lists, self.spell(word)))
+        return known
 
     def _same_ids(self, words: Iterable[str], other: str) -> bool:
         tokens = [token for word in words for token in self.spell(word)]
@@ -99,15 +109,15 @@ class Lossless:
 
     def _respelled(self, written: str, usual: Callable[[str], str]) -> str | None:
         """The most normalised spelling that the model knows. For a character model, of each."""
-
-        def known(text: str) -> str | None:
-            spellings = (usual(text), composed(text), text)
-            return next((s for s in spellings if self._knows(s)), None)
-
         if not self.by_character:
-            return known(written)
-        characters = _CHARACTER.findall(written)
-        return "".join(usual(c) if (s := known(c)) is None else s for c in characters)
+            return self._known_spelling(written, usual)
+        return "".join(
+            usual(character) if (s := self._known_spelling(character, usual)) is None else s
+            for character in GRAPHEME.findall(written)
+        )
+
+    def _known_spelling(self, text: str, usual: Callable[[str], str]) -> str | None:
+        return next(filter(self._knows, (usual(text), composed(text), text)), None)
 
     def _requoted(self, sentence: Sentence, index: int) -> str:
         word = sentence.words[index]

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -49,7 +50,10 @@ class Segmented:
 
     def sentences(self) -> Iterator[Sentence]:
         """Every sentence, in order."""
-        return map(self.sentence, range(len(self.texts)))
+        words = tuple(map(self.types.__getitem__, self.words.tolist()))
+        spaces, offsets = tuple(self.spaces.tolist()), self.offsets.tolist()
+        for (start, end), last in zip(pairwise(offsets), self.ends_paragraph.tolist(), strict=True):
+            yield Sentence(words[start:end], spaces[start:end], last, self.tokenized)
 
 
 def segment(
@@ -128,7 +132,9 @@ class _Lexicon(dict[str, bytes]):
             words = (self._lossless.cut if self._lossless else cut)(run, self._style)
         if len(run) > WORD_CHARACTERS:
             check_word_length(max(words, key=len, default=""))
-        codes = array("i", [2 * self.types.setdefault(word, len(self.types)) for word in words])
+        types, codes = self.types, array("i")
+        for word in words:
+            codes.append(2 * types.setdefault(word, len(types)))
         if codes:
             codes[-1] += 1
         packed = self[run] = codes.tobytes()

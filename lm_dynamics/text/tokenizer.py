@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
+from lm_dynamics.errors import DataError
 from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS, detect_layout, paragraph_lines
@@ -54,6 +55,11 @@ class Tokenizer:
 
     def tokenize(self, text: str) -> list[str]:
         """The model's tokens for a text of whole paragraphs, raw or already tokenised."""
+        if not isinstance(text, str):
+            raise DataError(
+                f"tokenize takes one string of raw text, but got {type(text).__name__}. "
+                "Call it once for each text, or join words with spaces first."
+            )
         lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
         sample = "".join(lines)[:SAMPLE_CHARACTERS]
         layout = detect_layout(sample)
@@ -94,7 +100,10 @@ class Tokenizer:
         """The tokens of each word; for a character model, with the space that follows it."""
         lossless = self.lossless
         words = lossless.words(sentence) if lossless else sentence.words
-        spelled = [self.spell_word(word) for word in words]
+        if self.lowercase or self.style == "fastai" or UNKNOWN in words:
+            spelled = list(map(self.spell_word, words))
+        else:  # the same as `spell_word` gives, without a call for each word
+            spelled = list(map(list, words if self.level == "char" else zip(words)))
         if self.level == "word" or self.spaces == "none":
             return spelled
         for tokens, space in zip(spelled, sentence.spaces, strict=True):

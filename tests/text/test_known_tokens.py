@@ -8,6 +8,7 @@ import torch
 import lm_dynamics
 from lm_dynamics.analysis.timescales.cuts import cut_stimuli
 from lm_dynamics.checkpoints import native
+from lm_dynamics.errors import DataError
 from lm_dynamics.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.formats.labelled import read_labelled
@@ -15,6 +16,7 @@ from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.stimuli import read_stimuli
 from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
 
 
 def foreign(tokens, **settings):
@@ -138,3 +140,17 @@ def test_a_recording_that_began_with_straightened_quotes_gets_its_own_corpus_aga
     began = fingerprint('"the boy" left.\n')
     assert fingerprint("“the boy” left.\n") != began
     assert fingerprint("“the boy” left.\n", began) == began
+
+
+@pytest.mark.parametrize("text", [["the", "boy"], b"the boy", None])
+def test_tokenize_refuses_anything_but_a_string(text):
+    with pytest.raises(DataError, match=f"one string.*{type(text).__name__}"):
+        foreign(["the", "boy"]).tokenize(text)
+
+
+def test_reading_looks_a_repeated_word_up_once_however_many_documents_hold_it(write, monkeypatch):
+    tokenizer = foreign(["the", "boy", ","]).tokenizer
+    lists, asked = Vocabulary.lists, []
+    monkeypatch.setattr(Vocabulary, "lists", lambda *args: asked.append(args[1]) or lists(*args))
+    documents = read_text(write("a.jsonl", '{"text": "Levin, the boy"}\n' * 50), tokenizer)
+    assert (len(documents), asked.count("Levin")) == (50, 1)

@@ -90,3 +90,26 @@ def test_ordinary_prose_is_not_taken_for_unspaced_text(paragraphs):
             Tokenizer(),
         )
     assert found == []
+
+
+THAI_PHRASES = [
+    "วันนี้|อากาศ|ดี|มาก",
+    "ฉัน|จึง|ไป|ตลาด",
+    "กับ|แม่|และ|น้องสาว",
+    "เรา|ซื้อ|ผลไม้",
+    "แล้ว|กลับ|บ้าน",
+    "ตอน|เย็น",
+    "พ่อ|อ่าน|หนังสือพิมพ์",
+    "อยู่|ที่|มหาวิทยาลัย",
+]
+
+
+@pytest.mark.parametrize(("between_words", "warnings"), [("", 2), (" ", 0)])
+def test_thai_with_spaces_only_between_phrases_is_reported(between_words, warnings, write):
+    rng = random.Random(0)
+    lines = [" ".join(rng.choices(THAI_PHRASES, k=5)) for _ in range(200)]
+    text = "\n".join(lines).replace("|", between_words)
+    with collected_warnings() as found:
+        prepare_corpus(DataSettings(path=str(write("a.txt", text))), "word")
+        parse_text(text, Tokenizer())
+    assert sum("no spaces between its words" in message for message in found) == warnings
