@@ -1,7 +1,7 @@
 """Cutting raw text into words.
 
-The unit is a run: the characters between two stretches of white space. How a run is cut never
-depends on its neighbours, so a corpus pays once for each distinct run and not for each occurrence.
+A "run" is the characters between two stretches of white space, such as `don't,`. How a run is cut
+never depends on its neighbours, so each distinct run of a corpus has to be cut only once.
 """
 
 import re
@@ -17,14 +17,14 @@ Style = Literal["plain", "wikitext", "gulordava", "fastai"]
 STYLES: tuple[Style, ...] = get_args(Style)
 
 WORD_JOINER = "\u2060"
-"""Invisible. A run that starts with it is one word, whatever it holds."""
+"""An invisible character. A run that starts with it is taken as one word and is not cut."""
 
 ABBREVIATIONS = frozenset(
     {"Mr", "Mrs", "Ms", "Dr", "Prof", "St", "Mt", "Jr", "Sr", "Messrs", "Mme", "Mlle", "Rev", "Hon"}
     | {"Gen", "Col", "Lt", "Capt", "Sgt", "Maj", "Gov", "Sen", "Rep", "Inc", "Bros", "Sra", "Hr"}
     | {"vs", "pp", "cf", "viz", "approx", "bzw", "vgl", "mr", "mrs", "dr", "MR", "MRS", "DR", "ST"}
 )
-"""Words whose full stop is their own and ends no sentence."""
+"""The full stop after one of these words belongs to the word and does not end the sentence."""
 
 GRAPHEME = regex.compile(r"\X")
 """A letter with its accents, or whatever else a reader sees as one character."""
@@ -45,7 +45,7 @@ _ITALICS = regex.compile(r"(?<![\p{L}\p{N}_])_(?!_)|(?<!_)_(?![\p{L}\p{N}_])")
 _LETTER = r"[[\p{L}\p{M}\p{N}_\u200c\u200d]--[\p{Han}\p{Hiragana}\p{Katakana}]]"
 _WORD = regex.compile(
     rf"""
-      </?[A-Za-z]{{1,20}}> | @[-.,]@                            # <unk>, and WikiText's joints
+      </?[A-Za-z]{{1,20}}> | @[-.,]@                            # <unk>, and WikiText's @-@
     | (?:\p{{L}}\.){{2,12}}(?!\.)                               # U.S.
     | (?:{"|".join(sorted(ABBREVIATIONS))}|(?!I)[\p{{Lu}}\p{{Ll}}])\.(?!\.)   # Mr. and initials
     | '(?i:s|t|re|m|ve|ll|d)(?!{_LETTER})                       # a clitic on its own
@@ -58,6 +58,7 @@ _WORD = regex.compile(
 _CLITIC = r"(?<=\w)(?=n't$)|(?='(?:s|re|m|ve|ll|d)$)"
 _HYPHEN = r"(?=-)|(?<=-)"
 _ELISION = r"(?<=^(?:[cdjlmnst]|qu|jusqu|lorsqu|puisqu|un|all|dell|nell)')(?=[aeiouyhàâéèêîôœ])"
+# Where each style divides a word that holds a hyphen, an apostrophe or a decimal mark.
 _JOINTS = {
     style: regex.compile(pattern, regex.IGNORECASE | regex.VERSION1)
     for style, pattern in {
@@ -73,6 +74,7 @@ _SPELLINGS: dict[Style, dict[str, str]] = {
     "gulordava": {"\u2014": "--"},
     "fastai": {"...": "\u2026"},
 }
+# WikiText writes a hyphen, full stop or comma inside a word as "@-@", "@.@" or "@,@".
 WIKITEXT_JOINTS = {mark: f"@{mark}@" for mark in "-.,"}
 JOINT_MARKS = {joint: mark for mark, joint in WIKITEXT_JOINTS.items()}
 
@@ -85,14 +87,14 @@ def cut(run: str, style: Style) -> tuple[str, ...]:
 
 
 def normalise(text: str) -> str:
-    """Composed accents, straight quotes, and no invisible characters."""
+    """The text with composed accents, straight quotation marks and no invisible characters."""
     if text.isascii() and text.isprintable():
         return text
     return composed(_FOLDABLE.sub(lambda found: _FOLDED[found[0]], text))
 
 
 def composed(text: str) -> str:
-    """Each letter and its accents as one character, where Unicode has one."""
+    """The text in Unicode's NFC, which makes one character of a letter and its accents."""
     return unicodedata.normalize("NFC", text)
 
 

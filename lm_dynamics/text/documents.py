@@ -13,7 +13,7 @@ class Sentence:
     spaces: tuple[bool, ...]
     ends_paragraph: bool = False
     tokenized: bool = False
-    """The words were given, not cut from raw text."""
+    """Whether the words come from tokenised text, so that they must not be cut again."""
 
     @property
     def text(self) -> str:
@@ -44,10 +44,10 @@ class Sentence:
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """A contiguous stretch of text. After a gap, a new `Document` of the same name starts."""
+    """Consecutive sentences. Where some are left out, a new `Document` of the same name starts."""
 
     sentences: tuple[Sentence, ...]
     topic: str | None = None
     """The label that the user gave, if any."""
     name: str = "text"
-    """Differs between the documents of a corpus, even where their titles repeat."""
+    """No two documents of a corpus share a name, even if they share a title."""

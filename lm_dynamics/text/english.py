@@ -12,7 +12,7 @@ from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.vocabulary import UNKNOWN
 
-# Common in English and rare in its neighbours, which share "a", "in", "is" and "was".
+# These are rare in related languages, unlike "a", "in", "is" and "was".
 _FUNCTION_WORDS = regex.compile(
     "the|and|of|to|that|with|it|from|by|this|you|she|his|they|were|have|not|which|are|be|but|at",
     regex.IGNORECASE,
@@ -41,7 +41,7 @@ _UNIVERSAL = {c5: universal for universal, tags in _C5_TAGS.items() for c5 in ta
 _SYMBOL = regex.compile(r"[\p{Sc}%+§°±×]")
 _MARKS = regex.compile(r"(?!&$)[\p{P}\p{S}]+")
 _LONGEST_WORD = 40
-"""HanTa's time grows with the square of a word's length."""
+"""Longer words are shortened, since HanTa's time grows with the square of a word's length."""
 
 
 def is_english(documents: Iterable[Document]) -> bool:
@@ -53,7 +53,7 @@ def is_english(documents: Iterable[Document]) -> bool:
 
 
 def tag(sentences: Iterable[Sentence]) -> list[tuple[str, ...]]:
-    """The Universal tag of each word. A word that the corpus hides as `<unk>` gets X."""
+    """The Universal tag of each word. A word that the corpus has replaced by `<unk>` gets X."""
     tagged = []
     for sentence in sentences:
         words = _as_hanta_knows_them(sentence.words)

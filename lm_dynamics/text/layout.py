@@ -1,4 +1,4 @@
-"""How a text is laid out: whether it is tokenised already, and what a line break means."""
+"""How a text is laid out: whether it is tokenised, wrapped, or written without spaces."""
 
 import re
 from collections.abc import Container, Iterable, Iterator
@@ -16,7 +16,7 @@ from lm_dynamics.text.vocabulary import EOS, UNKNOWN
 Lines = Literal["auto", "wrapped", "paragraphs", "sentences"]
 
 SAMPLE_CHARACTERS = 100_000
-"""How much of a text is looked at to tell its layout."""
+"""The layout of a text is detected from this much of its start."""
 
 _DETACHED = re.compile(r"\S [,.](?!\S)(?! \.)")
 _ATTACHED = re.compile(r"[^\W\d]{2},(?!\S)|[^\W\d]{3}\.(?!\S)")
@@ -26,19 +26,29 @@ _BROKEN_WORD = re.compile(r"[\w\u0300-\u036f]-|[^\s-]--|\S\u2014")
 _WRAP_WIDTHS = range(25, 201)
 _LINES_IN_A_LONG_PARAGRAPH = 50
 
+_LONGEST_WORD = 20
+_LONGEST_THAI_WORD = 10
+_SAMPLE_WORDS = 50_000
+_ENOUGH_WORDS = 1_000
+_MOST_DISTINCT = 0.9
+"""The highest type-token ratio of real words. Even 1,000 words of Finnish stay well below it."""
+
+_UNSPACED_SCRIPTS = regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_MARKS = regex.compile(r"[\p{Sentence_Terminal},\u3001\uff0c]")
+
 
 @dataclass(frozen=True)
 class TextLayout:
-    """What holds for all the text of a corpus."""
+    """The layout that all the files of a corpus are taken to share."""
 
     tokenized: bool = False
     lines: Lines = "auto"
     style: Style = "plain"
-    """How raw text must be cut to look like this text."""
+    """The style that cuts raw text into words like those of this text."""
     holds_eos: bool = False
     """The text marks its own sentence ends with `<eos>`."""
     joins_unspaced: bool = False
-    """Lines of unspaced text count as wrapped as readily as others, as in some stored runs."""
+    """Join the lines of text without spaces like any others. Only older runs resume with this."""
 
 
 def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> TextLayout:
@@ -54,7 +64,7 @@ def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "au
 
 
 def paragraph_lines(lines: Iterable[str], layout: TextLayout, sample: str) -> Iterator[str]:
-    """Fragments that join up to the same text with a newline only after each paragraph.
+    """The same text in fragments, with a newline only at the end of each paragraph.
 
     A very long line may come in several parts, of which only the last has a newline.
     """
@@ -95,13 +105,13 @@ def _style(sample: str) -> Style:
 
 
 def _wrap_width(breaks: list[tuple[str, str]]) -> int:
-    """The length of a full line. The very longest may be a table or an address."""
+    """The length of a full line. The longest 5% are ignored, since they may be tables or URLs."""
     lengths = sorted(len(line) for pair in breaks for line in pair)
     return lengths[len(lengths) * 95 // 100] if lengths else 0
 
 
 def _looks_wrapped(breaks: list[tuple[str, str]], width: int) -> bool:
-    """Wrapping breaks lines in mid-sentence, when they are full."""
+    """Whether many lines end in mid-sentence, where the next word would hardly have fitted."""
     forced = sum(
         not _FINISHED.search(line[-8:]) and _length_with_next_word(line, after) > 0.9 * width
         for line, after in breaks
@@ -146,21 +156,10 @@ def _ends_early(line: str, after: str, width: int, margin: int) -> bool:
 
 
 def _joint(line: str) -> str:
-    """No space where the line was broken after a hyphen or a closed-up dash."""
+    """What replaces the line break: a space, or nothing after a hyphen or an unspaced dash."""
     if line[-1] not in "-\u2014":
         return " "
     return "" if _BROKEN_WORD.fullmatch(line[-3:] if line.endswith("--") else line[-2:]) else " "
-
-
-_LONGEST_WORD = 20
-_LONGEST_THAI_WORD = 10
-_SAMPLE_WORDS = 50_000
-_ENOUGH_WORDS = 1_000
-_MOST_DISTINCT = 0.9
-"""Types over tokens. In 1,000 words even of Finnish or Turkish it is well below this."""
-
-_UNSPACED_SCRIPTS = regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
-_MARKS = regex.compile(r"[\p{Sentence_Terminal},\u3001\uff0c]")
 
 
 def lacks_word_and_sentence_marks(sample: str) -> bool:

@@ -1,4 +1,8 @@
-"""Cutting text for one model, without losing a token that its vocabulary lists."""
+"""Cutting text for one model, without losing a token that its vocabulary lists.
+
+Raw text is normally given straight quotation marks and cut at hyphens and clitics. If the model
+lacks a token that results, but knows the text as it was written, the written form is used instead.
+"""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
@@ -9,12 +13,12 @@ from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.vocabulary import Vocabulary
 
 _MOST_PARTS = 12
-"""The most words that one listed token, such as `mother-in-law`, is put together from."""
+"""The most words that are joined again into one known token, such as `mother-in-law`."""
 
 
 @dataclass(slots=True)
 class Lossless:
-    """Text is normalised as usual, except where that makes a known token unknown."""
+    """Cuts text for one vocabulary. It remembers its results, so make a new one for each text."""
 
     vocabulary: Vocabulary
     spell: Callable[[str], list[str]]
@@ -24,7 +28,7 @@ class Lossless:
     _cuts: dict[tuple[str, Style], tuple[str, ...]] = field(default_factory=dict, init=False)
 
     def runs(self, text: str) -> list[str]:
-        """`text.split()`, but a listed token that holds a no-break space or the like is whole."""
+        """`text.split()`, except that a known token with a no-break space in it stays whole."""
         pattern = self.vocabulary.run_pattern
         return text.split() if pattern is None else pattern.findall(text)
 
@@ -50,14 +54,14 @@ class Lossless:
         return tuple(part for word in found for part in self._unless_spaced(word))
 
     def composed(self, token: str) -> tuple[str, ...]:
-        """One run of tokenised text."""
+        """The words of one run of tokenised text."""
         word = composed(token)
         if word != token and not self._knows(word):
             word = self._respelled(token, composed) or word
         return tuple(self._unless_spaced(word))
 
     def words(self, sentence: Sentence) -> tuple[str, ...]:
-        """The words with this model's quotation marks, since they may have been cut for another."""
+        """The words with this model's quotation marks, in case they were cut for another model."""
         text = "".join(sentence.words)
         if sentence.tokenized or ('"' not in text and normalise(text) == text):
             return sentence.words
@@ -103,12 +107,12 @@ class Lossless:
             start = end
 
     def _are_known_marks(self, written: str) -> bool:
-        """Two ellipses, say, which normalising would merge into six full stops."""
+        """Whether this is known punctuation that normalising would merge, such as two ellipses."""
         marks = all(unicodedata.category(mark).startswith("P") for mark in written)
         return marks and normalise(written) != written and all(map(self._knows, written))
 
     def _respelled(self, written: str, usual: Callable[[str], str]) -> str | None:
-        """The most normalised spelling that the model knows. For a character model, of each."""
+        """The most normalised spelling that the model knows, by characters if it reads those."""
         if not self.by_character:
             return self._known_spelling(written, usual)
         return "".join(
@@ -128,7 +132,7 @@ class Lossless:
 
 
 def _curled(sentence: Sentence, index: int) -> str:
-    """The quotation mark that the spaces around a straight one call for, if they do."""
+    """An opening or closing quotation mark for a straight one, if its spacing tells which."""
     joined = [False, *(not space for space in sentence.spaces[:-1]), False]
     before, after = joined[index : index + 2]
     if after and (not before or sentence.words[index + 1][0].isalnum()):

@@ -1,14 +1,20 @@
-"""Reading a text into memory, for analysis."""
+"""Reading the documents of a source, in any format.
+
+A `Reader` streams them in pieces of bounded size, from which a corpus of any size is prepared.
+`read_text` and `parse_text` collect the pieces into documents in memory, for an analysis.
+"""
 
 import io
 import logging
+import math
 import re
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count, groupby
-from operator import itemgetter
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import regex
 
@@ -40,18 +46,21 @@ from lm_dynamics.text.sources import (
 )
 from lm_dynamics.text.tokenizer import Tokenizer, closed
 
+MAX_WORDS = 2_000_000
 PIECE_CHARACTERS = 500_000
 
+_READING_ORDER = (VALID, TEST, TRAIN, None)
 _STRAY_NULS = 10
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
 # Where to divide an enormous paragraph, best first. Each is matched against the text backwards.
 _DIVISIONS = [regex.compile(p) for p in (r"(?<=\p{Lu})\s+\. ?\p{Ll}{5}", "\u3002", r"\s")]
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class DocumentInfo:
-    """The document that a piece is from."""
+
+class DocumentInfo(NamedTuple):
+    """What is known of a document besides its text. `number` counts through the whole source."""
 
     number: int
     name: str
@@ -64,12 +73,12 @@ class Piece:
     """Whole sentences of one document, with a newline after each paragraph; or a wiki page."""
 
     text: str
-    origin: DocumentInfo
+    document: DocumentInfo
     markup: bool = False
 
 
 class Reader:
-    """Streams the documents of a source. The layout is judged once, from how the source starts."""
+    """Streams the documents of a source. Its layout is detected once, from its start."""
 
     def __init__(self, source: Source, settings: DataSettings) -> None:
         self._source = source
@@ -89,10 +98,10 @@ class Reader:
             )
         for part in self._source.parts:
             for index, record in enumerate(self._records(part), start=1):
-                origin = DocumentInfo(
+                document = DocumentInfo(
                     next(numbers), _name(part, record, index), record.topic, part.split
                 )
-                yield from record_pieces(record, origin, self.layout)
+                yield from _record_pieces(record, document, self.layout)
         warn_skipped(self._skipped, "not text")
         separator = self._settings.document_separator
         if separator is not None and next(numbers) <= len(self._source.parts):
@@ -129,13 +138,13 @@ class Reader:
         warn_of_guesses({names[part]: encoding for part, encoding in self._detected.items()})
 
 
-def record_pieces(record: Record, origin: DocumentInfo, layout: TextLayout) -> Iterator[Piece]:
+def _record_pieces(record: Record, document: DocumentInfo, layout: TextLayout) -> Iterator[Piece]:
     """One document in pieces."""
     if record.markup:
-        yield Piece("".join(record.lines), origin, markup=True)
+        yield Piece("".join(record.lines), document, markup=True)
     else:
         for text in _bounded(paragraph_lines(record.lines, layout, record.sample)):
-            yield Piece(text, origin)
+            yield Piece(text, document)
 
 
 def segment_pieces(
@@ -169,7 +178,7 @@ def _records(lines: Iterator[str], part: CorpusFile, settings: DataSettings) -> 
 
 def _name(part: CorpusFile, record: Record, index: int) -> str:
     if record.title is None and part.split is not None and "/" not in part.name:
-        return ONLY_DOCUMENT  # train.txt and valid.txt are not two topics
+        return ONLY_DOCUMENT  # train.txt and valid.txt must not count as two topics
     return record.name(part.name, index)
 
 
@@ -199,12 +208,6 @@ def _division(text: str) -> int:
     return 0
 
 
-MAX_WORDS = 2_000_000
-_READING_ORDER = (VALID, TEST, TRAIN, None)
-
-logger = logging.getLogger(__name__)
-
-
 def read_text(
     source: str | Path,
     tokenizer: Tokenizer,
@@ -219,12 +222,11 @@ def read_text(
     parts = sorted(found.parts, key=lambda part: _READING_ORDER.index(part.split))
     found = replace(found, parts=tuple(parts))
     reader = Reader(found, settings or DataSettings())
-    sentences = _sentences(reader.pieces(), tokenizer, reader.layout)
-    documents = _documents(_first(sentences, max_words))
+    documents = _documents(reader.pieces(), tokenizer, reader.layout, max_words)
     reader.warn_of_guesses()
     if not documents:
         raise no_text(found)
-    return _checked(documents, tokenizer)
+    return documents
 
 
 def parse_text(text: str, tokenizer: Tokenizer) -> list[Document]:
@@ -234,43 +236,33 @@ def parse_text(text: str, tokenizer: Tokenizer) -> list[Document]:
     pieces = (
         piece
         for number, record in enumerate(plain_records(lines, None), start=1)
-        for piece in record_pieces(
+        for piece in _record_pieces(
             record, DocumentInfo(number, record.name(ONLY_DOCUMENT, number), None, None), layout
         )
     )
-    return _checked(_documents(_sentences(pieces, tokenizer, layout)), tokenizer)
+    return _documents(pieces, tokenizer, layout)
 
 
-def _checked(documents: list[Document], tokenizer: Tokenizer) -> list[Document]:
-    if tokenizer.level == "word":
-        warn_if_unspaced((w for d in documents for s in d.sentences for w in s.words), "The text")
-    return documents
-
-
-def _sentences(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: TextLayout
-) -> Iterator[tuple[DocumentInfo, Sentence]]:
+def _documents(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, layout: TextLayout, max_words: float = math.inf
+) -> list[Document]:
     lossless = tokenizer.lossless  # one for all the pieces, since it remembers its results
-    for piece in pieces:
-        for sentence in segment_pieces([piece], tokenizer.style, layout, lossless).sentences():
-            if sentence.words:
-                yield piece.origin, sentence
-
-
-def _first(
-    sentences: Iterable[tuple[DocumentInfo, Sentence]], max_words: int
-) -> Iterator[tuple[DocumentInfo, Sentence]]:
+    sentences = (
+        (piece.document, sentence)
+        for piece in pieces
+        for sentence in segment_pieces([piece], tokenizer.style, layout, lossless).sentences()
+        if sentence.words
+    )
+    found: dict[DocumentInfo, list[Sentence]] = defaultdict(list)
     words = 0
-    for origin, sentence in sentences:
+    for document, sentence in sentences:
         if words >= max_words:
             logger.info("The text is long: using its first %s words.", f"{words:,}")
-            return
+            break
         words += len(sentence.words)
-        yield origin, sentence
-
-
-def _documents(sentences: Iterable[tuple[DocumentInfo, Sentence]]) -> list[Document]:
+        found[document].append(sentence)
+    if tokenizer.level == "word":
+        warn_if_unspaced((w for some in found.values() for s in some for w in s.words), "The text")
     return [
-        Document(tuple(sentence for _, sentence in group), origin.topic, origin.name)
-        for origin, group in groupby(sentences, itemgetter(0))
+        Document(tuple(some), document.topic, document.name) for document, some in found.items()
     ]

@@ -1,4 +1,4 @@
-"""Text with one paragraph a line, as arrays of words and sentence ends."""
+"""Finding the words and sentences of a text, with array operations on all its words at once."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,10 @@ WORD_CHARACTERS = 100_000
 """The longest word that is read."""
 
 _LONGEST_SENTENCE = 400
-"""Text without punctuation still needs places where it can be divided."""
+"""A longer sentence is divided, so that text without punctuation can still be split."""
+
+_MOST_CLOSERS = 3
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def segment(
     if len(words) and layout.lines != "sentences":
         # Sentences end in the same places whichever spellings a model keeps.
         usual = [normalise(t) or t for t in types] if lossless and not layout.tokenized else types
-        stops = np.flatnonzero(ends_sentence(usual, words, spaces, line_of_word)) + 1
+        stops = np.flatnonzero(_ends_sentence(usual, words, spaces, line_of_word)) + 1
         inner = np.setdiff1d(_bounded(np.union1d(stops, line_ends)), line_ends)
     spaces[line_ends[is_closed & (lengths > 0)] - 1] = False
 
@@ -114,9 +117,10 @@ def _bounded(ends: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 class _Lexicon(dict[str, bytes]):
-    """Run -> its words as packed integers, each 2 * (index in `types`) + (1 if a space follows).
+    """Maps each run to its words, as the bytes of one integer for each word.
 
-    Looking runs up and joining the bytes keeps the work for each word out of Python.
+    The integer is twice the word's index in `types`, plus 1 if a space follows. A line is then
+    encoded by lookups and `bytes.join`, with no Python loop over its words.
     """
 
     def __init__(self, style: Style, tokenized: bool, lossless: Lossless | None) -> None:
@@ -150,10 +154,6 @@ def check_word_length(word: str) -> None:
         )
 
 
-_MOST_CLOSERS = 3
-_Scalar = TypeVar("_Scalar", bound=np.generic)
-
-
 class _Kind(IntEnum):
     OTHER = 0
     UPPER = auto()
@@ -182,7 +182,7 @@ _KINDS = (
 )
 
 
-def ends_sentence(
+def _ends_sentence(
     types: Sequence[str],
     words: NDArray[np.int32],
     spaces: NDArray[np.bool_],
@@ -223,7 +223,7 @@ def _kind(word: str) -> int:
 def _closers(
     kinds: NDArray[np.uint8], spaces: NDArray[np.bool_], paragraphs: NDArray[np.int64]
 ) -> NDArray[np.bool_]:
-    """Closing quotes and brackets."""
+    """Whether each word is a closing quotation mark or bracket."""
     quotes = kinds == _Kind.QUOTE
     # A straight quote between two spaces closes if it is its paragraph's second, fourth, ...
     owners = paragraphs[quotes]
@@ -235,7 +235,7 @@ def _closers(
 
 
 def _through(stops: NDArray[np.bool_], closers: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The stops, and the closers that follow one."""
+    """Marks the stops, and also the closing quotation marks and brackets that follow one."""
     for _ in range(_MOST_CLOSERS):
         stops = stops | (closers & _previous(stops))
     return stops

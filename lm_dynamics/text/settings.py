@@ -20,7 +20,7 @@ class DataSettings(Settings):
     vocab_size: Annotated[int, Field(ge=3)] | None = 50_000
     """The most tokens in the vocabulary, `<unk>` and `<eos>` included. `null`: all of them."""
     split: Literal["document", "paragraph"] = "document"
-    """What is dealt out to training, validation and test, unless the corpus comes split."""
+    """The unit that is assigned to training, validation or test, unless the corpus comes split."""
     encoding: str | None = None
     """The files' character encoding, such as `utf-8` or `cp1252`. Unset: detected."""
     document_separator: str | None = None

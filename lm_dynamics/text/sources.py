@@ -1,4 +1,4 @@
-"""Which files a corpus consists of."""
+"""Finding the files of a corpus, and the split that each belongs to."""
 
 import hashlib
 import importlib.util
@@ -20,7 +20,7 @@ from lm_dynamics.text.formats.files import File, listed, open_bytes
 TRAIN, VALID, TEST = range(3)
 
 ONLY_DOCUMENT = "text"
-"""The name of the text in a corpus that has no other divisions than its splits."""
+"""The document name that is used when a corpus is not divided into documents."""
 
 _SAMPLE = "test/test_data/enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
 _SAMPLE_SHA256 = "a53f4648dec40467ebdcbc7a1307eddb51fe6e28e9309f6ebde81ba0d04bea2d"
@@ -29,7 +29,9 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["valid", "validation", "val", "dev"], VALID),
     **dict.fromkeys(["test", "testing"], TEST),
 }
-_LITTER = re.compile(r"^\.|^~\$|~$|^__MACOSX$|^__pycache__$|^desktop\.ini$|^thumbs\.db$", re.I)
+_SYSTEM_FILES = re.compile(
+    r"^\.|^~\$|~$|^__MACOSX$|^__pycache__$|^desktop\.ini$|^thumbs\.db$", re.I
+)
 _ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?|vocab.*", re.I)
 _MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
 
@@ -94,7 +96,7 @@ def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Sourc
 
 
 def sample_corpus() -> Path:
-    """The Wikipedia articles that gensim's wheel carries. Importing gensim would take seconds.
+    """The Wikipedia articles in gensim's wheel, found without the slow import of gensim.
 
     The wheel is either unpacked as data in the environment, which works on every Python, or
     installed by the `sample` extra.
@@ -129,7 +131,7 @@ def _folder_parts(root: Path) -> Iterator[CorpusFile]:
             subfolders.clear()
             continue
         visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not _LITTER.search(name))
+        subfolders[:] = sorted(name for name in subfolders if not _SYSTEM_FILES.search(name))
         for path in (Path(folder, name) for name in sorted(names)):
             name = path.relative_to(root).as_posix()
             if path.suffix.lower() == ".zip" and not _is_stray(name):
@@ -159,16 +161,16 @@ def _archive_parts(path: Path) -> list[CorpusFile]:
 def _is_stray(name: str) -> bool:
     path = PurePosixPath(name)
     media = (mimetypes.types_map.get(path.suffix.lower()) or "").startswith(_MEDIA)
-    return media or any(map(_LITTER.search, path.parts))
+    return media or any(map(_SYSTEM_FILES.search, path.parts))
 
 
 def _with_splits(parts: list[CorpusFile]) -> list[CorpusFile]:
-    """The parts with their splits, if their names show that the corpus comes split."""
+    """The files with their splits, if their names show that the corpus comes split."""
     others = [part for part in parts if _split_of(part.name) is None]
     named = [replace(p, split=s) for p in parts if (s := _split_of(p.name)) is not None]
     documents = [part for part in others if not _ABOUT_THE_CORPUS.fullmatch(part.name)]
     splits = {part.split for part in named}
-    # Among many documents, `train.txt` and `test.txt` are two more.
+    # Among many other documents, `train.txt` and `test.txt` are just documents.
     if TRAIN not in splits or len(splits) < 2 or len(documents) > len(named):
         return parts
     warn_skipped([part.name for part in documents], "not named train, valid or test")

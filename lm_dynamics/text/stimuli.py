@@ -16,7 +16,7 @@ _DELIMITERS = "\t;,|"
 _NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
 _PLAIN_SPACE = re.compile(r"\s+", re.ASCII)  # a no-break space may be part of a token
 _FEWEST_WORDS = 3
-"""In each cell of a first row that is a pair, and not a row of unknown headings."""
+"""A first row is a pair, and not a row of headings, if both cells have this many words."""
 
 Row = tuple[int, list[str]]
 
@@ -74,7 +74,7 @@ def _from_sheet(text: str, path: str | Path) -> list[Stimulus]:
     except (csv.Error, DataError) as error:
         if delimiter != "\t" and isinstance(error, DataError):
             raise
-    # A file that was typed, and not saved from a spreadsheet, means its quotation marks as text.
+    # In a file that was typed by hand, quotation marks are part of the text.
     return [_from_row(row, headings, path) for row in _rows(body, delimiter, quoted=False)]
 
 

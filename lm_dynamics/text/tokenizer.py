@@ -18,21 +18,21 @@ Spaces = Literal["original", "between_words", "none"]
 Ending = Literal["paragraph", "sentence", "none"]
 
 NUMBER_MARKS = ("N", "NUM")
-"""What stands for any number in lower-cased corpora such as the Penn Treebank."""
+"""The tokens that replace every number in lower-cased corpora such as the Penn Treebank."""
 
 _REPEATED = re.compile(r"(\S)\1{2,}")
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A model's conventions for text. Plain values only, since checkpoints store them."""
+    """A model's conventions for text. The fields are plain values, since checkpoints store them."""
 
     level: Level = "word"
     lowercase: bool = False
     spaces: Spaces = "original"
     """Where a character model reads a space: as written, after every word, or nowhere."""
     eos: Ending = "paragraph"
-    """What `eos_token` follows."""
+    """Whether `eos_token` comes after each paragraph, after each sentence, or never."""
     eos_token: str = EOS
     style: Style = "plain"
     """How raw text is cut into words, so as to match the vocabulary."""
@@ -41,14 +41,14 @@ class Tokenizer:
     _vocabulary: ClassVar[Vocabulary | None] = None
 
     def for_vocabulary(self, vocabulary: Vocabulary | None) -> "Tokenizer":
-        """An equal tokeniser, which turns no token of this vocabulary into an unknown one."""
+        """A copy that leaves text as written where only that form is in the vocabulary."""
         fitted = replace(self)
         object.__setattr__(fitted, "_vocabulary", vocabulary)
         return fitted
 
     @property
     def lossless(self) -> Lossless | None:
-        """What keeps the vocabulary's tokens while text is cut, if there is a vocabulary."""
+        """A new `Lossless` for the vocabulary given to `for_vocabulary`, or None without one."""
         if self._vocabulary is None:
             return None
         return Lossless(self._vocabulary, self.spell_word, self.level == "char")
@@ -70,7 +70,7 @@ class Tokenizer:
         return tokens
 
     def sentence(self, text: str) -> Sentence:
-        """One fragment, such as a stimulus. It is not divided further and ends no paragraph."""
+        """The text as one sentence that does not end a paragraph, as a stimulus is read."""
         words: list[str] = []
         spaces: list[bool] = []
         lossless = self.lossless
@@ -83,7 +83,7 @@ class Tokenizer:
         return Sentence(tuple(words), tuple(spaces))
 
     def fold(self, word: str) -> str:
-        """The word as this model tells it from others."""
+        """The word in lower case if the model reads lower case, and otherwise unchanged."""
         if not self.lowercase and self.style != "fastai":
             return word
         lower = word.lower()
@@ -116,7 +116,7 @@ class Tokenizer:
     def spell_word(self, word: str) -> list[str]:
         """The tokens of one word, without a space."""
         if self.level == "char":
-            # A word that the corpus hides is one unknown symbol, not five letters to be learned.
+            # A corpus's "<unk>" is read as one unknown symbol, and not as five characters.
             return [UNKNOWN] if word == UNKNOWN else list(self.fold(word))
         if self.style != "fastai":
             return [self.fold(word)]
@@ -125,11 +125,11 @@ class Tokenizer:
         return [word] if lost else tokens
 
     def opening(self) -> list[str]:
-        """What comes before a document."""
+        """The tokens that the model reads before each document."""
         return ["xxbos"] if self.style == "fastai" else []
 
     def ending(self, sentence: Sentence) -> list[str]:
-        """What follows this sentence, if it is a whole one: the end token or nothing."""
+        """The tokens that the model reads after this sentence: the end token, or none."""
         marked = self.eos == "sentence" or (self.eos == "paragraph" and sentence.ends_paragraph)
         return [self.eos_token] if marked else []
 

@@ -35,7 +35,7 @@ class Vocabulary:
         # Raw text is read with straight apostrophes, which a model may know only as curly ones.
         for token, i in list(self._ids.items()):
             self._ids.setdefault(token.replace("\u2019", "'"), i)
-        # Loading respells other people's vocabularies, whose own spellings must still be found.
+        # Loading turns a foreign model's "<space>" into " ". Both spellings find that token.
         if " " in self._ids:
             self._ids = dict.fromkeys(SPACE_NAMES, self._ids[" "]) | self._ids
         self.unknown = unknown if unknown in self._ids else None
@@ -73,12 +73,12 @@ class Vocabulary:
         return f"Vocabulary({len(self):,} tokens, unknown={self.unknown!r})"
 
     def lists(self, token: str) -> bool:
-        """Whether the token is listed in just this spelling."""
+        """Whether the token is listed in exactly this spelling."""
         return token in self._ids and self.tokens[self._ids[token]] == token
 
     @cached_property
     def run_pattern(self) -> "regex.Pattern[str] | None":
-        """What lies between white space, if some tokens hold a kind other than the plain space."""
+        """Splits text at white space but keeps tokens that contain some, if any token does."""
         spaced = [t for t in self.tokens if " " not in t and t == t.strip() and len(t.split()) > 1]
         pattern = r"(?:(?<!\w)\L<spaced>(?!\w)|[^\s\x1c-\x1f])+"
         return regex.compile(pattern, spaced=spaced) if spaced else None

@@ -1,11 +1,13 @@
-"""The first pass over a corpus: batches of text become blocks of tokens on disk, on all cores."""
+"""The first pass over a corpus, which tokenises batches of text in parallel and saves each."""
 
 import pickle
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
+from operator import call
 from pathlib import Path
 
 import numpy as np
@@ -20,26 +22,27 @@ from lm_dynamics.text.tokenizer import Tokenizer
 BATCH_CHARACTERS = 2_000_000
 BATCHES_WORTH_WORKERS = 8
 MOST_WORKERS = 12
-"""One process reads and deals out the text, and cannot keep more than this busy."""
+"""The one process that reads the text cannot keep more workers than this busy."""
 
+# The work of a character of wiki markup, and of starting a piece, in characters of plain text.
 _MARKUP_COST = 10
 _PIECE_COST = 100
 
 
 @dataclass(frozen=True)
 class Block:
-    """A batch of text in a model's tokens, numbered within the block: no vocabulary exists yet."""
+    """A tokenised batch of text. It numbers its own tokens, since no vocabulary exists yet."""
 
     text: Segmented
-    origins: list[DocumentInfo]
+    documents: list[DocumentInfo]  # one for each piece
     types: list[str]
     tokens: NDArray[np.integer]  # (tokens,) into types
     offsets: NDArray[np.int64]  # (sentences + 1,) into tokens
 
     @property
-    def documents(self) -> NDArray[np.int64]:
+    def document_numbers(self) -> NDArray[np.int64]:
         """The number of each sentence's document."""
-        return np.array([origin.number for origin in self.origins], np.int64)[self.text.texts]
+        return np.array([document.number for document in self.documents], np.int64)[self.text.texts]
 
     @classmethod
     def load(cls, path: Path) -> "Block":
@@ -54,15 +57,21 @@ def write_blocks(
     """Write the text as blocks, and yield their paths in order as they are finished."""
     batches = _batches(pieces)
     first = deque(islice(batches, BATCHES_WORTH_WORKERS))
-    worth_workers = len(first) == BATCHES_WORTH_WORKERS
     jobs = (
-        _Job(batch, tokenizer, layout, folder / f"{number}.block")
+        partial(_write_block, batch, tokenizer, layout, folder / f"{number}.block")
         for number, batch in enumerate(chain(first, batches))
     )
-    return _in_workers(jobs) if worth_workers else map(_Job.run, jobs)
+    return _in_workers(jobs) if len(first) == BATCHES_WORTH_WORKERS else map(call, jobs)
 
 
-def spell_block(
+def _write_block(pieces: list[Piece], tokenizer: Tokenizer, layout: TextLayout, path: Path) -> Path:
+    text = segment_pieces(pieces, tokenizer.style, layout, tokenizer.lossless)
+    block = Block(text, [piece.document for piece in pieces], *_spelled(text, tokenizer))
+    path.write_bytes(pickle.dumps(block))
+    return path
+
+
+def _spelled(
     text: Segmented, tokenizer: Tokenizer
 ) -> tuple[list[str], NDArray[np.integer], NDArray[np.int64]]:
     """`Tokenizer.tokens` for every sentence at once: the types, tokens and offsets of a `Block`."""
@@ -94,24 +103,6 @@ def _spaces_read(text: Segmented, tokenizer: Tokenizer) -> NDArray[np.bool_]:
     return spaces
 
 
-@dataclass(frozen=True)
-class _Job:
-    pieces: list[Piece]
-    tokenizer: Tokenizer
-    layout: TextLayout
-    path: Path
-
-    def run(self) -> Path:
-        text = segment_pieces(
-            self.pieces, self.tokenizer.style, self.layout, self.tokenizer.lossless
-        )
-        origins = [piece.origin for piece in self.pieces]
-        self.path.write_bytes(
-            pickle.dumps(Block(text, origins, *spell_block(text, self.tokenizer)))
-        )
-        return self.path
-
-
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Batches of about equal work. They do not depend on the number of cores."""
     batch: list[Piece] = []
@@ -126,19 +117,19 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _in_workers(jobs: Iterable[_Job]) -> Iterator[Path]:
+def _in_workers(jobs: Iterable[Callable[[], Path]]) -> Iterator[Path]:
     # Unlike multiprocessing's, loky's workers do not run the user's script again.
     from joblib.externals import loky
 
     workers = min(loky.cpu_count(), MOST_WORKERS)
     if workers == 1:
-        yield from map(_Job.run, jobs)
+        yield from map(call, jobs)
         return
     running: deque[Future[Path]] = deque()
     pool = loky.ProcessPoolExecutor(workers)
     try:
         for job in jobs:
-            running.append(pool.submit(job.run))
+            running.append(pool.submit(job))
             if len(running) > 2 * workers:
                 yield running.popleft().result()
         yield from (future.result() for future in running)

@@ -1,4 +1,8 @@
-"""A corpus ready for training: prepared once, cached by content and settings, memory-mapped."""
+"""Preparing a corpus for training, once for each content and settings.
+
+The text is tokenised into blocks on disk. Further passes over the blocks choose the splits, count
+the vocabulary and write the ids, with one block in memory at a time. The result is cached.
+"""
 
 import json
 import logging
@@ -37,6 +41,30 @@ from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
 _VERSION = 4
 """Raise this whenever the same text and settings would give other files."""
 
+_DESCRIPTION = "corpus.json"
+_TOKEN_COUNTS = "token_counts.npy"
+
+COUNTED_TYPES = 2_000_000
+"""The most distinct tokens that are held in memory while the vocabulary is counted."""
+
+_FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
+_AMPLE_TOKENS = 5_000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CorpusRequest:
+    """What is to be prepared. A vocabulary and a tokeniser are given for a foreign model."""
+
+    source: Source
+    settings: DataSettings
+    level: Level
+    vocabulary: Vocabulary | None
+    tokenizer: Tokenizer | None
+    legacy: bool = False
+    """Read as older runs did, which joined lines without spaces and normalised every token."""
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -68,31 +96,31 @@ def prepare_corpus(
 ) -> Corpus:
     """The corpus at `settings.path`, in a given model's vocabulary and tokeniser or in its own.
 
-    `data_hash` is that of a run to be resumed. If only the legacy reading of the text has that
-    hash, the run goes on with that reading.
+    `data_hash` is that of a run to be resumed. If the corpus has that fingerprint only when it is
+    read as older runs read it, then it is read that way.
     """
-    order = CorpusRequest(find_source(settings.path), settings, level, vocabulary, tokenizer)
-    corpus = _prepared(order)
+    request = CorpusRequest(find_source(settings.path), settings, level, vocabulary, tokenizer)
+    corpus = _prepared(request)
     if data_hash not in (None, corpus.fingerprint):
         with suppress(DataError):
-            legacy = _prepared(replace(order, legacy=True))
+            legacy = _prepared(replace(request, legacy=True))
             if legacy.fingerprint == data_hash:
                 warn(
-                    "This run goes on reading its corpus as it began to, which loses line ends or "
-                    "tokens that the model knows. A new run would keep them."
+                    "This run began under an earlier way of reading the corpus, and keeps to it. "
+                    "That loses line ends or tokens that the model knows. A new run keeps them."
                 )
                 return legacy
     return corpus
 
 
-def _prepared(order: "CorpusRequest") -> Corpus:
-    vocabulary, tokenizer = order.vocabulary, order.tokenizer
+def _prepared(request: CorpusRequest) -> Corpus:
+    vocabulary, tokenizer = request.vocabulary, request.tokenizer
     key = {
         "version": _VERSION,
-        "content": order.source.digest(),
-        "settings": order.settings.model_dump(exclude={"path"}),
-        "level": order.level,
-        "legacy": order.legacy,
+        "content": request.source.digest(),
+        "settings": request.settings.model_dump(exclude={"path"}),
+        "level": request.level,
+        "legacy": request.legacy,
         "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
         "tokenizer": tokenizer and asdict(tokenizer),
     }
@@ -100,11 +128,11 @@ def _prepared(order: "CorpusRequest") -> Corpus:
 
     def build(folder: Path) -> None:
         nonlocal built_now
-        build_corpus(order, folder)
+        build_corpus(request, folder)
         built_now = True
 
     folder = cached_folder("corpora", key, build)
-    description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+    description = json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
     if not built_now:
         for message in description["warnings"]:
             warn(message)
@@ -117,35 +145,10 @@ def _prepared(order: "CorpusRequest") -> Corpus:
         test=test,
         vocabulary=vocabulary,
         tokenizer=Tokenizer(**description["tokenizer"]),
-        token_counts=np.load(folder / TOKEN_COUNTS),
+        token_counts=np.load(folder / _TOKEN_COUNTS),
         fingerprint=description["fingerprint"],
         folder=folder,
     )
-
-
-DESCRIPTION = "corpus.json"
-TOKEN_COUNTS = "token_counts.npy"
-
-COUNTED_TYPES = 2_000_000
-"""The most distinct tokens that are held in memory while the vocabulary is counted."""
-
-_FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
-_AMPLE_TOKENS = 5_000
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class CorpusRequest:
-    """What is to be prepared. A vocabulary and a tokeniser are given for a foreign model."""
-
-    source: Source
-    settings: DataSettings
-    level: Level
-    vocabulary: Vocabulary | None
-    tokenizer: Tokenizer | None
-    legacy: bool = False
-    """Read as some stored runs did: unspaced lines are joined, and every token is normalised."""
 
 
 @dataclass(frozen=True)
@@ -162,19 +165,21 @@ class _PlannedBlocks:
             start += len(block.tokens)
 
 
-def build_corpus(order: CorpusRequest, folder: Path) -> None:
+def build_corpus(request: CorpusRequest, folder: Path) -> None:
     """Fill the folder with all that a `Corpus` reads."""
-    logger.info("Tokenising %s (later runs reuse the result).", order.source.path)
+    logger.info("Tokenising %s (later runs reuse the result).", request.source.path)
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
-        reader = Reader(order.source, order.settings)
-        reader.layout = replace(reader.layout, joins_unspaced=order.legacy)
-        tokenizer = order.tokenizer or _tokenizer(order, reader.layout)
-        tokenizer = tokenizer.for_vocabulary(None if order.legacy else order.vocabulary)
+        reader = Reader(request.source, request.settings)
+        reader.layout = replace(reader.layout, joins_unspaced=request.legacy)
+        tokenizer = request.tokenizer or _tokenizer(request, reader.layout)
+        tokenizer = tokenizer.for_vocabulary(None if request.legacy else request.vocabulary)
         blocks = _planned(
-            write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), order
+            write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), request
         )
         reader.warn_of_guesses()
-        vocabulary = order.vocabulary or _vocabulary(blocks, tokenizer, order.settings.vocab_size)
+        vocabulary = request.vocabulary or _vocabulary(
+            blocks, tokenizer, request.settings.vocab_size
+        )
         documents = _held_out_documents(blocks)
         word_counts = {
             tokenizer.fold(w): 0 for d in documents for s in d.sentences for w in s.words
@@ -184,7 +189,7 @@ def build_corpus(order: CorpusRequest, folder: Path) -> None:
             for split, writer in enumerate(writers):
                 writer.add(block, splits == split)
             _count_words(block, splits == TRAIN, tokenizer, word_counts)
-    _check_lengths(writers, order.source)
+    _check_lengths(writers, request.source)
 
     description: dict[str, object] = {
         "tokens": vocabulary.tokens,
@@ -193,16 +198,16 @@ def build_corpus(order: CorpusRequest, folder: Path) -> None:
     }
     identity = fingerprint([description, [writer.finish() for writer in writers]])
     description |= {"fingerprint": identity, "warnings": warnings}
-    (folder / DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
-    np.save(folder / TOKEN_COUNTS, writers[TRAIN].counts)
-    HeldOut(documents, word_counts, identity, order.settings.seed).save(folder)
+    (folder / _DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
+    np.save(folder / _TOKEN_COUNTS, writers[TRAIN].counts)
+    HeldOut(documents, word_counts, identity, request.settings.seed).save(folder)
 
 
-def _tokenizer(order: CorpusRequest, layout: TextLayout) -> Tokenizer:
-    """Conventions under which raw text will look like this corpus."""
-    settings = order.settings
+def _tokenizer(request: CorpusRequest, layout: TextLayout) -> Tokenizer:
+    """The tokeniser that gives raw text the same conventions as this corpus."""
+    settings = request.settings
     return Tokenizer(
-        level=order.level,
+        level=request.level,
         lowercase=settings.lowercase,
         spaces=settings.spaces or ("between_words" if layout.tokenized else "original"),
         eos=settings.eos or ("sentence" if layout.lines == "sentences" else "paragraph"),
@@ -210,20 +215,20 @@ def _tokenizer(order: CorpusRequest, layout: TextLayout) -> Tokenizer:
     )
 
 
-def _planned(written: Iterable[Path], order: CorpusRequest) -> _PlannedBlocks:
-    by_paragraph = order.settings.split == "paragraph"
+def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
+    by_paragraph = request.settings.split == "paragraph"
     paths: list[Path] = []
     starts, given = [], []
     tokens, words, document = 0, 0, -1
     for path in written:
         block = Block.load(path)
-        documents = np.concatenate([[document], block.documents])
+        documents = np.concatenate([[document], block.document_numbers])
         opens = np.diff(documents) != 0
-        if order.level == "word" and not paths:
+        if request.level == "word" and not paths:
             warn_if_unspaced(map(block.text.types.__getitem__, block.text.words), "The corpus")
         if by_paragraph:
             opens |= np.roll(block.text.ends_paragraph, 1)
-        splits = np.array([origin.split or TRAIN for origin in block.origins], np.int8)
+        splits = np.array([info.split or TRAIN for info in block.documents], np.int8)
         paths.append(path)
         starts.append(tokens + block.offsets[:-1][opens])
         given.append(splits[block.text.texts[opens]])
@@ -231,10 +236,10 @@ def _planned(written: Iterable[Path], order: CorpusRequest) -> _PlannedBlocks:
         words += len(block.text.words)
         document = documents[-1]
     if not words:
-        raise no_text(order.source)
+        raise no_text(request.source)
 
     sizes = np.diff(np.concatenate([*starts, [tokens]]))
-    return _PlannedBlocks(paths, _plan(sizes, np.concatenate(given), order.settings))
+    return _PlannedBlocks(paths, _plan(sizes, np.concatenate(given), request.settings))
 
 
 def _plan(sizes: NDArray[np.int64], given: NDArray[np.int8], settings: DataSettings) -> Plan:
@@ -283,7 +288,7 @@ def _nonzero_counts(types: list[str], indices: NDArray[np.integer]) -> dict[str,
 
 
 def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
-    """The validation text, then the test text; of a corpus that comes split, the start of each."""
+    """The validation text and then the test text, up to `HELD_OUT_TOKENS` words of each."""
     found: dict[int, list[tuple[tuple[DocumentInfo, int], Sentence]]] = {VALID: [], TEST: []}
     words = dict.fromkeys(found, 0)
     passed = 0
@@ -293,15 +298,15 @@ def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
                 if words[split] >= HELD_OUT_TOKENS:
                     break
                 sentence = block.text.sentence(index)
-                origin = block.origins[block.text.texts[index]]
-                skipped = passed + index - len(sentences)  # changes exactly at a gap
-                sentences.append(((origin, skipped), sentence))
+                info = block.documents[block.text.texts[index]]
+                skipped = passed + index - len(sentences)  # the same for consecutive sentences
+                sentences.append(((info, skipped), sentence))
                 words[split] += len(sentence.words)
         passed += len(splits)
     documents = (
-        Document(tuple(s for _, s in stretch if s.words), origin.topic, origin.name)
+        Document(tuple(s for _, s in stretch if s.words), info.topic, info.name)
         for sentences in found.values()
-        for (origin, _), stretch in groupby(sentences, itemgetter(0))
+        for (info, _), stretch in groupby(sentences, itemgetter(0))
     )
     return [document for document in documents if document.sentences]
 

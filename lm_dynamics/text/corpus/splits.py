@@ -1,4 +1,4 @@
-"""Dividing a corpus into training, validation and test text."""
+"""The training, validation and test splits: how they are chosen, and how they are stored."""
 
 import hashlib
 import json
@@ -21,11 +21,16 @@ NAMES = ("train", "valid", "test")
 
 SHARES = {TEST: 0.2, VALID: 0.1}
 HELD_OUT_TOKENS = 250_000
-"""The most in each of the validation and test splits that we make."""
+"""The most tokens in a validation or test split, unless the corpus comes with its own."""
 
+# As shares of the size wanted for a split: the most that whole units may fill, the size at which
+# no more are added, and the size below which the end of a training unit is added.
 _OVERSHOOT = 1.25
 _FULL = 0.98
 _ENOUGH = 0.5
+
+_ARRAYS = ("ids", "documents", "sentences")
+_HELD_OUT_FILE = "held_out.json"
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,10 @@ class Plan:
     cuts_a_unit: bool
 
     def assign(self, offsets: NDArray[np.int64]) -> NDArray[np.int8]:
-        """The split of each sentence, from (sentences + 1,) offsets. One astride a cut trains."""
+        """The split of each sentence, given the (sentences + 1,) offsets of the sentences.
+
+        A sentence that crosses from one split into another goes to the training split.
+        """
         first, last = (
             self.splits[np.searchsorted(self.starts, tokens, side="right") - 1]
             for tokens in (offsets[:-1], np.maximum(offsets[:-1], offsets[1:] - 1))
@@ -46,7 +54,7 @@ class Plan:
 
 
 def plan_splits(sizes: NDArray[np.int64], given: NDArray[np.int8], seed: int) -> Plan:
-    """Deal out units (documents or paragraphs) of these `sizes`, whole if that can be done.
+    """Assign units (documents or paragraphs) of these `sizes` to splits, whole where possible.
 
     `given` holds each unit's split so far. A held-out split that has no unit yet is filled from the
     training units, in an order drawn from `seed`. Where whole units cannot give it half its share,
@@ -93,12 +101,9 @@ def _whole_units(sizes: NDArray[np.int64], order: NDArray[np.int64], wanted: int
     return chosen
 
 
-_ARRAYS = ("ids", "documents", "sentences")
-
-
 @dataclass(frozen=True)
 class Split:
-    """Training, validation or test text. The offsets count tokens and end with their number."""
+    """Training, validation or test text. Offsets count tokens, and the last is the total."""
 
     ids: NDArray[np.integer]
     """(tokens,), read-only and of 16 bits if the vocabulary allows: convert each batch."""
@@ -117,19 +122,21 @@ class Split:
 
 
 class SplitWriter:
-    """Appends the chosen sentences of block after block."""
+    """Writes one split as flat files of ids and offsets, a block at a time."""
 
     def __init__(self, stem: Path, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
         self._stem = stem
         self._vocabulary = vocabulary
         self._opening = tokenizer.opening()
         self._hashes = {name: hashlib.sha256() for name in _ARRAYS}
-        self._open_document = -1  # that of the sentence before, if this split has it
+        self._open_document = -1  # the previous sentence's document, or -1 if in another split
         self.counts = np.zeros(len(vocabulary), np.int64)
 
     def add(self, block: Block, chosen: NDArray[np.bool_]) -> None:
         """Write the sentences of the block that belong to this split."""
-        documents = np.concatenate([[self._open_document], np.where(chosen, block.documents, -1)])
+        documents = np.concatenate(
+            [[self._open_document], np.where(chosen, block.document_numbers, -1)]
+        )
         self._open_document = documents[-1]
         if not chosen.any():
             return
@@ -148,7 +155,7 @@ class SplitWriter:
         self.counts += np.bincount(ids, minlength=len(self.counts))
 
     def finish(self) -> list[str]:
-        """Close the offsets, and return hashes of the ids and of the documents' places."""
+        """Write the last offsets, and return hashes of the ids and of the document offsets."""
         for name in ("documents", "sentences"):
             self._append(name, self.counts.sum(keepdims=True))
         return [self._hashes[name].hexdigest() for name in ("ids", "documents")]
@@ -170,9 +177,6 @@ def _id_type(vocabulary: Vocabulary) -> type[np.integer]:
     return np.uint16 if len(vocabulary) <= 2**16 else np.int32
 
 
-FILE_NAME = "held_out.json"
-
-
 @dataclass(frozen=True)
 class HeldOut:
     """Validation and test text, with all that probes need to know of the training text."""
@@ -181,7 +185,7 @@ class HeldOut:
     word_counts: dict[str, int]
     """How often each of these words, as `Tokenizer.fold` gives it, occurs in the training text."""
     fingerprint: str
-    """That of the corpus."""
+    """The fingerprint of the corpus that the text is from."""
     seed: int
 
     def save(self, folder: Path) -> None:
@@ -196,13 +200,13 @@ class HeldOut:
             ],
         }
         folder.mkdir(parents=True, exist_ok=True)
-        with atomic_write(folder / FILE_NAME) as path:
+        with atomic_write(folder / _HELD_OUT_FILE) as path:
             path.write_text(json.dumps(content), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "HeldOut":
         """Read what `save` wrote."""
-        path = folder / FILE_NAME
+        path = folder / _HELD_OUT_FILE
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
             documents = [

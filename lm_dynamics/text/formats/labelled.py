@@ -90,7 +90,7 @@ def _conllu_line(line: str, number: int, path: Path) -> str:
 
 
 def _without_spaces(rows: Iterable[tuple[str, str, bool]]) -> list[tuple[str, str, bool]]:
-    """spaCy gives extra white space a row of its own, but in running text that is no word."""
+    """The rows without those that spaCy writes for extra white space, which are not words."""
     words: list[tuple[str, str, bool]] = []
     for row in rows:
         if not row[0].isspace():
@@ -147,7 +147,7 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
     rows = [(n, [cell for cell in cells if cell]) for n, cells in _named_columns(rows, column)]
 
     width = max(2, mode([len(cells) for _, cells in rows if cells] or [0]))
-    # "#" can be a word, so only a line of another shape is a comment.
+    # "#" can be a word, so a line is a comment only if it has another number of cells.
     rows = [(n, cells) for n, cells in rows if len(cells) in (0, width) or cells[0][0] != "#"]
     for number, cells in rows:
         if len(cells) not in (0, width):
@@ -163,7 +163,7 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
 
 
 def _delimiter(lines: list[str]) -> str | None:
-    """What most of the lines hold; None for white space."""
+    """The delimiter that most of the lines contain, or None if they are divided by spaces."""
     return next((d for d in "\t;," if 2 * sum(d in line for line in lines) > len(lines)), None)
 
 

@@ -25,7 +25,7 @@ _HIDDEN_LINK = re.compile(
 )
 _CAPTION_OPTION = re.compile(r"(?:^|\|)\s*(?:thumb|mini|vignette|\d+px)\s*(?:\||$)")
 _LEFTOVERS = re.compile(r"'{2,5}|__[A-Z]+__|^[{|!].*$|^[ \t]*[*#:;]+", re.M)
-# What a template, such as a pronunciation, leaves behind.
+# The empty brackets and stray spaces that remain where a template was removed.
 _EMPTIED = re.compile(r" ?\([ ,;]*\)|(?<=\()[ ,;]+|(?<! ) +(?=[,.;)](?:\s|$))")
 
 
@@ -86,7 +86,7 @@ def _shown_node(node: nodes.Node) -> str:
 
 
 def _is_hidden(link: nodes.Wikilink) -> bool:
-    """Pictures, categories and links to other languages."""
+    """Whether the link is a picture, a category or another language's page, and so not prose."""
     title = str(link.title)
     return ":" in title and bool(
         _HIDDEN_LINK.match(title) or _CAPTION_OPTION.search(str(link.text))
@@ -106,7 +106,7 @@ def _tag(element: Element) -> str:
 
 
 class _Feed:
-    """Hands the parser its text, and refuses a page that would not stop growing."""
+    """The file object that the XML parser reads. It refuses a page over the size limit."""
 
     def __init__(self, lines: Iterator[str], name: str) -> None:
         self._lines = lines

@@ -1,4 +1,4 @@
-"""What every format is read as: a stream of records, one for each document."""
+"""Plain text and JSON Lines as a stream of records, one for each document."""
 
 import io
 import json
@@ -18,6 +18,11 @@ RECORD_CHARACTERS = 32_000_000
 """The longest JSON Lines record or MediaWiki page that is read."""
 
 _LINE_PART = 1_000_000
+_START = re.compile(r"^\W*\*{3} ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I | re.M)
+_END = re.compile(r"\W*\*{3} ?END OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
+_SIGN_OFF = ("End of the Project Gutenberg", "End of Project Gutenberg")  # older books have one
+_HEADING = re.compile(r" ?= ([^=].*) = *\n")
+_HEADING_BETWEEN_BLANKS = re.compile(rf"(?:\A|^ *\n){_HEADING.pattern} *\n", re.M)
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,12 @@ class Record:
     """None if the file is not divided into documents."""
     topic: str | None = None
     sample: str = ""
-    """Text to tell the layout by."""
+    """The start of the text, from which its layout is detected."""
     markup: bool = False
     """The text is MediaWiki source."""
 
     def name(self, file_name: str, number: int) -> str:
-        """A name of its own for the file's `number`th document, since titles repeat."""
+        """A unique name for the file's `number`th document, since titles can repeat."""
         return file_name if self.title is None else f"{file_name} #{number} {self.title}".rstrip()
 
 
@@ -45,7 +50,7 @@ def read_lines(stream: TextIO) -> Iterator[str]:
 
 
 def peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
-    """The start of the text, and all its lines again."""
+    """The start of the text, and an iterator that still gives every line."""
     head: list[str] = []
     size = 0
     for line in lines:
@@ -54,13 +59,6 @@ def peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
         if size >= SAMPLE_CHARACTERS:
             break
     return "".join(head)[:SAMPLE_CHARACTERS], chain(head, lines)
-
-
-_START = re.compile(r"^\W*\*{3} ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I | re.M)
-_END = re.compile(r"\W*\*{3} ?END OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
-_SIGN_OFF = ("End of the Project Gutenberg", "End of Project Gutenberg")  # older books have one
-_HEADING = re.compile(r" ?= ([^=].*) = *\n")
-_HEADING_BETWEEN_BLANKS = re.compile(rf"(?:\A|^ *\n){_HEADING.pattern} *\n", re.M)
 
 
 def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[Record]:
@@ -79,7 +77,7 @@ def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[Recor
 
 
 def _without_boilerplate(lines: Iterator[str], has_header: bool) -> Iterator[str]:
-    """Only what lies between the markers, for each of the books in a file."""
+    """The lines without the header and licence of each Project Gutenberg book in the file."""
     inside = not has_header
     for line in lines:
         if "***" not in line:
@@ -106,10 +104,13 @@ def _separated(lines: Iterable[str], separator: str) -> Iterator[tuple[tuple[int
 
 
 def _articles(lines: Iterable[str]) -> Iterator[tuple[tuple[int, str], str]]:
-    """A heading counts only between blank lines: formulas in an article can look like one."""
+    """Each line with the number and title of its WikiText article.
+
+    A heading counts only between blank lines, since a formula can look like one.
+    """
     number, title = 0, ""
     blank_before = True
-    # A line waits until the next is seen; the blank ones that open a file wait for its first text.
+    # Each line is held until the next is seen. Blank lines at the start join the first article.
     waiting: list[str] = []
     for line in chain(lines, [""]):
         blank = not line.strip()
@@ -138,7 +139,7 @@ def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Ite
             raise DataError(
                 f"{place}: {settings.text_field!r} must be a string. Correct that line."
             )
-        # Half of an escaped emoji, as cut-off posts have, could not be written to any file.
+        # Drop lone surrogates, which truncated posts contain and UTF-8 cannot store.
         text = (text or "").encode(errors="ignore").decode()
         stream = io.StringIO(text, newline=None)
         yield Record(
@@ -150,7 +151,7 @@ def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Ite
 
 
 def json_objects(lines: Iterable[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line's object, after the words that say where it is. Blank lines are skipped."""
+    """Each line's place, as in "Line 3 of NAME", and its object. Blank lines are skipped."""
     for number, line in enumerate(_whole(lines, name), start=1):
         if not line.strip():
             continue
