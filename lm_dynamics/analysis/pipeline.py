@@ -142,10 +142,16 @@ def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageMod
     return last.tables | joined | {SUMMARY.file: plain(summary)}
 
 
+def _leave_out(stage: Stage, job: Job, reason: str) -> None:
+    sentence = f"The {stage.name} stage was left out: {reason}."
+    job.summary.setdefault("left_out", {})[stage.name] = sentence
+    job.note(sentence)
+
+
 def _is_served(stage: Stage, job: Job) -> bool:
     for need, (has, reason) in _ABILITIES.items():
         if need in stage.needs and not has(job):
-            job.note(f"The {stage.name} stage was left out: {reason}.")
+            _leave_out(stage, job, reason)
             return False
     return True
 
@@ -154,10 +160,7 @@ def _run(stages: Sequence[Stage], job: Job, by_step: dict[Table, list[pd.DataFra
     for stage in stages:
         files = [need.file if isinstance(need, Table) else need for need in stage.needs]
         if missing := [file for file in files if file not in (*job.tables, *_ABILITIES, "trials")]:
-            job.note(
-                f"The {stage.name} stage was left out: it needs {missing[0]}, which no "
-                "earlier stage gave."
-            )
+            _leave_out(stage, job, f"it needs {missing[0]}, which no earlier stage gave")
             continue
         for table, content in stage.run(job).items():
             if table not in stage.gives:

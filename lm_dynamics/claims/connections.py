@@ -18,6 +18,7 @@ from lm_dynamics.claims.rules import (
     ClaimPart,
     Measured,
 )
+from lm_dynamics.store.outputs import ABLATION
 from lm_dynamics.store.results import Results
 
 _LAYER, _RANDOM, _MATCHED = "the whole layer", "random groups", "chance"
@@ -30,10 +31,7 @@ def _entry(run: Results, *path: str) -> float:
 
 
 def _projection_r(run: Results, y: str) -> Measured | None:
-    rows = [
-        run.row("correlations.csv", layer=run.studied_layer, x=x, y=y)
-        for x in ("strong_projections", "outgoing_norm")
-    ]
+    rows = [run.correlation(x, y) for x in ("strong_projections", "outgoing_norm")]
     return Measured(*(row.get("r", nan) for row in rows)) if rows[0] else None
 
 
@@ -78,7 +76,7 @@ def _ablated(run: Results, groups: tuple[str, ...], tokens: str) -> dict[str, An
     """The first of `groups` that was ablated; {} if the model has none of them."""
     if not (run.fact("connectivity") and run.fact("ablation")):
         return None
-    rows = (run.row("ablation.csv", group=group, tokens=tokens) for group in groups)
+    rows = (run.row(ABLATION, group=group, tokens=tokens) for group in groups)
     return next(filter(None, rows), {})
 
 

@@ -84,7 +84,7 @@ _FEWEST_PROBES = 3
 
 def _curve(run: Results, metric: str, group: str, control: str = "") -> pd.Series | None:
     """None unless it follows a finished run from its start."""
-    curve = run.curve(metric, run.top_layer(metric), group, control)
+    curve = run.top_curve(metric, group, control)
     whole = run.training_finished and 0 in curve.index
     return curve if whole and len(curve) >= _FEWEST_PROBES else None
 

@@ -16,31 +16,28 @@ from lm_dynamics.claims.rules import (
     Measured,
     less_control,
 )
+from lm_dynamics.store.outputs import CONDITION_COMPARISON, CONDITIONS, LAYERS
 from lm_dynamics.store.results import Results
 
 _UNTRAINED = "an untrained model"
 _CHANCE_MAP = "an untrained model's map against the main one"
 
 
-def _layer(run: Results, column: str, condition: str, layer: int) -> float:
-    return run.row("layers.csv", condition=condition, layer=layer).get(column, nan)
-
-
 def _onset_gap(run: Results) -> Measured | None:
-    if not (top := max(run.distinct("layers.csv", "layer"), default=0)):
+    if not (top := max(run.distinct(LAYERS, "layer"), default=0)):
         return None
-    gaps = (
-        _layer(run, "onset_r", condition, 0) - _layer(run, "onset_r", condition, top)
-        for condition in (run.fact("condition"), "untrained")
-    )
-    return Measured(*gaps)
+
+    def gap(condition: str | None) -> float:
+        lowest, highest = (run.layer_row(condition, n).get("onset_r", nan) for n in (0, top))
+        return lowest - highest
+
+    return Measured(gap(None), gap("untrained"))
 
 
 def _share(run: Results, column: str) -> Measured | None:
-    if run.rows("layers.csv").empty:
+    if run.rows(LAYERS).empty:
         return None
-    conditions = (run.fact("condition"), "untrained")
-    return Measured(*(_layer(run, column, name, run.studied_layer) for name in conditions))
+    return Measured(*(run.layer_row(name).get(column, nan) for name in (None, "untrained")))
 
 
 def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
@@ -48,7 +45,7 @@ def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) 
 
     def r(condition: str, reference: str | None) -> float | None:
         where = {"condition": condition, "reference": reference or run.fact("condition")}
-        row = run.row("condition_comparison.csv", layer=run.studied_layer, measure=measure, **where)
+        row = run.row(CONDITION_COMPARISON, layer=run.studied_layer, measure=measure, **where)
         return row.get("r")
 
     found = [value for pair in pairs if (value := r(*pair)) is not None]
@@ -57,7 +54,7 @@ def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) 
 
 
 def _units(run: Results, condition: str) -> pd.DataFrame:
-    return run.rows("conditions.csv", condition=condition, layer=run.studied_layer)
+    return run.rows(CONDITIONS, condition=condition, layer=run.studied_layer)
 
 
 def _reset(run: Results) -> Measured | None:

@@ -8,6 +8,7 @@ import pandas as pd
 from lm_dynamics.claims import connections, learning, timescales
 from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_MEASURED, ClaimPart, jointly, kind_of
 from lm_dynamics.measures.statistics import estimate, estimate_difference
+from lm_dynamics.store import outputs
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables
 
@@ -47,12 +48,6 @@ def run_statistics(run: Results) -> pd.DataFrame:
 
 
 FEWEST_SEEDS = 3
-# fmt: off
-COLUMNS = [
-    "claim", "statistic", "value", "ci_low", "ci_high", "control", "published", "verdict",
-    "part", "model", "seeds", "rule", "control_is", "reason",
-]
-# fmt: on
 _SHORT_UNITS = "C2a"
 _UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 
@@ -73,11 +68,13 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
     for part in PARTS.values():
         measured = [_given(part, row, own) for (name, _), row in own.items() if name == part.name]
         rows += measured or [_described(part, "") | _UNMEASURED]
-    table = pd.DataFrame(rows, columns=COLUMNS)
+    table = pd.DataFrame(rows, columns=outputs.CLAIMS.names)
     checks = table["part"].map(lambda name: PARTS[name].is_check)
     return {
-        "claims.csv": table[~checks].reset_index(drop=True),
-        "checks.csv": table[checks & (table["verdict"] != NOT_MEASURED)].reset_index(drop=True),
+        outputs.CLAIMS.file: table[~checks].reset_index(drop=True),
+        outputs.CHECKS.file: table[checks & (table["verdict"] != NOT_MEASURED)].reset_index(
+            drop=True
+        ),
     }
 
 

@@ -10,19 +10,23 @@ import pandas as pd
 
 from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.report.wording import listed
+from lm_dynamics.store.outputs import STATISTICS
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import Tables, flattened, read_tables
+from lm_dynamics.store.tables import Tables, flattened
 
+KINDS = {"training": "runs", "analysis": "analyses"}
+"""The kinds of folder, each with its plural in sentences."""
 # Settings, and groups of them, that are the seed or that change no number.
 _IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
-# A preset changes many settings at once; these name it best.
-_TELLING = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
-_RULERS = {
+# A preset changes many settings at once, so labels prefer these few.
+_PREFERRED = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
+# Entries of summary.json that must agree if folders are to be compared, each with its warning.
+_MUST_AGREE = {
     ("data_hash",): "were trained on different text or vocabularies: their perplexities",
     ("probes", "fingerprint"): "were measured on different probe text: their probes",
     ("probes", "pos_source"): "took their POS labels from different sources: their POS curves",
     ("trials", "fingerprint"): "were measured on different trials: their timescales",
-    ("level",): "mix word and character models: their numbers",
+    ("level",): "differ in level (words, characters or subwords): their numbers",
     ("z",): "use different z (set analysis.z): their projections and controllers",
 }
 
@@ -46,14 +50,14 @@ class Comparison:
         return [pool for pool in self.pools if pool.kind == kind]
 
     def warnings(self) -> list[str]:
-        """Where the folders were not measured with the same ruler, then their own warnings."""
+        """What makes the folders' numbers incomparable, and then each folder's own warnings."""
         found = []
-        for kind, noun in (("training", "runs"), ("analysis", "analyses")):
+        for kind, noun in KINDS.items():
             runs = {name: run for pool in self.of(kind) for name, run in pool.runs.items()}
-            for path, problem in _RULERS.items():
-                if len(sides := _sides({n: run.fact(*path) for n, run in runs.items()})) > 1:
-                    groups = " | ".join(", ".join(side) for side in sides)
-                    found.append(f"The {noun} {problem} are not directly comparable ({groups}).")
+            for path, problem in _MUST_AGREE.items():
+                if len(groups := _grouped({n: run.fact(*path) for n, run in runs.items()})) > 1:
+                    named = " | ".join(", ".join(group) for group in groups)
+                    found.append(f"The {noun} {problem} are not directly comparable ({named}).")
         return found + self._own_warnings()
 
     def _own_warnings(self) -> list[str]:
@@ -61,11 +65,16 @@ class Comparison:
         for pool in self.pools:
             for name, run in pool.runs.items():
                 messages = list(run.fact("warnings") or [])
-                if (status := run.fact("status")) not in (None, "finished"):
+                if run.kind == "training" and not run.training_finished:
+                    status = run.fact("status")
                     messages.append(f"not finished ({status}); a pooled curve ends where it does.")
                 for message in messages:
                     folders.setdefault(message, []).append(name)
         return [f"{listed(names)}: {message}" for message, names in folders.items()]
+
+
+def runs_of(pools: Sequence[Pool]) -> list[Results]:
+    return [run for pool in pools for run in pool.runs.values()]
 
 
 def read_comparison(
@@ -74,21 +83,24 @@ def read_comparison(
     """`labels` names each folder's model, in place of the settings that tell it apart."""
     unique = {folder.resolve(): folder for folder in folders}
     names = _short_names(list(unique))
-    runs = {names[path]: Results(read_tables(folder)) for path, folder in unique.items()}
+    runs = {names[path]: Results.read(folder) for path, folder in unique.items()}
     given = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
-    return Comparison([p for kind in ("training", "analysis") for p in _pools(runs, kind, given)])
+    return Comparison([p for kind in KINDS for p in _pools(runs, kind, given)])
 
 
 def differing(settings: Sequence[dict[str, str]]) -> list[str]:
-    """The settings that are not the same in all, the most telling first."""
+    """The settings that are not the same in all, with the preferred ones first."""
     keys = dict.fromkeys(key for one in settings for key in one)
-    ordered = [*(key for key in _TELLING if key in keys), *(k for k in keys if k not in _TELLING)]
+    ordered = [
+        *(key for key in _PREFERRED if key in keys),
+        *(k for k in keys if k not in _PREFERRED),
+    ]
     return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
 
 
 def _pools(runs: dict[str, Results], kind: str, given: dict[str, str]) -> list[Pool]:
     settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
-    members = _sides({name: tuple(sorted(one.items())) for name, one in settings.items()})
+    members = _grouped({name: tuple(sorted(one.items())) for name, one in settings.items()})
     shared = [settings[names[0]] for names in members]
     keys = enough_to_tell_apart(shared)
     pools = []
@@ -112,13 +124,15 @@ def _settings(run: Results, name: str) -> dict[str, str]:
     settings = {k: str(v) for k, v in merged.items() if re.split("[. ]", k)[0] not in _IGNORED}
     if run.kind == "analysis":
         source = PurePath(str(run.config.get("checkpoint") or name))
-        # Of a model whose training is known, only which of its run's checkpoints it is.
+        # If its training is known, only the checkpoint's name within its run matters.
         within_run = source.name if source.suffix == ".ckpt" else "all"
         settings["checkpoint"] = within_run if "seed" in trained_with else str(source)
     return settings
 
 
 def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
+    """A few of the differing settings, whose values tell all of `settings` apart."""
+
     def distinct(keys: list[str]) -> int:
         return len({tuple(one.get(key) for key in keys) for one in settings})
 
@@ -129,13 +143,13 @@ def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
     return chosen
 
 
-def _sides(values: dict[str, Any]) -> list[list[str]]:
+def _grouped(values: dict[str, Any]) -> list[list[str]]:
     """The names, grouped by their value. Those that have none are left out."""
-    sides: dict[Any, list[str]] = {}
+    groups: dict[Any, list[str]] = {}
     for name, value in values.items():
         if value is not None:
-            sides.setdefault(value, []).append(name)
-    return list(sides.values())
+            groups.setdefault(value, []).append(name)
+    return list(groups.values())
 
 
 def _short_names(paths: list[Path]) -> dict[Path, str]:
@@ -148,12 +162,8 @@ def _short_names(paths: list[Path]) -> dict[Path, str]:
 
 def claim_tables(comparison: Comparison) -> Tables:
     """claims.csv, checks.csv, and statistics.csv, from which both follow."""
-    probed = {
-        run.fact("run_id")
-        for pool in comparison.of("training")
-        for run in pool.runs.values()
-        if run.fact("probes")
-    }
+    trained = runs_of(comparison.of("training"))
+    probed = {run.fact("run_id") for run in trained if run.fact("probes")}
     tables = []
     for pool in comparison.pools:
         for folder, run in _one_for_each_seed(pool):
@@ -163,20 +173,22 @@ def claim_tables(comparison: Comparison) -> Tables:
                 table.loc[again, "model"] += " (probed afterwards)"
                 table = table[~again] if run.fact("training_run_id") in probed else table
             tables.append(table)
-    statistics = pd.concat(tables, ignore_index=True)
-    statistics = statistics[["model", "folder", *statistics.columns[:-2]]]
-    return judge(statistics, _lstm_of(comparison)) | {"statistics.csv": statistics}
+    statistics = pd.concat(tables, ignore_index=True)[STATISTICS.names]
+    return judge(statistics, _lstm_of(comparison)) | {STATISTICS.file: statistics}
 
 
 def _one_for_each_seed(pool: Pool) -> list[tuple[str, Results]]:
-    """A model that was analysed twice is still one seed, and one that stopped short is none."""
+    """A model that was analysed twice counts once, and an unfinished one does not count."""
     finished = [(folder, run) for folder, run in pool.runs.items() if run.training_finished]
     by_seed = {run.training_config.get("seed"): (folder, run) for folder, run in finished}
     return list(by_seed.values()) or list(pool.runs.items())[:1]
 
 
 def _lstm_of(comparison: Comparison) -> dict[str, str]:
-    """Each cell has a default rate of its own, so that may differ too, if only one LSTM is left."""
+    """For each GRU's label, that of the one LSTM whose settings are otherwise the same.
+
+    The learning rate may differ too, since each cell has its own default.
+    """
     pools, found = comparison.of("analysis"), {}
     lstms = [pool for pool in pools if pool.settings.get("model.cell") == "lstm"]
     for gru in (pool for pool in pools if pool.settings.get("model.cell") == "gru"):

@@ -6,20 +6,14 @@ import pandas as pd
 
 from lm_dynamics.errors import SettingError, StorageError
 from lm_dynamics.report.wording import SIMILARITIES, capitalised, tagger_name
-from lm_dynamics.store.metrics import EMBEDDING, FAMILIES
+from lm_dynamics.store.metrics import EMBEDDING, family_of
 
 STEP = "step"
-CUSTOM = "custom"
-
-
-def section_of(metric: str) -> str:
-    """The section that a metric of metrics.csv belongs to; CUSTOM for a user's own."""
-    return next((name for name, metrics in FAMILIES.items() if metric in metrics), CUSTOM)
 
 
 def metric_key(metric: str, layer: float | None = None, group: str = "", control: str = "") -> str:
     """For example `similarity/svcca/pos/layer_1`, or `.../layer_1/control_untrained`."""
-    parts = [section_of(metric), metric, group]
+    parts = [family_of(metric), metric, group]
     if layer is not None and not pd.isna(layer):
         parts.append("embedding" if layer == EMBEDDING else f"layer_{int(layer)}")
     if control:

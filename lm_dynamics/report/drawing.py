@@ -11,6 +11,7 @@ from matplotlib.colors import ListedColormap, PowerNorm
 from scipy.special import expit
 
 from lm_dynamics.report import look
+from lm_dynamics.store.outputs import UNITS
 from lm_dynamics.store.results import Results
 
 _MARKS = {"rate_cut": ("rate cut", "-"), "phase": ("run extended", "-.")}
@@ -57,9 +58,6 @@ def step_of_gain(curve: pd.Series, share: float = 0.9) -> int:
     """The first measured step by which a curve has made `share` of its rise to its peak."""
     start = curve.iloc[0]
     return int(curve.index[curve >= start + share * (curve.max() - start)][0])
-
-
-UNITS = "units.csv"
 
 
 def studied_units(results: Results, *filled: str) -> pd.DataFrame:

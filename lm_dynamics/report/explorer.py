@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.report.drawing import UNITS
+from lm_dynamics.store.outputs import (
+    ACTIVATION_TOKENS,
+    ACTIVATIONS,
+    CONNECTIONS,
+    CURVES,
+    EDGES,
+    UNITS,
+)
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import plain
 
@@ -22,9 +29,9 @@ _LEVELS = 255
 def explorer_data(results: Results) -> dict[str, Any] | None:
     """What explorer.js reads, or None if there are no units to explore."""
     units = results.rows(UNITS)
-    if units.empty or "curves.npz" not in results.tables:
+    if units.empty or CURVES not in results:
         return None
-    tokens = results.tables.get("activation_tokens.jsonl")
+    tokens = results.get(ACTIVATION_TOKENS)
     return plain(
         {
             "units": _columns(units, _COLUMNS),
@@ -32,21 +39,22 @@ def explorer_data(results: Results) -> dict[str, Any] | None:
             "layers": {n: _layer(results, n) for n in results.distinct(UNITS, "layer")},
             "studiedLayer": results.studied_layer,
             "tokenName": results.token_name,
+            "tokenGap": " " if results.fact("level") == "word" else "",
             "state": results.fact("state"),
             "z": results.fact("z"),
-            "tokens": tokens[0] if isinstance(tokens, list) and tokens else [],
+            "tokens": tokens[0] if tokens else [],
             "edges": _columns(
-                results.rows("edges.csv", layer=results.studied_layer), ["source", "target"]
+                results.rows(EDGES, layer=results.studied_layer), ["source", "target"]
             ),
         }
     )
 
 
 def _layer(results: Results, layer: int) -> dict[str, Any]:
-    states = results.array("activations.npz", f"state_{layer}")
+    states = results.array(ACTIVATIONS, f"state_{layer}")
     return {
-        "difference": _packed(results.array("curves.npz", f"difference_{layer}")),
-        "error": _packed(results.array("curves.npz", f"error_{layer}")),
+        "difference": _packed(results.array(CURVES, f"difference_{layer}")),
+        "error": _packed(results.array(CURVES, f"error_{layer}")),
         "states": None if states is None else _packed(states.T),
         "connections": _connections(results, layer),
     }
@@ -54,7 +62,7 @@ def _layer(results: Results, layer: int) -> dict[str, Any]:
 
 def _connections(results: Results, layer: int) -> dict[str, Any]:
     """Each unit's largest weights, with gates and directions as indices."""
-    rows = results.rows("connections.csv", layer=layer)
+    rows = results.rows(CONNECTIONS, layer=layer)
     if rows.empty:
         return {}
     gate, gates = pd.factorize(rows["gate"])
@@ -67,7 +75,6 @@ def _columns(table: pd.DataFrame, names: list[str]) -> dict[str, list[Any]]:
     return {
         name: [float(f"{v:.5g}") if isinstance(v, float) else v for v in table[name].tolist()]
         for name in names
-        if name in table
     }
 
 

@@ -36,16 +36,18 @@ class Plot(Generic[Subject]):
 def plot(
     title: str, reading: str, absent: str = ""
 ) -> Callable[[Callable[[Subject], Figure | None]], Plot[Subject]]:
-    """Give a drawing function its title and its line on how to read it."""
+    """Make a Plot of a drawing function. `reading` is the caption that says how to read it."""
     return lambda draw: Plot(draw, title, reading, absent)
 
 
 @dataclass(frozen=True)
 class Listing:
-    """A table on a page, its cells already text."""
+    """A table on a page. Its cells are already formatted as text."""
 
     title: str
     cells: pd.DataFrame
+    caption: Sequence[str] = ()
+    """Lines under the title. A listing with neither cells nor a caption is left out."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Section(Generic[Subject]):
     listings: Sequence[Callable[[Subject], Listing]] = ()
     absent: str = ""
     headlines: int = 1
-    """How many of its first findings are fit for the closing summary."""
+    """How many of its first findings may appear in the summary that a command prints."""
+    stage: str = ""
+    """The analysis stage that it shows. If that was left out, the reason replaces `absent`."""
 
 
 def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dict[str, Figure]:
@@ -68,7 +72,10 @@ def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dic
 
 
 def find_in_sections(sections: Sequence[Section[Subject]], subject: Subject) -> list[str]:
-    """The headlines, which the sections fill by turns, and then the rest: each in page order."""
+    """All findings: the headlines, and then the rest, each in the page's order.
+
+    Each section's first finding becomes a headline before any section's second does.
+    """
     found = [
         ((turn >= section.headlines, turn), sentence)
         for section in sections
@@ -83,7 +90,7 @@ _PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one si
 
 @dataclass(frozen=True)
 class Frame:
-    """What a page says around its sections."""
+    """The parts of a page that belong to no section."""
 
     title: str
     subtitle: str
@@ -119,7 +126,7 @@ def render_page(
 def _shown(section: Section[Subject], subject: Subject, pngs: dict[str, bytes]) -> dict[str, Any]:
     pictures = [(plot, _picture(pngs[plot.name])) for plot in section.plots if plot.name in pngs]
     listings: list[Listing] = [listing(subject) for listing in section.listings]
-    listings = [listing for listing in listings if not listing.cells.empty]
+    listings = [listing for listing in listings if listing.caption or not listing.cells.empty]
     return {
         "title": section.title,
         "anchor": section.title.lower().replace(" ", "-"),
@@ -133,7 +140,7 @@ def _shown(section: Section[Subject], subject: Subject, pngs: dict[str, bytes]) 
 
 
 def _picture(png: bytes) -> dict[str, Any]:
-    """A PNG for the page. WebP takes a third of the space, which keeps the page fit to mail."""
+    """A PNG as WebP, which takes a third of the space, so that the page can be mailed."""
     image, webp = Image.open(io.BytesIO(png)).convert("RGB"), io.BytesIO()
     image.save(webp, "WEBP", quality=88, method=0)
     return {

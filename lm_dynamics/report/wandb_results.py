@@ -7,21 +7,30 @@ import pandas as pd
 import wandb
 
 from lm_dynamics.report.dashboard import STEP, history_rows
-from lm_dynamics.report.drawing import UNITS
-from lm_dynamics.report.topics.over_training import BY_LAYER, BY_UNIT
-from lm_dynamics.report.topics.timescales import studied_row
-from lm_dynamics.report.topics.two_models import OTHER, SELF
 from lm_dynamics.report.writing import FIGURES, REPORT
+from lm_dynamics.store.outputs import (
+    ABLATION,
+    CONDITION_COMPARISON,
+    CORRELATIONS,
+    LAYERS,
+    METRICS,
+    OVER_TRAINING,
+    OVER_TRAINING_LAYERS,
+    SELF_SIMILARITY,
+    SIMILARITY,
+    UNITS,
+    WORDS,
+)
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import WORDS, flattened, plain, read_tables
+from lm_dynamics.store.tables import flattened, plain
 
-_TABLES = (UNITS, "layers.csv", "correlations.csv", "condition_comparison.csv", "ablation.csv")
+_TABLES = (UNITS, LAYERS, CORRELATIONS, CONDITION_COMPARISON, ABLATION, SIMILARITY, SELF_SIMILARITY)
 _UNIT_MEASURES = ("half_time", "area", "strong_projections")
 _LAYER_MEASURES = ("share_long", "mean_area", "final_r_area", "strong_projections", "controllers")
 
 
 def log_results(run: wandb.Run, folder: Path) -> None:
-    results = Results(read_tables(folder))
+    results = Results.read(folder)
     if results.kind == "analysis":
         _log_series(run, results)
     run.summary.update(_headlines(results))
@@ -35,18 +44,18 @@ def log_results(run: wandb.Run, folder: Path) -> None:
 
 def _log_series(run: wandb.Run, results: Results) -> None:
     """What an analysis measured at each checkpoint. A training run logs its curves as it goes."""
-    entries = {row[STEP]: row for row in history_rows(results.rows("metrics.csv"))}
-    for row in results.rows(BY_LAYER).to_dict("records"):
+    entries = {row[STEP]: row for row in history_rows(results.rows(METRICS))}
+    for row in results.rows(OVER_TRAINING_LAYERS).to_dict("records"):
         entry = entries.setdefault(row[STEP], {STEP: row[STEP]})
         for measure in _LAYER_MEASURES:
             if pd.notna(row.get(measure)):
                 entry[f"timescales/{measure}/layer_{row['layer']}"] = row[measure]
     for step, entry in sorted(entries.items()):
-        run.log({**entry, **_histograms(results.rows(BY_UNIT, step=step), "timescales")})
+        run.log({**entry, **_histograms(results.rows(OVER_TRAINING, step=step), "timescales")})
 
 
 def _headlines(results: Results) -> dict[str, Any]:
-    numbers = flattened({**(results.fact() or {}), "studied_layer": studied_row(results)})
+    numbers = flattened({**(results.fact() or {}), "studied_layer": results.layer_row()})
     return {
         f"results/{name}": value
         for name, value in plain(numbers).items()
@@ -56,9 +65,9 @@ def _headlines(results: Results) -> dict[str, Any]:
 
 
 def _tables(results: Results) -> dict[str, Any]:
-    tables = {Path(name).stem: results.rows(name) for name in (*_TABLES, OTHER, SELF)}
+    tables = {table.name: results.rows(table) for table in _TABLES}
     if steps := results.distinct(WORDS, STEP):
-        tables["words"] = results.rows(WORDS, step=max(steps))
+        tables[WORDS.name] = results.rows(WORDS, step=max(steps))
     return {
         f"tables/{name}": wandb.Table(list(table.columns), plain(table.to_numpy(object)))
         for name, table in tables.items()
@@ -71,7 +80,7 @@ def _histograms(units: pd.DataFrame, section: str) -> dict[str, Any]:
         f"{section}/{measure}_histogram/layer_{layer}": wandb.Histogram(
             values.tolist(), num_bins=32
         )
-        for layer, rows in ([] if units.empty else units.groupby("layer"))
+        for layer, rows in units.groupby("layer")
         for measure in _UNIT_MEASURES
         if len(values := rows[measure].dropna())
     }

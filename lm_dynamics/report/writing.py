@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import StorageError
-from lm_dynamics.report.comparison import claim_tables, read_comparison
+from lm_dynamics.report.comparison import claim_tables, read_comparison, runs_of
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import (
@@ -27,20 +27,24 @@ from lm_dynamics.report.topics import (
     concentration,
     conditions,
     connectivity,
+    custom,
     learning,
     over_training,
-    own_probes,
     taggers,
     timescales,
     two_models,
 )
 from lm_dynamics.report.wording import figures, known, percent
 from lm_dynamics.store.folders import atomic_write
+from lm_dynamics.store.outputs import SUMMARY
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables, flattened, read_tables, write_tables
 
+REPORT = "report.html"
+FIGURES = "figures"
+
 _PROBES = [concentration.SECTION, taggers.SECTION]
-_TRAINING = [learning.SECTION, *_PROBES, own_probes.SECTION, claims.SECTION]
+_TRAINING = [learning.SECTION, *_PROBES, custom.PROBES, claims.SECTION]
 _ANALYSIS = [
     timescales.SECTION,
     connectivity.SECTION,
@@ -51,43 +55,42 @@ _ANALYSIS = [
     two_models.SECTION,
     # Only a series of checkpoints is probed, so an analysis without probes lacks nothing.
     *(replace(section, absent="", headlines=0) for section in _PROBES),
-    own_probes.SECTION,
-    claims.SECTION,
+    custom.PROBES,
 ]
 COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES, claims.SECTION]
 
 
 def sections_of(results: Results) -> list[Section[Results]]:
-    return _ANALYSIS if results.kind == "analysis" else _TRAINING
+    if results.kind != "analysis":
+        return _TRAINING
+    left_out = results.fact("left_out") or {}
+    sections = [replace(each, absent=left_out.get(each.stage, each.absent)) for each in _ANALYSIS]
+    return [*sections, custom.tables_section(results), claims.SECTION]
 
 
 def draw_figures(tables: Tables) -> dict[str, Figure]:
-    """The figures of a training run or an analysis, by name. Nothing is written.
-
-    Example:
-        figures = draw_figures(lm_dynamics.analyze(model, "novel.txt"))
-        figures["timescale_distribution"].savefig("timescales.pdf")
-    """
+    """The figures of a training run or an analysis, by name. Nothing is written."""
     results = Results(tables)
     return draw_sections(sections_of(results), results)
 
 
 def findings(tables: Tables) -> list[str]:
-    """The findings of a training run or an analysis, the six headlines first."""
+    """The findings of a training run or an analysis, with the headlines first."""
     results = Results(tables)
     return find_in_sections(sections_of(results), results)
 
 
-REPORT = "report.html"
-FIGURES = "figures"
-
-
 def write_report(folder: Path, out: Path | None = None) -> Path:
-    """Draw the report of a training or analysis folder, in that folder or in `out`."""
+    """Judge the claims on a folder's tables and draw its report, in that folder or in `out`."""
     tables = read_tables(folder)
     claims = judge_alone(tables)
     write_tables(out or folder, claims)
-    results = Results(tables | claims)
+    return draw_report(tables | claims, folder, out)
+
+
+def draw_report(tables: Tables, folder: Path, out: Path | None = None) -> Path:
+    """Write the report of `folder`, whose `tables` include those of the claims."""
+    results = Results(tables)
     return _write(out or folder, _frame(results, folder), sections_of(results), results)
 
 
@@ -95,7 +98,7 @@ def write_comparison(
     folders: Sequence[Path], out: Path, labels: Mapping[Path, str] | None = None
 ) -> Path:
     """Draw several folders together: seeds are pooled, and the rest overlaid."""
-    if (out / "summary.json").exists():
+    if (out / SUMMARY.file).exists():
         raise StorageError(
             f"{out} holds a run, whose own report a comparison would replace.\n"
             "Choose another folder: out=DIR"
@@ -103,7 +106,7 @@ def write_comparison(
     comparison = read_comparison(folders, labels)
     comparison = replace(comparison, tables=claim_tables(comparison))
     write_tables(out, comparison.tables)
-    runs = [run for pool in comparison.pools for run in pool.runs.values()]
+    runs = runs_of(comparison.pools)
     frame = Frame(
         title=f"Comparison of {len(runs)} folders",
         subtitle="; ".join(dict.fromkeys(pool.label for pool in comparison.pools)),

@@ -9,9 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from lm_dynamics.store.folders import atomic_write
-from lm_dynamics.store.tables import WORDS, json_lines
+from lm_dynamics.store.outputs import METRICS, WORDS
+from lm_dynamics.store.tables import json_lines
 
-COLUMNS = ["step", "tokens", "metric", "layer", "group", "control", "value"]
 EMBEDDING = -1
 """The `layer` of the embedding, which lies below layer 0."""
 
@@ -30,6 +30,12 @@ FAMILIES = {
 """The built-in metrics. Any other comes from a user's probe."""
 TRAINING_METRICS = (*FAMILIES["training"], *FAMILIES["validation"])
 PROBE_METRICS = (*FAMILIES["similarity"], *FAMILIES["concentration"], *FAMILIES["frequency"])
+CUSTOM = "custom"
+
+
+def family_of(metric: str) -> str:
+    """The key of FAMILIES that has the metric, or CUSTOM for a user's own."""
+    return next((name for name, metrics in FAMILIES.items() if metric in metrics), CUSTOM)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Row:
 def rows_table(rows: Iterable[Row], step: int, tokens: int | None) -> pd.DataFrame:
     """`rows` as metrics.csv holds them. `tokens` is how many the model has trained on, if known."""
     records = [(step, tokens, r.metric, r.layer, r.group, r.control, float(r.value)) for r in rows]
-    table = pd.DataFrame(records, columns=COLUMNS)
+    table = pd.DataFrame(records, columns=METRICS.names)
     return table.astype({"step": "int64", "tokens": "Int64", "layer": "Int64", "value": "float64"})
 
 
@@ -58,14 +64,14 @@ def with_step(table: pd.DataFrame, step: int) -> pd.DataFrame:
     return table.assign(step=step)[["step", *table.columns]]
 
 
-_HEADER = ",".join(COLUMNS) + "\n"
+_HEADER = ",".join(METRICS.names) + "\n"
 
 
 class History:
-    """Rows wait in memory until `flush`. On disk both tables are whole at every moment."""
+    """Adds to metrics.csv and the per-word table. Metrics wait in memory until `flush`."""
 
     def __init__(self, folder: Path) -> None:
-        self._metrics, self._words = folder / "metrics.csv", folder / WORDS
+        self._metrics, self._words = folder / METRICS.file, folder / WORDS.file
         self._waiting: list[pd.DataFrame] = []
 
     def add_metrics(self, table: pd.DataFrame) -> None:
@@ -86,7 +92,7 @@ class History:
         self._waiting.clear()
 
     def roll_back(self, step: int) -> None:
-        """Forget what came after `step`. Earlier lines keep their very bytes."""
+        """Delete the rows after `step`, and leave the earlier lines unchanged."""
         _keep(self._metrics, lambda row: row == _HEADER or int(row.partition(",")[0]) <= step)
         _keep(self._words, lambda row: json.loads(row)["step"] <= step)
 

@@ -7,7 +7,8 @@ _TOKENS = Column("tokens", int, "how many tokens it had trained on; empty if tha
 _LAYER = Column("layer", int, "counted from 0")
 _UNIT = Column("unit", int, "counted from 0 within its layer")
 _CONDITION = Column("condition", str, "the condition; the main one comes first")
-_CONTROL = Column(
+# Two columns are called `control`. This one holds a name, and _CONTROL_VALUE below a number.
+_CONTROL_NAME = Column(
     "control", str, "the name of the control that the row belongs to; empty for the real measure"
 )
 
@@ -36,7 +37,7 @@ METRICS = Table(
         Column("metric", str, "what was measured"),
         Column("layer", int, "-1 for the embedding; empty where no layer is meant"),
         Column("group", str, "a tagger or a word class, if the metric has groups"),
-        _CONTROL,
+        _CONTROL_NAME,
         Column("value", float, "the number"),
     ],
 )
@@ -77,7 +78,7 @@ _SIMILARITY = [
     _LAYER,
     Column("other_layer", int, "of the other model; -1 is the embedding, here and in `layer`"),
     Column("metric", str, "`svcca`, `fixed_rank_cca`, `pwcca` or `cka`"),
-    _CONTROL,
+    _CONTROL_NAME,
     Column("value", float, "the similarity"),
 ]
 SIMILARITY = Table(

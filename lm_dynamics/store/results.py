@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.store.outputs import CONFIG, CORRELATIONS, CURVES, LAYERS, METRICS, SUMMARY, UNITS
+from lm_dynamics.store.schema import Table
 from lm_dynamics.store.tables import Tables, read_tables
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ CurveKey = tuple[str, int | None, str, str]
 """The metric, layer, group and control of one curve of metrics.csv."""
 
 
-class Results(Mapping[str, Any]):
+class Results(Mapping[Any, Any]):
     """What an output folder holds, by file name without its suffix.
 
     Tables are DataFrames; `summary` and `config` are dicts, and `curves` is a dict of arrays.
@@ -32,6 +34,7 @@ class Results(Mapping[str, Any]):
     def __init__(self, tables: Tables, folder: Path | None = None) -> None:
         self.tables = tables
         self._files = {PurePosixPath(name).stem: name for name in tables}
+        self._checked: dict[str, pd.DataFrame] = {}
         self.folder = folder
 
     @classmethod
@@ -52,8 +55,8 @@ class Results(Mapping[str, Any]):
 
         return findings(self.tables)
 
-    def __getitem__(self, name: str) -> Any:
-        return self.tables[self._files.get(name, name)]
+    def __getitem__(self, name: str | Table) -> Any:
+        return self.tables[name.file if isinstance(name, Table) else self._files.get(name, name)]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # pickle asks for such names before `_files` is set
@@ -75,44 +78,55 @@ class Results(Mapping[str, Any]):
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.tables.get("config.yaml") or {}
+        return self.get(CONFIG) or {}
 
     def fact(self, *path: str) -> Any:
         """The entry of summary.json at `path`, or None."""
-        entry = self.tables.get("summary.json")
+        entry = self.get(SUMMARY)
         for key in path:
             entry = entry.get(key) if isinstance(entry, dict) else None
         return entry
 
-    def rows(self, name: str, *filled: str, **equal: Any) -> pd.DataFrame:
-        """A table's rows that have a value in each `filled` column, and match `equal`."""
-        table = self.tables.get(name)
-        if not isinstance(table, pd.DataFrame) or not {*filled, *equal} <= set(table.columns):
-            return pd.DataFrame()
-        for column, value in equal.items():
-            table = table[table[column] == value]
-        return table.dropna(subset=list(filled))
+    def rows(self, table: Table, /, *filled: str, **equal: Any) -> pd.DataFrame:
+        """The rows that have a value in each `filled` column, and match `equal`."""
+        if table.file not in self._checked:
+            self._checked[table.file] = table.checked(self.get(table, pd.DataFrame()))
+        rows = self._checked[table.file]
+        for name in (name for name in (*filled, *equal) if name not in rows):
+            if not any(column.among([name]) for column in table.columns):
+                raise table.lacks(name)
+            rows = rows.assign(**{name: np.nan})  # an optional column
+        for name, value in equal.items():
+            rows = rows[rows[name] == value]
+        return rows.dropna(subset=list(filled))
 
-    def row(self, name: str, *filled: str, **equal: Any) -> dict[Any, Any]:
+    def row(self, table: Table, /, *filled: str, **equal: Any) -> dict[Any, Any]:
         """The first such row, or {}."""
-        rows = self.rows(name, *filled, **equal)
-        return {} if rows.empty else rows.iloc[:1].to_dict("records")[0]
+        return next(iter(self.rows(table, *filled, **equal).head(1).to_dict("records")), {})
 
-    def distinct(self, name: str, column: str, *filled: str) -> list[Any]:
+    def distinct(self, table: Table, column: str, *filled: str) -> list[Any]:
         """A column's values, in order of appearance."""
-        rows = self.rows(name, column, *filled)
-        return [] if rows.empty else rows[column].drop_duplicates().tolist()
+        return self.rows(table, column, *filled)[column].drop_duplicates().tolist()
 
-    def array(self, name: str, key: str) -> np.ndarray | None:
-        return self.tables.get(name, {}).get(key)
+    def array(self, table: Table, key: str) -> np.ndarray | None:
+        return self.get(table, {}).get(key)
+
+    def layer_row(self, condition: str | None = None, layer: int | None = None) -> dict[Any, Any]:
+        """A row of layers.csv: by default, the studied layer's in the main condition."""
+        layer = self.studied_layer if layer is None else layer
+        return self.row(LAYERS, condition=condition or self.fact("condition"), layer=layer)
+
+    def correlation(self, x: str, y: str, *filled: str) -> dict[Any, Any]:
+        """The studied layer's row of correlations.csv for `x` and `y`."""
+        return self.row(CORRELATIONS, *filled, layer=self.studied_layer, x=x, y=y)
 
     @property
     def kind(self) -> str:
-        return self.fact("kind") or ("analysis" if "units.csv" in self.tables else "training")
+        return self.fact("kind") or ("analysis" if UNITS in self else "training")
 
     @property
     def training_config(self) -> dict[str, Any]:
-        """Of the run itself, or of the run that the analysed checkpoint sat in."""
+        """The settings of this run, or of the run that the analysed checkpoint came from."""
         return self.config if self.kind == "training" else self.fact("trained_with") or {}
 
     @property
@@ -122,8 +136,8 @@ class Results(Mapping[str, Any]):
 
     @property
     def token_name(self) -> str:
-        """The unit of time."""
-        return "characters" if self.fact("level") == "char" else "words"
+        """What positions and timescales are counted in."""
+        return {"word": "words", "char": "characters"}.get(self.fact("level"), "tokens")
 
     @property
     def studied_layer(self) -> int:
@@ -132,7 +146,7 @@ class Results(Mapping[str, Any]):
     @property
     def positions(self) -> np.ndarray:
         """The window of an analysis; 0 is the first shared token."""
-        return self.tables["curves.npz"]["positions"]
+        return self[CURVES]["positions"]
 
     @property
     def metric_curves(self) -> dict[CurveKey, pd.Series]:
@@ -142,7 +156,7 @@ class Results(Mapping[str, Any]):
     @cached_property
     def _metric_curves(self) -> dict[CurveKey, pd.Series]:
         points: dict[CurveKey, dict[int, float]] = {}
-        for row in self.rows("metrics.csv", "value").to_dict("records"):
+        for row in self.rows(METRICS, "value").to_dict("records"):
             if math.isfinite(row["value"]):
                 layer = None if pd.isna(row["layer"]) else int(row["layer"])
                 key = (row["metric"], layer, row["group"], row["control"])
@@ -162,6 +176,10 @@ class Results(Mapping[str, Any]):
 
     def top_layer(self, metric: str) -> int | None:
         return max(self.metric_layers(metric), default=None)
+
+    def top_curve(self, metric: str, group: str = "", control: str = "") -> pd.Series:
+        """The curve of the highest layer on which `metric` was measured."""
+        return self.curve(metric, self.top_layer(metric), group, control)
 
     def metric_groups(self, metric: str) -> list[str]:
         """The groups of `metric`, the built-in taggers first."""

@@ -1,7 +1,7 @@
 """How an output file is declared. Writers, readers and the docs all go by the declaration."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, Self
@@ -11,6 +11,7 @@ import pandas as pd
 from lm_dynamics.errors import DataError, SettingError
 
 _TYPES = {kind.__name__: kind for kind in (int, float, bool, str, list)}
+_CURE = "Restore the file, or correct what writes it."
 _FILE = re.compile(r"(probes/)?\w[\w-]*\.(csv|jsonl|json|yaml|npz)")
 
 
@@ -36,6 +37,10 @@ class Column:
                 f"the column {self.name} has the type {self.type!r}.\n"
                 f"Choose from: {', '.join(_TYPES)}."
             )
+
+    @property
+    def is_required(self) -> bool:
+        return not (self.optional or self.by_layer)
 
     def among(self, names: Sequence[Any]) -> list[str]:
         """The names that this column stands for."""
@@ -76,13 +81,13 @@ class Table:
 
     @property
     def name(self) -> str:
-        """As `Results` calls it."""
+        """The name that `Results` gives it: the file's name without its suffix."""
         return PurePosixPath(self.file).stem
 
     @property
     def names(self) -> list[str]:
-        """Of the columns that it always has."""
-        return [c.name for c in self.columns if not (c.optional or c.by_layer)]
+        """The names of the columns that it always has."""
+        return [c.name for c in self.columns if c.is_required]
 
     def conform(self, content: Any) -> Any:
         """What a writer gives, as a DataFrame with exactly the declared columns, in their order."""
@@ -97,27 +102,39 @@ class Table:
             )
         return rows[declared]
 
-    def checked(self, rows: pd.DataFrame) -> pd.DataFrame:
+    def checked(self, rows: pd.DataFrame, where: object = None) -> pd.DataFrame:
         """`rows`, if they have every declared column, and numbers where numbers are declared."""
         if not len(rows):
-            return rows.reindex(columns=list(dict.fromkeys([*self.names, *rows])))
-        cure = "Restore the file, or correct what writes it."
+            lacking = {c.name: c.type for c in self.columns if c.is_required and c.name not in rows}
+            types = {name: object if kind is list else kind for name, kind in lacking.items()}
+            return rows.reindex(columns=list(dict.fromkeys([*self.names, *rows]))).astype(types)
+        where = where or self.file
         if missing := [name for name in self.names if name not in rows]:
-            raise DataError(f"{self.file} lacks the column {missing[0]!r}.\n{cure}")
-        for column in self.columns:
-            for name in column.among(list(rows)) if column.type in (int, float) else ():
-                if not pd.api.types.is_numeric_dtype(rows[name]) and rows[name].notna().any():
-                    raise DataError(
-                        f"the column {name!r} of {self.file} must hold numbers.\n{cure}"
-                    )
+            raise self.lacks(missing[0], where)
+        for name in self.of_type(rows, int, float):
+            if not pd.api.types.is_numeric_dtype(rows[name]) and rows[name].notna().any():
+                raise DataError(f"the column {name!r} of {where} must hold numbers.\n{_CURE}")
         return rows
 
+    def lacks(self, column: str, where: object = None) -> DataError:
+        return DataError(f"{where or self.file} lacks the column {column!r}.\n{_CURE}")
+
+    def of_type(self, names: Iterable[Any], *types: type) -> list[str]:
+        """Those of `names` that are declared with one of `types`."""
+        return [name for c in self.columns if c.type in types for name in c.among(list(names))]
+
     def describe(self) -> dict[str, Any]:
-        """As plain values, for summary.json."""
+        """The declaration as plain values, which summary.json keeps for a user's table."""
         columns = [vars(column) | {"type": column.type.__name__} for column in self.columns]
         return {"file": self.file, "about": self.about, "columns": columns}
 
     @classmethod
     def from_description(cls, described: Mapping[str, Any]) -> Self:
-        columns = [Column(**c | {"type": _TYPES[c["type"]]}) for c in described["columns"]]
-        return cls(described["file"], described["about"], columns)
+        try:
+            columns = [Column(**c | {"type": _TYPES[c["type"]]}) for c in described["columns"]]
+            return cls(described["file"], described["about"], columns)
+        except (KeyError, TypeError) as error:
+            raise DataError(
+                "`custom_tables` in summary.json does not declare a table.\n"
+                "Restore the file, or repeat the command that wrote it."
+            ) from error

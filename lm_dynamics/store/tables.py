@@ -1,7 +1,8 @@
-"""Results on disk. A table's file name says how it is written and what it is read back as."""
+"""Writing tables to disk, and reading them back as their declarations say."""
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 from zipfile import BadZipFile
@@ -14,17 +15,14 @@ from pandas.api.types import infer_dtype
 from lm_dynamics.errors import DataError
 from lm_dynamics.settings import plain_values
 from lm_dynamics.store.folders import atomic_write
+from lm_dynamics.store.outputs import ALL, SUMMARY
+from lm_dynamics.store.schema import Table
 from lm_dynamics.store.summary import FORMAT_VERSION
 
 Tables = dict[str, Any]
-"""By file name. .csv: a DataFrame. .jsonl: a DataFrame, or a list if its rows are not objects.
-.json and .yaml: a dict. .npz: a dict of arrays."""
+"""The contents of a folder's tables, by file name. `Table` says what each suffix holds."""
 
-WORDS = "probes/words.jsonl"
 _SUFFIXES = {".csv", ".jsonl", ".json", ".yaml", ".npz"}
-# These hold text even when every cell is empty, which a CSV file cannot say for itself.
-_TEXT_COLUMNS = ("metric", "group", "control", "excluded", "role", "condition", "verdict")
-_TEXT_COLUMNS_OF_CLAIMS = ("published", "model", "folder", "kind", "control_is", "reason")
 # Before 3.1, pandas drops a float's last digits by default. From 3.1 the argument is deprecated.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
 _EXACT_FLOATS: Literal["round_trip"] | None = "round_trip" if _PANDAS < (3, 1) else None
@@ -77,14 +75,19 @@ def write_table(path: Path, table: Any) -> None:
                 raise ValueError(f"no table is stored as {path.name}")
 
 
-def read_table(path: Path) -> Any:
+def read_table(path: Path, declared: Sequence[Table] = ALL) -> Any:
+    """The file's content, checked against its declaration if `declared` has one."""
+    table = next((table for table in declared if path.match(table.file)), None)
     try:
         match path.suffix:
             case ".csv":
-                return _read_csv(path)
+                return _read_csv(path, table)
             case ".jsonl":
                 rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-                return pd.DataFrame(rows) if all(isinstance(r, dict) for r in rows) else rows
+                if table and table.columns:
+                    return table.checked(pd.DataFrame(rows), path)
+                are_records = not table and all(isinstance(row, dict) for row in rows)
+                return pd.DataFrame(rows) if are_records else rows
             case ".json":
                 return json.loads(path.read_bytes())
             case ".yaml":
@@ -98,23 +101,31 @@ def read_table(path: Path) -> Any:
         ) from error
 
 
-def _read_csv(path: Path) -> pd.DataFrame:
-    # In the claims' tables `control` is the control's value; in all others it is its name.
-    of_claims = path.stem in ("claims", "checks", "statistics")
-    text = _TEXT_COLUMNS_OF_CLAIMS if of_claims else _TEXT_COLUMNS
+def _read_csv(path: Path, table: Table | None) -> pd.DataFrame:
     try:
-        table = pd.read_csv(
-            path,
-            dtype=dict.fromkeys(text, str),
-            keep_default_na=False,
-            na_values=[""],
-            float_precision=_EXACT_FLOATS,
-        )
+        header = pd.read_csv(path, nrows=0)
     except pd.errors.EmptyDataError:
-        return pd.DataFrame()
+        header = pd.DataFrame()
+    if table and (missing := [name for name in table.names if name not in header]):
+        raise table.lacks(missing[0], path)
+    if header.columns.empty:
+        return header
+    text = table.of_type(header, str) if table else []
+    rows = pd.read_csv(
+        path,
+        dtype=dict.fromkeys(text, str),
+        keep_default_na=False,
+        na_values=[""],
+        float_precision=_EXACT_FLOATS,
+    )
+    if table:
+        rows = table.checked(rows, path)
+        # pandas reads whole numbers as floats if some cells are empty, and we leave them so.
+        for kind in (float,) if len(rows) else (float, int, bool):
+            rows = rows.astype(dict.fromkeys(table.of_type(rows, kind), kind))
     # Empty text must not stay NaN, or groupby drops its rows. In pandas 2, text has no dtype.
-    return table.fillna(
-        {name: "" for name in table if name in text or infer_dtype(table[name]) == "string"}
+    return rows.fillna(
+        {name: "" for name in rows if name in text or infer_dtype(rows[name]) == "string"}
     )
 
 
@@ -123,21 +134,28 @@ def write_tables(folder: Path, tables: Tables) -> None:
         write_table(folder / name, table)
 
 
+def custom_tables(summary: dict[str, Any]) -> list[Table]:
+    """The declarations of the tables that users' own stages give."""
+    return [Table.from_description(each) for each in summary.get("custom_tables") or []]
+
+
 def read_tables(folder: Path) -> Tables:
-    """Every table of a training or analysis folder."""
-    if not (folder / "summary.json").is_file():
+    """Every table of a training or analysis folder, and any other that a user has put there."""
+    if not (folder / SUMMARY.file).is_file():
         raise DataError(
-            f"{folder} is not a run: it has no summary.json.\n"
+            f"{folder} is not a run: it has no {SUMMARY.file}.\n"
             "Name the folder that a training or an analysis wrote (its out=)."
         )
-    version = read_table(folder / "summary.json").get("format_version", FORMAT_VERSION)
-    if version > FORMAT_VERSION:
+    summary = read_table(folder / SUMMARY.file)
+    if (version := summary.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
         raise DataError(
             f"{folder} is in format {version}, and this release reads up to {FORMAT_VERSION}.\n"
             "Upgrade lm-dynamics."
         )
+    declared = [*ALL, *custom_tables(summary)]
+    paths = dict.fromkeys([*sorted(folder.iterdir()), *(folder / each.file for each in declared)])
     return {
-        path.relative_to(folder).as_posix(): read_table(path)
-        for path in [*sorted(folder.iterdir()), folder / WORDS]
+        path.relative_to(folder).as_posix(): read_table(path, declared)
+        for path in paths
         if path.is_file() and path.suffix in _SUFFIXES and not path.name.startswith(".")
     }

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from lm_dynamics.claims.verdicts import judge, run_statistics
+from lm_dynamics.store import outputs
 from lm_dynamics.store.results import Results
 
 STEPS = np.array([0, 10, 30, 60, 100, 200, 300, 400, 500, 600, 700, 800, 900, 1000])
@@ -52,6 +53,11 @@ MAP = {
 }
 
 
+def whole(table, rows):
+    """`rows` with every column that `table` declares. Those that no claim reads are empty."""
+    return {table.file: pd.DataFrame(rows).reindex(columns=table.names)}
+
+
 def training_tables(seed, curves=None, cut=500, schedule="plateau", status="finished", noise=0.001):
     rng, rows = np.random.default_rng(seed), []
     for (metric, group, control), corners in (CURVES | (curves or {})).items():
@@ -65,7 +71,7 @@ def training_tables(seed, curves=None, cut=500, schedule="plateau", status="fini
     rows += [(step, "rate_cut", None, "", "", 5.0) for step in ([cut, 900] if cut else [])]
     columns = ["step", "metric", "layer", "group", "control", "value"]
     return {
-        "metrics.csv": pd.DataFrame(rows, columns=columns),
+        **whole(outputs.METRICS, pd.DataFrame(rows, columns=columns)),
         "summary.json": {
             "kind": "training",
             "status": status,
@@ -166,11 +172,11 @@ def analysis_tables(seed, **changes):
     return {
         "summary.json": summary,
         "config.yaml": {"seed": 0, "checkpoint": f"run-{seed}/checkpoints/best.ckpt"},
-        "layers.csv": pd.DataFrame(layers),
-        "condition_comparison.csv": pd.DataFrame(agreements),
-        "conditions.csv": pd.concat(conditions),
-        "correlations.csv": pd.DataFrame(correlations),
-        "ablation.csv": pd.DataFrame(ablations),
+        **whole(outputs.LAYERS, layers),
+        **whole(outputs.CONDITION_COMPARISON, agreements),
+        **whole(outputs.CONDITIONS, pd.concat(conditions)),
+        **whole(outputs.CORRELATIONS, correlations),
+        **whole(outputs.ABLATION, ablations),
     }
 
 

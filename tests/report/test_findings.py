@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from lm_dynamics.report.writing import findings
+from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
 
 RHO = "gradient_frequency_correlation"
 STEPS = (0, 10, 100, 1000)
@@ -156,7 +157,7 @@ def test_one_checkpoint_is_not_called_unsettled():
             "summary.json": {"kind": "analysis", "over_training": settled},
             "over_training_layers.csv": pd.DataFrame(
                 {"step": steps, "layer": 0, "final_r_area": r}
-            ),
+            ).reindex(columns=OVER_TRAINING_LAYERS.names),
         }
 
     assert said(tables([9], [1.0])) == ""

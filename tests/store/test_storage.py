@@ -8,7 +8,12 @@ import pytest
 from lm_dynamics.errors import DataError, StorageError
 from lm_dynamics.store.cache import cached_folder
 from lm_dynamics.store.folders import FolderLock, new_folder
+from lm_dynamics.store.schema import Column, Table
 from lm_dynamics.store.tables import read_table, read_tables, write_table, write_tables
+
+
+def declared(**types):
+    return [Table("t.csv", "", [Column(name, kind, "") for name, kind in types.items()])]
 
 
 def test_tokens_that_look_like_values_stay_text(tmp_path):
@@ -20,7 +25,7 @@ def test_tokens_that_look_like_values_stay_text(tmp_path):
 def test_numbers_come_back_from_csv_to_the_last_bit(tmp_path):
     values = [*np.random.default_rng(0).random(200), np.nan]
     write_table(tmp_path / "t.csv", pd.DataFrame({"value": values, "role": ""}))
-    table = read_table(tmp_path / "t.csv")
+    table = read_table(tmp_path / "t.csv", declared(value=float, role=str))
     assert np.array_equal(table["value"], values, equal_nan=True) and set(table["role"]) == {""}
 
 
@@ -31,7 +36,7 @@ def test_empty_cells_of_text_stay_text_and_other_gaps_stay_missing(tmp_path, str
     if string_dtype and pd.__version__ < "3":
         pytest.skip("pandas 2 has no string dtype by default")
     with pd.option_context("future.infer_string", string_dtype):
-        table = read_table(tmp_path / "t.csv")
+        table = read_table(tmp_path / "t.csv", declared(control=str))
     assert table.groupby(["control", "note"]).size().to_dict() == {("", ""): 1, ("", "b"): 1}
     assert table[["flag", "value", "gap"]].isna().sum().tolist() == [1, 1, 2]
 

@@ -8,7 +8,7 @@
     ["unit", "unit", 0], ["half_time", "half-time", 2], ["area", "area", 3],
     ["retained", "retained", 2], ["r_squared", "R²", 2], ["strong_projections", "strong", 0],
     ["core_number", "core", 0], ["role", "role"],
-  ];
+  ].filter(([name]) => data.z != null || !["strong_projections", "core_number", "role"].includes(name));
 
   // ---- Data
 
@@ -204,11 +204,10 @@
     const packed = data.layers[unit.layer].states;
     if (!packed || !data.tokens.length) return;
     const states = unpack(packed, unit.unit), reach = Math.max(1, ...states.map(Math.abs));
-    const gap = data.tokenName === "words" ? " " : "";
     byId("unit-passage").replaceChildren(...data.tokens.flatMap((token, i) => {
       const span = Object.assign(element("span", token), { title: `z = ${states[i].toFixed(1)}` });
       span.style.background = `rgba(${states[i] > 0 ? "230,130,0" : "60,150,220"},${(0.85 * Math.abs(states[i])) / reach})`;
-      return [span, gap];
+      return [span, data.tokenGap];
     }));
     byId("passage-key").textContent =
       `Its ${data.state} state after each token: orange above its mean, blue below, ` +

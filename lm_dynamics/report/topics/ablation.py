@@ -22,9 +22,9 @@ from lm_dynamics.report.wording import (
     p_value,
     signed,
 )
+from lm_dynamics.store.outputs import ABLATION, ABLATION_DRAWS
 from lm_dynamics.store.results import Results
 
-ABLATION = "ablation.csv"
 POINTS = 100  # changes in probability are small, so they are shown in percentage points
 
 
@@ -78,7 +78,7 @@ def ablation_matched(results: Results) -> Figure | None:
     for ax, rows in drawn:
         for x, row in enumerate(rows.to_dict("records")):
             where = {"group": row["group"], "tokens": row["tokens"], "kind": "matched"}
-            if not (draws := results.rows("ablation_draws.csv", "delta_p", **where)).empty:
+            if not (draws := results.rows(ABLATION_DRAWS, "delta_p", **where)).empty:
                 spread, y = x + np.linspace(-0.22, 0.22, len(draws)), POINTS * draws["delta_p"]
                 ax.plot(spread, y, "o", color=look.GREY, mew=0, label="matched groups")
             ax.plot(x, POINTS * row["subset_delta_p"], "D", color=look.RED, ms=5, label="the group")
@@ -150,4 +150,5 @@ SECTION = Section(
     findings,
     [ablation_table],
     absent="No units were ablated.",
+    stage="ablation",
 )

@@ -1,7 +1,7 @@
 """The papers' claims: verdicts in sentences, in a grid and in full."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -16,9 +16,12 @@ from lm_dynamics.claims.rules import (
 )
 from lm_dynamics.claims.verdicts import CLAIMS
 from lm_dynamics.report import look
+from lm_dynamics.report.comparison import Comparison
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import MISSING, known, listed, number
-from lm_dynamics.store.tables import Tables
+from lm_dynamics.store import outputs
+from lm_dynamics.store.results import Results
+from lm_dynamics.store.schema import Table
 
 _MARKS = {
     SUPPORTED: ("✓", look.SKY),
@@ -28,16 +31,12 @@ _MARKS = {
 _DIGITS = "z.3f"
 
 
-class Judged(Protocol):
-    """One folder's Results, or a Comparison."""
-
-    @property
-    def tables(self) -> Tables: ...
+Judged = Results | Comparison
 
 
-def _measured(subject: Judged, name: str = "claims.csv") -> list[dict[str, Any]]:
-    rows = subject.tables[name].to_dict("records") if name in subject.tables else []
-    return [row for row in rows if row["verdict"] != NOT_MEASURED]
+def _measured(subject: Judged, table: Table = outputs.CLAIMS) -> list[dict[Any, Any]]:
+    rows = Results(subject.tables).rows(table)
+    return rows[rows["verdict"] != NOT_MEASURED].to_dict("records")
 
 
 def _decided(subject: Judged) -> bool:
@@ -108,8 +107,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _table(subject: Judged, name: str, title: str) -> Listing:
-    cells = pd.DataFrame(map(_cells, _measured(subject, name)))
+def _table(subject: Judged, table: Table, title: str) -> Listing:
+    cells = pd.DataFrame(map(_cells, _measured(subject, table)))
     if len(cells) and cells["model"].nunique() == 1:
         cells = cells.drop(columns="model")
     return Listing(title, cells.loc[:, (cells != "").any()])
@@ -123,7 +122,7 @@ def _claims(subject: Judged) -> Listing:
 
 
 def _checks(subject: Judged) -> Listing:
-    listing = _table(subject, "checks.csv", "Checks: other measures, and the controls")
+    listing = _table(subject, outputs.CHECKS, "Checks: other measures, and the controls")
     return listing if _decided(subject) else Listing(listing.title, pd.DataFrame())
 
 
@@ -131,6 +130,6 @@ SECTION: Section[Any] = Section(
     "Claims of the papers",
     [claim_verdicts],
     findings,
-    [_claims, partial(_table, name="claims.csv", title="Each part of each claim"), _checks],
+    [_claims, partial(_table, table=outputs.CLAIMS, title="Each part of each claim"), _checks],
     headlines=0,
 )

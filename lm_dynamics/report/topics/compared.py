@@ -11,14 +11,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.comparison import Comparison, Pool, differing, enough_to_tell_apart
+from lm_dynamics.report.comparison import (
+    KINDS,
+    Comparison,
+    Pool,
+    differing,
+    enough_to_tell_apart,
+    runs_of,
+)
 from lm_dynamics.report.drawing import control_keys, draw_curve, drawn_times, studied_units
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.topics.concentration import CLASSES, CORRELATION
+from lm_dynamics.report.topics.custom import curve_name, own_curves
 from lm_dynamics.report.topics.learning import AXIS_LABELS
 from lm_dynamics.report.topics.over_training import layer_course
-from lm_dynamics.report.topics.own_probes import curve_name, own_curves
-from lm_dynamics.report.topics.timescales import studied_row
 from lm_dynamics.report.wording import (
     MISSING,
     SIMILARITIES,
@@ -31,6 +37,7 @@ from lm_dynamics.report.wording import (
     signed,
     tagger_name,
 )
+from lm_dynamics.store.outputs import ABLATION, CURVES
 from lm_dynamics.store.results import Results
 
 CurveOf = Callable[[Results], pd.Series]
@@ -111,30 +118,22 @@ Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
 _BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
 
 
-def _top(run: Results, metric: str, group: str = "", control: str = "") -> pd.Series:
-    return run.curve(metric, run.top_layer(metric), group, control)
-
-
 def _panel(title: str, label: str, metric: str, group: str, control: str) -> Panel:
-    curve = partial(_top, metric=metric, group=group)
+    curve = partial(Results.top_curve, metric=metric, group=group)
     return Panel(capitalised(title), label, curve, (control, partial(curve, control=control)))
 
 
 def _probed(comparison: Comparison) -> list[Pool]:
-    """The training runs; without any that was probed, the analyses that recomputed the probes."""
+    """The training pools if any run was probed. Otherwise all, since an analysis may probe."""
     trained = comparison.of("training")
-    probed = any(run.metric_layers("activation_concentration") for run in _runs(trained))
+    probed = any(run.metric_layers("activation_concentration") for run in runs_of(trained))
     return trained if probed else comparison.pools
-
-
-def _runs(pools: list[Pool]) -> list[Results]:
-    return [run for pool in pools for run in pool.runs.values()]
 
 
 @plot("Loss and perplexity", _BANDS)
 def compared_learning(comparison: Comparison) -> Figure | None:
     panels = [
-        Panel("", label, partial(_top, metric=metric), linear_steps=True)
+        Panel("", label, partial(Results.top_curve, metric=metric), linear_steps=True)
         for metric, label in AXIS_LABELS.items()
     ]
     return overlaid(comparison.of("training"), panels)
@@ -159,7 +158,7 @@ def compared_similarity(comparison: Comparison) -> Figure | None:
     panels = [
         _panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
         for m in ("fixed_rank_cca", "svcca")
-        for t in dict.fromkeys(tagger for run in _runs(pools) for tagger in run.metric_groups(m))
+        for t in dict.fromkeys(tagger for run in runs_of(pools) for tagger in run.metric_groups(m))
     ]
     return overlaid(pools, panels)
 
@@ -167,7 +166,7 @@ def compared_similarity(comparison: Comparison) -> Figure | None:
 @plot("Your probes", _BANDS)
 def compared_own_probes(comparison: Comparison) -> Figure | None:
     pools = _probed(comparison)
-    keys = dict.fromkeys(k for run in _runs(pools) for ks in own_curves(run).values() for k in ks)
+    keys = dict.fromkeys(k for run in runs_of(pools) for ks in own_curves(run).values() for k in ks)
     panels = [
         Panel(
             curve_name((m, n, g, c)),
@@ -182,14 +181,14 @@ def compared_own_probes(comparison: Comparison) -> Figure | None:
 def _share_at_least(run: Results) -> pd.Series:
     """The percentage of counted units with at least each timescale; unfitted ones are slowest."""
     units = studied_units(run, "slow_rank")
-    if units.empty or "curves.npz" not in run.tables:
+    if units.empty or CURVES not in run:
         return pd.Series(dtype=float)
     timescales, bounds = units["timescale"].fillna(np.inf), np.arange(run.positions[-1] + 1)
     return pd.Series([100 * (timescales >= bound).mean() for bound in bounds], bounds)
 
 
 def _layer_curve(run: Results) -> pd.Series:
-    r = run.array("curves.npz", f"correlation_{run.studied_layer}")
+    r = run.array(CURVES, f"correlation_{run.studied_layer}")
     return pd.Series(dtype=float) if r is None else pd.DataFrame(r, columns=run.positions).mean()
 
 
@@ -198,7 +197,7 @@ def _layer_curve(run: Results) -> pd.Series:
 )
 def compared_timescales(comparison: Comparison) -> Figure | None:
     pools = comparison.of("analysis")
-    time = " or ".join(sorted({run.token_name for run in _runs(pools)}))
+    time = " or ".join(sorted({run.token_name for run in runs_of(pools)}))
     panels = [
         Panel("", "Units at least this slow (%)", _share_at_least, x_label=f"Timescale ({time})"),
         Panel("", "Intact against random context (r)", _layer_curve, x_label=f"Position ({time})"),
@@ -218,13 +217,8 @@ def compared_over_training(comparison: Comparison) -> Figure | None:
 
 
 def _last(run: Results, metric: str, group: str, control: str = "") -> float | None:
-    curve = _top(run, metric, group, control)
+    curve = run.top_curve(metric, group, control)
     return None if curve.empty else curve.iloc[-1]
-
-
-def _projection_r(run: Results) -> float | None:
-    where = {"layer": run.studied_layer, "x": "strong_projections", "y": "timescale"}
-    return run.row("correlations.csv", **where).get("r")
 
 
 def _size(run: Results, role: str) -> int | None:
@@ -233,7 +227,7 @@ def _size(run: Results, role: str) -> int | None:
 
 
 def _ablated(run: Results, column: str) -> float:
-    return 100 * run.row("ablation.csv", group="controller", tokens="all").get(column, np.nan)
+    return 100 * run.row(ABLATION, group="controller", tokens="all").get(column, np.nan)
 
 
 _TRAINED: Headlines = {
@@ -253,13 +247,16 @@ _TRAINED: Headlines = {
     },
 }
 _ANALYSED: Headlines = {
-    "the share of long units": (lambda run: studied_row(run).get("share_long"), percent),
-    "the share of short units": (lambda run: studied_row(run).get("share_short"), percent),
-    "median half-time": (lambda run: studied_row(run).get("median_half_time"), number),
-    "r at the onset": (lambda run: studied_row(run).get("onset_r"), number),
+    "the share of long units": (lambda run: run.layer_row().get("share_long"), percent),
+    "the share of short units": (lambda run: run.layer_row().get("share_short"), percent),
+    "median half-time": (lambda run: run.layer_row().get("median_half_time"), number),
+    "r at the onset": (lambda run: run.layer_row().get("onset_r"), number),
     "z": (lambda run: run.fact("z"), figures),
     "strong projections": (lambda run: run.fact("connectivity", "strong_projections"), figures),
-    "their r with timescale": (_projection_r, signed),
+    "their r with timescale": (
+        lambda run: run.correlation("strong_projections", "timescale").get("r"),
+        signed,
+    ),
     "controllers": (partial(_size, role="controllers"), figures),
     "integrators": (partial(_size, role="integrators"), figures),
     "ΔP without controllers, points": (partial(_ablated, column="delta_p"), figures),
@@ -279,7 +276,7 @@ def _headlines(comparison: Comparison, kind: str, headlines: Headlines) -> Listi
 
 
 def _findings(comparison: Comparison, kind: str, headlines: Headlines) -> list[str]:
-    """The first headline number of each pool. A few seeds carry no test, so none is ranked."""
+    """The first headline number of each pool. So few seeds allow no ranking of pools."""
     name, (value, form) = next(iter(headlines.items()))
     return [
         f"For {pool.label}, {name} is {found}."
@@ -298,9 +295,9 @@ def _differences(comparison: Comparison, kind: str) -> Listing:
 
 
 def _unlabelled(comparison: Comparison) -> list[str]:
-    """A label names the fewest settings, and a reader would put every difference down to them."""
+    """Sentences on the settings that differ but that no label names."""
     sentences = []
-    for kind, noun in (("training", "runs"), ("analysis", "analyses")):
+    for kind, noun in KINDS.items():
         settings = [pool.settings for pool in comparison.of(kind)]
         named = enough_to_tell_apart(settings)
         if others := [key for key in differing(settings) if key not in named]:
@@ -318,7 +315,7 @@ def _section(title: str, kind: str, headlines: Headlines, plots: list[Any]) -> S
 RUNS: Section[Comparison] = Section(
     "What differs",
     findings=_unlabelled,
-    listings=[partial(_differences, kind=k) for k in ("training", "analysis")],
+    listings=[partial(_differences, kind=k) for k in KINDS],
 )
 TRAINING = _section(
     "Training",

@@ -12,8 +12,8 @@ from lm_dynamics.report import look
 from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
+from lm_dynamics.store.outputs import WORDS
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import WORDS
 
 CORRELATION = "gradient_frequency_correlation"
 CLASSES = {"all": "all words", "open": "open class", "closed": "closed class"}
@@ -145,10 +145,10 @@ def frequency_correlation_by_tag(results: Results) -> Figure | None:
 )
 def concentration_by_word(results: Results) -> Figure | None:
     words = results.rows(WORDS, "gradient_concentration", "frequency")
-    if words.empty or (words := words[words["frequency"] > 0]).empty:
+    if (words := words[words["frequency"] > 0]).empty:
         return None
     first, last = words["step"].min(), words["step"].max()
-    rho = results.curve(CORRELATION, results.top_layer(CORRELATION), "all")
+    rho = results.top_curve(CORRELATION, "all")
     between = rho[rho.index.isin(words["step"]) & (rho.index > first) & (rho.index <= last / 2)]
     steps = sorted({first, last, *between.nlargest(1).index})
     figure, axes = look.panels(len(steps))

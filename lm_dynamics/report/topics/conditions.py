@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import half_time_label, position_axis, scatter_units, studied_units
 from lm_dynamics.report.page import Listing, Section, plot
-from lm_dynamics.report.topics.timescales import draw_layer_curve, studied_row
+from lm_dynamics.report.topics.timescales import draw_layer_curve
 from lm_dynamics.report.wording import (
     condition_name,
     count,
@@ -16,25 +16,24 @@ from lm_dynamics.report.wording import (
     percent,
     signed,
 )
+from lm_dynamics.store.outputs import CONDITION_COMPARISON, CONDITION_CURVES, CONDITIONS, CURVES
 from lm_dynamics.store.results import Results
 
 
 def _others(results: Results) -> list[str]:
-    names = results.distinct("conditions.csv", "condition")
+    names = results.distinct(CONDITIONS, "condition")
     return [name for name in names if name != results.fact("condition")]
 
 
 def _comparison(results: Results, condition: str, measure: str) -> dict[str, float]:
     where = {"reference": results.fact("condition"), "layer": results.studied_layer}
-    return results.row(
-        "condition_comparison.csv", "r", condition=condition, measure=measure, **where
-    )
+    return results.row(CONDITION_COMPARISON, "r", condition=condition, measure=measure, **where)
 
 
 def _against_main(results: Results, measure: str, label: str) -> Figure | None:
     main, pairs = studied_units(results, measure), {}
     for name in [] if main.empty else _others(results):
-        other = results.rows("conditions.csv", measure, condition=name, layer=results.studied_layer)
+        other = results.rows(CONDITIONS, measure, condition=name, layer=results.studied_layer)
         both = main.merge(other[["unit", measure]], on="unit", suffixes=("", "_other"))
         if not both.empty:
             pairs[name] = both
@@ -75,11 +74,11 @@ def conditions_layer_correlation(results: Results) -> Figure | None:
     layer, others = results.studied_layer, _others(results)
     if not set(others) - {"untrained"}:  # the first figure of the layers has that one
         return None
-    curves = {results.fact("condition"): results.array("curves.npz", f"correlation_{layer}")}
+    curves = {results.fact("condition"): results.array(CURVES, f"correlation_{layer}")}
     for name in others:
-        curves[name] = results.array("condition_curves.npz", f"{name}_correlation_{layer}")
+        curves[name] = results.array(CONDITION_CURVES, f"{name}_correlation_{layer}")
     drawn = {name: r for name, r in curves.items() if r is not None}
-    if not drawn or "curves.npz" not in results.tables:
+    if not drawn or CURVES not in results:
         return None
     figure, (ax,) = look.panels(size=(4.2, 2.0))
     # A condition keeps its colour on the second text.
@@ -96,9 +95,9 @@ def conditions_layer_correlation(results: Results) -> Figure | None:
 
 
 def findings(results: Results) -> list[str]:
-    sentences, main = [], studied_row(results)
+    sentences, main = [], results.layer_row()
     for name in _others(results):
-        row, layer = _comparison(results, name, "half_time"), studied_row(results, name)
+        row, layer = _comparison(results, name, "half_time"), results.layer_row(name)
         if name == "untrained" or not (layer and main):
             continue
         if not row:
@@ -136,7 +135,7 @@ def condition_table(results: Results) -> Listing:
             "r with main, area": signed(_comparison(results, name, "area").get("r")),
         }
         for name in [results.fact("condition"), *_others(results)]
-        if _others(results) and (layer := studied_row(results, name))
+        if _others(results) and (layer := results.layer_row(name))
     ]
     return Listing(f"Layer {results.studied_layer} in each condition", pd.DataFrame(rows))
 
@@ -146,5 +145,5 @@ SECTION = Section(
     [conditions_half_time, conditions_area, conditions_layer_correlation],
     findings,
     [condition_table],
-    absent="Only the main condition was run.",
+    absent="No further condition was run.",
 )

@@ -32,6 +32,7 @@ from lm_dynamics.report.wording import (
     percent,
     signed,
 )
+from lm_dynamics.store.outputs import EDGES, PROFILE, UNITS
 from lm_dynamics.store.results import Results
 
 _MOST_NAMED = 12
@@ -92,9 +93,8 @@ def _counts(found: dict[str, Any]) -> str:
 
 
 def _projections_by_timescale(results: Results) -> str:
-    where = {"layer": results.studied_layer, "x": "strong_projections"}
-    fitted = results.row("correlations.csv", "r", "p", y="timescale", **where)
-    area = results.row("correlations.csv", "r", "p", y="area", **where)
+    fitted = results.correlation("strong_projections", "timescale", "r", "p")
+    area = results.correlation("strong_projections", "area", "r", "p")
     if not (row := fitted or area):
         return ""
     measure = "timescale" if fitted else "area"
@@ -168,8 +168,7 @@ def projections_by_timescale(results: Results) -> Figure | None:
         scatter_units(ax, units.assign(x=x, y=units["strong_projections"] + up), "x", "y")
         ax.set(xlabel=label, ylabel=f"Strong projections (|z| > {results.fact('z'):g})")
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-        where = {"layer": results.studied_layer, "x": "strong_projections", "y": measure}
-        if row := results.row("correlations.csv", "r", "p", **where):
+        if row := results.correlation("strong_projections", measure, "r", "p"):
             ax.set_title(f"r = {signed(row['r'])}, {p_value(row['p'])}")
     return look.with_legend(figure)
 
@@ -225,12 +224,12 @@ def connectivity_against_chance(results: Results) -> Figure | None:
     _NO_PROJECTIONS,
 )
 def outgoing_profile(results: Results) -> Figure | None:
-    profile, units = results.rows("profile.csv", "z"), studied_units(results)
+    profile, units = results.rows(PROFILE, "z"), studied_units(results)
     if profile.empty or units.empty:
         return None
     order = units.sort_values("slow_rank", ascending=False, na_position="first")["unit"]
     place, z = pd.Series(np.arange(len(order)), order), results.fact("z")
-    gates = results.distinct("profile.csv", "gate")
+    gates = results.distinct(PROFILE, "gate")
     figure, axes = look.panels(len(gates), size=(2.9, 1.6))
     reach = 1.1 * max(z, profile["z"].abs().max())
     for ax, gate in zip(axes, gates, strict=True):
@@ -253,8 +252,8 @@ def outgoing_profile(results: Results) -> Figure | None:
     "There are no controllers.",
 )
 def core_graph(results: Results) -> Figure | None:
-    units = results.rows("units.csv", layer=results.studied_layer, role="controller")
-    edges = results.rows("edges.csv", "weight", layer=results.studied_layer, in_core=True)
+    units = results.rows(UNITS, layer=results.studied_layer, role="controller")
+    edges = results.rows(EDGES, "weight", layer=results.studied_layer, in_core=True)
     if units.empty or edges.empty:
         return None
     half_times = slowness(units).set_axis(units["unit"]).sort_values()
@@ -313,7 +312,7 @@ def mds_map(results: Results) -> Figure | None:
     units = units.assign(slowness=slowness(units))
     units = units.sort_values("slowness", na_position="first")
     figure, (ax,) = look.panels(size=(3.5, 3.5), bar=True)
-    edges = results.rows("edges.csv", layer=results.studied_layer)
+    edges = results.rows(EDGES, layer=results.studied_layer)
     if not edges.empty:
         places = units.set_index("unit")[["map_x", "map_y"]]
         for in_core, shade, width in ((False, "#C4C4C4", 0.35), (True, look.RED, 0.5)):
@@ -340,5 +339,6 @@ SECTION = Section(
     [projections_by_timescale, connectivity_against_chance, outgoing_profile, core_graph, mds_map],
     findings,
     absent="Connectivity was not measured.",
+    stage="connectivity",
     headlines=3,
 )

@@ -14,15 +14,17 @@ from lm_dynamics.report.drawing import (
 )
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import count, counted, known, layer_name, percent, signed
+from lm_dynamics.store.outputs import OVER_TRAINING, OVER_TRAINING_LAYERS
 from lm_dynamics.store.results import Results
-
-BY_UNIT, BY_LAYER = "over_training.csv", "over_training_layers.csv"
 
 
 def layer_course(results: Results, column: str, layer: int) -> pd.Series:
     """One column of over_training_layers.csv for a layer, by step."""
-    rows = results.rows(BY_LAYER, column, layer=layer)
-    return pd.Series(dtype=float) if rows.empty else rows.set_index("step")[column].sort_index()
+    return (
+        results.rows(OVER_TRAINING_LAYERS, column, layer=layer)
+        .set_index("step")[column]
+        .sort_index()
+    )
 
 
 def _outlasting(results: Results, layer: int) -> pd.Series:
@@ -45,12 +47,12 @@ def timescales_over_training(results: Results) -> Figure | None:
         "mean_area": "Mean area",
         "final_r_area": "Area against the final map (r)",
     }
-    columns = [column for column in labels if not results.rows(BY_LAYER, column).empty]
+    columns = [column for column in labels if not results.rows(OVER_TRAINING_LAYERS, column).empty]
     if not columns:
         return None
     figure, axes = look.panels(len(columns))
     for ax, column in zip(axes, columns, strict=True):
-        for layer in results.distinct(BY_LAYER, "layer"):
+        for layer in results.distinct(OVER_TRAINING_LAYERS, "layer"):
             course = layer_course(results, column, layer)
             draw_curve(ax, course, look.layer_colour(layer), label=layer_name(layer))
             if column == "share_long":
@@ -70,7 +72,7 @@ def timescales_over_training(results: Results) -> Figure | None:
     "for each checkpoint, so time is not to scale. Grey means no timescale at that step.",
 )
 def units_over_training(results: Results) -> Figure | None:
-    units = results.rows(BY_UNIT, layer=results.studied_layer)
+    units = results.rows(OVER_TRAINING, layer=results.studied_layer)
     if units.empty:
         return None
     table = units.assign(slowness=slowness(units)).pivot(

@@ -43,29 +43,26 @@ def tagger_table(results: Results) -> Listing:
 
 def top_controls(results: Results, metric: str, tagger: str) -> dict[str, pd.Series]:
     """The top layer's control curves."""
-    layer = results.top_layer(metric)
-    curves = {control: results.curve(metric, layer, tagger, control) for control in CONTROLS}
+    curves = {control: results.top_curve(metric, tagger, control) for control in CONTROLS}
     return {control: curve for control, curve in curves.items() if not curve.empty}
-
-
-def _top_curve(results: Results, tagger: str) -> pd.Series:
-    return results.curve(FIXED_RANK, results.top_layer(FIXED_RANK), tagger)
 
 
 def _above_chance(results: Results, tagger: str, step: int) -> bool:
     chance = top_controls(results, FIXED_RANK, tagger).get("misaligned", pd.Series()).get(step)
-    return chance is not None and _top_curve(results, tagger)[step] - chance > LEAST_GAIN
+    return chance is not None and results.top_curve(FIXED_RANK, tagger)[step] - chance > LEAST_GAIN
 
 
 def _outgrows_control(results: Results, tagger: str) -> bool:
     """Whether the curve, up to its peak, gains more than it does against an untrained tagger."""
-    curve = _top_curve(results, tagger)
+    curve = results.top_curve(FIXED_RANK, tagger)
     lead = curve - top_controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
     return bool(lead[peak_step(curve)] - lead.iloc[0] > LEAST_GAIN)
 
 
 def findings(results: Results) -> list[str]:
-    taggers = [t for t in results.metric_groups(FIXED_RANK) if not _top_curve(results, t).empty]
+    taggers = [
+        t for t in results.metric_groups(FIXED_RANK) if not results.top_curve(FIXED_RANK, t).empty
+    ]
     taggers.sort(key=lambda tagger: tagger == "next_pos")  # it mostly repeats POS
     sentences = [
         _order(results) if {"pos", "topic"} <= set(taggers) else "",
@@ -76,7 +73,7 @@ def findings(results: Results) -> list[str]:
 
 
 def _similarity(results: Results, tagger: str) -> str:
-    curve = _top_curve(results, tagger)
+    curve = results.top_curve(FIXED_RANK, tagger)
     last = curve.index[-1]
     course = f"is {number(curve[last])} at step {count(last)}"
     if len(curve) > 1:
@@ -109,7 +106,7 @@ def _weak_tagger(results: Results, tagger: str) -> str:
 
 
 def _order(results: Results) -> str:
-    curves = {tagger: _top_curve(results, tagger) for tagger in ("pos", "topic")}
+    curves = {tagger: results.top_curve(FIXED_RANK, tagger) for tagger in ("pos", "topic")}
     if min(map(len, curves.values())) < 2:
         return ""
     flat = [

@@ -12,7 +12,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
-    UNITS,
     half_time_label,
     logistic,
     position_axis,
@@ -34,6 +33,7 @@ from lm_dynamics.report.wording import (
     percent,
     signed,
 )
+from lm_dynamics.store.outputs import CONDITION_CURVES, CONDITIONS, CURVES, LAYERS, UNITS
 from lm_dynamics.store.results import Results
 
 _RELIABLE = 0.7  # a split-half r below this is flagged
@@ -41,17 +41,11 @@ _RELIABLE = 0.7  # a split-half r below this is flagged
 
 def main_layers(results: Results) -> list[dict[Any, Any]]:
     """The main condition's rows of layers.csv."""
-    return results.rows("layers.csv", condition=results.fact("condition")).to_dict("records")
-
-
-def studied_row(results: Results, condition: str | None = None) -> dict[Any, Any]:
-    """The studied layer's row of layers.csv, by default in the main condition."""
-    condition = condition or results.fact("condition")
-    return results.row("layers.csv", condition=condition, layer=results.studied_layer)
+    return results.rows(LAYERS, condition=results.fact("condition")).to_dict("records")
 
 
 def findings(results: Results) -> list[str]:
-    if not (layer := studied_row(results)):
+    if not (layer := results.layer_row()):
         return []
     sentences = [_shares(results, layer), _layers(results), _reliability(layer), _gates(results)]
     return [sentence for sentence in sentences if sentence]
@@ -67,7 +61,7 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
         f"one of {results.fact('long_from')} or more ({count(layer['counted'])} of "
         f"{count(layer['units'])} units counted, {counted(layer['trials'], 'trial')})."
     )
-    if (null := studied_row(results, "untrained")) and null["counted"]:
+    if (null := results.layer_row("untrained")) and null["counted"]:
         sentence += (
             f" An untrained model of the same shape gives {percent(null['share_short'])} and "
             f"{percent(null['share_long'])}."
@@ -94,7 +88,7 @@ def _layers(results: Results) -> str:
         f"{opening}: at the first shared token, the states after the true and a random context "
         f"correlate at {values}"
     )
-    null = results.rows("layers.csv", "onset_r", condition="untrained")
+    null = results.rows(LAYERS, "onset_r", condition="untrained")
     if len(null) == len(layers):
         same = (np.diff(null["onset_r"]) * np.diff([row["onset_r"] for row in layers]) > 0).all()
         remark = "shows the same order, with" if same else "gives"
@@ -114,11 +108,10 @@ def _reliability(layer: dict[str, Any]) -> str:
 
 
 def _gates(results: Results) -> str:
-    where = {"layer": results.studied_layer, "x": "gate_timescale"}
     agreements = [
         f"{signed(row['spearman'])} with the measured {y} ({counted(int(row['n']), 'unit')})"
         for y in ("timescale", "area")
-        if (row := results.row("correlations.csv", "spearman", y=y, **where))
+        if (row := results.correlation("gate_timescale", y, "spearman"))
     ]
     if not agreements:
         return ""
@@ -144,6 +137,7 @@ def layer_table(results: Results) -> Listing:
     return Listing("Each layer's map", pd.DataFrame(rows))
 
 
+_COLUMNS = 4  # the most layers that are drawn side by side
 _NO_FITS = "No unit's curve could be fitted."
 _DIFFERENCE = "Difference (z-scores)"
 
@@ -166,9 +160,8 @@ def draw_layer_curve(ax: Axes, results: Results, r: np.ndarray, shade: str, labe
 def timescale_distribution(results: Results) -> Figure | None:
     if not (layers := results.distinct(UNITS, "layer", "slow_rank")):
         return None
-    untrained = results.rows("conditions.csv", "timescale", condition="untrained")
-    nulls = [] if untrained.empty else untrained["timescale"].tolist()
-    longest = max([*results.distinct(UNITS, "timescale"), *nulls], default=0)
+    untrained = results.rows(CONDITIONS, "timescale", condition="untrained")
+    longest = max([*results.distinct(UNITS, "timescale"), *untrained["timescale"]], default=0)
     edges = np.arange(max(longest, results.fact("long_from") or 0) + 2) - 0.5
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
     for ax, layer in zip(axes, layers, strict=True):
@@ -182,7 +175,7 @@ def timescale_distribution(results: Results) -> Figure | None:
                 apart, beyond, 1, fc="white", ec=look.BLUE, hatch="//////", label="too slow to fit"
             )
             ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
-        null = results.rows("conditions.csv", "slow_rank", condition="untrained", layer=layer)
+        null = results.rows(CONDITIONS, "slow_rank", condition="untrained", layer=layer)
         if not null.empty:
             ax.stairs(_histogram(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
         ax.set(title=capitalised(layer_name(layer)), ylabel="Share of units")
@@ -203,18 +196,18 @@ def _histogram(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
 )
 def layer_correlation(results: Results) -> Figure | None:
     layers = results.distinct(UNITS, "layer")
-    curves = {layer: results.array("curves.npz", f"correlation_{layer}") for layer in layers}
+    curves = {layer: results.array(CURVES, f"correlation_{layer}") for layer in layers}
     drawn = {layer: r for layer, r in curves.items() if r is not None and np.isfinite(r).any()}
     if not drawn:
         return None
     figure, (ax,) = look.panels(size=(3.4, 1.9))
     for layer, r in drawn.items():
         draw_layer_curve(ax, results, r, look.layer_colour(layer), layer_name(layer))
-        null = results.array("condition_curves.npz", f"untrained_correlation_{layer}")
+        null = results.array(CONDITION_CURVES, f"untrained_correlation_{layer}")
         if null is not None:
             mean = pd.DataFrame(null).mean()
             ax.plot(results.positions, mean, "--", color=look.layer_colour(layer), lw=0.9)
-    if results.array("condition_curves.npz", "untrained_correlation_0") is not None:
+    if results.array(CONDITION_CURVES, "untrained_correlation_0") is not None:
         look.key(ax, "untrained", linestyle="--", linewidth=0.9)
     ax.set_ylabel("Intact against random context (r)")
     position_axis(ax, results)
@@ -229,8 +222,8 @@ def layer_correlation(results: Results) -> Figure | None:
 )
 def example_units(results: Results) -> Figure | None:
     units, layer = studied_units(results, "half_time"), results.studied_layer
-    difference = results.array("curves.npz", f"difference_{layer}")
-    error = results.array("curves.npz", f"error_{layer}")
+    difference = results.array(CURVES, f"difference_{layer}")
+    error = results.array(CURVES, f"error_{layer}")
     if units.empty or difference is None or error is None:
         return None
     ranks = sorted({round(share * (len(units) - 1)) for share in (0.1, 0.5, 0.9, 1)})
@@ -261,11 +254,11 @@ def example_units(results: Results) -> Figure | None:
 )
 def fitted_curves(results: Results) -> Figure | None:
     layers = results.distinct(UNITS, "layer", "half_time")
-    if not layers or "curves.npz" not in results.tables:
+    if not layers or CURVES not in results:
         return None
     colours = timescale_colours(results.rows(UNITS, "half_time")["half_time"])
     x = np.linspace(results.positions[0], results.positions[-1], 2 * len(results.positions))
-    figure, axes = look.panels(len(layers), columns=len(layers), size=(2.3, 1.8), bar=True)
+    figure, axes = look.panels(len(layers), columns=_COLUMNS, size=(2.3, 1.8), bar=True)
     for ax, layer in zip(axes, layers, strict=True):
         units = results.rows(UNITS, "half_time", layer=layer).sort_values("half_time")
         lines = [np.column_stack([x, y]) for y in logistic(units, x)]
@@ -275,7 +268,7 @@ def fitted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel=f"Fitted {_DIFFERENCE.lower()}")
         ax.set_ylim(bottom=0)
         position_axis(ax, results)
-    timescale_bar(axes[-1], colours, results, units)
+    timescale_bar(axes[:_COLUMNS][-1], colours, results, units)
     return figure
 
 
@@ -287,13 +280,13 @@ def fitted_curves(results: Results) -> Figure | None:
 )
 def sorted_curves(results: Results) -> Figure | None:
     layers = results.distinct(UNITS, "layer", "slow_rank")
-    if not layers or "curves.npz" not in results.tables:
+    if not layers or CURVES not in results:
         return None
     x = results.positions
-    figure, axes = look.panels(len(layers), columns=len(layers), size=(2.3, 2.0), bar=True)
+    figure, axes = look.panels(len(layers), columns=_COLUMNS, size=(2.3, 2.0), bar=True)
     for ax, layer in zip(axes, layers, strict=True):
         order = results.rows(UNITS, "slow_rank", layer=layer).sort_values("slow_rank")["unit"]
-        curves = results.tables["curves.npz"][f"difference_{layer}"][order]  # (units, positions)
+        curves = results[CURVES][f"difference_{layer}"][order]  # (units, positions)
         image = ax.imshow(
             curves / curves[:, x < 0].mean(1, keepdims=True),
             cmap="magma",
@@ -306,15 +299,15 @@ def sorted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel="Units, slowest first")
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         position_axis(ax, results)
-    look.colour_bar(axes[-1], image, "Relative difference")
+    look.colour_bar(axes[:_COLUMNS][-1], image, "Relative difference")
     return figure
 
 
 @plot(
     "Two second opinions",
     "A unit's area is its mean difference after the onset over that before: it needs no fit, and "
-    "sees a slow tail that the half-time can miss. The gate timescale, −1 / ln(mean gate), needs "
-    "no trials. Each dot is a fitted unit of the studied layer.",
+    "sees a slow tail that the half-time can miss. A gated cell also has a gate timescale, "
+    "−1 / ln(mean gate), which needs no trials. Each dot is a fitted unit of the studied layer.",
 )
 def second_opinions(results: Results) -> Figure | None:
     labels = {"area": "Area", "gate_timescale": f"Gate timescale ({results.token_name})"}
@@ -344,5 +337,6 @@ SECTION = Section(
     findings,
     [layer_table],
     absent="No timescales were measured.",
+    stage="timescales",
     headlines=2,
 )

@@ -18,30 +18,28 @@ from lm_dynamics.report.wording import (
     number,
 )
 from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.store.outputs import SELF_SIMILARITY, SIMILARITY
 from lm_dynamics.store.results import Results
+from lm_dynamics.store.schema import Table
 
-OTHER, SELF = "similarity.csv", "self_similarity.csv"
 
-
-def _metrics(results: Results, name: str) -> list[str]:
-    return [metric for metric in SIMILARITIES if metric in results.distinct(name, "metric")]
+def _metrics(results: Results, table: Table) -> list[str]:
+    return [metric for metric in SIMILARITIES if metric in results.distinct(table, "metric")]
 
 
 def _matrix(results: Results, metric: str, control: str = "") -> pd.DataFrame:
     """The last checkpoint's layers (rows) against the other model's (columns)."""
-    rows = results.rows(OTHER, "value", metric=metric, control=control)
-    if rows.empty:
-        return rows
+    rows = results.rows(SIMILARITY, "value", metric=metric, control=control)
     if rows["step"].notna().any():
         rows = rows[rows["step"] == rows["step"].max()]
     return rows.pivot(index="layer", columns="other_layer", values="value")
 
 
-def _course(results: Results, name: str, metric: str, layers: tuple[int, int]) -> pd.DataFrame:
+def _course(results: Results, table: Table, metric: str, layers: tuple[int, int]) -> pd.DataFrame:
     """One pair of layers: a row for each step, a column for each control."""
     where = {"metric": metric, "layer": layers[0], "other_layer": layers[1]}
-    rows = results.rows(name, "step", "value", **where)
-    return rows if rows.empty else rows.pivot(index="step", columns="control", values="value")
+    rows = results.rows(table, "step", "value", **where)
+    return rows.pivot(index="step", columns="control", values="value")
 
 
 @plot(
@@ -50,9 +48,11 @@ def _course(results: Results, name: str, metric: str, layers: tuple[int, int]) -
     "wrongly, which is chance.",
 )
 def model_similarity(results: Results) -> Figure | None:
-    if not (metrics := _metrics(results, OTHER)):
+    if not (metrics := _metrics(results, SIMILARITY)):
         return None
-    figure, axes = look.panels(len(metrics), columns=2, size=(2.1, 1.7), bar=True)
+    rows, columns = _matrix(results, metrics[0]).shape
+    size = (max(2.1, 0.42 * columns), max(1.7, 0.3 * rows))  # room for the numbers in each cell
+    figure, axes = look.panels(len(metrics), columns=2, size=size, bar=True)
     for ax, metric in zip(axes, metrics, strict=True):
         image = _draw_matrix(ax, _matrix(results, metric), _matrix(results, metric, "misaligned"))
         ax.set_title(capitalised(SIMILARITIES[metric]))
@@ -74,14 +74,14 @@ def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesIm
     return image
 
 
-def _over_steps(results: Results, name: str, pairs: list[tuple[int, int]]) -> Figure | None:
-    metrics = _metrics(results, name)
-    if not metrics or len(results.distinct(name, "step")) < 2:
+def _over_steps(results: Results, table: Table, pairs: list[tuple[int, int]]) -> Figure | None:
+    metrics = _metrics(results, table)
+    if not metrics or len(results.distinct(table, "step")) < 2:
         return None
     figure, axes = look.panels(len(metrics), columns=2, size=(2.5, 1.5))
     for ax, metric in zip(axes, metrics, strict=True):
         for pair in pairs:
-            for control, curve in _course(results, name, metric, pair).items():
+            for control, curve in _course(results, table, metric, pair).items():
                 label = "" if control else layer_name(pair[0])
                 draw_curve(
                     ax, curve.dropna(), look.layer_colour(pair[0]), str(control), label=label
@@ -95,8 +95,10 @@ def _over_steps(results: Results, name: str, pairs: list[tuple[int, int]]) -> Fi
 
 @plot("Against the other model, over training", "Each layer against the other model's top layer.")
 def model_similarity_over_training(results: Results) -> Figure | None:
-    top = max(results.distinct(OTHER, "other_layer"), default=0)
-    return _over_steps(results, OTHER, [(n, top) for n in results.distinct(OTHER, "layer")])
+    top = max(results.distinct(SIMILARITY, "other_layer"), default=0)
+    return _over_steps(
+        results, SIMILARITY, [(n, top) for n in results.distinct(SIMILARITY, "layer")]
+    )
 
 
 @plot(
@@ -104,7 +106,9 @@ def model_similarity_over_training(results: Results) -> Figure | None:
     "Every curve ends at 1 by construction; the earlier it rises, the sooner that layer settled.",
 )
 def self_similarity(results: Results) -> Figure | None:
-    return _over_steps(results, SELF, [(n, n) for n in results.distinct(SELF, "layer")])
+    return _over_steps(
+        results, SELF_SIMILARITY, [(n, n) for n in results.distinct(SELF_SIMILARITY, "layer")]
+    )
 
 
 def _closest(results: Results) -> list[str]:
@@ -127,8 +131,8 @@ def _closest(results: Results) -> list[str]:
 def _settling(results: Results) -> list[str]:
     steps = [
         f"{count(step_of_gain(course[''].dropna()))} ({layer_name(layer)})"
-        for layer in results.distinct(SELF, "layer")
-        if len(course := _course(results, SELF, "fixed_rank_cca", (layer, layer))) > 1
+        for layer in results.distinct(SELF_SIMILARITY, "layer")
+        if len(course := _course(results, SELF_SIMILARITY, "fixed_rank_cca", (layer, layer))) > 1
     ]
     if not steps:
         return []
