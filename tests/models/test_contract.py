@@ -1,0 +1,167 @@
+"""What every kind of model must do, checked against a slow reading of the same weights."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import lm_dynamics
+from lm_dynamics.models.protocol import Network, gathered
+
+SMALL = {
+    "trials": 10,
+    "random_contexts": 3,
+    "normalisation_tokens": 200,
+    "resamples": 0,
+    "passages": 3,
+    "passage_tokens": 60,
+    "matched_groups": 2,
+}
+RECURRENT = ["lstm", "gru", "rnn_tanh", "layer_norm_lstm"]
+KINDS = RECURRENT
+
+
+class LayerNormLSTM(lm_dynamics.Cell):
+    """It has a `step` and nothing else."""
+
+    kind, state_names, memory_gate = "layer_norm_lstm", ("hidden", "cell"), "forget"
+
+    def __init__(self, input_size, width):
+        super().__init__(input_size, width)
+        self.mix = nn.Linear(input_size + width, 4 * width)
+        self.gate_norm, self.cell_norm = nn.LayerNorm(4 * width), nn.LayerNorm(width)
+
+    def step(self, x, state):
+        i, f, g, o = self.gate_norm(self.mix(torch.cat([x, state[0]], -1))).chunk(4, -1)
+        cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+        return (o.sigmoid() * self.cell_norm(cell).tanh(), cell), {"forget": f.sigmoid()}
+
+
+def recurrent_reading(network, ids, silenced, intact):
+    """One token a call, through PyTorch's own module where the cell has one."""
+    states = [[torch.zeros(1, c.width) for _ in c.state_names] for c in network.cells]
+    outputs, logits = {layer: [] for layer in range(-1, len(states))}, []
+    for time, token in enumerate(ids):
+        outputs[-1].append(x := network.embedding.weight[token][None])
+        for layer, (cell, state) in enumerate(zip(network.cells, states, strict=True)):
+            units = silenced.get(layer, []) if time >= intact else []
+            state[0] = state[0].clone()
+            state[0][:, units] = 0
+            if isinstance(getattr(cell, "rnn", None), nn.RNNBase):
+                before = tuple(part[None] for part in state)
+                after = cell.rnn(x[None], before if len(state) == 2 else before[0])[1]
+                state[:] = [part[0] for part in (after if len(state) == 2 else [after])]
+            else:
+                state[:] = cell.step(cell.project(x), tuple(state))[0]
+            state[0][:, units] = 0
+            outputs[layer].append(x := state[0])
+        logits.append(network.decoder(x))
+    return {layer: torch.cat(xs) for layer, xs in outputs.items()}, torch.cat(logits)
+
+
+@torch.no_grad()
+def slowly(network, row, prefix=(), silenced=None):
+    """Each layer's output after each token of `row`, and the log-probability of all but the first."""
+    ids = [*prefix, *row]
+    outputs, logits = recurrent_reading(network, ids, silenced or {}, len(prefix))
+    scores = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]]
+    return {layer: x[len(prefix) :] for layer, x in outputs.items()}, scores[len(prefix) :]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def model(request, make_model):
+    made = make_model(request.param, widths=(8, 8))
+    with torch.no_grad():  # so that every token and unit matters
+        made.network.embedding.weight.mul_(15)
+        made.network.decoder.weight.mul_(20)
+    return made
+
+
+def random_rows(*lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(2, 40, length).tolist() for length in lengths]
+
+
+PREFIXES = pytest.mark.parametrize("prefix", [(), (5, 9, 4)])
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@PREFIXES
+def test_rows_of_unequal_length_give_the_activations_of_each_alone(model, prefix):
+    network, rows = model.network, random_rows(7, 2, 12)
+    found = gathered(network.activations(rows, network.outputs, prefix=prefix))
+    alone = [slowly(network, row, prefix)[0] for row in rows]
+    for site in network.outputs:
+        assert found[site].shape[1] == network.sites[site]
+        close(found[site], torch.cat([each[site.layer] for each in alone]))
+
+
+def test_chosen_positions_are_those_of_the_whole_reading_at_every_site(model):
+    network, rows, at = model.network, random_rows(7, 2, 12), [[0, 6], [], [3, 4, 11]]
+    whole = gathered(network.activations(rows, list(network.sites)))
+    for site in network.sites:
+        close(gathered(network.activations(rows, [site], at))[site], whole[site][[0, 6, 12, 13, 20]])
+
+
+@PREFIXES
+def test_each_row_is_scored_with_its_own_units_silenced(model, prefix):
+    first, second = random_rows(9, 5)
+    rows, ablate = [first, first, second, first], [{}, {0: [1, 2]}, {1: [0]}, {0: [3], 1: [4, 7]}]
+    found = model.network.score(rows, prefix=prefix, ablate=ablate)
+    for scores, row, silenced in zip(found, rows, ablate, strict=True):
+        close(scores[1 : len(row)], slowly(model.network, row, prefix, silenced)[1])
+        assert scores[0].isnan()
+        assert scores[len(row) :].isnan().all()
+    assert (found[0, 1:] - found[1, 1:]).abs().max() > 1e-3
+
+
+def test_only_the_chosen_positions_are_scored_and_the_prefix_predicts_the_first(model):
+    prefix, row = random_rows(4, 6)
+    found = model.network.score([row], [[0, 3]], prefix)[0]
+    close(found[[0, 3]], slowly(model.network, prefix + row)[1][[3, 6]])
+    assert found[[1, 2, 4, 5]].isnan().all()
+
+
+@PREFIXES
+def test_continuations_equal_whole_rows_read_one_by_one(model, prefix):
+    network, (a, b, c), (x, y) = model.network, random_rows(6, 3, 6), random_rows(4, 4, seed=1)
+    sites = [site for site in network.sites if site.name in network.state_names]
+    arguments = [a, b, a, c], [x, x, y, y], sites, 2, prefix
+    found = list(network.continuations(*arguments))
+    expected = gathered(Network.continuations(network, *arguments))
+    assert sorted(torch.cat([c.positions for c in found]).tolist()) == sorted([*range(-2, 4)] * 4)
+    close(gathered(found), expected)
+
+
+def test_an_untrained_twin_follows_its_seed_and_spares_the_global_generator(model):
+    before, rows = torch.get_rng_state(), random_rows(8)
+    first, again, other = (model.network.untrained(seed) for seed in (1, 1, 2))
+    assert torch.equal(before, torch.get_rng_state())
+    assert (first.sites, first.describe()) == (model.network.sites, model.network.describe())
+    scores = [network.score(rows)[0, 1:] for network in (first, again, other, model.network)]
+    assert [torch.equal(scores[0], each) for each in scores[1:]] == [True, False, False]
+
+
+def test_it_is_mapped_and_ablated(model, toy_text):
+    results = lm_dynamics.analyze(model, toy_text / "story-00.txt", ablate=[1, 2], **SMALL)
+    assert results.units.groupby("layer").size().tolist() == model.network.widths
+    assert (results.units.area > 0).all()
+    assert set(results.conditions.condition) == {"conjunction", "untrained"}
+    named = results.ablation.query("group == 'named' and tokens == 'all'")
+    assert named.delta_log_p.abs().item() > 0
+
+
+def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
+    run = train(tmp_path / "run", "model.cell=layer_norm_lstm", "optimizer=fast", "probes=none")
+    loss = lm_dynamics.Results.read(run).metrics.query("metric == 'valid_loss'").value
+    assert loss.iloc[-1] < loss.iloc[0] - 0.1
+    model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")
+    assert isinstance(model.network.cells[0], LayerNormLSTM)
+    results = lm_dynamics.analyze(run / "checkpoints" / "last.ckpt", ablate=[0], **SMALL)
+    assert results.summary["state"] == "cell"
+    assert results.units.gate_timescale.notna().all()
+    assert {"named", "slowest"} <= set(results.ablation.group)
+    assert any("connectivity stage was left out" in note for note in results.summary["notes"])
