@@ -27,11 +27,7 @@ from lm_dynamics.store import outputs
 from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.summary import Stopwatch, provenance
-<<<<<<< HEAD
-from lm_dynamics.store.tables import Tables, write_tables
-=======
-from lm_dynamics.store.tables import Tables, plain, read_tables, write_tables
->>>>>>> 231bff2 (Read every table by its declaration, and report users' tables and left-out stages)
+from lm_dynamics.store.tables import Tables, read_tables, write_tables
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import parse_text, read_text
 
@@ -204,13 +200,13 @@ def save(tables: Tables, out: Path | None) -> Path:
     """Write the tables and their report into `out`, or into a new folder."""
     from lm_dynamics.report.writing import draw_report
 
-    claim = FolderLock(out or new_folder("analysis"))
+    lock = FolderLock(out or new_folder("analysis"))
     try:
-        write_tables(claim.folder, tables)
-        draw_report(read_tables(claim.folder), claim.folder)
+        write_tables(lock.folder, tables)
+        draw_report(read_tables(lock.folder), lock.folder)
     finally:
-        claim.release()
-    return claim.folder
+        lock.release()
+    return lock.folder
 
 
 def _is_the_text_itself(text: str) -> bool:
