@@ -61,7 +61,7 @@ def recurrent_reading(network, ids, silenced, intact):
 
 @torch.no_grad()
 def slowly(network, row, prefix=(), silenced=None):
-    """Each layer's output after each token of `row`, and the log-probability of all but the first."""
+    """Each layer's output after each token of `row`, and the scores of all but the first."""
     ids = [*prefix, *row]
     outputs, logits = recurrent_reading(network, ids, silenced or {}, len(prefix))
     scores = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]]
@@ -103,7 +103,9 @@ def test_chosen_positions_are_those_of_the_whole_reading_at_every_site(model):
     network, rows, at = model.network, random_rows(7, 2, 12), [[0, 6], [], [3, 4, 11]]
     whole = gathered(network.activations(rows, list(network.sites)))
     for site in network.sites:
-        close(gathered(network.activations(rows, [site], at))[site], whole[site][[0, 6, 12, 13, 20]])
+        close(
+            gathered(network.activations(rows, [site], at))[site], whole[site][[0, 6, 12, 13, 20]]
+        )
 
 
 @PREFIXES
@@ -155,12 +157,13 @@ def test_it_is_mapped_and_ablated(model, toy_text):
 
 
 def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
-    run = train(tmp_path / "run", "model.cell=layer_norm_lstm", "optimizer=fast", "probes=none")
-    loss = lm_dynamics.Results.read(run).metrics.query("metric == 'valid_loss'").value
-    assert loss.iloc[-1] < loss.iloc[0] - 0.1
+    overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150", "optimizer.lr=0.03"]
+    run = train(tmp_path / "run", "model.cell=layer_norm_lstm", *overrides)
     model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")
     assert isinstance(model.network.cells[0], LayerNormLSTM)
     results = lm_dynamics.analyze(run / "checkpoints" / "last.ckpt", ablate=[0], **SMALL)
+    checked = results.summary["model"]
+    assert checked["shuffled_perplexity"] > 1.2 * checked["perplexity"]  # it has learned word order
     assert results.summary["state"] == "cell"
     assert results.units.gate_timescale.notna().all()
     assert {"named", "slowest"} <= set(results.ablation.group)
