@@ -157,7 +157,7 @@ def test_it_is_mapped_and_ablated(model, toy_text):
 
 
 def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
-    overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150", "optimizer.lr=0.03"]
+    overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150", "optimizer.learning_rate=0.03"]
     run = train(tmp_path / "run", "model.cell=layer_norm_lstm", *overrides)
     model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")
     assert isinstance(model.network.cells[0], LayerNormLSTM)
