@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["generate_configuration.py", "generate_claims.py"])
+@pytest.mark.parametrize("name", [path.name for path in sorted(ROOT.glob("docs/generate_*.py"))])
 def test_a_generated_table_is_what_todays_code_gives(name):
     script = runpy.run_path(str(ROOT / "docs" / name))
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run docs/{name}"

@@ -1,6 +1,6 @@
 """A network with the vocabulary and tokeniser that it was trained with."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -85,7 +85,8 @@ class LanguageModel:
     def _ids(self, tokens: Sequence[str]) -> NDArray[np.int64]:
         # A word model would read a bare string letter by letter, without complaint.
         bare = isinstance(tokens, str) and not self.codec.by_character
-        if len(tokens) == 0 or bare or not all(isinstance(token, str) for token in tokens):
+        is_list = isinstance(tokens, Sized) and len(tokens) > 0 and not bare
+        if not is_list or not all(isinstance(token, str) for token in tokens):
             raise DataError(
                 f"tokens must be one list of one or more strings, not {tokens!r:.60}.\n"
                 "model.tokenize(text) makes one from raw text. Pass one text to each call."

@@ -1,4 +1,4 @@
-"""Every file that a command writes. docs/generate.py makes the docs' list of tables from these."""
+"""Every file that a command writes. docs/generate_tables.py makes docs/tables.md from these."""
 
 from lm_dynamics.store.schema import Column, Table
 

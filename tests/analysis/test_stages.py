@@ -61,7 +61,8 @@ def test_the_saved_curves_give_the_saved_timescales(full, tmp_path):
 
 
 def test_every_file_column_and_summary_key_is_documented(full):
-    page = (ROOT / "docs" / "analysis-outputs.md").read_text()
+    pages = [(ROOT / "docs" / name).read_text() for name in ("analysis-outputs.md", "tables.md")]
+    page = " ".join(pages)
     summary = full["summary.json"]
     names = {*full, *summary, *summary["connectivity"], *summary["trials"], *summary["seconds"]}
     names |= {c for table in full.values() if isinstance(table, pd.DataFrame) for c in table}
