@@ -37,6 +37,18 @@ class StorageError(LMDynamicsError):
     """A folder cannot be written, or a download failed."""
 
 
+@contextmanager
+def missing_extra(extra: str, what: str) -> Iterator[None]:
+    """Explain a failed import in the block. `what` is the thing that needs the extra."""
+    try:
+        yield
+    except ImportError as error:
+        raise SettingError(
+            f"{what} needs {error.name or 'a package'}, which is not installed.\n"
+            f"Install it: pip install 'lm-dynamics[{extra}]'"
+        ) from error
+
+
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
 
 

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -32,6 +33,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
         weight = packed[weight]
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class FastProducts(TorchFunctionMode):
+    """Sends the linear maps of someone else's modules through `linear`.
+
+    Their weights are not packed, since a second copy of a large model would double its memory.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and not torch.is_grad_enabled():
+            if func is F.linear and args[1].ndim == 2:
+                return linear(args[0], args[1].detach(), *args[2:])
+            if func is torch.addmm and args[0].ndim == 1:
+                return linear(args[1], args[2].T, args[0])
+        return func(*args, **kwargs or {})
 
 
 def chunks(tokens: int, vocabulary_size: int, device: torch.device) -> int:

@@ -8,7 +8,7 @@ device, and carry no gradient.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,6 +31,9 @@ class Site(NamedTuple):
     name: str
 
 
+EMBEDDING = Site(-1, "embedding")
+
+
 class Chunk(NamedTuple):
     """Some activations: entry n of each site's values is that of `rows[n]` at `positions[n]`."""
 
@@ -41,24 +44,30 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Readout:
-    """The linear maps from the activations at `site` to the next token's logits."""
+    """The way from the activations at `site` to the next token's logits."""
 
     site: Site
     projection: nn.Linear | None
     decoder: nn.Linear
+    is_linear: ClassVar[bool] = True
+    """Whether `logits` is those two maps and nothing more."""
 
     def features(self, top: Tensor) -> Tensor:
         """What the decoder reads."""
         return top if self.projection is None else self.projection(top)
 
+    def logits(self, top: Tensor) -> Tensor:
+        """(tokens, width) -> (tokens, vocabulary). Gradients pass through it."""
+        return linear(self.features(top), self.decoder.weight, self.decoder.bias)
+
     @torch.no_grad()
     def log_probabilities(self, top: Tensor, targets: Tensor) -> Tensor:
         """The full softmax at `targets`, a few rows at a time. (..., width), (...) -> (...)."""
-        features, wanted = self.features(top).flatten(0, -2), targets.reshape(-1, 1)
-        parts = chunks(len(features), self.decoder.out_features, top.device)
+        tokens, wanted = top.flatten(0, -2), targets.reshape(-1, 1)
+        parts = chunks(len(tokens), len(self.decoder.weight), top.device)
         scores = []
-        for x, target in zip(features.chunk(parts), wanted.chunk(parts), strict=True):
-            logits = linear(x, self.decoder.weight, self.decoder.bias)
+        for x, target in zip(tokens.chunk(parts), wanted.chunk(parts), strict=True):
+            logits = self.logits(x)
             scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
         return torch.cat(scores).view(targets.shape)
 
@@ -78,6 +87,10 @@ class Network(nn.Module, ABC):
     """The site of each layer that gives the share of its old state that a unit keeps."""
     max_context: int | None = None
     """The most tokens that a row and its prefix may have together."""
+    has_positions: bool = False
+    """Whether a token's place in its row may change its activations, whatever came before it."""
+    ablates_to: Literal["zero", "mean"] = "zero"
+    """The value at which an analysis holds ablated units, unless it is told otherwise."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -103,11 +116,14 @@ class Network(nn.Module, ABC):
         at: Rows | None = None,
         prefix: Ids = (),
         ablate: Sequence[Ablation] | None = None,
+        held: Mapping[Site, Tensor] | None = None,
     ) -> Tensor:
         """Each token's natural log-probability given those before it: (rows, longest row).
 
         The positions `at` of each row are scored, by default all but the first. The rest are NaN.
-        `ablate` has an entry for each row. The prefix is read intact.
+        `ablate` has an entry for each row. Its units are those of a layer's output, held at 0,
+        unless `held` names that layer's `ablated_site` with a value for each of its units. The
+        prefix is read intact.
         """
 
     def continuations(
@@ -126,6 +142,16 @@ class Network(nn.Module, ABC):
         lengths = torch.tensor([len(context) for context in contexts], device=self.device)
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
+
+    def copy(self) -> Self:
+        """The same weights on the CPU, sharing nothing with this network."""
+        copied = self.untrained(seed=0).cpu()
+        copied.load_state_dict(self.state_dict())
+        return copied
+
+    def ablated_site(self, mapped: Site) -> Site:
+        """Where the units of a mapped site are ablated: by default, at their layer's output."""
+        return next(site for site in self.outputs if site.layer == mapped.layer)
 
     @property
     def readout(self) -> Readout | None:
@@ -159,6 +185,14 @@ def readout_of(network: Network) -> Readout:
             "Load a checkpoint that includes the output layer."
         )
     return readout
+
+
+def chosen_positions(rows: Rows, at: Rows | None, first: int) -> Tensor:
+    """A (rows, longest) mask of the positions `at`, or else of each row's from `first` on."""
+    mask = np.zeros((len(rows), max(map(len, rows))), dtype=bool)
+    for number, row in enumerate(rows):
+        mask[number, slice(first, len(row)) if at is None else np.asarray(at[number], int)] = True
+    return torch.from_numpy(mask)
 
 
 def gathered(parts: Iterable[Chunk]) -> dict[Site, Tensor]:

@@ -44,6 +44,15 @@ class Codec:
     def by_character(self) -> bool:
         return self.tokenizer.level == "char"
 
+    @property
+    def by_subword(self) -> bool:
+        return self.tokenizer.level == "subword"
+
+    @property
+    def start(self) -> NDArray[np.int64]:
+        """The ids that every reading starts with, such as BOS. Pass them as the `prefix`."""
+        return self.vocabulary.encode(self.tokenizer.start())
+
     def encode(self, documents: Iterable[Document]) -> EncodedText:
         """Spell out the documents and look up their tokens."""
         tokens: list[str] = []
@@ -51,16 +60,18 @@ class Codec:
         starts: list[int] = []
         ends: list[int] = []
         sentence_offsets, document_offsets = [0], [0]
+        spaced = False
         for document in documents:
             if document.sentences:
                 tokens += self.tokenizer.opening()
             for sentence in document.sentences:
-                for spelled in self.tokenizer.spell(sentence):
+                for spelled in self.tokenizer.spell(sentence, spaced):
                     starts.append(len(tokens))
                     tokens += spelled
                     ends.append(len(tokens))
                 words += sentence.words
-                tokens += self.tokenizer.ending(sentence)
+                tokens += (ending := self.tokenizer.ending(sentence))
+                spaced = not ending and (sentence.ends_paragraph or any(sentence.spaces[-1:]))
                 sentence_offsets.append(len(tokens))
             document_offsets.append(len(tokens))
 
@@ -80,7 +91,7 @@ class Codec:
 
         Otherwise the sentences that its vocabulary does not cover are left out, with a warning.
         """
-        if self.vocabulary.unknown is not None:
+        if self.vocabulary.unknown is not None or self.by_subword:
             return documents
 
         def covered(sentence: Sentence) -> bool:

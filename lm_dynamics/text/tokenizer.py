@@ -13,7 +13,7 @@ from lm_dynamics.text.lossless import Lossless
 from lm_dynamics.text.sentences import segment
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN, Vocabulary
 
-Level = Literal["word", "char"]
+Level = Literal["word", "char", "subword"]
 Spaces = Literal["original", "between_words", "none"]
 Ending = Literal["paragraph", "sentence", "none"]
 
@@ -55,12 +55,7 @@ class Tokenizer:
 
     def tokenize(self, text: str) -> list[str]:
         """The model's tokens for a text of whole paragraphs, raw or already tokenised."""
-        if not isinstance(text, str):
-            raise DataError(
-                f"tokenize takes one string of raw text, but got {type(text).__name__}. "
-                "Call it once for each text, or join words with spaces first."
-            )
-        lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
+        lines = io.StringIO(one_text(text).removeprefix("\ufeff"), newline=None).readlines()
         sample = "".join(lines)[:SAMPLE_CHARACTERS]
         layout = detect_layout(sample)
         paragraphs = closed("".join(paragraph_lines(lines, layout, sample)))
@@ -96,8 +91,11 @@ class Tokenizer:
             return "".join(c if lists(c) and not lists(c.lower()) else c.lower() for c in word)
         return word if lists(word) and (word in NUMBER_MARKS or not lists(lower)) else lower
 
-    def spell(self, sentence: Sentence) -> list[list[str]]:
-        """The tokens of each word; for a character model, with the space that follows it."""
+    def spell(self, sentence: Sentence, spaced: bool = False) -> list[list[str]]:
+        """The tokens of each word; for a character model, with the space that follows it.
+
+        `spaced` says that a space comes before the sentence, which only a subword model reads.
+        """
         lossless = self.lossless
         words = lossless.words(sentence) if lossless else sentence.words
         if self.lowercase or self.style == "fastai" or UNKNOWN in words:
@@ -124,6 +122,10 @@ class Tokenizer:
         lost = known is not None and known.lists(word) and not all(map(known.lists, tokens))
         return [word] if lost else tokens
 
+    def start(self) -> list[str]:
+        """The tokens that every reading starts with. They count in no statistic."""
+        return []
+
     def opening(self) -> list[str]:
         """The tokens that the model reads before each document."""
         return ["xxbos"] if self.style == "fastai" else []
@@ -136,6 +138,15 @@ class Tokenizer:
     def tokens(self, sentence: Sentence) -> list[str]:
         """All the tokens of a whole sentence, with its ending."""
         return [token for word in self.spell(sentence) for token in word] + self.ending(sentence)
+
+
+def one_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise DataError(
+            f"tokenize takes one string of raw text, but got {type(text).__name__}. "
+            "Call it once for each text, or join words with spaces first."
+        )
+    return text
 
 
 def closed(text: str) -> str:

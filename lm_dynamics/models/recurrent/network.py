@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.arithmetic import measured, measuring
 from lm_dynamics.models.protocol import (
+    EMBEDDING,
+    chosen_positions,
     Ablation,
     Chunk,
     Ids,
@@ -23,9 +25,7 @@ from lm_dynamics.models.protocol import (
     readout_of,
 )
 from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
-from lm_dynamics.store.metrics import EMBEDDING
 
-_EMBEDDING = Site(EMBEDDING, "embedding")
 # How many tokens are in memory at once.
 _FUSED_TOKENS = 16_384  # with their layers' outputs
 _STEPPED_TOKENS = 1000  # with their states and gates
@@ -77,6 +77,13 @@ class Architecture:
         return ", ".join(parts)
 
 
+class Silenced(NamedTuple):
+    """Which units of one layer's output each row ablates, and the value that each is held at."""
+
+    mask: Tensor  # (batch, width)
+    value: Tensor | float  # (width,)
+
+
 class Pass(NamedTuple):
     """What some layers made of a stretch of tokens."""
 
@@ -110,7 +117,7 @@ class RecurrentNetwork(Network):
             cell.state_names,
             cell.memory_gate,
         )
-        self.outputs = [_EMBEDDING] if embedded else []
+        self.outputs = [EMBEDDING] if embedded else []
         self.outputs += [Site(layer, cell.state_names[0]) for layer in range(len(self.cells))]
 
     @classmethod
@@ -160,7 +167,7 @@ class RecurrentNetwork(Network):
         self, inputs: Tensor, states: Sequence[State] | None = None
     ) -> tuple[list[Tensor], list[State]]:
         """Embedded (time, batch, input) -> every layer's output and state, with gradients."""
-        sites = [site for site in self.outputs if site != _EMBEDDING]
+        sites = [site for site in self.outputs if site != EMBEDDING]
         found = self.run_layers(inputs, states or self.zero_state(inputs.shape[1]), keep=sites)
         return [found.kept[site] for site in sites], found.states
 
@@ -173,13 +180,13 @@ class RecurrentNetwork(Network):
         projected: bool = False,
         stepwise: bool = False,
         keep: Collection[Site] = (),
-        silenced: Mapping[int, Tensor] | None = None,
+        silenced: Mapping[int, Silenced] | None = None,
         dropout: float = 0.0,
     ) -> Pass:
         """Run one layer for each of `states`, from layer `first` up, on (time, batch, input).
 
         `projected` says that `x` has already been through that layer's `project`. Only `stepwise`
-        can `keep` other sites than the outputs. `silenced` has a (batch, width) mask for a layer.
+        can `keep` other sites than the outputs.
         """
         last, kept = [], dict[Site, Tensor]()
         for layer, state in enumerate(states, first):
@@ -202,7 +209,7 @@ class RecurrentNetwork(Network):
 
     @cached_property
     def sites(self) -> dict[Site, int]:  # type: ignore[override]
-        sites = {} if self.embedding is None else {_EMBEDDING: self.embedding.embedding_dim}
+        sites = {} if self.embedding is None else {EMBEDDING: self.embedding.embedding_dim}
         with measuring(self):  # one step shows which gates the cell has
             cell, token = self.cells[0], torch.zeros(1, dtype=torch.long, device=self.device)
             gates = cell.step(cell.project(self.embed(token)), self.zero_state(1)[0])[1]
@@ -229,14 +236,14 @@ class RecurrentNetwork(Network):
     def activations(
         self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
     ) -> Iterator[Chunk]:
-        ids, wanted = self._padded(rows), _mask(rows, at, 0).to(self.device)
+        ids, wanted = self._padded(rows), chosen_positions(rows, at, 0).to(self.device)
         stepwise = not set(sites) <= set(self.outputs)
         states, start = _repeated(self._after(prefix), len(rows)), 0
         tokens = _STEPPED_TOKENS if stepwise else _FUSED_TOKENS
         for window in ids.split(max(1, tokens // len(rows))):
             x = self.embed(window)
             _, states, kept = self.run_layers(x, states, stepwise=stepwise, keep=sites)
-            kept[_EMBEDDING] = x
+            kept[EMBEDDING] = x
             row, time = wanted[:, start : start + len(window)].nonzero(as_tuple=True)
             index = time * len(rows) + row
             values = {site: kept[site].flatten(0, 1).index_select(0, index) for site in sites}
@@ -291,8 +298,9 @@ class RecurrentNetwork(Network):
         at: Rows | None = None,
         prefix: Ids = (),
         ablate: Sequence[Ablation] | None = None,
+        held: Mapping[Site, Tensor] | None = None,
     ) -> Tensor:
-        readout, wanted = readout_of(self), _mask(rows, at, 1)
+        readout, wanted = readout_of(self), chosen_positions(rows, at, 1)
         # Ablation reads one row many times over. Its copies go side by side, to share their work.
         numbers: dict[bytes, int] = {}
         which = [
@@ -305,7 +313,7 @@ class RecurrentNetwork(Network):
             for batch in np.array_split(np.argsort(which, kind="stable"), batches):
                 _, firsts, uses = np.unique(np.take(which, batch), True, True)
                 ids = self._padded([rows[row] for row in batch[firsts]])
-                silenced = self._masks([ablate[row] for row in batch] if ablate else [])
+                silenced = self._silenced([ablate[r] for r in batch] if ablate else [], held or {})
                 own, used = self._tensor(batch), self._tensor(uses)
                 asked, position = wanted[batch].T.to(self.device), 0
                 for top in self._predicting(ids, used, start, silenced):
@@ -318,7 +326,7 @@ class RecurrentNetwork(Network):
         return scores
 
     def _predicting(
-        self, ids: Tensor, uses: Tensor, start: list[State], silenced: Mapping[int, Tensor]
+        self, ids: Tensor, uses: Tensor, start: list[State], silenced: Mapping[int, Silenced]
     ) -> Iterator[Tensor]:
         """The top outputs that predict `ids[:, uses]`, some steps at a time: (time, uses, width).
 
@@ -338,14 +346,16 @@ class RecurrentNetwork(Network):
                 )
                 yield top
 
-    def _masks(self, ablate: Sequence[Ablation]) -> dict[int, Tensor]:
-        """For each layer that any row ablates, which units each row silences: (rows, width)."""
-        masks = {}
+    def _silenced(
+        self, ablate: Sequence[Ablation], held: Mapping[Site, Tensor]
+    ) -> dict[int, Silenced]:
+        """For each layer that any row ablates."""
+        masks, values = {}, {site.layer: value for site, value in held.items()}
         for layer in {layer for ablation in ablate for layer in ablation}:
             mask = np.zeros((len(ablate), self.cells[layer].width), dtype=bool)
             for row, ablation in enumerate(ablate):
                 mask[row, list(ablation.get(layer, ()))] = True
-            masks[layer] = torch.as_tensor(mask, device=self.device)
+            masks[layer] = Silenced(torch.from_numpy(mask).to(self.device), values.get(layer, 0.0))
         return masks
 
     def _after(self, prefix: Ids) -> list[State]:
@@ -364,7 +374,7 @@ class RecurrentNetwork(Network):
 
 
 def _unroll(
-    cell: Cell, inputs: Tensor, state: State, names: set[str], mask: Tensor | None
+    cell: Cell, inputs: Tensor, state: State, names: set[str], mask: Silenced | None
 ) -> tuple[dict[str, Tensor], State]:
     """Step through projected `inputs`, keeping the states and gates that `names` lists."""
     state, steps = _silence(state, mask), []
@@ -377,18 +387,10 @@ def _unroll(
     return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
 
 
-def _silence(state: State, mask: Tensor | None) -> State:
-    """Set the masked units' output to 0. The rest of their state, such as an LSTM's cell, stays."""
-    return state if mask is None else (state[0].masked_fill(mask, 0.0), *state[1:])
+def _silence(state: State, units: Silenced | None) -> State:
+    """Hold the units' output at its value. The rest of their state, such as an LSTM's cell, stays."""
+    return state if units is None else (torch.where(*units, state[0]), *state[1:])
 
 
 def _repeated(states: Sequence[State], batch: int) -> list[State]:
     return [tuple(part.expand(batch, -1) for part in state) for state in states]
-
-
-def _mask(rows: Rows, at: Rows | None, first: int) -> Tensor:
-    """(rows, longest): the positions `at`, or else each row's positions from `first` on."""
-    mask = np.zeros((len(rows), max(map(len, rows))), dtype=bool)
-    for number, row in enumerate(rows):
-        mask[number, slice(first, len(row)) if at is None else np.asarray(at[number], int)] = True
-    return torch.from_numpy(mask)

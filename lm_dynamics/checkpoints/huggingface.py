@@ -1,0 +1,263 @@
+"""Opening models of the `transformers` library: saved folders, hub names and live modules."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import filter as matching
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lm_dynamics.errors import CheckpointError, LMDynamicsError, missing_extra, warn
+from lm_dynamics.models.language_model import LanguageModel, Origin
+from lm_dynamics.text.subwords import SubwordTokenizer
+
+FORMAT = "transformers"
+HUB = "hf:"
+
+_SAVED_FILE = re.compile(r"config\.json|(model|pytorch_model)\.(safetensors|bin)(\.index\.json)?")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+_CAUSAL = "Use a causal language model, such as GPT-2."
+
+
+class UnknownArchitectureError(CheckpointError):
+    """`transformers` cannot open it. Its weights may still be those of a recurrent model."""
+
+
+def on_hub(source: object) -> bool:
+    return isinstance(source, str | Path) and str(source).startswith(HUB)
+
+
+def saved_folder(path: Path) -> Path | None:
+    """The folder that `save_pretrained` wrote, given itself, its configuration or its weights."""
+    folder = path.parent if _SAVED_FILE.fullmatch(path.name) else path
+    return folder if "model_type" in _json(folder / "config.json") else None
+
+
+def revisions(source: str) -> dict[str, str]:
+    """For `hf:ORG/NAME@A,B` or `hf:ORG/NAME@step*`, each revision and its own source."""
+    name, _, listed = source.partition("@")
+    found = [revision.strip() for revision in listed.split(",")]
+    if any("*" in revision for revision in found):
+        _transformers()
+        from huggingface_hub import list_repo_refs
+
+        with _explained(f"the revisions of {name} cannot be listed"):
+            refs = list_repo_refs(name.removeprefix(HUB))
+        names = [ref.name for ref in (*refs.branches, *refs.tags)]
+        if not (found := [each for pattern in found for each in matching(names, pattern)]):
+            raise CheckpointError(f"no revision of {name} matches {listed}.\nCheck the pattern.")
+    return {revision: f"{name}@{revision}" if revision else name for revision in found}
+
+
+def inside(module: nn.Module) -> Any:
+    """The outermost `transformers` model in a live module, which may be that module; or None."""
+    for each in module.modules():
+        bases = {(base.__module__, base.__name__) for base in type(each).__mro__}
+        if ("transformers.modeling_utils", "PreTrainedModel") in bases:
+            # A recurrent model may subclass it only to be saved by `save_pretrained`.
+            recurrent = any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in each.modules())
+            return None if recurrent else each
+    return None
+
+
+def from_module(module: nn.Module, vocab: Any) -> LanguageModel:
+    """A copy of the `transformers` model in a live module. `vocab` is its tokenizer."""
+    from lm_dynamics.models.huggingface.network import float_copy
+
+    model = inside(module)
+    _refuse_unsuitable(model.config.to_dict())
+    if vocab is None:
+        raise CheckpointError("it needs its tokenizer.\nPass that too: vocab=tokenizer")
+    own = set(model.parameters())
+    if outside := [name for name, weight in module.named_parameters() if weight not in own]:
+        warn(
+            f"Only the {type(model).__name__} in {type(module).__name__} is measured. The weights "
+            f"outside it, such as {outside[0]}, take no part."
+        )
+    return _assembled(float_copy(model), vocab, Origin(format=FORMAT))
+
+
+def from_saved(source: Path, vocab: Any) -> LanguageModel:
+    """The model in a folder or on the hub. No code that comes with it is run."""
+    library = _transformers()
+    name, where = _located(source)
+    with _explained("its configuration cannot be read"):
+        stored = library.PreTrainedConfig.get_config_dict(name, **where)[0]
+    kind = _model_class(library, stored)
+    # Without this, config.json could name an attention kernel to be fetched from the hub and run.
+    attention = "sdpa" if kind._supports_sdpa else "eager"
+    with _explained("its weights cannot be read"):
+        model, report = kind.from_pretrained(
+            name, dtype=torch.float32, attn_implementation=attention, output_loading_info=True, **where
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(
+            f"it lacks {len(missing):,} of the weights of a {kind.__name__}, such as {missing[0]}.\n"
+            "Save the whole language model, with its output layer."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        warn(f"{source} has weights that a {kind.__name__} does not use, such as {unused[0]}.")
+    state = _json(source / "trainer_state.json")
+    progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
+    vocab = _own_tokenizer(source) if vocab is None else vocab
+    return _assembled(model, vocab, Origin(source, FORMAT, *progress))
+
+
+def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTokenizer:
+    """From a tokenizer.json, a folder, a hub name, or a live tokenizer of either library.
+
+    Its start token is its own BOS or EOS. If it names neither, that has the id `model_start`.
+    """
+    if isinstance(source, SubwordTokenizer):
+        return source
+    if isinstance(source, str | Path):
+        source = _read_tokenizer(source)
+    backend = getattr(source, "backend_tokenizer", source)
+    if not hasattr(backend, "to_str"):
+        raise CheckpointError(
+            f"a {type(source).__name__} cannot say where each token lies in the text.\n"
+            "Pass the model's tokenizer.json, or its fast tokenizer: vocab=PATH"
+        )
+    start = getattr(source, "bos_token", None) or getattr(source, "eos_token", None)
+    if start is None and isinstance(model_start, int) and model_start >= 0:
+        start = backend.id_to_token(model_start)
+    return SubwordTokenizer.from_json(backend.to_str(), start)
+
+
+def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:
+    from lm_dynamics.models.huggingface.network import HuggingFaceNetwork
+
+    config = model.config.get_text_config()
+    starts = [getattr(config, f"{name}_token_id", None) for name in ("bos", "eos")]
+    tokenizer = subword_tokenizer(vocab, next((i for i in starts if i is not None), None))
+    with _explained("it cannot be run on token ids"):
+        network = HuggingFaceNetwork(model)
+    vocabulary = tokenizer.vocabulary(network.vocabulary_size)
+    if tokenizer.start_token is not None and tokenizer.start_token not in vocabulary:
+        raise CheckpointError(
+            f"the model has no embedding for the tokenizer's first token, {tokenizer.start_token}.\n"
+            "Pass the tokenizer that this model was trained with: vocab=PATH"
+        )
+    return LanguageModel(network, vocabulary, tokenizer, origin)
+
+
+def _model_class(library: Any, stored: dict[str, Any]) -> Any:
+    """The class that `transformers` itself has for this configuration."""
+    kind, saved_as = stored.get("model_type"), stored.get("architectures") or []
+    is_known = kind in library.CONFIG_MAPPING
+    if "auto_map" in stored and not (is_known and all(hasattr(library, n) for n in saved_as)):
+        raise UnknownArchitectureError(
+            "it needs code that comes with it (`auto_map` in its config.json), and such code is "
+            "never run.\nIf you trust it, load it yourself and pass it in: "
+            "lm_dynamics.analyze(model, text, vocab=tokenizer)"
+        )
+    if not is_known:
+        raise UnknownArchitectureError(
+            f"transformers {library.__version__} has no architecture named {kind!r}.\n"
+            "Check its config.json, or upgrade: pip install --upgrade transformers"
+        )
+    with _explained("its configuration cannot be read"):
+        config = library.CONFIG_MAPPING[kind].from_dict(stored)
+    _refuse_unsuitable(config.to_dict() | stored)
+    if type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CheckpointError(f"a {kind} model does not predict the next token.\n{_CAUSAL}")
+    return library.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _refuse_unsuitable(config: dict[str, Any]) -> None:
+    if config.get("is_encoder_decoder"):
+        raise CheckpointError(f"it is an encoder-decoder model.\n{_CAUSAL}")
+    if any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ()):
+        raise CheckpointError(f"it is a masked language model, which reads both ways.\n{_CAUSAL}")
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            "it is quantised, so its units are not those of the trained model.\n"
+            "Use its weights in float32, float16 or bfloat16."
+        )
+
+
+def _own_tokenizer(source: Path) -> Path:
+    """The Trainer saves a tokenizer in `checkpoint-N` only if given one. It may lie beside them."""
+    beside = [source.parent] * source.name.startswith("checkpoint-")
+    for place in (source, *beside):
+        if on_hub(place) or _has_tokenizer(place):
+            return place
+    raise CheckpointError(
+        "no tokenizer is saved with it.\n"
+        "Name the one that it was trained with: vocab=FOLDER, tokenizer.json or hf:ORG/NAME"
+    )
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _read_tokenizer(source: str | Path) -> Any:
+    path = Path(source).expanduser()
+    if path.name == "tokenizer.json" and (path.parent / "tokenizer_config.json").is_file():
+        path = path.parent  # which also names its BOS and EOS
+    with _explained(f"the tokenizer {source} cannot be read"):
+        if not on_hub(source) and not _has_tokenizer(path):
+            with missing_extra("hf", "A subword tokenizer"):
+                from tokenizers import Tokenizer
+            return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        name, where = _located(path)
+        found = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+    if len(found) <= len(found.all_special_tokens):  # made up from the configuration alone
+        raise CheckpointError(f"{source} has no tokenizer.\nName one: vocab=FOLDER or hf:ORG/NAME")
+    return found
+
+
+def _located(source: Path) -> tuple[str, dict[str, Any]]:
+    """The arguments of `from_pretrained`. Only a hub name may reach the network."""
+    if not on_hub(source):
+        return str(source), {"local_files_only": True}
+    name, _, revision = source.as_posix().removeprefix(HUB).partition("@")
+    return name, {"revision": revision or None}
+
+
+def _transformers() -> Any:
+    # Some architectures otherwise fetch compiled kernels from the hub, and run them.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    try:
+        with missing_extra("hf", "A Hugging Face model"):
+            import transformers
+    except LMDynamicsError as error:
+        raise UnknownArchitectureError(str(error)) from error
+    return transformers
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """Silence the library's own reports and progress bars, and turn its errors into ours."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except LMDynamicsError:
+        raise
+    except Exception as error:  # its readers raise errors of many kinds
+        cause = str(error).strip().split("\n")[0]
+        raise CheckpointError(
+            f"{failure}: {cause}\nCheck the name and the files, and that transformers loads them."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}

@@ -1,0 +1,1 @@
+"""Causal language models of the `transformers` library: transformers and state-space models."""

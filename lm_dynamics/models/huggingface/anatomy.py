@@ -1,0 +1,154 @@
+"""Finding a model's blocks and MLPs by running it once, so that no architecture is listed by name."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lm_dynamics.errors import CheckpointError
+
+_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Modules are given by name, so it holds for every model of one configuration."""
+
+    blocks: tuple[str, ...]
+    width: int
+    """Of what each block reads and passes on."""
+    returned: int | None
+    """The length of the tuple that a block returns, or None if it returns a bare tensor."""
+    mlps: dict[str, int]
+    """For each block, the linear map that reads its MLP's neurons, and their number. Empty unless
+    every block has an MLP."""
+
+
+class _Call(NamedTuple):
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+
+
+def hidden(values: Any) -> Any:
+    """The hidden states in what a block returns."""
+    return values[0] if isinstance(values, tuple | list) else values
+
+
+def given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The hidden states that a module is called with."""
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+def find_anatomy(model: Any) -> Anatomy:
+    """`model` must be in evaluation mode. One that is not a causal stack of blocks is refused."""
+    ids = torch.arange(2, 2 + _TOKENS, device=model.device)[None]
+    names = {module: name for name, module in model.named_modules()}
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    with _recording(member for each in lists for member in each) as calls:
+        model.base_model(input_ids=ids, use_cache=False)
+    stacks = [found for each in lists if (found := _as_stack(each, calls))]
+    if not stacks:
+        raise CheckpointError(
+            "no stack of blocks was found in it, each run once on all the tokens.\n"
+            "Use a model that is built of such blocks."
+        )
+    stack = max(stacks, key=lambda s: sum(w.numel() for c in s for w in c.module.parameters()))
+    top = stack[-1].output
+    _refuse_acausal(model, ids, stack[-1])
+    mlps = [_mlp(call) for call in stack]
+    return Anatomy(
+        blocks=tuple(names[call.module] for call in stack),
+        width=hidden(top).shape[-1],
+        returned=None if isinstance(top, Tensor) else len(top),
+        mlps={names[m.module]: m.args[0].shape[-1] for m in mlps if m} if all(mlps) else {},
+    )
+
+
+@contextmanager
+def bypassed(model: nn.Module, anatomy: Anatomy, top: Tensor) -> Iterator[None]:
+    """Have every block return `top`, so that a forward pass runs only what follows the blocks."""
+    result = top if anatomy.returned is None else (top, *[None] * (anatomy.returned - 1))
+    with ExitStack() as stack:
+        for block in map(model.get_submodule, anatomy.blocks):
+            own = vars(block)
+            if "forward" in own:
+                stack.callback(own.__setitem__, "forward", own["forward"])
+            else:
+                stack.callback(own.pop, "forward")
+            own["forward"] = lambda *args, **kwargs: result
+        yield
+
+
+def _as_stack(members: nn.ModuleList, calls: list[_Call]) -> list[_Call]:
+    """The members' calls, if each ran once, in order, and all read and gave one shape."""
+    own = [call for call in calls if any(call.module is member for member in members)]
+    ends = [x for call in own for x in (given(call.args, call.kwargs), hidden(call.output))]
+    shapes = {x.shape if isinstance(x, Tensor) else () for x in ends}
+    in_order = [call.module for call in own] == list(members) and len(set(members)) == len(own)
+    return own if in_order and [shape[:-1] for shape in shapes] == [(1, _TOKENS)] else []
+
+
+def _refuse_acausal(model: Any, ids: Tensor, top: _Call) -> None:
+    changed = torch.cat([ids[:, :-1], ids[:, :1]], 1)
+    with _recording([top.module]) as calls:
+        model.base_model(input_ids=changed, use_cache=False)
+    before, after = (hidden(call.output)[0, :-1] for call in (top, calls[0]))
+    if not before.isfinite().all():
+        raise CheckpointError("its activations are NaN or infinite.\nUse an earlier checkpoint.")
+    if ((before - after).abs().amax(1) > 1e-5 * before.abs().amax(1)).any():
+        raise CheckpointError(
+            "its states depend on later tokens, as those of a masked language model do.\n"
+            "Use a causal language model, such as GPT-2."
+        )
+
+
+def _mlp(block: _Call) -> _Call | None:
+    """The block's last map back to its own width, if what that reads does not mix positions.
+
+    Attention and state-space mixers also end in such a map. There, a change to one token's values
+    at the start of the branch reaches the later tokens.
+    """
+    width = hidden(block.output).shape[-1]
+    with _recording(_linear_maps(block.module)) as calls:
+        block.module(*block.args, **block.kwargs)
+    calls = [call for call in calls if call.args and call.args[0].shape[:-1].numel() == _TOKENS]
+    last = max((n for n, c in enumerate(calls) if c.output.shape[-1] == width), default=0)
+    ups = [call for call in calls[:last] if call.args[0].shape[-1] == width]
+    if not ups:
+        return None
+
+    def disturb(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        first = torch.arange(_TOKENS, device=output.device).view(*output.shape[:-1], 1) == 0
+        return output + first
+
+    down = calls[last]
+    with ups[-1].module.register_forward_hook(disturb), _recording([down.module]) as again:
+        block.module(*block.args, **block.kwargs)
+    changed = (again[0].args[0] != down.args[0]).reshape(_TOKENS, -1).any(1)
+    return down if changed[0] and not changed[1:].any() else None
+
+
+def _linear_maps(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules with a weight matrix, except a mixture's experts, which see only some tokens."""
+    weight = getattr(module, "weight", None)
+    is_map = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    if is_map and isinstance(weight, Tensor):
+        yield module
+    elif not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        for child in module.children():
+            yield from _linear_maps(child)
+
+
+@contextmanager
+def _recording(modules: Iterable[nn.Module]) -> Iterator[list[_Call]]:
+    calls: list[_Call] = []
+    record: Callable[..., None] = lambda *call: calls.append(_Call(*call))  # noqa: E731
+    with ExitStack() as stack:
+        for module in dict.fromkeys(modules):
+            stack.enter_context(module.register_forward_hook(record, with_kwargs=True))
+        yield calls

@@ -1,0 +1,347 @@
+"""A `transformers` model as a `Network`. Its own forward pass runs, and hooks read and ablate it."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from lm_dynamics.errors import CheckpointError, DataError
+from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
+from lm_dynamics.models.huggingface.anatomy import Anatomy, bypassed, find_anatomy, given, hidden
+from lm_dynamics.models.protocol import (
+    EMBEDDING,
+    Ablation,
+    Chunk,
+    Ids,
+    Network,
+    Readout,
+    Rows,
+    Site,
+    chosen_positions,
+    readout_of,
+)
+from lm_dynamics.randomness import random_streams_kept
+
+# Tokens in a batch. On a GPU it is halved until it fits.
+_CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
+_FEWEST_SHARING = 8  # fewer rows than this do not repay caching their prefix
+
+Edit = Callable[[Tensor], Tensor]
+
+
+class _EnoughError(Exception):
+    """Ends a forward pass once the highest site that was asked for has been read."""
+
+
+class _Prefix(NamedTuple):
+    fed: list[int]  # before every row
+    cached: dict[str, Any]  # the keyword argument that stands for the tokens before those
+
+
+@dataclass(frozen=True)
+class ModelReadout(Readout):
+    """All that the model itself does after its top block, such as a final norm or a cap on logits."""
+
+    model: Any = None
+    anatomy: Any = None
+    is_linear = False
+
+    def logits(self, top: Tensor) -> Tensor:
+        ids = torch.zeros(len(top), 1, dtype=torch.long, device=top.device)
+        with bypassed(self.model, self.anatomy, top[:, None]), FastProducts():
+            return self.model(input_ids=ids, use_cache=False).logits[:, 0]
+
+
+class HuggingFaceNetwork(Network):
+    """Layer L is the output of block L, before any final norm. Layer -1 is what block 0 reads."""
+
+    has_positions = True  # a state-space model has none, but equal lengths do it no harm
+    ablates_to = "mean"
+
+    def __init__(self, model: Any, anatomy: Anatomy | None = None) -> None:
+        """It takes over `model`, whose weights must be float32."""
+        super().__init__()
+        self.model = model.eval()
+        for module in list(model.modules()):
+            for name, child in module.named_children():
+                if type(child) is NewGELUActivation:  # the same function, in one pass and not eight
+                    setattr(module, name, nn.GELU("tanh"))
+        with measuring(self):
+            self.anatomy = shape = anatomy or find_anatomy(model)
+        config = model.config.get_text_config()
+        self.kind = model.config.model_type
+        limits = [getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len")]
+        self.max_context = next((n for n in limits if isinstance(n, int) and n > 0), None)
+        self.outputs = [EMBEDDING, *(Site(layer, "block") for layer in range(len(shape.blocks)))]
+        self.sites = dict.fromkeys(self.outputs, shape.width) | {
+            Site(layer, "mlp"): neurons for layer, neurons in enumerate(shape.mlps.values())
+        }
+        self.state_names = ("mlp", "block") if shape.mlps else ("block",)
+        if anatomy is None and self.readout is not None:
+            self._check_readout()
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
+
+    def describe(self) -> str:
+        millions = sum(weight.numel() for weight in self.parameters()) / 1e6
+        return (
+            f"{len(self.anatomy.blocks)} x {self.anatomy.width} {self.kind}, "
+            f"{self.vocabulary_size:,} tokens, {millions:,.3g} million parameters"
+        )
+
+    def untrained(self, seed: int) -> Self:
+        with random_streams_kept(), torch.device("cpu"), torch.inference_mode(False):
+            torch.default_generator.manual_seed(seed)
+            fresh = type(self.model)(copy.deepcopy(self.model.config)).float()
+        return type(self)(fresh, self.anatomy).to(self.device)
+
+    def copy(self) -> Self:
+        return type(self)(float_copy(self.model), self.anatomy)
+
+    @property
+    def readout(self) -> Readout | None:
+        if (decoder := self.model.get_output_embeddings()) is None:
+            return None
+        return ModelReadout(self.outputs[-1], None, decoder, self.model, self.anatomy)
+
+    def ablated_site(self, mapped: Site) -> Site:
+        return mapped
+
+    @measured
+    def activations(
+        self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
+    ) -> Iterator[Chunk]:
+        wanted, start = chosen_positions(rows, at, 0).to(self.device), self._after(prefix, rows)
+
+        def read(batch: list[int]) -> Chunk:
+            found = self._forward([rows[row] for row in batch], sites, start)
+            own, length = self._tensor(batch), max(len(rows[row]) for row in batch)
+            row, time = wanted[own, :length].nonzero(as_tuple=True)
+            index = row * (len(start.fed) + length) + len(start.fed) + time
+            values = {site: found[site].flatten(0, 1).index_select(0, index) for site in sites}
+            return Chunk(own[row], time, values)
+
+        yield from self._in_batches(rows, start, read)
+
+    def score(
+        self,
+        rows: Rows,
+        at: Rows | None = None,
+        prefix: Ids = (),
+        ablate: Sequence[Ablation] | None = None,
+        held: Mapping[Site, Tensor] | None = None,
+    ) -> Tensor:
+        readout, wanted = readout_of(self), chosen_positions(rows, at, 1).to(self.device)
+        ablate, held = ablate or [{}] * len(rows), held or {}
+        sites = {site.layer: site for site in (*self.outputs, *held)}
+        # Rows that differ only in which of the top block's units they ablate are read once.
+        below = [
+            {n: tuple(units) for n, units in each.items() if len(units) and sites[n] != readout.site}
+            for each in ablate
+        ]
+        copies: dict[Any, list[int]] = {}
+        for number, row in enumerate(rows):
+            key = np.asarray(row, np.int64).tobytes(), frozenset(below[number].items())
+            copies.setdefault(key, []).append(number)
+        groups = list(copies.values())
+        distinct = [rows[group[0]] for group in groups]
+        scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
+
+        def holding(layer: int, ablations: Sequence[Ablation], first: int) -> Edit:
+            site = sites[layer]
+            mask = torch.zeros(len(ablations), 1, self.sites[site], dtype=torch.bool)
+            for row, ablation in enumerate(ablations):
+                mask[row, 0, list(ablation.get(layer, ()))] = True
+            return partial(_hold, mask.to(self.device), held.get(site, 0.0), first)
+
+        def read(batch: list[int]) -> None:
+            own, fed = [below[groups[n][0]] for n in batch], len(start.fed)
+            edits = {sites[layer]: holding(layer, own, fed) for layer in set().union(*own)}
+            tops = self._forward([distinct[n] for n in batch], [readout.site], start, edits)
+            for n, top in zip(batch, tops[readout.site], strict=True):
+                for row in groups[n]:
+                    ablated = top
+                    if sites[readout.site.layer] == readout.site:
+                        ablated = holding(readout.site.layer, [ablate[row]], fed)(top[None])[0]
+                    time = wanted[row].nonzero()[:, 0]
+                    time = time[time + fed > 0]  # nothing predicts the very first token
+                    pending.append((row, time, ablated[time + fed - 1]))
+                    if sum(len(part[1]) for part in pending) >= _CPU_TOKENS:
+                        decode()
+            decode()
+
+        def decode() -> None:
+            """The decoder's weights are read once for many rows."""
+            if sum(len(time) for _, time, _ in pending):
+                targets = torch.cat([self._tensor(rows[row])[time] for row, time, _ in pending])
+                found = readout.log_probabilities(torch.cat([x for *_, x in pending]), targets)
+                numbers = torch.cat([torch.full_like(time, row) for row, time, _ in pending])
+                scores[numbers, torch.cat([time for _, time, _ in pending])] = found
+            pending.clear()
+
+        pending: list[tuple[int, Tensor, Tensor]] = []
+        with measuring(self):
+            start = self._after(prefix, distinct)
+            list(self._in_batches(distinct, start, read))
+        return scores
+
+    def _in_batches(
+        self, rows: Rows, start: _Prefix, read: Callable[[list[int]], Any]
+    ) -> Iterator[Any]:
+        """`read` of each batch of rows, longest first, so that a batch has little padding."""
+        left = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
+        tokens = _CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS
+        while left:
+            length = max(1, len(start.fed) + len(rows[left[0]]))
+            batch = left[: max(1, tokens // length)]
+            try:
+                result = read(batch)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                tokens = len(batch) // 2 * length
+            else:
+                left = left[len(batch) :]
+                yield result
+
+    def _forward(
+        self,
+        rows: Rows,
+        sites: Sequence[Site],
+        start: _Prefix,
+        edits: Mapping[Site, Edit] | None = None,
+    ) -> dict[Site, Tensor]:
+        """Each site's (rows, fed prefix + longest row, width), with no later block or decoder run.
+
+        Padding comes after a row's last token, where a causal model needs no mask for it.
+        """
+        ids = np.zeros((len(rows), len(start.fed) + max(map(len, rows))), np.int64)
+        for number, row in enumerate(rows):
+            ids[number, : len(start.fed) + len(row)] = np.concatenate([start.fed, row])
+        found: dict[Site, Tensor] = {}
+
+        def visit(site: Site, x: Tensor) -> Tensor:
+            values = x.reshape(*ids.shape, -1)  # some MLPs work on the tokens of all rows as one
+            if edits and site in edits:
+                values = edits[site](values)
+            if site in sites:
+                found[site] = values
+                if len(found) == len(set(sites)):
+                    raise _EnoughError
+            return values.reshape(x.shape)
+
+        with ExitStack() as stack, suppress(_EnoughError), FastProducts():
+            for site in {*sites, *(edits or ())}:
+                stack.enter_context(self._hook(site, partial(visit, site)))
+            self.model.base_model(
+                input_ids=self._tensor(ids), use_cache=bool(start.cached), **start.cached
+            )
+        return found
+
+    def _hook(self, site: Site, visit: Edit) -> Any:
+        def before_first_block(module: nn.Module, args: Any, kwargs: Any) -> None:
+            visit(given(args, kwargs))
+
+        def after_block(module: nn.Module, args: Any, output: Any) -> Any:
+            x = visit(hidden(output))
+            return x if isinstance(output, Tensor) else (x, *output[1:])
+
+        if site.name == "mlp":
+            reader = self.model.get_submodule(list(self.anatomy.mlps)[site.layer])
+            return reader.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
+        block = self.model.get_submodule(self.anatomy.blocks[max(site.layer, 0)])
+        if site == EMBEDDING:
+            return block.register_forward_pre_hook(before_first_block, with_kwargs=True)
+        return block.register_forward_hook(after_block)
+
+    def _after(self, prefix: Ids, rows: Rows) -> _Prefix:
+        """The prefix as a key-value cache, if that saves work and changes no value."""
+        whole, longest = _Prefix([int(i) for i in prefix], {}), max(rows, key=len)
+        if self.max_context and len(prefix) + len(longest) > self.max_context:
+            raise DataError(
+                f"this model reads at most {self.max_context:,} tokens at once, and was given "
+                f"{len(prefix) + len(longest):,}.\nPass a shorter text."
+            )
+        if len(rows) < _FEWEST_SHARING or len(prefix) < 2 + len(longest) // 4:
+            return whole
+        # The last token is fed again, because its output predicts each row's first.
+        output = self.model.base_model(input_ids=self._tensor([whole.fed[:-1]]), use_cache=True)
+        cached = {key: _shared(cache) for key, cache in output.items() if _is_key_value(cache)}
+        if not cached:
+            return whole
+        short, top = _Prefix(whole.fed[-1:], cached), self.outputs[-1]
+        expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
+        try:
+            found = self._forward([longest, longest], [top], short)[top]
+        except RuntimeError:  # this model keeps more in its cache than `_shared` provides
+            return whole
+        return short if _close(found, expected) else whole
+
+    def _check_readout(self) -> None:
+        ids, readout = [2, 3, 4, 5], readout_of(self)
+        with measuring(self):
+            expected = self.model(input_ids=self._tensor([ids]), use_cache=False).logits[0]
+            top = self._forward([ids], [readout.site], _Prefix([], {}))[readout.site][0]
+            if not _close(readout.logits(top), expected):
+                raise CheckpointError(
+                    "its logits do not follow from the output of its top block alone, so its "
+                    "blocks are not a plain stack.\nUse a model of another architecture."
+                )
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
+
+
+def float_copy(model: nn.Module) -> Any:
+    """A float32 copy on the CPU, made without a second copy on the model's own device."""
+    copies: dict[int, Any] = {}
+    with torch.inference_mode(False):
+        for tensor in (*model.parameters(), *model.buffers()):
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            moved = tensor.detach().to("cpu", dtype, copy=True)
+            copies[id(tensor)] = nn.Parameter(moved) if isinstance(tensor, nn.Parameter) else moved
+        # Accelerate wraps `forward` to turn on mixed precision.
+        wrappers = ("forward", "_original_forward") if "_original_forward" in vars(model) else ()
+        bare = copy.copy(model)
+        for name in wrappers:
+            vars(bare).pop(name, None)
+        return copy.deepcopy(bare, copies)
+
+
+def _hold(mask: Tensor, value: Tensor | float, first: int, x: Tensor) -> Tensor:
+    """From position `first` on, set each row's masked units to `value`. x: (rows, time, width)."""
+    after = torch.arange(x.shape[1], device=x.device)[:, None] >= first
+    return torch.where(mask & after, value, x)
+
+
+def _is_key_value(cache: Any) -> bool:
+    plain = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
+
+
+def _shared(cache: Any) -> Any:
+    """A cache of one row, changed so that any batch can read it and none adds to it."""
+
+    def update(keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        kept = cache.layers[layer_idx]
+        pairs = (kept.keys, keys), (kept.values, values)
+        return tuple(torch.cat([old.expand(len(new), -1, -1, -1), new], 2) for old, new in pairs)
+
+    cache.update = update
+    return cache
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    """Whether each vector is within rounding of its expected value."""
+    errors = torch.linalg.vector_norm(found - expected, dim=-1)
+    return bool((errors <= 2e-5 * torch.linalg.vector_norm(expected, dim=-1)).all())

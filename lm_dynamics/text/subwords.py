@@ -1,0 +1,134 @@
+"""Reading text with a tokeniser of the `tokenizers` library, which cuts words into subwords."""
+
+import json
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Self
+
+from lm_dynamics.errors import CheckpointError, missing_extra
+from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.tokenizer import Level, Tokenizer, one_text
+from lm_dynamics.text.vocabulary import Vocabulary
+
+# Many tokenisers put a space before any text. So a fragment is encoded after one of these
+# characters, whichever first stays apart from it, and that character's tokens are dropped.
+_LEADS = ("\n", "0", "")
+
+
+@dataclass(frozen=True, repr=False)
+class SubwordTokenizer(Tokenizer):
+    """Text is cut into words as for any model, and each subword goes to the word where it starts.
+
+    A space belongs to the token after it. A word that lies wholly inside an earlier word's token,
+    as the quotation mark in GPT-2's `,"` does, has no tokens of its own.
+    """
+
+    level: Level = "subword"
+    definition: str = ""
+    """The text of its tokenizer.json."""
+    start_token: str | None = None
+    """What the model reads before anything else: its BOS token, or else its EOS token."""
+
+    @classmethod
+    def from_json(cls, definition: str, start_token: str | None) -> Self:
+        """Padding, truncation and dropout are settings of training, and are turned off."""
+        backend = _backend(definition)
+        backend.no_padding()
+        backend.no_truncation()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        return cls(definition=backend.to_str(), start_token=start_token)
+
+    def __repr__(self) -> str:
+        return f"SubwordTokenizer(start_token={self.start_token!r})"
+
+    def vocabulary(self, size: int) -> Vocabulary:
+        """Of a model that embeds `size` tokens. Rows that no token uses get placeholder names."""
+        needed = max(self._bare.get_vocab(with_added_tokens=False).values(), default=0) + 1
+        if needed > size:
+            raise CheckpointError(
+                f"the tokenizer has {needed:,} tokens, but the model embeds only {size:,}.\n"
+                "Pass the tokenizer that this model was trained with: vocab=PATH"
+            )
+        tokens = [self._bare.id_to_token(i) or f"<unused {i}>" for i in range(size)]
+        model = json.loads(self.definition)["model"]
+        unknown = model.get("unk_token") if model.get("unk_id") is None else tokens[model["unk_id"]]
+        vocabulary = Vocabulary(tokens, unknown)
+        added = self._bare.get_added_tokens_decoder()
+        vocabulary.special_ids |= {i for i, token in added.items() if token.special}
+        return vocabulary
+
+    def for_vocabulary(self, vocabulary: Vocabulary | None) -> Self:
+        return self
+
+    def tokenize(self, text: str) -> list[str]:
+        """The tokeniser's own tokens for the text as it is, with any that it adds, such as BOS."""
+        return list(map(self._whole.id_to_token, self._whole.encode(one_text(text)).ids))
+
+    def detokenize(self, tokens: list[str]) -> str:
+        """The text that the tokens stand for."""
+        ids = [i for token in tokens if (i := self._bare.token_to_id(token)) is not None]
+        return self._bare.decode(ids, skip_special_tokens=False)
+
+    def spell(self, sentence: Sentence, spaced: bool = False) -> list[list[str]]:
+        gaps = (spaced, *sentence.spaces)
+        written = [" " * gap + word for gap, word in zip(gaps, sentence.words, strict=False)]
+        ends = list(accumulate(map(len, written)))
+        spelled: list[list[str]] = [[] for _ in written]
+        for token, start in self._located("".join(written)):
+            spelled[min(bisect_right(ends, start), len(ends) - 1)].append(token)
+        return spelled
+
+    def spell_word(self, word: str) -> list[str]:
+        """As it is read after a space."""
+        return [token for token, _ in self._located(" " + word)]
+
+    def start(self) -> list[str]:
+        return [] if self.start_token is None else [self.start_token]
+
+    def ending(self, sentence: Sentence) -> list[str]:
+        return list(self._newline) if sentence.ends_paragraph else []
+
+    @cached_property
+    def _newline(self) -> list[str]:
+        """Its tokens, or none if the tokeniser drops a newline or reads it as something else."""
+        tokens = [token for token, _ in self._located("\n")]
+        return tokens if "\n" in self.detokenize(tokens) else []
+
+    def _located(self, text: str) -> list[tuple[str, int]]:
+        """The tokens of a fragment of running text, each with the offset at which it starts."""
+        for lead in _LEADS:
+            found = self._bare.encode(lead + text, add_special_tokens=False)
+            if not any(start < len(lead) < end for start, end in found.offsets):
+                break
+        return [
+            (self._bare.id_to_token(i), start - len(lead))
+            for i, (start, end) in zip(found.ids, found.offsets, strict=True)
+            if end > len(lead) or not lead
+        ]
+
+    @cached_property
+    def _whole(self) -> Any:
+        return _backend(self.definition)
+
+    @cached_property
+    def _bare(self) -> Any:
+        """Without the post-processor, which may move a token's offset past its space."""
+        return _backend(json.dumps(json.loads(self.definition) | {"post_processor": None}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def _backend(definition: str) -> Any:
+    with missing_extra("hf", "A subword tokenizer"):
+        import tokenizers
+    try:
+        return tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(
+            f"the tokenizer cannot be read ({error}).\n"
+            "Pass the tokenizer.json that was saved with the model."
+        ) from error
