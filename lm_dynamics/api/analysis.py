@@ -16,7 +16,7 @@ from lm_dynamics.analysis.stages import choose_stages
 from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
 from lm_dynamics.checkpoints.check import check_loaded
 from lm_dynamics.checkpoints.lineage import Lineage
-from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.checkpoints.loading import load, shared_by_two
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
 from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import CheckpointError, SettingError, collected_warnings
@@ -101,7 +101,7 @@ def run_analysis(
         refuse_if_used(Path(settings.out).expanduser())
     summary, watch = provenance("analysis", command), Stopwatch()
     with collected_warnings() as warnings:
-        with watch("load"):
+        with watch("load"), shared_by_two(settings.load, compare is not None):
             series = _Series(source, settings.vocab or vocab, settings)
             other = None if compare is None else series.open(compare, settings.compare_vocab)
             training = Training(series.last, settings.data, run_folder_of(series.last))

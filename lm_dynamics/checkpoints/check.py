@@ -1,4 +1,4 @@
-"""Showing that a model loaded rightly. A wrong vocabulary order raises no error anywhere else."""
+"""Checking a loaded model on real text, since a vocabulary in the wrong order raises no error."""
 
 import logging
 import math
@@ -24,7 +24,7 @@ SAMPLE_TOKENS = 20_000
 FEWEST_SAMPLE_TOKENS = 2_000
 FULL_SAMPLE_PARAMETERS = 10_000_000  # a larger model reads fewer tokens, in proportion
 PASSAGE_TOKENS = 250
-LEAST_GAIN = 1.25  # shuffled over real perplexity; a model that has learned anything is above it
+LEAST_GAIN = 1.25  # any trained model's shuffled perplexity is this many times its real one
 
 
 def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[str, Any]:
@@ -112,22 +112,22 @@ def _perplexity(losses: torch.Tensor) -> float:
 def _refuse_backward(
     model: LanguageModel, ids: torch.Tensor, losses: torch.Tensor, chance: float
 ) -> None:
-    """Nothing in the weights tells a backward model, but it prefers the text reversed."""
+    """Weights do not show that a model reads backwards, but it predicts reversed text better."""
     few = max(1, ids.shape[1] // 4)
     forward, backward = losses[:, :few], _losses(model, ids[:, :few].flip(0))
     gain = float(forward.mean() - backward.mean())
     error = math.sqrt((forward.var(correction=0) + backward.var(correction=0)) / forward.numel())
-    # Under a wrong vocabulary, either direction can be the less bad one.
+    # With a wrong vocabulary, either direction may win, so the model must also beat chance.
     predicts = forward.numel() >= PASSAGE_TOKENS and LEAST_GAIN * _perplexity(backward) < chance
     if predicts and gain > max(math.log(LEAST_GAIN), 5 * error):
         raise CheckpointError(
             f"this is a backward model: its perplexity is {_perplexity(backward):,.1f} on reversed "
-            f"text and {_perplexity(forward):,.1f} on the text as written.\nUse its forward twin."
+            f"text and {_perplexity(forward):,.1f} on the text as written.\nUse a forward model."
         )
 
 
 def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
-    """How firmly the model expects its end token after a full stop shows what that token ended."""
+    """A model trained with an end token after each sentence expects one after every full stop."""
     tokenizer, network = model.tokenizer, model.network
     stop, end = model.vocabulary.find([".", tokenizer.eos_token]).tolist()
     stops = ids == stop
@@ -150,6 +150,7 @@ def _described(tokenizer: Tokenizer) -> str:
     case = "lower-cased " if tokenizer.lowercase else ""
     if tokenizer.level == "word":
         tokens = f"{case}words in the {tokenizer.style} style"
+        tokens += f", without the characters {tokenizer.filters!r}" * bool(tokenizer.filters)
     else:
         tokens = f"{case}characters {'without' if tokenizer.spaces == 'none' else 'and'} spaces"
     ending = f"{tokenizer.eos_token!r} after each {tokenizer.eos}"

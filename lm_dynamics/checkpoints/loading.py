@@ -19,17 +19,13 @@ from lm_dynamics.checkpoints.foreign_rnn.structure import (
     refuse_nan,
     unexplained,
 )
-from lm_dynamics.checkpoints.foreign_rnn.vocabulary import (
-    VocabularyMatcher,
-    VocabularySource,
-    infer_tokenizer,
-)
+from lm_dynamics.checkpoints.foreign_rnn.vocabulary import VocabularySource, find_conventions
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError, warn
+from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 
-MAX_EXPANSION = 16  # tied weights and shared layers give one stretch of a file several names
+MAX_EXPANSION = 16  # tensors may add up to this many times the file's size, as they can share data
 
 
 def load(
@@ -69,13 +65,29 @@ def load(
     return _as_it_is(model, vocab, settings)
 
 
+@contextmanager
+def shared_by_two(settings: LoadSettings, compared: bool) -> Iterator[None]:
+    """Explain an error that may come from applying one model's `load.` settings to another."""
+    try:
+        yield
+    except (CheckpointError, SettingError) as error:
+        if not compared or settings == LoadSettings():
+            raise
+        raise type(error)(
+            f"{error}\nThe load.* settings apply to both checkpoint= and compare=. If the two "
+            "models need different ones, load each in Python: "
+            "lm_dynamics.analyze(load(FIRST, ...), TEXT, compare=load(SECOND, ...))"
+        ) from error
+
+
 def _as_it_is(
     model: LanguageModel, vocab: VocabularySource | None, settings: LoadSettings
 ) -> LanguageModel:
     if (vocab is not None and vocab is not model.vocabulary) or settings != LoadSettings():
         name = model.origin.path or "this model"
         warn(
-            f"{name} has its own vocabulary and tokeniser: vocab= and load.* were not used for it."
+            f"{name} has its own vocabulary and tokeniser: vocab= and load.* were not used for it. "
+            "Leave them out, unless they are meant for another model."
         )
     return model
 
@@ -101,9 +113,10 @@ def _foreign(
             raise unexplained(structure.doubts, structure.architecture)
         network = structure.network()
 
-    matcher = VocabularyMatcher(name, structure.architecture.vocabulary_size, project, settings)
-    vocabulary = matcher.saved(content, path) if vocab is None else matcher.given(vocab)
-    tokenizer = infer_tokenizer(vocabulary, settings)
+    size = structure.architecture.vocabulary_size
+    vocabulary, tokenizer = find_conventions(
+        name, size, project, settings, given=vocab, content=content, path=path
+    )
     for assumption in structure.assumptions:
         warn(assumption)
     return LanguageModel(network, vocabulary, tokenizer, Origin(path, project.name))
@@ -116,7 +129,7 @@ def _merged(implied: dict[str, Any], chosen: LoadSettings) -> LoadSettings:
 
 
 def _confirmed(module: nn.Module, structure: Structure, settings: LoadSettings) -> Structure:
-    """The structure, less the doubts and assumptions that running the module has settled."""
+    """Run the module, and drop the doubts and assumptions that its output settles."""
     shape, agreement = structure.architecture, compare(module, settings)
     # `F.linear(h, self.embedding.weight)` is a decoder that leaves no trace in the weights.
     may_be_tied = not shape.decoder and shape.embedding_size == shape.feature_size

@@ -38,7 +38,7 @@ def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = Non
         "state_dict": weights,
         "vocabulary": list(model.vocabulary.tokens),
         "unknown": model.vocabulary.unknown,
-        "tokenizer": asdict(model.tokenizer),
+        "tokenizer": model.tokenizer.stored(),
         "step": model.origin.step,
         "tokens": model.origin.tokens,
         "data_hash": model.origin.data_hash,

@@ -33,6 +33,8 @@ class LoadSettings(Settings):
     """Whether the model reads words or characters."""
     lowercase: bool | None = None
     """Whether the model reads lower-cased text."""
+    punctuation: bool | None = None
+    """Whether a word model reads punctuation. False drops what Keras's tokenizer drops."""
     spaces: Literal["original", "between_words", "none"] | None = None
     """Which spaces a character model reads."""
     eos: Literal["paragraph", "sentence", "none"] | None = None

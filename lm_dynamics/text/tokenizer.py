@@ -2,8 +2,8 @@
 
 import io
 import re
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
@@ -36,9 +36,15 @@ class Tokenizer:
     eos_token: str = EOS
     style: Style = "plain"
     """How raw text is cut into words, so as to match the vocabulary."""
+    filters: str = ""
+    """Characters that a word model never reads, as in Keras. A word of only those has no tokens."""
 
     # Not a field, so that it is neither stored nor compared: `for_vocabulary` sets it on a copy.
     _vocabulary: ClassVar[Vocabulary | None] = None
+
+    def stored(self) -> dict[str, Any]:
+        """Its fields, without `filters` if it has none: older runs' corpora were hashed so."""
+        return {name: value for name, value in asdict(self).items() if value or name != "filters"}
 
     def for_vocabulary(self, vocabulary: Vocabulary | None) -> "Tokenizer":
         """A copy that leaves text as written where only that form is in the vocabulary."""
@@ -116,6 +122,8 @@ class Tokenizer:
         if self.level == "char":
             # A corpus's "<unk>" is read as one unknown symbol, and not as five characters.
             return [UNKNOWN] if word == UNKNOWN else list(self.fold(word))
+        if self.filters and word != UNKNOWN and word not in (self._vocabulary or ()):
+            return self.fold(word).translate(dict.fromkeys(map(ord, self.filters), " ")).split()
         if self.style != "fastai":
             return [self.fold(word)]
         tokens, known = _fastai_tokens(word), self._vocabulary

@@ -193,7 +193,7 @@ class Selector:
 
     def _shared_ids(self, shared: Sentence) -> Tokens:
         tokenizer = self.model.tokenizer
-        words = tokenizer.spell(shared.slice(0, self.plan.shared))
+        words = tokenizer.spell(shared if tokenizer.filters else shared.slice(0, self.plan.shared))
         if FULL_STOPS.intersection(shared.words[:1]):
             words[0] += tokenizer.ending(replace(shared, ends_paragraph=False))
         return self._look_up(words)[: self.plan.shared]

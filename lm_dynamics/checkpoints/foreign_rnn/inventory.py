@@ -49,7 +49,7 @@ def take_inventory(content: Any) -> Inventory:
     walk = _Walk()
     walk.visit(content, "", ())
     tensors = walk.found.tensors
-    # Weight dropout keeps the real matrix as `_raw`, beside a stale copy with holes in it.
+    # Weight dropout keeps the real matrix as `_raw`, beside an old copy with some weights zeroed.
     for name in [name for name in tensors if name.endswith("_raw")]:
         tensors[name.removesuffix("_raw")] = tensors.pop(name)
     return walk.found
@@ -138,7 +138,7 @@ class _Walk:
 
     def visit_module(self, module: Any, path: str, ancestors: tuple[int, ...]) -> None:
         fields = fields_of(module)
-        self.spend(len(fields))
+        self.count(len(fields))
         self.found.modules[path] = _kind(module)
         self.add_values(fields, path)
         self.add_tensors(fields_of(fields.get("_parameters")), path)
@@ -163,15 +163,15 @@ class _Walk:
         return added
 
     def add_values(self, fields: Mapping[Any, Any], path: str) -> None:
-        # So many values are a vocabulary or a log, not hyper-parameters.
+        # A mapping this large is a vocabulary or a log, and holds no hyper-parameters.
         if len(fields) > 500 or len(self.found.values) > MAX_NAMES:
             return
         for key, item in fields.items():
             if isinstance(key, str) and isinstance(item, str | int | float):
                 self.found.values[join(path, key[:200])] = item
 
-    def spend(self, names: int) -> None:
-        """Modules that hold each other twice over have more paths than we could ever follow."""
+    def count(self, names: int) -> None:
+        """Limit the walk, since nested modules that share parts have exponentially many names."""
         self.names += names
         if self.names > MAX_NAMES:
             raise CheckpointError(
@@ -180,7 +180,7 @@ class _Walk:
             )
 
     def name(self, path: Any, key: Any) -> str:
-        self.spend(1)
+        self.count(1)
         parts = [str(part)[:1000] if isinstance(part, str | int) else "?" for part in (path, key)]
         return unwrapped(join(*parts))
 
@@ -238,7 +238,7 @@ def _is_ignored(name: str, settings: LoadSettings) -> bool:
 
 
 def _is_score(name: str, found: Inventory) -> bool:
-    """By its own name or its module's, since a whole model may be saved under `best_loss`."""
+    """Whether this belongs to a loss or a metric. A parent named `best_loss` does not count."""
     if name.endswith("bias") or "bias_" in name:
         return False
     if parent(name) and any(f"{parent(name)}.{key}" in found.tensors for key in _RUNNING_TOTALS):
@@ -265,9 +265,9 @@ def _one_model(found: Inventory) -> Inventory:
         if _is_whole_model(members):
             shapes = tuple(sorted((name, tensor.shape) for name, tensor in members.items()))
             groups.setdefault(shapes, []).append(prefix)
-    # Repeated blocks of one model leave its embedding outside.
+    # Whole models account for every matrix. Repeated blocks of one model leave out its embedding.
     matrices = sum(tensor.ndim == 2 for tensor in found.tensors.values())
-    rivals = next(
+    models = next(
         (
             prefixes
             for shapes, prefixes in groups.items()
@@ -275,13 +275,13 @@ def _one_model(found: Inventory) -> Inventory:
         ),
         [],
     )
-    if len(rivals) < 2:
+    if len(models) < 2:
         return found
-    first, *others = rivals
+    first, *others = models
     for name, tensor in subtrees[first].items():
         if not all(same_values(tensor, subtrees[other][name]) for other in others):
             raise CheckpointError(
-                f"it holds {len(rivals)} different models: {listed(rivals)}.\n"
+                f"it holds {len(models)} different models: {listed(models)}.\n"
                 f"Choose one: load.weights={first}"
             )
     return _keep(found, lambda name: not any(is_under(name, other) for other in others))
@@ -297,6 +297,6 @@ def _subtrees(found: Inventory) -> dict[str, dict[str, Tensor]]:
 
 
 def _is_whole_model(members: dict[str, Tensor]) -> bool:
-    """More than recurrent layers: it has matrices of several heights, in several modules."""
+    """Unlike a recurrent layer, a model has matrices of several heights in several modules."""
     matrices = {name: tensor for name, tensor in members.items() if tensor.ndim == 2}
     return len({len(m) for m in matrices.values()}) > 1 and len(set(map(parent, matrices))) > 1

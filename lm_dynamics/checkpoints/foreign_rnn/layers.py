@@ -37,7 +37,7 @@ class Layer:
     weights: dict[str, Tensor]  # weight_ih, weight_hh and any of bias_ih, bias_hh, as in PyTorch
     sources: tuple[str, ...]  # the names of the tensors that these came from
     home_made: bool = False
-    guess: str = ""  # which weights read the input and which the state, if nothing tells
+    guess: str = ""  # what was assumed about which weights read the input and which the state
 
     @property
     def input_size(self) -> int:
@@ -115,7 +115,7 @@ def _torch_layers(found: Inventory) -> Iterator[Layer]:
 
 
 def _without_aliases(layers: list[Layer]) -> list[Layer]:
-    """Drop a layer's second name. Under `cells.0` and `cells.1`, though, it is applied twice."""
+    """Drop a layer's second name, unless it is numbered like `cells.1`: then it runs twice."""
     first: dict[tuple[int, int], Layer] = {}
     kept = []
     for layer in layers:
@@ -126,7 +126,7 @@ def _without_aliases(layers: list[Layer]) -> list[Layer]:
 
 
 def _in_order(layers: list[Layer], settings: LoadSettings, assumptions: list[str]) -> list[Layer]:
-    # Numbers order layers that are named alike; the file's order is only a guess at the rest.
+    # Layers that are named alike are ordered by their numbers. The rest must fit by their widths.
     runs: dict[str, list[Layer]] = {}
     for layer in layers:
         runs.setdefault(_pattern(layer.name), []).append(layer)
@@ -219,6 +219,7 @@ def _described(layers: list[Layer]) -> str:
 
 
 def find_home_made(found: Inventory, state_first: bool) -> list[Layer]:
+    """Hand-written cells, recognised by their shapes."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for name, tensor in found.tensors.items():
         if tensor.ndim in (1, 2) and not _is_end(name, found):

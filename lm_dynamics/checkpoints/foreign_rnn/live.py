@@ -1,8 +1,8 @@
 """Confirming that we compute what a live module does, without touching the module.
 
 Weights do not show a residual connection, a scaled embedding or an activation in `forward`. So a
-stand-in of the module is run on a few tokens. It gets large random weights of its own, because a
-freshly initialised model is so close to linear that such differences would show only hours later.
+copy of the module is run on a few tokens. It gets large random weights, because a freshly
+initialised model is so close to linear that such differences would not show until it had trained.
 """
 
 import copy
@@ -35,23 +35,25 @@ class Agreement(Enum):
 def compare(module: nn.Module, settings: LoadSettings) -> Agreement:
     """Whether the module's output is that of the network we read from its weights."""
     with random_streams_kept(), torch.inference_mode(False):
-        double = _StandIns().of(module)
-        structure = find_structure(take_inventory(double), settings)
+        clone = _Copier().of(module)
+        structure = find_structure(take_inventory(clone), settings)
         network = structure.network()
         ids = _symmetric_ids(structure.architecture.vocabulary_size)
         device = next(iter(structure.sources.values())).device
-        with measuring(network), measuring(double):
-            calls = [call for part in _holders(double, structure.sources) for call in _calls(part)]
+        with measuring(network), measuring(clone):
+            calls = [call for part in _holders(clone, structure.sources) for call in _calls(part)]
             for call in calls:
-                output = _try(call, ids.to(device), double)
-                agreement = Agreement.UNKNOWN if output is None else _judge(output, network, ids)
+                output = _try(call, ids.to(device), clone)
+                agreement = (
+                    Agreement.UNKNOWN if output is None else _compare_output(output, network, ids)
+                )
                 if agreement is not Agreement.UNKNOWN:
                     return agreement
     return Agreement.UNKNOWN
 
 
-class _StandIns:
-    """Copies modules one level deep, in eval mode, without hooks, with weights of their own."""
+class _Copier:
+    """Copies a module in eval mode, without its hooks and with new random weights."""
 
     def __init__(self) -> None:
         self.made: dict[int, Any] = {}
@@ -91,14 +93,14 @@ class _StandIns:
         for suffix, inner in _WRAPPERS.items():
             if type(module).__name__.endswith(suffix):
                 return self.of(getattr(module, inner))
-        double = self.made[id(module)] = object.__new__(type(module))
+        clone = self.made[id(module)] = object.__new__(type(module))
         blank = vars(nn.Module())
         for key, value in vars(module).items():
             # A compiled or patched method is bound to the original.
             if not (callable(value) and hasattr(type(module), key)):
-                vars(double)[key] = blank[key] if "hook" in key and key in blank else self.of(value)
-        vars(double).update(training=False, _trainer=None)
-        return double
+                vars(clone)[key] = blank[key] if "hook" in key and key in blank else self.of(value)
+        vars(clone).update(training=False, _trainer=None)
+        return clone
 
 
 def _symmetric_ids(size: int) -> Tensor:
@@ -125,9 +127,9 @@ def _calls(module: Any) -> list[Callable[[Tensor], Any]]:
     ]
 
 
-def _try(call: Callable[[Tensor], Any], ids: Tensor, double: nn.Module) -> Tensor | None:
+def _try(call: Callable[[Tensor], Any], ids: Tensor, clone: nn.Module) -> Tensor | None:
     """The call's first output, with every built-in recurrent layer started from zero."""
-    recurrent = [m for m in double.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
+    recurrent = [m for m in clone.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
     started: set[nn.Module] = set()
 
     def from_zero(layer: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -150,8 +152,8 @@ def _try(call: Callable[[Tensor], Any], ids: Tensor, double: nn.Module) -> Tenso
     return output.float().cpu() if isinstance(output, Tensor) else None
 
 
-def _judge(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Agreement:
-    """Compare it as logits, log-probabilities, probabilities, or what the decoder would read."""
+def _compare_output(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Agreement:
+    """Try their output as logits, log-probabilities, probabilities and the decoder's input."""
     top, _ = network(ids)
     features = network.features(top)
     states = [*_alignments(output, top), *_alignments(output, features)]

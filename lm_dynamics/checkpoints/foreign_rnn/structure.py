@@ -40,8 +40,8 @@ _OUTPUT_NAME = re.compile(
 @dataclass(frozen=True)
 class Structure:
     architecture: Architecture
-    weights: dict[str, Tensor]  # under our names; still their tensors, not copies
-    sources: dict[str, Tensor]  # under theirs
+    weights: dict[str, Tensor]  # their tensors, under the names that our network uses
+    sources: dict[str, Tensor]  # the same tensors, under their own names
     assumptions: list[str]  # each with the override that settles it
     doubts: list[str]  # buffers and weightless modules, which may or may not take part
 
@@ -116,7 +116,7 @@ def _architecture(stack: Stack, ends: Ends, found: Inventory) -> Architecture:
 
 
 def _unused(found: Inventory, sources: dict[str, Tensor]) -> list[str]:
-    """Leftovers, but for second names and copies of what is used. Vectors are equal by chance."""
+    """The unused tensors, except copies of used ones. Two vectors may be equal by chance."""
 
     def is_copy(tensor: Tensor) -> bool:
         return any(
@@ -241,7 +241,7 @@ def _obeys(ends: Ends, found: Inventory, settings: LoadSettings) -> bool:
     if settings.decoder == "tied":
         tied = ends.decoder is not None and ends.decoder == ends.embedding
         return tied and fits(ends.embedding, settings.embedding)
-    # A matrix that only ever served as an nn.Linear is no embedding, whatever its shape.
+    # The matrix of an nn.Linear is not an embedding, whatever its shape.
     kind = found.modules.get(parent(ends.embedding or ""), "")
     if kind.endswith(".Linear") and ends.embedding and settings.embedding is None:
         return False
@@ -249,7 +249,7 @@ def _obeys(ends: Ends, found: Inventory, settings: LoadSettings) -> bool:
 
 
 def _rank(ends: Ends, found: Inventory) -> tuple[int, ...]:
-    """Larger is better: tensors explained, then the signs of each matrix's role."""
+    """Prefer the reading that explains more tensors, then the one that their names support."""
     biases = _biases(ends, found)
     explained = ends.names | set(biases.values())
     shared = ends.decoder is not None and ends.decoder == ends.embedding

@@ -2,8 +2,8 @@
 
 import logging
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,33 +28,50 @@ _CURE = "Pass the vocabulary this model was trained with: vocab=PATH"
 
 UNKNOWN_NAMES = ("<unk>", "xxunk", "[unk]", "_unk_", "<oov>", "<unknown>", "@@unknown@@", "_unk")
 EOS_NAMES = (EOS, "</s>", "[eos]", "<end>", "\n")
+KERAS_FILTERS = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~\t\n'
 SUBWORD_MARKS = (("▁", "Ġ", "##"), ("@@", "</w>"))  # at the start, at the end
 
 
+def find_conventions(
+    model_name: str,
+    size: int,
+    project: Project,
+    settings: LoadSettings,
+    *,
+    given: VocabularySource | None,
+    content: Any,
+    path: Path | None,
+) -> tuple[Vocabulary, Tokenizer]:
+    """The vocabulary of `size` tokens, either given or saved with the model, and its tokeniser."""
+    if isinstance(given, Vocabulary) and len(given) == size:
+        return given, _infer_tokenizer(given, TokenList([]), settings)
+    matcher = _Matcher(model_name, size, project, settings.vocab_encoding)
+    found = matcher.saved(content, path) if given is None else matcher.given(given)
+    if found.assumption:
+        warn(found.assumption)
+    vocabulary = _make_vocabulary(found, settings)
+    return vocabulary, _infer_tokenizer(vocabulary, found, settings)
+
+
 @dataclass(frozen=True)
-class VocabularyMatcher:
-    """Finds the vocabulary that has exactly as many tokens as the model embeds."""
+class _Matcher:
+    """Finds the list that has exactly as many tokens as the model embeds."""
 
     model_name: str
     size: int
     project: Project
-    settings: LoadSettings
+    encoding: str | None
 
-    def given(self, source: VocabularySource) -> Vocabulary:
-        if isinstance(source, Vocabulary) and len(source) == self.size:
-            return source
-        name, readings = "the vocabulary", self._readings(source)
-        if isinstance(source, str | Path):
-            name = str(source)
+    def given(self, source: VocabularySource) -> TokenList:
+        name = str(source) if isinstance(source, str | Path) else "the vocabulary"
         others = []
-        for tokens in readings:
-            if fitting := list(self._fitting([tokens])):
-                return self._vocabulary(fitting[0])
-            others.append(tokens)
-        if resized := self._resized(others):
-            return self._vocabulary(resized[0])
-        sizes = [len(t) for t in others if not (isinstance(t, TokenList) and t.assumption)]
-        if not sizes:
+        for found in self._lists(source):
+            if fitting := self._fitting(found):
+                return fitting
+            others.append(found)
+        if resized := [new for found in others if (new := found.resized(self.size))]:
+            return resized[0]
+        if not (sizes := [len(found.tokens) for found in others if not found.assumption]):
             raise CheckpointError(
                 f"{name} holds no list of tokens, and no map between tokens and consecutive ids "
                 f"(counts do not give the order).\n{_CURE}"
@@ -67,55 +84,47 @@ class VocabularyMatcher:
             f"{besides}.\n{_CURE}"
         )
 
-    def saved(self, content: Any, path: Path | None) -> Vocabulary:
-        """The one inside the checkpoint, or else one with a usual name in the same folder."""
-        readings = list(find_stored(content))
-        stored = {tuple(tokens): tokens for tokens in self._fitting(readings)}
+    def saved(self, content: Any, path: Path | None) -> TokenList:
+        """The list inside the checkpoint, or else one with a usual name in the same folder."""
+        lists = list(find_stored(content))
+        stored = _distinct(map(self._fitting, lists))
         if len(stored) > 1:
             raise CheckpointError(
                 f"{self.model_name} holds {len(stored)} different lists of {self.size:,} tokens."
                 f"\n{_CURE}"
             )
         if stored:
-            return self._vocabulary(stored.popitem()[1])
+            return stored[0]
         for beside in [path.with_name(name) for name in USUAL_NAMES] if path else []:
             if beside.is_file():
                 log.info("Using the vocabulary beside the checkpoint: %s", beside)
                 return self.given(beside)
-        if len(resized := {tuple(tokens): tokens for tokens in self._resized(readings)}) == 1:
-            return self._vocabulary(resized.popitem()[1])
+        if len(resized := _distinct(found.resized(self.size) for found in lists)) == 1:
+            return resized[0]
         raise CheckpointError(
             f"{self.model_name} embeds {self.size:,} tokens, but does not say which.\n{_CURE} "
             "(a file, or the corpus folder for a model from pytorch/examples or awd-lstm-lm)"
         )
 
-    def _vocabulary(self, tokens: list[str]) -> Vocabulary:
-        settings = self.settings
-        if isinstance(tokens, TokenList):
-            if tokens.assumption:
-                warn(tokens.assumption)
-            unknown = settings.unknown_token or tokens.unknown
-            settings = settings.model_copy(update={"unknown_token": unknown})
-        return make_vocabulary(tokens, settings)
-
-    def _resized(self, readings: list[list[str]]) -> list[TokenList]:
-        return [new for t in readings if isinstance(t, TokenList) and (new := t.resized(self.size))]
-
-    def _readings(self, source: VocabularySource) -> Iterable[list[str]]:
+    def _lists(self, source: VocabularySource) -> Iterable[TokenList]:
         if isinstance(source, str | Path):
-            return read_vocabularies(resolve(source, "vocab"), self.settings.vocab_encoding)
+            return read_vocabularies(resolve(source, "vocab"), self.encoding)
         if isinstance(source, Vocabulary):
-            return [list(source.tokens)]
+            return [TokenList(list(source.tokens))]
         return find_stored(source.tolist() if hasattr(source, "tolist") else source)
 
-    def _fitting(self, readings: Iterable[list[str]]) -> Iterator[list[str]]:
-        for tokens in readings:
-            forms = [tokens, self.project.by_id(tokens)]
-            yield from [form for form in forms if len(form) == self.size][:1]
+    def _fitting(self, found: TokenList) -> TokenList | None:
+        forms = (found.tokens, self.project.by_id(found.tokens))
+        return next((replace(found, tokens=form) for form in forms if len(form) == self.size), None)
 
 
-def make_vocabulary(tokens: Sequence[str], settings: LoadSettings) -> Vocabulary:
+def _distinct(lists: Iterable[TokenList | None]) -> list[TokenList]:
+    return list({tuple(found.tokens): found for found in lists if found}.values())
+
+
+def _make_vocabulary(found: TokenList, settings: LoadSettings) -> Vocabulary:
     """The vocabulary with its tokens spelled as our text readers spell them."""
+    tokens = found.tokens
     _refuse_subwords(tokens)
     known = set(tokens)
     space = _named(tokens, settings.space_token, SPACE_NAMES, "space_token")
@@ -123,13 +132,15 @@ def make_vocabulary(tokens: Sequence[str], settings: LoadSettings) -> Vocabulary
     for token in tokens:
         usual = " " if token == space else unicodedata.normalize("NFC", token)
         spelled.append(token if usual in known else usual)
-    unknown = _named(spelled, settings.unknown_token, UNKNOWN_NAMES, "unknown_token")
+    unknown = _named(
+        spelled, settings.unknown_token or found.unknown, UNKNOWN_NAMES, "unknown_token"
+    )
     # A bare UNK marks unknown words, though "unk" and "Unk" may be words.
     unknown = unknown or ("UNK" if "UNK" in known else None)
     return Vocabulary(_without_repeats(spelled), unknown)
 
 
-def infer_tokenizer(vocabulary: Vocabulary, settings: LoadSettings) -> Tokenizer:
+def _infer_tokenizer(vocabulary: Vocabulary, found: TokenList, settings: LoadSettings) -> Tokenizer:
     """The settings that are given, and for the rest what the vocabulary suggests."""
     ordinary = [
         token
@@ -156,7 +167,25 @@ def infer_tokenizer(vocabulary: Vocabulary, settings: LoadSettings) -> Tokenizer
         eos=settings.eos or ("none" if eos_token is None else eos),
         eos_token=eos_token or EOS,
         style=style,
+        filters=_filters(vocabulary, ordinary, found, settings) if level == "word" else "",
     )
+
+
+def _filters(
+    vocabulary: Vocabulary, words: list[str], found: TokenList, settings: LoadSettings
+) -> str:
+    """The characters that were removed from the training text, as Keras's tokenizer does."""
+    if settings.punctuation is not None:
+        return "" if settings.punctuation else found.filters or KERAS_FILTERS
+    if found.filters is not None:
+        return found.filters
+    if found.is_keras and not vocabulary.unknown and set(KERAS_FILTERS).isdisjoint("".join(words)):
+        warn(
+            "the vocabulary has no punctuation and no unknown token, so punctuation is dropped "
+            "from the text, as Keras's tokenizer does. Confirm that with load.punctuation=false."
+        )
+        return KERAS_FILTERS
+    return ""
 
 
 def _style(vocabulary: Vocabulary) -> Style:

@@ -6,7 +6,8 @@ Where a file can be read in several ways, each is offered, and the size of the m
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04")
 
 MAX_PLACES = 5_000
 MAX_RESERVED_IDS = 4  # a map may leave its first ids to padding and the like
-_TELLING_NAME = re.compile(r"vocab|dictionary|tokenizer|alphabet|chars|itos", re.IGNORECASE)
+_PADDING = ("<pad>", "[pad]", "<padding>", "_pad", "pad_token", "")  # id 0 of a Keras word_index
+_VOCABULARY_NAME = re.compile(r"vocab|dictionary|tokenizer|alphabet|chars|itos", re.IGNORECASE)
 
 MAX_HEADER_LINES = 4
 MAX_LINE = 1_000
@@ -50,40 +52,33 @@ _ROWS = [
 ]
 
 
-class TokenList(list[str]):
-    """Tokens in order of their ids."""
+@dataclass(frozen=True)
+class TokenList:
+    """Tokens in the order of their ids, and what else their file says."""
 
-    def __init__(
-        self,
-        tokens: Iterable[str],
-        *,
-        unknown: str | None = None,
-        assumption: str = "",
-        ranked: bool = False,
-        limit: int | None = None,
-    ) -> None:
-        super().__init__(tokens)
-        self.unknown = unknown
-        self.assumption = assumption  # a warning, if this reading is the one used
-        self.ranked = ranked  # Keras ranks every word that it saw, though a model may embed fewer
-        self.limit = limit  # Keras's `num_words`: ids from here on are never given out
+    tokens: list[str]
+    unknown: str | None = None
+    assumption: str = ""  # the warning to give if this list is the one used
+    is_keras: bool = False  # Keras numbers every word that it saw, though a model may embed fewer
+    limit: int | None = None  # Keras's `num_words`: ids from here on are never used
+    filters: str | None = None  # the characters that Keras removed from the text
 
     def resized(self, size: int) -> "TokenList | None":
-        """The tokens of a model that embeds `size`, if this format lets the two sizes differ."""
+        """The list for a model that embeds `size` tokens, if its format lets the sizes differ."""
+        spare = [f"<unused {i}>" for i in range(len(self.tokens), size)]
         if self.limit and size in (self.limit, self.limit + 1):
-            spare = [f"<unused {i}>" for i in range(len(self), size)]
-            return TokenList([*self[:size], *spare], unknown=self.unknown)
-        if self.ranked and not self.limit and size < len(self):
+            return replace(self, tokens=[*self.tokens[:size], *spare])
+        if self.is_keras and not self.limit and size < len(self.tokens):
             assumption = (
-                f"the vocabulary has ids up to {len(self) - 1:,} and the model embeds {size:,} "
-                f"tokens, so ids from {size:,} on were dropped, as Keras's num_words drops them. "
-                "If the model was not trained so, this is not its vocabulary: pass vocab=PATH."
+                f"the vocabulary has ids up to {len(self.tokens) - 1:,} and the model embeds "
+                f"{size:,} tokens, so ids from {size:,} on were dropped, as with Keras's "
+                "num_words. If the model was not trained so, pass its own vocabulary: vocab=PATH."
             )
-            return TokenList(self[:size], unknown=self.unknown, assumption=assumption)
+            return replace(self, tokens=self.tokens[:size], assumption=assumption)
         return None
 
 
-def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
+def read_vocabularies(path: Path, encoding: str | None) -> Iterator[TokenList]:
     """The token lists that a file or a corpus folder may stand for, likeliest first."""
     try:
         yield from (_from_folder if path.is_dir() else _from_file)(path, encoding)
@@ -91,7 +86,7 @@ def read_vocabularies(path: Path, encoding: str | None) -> Iterator[list[str]]:
         raise CheckpointError(str(error).replace("data.encoding", "load.vocab_encoding")) from error
 
 
-def _from_file(path: Path, encoding: str | None) -> Iterator[list[str]]:
+def _from_file(path: Path, encoding: str | None) -> Iterator[TokenList]:
     if not path.is_file():
         raise CheckpointError(f"there is no vocabulary at {path}.\nCheck the path: vocab=PATH")
     with path.open("rb") as file:
@@ -110,14 +105,14 @@ def _from_file(path: Path, encoding: str | None) -> Iterator[list[str]]:
         yield from read_lines(text, path)
 
 
-def _from_folder(folder: Path, encoding: str | None) -> Iterator[list[str]]:
+def _from_folder(folder: Path, encoding: str | None) -> Iterator[TokenList]:
     files = [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
     for file in files:
         yield from _from_file(file, encoding)
     for name in SPLIT_NAMES:
         splits = [folder / name.format(split) for split in ("train", "valid", "test")]
         if splits[0].is_file():
-            yield _first_appearances([split for split in splits if split.is_file()], encoding)
+            yield TokenList(_first_appearances([s for s in splits if s.is_file()], encoding))
             return
     if not files:
         raise CheckpointError(
@@ -136,7 +131,7 @@ def _first_appearances(splits: list[Path], encoding: str | None) -> list[str]:
     return list(tokens)
 
 
-def find_stored(content: Any) -> Iterator[list[str]]:
+def find_stored(content: Any) -> Iterator[TokenList]:
     """Every list of tokens and every map between tokens and ids, the shallowest first."""
     queue = deque([("", content)])
     seen: set[int] = set()
@@ -145,13 +140,15 @@ def find_stored(content: Any) -> Iterator[list[str]]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if tokens := _keras_tokens(value):
-            yield tokens
+        if keras := _keras_tokens(value):
+            yield keras
         elif isinstance(value, str):
-            if len(set(value)) == len(value):  # an alphabet, not a path that is as long as one
-                yield list(value)
+            if len(set(value)) == len(value):  # an alphabet repeats no character, as a path would
+                yield TokenList(list(value))
         elif tokens := as_tokens(value):
-            yield TokenList(tokens, ranked=_counts_from_one(value))
+            yield TokenList(
+                tokens, is_keras=isinstance(value, Mapping) and tokens[0].lower() in _PADDING
+            )
         elif len(queue) < 10 * MAX_PLACES:
             queue.extend(child for child in _children(name, value) if _may_hold_one(*child))
 
@@ -168,7 +165,7 @@ def as_tokens(value: Any) -> list[str] | None:
     return [t if isinstance(t, str) else t.decode("utf-8", "backslashreplace") for t in value]
 
 
-def _keras_tokens(value: Any) -> list[str] | None:
+def _keras_tokens(value: Any) -> TokenList | None:
     """The tokens of a Keras `Tokenizer`: the object, its `to_json()` or its `get_config()`."""
     if isinstance(value, str):
         value = _parsed(value)
@@ -180,7 +177,9 @@ def _keras_tokens(value: Any) -> list[str] | None:
     tokens = as_tokens(_parsed(index) if isinstance(index, str) else index) or []
     limit = limit if isinstance(limit, int) and limit > 0 else None
     used = [t if limit is None or i < limit else f"<unused {i}>" for i, t in enumerate(tokens)]
-    return TokenList(used, unknown=unknown if unknown in used else None, ranked=True, limit=limit)
+    filters = fields["filters"] if isinstance(fields["filters"], str) else ""
+    unknown = unknown if unknown in used else None
+    return TokenList(used, unknown, is_keras=True, limit=limit, filters=filters)
 
 
 def _parsed(text: str) -> Any:
@@ -190,21 +189,12 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def _counts_from_one(value: Any) -> bool:
-    """As Keras's `word_index` and `index_word` do, to which people often append a padding id 0."""
-    if not isinstance(value, Mapping):
-        return False
-    are_ids = all(isinstance(number, int) for number in value.values())
-    ids = list(value.values()) if are_ids else [int(key) for key in value]
-    return min(ids) == 1 or ids == [*range(1, len(ids)), 0]
-
-
 def _is_digits(key: Any) -> bool:
     return isinstance(key, str) and key.isdecimal() and len(key) < 10
 
 
 def _by_id(ids: list[int], tokens: list[Any]) -> list[Any] | None:
-    """None for counts, which repeat or leave gaps."""
+    """The tokens by id, or None if the numbers repeat or leave gaps, as counts do."""
     first = min(ids, default=0)
     if not 0 <= first <= MAX_RESERVED_IDS or sorted(ids) != list(range(first, first + len(ids))):
         return None
@@ -221,31 +211,31 @@ def _children(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _may_hold_one(name: str, value: Any) -> bool:
-    """Live objects lead to a whole training job, so only those named for it are opened."""
+    """A live object may refer to a whole training job, so its name must suggest a vocabulary."""
     if name.startswith("_flat_weights") or name in ("_all_weights", "_metadata"):
         return False
     if isinstance(value, Mapping | list | tuple | Inert | nn.Module):
         return True
     is_object = hasattr(value, "__dict__") and not isinstance(value, type)
-    return (is_object or isinstance(value, str)) and bool(_TELLING_NAME.search(name))
+    return (is_object or isinstance(value, str)) and bool(_VOCABULARY_NAME.search(name))
 
 
-def read_lines(text: str, path: Path) -> Iterator[list[str]]:
+def read_lines(text: str, path: Path) -> Iterator[TokenList]:
     """The token lists that this text may stand for, likeliest first."""
     # Not `splitlines` or a bare `strip`: U+00A0, U+0085 and U+2028 are tokens in real vocabularies.
     lines = [line for line in text.split("\n") if line]
     rows = [line for line in lines if line.strip(_BLANK)]
     if len(rows) == 1:
-        yield re.split(f"[{_BLANK}]+", rows[0].strip(_BLANK))
+        yield TokenList(re.split(f"[{_BLANK}]+", rows[0].strip(_BLANK)))
     elif table := _table([row for row in _ROW_TEXT.findall(text) if row.strip(_BLANK)], path):
         yield from _from_table(table, path)
         yield from _as_fairseq(rows, path)
     elif rows:
-        yield _unquoted([line.strip(_BLANK) or line[0] for line in lines])
-        yield _unquoted([row.strip(_BLANK) for row in rows])  # a line of spaces was a blank one
+        yield TokenList(_unquoted([line.strip(_BLANK) or line[0] for line in lines]))
+        yield TokenList(_unquoted([row.strip(_BLANK) for row in rows]))  # less the lines of spaces
         # Joining characters with newlines writes the newline itself as two empty lines.
-        yield [token or "\n" for token in re.findall(r"([^\n]+)(?:\n|$)|\n\n", text)]
-        yield text.rstrip("\n").split("\n")  # an empty token has an id too
+        yield TokenList([t or "\n" for t in re.findall(r"([^\n]+)(?:\n|$)|\n\n", text)])
+        yield TokenList(text.rstrip("\n").split("\n"))  # an empty token has an id too
 
 
 def _table(rows: list[str], path: Path) -> list[re.Match[str]]:
@@ -256,7 +246,7 @@ def _table(rows: list[str], path: Path) -> list[re.Match[str]]:
     for gap, form in _ROWS:
         matches = [form.fullmatch(row) for row in rows]
         table = [row for row in matches if row]
-        # Cut at the wrong place, most "tokens" would be alike, or hold the separator.
+        # If the rows were cut at the wrong place, most tokens would be equal or hold the separator.
         tokens = {row["token"].strip() for row in table}
         if 2 * sum(gap not in token for token in tokens) <= len(rows):
             continue
@@ -274,18 +264,18 @@ def _table(rows: list[str], path: Path) -> list[re.Match[str]]:
     return []
 
 
-def _from_table(table: list[re.Match[str]], path: Path) -> Iterator[list[str]]:
+def _from_table(table: list[re.Match[str]], path: Path) -> Iterator[TokenList]:
     tokens = _unquoted([row["token"].strip(" ") or " " for row in table])
     numbers = [_whole_number(row["number"].strip('"')) for row in table]
     ranks = sorted(numbers)
     first, are_consecutive = ranks[0], ranks == list(range(ranks[0], ranks[0] + len(ranks)))
-    # Counts can fall from n to 1 as well, so that one order is not taken for ids.
+    # Numbers that fall from n to 1 may be counts, so they are not taken for ids.
     are_ids = are_consecutive and first >= 0 and (first == 0 or numbers != ranks[::-1])
     if are_ids and first <= MAX_RESERVED_IDS:
-        yield [token for _, token in sorted(zip(numbers, tokens, strict=True))]
+        yield TokenList([token for _, token in sorted(zip(numbers, tokens, strict=True))])
         if first:
             yield TokenList(
-                as_tokens(dict(zip(numbers, tokens, strict=True))) or [], ranked=first == 1
+                as_tokens(dict(zip(numbers, tokens, strict=True))) or [], is_keras=first == 1
             )
         return
     # Counts repeat, and the highest is far above the number of tokens.
@@ -295,15 +285,15 @@ def _from_table(table: list[re.Match[str]], path: Path) -> Iterator[list[str]]:
             f"{path} seems to give ids, but they repeat or leave gaps, so the tokens' order is "
             "unknown.\nRepair the ids, or list the tokens alone in the order of their ids."
         )
-    yield tokens
+    yield TokenList(tokens)
 
 
 def _whole_number(cell: str) -> int:
-    """Of `1200`, `1200.0` or `1,200`, as pandas and spreadsheets write ids. -1 for any other."""
+    """Read an id as spreadsheets write it (`1200`, `1200.0`, `1,200`). Anything else gives -1."""
     return int(re.sub(r"\D", "", match[1])) if (match := _WHOLE.fullmatch(cell)) else -1
 
 
-def _as_fairseq(rows: list[str], path: Path) -> Iterator[list[str]]:
+def _as_fairseq(rows: list[str], path: Path) -> Iterator[TokenList]:
     """fairseq's `dict.txt` has `word count` rows, and leaves out the four tokens before them."""
     table = [match for row in rows if (match := _FAIRSEQ_ROW.fullmatch(row))]
     if len(table) < len(rows) or any(row[1] in FAIRSEQ_SPECIALS and not row[3] for row in table):

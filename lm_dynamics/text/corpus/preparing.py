@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -122,7 +122,7 @@ def _prepared(request: CorpusRequest) -> Corpus:
         "level": request.level,
         "legacy": request.legacy,
         "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
-        "tokenizer": tokenizer and asdict(tokenizer),
+        "tokenizer": tokenizer and tokenizer.stored(),
     }
     built_now = False
 
@@ -194,7 +194,7 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
     description: dict[str, object] = {
         "tokens": vocabulary.tokens,
         "unknown": vocabulary.unknown,
-        "tokenizer": asdict(tokenizer),
+        "tokenizer": tokenizer.stored(),
     }
     identity = fingerprint([description, [writer.finish() for writer in writers]])
     description |= {"fingerprint": identity, "warnings": warnings}

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
+from lm_dynamics import analyze
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import CheckpointError, SettingError
 
@@ -190,7 +191,9 @@ def test_a_keras_tokenizer_gives_the_ids_that_keras_gives(
     assert not warnings
 
 
-@pytest.mark.parametrize("index", [WORD_INDEX, WORD_INDEX | {"<pad>": 0}])
+@pytest.mark.parametrize(
+    "index", [WORD_INDEX, WORD_INDEX | {"<pad>": 0}, {"<pad>": 0} | WORD_INDEX]
+)
 def test_a_word_index_longer_than_the_embedding_is_cut_with_a_warning(saved, warnings, index):
     given = load(saved(weights(4)), index)
     stored = load(saved({"model": weights(4), "word_index": index}))
@@ -206,6 +209,33 @@ def test_a_word_index_longer_than_the_embedding_is_cut_with_a_warning(saved, war
 def test_no_other_vocabulary_is_cut_to_fit(read, text):
     with pytest.raises(CheckpointError, match="has 6 entries"):
         read(text, 3)
+
+
+def test_a_keras_tokenizer_drops_its_own_filters_from_the_text(saved, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(keras_tokenizer("to_json", None))
+    path, vocab = saved(weights(6)), tmp_path / "tokenizer.json"
+    assert load(path, vocab).tokenize("The cat, of Café?!") == ["the", "cat", ",", "of", "café"]
+    assert load(path, vocab, punctuation=True).tokenize("The cat!") == ["the", "cat", "!"]
+
+
+def test_a_model_that_never_saw_punctuation_is_mapped(saved, toy_text, make_model):
+    words = dict.fromkeys(t.lower() for t in make_model().vocabulary.tokens if t.isalpha())
+    word_index = {word: i for i, word in enumerate(words, 1)}
+    model = load(saved(weights(len(words) + 1)), word_index, punctuation=False)
+    assert load(saved(weights(len(words) + 1)), word_index).tokenizer == model.tokenizer
+    assert model.tokenize('"The old-tower, and a baker."') == [
+        *["the", "old", "tower", "and", "a", "baker"]
+    ]
+    results = analyze(model, toy_text, preset="timescales", trials=10, compare=model)
+    assert len(results.units) == 2
+    assert not any("left out" in warning for warning in results.summary["warnings"])
+
+
+def test_settings_that_suit_only_one_of_two_compared_models_get_a_cure(saved, toy_text):
+    first = saved({"model": weights(3), "vocab": ["OOV", "the", "of"]}, "first.pt")
+    second = saved({"model": weights(3), "vocab": ["<unk>", "the", "of"]}, "second.pt")
+    with pytest.raises(SettingError, match="apply to both checkpoint= and compare="):
+        analyze(first, toy_text, compare=second, load={"unknown_token": "OOV"})
 
 
 def test_a_named_encoding_is_used_and_a_wrong_one_is_named(read):
