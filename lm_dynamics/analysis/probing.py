@@ -131,7 +131,7 @@ class Comparison(Stage):
         documents = self._other.codec.readable(job.documents, "the text")
         with job.plan.watch("similarity"):
             self._compare = ModelComparison(
-                self._other, job.model.network, documents, job.plan.seed, self._settings
+                self._other, job.model, documents, job.plan.seed, self._settings
             )
 
     def run(self, job: Job) -> Given:

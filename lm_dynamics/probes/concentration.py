@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.measures.concentration import Values, concentration, frequency_correlation
-from lm_dynamics.models.arithmetic import linear, measuring
+from lm_dynamics.models.arithmetic import chunks, linear, measuring
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network, Readout, readout_of
 from lm_dynamics.probes.probe_set import (
@@ -78,12 +79,15 @@ class WordSampler:
         words = self._choose_types(found, frequencies)
         chosen = [self._choose_occurrences(found[word]) for word in words]
         tags = self._commonest_tags([found[word] for word in words], pos)
+        lengths = [len(word) for word in words]
+        if self._model.codec.by_subword:
+            lengths = [round(fmean(len(o.tokens) for o in some)) for some in chosen]
         types = {
             "word": words,
             "frequency": [frequencies[word] for word in words],
             "tag": tags,
             "word_class": [WORD_CLASSES.get(tag, "") for tag in tags],
-            "length": [len(word) for word in words],
+            "length": lengths,
             "occurrences": [len(occurrences) for occurrences in chosen],
         }
         pairs = [(t, row) for row, some in enumerate(chosen) for o in some for t in o.tokens]
@@ -92,7 +96,7 @@ class WordSampler:
         return WordSample(ids, pd.DataFrame(types), tokens, token_types)
 
     def _occurrences(self) -> Iterator[Occurrence]:
-        """The known words beyond the warm-up that some token of their passage follows."""
+        """The known words beyond the warm-up with tokens of their own, inside their passage."""
         vocabulary, warmup = self._model.vocabulary, self._settings.warmup
         not_its_own = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
         offset = samples = 0
@@ -103,8 +107,8 @@ class WordSampler:
             )
             for sample, (word, start, end) in enumerate(list(spans)[warmup:], samples):
                 own = [offset + i for i in range(start, end) if ids[i] not in not_its_own]
-                followed = own and own[-1] + 1 < offset + len(ids)
-                if followed and vocabulary.unknown_id not in ids[start:end]:
+                is_inside = own and offset < own[0] and own[-1] + 1 < offset + len(ids)
+                if is_inside and vocabulary.unknown_id not in ids[start:end]:
                     yield Occurrence(word, passage.document, sample, own)
             offset, samples = offset + len(ids), samples + len(passage.words) - warmup
 
@@ -155,8 +159,34 @@ class _Block(NamedTuple):
     bias: Tensor
 
 
+def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """With respect to `top`, the gradients of each step's loss and of its target's logit.
+
+    The second is the target's row of the decoder, as the top layer sees it.
+    """
+    readout = readout_of(network)
+    if readout.is_linear or not len(top):
+        return output_gradients(network, top, targets), decoder_rows(network, targets)
+    parts = chunks(len(top), len(readout.decoder.weight), top.device)
+    with measuring(network), torch.inference_mode(False), torch.enable_grad():
+        pairs = zip(top.chunk(parts), targets.chunk(parts), strict=True)
+        gradients, rows = zip(*(_by_autograd(readout, *pair) for pair in pairs), strict=True)
+    return torch.cat(gradients), torch.cat(rows)
+
+
+def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    x, column = top.clone().requires_grad_(), targets[:, None]
+    logits = readout.logits(x)
+    weights = logits.detach().softmax(dim=1).scatter_(1, column, 0.0)
+    # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
+    weights.scatter_(1, column, -weights.sum(dim=1, keepdim=True))
+    (gradients,) = torch.autograd.grad(logits, x, weights, retain_graph=True)
+    (rows,) = torch.autograd.grad(logits, x, weights.zero_().scatter_(1, column, 1.0))
+    return gradients, rows
+
+
 def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
-    """Wᵀ(p - onehot(target)) under the full softmax. (steps, width), (steps,) -> (steps, width)."""
+    """Wᵀ(p - onehot(target)) for a linear readout. (steps, width), (steps,) -> (steps, width)."""
     readout = readout_of(network)
     decoder = readout.decoder
     if not len(top):
@@ -233,46 +263,40 @@ class ConcentrationProbe:
 
     def words(self, model: LanguageModel) -> pd.DataFrame:
         """The per-word table, without its `step`."""
-        by_token = pd.DataFrame(self._by_token(model.network), dtype=np.float64)
+        by_token = pd.DataFrame(self._by_token(model), dtype=np.float64)
         return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
 
-    def _by_token(self, network: Network) -> dict[str, Values]:
-        gradients, activations = self._by_step(network)
-        columns = {}
-        if gradients is not None:
-            ids = torch.as_tensor(self._ids[self._sample.tokens], device=network.device)
+    def _by_token(self, model: LanguageModel) -> dict[str, Values]:
+        by_step, columns = self._by_step(model), {}
+        if "gradient" in by_step:
             columns = {
-                "gradient_concentration": gradients[self._predicting],
-                "input_gradient_concentration": gradients[self._reading],
-                "decoder_row_concentration": concentration(decoder_rows(network, ids))
-                .cpu()
-                .numpy(),
+                "gradient_concentration": by_step["gradient"][self._predicting],
+                "input_gradient_concentration": by_step["gradient"][self._reading],
+                "decoder_row_concentration": by_step["row"][self._predicting],
             }
-        for layer, values in enumerate(activations):
-            columns[f"activation_concentration_{layer}"] = values[self._reading]
+        for layer in range(len(model.network.widths)):
+            columns[f"activation_concentration_{layer}"] = by_step[layer][self._reading]
         return columns
 
-    def _by_step(self, network: Network) -> tuple[Values | None, list[Values]]:
-        """The concentration at each measured step: of the gradient, and of each layer's output."""
-        gradients, activations = [], defaultdict(list)
-        targets: Indices = self._ids[self._steps + 1]
-        for outputs in outputs_at(network, self._sample.ids, self._positions):
+    def _by_step(self, model: LanguageModel) -> dict[int | str, Values]:
+        """The concentration at each measured step: of each layer, the `gradient` and the `row`."""
+        network, found = model.network, defaultdict[int | str, list[Tensor]](list)
+        targets = torch.as_tensor(self._ids[self._steps + 1], device=network.device)
+        for outputs in outputs_at(model, self._sample.ids, self._positions):
             top = outputs[len(network.widths) - 1]
-            wanted, targets = (
-                torch.as_tensor(targets[: len(top)], device=top.device),
-                targets[len(top) :],
-            )
+            wanted, targets = targets[: len(top)], targets[len(top) :]
+            for layer, x in outputs.items():
+                found[layer].append(concentration(x))
             if network.readout is not None:
-                gradients.append(concentration(output_gradients(network, top, wanted)))
-            for layer in range(len(network.widths)):
-                activations[layer].append(concentration(outputs[layer]))
-        layers = [torch.cat(values).cpu().numpy() for values in activations.values()]
-        return torch.cat(gradients).cpu().numpy() if gradients else None, layers
+                gradients, rows = gradients_and_rows(network, top, wanted)
+                found["gradient"].append(concentration(gradients))
+                found["row"].append(concentration(rows))
+        return {name: torch.cat(values).cpu().numpy() for name, values in found.items()}
 
 
 def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Row]:
     """The means over types and the correlations with frequency, from the per-word table."""
-    top, by_character = len(model.network.widths) - 1, model.codec.by_character
+    top, by_word = len(model.network.widths) - 1, model.tokenizer.level == "word"
     columns = {
         "gradient_concentration": ("gradient", top, ""),
         "decoder_row_concentration": ("gradient", top, "decoder_row"),
@@ -281,8 +305,8 @@ def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Ro
     }
     for group, types in _groups(words):
         frequencies = types["frequency"].to_numpy(np.float64)
-        # Frequent words are short, and a character model's value is a mean over the characters.
-        lengths = types["length"].to_numpy(np.float64) if by_character else None
+        # Frequent words are short, and a word's value is a mean over its characters or subwords.
+        lengths = None if by_word else types["length"].to_numpy(np.float64)
         for column, (what, layer, control) in columns.items():
             if column not in types:
                 continue

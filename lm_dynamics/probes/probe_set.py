@@ -1,7 +1,8 @@
-"""Held-out text cut into passages, and the probe set that is chosen from them."""
+"""Held-out text cut into passages, how a model reads them, and the probe set chosen from them."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,9 +18,14 @@ from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.text.codec import Codec, EncodedText
 from lm_dynamics.text.documents import Document, Sentence
 
+Indices = NDArray[np.int64]
+
 WORDS_PER_UNIT = 100
 _FEWEST_WORDS = 20_000  # so that all models up to 200 units wide share one probe set
 _STRETCH = 16  # passages; a contiguous quarter of each stretch is kept from the taggers
+# A recurrent model is fast only on many passages at once. A model with positions has many layers
+# and needs few passages, so its batch is also bounded in activations.
+_BATCH_TOKENS, _BATCH_VALUES = 16_384, 2**23
 
 
 @dataclass(frozen=True)
@@ -107,24 +113,59 @@ def _pieces(sentences: Iterable[Sentence], length: int) -> Iterator[tuple[Senten
         yield tuple(piece)
 
 
-Indices = NDArray[np.int64]
-_BATCH_TOKENS = 16_384
-
-
 def encode_passage(passage: Passage, model: LanguageModel) -> EncodedText:
     return model.codec.encode([Document(passage.sentences, passage.topic, passage.document)])
 
 
+def fit_to_context(
+    passages: Sequence[Passage], models: Sequence[LanguageModel], settings: ProbeSettings, seed: int
+) -> tuple[Sequence[Passage], ProbeSettings]:
+    """Divide the passages that some model cannot read whole, and shorten the warm-up in proportion.
+
+    If any is divided they are all shuffled again, so that neighbours are still unrelated.
+    """
+    limited = [(m, most - len(m.codec.start)) for m in models if (most := m.network.max_context)]
+
+    def divided(passage: Passage) -> list[Passage]:
+        sizes = (len(encode_passage(passage, model).ids) / most for model, most in limited)
+        if (parts := math.ceil(max(sizes, default=0))) <= 1:
+            return [passage]
+        if len(passage.words) == 1:
+            return []
+        pieces = _pieces(passage.sentences, math.ceil(len(passage.words) / parts))
+        return [part for piece in pieces for part in divided(replace(passage, sentences=piece))]
+
+    pieces = [piece for passage in passages for piece in divided(passage)]
+    if pieces == list(passages):
+        return passages, settings
+    warmup = max(round(settings.warmup * len(passages) / max(len(pieces), len(passages))), 1)
+    kept = shuffled([p for p in pieces if len(p.words) > warmup], np.random.default_rng(seed))
+    return kept, settings.model_copy(update={"warmup": warmup})
+
+
+def output_widths(network: Network) -> dict[int, int]:
+    """By layer, with the embedding as layer -1."""
+    return {site.layer: network.sites[site] for site in network.outputs}
+
+
 def outputs_at(
-    network: Network, ids: Sequence[Indices], positions: Sequence[Indices]
+    model: LanguageModel, ids: Sequence[Indices], positions: Sequence[Indices]
 ) -> Iterator[dict[int, Tensor]]:
     """Each layer's output at the given positions of each passage, a batch of passages at a time.
 
-    By layer, (positions in the batch, width), in the order given.
+    By layer, (positions in the batch, width), in the order given. A position may be repeated.
     """
-    size = max(_BATCH_TOKENS // max(map(len, ids)), 1)
+    network, tokens = model.network, _BATCH_TOKENS
+    if network.has_positions:
+        tokens = min(tokens, _BATCH_VALUES // sum(output_widths(network).values()))
+    size = max(tokens // max(map(len, ids)), 1)
     for batch in (slice(first, first + size) for first in range(0, len(ids), size)):
-        outputs = gathered(network.activations(ids[batch], network.outputs, positions[batch]))
+        once = [np.unique(each, return_counts=True) for each in positions[batch]]
+        at, repeats = [at for at, _ in once], np.concatenate([counts for _, counts in once])
+        outputs = gathered(network.activations(ids[batch], network.outputs, at, model.codec.start))
+        if (repeats > 1).any():
+            rows = torch.as_tensor(np.arange(len(repeats)).repeat(repeats), device=network.device)
+            outputs = {site: x[rows] for site, x in outputs.items()}
         if not all(x.sum().isfinite() for x in outputs.values()):
             raise CheckpointError(
                 "the model's activations are NaN or infinite, so it cannot be probed.\n"
@@ -136,7 +177,7 @@ def outputs_at(
 class ProbeSet:
     """Held-out passages, the same at every step, on which no tagger was trained.
 
-    Each is read from a zero state, and its first `warmup` words are left out. The other words are
+    Each is read on its own, and its first `warmup` words are left out. The other words are
     the samples: `words`, `frequencies`, `tags`, `topics` and the rows of `states(model)` line up.
 
     Example:
@@ -172,7 +213,7 @@ class ProbeSet:
         self.frequencies = tuple(frequencies) or (0,) * len(self.words)
         self.tags = tuple(tags) or ("",) * len(self.words)
         self._passages = passages
-        self._encoded: tuple[Codec, list[Indices], list[Indices]] | None = None
+        self._encoded: list[tuple[Codec, list[EncodedText]]] = []
 
     def __repr__(self) -> str:
         return f"ProbeSet({len(self.words):,} words in {len(self.passages):,} passages)"
@@ -181,15 +222,30 @@ class ProbeSet:
         """Each layer's output after each sample's word: (samples, units), on the model's device.
 
         Layer -1 is the embedding. A character model's is the output after the space that follows
-        the word, or after its last character if none does.
+        the word, or after its last character if none does. A subword model's is the output after
+        the word's last token, which two words may share, as those of GPT-2's `,"` do.
         """
         batches = list(self.batches(model))
         return {layer: torch.cat([batch[layer] for batch in batches]) for layer in batches[0]}
 
     def batches(self, model: LanguageModel) -> Iterator[dict[int, Tensor]]:
         """The rows of `states`, in order, a few thousand at a time: for models too wide to hold."""
-        if self._encoded is None or model.codec != self._encoded[0]:
-            texts = [encode_passage(passage, model) for passage in self._passages]
-            last_tokens = [text.word_ends[self.warmup :] - 1 for text in texts]
-            self._encoded = model.codec, [text.ids for text in texts], last_tokens
-        return outputs_at(model.network, *self._encoded[1:])
+        texts = self._texts(model)
+        last_tokens = [np.maximum(text.word_ends[self.warmup :] - 1, 0) for text in texts]
+        return outputs_at(model, [text.ids for text in texts], last_tokens)
+
+    def unknown_words(self, model: LanguageModel) -> int:
+        """How many samples have a token that the model reads as unknown."""
+        count, unknown = 0, model.vocabulary.unknown_id
+        for text in self._texts(model):
+            before = np.cumsum(np.append(False, text.ids == unknown))
+            count += int((before[text.word_ends] > before[text.word_starts])[self.warmup :].sum())
+        return count
+
+    def _texts(self, model: LanguageModel) -> list[EncodedText]:
+        for codec, texts in self._encoded:
+            if codec == model.codec:
+                return texts
+        texts = [encode_passage(passage, model) for passage in self._passages]
+        self._encoded.append((model.codec, texts))
+        return texts

@@ -16,7 +16,14 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes import tagger_tasks as tasks
 from lm_dynamics.probes.concentration import ConcentrationProbe, WordSampler
 from lm_dynamics.probes.interface import Probe, checked_rows
-from lm_dynamics.probes.probe_set import ProbeSet, choose_probe_passages, divide, text_fingerprint
+from lm_dynamics.probes.probe_set import (
+    Passage,
+    ProbeSet,
+    choose_probe_passages,
+    divide,
+    fit_to_context,
+    text_fingerprint,
+)
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.similarity import SimilarityProbe, shortage, widest_view
 from lm_dynamics.probes.tagger import TrainedTagger
@@ -90,13 +97,15 @@ class ProbeSuite:
                 if not self.probe_set.words:
                     raise Skipped(f"the held-out text is too short for a probe set. {MORE_TEXT}")
                 self._custom.append((probe.name, probe))
+        self._codec = model.codec
+        del self._model  # a large model's weights are not kept for the length of the run
 
     def measure(self, model: LanguageModel, built_in: Measurement | None = None) -> Measurement:
         """Run every probe. This changes nothing in the model, nor in the global generators.
 
         `built_in` is what the built-in probes gave for this model, if that is already known.
         """
-        if model.codec != self._model.codec:
+        if model.codec != self._codec:
             raise CheckpointError(
                 f"{model.origin.path or 'this model'} has another vocabulary or tokeniser than "
                 "the model that the probes were prepared for.\nProbe one run at a time."
@@ -159,27 +168,34 @@ class ProbeSuite:
         return taggers
 
     def _choose_probe_set(self, pos: TrainedTagger | None) -> ProbeSet:
-        warmup, widest = self._settings.warmup, widest_view(self._model.network)
-        passages = choose_probe_passages(self._text.reserved, widest, self._settings)
-        words = [self._model.tokenizer.fold(w) for p in passages for w in p.words[warmup:]]
+        model, widest = self._model, widest_view(self._model.network)
+        candidates, settings = self._fitted(self._text.reserved)
+        passages, warmup = choose_probe_passages(candidates, widest, settings), settings.warmup
+        words = [model.tokenizer.fold(w) for p in passages for w in p.words[warmup:]]
         frequencies = [self._held_out.word_counts.get(word, 0) for word in words]
         tags = pos.tagger.predict([p.words for p in passages], warmup) if pos and passages else ()
+        probe_set = ProbeSet(passages, warmup, frequencies, tags)
         self.summary |= {
             "fingerprint": text_fingerprint(passages),
             "passages": len(passages),
             "words": len(words),
-            "unknown_words": sum(not self._knows(w) for p in passages for w in p.words[warmup:]),
+            "unknown_words": probe_set.unknown_words(model),
             "words_per_unit": len(words) / widest,
         }
-        return ProbeSet(passages, warmup, frequencies, tags)
+        if settings is not self._settings:
+            self.summary["shortened"] = {
+                "max_context": model.network.max_context,
+                "passage_words": max(map(len, probe_set.passages), default=0),
+                "warmup": warmup,
+            }
+        return probe_set
 
-    def _knows(self, word: str) -> bool:
-        vocabulary, tokens = self._model.vocabulary, self._model.tokenizer.spell_word(word)
-        return all(token in vocabulary and token != vocabulary.unknown for token in tokens)
+    def _fitted(self, passages: Sequence[Passage]) -> tuple[Sequence[Passage], ProbeSettings]:
+        return fit_to_context(passages, [self._model], self._settings, self._held_out.seed)
 
     def _add_concentration(self, pos: TrainedTagger | None) -> None:
-        passages = [*self._text.training, *self._text.reserved]
-        sampler = WordSampler(passages, self._model, self._settings, self._held_out.seed)
+        passages, settings = self._fitted([*self._text.training, *self._text.reserved])
+        sampler = WordSampler(passages, self._model, settings, self._held_out.seed)
         sample = sampler.draw(self._held_out.word_counts, pos)
         if len(sample.types) < _FEWEST_TYPES:
             raise Skipped(

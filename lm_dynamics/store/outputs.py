@@ -50,7 +50,7 @@ WORDS = Table(
         Column("frequency", int, "its count in the training text"),
         Column("tag", str, "its commonest Universal tag, or empty"),
         Column("word_class", str, "`open`, `closed` or empty"),
-        Column("length", int, "its number of characters"),
+        Column("length", int, "its number of characters; for a subword model, of tokens"),
         Column("occurrences", int, "how many occurrences were measured"),
         Column(
             "gradient_concentration",

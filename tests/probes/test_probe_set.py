@@ -11,6 +11,8 @@ from lm_dynamics.probes.probe_set import (
     choose_probe_passages,
     cut_passages,
     divide,
+    encode_passage,
+    fit_to_context,
 )
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.text.documents import Document, Sentence
@@ -121,3 +123,33 @@ def test_a_diverged_model_is_refused(probe_set, make_model):
     model.network.cells[1].rnn.weight_hh_l0.data.fill_(torch.nan)
     with pytest.raises(CheckpointError, match="NaN or infinite"):
         probe_set.states(model)
+
+
+def test_passages_are_divided_until_every_model_can_read_them(make_model, held_out):
+    words, characters = make_model(), make_model(level="char")
+    passages = [p for p in cut_passages(held_out.documents[0], SETTINGS) if len(p.words) == 128]
+    words.network.max_context = 1000
+    assert fit_to_context(passages, [words, characters], SETTINGS, 0) == (passages, SETTINGS)
+    characters.network.max_context = 180
+    pieces, settings = fit_to_context(passages, [words, characters], SETTINGS, 0)
+    lengths = [len(encode_passage(piece, characters).ids) for piece in pieces]
+    assert 120 < np.mean(lengths) < max(lengths) <= 180
+    assert sorted(w for p in pieces for w in p.words) == sorted(
+        w for p in passages for w in p.words
+    )
+    assert settings.warmup == 4  # 128 words have about 580 characters, which make four pieces
+
+
+def test_a_word_longer_than_the_context_is_left_out(make_model):
+    model = make_model(level="char")
+    model.network.max_context = 30
+    text = "The old farmer left. " + "a" * 40 + " saw a river"
+    passage = Passage((Tokenizer().sentence(text),), "d", None)
+    pieces, _ = fit_to_context([passage], [model], ProbeSettings(warmup=1), 0)
+    assert pieces and all(len("".join(piece.words)) <= 30 for piece in pieces)
+
+
+@pytest.mark.parametrize("level", ["word", "char"])
+def test_unknown_words_are_counted_beyond_the_warm_up(make_model, level):
+    passage = Passage((Tokenizer().sentence("Ææ saw ææ and the old øæ farmer."),), "d", None)
+    assert ProbeSet([passage], warmup=2).unknown_words(make_model(level=level)) == 2

@@ -66,7 +66,7 @@ def test_misalignment_pairs_no_passage_with_itself_and_loses_no_sample(suite):
 
 
 def compare_models(a, b, documents, seed):
-    return ModelComparison(b, a.network, documents, seed, ProbeSettings())(a)
+    return ModelComparison(b, a, documents, seed, ProbeSettings())(a)
 
 
 def scores(table, control=""):
@@ -94,7 +94,7 @@ def test_a_character_model_is_aligned_with_a_word_model_by_word(make_model, held
 
 def test_a_series_gives_what_single_comparisons_give(make_model, held_out):
     other, documents = make_model(seed=9), held_out.documents[:2]
-    comparison = ModelComparison(other, make_model().network, documents, 0, ProbeSettings())
+    comparison = ModelComparison(other, make_model(), documents, 0, ProbeSettings())
     for model in (make_model(seed=1), make_model(seed=2)):
         found = comparison(model)
         assert scores(found).shape == (3 * (1 + len(model.network.cells)), 4)
@@ -107,3 +107,38 @@ def test_too_short_a_text_is_refused(make_model, sentences):
     documents = parse_text("The farmer saw a horse. " * sentences, model.tokenizer)
     with pytest.raises(DataError, match="longer text"):
         compare_models(model, model, documents, seed=0)
+
+
+@pytest.mark.parametrize("limit", [None, "_MOST_HELD", "_MOST_SUMS"])
+def test_streamed_comparisons_equal_svcca_of_whole_views(make_model, held_out, monkeypatch, limit):
+    monkeypatch.setattr("lm_dynamics.probes.probe_set._BATCH_TOKENS", 700)
+    monkeypatch.setattr("lm_dynamics.probes.similarity._ROWS", 100)  # shorter than a passage
+    if limit:
+        monkeypatch.setattr(f"lm_dynamics.probes.similarity.{limit}", 1)
+    model, other = make_model(), make_model("gru", widths=(5,), seed=3)
+    other.network.has_positions = True
+    comparison = ModelComparison(other, model, held_out.documents[:2], 0, ProbeSettings())
+    probe_set, found = comparison._probe_set, comparison(model).query("metric == 'svcca'")
+    mine, theirs = probe_set.states(model), probe_set.states(other)
+    assert len(found) == 3 * 2 * 2 and bool(comparison._held) == (limit != "_MOST_HELD")
+    for row in found.itertuples():
+        y = theirs[row.other_layer]
+        expected = svcca(mine[row.layer], misaligned(y, probe_set) if row.control else y)
+        assert row.value == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_large_models_snapshots_are_compared_layer_with_same_layer(
+    make_model, held_out, monkeypatch
+):
+    last, earlier = make_model(), make_model(seed=1)
+
+    def against_last(model):
+        return ModelComparison(last, model, held_out.documents[:2], 0, ProbeSettings())(earlier)
+
+    whole = against_last(last)
+    monkeypatch.setattr("lm_dynamics.probes.similarity._FEW_SUMS", 1)
+    pd.testing.assert_frame_equal(against_last(last), whole)  # a recurrent model has few layers
+    last.network.has_positions = True
+    expected = whole.query("layer == other_layer").reset_index(drop=True)
+    pd.testing.assert_frame_equal(against_last(last), expected)
+    pd.testing.assert_frame_equal(against_last(earlier), whole)  # as for `compare=`
