@@ -10,8 +10,9 @@ OPENING = """# Every file and column
 <!-- Written by generate_tables.py from lm_dynamics/store/outputs.py. -->
 
 `lm_dynamics.Results.read(FOLDER)` opens each of these files under its name without the suffix.
-[outputs.md](outputs.md) and [analysis-outputs.md](analysis-outputs.md) say which command writes which, and what
-`summary.json` holds. Layers and units count from 0. An empty cell, or `null` in JSON, means that there is no such value.
+[outputs.md](outputs.md) and [analysis-outputs.md](analysis-outputs.md) say which command writes
+which, and what `summary.json` holds. Layers and units count from 0. An empty cell, or `null` in
+JSON, means that there is no such value.
 """
 
 

@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,44 @@ def make_model():
         vocabulary = Vocabulary(["<unk>", tokenizer.eos_token, *tokens])
         architecture = Architecture(cell, len(vocabulary), 6, tuple(widths))
         return LanguageModel(RecurrentNetwork.from_seed(architecture, seed), vocabulary, tokenizer)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_subwords(toy_text):
+    """A byte-level BPE tokenizer of `transformers`, so small that it splits most words."""
+
+    @cache
+    def make(size=330):
+        from tokenizers import ByteLevelBPETokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        trained = ByteLevelBPETokenizer()
+        files = sorted(map(str, toy_text.iterdir()))
+        trained.train(files, size, special_tokens=["<|end|>"], show_progress=False)
+        return PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|end|>")
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_hf(make_subwords):
+    """A tiny random model of `transformers` with two blocks of width 16, and its tokenizer."""
+
+    def make(family="gpt2", seed=0, tokens=330, **settings):
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        tokenizer = make_subwords(tokens)
+        shape = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2}
+        shape |= {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
+        if family != "mamba":
+            shape |= {"num_attention_heads": 2, "max_position_embeddings": 256}
+            shape |= {"n_inner" if family == "gpt2" else "intermediate_size": 24}
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            config = AutoConfig.for_model(family, **shape | settings)
+            return AutoModelForCausalLM.from_config(config).eval(), tokenizer
 
     return make
 

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.analysis.passages import Passages
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
+from lm_dynamics.analysis.timescales.curves import calibrate
 from lm_dynamics.analysis.timescales.cuts import FULL_STOPS
 from lm_dynamics.measures.statistics import (
     ALPHA,
@@ -24,7 +26,9 @@ from lm_dynamics.measures.statistics import (
     rank_p,
 )
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Site
 from lm_dynamics.store import outputs
+from lm_dynamics.text.subwords import SubwordTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +70,16 @@ class Ablation(Stage):
             job.note("Nothing was ablated: every token of the passages is unknown to the model.")
         else:
             if (count, length) != (settings.passages, settings.passage_tokens):
+                is_limited = (count, length) == (settings.passages, job.plan.longest_row)
                 job.note(
-                    f"The text is short, so ablation read {count} passages of {length:,} tokens "
+                    f"{'The context of this model' if is_limited else 'The text'} is short, so "
+                    f"ablation read {count} passages of {length:,} tokens "
                     f"instead of {settings.passages} of {settings.passage_tokens:,}."
                 )
             log.info("Ablating %s on %d passages", ", ".join(groups), count)
             sizes = {"passages": count, "passage_tokens": length}
             job.summary["ablation"] = {"layer": job.plan.layer, **sizes, "groups": groups}
+            job.summary["ablation"]["held_at"] = _held_at(job)
             with job.timed("ablation"):
                 return _ablate(job, groups, passages)
         return {}
@@ -90,9 +97,24 @@ def _groups(job: Job) -> dict[str, list[int]]:
     return {name: units for name, units in groups.items() if units}
 
 
+def _held_at(job: Job) -> str:
+    return job.plan.settings.ablate_to or job.model.network.ablates_to
+
+
+def _held_values(job: Job, site: Site) -> torch.Tensor:
+    """The value that each unit of `site` is held at while it is ablated."""
+    network, text = job.model.network, job.material.text
+    if _held_at(job) == "zero":
+        return torch.zeros(network.sites[site], device=network.device)
+    if site.name == job.plan.state and (mapped := job.tables.get(outputs.CURVES.file)):
+        return torch.from_numpy(mapped[f"mean_{site.layer}"]).to(network.device)
+    return calibrate(network, text.sample, text.warmup, site.name).mean[site]
+
+
 def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Given:
     model, plan, count = job.model, job.plan, len(passages)
-    width, norms = model.network.widths[plan.layer], model.network.outgoing_norms(plan.layer)
+    site = model.network.ablated_site(Site(plan.layer, plan.state))
+    width, norms = model.network.sites[site], model.network.outgoing_norms(plan.layer)
     if norms is None:
         job.note(
             "The model has no outgoing weights to match groups on, so ablation has no verdict."
@@ -100,7 +122,8 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
     runs = [run for item in groups.items() for run in _runs(*item, width, norms, count, plan)]
     rows = [*passages, *(passages[run.passage] for run in runs)]
     silenced = [{plan.layer: list[int]()}] * count + [{plan.layer: run.units} for run in runs]
-    scores = model.network.score(rows, prefix=job.material.text.warmup, ablate=silenced)
+    held = {site: _held_values(job, site)}
+    scores = model.network.score(rows, None, job.material.text.warmup, silenced, held)
     intact, ablated = np.split(scores[:, 1:].cpu().numpy(), [count])
     changes = _changes(pd.DataFrame(runs), intact, ablated, _scored(model, passages))
     if not (changes["tokens"] == "final").any():
@@ -139,8 +162,16 @@ def _scored(model: LanguageModel, passages: Passages) -> dict[str, NDArray[np.bo
     vocabulary = model.vocabulary
     known = passages[:, 1:] != vocabulary.unknown_id
     before_stop = np.zeros_like(known)
-    before_stop[:, :-1] = np.isin(passages[:, 2:], vocabulary.find(FULL_STOPS))
+    before_stop[:, :-1] = np.isin(passages[:, 2:], _full_stops(model, np.unique(passages)))
     return {"all": known, "final": known & before_stop}
+
+
+def _full_stops(model: LanguageModel, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A subword may hold a full stop and what follows it, such as a closing quotation mark."""
+    if not isinstance(tokenizer := model.tokenizer, SubwordTokenizer):
+        return model.vocabulary.find(FULL_STOPS)
+    texts = [tokenizer.detokenize([token]).lstrip(" ") for token in model.vocabulary.decode(ids)]
+    return ids[[text[:1] in FULL_STOPS and text[1:2] not in FULL_STOPS for text in texts]]
 
 
 def _changes(

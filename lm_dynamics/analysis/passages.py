@@ -28,6 +28,7 @@ class Text:
     documents: Sequence[Document]
     encoded: EncodedText
     plan: Plan
+    start: NDArray[np.int64]  # the model's start token, if it has one
 
     @classmethod
     def of(cls, documents: Sequence[Document], name: str, codec: Codec, plan: Plan) -> Self:
@@ -35,26 +36,26 @@ class Text:
         encoded = codec.encode(documents)
         if len(encoded.ids) < 2:
             raise DataError(f"{name} has fewer than two tokens.\nUse a longer text.")
-        return cls(documents, encoded, plan)
+        return cls(documents, encoded, plan, codec.start)
 
     @cached_property
     def warmup(self) -> NDArray[np.int64]:
         """What is read before every trial and passage. It ends a sentence, as they start one."""
         ids, offsets = self.encoded.ids, self.encoded.sentence_offsets
-        length = min(self.plan.settings.warmup, len(ids))
+        length = min(self.plan.warmup, len(ids))
         end = self.plan.rng("warmup").choice(offsets[offsets >= length])
-        return ids[end - length : end]
+        return np.concatenate([self.start, ids[end - length : end]])
 
     @cached_property
     def sample(self) -> Passages:
         """The passages that give each unit's mean and deviation."""
         wanted = self.plan.settings.normalisation_tokens
-        count = ceil(wanted / _SAMPLE_PASSAGE)
+        count = ceil(wanted / min(_SAMPLE_PASSAGE, self.plan.longest_row or wanted))
         return self.passages(count, wanted // count, "normalisation")
 
     def passages(self, count: int, length: int, purpose: str) -> Passages:
         """Up to `count` passages in random order. Each starts a sentence, and none overlap."""
-        length = min(length, len(self.encoded.ids))
+        length = min(length, len(self.encoded.ids), self.plan.longest_row or length)
         starts = self._starts(length)
         while len(starts) < min(count, _FEWEST_PASSAGES) and length // 2 >= _SHORTEST_PASSAGE:
             length //= 2

@@ -122,9 +122,10 @@ class Stage:
 def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageModel] = ()) -> Tables:
     """Run the stages on each of the `earlier` snapshots, holding one at a time, and on the last."""
     network, level = last.model.network, last.model.tokenizer.level
-    last.summary.update(
-        level=level, cell=network.kind, widths=network.widths, layer=last.plan.layer
-    )
+    widths = [width for site, width in network.sites.items() if site.name == last.plan.state]
+    last.summary.update(level=level, cell=network.kind, widths=widths, layer=last.plan.layer)
+    if network.max_context:
+        last.summary["max_context"] = network.max_context
     stages = [stage for stage in stages if _is_served(stage, last)]
     if any("trials" in stage.needs for stage in stages):
         with last.timed("trials"):
@@ -132,10 +133,12 @@ def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageMod
     for stage in stages:
         stage.prepare(last)
     by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
-    for number, model in enumerate(earlier, 1):
+    for model in earlier:
         job = replace(last, model=model, is_last=False, tables={}, summary={})
+        number = job.steps.index(job.step) + 1 if job.steps else 1
         log.info("Step %s (snapshot %d of %d)", f"{job.step:,}", number, len(job.steps))
         _run([stage for stage in stages if stage.every_snapshot], job, by_step)
+        del job, model  # before the next one is loaded
     _run(stages, last, by_step)
     joined = {table.file: pd.concat(rows, ignore_index=True) for table, rows in by_step.items()}
     summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}

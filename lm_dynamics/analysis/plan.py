@@ -1,6 +1,6 @@
 """The settings, resolved for one model. All stages and snapshots share one plan."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from zlib import crc32
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Site
 from lm_dynamics.store.summary import Stopwatch
 
 SHORT_BELOW = 3
@@ -23,6 +24,8 @@ class Plan:
     long_from: int
     state: str
     layer: int
+    warmup: int  # tokens, without the model's start token
+    longest_row: int | None = None  # the most tokens that the model can read after the warm-up
     notes: list[str] = field(default_factory=list)
     watch: Stopwatch = field(default_factory=Stopwatch)
 
@@ -45,12 +48,19 @@ def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Pl
         shared=settings.shared_characters if by_character else settings.shared_words,
         random_contexts=settings.random_contexts or (25 if by_character else 30),
         long_from=settings.long_from or (11 if by_character else 7),
-        state=settings.state or network.state_names[-1],
+        state=settings.site or settings.state or network.state_names[-1],
         layer=len(network.widths) - 1 if settings.layer is None else settings.layer,
+        warmup=settings.warmup,
     )
+    if settings.state not in (None, plan.state):
+        raise SettingError(
+            f"analysis.site={settings.site} and analysis.state={settings.state} differ, but are "
+            "two names for one setting.\nGive one of them."
+        )
     if plan.state not in network.state_names:
         raise SettingError(
-            f"analysis.state={plan.state} cannot be used: a {network.kind} has no such state.\n"
+            f"analysis.{'site' if settings.site else 'state'}={plan.state} cannot be used: "
+            f"a {network.kind} has no such state.\n"
             f"Leave it out, or choose from: {', '.join(network.state_names)}."
         )
     if plan.layer >= len(network.widths):
@@ -58,7 +68,8 @@ def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Pl
             f"analysis.layer={plan.layer} cannot be used: the top layer is "
             f"{len(network.widths) - 1}.\nCount layers from 0."
         )
-    if (last := max(settings.ablate, default=0)) >= (width := network.widths[plan.layer]):
+    width = network.sites[network.ablated_site(Site(plan.layer, plan.state))]
+    if (last := max(settings.ablate, default=0)) >= width:
         raise SettingError(
             f"analysis.ablate names unit {last}, but layer {plan.layer} has units 0 to "
             f"{width - 1}.\nCount units from 0 within a layer, and choose it with analysis.layer=."
@@ -67,4 +78,22 @@ def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Pl
         raise SettingError(
             "analysis.condition=stimuli needs your pairs.\nName their file: analysis.stimuli=FILE"
         )
-    return plan
+    if network.max_context is None:
+        return plan
+    return _fitted(plan, network.max_context, network.max_context - len(model.codec.start))
+
+
+def _fitted(plan: Plan, limit: int, room: int) -> Plan:
+    """The warm-up gets at most half of the `room` that a trial with a long context leaves."""
+    if plan.settings.enabled and plan.onset + plan.shared > room:
+        raise SettingError(
+            f"this model reads at most {limit} tokens at once, which is too few for a window of "
+            f"{plan.onset} + {plan.shared}.\nLower analysis.context_words or analysis.shared_words."
+        )
+    warmup = min(plan.warmup, max(0, room - plan.shared - 3 * plan.onset) // 2)
+    if warmup < plan.warmup:
+        plan.note(
+            f"The model reads at most {limit:,} tokens at once, so the warm-up has {warmup:,} "
+            f"tokens instead of {plan.warmup:,}."
+        )
+    return replace(plan, warmup=warmup, longest_row=room - warmup)

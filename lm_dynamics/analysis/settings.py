@@ -46,9 +46,11 @@ class AnalysisSettings(Settings):
     split_after: PositiveInt = 15
     """The `position` condition splits a sentence after this many words."""
     context_words: PositiveInt = 10
-    """The shortest context, in words. A word model's window starts this far before the onset."""
+    """The shortest context, in words. A word model's window starts this far before the onset, and a
+    subword model's as many tokens before it."""
     shared_words: SharedLength = 25
-    """The shortest shared segment, in words. A word model reads this much of it."""
+    """The shortest shared segment, in words. A word or subword model reads this many tokens
+    of it."""
     context_characters: PositiveInt = 33
     """As `context_words`, for a character model, whose trials must meet both."""
     shared_characters: SharedLength = 80
@@ -59,10 +61,13 @@ class AnalysisSettings(Settings):
     """Leave out sentences at or over this perplexity, which makes trials depend on the weights."""
 
     warmup: NonNegativeInt = 100
-    """Tokens of the text that lead to the state that every run starts from; 0 means zeros."""
+    """Tokens of the text that lead to the state that every run starts from. With 0, a recurrent
+    model starts from zeros, and a subword model from its start token."""
+    site: str | None = None
+    """What to map in each layer: `hidden` or `cell` in a recurrent model, `block` or `mlp` in a
+    transformer. null means `block`, an LSTM's `cell`, and the last state of any other cell."""
     state: str | None = None
-    """The state to map, such as `hidden`; null means an LSTM's `cell`, and the last state of any
-    other cell."""
+    """Another name for `site`."""
     normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000
     """Tokens of the text that give each unit's mean, deviation and mean gate."""
     resamples: Annotated[int, Field(ge=0, le=10**6)] = 200
@@ -90,6 +95,9 @@ class AnalysisSettings(Settings):
     """The text of the passages, or `held_out`; null means the text that is mapped."""
     ablate: tuple[NonNegativeInt, ...] = ()
     """Units of `layer` to ablate together as the group `named`, such as [3,17]."""
+    ablate_to: Literal["zero", "mean"] | None = None
+    """What ablated units are held at: 0, or their mean over the text. null means 0 in a recurrent
+    model, and the mean in any other."""
     matched_groups: NonNegativeInt = 20
     """Fixed random groups, matched on weight norm, to rank a group among. A verdict needs 100."""
 

@@ -14,7 +14,8 @@ from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.probing import choose_probes
 from lm_dynamics.analysis.stages import choose_stages
 from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
-from lm_dynamics.checkpoints.check import check_loaded
+from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints.check import check_loaded, sample_loss
 from lm_dynamics.checkpoints.lineage import Lineage
 from lm_dynamics.checkpoints.loading import load, shared_by_two
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
@@ -122,7 +123,7 @@ def run_analysis(
             summary["model"] = check_loaded(model, documents)
             if other:
                 summary["compare_model"] = check_loaded(other, documents)
-        tables = run_stages(stages, job, series.earlier())
+        tables = run_stages(stages, job, series.earlier(job.material))
     summary |= tables[outputs.SUMMARY.file] | {
         "compare": settings.compare,
         "warnings": warnings,
@@ -152,7 +153,14 @@ class _Series:
         model.network.to(self._device)
         return model
 
-    def earlier(self) -> Iterator[LanguageModel]:
+    def earlier(self, material: Material) -> Iterator[LanguageModel]:
+        """The caller must drop each before it asks for the next, so that only one is in memory."""
+
+        def record_loss(snapshot: Snapshot, model: LanguageModel) -> None:
+            # Our own runs record their loss, and their files say which run they belong to.
+            if model.origin.format != native.FORMAT and model.network.readout:
+                self._lineage.losses[snapshot] = sample_loss(model, material.text.encoded.ids)
+
         for snapshot in self._snapshots[:-1]:
             model, last = self._snapshot(snapshot), self.last
             differences = {
@@ -166,7 +174,11 @@ class _Series:
                     "so they are not one model at two steps.\n"
                     "Name a folder or a glob that holds the snapshots of one run."
                 )
+            record_loss(snapshot, model)
             yield model
+            del model
+        if self._snapshots:
+            record_loss(self._snapshots[-1], self.last)
         self._lineage.warn()
 
     def _snapshot(self, snapshot: Snapshot) -> LanguageModel:

@@ -30,10 +30,11 @@ class AnalyzeSettings(Settings):
     """A whole analysis, as config.yaml holds it."""
 
     checkpoint: str | None = None
-    """A checkpoint, a run folder, a folder or glob of snapshots, or the name `gulordava`."""
+    """A checkpoint, a run folder, a folder or glob of snapshots, a Hugging Face folder,
+    `hf:ORG/NAME[@REVISION]`, or the name `gulordava`."""
     vocab: str | None = None
-    """The vocabulary of a checkpoint that holds none: a file, or the corpus folder to rebuild it
-    from."""
+    """The vocabulary of a checkpoint that holds none: a file, a tokenizer, or the corpus folder to
+    rebuild it from."""
     text: str | None = None
     """The text to map the model on, as `data.path` takes it, or the name `anna_karenina`. By
     default, the run's held-out text."""

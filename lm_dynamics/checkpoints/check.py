@@ -45,7 +45,7 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
     checked: dict[str, Any] = {
         "architecture": architecture,
         "format": model.origin.format,
-        "tokenizer": asdict(model.tokenizer),
+        "tokenizer": {k: v for k, v in asdict(model.tokenizer).items() if k != "definition"},
         "unknown_rate": float(text.unknown_rate),
         "unknown_tokens": unknown,
         "perplexity": None,
@@ -62,12 +62,21 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
     return checked | _check_order(model, _sample(text.ids, model))
 
 
-def _sample(ids: NDArray[np.int64], model: LanguageModel) -> torch.Tensor:
+def sample_loss(model: LanguageModel, ids: NDArray[np.int64]) -> float:
+    """Nats per token on a small sample of a text, the same for each snapshot of a series."""
+    return float(_losses(model, _sample(ids, model, FEWEST_SAMPLE_TOKENS)).mean())
+
+
+def _sample(
+    ids: NDArray[np.int64], model: LanguageModel, tokens: int = SAMPLE_TOKENS
+) -> torch.Tensor:
     """Passages spread evenly over the text: (time, passages)."""
     parameters = sum(weight.numel() for weight in model.network.parameters())
     share = min(1.0, FULL_SAMPLE_PARAMETERS / parameters)
-    wanted = max(FEWEST_SAMPLE_TOKENS, int(SAMPLE_TOKENS * share))
+    wanted = max(FEWEST_SAMPLE_TOKENS, int(tokens * share))
     length = min(PASSAGE_TOKENS + 1, len(ids))
+    if limit := model.network.max_context:
+        length = min(length, limit - len(model.codec.start))
     count = min(wanted // PASSAGE_TOKENS, len(ids) // length)
     starts = np.linspace(0, len(ids) - length, count).astype(np.int64)
     return torch.from_numpy(ids[np.arange(length)[:, None] + starts])
@@ -96,13 +105,14 @@ def _check_order(model: LanguageModel, ids: torch.Tensor) -> dict[str, Any]:
             f"the model does hardly better on real text (perplexity {perplexity:,.1f}) than on the "
             f"same tokens shuffled ({shuffled:,.1f}). {cause}"
         )
-    elif not is_ours:
+    elif not is_ours and model.tokenizer.level == "word":
         _check_endings(model, ids)
     return {"perplexity": perplexity, "shuffled_perplexity": shuffled, "tokens": real.numel()}
 
 
 def _losses(model: LanguageModel, ids: torch.Tensor) -> torch.Tensor:
-    return -model.network.score(ids.T.numpy())[:, 1:].T.cpu().double()
+    scores = model.network.score(ids.T.numpy(), prefix=model.codec.start)
+    return -scores[:, 1:].T.cpu().double()
 
 
 def _perplexity(losses: torch.Tensor) -> float:
@@ -131,7 +141,7 @@ def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
     tokenizer, network = model.tokenizer, model.network
     stop, end = model.vocabulary.find([".", tokenizer.eos_token]).tolist()
     stops = ids == stop
-    if tokenizer.level != "word" or tokenizer.eos == "none" or stops.sum() < 20:
+    if tokenizer.eos == "none" or stops.sum() < 20:
         return
     readout, at = readout_of(network), [np.flatnonzero(row) for row in stops.T.numpy()]
     top = gathered(network.activations(ids.T.numpy(), [readout.site], at))[readout.site]
@@ -147,6 +157,8 @@ def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
 
 
 def _described(tokenizer: Tokenizer) -> str:
+    if tokenizer.level == "subword":
+        return " ".join(["subwords", *(f"after {token}" for token in tokenizer.start())])
     case = "lower-cased " if tokenizer.lowercase else ""
     if tokenizer.level == "word":
         tokens = f"{case}words in the {tokenizer.style} style"

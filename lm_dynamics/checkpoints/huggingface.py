@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import filter as matching
@@ -19,7 +18,8 @@ from lm_dynamics.text.subwords import SubwordTokenizer
 FORMAT = "transformers"
 HUB = "hf:"
 
-_SAVED_FILE = re.compile(r"config\.json|(model|pytorch_model)\.(safetensors|bin)(\.index\.json)?")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WEIGHTS_FILES = (*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _CAUSAL = "Use a causal language model, such as GPT-2."
 
@@ -34,8 +34,14 @@ def on_hub(source: object) -> bool:
 
 def saved_folder(path: Path) -> Path | None:
     """The folder that `save_pretrained` wrote, given itself, its configuration or its weights."""
-    folder = path.parent if _SAVED_FILE.fullmatch(path.name) else path
-    return folder if "model_type" in _json(folder / "config.json") else None
+    folder = path.parent if path.name in ("config.json", *_WEIGHTS_FILES) else path
+    is_saved = weights_file(folder) and "model_type" in _json(folder / "config.json")
+    return folder if is_saved else None
+
+
+def weights_file(folder: Path) -> Path | None:
+    """The weights in a saved folder, or the index of their shards."""
+    return next((folder / name for name in _WEIGHTS_FILES if (folder / name).is_file()), None)
 
 
 def revisions(source: str) -> dict[str, str]:
@@ -93,12 +99,16 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
     attention = "sdpa" if kind._supports_sdpa else "eager"
     with _explained("its weights cannot be read"):
         model, report = kind.from_pretrained(
-            name, dtype=torch.float32, attn_implementation=attention, output_loading_info=True, **where
+            name,
+            dtype=torch.float32,
+            attn_implementation=attention,
+            output_loading_info=True,
+            **where,
         )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(
-            f"it lacks {len(missing):,} of the weights of a {kind.__name__}, such as {missing[0]}.\n"
-            "Save the whole language model, with its output layer."
+            f"it lacks {len(missing):,} of the weights of a {kind.__name__}, such as "
+            f"{missing[0]}.\nSave the whole language model, with its output layer."
         )
     if unused := sorted(report["unexpected_keys"]):
         warn(f"{source} has weights that a {kind.__name__} does not use, such as {unused[0]}.")
@@ -140,7 +150,7 @@ def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:
     vocabulary = tokenizer.vocabulary(network.vocabulary_size)
     if tokenizer.start_token is not None and tokenizer.start_token not in vocabulary:
         raise CheckpointError(
-            f"the model has no embedding for the tokenizer's first token, {tokenizer.start_token}.\n"
+            f"the model has no embedding for the start token, {tokenizer.start_token}.\n"
             "Pass the tokenizer that this model was trained with: vocab=PATH"
         )
     return LanguageModel(network, vocabulary, tokenizer, origin)
@@ -207,7 +217,9 @@ def _read_tokenizer(source: str | Path) -> Any:
                 from tokenizers import Tokenizer
             return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         name, where = _located(path)
-        found = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+        found = _transformers().AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, **where
+        )
     if len(found) <= len(found.all_special_tokens):  # made up from the configuration alone
         raise CheckpointError(f"{source} has no tokenizer.\nName one: vocab=FOLDER or hf:ORG/NAME")
     return found

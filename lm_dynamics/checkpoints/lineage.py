@@ -27,6 +27,7 @@ MAX_RUNS = 8  # how many earlier runs a snapshot is compared with
 # Long training can erase the initial weights. It is taken to have done so only if there are this
 # many times the steps, and some matrix has grown or shrunk by this factor.
 FAR_STEPS, FAR_SCALE = 10, 1.5
+FAR_LOSS = 0.5  # nats per token above both neighbours' losses, or below both
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Lineage:
 
     def __init__(self) -> None:
         self._samples: dict[Snapshot, _Sample] = {}
+        self.losses: dict[Snapshot, float] = {}
+        """The caller may fill it in, with each snapshot's loss on one text."""
 
     def add(
         self, snapshot: Snapshot, weights: Mapping[str, Tensor], origin: Origin | None = None
@@ -87,8 +90,26 @@ class Lineage:
         members = {sample.snapshot for sample in main}
         return [sample.snapshot for sample in samples if sample.snapshot not in members]
 
+    def out_of_line(self) -> list[tuple[Snapshot, float, float]]:
+        """Each snapshot whose loss is far outside those of its two neighbours, with theirs."""
+        order = sorted(self.losses, key=lambda snapshot: snapshot.step)
+        losses = [self.losses[snapshot] for snapshot in order]
+        return [
+            (snapshot, before, after)
+            for snapshot, before, own, after in zip(
+                order[1:], losses, losses[1:], losses[2:], strict=False
+            )
+            if not min(before, after) - FAR_LOSS <= own <= max(before, after) + FAR_LOSS
+        ]
+
     def warn(self) -> None:
-        """Name the identical and the unrelated snapshots, once all have been added."""
+        """Name the snapshots that do not belong, once all have been added."""
+        for snapshot, before, after in self.out_of_line():
+            warn(
+                f"{self._named([snapshot])} has a loss of {self.losses[snapshot]:.2f} on the text, "
+                f"far out of line with its neighbours' {before:.2f} and {after:.2f}. Unless "
+                "training had a spike there, it is damaged or misnamed: leave it out."
+            )
         for snapshots in self.identical():
             warn(
                 f"{self._named(snapshots)} have identical weights, so curves over training, and "

@@ -1,5 +1,7 @@
 """From any checkpoint or module to a model with its vocabulary and tokeniser."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.checkpoints.files import read_model
 from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, take_inventory
 from lm_dynamics.checkpoints.foreign_rnn.live import Agreement, compare
@@ -26,6 +28,7 @@ from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 
 MAX_EXPANSION = 16  # tensors may add up to this many times the file's size, as they can share data
+_RECURRENT_NAME = re.compile(r"_hh|rnn|lstm|gru", re.IGNORECASE)
 
 
 def load(
@@ -33,29 +36,36 @@ def load(
     vocab: VocabularySource | None = None,
     **overrides: Any,
 ) -> LanguageModel:
-    """Open a recurrent language model, whoever trained it, as a copy on the CPU in eval mode.
+    """Open a language model, whoever trained it, as a copy on the CPU in eval mode.
 
     `source` is a checkpoint, a folder or glob of them (the last is opened), a name such as
-    "gulordava", or a live module, which is left untouched. Nothing in a file is ever run.
-    `vocab` is a file, a corpus folder, a list or a map, if the checkpoint holds none.
+    "gulordava" or "hf:ORG/NAME", or a live module, which is left untouched. Nothing in a file is
+    ever run. `vocab` is a file, a corpus folder, a list, a map or a tokenizer, if the checkpoint
+    holds none.
     `overrides` are the `load.` settings, for what cannot be told from the weights.
 
     Example:
         model = lm_dynamics.load("theirs.pt", vocab="vocab.txt")
         model = lm_dynamics.load(module, vocab=words, gate_order="ifog")
+        model = lm_dynamics.load("hf:EleutherAI/pythia-14m")
     """
     settings = LoadSettings(**overrides)
     if isinstance(source, LanguageModel):
-        copied = source.network.untrained(seed=0).cpu()
-        copied.load_state_dict(source.network.state_dict())
-        return _as_it_is(replace(source, network=copied), vocab, settings)
+        return _as_it_is(replace(source, network=source.network.copy()), vocab, settings)
     if isinstance(source, nn.Module):
-        return _foreign(source, None, vocab, settings)
+        if huggingface.inside(source) is None:
+            return _foreign(source, None, vocab, settings)
+        with _naming(type(source).__name__):
+            return _without_settings(huggingface.from_module(source, vocab), settings)
     if not isinstance(source, str | Path):
         raise CheckpointError(
             f"a {type(source).__name__} cannot be loaded.\nPass a path or an nn.Module."
         )
-    path = find_series(source)[-1].path
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's raises for `~$a.pt`)
+    if not huggingface.saved_folder(path):
+        path = find_series(source)[-1].path
+    if saved := path if huggingface.on_hub(path) else huggingface.saved_folder(path):
+        return _saved(saved, vocab, settings)
     content, file_size = read_model(path)
     if not native.is_native(content):
         return _foreign(content, path, vocab, settings, file_size)
@@ -78,6 +88,30 @@ def shared_by_two(settings: LoadSettings, compared: bool) -> Iterator[None]:
             "models need different ones, load each in Python: "
             "lm_dynamics.analyze(load(FIRST, ...), TEXT, compare=load(SECOND, ...))"
         ) from error
+
+
+def _saved(source: Path, vocab: VocabularySource | None, settings: LoadSettings) -> LanguageModel:
+    """What `save_pretrained` wrote. A recurrent model may have been saved that way too."""
+    try:
+        return _without_settings(huggingface.from_saved(source, vocab), settings)
+    except CheckpointError as error:
+        refusal = CheckpointError(f"{source} cannot be loaded: {error}")
+        path = huggingface.weights_file(source)
+        if path is None or not isinstance(error, huggingface.UnknownArchitectureError):
+            raise refusal from error
+    content, file_size = read_model(path)
+    try:
+        return _foreign(content, path, vocab, settings, file_size)
+    except CheckpointError:
+        if any(map(_RECURRENT_NAME.search, take_inventory(content).tensors)):
+            raise
+        raise refusal from None
+
+
+def _without_settings(model: LanguageModel, settings: LoadSettings) -> LanguageModel:
+    if settings != LoadSettings():
+        warn(f"load.* is for recurrent models, so it was not used for the {model.network.kind}.")
+    return model
 
 
 def _as_it_is(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import regex
 
-from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.checkpoints.files import STANDARD_SHARD, is_index, one_file_per_model, read_file
 from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel
@@ -60,7 +60,10 @@ _VERSION = re.compile(r"-v(\d+)(?=\.ckpt$)")  # what Lightning adds to a name th
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint and the number in its name (0 for a lone file without one)."""
+    """A checkpoint and the number in its name (0 for a lone one without a number).
+
+    That of a `transformers` model may be a folder, or a name on the hub.
+    """
 
     path: Path
     step: int
@@ -68,9 +71,15 @@ class Snapshot:
 
 def find_series(source: str | Path) -> list[Snapshot]:
     """The checkpoints in a run folder, a folder or a glob, by step. A file gives one."""
+    if huggingface.on_hub(source):
+        revisions = huggingface.revisions(str(source))
+        named = _by_name(list(map(Path, revisions)), source)
+        sources = {Path(revision): Path(each) for revision, each in revisions.items()}
+        return [Snapshot(sources[snapshot.path], snapshot.step) for snapshot in named]
     path = resolve(source, "checkpoint")
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    series = _our_series(folder) or _by_name(_checkpoint_files(folder), source)
+    series = _our_series(folder) or _saved_series(folder)
+    series = series or _by_name(_checkpoint_files(folder), source)
     if folder != path:
         _warn_left_out([file.name for file in _files_in(path)])
     return series
@@ -101,6 +110,29 @@ def _our_series(folder: Path) -> list[Snapshot]:
     _warn_left_out([file.name for file in files if file not in expected])
     step = content["step"] if isinstance(content.get("step"), int) else 0
     return series if series and series[-1].step >= step else [*series, Snapshot(last, step)]
+
+
+def _saved_series(path: Path) -> list[Snapshot]:
+    """The numbered folders of `save_pretrained` in a folder or glob, or else that folder."""
+    own = path.is_dir() and huggingface.saved_folder(path)
+    listed = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
+    numbered = sorted(each for each in listed if each.is_dir() and _numbers(each.name))
+    saved = [folder for folder in numbered if huggingface.saved_folder(folder)]
+    if own and len(saved) < 2:
+        return _by_name([path], path)
+    if not saved:
+        return []
+    for folder in numbered:
+        if folder not in saved and any(n.kind for n in _numbers(folder.name)):
+            warn(
+                f"{folder} lacks its weights or its config.json, so it was left out of the series."
+            )
+    if own:
+        warn(
+            f"The numbered folders in {path} are read as a series, without the model that is saved "
+            f"beside them. To analyse that one, name its file: checkpoint={path / 'config.json'}"
+        )
+    return _by_name(saved, path)
 
 
 def _by_name(paths: list[Path], source: str | Path) -> list[Snapshot]:

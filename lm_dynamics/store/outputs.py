@@ -246,14 +246,25 @@ def _trial(kind: type) -> list[Column]:
 TRIALS = Table(
     "trials.jsonl",
     "The main condition's trials as tokens, exactly as they were read.",
-    _trial(list),
+    [
+        *_trial(list),
+        Column("context_ids", list, "for a subword model, the ids of `context`", optional=True),
+        Column("shared_ids", list, "the ids of `shared`", optional=True),
+        Column("random_context_ids", list, "the ids of `random_contexts`", optional=True),
+        Column(
+            "prefix_ids",
+            list,
+            "all that is read before a context: the start token and the warm-up",
+            optional=True,
+        ),
+    ],
 )
 STIMULI = Table(
     "stimuli.jsonl", "The same trials as raw text, which `analysis.stimuli=` takes.", _trial(str)
 )
 WARMUP = Table(
     "warmup.jsonl",
-    "One line: the tokens that were read before every trial and passage. The list is empty with `analysis.warmup=0`.",
+    "One line: the tokens that were read before every trial and passage. With `analysis.warmup=0` it holds only a subword model's start token.",
 )
 PASSAGES = Table("passages.jsonl", "A line for each ablation passage: the list of its tokens.")
 ACTIVATION_TOKENS = Table(

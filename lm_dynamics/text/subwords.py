@@ -57,7 +57,7 @@ class SubwordTokenizer(Tokenizer):
         unknown = model.get("unk_token") if model.get("unk_id") is None else tokens[model["unk_id"]]
         vocabulary = Vocabulary(tokens, unknown)
         added = self._bare.get_added_tokens_decoder()
-        vocabulary.special_ids |= {i for i, token in added.items() if token.special}
+        vocabulary.special_ids |= {i for i, token in added.items() if token.special and i < size}
         return vocabulary
 
     def for_vocabulary(self, vocabulary: Vocabulary | None) -> Self:

@@ -1,5 +1,8 @@
 """What every kind of model must do, checked against a slow reading of the same weights."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +21,7 @@ SMALL = {
     "matched_groups": 2,
 }
 RECURRENT = ["lstm", "gru", "rnn_tanh", "layer_norm_lstm"]
-KINDS = RECURRENT
+KINDS = [*RECURRENT, "gpt2", "gpt_neox", "llama", "mamba"]
 
 
 class LayerNormLSTM(lm_dynamics.Cell):
@@ -59,17 +62,36 @@ def recurrent_reading(network, ids, silenced, intact):
     return {layer: torch.cat(xs) for layer, xs in outputs.items()}, torch.cat(logits)
 
 
+def plain_reading(network, ids, silenced, intact):
+    """One forward pass of `transformers`, with the blocks found by their usual names."""
+    base, outputs = network.model.base_model, {}
+    blocks = base.h if network.kind == "gpt2" else base.layers
+
+    def watch(layer, block, inputs, output):
+        outputs.setdefault(-1, inputs[0][0])
+        outputs[layer] = (output if isinstance(output, torch.Tensor) else output[0])[0]
+        outputs[layer][intact:, silenced.get(layer, [])] = 0
+
+    with ExitStack() as stack:
+        for layer, block in enumerate(blocks):
+            stack.enter_context(block.register_forward_hook(partial(watch, layer)))
+        return outputs, network.model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
 @torch.no_grad()
 def slowly(network, row, prefix=(), silenced=None):
     """Each layer's output after each token of `row`, and the scores of all but the first."""
     ids = [*prefix, *row]
-    outputs, logits = recurrent_reading(network, ids, silenced or {}, len(prefix))
+    reading = recurrent_reading if network.kind in RECURRENT else plain_reading
+    outputs, logits = reading(network, ids, silenced or {}, len(prefix))
     scores = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]]
     return {layer: x[len(prefix) :] for layer, x in outputs.items()}, scores[len(prefix) :]
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def model(request, make_model):
+def model(request, make_model, make_hf):
+    if request.param not in RECURRENT:
+        return lm_dynamics.load(*make_hf(request.param))
     made = make_model(request.param, widths=(8, 8))
     with torch.no_grad():  # so that every token and unit matters
         made.network.embedding.weight.mul_(15)
@@ -157,7 +179,8 @@ def test_it_is_mapped_and_ablated(model, toy_text):
 
 
 def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
-    overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150", "optimizer.learning_rate=0.03"]
+    overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150"]
+    overrides.append("optimizer.learning_rate=0.03")
     run = train(tmp_path / "run", "model.cell=layer_norm_lstm", *overrides)
     model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")
     assert isinstance(model.network.cells[0], LayerNormLSTM)

@@ -12,9 +12,10 @@ from lm_dynamics.analysis.passages import Passages
 from lm_dynamics.analysis.timescales.trials import Tokens, Trial
 from lm_dynamics.errors import DataError
 from lm_dynamics.measures.covariance import float64_device
-from lm_dynamics.models.protocol import Ids, Network, Site
+from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, Site, gathered
 
 _ROUNDING = 1e-6  # a unit that varies by less than this share of its mean is constant
+_INTACT_VALUES = 2**24  # trials are read in groups that have at most this many intact states
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,40 @@ def calibrate(network: Network, passages: Passages, warmup: Ids, state: str) -> 
 
 def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
     """By layer. Every context must have `onset` tokens or more."""
+    if calibration.network.has_positions:
+        _check_positions(calibration, trials)
+    positions = onset + len(trials[0].shared)
+    curves = [
+        Curves(
+            np.empty((positions, len(trials), len(mean)), np.float32).transpose(1, 2, 0),
+            np.empty((positions, len(trials)), np.float32).T,
+        )
+        for mean in calibration.mean.values()
+    ]
+    size = max(1, _INTACT_VALUES // (positions * sum(map(len, calibration.mean.values()))))
+    for first in range(0, len(trials), size):
+        part = slice(first, first + size)
+        for whole, found in zip(curves, _curves(calibration, trials[part], onset), strict=True):
+            whole.difference[part], whole.correlation[part] = found.difference, found.correlation
+    return curves
+
+
+def _check_positions(calibration: Calibration, trials: Sequence[Trial]) -> None:
+    """If the first layer's input differed in the shared segment, that would be read as memory."""
+    for trial in trials:
+        contexts = [trial.context, *trial.random_contexts]
+        rows = contexts, [trial.shared] * len(contexts)
+        read = calibration.network.continuations(*rows, [EMBEDDING], 0, calibration.warmup[:1])
+        inputs = gathered(read)[EMBEDDING].view(len(contexts), -1)
+        if (inputs - inputs[0]).abs().max() > _ROUNDING * inputs[0].abs().max():
+            raise DataError(
+                "what this model's first block reads in the shared segment depends on the context, "
+                "so a difference in its units need not be memory.\n"
+                "Use a model whose embedding depends on a token and its position alone."
+            )
+
+
+def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
     network, sites = calibration.network, list(calibration.mean)
     shape = (onset + len(trials[0].shared), len(trials))
 

@@ -108,7 +108,7 @@ def _own_seed(model: LanguageModel) -> int:
         return model.origin.seed
     seed = 0
     for weight in model.network.parameters():
-        seed = crc32(weight.detach().cpu().numpy().tobytes(), seed)
+        seed = crc32(weight.detach().cpu().contiguous().numpy().data, seed)
     return seed
 
 
@@ -152,9 +152,17 @@ def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -
         for site, x in gathered(read).items()
     }
     main = job.material.conditions.main
+    trials = _trial_rows([list(map(decode, trial.parts())) for trial in main.trials])
+    if job.model.codec.by_subword:
+        trials = trials.assign(
+            context_ids=[list(trial.context) for trial in main.trials],
+            shared_ids=[list(trial.shared) for trial in main.trials],
+            random_context_ids=[list(map(list, trial.random_contexts)) for trial in main.trials],
+            prefix_ids=[text.warmup.tolist()] * len(trials),
+        )
     return {
         outputs.CURVES: arrays,
-        outputs.TRIALS: _trial_rows([list(map(decode, trial.parts())) for trial in main.trials]),
+        outputs.TRIALS: trials,
         outputs.STIMULI: _trial_rows(main.raw_text()),
         outputs.WARMUP: [decode(text.warmup)],
         outputs.ACTIVATION_TOKENS: [decode(passage)],
@@ -175,6 +183,7 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         condition=name,
         conditions=layers["condition"].unique().tolist(),
         window=[-plan.onset, plan.shared - 1],
+        tokens_per_word=job.material.conditions.main.tokens_per_word(job.model),
         short_below=SHORT_BELOW,
         long_from=plan.long_from,
         warmup_tokens=len(text.warmup),
@@ -183,7 +192,7 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         layers=main.to_dict("records"),
         z=None,  # until connectivity chooses one
     )
-    if job.model.network.memory_gate is None:
+    if job.model.network.memory_gate is None and not job.model.network.has_positions:
         job.note("This model has no forget or update gate, so it has no gate timescales.")
     for layer in main.query("fitted == 0")["layer"]:
         job.note(f"No unit of layer {layer} has a timescale: every one was excluded.")

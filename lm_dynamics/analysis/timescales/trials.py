@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Ids
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.subwords import SubwordTokenizer
 
 Tokens = tuple[int, ...]
 
@@ -49,6 +52,13 @@ class TrialSet:
         intact = [token for trial in self.trials for token in trial.context + trial.shared]
         return sum(token == model.vocabulary.unknown_id for token in intact), len(intact)
 
+    def tokens_per_word(self, model: LanguageModel) -> float:
+        """In the shared segments, where a punctuation mark is a word."""
+        words = [
+            w for p in self.pairs for w in model.tokenizer.spell(p.shared, p.context.spaces[-1])
+        ]
+        return sum(map(len, words)) / len(words)
+
     def summary(self, model: LanguageModel, plan: Plan) -> dict[str, Any]:
         unknown, tokens = self.count_unknown(model)
         return {
@@ -76,7 +86,11 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
-    """Applies the lengths and filters of `plan`. A user's own pairs need only fill the window."""
+    """Applies the lengths and filters of `plan`. A user's own pairs need only fill the window.
+
+    For a subword model every random choice is made before tokens are counted, so that models with
+    different tokenisers get the same sentences, apart from any that do not fit one of them.
+    """
 
     model: LanguageModel
     plan: Plan
@@ -89,20 +103,26 @@ class Selector:
         kept = self._filtered(candidates.pairs, own, filters)
         kept = [c for c in kept if len(pool) > 1 or self._given_contexts(c.pair)]
         filters.append(Filter("for which there is a different context", len(kept)))
-        if len(kept) < FEWEST_TRIALS:
+        if self.model.codec.by_subword or self.plan.longest_row:
+            fitting = "whose tokens fill the window and fit the model's context"
+            filters.append(Filter(fitting, sum(map(self._fits, kept))))
+        if filters[-1].left < FEWEST_TRIALS:
             raise TooFewTrialsError(_refusal(candidates.condition, where, filters))
         rng = self.plan.rng(candidates.condition)
         if not own:
             seeded = [kept[n] for n in rng.permutation(len(kept))]
-            kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))[:count]
-        self._warn_of_unused_contexts([c.pair for c in kept], where)
+            kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))
         choices = list(pool.items())
-        pairs = [self._with_random_contexts(c, choices, rng) for c in kept]
+        drawn = ((c, self._with_random_contexts(c, choices, rng)) for c in kept)
+        chosen = list(islice((two for two in drawn if self._fits(two[0])), None if own else count))
+        self._warn_of_unused_contexts([candidate.pair for candidate, _ in chosen], where)
+        pairs = [pair for _, pair in chosen]
         return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
 
     def _filtered(self, pairs: list[Pair], own: bool, filters: list[Filter]) -> list[_Candidate]:
         settings, plan = self.plan.settings, self.plan
-        kept = [_Candidate(p, self._ids(p.context), self._shared_ids(p.shared)) for p in pairs]
+        kept = [_Candidate(p, self._ids(p.context), self._shared_ids(p)) for p in pairs]
+        tokens = (1, 1) if self.model.codec.by_subword else (plan.onset, plan.shared)
 
         def keep(description: str, test: Callable[[_Candidate], bool]) -> None:
             kept[:] = filter(test, kept)
@@ -111,11 +131,11 @@ class Selector:
         words = (0, 0) if own else (settings.context_words, settings.shared_words)
         keep(
             f"with a context of {self._length('context', own)}",
-            lambda c: len(c.context) >= plan.onset and len(c.pair.context.words) >= words[0],
+            lambda c: len(c.context) >= tokens[0] and len(c.pair.context.words) >= words[0],
         )
         keep(
             f"and a shared segment of {self._length('shared', own)}",
-            lambda c: len(c.shared) == plan.shared and len(c.pair.shared.words) >= words[1],
+            lambda c: len(c.shared) >= tokens[1] and len(c.pair.shared.words) >= words[1],
         )
         if self._known_only(own):
             keep("with no unknown word (analysis.known_words_only)", lambda c: min(c.tokens) >= 0)
@@ -123,14 +143,21 @@ class Selector:
             kept[:] = {c.tokens: c for c in kept}.values()
             filters.append(Filter("that are not repeats", len(kept)))
         if not own and (limit := settings.max_perplexity) and self._can_score():
-            scores = self._perplexities([c.tokens for c in kept])
+            scores = self._perplexities([c.tokens for c in kept if self._fits(c)])
             keep(
                 f"with perplexity under {limit:g} (analysis.max_perplexity)",
-                lambda c: scores[c.tokens] < limit,
+                lambda c: scores.get(c.tokens, limit) < limit,
             )
         return kept
 
+    def _fits(self, candidate: _Candidate) -> bool:
+        plan, length = self.plan, len(candidate.tokens)
+        fills = len(candidate.context) >= plan.onset and len(candidate.shared) == plan.shared
+        return fills and length <= (plan.longest_row or length)
+
     def _length(self, part: str, own: bool) -> str:
+        if own and self.model.codec.by_subword:
+            return "a word or more"
         units = ["words", "characters"] if self.model.codec.by_character else ["words"]
         names = {unit: f"{part}_{unit}" for unit in (units[-1:] if own else units)}
         return " and ".join(
@@ -140,7 +167,8 @@ class Selector:
 
     def _known_only(self, own: bool) -> bool:
         asked = self.plan.settings.known_words_only and not own
-        return asked or self.model.vocabulary.unknown_id is None
+        has_no_unknown = self.model.vocabulary.unknown_id is None
+        return asked or (has_no_unknown and not self.model.codec.by_subword)
 
     def _can_score(self) -> bool:
         if self.model.network.readout is None:
@@ -150,7 +178,7 @@ class Selector:
     def _is_context(self, context: Sentence, own: bool) -> bool:
         ids = self._ids(ending_in_space(context, False))
         return (
-            len(ids) >= self.plan.onset
+            len(ids) >= (1 if self.model.network.has_positions else self.plan.onset)
             and (own or len(context.words) >= self.plan.settings.context_words)
             and not (self._known_only(own) and _UNKNOWN in ids)
         )
@@ -179,9 +207,16 @@ class Selector:
         return pair._replace(random_contexts=tuple(joined))
 
     def _trial(self, pair: Pair) -> Trial:
-        others = map(self._ids, pair.random_contexts)
-        parts = (self._ids(pair.context), self._shared_ids(pair.shared), *others)
-        context, shared, *fed = map(self._fed, parts)
+        true, others = self._ids(pair.context), list(map(self._ids, pair.random_contexts))
+        if self.model.network.has_positions:
+            inner = [
+                self._look_up(self.model.tokenizer.spell(c, True)) for c in pair.random_contexts
+            ]
+            others = [
+                own[-len(true) :] if len(own) >= len(true) else _joined(inner, number, len(true))
+                for number, own in enumerate(others)
+            ]
+        context, shared, *fed = map(self._fed, (true, self._shared_ids(pair), *others))
         return Trial(context, shared, tuple(fed))
 
     def _fed(self, ids: Tokens) -> Tokens:
@@ -189,10 +224,21 @@ class Selector:
         return ids if unknown is None else tuple(unknown if i == _UNKNOWN else i for i in ids)
 
     def _ids(self, fragment: Sentence) -> Tokens:
-        return self._look_up(self.model.tokenizer.spell(fragment))
+        return self._look_up(self.model.tokenizer.spell(fragment, self._follows_text))
 
-    def _shared_ids(self, shared: Sentence) -> Tokens:
-        tokenizer = self.model.tokenizer
+    @cached_property
+    def _follows_text(self) -> bool:
+        """Whether a context starts with a space: after a sentence, unless that ends a line."""
+        if not isinstance(tokenizer := self.model.tokenizer, SubwordTokenizer):
+            return False
+        read = self.model.vocabulary.decode(self.warmup[len(tokenizer.start()) :])
+        return bool(read) and not tokenizer.detokenize(read).endswith("\n")
+
+    def _shared_ids(self, pair: Pair) -> Tokens:
+        tokenizer, shared = self.model.tokenizer, pair.shared
+        if self.model.codec.by_subword:
+            spelled = tokenizer.spell(shared, any(pair.context.spaces[-1:]))
+            return self._look_up(spelled)[: self.plan.shared]
         words = tokenizer.spell(shared if tokenizer.filters else shared.slice(0, self.plan.shared))
         if FULL_STOPS.intersection(shared.words[:1]):
             words[0] += tokenizer.ending(replace(shared, ends_paragraph=False))
@@ -210,6 +256,13 @@ class Selector:
         rows = [self._fed(sentence) for sentence in sentences]
         scores = self.model.network.score(rows, [range(len(row)) for row in rows], self.warmup)
         return dict(zip(sentences, scores.nanmean(1).neg().exp().tolist(), strict=True))
+
+
+def _joined(contexts: list[Tokens], last: int, length: int) -> Tokens:
+    """The final `length` tokens of the contexts up to number `last`, going round if need be."""
+    earlier = [*contexts[last + 1 :], *contexts[: last + 1]]
+    backwards = cycle(token for context in reversed(earlier) for token in reversed(context))
+    return tuple(islice(backwards, length))[::-1]
 
 
 def _refusal(condition: str, where: str, filters: list[Filter]) -> str:

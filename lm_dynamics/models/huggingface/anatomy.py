@@ -1,4 +1,4 @@
-"""Finding a model's blocks and MLPs by running it once, so that no architecture is listed by name."""
+"""Finding a model's blocks and MLPs by running it once, with no list of architectures."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""A `transformers` model as a `Network`. Its own forward pass runs, and hooks read and ablate it."""
+"""A `transformers` model as a `Network`. Hooks read and ablate its own forward pass."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ class _Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelReadout(Readout):
-    """All that the model itself does after its top block, such as a final norm or a cap on logits."""
+    """All that the model does after its top block, such as a final norm or a cap on logits."""
 
     model: Any = None
     anatomy: Any = None
@@ -69,7 +69,8 @@ class HuggingFaceNetwork(Network):
     def __init__(self, model: Any, anatomy: Anatomy | None = None) -> None:
         """It takes over `model`, whose weights must be float32."""
         super().__init__()
-        self.model = model.eval()
+        self.model = model
+        self.eval()
         for module in list(model.modules()):
             for name, child in module.named_children():
                 if type(child) is NewGELUActivation:  # the same function, in one pass and not eight
@@ -146,7 +147,11 @@ class HuggingFaceNetwork(Network):
         sites = {site.layer: site for site in (*self.outputs, *held)}
         # Rows that differ only in which of the top block's units they ablate are read once.
         below = [
-            {n: tuple(units) for n, units in each.items() if len(units) and sites[n] != readout.site}
+            {
+                n: tuple(units)
+                for n, units in each.items()
+                if len(units) and sites[n] != readout.site
+            }
             for each in ablate
         ]
         copies: dict[Any, list[int]] = {}

@@ -14,7 +14,6 @@ from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.arithmetic import measured, measuring
 from lm_dynamics.models.protocol import (
     EMBEDDING,
-    chosen_positions,
     Ablation,
     Chunk,
     Ids,
@@ -22,6 +21,7 @@ from lm_dynamics.models.protocol import (
     Readout,
     Rows,
     Site,
+    chosen_positions,
     readout_of,
 )
 from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
@@ -388,7 +388,7 @@ def _unroll(
 
 
 def _silence(state: State, units: Silenced | None) -> State:
-    """Hold the units' output at its value. The rest of their state, such as an LSTM's cell, stays."""
+    """Hold the units' output at its value. Their other states, such as an LSTM's cell, stay."""
     return state if units is None else (torch.where(*units, state[0]), *state[1:])
 
 
