@@ -180,7 +180,7 @@ def test_it_is_mapped_and_ablated(model, toy_text):
 
 def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
     overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150"]
-    overrides.append("optimizer.learning_rate=0.03")
+    overrides += ["optimizer.learning_rate=0.03", "model.tied=false", "model.dropout=0"]
     run = train(tmp_path / "run", "model.cell=layer_norm_lstm", *overrides)
     model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")
     assert isinstance(model.network.cells[0], LayerNormLSTM)
