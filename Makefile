@@ -57,6 +57,6 @@ $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check uv
 	$(OLDEST)/bin/uv pip compile --python $(OLDEST) --resolution lowest-direct \
-		--extra sample --extra dashboard pyproject.toml >$(OLDEST)/oldest.txt
+		--extra sample --extra dashboard --extra hf pyproject.toml >$(OLDEST)/oldest.txt
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) -c $(OLDEST)/oldest.txt -e ".[dev,sample]"
 	touch $@

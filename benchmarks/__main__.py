@@ -66,6 +66,12 @@ class Bench:
         row("curves and fits", found["seconds"], found["baseline_seconds"], "150x")
         print(f"  the curves differ by at most {found['largest_difference']:.1e}")
 
+    def transformer(self):
+        found = alone("transformer_map.run", self.data)
+        row("distilgpt2's curves and fits", found["seconds"], found["baseline_seconds"], "3x")
+        print(f"  {found['share_of_matrix_rate']:.0%} of the matrix-multiply rate (target 70%)")
+        print(f"  the curves differ by at most {found['largest_difference']:.1e}")
+
     def analysis(self):
         found = alone("timescale_map.run_whole", self.data)
         phases = ", ".join(f"{name} {s:.1f} s" for name, s in found["seconds"].items())
@@ -106,7 +112,7 @@ def row(name, ours, baseline, target):
 
 
 def main():
-    names = ["classic", "character", "quick", "map", "analysis", "long"]
+    names = ["classic", "character", "quick", "map", "transformer", "analysis", "long"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(names)}; default all"

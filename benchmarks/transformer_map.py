@@ -1,0 +1,97 @@
+"""A transformer's curves, against one plain `transformers` forward pass for each context.
+
+    python -m benchmarks.transformer_map [--model ORG/NAME] [--trials 20] [--warmup 100]
+
+The text is Anna Karenina. The baseline is timed on one trial, and multiplied up by tokens.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import lm_dynamics
+from benchmarks.timescale_map import DATA, NOVEL, timed, tokens_in
+from lm_dynamics.analysis.material import Material, Training
+from lm_dynamics.analysis.plan import make_plan
+from lm_dynamics.analysis.settings import AnalysisSettings
+from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
+from lm_dynamics.analysis.timescales.fits import fit_units
+from lm_dynamics.cli.process import speed_up_process
+from lm_dynamics.models.arithmetic import linear
+from lm_dynamics.text.reading import read_text
+
+MODEL = "distilbert/distilgpt2"
+
+
+@torch.no_grad()
+def plain_curve(model, warmup, trial, positions):
+    """One trial's mean difference below the top block: (layers, positions, units)."""
+    states = []
+    for context in (trial.context, *trial.random_contexts):
+        ids = torch.tensor([[*warmup, *context, *trial.shared]])
+        hidden = model(ids, output_hidden_states=True, use_cache=False).hidden_states
+        states.append(torch.cat(hidden[1:-1])[:, -positions:])
+    return (torch.stack(states[1:]) - states[0]).abs().mean(0)
+
+
+@torch.no_grad()
+def matrix_rate(size=2048):
+    """Operations a second in a large product, by the faster of torch's two CPU libraries."""
+    x, weight = torch.randn(2, size, size)
+    products = [lambda: x @ weight.T, lambda: linear(x, weight)]
+    return 2 * size**3 / min(np.median([timed(p)[1] for _ in range(9)]) for p in products)
+
+
+def run(data=DATA, name=MODEL, trials=20, warmup=100):
+    speed_up_process()  # as analyze.py does; the baseline gets it too
+    model = lm_dynamics.load(f"hf:{name}")
+    settings = AnalysisSettings(trials=trials, warmup=warmup, normalisation_tokens=2000)
+    plan = make_plan(model, settings, seed=0)
+    material = Material(read_text(data / NOVEL, model.tokenizer), Training(model), plan)
+    text, chosen = material.text, material.conditions.main.trials
+    calibration = calibrate(model.network, text.sample, text.warmup, "block")
+    before = matrix_rate()
+    curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
+    peak = (before + matrix_rate()) / 2
+    _, fitting = timed(lambda: fit_units(curves, plan))
+
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    window = plan.onset + plan.shared
+    slow, seconds = timed(lambda: plain_curve(plain, text.warmup, chosen[0], window))
+    deviations = torch.stack([*calibration.deviation.values()])[:-1, None]
+    ours = np.array([layer.difference[0].T for layer in curves[:-1]])
+    difference = float(np.abs(ours - (slow / deviations).numpy()).max())
+    if not difference <= 1e-3:
+        raise AssertionError(f"the curves differ from the baseline's by {difference:.1e}")
+
+    def read_plainly(some):
+        return tokens_in(some) + len(text.warmup) * sum(1 + len(t.random_contexts) for t in some)
+
+    blocks = map(plain.get_submodule, model.network.anatomy.blocks)
+    weights = sum(w.numel() for block in blocks for w in block.parameters() if w.ndim == 2)
+    # Only the products with weights count, on the contexts and shared segments, with no padding.
+    rate = 2 * weights * tokens_in(chosen) / reading
+    baseline = seconds * read_plainly(chosen) / read_plainly(chosen[:1])
+    return {
+        "seconds": reading + fitting,
+        "fit_seconds": fitting,
+        "baseline_seconds": baseline,
+        "ratio": baseline / (reading + fitting),
+        "gigaflops": rate / 1e9,
+        "share_of_matrix_rate": rate / peak,
+        "largest_difference": difference,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--warmup", type=int, default=100)
+    args = parser.parse_args()
+    print(json.dumps(run(args.data, args.model, args.trials, args.warmup), indent=2))
