@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -106,6 +107,9 @@ def make_model():
         tokens = words if level == "word" else sorted(set(" ".join(words)))
         vocabulary = Vocabulary(["<unk>", tokenizer.eos_token, *tokens])
         architecture = Architecture(cell, len(vocabulary), 6, tuple(widths))
+        if cell == "projected_lstm":
+            sizes = tuple(max(3, width // 8) for width in widths)
+            architecture = replace(architecture, cell="lstm", proj_sizes=sizes)
         return LanguageModel(RecurrentNetwork.from_seed(architecture, seed), vocabulary, tokenizer)
 
     return make

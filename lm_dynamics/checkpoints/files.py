@@ -9,9 +9,9 @@ from typing import Any
 
 from safetensors import safe_open
 
-from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints import keras_files, native
 from lm_dynamics.checkpoints.pickles import UnsupportedError, read_pickles, read_zip
-from lm_dynamics.errors import CheckpointError, warn
+from lm_dynamics.errors import CheckpointError, LMDynamicsError, warn
 from lm_dynamics.store.downloads import is_web_page
 
 _UNPACK = "is compressed.\nUnpack it and pass the file inside."
@@ -22,8 +22,8 @@ _OTHER_FILES = {
     b"\x1f\x8b": _UNPACK,
     b"BZh9": _UNPACK,
     b"\xfd7zXZ": _UNPACK,
-    b"\x89HDF": "is an HDF5 file, as Keras writes.\nConvert its weights to a PyTorch state dict.",
 }
+_TENSORFLOW = re.compile(r"saved_model\.pb|.+\.index|.+\.data-\d{5}-of-\d{5}")
 
 _INDEX = re.compile(r"[^.].*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
 STANDARD_SHARD = re.compile(r"(?<!epoch)(?<!step)(?<!iter)[-_]\d{5}[-_]of[-_]\d{5}")
@@ -31,13 +31,13 @@ _N_OF_M = re.compile(r"(?<!epoch)(?<!step)(?<!iter)[-_](\d+)[-_]of[-_](\d+)", re
 
 
 def read_file(path: Path) -> Any:
-    """What `torch.save`, `pickle.dump` or safetensors wrote, with `Inert` in place of objects."""
+    """What `torch.save`, `pickle.dump`, safetensors or Keras wrote, with `Inert` for objects."""
     try:
         refuse_placeholder(path)
         with path.open("rb") as file:
             reader = _reader(file.read(512))
         return reader(path)
-    except CheckpointError:
+    except LMDynamicsError:
         raise
     except UnsupportedError as error:
         raise CheckpointError(f"{path} {error}") from error
@@ -69,7 +69,9 @@ def refuse_placeholder(path: Path) -> None:
 
 def _reader(start: bytes) -> Callable[[Path], Any]:
     if start.startswith(b"PK\x03\x04"):
-        return native.read if native.SIGNATURE.search(start) else read_zip
+        return native.read if native.SIGNATURE.search(start) else _read_archive
+    if start.startswith(keras_files.HDF5_SIGNATURE):
+        return keras_files.read_hdf5
     if _is_safetensors(start):
         return _read_safetensors
     if start[257:262] == b"ustar":
@@ -78,6 +80,10 @@ def _reader(start: bytes) -> Callable[[Path], Any]:
             "if PyTorch 0.1 wrote it, save it again with a later one."
         )
     return read_pickles
+
+
+def _read_archive(path: Path) -> Any:
+    return keras_files.read_archive(path) if keras_files.is_archive(path) else read_zip(path)
 
 
 def _is_safetensors(start: bytes) -> bool:
@@ -104,6 +110,11 @@ def one_file_per_model(paths: list[Path]) -> list[Path]:
 
 def read_model(path: Path) -> tuple[Any, int]:
     """What the checkpoint holds, all its shards together, and the size of its files."""
+    if _TENSORFLOW.fullmatch(path.name):
+        raise CheckpointError(
+            f"{path} is part of a TensorFlow checkpoint or SavedModel, which is not read.\n"
+            'Load the model in Keras, and save it with model.save("model.keras").'
+        )
     indexed = _indexed({path.parent})
     shards = _shards(path, indexed)
     if shards == [path] and path not in indexed:

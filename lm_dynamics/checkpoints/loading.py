@@ -13,15 +13,21 @@ from torch import nn
 from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.checkpoints.files import read_model
 from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, take_inventory
-from lm_dynamics.checkpoints.foreign_rnn.live import Agreement, compare
-from lm_dynamics.checkpoints.foreign_rnn.projects import project_of
+from lm_dynamics.checkpoints.foreign_rnn.keras import keras_structure
+from lm_dynamics.checkpoints.foreign_rnn.live import Agreement, compare, decided
+from lm_dynamics.checkpoints.foreign_rnn.projects import KERAS, Project, project_of
 from lm_dynamics.checkpoints.foreign_rnn.structure import (
     Structure,
     find_structure,
     refuse_nan,
     unexplained,
 )
-from lm_dynamics.checkpoints.foreign_rnn.vocabulary import VocabularySource, find_conventions
+from lm_dynamics.checkpoints.foreign_rnn.vocabulary import (
+    VocabularySource,
+    check_padding,
+    find_conventions,
+)
+from lm_dynamics.checkpoints.keras_files import KerasFile
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.errors import CheckpointError, SettingError, warn
@@ -135,25 +141,39 @@ def _foreign(
 ) -> LanguageModel:
     name = str(path) if path else type(content).__name__
     with _naming(name):
-        found = take_inventory(content)
-        if path:
-            _refuse_expansion(found, file_size)
-        project = project_of(found)
-        settings = _merged(project.settings(found), chosen)
-        structure = find_structure(found, settings)
-        if path is None and settings.verify:
-            structure = _confirmed(content, structure, settings)
-        if structure.doubts:
-            raise unexplained(structure.doubts, structure.architecture)
+        if isinstance(content, KerasFile):
+            project, settings, structure = KERAS, chosen, keras_structure(content, chosen)
+        else:
+            project, settings, structure = _from_torch(content, path, chosen, file_size)
         network = structure.network()
 
     size = structure.architecture.vocabulary_size
     vocabulary, tokenizer = find_conventions(
         name, size, project, settings, given=vocab, content=content, path=path
     )
+    if structure.masks_zero:
+        check_padding(vocabulary)
     for assumption in structure.assumptions:
         warn(assumption)
     return LanguageModel(network, vocabulary, tokenizer, Origin(path, project.name))
+
+
+def _from_torch(
+    content: Any, path: Path | None, chosen: LoadSettings, file_size: int
+) -> tuple[Project, LoadSettings, Structure]:
+    found = take_inventory(content)
+    if path:
+        _refuse_expansion(found, file_size)
+    project = project_of(found)
+    settings = _merged(project.settings(found), chosen)
+    if path is None and settings.verify:
+        settings = decided(content, settings)
+        structure = _confirmed(content, find_structure(found, settings), settings)
+    else:
+        structure = find_structure(found, settings)
+    if structure.doubts:
+        raise unexplained(structure.doubts, structure.architecture)
+    return project, settings, structure
 
 
 def _merged(implied: dict[str, Any], chosen: LoadSettings) -> LoadSettings:

@@ -15,11 +15,12 @@ from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.store.folders import atomic_write
+from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
 FORMAT = "lm-dynamics"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # added variants of cells and subword tokenizers, which version 1 never has
 SIGNATURE = re.compile(rb"format.{7}lm-dynamics", re.DOTALL)
 """The first entry that `save` pickles, as it appears near the start of the file."""
 
@@ -80,10 +81,17 @@ def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
         if architecture.parameters > sum(map(torch.numel, dict(content["state_dict"]).values())):
             raise ValueError("it describes a larger model than it holds")
         progress = content["step"], content["tokens"], content["data_hash"]
+        tokenizer: Tokenizer
+        if content["tokenizer"]["level"] == "subword":  # which also knows the special tokens
+            tokenizer = SubwordTokenizer(**content["tokenizer"])
+            vocabulary = tokenizer.vocabulary(len(content["vocabulary"]))
+        else:
+            tokenizer = Tokenizer(**content["tokenizer"])
+            vocabulary = Vocabulary(content["vocabulary"], content["unknown"])
         return LanguageModel(
             RecurrentNetwork.from_weights(architecture, content["state_dict"]),
-            Vocabulary(content["vocabulary"], content["unknown"]),
-            Tokenizer(**content["tokenizer"]),
+            vocabulary,
+            tokenizer,
             Origin(path, FORMAT, *progress, seed=content.get("seed")),
         )
     except (KeyError, TypeError, ValueError) as error:

@@ -20,7 +20,8 @@ from lm_dynamics.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.downloads import resolve
 
-SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model")
+_KERAS = (".keras", ".h5", ".hdf5")
+SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model", *_KERAS)
 _COMPANIONS = re.compile(  # files that are saved beside checkpoints
     r"\.|vocab|itos|optim|scheduler|(scaler|tokenizer|training_args)\.|rng_state"
     r"|.*\.(json|ya?ml|txt|log|md5|sha256)$",

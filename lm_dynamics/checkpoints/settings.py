@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+from lm_dynamics.models.recurrent.variants import GateActivation
 from lm_dynamics.settings import Settings
 
 
@@ -25,8 +26,19 @@ class LoadSettings(Settings):
     state_first: bool | None = None
     """Whether a home-made cell has the state before the input: in the columns of its one matrix,
     or as saved, where names and shapes do not tell its two matrices apart."""
+    transposed: bool | None = None
+    """Whether a cell applies its square matrices, one for each gate, as `x @ W`."""
+    reset_after: bool | None = None
+    """Whether a GRU's candidate reads `r * (U h)`, as in PyTorch, instead of `U (r * h)`."""
+    update_keeps: bool | None = None
+    """Whether the update gate keeps the old state, as in PyTorch, in a GRU with a matrix for each
+    gate."""
+    gate_activation: GateActivation | None = None
+    """The gates' function. Keras's hard sigmoid has a slope of 1/5 before version 3, then 1/6."""
     nonlinearity: Literal["tanh", "relu"] | None = None
     """A plain RNN's activation, which a state dict does not record."""
+    keras_config: str | None = None
+    """A file that holds `model.to_json()`, for Keras weights that were saved without it."""
     verify: bool = True
     """Whether a copy of a live module is run once, to confirm that we compute what it does."""
     level: Literal["word", "char"] | None = None
@@ -41,6 +53,8 @@ class LoadSettings(Settings):
     """What the end token followed in the model's training text."""
     eos_token: str | None = None
     """The end token, if it has an unusual name."""
+    start_token: str | None = None
+    """What a recurrent model over subwords reads before anything else, or `none`."""
     unknown_token: str | None = None
     """The token that stands for unknown words, if it has an unusual name."""
     space_token: str | None = None

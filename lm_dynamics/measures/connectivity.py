@@ -64,6 +64,22 @@ def shuffled_cores(
     return [int(core_numbers(_edges(p, weights.shape), weights.shape[2]).max()) for p in places]
 
 
+def shuffled_product_cores(
+    first: Weights, second: Weights, count: int, shuffles: int, rng: np.random.Generator
+) -> list[int]:
+    """The same for weights that are `first @ second`, with each factor permuted.
+
+    Even a product of random matrices has large rows and columns, which make a denser core.
+    """
+    cores = []
+    for _ in range(shuffles):
+        a, b = (rng.permuted(factor.astype(np.float32)) for factor in (first, second))
+        sizes = np.abs(a @ b)
+        largest = np.argpartition(-sizes, count, axis=None)[:count]
+        cores.append(int(core_numbers(_edges(largest, sizes.shape), sizes.shape[2]).max()))
+    return cores
+
+
 def _sample_size(weights: Weights, join_gates: bool) -> int:
     return int(weights.shape[1] * (len(weights) if join_gates else 1))
 

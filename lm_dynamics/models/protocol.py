@@ -162,6 +162,10 @@ class Network(nn.Module, ABC):
         """By gate, the (target, source) weights from the layer's units to its own gates, if any."""
         return {}
 
+    def gate_factors(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        """If `gate_weights` are a product, its factors: (gates, target, n) and (n, source)."""
+        return None
+
     def outgoing_norms(self, layer: int) -> NDArray[np.float64] | None:
         """The size of each unit's outgoing weights. Ablation matches control groups on it."""
         if not (gates := self.gate_weights(layer)):

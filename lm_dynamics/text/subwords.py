@@ -30,6 +30,8 @@ class SubwordTokenizer(Tokenizer):
     """The text of its tokenizer.json."""
     start_token: str | None = None
     """What the model reads before anything else: its BOS token, or else its EOS token."""
+    end_token: str | None = None
+    """What a recurrent model reads where `eos` says, if that is not a newline."""
 
     @classmethod
     def from_json(cls, definition: str, start_token: str | None) -> Self:
@@ -89,7 +91,9 @@ class SubwordTokenizer(Tokenizer):
         return [] if self.start_token is None else [self.start_token]
 
     def ending(self, sentence: Sentence) -> list[str]:
-        return list(self._newline) if sentence.ends_paragraph else []
+        if not super().ending(sentence):
+            return []
+        return list(self._newline) if self.end_token is None else [self.end_token]
 
     @cached_property
     def _newline(self) -> list[str]:

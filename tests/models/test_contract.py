@@ -20,7 +20,7 @@ SMALL = {
     "passage_tokens": 60,
     "matched_groups": 2,
 }
-RECURRENT = ["lstm", "gru", "rnn_tanh", "layer_norm_lstm"]
+RECURRENT = ["lstm", "gru", "rnn_tanh", "layer_norm_lstm", "projected_lstm"]
 KINDS = [*RECURRENT, "gpt2", "gpt_neox", "llama", "mamba"]
 
 
@@ -50,14 +50,18 @@ def recurrent_reading(network, ids, silenced, intact):
             units = silenced.get(layer, []) if time >= intact else []
             state[0] = state[0].clone()
             state[0][:, units] = 0
-            if isinstance(getattr(cell, "rnn", None), nn.RNNBase):
+            if (narrowing := cell.narrowing) is not None:  # a plain LSTM of low rank
+                ih, hh, *biases, _ = cell.rnn.all_weights[0]
+                state[:] = torch.lstm_cell(x, state, ih, hh @ narrowing, *biases)
+            elif isinstance(getattr(cell, "rnn", None), nn.RNNBase):
                 before = tuple(part[None] for part in state)
                 after = cell.rnn(x[None], before if len(state) == 2 else before[0])[1]
                 state[:] = [part[0] for part in (after if len(state) == 2 else [after])]
             else:
                 state[:] = cell.step(cell.project(x), tuple(state))[0]
             state[0][:, units] = 0
-            outputs[layer].append(x := state[0])
+            outputs[layer].append(state[0])
+            x = state[0] if narrowing is None else state[0] @ narrowing.T
         logits.append(network.decoder(x))
     return {layer: torch.cat(xs) for layer, xs in outputs.items()}, torch.cat(logits)
 

@@ -17,7 +17,7 @@ from lm_dynamics.analysis.connectivity.wiring import (
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.timescales.fits import describe_units
-from lm_dynamics.measures.connectivity import mds, shuffled_cores
+from lm_dynamics.measures.connectivity import mds
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
 from lm_dynamics.store import outputs
 
@@ -77,7 +77,7 @@ def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
     """`units` is the studied layer's part of units.csv, indexed by unit."""
     k = int(units["core_number"].max())
     core = units.index[units["core_number"] == k].tolist() if k else []
-    null = shuffled_cores(wiring.weights, wiring.pairs, _SHUFFLES, plan.rng("core"))
+    null = wiring.shuffled_cores(_SHUFFLES, plan.rng("core"))
     p = rank_p(k, null)
     controllers = core if p <= ALPHA else []
     others = units.drop(index=controllers)

@@ -30,6 +30,13 @@ class Wiring:
     weights: connectivity.Weights  # (gates, target, source)
     scores: connectivity.Weights  # the same as z-scores
     z: float
+    factors: tuple[connectivity.Weights, ...] = ()  # if the weights are a product of two
+
+    def shuffled_cores(self, shuffles: int, rng: np.random.Generator) -> list[int]:
+        if not self.factors:
+            return connectivity.shuffled_cores(self.weights, self.pairs, shuffles, rng)
+        first, second = self.factors
+        return connectivity.shuffled_product_cores(first, second, self.pairs, shuffles, rng)
 
     @cached_property
     def strong(self) -> NDArray[np.bool_]:
@@ -74,7 +81,9 @@ class Wiring:
 def wire(network: Network, layer: int, z: float, join_gates: bool) -> Wiring:
     gates = network.gate_weights(layer)
     weights = torch.stack(list(gates.values())).detach().cpu().double().numpy()
-    return Wiring(layer, tuple(gates), weights, connectivity.outgoing_z(weights, join_gates), z)
+    factors = tuple(factor.cpu().double().numpy() for factor in network.gate_factors(layer) or ())
+    scores = connectivity.outgoing_z(weights, join_gates)
+    return Wiring(layer, tuple(gates), weights, scores, z, factors)
 
 
 def choose_z(network: Network, plan: Plan) -> float:

@@ -17,7 +17,7 @@ from lm_dynamics.errors import CheckpointError
 MAX_DEPTH = 32
 MAX_NAMES = 100_000
 WRAPPERS = ("module", "_orig_mod")  # what DataParallel, weight dropout and torch.compile add
-_WEIGHT_NAME = re.compile(r"(^|\.)(weight|bias)(_\w+)?$")
+_WEIGHT_NAME = re.compile(r"(^|\.)((weight|bias)(_\w+)?|[WU]_?[a-z]{1,2})$")
 _OLD_PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
 
 log = logging.getLogger(__name__)

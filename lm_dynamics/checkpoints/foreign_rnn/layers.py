@@ -18,6 +18,7 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import (
 )
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.models.recurrent.variants import GateActivation
 
 GATE_COUNTS = (4, 3, 1)  # row blocks of an LSTM, a GRU and a plain RNN
 
@@ -34,10 +35,13 @@ _RECURRENT = re.compile(r"h2h|hh|rec|hid|state|^u\d*$|^u_|(^|^w|_)h(\d*$|_)", re
 class Layer:
     name: str  # of its recurrent matrix
     module: str
-    weights: dict[str, Tensor]  # weight_ih, weight_hh and any of bias_ih, bias_hh, as in PyTorch
+    weights: dict[str, Tensor]  # weight_ih, weight_hh and any of PyTorch's other three
     sources: tuple[str, ...]  # the names of the tensors that these came from
     home_made: bool = False
     guess: str = ""  # what was assumed about which weights read the input and which the state
+    by_gate: bool = False  # whether each gate has a matrix of its own, which is named for it
+    transposed: bool = False  # whether those are stored for `x @ W`
+    resets_first: bool = False  # whether they show that a GRU resets its state before reading it
 
     @property
     def input_size(self) -> int:
@@ -45,6 +49,11 @@ class Layer:
 
     @property
     def width(self) -> int:
+        return self.weights.get("weight_hr", self.weights["weight_hh"]).shape[1]
+
+    @property
+    def output_size(self) -> int:
+        """Less than its width in an LSTM with a `proj_size`."""
         return self.weights["weight_hh"].shape[1]
 
     @property
@@ -57,7 +66,11 @@ class Layer:
             return False
         if any(w.ndim != (1 if "bias" in part else 2) for part, w in self.weights.items()):
             return False
-        rows = {len(weight) for weight in self.weights.values()}
+        if (narrowing := self.weights.get("weight_hr")) is not None and not (
+            self.blocks == 4 and len(narrowing) == self.output_size < self.width
+        ):
+            return False
+        rows = {len(weight) for part, weight in self.weights.items() if part != "weight_hr"}
         return self.blocks in GATE_COUNTS and rows == {self.blocks * self.width}
 
 
@@ -66,16 +79,23 @@ class Stack:
     cell: str
     layers: list[Layer]
     assumptions: list[str]
+    gate_activation: GateActivation
+    reset_after: bool
 
 
-def find_stack(found: Inventory, settings: LoadSettings) -> Stack:
+def find_stacked(found: Inventory, settings: LoadSettings) -> list[Layer]:
+    """The layers whose matrices stack all their gates."""
+    return list(_torch_layers(found)) or find_home_made(found, bool(settings.state_first))
+
+
+def make_stack(layers: list[Layer], found: Inventory, settings: LoadSettings) -> Stack:
     """The recurrent layers from bottom to top, with their gates in PyTorch's order."""
-    layers = list(_torch_layers(found)) or find_home_made(found, bool(settings.state_first))
     if not layers:
         shapes = (f"{name} {tuple(tensor.shape)}" for name, tensor in found.tensors.items())
         raise CheckpointError(
             f"no recurrent layer was found among {listed(shapes, 8)}.\nA layer is an nn.LSTM, "
-            "nn.GRU or nn.RNN, one of their cells, or a cell whose matrices stack all its gates."
+            "nn.GRU or nn.RNN, one of their cells, or a cell whose matrices stack all its gates "
+            "or are named for them, as W_xi, W_xf, W_xc and W_xo are."
         )
     if len({layer.blocks for layer in layers}) > 1:
         raise CheckpointError(
@@ -84,7 +104,7 @@ def find_stack(found: Inventory, settings: LoadSettings) -> Stack:
             "that the language model does not use."
         )
     assumptions: list[str] = []
-    layers = _in_order(_without_aliases(layers), settings, assumptions)
+    layers = _in_order(_without_aliases(layers, found), settings, assumptions)
     layers = _with_torch_gates(layers, settings, assumptions)
     if settings.state_first is None and (guesses := [x.guess for x in layers if x.guess]):
         assumptions.append(
@@ -92,13 +112,24 @@ def find_stack(found: Inventory, settings: LoadSettings) -> Stack:
         )
     cell = {4: "lstm", 3: "gru"}.get(layers[0].blocks)
     cell = cell or f"rnn_{_nonlinearity(layers, found, settings, assumptions)}"
-    return Stack(cell, layers, assumptions)
+    gates = settings.gate_activation or "sigmoid"
+    if gates != "sigmoid" and layers[0].blocks == 1:
+        raise SettingError("a plain RNN has no gates.\nLeave out load.gate_activation.")
+    reset_after = settings.reset_after
+    if any(layer.resets_first for layer in layers):
+        if reset_after:
+            raise SettingError(
+                "load.reset_after=true does not fit a GRU with one matrix over its input and its "
+                "state.\nLeave it out."
+            )
+        reset_after = False
+    return Stack(cell, layers, assumptions, gates, cell != "gru" or reset_after is not False)
 
 
 def _torch_layers(found: Inventory) -> Iterator[Layer]:
     for match in filter(None, map(_TORCH_NAME.fullmatch, found.tensors)):
         module, number = match[1] or "", match[2] or ""
-        parts = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        parts = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
         names = {part: join(module, part + number) for part in parts}
         sources = {part: name for part, name in names.items() if name in found.tensors}
         weights = {part: found.tensors[name] for part, name in sources.items()}
@@ -114,12 +145,12 @@ def _torch_layers(found: Inventory) -> Iterator[Layer]:
         yield layer
 
 
-def _without_aliases(layers: list[Layer]) -> list[Layer]:
+def _without_aliases(layers: list[Layer], found: Inventory) -> list[Layer]:
     """Drop a layer's second name, unless it is numbered like `cells.1`: then it runs twice."""
-    first: dict[tuple[int, int], Layer] = {}
+    first: dict[tuple[int, ...], Layer] = {}
     kept = []
     for layer in layers:
-        place = layer.weights["weight_ih"].data_ptr(), layer.weights["weight_hh"].data_ptr()
+        place = tuple(found.tensors[name].data_ptr() for name in layer.sources[:2])
         if _pattern(first.setdefault(place, layer).name) == _pattern(layer.name):
             kept.append(layer)
     return kept
@@ -158,6 +189,19 @@ def _with_torch_gates(
 ) -> list[Layer]:
     blocks = layers[0].blocks
     ours = _TORCH_GATES[blocks]
+    if named := [layer.name for layer in layers if layer.by_gate]:
+        if settings.gate_order is not None:
+            raise SettingError(
+                f"load.gate_order does not apply, as {named[0]} and the like are named for their "
+                "gates.\nLeave it out."
+            )
+        if settings.gate_activation is None:
+            assumptions.append(
+                f"{named[0]} belongs to a home-made cell, which was taken to follow the usual "
+                f"{'LSTM' if blocks == 4 else 'GRU'} equations, with tanh and sigmoid gates. "
+                "Confirm that with load.gate_activation=sigmoid."
+            )
+        return layers
     if settings.gate_order is None:
         if ours and (own := [layer for layer in layers if layer.home_made]):
             assumptions.append(
@@ -174,11 +218,13 @@ def _with_torch_gates(
             "for a GRU, r, z, n (reset, update, candidate). A plain RNN has no gates."
         )
 
-    def reorder(weight: Tensor) -> Tensor:
+    def reorder(part: str, weight: Tensor) -> Tensor:
+        if part == "weight_hr":
+            return weight
         rows = weight.chunk(blocks)
         return torch.cat([rows[theirs.index(gate)] for gate in ours])
 
-    return [replace(x, weights={k: reorder(w) for k, w in x.weights.items()}) for x in layers]
+    return [replace(x, weights={k: reorder(k, w) for k, w in x.weights.items()}) for x in layers]
 
 
 def _nonlinearity(
@@ -207,7 +253,7 @@ def _nonlinearity(
 
 
 def _is_chain(layers: Sequence[Layer]) -> bool:
-    return all(below.width == above.input_size for below, above in pairwise(layers))
+    return all(below.output_size == above.input_size for below, above in pairwise(layers))
 
 
 def _pattern(name: str) -> str:
@@ -223,7 +269,7 @@ def find_home_made(found: Inventory, state_first: bool) -> list[Layer]:
     groups: dict[tuple[str, ...], list[str]] = {}
     for name, tensor in found.tensors.items():
         if tensor.ndim in (1, 2) and not _is_end(name, found):
-            groups.setdefault(_cell_key(name), []).append(name)
+            groups.setdefault(cell_key(name), []).append(name)
     pairs = [layer for names in groups.values() if (layer := _paired(names, found, state_first))]
     # With 1, 3 or 4 times as many tokens as units, embedding and decoder are shaped like a cell.
     named = [layer for layer in pairs if _state_signs(layer.name) > 0]
@@ -232,12 +278,12 @@ def find_home_made(found: Inventory, state_first: bool) -> list[Layer]:
 
 def _is_end(name: str, found: Inventory) -> bool:
     is_embedding = found.modules.get(parent(name), "").endswith("Embedding")
-    return is_embedding or bool(_END.search(_role(name)))
+    return is_embedding or bool(_END.search(role(name)))
 
 
 def _state_signs(name: str) -> int:
     """1 if the matrix is named for the state, -1 if for the input (as `input_to_hidden` is)."""
-    return -1 if _INPUT.search(_role(name)) else int(bool(_RECURRENT.search(_role(name))))
+    return -1 if _INPUT.search(role(name)) else int(bool(_RECURRENT.search(role(name))))
 
 
 def _stem(name: str) -> str:
@@ -245,11 +291,11 @@ def _stem(name: str) -> str:
     return re.sub(r"\.\d+(?=\.|$)", "", re.sub(r"\.(weight|bias)$", "", name))
 
 
-def _role(name: str) -> str:
+def role(name: str) -> str:
     return leaf(_stem(name))
 
 
-def _cell_key(name: str) -> tuple[str, ...]:
+def cell_key(name: str) -> tuple[str, ...]:
     """What a cell's tensors share, whether named `cells.0.i2h` or `i2h.0`."""
     numbers = re.findall(r"\d+", re.sub(r"(?<=[a-z])2(?=[a-z])", "", name))
     return (parent(_stem(name)), *numbers)

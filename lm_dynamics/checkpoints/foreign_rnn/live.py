@@ -7,15 +7,19 @@ initialised model is so close to linear that such differences would not show unt
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum, auto
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lm_dynamics.checkpoints.foreign_rnn.gates import UndecidedError
 from lm_dynamics.checkpoints.foreign_rnn.inventory import take_inventory
 from lm_dynamics.checkpoints.foreign_rnn.structure import find_structure
 from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.randomness import random_streams_kept
@@ -50,6 +54,24 @@ def compare(module: nn.Module, settings: LoadSettings) -> Agreement:
                 if agreement is not Agreement.UNKNOWN:
                     return agreement
     return Agreement.UNKNOWN
+
+
+def decided(module: nn.Module, settings: LoadSettings) -> LoadSettings:
+    """The settings, with the choices that the weights leave open made by running the module."""
+    try:
+        find_structure(take_inventory(module), settings)
+    except UndecidedError as error:
+        for values in product([False, True], repeat=len(error.keys)):
+            tried = settings.model_copy(update=dict(zip(error.keys, values, strict=True)))
+            with suppress(CheckpointError):
+                if compare(module, tried) in (Agreement.SAME, Agreement.SAME_STATES):
+                    return tried
+        raise CheckpointError(
+            "it has a matrix for each gate, and calling it on token ids did not give the output of "
+            "any plain LSTM or GRU with those weights.\nIf it is one, describe it with "
+            f"{', '.join(f'load.{key}' for key in error.keys)} and pass load.verify=false."
+        ) from error
+    return settings
 
 
 class _Copier:
@@ -156,6 +178,7 @@ def _compare_output(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> A
     """Try their output as logits, log-probabilities, probabilities and the decoder's input."""
     top, _ = network(ids)
     features = network.features(top)
+    top = network.cells[-1].passed_on(top)
     states = [*_alignments(output, top), *_alignments(output, features)]
     scores = []
     if network.decoder is not None:

@@ -56,6 +56,7 @@ def _flair(found: Inventory) -> dict[str, Any]:
     return settings
 
 
+KERAS = Project("Keras", lambda _found: False)  # known by its files, and not by its weights' names
 PROJECTS = (
     Project(
         "awd-lstm-lm",

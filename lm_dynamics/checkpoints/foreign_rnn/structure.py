@@ -7,6 +7,7 @@ from itertools import product
 
 from torch import Tensor
 
+from lm_dynamics.checkpoints.foreign_rnn.gates import find_by_gate
 from lm_dynamics.checkpoints.foreign_rnn.inventory import (
     Inventory,
     is_under,
@@ -17,7 +18,7 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import (
     same_values,
     select_model,
 )
-from lm_dynamics.checkpoints.foreign_rnn.layers import Stack, find_stack
+from lm_dynamics.checkpoints.foreign_rnn.layers import Stack, find_stacked, make_stack
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
@@ -44,6 +45,7 @@ class Structure:
     sources: dict[str, Tensor]  # the same tensors, under their own names
     assumptions: list[str]  # each with the override that settles it
     doubts: list[str]  # buffers and weightless modules, which may or may not take part
+    masks_zero: bool = False  # whether their model skips the token with id 0
 
     def network(self) -> RecurrentNetwork:
         """A float32 copy on the CPU."""
@@ -68,9 +70,14 @@ def find_structure(found: Inventory, settings: LoadSettings) -> Structure:
     """Read the weights as an embedding, a recurrent stack and a decoder, or say why not."""
     found = select_model(found, settings)
     refuse_other_kinds(found)
-    stack = find_stack(found, settings)
+    layers = find_by_gate(found, settings) or find_stacked(found, settings)
+    stack = make_stack(layers, found, settings)
     used = [name for layer in stack.layers for name in layer.sources]
-    rest = replace(found, tensors={n: t for n, t in found.tensors.items() if n not in used})
+    if stack.layers[-1].transposed:
+        found = _with_decoder_turned(found, used, stack.layers[-1].output_size)
+    places = {found.tensors[name].data_ptr() for name in used}  # under any of their names
+    others = {n: t for n, t in found.tensors.items() if t.data_ptr() not in places}
+    rest = replace(found, tensors=others)
     ends, biases, assumptions = find_ends(rest, stack, settings)
 
     weights = {
@@ -93,6 +100,17 @@ def find_structure(found: Inventory, settings: LoadSettings) -> Structure:
     return Structure(architecture, weights, sources, stack.assumptions + assumptions, doubts)
 
 
+def _with_decoder_turned(found: Inventory, used: list[str], top: int) -> Inventory:
+    """Code that writes its gates as `x @ W` writes a bare decoder that way too."""
+    turned = {
+        name: tensor.T
+        for name, tensor in found.tensors.items()
+        if name not in used and tensor.ndim == 2 and len(tensor) == top
+        if leaf(name) != "weight" and not _INPUT_NAME.search(leaf(name))
+    }
+    return replace(found, tensors=found.tensors | turned)
+
+
 def unexplained(names: list[str], architecture: Architecture) -> CheckpointError:
     return CheckpointError(
         f"it reads as a {architecture.describe()}, but that leaves out {listed(names, 6)}, so we "
@@ -104,6 +122,7 @@ def unexplained(names: list[str], architecture: Architecture) -> CheckpointError
 def _architecture(stack: Stack, ends: Ends, found: Inventory) -> Architecture:
     inputs = stack.layers[0].input_size
     embedding, projection, decoder = (found.tensors.get(name or "") for name in vars(ends).values())
+    sizes = tuple(len(layer.weights.get("weight_hr", ())) for layer in stack.layers)
     return Architecture(
         cell=stack.cell,
         vocabulary_size=inputs if embedding is None else len(embedding),
@@ -112,6 +131,9 @@ def _architecture(stack: Stack, ends: Ends, found: Inventory) -> Architecture:
         tied=embedding is not None and decoder is not None and same_values(embedding, decoder),
         projection_size=None if projection is None else len(projection),
         decoder=decoder is not None,
+        proj_sizes=sizes if any(sizes) else (),
+        gate_activation=stack.gate_activation,
+        reset_after=stack.reset_after,
     )
 
 
@@ -153,11 +175,6 @@ def refuse_other_kinds(found: Inventory) -> None:
         raise CheckpointError(
             f"it is bidirectional (it has {backward[0]}), so its states see the future.\n{_ONLY}"
         )
-    if projections := [name for name in names if "weight_hr_l" in name]:
-        raise CheckpointError(
-            f"its LSTM projects the state that it feeds back (proj_size: {listed(projections)}), "
-            "so its units have no direct connections.\nOnly an LSTM without one can be analysed."
-        )
     for module, kind in found.modules.items():
         if ".quantized." in kind:
             raise CheckpointError(f"{module} is quantised.\nPass the model as it was before that.")
@@ -189,8 +206,8 @@ def find_ends(
         shapes = listed((f"{name} {tuple(m.shape)}" for name, m in matrices.items()), 8)
         raise CheckpointError(
             f"load.embedding={settings.embedding} and load.decoder={settings.decoder} do not fit "
-            f"layers that read {stack.layers[0].input_size} and give {stack.layers[-1].width} "
-            f"values.\nChoose among: {shapes}"
+            f"layers that read {stack.layers[0].input_size} and give "
+            f"{stack.layers[-1].output_size} values.\nChoose among: {shapes}"
         )
     ranks = {ends: _rank(ends, found) for ends in readings}
     highest = max(ranks.values())
@@ -217,7 +234,7 @@ def _candidates(found: Inventory) -> dict[str, Tensor]:
 
 
 def _readings(matrices: dict[str, Tensor], stack: Stack) -> Iterator[Ends]:
-    inputs, top = stack.layers[0].input_size, stack.layers[-1].width
+    inputs, top = stack.layers[0].input_size, stack.layers[-1].output_size
     embeddings = [name for name, matrix in matrices.items() if matrix.shape[1] == inputs]
     projections = [name for name, matrix in matrices.items() if matrix.shape[1] == top]
     for embedding, projection in product([*embeddings, None], [None, *projections]):

@@ -1,6 +1,7 @@
 """Choosing a model's vocabulary, and inferring from it how the training text was tokenised."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.checkpoints.foreign_rnn.projects import Project
+from lm_dynamics.checkpoints.foreign_rnn.subwords import is_subword_tokenizer, subword_conventions
 from lm_dynamics.checkpoints.foreign_rnn.vocabulary_files import (
     USUAL_NAMES,
     TokenList,
@@ -44,9 +46,21 @@ def find_conventions(
 ) -> tuple[Vocabulary, Tokenizer]:
     """The vocabulary of `size` tokens, either given or saved with the model, and its tokeniser."""
     if isinstance(given, Vocabulary) and len(given) == size:
+        _refuse_subwords(given.tokens)
         return given, _infer_tokenizer(given, TokenList([]), settings)
+    if is_subword_tokenizer(given):
+        return subword_conventions(given, size, settings)
     matcher = _Matcher(model_name, size, project, settings.vocab_encoding)
-    found = matcher.saved(content, path) if given is None else matcher.given(given)
+    try:
+        found = matcher.saved(content, path) if given is None else matcher.given(given)
+        _refuse_subwords(found.tokens)
+    except CheckpointError:
+        if given is not None or path is None or not is_subword_tokenizer(path.parent):
+            raise
+        log.info("Using the tokenizer.json beside the checkpoint.")
+        return subword_conventions(path.with_name("tokenizer.json"), size, settings)
+    if settings.start_token is not None:
+        warn("load.start_token is for subword models, so it was not used. Leave it out.")
     if found.assumption:
         warn(found.assumption)
     vocabulary = _make_vocabulary(found, settings)
@@ -118,6 +132,15 @@ class _Matcher:
         return next((replace(found, tokens=form) for form in forms if len(form) == self.size), None)
 
 
+def check_padding(vocabulary: Vocabulary) -> None:
+    """For a model that skips the token with id 0, which ours would read."""
+    if not re.search("pad|mask|unused|^$", first := vocabulary.tokens[0], re.IGNORECASE):
+        warn(
+            f"the model skips the token with id 0 (mask_zero), and we do not. That is {first!r} in "
+            f"this vocabulary, which does not look like padding. {_CURE}"
+        )
+
+
 def _distinct(lists: Iterable[TokenList | None]) -> list[TokenList]:
     return list({tuple(found.tokens): found for found in lists if found}.values())
 
@@ -125,7 +148,6 @@ def _distinct(lists: Iterable[TokenList | None]) -> list[TokenList]:
 def _make_vocabulary(found: TokenList, settings: LoadSettings) -> Vocabulary:
     """The vocabulary with its tokens spelled as our text readers spell them."""
     tokens = found.tokens
-    _refuse_subwords(tokens)
     known = set(tokens)
     space = _named(tokens, settings.space_token, SPACE_NAMES, "space_token")
     spelled = []
@@ -227,5 +249,5 @@ def _refuse_subwords(tokens: Sequence[str]) -> None:
     if len(pieces) > 0.05 * len(tokens):
         raise CheckpointError(
             f"its vocabulary is of subword pieces, such as {pieces[len(pieces) // 2]!r}.\n"
-            "Only word and character models can be analysed."
+            "A list does not say how to cut text into them. Pass that: vocab=tokenizer.json"
         )

@@ -66,6 +66,15 @@ class Cell(nn.Module, ABC):
         """Optional: the work on the input that needs no state. It is done for all steps at once."""
         return x
 
+    @property
+    def narrowing(self) -> Tensor | None:
+        """The matrix that its output goes through, in an LSTM with a `proj_size`."""
+        return None
+
+    def passed_on(self, output: Tensor) -> Tensor:
+        """What the next layer reads."""
+        return output if self.narrowing is None else linear(output, self.narrowing)
+
     def gate_weights(self) -> dict[str, Tensor]:
         """Optional, for connectivity: by gate, the (target, source) hidden-to-gate weights."""
         return {}

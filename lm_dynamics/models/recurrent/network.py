@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_dynamics.errors import CheckpointError
-from lm_dynamics.models.arithmetic import measured, measuring
+from lm_dynamics.models.arithmetic import measured, measuring, strict_float32
 from lm_dynamics.models.protocol import (
     EMBEDDING,
     Ablation,
@@ -25,6 +26,9 @@ from lm_dynamics.models.protocol import (
     readout_of,
 )
 from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
+from lm_dynamics.models.recurrent.variants import GateActivation, VariantGRU, VariantLSTM
+
+PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
 
 # How many tokens are in memory at once.
 _FUSED_TOKENS = 16_384  # with their layers' outputs
@@ -44,22 +48,42 @@ class Architecture:
     tied: bool = False
     projection_size: int | None = None  # a linear map between the top layer and the decoder
     decoder: bool = True
+    proj_sizes: tuple[int, ...] = ()  # of each LSTM layer, or 0, if any layer has a `proj_size`
+    gate_activation: GateActivation = "sigmoid"
+    reset_after: bool = True  # whether a GRU's reset gate comes after its recurrent matrix
+
+    @property
+    def output_sizes(self) -> tuple[int, ...]:
+        """The width of what each layer passes on."""
+        return tuple(size or width for width, size in zip_longest(self.widths, self.proj_sizes))
 
     @property
     def input_sizes(self) -> tuple[int, ...]:
-        return (self.embedding_size or self.vocabulary_size, *self.widths[:-1])
+        return (self.embedding_size or self.vocabulary_size, *self.output_sizes[:-1])
 
     @property
     def feature_size(self) -> int:
         """The width of what the decoder reads."""
-        return self.projection_size or self.widths[-1]
+        return self.projection_size or self.output_sizes[-1]
 
     @property
     def parameters(self) -> int:
         cells = sum(map(CELLS[self.cell].count_parameters, self.input_sizes, self.widths))
-        projection = (self.projection_size or 0) * (self.widths[-1] + 1)
+        for width, size in zip(self.widths, self.proj_sizes, strict=False):
+            cells += width * (size + 4 * (size - width)) if size else 0
+        projection = (self.projection_size or 0) * (self.output_sizes[-1] + 1)
         decoder = self.decoder * ((0 if self.tied else self.feature_size) + 1)
         return cells + projection + self.vocabulary_size * ((self.embedding_size or 0) + decoder)
+
+    def make_cells(self) -> Iterator[Cell]:
+        gates, is_plain = self.gate_activation, self.gate_activation == "sigmoid"
+        for inputs, width, size in zip_longest(self.input_sizes, self.widths, self.proj_sizes):
+            if self.cell == "lstm" and (size or not is_plain):
+                yield VariantLSTM(inputs, width, gates, size or 0)
+            elif self.cell == "gru" and not (is_plain and self.reset_after):
+                yield VariantGRU(inputs, width, gates, self.reset_after)
+            else:
+                yield CELLS[self.cell](inputs, width)
 
     def describe(self) -> str:
         alike = len(set(self.widths)) == 1
@@ -71,6 +95,13 @@ class Architecture:
             f"{self.vocabulary_size:,} tokens",
             f"embedding {self.embedding_size}" if self.embedding_size else "one-hot input",
         ]
+        if self.proj_sizes:
+            sizes = self.proj_sizes[:1] if len(set(self.proj_sizes)) == 1 else self.proj_sizes
+            parts.append(f"proj_size {'-'.join(map(str, sizes))}")
+        if self.gate_activation != "sigmoid":
+            parts.append(f"Keras {self.gate_activation[-1]}'s hard sigmoid")
+        if not self.reset_after:
+            parts.append("reset before the recurrent matrix")
         if self.projection_size:
             parts.append(f"projection to {self.projection_size}")
         parts.append("no decoder" if not self.decoder else "tied" if self.tied else "untied")
@@ -98,10 +129,10 @@ class RecurrentNetwork(Network):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = shape = architecture
-        size, embedded, top = shape.vocabulary_size, shape.embedding_size, shape.widths[-1]
+        size, embedded, top = shape.vocabulary_size, shape.embedding_size, shape.output_sizes[-1]
         cell = CELLS[shape.cell]
         self.embedding = nn.Embedding(size, embedded) if embedded else None
-        self.cells = nn.ModuleList(map(cell, shape.input_sizes, shape.widths))  # type: ignore[assignment]
+        self.cells = nn.ModuleList(shape.make_cells())  # type: ignore[assignment]
         self.projection = nn.Linear(top, shape.projection_size) if shape.projection_size else None
         self.decoder = nn.Linear(shape.feature_size, size) if shape.decoder else None
         # The classic recipe's initial weights. The cells keep their own.
@@ -155,6 +186,7 @@ class RecurrentNetwork(Network):
 
     def features(self, top: Tensor) -> Tensor:
         """What the decoder reads, or would read, given the top layer's output."""
+        top = self.cells[-1].passed_on(top)
         return top if self.projection is None else self.projection(top)
 
     def forward(
@@ -201,7 +233,8 @@ class RecurrentNetwork(Network):
                 x = x if is_projected else cell.project(x)
                 trace, state = _unroll(cell, x, state, {output, *names}, mask)
             kept |= {Site(layer, name): trace[name] for name in names}
-            x = F.dropout(trace[output], dropout)
+            is_top = layer == len(self.cells) - 1  # whose output is passed on by `features`
+            x = F.dropout(trace[output] if is_top else cell.passed_on(trace[output]), dropout)
             last.append(state)
         return Pass(x, last, kept)
 
@@ -215,13 +248,17 @@ class RecurrentNetwork(Network):
             gates = cell.step(cell.project(self.embed(token)), self.zero_state(1)[0])[1]
         for layer, cell in enumerate(self.cells):
             sites |= {Site(layer, name): cell.width for name in (*self.state_names, *gates)}
+            if cell.narrowing is not None:
+                sites[Site(layer, PROJECTED)] = len(cell.narrowing)
         return sites
 
     @property
     def readout(self) -> Readout | None:
         if self.decoder is None:
             return None
-        return Readout(self.outputs[-1], self.projection, self.decoder)
+        narrowing = self.cells[-1].narrowing
+        projection = self.projection if narrowing is None else _joined(narrowing, self.projection)
+        return Readout(self.outputs[-1], projection, self.decoder)
 
     def describe(self) -> str:
         return self.architecture.describe()
@@ -231,6 +268,10 @@ class RecurrentNetwork(Network):
 
     def gate_weights(self, layer: int) -> dict[str, Tensor]:
         return self.cells[layer].gate_weights()
+
+    def gate_factors(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        cell = self.cells[layer]
+        return cell.gate_factors() if isinstance(cell, VariantLSTM) else None
 
     @measured
     def activations(
@@ -373,6 +414,16 @@ class RecurrentNetwork(Network):
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
 
+def _joined(first: Tensor, then: nn.Linear | None) -> nn.Linear:
+    """The one linear map that does both."""
+    joined = nn.Linear(first.shape[1], len(first if then is None else then.weight), device="meta")
+    with strict_float32(first.device):
+        weight = first if then is None else then.weight @ first
+    joined.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    joined.register_parameter("bias", None if then is None else then.bias)
+    return joined
+
+
 def _unroll(
     cell: Cell, inputs: Tensor, state: State, names: set[str], mask: Silenced | None
 ) -> tuple[dict[str, Tensor], State]:
@@ -382,6 +433,8 @@ def _unroll(
         state, gates = cell.step(x, state)
         state = _silence(state, mask)
         found = dict(zip(cell.state_names, state, strict=True)) | gates
+        if PROJECTED in names:
+            found.setdefault(PROJECTED, cell.passed_on(state[0]))
         steps.append([found[name] for name in names])
     by_name = zip(names, zip(*steps, strict=True), strict=True)
     return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state

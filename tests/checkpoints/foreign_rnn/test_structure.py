@@ -94,6 +94,10 @@ LAYOUTS = {
         lambda: model_of(nn.LSTM(5, 9), nn.LSTM(9, 7, 2), nn.LSTM(7, 6)),
         Architecture("lstm", V, 5, (9, 7, 7, 6)),
     ),
+    "proj_size": (
+        lambda: model_of(nn.LSTM(5, 9, 2, proj_size=4), nn.LSTM(4, 8), nn.LSTM(8, 7, proj_size=6)),
+        Architecture("lstm", V, 5, (9, 9, 8, 7), proj_sizes=(4, 4, 0, 6)),
+    ),
     "twelve cells": (
         lambda: model_of(*(nn.GRUCell(6, 6) for _ in range(12)), embedding=6),
         Architecture("gru", V, 6, (6,) * 12),
@@ -378,7 +382,6 @@ REFUSED = {
     r"leaves out look\.in_proj_weight": lambda: model_of(look=nn.MultiheadAttention(6, 2)),
     r"leaves out .*running_mean": lambda: model_of(n=nn.BatchNorm1d(6, affine=False)),
     "bidirectional": lambda: model_of(nn.LSTM(5, 3, bidirectional=True)),
-    "proj_size": lambda: model_of(nn.LSTM(5, 9, proj_size=6)),
     "is a transformer": transformer,
     "mixes kinds": lambda: model_of(nn.LSTM(5, 6), nn.GRU(6, 6)),
     "do not form one stack": lambda: model_of(nn.LSTM(5, 7), nn.LSTM(12, 6)),
