@@ -31,8 +31,7 @@ class LoadSettings(Settings):
     reset_after: bool | None = None
     """Whether a GRU's candidate reads `r * (U h)`, as in PyTorch, instead of `U (r * h)`."""
     update_keeps: bool | None = None
-    """Whether the update gate keeps the old state, as in PyTorch, in a GRU with a matrix for each
-    gate."""
+    """Whether a GRU's update gate keeps the old state, as in PyTorch, or lets in the new one."""
     gate_activation: GateActivation | None = None
     """The gates' function. Keras's hard sigmoid has a slope of 1/5 before version 3, then 1/6."""
     nonlinearity: Literal["tanh", "relu"] | None = None

@@ -12,6 +12,7 @@ from lm_dynamics.analysis.connectivity.wiring import wire
 from lm_dynamics.checkpoints import native
 from lm_dynamics.measures.connectivity import core_numbers, shuffled_cores
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.probes.concentration import output_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -42,6 +43,12 @@ def test_its_map_connections_and_ablation_are_those_of_the_plain_lstm(pair, anal
         found, expected = ours[table][columns], plain[table][columns]
         assert len(found)
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_its_gradients_are_taken_at_its_units(pair):
+    top, targets = torch.linspace(-1, 1, 30).view(3, 10), torch.tensor([4, 9, 2])
+    found, expected = (output_gradients(model.network, top, targets) for model in pair)
+    torch.testing.assert_close(found, expected)
 
 
 def test_its_projected_state_is_what_pytorch_returns(make_model):

@@ -137,10 +137,7 @@ def _layer(families: list[_Family], found: Inventory, choices: _Choices) -> Laye
     if count == 3:
         if len(matrices) == 2:  # one matrix over both cannot keep the state's share apart
             choices.ask("reset_after")
-        if not choices.ask("update_keeps"):  # sigmoid(-x) is 1 - sigmoid(x)
-            for part, weight in weights.items():
-                r, z, n = weight.chunk(3)
-                weights[part] = torch.cat([r, -z, n])
+        choices.ask("update_keeps")
     name = matrices[-1].names[0]
     return Layer(
         name,

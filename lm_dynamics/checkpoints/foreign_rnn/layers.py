@@ -112,6 +112,8 @@ def make_stack(layers: list[Layer], found: Inventory, settings: LoadSettings) ->
         )
     cell = {4: "lstm", 3: "gru"}.get(layers[0].blocks)
     cell = cell or f"rnn_{_nonlinearity(layers, found, settings, assumptions)}"
+    if cell == "gru" and settings.update_keeps is False:
+        layers = list(map(_with_update_reversed, layers))
     gates = settings.gate_activation or "sigmoid"
     if gates != "sigmoid" and layers[0].blocks == 1:
         raise SettingError("a plain RNN has no gates.\nLeave out load.gate_activation.")
@@ -225,6 +227,12 @@ def _with_torch_gates(
         return torch.cat([rows[theirs.index(gate)] for gate in ours])
 
     return [replace(x, weights={k: reorder(k, w) for k, w in x.weights.items()}) for x in layers]
+
+
+def _with_update_reversed(layer: Layer) -> Layer:
+    """sigmoid(-x) is 1 - sigmoid(x)."""
+    thirds = {part: weight.chunk(3) for part, weight in layer.weights.items()}
+    return replace(layer, weights={k: torch.cat([r, -z, n]) for k, (r, z, n) in thirds.items()})
 
 
 def _nonlinearity(

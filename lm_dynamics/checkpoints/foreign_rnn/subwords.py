@@ -20,11 +20,11 @@ def is_subword_tokenizer(source: Any) -> bool:
     if not isinstance(source, str | Path):
         is_live = hasattr(source, "backend_tokenizer") or hasattr(source, "to_str")
         return is_live or isinstance(source, SubwordTokenizer)
-    path = Path(source).expanduser()
     try:
+        path = Path(source).expanduser()
         content = json.loads((path / "tokenizer.json" if path.is_dir() else path).read_bytes())
         return "added_tokens" in content and content["model"].get("type") != "WordLevel"
-    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError, AttributeError):
         return on_hub(source)
 
 

@@ -234,6 +234,14 @@ def test_a_home_made_cell_loads_with_its_gate_order(
     assert warnings == []
 
 
+def test_a_stacked_gru_may_have_its_update_gate_the_other_way_round(opened, assert_computes):
+    module = model_of(HandMade(5, 6, "zrn"))
+    weights = copy.deepcopy(module.state_dict())
+    for name in [name for name in weights if "2h" in name]:
+        weights[name][:6] *= -1
+    assert_computes(opened(weights, gate_order="zrn", update_keeps=False), module)
+
+
 def renamed(module, **names):
     """The state dict under other names, in alphabetical order as safetensors keeps it."""
     weights = {
