@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -104,7 +105,9 @@ class Tokenizer:
         """
         lossless = self.lossless
         words = lossless.words(sentence) if lossless else sentence.words
-        if self.lowercase or self.style == "fastai" or UNKNOWN in words:
+        if self.filters and self.style == "plain":
+            words = _rejoined(words, sentence.spaces)
+        if self.lowercase or self.filters or self.style == "fastai" or UNKNOWN in words:
             spelled = list(map(self.spell_word, words))
         else:  # the same as `spell_word` gives, without a call for each word
             spelled = list(map(list, words if self.level == "char" else zip(words)))
@@ -122,7 +125,7 @@ class Tokenizer:
         if self.level == "char":
             # A corpus's "<unk>" is read as one unknown symbol, and not as five characters.
             return [UNKNOWN] if word == UNKNOWN else list(self.fold(word))
-        if self.filters and word != UNKNOWN and word not in (self._vocabulary or ()):
+        if self.filters and word != UNKNOWN and (not word or word not in (self._vocabulary or ())):
             return self.fold(word).translate(dict.fromkeys(map(ord, self.filters), " ")).split()
         if self.style != "fastai":
             return [self.fold(word)]
@@ -160,6 +163,17 @@ def one_text(text: object) -> str:
 def closed(text: str) -> str:
     """The text with a newline after its last paragraph."""
     return text + "\n" if text[text.rfind("\n") + 1 :].strip() else text
+
+
+def _rejoined(words: Sequence[str], spaces: Sequence[bool]) -> tuple[str, ...]:
+    """Keras cuts only at spaces and filters, so a piece such as `'s` goes back to its word."""
+    joined, first = list(words), 0
+    for n in range(1, len(words)):
+        if spaces[n - 1] or "'" not in (words[n - 1][-1:], words[n][:1]):
+            first = n
+        else:
+            joined[first], joined[n] = joined[first] + words[n], ""
+    return tuple(joined)
 
 
 def _fastai_tokens(word: str) -> list[str]:

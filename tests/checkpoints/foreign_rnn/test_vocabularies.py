@@ -218,6 +218,14 @@ def test_a_keras_tokenizer_drops_its_own_filters_from_the_text(saved, tmp_path):
     assert load(path, vocab, punctuation=True).tokenize("The cat!") == ["the", "cat", "!"]
 
 
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_a_keras_model_reads_apostrophes_as_parts_of_words(saved, lowercase):
+    index = {"the": 1, "man": 2, "'": 3}
+    model = load(saved(weights(4)), index, punctuation=False, lowercase=lowercase)
+    expected = ["the", "man's", "sons'", "'work", "'", "is", "done"]
+    assert model.tokenize("the man's sons' 'work,' is done.") == expected
+
+
 def test_a_model_that_never_saw_punctuation_is_mapped(saved, toy_text, make_model):
     words = dict.fromkeys(t.lower() for t in make_model().vocabulary.tokens if t.isalpha())
     word_index = {word: i for i, word in enumerate(words, 1)}
