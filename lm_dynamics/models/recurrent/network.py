@@ -442,7 +442,9 @@ def _unroll(
 
 def _silence(state: State, units: Silenced | None) -> State:
     """Hold the units' output at its value. Their other states, such as an LSTM's cell, stay."""
-    return state if units is None else (torch.where(*units, state[0]), *state[1:])
+    if units is None:
+        return state
+    return torch.where(units.mask, units.value, state[0]), *state[1:]
 
 
 def _repeated(states: Sequence[State], batch: int) -> list[State]:
