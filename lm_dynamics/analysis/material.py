@@ -1,7 +1,7 @@
 """The text that an analysis reads. Each part is prepared when a stage first asks for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,23 @@ from lm_dynamics.analysis.settings import HELD_OUT
 from lm_dynamics.analysis.timescales.conditions import Conditions, choose_conditions
 from lm_dynamics.errors import SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.schema import Table
 from lm_dynamics.store.tables import read_table
 from lm_dynamics.text.codec import MOST_UNKNOWN
-from lm_dynamics.text.corpus import HeldOut, prepare_corpus
+from lm_dynamics.text.corpus import Corpus, HeldOut, prepare_corpus
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.settings import DataSettings
+
+
+def corpus_in_words(data: DataSettings, model: LanguageModel) -> Corpus:
+    """A subword model's corpus, of which probes need only the words. Its ids are not the model's.
+
+    It is split as a word model's is, so the two are probed on the same held-out text.
+    """
+    corpus = prepare_corpus(data.model_copy(update={"lowercase": False}), "word")
+    return replace(corpus, fingerprint=fingerprint([corpus.fingerprint, model.vocabulary.tokens]))
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Training:
         """Of the corpus that the user names, or else of the run."""
         if not self.data.path:
             return HeldOut.load(self.folder / "probes") if self.folder else None
+        if self.model.codec.by_subword:
+            return corpus_in_words(self.data, self.model).held_out()
         # Only words are kept, so a vocabulary that cannot encode the corpus is not needed.
         tokenizer, vocabulary = self.model.tokenizer, self.model.vocabulary
         usable = None if vocabulary.unknown is None else vocabulary

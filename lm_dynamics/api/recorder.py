@@ -1,6 +1,5 @@
 """Probes in someone else's training loop."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
@@ -12,6 +11,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
+from lm_dynamics.analysis.material import corpus_in_words
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import DataError, LMDynamicsError, collected_warnings, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
@@ -48,9 +48,10 @@ class Recorder:
     """Snapshots and probes `model` while your own loop trains it, and changes nothing in it.
 
     `data` is the training corpus, as `data.path` takes it (or a dict of `data.` settings), and
-    `vocab` is what `load` takes. With `max_steps` it probes at the same steps as train.py, and
-    otherwise at every power of two. `settings` are those under `probes.`, and `load` holds those
-    under `load.`. A loop that resumes at `first_step` continues the run in `out`.
+    `vocab` is what `load` takes: for a `transformers` model, its tokenizer. With `max_steps` it
+    probes at the same steps as train.py, and otherwise at every power of two. `settings` are those
+    under `probes.`, and `load` holds those under `load.`. A loop that resumes at `first_step`
+    continues the run in `out`.
 
     Example:
         with lm_dynamics.Recorder(model, "corpus/", words, "runs/mine", max_steps=5000) as recorder:
@@ -96,12 +97,13 @@ class Recorder:
     def _open(
         self, out: Path, custom_probes: Sequence[Probe], mirror: Mirror | None, warnings: list[str]
     ) -> None:
-        self._first = model = load(self._module, self._vocab, **self._overrides)
+        model = load(self._module, self._vocab, **self._overrides)
+        self._codec, architecture = model.codec, model.network.describe()
         path = out / "summary.json"
         began = read_table(path).get("data_hash") if path.exists() else None
         corpus = _corpus_of(model, self._data, began)
         self._data_hash = corpus.fingerprint
-        summary = self._earlier_summary(out) or provenance("training", None)
+        summary = self._earlier_summary(out, architecture) or provenance("training", None)
         kept = summary.setdefault("warnings", [])
         forget_unreached(kept)
         kept += [each for each in warnings if each not in kept]
@@ -109,7 +111,8 @@ class Recorder:
         try:
             self._record = record = RunRecord(out, summary)
             record.mirror = mirror
-            record.prepare(corpus, self._copy(), self._probes, custom_probes)
+            model = self._placed(model)
+            record.prepare(corpus, model, self._probes, custom_probes)
             record.roll_back(self._step)
             config = {
                 "out": out,
@@ -118,17 +121,17 @@ class Recorder:
             }
             write_table(out / "config.yaml", config)
             if not record.snapshots():
-                record.snapshot(self._copy())
+                record.snapshot(model)
         except BaseException:
             self._claim.abandon()
             raise
 
-    def _earlier_summary(self, out: Path) -> dict[str, Any] | None:
+    def _earlier_summary(self, out: Path, architecture: str) -> dict[str, Any] | None:
         if self._step == 0 or not contents(out):
             return None
         path = out / "summary.json"
         summary: dict[str, Any] = read_table(path) if path.exists() else {}
-        ours = (self._data_hash, self._first.network.describe(), None)
+        ours = (self._data_hash, architecture, None)
         if tuple(map(summary.get, ("data_hash", "architecture", "resumable"))) != ours:
             refuse_if_used(out, ": it is not an earlier part of this run")
         return summary
@@ -186,11 +189,16 @@ class Recorder:
         self.close(status_after(kind))
 
     def _copy(self) -> LanguageModel:
-        """A copy of the module's present weights, on its device."""
-        network = load(self._module, self._first.vocabulary, **self._overrides).network
-        network.to(next(self._module.parameters()).device)
+        """A copy of the module's present weights. It is dropped once it has been measured."""
+        codec = self._codec
+        vocab: Any = codec.tokenizer if codec.by_subword else codec.vocabulary
+        return self._placed(load(self._module, vocab, **self._overrides))
+
+    def _placed(self, copy: LanguageModel) -> LanguageModel:
+        """On the module's device, and at its step."""
+        copy.network.to(next(self._module.parameters()).device)
         origin = Origin(step=self._step, tokens=self._tokens, data_hash=self._data_hash)
-        return dataclasses.replace(self._first, network=network, origin=origin)
+        return LanguageModel(copy.network, self._codec.vocabulary, self._codec.tokenizer, origin)
 
     def _snapshot(self) -> None:
         self._snapshot_step = self._step
@@ -225,6 +233,8 @@ class Recorder:
 
 
 def _corpus_of(model: LanguageModel, data: DataSettings, data_hash: str | None) -> Corpus:
+    if model.codec.by_subword:
+        return corpus_in_words(data, model)
     tokenizer, vocabulary = model.tokenizer, model.vocabulary
     try:
         return prepare_corpus(data, tokenizer.level, vocabulary, tokenizer, data_hash)

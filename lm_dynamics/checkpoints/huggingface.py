@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import filter as matching
@@ -22,6 +23,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS_FILES = (*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _CAUSAL = "Use a causal language model, such as GPT-2."
+_CHECK = "Check the name and the files, and that transformers loads them."
 
 
 class UnknownArchitectureError(CheckpointError):
@@ -115,7 +117,34 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
     state = _json(source / "trainer_state.json")
     progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
     vocab = _own_tokenizer(source) if vocab is None else vocab
-    return _assembled(model, vocab, Origin(source, FORMAT, *progress))
+    return _assembled(model, vocab, Origin(source, FORMAT, *progress, state.get("data_hash")))
+
+
+def save(model: LanguageModel, folder: Path) -> None:
+    """Write what `save_pretrained` writes, with the tokenizer. The folder appears only when whole."""
+    network: Any = model.network
+    tokenizer, origin, partial = model.tokenizer, model.origin, folder.with_name(".saving")
+    assert isinstance(tokenizer, SubwordTokenizer)
+    files = {
+        "tokenizer.json": json.loads(tokenizer.definition),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": tokenizer.start_token,
+        },
+        "trainer_state.json": {
+            "global_step": origin.step,
+            "num_input_tokens_seen": origin.tokens,
+            "data_hash": origin.data_hash,
+        },
+    }
+    try:
+        with _explained(f"{folder} could not be written", "Check that the disk has room."):
+            network.model.save_pretrained(partial)
+            for name, content in files.items():
+                (partial / name).write_text(json.dumps(content), encoding="utf-8")
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTokenizer:
@@ -245,7 +274,7 @@ def _transformers() -> Any:
 
 
 @contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def _explained(failure: str, cure: str = _CHECK) -> Iterator[None]:
     """Silence the library's own reports and progress bars, and turn its errors into ours."""
     from transformers.utils import logging
 
@@ -258,9 +287,7 @@ def _explained(failure: str) -> Iterator[None]:
         raise
     except Exception as error:  # its readers raise errors of many kinds
         cause = str(error).strip().split("\n")[0]
-        raise CheckpointError(
-            f"{failure}: {cause}\nCheck the name and the files, and that transformers loads them."
-        ) from error
+        raise CheckpointError(f"{failure}: {cause}\n{cure}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

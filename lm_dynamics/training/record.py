@@ -1,15 +1,17 @@
 """The folder of a model in training, whether our Trainer runs it or someone else's loop."""
 
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import pandas as pd
 
-from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.errors import collected_warnings
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
@@ -77,7 +79,11 @@ class RunRecord:
     def snapshot(self, model: LanguageModel) -> None:
         """Save `model` under the step of its origin, and probe it."""
         step = model.origin.step or 0
-        self.save(model, f"step-{step:06}.ckpt")
+        if isinstance(model.network, RecurrentNetwork):
+            self.save(model, f"step-{step:06}.ckpt")
+        else:
+            with self.watch("checkpoints"):
+                huggingface.save(model, self.checkpoints / f"checkpoint-{step}")
         if self._suite:
             with self.watch("probes"), collected_warnings(self.warnings):
                 rows, words = self._suite.measure(model)
@@ -96,11 +102,12 @@ class RunRecord:
         write_table(self.folder / "summary.json", self.summary)
 
     def snapshots(self) -> dict[int, Path]:
-        return {int(p.stem.removeprefix("step-")): p for p in self.checkpoints.glob("step-*.ckpt")}
+        paths = [*self.checkpoints.glob("step-*.ckpt"), *self.checkpoints.glob("checkpoint-*")]
+        return {int(path.stem.partition("-")[2]): path for path in paths}
 
     def roll_back(self, step: int) -> None:
         """Remove the rows and snapshots that came after `step`."""
         self._history.roll_back(step)
         for later, path in self.snapshots().items():
             if later > step:
-                path.unlink()
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
