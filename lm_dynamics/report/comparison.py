@@ -26,7 +26,7 @@ _MUST_AGREE = {
     ("probes", "fingerprint"): "were measured on different probe text: their probes",
     ("probes", "pos_source"): "took their POS labels from different sources: their POS curves",
     ("trials", "fingerprint"): "were measured on different trials: their timescales",
-    ("level",): "differ in level (words, characters or subwords): their numbers",
+    ("level",): "differ in level (words, characters or subwords): their numbers in tokens",
     ("z",): "use different z (set analysis.z): their projections and controllers",
 }
 
@@ -105,7 +105,9 @@ def _pools(runs: dict[str, Results], kind: str, given: dict[str, str]) -> list[P
     keys = enough_to_tell_apart(shared)
     pools = []
     for names, one in zip(members, shared, strict=True):
-        label = ", ".join(f"{key}={one.get(key, 'unset')}" for key in keys)
+        label = ", ".join(f"{key}={one[key]}" for key in keys if key in one)
+        if keys and not label and "checkpoint" in one:  # it has none of our training settings
+            label = f"checkpoint={one['checkpoint']}"
         if len(names) > 1:
             label = f"{label} ({len(names)} runs)" if label else f"{len(names)} runs"
         label = given.get(names[0], label or names[0])

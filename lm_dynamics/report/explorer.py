@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.report.layers import drawn_layers, is_recurrent, site_name, which_layers
 from lm_dynamics.store.outputs import (
     ACTIVATION_TOKENS,
     ACTIVATIONS,
@@ -24,6 +25,7 @@ _COLUMNS = [
     *("r_squared", "fit_L", "fit_k", "fit_x0", "fit_d", "map_x", "map_y"),
 ]
 _LEVELS = 255
+_MOST_UNITS = 20_000  # about 10 MB; of a model with more, only some layers are included
 
 
 def explorer_data(results: Results) -> dict[str, Any] | None:
@@ -31,18 +33,22 @@ def explorer_data(results: Results) -> dict[str, Any] | None:
     units = results.rows(UNITS)
     if units.empty or CURVES not in results:
         return None
-    tokens = results.get(ACTIVATION_TOKENS)
+    tokens, layers = results.get(ACTIVATION_TOKENS), results.distinct(UNITS, "layer")
+    if is_cut := len(units) > _MOST_UNITS:
+        layers = list(drawn_layers(results, layers))
     return plain(
         {
-            "units": _columns(units, _COLUMNS),
+            "units": _columns(units[units["layer"].isin(layers)], _COLUMNS),
             "positions": results.positions,
-            "layers": {n: _layer(results, n) for n in results.distinct(UNITS, "layer")},
+            "layers": {n: _layer(results, n) for n in layers},
+            "whichLayers": which_layers(results) * is_cut,
             "studiedLayer": results.studied_layer,
             "tokenName": results.token_name,
             "tokenGap": " " if results.fact("level") == "word" else "",
-            "state": results.fact("state"),
+            "site": site_name(results),
+            "isRecurrent": is_recurrent(results),
             "z": results.fact("z"),
-            "tokens": tokens[0] if tokens else [],
+            "tokens": tokens[-1] if tokens else [],  # a subword model's second line is readable
             "edges": _columns(
                 results.rows(EDGES, layer=results.studied_layer), ["source", "target"]
             ),

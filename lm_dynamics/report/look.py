@@ -18,8 +18,6 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from lm_dynamics.store.metrics import EMBEDDING
-
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, INK, GREY = "#CC79A7", "#56B4E9", "#222222", "#999999"
@@ -78,10 +76,13 @@ def rendered(figure: Figure, suffix: str, dpi: int = DPI) -> bytes:
 
 
 def panels(
-    n: int = 1, columns: int = 3, size: tuple[float, float] = (1.9, 1.6), bar: bool = False
+    n: int = 1, columns: int = 0, size: tuple[float, float] = (1.9, 1.6), bar: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """`n` panels of `size` inches in rows of `columns`, with room for a colour bar if `bar`."""
-    columns = min(n, columns)
+    """`n` panels of `size` inches in rows of `columns`, with room for a colour bar if `bar`.
+
+    By default a row has three, but four panels make a square.
+    """
+    columns = min(n, columns or (2 if n == 4 else 3))
     rows = math.ceil(n / columns)
     width = columns * (_LEFT + size[0] + _RIGHT) + bar * _BAR
     height = rows * (_BELOW + size[1] + _ABOVE)
@@ -142,10 +143,6 @@ def colour_bar(ax: Axes, colours: ScalarMappable, label: str, **style: Any) -> N
 
 def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
-
-
-def layer_colour(layer: int) -> str:
-    return GREY if layer == EMBEDDING else colour(int(layer))
 
 
 def band(ax: Axes, x: Any, low: Any, high: Any, shade: str) -> None:

@@ -27,6 +27,8 @@ class Plot(Generic[Subject]):
     reading: str
     absent: str
     """What the page says in its place. Empty if its absence needs no remark."""
+    remark: Callable[[Subject], str]
+    """What the caption adds for this subject, or nothing."""
 
     @property
     def name(self) -> str:
@@ -34,10 +36,10 @@ class Plot(Generic[Subject]):
 
 
 def plot(
-    title: str, reading: str, absent: str = ""
+    title: str, reading: str, absent: str = "", remark: Callable[[Any], str] = lambda _: ""
 ) -> Callable[[Callable[[Subject], Figure | None]], Plot[Subject]]:
     """Make a Plot of a drawing function. `reading` is the caption that says how to read it."""
-    return lambda draw: Plot(draw, title, reading, absent)
+    return lambda draw: Plot(draw, title, reading, absent, remark)
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,11 @@ def render_page(
 
 
 def _shown(section: Section[Subject], subject: Subject, pngs: dict[str, bytes]) -> dict[str, Any]:
-    pictures = [(plot, _picture(pngs[plot.name])) for plot in section.plots if plot.name in pngs]
+    pictures = [
+        (plot, _picture(pngs[plot.name]), f"{plot.reading} {plot.remark(subject)}".strip())
+        for plot in section.plots
+        if plot.name in pngs
+    ]
     listings: list[Listing] = [listing(subject) for listing in section.listings]
     listings = [listing for listing in listings if listing.caption or not listing.cells.empty]
     return {

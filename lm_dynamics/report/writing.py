@@ -11,6 +11,7 @@ from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import StorageError
 from lm_dynamics.report.comparison import claim_tables, read_comparison, runs_of
 from lm_dynamics.report.explorer import explorer_data
+from lm_dynamics.report.layers import is_deep, is_recurrent
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import (
     Frame,
@@ -28,15 +29,17 @@ from lm_dynamics.report.topics import (
     conditions,
     connectivity,
     custom,
+    depth,
     learning,
     over_training,
+    side_by_side,
     taggers,
     timescales,
     two_models,
 )
 from lm_dynamics.report.wording import figures, known, percent
 from lm_dynamics.store.folders import atomic_write
-from lm_dynamics.store.outputs import SUMMARY
+from lm_dynamics.store.outputs import METRICS, SUMMARY
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables, flattened, read_tables, write_tables
 
@@ -46,6 +49,7 @@ FIGURES = "figures"
 _PROBES = [concentration.SECTION, taggers.SECTION]
 _TRAINING = [learning.SECTION, *_PROBES, custom.PROBES, claims.SECTION]
 _ANALYSIS = [
+    depth.SECTION,
     timescales.SECTION,
     connectivity.SECTION,
     ablation.SECTION,
@@ -57,7 +61,20 @@ _ANALYSIS = [
     *(replace(section, absent="", headlines=0) for section in _PROBES),
     custom.PROBES,
 ]
-COMPARISON = [compared.RUNS, compared.TRAINING, compared.ANALYSES, claims.SECTION]
+COMPARISON = [
+    side_by_side.SECTION,
+    compared.RUNS,
+    compared.TRAINING,
+    compared.ANALYSES,
+    claims.SECTION,
+]
+_AT_ONE_STEP = [
+    concentration.concentration_by_depth,
+    concentration.frequency_correlation_by_tag,
+    concentration.concentration_by_word,
+    taggers.similarity_by_depth,
+]
+_NOT_RECURRENT = "The claims C1 to C9 are about recurrent models, so they are not measured."
 
 
 def sections_of(results: Results) -> list[Section[Results]]:
@@ -65,7 +82,15 @@ def sections_of(results: Results) -> list[Section[Results]]:
         return _TRAINING
     left_out = results.fact("left_out") or {}
     sections = [replace(each, absent=left_out.get(each.stage, each.absent)) for each in _ANALYSIS]
-    return [*sections, custom.tables_section(results), claims.SECTION]
+    needless, judged = [], claims.SECTION
+    if is_deep(results) and len(results.distinct(METRICS, "step")) == 1:
+        # The figures by depth hold all that these would show as single dots.
+        needless += [plot for each in _PROBES for plot in each.plots if plot not in _AT_ONE_STEP]
+    if not is_recurrent(results):
+        needless.append(over_training.core_over_training)
+        judged = replace(judged, absent=_NOT_RECURRENT)
+    sections = [replace(s, plots=[p for p in s.plots if p not in needless]) for s in sections]
+    return [*sections, custom.tables_section(results), judged]
 
 
 def draw_figures(tables: Tables) -> dict[str, Figure]:

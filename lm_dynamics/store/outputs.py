@@ -88,7 +88,7 @@ SIMILARITY = Table(
 )
 SELF_SIMILARITY = Table(
     "self_similarity.csv",
-    "Each layer of each snapshot against each layer of the last one.",
+    "Each layer of each snapshot against each layer of the last one. For a large transformer or state-space model, only against the same layer.",
     _SIMILARITY,
 )
 
@@ -157,7 +157,7 @@ UNITS = Table(
 )
 CURVES = Table(
     "curves.npz",
-    "The main condition's curves, for each layer L. `positions` is the window. `difference_L` and `error_L`, (units, positions), are the mean absolute difference in z-scores and its standard error over trials. `correlation_L`, (trials, positions), is r across units between the intact and a random run, averaged over a trial's random contexts; it is NaN where a state is the same in every unit. `mean_L` and `deviation_L` are what the states were z-scored with; a deviation of 0 marks a constant unit.",
+    "The main condition's curves, for each layer L. `positions` is the window. `difference_L` and `error_L`, (units, positions), are the mean absolute difference in z-scores and its standard error over trials. `correlation_L`, (trials, positions), is r across units between the intact and a random run, averaged over a trial's random contexts; it is NaN where a state is the same in every unit. `area_L` and `retained_L`, (trials,), are each trial's part in the layer's mean `area` and `retained`, by the delta method: their mean is the layer's, and their standard error is that of the layer's mean. `mean_L` and `deviation_L` are what the states were z-scored with; a deviation of 0 marks a constant unit.",
 )
 _LAYER_MAP = [
     _LAYER,
@@ -229,7 +229,7 @@ CONDITION_COMPARISON = Table(
 )
 CONDITION_CURVES = Table(
     "condition_curves.npz",
-    "For each further condition, `CONDITION_difference_L`, `CONDITION_error_L` and `CONDITION_correlation_L`, as in `curves.npz`.",
+    "For each further condition, `CONDITION_difference_L`, `CONDITION_error_L`, `CONDITION_correlation_L`, `CONDITION_area_L` and `CONDITION_retained_L`, as in `curves.npz`.",
 )
 
 # What was read
@@ -268,7 +268,8 @@ WARMUP = Table(
 )
 PASSAGES = Table("passages.jsonl", "A line for each ablation passage: the list of its tokens.")
 ACTIVATION_TOKENS = Table(
-    "activation_tokens.jsonl", "One line: the tokens of the short passage that the report shows."
+    "activation_tokens.jsonl",
+    "One line: the tokens of the short passage that the report shows. For a subword model, a second line has the text of each.",
 )
 ACTIVATIONS = Table(
     "activations.npz",

@@ -74,6 +74,14 @@ class SubwordTokenizer(Tokenizer):
         ids = [i for token in tokens if (i := self._bare.token_to_id(token)) is not None]
         return self._bare.decode(ids, skip_special_tokens=False)
 
+    def readable(self, tokens: list[str]) -> list[str]:
+        """The text that each token adds. A character in several tokens goes to the last of them."""
+        pieces, shown = [], 0
+        for end in range(1, len(tokens) + 1):
+            pieces.append(self.detokenize(tokens[:end]).rstrip("\ufffd")[shown:])
+            shown += len(pieces[-1])
+        return pieces
+
     def spell(self, sentence: Sentence, spaced: bool = False) -> list[list[str]]:
         gaps = (spaced, *sentence.spaces)
         written = [" " * gap + word for gap, word in zip(gaps, sentence.words, strict=False)]

@@ -67,7 +67,9 @@ def test_a_snapshot_opens_as_the_model_and_tokenizer_that_it_was(
     with lm_dynamics.Recorder(module, toy_text, tokenizer, tmp_path, enabled=False) as recorder:
         recorder.step(tokens=7)
     saved, live = lm_dynamics.load(tmp_path), lm_dynamics.load(module, tokenizer)
-    torch.testing.assert_close(saved.network.state_dict(), live.network.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        saved.network.state_dict(), live.network.state_dict(), atol=0, rtol=0
+    )
     text = 'The farmer  left,\n"naïve" 123.'
     assert saved.tokenize(text) == live.tokenize(text) and saved.vocabulary == live.vocabulary
     assert saved.tokenizer.start() == ["<|end|>"] and module.dtype == torch.bfloat16

@@ -15,10 +15,12 @@ from lm_dynamics.analysis.timescales.conditions import SECOND_TEXT
 from lm_dynamics.analysis.timescales.curves import Calibration, Curves, calibrate, measure_curves
 from lm_dynamics.analysis.timescales.fits import compare_maps, fit_units, layer_rows, with_intervals
 from lm_dynamics.analysis.timescales.trials import Trial
+from lm_dynamics.measures.logistic import layer_means_by_trial
 from lm_dynamics.measures.statistics import correlate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import gathered
 from lm_dynamics.store import outputs
+from lm_dynamics.text.subwords import SubwordTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ class Timescales(Stage):
                 found = measure_curves(scale, their_trials, plan.onset)
                 fits[other] = with_intervals(fit_units(found, plan), found, plan)
                 layers[other] = layer_rows(fits[other], found, plan)
-                arrays |= _curve_arrays(found, prefix=f"{other}_")
+                arrays |= _curve_arrays(found, plan.onset, prefix=f"{other}_")
         tables |= {outputs.CONDITIONS: _stacked(fits), outputs.LAYERS: _stacked(layers)}
         if arrays:
             tables[outputs.CONDITION_CURVES] = arrays
@@ -125,19 +127,21 @@ def _comparisons(fits: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
             yield {"condition": name, "reference": reference, **row}
 
 
-def _curve_arrays(curves: Sequence[Curves], prefix: str = "") -> dict[str, Any]:
+def _curve_arrays(curves: Sequence[Curves], onset: int, prefix: str = "") -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     for number, layer in enumerate(curves):
         arrays[f"{prefix}difference_{number}"] = layer.mean()
         arrays[f"{prefix}error_{number}"] = layer.error()
         arrays[f"{prefix}correlation_{number}"] = layer.correlation
+        area, retained = layer_means_by_trial(layer.difference, onset)
+        arrays |= {f"{prefix}area_{number}": area, f"{prefix}retained_{number}": retained}
     return arrays
 
 
 def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -> dict[Any, Any]:
     """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
     plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
-    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_curve_arrays(curves)}
+    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_curve_arrays(curves, plan.onset)}
     for site, mean in calibration.mean.items():
         arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
         arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
@@ -165,9 +169,15 @@ def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -
         outputs.TRIALS: trials,
         outputs.STIMULI: _trial_rows(main.raw_text()),
         outputs.WARMUP: [decode(text.warmup)],
-        outputs.ACTIVATION_TOKENS: [decode(passage)],
+        outputs.ACTIVATION_TOKENS: _passage_lines(job.model, decode(passage)),
         outputs.ACTIVATIONS: shown,
     }
+
+
+def _passage_lines(model: LanguageModel, tokens: list[str]) -> list[list[str]]:
+    if isinstance(model.tokenizer, SubwordTokenizer):
+        return [tokens, model.tokenizer.readable(tokens)]
+    return [tokens]
 
 
 def _trial_rows(trials: Sequence[Sequence[Any]]) -> pd.DataFrame:

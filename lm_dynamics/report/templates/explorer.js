@@ -185,6 +185,7 @@
   }
 
   function drawConnections(unit) {
+    if (!data.isRecurrent) return;
     const { gates, columns } = data.layers[unit.layer].connections;
     if (!columns) return byId("unit-connections").replaceChildren("Connections were not measured.");
     const rows = records(columns).filter((c) => c.unit === unit.unit).map((c) => {
@@ -210,7 +211,7 @@
       return [span, data.tokenGap];
     }));
     byId("passage-key").textContent =
-      `Its ${data.state} state after each token: orange above its mean, blue below, ` +
+      `Its ${data.site} after each token: orange above its mean, blue below, ` +
       `deepest at ${reach.toFixed(1)} standard deviations.`;
   }
 

@@ -43,11 +43,22 @@ def _by_tokens(results: Results, column: str) -> tuple[Figure, list[tuple[Axes, 
     return figure, list(zip(axes, tables, strict=True))
 
 
+def _is_held_at_mean(results: Results) -> bool:
+    return bool(results.fact("ablation", "held_at") == "mean")
+
+
+def _remark(results: Results) -> str:
+    held = "A silenced unit is held at its mean over the text. " * _is_held_at_mean(results)
+    if results.rows(ABLATION, "rank").empty:
+        return f"{held}Almost any fixed group differs from this baseline, so there is no verdict."
+    return f"{held}Almost any fixed group differs from this baseline, so judge by the next figure."
+
+
 @plot(
     "Silencing each group",
     "The change in the true token's probability; below zero, the group was helping. Bars have 95% "
-    "intervals over passages. Almost any fixed group differs from this baseline, so judge by the "
-    "next figure.",
+    "intervals over passages.",
+    remark=_remark,
 )
 def ablation(results: Results) -> Figure | None:
     if results.rows(ABLATION, "delta_p").empty:
@@ -92,14 +103,15 @@ def _points(value: float) -> str:
 def findings(results: Results) -> list[str]:
     rows = results.rows(ABLATION, "delta_p").to_dict("records")
     rows.sort(key=lambda row: row["group"] != "named")  # what the user asked about comes first
-    return [_effect(row) + _standing(row) for row in rows]
+    return [_effect(row, _is_held_at_mean(results)) + _standing(row) for row in rows]
 
 
-def _effect(row: dict[Any, Any]) -> str:
+def _effect(row: dict[Any, Any], at_mean: bool) -> str:
     scored = {"all": "the true token", "final": "a sentence's last token"}[row["tokens"]]
     group = counted(row["size"], ablated_name(row["group"]).removesuffix("s"))
+    action = f"Holding the {group} at the mean" if at_mean else f"Silencing the {group}"
     sentence = (
-        f"Silencing the {group} changes the "
+        f"{action} changes the "
         f"probability of {scored} by {_points(row['delta_p'])} percentage points"
     )
     if known(row["random_delta_p"]):
@@ -140,8 +152,10 @@ def ablation_table(results: Results) -> Listing:
         }
         for row in results.rows(ABLATION, "delta_p").to_dict("records")
     ]
-    title = "Effects: d and the t test are against random groups, the rank among matched ones"
-    return Listing(title, pd.DataFrame(rows))
+    title, cells = "Effects: d and the t test are against random groups", pd.DataFrame(rows)
+    if results.rows(ABLATION, "rank").empty:
+        return Listing(title, cells.drop(columns=["rank", "norm ratio"], errors="ignore"))
+    return Listing(f"{title}, the rank among matched ones", cells)
 
 
 SECTION = Section(

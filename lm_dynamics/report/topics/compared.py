@@ -76,7 +76,7 @@ def overlaid(pools: Sequence[Pool], wanted: Sequence[Panel]) -> Figure | None:
     if not found:
         return None
     size = (1.9, 1.6) if len(found) > 2 else (3.0, 1.8)
-    figure, axes = look.panels(len(found), columns=2 if len(found) == 4 else 3, size=size)
+    figure, axes = look.panels(len(found), size=size)
     for ax, (panel, curves) in zip(axes, found, strict=True):
         for i, (pool, curve) in enumerate(zip(pools, curves, strict=True)):
             draw_curve(ax, curve["mean"], look.colour(i), label=pool.label)
@@ -285,10 +285,15 @@ def _findings(comparison: Comparison, kind: str, headlines: Headlines) -> list[s
     ]
 
 
+def _conflicting(settings: list[dict[str, str]]) -> list[str]:
+    """Those with two values. Someone else's model lacks all our training settings, and says nothing."""
+    return [key for key in differing(settings) if len({s[key] for s in settings if key in s}) > 1]
+
+
 def _differences(comparison: Comparison, kind: str) -> Listing:
     pools = comparison.of(kind)
     rows = [["folders", *(", ".join(pool.runs) for pool in pools)]] if pools else []
-    for key in differing([pool.settings for pool in pools]):
+    for key in _conflicting([pool.settings for pool in pools]):
         rows.append([key, *(pool.settings.get(key, MISSING) for pool in pools)])
     columns = ["", *(pool.label for pool in pools)]
     return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
@@ -300,7 +305,7 @@ def _unlabelled(comparison: Comparison) -> list[str]:
     for kind, noun in KINDS.items():
         settings = [pool.settings for pool in comparison.of(kind)]
         named = enough_to_tell_apart(settings)
-        if others := [key for key in differing(settings) if key not in named]:
+        if others := [key for key in _conflicting(settings) if key not in named]:
             sentences.append(
                 f"The {noun} are labelled by {listed(named)}, but also differ in {listed(others)}."
             )

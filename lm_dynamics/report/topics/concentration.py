@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.claims.learning import peak_step
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis
+from lm_dynamics.report.drawing import across_layers, control_keys, draw_curve, step_axis
+from lm_dynamics.report.layers import drawn_layers, is_deep, layer_axis, which_layers
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
 from lm_dynamics.store.outputs import WORDS
@@ -18,6 +19,7 @@ from lm_dynamics.store.results import Results
 CORRELATION = "gradient_frequency_correlation"
 CLASSES = {"all": "all words", "open": "open class", "closed": "closed class"}
 _COLOURS = {"all": look.INK, "open": look.BLUE, "closed": look.RED}
+_PARTS = {"char": "characters", "subword": "tokens"}  # a word's value is a mean over these
 _SOURCES = {
     "gradient": "Gradient, word predicted",
     "input_gradient": "Gradient, word read",
@@ -26,8 +28,12 @@ _SOURCES = {
 
 
 def _rho(results: Results) -> str:
-    """For a character model, the length of words is partialled out."""
-    return "partial ρ" if results.fact("level") == "char" else "ρ"
+    return "partial ρ" if results.fact("level") in _PARTS else "ρ"
+
+
+def _held_fixed(results: Results) -> str:
+    parts = _PARTS.get(results.fact("level"))
+    return f"The partial ρ holds a word's number of {parts} fixed." if parts else ""
 
 
 def _rho_label(results: Results) -> str:
@@ -57,10 +63,14 @@ def _draw_classes(
 
 def _by_source(results: Results, measure: str, label: str) -> Figure | None:
     """A panel for each kind of vector and each layer on which `measure` was taken."""
-    found = [(s, layer) for s in _SOURCES for layer in results.metric_layers(f"{s}_{measure}")]
+    found = [
+        (s, layer)
+        for s in _SOURCES
+        for layer in drawn_layers(results, results.metric_layers(f"{s}_{measure}"))
+    ]
     if not found:
         return None
-    figure, axes = look.panels(len(found), columns=2 if len(found) == 4 else 3, size=(2.3, 1.6))
+    figure, axes = look.panels(len(found), size=(2.3, 1.6))
     for ax, (source, layer) in zip(axes, found, strict=True):
         _draw_classes(ax, results, f"{source}_{measure}", layer)
         where = f", {layer_name(layer)}" if source == "activation" else ""
@@ -70,10 +80,36 @@ def _by_source(results: Results, measure: str, label: str) -> Figure | None:
 
 
 @plot(
+    "Concentration of activations, by depth",
+    "Every layer at the last step that was probed. On the right, above zero, frequent words have "
+    "the more concentrated activations; bands are 95% intervals over word types.",
+    remark=_held_fixed,
+)
+def concentration_by_depth(results: Results) -> Figure | None:
+    if not results.metric_layers("activation_concentration") or not is_deep(results):
+        return None
+    figure, (left, right) = look.panels(2, size=(2.6, 1.7))
+    for group, name in CLASSES.items():
+        mean, rho, types = (
+            across_layers(results, f"activation_{metric}", group)
+            for metric in ("concentration", "frequency_correlation", "frequency_correlation_types")
+        )
+        draw_curve(left, mean, _COLOURS[group], label=name)
+        draw_curve(right, rho, _COLOURS[group])
+        look.band(right, rho.index, *_interval(rho, types), _COLOURS[group])
+    for ax, label in ((left, "Concentration (L2 / L1)"), (right, _rho_label(results))):
+        ax.set_ylabel(label)
+        layer_axis(ax)
+    look.from_zero(left)
+    look.zero_line(right)
+    return look.with_legend(figure)
+
+
+@plot(
     "Concentration against word frequency, over training",
     "Above zero, frequent words have the more concentrated vectors. Bands are 95% intervals over "
-    "word types. Where a dashed control follows its curve, the decoder's rows alone show the same. "
-    "A partial ρ, for character models, holds word length fixed.",
+    "word types. Where a dashed control follows its curve, the decoder's rows alone show the same.",
+    remark=lambda results: f"{_held_fixed(results)} {which_layers(results)}".strip(),
 )
 def frequency_correlation(results: Results) -> Figure | None:
     figure = _by_source(results, "frequency_correlation", _rho_label(results))
@@ -86,7 +122,7 @@ def frequency_correlation(results: Results) -> Figure | None:
 
 @plot(
     "The gradient's correlation in each word class",
-    "The first panel above, with the classes apart and the steps linear, to show what happens "
+    "The gradient for the word predicted, with the classes apart and the steps linear, to show what happens "
     "late in training and at each cut of the rate.",
 )
 def frequency_correlation_by_class(results: Results) -> Figure | None:
@@ -108,6 +144,7 @@ def frequency_correlation_by_class(results: Results) -> Figure | None:
     "Mean concentration",
     "Concentration is 1 when one unit carries the whole vector, and 1/√d when all d share it "
     "equally. Each point is a mean over word types.",
+    remark=which_layers,
 )
 def mean_concentration(results: Results) -> Figure | None:
     figure = _by_source(results, "concentration", "Concentration (L2 / L1)")
@@ -245,6 +282,7 @@ def _mean(results: Results, layer: int) -> str:
 SECTION = Section(
     "Concentration",
     [
+        concentration_by_depth,
         frequency_correlation,
         frequency_correlation_by_class,
         mean_concentration,

@@ -39,7 +39,7 @@ def _against_main(results: Results, measure: str, label: str) -> Figure | None:
             pairs[name] = both
     if not pairs:
         return None
-    figure, axes = look.panels(len(pairs), columns=2 if len(pairs) == 4 else 3, size=(1.9, 1.9))
+    figure, axes = look.panels(len(pairs), size=(1.9, 1.9))
     for ax, (name, both) in zip(axes, pairs.items(), strict=True):
         scatter_units(ax, both, measure, f"{measure}_other")
         top = both[[measure, f"{measure}_other"]].to_numpy().max() or 1.0

@@ -12,6 +12,7 @@ from lm_dynamics.report.drawing import (
     timescale_bar,
     timescale_colours,
 )
+from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import count, counted, known, layer_name, percent, signed
 from lm_dynamics.store.outputs import OVER_TRAINING, OVER_TRAINING_LAYERS
@@ -40,6 +41,7 @@ def _outlasting(results: Results, layer: int) -> pd.Series:
     "The same trials at every checkpoint. Dashed are the units that keep over half of their "
     "difference to the window's end: their half-times say little. On the right, the map has "
     "settled once its correlation with the final one stays near 1.",
+    remark=which_layers,
 )
 def timescales_over_training(results: Results) -> Figure | None:
     labels = {
@@ -51,12 +53,13 @@ def timescales_over_training(results: Results) -> Figure | None:
     if not columns:
         return None
     figure, axes = look.panels(len(columns))
+    layers = drawn_layers(results, results.distinct(OVER_TRAINING_LAYERS, "layer"))
     for ax, column in zip(axes, columns, strict=True):
-        for layer in results.distinct(OVER_TRAINING_LAYERS, "layer"):
+        for layer, shade in layers.items():
             course = layer_course(results, column, layer)
-            draw_curve(ax, course, look.layer_colour(layer), label=layer_name(layer))
+            draw_curve(ax, course, shade, label=layer_name(layer))
             if column == "share_long":
-                draw_curve(ax, _outlasting(results, layer), look.layer_colour(layer), "window")
+                draw_curve(ax, _outlasting(results, layer), shade, "window")
         if column == "share_long":
             look.key(ax, "slower than the window", linestyle="--", linewidth=0.9)
             ax.set_ylim(-0.002, max(0.05, ax.get_ylim()[1]))

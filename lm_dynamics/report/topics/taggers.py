@@ -6,7 +6,14 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.claims.learning import LEAST_GAIN, peak_step
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.drawing import (
+    across_layers,
+    control_keys,
+    draw_curve,
+    step_axis,
+    step_of_gain,
+)
+from lm_dynamics.report.layers import drawn_layers, is_deep, layer_axis, which_layers
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
     SIMILARITIES,
@@ -153,10 +160,9 @@ def _collapse(results: Results) -> str:
 
 
 def _draw_layers(ax: Axes, results: Results, metric: str, tagger: str, controls: bool) -> None:
-    for layer in results.metric_layers(metric):
+    for layer, shade in drawn_layers(results, results.metric_layers(metric)).items():
         if controls and layer == EMBEDDING:
             continue
-        shade = look.layer_colour(layer)
         draw_curve(ax, results.curve(metric, layer, tagger), shade, label=layer_name(layer))
         for control in CONTROLS if controls else ():
             draw_curve(ax, results.curve(metric, layer, tagger, control), shade, control)
@@ -179,10 +185,35 @@ def _by_tagger(results: Results, metrics: list[str], controls: bool = True) -> F
 
 
 @plot(
+    "Similarity by depth",
+    "Every layer at the last step that was probed. Misaligned passages give chance, and an "
+    "untrained tagger shows what word identity alone gives. A few large units can decide SVCCA and "
+    "CKA, so trust a pattern more if all the measures show it.",
+)
+def similarity_by_depth(results: Results) -> Figure | None:
+    taggers = results.metric_groups(FIXED_RANK)
+    if not taggers or not is_deep(results):
+        return None
+    figure, axes = look.panels(len(SIMILARITIES), size=(2.6, 1.6))
+    for ax, (metric, name) in zip(axes, SIMILARITIES.items(), strict=True):
+        for i, tagger in enumerate(taggers):
+            for control in ("", *CONTROLS):
+                curve = across_layers(results, metric, tagger, control)
+                label = "" if control else f"{tagger_name(tagger)} tagger"
+                draw_curve(ax, curve, look.colour(i + 2), control, label=label)
+        ax.set_ylabel(capitalised(name))
+        look.from_zero(ax)
+        layer_axis(ax)
+    control_keys(axes[-1], list(top_controls(results, FIXED_RANK, taggers[0])))
+    return look.with_legend(figure)
+
+
+@plot(
     "Fixed-rank CCA against its controls",
     "Similarity over the same number of directions at every step. Misaligned passages give chance. "
     "An untrained tagger shows what word identity alone gives: a rise that it shares need not be "
     "about the labels.",
+    remark=which_layers,
 )
 def fixed_rank_cca(results: Results) -> Figure | None:
     return _by_tagger(results, [FIXED_RANK])
@@ -192,6 +223,7 @@ def fixed_rank_cca(results: Results) -> Figure | None:
     "SVCCA",
     "The mean canonical correlation between a layer and each tagger's hidden state. It depends on "
     "how many directions are kept, so read it with its controls below.",
+    remark=which_layers,
 )
 def svcca(results: Results) -> Figure | None:
     return _by_tagger(results, ["svcca"], controls=False)
@@ -201,9 +233,10 @@ def svcca(results: Results) -> Figure | None:
     "SVCCA divided by its maximum",
     "As Saphra and Lopez plot it: the curve that reaches 1 first is the one that peaks first. "
     "Steps are linear here, to show the later part of training.",
+    remark=which_layers,
 )
 def svcca_normalised(results: Results) -> Figure | None:
-    layers = [layer for layer in results.metric_layers("svcca") if layer != EMBEDDING]
+    layers = [n for n in drawn_layers(results, results.metric_layers("svcca")) if n != EMBEDDING]
     if not layers:
         return None
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
@@ -221,6 +254,7 @@ def svcca_normalised(results: Results) -> Figure | None:
     "SVCCA against its controls",
     "A jump that the untrained control shares comes from the layer's activations, not from the "
     "labels.",
+    remark=which_layers,
 )
 def svcca_controls(results: Results) -> Figure | None:
     return _by_tagger(results, ["svcca"])
@@ -229,14 +263,15 @@ def svcca_controls(results: Results) -> Figure | None:
 @plot(
     "Directions that SVCCA keeps",
     "When activations collapse to a few directions, SVCCA rises against any tagger.",
+    remark=which_layers,
 )
 def svcca_directions(results: Results) -> Figure | None:
     if not (layers := results.metric_layers("svcca_directions")):
         return None
     figure, (ax,) = look.panels(size=(3.0, 1.6))
-    for layer in layers:
+    for layer, shade in drawn_layers(results, layers).items():
         curve = results.curve("svcca_directions", layer)
-        draw_curve(ax, curve, look.layer_colour(layer), label=layer_name(layer))
+        draw_curve(ax, curve, shade, label=layer_name(layer))
     ax.set_ylabel("Principal directions kept")
     look.from_zero(ax)
     step_axis(ax, results)
@@ -247,6 +282,7 @@ def svcca_directions(results: Results) -> Figure | None:
     "PWCCA and CKA",
     "Two more measures of the same states. Both give most weight to the directions of most "
     "variance; trust a pattern more if all the measures show it.",
+    remark=which_layers,
 )
 def pwcca_and_cka(results: Results) -> Figure | None:
     return _by_tagger(results, ["pwcca", "cka"])
@@ -254,7 +290,15 @@ def pwcca_and_cka(results: Results) -> Figure | None:
 
 SECTION = Section(
     "Similarity to the taggers",
-    [fixed_rank_cca, svcca, svcca_normalised, svcca_controls, svcca_directions, pwcca_and_cka],
+    [
+        similarity_by_depth,
+        fixed_rank_cca,
+        svcca,
+        svcca_normalised,
+        svcca_controls,
+        svcca_directions,
+        pwcca_and_cka,
+    ],
     findings,
     [tagger_table],
     absent="Similarity to taggers was not measured.",

@@ -21,6 +21,7 @@ from lm_dynamics.report.drawing import (
     timescale_colours,
     too_slow,
 )
+from lm_dynamics.report.layers import drawn_layers, is_deep, is_recurrent, which_layers
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
     capitalised,
@@ -75,7 +76,7 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
 
 def _layers(results: Results) -> str:
     layers = [row for row in main_layers(results) if known(row["onset_r_low"], row["onset_r_high"])]
-    if len(layers) < 2:
+    if len(layers) < 2 or is_deep(results) or not is_recurrent(results):  # see depth.py
         return ""
     if all(upper["onset_r_high"] < lower["onset_r_low"] for lower, upper in pairwise(layers)):
         opening = "Higher layers depend more on context"
@@ -137,7 +138,6 @@ def layer_table(results: Results) -> Listing:
     return Listing("Each layer's map", pd.DataFrame(rows))
 
 
-_COLUMNS = 4  # the most layers that are drawn side by side
 _NO_FITS = "No unit's curve could be fitted."
 _DIFFERENCE = "Difference (z-scores)"
 
@@ -156,9 +156,10 @@ def draw_layer_curve(ax: Axes, results: Results, r: np.ndarray, shade: str, labe
     "The outline is an untrained model of the same shape; a hatched bar at the right holds units "
     "too slow to fit.",
     _NO_FITS,
+    which_layers,
 )
 def timescale_distribution(results: Results) -> Figure | None:
-    if not (layers := results.distinct(UNITS, "layer", "slow_rank")):
+    if not (layers := drawn_layers(results, results.distinct(UNITS, "layer", "slow_rank"))):
         return None
     untrained = results.rows(CONDITIONS, "timescale", condition="untrained")
     longest = max([*results.distinct(UNITS, "timescale"), *untrained["timescale"]], default=0)
@@ -193,20 +194,21 @@ def _histogram(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
     "Two runs read different contexts and then, from position 0, the same tokens. The later a "
     "layer's correlation nears 1, the longer it holds context. Bands are 95% intervals over "
     "trials.",
+    remark=which_layers,
 )
 def layer_correlation(results: Results) -> Figure | None:
-    layers = results.distinct(UNITS, "layer")
+    layers = drawn_layers(results, results.distinct(UNITS, "layer"))
     curves = {layer: results.array(CURVES, f"correlation_{layer}") for layer in layers}
     drawn = {layer: r for layer, r in curves.items() if r is not None and np.isfinite(r).any()}
     if not drawn:
         return None
     figure, (ax,) = look.panels(size=(3.4, 1.9))
     for layer, r in drawn.items():
-        draw_layer_curve(ax, results, r, look.layer_colour(layer), layer_name(layer))
+        draw_layer_curve(ax, results, r, layers[layer], layer_name(layer))
         null = results.array(CONDITION_CURVES, f"untrained_correlation_{layer}")
         if null is not None:
             mean = pd.DataFrame(null).mean()
-            ax.plot(results.positions, mean, "--", color=look.layer_colour(layer), lw=0.9)
+            ax.plot(results.positions, mean, "--", color=layers[layer], lw=0.9)
     if results.array(CONDITION_CURVES, "untrained_correlation_0") is not None:
         look.key(ax, "untrained", linestyle="--", linewidth=0.9)
     ax.set_ylabel("Intact against random context (r)")
@@ -251,14 +253,15 @@ def example_units(results: Results) -> Figure | None:
     "One line for each unit that could be fitted, coloured by its half-time. Slow units are drawn "
     "on top.",
     _NO_FITS,
+    which_layers,
 )
 def fitted_curves(results: Results) -> Figure | None:
-    layers = results.distinct(UNITS, "layer", "half_time")
+    layers = drawn_layers(results, results.distinct(UNITS, "layer", "half_time"))
     if not layers or CURVES not in results:
         return None
     colours = timescale_colours(results.rows(UNITS, "half_time")["half_time"])
     x = np.linspace(results.positions[0], results.positions[-1], 2 * len(results.positions))
-    figure, axes = look.panels(len(layers), columns=_COLUMNS, size=(2.3, 1.8), bar=True)
+    figure, axes = look.panels(len(layers), size=(2.3, 1.8), bar=True)
     for ax, layer in zip(axes, layers, strict=True):
         units = results.rows(UNITS, "half_time", layer=layer).sort_values("half_time")
         lines = [np.column_stack([x, y]) for y in logistic(units, x)]
@@ -268,7 +271,7 @@ def fitted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel=f"Fitted {_DIFFERENCE.lower()}")
         ax.set_ylim(bottom=0)
         position_axis(ax, results)
-    timescale_bar(axes[:_COLUMNS][-1], colours, results, units)
+    timescale_bar(axes[-1], colours, results, units)
     return figure
 
 
@@ -277,13 +280,14 @@ def fitted_curves(results: Results) -> Figure | None:
     "One row for each unit that has a timescale or outlasts the window, the slowest at the top. "
     "Each is over its mean before the onset, and stays bright while the unit remembers.",
     _NO_FITS,
+    which_layers,
 )
 def sorted_curves(results: Results) -> Figure | None:
-    layers = results.distinct(UNITS, "layer", "slow_rank")
+    layers = drawn_layers(results, results.distinct(UNITS, "layer", "slow_rank"))
     if not layers or CURVES not in results:
         return None
     x = results.positions
-    figure, axes = look.panels(len(layers), columns=_COLUMNS, size=(2.3, 2.0), bar=True)
+    figure, axes = look.panels(len(layers), size=(2.3, 2.0), bar=True)
     for ax, layer in zip(axes, layers, strict=True):
         order = results.rows(UNITS, "slow_rank", layer=layer).sort_values("slow_rank")["unit"]
         curves = results[CURVES][f"difference_{layer}"][order]  # (units, positions)
@@ -299,15 +303,21 @@ def sorted_curves(results: Results) -> Figure | None:
         ax.set(title=capitalised(layer_name(layer)), ylabel="Units, slowest first")
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         position_axis(ax, results)
-    look.colour_bar(axes[:_COLUMNS][-1], image, "Relative difference")
+    look.colour_bar(axes[-1], image, "Relative difference")
     return figure
 
 
+def _gate_remark(results: Results) -> str:
+    if studied_units(results, "gate_timescale").empty:
+        return ""
+    return "The gate timescale, −1 / ln(mean gate), needs no trials."
+
+
 @plot(
-    "Two second opinions",
+    "Other measures against the half-time",
     "A unit's area is its mean difference after the onset over that before: it needs no fit, and "
-    "sees a slow tail that the half-time can miss. A gated cell also has a gate timescale, "
-    "−1 / ln(mean gate), which needs no trials. Each dot is a fitted unit of the studied layer.",
+    "sees a slow tail that the half-time can miss. Each dot is a fitted unit of the studied layer.",
+    remark=_gate_remark,
 )
 def second_opinions(results: Results) -> Figure | None:
     labels = {"area": "Area", "gate_timescale": f"Gate timescale ({results.token_name})"}

@@ -8,6 +8,7 @@ from matplotlib.image import AxesImage
 
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import (
     SIMILARITIES,
@@ -21,6 +22,8 @@ from lm_dynamics.store.metrics import EMBEDDING
 from lm_dynamics.store.outputs import SELF_SIMILARITY, SIMILARITY
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.schema import Table
+
+_MOST_NUMBERED = 8  # rows or columns of a matrix whose cells show their numbers
 
 
 def _metrics(results: Results, table: Table) -> list[str]:
@@ -44,18 +47,22 @@ def _course(results: Results, table: Table, metric: str, layers: tuple[int, int]
 
 @plot(
     "Layer against layer",
-    "Both models read the same words. In brackets is the same measure with the passages paired "
-    "wrongly, which is chance.",
+    "Both models read the same words. In brackets is chance: the same measure with the passages "
+    "paired wrongly.",
 )
 def model_similarity(results: Results) -> Figure | None:
     if not (metrics := _metrics(results, SIMILARITY)):
         return None
     rows, columns = _matrix(results, metrics[0]).shape
     size = (max(2.1, 0.42 * columns), max(1.7, 0.3 * rows))  # room for the numbers in each cell
+    if max(rows, columns) > _MOST_NUMBERED:
+        size = (2.5, 2.2)
     figure, axes = look.panels(len(metrics), columns=2, size=size, bar=True)
     for ax, metric in zip(axes, metrics, strict=True):
         image = _draw_matrix(ax, _matrix(results, metric), _matrix(results, metric, "misaligned"))
-        ax.set_title(capitalised(SIMILARITIES[metric]))
+        most = number(_matrix(results, metric, "misaligned").max(axis=None))
+        remark = f" (chance: at most {most})" * (max(rows, columns) > _MOST_NUMBERED)
+        ax.set_title(capitalised(SIMILARITIES[metric]) + remark)
     look.colour_bar(axes[min(1, len(axes) - 1)], image, "Similarity")
     return figure
 
@@ -63,13 +70,14 @@ def model_similarity(results: Results) -> Figure | None:
 def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesImage:
     values, control = matrix.to_numpy(float), chance.reindex_like(matrix).to_numpy(float)
     image = ax.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
-    for (y, x), value in np.ndenumerate(values):
+    for (y, x), value in np.ndenumerate(values) if max(values.shape) <= _MOST_NUMBERED else ():
         text = f"{number(value)}\n({number(control[y, x])})"
         shade = "white" if value > 0.6 else look.INK
         ax.text(x, y, text, ha="center", va="center", fontsize=7, color=shade)
     for axis, layers in ((ax.xaxis, matrix.columns), (ax.yaxis, matrix.index)):
         names = ["emb." if layer == EMBEDDING else str(layer) for layer in layers]
-        axis.set_ticks(range(len(layers)), names)
+        every = -(-len(layers) // _MOST_NUMBERED)
+        axis.set_ticks(range(0, len(layers), every), names[::every])
     ax.set(xlabel="Layer of the other model", ylabel="Layer of this model")
     return image
 
@@ -79,13 +87,12 @@ def _over_steps(results: Results, table: Table, pairs: list[tuple[int, int]]) ->
     if not metrics or len(results.distinct(table, "step")) < 2:
         return None
     figure, axes = look.panels(len(metrics), columns=2, size=(2.5, 1.5))
+    shades = drawn_layers(results, [layer for layer, _ in pairs])
     for ax, metric in zip(axes, metrics, strict=True):
-        for pair in pairs:
+        for pair in (pair for pair in pairs if pair[0] in shades):
             for control, curve in _course(results, table, metric, pair).items():
                 label = "" if control else layer_name(pair[0])
-                draw_curve(
-                    ax, curve.dropna(), look.layer_colour(pair[0]), str(control), label=label
-                )
+                draw_curve(ax, curve.dropna(), shades[pair[0]], str(control), label=label)
         control_keys(ax, ["misaligned"])
         ax.set(ylabel=capitalised(SIMILARITIES[metric]))
         look.from_zero(ax)
@@ -93,7 +100,11 @@ def _over_steps(results: Results, table: Table, pairs: list[tuple[int, int]]) ->
     return look.with_legend(figure)
 
 
-@plot("Against the other model, over training", "Each layer against the other model's top layer.")
+@plot(
+    "Against the other model, over training",
+    "Each layer against the other model's top layer.",
+    remark=which_layers,
+)
 def model_similarity_over_training(results: Results) -> Figure | None:
     top = max(results.distinct(SIMILARITY, "other_layer"), default=0)
     return _over_steps(
@@ -104,6 +115,7 @@ def model_similarity_over_training(results: Results) -> Figure | None:
 @plot(
     "Each layer against its final self",
     "Every curve ends at 1 by construction; the earlier it rises, the sooner that layer settled.",
+    remark=which_layers,
 )
 def self_similarity(results: Results) -> Figure | None:
     return _over_steps(
@@ -131,7 +143,7 @@ def _closest(results: Results) -> list[str]:
 def _settling(results: Results) -> list[str]:
     steps = [
         f"{count(step_of_gain(course[''].dropna()))} ({layer_name(layer)})"
-        for layer in results.distinct(SELF_SIMILARITY, "layer")
+        for layer in drawn_layers(results, results.distinct(SELF_SIMILARITY, "layer"))
         if len(course := _course(results, SELF_SIMILARITY, "fixed_rank_cca", (layer, layer))) > 1
     ]
     if not steps:

@@ -1,0 +1,63 @@
+"""What a report needs to know of a model's layers: their kind, and which of many to draw."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from lm_dynamics.report import look
+from lm_dynamics.report.wording import listed
+from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.store.results import Results
+
+MOST_DRAWN = 4
+_BLOCK_SITES = {"block": "block output", "mlp": "MLP activation"}
+
+
+def is_recurrent(results: Results) -> bool:
+    """False for the map of a transformer or a state-space model."""
+    return results.fact("state") not in _BLOCK_SITES
+
+
+def site_name(results: Results) -> str:
+    state = results.fact("state")
+    return _BLOCK_SITES.get(state, f"{state} state")
+
+
+def depth(results: Results) -> int:
+    """A training run's summary does not give it, but its probes measure every layer."""
+    probed = [*results.metric_layers("activation_concentration"), *results.metric_layers("svcca")]
+    return len(results.fact("widths") or ()) or 1 + max(probed, default=0)
+
+
+def is_deep(results: Results) -> bool:
+    """Whether it has too many layers for each to get a line or a panel."""
+    return depth(results) > MOST_DRAWN
+
+
+def _spread(results: Results) -> list[int]:
+    """Evenly spaced from the bottom to the top, with the studied layer for its nearest inner one."""
+    layers = np.linspace(0, depth(results) - 1, min(depth(results), MOST_DRAWN)).round().astype(int)
+    if is_deep(results) and results.studied_layer not in layers:
+        layers[1 + np.abs(layers[1:-1] - results.studied_layer).argmin()] = results.studied_layer
+    return sorted(layers.tolist())
+
+
+def drawn_layers(results: Results, layers: Iterable[int]) -> dict[int, str]:
+    """Those of `layers` that are drawn, each with the colour that it has in every figure."""
+    shades = {EMBEDDING: look.GREY} | {n: look.colour(i) for i, n in enumerate(_spread(results))}
+    return {layer: shades[layer] for layer in layers if layer in shades}
+
+
+def which_layers(results: Results) -> str:
+    """A remark for the caption of a figure that uses `drawn_layers`."""
+    if not is_deep(results):
+        return ""
+    return f"Of the {depth(results)} layers, only {listed(_spread(results))} are drawn."
+
+
+def layer_axis(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:.0f}" if n >= 0 else "emb."))
+    ax.set_xlabel("Layer")
