@@ -121,7 +121,7 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
 
 
 def save(model: LanguageModel, folder: Path) -> None:
-    """Write what `save_pretrained` writes, with the tokenizer. The folder appears only when whole."""
+    """Write what `save_pretrained` writes, with the tokenizer. The folder appears when whole."""
     network: Any = model.network
     tokenizer, origin, partial = model.tokenizer, model.origin, folder.with_name(".saving")
     assert isinstance(tokenizer, SubwordTokenizer)

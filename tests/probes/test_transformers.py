@@ -22,7 +22,7 @@ FAMILIES = ["gpt2", "gpt_neox", "llama", "mamba"]
 
 
 def plainly(module, ids):
-    """Each block's output and the logits after the start token and `ids`, which keep their graph."""
+    """Each block's output and the logits after the start token and `ids`, with their graph."""
     base, outputs = module.base_model, []
     hooks = [
         block.register_forward_hook(lambda _, __, x: outputs.append(x))

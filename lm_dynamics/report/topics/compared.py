@@ -286,7 +286,7 @@ def _findings(comparison: Comparison, kind: str, headlines: Headlines) -> list[s
 
 
 def _conflicting(settings: list[dict[str, str]]) -> list[str]:
-    """Those with two values. Someone else's model lacks all our training settings, and says nothing."""
+    """Those that have two values, and are not merely unknown for someone else's model."""
     return [key for key in differing(settings) if len({s[key] for s in settings if key in s}) > 1]
 
 

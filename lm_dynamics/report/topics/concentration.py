@@ -122,8 +122,8 @@ def frequency_correlation(results: Results) -> Figure | None:
 
 @plot(
     "The gradient's correlation in each word class",
-    "The gradient for the word predicted, with the classes apart and the steps linear, to show what happens "
-    "late in training and at each cut of the rate.",
+    "The gradient for the word predicted, with the classes apart and the steps linear, to show "
+    "what happens late in training and at each cut of the rate.",
 )
 def frequency_correlation_by_class(results: Results) -> Figure | None:
     layer = results.top_layer(CORRELATION)
