@@ -295,7 +295,8 @@ class HuggingFaceNetwork(Network):
     def _check_readout(self) -> None:
         ids, readout = [2, 3, 4, 5], readout_of(self)
         with measuring(self):
-            expected = self.model(input_ids=self._tensor([ids]), use_cache=False).logits[0]
+            with FastProducts():  # two back ends round Pythia's logits too differently
+                expected = self.model(input_ids=self._tensor([ids]), use_cache=False).logits[0]
             top = self._forward([ids], [readout.site], _Prefix([], {}))[readout.site][0]
             if not _close(readout.logits(top), expected):
                 raise CheckpointError(
