@@ -50,9 +50,10 @@ def test_a_wrapped_model_trains_as_it_would_and_its_run_is_a_series(make_hf, toy
         f"checkpoint-{step}" for step in (0, 2, 4)
     ]
     # A setting of the probes has them measured afresh, from the saved folders.
-    again = lm_dynamics.analyze(tmp_path, preset="none", probes={"rank": 4})
-    assert again.summary["probes"]["recorded_steps"] == [] == again.summary["warnings"][3:]
-    pd.testing.assert_frame_equal(again.metrics, Results.read(tmp_path).metrics.query("layer > -2"))
+    again = lm_dynamics.analyze(tmp_path, toy_text / "story-00.txt", preset="none", probes=SMALL)
+    live = Results.read(tmp_path).metrics.dropna(subset="layer", ignore_index=True)
+    assert again.summary["probes"]["recorded_steps"] == [] and "svcca" in set(live.metric)
+    pd.testing.assert_frame_equal(again.metrics, live, check_dtype=False)
     own = again.self_similarity.query("layer == other_layer == 1 and metric == 'cka'")
     first, middle, last = own.query("control == ''").value
     assert first < middle < last == pytest.approx(1)

@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import brentq, curve_fit
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals
+from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals, layer_means_by_trial
 
 X = np.arange(-10.0, 25.0)
 
@@ -156,3 +156,21 @@ def test_refits_that_fail_are_counted_and_give_no_interval():
     low, _, failed = half_time_intervals(by_trial, 10, 20, np.random.default_rng(0))
     assert failed.tolist() == [1, 0]
     assert np.isnan(low).tolist() == [True, False]
+
+
+def test_the_spread_of_trials_parts_is_the_error_of_a_layers_mean_over_repeated_experiments():
+    rng, falling = np.random.default_rng(0), np.array([1, 1, 0.6, 0.3, 0.2])
+
+    def experiment():
+        """Units move together, since trials differ in size and in how much lingers."""
+        lingering = 1 + rng.normal(0, 0.2, (40, 1, 1)) * (np.arange(5) >= 2)
+        curves = falling * lingering * rng.gamma(4, size=(40, 1, 1)) * rng.gamma(9, size=(40, 6, 5))
+        curves[:, 0] = 0  # a constant unit has no area
+        return curves
+
+    curves = experiment()
+    means = fit_timescales(curves.mean(0), 2)[["area", "retained"]].mean()
+    np.testing.assert_allclose(np.mean(layer_means_by_trial(curves, 2), axis=1), means)
+    parts = np.array([layer_means_by_trial(experiment(), 2) for _ in range(400)])
+    errors = parts.std(2, ddof=1).mean(0) / np.sqrt(40)
+    np.testing.assert_allclose(errors, parts.mean(2).std(0), rtol=0.1)

@@ -1,11 +1,14 @@
 import copy
 import re
+from itertools import combinations
 
 import pandas as pd
 import pytest
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from lm_dynamics import analyze
+from lm_dynamics.report.look import house_style
 from lm_dynamics.report.writing import write_report
 from lm_dynamics.store.metrics import Row, rows_table
 from lm_dynamics.store.tables import read_tables, write_tables
@@ -105,3 +108,22 @@ def prose():
         return " ".join(re.sub(r"<[^>]*>", " ", html).split())
 
     return read
+
+
+@pytest.fixture(scope="session")
+def legible():
+    """Checks that no panel is empty or unlabelled, and that no label is cut or covered."""
+
+    def check(figures):
+        for name, figure in figures.items():
+            with house_style():
+                renderer = FigureCanvasAgg(figure).get_renderer()
+                boxes = [part.get_tightbbox(renderer) for part in [*figure.axes, *figure.legends]]
+            assert all(
+                ax.has_data() and (ax.get_ylabel() or not ax.axison) for ax in figure.axes
+            ), name
+            for box in boxes:
+                assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
+            assert not any(a.overlaps(b) for a, b in combinations(boxes, 2)), name
+
+    return check

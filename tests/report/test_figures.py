@@ -1,17 +1,15 @@
 import copy
 import subprocess
 import sys
-from itertools import combinations
 
 import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from lm_dynamics.measures.logistic import fit_timescales
 from lm_dynamics.report.drawing import logistic
-from lm_dynamics.report.look import house_style, rendered
+from lm_dynamics.report.look import rendered
 from lm_dynamics.report.writing import draw_figures, sections_of
 from lm_dynamics.store.results import Results
 
@@ -37,20 +35,14 @@ def test_the_pipelines_tables_support_every_figure(figures, training, mapped):
         for plot in section.plots
     }
     # The tiny run has no probe of its own and no strong projection; both are tested below.
-    # Verdicts need several seeds.
-    assert planned - set(figures) == {"own_probes", "core_over_training", "claim_verdicts"}
+    # Verdicts need several seeds, and test_depth.py has the figures by depth.
+    lacking = {name for name in planned - set(figures) if not name.endswith("_by_depth")}
+    assert lacking == {"own_probes", "core_over_training", "claim_verdicts"}
 
 
-def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(figures):
+def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(figures, legible):
     assert len(figures) > 20 and all(figure.axes for figure in figures.values())
-    for name, figure in figures.items():
-        with house_style():
-            renderer = FigureCanvasAgg(figure).get_renderer()
-            boxes = [part.get_tightbbox(renderer) for part in [*figure.axes, *figure.legends]]
-        assert all(ax.has_data() and (ax.get_ylabel() or not ax.axison) for ax in figure.axes), name
-        for box in boxes:
-            assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
-        assert not any(a.overlaps(b) for a, b in combinations(boxes, 2)), name
+    legible(figures)
 
 
 def test_a_similarity_curve_is_the_tables_values_and_its_scaled_form_peaks_at_one(

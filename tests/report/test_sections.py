@@ -80,11 +80,10 @@ def test_a_stage_that_the_model_cannot_serve_gives_its_reason_in_its_section(dee
     assert not re.search("controller|gate|projection", " ".join(results.findings()))
 
 
-def test_the_panels_of_many_layers_wrap(deep):
+def test_a_deep_recurrent_model_is_also_summed_up_by_depth(deep):
     figures = draw_figures(deep)
     assert set(figures) == {
-        *("timescale_distribution", "layer_correlation", "example_units", "fitted_curves"),
-        *("sorted_curves", "second_opinions"),
+        *("memory_by_depth", "timescale_distribution", "layer_correlation", "example_units"),
+        *("fitted_curves", "sorted_curves", "second_opinions"),
     }
-    assert len(figures["sorted_curves"].axes) == 6
-    assert max(figure.get_figwidth() for figure in figures.values()) < 14
+    assert len(figures["sorted_curves"].axes) == 4

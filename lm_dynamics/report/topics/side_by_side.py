@@ -67,8 +67,10 @@ def _by_depth(run: Results, words: int, measure: str, untrained: bool = False) -
     return _MEASURES[measure](remaining(run, words, untrained))
 
 
-def _by_distance(run: Results, words: int, untrained: bool = False) -> pd.Series:
-    return remaining(run, words, untrained).get(1.0, pd.Series(dtype=float))
+def _by_distance(run: Results, words: int, end: int, untrained: bool = False) -> pd.Series:
+    """Of the bottom layer (0) or the top one (-1)."""
+    table = remaining(run, words, untrained)
+    return pd.Series(dtype=float) if table.empty else table.iloc[:, end]
 
 
 def _panel(title: str, label: str, curve: Callable[..., pd.Series], x_label: str) -> Panel:
@@ -100,17 +102,21 @@ def side_by_side_depth(comparison: Comparison) -> Figure | None:
 
 @plot(
     "Memory against distance",
-    "The share of its difference that a unit of the top layer has left, on average. Tokens are "
-    "turned into words at each model's mean number of tokens to a word.",
+    "The share of its difference that a unit has left, on average. Tokens are turned into words "
+    "at each model's mean number of tokens to a word.",
 )
 def side_by_side_distance(comparison: Comparison) -> Figure | None:
     if not (pools := _pools(comparison)):
         return None
     curve = partial(_by_distance, words=common_window(pools))
-    panel = _panel("Top layer", "Share of the difference left", curve, "Shared words read")
-    if figure := overlaid(pools, [panel]):
-        figure.axes[0].locator_params("x", integer=True)
-        look.from_zero(figure.axes[0])
+    panels = [
+        _panel(title, "Share of the difference left", partial(curve, end=end), "Shared words read")
+        for end, title in ((0, "Bottom layer"), (-1, "Top layer"))
+    ]
+    if figure := overlaid(pools, panels):
+        for ax in figure.axes:
+            ax.locator_params("x", integer=True)
+            look.from_zero(ax)
     return figure
 
 
