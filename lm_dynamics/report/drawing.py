@@ -11,7 +11,8 @@ from matplotlib.colors import ListedColormap, PowerNorm
 from scipy.special import expit
 
 from lm_dynamics.report import look
-from lm_dynamics.store.outputs import UNITS
+from lm_dynamics.report.wording import count
+from lm_dynamics.store.outputs import METRICS, UNITS
 from lm_dynamics.store.results import Results
 
 _MARKS = {"rate_cut": ("rate cut", "-"), "phase": ("run extended", "-.")}
@@ -33,6 +34,15 @@ def draw_curve(ax: Axes, curve: pd.Series, colour: str, control: str = "", **sty
         markersize=2.2,
         **style,
     )
+
+
+def has_steps(results: Results) -> bool:
+    """A lone checkpoint that names no step is recorded at step 0, though it is not untrained."""
+    return results.kind != "analysis" or results.distinct(METRICS, "step") != [0]
+
+
+def at_step(results: Results, step: int) -> str:
+    return f"at step {count(step)}" if has_steps(results) else "in this checkpoint"
 
 
 def across_layers(results: Results, metric: str, group: str, control: str = "") -> pd.Series:

@@ -37,7 +37,7 @@ def is_deep(results: Results) -> bool:
 
 
 def _spread(results: Results) -> list[int]:
-    """Evenly spaced from the bottom to the top. The studied layer replaces its nearest inner one."""
+    """From the bottom to the top. The studied layer replaces the nearest of those between."""
     layers = np.linspace(0, depth(results) - 1, min(depth(results), MOST_DRAWN)).round().astype(int)
     if is_deep(results) and results.studied_layer not in layers:
         layers[1 + np.abs(layers[1:-1] - results.studied_layer).argmin()] = results.studied_layer

@@ -74,6 +74,7 @@ _AT_ONE_STEP = [
     concentration.concentration_by_word,
     taggers.similarity_by_depth,
 ]
+_NO_CONNECTIVITY = "Connectivity is left out: it needs recurrent weights, and this model has none."
 _NOT_RECURRENT = "The claims C1 to C9 are about recurrent models, so they are not measured."
 
 
@@ -81,6 +82,8 @@ def sections_of(results: Results) -> list[Section[Results]]:
     if results.kind != "analysis":
         return _TRAINING
     left_out = results.fact("left_out") or {}
+    if "connectivity" in left_out and not is_recurrent(results):
+        left_out = left_out | {"connectivity": _NO_CONNECTIVITY}
     sections = [replace(each, absent=left_out.get(each.stage, each.absent)) for each in _ANALYSIS]
     needless, judged = [], claims.SECTION
     if is_deep(results) and len(results.distinct(METRICS, "step")) == 1:
@@ -168,6 +171,8 @@ def _frame(results: Results, folder: Path) -> Frame:
     warnings = results.fact("warnings") or []
     skipped = (results.fact("probes", "skipped") or {}).values()
     notes = [*(results.fact("notes") or []), *skipped]
+    if not is_recurrent(results):  # its section says so
+        notes = [note for note in notes if note != results.fact("left_out", "connectivity")]
     machine = {name: results.fact(name) for name in ("device", "precision", "data_hash")}
     seconds = flattened(results.fact("seconds") or {})
     return Frame(

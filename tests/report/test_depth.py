@@ -67,11 +67,12 @@ def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figure
         Frame("", "", [], []), sections_of(results), results, dict.fromkeys(figures, png)
     )
     (tmp_path / "page.html").write_text(page, "utf-8")
-    text = prose(tmp_path / "page.html").replace(results.fact("left_out", "connectivity"), "")
+    text = prose(tmp_path / "page.html")
     assert not re.findall(
         r"\b(?:gate|cell|controller|integrator|projection|connection|nan|None)", text
     )
     assert "Of the 9 layers, only 0, 4, 5 and 8 are drawn." in text and "at the mean" in text
+    assert "it needs recurrent weights" in text and "step 0" not in text.lower()
     assert "C1 to C9 are about recurrent models, so they are not measured" in text
     assert set(results.claims.verdict) == {"not measured"}
 
@@ -80,8 +81,18 @@ def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figure
     ("slope", "noise", "rise", "gaps"),
     [
         (0.03, 0.01, "no sign of learning", "In no layer"),
-        (0.05, 0.01, "is greater than the control's (difference +0.16", "more in layers 2 to 8."),
-        (0.01, 0.01, "is smaller than the control's (difference −0.16", "less in layers 2 to 8."),
+        (
+            0.05,
+            0.01,
+            "is greater than the control's (difference +0.16",
+            "larger than the untrained model's in layers 2 to 8.",
+        ),
+        (
+            0.01,
+            0.01,
+            "is smaller than the control's (difference −0.16",
+            "smaller than the untrained model's in layers 2 to 8.",
+        ),
         (0.05, 1.0, "no sign of learning", "In no layer"),
     ],
 )

@@ -9,7 +9,14 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.claims.learning import peak_step
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import across_layers, control_keys, draw_curve, step_axis
+from lm_dynamics.report.drawing import (
+    across_layers,
+    at_step,
+    control_keys,
+    draw_curve,
+    has_steps,
+    step_axis,
+)
 from lm_dynamics.report.layers import drawn_layers, is_deep, layer_axis, which_layers
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
@@ -166,7 +173,9 @@ def frequency_correlation_by_tag(results: Results) -> Figure | None:
     figure, (ax,) = look.panels(size=(4.4, max(1.2, 0.2 * len(tags))), bar=True)
     figure.subplots_adjust(left=0.2)
     image = ax.pcolormesh(table.T.to_numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
-    look.column_ticks(ax, table.index, most=10)
+    ax.set_xticks([])
+    if has_steps(results):
+        look.column_ticks(ax, table.index, most=10)
     labels = [f"{tag} ({count(n)})" for tag, n in zip(tags, types, strict=True)]
     ax.set_yticks(np.arange(len(tags)) + 0.5, labels)
     ax.invert_yaxis()
@@ -192,7 +201,7 @@ def concentration_by_word(results: Results) -> Figure | None:
     for ax, step in zip(axes, steps, strict=True):
         _draw_words(ax, words[words["step"] == step])
         ax.set_title(
-            f"Step {count(step)}"
+            (f"Step {count(step)}" if has_steps(results) else "This checkpoint")
             + (f", {_rho(results)} = {signed(rho[step])}" if step in rho else "")
         )
     return look.with_legend(figure)
@@ -237,7 +246,8 @@ def _correlation(results: Results, layer: int) -> str:
     if low[step] > 0 or high[step] < 0:
         verdict = "rises with" if rho[step] > 0 else "falls with"
     sentence = (
-        f"At step {count(step)}, gradient concentration {verdict} the predicted word's frequency "
+        f"{capitalised(at_step(results, step))}, gradient concentration {verdict} the predicted "
+        "word's frequency "
         f"({_rho(results)} = {signed(rho[step])}, {count(types.get(step))} types)"
     )
     control = results.curve(CORRELATION, layer, "all", "decoder_row")
@@ -248,7 +258,9 @@ def _correlation(results: Results, layer: int) -> str:
         rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
         sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
     if step in (read := results.curve(f"input_{CORRELATION}", layer, "all")):
-        sentence += f". For the word read it ends at {signed(read[step])}"
+        sentence += (
+            f". For the word read it {'ends at' if len(read) > 1 else 'is'} {signed(read[step])}"
+        )
     return sentence + "."
 
 

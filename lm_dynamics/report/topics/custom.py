@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.drawing import at_step, draw_curve, step_axis
 from lm_dynamics.report.page import Listing, Section, plot
-from lm_dynamics.report.wording import MISSING, count, counted, figures, layer_name
+from lm_dynamics.report.wording import MISSING, capitalised, count, counted, figures, layer_name
 from lm_dynamics.store.metrics import CUSTOM, family_of
 from lm_dynamics.store.results import CurveKey, Results
 from lm_dynamics.store.schema import Table
@@ -67,7 +67,8 @@ def findings(results: Results) -> list[str]:
         ]
         more = f" and {len(values) - _MOST_QUOTED} more" if len(values) > _MOST_QUOTED else ""
         sentences.append(
-            f"At step {count(step)}, {metric} is {', '.join(values[:_MOST_QUOTED])}{more}."
+            f"{capitalised(at_step(results, step))}, {metric} is "
+            f"{', '.join(values[:_MOST_QUOTED])}{more}."
         )
     return sentences
 

@@ -1,6 +1,6 @@
 """How much context each layer keeps, beside an untrained model. It opens a deep model's report.
 
-Attention never forgets outright, and the effect of context grows with depth in an untrained
+Attention never forgets outright, and the effect of context can grow with depth in an untrained
 transformer too. So this rests on the numbers that need no fit, and on their control.
 """
 
@@ -39,7 +39,7 @@ def _estimates(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 @plot(
-    "Memory by depth",
+    "Area and retained in each layer",
     "After a change of context, area is the share of a unit's difference that remains on average "
     "through the shared segment, and retained is the share at its end. Each is a mean over the "
     "layer's units, and bands are 95% intervals over trials. Only the gap to an untrained model "
@@ -105,13 +105,13 @@ def _gaps(own: pd.DataFrame, null: pd.DataFrame) -> str:
     gaps = (own - null).dropna(axis=1)
     sides = {layer: _side(estimate(gaps[layer]), _LEAST_GAP) for layer in gaps}
     parts = [
-        f"{word} in {_ranges(layers)}"
-        for side, word in ((1, "more"), (-1, "less"))
+        f"{word} than the untrained model's in {_ranges(layers)}"
+        for side, word in ((1, "larger"), (-1, "smaller"))
         if (layers := [layer for layer in sides if sides[layer] == side])
     ]
     if not parts:
         return "In no layer does the mean area clearly differ from the untrained model's."
-    return f"Against the untrained model, the effect of context lasts {', and '.join(parts)}."
+    return f"Mean area is {', and '.join(parts)}."
 
 
 def _ranges(layers: list[int]) -> str:

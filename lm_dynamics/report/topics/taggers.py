@@ -8,6 +8,7 @@ from lm_dynamics.claims.learning import LEAST_GAIN, peak_step
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
     across_layers,
+    at_step,
     control_keys,
     draw_curve,
     step_axis,
@@ -82,7 +83,7 @@ def findings(results: Results) -> list[str]:
 def _similarity(results: Results, tagger: str) -> str:
     curve = results.top_curve(FIXED_RANK, tagger)
     last = curve.index[-1]
-    course = f"is {number(curve[last])} at step {count(last)}"
+    course = f"is {number(curve[last])} {at_step(results, last)}"
     if len(curve) > 1:
         peak = f", peaks at {number(curve.max())} (step {count(peak_step(curve))})"
         slips = curve.max() - max(curve.iloc[0], curve[last]) > LEAST_GAIN
@@ -186,7 +187,7 @@ def _by_tagger(results: Results, metrics: list[str], controls: bool = True) -> F
 
 @plot(
     "Similarity by depth",
-    "Every layer at the last step that was probed. Misaligned passages give chance, and an "
+    "The embedding and every layer, at the last probe. Misaligned passages give chance, and an "
     "untrained tagger shows what word identity alone gives. A few large units can decide SVCCA and "
     "CKA, so trust a pattern more if all the measures show it.",
 )
