@@ -201,7 +201,7 @@ def concentration_by_word(results: Results) -> Figure | None:
     for ax, step in zip(axes, steps, strict=True):
         _draw_words(ax, words[words["step"] == step])
         ax.set_title(
-            (f"Step {count(step)}" if has_steps(results) else "This checkpoint")
+            (f"Step {count(step)}" if has_steps(results) else "All words")
             + (f", {_rho(results)} = {signed(rho[step])}" if step in rho else "")
         )
     return look.with_legend(figure)
@@ -258,9 +258,7 @@ def _correlation(results: Results, layer: int) -> str:
         rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
         sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
     if step in (read := results.curve(f"input_{CORRELATION}", layer, "all")):
-        sentence += (
-            f". For the word read it {'ends at' if len(read) > 1 else 'is'} {signed(read[step])}"
-        )
+        sentence += f". For the word read it {'ends at' if has_steps(results) else 'is'} {signed(read[step])}"
     return sentence + "."
 
 

@@ -105,13 +105,13 @@ def _gaps(own: pd.DataFrame, null: pd.DataFrame) -> str:
     gaps = (own - null).dropna(axis=1)
     sides = {layer: _side(estimate(gaps[layer]), _LEAST_GAP) for layer in gaps}
     parts = [
-        f"{word} than the untrained model's in {_ranges(layers)}"
+        f"{word} in {_ranges(layers)}"
         for side, word in ((1, "larger"), (-1, "smaller"))
         if (layers := [layer for layer in sides if sides[layer] == side])
     ]
     if not parts:
         return "In no layer does the mean area clearly differ from the untrained model's."
-    return f"Mean area is {', and '.join(parts)}."
+    return f"Against the untrained model, mean area is {', and '.join(parts)}."
 
 
 def _ranges(layers: list[int]) -> str:
