@@ -1,7 +1,7 @@
 """Held-out text cut into passages, how a model reads them, and the probe set chosen from them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,7 +25,7 @@ _FEWEST_WORDS = 20_000  # so that all models up to 200 units wide share one prob
 _STRETCH = 16  # passages; a contiguous quarter of each stretch is kept from the taggers
 # A recurrent model is fast only on many passages at once. A model with positions has many layers
 # and needs few passages, so its batch is also bounded in activations.
-_BATCH_TOKENS, _BATCH_VALUES = 16_384, 2**23
+_BATCH_TOKENS, _BATCH_VALUES = 16_384, 2**22
 
 
 @dataclass(frozen=True)
@@ -149,20 +149,24 @@ def output_widths(network: Network) -> dict[int, int]:
 
 
 def outputs_at(
-    model: LanguageModel, ids: Sequence[Indices], positions: Sequence[Indices]
+    model: LanguageModel,
+    ids: Sequence[Indices],
+    positions: Sequence[Indices],
+    layers: Container[int] | None = None,
 ) -> Iterator[dict[int, Tensor]]:
-    """Each layer's output at the given positions of each passage, a batch of passages at a time.
+    """The output of `layers`, or of all, at the given positions, a batch of passages at a time.
 
     By layer, (positions in the batch, width), in the order given. A position may be repeated.
     """
     network, tokens = model.network, _BATCH_TOKENS
     if network.has_positions:
         tokens = min(tokens, _BATCH_VALUES // sum(output_widths(network).values()))
+    sites = [site for site in network.outputs if layers is None or site.layer in layers]
     size = max(tokens // max(map(len, ids)), 1)
     for batch in (slice(first, first + size) for first in range(0, len(ids), size)):
         once = [np.unique(each, return_counts=True) for each in positions[batch]]
         at, repeats = [at for at, _ in once], np.concatenate([counts for _, counts in once])
-        outputs = gathered(network.activations(ids[batch], network.outputs, at, model.codec.start))
+        outputs = gathered(network.activations(ids[batch], sites, at, model.codec.start))
         if (repeats > 1).any():
             rows = torch.as_tensor(np.arange(len(repeats)).repeat(repeats), device=network.device)
             outputs = {site: x[rows] for site, x in outputs.items()}
@@ -228,11 +232,13 @@ class ProbeSet:
         batches = list(self.batches(model))
         return {layer: torch.cat([batch[layer] for batch in batches]) for layer in batches[0]}
 
-    def batches(self, model: LanguageModel) -> Iterator[dict[int, Tensor]]:
+    def batches(
+        self, model: LanguageModel, layers: Container[int] | None = None
+    ) -> Iterator[dict[int, Tensor]]:
         """The rows of `states`, in order, a few thousand at a time: for models too wide to hold."""
         texts = self._texts(model)
         last_tokens = [np.maximum(text.word_ends[self.warmup :] - 1, 0) for text in texts]
-        return outputs_at(model, [text.ids for text in texts], last_tokens)
+        return outputs_at(model, [text.ids for text in texts], last_tokens, layers)
 
     def unknown_words(self, model: LanguageModel) -> int:
         """How many samples have a token that the model reads as unknown."""

@@ -1,8 +1,7 @@
 """How similar each layer is to a tagger's hidden layer, or to the layers of another model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from lm_dynamics.errors import DataError, warn
 from lm_dynamics.measures.covariance import (
     Directions,
     RunningCovariance,
-    covariance,
 )
 from lm_dynamics.measures.similarity import ViewPair
 from lm_dynamics.models.language_model import LanguageModel
@@ -37,52 +35,85 @@ from lm_dynamics.text.documents import Document
 Name = TypeVar("Name", bound=Hashable)
 Views = Mapping[Name, Tensor]
 """Some samples of each view, as (samples, units)."""
+Source = TypeVar("Source", bound=Hashable)
+"""A tagger's name, or another model's layer. A view is named by its source and its control."""
 
+_CONTROLS = ("", "untrained", "misaligned", "shuffled")
 _FEW_WORDS_PER_UNIT = 20
-_ROWS = 1024  # samples that are added to the sums at once
+_ROWS = 256  # samples that are added to the sums at once
+_TAGGED_PASSAGES = 128  # read by the taggers at once
 _MOST_SUMS = 2**26  # float64 numbers; if a comparison needs more, it reads the text several times
-# These two limit a model with positions, which has many layers.
-_MOST_HELD = 2**25  # activations; a model with more reads the text again for each snapshot
-_FEW_SUMS = 2**25  # with more than this, a snapshot's layers are compared only with themselves
+# A model with positions has many layers and large weights, so these limit it further.
+_FEW_SUMS, _WEIGHTS_PER_SUM = 2**23, 12  # see `_most_sums`
+_MOST_HELD = 2**22  # values of the fixed views; more are computed again for each snapshot
+_MOST_PAIRED_UNITS = 4096  # with more in all, a snapshot's layers are compared only with themselves
 
 
-class LayerSimilarity(NamedTuple, Generic[Name]):
+class LayerSimilarity(NamedTuple, Generic[Source]):
     layer: int
     directions: Directions
-    scores: dict[Name, dict[str, float]]  # by view and by metric
+    scores: dict[tuple[Source, str], dict[str, float]]  # by view and by metric
 
 
-@dataclass(frozen=True)
-class References(Generic[Name]):
-    """Views of the probe set that stay fixed, and so are decomposed once for all snapshots."""
+class References(Generic[Source]):
+    """Views of the probe set that stay fixed, and so are decomposed once for all snapshots.
 
-    directions: dict[Name, Directions]
-    read: Callable[[], Iterable[Views[Name]]]  # every sample, in order, in batches of any size
-    settings: ProbeSettings
+    `read` gives every sample of some sources' views, in order, in batches of any size. Each source
+    gets a further view, `misaligned`, in which each passage's rows are moved on to the next
+    passage, which is a random one. Words of full-length passages keep their positions, so this
+    control includes whatever two views share only because both depend on the position.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[Container[Source]], Iterable[Views[tuple[Source, str]]]],
+        sources: Sequence[Source],
+        probe_set: ProbeSet,
+        settings: ProbeSettings,
+        is_held: bool,
+    ) -> None:
+        held = list(read(sources)) if is_held else []
+        self._read = (lambda _: held) if is_held else read
+        self._probe_set, self._settings = probe_set, settings
+        self._last: dict[Source, Tensor] = {}  # the samples with which a misaligned view begins
+        sums = defaultdict[tuple[Source, str], RunningCovariance](RunningCovariance)
+        shift = _most_samples(probe_set)
+        for batch in _rebatched(self._read(sources)):
+            for (source, control), y in batch.items():
+                sums[source, control].update(y, y)
+                if not control:
+                    self._last[source] = torch.cat([self._last.get(source, y[:0]), y])[
+                        -shift:
+                    ].clone()
+        found = {name: Directions.of(sums.pop(name).compute()) for name in list(sums)}
+        found |= {(source, "misaligned"): found[source, ""] for source in sources}
+        self.directions = {
+            (s, c): found[s, c] for s in sources for c in _CONTROLS if (s, c) in found
+        }
 
     def compare(
-        self,
-        model: LanguageModel,
-        probe_set: ProbeSet,
-        wanted: Callable[[int, Name], bool] = lambda layer, name: True,
-    ) -> Iterator[LayerSimilarity[Name]]:
-        """Score each layer against the `wanted` views. Only sums are kept, never activations."""
-        names: dict[int, tuple[Name, ...]] = {}
+        self, model: LanguageModel, most_sums: int, same_layers_only: bool = False
+    ) -> Iterator[LayerSimilarity[Source]]:
+        """Score each layer against the views. Only sums are kept, for as many layers as fit."""
+        names: dict[int, tuple[tuple[Source, str], ...]] = {}
         sums = 0
         for layer, width in output_widths(model.network).items():
-            own = tuple(name for name in self.directions if wanted(layer, name))
-            size = width * sum(self._widths(own))
-            if names and sums + size > _MOST_SUMS:
-                yield from self._compare(probe_set.batches(model), names)
+            own = tuple(
+                name for name in self.directions if name[0] == layer or not same_layers_only
+            )
+            size = width * (width + sum(self._widths(own)))
+            if names and sums + size > most_sums:
+                yield from self._compare(model, names)
                 names, sums = {}, 0
             names[layer], sums = own, sums + size
-        yield from self._compare(probe_set.batches(model), names)
+        yield from self._compare(model, names)
 
     def _compare(
-        self, batches: Iterable[Views[int]], names: Mapping[int, tuple[Name, ...]]
-    ) -> Iterator[LayerSimilarity[Name]]:
+        self, model: LanguageModel, names: Mapping[int, tuple[tuple[Source, str], ...]]
+    ) -> Iterator[LayerSimilarity[Source]]:
         sums = {layer: (RunningCovariance(), RunningCovariance()) for layer in names}
-        for xs, ys in zip(_rebatched(batches), _rebatched(self.read()), strict=True):
+        views = self._views({source for some in names.values() for source, _ in some})
+        for xs, ys in zip(_rebatched(self._probe_set.batches(model, names)), views, strict=True):
             # One product with the views side by side is faster than one with each.
             joined = {some: torch.cat([ys[n] for n in some], 1) for some in set(names.values())}
             for layer, (own, cross) in sums.items():
@@ -98,13 +129,22 @@ class References(Generic[Name]):
             }
             yield LayerSimilarity(layer, directions, scores)
 
-    def _widths(self, names: Iterable[Name]) -> list[int]:
+    def _views(self, sources: set[Source]) -> Iterator[Views[tuple[Source, str]]]:
+        before = {source: self._last[source] for source in sources}
+        for batch in _rebatched(self._read(sources)):
+            views = dict(batch)
+            for source in sources:
+                moved, size = torch.cat([before[source], batch[source, ""]]), len(batch[source, ""])
+                views[source, "misaligned"], before[source] = moved[:size], moved[size:]
+            yield views
+
+    def _widths(self, names: Iterable[tuple[Source, str]]) -> list[int]:
         return [len(self.directions[name].axes) for name in names]
 
     def _scores(self, pair: ViewPair) -> dict[str, float]:
         return {
-            "svcca": pair.svcca(self.settings.variance),
-            "fixed_rank_cca": pair.fixed_rank_cca(self.settings.rank),
+            "svcca": pair.svcca(self._settings.variance),
+            "fixed_rank_cca": pair.fixed_rank_cca(self._settings.rank),
             "pwcca": pair.pwcca(),
             "cka": pair.cka(),
         }
@@ -131,13 +171,17 @@ def _joined(parts: Sequence[Views[Name]]) -> Views[Name]:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def misaligned(view: Tensor, probe_set: ProbeSet) -> Tensor:
-    """The view with each passage's rows moved on to the next passage, which is a random one.
+def _most_sums(network: Network) -> int:
+    """A large model's sums take at most a sixth of the memory that its weights do."""
+    if not network.has_positions:
+        return _MOST_SUMS
+    return max(
+        _FEW_SUMS, sum(weight.numel() for weight in network.parameters()) // _WEIGHTS_PER_SUM
+    )
 
-    Words of full-length passages keep their positions. So this control includes whatever two
-    views share only because both depend on the distance from the passage's start.
-    """
-    return view.roll(_most_samples(probe_set), dims=0)
+
+def _can_hold(network: Network, units: int, probe_set: ProbeSet) -> bool:
+    return not network.has_positions or units * len(probe_set.words) <= _MOST_HELD
 
 
 def _most_samples(probe_set: ProbeSet) -> int:
@@ -176,19 +220,22 @@ class SimilarityProbe:
         taggers: Mapping[tuple[str, str], Tagger],
         probe_set: ProbeSet,
         settings: ProbeSettings,
+        network: Network,
     ) -> None:
-        views, text = {}, (probe_set.passages, probe_set.warmup)
-        for (group, control), tagger in taggers.items():
-            views[group, control] = tagger.states(*text)
-            if not control:
-                views[group, "untrained"] = tagger.untrained().states(*text)
-                views[group, "misaligned"] = misaligned(views[group, ""], probe_set)
-        directions = {name: Directions.of(covariance(y, y)) for name, y in views.items()}
-        self._references = References(directions, lambda: [views], settings)
+        groups = [group for group, control in taggers if not control]
+        readers = {**taggers, **{(g, "untrained"): taggers[g, ""].untrained() for g in groups}}
+
+        def read(_: Container[str]) -> Iterator[Views[tuple[str, str]]]:
+            for first in range(0, len(probe_set.passages), _TAGGED_PASSAGES):
+                some = probe_set.passages[first : first + _TAGGED_PASSAGES]
+                yield {name: each.states(some, probe_set.warmup) for name, each in readers.items()}
+
+        is_held = _can_hold(network, sum(each.width for each in readers.values()), probe_set)
+        self._references = References(read, groups, probe_set, settings, is_held)
         self._settings = settings
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Iterator[Row]:
-        for found in self._references.compare(model, probe_set):
+        for found in self._references.compare(model, _most_sums(model.network)):
             kept = found.directions.holding(self._settings.variance)
             yield Row("svcca_directions", kept, found.layer)
             for (group, control), scores in found.scores.items():
@@ -220,54 +267,31 @@ class ModelComparison:
             shuffled(cut, np.random.default_rng(seed)), [model, other], settings, seed
         )
         chosen = choose_probe_passages(passages, max(widths), settings)
-        self._other, self._probe_set = other, ProbeSet(chosen, settings.warmup)
-        if reason := shortage(self._probe_set, *widths):
+        self.probe_set = probe_set = ProbeSet(chosen, settings.warmup)
+        if reason := shortage(probe_set, *widths):
             raise DataError(
                 f"the models cannot be compared: {reason}\nGive a longer text: text=PATH"
             )
-        units, is_limited = sum(output_widths(other.network).values()), other.network.has_positions
-        is_itself = other.network is model.network
-        self._same_layers_only = is_limited and is_itself and 2 * units**2 > _FEW_SUMS
-        is_held = not is_limited or units * len(self._probe_set.words) <= _MOST_HELD
-        self._held = list(self._probe_set.batches(other)) if is_held else []
-        self._references = References(self._decompose(), self._views, settings)
+
+        def read(layers: Container[int]) -> Iterator[Views[tuple[int, str]]]:
+            for batch in probe_set.batches(other, layers):
+                yield {(layer, ""): y for layer, y in batch.items()}
+
+        network, layers = other.network, output_widths(other.network)
+        units = sum(layers.values())
+        is_large = network.has_positions and units > _MOST_PAIRED_UNITS
+        self._same_layers_only = is_large and network is model.network
+        # Against all layers, each further reading would run the whole of the other model again.
+        self._most_sums = _most_sums(network) if self._same_layers_only else _MOST_SUMS
+        is_held = _can_hold(network, units, probe_set)
+        self._references = References(read, list(layers), probe_set, settings, is_held)
 
     def __call__(self, model: LanguageModel) -> pd.DataFrame:
         """A row for each `layer` of `model`, `other_layer`, metric and control."""
-
-        def wanted(layer: int, view: tuple[int, str]) -> bool:
-            return view[0] == layer or not self._same_layers_only
-
         rows = [
             (found.layer, other_layer, metric, control, value)
-            for found in self._references.compare(model, self._probe_set, wanted)
+            for found in self._references.compare(model, self._most_sums, self._same_layers_only)
             for (other_layer, control), scores in found.scores.items()
             for metric, value in scores.items()
         ]
         return pd.DataFrame(rows, columns=SIMILARITY.names[1:]).dropna(ignore_index=True)
-
-    def _states(self) -> Iterator[Views[int]]:
-        return _rebatched(self._held or self._probe_set.batches(self._other))
-
-    def _decompose(self) -> dict[tuple[int, str], Directions]:
-        """It also keeps the last samples, with which the misaligned views begin."""
-        sums: defaultdict[int, RunningCovariance] = defaultdict(RunningCovariance)
-        self._last: dict[int, Tensor] = {}
-        shift = _most_samples(self._probe_set)
-        for batch in self._states():
-            for layer, y in batch.items():
-                sums[layer].update(y, y)
-                self._last[layer] = torch.cat([self._last.get(layer, y[:0]), y])[-shift:].clone()
-        found = {layer: Directions.of(each.compute()) for layer, each in sums.items()}
-        return {(layer, c): found[layer] for layer in found for c in ("", "misaligned")}
-
-    def _views(self) -> Iterator[Views[tuple[int, str]]]:
-        """The other model's states, and what `misaligned` would make of them, a batch at a time."""
-        before = dict(self._last)
-        for batch in self._states():
-            views = {}
-            for layer, y in batch.items():
-                moved = torch.cat([before[layer], y])
-                views[layer, ""], views[layer, "misaligned"] = y, moved[: len(y)]
-                before[layer] = moved[len(y) :]
-            yield views

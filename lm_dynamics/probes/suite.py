@@ -222,7 +222,7 @@ class ProbeSuite:
                 f"{reason} {'Raise probes.words.' if self._settings.words else MORE_TEXT}"
             )
         taggers = {key: each.tagger for key, each in trained.items()}
-        probe = SimilarityProbe(taggers, self.probe_set, self._settings)
+        probe = SimilarityProbe(taggers, self.probe_set, self._settings, self._model.network)
         for name, about in self.summary["taggers"].items():
             unknown = taggers[name, ""].unknown_rate(self.probe_set.words)
             about |= {"unknown_rate": unknown, "svcca_directions": probe.tagger_directions(name)}

@@ -7,7 +7,7 @@ import torch
 from lm_dynamics.errors import DataError
 from lm_dynamics.measures.similarity import svcca
 from lm_dynamics.probes.settings import ProbeSettings
-from lm_dynamics.probes.similarity import ModelComparison, SimilarityProbe, misaligned
+from lm_dynamics.probes.similarity import ModelComparison, SimilarityProbe
 from lm_dynamics.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -29,11 +29,21 @@ def tagger(suite):
     return tagger
 
 
+def misaligned(view, probe_set):
+    return view.roll(max(map(len, probe_set.passages)) - probe_set.warmup, dims=0)
+
+
 @pytest.fixture
 def measure(suite, tagger, make_settings, values, monkeypatch):
     monkeypatch.setattr("lm_dynamics.probes.probe_set._BATCH_TOKENS", 500)
-    probe = SimilarityProbe({("pos", ""): tagger}, suite.probe_set, make_settings())
-    return lambda model: values(probe(model, suite.probe_set))
+
+    def measure(model):
+        taggers, probe_set = {("pos", ""): tagger}, suite.probe_set
+        return values(
+            SimilarityProbe(taggers, probe_set, make_settings(), model.network)(model, probe_set)
+        )
+
+    return measure
 
 
 def test_a_model_that_is_the_tagger_scores_one_and_its_controls_do_not(tagger, measure, make_model):
@@ -48,11 +58,24 @@ def test_a_model_that_is_the_tagger_scores_one_and_its_controls_do_not(tagger, m
         assert found[metric, 0, "pos", "misaligned"] < found[metric, 0, "pos", "untrained"] < 0.8
 
 
-def test_scores_summed_over_batches_equal_svcca_of_the_whole(suite, tagger, measure, make_model):
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_scores_summed_over_batches_equal_svcca_of_the_whole(
+    suite, tagger, measure, make_model, monkeypatch, is_limited
+):
     model, probe_set = make_model(), suite.probe_set
+    model.network.has_positions = (
+        is_limited  # so that nothing is held, and each layer is read alone
+    )
+    for limit, value in {"_MOST_HELD": 1, "_FEW_SUMS": 1, "_TAGGED_PASSAGES": 7}.items():
+        monkeypatch.setattr(f"lm_dynamics.probes.similarity.{limit}", value)
     found = measure(model)
-    for control, source in (("", tagger), ("untrained", tagger.untrained())):
+    for control, source in (
+        ("", tagger),
+        ("untrained", tagger.untrained()),
+        ("misaligned", tagger),
+    ):
         view = source.states(probe_set.passages, probe_set.warmup)
+        view = misaligned(view, probe_set) if control == "misaligned" else view
         for layer, states in probe_set.states(model).items():
             assert found["svcca", layer, "pos", control] == pytest.approx(svcca(states, view))
 
@@ -118,9 +141,9 @@ def test_streamed_comparisons_equal_svcca_of_whole_views(make_model, held_out, m
     model, other = make_model(), make_model("gru", widths=(5,), seed=3)
     other.network.has_positions = True
     comparison = ModelComparison(other, model, held_out.documents[:2], 0, ProbeSettings())
-    probe_set, found = comparison._probe_set, comparison(model).query("metric == 'svcca'")
+    probe_set, found = comparison.probe_set, comparison(model).query("metric == 'svcca'")
     mine, theirs = probe_set.states(model), probe_set.states(other)
-    assert len(found) == 3 * 2 * 2 and bool(comparison._held) == (limit != "_MOST_HELD")
+    assert len(found) == 3 * 2 * 2
     for row in found.itertuples():
         y = theirs[row.other_layer]
         expected = svcca(mine[row.layer], misaligned(y, probe_set) if row.control else y)
@@ -136,7 +159,7 @@ def test_a_large_models_snapshots_are_compared_layer_with_same_layer(
         return ModelComparison(last, model, held_out.documents[:2], 0, ProbeSettings())(earlier)
 
     whole = against_last(last)
-    monkeypatch.setattr("lm_dynamics.probes.similarity._FEW_SUMS", 1)
+    monkeypatch.setattr("lm_dynamics.probes.similarity._MOST_PAIRED_UNITS", 1)
     pd.testing.assert_frame_equal(against_last(last), whole)  # a recurrent model has few layers
     last.network.has_positions = True
     expected = whole.query("layer == other_layer").reset_index(drop=True)

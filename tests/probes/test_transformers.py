@@ -150,7 +150,7 @@ def test_models_of_other_architectures_and_tokenisers_are_aligned_by_word(
     found = comparison(model).query("metric == 'svcca' and layer == -1 and other_layer == -1")
     aligned, chance = found.set_index("control").loc[["", "misaligned"], "value"]
     assert aligned > chance + 0.3
-    views = (comparison._probe_set.states(each)[-1] for each in (model, other))
+    views = (comparison.probe_set.states(each)[-1] for each in (model, other))
     assert aligned == pytest.approx(svcca(*views), abs=1e-6)
 
 
