@@ -258,7 +258,8 @@ def _correlation(results: Results, layer: int) -> str:
         rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
         sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
     if step in (read := results.curve(f"input_{CORRELATION}", layer, "all")):
-        sentence += f". For the word read it {'ends at' if has_steps(results) else 'is'} {signed(read[step])}"
+        verb = "ends at" if has_steps(results) else "is"
+        sentence += f". For the word read it {verb} {signed(read[step])}"
     return sentence + "."
 
 
