@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lm_dynamics.api.analysis import analyze
     from lm_dynamics.api.callback import ProbeCallback
     from lm_dynamics.api.recorder import Recorder
+    from lm_dynamics.api.training import train
     from lm_dynamics.checkpoints.loading import load
     from lm_dynamics.errors import LMDynamicsError
     from lm_dynamics.measures.concentration import concentration
@@ -44,6 +45,7 @@ _HOMES = {
     "fit_timescales": "measures.logistic",
     "load": "checkpoints.loading",
     "svcca": "measures.similarity",
+    "train": "api.training",
 }
 __all__ = [
     "Cell",
@@ -63,6 +65,7 @@ __all__ = [
     "fit_timescales",
     "load",
     "svcca",
+    "train",
 ]
 
 

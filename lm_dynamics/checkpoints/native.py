@@ -25,14 +25,13 @@ SIGNATURE = re.compile(rb"format.{7}lm-dynamics", re.DOTALL)
 """The first entry that `save` pickles, as it appears near the start of the file."""
 
 
-def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = None) -> None:
-    """Write `model` atomically, with any `extra` plain values and tensors beside it."""
+def to_content(model: LanguageModel) -> dict[str, Any]:
     network = model.network
     assert isinstance(network, RecurrentNetwork)
     weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
     if network.architecture.tied:  # moving them off a GPU made two copies
         weights["decoder.weight"] = weights["embedding.weight"]
-    content = {
+    return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "architecture": asdict(network.architecture),
@@ -44,8 +43,12 @@ def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = Non
         "tokens": model.origin.tokens,
         "data_hash": model.origin.data_hash,
         "seed": model.origin.seed,
-        **(extra or {}),
     }
+
+
+def save(model: LanguageModel, path: Path, extra: Mapping[str, Any] | None = None) -> None:
+    """Write `model` atomically, with any `extra` plain values and tensors beside it."""
+    content = {**to_content(model), **(extra or {})}
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         try:
             torch.save(content, file)

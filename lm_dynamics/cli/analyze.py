@@ -12,7 +12,7 @@ class AnalyzeCommandSettings(AnalyzeSettings):
     logger: LoggerSettings = LoggerSettings()
 
 
-def _analyze(settings: AnalyzeCommandSettings, command: str) -> None:
+def _analyze(settings: AnalyzeCommandSettings, command: str) -> float | None:
     from lm_dynamics.api.analysis import run_analysis, save
     from lm_dynamics.report.wandb_log import WandbLog
     from lm_dynamics.store.results import Results
@@ -25,6 +25,7 @@ def _analyze(settings: AnalyzeCommandSettings, command: str) -> None:
     config = tables["config.yaml"]
     WandbLog(settings.logger, folder, config, "analysis", summary["run_id"], group).finish()
     print_summary(Results(tables).findings(), folder / "report.html")
+    return summary["model"]["perplexity"]
 
 
 ANALYZE = Command("analyze", AnalyzeCommandSettings, _analyze)

@@ -1,34 +1,44 @@
-"""One job, or a sweep of them."""
+"""A command under Hydra: its flags, and one job or a sweep of them."""
 
 import argparse
 import logging
+import math
 import re
 import shlex
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
 
-from lm_dynamics.cli.overrides import Grammar, read_overrides, sweep
-from lm_dynamics.cli.process import Stopped, program
-from lm_dynamics.errors import LMDynamicsError, SettingError
+from lm_dynamics.api.training_settings import inherited, stored_settings
+from lm_dynamics.cli.overrides import Grammar, explained, put, read_overrides, resolved, spelled
+from lm_dynamics.cli.process import program, set_up_messages
+from lm_dynamics.cli.sweeps import Failure, Sweep, is_grid
+from lm_dynamics.errors import LMDynamicsError, SettingError, TrainingError
 from lm_dynamics.settings import Settings
-from lm_dynamics.store.folders import new_folder
-from lm_dynamics.training.signals import STOPPING
+from lm_dynamics.training.settings import flat
 
 log = logging.getLogger(__name__)
+
+_SHOWN = ("job", "hydra", "all")
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 @dataclass(frozen=True)
 class Command:
     name: str
     settings: type[Settings]
-    run: Callable[[Any, str], None]  # given the settings, and the command line that gave them
-    read: Callable[[Grammar, Sequence[str]], dict[str, Any]] = read_overrides
+    run: Callable[[Any, str], float | None]
+    """Given the settings and the command line that gave them -> what a sweeper minimises."""
+    resumed: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """Given a job's values -> the stored settings of the run that it resumes, if any."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,57 +47,196 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run_jobs(command: Command, arguments: Sequence[str]) -> None:
+    options = _options(arguments)
+    grammar = Grammar(
+        command.name, command.settings, options.config_dir, options.config_path, options.config_name
+    )
+    replayed: dict[str, Any] = {}
+    if (folder := options.config_path) and (folder / "summary.json").exists():
+        replayed = _replayed(command, folder, options.config_name)
+        grammar = replace(grammar, config_path=None, config_name=None)
+    task = Task(
+        command, grammar, replayed, f"{program(command.name)} {shlex.join(arguments)}".strip()
+    )
+    with explained():
+        lines = spelled(grammar, options.overrides, sweeps=True)
+        hydra = Hydra(command.name, grammar.loader)
+        master = hydra.compose_config(grammar.primary, lines, RunMode.MULTIRUN, False, True, False)
+        sweep = None
+        if options.multirun or master.hydra.mode == RunMode.MULTIRUN:
+            sweep = Sweep(grammar, lines, master)
+        else:
+            lines = spelled(grammar, options.overrides, sweeps=False)
+        if options.info:
+            hydra.show_info(options.info, grammar.primary, lines)
+        elif options.cfg in ("hydra", "all"):
+            own = sweep.first_job if sweep else lines
+            hydra.show_cfg(grammar.primary, own, options.cfg, options.package, options.resolve)
+        elif options.cfg:
+            single = [] if sweep else [hydra.compose_config(grammar.primary, lines, RunMode.RUN)]
+            _show([task.shown(job) for job in (sweep.jobs() if sweep else single)], options.package)
+        elif sweep:
+            sweep.run(task, check=task.shown)
+        else:
+            outcome = hydra.run(grammar.primary, task, lines, False).return_value
+            if isinstance(outcome, Failure):
+                raise outcome.error
+
+
+@dataclass(frozen=True)
+class Task:
+    """What Hydra calls for each job, maybe in another process or on another machine."""
+
+    command: Command
+    grammar: Grammar
+    replayed: dict[str, Any]
+    typed: str
+
+    def __call__(self, config: DictConfig) -> float:
+        hydra = HydraConfig.get()
+        in_sweep = "sweep_folder" in hydra.runtime
+        if in_sweep:
+            set_up_messages()
+        try:
+            settings, own = self._settings(config, hydra)
+            for name in own:
+                log.info("%s is not a setting, and serves only in interpolations.", name)
+            score = self.command.run(
+                settings, self._typed(hydra, settings) if in_sweep else self.typed
+            )
+        except LMDynamicsError as error:
+            if in_sweep:
+                log.error("%s", error)
+                # A search goes on past a trial that diverges. Any other error would recur.
+                if not (is_grid(hydra) or isinstance(error, TrainingError)):
+                    raise
+            return Failure(error, Path(hydra.runtime.output_dir).name)
+        return math.nan if score is None else score
+
+    def shown(self, config: DictConfig) -> dict[str, Any]:
+        """Every setting of a job that has been composed, but not started."""
+        config.hydra.runtime.output_dir = str(Path.cwd())
+        HydraConfig.instance().set_config(config)
+        try:
+            settings, own = self._settings(config, HydraConfig.get())
+        finally:
+            HydraConfig.instance().cfg = None
+        return settings.model_dump(mode="json") | own
+
+    def _settings(self, config: DictConfig, hydra: Any) -> tuple[Settings, dict[str, Any]]:
+        """The checked settings, and the values under names of the user's own."""
+        defaulted, overrides = list(hydra.runtime.defaulted), list(hydra.overrides.task)
+        folder = _folder(hydra, "out" in defaulted)
+        if folder:
+            put(config, {("out",): folder})
+            defaulted = [name for name in defaulted if name != "out"]
+        if out := config.get("out"):  # so that ${hydra:runtime.output_dir} is the run's folder
+            with read_write(hydra.runtime):
+                hydra.runtime.output_dir = str(Path(str(out)).expanduser().absolute())
+        values = resolved(config, defaulted)
+        resumed = self.command.resumed(values) if self.command.resumed else {}
+        if stored := self.replayed or resumed:
+            kept = inherited(stored, values, self._decided(overrides))
+            kept = {k: v for k, v in kept.items() if resumed or k not in [("out",), ("resume",)]}
+            put(config, kept)
+            names = [f"{'.'.join(key)}." for key in kept]
+            defaulted = [d for d in defaulted if not any(n.startswith(f"{d}.") for n in names)]
+            values = resolved(config, defaulted)
+        added = {re.split("[.=]", each.lstrip("+"))[0] for each in overrides if each[0] == "+"}
+        referred = set(re.findall(r"\$\{(\w+)", OmegaConf.to_yaml(config) + str(hydra)))
+        fields = self.command.settings.model_fields
+        own = {
+            name: values.pop(name)
+            for name in sorted(values.keys() - fields.keys())
+            if name in referred or (name in added and not get_close_matches(name, fields, 1, 0.8))
+        }
+        return self.command.settings(**values), own
+
+    def _decided(self, overrides: Sequence[str]) -> set[str]:
+        """The names that `~` removes, and those that tell a chosen preset from its group's others.
+
+        `optimizer=classic` sets nothing, as it holds the defaults, and yet it asks for SGD.
+        """
+        names = {each.partition("=")[0] for each in overrides}
+        return {name[1:] for name in names if name.startswith("~")} | {
+            key
+            for group in names & self.command.settings.model_fields.keys()
+            for choice in self.grammar.choices(group)
+            for key, _ in flat(read_overrides(self.grammar, [f"{group}={choice}"]))
+        }
+
+    def _typed(self, hydra: Any, settings: Any) -> str:
+        """The command that runs this job of a sweep alone."""
+        flags = [
+            f"--{name.replace('_', '-')}={value}"
+            for name in ("config_path", "config_name", "config_dir")
+            if (value := getattr(self.grammar, name))
+        ]
+        if self.replayed:
+            flags += [f"--config-path={self.replayed['out']}", "--config-name=config"]
+        own = [each for each in hydra.overrides.task if not each.startswith("out=")]
+        return f"{program(self.command.name)} {shlex.join([*flags, *own, f'out={settings.out}'])}"
+
+
+def _folder(hydra: Any, out_is_unset: bool) -> str | None:
+    """The job's folder, where that is for Hydra to say."""
+    if hydra.runtime.get("sweep_folder"):
+        named = Path(hydra.sweep.dir, str(hydra.sweep.subdir))
+    elif out_is_unset and hydra.run.dir != ".":
+        named = Path(hydra.run.dir)
+    else:
+        return None
+    return hydra.runtime.output_dir if hydra.job.chdir else str(named)
+
+
+def _replayed(command: Command, folder: Path, name: str | None) -> dict[str, Any]:
+    """A stored config.yaml is read as plain values. Hydra would run any code that it names."""
+    stored = stored_settings(folder) if name in (None, "config", "config.yaml") else {}
+    if ("trainer" if command.name == "train" else "analysis") not in stored:
+        raise SettingError(
+            f"{folder} holds no {name or 'config'}.yaml that this command wrote.\n"
+            "To repeat a run, give its folder and --config-name config to the command that made it."
+        )
+    if stored.get("optimizer", {}).get("schedule") == "warmup_decay":
+        metrics = folder / "metrics.csv"
+        if metrics.exists() and ",phase," in metrics.read_text("utf-8"):
+            log.warning(
+                "%s was extended, and its rate rose and fell in each phase. This run has one "
+                "phase. The `command` in its summary.json repeats them all.",
+                folder,
+            )
+    fields = command.settings.model_fields
+    return {key: value for key, value in stored.items() if key in fields} | {"out": str(folder)}
+
+
+def _options(arguments: Sequence[str]) -> argparse.Namespace:
+    """Hydra's flags. Its own parser needs a word after --cfg, and fails on Python 3.14."""
     parser = _Parser(allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("--cfg", action="store_true")
-    parser.add_argument("--config-dir", type=lambda text: Path(text).expanduser())
+    for flags in (["--multirun", "-m"], ["--run", "-r"], ["--cfg", "-c"], ["--info", "-i"]):
+        parser.add_argument(*flags, action="store_true")
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--config-name", "-cn")
+    for flags in (["--config-path", "-cp"], ["--config-dir", "-cd"]):
+        parser.add_argument(*flags, type=lambda text: Path(text).expanduser())
     options = parser.parse_intermixed_args(arguments)
-    if options.config_dir and not options.config_dir.is_dir():
-        parser.error(f"--config-dir {options.config_dir} is not a folder")
-    # Hydra's users write `--cfg job`.
-    overrides = [each for each in options.overrides if not (options.cfg and each == "job")]
-    grammar = Grammar(command.name, command.settings, options.config_dir)
-    if options.multirun and not options.cfg:
-        _run_sweep(grammar, overrides)
-        return
-    settings = command.settings(**command.read(grammar, overrides))
-    if options.cfg:
-        print(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False), end="")
-    else:
-        command.run(settings, f"{program()} {shlex.join(arguments)}".strip())
+    for flag in ("config_path", "config_dir"):
+        if (folder := getattr(options, flag)) and not folder.is_dir():
+            parser.error(f"--{flag.replace('_', '-')} {folder} is not a folder")
+    for flag, words in (("cfg", _SHOWN), ("info", _INFO)):
+        if getattr(options, flag):
+            setattr(options, flag, next((w for w in options.overrides if w in words), words[0]))
+            options.overrides = [each for each in options.overrides if each not in words]
+    return options
 
 
-def _run_sweep(grammar: Grammar, overrides: Sequence[str]) -> None:
-    """Each job is a process of its own, so it can launch DDP and shares no state with the next."""
-    jobs = list(sweep(grammar, overrides))
-    checked: list[Any] = [grammar.settings(**read_overrides(grammar, job)) for job, _ in jobs]
-    root = Path(checked[0].out).expanduser() if checked[0].out else new_folder("sweep")
-    names = [re.sub(r"[^\w.,]+", "-", ",".join(varied)).strip("-")[-100:] for _, varied in jobs]
-    if len(set(names)) < len(names):
-        names = [f"{number}-{name}" for number, name in enumerate(names)]
-    presets = ["--config-dir", str(grammar.config_dir)] if grammar.config_dir else []
-    failed = []
-    for number, ((job, varied), name) in enumerate(zip(jobs, names, strict=True), start=1):
-        log.info("Job %d of %d: %s", number, len(jobs), " ".join(varied))
-        own = [each for each in job if not each.startswith("out=")]
-        if _run_process([*presets, *own, f"out={root / name}"]):
-            failed.append(name)
-    if failed:
-        raise LMDynamicsError(
-            f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(failed)}.\nEach says why above."
-        )
-    print(f"Compare them: lm-report {shlex.quote(str(root))}/*")
-
-
-def _run_process(arguments: list[str]) -> int:
-    with subprocess.Popen([sys.executable, sys.argv[0], *arguments]) as job:
-        try:
-            status = job.wait()
-        except KeyboardInterrupt:
-            job.terminate()  # it saves first
-            job.wait()
-            raise
-    if status - 128 in STOPPING:
-        raise Stopped(status - 128)
-    return status
+def _show(jobs: list[dict[str, Any]], package: str | None) -> None:
+    shown: list[Any] = jobs
+    for part in package.split(".") if package else ():
+        if not all(isinstance(job, dict) and part in job for job in shown):
+            raise SettingError(
+                f"--package {package} is not a setting.\nName a group, such as data."
+            )
+        shown = [job[part] for job in shown]
+    print(yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True), end="")

@@ -100,6 +100,34 @@ example:
 The claims and their rules are in docs/claims.md.
 """
 
+_GENERATE_HELP = """\
+Continue a prompt with text that is drawn from a model.
+
+usage: $0 checkpoint=PATH [NAME=VALUE ...]
+
+  checkpoint=PATH         any model that can be analysed
+  vocab=FILE              the vocabulary, if the checkpoint holds none
+  prompt="TEXT"           by default, the model begins a paragraph
+  tokens=50  seed=0
+  temperature=1.0         0 always takes the likeliest token
+
+example:
+  $0 checkpoint=runs/first/checkpoints/best.ckpt prompt="The river" temperature=0.8
+"""
+
+_PERPLEXITY_HELP = """\
+Print a model's perplexity on a text, for each of the model's own tokens.
+
+usage: $0 checkpoint=PATH text=PATH [NAME=VALUE ...]
+
+  checkpoint=PATH         any model that can be analysed
+  vocab=FILE              the vocabulary, if the checkpoint holds none
+  text=PATH               a file or a folder; or a sentence itself
+
+example:
+  $0 checkpoint=runs/first/checkpoints/best.ckpt text=novel.txt
+"""
+
 _REPORT_HELP = """\
 Redraw the report of a run or an analysis, or compare several, from their tables alone.
 
@@ -115,7 +143,7 @@ examples:
 
 
 def train() -> None:
-    if not _helped(_TRAIN_HELP):
+    if not _helped("train", _TRAIN_HELP):
         with reporting_errors():
             from lm_dynamics.cli.jobs import run_jobs
             from lm_dynamics.cli.train import TRAIN
@@ -124,7 +152,7 @@ def train() -> None:
 
 
 def analyze() -> None:
-    if not _helped(_ANALYZE_HELP):
+    if not _helped("analyze", _ANALYZE_HELP):
         with reporting_errors():
             from lm_dynamics.cli.analyze import ANALYZE
             from lm_dynamics.cli.jobs import run_jobs
@@ -133,7 +161,7 @@ def analyze() -> None:
 
 
 def replicate() -> None:
-    if not _helped(_REPLICATE_HELP):
+    if not _helped("replicate", _REPLICATE_HELP):
         with reporting_errors():
             from lm_dynamics.cli.jobs import run_jobs
             from lm_dynamics.cli.replicate import REPLICATE
@@ -141,8 +169,26 @@ def replicate() -> None:
             run_jobs(REPLICATE, sys.argv[1:])
 
 
+def generate() -> None:
+    if not _helped("generate", _GENERATE_HELP):
+        with reporting_errors():
+            from lm_dynamics.cli.jobs import run_jobs
+            from lm_dynamics.cli.predicting import GENERATE
+
+            run_jobs(GENERATE, sys.argv[1:])
+
+
+def perplexity() -> None:
+    if not _helped("perplexity", _PERPLEXITY_HELP):
+        with reporting_errors():
+            from lm_dynamics.cli.jobs import run_jobs
+            from lm_dynamics.cli.predicting import PERPLEXITY
+
+            run_jobs(PERPLEXITY, sys.argv[1:])
+
+
 def report() -> None:
-    if not _helped(_REPORT_HELP):
+    if not _helped("report", _REPORT_HELP):
         with reporting_errors():
             _redraw(sys.argv[1:])
 
@@ -158,18 +204,19 @@ def dashboard() -> None:
         print(create_dashboard(arguments.entity, arguments.project))
 
 
-def _helped(text: str) -> bool:
+def _helped(name: str, text: str) -> bool:
     if asked := bool({"-h", "--help"} & set(sys.argv[1:])):
-        print(text.replace("$0", program()), end="")
+        print(text.replace("$0", program(name)), end="")
     return asked
 
 
 def _redraw(arguments: Sequence[str]) -> None:
     from lm_dynamics.report.writing import write_comparison, write_report
-    from lm_dynamics.store.folders import new_folder
+    from lm_dynamics.store.folders import SWEEP_FILES, new_folder
 
     outs = [each.removeprefix("out=") for each in arguments if each.startswith("out=")]
     folders = [Path(each).expanduser() for each in arguments if not each.startswith("out=")]
+    folders = [each for each in folders if each.name not in SWEEP_FILES]  # from SWEEP/*
     out = Path(outs[-1]).expanduser() if outs else None
     if not folders:
         raise SettingError("no folder was named.\nUsage: lm-report DIR... [out=DIR]")

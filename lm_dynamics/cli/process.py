@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import platform
 import signal
 import sys
@@ -13,23 +12,15 @@ from pathlib import Path
 from types import FrameType
 
 from lm_dynamics.errors import LMDynamicsError
-from lm_dynamics.training.signals import STOPPING
+from lm_dynamics.training.signals import STOPPING, Stopped, local_rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_PR_SET_PDEATHSIG = 1
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal ended the command. As in a shell, the exit status is 128 plus its number."""
-
-    def __init__(self, number: int, message: str = "") -> None:
-        super().__init__(message)
-        self.number = number
 
 
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        opening = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
+        return opening.get(record.levelno, "") + record.getMessage()
 
 
 class _Stderr(logging.Handler):
@@ -38,15 +29,22 @@ class _Stderr(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+def set_up_messages() -> None:
+    """Of the processes that train together on a machine, only the first prints its progress."""
+    handler = _Stderr()
+    handler.setFormatter(_Plain())
+    for name in ("lm_dynamics", "hydra", "hydra_plugins"):
+        log = logging.getLogger(name)
+        log.handlers, log.propagate = [handler], False
+        log.setLevel(logging.ERROR if local_rank() else logging.INFO)
+    if not sys.warnoptions:
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|optuna")
+
+
 @contextmanager
 def reporting_errors() -> Iterator[None]:
     """Make this process a quiet command, which ends our errors in one message and status 1."""
-    handler, log = _Stderr(), logging.getLogger("lm_dynamics")
-    handler.setFormatter(_Plain())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO if speaks() else logging.ERROR)
-    if not sys.warnoptions:
-        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+    set_up_messages()
     for number in set(STOPPING) - {signal.SIGINT}:
         signal.signal(number, _stop)
     try:
@@ -62,18 +60,13 @@ def reporting_errors() -> Iterator[None]:
         _exit(f"interrupted. {stop}", 128 + getattr(stop, "number", signal.SIGINT))
 
 
-def speaks() -> bool:
-    """Whether this process prints. Of those that train together on a machine, the first does."""
-    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
-
-
 def _stop(number: int, _: FrameType | None) -> None:
     raise Stopped(number)
 
 
 def _exit(message: str, status: int) -> None:
     # A signal reaches every process. An error may be this one's alone.
-    if speaks() or status == 1:
+    if local_rank() == 0 or status == 1:
         print(message.rstrip(), file=sys.stderr)
     sys.exit(status)
 
@@ -87,10 +80,10 @@ def print_summary(findings: Sequence[str], report: Path) -> None:
     print(f"\nReport: {report}", flush=True)
 
 
-def program() -> str:
-    """The command as it was typed."""
-    script = Path(sys.argv[0])
-    return f"python {sys.argv[0]}" if script.suffix == ".py" else script.name
+def program(name: str) -> str:
+    """The command as it was typed. In a launcher's worker, the installed one."""
+    script = Path(sys.argv[0]).name
+    return f"python {sys.argv[0]}" if script == f"{name}.py" else f"lm-{name}"
 
 
 def speed_up_process() -> None:
@@ -104,9 +97,3 @@ def speed_up_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
-
-
-def end_with_parent() -> None:
-    """End this process if the one that started it dies, so that it does not keep its GPU."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

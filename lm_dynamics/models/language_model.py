@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError, SettingError, warn
+from lm_dynamics.models import prediction
+from lm_dynamics.models.settings import Sampling
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -81,6 +84,21 @@ class LanguageModel:
         for site, x in gathered(self.network.activations([self._ids(tokens)], sites)).items():
             layers[site.layer][site.name] = x.cpu().numpy()
         return layers
+
+    def perplexity(self, text: str | Path) -> float:
+        """For each of this model's tokens, over a string or anything that `data.path` takes."""
+        return prediction.perplexity(self.network, self.codec, text)
+
+    def next_token(self, prompt: str = "") -> "pd.Series[float]":
+        """The probability of each token after `prompt`, by token and likeliest first."""
+        return prediction.next_token(self.network, self.codec, prompt)
+
+    def generate(
+        self, prompt: str = "", tokens: int = 50, temperature: float = 1.0, seed: int = 0
+    ) -> str:
+        """`prompt`, continued by `tokens` tokens that are drawn one at a time."""
+        sampling = Sampling(tokens=tokens, temperature=temperature, seed=seed)
+        return prediction.generate(self.network, self.codec, prompt, sampling)
 
     def _ids(self, tokens: Sequence[str]) -> NDArray[np.int64]:
         # A word model would read a bare string letter by letter, without complaint.

@@ -6,7 +6,7 @@ device, and carry no gradient.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -142,6 +142,21 @@ class Network(nn.Module, ABC):
         lengths = torch.tensor([len(context) for context in contexts], device=self.device)
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
+
+    def reader(self, prefix: Ids = ()) -> Callable[[Ids], Tensor]:
+        """A function that reads some more ids, and gives the top output after them: (1, width).
+
+        This one reads again all that fits in the context. A kind of model may keep a state.
+        """
+        read: list[int] = []
+
+        def top_after(ids: Ids) -> Tensor:
+            read.extend(ids)
+            room = self.max_context - len(prefix) if self.max_context else len(read)
+            row, site = [*prefix, *read[max(len(read) - room, 0) :]], self.outputs[-1]
+            return gathered(self.activations([row], [site], [[len(row) - 1]]))[site]
+
+        return top_after
 
     def copy(self) -> Self:
         """The same weights on the CPU, sharing nothing with this network."""

@@ -81,7 +81,7 @@ def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
     keywords = {k: v for k, v in entry.items() if k not in ("_target_", "_partial_")}
     try:
         with _own_randomness(seed, torch.device("cpu")), torch.inference_mode(False):
-            found = _resolve(target)
+            found = resolve_target(target)
             if inspect.isclass(found):
                 return found(**keywords)
             return functools.partial(found, **keywords) if keywords else found
@@ -91,7 +91,7 @@ def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
         ) from error
 
 
-def _resolve(target: str) -> Any:
+def resolve_target(target: str) -> Any:
     file, _, name = target.rpartition(":")
     if not file.endswith(".py"):
         with _importable(Path.cwd()):

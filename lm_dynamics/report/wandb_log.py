@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,19 +65,35 @@ class WandbLog:
         self._folder = Path(folder)
         self._run: wandb.Run | None = None
         self._warned: set[str] = set()
+        self._waiting: dict[str, Any] = {}  # the latest step's entry, which may yet grow
+        self._sent = -1  # the last step that W&B holds
         if settings.name == "wandb":
+            with self._surviving("read what it logged before"):
+                self._sent = last_logged_step(self._folder, run_id)
             with self._surviving("start"):
                 self._run = self._start(config=config, job_type=kind, id=run_id, group=group)
 
     def log_metrics(self, metrics: "pd.DataFrame") -> None:
-        """Log rows shaped as metrics.csv, against the training step."""
+        """Log rows shaped as metrics.csv, as one entry for each training step.
+
+        A resumed run repeats the steps since its last checkpoint. Those are not sent again.
+        """
         if self._run is None:
             return
         with self._surviving("log metrics"):
             from lm_dynamics.report.dashboard import history_rows
 
             for row in history_rows(metrics):
-                self._run.log(row)
+                if row["step"] > self._waiting.get("step", row["step"]):
+                    self._send(self._run)
+                if row["step"] > self._sent:
+                    self._waiting |= row
+
+    def _send(self, run: "wandb.Run") -> None:
+        entry, self._waiting = self._waiting, {}
+        if entry:
+            self._sent = entry["step"]
+            run.log(entry)
 
     def log_checkpoint(self, path: Path) -> None:
         """Add a checkpoint to the run's artifact, if `log_checkpoints` asks for that."""
@@ -86,11 +103,14 @@ class WandbLog:
             name = f"checkpoints-{self._run.id}"
             self._run.log_artifact(path, name=name, type="model", aliases=[Path(path).stem])
 
-    def finish(self, exit_code: int = 0) -> None:
+    def finish(self, exit_code: int = 0, step_is_whole: bool = True) -> None:
         """Log the folder's tables, figures and report, and close the run."""
         run, self._run = self._run, None
         if run is None:
             return
+        if step_is_whole:  # otherwise a resumed run sends it, with all its rows
+            with self._surviving("log metrics"):
+                self._send(run)
         with self._surviving("log the results"):
             from lm_dynamics.report.wandb_results import log_results
 
@@ -141,7 +161,6 @@ class WandbLog:
             ),
             **identity,
         )
-        # W&B's own counter may only grow, but a resumed run goes back to its last checkpoint.
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
         return run
@@ -154,3 +173,35 @@ class WandbLog:
             if action not in self._warned:
                 self._warned.add(action)
                 warn(f"W&B could not {action}: {error}. The results are kept in {self._folder}.")
+
+
+def last_logged_step(folder: Path, run_id: str) -> int:
+    """The last training step in the client's own logs of this run, online or offline, or -1."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    steps = (
+        int(item.value_json)
+        for path in folder.glob(f"wandb/*run-*/run-{run_id}.wandb")
+        for record in _records(path.read_bytes())
+        for item in Record.FromString(record).history.item
+        if (item.key or ".".join(item.nested_key)) == "step"
+    )
+    return max(steps, default=-1)
+
+
+def _records(content: bytes) -> Iterator[bytes]:
+    """The whole records of a LevelDB log, which the client writes and has no reader for.
+
+    Each block holds pieces of records, each after its checksum, its length and its place.
+    """
+    head, block, ends_a_record = struct.Struct("<IHB"), 2**15, (1, 4)
+    pieces = []
+    for start in range(0, len(content), block):
+        at, end = start or head.size, min(start + block, len(content))  # the file has a header too
+        while at + head.size <= end:
+            _, length, place = head.unpack_from(content, at)
+            at += head.size + length
+            pieces.append(content[at - length : at])
+            if place in ends_a_record and at <= end:
+                yield b"".join(pieces)
+                pieces.clear()

@@ -41,19 +41,25 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 _JOB_LOGS = {".log", ".out", ".err"}  # a scheduler may put these there before we start
+SWEEP_FILES = {"multirun.yaml", "optimization_results.yaml"}  # Hydra's, beside the jobs' folders
 
 
 def contents(folder: Path) -> list[Path]:
     """What a run could overwrite there."""
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    entries = [p for p in entries if p.name not in SWEEP_FILES]
     return [p for p in entries if not p.name.startswith(".") and p.suffix not in _JOB_LOGS]
+
+
+def refuse_if_unwritable(folder: Path) -> None:
+    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise _unwritable(folder, f"{nearest} is a file, or is read-only")
 
 
 def refuse_if_used(folder: Path, cure: str = "") -> None:
     """Also if it cannot be written, which is better learnt before the work than after it."""
-    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise _unwritable(folder, f"{nearest} is a file, or is read-only")
+    refuse_if_unwritable(folder)
     if found := contents(folder):
         raise StorageError(
             f"{folder} is not empty (it holds {found[0].name}), and nothing is ever overwritten.\n"

@@ -18,7 +18,12 @@ EMBEDDING = -1
 _VECTORS = ("gradient", "input_gradient", "activation")
 FAMILIES = {
     "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
-    "validation": ("valid_perplexity", "valid_bits_per_character"),
+    "validation": (
+        "valid_perplexity",
+        "valid_bits_per_character",
+        "init_corpus_perplexity",
+        "init_corpus_bits_per_character",
+    ),
     "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
     "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
     "frequency": tuple(

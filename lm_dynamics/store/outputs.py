@@ -41,6 +41,16 @@ METRICS = Table(
         Column("value", float, "the number"),
     ],
 )
+SAMPLES = Table(
+    "samples.jsonl",
+    "Text drawn from an early, a middle and the last snapshot of a finished run.",
+    [
+        _STEP,
+        Column("seed", int, "the seed with which that snapshot's `generate` gives this text"),
+        Column("prompt", str, "the text that it was given; empty if it began a paragraph itself"),
+        Column("text", str, "the prompt, and the tokens that were drawn at temperature 1"),
+    ],
+)
 WORDS = Table(
     "probes/words.jsonl",
     "Concentration for each probed step and word type. A model without a decoder has no gradient or decoder columns.",

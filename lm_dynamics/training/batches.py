@@ -1,18 +1,17 @@
 """Training batches. Each depends only on the seed, the step and the process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pytorch_lightning as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_dynamics.errors import DataError
 
-_ROUND_TO = 64  # few distinct shapes, so that kernels are compiled once
+_ROUND_TO = 64  # few distinct shapes, so that each kernel is compiled once
 _FLATTEN = 0.75  # rare words are sampled more often than they occur
 
 
@@ -20,16 +19,18 @@ class Batch(NamedTuple):
     inputs: Tensor  # (time, batch)
     targets: Tensor  # (time * batch,): ids, or places among the candidates
     candidates: tuple[Tensor, Tensor] | None  # ids, and the log-probability of their inclusion
+    part: int = 0  # which of the batches that this process accumulates into one update
 
 
 @dataclass(frozen=True)
 class Streams:
-    """The training text cut into equal stretches, one for each row of each process's batch."""
+    """The training text cut into equal stretches, one for each row of each batch of an update."""
 
     ids: NDArray[np.integer]
     batch_size: int
     sequence_length: int
-    world_size: int = 1
+    batches: int = 1  # in one update, over all processes
+    limit: int | None = None  # on the steps of an epoch
 
     def __post_init__(self) -> None:
         if self.steps_per_epoch < 1:
@@ -41,16 +42,17 @@ class Streams:
 
     @property
     def tokens_per_step(self) -> int:
-        return self.batch_size * self.sequence_length * self.world_size
+        return self.batch_size * self.sequence_length * self.batches
 
     @property
     def steps_per_epoch(self) -> int:
-        return (len(self.ids) - 1) // self.tokens_per_step
+        whole = (len(self.ids) - 1) // self.tokens_per_step
+        return min(whole, self.limit or whole)
 
-    def window(self, step: int, rank: int) -> NDArray[np.int64]:
+    def window(self, step: int, batch: int) -> NDArray[np.int64]:
         """(sequence_length + 1, batch_size): each row goes on from where the last step ended."""
-        stretch = (len(self.ids) - 1) // (self.batch_size * self.world_size)
-        starts = (rank * self.batch_size + np.arange(self.batch_size)) * stretch
+        stretch = (len(self.ids) - 1) // (self.batch_size * self.batches)
+        starts = (batch * self.batch_size + np.arange(self.batch_size)) * stretch
         offset = step % self.steps_per_epoch * self.sequence_length
         places = starts + offset + np.arange(self.sequence_length + 1)[:, None]
         return np.asarray(self.ids[places], dtype=np.int64)
@@ -93,17 +95,23 @@ def make_batch(
     return Batch(inputs, places, (torch.from_numpy(ids), torch.from_numpy(log_inclusion)))
 
 
-class StreamData(pl.LightningDataModule):
-    """The batches of the steps that remain. Lightning sees them as one epoch."""
+@dataclass(frozen=True)
+class EpochBatches:
+    """One process's batches, from the run's current step to the end of that epoch."""
 
-    def __init__(
-        self, streams: Streams, sampler: CandidateSampler | None, steps: range, seed: int
-    ) -> None:
-        super().__init__()
-        self.streams, self.sampler, self.steps, self.seed = streams, sampler, steps, seed
+    streams: Streams
+    sampler: CandidateSampler | None
+    seed: int
+    own: range  # which of an update's batches this process reads
+    current_step: Callable[[], int]
 
-    def train_dataloader(self) -> Iterator[Batch]:
-        rank = self.trainer.global_rank if self.trainer else 0
-        for step in self.steps:
-            rng = np.random.default_rng([self.seed, step, rank])
-            yield make_batch(self.streams.window(step, rank), self.sampler, rng)
+    def __len__(self) -> int:
+        return self.streams.steps_per_epoch * len(self.own)
+
+    def __iter__(self) -> Iterator[Batch]:
+        first, epoch = self.current_step(), self.streams.steps_per_epoch
+        for step in range(first, (first // epoch + 1) * epoch):
+            for part, batch in enumerate(self.own):
+                rng = np.random.default_rng([self.seed, step, batch])
+                window = self.streams.window(step, batch)
+                yield make_batch(window, self.sampler, rng)._replace(part=part)

@@ -1,161 +1,180 @@
-"""What happens between steps, in this order. Every process takes part; only one has a record."""
+"""What a run does between its steps: snapshots, probes, checkpoints and showing its progress."""
 
-from abc import ABC, abstractmethod
+import io
+import logging
+import pickle
 from collections.abc import Collection
 from dataclasses import asdict
+from datetime import timedelta
 from time import monotonic, perf_counter
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
 
-from lm_dynamics.store.metrics import Row
+from lm_dynamics.errors import SettingError, warn
+from lm_dynamics.store.metrics import TRAINING_METRICS, Row
 from lm_dynamics.store.tables import plain
 from lm_dynamics.training.module import LanguageModelling
-from lm_dynamics.training.optimizers import rate_share
 from lm_dynamics.training.perplexity import loss_measures, split_loss
-from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.signals import StopRequest
 
+log = logging.getLogger(__name__)
 
-class StepCallback(pl.Callback, ABC):
-    def __init__(self, module: LanguageModelling, record: RunRecord | None) -> None:
-        self.module, self.progress, self.record = module, module.progress, record
-
-    @abstractmethod
-    def after_step(self) -> None:
-        """Called after every update, and once before the first, when `progress.step` is 0."""
-
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.after_step()
-
-    def _every(self, steps: int | None) -> bool:
-        return steps is not None and self.progress.step > 0 and self.progress.step % steps == 0
-
-    @property
-    def _at_end(self) -> bool:
-        return self.progress.step == self.progress.max_steps
-
-    def _write(self, values: dict[str, float]) -> None:
-        if self.record:
-            rows = [Row(metric, value) for metric, value in values.items()]
-            self.record.log(rows, self.progress.step, self.module.tokens)
+_SECONDS_BETWEEN_LINES = 30
 
 
-class LossLog(StepCallback):
-    """The mean loss since the last row. Reading it waits for a GPU, so not every step does."""
+class BetweenSteps(pl.Callback):
+    """Completes each step with its snapshot and last.ckpt. Every process takes part.
 
-    latest: float | None = None
-
-    def after_step(self) -> None:
-        if self.progress.phase > 1 and self.progress.step == self.progress.phase_start + 1:
-            self._write({"phase": self.progress.phase})
-        due = self._every(self.module.settings.trainer.log_every) or self._at_end
-        if due and self.progress.step > 0:
-            self.latest = self.module.check_loss(float(self.module.recent_loss.compute()))
-            self.module.recent_loss.reset()
-            self._write({"train_loss": self.latest, "learning_rate": self.module.rate})
-
-
-class Validation(StepCallback):
-    """Any validation can give best.ckpt, but only those at the fixed interval cut the rate.
-
-    The one at the last step must not, or an extended run would differ from an unbroken one.
+    It is the first callback, and acts as the next step begins or training ends. By then the step's
+    validation and all other callbacks have run, so last.ckpt never holds a step that is half done.
     """
 
     def __init__(
-        self, module: LanguageModelling, record: RunRecord | None, ids: NDArray[np.integer]
+        self,
+        module: LanguageModelling,
+        probe_steps: Collection[int],
+        stop: StopRequest,
+        saved_state: dict[str, Any] | None,
+        init_ids: NDArray[np.integer] | None,
     ) -> None:
-        super().__init__(module, record)
-        self.ids = ids
+        self.module, self.progress, self.record = module, module.progress, module.record
+        self.probe_steps, self.stop = probe_steps, stop
+        self.completed = self.progress.step
+        self._saved_state, self._init_ids = saved_state, init_ids
+        self._saved_at, self._clock = monotonic(), 0.0
 
-    def after_step(self) -> None:
-        module, progress, optimizer = self.module, self.progress, self.module.settings.optimizer
-        regular = self._every(module.settings.trainer.validate_every)
-        if not (regular or self._at_end):
-            return
-        module.check_weights()
-        start = perf_counter()
-        loss = module.check_loss(split_loss(module.network, self.ids, True))
-        progress.note_validation(loss)
-        self._write(loss_measures("valid", loss, module.settings.model.level))
+    def start_run(self) -> None:
+        """Complete step 0. The first process does so before Lightning starts the others."""
+        if self.progress.finished or self.module.settings.init:
+            self.module.validate_now()
+        self._snapshot()
+        self._save(None)
+
+    def on_fit_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        saved = (self._saved_state or {}).get("callbacks", {})
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if callback.state_key in saved:
+                callback.load_state_dict(saved[callback.state_key])
+
+    def on_train_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        self.stop.listen()  # Lightning has just installed a handler that exits with status 0
+        if saved := self._saved_state:
+            self.module.restore(saved["ranks"][trainer.global_rank])
+            for name, part in self.module.shared_state().items():
+                if name in saved:
+                    part.load_state_dict(saved[name])
+        self._saved_state, self._clock = None, self._untimed_seconds()
+        self.module.begin_step()
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        self._complete_step(trainer)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._complete_step(trainer)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if self.progress.finished:
+            trainer.should_stop = True  # Lightning then validates once more
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._validation_began = perf_counter()
+
+    def on_validation_end(self, *_: Any) -> None:
         if self.record:
-            self.record.watch.add("validation", perf_counter() - start)
-        if not regular:
+            self.record.watch.add("validation", perf_counter() - self._validation_began)
+
+    def on_train_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        progress = self.progress
+        if trainer.fast_dev_run:
+            progress.stopped = True
             return
-        if progress.plateau_loss is None or loss < progress.plateau_loss:
-            progress.plateau_loss = loss
-        elif optimizer.schedule == "plateau":
-            progress.cuts, progress.cut_step = progress.cuts + 1, progress.step
-            self._write(
-                {"rate_cut": module.settings.learning_rate * rate_share(optimizer, progress)}
+        if not progress.finished:
+            progress.stopped = True
+            warn(f"The run was stopped early, at step {progress.step:,} of {progress.max_steps:,}.")
+        if self.module.validated_step != progress.step:
+            self.module.validate_now()
+        self.completed = -1
+        self._complete_step(trainer)
+
+    def _complete_step(self, trainer: pl.Trainer) -> None:
+        progress, settings = self.progress, self.module.settings
+        if progress.step != trainer.global_step:
+            raise SettingError(
+                "the optimiser or a callback changed how many batches make one update, so the run "
+                "could not be resumed exactly.\n"
+                "Leave it out, or use trainer.accumulate_grad_batches."
             )
+        if progress.step == self.completed:
+            return
+        self.completed = progress.step
+        if self.record:
+            self.record.watch.add("train", self._untimed_seconds() - self._clock)
+        self._snapshot()
+        stopping, overdue = self._stopping_or_overdue(trainer)
+        intervals = (settings.checkpoint.every_n_steps, settings.trainer.validate_every)
+        planned = any(every and progress.step % every == 0 for every in intervals)
+        if stopping or overdue or planned or progress.finished:
+            self._save(self._state(trainer))
+        if stopping and not progress.finished:
+            raise SIGTERMException  # Lightning's way to leave its loop without a further validation
+        self.module.begin_step()
 
-
-class Probing(StepCallback):
-    """A snapshot and the probes, at the planned steps and at each cut of the rate."""
-
-    def __init__(
-        self, module: LanguageModelling, record: RunRecord | None, steps: Collection[int]
-    ) -> None:
-        super().__init__(module, record)
-        self.steps = steps
-
-    def after_step(self) -> None:
-        at_cut = self.progress.step == self.progress.cut_step
-        if self.progress.step in self.steps or (
-            at_cut and self.module.settings.probes.steps is None
-        ):
-            self.module.check_weights()
+    def _snapshot(self) -> None:
+        """At the planned steps and, unless the user chose those, at each cut and at the end."""
+        module, progress = self.module, self.progress
+        notable = progress.step == progress.cut_step or progress.stopped
+        if progress.step in self.probe_steps or (notable and module.settings.probes.steps is None):
+            module.check_weights()
+            if self.record and self._init_ids is not None:
+                with self.record.watch("probes"):
+                    loss = split_loss(module.network, self._init_ids)
+                module.write(loss_measures("init_corpus", loss, module.settings.model.level))
             if self.record:
-                self.record.snapshot(self.module.model)
+                self.record.snapshot(module.model)
 
-
-class Saving(StepCallback):
-    """last.ckpt and best.ckpt. It comes last, so last.ckpt stands for a step that is all done."""
-
-    def __init__(
-        self, module: LanguageModelling, record: RunRecord | None, stop: StopRequest
-    ) -> None:
-        super().__init__(module, record)
-        self.stop = stop
-        self._saved_at = monotonic()
-
-    def on_train_start(self, *_: Any) -> None:
-        self.stop.listen()  # again: Lightning has just put in a handler that exits with status 0
-
-    def after_step(self) -> None:
+    def _stopping_or_overdue(self, trainer: pl.Trainer) -> tuple[bool, bool]:
+        """Signals and clocks differ between processes, so they vote, though not at every step."""
         settings = self.module.settings
-        stopping, overdue = self._agreed()
-        planned = self._every(settings.checkpoint.every_n_steps) or self._at_end
-        validated = self._every(settings.trainer.validate_every)
-        if stopping or overdue or planned or validated or self.progress.step == 0:
-            self.save()
-        if stopping:
-            self.module.trainer.should_stop = True
-
-    def _agreed(self) -> tuple[bool, bool]:
-        """Whether to stop, and whether a save is overdue: signals and clocks differ by process."""
-        settings = self.module.settings
-        if self.progress.step == 0:
-            return False, False
         stopping = self.stop.signal is not None
         overdue = monotonic() - self._saved_at > 60 * settings.checkpoint.every_minutes
-        if settings.trainer.world_size == 1:
+        if trainer.world_size == 1:
             return stopping, overdue
-        if not self._every(settings.trainer.log_every):
+        if self.progress.step % settings.trainer.log_every:
             return False, False
-        anyone = self.module.trainer.strategy.reduce_boolean_decision
+        anyone = trainer.strategy.reduce_boolean_decision
         return anyone(stopping, all=False), anyone(overdue, all=False)
 
-    def save(self) -> None:
+    def _state(self, trainer: pl.Trainer) -> dict[str, Any]:
+        """All that the next step depends on besides the weights. Every process must call it."""
+        own = self.module.own_state()
+        ranks = [own] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(ranks, own)
+        state = {name: part.state_dict() for name, part in self.module.shared_state().items()}
+        if "scheduler" in state and not _is_plain("the scheduler", state["scheduler"]):
+            del state["scheduler"]
+        callbacks = {
+            callback.state_key: kept
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            if (kept := callback.state_dict()) and _is_plain(callback.state_key, kept)
+        }
+        return state | {"ranks": ranks, "callbacks": callbacks}
+
+    def _save(self, state: dict[str, Any] | None) -> None:
         self.module.check_weights()
-        state = self.module.resumable_state()
         if self.record:
             self.record.flush()
             resume = {
-                "settings": self.module.settings.model_dump(mode="json", exclude={"logger"}),
+                "settings": self.module.settings.model_dump(mode="json"),
                 "progress": asdict(self.progress),
                 "summary": plain(self.record.summary),
                 "state": state,
@@ -165,20 +184,128 @@ class Saving(StepCallback):
         self._saved_at = monotonic()
 
     def save_best(self) -> None:
-        """After last.ckpt, so never ahead of it."""
+        """Called after last.ckpt is written, so that best.ckpt is never of a later step."""
         if self.record and self.progress.best_step == self.progress.step:
             self.record.save(self.module.model, "best.ckpt")
 
+    def _untimed_seconds(self) -> float:
+        """A clock that stands still during validation, probes and the other timed phases."""
+        return perf_counter() - sum(self.record.watch.seconds.values() if self.record else ())
 
-class TrainingClock(pl.Callback):
-    """`seconds.train`: the loop's time, less what the other phases took within it."""
 
-    def __init__(self, record: RunRecord) -> None:
-        self.watch = record.watch
-        self._untimed = 0.0
+def _is_plain(owner: str, state: dict[str, Any]) -> bool:
+    """last.ckpt is read without running code, so it can hold only tensors and plain values."""
+    file = io.BytesIO()
+    try:
+        torch.save(state, file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        warn(
+            f"The state of {owner} holds more than tensors and plain values, so it is not saved. "
+            "A resumed run starts it afresh, and may differ from an unbroken one."
+        )
+        return False
+    return True
+
+
+class FolderLogger(Logger):
+    """Adds what the user's callbacks log to metrics.csv, from where the report and W&B get it."""
+
+    name = version = ""
+
+    def __init__(self, between: BetweenSteps) -> None:
+        super().__init__()
+        self._between = between
+
+    @property
+    def save_dir(self) -> str | None:
+        return str(self._between.record.folder) if self._between.record else None
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """config.yaml holds them."""
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        between, ours = self._between, (*TRAINING_METRICS, "valid_loss", "epoch")
+        rows = [Row(name, float(value)) for name, value in metrics.items() if name not in ours]
+        if rows and between.record:
+            # The step under way, so that resuming from the one before removes these rows.
+            step = between.progress.step if between.progress.finished else between.completed + 1
+            between.record.log(rows, step, step * between.module.streams.tokens_per_step)
+
+
+class WholeUpdates(pl.Callback):
+    """Placed last, it delays a stop that a callback asks for while gradients are accumulating."""
+
+    _waiting = False
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        asked = self._waiting or trainer.should_stop
+        self._waiting = asked and trainer.fit_loop._should_accumulate()
+        trainer.should_stop = asked and not self._waiting
+
+
+class ProgressLine(pl.Callback):
+    """A bar in a terminal, and a line now and then in a log file."""
+
+    def __init__(self, module: LanguageModelling, probe_steps: Collection[int]) -> None:
+        self._module, self._planned, self._first_step = module, probe_steps, module.progress.step
+        console = Console(stderr=True)
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}"),
+            console=console,
+            disable=not console.is_terminal,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=module.progress.max_steps)
+        self._began = self._printed = monotonic()
+        self._probing_before = 0.0
 
     def on_train_start(self, *_: Any) -> None:
-        self._untimed = perf_counter() - sum(self.watch.seconds.values())
+        self._began, self._probing_before = monotonic(), self._probing_seconds()
+        if not self._bar.disable:
+            self._bar.start()
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.watch.add("train", perf_counter() - sum(self.watch.seconds.values()) - self._untimed)
+        if not self._bar.disable or monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+            self._show()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._show()
+        self.on_exception()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def _show(self) -> None:
+        progress = self._module.progress
+        parts = [f"step {progress.step:,}/{progress.max_steps:,}"]
+        if (loss := self._module.latest_loss) is not None:
+            parts.append(f"loss {loss:.2f}")
+        if progress.valid_loss is not None:
+            measures = loss_measures("valid", progress.valid_loss, "char")
+            if self._module.settings.model.level == "char":
+                parts.append(f"valid bpc {measures['valid_bits_per_character']:.3f}")
+            else:
+                parts.append(f"valid ppl {measures['valid_perplexity']:.1f}")
+        if not progress.finished and progress.step > self._first_step:
+            parts.append(f"{timedelta(seconds=round(self._seconds_left()))} left")
+        self._printed = monotonic()
+        if self._bar.disable:
+            log.info("  ".join(parts))
+        else:
+            self._bar.update(self._task, completed=progress.step, description="  ".join(parts))
+
+    def _seconds_left(self) -> float:
+        """Most probes come early in a run, so their time is estimated apart from the steps'."""
+        step, last = self._module.progress.step, self._module.progress.max_steps
+        probing = self._probing_seconds() - self._probing_before
+        done = sum(self._first_step < planned < step for planned in self._planned)
+        to_come = sum(planned >= step for planned in self._planned)
+        per_step = (monotonic() - self._began - probing) / (step - self._first_step)
+        return per_step * (last - step) + probing / max(done, 1) * to_come
+
+    def _probing_seconds(self) -> float:
+        record = self._module.record
+        return record.watch.seconds.get("probes", 0.0) if record else 0.0

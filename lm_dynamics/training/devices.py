@@ -3,78 +3,70 @@
 import logging
 import os
 import shutil
-from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 
 import psutil
-import pytorch_lightning as pl
 import torch
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
-from pytorch_lightning.strategies import DDPStrategy
 
-from lm_dynamics.errors import SettingError, StorageError
-from lm_dynamics.models.hardware import choose_device
+from lm_dynamics.errors import SettingError, StorageError, warn
+from lm_dynamics.models.hardware import choose_device, has_bfloat16
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture
 from lm_dynamics.training.settings import TrainerSettings, TrainSettings
+from lm_dynamics.training.signals import local_rank
 
 log = logging.getLogger(__name__)
 
 
-_LONGEST_WAIT = timedelta(hours=3)  # the others wait while one process trains taggers or probes
+_FLOAT = 4
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def training_device(settings: TrainerSettings) -> torch.device:
-    """The kind of device to train on, once the launcher and the cards are known to suit."""
-    _check_launcher(settings)
-    present, alone = torch.cuda.device_count(), settings.world_size == 1
+def choose_devices(settings: TrainSettings) -> tuple[TrainSettings, torch.device]:
+    """The settings with `devices=auto` counted, and the kind of device to train on."""
+    present = 0 if settings.trainer.accelerator == "cpu" else torch.cuda.device_count()
+    if settings.trainer.devices == "auto":
+        settings = settings.changed(trainer={"devices": max(present, 1)})
+    trainer = settings.trainer
+    _check_launcher(trainer)
+    cards = trainer.devices if isinstance(trainer.devices, tuple) else range(trainer.processes)
     # Each process tries its own card. All must choose alike, so only a lone one falls back.
-    place = 0 if alone else int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
-    device = choose_device(settings.accelerator, place if place < present else 0, fall_back=alone)
-    if device.type == "cuda" and settings.devices > present:
+    alone = trainer.world_size == 1
+    card = cards[0 if alone else local_rank() % len(cards)]
+    device = choose_device(trainer.accelerator, card if card < present else 0, fall_back=alone)
+    if device.type == "cuda" and max(cards) >= present:
         raise SettingError(
-            f"trainer.devices={settings.devices}, and PyTorch finds {present} GPUs.\n"
+            f"trainer.devices={trainer.devices}, and PyTorch finds {present} GPUs.\n"
             f"Set trainer.devices={present}."
         )
-    return device
+    return settings, device
 
 
-def make_trainer(
-    settings: TrainerSettings,
-    device: torch.device,
-    precision: str = "32",
-    callbacks: Sequence[pl.Callback] = (),
-) -> pl.Trainer:
-    return pl.Trainer(
-        accelerator=device.type,
-        devices=settings.devices,
-        num_nodes=settings.num_nodes,
-        strategy=DDPStrategy(timeout=_LONGEST_WAIT) if settings.world_size > 1 else "auto",
-        precision="bf16-mixed" if precision == "bf16" else "32-true",
-        callbacks=list(callbacks),
-        plugins=_environment(settings),
-        # Under SLURM, Lightning starts from any hpc_ckpt_N.ckpt in this folder, so it gets none.
-        default_root_dir=os.devnull,
-        max_epochs=1,
-        use_distributed_sampler=False,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+def choose_precision(asked: str, device: torch.device) -> str:
+    if asked == "auto":
+        return "bf16" if has_bfloat16(device) else "32"
+    if asked == "16" and device.type == "cpu":
+        warn("As in Lightning, trainer.precision=16-mixed means bf16-mixed on a CPU.")
+        asked = "bf16"
+    if asked == "bf16" and not has_bfloat16(device):
+        warn(
+            "This hardware has no bfloat16, and emulating it is many times slower than float32. "
+            "trainer.precision=auto uses it only where it exists."
+        )
+    return asked
 
 
-def _environment(settings: TrainerSettings) -> ClusterEnvironment | None:
-    """None leaves the choice to Lightning. A lone process is no part of a cluster."""
+def cluster_environment(settings: TrainerSettings) -> list[ClusterEnvironment]:
+    """An empty list leaves the choice to Lightning. A lone process ignores any cluster."""
     if settings.world_size == 1:
-        return LightningEnvironment()
+        return [LightningEnvironment()]
     if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
-        return SLURMEnvironment(auto_requeue=False)  # we save, and then requeue, ourselves
-    return None
+        return [SLURMEnvironment(auto_requeue=False)]  # the command saves and requeues by itself
+    return []
 
 
 def _check_launcher(settings: TrainerSettings) -> None:
@@ -87,7 +79,7 @@ def _check_launcher(settings: TrainerSettings) -> None:
         if (started := int(os.environ["WORLD_SIZE"])) != settings.world_size:
             raise SettingError(
                 f"{asked}, and the launcher starts {started}.\n"
-                f"Change them, or launch with --nproc-per-node={settings.devices}."
+                f"Change them, or launch with --nproc-per-node={settings.processes}."
             )
     elif SLURMEnvironment.detect():
         tasks = int(os.environ["SLURM_NTASKS"])
@@ -99,16 +91,12 @@ def _check_launcher(settings: TrainerSettings) -> None:
                     "them, set trainer.devices, and launch with srun and --ntasks-per-node.",
                     tasks,
                 )
-        elif (tasks, each) != (settings.world_size, str(settings.devices)):
+        elif (tasks, each) != (settings.world_size, str(settings.processes)):
             raise SettingError(
                 f"{asked}, and SLURM starts {tasks}, with --ntasks-per-node {each}.\n"
                 f"Change them, or launch with srun, --nodes={settings.num_nodes} and "
-                f"--ntasks-per-node={settings.devices}."
+                f"--ntasks-per-node={settings.processes}."
             )
-
-
-_FLOAT = 4
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_memory(shape: Architecture, settings: TrainSettings, device: torch.device) -> None:
@@ -121,7 +109,7 @@ def check_memory(shape: Architecture, settings: TrainSettings, device: torch.dev
     else:
         limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
         room = min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63)
-        needed *= trainer.devices
+        needed *= trainer.processes
     if needed > room:
         raise SettingError(
             f"training this model ({shape.describe()}) needs at least {_size(needed)} of memory, "
@@ -143,7 +131,7 @@ def check_disk(folder: Path, shape: Architecture, settings: TrainSettings, snaps
 
 
 def _optimizer_copies(settings: TrainSettings) -> int:
-    return 2 if settings.optimizer.algorithm == "adamw" else 0
+    return 2 if settings.optimizer.algorithm == "adamw" and not settings.optimizer.arguments else 0
 
 
 def _size(count: int) -> str:

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.adamw import adamw
+from torch.optim.lr_scheduler import LRScheduler
 
+from lm_dynamics.errors import SettingError
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.settings import OptimizerSettings
+from lm_dynamics.training.trainer import build
 
 
 class RowAdamW(torch.optim.AdamW):
@@ -25,7 +28,7 @@ class RowAdamW(torch.optim.AdamW):
             for table in group["params"]:
                 if table.grad is not None and table.grad.is_sparse:
                     self._step_rows(table, table.grad.coalesce(), group)
-                    table.grad = None  # so that the dense step passes it by
+                    table.grad = None  # so that the dense step skips it
         super().step()
         return loss
 
@@ -58,8 +61,10 @@ class RowAdamW(torch.optim.AdamW):
             whole.index_copy_(0, used, part)
 
 
-def make_optimizer(network: RecurrentNetwork, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """Before every step, each group's rate is set to the schedule's times its `scale`."""
+def make_optimizer(
+    network: RecurrentNetwork, settings: OptimizerSettings, fused: bool = True
+) -> torch.optim.Optimizer:
+    """Each group's learning rate is the schedule's rate times the group's `scale`."""
     tables = {layer.weight for layer in (network.embedding, network.decoder) if layer is not None}
     weights, decay = list(network.parameters()), settings.weight_decay
     kinds = [
@@ -68,21 +73,47 @@ def make_optimizer(network: RecurrentNetwork, settings: OptimizerSettings) -> to
         ([w for w in weights if w.ndim == 1], 1.0, 0.0),
     ]
     groups = [{"params": ws, "scale": scale, "weight_decay": d} for ws, scale, d in kinds]
-    if settings.algorithm == "sgd":
-        return torch.optim.SGD(groups, fused=True)
-    return RowAdamW(groups, betas=settings.betas, fused=True)
+    rate: dict[str, Any] = {"lr": settings.learning_rate} if settings.learning_rate else {}
+    optimizer: torch.optim.Optimizer
+    if settings.arguments:
+        entry, kind = settings.arguments | rate, torch.optim.Optimizer
+        optimizer = build(entry, "optimizer", kind, groups, betas=settings.betas)
+    elif settings.algorithm == "sgd":
+        optimizer = torch.optim.SGD(groups, **rate, fused=fused)
+    else:
+        optimizer = RowAdamW(groups, **rate, betas=settings.betas, fused=fused)
+    set_rate(optimizer, optimizer.defaults["lr"])
+    return optimizer
 
 
-def clip_gradients(weights: Iterable[nn.Parameter], largest_norm: float) -> None:
-    """`clip_grad_norm_`, which itself takes no sparse gradient."""
+def make_scheduler(optimizer: torch.optim.Optimizer, entry: dict[str, Any]) -> LRScheduler | None:
+    if entry.get("interval", "step") not in ("step", "epoch"):
+        raise SettingError(
+            f"scheduler.interval={entry['interval']} cannot be used.\nChoose from: step, epoch."
+        )
+    arguments = {name: value for name, value in entry.items() if name != "interval"}
+    return build(arguments, "scheduler", LRScheduler, optimizer) if entry else None
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["scale"]
+
+
+def clip_gradients(weights: Iterable[nn.Parameter], limit: float, by_value: bool = False) -> None:
+    """PyTorch's own functions for this take no sparse gradient."""
     gradients = []
     for weight in weights:
-        assert weight.grad is not None
-        if weight.grad.is_sparse:
-            weight.grad = weight.grad.coalesce()
-        gradients.append(weight.grad.values() if weight.grad.is_sparse else weight.grad)
-    norm = nn.utils.get_total_norm(gradients, foreach=True)
-    torch._foreach_mul_(gradients, (largest_norm / (norm + 1e-6)).clamp(max=1.0))
+        if weight.grad is not None:  # a callback may have frozen some weights
+            if weight.grad.is_sparse:
+                weight.grad = weight.grad.coalesce()
+            gradients.append(weight.grad.values() if weight.grad.is_sparse else weight.grad)
+    if by_value:
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+    else:
+        norm = nn.utils.get_total_norm(gradients, foreach=True)
+        torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
 
 
 def rate_share(settings: OptimizerSettings, progress: Progress) -> float:

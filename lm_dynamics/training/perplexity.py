@@ -1,10 +1,12 @@
 """Exact loss over a whole split, summed in float64 across batches and processes."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
@@ -12,15 +14,16 @@ from torchmetrics import Metric
 from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import readout_of
+from lm_dynamics.models.recurrent.cells import State
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 
-_SHORTEST_STREAM = 5000  # each starts from a zero state, which must cost next to nothing
+_SHORTEST_STREAM = 5000  # long enough that starting from a zero state barely raises the loss
 _MOST_STREAMS = 64
 _WINDOW = 128
 
 
 class MeanLoss(Metric):
-    """Sums logarithms: torchmetrics' Perplexity is infinite if one probability underflows."""
+    """It sums logarithms. torchmetrics' Perplexity is infinite if a probability underflows."""
 
     full_state_update = False
     total: Tensor
@@ -39,30 +42,68 @@ class MeanLoss(Metric):
         return self.total / self.count
 
 
-def split_loss(
-    network: RecurrentNetwork, ids: NDArray[np.integer], together: bool = False
-) -> float:
-    """Nats per token under the full softmax, over every token of `ids`.
+class Window(NamedTuple):
+    inputs: Tensor  # (time, streams)
+    targets: Tensor
+    counted: Tensor  # false where the last stream runs past the end of the split
 
-    The split is read as contiguous streams side by side. Its last token, which ends a document,
-    stands before its first. With `together`, the processes share out the same streams.
+
+@dataclass(frozen=True)
+class Windows:
+    """A split as contiguous streams side by side, of which each process reads its share.
+
+    The split's last token, which ends a document, is the input that predicts its first.
     """
-    streams = min(max(len(ids) // _SHORTEST_STREAM, 1), _MOST_STREAMS)
-    length = -(-len(ids) // streams)
-    starts = np.arange(streams) * length
-    if together := together and dist.is_initialized():
-        starts = starts[dist.get_rank() :: dist.get_world_size()]
-    device, states = network.device, None
-    mean = MeanLoss(sync=together).to(float64_device(device))
-    mean.update(torch.empty(0, device=device))  # a process may be left without a stream
-    with measuring(network):
-        for offset in range(0, length if len(starts) else 0, _WINDOW):
+
+    ids: NDArray[np.integer]
+    rank: int = 0
+    world_size: int = 1
+
+    def __len__(self) -> int:
+        return math.ceil(self._shape[1] / _WINDOW)
+
+    def __iter__(self) -> Iterator[Window]:
+        streams, length = self._shape
+        starts = np.arange(streams)[self.rank :: self.world_size] * length
+        for offset in range(0, length, _WINDOW):
             places = starts + np.arange(offset - 1, min(offset + _WINDOW, length))[:, None]
-            window = torch.from_numpy(ids[places % len(ids)].astype(np.int64)).to(device)
-            top, states = network(window[:-1], states)
-            scores = readout_of(network).log_probabilities(top, window[1:])
-            mean.update(-scores[torch.from_numpy(places[1:] < len(ids))])
-    return float(mean.compute())
+            window = torch.from_numpy(self.ids[places % len(self.ids)].astype(np.int64))
+            yield Window(window[:-1], window[1:], torch.from_numpy(places[1:] < len(self.ids)))
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        streams = min(max(len(self.ids) // _SHORTEST_STREAM, 1), _MOST_STREAMS)
+        return streams, -(-len(self.ids) // streams)
+
+
+class SplitLoss:
+    """Nats per token under the full softmax, over windows that are added in order."""
+
+    def __init__(self, network: RecurrentNetwork, over_processes: bool = False) -> None:
+        self._network = network
+        self._states: list[State] | None = None
+        self._packed: dict[Tensor, Tensor] = {}
+        self._mean = MeanLoss(sync=over_processes).to(float64_device(network.device))
+        self._mean.update(torch.empty(0))  # a process may be left without a stream
+
+    def add(self, window: Window) -> None:
+        inputs, targets, counted = (part.to(self._network.device) for part in window)
+        if inputs.numel():
+            with measuring(self._network, self._packed):
+                top, self._states = self._network(inputs, self._states)
+                scores = readout_of(self._network).log_probabilities(top, targets)
+            self._mean.update(-scores[counted])
+
+    def compute(self) -> float:
+        return float(self._mean.compute())
+
+
+def split_loss(network: RecurrentNetwork, ids: NDArray[np.integer]) -> float:
+    """Nats per token over every token of `ids`, in this process alone."""
+    loss = SplitLoss(network)
+    for window in Windows(ids):
+        loss.add(window)
+    return loss.compute()
 
 
 def loss_measures(split: str, loss: float, level: str) -> dict[str, float]:

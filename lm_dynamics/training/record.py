@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import pandas as pd
 
 from lm_dynamics.checkpoints import huggingface, native
@@ -16,9 +17,14 @@ from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
 from lm_dynamics.store.metrics import History, Row, rows_table
+from lm_dynamics.store.outputs import SAMPLES
 from lm_dynamics.store.summary import Stopwatch
 from lm_dynamics.store.tables import write_table
 from lm_dynamics.text.corpus import Corpus
+
+
+_SAMPLES = 3
+_SAMPLE_TOKENS = {"word": 30, "char": 120}
 
 
 class Mirror(Protocol):
@@ -97,6 +103,24 @@ class RunRecord:
         if self.mirror and not resume:
             self.mirror.log_checkpoint(self.checkpoints / name)
 
+    def write_samples(self, corpus: Corpus, last: int) -> None:
+        """Each seed is used at each step, so that only the weights differ."""
+        snapshots = self.snapshots() | {last: self.checkpoints / "last.ckpt"}
+        steps = sorted(step for step in snapshots if step) or [0]
+        # Snapshots crowd at the start of a run, where a model changes fastest.
+        chosen = sorted({steps[0], steps[len(steps) // 2], steps[-1]})
+        tokenizer, rows = corpus.tokenizer, []
+        begins = tokenizer.eos != "none" and tokenizer.eos_token in corpus.vocabulary
+        commonest = corpus.vocabulary.decode(np.argsort(-corpus.token_counts, kind="stable"))
+        prompt = "" if begins else next(filter(str.isalpha, commonest), commonest[0])
+        with self.watch("test"):
+            for step in chosen:
+                model = native.from_content(native.read(snapshots[step]), snapshots[step])
+                for seed in range(_SAMPLES):
+                    text = model.generate(prompt, _SAMPLE_TOKENS[tokenizer.level], seed=seed)
+                    rows.append((step, seed, prompt, text))
+        write_table(self.folder / SAMPLES.file, pd.DataFrame(rows, columns=SAMPLES.names))
+
     def flush(self) -> None:
         self._history.flush()
         write_table(self.folder / "summary.json", self.summary)
@@ -108,6 +132,7 @@ class RunRecord:
     def roll_back(self, step: int) -> None:
         """Remove the rows and snapshots that came after `step`."""
         self._history.roll_back(step)
+        (self.folder / SAMPLES.file).unlink(missing_ok=True)  # the run's end will write them again
         for later, path in self.snapshots().items():
             if later > step:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -11,30 +11,35 @@ from lm_dynamics.errors import CheckpointError, SettingError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.folders import refuse_if_used
 from lm_dynamics.store.tables import read_table
-from lm_dynamics.training.settings import TrainSettings, flat, may_change
+from lm_dynamics.training.settings import WORKING_FOLDER, TrainSettings, flat, may_change, relocated
 
 
 @dataclass
 class Progress:
-    """Saved in last.ckpt. Nothing here depends on the clock."""
+    """Where a run stands. It is saved in last.ckpt."""
 
     max_steps: int
-    precision: str  # as chosen at the start: never `auto`
+    precision: str  # the one chosen at the start, so never `auto`
     step: int = 0  # updates done
     phase: int = 1  # one more each time that the run is extended
     phase_start: int = 0
     cuts: int = 0
     cut_step: int | None = None
     valid_loss: float | None = None  # the latest
-    best_loss: float | None = None  # of all validations: that of best.ckpt
+    best_loss: float | None = None  # the lowest of all validations, which is that of best.ckpt
     best_step: int | None = None
     plateau_loss: float | None = None  # the lowest of those at the fixed interval
+    stopped: bool = False  # by a callback, before `max_steps`
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or self.step == self.max_steps
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
         if "plateau_loss" in saved:
             return cls(**saved)
-        # In a checkpoint without it, only validations at the fixed interval count as best.
+        # In older checkpoints, only validations at the fixed interval counted as best.
         progress = cls(**saved, plateau_loss=saved["best_loss"])
         if progress.step == progress.max_steps and progress.valid_loss is not None:
             progress.note_validation(progress.valid_loss)
@@ -49,22 +54,27 @@ class Progress:
 @dataclass(frozen=True)
 class SavedRun:
     model: LanguageModel
-    settings: TrainSettings
+    values: dict[str, Any]  # the settings, as config.yaml holds them
     progress: Progress
     summary: dict[str, Any]
     state: dict[str, Any] | None
 
+    @property
+    def settings(self) -> TrainSettings:
+        return TrainSettings(**{k: v for k, v in self.values.items() if k != "logger"})
+
     def check_continued_by(self, settings: TrainSettings, data_hash: str) -> None:
         """`settings` must have its defaults resolved, as the saved ones have."""
-        before = dict(flat(self.settings.model_dump()))
+        before = dict(flat(self.settings.model_dump(mode="json")))
+        now, folder = dict(flat(settings.model_dump(mode="json"))), self.summary.get(WORKING_FOLDER)
         differences = [
-            f"{key} was {before.get(key)} and is now {value}"
-            for key, value in flat(settings.model_dump())
-            if value != before.get(key) and not may_change(key)
+            f"{key} was {was} and is now {now.get(key)}"
+            for key, was in (dict.fromkeys(now) | before).items()
+            if now.get(key) not in (was, relocated(key, was, folder)) and not may_change(key)
         ]
-        if settings.trainer.precision not in ("auto", self.progress.precision):
-            now = settings.trainer.precision
-            differences.append(f"trainer.precision was {self.progress.precision} and is now {now}")
+        asked, used = settings.trainer.precision, self.progress.precision
+        if asked not in ("auto", used, self.settings.trainer.precision):
+            differences.append(f"trainer.precision was {used} and is now {asked}")
         if data_hash != self.model.origin.data_hash:
             was, text = (s.data.path or "the sample corpus" for s in (self.settings, settings))
             if not any(difference.startswith("data.") for difference in differences):
@@ -95,8 +105,8 @@ def saved_run(folder: Path) -> SavedRun | None:
             f"{path} holds no optimiser state, so the run cannot be resumed.\nChoose another out=."
         )
     saved = content["resume"]
-    settings, progress = TrainSettings(**saved["settings"]), Progress.restored(saved["progress"])
-    return SavedRun(model, settings, progress, saved["summary"], saved["state"])
+    progress = Progress.restored(saved["progress"])
+    return SavedRun(model, saved["settings"], progress, saved["summary"], saved["state"])
 
 
 def extend(progress: Progress, max_steps: int) -> bool:
@@ -109,12 +119,12 @@ def extend(progress: Progress, max_steps: int) -> bool:
     if longer := max_steps > progress.max_steps:
         if progress.step > progress.phase_start:  # a phase of no steps is simply replaced
             progress.phase += 1
-        progress.max_steps, progress.phase_start = max_steps, progress.step
+        progress.max_steps, progress.phase_start, progress.stopped = max_steps, progress.step, False
     return longer
 
 
 def _check_never_began(folder: Path) -> None:
-    """Starting afresh rolls everything back, which is right only if it was killed at step 0."""
+    """Starting afresh removes the folder's rows, which is safe only if it never left step 0."""
     summary = folder / "summary.json"
     ours = summary.is_file() and read_table(summary).get("resumable")
     trained = {path.name for path in folder.glob("checkpoints/*.ckpt")} - {"step-000000.ckpt"}

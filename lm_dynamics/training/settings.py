@@ -1,42 +1,85 @@
 """Everything that decides a training run."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
+from math import ceil
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.errors import SettingError
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
 
 MOST_STEPS = 10**12
+WORKING_FOLDER = "working_folder"  # the entry of summary.json that relative paths count from
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
-# docs/training.md has the trials behind these. At 20, a GRU does not train.
+# docs/training.md lists the trials that chose these rates. At 20, a GRU does not train.
 _SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 8.0, 6e-3
 
-# The corpus is compared by its content, the length by `extend`; the rest does not touch the result.
+# A resumed run may change these. Its corpus is compared by content, and its length by `extend`.
 _MAY_CHANGE = (
     "out",
     "resume",
     "checkpoint.",
     "logger.",
+    "callbacks.",
     "data.path",
     "data.encoding",
-    "trainer.max_steps",
-    "trainer.max_epochs",
+    "trainer.max_",
+    "trainer.min_",
+    "trainer.enable_",
     "trainer.accelerator",
     "trainer.precision",
+    "trainer.profiler",
+    "trainer.detect_anomaly",
 )
+_PATHS = ("data.path", "probes.treebank", "init", "vocab", "init_corpus")
+
+# Listed here so that a mistyped name is refused before Lightning is imported.
+LIGHTNING_ARGUMENTS = """strategy min_epochs min_steps max_time limit_train_batches
+limit_val_batches limit_test_batches limit_predict_batches overfit_batches val_check_interval
+check_val_every_n_epoch num_sanity_val_steps log_every_n_steps enable_checkpointing
+enable_progress_bar enable_model_summary gradient_clip_val gradient_clip_algorithm deterministic
+benchmark inference_mode use_distributed_sampler profiler detect_anomaly barebones plugins
+sync_batchnorm reload_dataloaders_every_n_epochs default_root_dir enable_autolog_hparams
+model_registry""".split()  # noqa: SIM905
+
+
+class OpenSettings(Settings):
+    """A group that passes further arguments on to Lightning or to a class of the user's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def accepts(self, name: str) -> bool:
+        return "_target_" in self.arguments
+
+    @model_validator(mode="after")
+    def _arguments_are_accepted(self) -> Self:
+        for name in self.arguments:
+            if not self.accepts(name):
+                raise ValueError(self.unknown(name))
+        return self
 
 
 class ModelSettings(Settings):
@@ -65,15 +108,18 @@ class ModelSettings(Settings):
         return size if isinstance(size, tuple) else (size,) * self.num_layers
 
 
-class OptimizerSettings(Settings):
+class OptimizerSettings(OpenSettings):
+    """Beside a `_target_`, any other name is an argument of that optimiser."""
+
     section: ClassVar[str] = "optimizer"
 
     name: str = "classic"
     """The recipe's label in reports. It changes nothing: choose a recipe with `optimizer=`."""
     algorithm: Literal["sgd", "adamw"] = "sgd"
-    """The update rule."""
+    """The update rule, unless `optimizer._target_` names one."""
     learning_rate: PositiveFloat | None = None
-    """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 8 otherwise."""
+    """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 8 otherwise;
+    and for a `_target_`, its own default."""
     schedule: Literal["plateau", "warmup_decay", "constant"] = "plateau"
     """`plateau` cuts the rate when validation does not improve; `warmup_decay` rises, holds and
     falls linearly."""
@@ -102,7 +148,9 @@ class OptimizerSettings(Settings):
     CPU; all still decay. It needs `adamw`, the `sampled` loss and one device."""
 
 
-class TrainerSettings(Settings):
+class TrainerSettings(OpenSettings):
+    """The arguments of Lightning's Trainer are accepted beside these."""
+
     section: ClassVar[str] = "trainer"
 
     max_epochs: PositiveFloat = 10
@@ -113,27 +161,88 @@ class TrainerSettings(Settings):
     """Stretches of text that each device reads side by side."""
     sequence_length: PositiveInt = 35
     """Tokens that gradients flow back through. The state itself is carried on."""
+    accumulate_grad_batches: PositiveInt = 1
+    """The batches whose gradients make one update. Steps count updates."""
     validate_every: PositiveInt | None = None
     """Steps between the validations that drive the plateau rule. By default, one epoch."""
     log_every: PositiveInt = 10
     """Steps between rows of `train_loss` and `learning_rate`."""
-    precision: Literal["32", "bf16", "auto"] = "32"
-    """`auto` takes bfloat16 where the hardware has it. Measurements are always float32."""
+    precision: Literal["32", "bf16", "16", "auto"] = "32"
+    """`bf16` and `16` are Lightning's `bf16-mixed` and `16-mixed`, which are also accepted. `auto`
+    takes bfloat16 where the hardware has it. Measurements are always float32."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA if it is present and works."""
-    devices: PositiveInt = 1
-    """GPUs, or CPU processes, on each machine."""
+    """`auto` takes CUDA if it is present and works. `gpu` means `cuda`."""
+    devices: (
+        PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | Literal["auto"]
+    ) = 1
+    """GPUs, or CPU processes, on each machine: a number, a list of GPUs, or `auto` for all GPUs."""
     num_nodes: PositiveInt = 1
     """Machines."""
+    fast_dev_run: Any = False
+    """`true` or a number: train and validate that many batches as a check, and write nothing."""
 
-    @field_validator("precision", mode="before")
+    @field_validator("precision", "accelerator", "devices", mode="before")
     @classmethod
-    def _as_lightning_spells_it(cls, value: Any) -> str:
-        return {"32-true": "32", "bf16-mixed": "bf16"}.get(str(value), str(value))
+    def _as_lightning_spells_it(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "devices":
+            return "auto" if value == -1 else value
+        names = {"32-true": "32", "bf16-mixed": "bf16", "16-mixed": "16", "gpu": "cuda"}
+        return names.get(str(value), str(value))
+
+    @field_validator("fast_dev_run")
+    @classmethod
+    def _is_a_count(cls, value: Any) -> Any:
+        if not isinstance(value, int) or value < 0:
+            raise ValueError("it should be true, false or a number of batches")
+        return value
+
+    def accepts(self, name: str) -> bool:
+        return name in LIGHTNING_ARGUMENTS
+
+    @classmethod
+    def unknown(cls, key: str) -> str:
+        if key in ("callbacks", "logger"):
+            return f"trainer.{key} is not a setting.\nName a class: +{key}.NAME._target_=CLASS."
+        if close := get_close_matches(key, [*cls.model_fields, *LIGHTNING_ARGUMENTS], n=1):
+            return f"trainer.{key} is not a setting.\nDid you mean trainer.{close[0]}?"
+        return f"{super().unknown(key)} So are the arguments of Lightning's Trainer."
+
+    @property
+    def processes(self) -> int:
+        """On each machine. `auto` counts as one until the GPUs have been counted."""
+        if isinstance(self.devices, tuple):
+            return len(self.devices)
+        return 1 if self.devices == "auto" else self.devices
 
     @property
     def world_size(self) -> int:
-        return self.devices * self.num_nodes
+        return self.processes * self.num_nodes
+
+
+class StandIns(Settings):
+    """Lightning's arguments for what this package decides itself, which `resolved` translates."""
+
+    section: ClassVar[str] = "trainer"
+
+    log_every_n_steps: PositiveInt | None = None
+    """It replaces trainer.log_every."""
+    val_check_interval: PositiveInt | Share | None = None
+    """A number of batches or a share of an epoch. A length of time would make the learning rate
+    depend on the clock, so that the run could not be resumed exactly."""
+    check_val_every_n_epoch: PositiveInt | None = None
+    """It replaces trainer.validate_every."""
+    limit_train_batches: PositiveInt | Share | None = None
+    """The batches of an epoch, as a number or a share."""
+    overfit_batches: NonNegativeInt | Share = 0
+    """It limits both the training and the validation batches."""
+    gradient_clip_val: NonNegativeFloat | None = None
+    """It replaces optimizer.clip."""
+    gradient_clip_algorithm: Literal["norm", "value"] | None = None
+    """Whether optimizer.clip bounds the gradient's norm or each of its values."""
+
+    @classmethod
+    def of(cls, trainer: TrainerSettings) -> Self:
+        return cls(**{k: v for k, v in trainer.arguments.items() if k in cls.model_fields})
 
 
 class CheckpointSettings(Settings):
@@ -154,32 +263,106 @@ class TrainSettings(Settings):
     """Decides the first weights, dropout and sampled candidates; `data.seed` decides the rest."""
     resume: bool = False
     """Continue the run in `out` with its own settings, or start it if there is none."""
+    init: str | None = None
+    """A recurrent model to fine-tune, as `checkpoint=` takes it. The run keeps that model's shape,
+    vocabulary and tokeniser."""
+    vocab: str | None = None
+    """The vocabulary of an `init` checkpoint that holds none."""
+    init_corpus: str | None = None
+    """A corpus that `init` was trained on, as `data.path` takes it. Its validation perplexity is
+    recorded at each snapshot, which shows how much is forgotten."""
+    callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    """Lightning callbacks by name, each a `_target_` with its arguments."""
+    scheduler: dict[str, Any] = Field(default_factory=dict)
+    """The `_target_` and arguments of a PyTorch scheduler, in place of `optimizer.schedule`. It
+    steps after each update, or with `interval: epoch` after each epoch."""
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     trainer: TrainerSettings = TrainerSettings()
     probes: ProbeSettings = ProbeSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    load: LoadSettings = LoadSettings()
 
     @model_validator(mode="after")
     def _groups_agree(self) -> Self:
         if self.resume and self.out is None:
             raise ValueError("resume=true needs the run's folder.\nAdd out=FOLDER.")
-        recipe = (self.optimizer.algorithm, self.optimizer.loss, self.trainer.world_size)
-        if self.optimizer.sparse_rows and recipe != ("adamw", "sampled", 1):
+        if self.init is None and (self.vocab or self.init_corpus or self.load != LoadSettings()):
+            raise ValueError(
+                "vocab, init_corpus and load.* describe a model to fine-tune.\n"
+                "Add init=CHECKPOINT, or leave them out."
+            )
+        named = {f"callbacks.{name}": entry for name, entry in self.callbacks.items()}
+        for name, entry in (named | {"scheduler": self.scheduler}).items():
+            if entry and "_target_" not in entry:
+                raise ValueError(f"{name} names no class.\nAdd +{name}._target_=module.Class.")
+        optimizer, trainer = self.optimizer, self.trainer
+        recipe = (optimizer.algorithm, optimizer.arguments, optimizer.loss, trainer.world_size)
+        if optimizer.sparse_rows and recipe != ("adamw", {}, "sampled", 1):
             raise ValueError(
                 "optimizer.sparse_rows needs adamw, the sampled loss and one device.\n"
                 "Add optimizer.sparse_rows=false."
             )
+        StandIns.of(trainer)
         return self
 
+    def changed(self, **groups: dict[str, Any]) -> Self:
+        """A checked copy, with these values changed in these groups."""
+        values = self.model_dump()
+        return type(self)(**values | {name: values[name] | new for name, new in groups.items()})
+
+    def resolved(self, epoch: int) -> Self:
+        """With the rate, length and intervals filled in, given the steps of an epoch."""
+        trainer, optimizer, given = self.trainer, self.optimizer, StandIns.of(self.trainer)
+        if trainer.max_steps is None and trainer.max_epochs * epoch > MOST_STEPS:
+            raise SettingError(
+                f"trainer.max_epochs={trainer.max_epochs:g} is more than {MOST_STEPS:,} steps, at "
+                f"{epoch:,} an epoch.\nLower it: a run can be extended later, with resume=true."
+            )
+        steps = ceil(trainer.max_epochs * epoch) if trainer.max_steps is None else trainer.max_steps
+        interval = trainer.validate_every or epoch
+        if given.val_check_interval is not None:
+            interval = as_steps(given.val_check_interval, epoch, trainer.accumulate_grad_batches)
+        elif given.check_val_every_n_epoch:
+            interval = given.check_val_every_n_epoch * epoch
+        lengths = {
+            "max_steps": int(trainer.fast_dev_run) or steps,
+            "validate_every": interval,
+            "log_every": given.log_every_n_steps or trainer.log_every,
+        }
+        update: dict[str, Any] = {"learning_rate": optimizer.learning_rate or self._default_rate}
+        if target := optimizer.arguments.get("_target_"):
+            update["learning_rate"] = optimizer.arguments.get("lr", optimizer.learning_rate)
+            if optimizer.name == "classic":
+                update["name"] = str(target).replace(":", ".").rpartition(".")[2]
+        if given.gradient_clip_val is not None:
+            update["clip"] = given.gradient_clip_val or None
+        if self.scheduler:
+            update["schedule"] = "constant"
+        return self.changed(trainer=lengths, optimizer=update)
+
     @property
-    def learning_rate(self) -> float:
-        if self.optimizer.learning_rate is not None:
-            return self.optimizer.learning_rate
+    def _default_rate(self) -> float:
         if self.optimizer.algorithm == "adamw":
             return _ADAMW_RATE
         return _SGD_RATE_OF_AN_LSTM if self.model.cell == "lstm" else _SGD_RATE_OF_OTHERS
+
+
+def as_steps(batches: float, epoch: int, accumulated: int) -> int:
+    """As in Lightning, an integer counts batches and a float is a share of an epoch."""
+    return max(1, batches // accumulated if isinstance(batches, int) else int(batches * epoch))
+
+
+def relocated(key: str, value: Any, folder: str | None) -> Any:
+    """A saved setting, with a relative path made absolute if it was meant from another folder."""
+    if key == "probes.labels" and isinstance(value, dict):
+        return {
+            n: f | {"path": relocated("data.path", f["path"], folder)} for n, f in value.items()
+        }
+    if key not in _PATHS or not value or folder is None or Path(folder) == Path.cwd():
+        return value
+    return str(Path(folder, value)) if Path(folder, value).exists() else value
 
 
 def may_change(key: str) -> bool:

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from lm_dynamics.api.settings import CONF
 from lm_dynamics.cli.analyze import ANALYZE
-from lm_dynamics.cli.overrides import Grammar, read_overrides, sweep
+from lm_dynamics.cli.overrides import Grammar, read_overrides
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import SettingError
 
@@ -89,7 +89,7 @@ def test_a_users_own_folder_of_presets_is_searched(tmp_path):
         ("trainer.max_epochs=inf", "finite"),
         ("optimizer.clip=nan", "finite"),
         ("model.dropout=1", r"model\.dropout=1 cannot be used"),
-        ("trainer.precision=16", "bf16"),
+        ("trainer.precision=8", "bf16"),
         ("seed=1,2", "Add -m"),
         ("probes.steps=[1,2", "cannot be read"),
         ("novel.txt", "NAME=VALUE"),
@@ -101,14 +101,17 @@ def test_a_wrong_override_is_named_with_its_cure(argument, message):
         settings(TRAINING, argument)
 
 
-def test_a_sweep_is_the_product_of_its_values_and_spares_lists_and_paths(tmp_path):
+def test_a_sweep_is_the_product_of_its_values_and_spares_lists_and_paths(command, tmp_path):
     (path := tmp_path / "a,b.txt").touch()
     fixed = ["probes.steps=[1,2]", f"data.path={path}"]
-    jobs = list(sweep(TRAINING, ["seed=range(2)", "model=word_lstm,word_gru", *fixed]))
-    assert [varied for _, varied in jobs] == [
-        [f"seed={seed}", f"model=word_{cell}"] for seed in (0, 1) for cell in ("lstm", "gru")
+    swept = ["seed=range(2)", "model=word_lstm,word_gru"]
+    jobs = list(yaml.safe_load_all(command("train", "-m", *swept, *fixed, "out=s", "--cfg")[1]))
+    assert [(job["seed"], job["model"]["cell"], job["out"]) for job in jobs] == [
+        (seed, cell, f"s/seed-{seed},model-word_{cell}")
+        for seed in (0, 1)
+        for cell in ("lstm", "gru")
     ]
-    assert all(job[2:] == fixed for job, _ in jobs)
+    assert all((j["probes"]["steps"], j["data"]["path"]) == ([1, 2], str(path)) for j in jobs)
 
 
 def test_cfg_prints_the_settings(command):
@@ -123,15 +126,13 @@ def test_help_imports_nothing_slow():
     assert not {"torch", "pandas", "hydra"} & set(done.stdout.split())
 
 
-def test_a_conjunction_is_one_value_in_a_sweep_and_a_probes_file_is_a_path():
-    grammar = Grammar("analyze", ANALYZE.settings)
+def test_a_conjunction_is_one_value_in_a_sweep_and_a_probes_file_is_a_path(command):
     given = ["analysis.conjunction=, und", "probes.custom=mes sondes (é)/a=1.py:probe"]
-    assert [job for job, _ in sweep(grammar, [*given, "seed=1,2"])] == [
-        [*given, "seed=1"],
-        [*given, "seed=2"],
-    ]
-    settings = ANALYZE.settings(**read_overrides(grammar, given))
-    assert settings.probes.custom == ({"_target_": "mes sondes (é)/a=1.py:probe"},)
+    jobs = list(yaml.safe_load_all(command("analyze", "-m", *given, "text=é,b c", "--cfg")[1]))
+    assert [job["text"] for job in jobs] == ["é", "b c"]
+    for job in jobs:
+        assert job["analysis"]["conjunction"] == ", und"
+        assert job["probes"]["custom"] == [{"_target_": "mes sondes (é)/a=1.py:probe"}]
 
 
 @pytest.mark.parametrize("argument", ["analysis.z=1e308", "analysis.resamples=1000000000000"])

@@ -6,7 +6,7 @@ from lm_dynamics.training.batches import Streams
 
 
 def test_each_row_goes_on_where_it_stopped_and_no_two_read_the_same_text():
-    streams = Streams(np.arange(1000), batch_size=3, sequence_length=7, world_size=2)
+    streams = Streams(np.arange(1000), batch_size=3, sequence_length=7, batches=2)
     epoch = range(streams.steps_per_epoch)
     rows = np.hstack([np.vstack([streams.window(s, rank)[1:] for s in epoch]) for rank in (0, 1)])
     assert (np.diff(rows, axis=0) == 1).all()

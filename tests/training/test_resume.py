@@ -13,6 +13,7 @@ import torch
 
 from lm_dynamics import Results, load
 from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.run import TrainingRun
 
@@ -46,7 +47,7 @@ def assert_same_run(a, b):
 def test_a_run_resumed_after_crashes_equals_an_unbroken_one(train, tmp_path, recipe):
     whole, broken = train(tmp_path / "whole", *RECIPES[recipe]), tmp_path / "broken"
     assert ("rate_cut" in set(Results.read(whole).metrics.metric)) == (recipe == "classic")
-    for step in (1, 5, 11, 23, 30):  # at step 5, a snapshot and its rows are ahead of last.ckpt
+    for step in (1, 6, 11, 23, 30):  # at step 6, a snapshot and its rows are ahead of last.ckpt
         with pytest.raises(MemoryError):
             train(broken, *RECIPES[recipe], "resume=true", watchers=[Crash(step)])
     assert_same_run(whole, train(broken, *RECIPES[recipe], "resume=true"))
@@ -155,8 +156,12 @@ def test_two_runs_cannot_write_one_folder(start_run, tmp_path):
 
 
 def test_the_final_validation_never_drives_the_plateau_rule(train, tmp_path, monkeypatch):
+    real = LanguageModelling._note_validation
+
     def scripted(out, steps, losses):
-        monkeypatch.setattr("lm_dynamics.training.callbacks.split_loss", lambda *_: losses.pop(0))
+        monkeypatch.setattr(
+            LanguageModelling, "_note_validation", lambda module, _: real(module, losses.pop(0))
+        )
         often = ["probes=none", "resume=true", "trainer.validate_every=2"]
         return train(out, *often, f"trainer.max_steps={steps}")
 

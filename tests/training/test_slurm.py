@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 
 from lm_dynamics import LMDynamicsError, Results, load
-from lm_dynamics.cli.progress_bar import ProgressBar
+from lm_dynamics.training.callbacks import ProgressLine
 
 BRIEF = ["probes=none", "probes.steps=[]", "trainer.max_steps=4"]
 
@@ -60,10 +60,10 @@ def test_sigusr1_saves_in_the_runs_folder_and_requeues_a_job_that_would_resume(
 
     whole, out = train(tmp_path / "whole", *BRIEF), tmp_path / "job"
     slurm(**job)
-    monkeypatch.setattr(ProgressBar, "on_train_batch_end", warn_at_step_2)
+    monkeypatch.setattr(ProgressLine, "on_train_batch_end", warn_at_step_2)
     monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
     status, _, stderr = command("train", *tiny, *BRIEF, f"out={out}", f"resume={resume}")
-    assert status == 128 + signal.SIGUSR1 and "Step 3 is saved" in stderr
+    assert status == 128 + signal.SIGUSR1 and "Step 2 is saved" in stderr
     assert [line for f in tmp_path.glob("asked") for line in f.read_text().splitlines()] == asked
     assert not list(tmp_path.rglob("hpc_*"))
     assert_same_weights(whole, train(out, *BRIEF, "resume=true"))

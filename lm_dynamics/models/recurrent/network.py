@@ -1,6 +1,6 @@
 """An embedding, a stack of cells and an optional decoder. Inside, time is the first axis."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -365,6 +365,18 @@ class RecurrentNetwork(Network):
                         scores[own[row], position + time] = found
                     position += len(top)
         return scores
+
+    def reader(self, prefix: Ids = ()) -> Callable[[Ids], Tensor]:
+        with measuring(self):
+            states = self._after(prefix)
+
+        def top_after(ids: Ids) -> Tensor:
+            if len(ids):
+                with measuring(self):
+                    states[:] = self.forward(self._padded([ids]), states)[1]
+            return states[-1][0]
+
+        return top_after
 
     def _predicting(
         self, ids: Tensor, uses: Tensor, start: list[State], silenced: Mapping[int, Silenced]

@@ -1,17 +1,20 @@
 """How training went: loss, perplexity and the learning rate."""
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, step_axis
-from lm_dynamics.report.page import Section, plot
+from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import count, counted, figures, known, listed, number
+from lm_dynamics.store.outputs import SAMPLES
 from lm_dynamics.store.results import Results
 
 AXIS_LABELS = {
     "train_loss": "Training loss (nats per token)",
     "valid_perplexity": "Validation perplexity",
     "valid_bits_per_character": "Validation bits per character",
+    "init_corpus_perplexity": "Perplexity on the earlier corpus",
     "learning_rate": "Learning rate",
 }
 _OPENINGS = {
@@ -36,13 +39,21 @@ def learning_curves(results: Results) -> Figure | None:
     cuts = results.curve("rate_cut")
     for ax, metric in zip(axes, metrics, strict=True):
         draw_curve(ax, results.curve(metric), look.BLUE)
-        if metric == "valid_perplexity" or (metric == "learning_rate" and len(cuts) > 1):
+        if metric.endswith("_perplexity") or (metric == "learning_rate" and len(cuts) > 1):
             look.log_scale(ax, "y")
         elif metric == "learning_rate":
             look.from_zero(ax)
         ax.set_ylabel(AXIS_LABELS[metric])
         step_axis(ax, results, linear=True)
     return look.with_legend(figure)
+
+
+def samples(results: Results) -> Listing:
+    rows = results.rows(SAMPLES)
+    texts = rows["text"].astype(str).str.replace("\n", " ¶ ")
+    cells = pd.DataFrame({"Step": rows["step"].map(count), "Seed": rows["seed"], "Text": texts})
+    caption = "Drawn at temperature 1, with the same seeds at each step. ¶ marks the end token."
+    return Listing("What the model writes", cells, [caption] * (not rows.empty))
 
 
 def findings(results: Results) -> list[str]:
@@ -97,5 +108,6 @@ SECTION = Section(
     "Training",
     [learning_curves],
     findings,
+    [samples],
     absent="No loss or perplexity was recorded.",
 )

@@ -1,0 +1,2 @@
+# The commands set up their own messages.
+root: null

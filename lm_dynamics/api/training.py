@@ -1,0 +1,216 @@
+"""A training run with its loggers and its report, for the command and for Python."""
+
+import logging
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pytorch_lightning as pl
+import torch
+import yaml
+from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+
+from lm_dynamics.api.settings import CONF
+from lm_dynamics.api.training_settings import (
+    TrainCommandSettings,
+    TrainLoggerSettings,
+    inherited,
+    leaves,
+    nested,
+    resumed_settings,
+)
+from lm_dynamics.errors import (
+    LMDynamicsError,
+    SettingError,
+    StorageError,
+    collected_warnings,
+    missing_extra,
+)
+from lm_dynamics.randomness import random_streams_kept
+from lm_dynamics.report import writing
+from lm_dynamics.report.dashboard import history_rows
+from lm_dynamics.report.wandb_log import WandbLog
+from lm_dynamics.settings import plain_values
+from lm_dynamics.store import outputs
+from lm_dynamics.store.metrics import PROBE_METRICS
+from lm_dynamics.store.results import Results
+from lm_dynamics.store.tables import read_table
+from lm_dynamics.training.callbacks import ProgressLine
+from lm_dynamics.training.record import RunRecord
+from lm_dynamics.training.run import TrainingRun
+from lm_dynamics.training.signals import Stopped
+from lm_dynamics.training.trainer import build
+
+log = logging.getLogger(__name__)
+
+
+def train(out: str | Path | None = None, **settings: Any) -> Results:
+    """Train and probe a model as train.py does, and open the folder that it wrote.
+
+    `settings` are train.py's. A group is a dict of its settings, or the name of a preset.
+    `callbacks` may also be a list of Lightning callbacks, and `logger` a Lightning logger.
+
+    Example:
+        results = lm_dynamics.train(
+            out="runs/first",
+            data={"path": "corpus/"},
+            model={"hidden_size": 128},
+            optimizer="fast",
+            trainer={"max_steps": 500},
+        )
+        results.summary["valid_perplexity"]
+    """
+    callbacks = _live(settings, "callbacks", pl.Callback)
+    loggers = _live(settings, "logger", Logger)
+    given, decided = _with_presets(plain_values(settings | {"out": out}))
+    stored = inherited(resumed_settings(given), given, decided)
+    checked = TrainCommandSettings(**nested(stored | dict(leaves(given))))
+    with random_streams_kept(), _denormals_flushed():
+        run = run_training(checked, None, callbacks, loggers)
+    if not run.finished or run.stop.signal:
+        cure = f"To go on: lm_dynamics.train({str(run.folder)!r}, resume=True)"
+        raise Stopped(
+            run.stop.signal or signal.SIGTERM, f"Step {run.progress.step:,} is saved. {cure}"
+        )
+    return Results.read(run.record.folder) if run.record else Results({"summary.json": run.summary})
+
+
+def run_training(
+    settings: TrainCommandSettings,
+    command: str | None,
+    callbacks: Sequence[pl.Callback] = (),
+    loggers: Sequence[Logger] = (),
+) -> TrainingRun:
+    """Train until the end or a signal, and write the report."""
+    if settings.logger.name == "tensorboard":
+        with missing_extra("tensorboard", "logger=tensorboard"):
+            import tensorboard  # noqa: F401
+    with closing(TrainingRun(settings, command, callbacks)) as run:
+        own_bar = any(isinstance(each, ProgressBar) for each in run.callbacks)
+        shown = not own_bar and "enable_progress_bar" not in settings.trainer.arguments
+        watchers = [ProgressLine(run.module, run.probe_steps)] * shown
+        if run.record:
+            loggers = [*_loggers(settings.logger, run.record.folder, run.progress.step), *loggers]
+            _fit_and_report(run, run.record, settings.logger, watchers, loggers)
+        else:
+            run.fit(watchers)
+    return run
+
+
+def _fit_and_report(
+    run: TrainingRun,
+    record: RunRecord,
+    logger: TrainLoggerSettings,
+    watchers: Sequence[pl.Callback],
+    loggers: Sequence[Logger],
+) -> None:
+    about, run_id = record.summary["architecture"], record.summary["run_id"]
+    verb = f"Resuming at step {run.progress.step:,}:" if run.progress.step else "Training"
+    log.info("%s %s, in %s", verb, about, record.folder)
+    config = run.module.settings.model_dump(mode="json")
+    with collected_warnings(record.warnings):
+        wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id)
+        record.mirror = _Mirrors(wandb, loggers)
+        try:
+            if (
+                logger.name == "wandb"
+                and (earlier := record.folder / outputs.METRICS.file).exists()
+            ):
+                wandb.log_metrics(read_table(earlier))  # a killed run may not have sent them all
+            for each in loggers:
+                each.log_hyperparams(config)
+            try:
+                run.fit(watchers, loggers)
+            except LMDynamicsError:
+                with suppress(StorageError):  # the error that stopped the run is the one to tell
+                    writing.write_report(record.folder)
+                raise
+            writing.write_report(record.folder)
+        finally:
+            status = record.summary["status"]
+            for each in loggers:  # the last probes come after Lightning's last log
+                each.finalize("success" if status == "finished" else "failed")
+            wandb.finish(int(status != "finished"), step_is_whole=status != "failed")
+
+
+def _loggers(settings: TrainLoggerSettings, folder: Path, step: int) -> list[Logger]:
+    made = [build(entry, "logger", Logger, save_dir=str(folder)) for entry in settings.targets]
+    if settings.name == "csv":
+        made.append(CSVLogger(folder, "csv"))
+    if settings.name == "tensorboard":
+        # TensorBoard drops what an earlier attempt logged from `purge_step` on.
+        first = step + 1 if step else 0
+        made.append(TensorBoardLogger(folder, "tensorboard", "", False, False, purge_step=first))
+    return made
+
+
+class _Mirrors:
+    """W&B gets every row. Lightning's loggers get the probes' rows, and the rest by `self.log`."""
+
+    def __init__(self, wandb: WandbLog, loggers: Sequence[Logger]) -> None:
+        self._wandb, self._loggers = wandb, loggers
+
+    def log_metrics(self, metrics: pd.DataFrame) -> None:
+        self._wandb.log_metrics(metrics)
+        if self._loggers and metrics["metric"].isin(PROBE_METRICS).any():
+            for row in history_rows(metrics):
+                step = row.pop("step")
+                for logger in self._loggers:
+                    logger.log_metrics(row, step=step)
+
+    def log_checkpoint(self, path: Path) -> None:
+        self._wandb.log_checkpoint(path)
+
+
+def _live(settings: dict[str, Any], name: str, kind: type[Any]) -> list[Any]:
+    """Take the objects that `settings` holds under `name` out of it."""
+    given = settings.get(name)
+    objects = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(each, kind) for each in objects):
+        return []
+    del settings[name]
+    return objects
+
+
+def _with_presets(settings: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The values with each preset written out, and the names that those presets decide."""
+    groups = {"experiment", *TrainCommandSettings.model_fields} & {p.name for p in CONF.iterdir()}
+    named = {k: v for k, v in settings.items() if k in groups and isinstance(v, str)}
+    own = {k: v for k, v in settings.items() if k not in named}
+    experiment = _preset("experiment", named.pop("experiment")) if "experiment" in named else {}
+    for line in experiment.pop("defaults", []):
+        for group, name in line.items():
+            named.setdefault(group.removeprefix("override /"), name)
+    presets = {group: _preset(group, name) for group, name in named.items()}
+    decided = {
+        f"{group}.{key}"
+        for group in named
+        for path in (CONF / group).glob("*.yaml")
+        for key in _preset(group, path.stem)
+    }
+    return nested(dict([*leaves(presets), *leaves(experiment), *leaves(own)])), decided
+
+
+def _preset(group: str, name: str) -> dict[str, Any]:
+    files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
+    if name not in files:
+        hint = ' For your own text, use data={"path": PATH}.' if group == "data" else ""
+        raise SettingError(
+            f"{group}={name} is not a preset.\nChoose from: {', '.join(files)}.{hint}"
+        )
+    return yaml.safe_load(files[name].read_bytes()) or {}
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """As the command has it, so that both give the same weights."""
+    before = not torch.tensor(2.0**-126, dtype=torch.float32, device="cpu") / 2
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)

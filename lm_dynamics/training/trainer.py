@@ -1,0 +1,183 @@
+"""Lightning's Trainer, with the callbacks, loggers and other classes that settings name."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from lm_dynamics.errors import LMDynamicsError, SettingError, warn
+from lm_dynamics.probes.user_code import resolve_target
+from lm_dynamics.training.devices import cluster_environment
+from lm_dynamics.training.settings import StandIns, TrainerSettings, TrainSettings
+
+_LONGEST_WAIT = timedelta(hours=3)  # the others wait while one process trains taggers or probes
+_CAVEATS = {
+    "max_time": "makes the last step depend on the clock, so the run cannot be repeated or "
+    "resumed exactly",
+    "benchmark": "lets cuDNN choose kernels by timing them, so the run cannot be resumed exactly",
+    "limit_val_batches": "makes valid_perplexity that of a part of the validation text",
+    "overfit_batches": "makes valid_perplexity that of a part of the validation text",
+}
+
+
+def build(
+    entry: Mapping[str, Any], setting: str, kind: type[Any], *first: Any, **offered: Any
+) -> Any:
+    """Call `entry`'s `_target_` with its arguments, and with any `offered` ones that it takes."""
+    name = str(entry["_target_"])
+    try:
+        # The two packages hold the same classes, but a Trainer takes only those of its own.
+        target = resolve_target(name.replace("lightning.pytorch.", "pytorch_lightning.", 1))
+        takes = inspect.signature(target).parameters if offered else ()
+        own = {
+            k: _built(v, setting) for k, v in entry.items() if k not in ("_target_", "_partial_")
+        }
+        made = target(*first, **{k: v for k, v in offered.items() if k in takes} | own)
+    except LMDynamicsError:
+        raise
+    except Exception as error:
+        raise SettingError(
+            f"{setting}: {name} could not be made: {type(error).__name__}: {error}.\n"
+            "Check its arguments, and name it as module.Class or as file.py:Class."
+        ) from error
+    if not isinstance(made, kind):
+        raise SettingError(
+            f"{setting}: {name} is not a {kind.__name__}.\n"
+            f"Name a subclass of {kind.__module__}.{kind.__name__}."
+        )
+    return made
+
+
+def _built(value: Any, setting: str) -> Any:
+    """`value`, with every `_target_` inside it replaced by what that makes."""
+    if isinstance(value, list):
+        return [_built(item, setting) for item in value]
+    return (
+        build(value, setting, object) if isinstance(value, dict) and "_target_" in value else value
+    )
+
+
+def make_callbacks(settings: TrainSettings) -> list[pl.Callback]:
+    entries = {name: entry for name, entry in settings.callbacks.items() if entry}
+    made = [build(entry, f"callbacks.{name}", pl.Callback) for name, entry in entries.items()]
+    if settings.trainer.arguments.get("enable_checkpointing") and not _has(made, Checkpoint):
+        made.append(ModelCheckpoint())
+    return made
+
+
+def place_checkpoints(callbacks: list[pl.Callback], folder: Path | None) -> None:
+    """Keep a ModelCheckpoint's files in the run's folder, but apart from the run's snapshots."""
+    for callback in callbacks:
+        if isinstance(callback, ModelCheckpoint) and folder:
+            callback.dirpath = callback.dirpath or str(folder.resolve() / "lightning_checkpoints")
+            if Path(callback.dirpath).resolve() == (folder / "checkpoints").resolve():
+                raise SettingError(
+                    f"a ModelCheckpoint would write among the run's own files, in "
+                    f"{callback.dirpath}.\nGive it another dirpath, or none."
+                )
+
+
+def warn_of_caveats(settings: TrainerSettings) -> None:
+    for name, caveat in _CAVEATS.items():
+        value = settings.arguments.get(name)
+        if value and not (isinstance(value, float) and value == 1):
+            warn(f"trainer.{name} {caveat}.")
+
+
+def make_trainer(
+    settings: TrainerSettings,
+    device: torch.device,
+    precision: str = "32",
+    callbacks: Sequence[pl.Callback] = (),
+    loggers: Sequence[Logger] = (),
+    folder: Path | None = None,
+    epochs: int = 1,
+) -> pl.Trainer:
+    given = {
+        name: _built(value, f"trainer.{name}")
+        for name, value in settings.arguments.items()
+        if name not in StandIns.model_fields
+    }
+    plugins = given.pop("plugins", None) or []
+    plugins = plugins if isinstance(plugins, list) else [plugins]
+    if isinstance(named := given.get("strategy"), str):
+        # These differ from ddp only in how they start processes, which `other_processes` does.
+        given["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", named)
+    if settings.world_size > 1 and given.get("strategy", "auto") in ("auto", "ddp"):
+        given["strategy"] = DDPStrategy(timeout=_LONGEST_WAIT)
+    accumulated = settings.accumulate_grad_batches
+    ours = {
+        "accelerator": device.type,
+        "devices": settings.devices,
+        "num_nodes": settings.num_nodes,
+        "precision": None if precision == "32" else f"{precision}-mixed",
+        "max_steps": settings.max_steps or -1,
+        "max_epochs": epochs,
+        "accumulate_grad_batches": accumulated,
+        "val_check_interval": (settings.validate_every or 1) * accumulated,
+        "check_val_every_n_epoch": None,
+        "limit_val_batches": StandIns.of(settings).overfit_batches or None,
+        "num_sanity_val_steps": 0,
+        "fast_dev_run": int(settings.fast_dev_run) * accumulated,
+        "log_every_n_steps": 0 if given.get("barebones") else settings.log_every,
+        "callbacks": list(callbacks),
+        "logger": list(loggers) or False,
+        "plugins": plugins
+        + ([] if _has(plugins, ClusterEnvironment) else cluster_environment(settings)),
+        # Under SLURM, Lightning would start from any hpc_ckpt_N.ckpt in the working folder.
+        "default_root_dir": folder or os.devnull,
+        "use_distributed_sampler": False,
+        "enable_checkpointing": _has(callbacks, Checkpoint),
+        "enable_progress_bar": _has(callbacks, ProgressBar),
+        "enable_model_summary": False,
+    }
+    try:
+        trainer = pl.Trainer(**ours | given)
+    except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise SettingError(
+            f"Lightning refuses these trainer settings: {error}\nChange them, or leave them out."
+        ) from error
+    strategy = trainer.strategy
+    in_place = isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
+    if not (in_place or isinstance(strategy, SingleDeviceStrategy)):
+        raise SettingError(
+            "this trainer.strategy shards the weights or trains in copies of the process, so the "
+            "run could be neither probed nor resumed exactly.\nChoose ddp or another DDPStrategy "
+            "that does not spawn or fork."
+        )
+    return trainer
+
+
+def skip_to(trainer: pl.Trainer, step: int, steps_per_epoch: int) -> None:
+    """Set Lightning's counters of steps, batches and epochs to those of an unbroken run."""
+    epoch, within = divmod(step, steps_per_epoch)
+    epochs, loop = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop
+    epochs.increment_by(epoch)
+    loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
+    loop.batch_progress.total.increment_by(step * trainer.accumulate_grad_batches)
+    loop.batch_progress.current.increment_by(within * trainer.accumulate_grad_batches)
+    loop._batches_that_stepped = step
+    if within:
+        # This is the state that Lightning saves in on_train_batch_end. From it, Lightning goes on
+        # within the epoch, and does not repeat a validation that fell on that batch.
+        epochs.increment_ready()
+        epochs.increment_started()
+        loop.batch_progress.total.completed -= 1
+        loop.batch_progress.current.completed -= 1
+        loop._batches_that_stepped -= 1
+        trainer.fit_loop.restarting = True
+
+
+def _has(things: Sequence[Any], kind: type[Any]) -> bool:
+    return any(isinstance(thing, kind) for thing in things)

@@ -1,0 +1,103 @@
+"""Training from Python, and fine-tuning."""
+
+import random
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import EarlyStopping
+from torch import nn
+
+import lm_dynamics
+from lm_dynamics import LMDynamicsError, Results, load
+from tests.training.test_run import curve, weights
+
+SMALL = {"batch_size": 8, "sequence_length": 12}
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+
+
+@pytest.fixture(scope="module")
+def backwards(toy_text, tmp_path_factory):
+    """The same words in another grammar."""
+    folder = tmp_path_factory.mktemp("backwards")
+    for path in sorted(toy_text.iterdir())[:12]:
+        lines = (" ".join(reversed(line.split())) for line in path.read_text().splitlines())
+        (folder / path.name).write_text("\n".join(lines))
+    return folder
+
+
+def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
+    command, toy_text, tmp_path
+):
+    given = ["experiment=study_char", f"data.path={toy_text}", "model.hidden_size=8", "probes=none"]
+    given += ["probes.enabled=false", "trainer.max_steps=3", f"out={tmp_path / 'command'}"]
+    assert command("train", *given)[0] == 0
+    streams = torch.get_rng_state(), random.getstate()
+    results = lm_dynamics.train(
+        tmp_path / "library",
+        experiment="study_char",
+        data={"path": toy_text},
+        model={"hidden_size": 8},
+        probes="none",
+        trainer={"max_steps": 3},
+    )
+    assert streams[0].equal(torch.get_rng_state()) and streams[1] == random.getstate()
+    torch.testing.assert_close(weights(results.folder), weights(tmp_path / "command"), atol=0, rtol=0)
+    longer = lm_dynamics.train(results.folder, resume=True, trainer={"max_steps": 4})
+    assert (longer.summary["steps"], longer.config["model"]["level"]) == (4, "char")
+
+
+def test_the_library_takes_live_callbacks_and_refuses_what_it_cannot_store(toy_text, tmp_path):
+    given = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
+    stop = EarlyStopping("valid_loss", min_delta=1e9, patience=1)
+    trainer = SMALL | {"validate_every": 2}
+    results = lm_dynamics.train(tmp_path / "a", **given, trainer=trainer, callbacks=[stop])
+    assert results.summary["steps"] == 4
+    with pytest.raises(LMDynamicsError, match="trainer.profiler holds an object"):
+        lm_dynamics.train(tmp_path / "b", **given, trainer={"profiler": object()})
+
+
+def test_fine_tuning_starts_from_the_model_and_shows_what_it_forgets(
+    train, toy_text, backwards, tmp_path
+):
+    brisk = ["optimizer=fast", "optimizer.learning_rate=0.03", "trainer.max_steps=100"]
+    brisk += ["trainer.validate_every=100"]
+    first = train(tmp_path / "first", *brisk, "probes=none", "model.embedding_gain=17")
+    given = [f"init={first}/checkpoints/last.ckpt", f"init_corpus={toy_text}", "probes.taggers=[]"]
+    given += [f"data.path={backwards}", "probes.steps=[0,100]", "model.hidden_size=200"]
+    tuned = train(tmp_path / "tuned", *brisk, *given)
+    torch.testing.assert_close(weights(tuned, "step-000000"), weights(first), atol=0, rtol=0)
+    old, new = curve(tuned, "init_corpus_perplexity"), curve(tuned, "valid_perplexity")
+    assert old[0] == pytest.approx(Results.read(first).summary["valid_perplexity"])
+    assert old[100] > 1.5 * old[0] and new[100] < new[0] / 1.5
+    assert set(curve(tuned, "gradient_concentration").index) == {0, 100}
+    assert Results.read(tuned).config["model"]["hidden_size"] == 12
+
+
+def test_someone_elses_model_is_fine_tuned_and_resumes_without_its_file(
+    make_model, toy_text, tmp_path
+):
+    words = list(make_model().vocabulary.tokens)
+    (vocab := tmp_path / "vocab.txt").write_text("\n".join(words) + "\n")
+    torch.manual_seed(0)
+    layers = {"a": nn.Embedding(len(words), 6), "b": nn.GRU(6, 9), "c": nn.Linear(9, len(words))}
+    torch.save(nn.ModuleDict(layers).state_dict(), theirs := tmp_path / "theirs.pt")
+    given = {"init": theirs, "vocab": vocab, "data": {"path": toy_text}, "probes": "none"}
+    whole = lm_dynamics.train(tmp_path / "whole", **given, trainer=SMALL | {"max_steps": 6})
+    lm_dynamics.train(tmp_path / "parts", **given, trainer=SMALL | {"max_steps": 3})
+    theirs.unlink()
+    parts = lm_dynamics.train(tmp_path / "parts", resume=True, trainer={"max_steps": 6})
+    torch.testing.assert_close(weights(parts.folder), weights(whole.folder), atol=0, rtol=0)
+    assert weights(whole.folder, "step-000000")["decoder.weight"].equal(layers["c"].weight)
+    assert list(load(whole.folder).vocabulary.tokens) == words
+
+
+def test_a_run_keeps_samples_that_its_snapshots_give_again(trained_run):
+    samples = Results.read(trained_run).samples
+    assert set(samples.step) == {5, 30} and samples.text.is_unique
+    for row in samples.itertuples():
+        model = load(trained_run / "checkpoints" / f"step-{row.step:06}.ckpt")
+        assert model.generate(tokens=30, seed=row.seed) == row.text
