@@ -47,6 +47,8 @@ from lm_dynamics.training.trainer import build
 
 log = logging.getLogger(__name__)
 
+_OF_SNAPSHOTS = (*PROBE_METRICS, "init_corpus_perplexity")
+
 
 def train(out: str | Path | None = None, **settings: Any) -> Results:
     """Train and probe a model as train.py does, and open the folder that it wrote.
@@ -129,6 +131,8 @@ def _fit_and_report(
                 with suppress(StorageError):  # the error that stopped the run is the one to tell
                     writing.write_report(record.folder)
                 raise
+            if run.finished:
+                record.write_samples(run.corpus, run.progress.step)
             writing.write_report(record.folder)
         finally:
             status = record.summary["status"]
@@ -156,7 +160,7 @@ class _Mirrors:
 
     def log_metrics(self, metrics: pd.DataFrame) -> None:
         self._wandb.log_metrics(metrics)
-        if self._loggers and metrics["metric"].isin(PROBE_METRICS).any():
+        if self._loggers and metrics["metric"].isin(_OF_SNAPSHOTS).any():
             for row in history_rows(metrics):
                 step = row.pop("step")
                 for logger in self._loggers:
@@ -185,14 +189,16 @@ def _with_presets(settings: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     for line in experiment.pop("defaults", []):
         for group, name in line.items():
             named.setdefault(group.removeprefix("override /"), name)
-    presets = {group: _preset(group, name) for group, name in named.items()}
+    presets = [_preset(group, name) for group, name in named.items()]
     decided = {
-        f"{group}.{key}"
+        ".".join(key)
         for group in named
         for path in (CONF / group).glob("*.yaml")
-        for key in _preset(group, path.stem)
+        for key, _ in leaves(_preset(group, path.stem))
     }
-    return nested(dict([*leaves(presets), *leaves(experiment), *leaves(own)])), decided
+    return nested(
+        dict(leaf for part in (*presets, experiment, own) for leaf in leaves(part))
+    ), decided
 
 
 def _preset(group: str, name: str) -> dict[str, Any]:
@@ -202,7 +208,9 @@ def _preset(group: str, name: str) -> dict[str, Any]:
         raise SettingError(
             f"{group}={name} is not a preset.\nChoose from: {', '.join(files)}.{hint}"
         )
-    return yaml.safe_load(files[name].read_bytes()) or {}
+    text = files[name].read_text("utf-8")
+    values = yaml.safe_load(text) or {}
+    return values if text.startswith("# @package _global_") else {group: values}
 
 
 @contextmanager

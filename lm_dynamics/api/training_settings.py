@@ -25,6 +25,8 @@ Key = tuple[str, ...]
 class TrainLoggerSettings(OpenSettings, LoggerSettings):
     """Any Lightning logger may stand beside these, as `logger.NAME._target_` and its arguments."""
 
+    model_config = OpenSettings.model_config
+
     name: Literal["none", "wandb", "tensorboard", "csv"] = "none"  # type: ignore[assignment]
     """`wandb`, `tensorboard` or `csv` also logs there. The run's folder is written either way."""
 

@@ -48,9 +48,9 @@ class _Parser(argparse.ArgumentParser):
 
 def run_jobs(command: Command, arguments: Sequence[str]) -> None:
     options = _options(arguments)
-    grammar = Grammar(
-        command.name, command.settings, options.config_dir, options.config_path, options.config_name
-    )
+    places = options.config_dir, options.config_path, options.config_name
+    searchpath = tuple(each for each in options.overrides if each.startswith("hydra.searchpath="))
+    grammar = Grammar(command.name, command.settings, *places, searchpath)
     replayed: dict[str, Any] = {}
     if (folder := options.config_path) and (folder / "summary.json").exists():
         replayed = _replayed(command, folder, options.config_name)
@@ -65,7 +65,7 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
         sweep = None
         if options.multirun or master.hydra.mode == RunMode.MULTIRUN:
             sweep = Sweep(grammar, lines, master)
-        else:
+        else:  # now a comma is only text
             lines = spelled(grammar, options.overrides, sweeps=False)
         if options.info:
             hydra.show_info(options.info, grammar.primary, lines)

@@ -24,17 +24,22 @@ usage: $0 [NAME=VALUE ...]
                           correlation of gradient concentration with frequency
   trainer.max_steps=N     or trainer.max_epochs=N
   trainer.devices=N       GPUs, or CPU processes
-  trainer.precision=32    or bf16, auto
+  trainer.precision=32    or bf16-mixed, 16-mixed, auto
+  trainer.NAME=VALUE      any other argument of Lightning's Trainer
+  +callbacks.NAME._target_=CLASS   a Lightning callback
+  init=CHECKPOINT         fine-tune that model
   probes.treebank=FILE    gold POS tags in CoNLL-U, in any language; or `ewt`
   probes=none             train only; analysing the run folder probes it later
-  logger=wandb            also log to Weights & Biases
+  logger=wandb            also log to Weights & Biases; or tensorboard, csv
   experiment=NAME         a preset from conf/experiment, such as demo
   out=DIR  seed=N
   resume=true             continue the run in `out`, with its own settings
 
-  -m, --multirun          a run for each value: -m seed=1,2,3
+  -m, --multirun          a run for each value: -m seed=1,2,3; with Hydra's plugins,
+                          hydra/launcher=joblib or submitit_slurm, hydra/sweeper=optuna
   --cfg                   print every setting, and stop
   --config-dir DIR        also look there for presets, such as DIR/experiment/mine.yaml
+  --config-path DIR --config-name NAME   your own config, or a run's folder and `config`
 
 examples:
   $0 experiment=demo out=runs/first

@@ -46,6 +46,7 @@ class Grammar:
     config_dir: Path | None = None
     config_path: Path | None = None
     config_name: str | None = None
+    searchpath: tuple[str, ...] = ()  # an override of hydra.searchpath, if there is one
 
     @property
     def primary(self) -> str | None:
@@ -59,9 +60,7 @@ class Grammar:
 
     def choices(self, group: str) -> list[str]:
         """The presets that `group=` can name. None, if it is not a group of this command."""
-        if "." in group:
-            return []
-        options = set(self.loader.get_group_options(group, config_name=self.primary))
+        options = set(self.loader.options(group))
         if group in self.settings.model_fields or (group, self.name) == ("experiment", "train"):
             return sorted(options)
         return sorted(options - {path.stem for path in CONF.glob(f"{group}/*.yaml")})
@@ -109,11 +108,25 @@ class Loader(ConfigLoaderImpl):
             search.append(schema.provider, schema.path)
         super().__init__(search)
         self.defaults = dict(leaves(grammar.settings().model_dump(mode="json")))
+        self._primary, self._searchpath = grammar.primary, list(grammar.searchpath)
+
+    def options(self, group: str) -> list[str]:
+        return [] if "." in group else self._presets.get_group_options(group)
+
+    @cached_property
+    def _presets(self) -> Any:
+        return self._parse_overrides_and_create_caching_repo(self._primary, self._searchpath)[1]
+
+    @cached_property
+    def _listed(self) -> dict[str, str | None]:
+        """The groups in the primary config's defaults list, with their choices."""
+        defaults = self.compute_defaults_list(self._primary, self._searchpath, RunMode.MULTIRUN)
+        return defaults.overrides.known_choices
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
-        accepted = [each for line in overrides for each in self._accepted(line, config_name)]
+        accepted = [each for line in overrides for each in self._accepted(line)]
         config = super().load_configuration(config_name, accepted, *args, **kwargs)
         if config.hydra.output_subdir == ".hydra" and "output_subdir" not in str(overrides):
             config.hydra.output_subdir = None  # a run's config.yaml takes its place
@@ -125,15 +138,14 @@ class Loader(ConfigLoaderImpl):
             config.hydra.overrides.task = [each for each in overrides if not is_hydras(each)]
         return config
 
-    def _accepted(self, line: str, config_name: str | None) -> list[str]:
+    def _accepted(self, line: str) -> list[str]:
         """An override with the `+` or `++` that Hydra needs, given what its files hold."""
         written, _, value = line.partition("=")
         key, deletes = written.lstrip("+~"), written.startswith("~")
         if is_hydras(line) or "@" in key:
             return [line]
-        if "." not in key and self.get_group_options(key, config_name=config_name):
-            defaults = self.compute_defaults_list(config_name, [], RunMode.MULTIRUN)
-            listed = defaults.overrides.known_choices
+        if self.options(key):
+            listed = self._listed
             if deletes and key in listed:
                 return [f"~{key}"] if listed[key] else []
             if not deletes and value == "null":

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 
 from lm_dynamics.errors import LMDynamicsError
-from lm_dynamics.training.signals import STOPPING, Stopped, local_rank
+from lm_dynamics.training.signals import STOPPING, Stopped, local_rank, under_submitit
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -81,9 +81,9 @@ def print_summary(findings: Sequence[str], report: Path) -> None:
 
 
 def program(name: str) -> str:
-    """The command as it was typed. In a launcher's worker, the installed one."""
-    script = Path(sys.argv[0]).name
-    return f"python {sys.argv[0]}" if script == f"{name}.py" else f"lm-{name}"
+    """The command as it was typed, or the installed one in a process that another has started."""
+    typed = sys.argv[0].endswith(".py") and not under_submitit()
+    return f"python {sys.argv[0]}" if typed else f"lm-{name}"
 
 
 def speed_up_process() -> None:

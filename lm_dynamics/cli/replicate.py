@@ -237,14 +237,13 @@ class Replication:
         log.info("%s: %s", call.folder.name, "training" if call.command == "train" else "mapping")
         if call.command == "analyze" and call.folder.exists():
             shutil.rmtree(call.folder)  # it is of other weights, or was cut off
-        # train.py lies beside replicate.py, and lm-train beside lm-replicate.
-        script = Path(sys.argv[0])
-        script = script.with_name(script.name.replace("replicate", call.command))
+        # An installed command is not a Python script on Windows, so its function is called.
+        script = f"import sys; sys.path[:] = {sys.path!r}; import lm_dynamics.cli.main as main"
         threads = {"OMP_NUM_THREADS": str(max(1, joblib.cpu_count() // self.side_by_side))}
         self._log(call).parent.mkdir(exist_ok=True)
         with self._log(call).open("ab") as file:
             return subprocess.Popen(
-                [sys.executable, script, *call.arguments],
+                [sys.executable, "-c", f"{script}; main.{call.command}()", *call.arguments],
                 stdout=file,
                 stderr=file,
                 env=threads | os.environ,

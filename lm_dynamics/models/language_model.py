@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError, SettingError, warn
 from lm_dynamics.models import prediction
-from lm_dynamics.models.settings import Sampling
 from lm_dynamics.models.protocol import Network, gathered
+from lm_dynamics.models.settings import Sampling
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary

@@ -5,13 +5,11 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from lm_dynamics.errors import DataError, warn
 from lm_dynamics.models.arithmetic import measuring
@@ -151,7 +149,7 @@ def _continued(codec: Codec, prompt: str, given: Ids, drawn: Sequence[int]) -> s
     tokenizer, decode = codec.tokenizer, codec.vocabulary.decode
     if isinstance(tokenizer, SubwordTokenizer):
         before, whole = (tokenizer.detokenize(decode(ids)) for ids in (given, [*given, *drawn]))
-        return prompt + whole[len(os.path.commonprefix([before, whole])) :]
+        return prompt + whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
     parts = [prompt]
     for token in decode(drawn):
         written = "\n" if token == tokenizer.eos_token else token

@@ -22,9 +22,7 @@ from lm_dynamics.store.summary import Stopwatch
 from lm_dynamics.store.tables import write_table
 from lm_dynamics.text.corpus import Corpus
 
-
-_SAMPLES = 3
-_SAMPLE_TOKENS = {"word": 30, "char": 120}
+_SEEDS, _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = (0, 1, 2), 30, 120
 
 
 class Mirror(Protocol):
@@ -113,12 +111,10 @@ class RunRecord:
         begins = tokenizer.eos != "none" and tokenizer.eos_token in corpus.vocabulary
         commonest = corpus.vocabulary.decode(np.argsort(-corpus.token_counts, kind="stable"))
         prompt = "" if begins else next(filter(str.isalpha, commonest), commonest[0])
-        with self.watch("test"):
-            for step in chosen:
-                model = native.from_content(native.read(snapshots[step]), snapshots[step])
-                for seed in range(_SAMPLES):
-                    text = model.generate(prompt, _SAMPLE_TOKENS[tokenizer.level], seed=seed)
-                    rows.append((step, seed, prompt, text))
+        length = _SAMPLE_CHARACTERS if tokenizer.level == "char" else _SAMPLE_TOKENS
+        for step in chosen:
+            model = native.from_content(native.read(snapshots[step]), snapshots[step])
+            rows += [(step, n, prompt, model.generate(prompt, length, seed=n)) for n in _SEEDS]
         write_table(self.folder / SAMPLES.file, pd.DataFrame(rows, columns=SAMPLES.names))
 
     def flush(self) -> None:

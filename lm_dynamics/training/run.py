@@ -140,7 +140,6 @@ class TrainingRun:
                 self._train(watchers if self.is_first else (), loggers)
                 if record and self.finished:
                     self._score(record)
-                    record.write_samples(self.corpus, self.progress.step)
                 status = "finished" if self.finished else "interrupted"
             finally:
                 reached = {"steps": self.progress.step, "tokens": self.module.tokens}

@@ -9,6 +9,7 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, load
+from lm_dynamics.report.topics import learning
 from tests.training.test_run import curve, weights
 
 SMALL = {"batch_size": 8, "sequence_length": 12}
@@ -45,7 +46,9 @@ def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
         trainer={"max_steps": 3},
     )
     assert streams[0].equal(torch.get_rng_state()) and streams[1] == random.getstate()
-    torch.testing.assert_close(weights(results.folder), weights(tmp_path / "command"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        weights(results.folder), weights(tmp_path / "command"), atol=0, rtol=0
+    )
     longer = lm_dynamics.train(results.folder, resume=True, trainer={"max_steps": 4})
     assert (longer.summary["steps"], longer.config["model"]["level"]) == (4, "char")
 
@@ -56,7 +59,7 @@ def test_the_library_takes_live_callbacks_and_refuses_what_it_cannot_store(toy_t
     trainer = SMALL | {"validate_every": 2}
     results = lm_dynamics.train(tmp_path / "a", **given, trainer=trainer, callbacks=[stop])
     assert results.summary["steps"] == 4
-    with pytest.raises(LMDynamicsError, match="trainer.profiler holds an object"):
+    with pytest.raises(LMDynamicsError, match="profiler holds an object"):
         lm_dynamics.train(tmp_path / "b", **given, trainer={"profiler": object()})
 
 
@@ -95,9 +98,14 @@ def test_someone_elses_model_is_fine_tuned_and_resumes_without_its_file(
     assert list(load(whole.folder).vocabulary.tokens) == words
 
 
-def test_a_run_keeps_samples_that_its_snapshots_give_again(trained_run):
-    samples = Results.read(trained_run).samples
-    assert set(samples.step) == {5, 30} and samples.text.is_unique
-    for row in samples.itertuples():
-        model = load(trained_run / "checkpoints" / f"step-{row.step:06}.ckpt")
+def test_a_run_keeps_samples_that_its_snapshots_give_again(toy_text, tmp_path):
+    given = {"data": {"path": toy_text}, "model": {"hidden_size": 8}}
+    probes = {"enabled": False, "steps": [0, 1, 2, 3, 4, 5]}
+    results = lm_dynamics.train(tmp_path, **given, probes=probes, trainer=SMALL | {"max_steps": 5})
+    assert list(results.samples.step) == [1] * 3 + [3] * 3 + [5] * 3
+    for row in results.samples.iloc[::4].itertuples():
+        model = load(tmp_path / "checkpoints" / f"step-{row.step:06}.ckpt")
         assert model.generate(tokens=30, seed=row.seed) == row.text
+    assert list(learning.samples(results).cells.Text) == [
+        text.replace("\n", " ¶ ") for text in results.samples.text
+    ]

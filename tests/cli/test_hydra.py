@@ -3,7 +3,6 @@
 import os
 import shutil
 
-import pandas as pd
 import pytest
 import torch
 import yaml
@@ -82,7 +81,10 @@ def test_a_users_own_primary_config_and_groups_are_composed(shown, command, tmp_
     found = shown(*flags, "optimizer=fast", "callbacks=stop")
     assert (found["model"]["cell"], found["optimizer"]["algorithm"]) == ("gru", "adamw")
     assert found["callbacks"] == {"stop": {"_target_": "a.B", "patience": 4}}
-    assert yaml.safe_load(command("train", *flags, "-c", "hydra")[1])["hydra"]["job"]["name"] == "train"
+    assert (
+        yaml.safe_load(command("train", *flags, "-c", "hydra")[1])["hydra"]["job"]["name"]
+        == "train"
+    )
 
 
 def test_a_saved_config_replays_its_run_but_runs_no_code_unasked(
@@ -114,7 +116,9 @@ def test_resuming_runs_no_class_that_only_the_folder_names(command, trained_run,
 
 
 def test_a_sweep_goes_on_past_a_failed_job(command, tiny, tmp_path, no_report):
-    status, _, stderr = command("train", "-m", *tiny, *BRIEF, "optimizer.learning_rate=1e38,1", "out=s")
+    status, _, stderr = command(
+        "train", "-m", *tiny, *BRIEF, "optimizer.learning_rate=1e38,1", "out=s"
+    )
     assert status == 1 and "1 of 2 jobs failed" in stderr
     assert Results.read("s/optimizer.learning_rate-1").summary["status"] == "finished"
 
@@ -143,11 +147,10 @@ SLOW = pytest.mark.slow  # each worker imports PyTorch afresh
 @pytest.mark.parametrize(
     "launcher",
     [
-        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"],
-        pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], marks=SLOW),
+        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
         pytest.param(["hydra/launcher=submitit_local"], marks=SLOW),
     ],
-    ids=["joblib_in_place", "joblib", "submitit_local"],
+    ids=["joblib", "submitit_local"],
 )
 def test_a_launchers_runs_equal_lone_ones_and_are_pooled(
     command, train, tiny, tmp_path, no_report, launcher
@@ -155,14 +158,17 @@ def test_a_launchers_runs_equal_lone_ones_and_are_pooled(
     swept = ["seed=1,2", "model=word_lstm,word_gru"]
     status, _, stderr = command("train", "-m", *launcher, *tiny, *BRIEF, *swept, "out=my runs (é)")
     assert status == 0, stderr
-    alone, root = train(tmp_path / "alone", *BRIEF, "seed=2", "model=word_gru"), tmp_path / "my runs (é)"
+    alone, root = (
+        train(tmp_path / "alone", *BRIEF, "seed=2", "model=word_gru"),
+        tmp_path / "my runs (é)",
+    )
     job = root / "seed-2,model-word_gru"
     torch.testing.assert_close(weights(job), weights(alone), atol=0, rtol=0)
     assert "seed=2 model=word_gru" in Results.read(job).summary["command"]
     status, _, stderr = command("report", *root.glob("[!.]*"), "out=pooled")
     assert status == 0, stderr
-    folders = pd.read_csv("pooled/statistics.csv").groupby("model").folder.nunique()
-    assert list(folders) == [2, 2]
+    page = (tmp_path / "pooled" / "report.html").read_text()
+    assert "model.cell=lstm (2 runs)" in page and "model.cell=gru (2 runs)" in page
 
 
 @SLOW
@@ -179,7 +185,9 @@ def test_analyses_are_swept(command, trained_run, tmp_path, plugins):
     given = [f"checkpoint={steps}", "analysis=none", "out=s"]
     status, _, stderr = command("analyze", "-m", *plugins, *given)
     assert status == 0, stderr
-    scores = [Results.read(p.parent).fact("model", "perplexity") for p in tmp_path.glob("s/*/*.html")]
+    scores = [
+        Results.read(p.parent).fact("model", "perplexity") for p in tmp_path.glob("s/*/*.html")
+    ]
     assert len(set(scores)) == 2
     for path in tmp_path.glob("s/optimization_results.yaml"):
         assert yaml.safe_load(path.read_text())["best_value"] == min(scores)

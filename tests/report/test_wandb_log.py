@@ -5,6 +5,8 @@ import logging
 import os
 import re
 import struct
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -12,11 +14,13 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+from lm_dynamics import Results
 from lm_dynamics.errors import StorageError, collected_warnings
 from lm_dynamics.report import dashboard
 from lm_dynamics.report.dashboard import metric_key
 from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
 from lm_dynamics.store.tables import write_tables
+from tests.conftest import ROOT
 
 BLOCK, HEADER = 32768, 7
 
@@ -231,3 +235,30 @@ def test_the_commands_log_an_analysis_in_the_group_of_its_run(command, tiny, tmp
     trained, analysed = (read_back(folder, "run")[0] for folder in (run, out))
     assert analysed.run_group == trained.run_group == trained.run_id != analysed.run_id
     assert any("train_loss" in key for row in read_back(run, "history") for key in values(row.item))
+
+
+@pytest.mark.parametrize("ending", ["crash", pytest.param("kill", marks=pytest.mark.slow)])
+def test_a_run_that_is_cut_off_and_resumed_holds_each_step_once(
+    command, tiny, tmp_path, monkeypatch, ending
+):
+    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    (tmp_path / "end.py").write_text(
+        "import os, pytorch_lightning as pl\n"
+        "class End(pl.Callback):\n"
+        "    def on_train_batch_end(self, trainer, *_):\n"
+        "        if trainer.global_step == 18:\n"
+        f"            {'os.kill(os.getpid(), 9)' if ending == 'kill' else 'raise MemoryError'}\n"
+    )
+    out, end = tmp_path / "run", f"+callbacks.end._target_={tmp_path}/end.py:End"
+    given = [*tiny, "probes.taggers=[]", "trainer.log_every=1", "logger=wandb", f"out={out}"]
+    if ending == "kill":
+        assert subprocess.run([sys.executable, ROOT / "train.py", *given, end]).returncode == -9
+    else:
+        with pytest.raises(MemoryError):
+            command("train", *given, end)
+    assert command("train", f"out={out}", "resume=true", "~callbacks.end")[0] == 0
+    entries = [entry for entry in history(out) if "step" in entry]
+    assert [entry["step"] for entry in entries] == list(range(31))
+    for row in Results.read(out).metrics.dropna(subset="value").itertuples():
+        key = metric_key(row.metric, row.layer, row.group, row.control)
+        assert entries[row.step][key] == pytest.approx(row.value)

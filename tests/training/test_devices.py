@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -6,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
+import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze, load
 
 TRAIN = Path(__file__).parents[2] / "train.py"
@@ -119,3 +122,17 @@ def test_a_card_without_kernels_is_refused_where_it_is_needed(
 ):
     with pytest.raises(LMDynamicsError, match=r"no kernel image.*\n.*install a PyTorch build"):
         start_run(tmp_path, "probes=none", asked)
+
+
+@pytest.mark.slow
+def test_python_trains_on_two_devices_twice_with_lightnings_callbacks(toy_text, tmp_path):
+    trainer = {"devices": 2, "accelerator": "cpu", "batch_size": 4, "validate_every": 2}
+    given = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
+    before = dict(os.environ)
+    for patience in (1, 2):
+        callbacks = [EarlyStopping("val_loss", 1e9, patience), ModelCheckpoint(monitor="val_loss")]
+        out = tmp_path / str(patience)
+        found = lm_dynamics.train(out, **given, trainer=trainer, callbacks=callbacks, logger="csv")
+        assert found.summary["tokens"] == (2 + 2 * patience) * 2 * 4 * 35
+        assert load(callbacks[1].best_model_path).origin.step == found.summary["best"]["step"]
+    assert "LOCAL_RANK" not in os.environ.keys() - before.keys()

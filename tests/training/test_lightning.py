@@ -80,7 +80,7 @@ def test_a_model_checkpoint_keeps_the_best_step_in_a_file_that_load_opens(train,
 def test_a_users_callback_scheduler_and_optimiser_resume_exactly(train, own, tmp_path):
     given = [
         *BARE,
-        *callback("rate", "LearningRateMonitor"),
+        *callback("rate", "LearningRateMonitor", logging_interval="step"),
         *[f"+callbacks.mine._target_={own}:Counter", "+callbacks.mine.by=5"],
         *["+optimizer._target_=torch.optim.RMSprop", "+optimizer.momentum=0.5"],
         *["+scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "+scheduler.gamma=0.5"],

@@ -9,6 +9,7 @@ import torch
 
 from lm_dynamics import LMDynamicsError, Results, load
 from lm_dynamics.training.callbacks import ProgressLine
+from tests.conftest import ROOT
 
 BRIEF = ["probes=none", "probes.steps=[]", "trainer.max_steps=4"]
 
@@ -80,3 +81,22 @@ def test_tasks_that_are_not_laid_out_as_the_devices_are_refused(start_run, slurm
     slurm(**job)
     with pytest.raises(LMDynamicsError, match="--nodes=1 and --ntasks-per-node=2"):
         start_run(tmp_path / "job", *BRIEF, "trainer.devices=2", "trainer.accelerator=cpu")
+
+
+@pytest.mark.slow
+def test_submitit_requeues_a_job_that_then_resumes(command, tiny, train, tmp_path, monkeypatch):
+    """Its local executor handles the signal of a time limit as its SLURM one does."""
+    (tmp_path / "limit.py").write_text(
+        "import signal, pytorch_lightning as pl\n"
+        "class Limit(pl.Callback):\n"
+        "    def on_train_batch_end(self, trainer, *_):\n"
+        "        if trainer.global_step == 2:\n"
+        "            signal.raise_signal(signal.SIGUSR2)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), os.pathsep)
+    limit, out = f"+callbacks.limit._target_={tmp_path}/limit.py:Limit", tmp_path / "job"
+    given = ["-m", "hydra/launcher=submitit_local", *tiny, *BRIEF, limit, f"out={out}"]
+    status, _, stderr = command("train", *given)
+    assert status == 0, stderr
+    assert "Resuming at step 2" in next(out.glob(".submitit/*/*.err")).read_text()
+    assert_same_weights(train(tmp_path / "whole", *BRIEF), out)
