@@ -16,6 +16,7 @@ from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import Ids, Network, readout_of
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.text.codec import Codec
+from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.formats.files import read_decoded
 from lm_dynamics.text.reading import MAX_WORDS, parse_text, read_text
 from lm_dynamics.text.settings import DataSettings
@@ -30,7 +31,7 @@ def perplexity(
     network: Network, codec: Codec, text: str | Path, data: DataSettings | None = None
 ) -> float:
     readout_of(network)
-    ids, lead = _ids_of_text(codec, text, data or DataSettings()), _lead(codec)
+    ids, lead = _ids_of_text(codec, text, data or DataSettings()), lead_of(codec)
     first = 0 if len(lead) else 1  # with no lead, nothing predicts the first token
     if len(ids) <= first:
         raise DataError("the text has no token to score.\nGive a longer one.")
@@ -69,7 +70,7 @@ def generate(network: Network, codec: Codec, prompt: str, sampling: Sampling) ->
 
 def _predictor(network: Network, codec: Codec) -> Callable[[Ids], NDArray[np.float64]]:
     """A function that reads some more ids, and gives the logits of the token after them."""
-    readout, read, lead = readout_of(network), network.reader(codec.start), _lead(codec)
+    readout, read, lead = readout_of(network), network.reader(codec.start), lead_of(codec)
     waiting = list(lead[len(codec.start) :])
     packed: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -92,13 +93,12 @@ def _softmax(logits: NDArray[np.float64], temperature: float = 1.0) -> NDArray[n
     return weights / math.fsum(weights)
 
 
-def _lead(codec: Codec) -> NDArray[np.int64]:
+def lead_of(codec: Codec) -> NDArray[np.int64]:
     """What is read before a text: the start token, or else the end of a paragraph before it."""
-    tokenizer = codec.tokenizer
-    ends = not codec.by_subword and tokenizer.eos != "none"
-    if len(codec.start) or not (ends and tokenizer.eos_token in codec.vocabulary):
+    ending = codec.tokenizer.ending(Sentence((), (), ends_paragraph=True))
+    if len(codec.start) or not all(token in codec.vocabulary for token in ending):
         return codec.start
-    return codec.vocabulary.encode([tokenizer.eos_token])
+    return codec.vocabulary.encode(ending)
 
 
 def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> NDArray[np.int64]:
@@ -106,13 +106,15 @@ def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> NDArray[
         raise DataError(f"text is a {type(text).__name__}.\nPass a path, or one string.")
     path = os.path.expanduser(text)  # noqa: PTH111  (Path's methods raise on a long text)
     is_path = isinstance(text, Path) or os.path.exists(path) or _LIKE_A_PATH.fullmatch(text)  # noqa: PTH110
-    if codec.by_subword and is_path and path.endswith(".txt") and Path(path).is_file():
+    tokenizer = codec.tokenizer
+    verbatim = isinstance(tokenizer, SubwordTokenizer) and tokenizer.end_token is None
+    if verbatim and is_path and path.endswith(".txt") and Path(path).is_file():
         text, is_path = read_decoded(path, data.encoding), False
     if is_path:
         documents = read_text(text, codec.tokenizer, data)
         if sum(len(s.words) for d in documents for s in d.sentences) >= MAX_WORDS:
             warn(f"The perplexity is that of the first {MAX_WORDS:,} words of {text}.")
-    elif codec.by_subword:
+    elif verbatim:
         return _as_written(codec, str(text))
     else:
         documents = parse_text(str(text), codec.tokenizer)

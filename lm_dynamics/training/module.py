@@ -115,8 +115,8 @@ class LanguageModelling(pl.LightningModule):
         with self._cell_precision():
             top, states, _ = self.network.run_layers(x, self._states[batch.part], dropout=dropout)
         self._states[batch.part] = [tuple(x.detach().float() for x in state) for state in states]
-        readout = readout_of(self.network)
-        features, decoder = readout.features(top).flatten(0, 1), readout.decoder
+        features = self.network.features(top).flatten(0, 1)
+        decoder = readout_of(self.network).decoder
         if batch.candidates is None:
             loss = exact_loss(features, decoder, batch.targets)
         else:

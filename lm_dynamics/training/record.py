@@ -13,6 +13,7 @@ from lm_dynamics.errors import collected_warnings
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
@@ -20,6 +21,7 @@ from lm_dynamics.store.metrics import History, Row, rows_table
 from lm_dynamics.store.outputs import SAMPLES
 from lm_dynamics.store.summary import Stopwatch
 from lm_dynamics.store.tables import write_table
+from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
 
 _SEEDS, _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = (0, 1, 2), 30, 120
@@ -108,7 +110,7 @@ class RunRecord:
         # Snapshots crowd at the start of a run, where a model changes fastest.
         chosen = sorted({steps[0], steps[len(steps) // 2], steps[-1]})
         tokenizer, rows = corpus.tokenizer, []
-        begins = tokenizer.eos != "none" and tokenizer.eos_token in corpus.vocabulary
+        begins = len(lead_of(Codec(tokenizer, corpus.vocabulary))) > 0
         commonest = corpus.vocabulary.decode(np.argsort(-corpus.token_counts, kind="stable"))
         prompt = "" if begins else next(filter(str.isalpha, commonest), commonest[0])
         length = _SAMPLE_CHARACTERS if tokenizer.level == "char" else _SAMPLE_TOKENS

@@ -87,8 +87,8 @@ class ModelSettings(Settings):
 
     cell: str = "lstm"
     """`lstm`, `gru`, `rnn_tanh` or `rnn_relu`."""
-    level: Literal["word", "char"] = "word"
-    """Whether a token is a word or a character."""
+    level: Literal["word", "char", "subword"] = "word"
+    """Whether a token is a `word` or a `char`. Only a model to fine-tune brings `subword`."""
     hidden_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 200
     """Units in each layer, or a list with one width for each, bottom first."""
     num_layers: Annotated[int, Field(gt=0, le=10_000)] = 2
@@ -292,6 +292,11 @@ class TrainSettings(Settings):
             raise ValueError(
                 "vocab, init_corpus and load.* describe a model to fine-tune.\n"
                 "Add init=CHECKPOINT, or leave them out."
+            )
+        if self.model.level == "subword" and self.init is None:
+            raise ValueError(
+                "model.level=subword needs a model with its own tokeniser.\n"
+                "Add init=CHECKPOINT, or choose word or char."
             )
         named = {f"callbacks.{name}": entry for name, entry in self.callbacks.items()}
         for name, entry in (named | {"scheduler": self.scheduler}).items():

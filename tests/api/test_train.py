@@ -10,6 +10,7 @@ from torch import nn
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, load
 from lm_dynamics.report.topics import learning
+from tests.checkpoints.foreign_rnn.test_subwords import trained
 from tests.training.test_run import curve, weights
 
 SMALL = {"batch_size": 8, "sequence_length": 12}
@@ -96,6 +97,23 @@ def test_someone_elses_model_is_fine_tuned_and_resumes_without_its_file(
     torch.testing.assert_close(weights(parts.folder), weights(whole.folder), atol=0, rtol=0)
     assert weights(whole.folder, "step-000000")["decoder.weight"].equal(layers["c"].weight)
     assert list(load(whole.folder).vocabulary.tokens) == words
+
+
+def test_a_projected_lstm_over_subwords_is_fine_tuned_on_its_tokenizers_own_ids(
+    start_run, toy_text, tmp_path
+):
+    (coder := trained("bytes", toy_text)).save(str(tmp_path / "tokenizer.json"))
+    size = coder.get_vocab_size()
+    layers = [nn.Embedding(size, 5), nn.LSTM(5, 6, proj_size=4), nn.Linear(4, size)]
+    torch.save(nn.ModuleList(layers).state_dict(), tmp_path / "theirs.pt")
+    given = [f"init={tmp_path}/theirs.pt", f"vocab={tmp_path}/tokenizer.json", "probes.taggers=[]"]
+    given += [f"data.path={toy_text}/story-00.txt", "probes.steps=[0,3]", "trainer.max_steps=3"]
+    (run := start_run(tmp_path / "run", *given)).fit()
+    paragraph = (toy_text / "story-00.txt").read_text().split("\n")[0]
+    assert list(run.corpus.train.ids[:50]) == coder.encode(paragraph).ids[:50]
+    before, after = weights(tmp_path / "run", "step-000000"), weights(tmp_path / "run")
+    assert not any(before[name].equal(after[name]) for name in before)
+    assert set(curve(tmp_path / "run", "activation_concentration").index) == {0, 3}
 
 
 def test_a_run_keeps_samples_that_its_snapshots_give_again(toy_text, tmp_path):

@@ -66,7 +66,8 @@ def write_blocks(
 
 def _write_block(pieces: list[Piece], tokenizer: Tokenizer, layout: TextLayout, path: Path) -> Path:
     text = segment_pieces(pieces, tokenizer.style, layout, tokenizer.lossless)
-    block = Block(text, [piece.document for piece in pieces], *_spelled(text, tokenizer))
+    spelled = _spelled_in_subwords if tokenizer.level == "subword" else _spelled
+    block = Block(text, [piece.document for piece in pieces], *spelled(text, tokenizer))
     path.write_bytes(pickle.dumps(block))
     return path
 
@@ -92,6 +93,21 @@ def _spelled(
     tokens = np.insert(tokens, offsets[1:][ended], ids[tokenizer.eos_token])
     offsets[1:] += np.cumsum(ended)
     return list(ids), tokens, offsets
+
+
+def _spelled_in_subwords(
+    text: Segmented, tokenizer: Tokenizer
+) -> tuple[list[str], NDArray[np.integer], NDArray[np.int64]]:
+    """A sentence at a time, since a word's subwords depend on what is beside it."""
+    ids: dict[str, int] = {}
+    tokens, offsets, spaced = list[int](), [0], False
+    for sentence in text.sentences():
+        ending = tokenizer.ending(sentence)
+        written = chain(*tokenizer.spell(sentence, spaced), ending)
+        tokens += [ids.setdefault(token, len(ids)) for token in written]
+        offsets.append(len(tokens))
+        spaced = not ending and (sentence.ends_paragraph or any(sentence.spaces[-1:]))
+    return list(ids), np.array(tokens, np.int32), np.array(offsets, np.int64)
 
 
 def _spaces_read(text: Segmented, tokenizer: Tokenizer) -> NDArray[np.bool_]:

@@ -137,14 +137,16 @@ def _prepared(request: CorpusRequest) -> Corpus:
         for message in description["warnings"]:
             warn(message)
 
-    vocabulary = Vocabulary(description["tokens"], description["unknown"])
+    if vocabulary is None or tokenizer is None or tokenizer.level != "subword":
+        vocabulary = Vocabulary(description["tokens"], description["unknown"])
+        tokenizer = Tokenizer(**description["tokenizer"])
     train, valid, test = (Split.open(folder / name, vocabulary) for name in NAMES)
     return Corpus(
         train=train,
         valid=valid,
         test=test,
         vocabulary=vocabulary,
-        tokenizer=Tokenizer(**description["tokenizer"]),
+        tokenizer=tokenizer,
         token_counts=np.load(folder / _TOKEN_COUNTS),
         fingerprint=description["fingerprint"],
         folder=folder,
