@@ -162,7 +162,7 @@ class WandbLog:
             **identity,
         )
         run.define_metric("step")
-        run.define_metric("*", step_metric="step")
+        run.define_metric("*", step_metric="step", step_sync=False)  # figures belong to no step
         return run
 
     @contextmanager

@@ -215,7 +215,7 @@ class FolderLogger(Logger):
 
     def __init__(self, between: BetweenSteps) -> None:
         super().__init__()
-        self._between = between
+        self._between, self._step, self._taken = between, -1, set[str]()
 
     @property
     def save_dir(self) -> str | None:
@@ -225,11 +225,14 @@ class FolderLogger(Logger):
         """config.yaml holds them."""
 
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
-        between, ours = self._between, (*TRAINING_METRICS, "valid_loss", "epoch")
-        rows = [Row(name, float(value)) for name, value in metrics.items() if name not in ours]
+        between = self._between
+        # The step under way, so that resuming from the one before removes these rows.
+        step = between.progress.step if between.progress.finished else between.completed + 1
+        if step != self._step:  # a step of several batches keeps the first value of each name
+            self._step, self._taken = step, {*TRAINING_METRICS, "valid_loss", "epoch"}
+        rows = [Row(name, float(x)) for name, x in metrics.items() if name not in self._taken]
+        self._taken |= metrics.keys()
         if rows and between.record:
-            # The step under way, so that resuming from the one before removes these rows.
-            step = between.progress.step if between.progress.finished else between.completed + 1
             between.record.log(rows, step, step * between.module.streams.tokens_per_step)
 
 

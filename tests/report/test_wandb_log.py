@@ -252,7 +252,9 @@ def test_a_run_that_is_cut_off_and_resumed_holds_each_step_once(
     out, end = tmp_path / "run", f"+callbacks.end._target_={tmp_path}/end.py:End"
     given = [*tiny, "probes.taggers=[]", "trainer.log_every=1", "logger=wandb", f"out={out}"]
     if ending == "kill":
-        assert subprocess.run([sys.executable, ROOT / "train.py", *given, end]).returncode == -9
+        alone = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+        killed = subprocess.run([sys.executable, ROOT / "train.py", *given, end], env=alone)
+        assert killed.returncode == -9
     else:
         with pytest.raises(MemoryError):
             command("train", *given, end)
