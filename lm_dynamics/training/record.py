@@ -12,8 +12,8 @@ from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.errors import collected_warnings
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.models.prediction import lead_of
+from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
