@@ -158,12 +158,9 @@ def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -
     main = job.material.conditions.main
     trials = _trial_rows([list(map(decode, trial.parts())) for trial in main.trials])
     if job.model.codec.by_subword:
-        trials = trials.assign(
-            context_ids=[list(trial.context) for trial in main.trials],
-            shared_ids=[list(trial.shared) for trial in main.trials],
-            random_context_ids=[list(map(list, trial.random_contexts)) for trial in main.trials],
-            prefix_ids=[text.warmup.tolist()] * len(trials),
-        )
+        ids = _trial_rows([list(map(list, trial.parts())) for trial in main.trials])
+        trials[["context_ids", "shared_ids", "random_context_ids"]] = ids
+        trials["prefix_ids"] = pd.Series([text.warmup.tolist()] * len(trials))
     return {
         outputs.CURVES: arrays,
         outputs.TRIALS: trials,
