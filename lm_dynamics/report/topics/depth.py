@@ -103,7 +103,7 @@ def _gaps(own: pd.DataFrame, null: pd.DataFrame) -> str:
     if null.empty:
         return ""
     gaps = (own - null).dropna(axis=1)
-    sides = {layer: _side(estimate(gaps[layer]), _LEAST_GAP) for layer in gaps}
+    sides = {int(layer): _side(estimate(gaps[layer]), _LEAST_GAP) for layer in gaps.columns}
     parts = [
         f"{word} in {_ranges(layers)}"
         for side, word in ((1, "larger"), (-1, "smaller"))
