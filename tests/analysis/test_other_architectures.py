@@ -21,7 +21,7 @@ def first_block(model, ids):
 def test_the_curves_are_those_of_one_forward_pass_for_each_context(
     family, make_hf, analyse, monkeypatch
 ):
-    monkeypatch.setattr(curves, "_INTACT_VALUES", 4 * 35 * 32)  # four trials at a time
+    monkeypatch.setattr(curves, "_FEW_INTACT_VALUES", 4 * 35 * 32)  # four trials at a time
     model, tokenizer = make_hf(family)
     tables = analyse(lm_dynamics.load(model, tokenizer), warmup=40)
     differences = []

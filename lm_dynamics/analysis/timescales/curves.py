@@ -15,7 +15,9 @@ from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, Site, gathered
 
 _ROUNDING = 1e-6  # a unit that varies by less than this share of its mean is constant
-_INTACT_VALUES = 2**24  # trials are read in groups that have at most this many intact states
+# Trials are read in groups that have at most this many intact states. A large group repays only a
+# model without positions, whose trials share their random contexts.
+_INTACT_VALUES, _FEW_INTACT_VALUES = 2**24, 2**21
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
         )
         for mean in calibration.mean.values()
     ]
-    size = max(1, _INTACT_VALUES // (positions * sum(map(len, calibration.mean.values()))))
+    most = _FEW_INTACT_VALUES if calibration.network.has_positions else _INTACT_VALUES
+    size = max(1, most // (positions * sum(map(len, calibration.mean.values()))))
     for first in range(0, len(trials), size):
         part = slice(first, first + size)
         for whole, found in zip(curves, _curves(calibration, trials[part], onset), strict=True):

@@ -57,19 +57,21 @@ class Timescales(Stage):
         if not job.is_last:
             return tables | {outputs.LAYERS: _stacked(layers)}
 
-        arrays: dict[str, Any] = {}
+        main, arrays = _main_tables(job, calibration, curves), dict[str, Any]()
+        del curves  # only one condition's trials are in memory at a time
         with job.timed("conditions"):
             for other, scale, their_trials in _other_conditions(job, calibration):
                 found = measure_curves(scale, their_trials, plan.onset)
                 fits[other] = with_intervals(fit_units(found, plan), found, plan)
                 layers[other] = layer_rows(fits[other], found, plan)
                 arrays |= _curve_arrays(found, plan.onset, prefix=f"{other}_")
+                del found
         tables |= {outputs.CONDITIONS: _stacked(fits), outputs.LAYERS: _stacked(layers)}
         if arrays:
             tables[outputs.CONDITION_CURVES] = arrays
             tables[outputs.CONDITION_COMPARISON] = pd.DataFrame(_comparisons(fits))
         _summarise(job, tables[outputs.LAYERS])
-        return tables | _main_tables(job, calibration, curves)
+        return tables | main
 
 
 class Correlations(Stage):
