@@ -59,6 +59,8 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     """A folder's config.yaml, with its paths as seen from here. Empty if there is none."""
     from lm_dynamics.store.tables import read_table  # here, since it loads pandas
 
+    config: Any
+    summary: Any
     config, summary = (
         read_table(path) if path.is_file() else {}
         for path in (folder / "config.yaml", folder / "summary.json")

@@ -93,7 +93,7 @@ class Task:
     typed: str
 
     def __call__(self, config: DictConfig) -> float:
-        hydra = HydraConfig.get()
+        hydra: Any = HydraConfig.get()
         in_sweep = "sweep_folder" in hydra.runtime
         if in_sweep:
             set_up_messages()

@@ -105,7 +105,7 @@ def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> NDArray[
     if not isinstance(text, str | Path):
         raise DataError(f"text is a {type(text).__name__}.\nPass a path, or one string.")
     path = os.path.expanduser(text)  # noqa: PTH111  (Path's methods raise on a long text)
-    is_path = isinstance(text, Path) or os.path.exists(path) or _LIKE_A_PATH.fullmatch(text)  # noqa: PTH110
+    is_path = isinstance(text, Path) or os.path.exists(path) or bool(_LIKE_A_PATH.fullmatch(text))  # noqa: PTH110
     tokenizer = codec.tokenizer
     verbatim = isinstance(tokenizer, SubwordTokenizer) and tokenizer.end_token is None
     if verbatim and is_path and path.endswith(".txt") and Path(path).is_file():

@@ -177,7 +177,7 @@ class WandbLog:
 
 def last_logged_step(folder: Path, run_id: str) -> int:
     """The last training step in the client's own logs of this run, online or offline, or -1."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     steps = (
         int(item.value_json)

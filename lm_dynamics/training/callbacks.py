@@ -94,7 +94,7 @@ class BetweenSteps(pl.Callback):
 
     def on_train_end(self, trainer: pl.Trainer, *_: Any) -> None:
         progress = self.progress
-        if trainer.fast_dev_run:
+        if self.module.settings.trainer.fast_dev_run:
             progress.stopped = True
             return
         if not progress.finished:

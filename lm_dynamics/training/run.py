@@ -9,8 +9,9 @@ from time import perf_counter
 from typing import Any
 
 import pytorch_lightning as pl
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import SettingError, collected_warnings

@@ -11,10 +11,10 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lm_dynamics.errors import LMDynamicsError, SettingError, warn
 from lm_dynamics.probes.user_code import resolve_target
@@ -117,7 +117,7 @@ def make_trainer(
     if settings.world_size > 1 and given.get("strategy", "auto") in ("auto", "ddp"):
         given["strategy"] = DDPStrategy(timeout=_LONGEST_WAIT)
     accumulated = settings.accumulate_grad_batches
-    ours = {
+    ours: dict[str, Any] = {
         "accelerator": device.type,
         "devices": settings.devices,
         "num_nodes": settings.num_nodes,

@@ -141,14 +141,12 @@ def test_optuna_finds_the_trial_with_the_lowest_validation_perplexity(
     assert found["best_params"] == {"optimizer.learning_rate": scores[min(scores)]}
 
 
-SLOW = pytest.mark.slow  # each worker imports PyTorch afresh
-
-
+@pytest.mark.slow  # each worker imports PyTorch afresh
 @pytest.mark.parametrize(
     "launcher",
     [
         ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
-        pytest.param(["hydra/launcher=submitit_local"], marks=SLOW),
+        ["hydra/launcher=submitit_local"],
     ],
     ids=["joblib", "submitit_local"],
 )
@@ -171,7 +169,7 @@ def test_a_launchers_runs_equal_lone_ones_and_are_pooled(
     assert "model.cell=lstm (2 runs)" in page and "model.cell=gru (2 runs)" in page
 
 
-@SLOW
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plugins",
     [
