@@ -36,7 +36,7 @@ def test_training_time_is_optimisation_alone(takes, train, tmp_path):
     takes(500, callbacks, "split_loss")
     takes(11, record.native, "save")
     seconds = Results.read(train(tmp_path)).summary["seconds"]
-    assert seconds["train"] == pytest.approx(29 * 1 + 30 * 2)  # the first batch is made ahead
+    assert seconds["train"] == pytest.approx(30 * 1 + 30 * 2)
     assert seconds["taggers"] == 3 * 100
     assert seconds["probes"] == 7 + 3 * 1000
     assert seconds["validation"] == 3 * 500
