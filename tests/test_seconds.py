@@ -33,7 +33,7 @@ def test_training_time_is_optimisation_alone(takes, train, tmp_path):
     takes(100, suite.TaggerStore, "obtain")
     takes(7, suite.WordSampler, "draw")  # in every run, even if the taggers are cached
     takes(1000, suite.ProbeSuite, "measure")
-    takes(500, callbacks, "split_loss")
+    takes(500, module.SplitLoss, "compute")
     takes(11, record.native, "save")
     seconds = Results.read(train(tmp_path)).summary["seconds"]
     assert seconds["train"] == pytest.approx(30 * 1 + 30 * 2)
