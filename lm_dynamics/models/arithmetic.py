@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 
 _TYPICAL_ROWS = 512
 _packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed", default=None)
+_rerouted: ContextVar[bool] = ContextVar("rerouted", default=True)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,12 +43,22 @@ class FastProducts(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs and not torch.is_grad_enabled():
+        if _rerouted.get() and not kwargs and not torch.is_grad_enabled():
             if func is F.linear and args[1].ndim == 2:
                 return linear(args[0], args[1].detach(), *args[2:])
             if func is torch.addmm and args[0].ndim == 1:
                 return linear(args[1], args[2].T, args[0])
         return func(*args, **kwargs or {})
+
+
+@contextmanager
+def own_products() -> Iterator[None]:
+    """Turn `FastProducts` off, so that a module's results are rounded as in its own library."""
+    token = _rerouted.set(False)
+    try:
+        yield
+    finally:
+        _rerouted.reset(token)
 
 
 def chunks(tokens: int, vocabulary_size: int, device: torch.device) -> int:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lm_dynamics.errors import DataError, SettingError, warn
 from lm_dynamics.models import prediction
+from lm_dynamics.models.arithmetic import own_products
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.text.codec import Codec
@@ -60,6 +61,7 @@ class LanguageModel:
         """Raw text, cut as this model's training text was."""
         return self.tokenizer.tokenize(text)
 
+    @own_products()
     def log_probabilities(
         self, tokens: Sequence[str], silenced: Mapping[int, Iterable[int]] | None = None
     ) -> NDArray[np.float32]:
@@ -77,6 +79,7 @@ class LanguageModel:
                 )
         return self.network.score([self._ids(tokens)], ablate=[ablation])[0, 1:].cpu().numpy()
 
+    @own_products()
     def states(self, tokens: Sequence[str]) -> list[dict[str, NDArray[np.float32]]]:
         """For each layer, its states and gates after each token: (tokens, units), by name."""
         sites = [site for site in self.network.sites if site.layer >= 0]
