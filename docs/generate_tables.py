@@ -7,7 +7,7 @@ from lm_dynamics.store.outputs import ALL
 PAGE = Path(__file__).with_name("tables.md")
 OPENING = """# Every file and column
 
-<!-- Written by generate_tables.py from lm_dynamics/store/outputs.py. -->
+<!-- Written by generate_tables.py from lm_dynamics/store/outputs/. -->
 
 `lm_dynamics.Results.read(FOLDER)` opens each of these files under its name without the suffix.
 [outputs.md](outputs.md) and [analysis-outputs.md](analysis-outputs.md) say which command writes

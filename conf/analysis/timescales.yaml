@@ -2,3 +2,4 @@
 untrained: false
 resamples: 0
 connectivity: false
+function: []

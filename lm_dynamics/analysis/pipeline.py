@@ -12,7 +12,7 @@ import pandas as pd
 
 from lm_dynamics.analysis.material import Material
 from lm_dynamics.analysis.plan import Plan
-from lm_dynamics.analysis.timescales.trials import Trial
+from lm_dynamics.analysis.timescales.trials import TooFewTrialsError, Trial
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.store.outputs import SUMMARY
@@ -127,9 +127,10 @@ def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageMod
     if network.max_context:
         last.summary["max_context"] = network.max_context
     stages = [stage for stage in stages if _is_served(stage, last)]
-    if any("trials" in stage.needs for stage in stages):
-        with last.timed("trials"):
-            last.summary["trials"] = last.material.conditions.main.summary(last.model, last.plan)
+    if any("trials" in stage.needs for stage in stages) and (lack := _choose_trials(last)):
+        for stage in (stage for stage in stages if "trials" in stage.needs):
+            _leave_out(stage, last, lack)
+        stages = [stage for stage in stages if "trials" not in stage.needs]
     for stage in stages:
         stage.prepare(last)
     by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
@@ -143,6 +144,18 @@ def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageMod
     joined = {table.file: pd.concat(rows, ignore_index=True) for table, rows in by_step.items()}
     summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}
     return last.tables | joined | {SUMMARY.file: plain(summary)}
+
+
+def _choose_trials(job: Job) -> str | None:
+    """Why there are none, if the settings let the analysis go on without them."""
+    try:
+        with job.timed("trials"):
+            job.summary["trials"] = job.material.conditions.main.summary(job.model, job.plan)
+    except TooFewTrialsError:
+        if job.plan.settings.require_map:
+            raise
+        return "the text has too few sentences that can be trials"
+    return None
 
 
 def _leave_out(stage: Stage, job: Job, reason: str) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from lm_dynamics.analysis.features.settings import FeatureSettings
+from lm_dynamics.analysis.pairs.settings import PairSettings
 from lm_dynamics.settings import Settings, Targets
 
 FEWEST_TRIALS = 10
@@ -13,14 +15,18 @@ TrialCount = Annotated[int, Field(ge=FEWEST_TRIALS)]
 SharedLength = Annotated[int, Field(ge=4)]  # the fit has four parameters
 
 
-class AnalysisSettings(Settings):
-    """The analyses of Chien, Zhang & Honey, and any of your own."""
-
-    section: ClassVar[str] = "analysis"
+class _MapSettings(Settings):
+    """Which stages run, and the analyses of Chien, Zhang & Honey."""
 
     enabled: bool = True
     """false skips timescales and connectivity, but not probes, comparisons, `ablate` or
     `stages`."""
+    function: tuple[Literal["pairs", "effects", "features", "context"], ...] | None = None
+    """Which of the stages on what units do are run. null means all but `effects`, or with
+    `enabled=false` none. `pairs=` always adds `pairs`."""
+    require_map: bool = True
+    """If the text has too few trials for a timescale map, true stops with an error, and false goes
+    on without the map."""
     stages: Targets = ()
     """Stages of your own: each a `_target_` (`module.Class` or `file.py:Class`) with its keyword
     arguments, or just the target."""
@@ -101,6 +107,11 @@ class AnalysisSettings(Settings):
     matched_groups: NonNegativeInt = 20
     """Fixed random groups, matched on weight norm, to rank a group among. A verdict needs 100."""
 
+    @field_validator("function", mode="before")
+    @classmethod
+    def _one_stage_is_a_list_of_one(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
+
     @field_validator("trials", "compare_trials", "max_perplexity", mode="before")
     @classmethod
     def _infinity_is_no_limit(cls, value: object) -> object:
@@ -112,3 +123,9 @@ class AnalysisSettings(Settings):
         if value is None:
             return ()
         return (value,) if isinstance(value, str | int) else value
+
+
+class AnalysisSettings(FeatureSettings, PairSettings, _MapSettings):
+    """What an analysis measures, and how much of it."""
+
+    section: ClassVar[str] = "analysis"

@@ -6,7 +6,11 @@ from dataclasses import replace
 
 from lm_dynamics.analysis.ablation import Ablation
 from lm_dynamics.analysis.connectivity.stage import Connectivity
+from lm_dynamics.analysis.context import Context
+from lm_dynamics.analysis.features.stage import Features
 from lm_dynamics.analysis.over_training import OverTraining
+from lm_dynamics.analysis.pairs.effects import Effects
+from lm_dynamics.analysis.pairs.stage import Pairs
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.probing import Comparison, Marks, Probes, SelfSimilarity
 from lm_dynamics.analysis.timescales.stage import Correlations, Timescales
@@ -24,10 +28,14 @@ def choose_stages(
     other: LanguageModel | None = None,
     custom: Sequence[Stage] = (),
     similarity: ProbeSettings = ProbeSettings(),  # noqa: B008  (it is frozen)
+    pairs: str | None = None,
 ) -> list[Stage]:
     """`other` is a model to compare with, and `similarity` says how models are compared."""
     settings, is_series = job.plan.settings, bool(job.steps)
     mapped, connected = settings.enabled, settings.enabled and settings.connectivity
+    function = settings.function
+    if function is None:
+        function = ("pairs", "features", "context") if mapped else ()
     built_in = [
         is_series and Marks(),
         probes,
@@ -37,6 +45,10 @@ def choose_stages(
         connected and Connectivity(),
         mapped and Correlations(),
         (connected or bool(settings.ablate)) and Ablation(),
+        bool(pairs or {"pairs", "effects"} & set(function)) and Pairs(pairs),
+        "effects" in function and Effects(pairs),
+        "features" in function and Features(similarity),
+        "context" in function and Context(),
         mapped and is_series and OverTraining(),
     ]
     named = [load_target(entry, "analysis.stages", job.plan.seed) for entry in settings.stages]

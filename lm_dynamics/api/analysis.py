@@ -118,7 +118,7 @@ def run_analysis(
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
         settings = settings.model_copy(update=resolved)
         job = Job(model, Material(documents, training, plan), plan, series.steps)
-        stages = choose_stages(job, probes, other, custom_stages, settings.probes)
+        stages = choose_stages(job, probes, other, custom_stages, settings.probes, settings.pairs)
         with watch("check"):
             summary["model"] = check_loaded(model, documents)
             if other:

@@ -38,6 +38,9 @@ class AnalyzeSettings(Settings):
     text: str | None = None
     """The text to map the model on, as `data.path` takes it, or the name `anna_karenina`. By
     default, the run's held-out text."""
+    pairs: str | None = None
+    """Minimal pairs: a file, a folder of them, or the name `blimp`. By default, English agreement
+    pairs made from the model's vocabulary."""
     compare: str | None = None
     """A second checkpoint, whose layers are compared with this one's on the text."""
     compare_vocab: str | None = None

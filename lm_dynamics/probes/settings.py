@@ -39,6 +39,9 @@ class ProbeSettings(Settings):
     """The built-in taggers to compare with. `pos` also sorts words into open and closed classes."""
     labels: dict[str, LabelFile] = Field(default_factory=dict)
     """Further taggers, by name: `{ner: ner.tsv}` or `{case: {path: de.conllu, column: Case}}`."""
+    pairs: str | None = None
+    """Minimal pairs to score at each probed step: a file, a folder of them, `blimp`, or `agreement`
+    for the built-in English ones."""
     encoding: str | None = None
     """The encoding of the treebank and label files, if it is detected wrongly."""
     shuffled: bool = False

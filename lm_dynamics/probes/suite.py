@@ -16,6 +16,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes import tagger_tasks as tasks
 from lm_dynamics.probes.concentration import ConcentrationProbe, WordSampler
 from lm_dynamics.probes.interface import Probe, checked_rows
+from lm_dynamics.probes.pairs import PairProbe
 from lm_dynamics.probes.probe_set import (
     Passage,
     ProbeSet,
@@ -83,6 +84,11 @@ class ProbeSuite:
         self._built_in: list[tuple[str, Probe]] = []  # each with its name
         self._custom: list[tuple[str, Probe]] = []
         self.summary = {"pos_source": None, "taggers": {}, "skipped": {}}
+        if settings.pairs:  # first, so that a bad file is reported before the taggers train
+            with self._unless_skipped("pairs"):
+                pairs = PairProbe(settings.pairs, model, settings.encoding)
+                self._built_in.append(("pairs", pairs))
+                self.summary["pairs"] = pairs.summary
         start = perf_counter()
         taggers = self._obtain_taggers()
         self.tagger_seconds = perf_counter() - start

@@ -28,10 +28,15 @@ from lm_dynamics.report.topics import (
     concentration,
     conditions,
     connectivity,
+    context,
     custom,
     depth,
+    effects,
+    features,
     learning,
     over_training,
+    pairs,
+    readouts,
     side_by_side,
     taggers,
     timescales,
@@ -46,11 +51,15 @@ from lm_dynamics.store.tables import Tables, flattened, read_tables, write_table
 REPORT = "report.html"
 FIGURES = "figures"
 
-_PROBES = [concentration.SECTION, taggers.SECTION]
-_TRAINING = [learning.SECTION, *_PROBES, custom.PROBES, claims.SECTION]
+_PROBES = [concentration.SECTION, readouts.SECTION, taggers.SECTION]
+_TRAINING = [learning.SECTION, *_PROBES, pairs.SECTION, custom.PROBES, claims.SECTION]
 _ANALYSIS = [
     depth.SECTION,
     timescales.SECTION,
+    features.SECTION,
+    context.SECTION,
+    pairs.SECTION,
+    effects.SECTION,
     connectivity.SECTION,
     ablation.SECTION,
     conditions.SECTION,

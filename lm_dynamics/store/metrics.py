@@ -25,6 +25,8 @@ FAMILIES = {
         "init_corpus_bits_per_character",
     ),
     "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
+    "readout": ("readout_accuracy",),
+    "pairs": ("pair_accuracy",),
     "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
     "frequency": tuple(
         f"{vector}_frequency_correlation{part}"
@@ -34,7 +36,7 @@ FAMILIES = {
 }
 """The built-in metrics. Any other comes from a user's probe."""
 TRAINING_METRICS = (*FAMILIES["training"], *FAMILIES["validation"])
-PROBE_METRICS = (*FAMILIES["similarity"], *FAMILIES["concentration"], *FAMILIES["frequency"])
+PROBE_METRICS = tuple(m for some in FAMILIES.values() for m in some if m not in TRAINING_METRICS)
 CUSTOM = "custom"
 
 

@@ -1,0 +1,1 @@
+"""Minimal pairs, and what single units do for them."""

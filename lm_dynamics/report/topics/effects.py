@@ -1,0 +1,6 @@
+"""Single units' effects on minimal pairs."""
+
+from lm_dynamics.report.page import Section
+from lm_dynamics.store.results import Results
+
+SECTION: Section[Results] = Section("Units that the pairs depend on")

@@ -1,0 +1,6 @@
+"""Linear read-outs over training."""
+
+from lm_dynamics.report.page import Section
+from lm_dynamics.store.results import Results
+
+SECTION: Section[Results] = Section("Linear read-outs")

@@ -1,0 +1,42 @@
+"""The tables on the papers' claims."""
+
+from lm_dynamics.store.outputs.columns import interval
+from lm_dynamics.store.schema import Column, Table
+
+_PART = Column("part", str, "the name of a part of a claim, such as `C2a`")
+_MODEL = Column("model", str, "the label of the pooled folders; empty in a single folder's tables")
+_CONTROL_VALUE = Column("control", float, "the value of the statistic's control")
+_VERDICT = [
+    Column("claim", str, "`S1` to `C9`"),
+    Column("statistic", str, "what is measured, in words"),
+    Column("value", float, "its mean over seeds"),
+    *interval("value", "ci_"),
+    _CONTROL_VALUE,
+    Column("published", str, "the paper's value for that kind of model"),
+    Column("verdict", str, "`supported`, `not supported`, `inconclusive` or `not measured`"),
+    _PART,
+    _MODEL,
+    Column("seeds", int, "how many seeds had a value"),
+    Column("rule", str, "what the interval must show"),
+    Column("control_is", str, "what the control is"),
+    Column("reason", str, "why, if the verdict is not by the rule alone"),
+]
+CLAIMS = Table("claims.csv", "A row for each part of the papers' claims and each model.", _VERDICT)
+CHECKS = Table(
+    "checks.csv",
+    "The same for our own checks: the other similarity measures, `area` in place of timescale, the peaks of the frequency correlation, and each gain over its control.",
+    _VERDICT,
+)
+STATISTICS = Table(
+    "statistics.csv",
+    "In a comparison, each folder's own value for each part.",
+    [
+        _MODEL,
+        Column("folder", str, "the run or analysis"),
+        Column("kind", str, "the kind of model"),
+        _PART,
+        Column("value", float, "the statistic"),
+        _CONTROL_VALUE,
+        Column("z", float, "the threshold of strong projections, if the part depends on it"),
+    ],
+)

@@ -1,0 +1,1 @@
+"""The tables on unit features and context use."""
