@@ -1,7 +1,6 @@
 """A page and its sections. It is one HTML file, with its pictures, styles and scripts inside."""
 
 import base64
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -10,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
-from PIL import Image
 
-from lm_dynamics.report.look import DPI, house_style
+from lm_dynamics.report.look import house_style
+from lm_dynamics.report.saving import Picture
 
 Subject = TypeVar("Subject")  # one folder's Results, or a Comparison of several
 HEADLINES = 6
@@ -105,7 +104,7 @@ class Frame:
 
 
 def render_page(
-    frame: Frame, sections: Sequence[Section[Subject]], subject: Subject, pngs: dict[str, bytes]
+    frame: Frame, sections: Sequence[Section[Subject]], subject: Subject, saved: dict[str, Picture]
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lm_dynamics.report"),
@@ -115,7 +114,7 @@ def render_page(
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    shown = [_shown(section, subject, pngs) for section in sections]
+    shown = [_shown(section, subject, saved) for section in sections]
     plotly = files("plotly") / "package_data" / "plotly.min.js"
     return environment.get_template("page.html").render(
         frame=frame,
@@ -125,11 +124,13 @@ def render_page(
     )
 
 
-def _shown(section: Section[Subject], subject: Subject, pngs: dict[str, bytes]) -> dict[str, Any]:
+def _shown(
+    section: Section[Subject], subject: Subject, saved: dict[str, Picture]
+) -> dict[str, Any]:
     pictures = [
-        (plot, _picture(pngs[plot.name]), f"{plot.reading} {plot.remark(subject)}".strip())
+        (plot, _picture(saved[plot.name]), f"{plot.reading} {plot.remark(subject)}".strip())
         for plot in section.plots
-        if plot.name in pngs
+        if plot.name in saved
     ]
     listings: list[Listing] = [listing(subject) for listing in section.listings]
     listings = [listing for listing in listings if listing.caption or not listing.cells.empty]
@@ -140,17 +141,12 @@ def _shown(section: Section[Subject], subject: Subject, pngs: dict[str, bytes]) 
         "pictures": pictures,
         "listings": listings,
         "filled": bool(pictures or listings),
-        "undrawn": [plot for plot in section.plots if plot.name not in pngs and plot.absent],
+        "undrawn": [plot for plot in section.plots if plot.name not in saved and plot.absent],
         "absent": section.absent,
     }
 
 
-def _picture(png: bytes) -> dict[str, Any]:
-    """A PNG as WebP, which takes a third of the space, so that the page can be mailed."""
-    image, webp = Image.open(io.BytesIO(png)).convert("RGB"), io.BytesIO()
-    image.save(webp, "WEBP", quality=88, method=0)
-    return {
-        "source": "data:image/webp;base64," + base64.b64encode(webp.getvalue()).decode(),
-        "width": round(image.width * _PIXELS_PER_INCH / DPI),
-        "height": round(image.height * _PIXELS_PER_INCH / DPI),
-    }
+def _picture(picture: Picture) -> dict[str, Any]:
+    width, height = (round(inches * _PIXELS_PER_INCH) for inches in picture.inches)
+    source = "data:image/webp;base64," + base64.b64encode(picture.webp).decode()
+    return {"source": source, "width": width, "height": height}

@@ -12,7 +12,6 @@ from lm_dynamics.errors import StorageError
 from lm_dynamics.report.comparison import claim_tables, read_comparison, runs_of
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.layers import is_deep, is_recurrent
-from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import (
     Frame,
     Section,
@@ -21,6 +20,7 @@ from lm_dynamics.report.page import (
     find_in_sections,
     render_page,
 )
+from lm_dynamics.report.saving import save, save_figures
 from lm_dynamics.report.topics import (
     ablation,
     claims,
@@ -43,7 +43,6 @@ from lm_dynamics.report.topics import (
     two_models,
 )
 from lm_dynamics.report.wording import figures, known, percent
-from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.store.outputs import METRICS, SUMMARY
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import Tables, flattened, read_tables, write_tables
@@ -157,23 +156,14 @@ def write_comparison(
 
 
 def _write(out: Path, frame: Frame, sections: Sequence[Section[Subject]], subject: Subject) -> Path:
-    pngs = {}
-    for name, figure in draw_sections(sections, subject).items():
-        pngs[name] = rendered(figure, "png")
-        _save(out / FIGURES / f"{name}.png", pngs[name])
-        _save(out / FIGURES / f"{name}.pdf", rendered(figure, "pdf"))
+    saved = save_figures(draw_sections(sections, subject), out / FIGURES)
     # A figure from an earlier drawing would show numbers that the tables no longer hold.
-    for name in {plot.name for section in sections for plot in section.plots}.difference(pngs):
+    for name in {plot.name for section in sections for plot in section.plots}.difference(saved):
         for suffix in ("png", "pdf"):
             (out / FIGURES / f"{name}.{suffix}").unlink(missing_ok=True)
-    page = render_page(frame, sections, subject, pngs)
-    _save(out / REPORT, page.encode("utf-8", "backslashreplace"))  # a path may not be Unicode
+    page = render_page(frame, sections, subject, saved)
+    save(out / REPORT, page.encode("utf-8", "backslashreplace"))  # a path may not be Unicode
     return out / REPORT
-
-
-def _save(path: Path, content: bytes) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(content)
 
 
 def _frame(results: Results, folder: Path) -> Frame:

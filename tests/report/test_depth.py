@@ -9,8 +9,8 @@ import pytest
 from lm_dynamics import Results, load
 from lm_dynamics.report import explorer
 from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.saving import Picture
 from lm_dynamics.report.topics import depth, side_by_side
 from lm_dynamics.report.writing import draw_figures, findings, sections_of
 from lm_dynamics.store.tables import write_tables
@@ -62,9 +62,9 @@ def test_every_layers_similarity_is_drawn_by_depth(transformer, figures):
 
 
 def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figures, tmp_path, prose):
-    results, png = Results(transformer), rendered(figures["memory_by_depth"], "png", dpi=10)
+    results, picture = Results(transformer), Picture(b"", b"", (1, 1))
     page = render_page(
-        Frame("", "", [], []), sections_of(results), results, dict.fromkeys(figures, png)
+        Frame("", "", [], []), sections_of(results), results, dict.fromkeys(figures, picture)
     )
     (tmp_path / "page.html").write_text(page, "utf-8")
     text = prose(tmp_path / "page.html")

@@ -1,8 +1,11 @@
+import io
 import re
+import zlib
 
 import numpy as np
 import pandas as pd
 import pytest
+from fontTools.ttLib import TTFont
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.report.explorer import explorer_data
@@ -99,3 +102,15 @@ def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(mapped, mapped_folde
     }
     pictures = (mapped_folder / "report.html").stat().st_size - size(mapped)
     assert size(wide) + 3 * pictures < 10e6  # a whole series has twice the figures, and denser
+
+
+def test_a_pdf_embeds_every_character_that_its_figure_shows(made_up, tmp_path):
+    write_tables(tmp_path, made_up({("Жук",): {10: 5.0, 20: 4.0}}))
+    write_report(tmp_path)
+    pdf = (tmp_path / "figures" / "own_probes.pdf").read_bytes()
+    streams = [
+        zlib.decompress(each) for each in re.findall(rb"stream\n(x.*?)\nendstream", pdf, re.S)
+    ]
+    fonts = [TTFont(io.BytesIO(each)) for each in streams if each.startswith(b"\0\1\0\0\0")]
+    embedded = {chr(code) for font in fonts for code in font.getBestCmap() or ()}
+    assert set("ЖукValueTraining20") <= embedded
