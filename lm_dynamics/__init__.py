@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from lm_dynamics.measures.logistic import fit_timescales
     from lm_dynamics.measures.similarity import svcca
     from lm_dynamics.models.language_model import LanguageModel
+    from lm_dynamics.models.pairs import minimal_pairs
+    from lm_dynamics.models.patching import patch_pairs
     from lm_dynamics.models.recurrent.cells import Cell
     from lm_dynamics.probes.probe_set import ProbeSet
     from lm_dynamics.store.metrics import Row
@@ -44,6 +46,8 @@ _HOMES = {
     "concentration": "measures.concentration",
     "fit_timescales": "measures.logistic",
     "load": "checkpoints.loading",
+    "minimal_pairs": "models.pairs",
+    "patch_pairs": "models.patching",
     "svcca": "measures.similarity",
     "train": "api.training",
 }
@@ -64,6 +68,8 @@ __all__ = [
     "concentration",
     "fit_timescales",
     "load",
+    "minimal_pairs",
+    "patch_pairs",
     "svcca",
     "train",
 ]

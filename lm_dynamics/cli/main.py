@@ -29,6 +29,7 @@ usage: $0 [NAME=VALUE ...]
   +callbacks.NAME._target_=CLASS   a Lightning callback
   init=CHECKPOINT         fine-tune that model
   probes.treebank=FILE    gold POS tags in CoNLL-U, in any language; or `ewt`
+  probes.pairs=PATH       score minimal pairs as it trains; or `blimp`, `agreement`
   probes=none             train only; analysing the run folder probes it later
   logger=wandb            also log to Weights & Biases; or tensorboard, csv
   experiment=NAME         a preset from conf/experiment, such as demo
@@ -57,7 +58,8 @@ usage: $0 checkpoint=PATH [NAME=VALUE ...]
                           of snapshots, to follow them over training; or `gulordava`
   vocab=FILE              the vocabulary, if the checkpoint holds none
   text=PATH               the text to map it on (default: the run's held-out text)
-  analysis=default        or paper, full, timescales, none
+  analysis=default        or paper, full, function, timescales, none
+  pairs=PATH              minimal pairs: a file, a folder or `blimp`
   analysis.trials=100     sentences to map
   analysis.z=Z            the threshold of a strong projection
   analysis.ablate=[3,17]  also ablate these units
@@ -133,6 +135,23 @@ example:
   $0 checkpoint=runs/first/checkpoints/best.ckpt text=novel.txt
 """
 
+_SURPRISAL_HELP = """\
+Give each word's surprisal in bits, as a CSV table with a row for each word as it was written.
+
+usage: $0 checkpoint=PATH text=PATH [NAME=VALUE ...]
+
+  checkpoint=PATH         any model that can be analysed
+  vocab=FILE              the vocabulary, if the checkpoint holds none
+  text=PATH               a sentence on each line, or a CSV or TSV file, whose other
+                          columns are kept; or a sentence itself
+  column=NAME             the heading of the sentences (default: sentence or text)
+  silenced="{1:[3,17]}"   hold these units of layer 1 at zero
+  out=FILE                write the table there, and do not print it
+
+example:
+  $0 checkpoint=hf:openai-community/gpt2 text=items.csv out=surprisal.csv
+"""
+
 _REPORT_HELP = """\
 Redraw the report of a run or an analysis, or compare several, from their tables alone.
 
@@ -190,6 +209,15 @@ def perplexity() -> None:
             from lm_dynamics.cli.predicting import PERPLEXITY
 
             run_jobs(PERPLEXITY, sys.argv[1:])
+
+
+def surprisal() -> None:
+    if not _helped("surprisal", _SURPRISAL_HELP):
+        with reporting_errors():
+            from lm_dynamics.cli.jobs import run_jobs
+            from lm_dynamics.cli.predicting import SURPRISAL
+
+            run_jobs(SURPRISAL, sys.argv[1:])
 
 
 def report() -> None:

@@ -1,10 +1,14 @@
-"""The commands that ask a trained model for text, or for a text's perplexity."""
+"""The commands that ask a trained model for text, a text's perplexity or its words' surprisal."""
 
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
 
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.errors import SettingError
+from lm_dynamics.errors import DataError, SettingError
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
@@ -34,6 +38,19 @@ class PerplexitySettings(_ModelSettings):
     data: DataSettings = DataSettings()
 
 
+class SurprisalSettings(_ModelSettings):
+    text: str | None = None
+    """A text with a sentence on each line, a CSV or TSV file, or a sentence itself."""
+    column: str | None = None
+    """The heading of the sentences in a sheet. By default, `sentence` or `text`."""
+    encoding: str | None = None
+    """The file's encoding, if it is detected wrongly."""
+    silenced: dict[int, tuple[int, ...]] = Field(default_factory=dict)
+    """Units whose output is held at 0, by layer: `{1: [3, 17]}`."""
+    out: str | None = None
+    """A new CSV file for the table. By default, it is printed."""
+
+
 def _opened(settings: _ModelSettings) -> "LanguageModel":
     if settings.checkpoint is None:
         raise SettingError("no model was named.\nAdd checkpoint=PATH.")
@@ -60,5 +77,34 @@ def _perplexity(settings: PerplexitySettings, _command: str) -> None:
     print(f"{perplexity(model.network, model.codec, settings.text, settings.data):.6g}")
 
 
+def _surprisal(settings: SurprisalSettings, _command: str) -> None:
+    if settings.text is None:
+        raise SettingError("no text was named.\nAdd text=FILE.")
+    import pandas as pd
+
+    from lm_dynamics.models.prediction import names_a_path
+    from lm_dynamics.store.folders import atomic_write
+    from lm_dynamics.text.items import read_items
+
+    out = Path(settings.out).expanduser() if settings.out else None
+    if out and out.exists():
+        raise SettingError(f"{out} exists already.\nName a new file: out=FILE.csv")
+    sentences, others = [settings.text], pd.DataFrame(index=[0])
+    if settings.column or names_a_path(settings.text):
+        sentences, others = read_items(settings.text, settings.column, settings.encoding)
+    if not any(map(str.strip, sentences)):
+        raise DataError(f"{settings.text!r} holds no sentence.\nName a text that does.")
+    words = _opened(settings).surprisal(sentences, settings.silenced)
+    others = others.iloc[words["sentence"].tolist()].reset_index(drop=True)
+    table = pd.concat([words, others.rename(columns={n: f"{n}_given" for n in words})], axis=1)
+    if out is None:
+        table.to_csv(sys.stdout, index=False, lineterminator="\n")
+        return
+    with atomic_write(out) as temporary:
+        table.to_csv(temporary, index=False, lineterminator="\n")
+    print(f"Surprisal of {len(words):,} words, of which {words['unknown'].sum():,} unknown: {out}")
+
+
 GENERATE = Command("generate", GenerateSettings, _generate)
 PERPLEXITY = Command("perplexity", PerplexitySettings, _perplexity)
+SURPRISAL = Command("surprisal", SurprisalSettings, _surprisal)

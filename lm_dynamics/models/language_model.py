@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError, SettingError, warn
-from lm_dynamics.models import prediction
+from lm_dynamics.errors import DataError, warn
+from lm_dynamics.models import prediction, surprisal
 from lm_dynamics.models.arithmetic import own_products
-from lm_dynamics.models.protocol import Network, gathered
+from lm_dynamics.models.protocol import Network, checked_units, gathered
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -70,13 +70,7 @@ class LanguageModel:
         `silenced` lists, by layer, units whose output is held at 0 at every step. A word that
         the vocabulary lacks is read and scored as the unknown token, with a warning.
         """
-        widths, ablation = self.network.widths, {n: list(u) for n, u in (silenced or {}).items()}
-        for layer, units in ablation.items():
-            if layer not in range(len(widths)) or any(u not in range(widths[layer]) for u in units):
-                raise SettingError(
-                    f"units {units} of layer {layer} do not all exist: the widths are {widths}.\n"
-                    "Count layers and units from 0."
-                )
+        ablation = checked_units(self.network, silenced)
         return self.network.score([self._ids(tokens)], ablate=[ablation])[0, 1:].cpu().numpy()
 
     @own_products()
@@ -87,6 +81,18 @@ class LanguageModel:
         for site, x in gathered(self.network.activations([self._ids(tokens)], sites)).items():
             layers[site.layer][site.name] = x.cpu().numpy()
         return layers
+
+    @own_products()
+    def surprisal(
+        self, sentences: Iterable[str], silenced: Mapping[int, Iterable[int]] | None = None
+    ) -> pd.DataFrame:
+        """A row for each word as it was written: sentence, index, word, surprisal and unknown.
+
+        Surprisal is in bits, and NaN for an unknown word. Each sentence is read on its own, after
+        the model's sentence start. Sentences and their words count from 0.
+        """
+        ablation = checked_units(self.network, silenced)
+        return surprisal.word_surprisals(self.network, self.codec, sentences, ablation)
 
     def perplexity(self, text: str | Path) -> float:
         """For each of this model's tokens, over a string or anything that `data.path` takes."""

@@ -36,17 +36,23 @@ def perplexity(
     if len(ids) <= first:
         raise DataError("the text has no token to score.\nGive a longer one.")
     _warn_of_unknowns(codec, ids, "the text")
-    # Windows overlap by half, so that each token follows at least half a context.
     size = network.max_context - len(lead) if network.max_context else len(ids)
-    ends = [*range(size, len(ids), max(size // 2, 1)), len(ids)]
-    spans = list(zip([first, *ends], ends, strict=False))
-    total = 0.0
+    spans, total = windows(first, len(ids), size), 0.0
     for some in (spans[n : n + _WINDOWS_AT_ONCE] for n in range(0, len(spans), _WINDOWS_AT_ONCE)):
         rows = [ids[max(end - size, 0) : end] for _, end in some]
         at = [np.arange(len(r) - (b - a), len(r)) for r, (a, b) in zip(rows, some, strict=True)]
         scores = network.score(rows, at, lead).cpu().double()
         total += sum(float(row[places].sum()) for row, places in zip(scores, at, strict=True))
     return float(np.exp(-total / (len(ids) - first)))
+
+
+def windows(first: int, length: int, size: int) -> list[tuple[int, int]]:
+    """The positions that each window scores, from and to. It reads the `size` up to their end.
+
+    Windows overlap by half, so that each token follows at least half a context.
+    """
+    ends = [*range(size, length, max(size // 2, 1)), length]
+    return list(zip([first, *ends], ends, strict=False))
 
 
 def next_token(network: Network, codec: Codec, prompt: str) -> "pd.Series[float]":
@@ -101,11 +107,26 @@ def lead_of(codec: Codec) -> NDArray[np.int64]:
     return codec.vocabulary.encode(ending)
 
 
+def sentence_start(codec: Codec) -> NDArray[np.int64]:
+    """What is read before a lone sentence. A model with no token for that reads a full stop."""
+    tokenizer, vocabulary = codec.tokenizer, codec.vocabulary
+    start = np.concatenate([lead_of(codec), vocabulary.encode(tokenizer.opening())])
+    if len(start):
+        return start
+    stop = tokenizer.spell(Sentence((".",), (True,)))[0]
+    return vocabulary.encode(token for token in stop if token in vocabulary)
+
+
+def names_a_path(text: str) -> bool:
+    """Whether it is a path, even a mistyped one, and not the text itself."""
+    return os.path.exists(os.path.expanduser(text)) or bool(_LIKE_A_PATH.fullmatch(text))  # noqa: PTH110, PTH111
+
+
 def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> NDArray[np.int64]:
     if not isinstance(text, str | Path):
         raise DataError(f"text is a {type(text).__name__}.\nPass a path, or one string.")
     path = os.path.expanduser(text)  # noqa: PTH111  (Path's methods raise on a long text)
-    is_path = isinstance(text, Path) or os.path.exists(path) or bool(_LIKE_A_PATH.fullmatch(text))  # noqa: PTH110
+    is_path = isinstance(text, Path) or names_a_path(text)
     tokenizer = codec.tokenizer
     verbatim = isinstance(tokenizer, SubwordTokenizer) and tokenizer.end_token is None
     if verbatim and is_path and path.endswith(".txt") and Path(path).is_file():

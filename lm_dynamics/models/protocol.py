@@ -15,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import chunks, linear
+from lm_dynamics.models.trees import Tree
 
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
@@ -42,6 +43,23 @@ class Chunk(NamedTuple):
     values: dict[Site, Tensor]  # (n, width)
 
 
+class Hold(NamedTuple):
+    """Units of one site that are held at given values in a `Tree`, in several variants at once."""
+
+    site: Site
+    units: Tensor  # (variants, width): 1 for a unit that is held, 0 for one that is free
+    nodes: Tensor  # (variants, nodes): whether they are held at that node
+    values: Tensor  # (nodes, width)
+
+    def applied(self, x: Tensor, variants: Tensor, nodes: Tensor) -> Tensor:
+        """`variants` and `nodes` broadcast to the leading axes of `x`, and say what each entry is.
+
+        Gradients reach `units`, so one backward pass estimates the effect of holding each.
+        """
+        share = self.units[variants] * self.nodes[variants, nodes, None]
+        return torch.lerp(x, self.values[nodes], share)
+
+
 @dataclass(frozen=True)
 class Readout:
     """The way from the activations at `site` to the next token's logits."""
@@ -59,6 +77,14 @@ class Readout:
     def logits(self, top: Tensor) -> Tensor:
         """(tokens, width) -> (tokens, vocabulary). Gradients pass through it."""
         return linear(self.features(top), self.decoder.weight, self.decoder.bias)
+
+    def chosen_logits(self, top: Tensor, targets: Tensor) -> Tensor:
+        """One logit for each token, and no others. (tokens, width), (tokens,) -> (tokens,)."""
+        return self._decoded(self.features(top), targets)
+
+    def _decoded(self, features: Tensor, targets: Tensor) -> Tensor:
+        logits = (features * self.decoder.weight[targets]).sum(1)
+        return logits if self.decoder.bias is None else logits + self.decoder.bias[targets]
 
     @torch.no_grad()
     def log_probabilities(self, top: Tensor, targets: Tensor) -> Tensor:
@@ -143,6 +169,27 @@ class Network(nn.Module, ABC):
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
 
+    def read_tree(self, tree: Tree, wanted: Tensor, holds: Sequence[Hold] = ()) -> Iterator[Tensor]:
+        """The top output at the `wanted` nodes, a few variants at a time: (variants, nodes, width).
+
+        With no `holds` there is one variant. The caller turns on `measuring`, and may want
+        gradients. This one reads whole rows and holds nothing; a kind of model may do better.
+        """
+        if holds:
+            raise CheckpointError(
+                f"a {self.kind} cannot hold its units while it reads minimal pairs.\n"
+                "Give its class a `read_tree` method that can."
+            )
+        yield self.at_nodes(tree, self.outputs[-1])[wanted][None]
+
+    def at_nodes(self, tree: Tree, site: Site) -> Tensor:
+        """A site's intact activations at every node: (nodes, width)."""
+        paths, owned = tree.branches
+        at = [np.flatnonzero(own) for own in owned]
+        values = gathered(self.activations([tree.tokens[path] for path in paths], [site], at))
+        nodes = np.concatenate([path[places] for path, places in zip(paths, at, strict=True)])
+        return values[site][torch.as_tensor(nodes.argsort(), device=self.device)]
+
     def reader(self, prefix: Ids = ()) -> Callable[[Ids], Tensor]:
         """A function that reads some more ids, and gives the top output after them: (1, width).
 
@@ -167,6 +214,10 @@ class Network(nn.Module, ABC):
     def ablated_site(self, mapped: Site) -> Site:
         """Where the units of a mapped site are ablated: by default, at their layer's output."""
         return next(site for site in self.outputs if site.layer == mapped.layer)
+
+    def patched_sites(self, ablated: Site) -> list[Site]:
+        """The sites that make up all that a unit of the `ablated` site holds after a token."""
+        return [ablated]
 
     @property
     def readout(self) -> Readout | None:
@@ -204,6 +255,26 @@ def readout_of(network: Network) -> Readout:
             "Load a checkpoint that includes the output layer."
         )
     return readout
+
+
+def checked_units(
+    network: Network, units: Mapping[int, Iterable[int]] | None
+) -> dict[int, list[int]]:
+    """A user's units by layer, if they all exist."""
+    widths = network.widths
+    try:
+        listed = {layer: list(own) for layer, own in (units or {}).items()}
+    except (AttributeError, TypeError):
+        raise SettingError(
+            f"{units!r:.60} does not list units by layer.\nWrite them as {{1: [3, 17]}}."
+        ) from None
+    for layer, own in listed.items():
+        if layer not in range(len(widths)) or any(u not in range(widths[layer]) for u in own):
+            raise SettingError(
+                f"units {own} of layer {layer} do not all exist: the widths are {widths}.\n"
+                "Count layers and units from 0."
+            )
+    return listed
 
 
 def chosen_positions(rows: Rows, at: Rows | None, first: int) -> Tensor:

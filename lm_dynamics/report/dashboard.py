@@ -62,6 +62,10 @@ CURVES = {
         for metric, name in SIMILARITIES.items()
         for tagger in ("pos", "next_pos", "topic")
     },
+    "Minimal pairs": {
+        "Accuracy by task": metric_key("pair_accuracy") + "/[^/]+",
+        "Accuracy by condition": metric_key("pair_accuracy") + "/[^/]+/.+",
+    },
     "Timescales over training": {
         "Share of long units": f"timescales/share_long{_LAYERS}",
         "Mean area": f"timescales/mean_area{_LAYERS}",

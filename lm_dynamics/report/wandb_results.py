@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from lm_dynamics.report.dashboard import STEP, history_rows
+from lm_dynamics.report.dashboard import STEP, history_rows, metric_key
 from lm_dynamics.report.writing import FIGURES, REPORT
 from lm_dynamics.store.outputs import (
     ABLATION,
@@ -16,10 +16,13 @@ from lm_dynamics.store.outputs import (
     METRICS,
     OVER_TRAINING,
     OVER_TRAINING_LAYERS,
+    PAIRS,
     SELF_SIMILARITY,
     SIMILARITY,
+    UNIT_EFFECTS,
     UNITS,
     WORDS,
+    pair_groups,
 )
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import flattened, plain
@@ -50,6 +53,10 @@ def _log_series(run: wandb.Run, results: Results) -> None:
         for measure in _LAYER_MEASURES:
             if pd.notna(row.get(measure)):
                 entry[f"timescales/{measure}/layer_{row['layer']}"] = row[measure]
+    for step, rows in results.rows(PAIRS, "accuracy").groupby(STEP):
+        # If the run's probe scored pairs too, this analysis's are the ones that were asked for.
+        accuracies = {metric_key("pair_accuracy", group=g): v for g, v in pair_groups(rows).items()}
+        entries.setdefault(step, {STEP: step}).update(accuracies)
     for step, entry in sorted(entries.items()):
         run.log({**entry, **_histograms(results.rows(OVER_TRAINING, step=step), "timescales")})
 
@@ -66,6 +73,8 @@ def _headlines(results: Results) -> dict[str, Any]:
 
 def _tables(results: Results) -> dict[str, Any]:
     tables = {table.name: results.rows(table) for table in _TABLES}
+    tables[PAIRS.name] = results.rows(PAIRS)
+    tables[UNIT_EFFECTS.name] = results.rows(UNIT_EFFECTS, chosen=True)
     if steps := results.distinct(WORDS, STEP):
         tables[WORDS.name] = results.rows(WORDS, step=max(steps))
     return {

@@ -1,4 +1,4 @@
-"""The papers' model, corpora and treebank by name: downloaded once, checked and cached."""
+"""The papers' model, corpora, treebank and pairs by name: downloaded once, checked and cached."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from typing import Literal
 from lm_dynamics.errors import StorageError
 from lm_dynamics.store.cache import cached_folder
 
-Kind = Literal["checkpoint", "vocab", "text", "corpus", "treebank"]
+Kind = Literal["checkpoint", "vocab", "text", "corpus", "treebank", "pairs"]
 
 MIRROR_VARIABLE = "LM_DYNAMICS_MIRROR"
 TIMEOUT_SECONDS = 30
@@ -34,6 +34,10 @@ _GULORDAVA = "https://dl.fbaipublicfiles.com/colorless-green-rnns"
 _GULORDAVA_VOCAB = Remote(f"{_GULORDAVA}/training-data/English/vocab.txt")
 _WIKITEXT = "https://wikitext.smerity.com"
 _UD = "https://raw.githubusercontent.com/UniversalDependencies"
+_BLIMP = (
+    "https://raw.githubusercontent.com/alexwarstadt/blimp/3e56b06fcabca9b30822fc66435fca6b1aa40bb1"
+)
+_BLIMP_SUMS = Path(__file__).with_name("blimp.sha256").read_text("ascii").splitlines()
 
 _TEXTS = {
     "anna_karenina": (Remote("https://www.gutenberg.org/cache/epub/1399/pg1399.txt"),),
@@ -72,6 +76,11 @@ CATALOGUE: dict[Kind, dict[str, tuple[Remote, ...]]] = {
             ),
         )
     },
+    "pairs": {
+        "blimp": tuple(
+            Remote(f"{_BLIMP}/data/{name}", sha256) for sha256, name in map(str.split, _BLIMP_SUMS)
+        )
+    },
 }
 
 
@@ -90,7 +99,8 @@ def resolve(name_or_path: str | Path, kind: Kind) -> Path:
 
     key = {remote.url: remote.sha256 for remote in remotes}
     folder = cached_folder("downloads", key, build)
-    return folder if (folder / "train.txt").exists() else folder / remotes[0].name
+    is_folder = kind == "pairs" or (folder / "train.txt").exists()
+    return folder if is_folder else folder / remotes[0].name
 
 
 def _download(remote: Remote, target: Path) -> None:

@@ -95,6 +95,10 @@ class SubwordTokenizer(Tokenizer):
         """As it is read after a space."""
         return [token for token, _ in self._located(" " + word)]
 
+    def located(self, text: str) -> list[tuple[str, int]]:
+        """The tokeniser's own tokens for a whole text, each with the offset at which it starts."""
+        return self._located(text, leads=("",))
+
     def start(self) -> list[str]:
         return [] if self.start_token is None else [self.start_token]
 
@@ -109,9 +113,9 @@ class SubwordTokenizer(Tokenizer):
         tokens = [token for token, _ in self._located("\n")]
         return tokens if "\n" in self.detokenize(tokens) else []
 
-    def _located(self, text: str) -> list[tuple[str, int]]:
+    def _located(self, text: str, leads: tuple[str, ...] = _LEADS) -> list[tuple[str, int]]:
         """The tokens of a fragment of running text, each with the offset at which it starts."""
-        for lead in _LEADS:
+        for lead in leads:
             found = self._bare.encode(lead + text, add_special_tokens=False)
             if not any(start < len(lead) < end for start, end in found.offsets):
                 break

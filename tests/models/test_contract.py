@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import lm_dynamics
-from lm_dynamics.models.protocol import Network, gathered
+from lm_dynamics.models.contrasts import margins
+from lm_dynamics.models.pairs import PairSet, Silencing
+from lm_dynamics.models.protocol import Network, Site, gathered
 
 SMALL = {
     "trials": 10,
@@ -171,6 +173,76 @@ def test_an_untrained_twin_follows_its_seed_and_spares_the_global_generator(mode
     assert (first.sites, first.describe()) == (model.network.sites, model.network.describe())
     scores = [network.score(rows)[0, 1:] for network in (first, again, other, model.network)]
     assert [torch.equal(scores[0], each) for each in scores[1:]] == [True, False, False]
+
+
+PAIRS = [
+    ("The farmer saw the river", "The farmer saw the house"),
+    ("The farmer saw the river.", "The farmer built a river."),
+    ("The farmer saw the old horse", "The farmer saw"),
+    ("A baker left", "The baker left"),
+    ("The horse left", "The horse left"),
+    ("The farmer saw the garden", "The farmer saw the river"),
+]
+
+
+def ids_of(model, sentence):
+    """After the sentence start, which is the token that ends a text."""
+    if model.codec.by_subword:
+        return [0, *model.vocabulary.encode(model.tokenize(sentence)).tolist()]
+    return [1, *model.vocabulary.encode(sentence.replace(".", " .").split()).tolist()]
+
+
+def slow_totals(model, silenced=None):
+    rows = [[ids_of(model, sentence) for sentence in pair] for pair in PAIRS]
+    return np.array([[slowly(model.network, r, (), silenced)[1].sum() for r in p] for p in rows])
+
+
+@pytest.mark.parametrize("silenced", [None, {0: [1, 2], 1: [4]}])
+def test_pairs_and_words_are_scored_as_each_sentence_alone_is(model, silenced):
+    found, expected = (
+        lm_dynamics.minimal_pairs(model, PAIRS, silenced),
+        slow_totals(model, silenced),
+    )
+    np.testing.assert_allclose(found[["good", "bad"]], expected, atol=1e-4, rtol=0)
+    assert found.correct.tolist() == (expected[:, 0] > expected[:, 1]).tolist()
+
+    words = PAIRS[1][0].split()
+    scores = slowly(model.network, ids_of(model, PAIRS[1][0]), (), silenced)[1]
+    ends = [len(ids_of(model, " ".join(words[: n + 1]))) - 1 for n in range(len(words))]
+    bits = [-float(part.sum()) / np.log(2) for part in scores.tensor_split(ends[:-1])]
+    rows = model.surprisal(["A baker", PAIRS[1][0]], silenced).query("sentence == 1")
+    assert rows.word.tolist() == words
+    np.testing.assert_allclose(rows.surprisal, bits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_units_that_are_swept_side_by_side_give_the_margins_of_each_alone(
+    model, layer, monkeypatch
+):
+    monkeypatch.setattr("lm_dynamics.models.trees._CPU_NODES", 100)
+    network, units = model.network, [0, 3, 5, 6, 7]
+    rows = [pair.rows for pair in PairSet.read(PAIRS, model).pairs]
+    site = network.ablated_site(Site(layer, network.state_names[-1]))
+    found = margins(network, rows, Silencing({}).of(network, [{site: [u]} for u in units]))
+    for number in (1, 4):
+        expected = -np.diff(slow_totals(model, {layer: [units[number]]}))[:, 0]
+        np.testing.assert_allclose(found[number], expected, atol=1e-4, rtol=0)
+
+
+def test_patching_every_unit_of_the_top_layer_gives_the_donors_answer(model):
+    sentences = ["The old farmer saw", "The old farmer left"]
+    donors = ["A young horse", "The small river"]
+    pairs = [{"good": sentences[0], "bad": sentences[1], "donor": donor} for donor in donors]
+    found = lm_dynamics.patch_pairs(model, pairs, {1: range(model.network.widths[1])})
+    assert found.word.tolist() == ["The", "old", "farmer"] * 2
+    assert found.patched[3] == pytest.approx(found.margin[3], abs=1e-4)  # the same "The"
+    for donor, patched in zip(donors, found.query("position == -1").patched, strict=True):
+        start, expected = len(ids_of(model, "The old farmer")), []
+        for sentence in sentences:  # the donor predicts the first token, and no later one
+            own = ids_of(model, sentence)
+            first = slowly(model.network, [*ids_of(model, donor), own[start]])[1][-1]
+            expected.append(float(first + slowly(model.network, own)[1][start:].sum()))
+        assert patched == pytest.approx(expected[0] - expected[1], abs=1e-4)
 
 
 def test_it_is_mapped_and_ablated(model, toy_text):

@@ -15,6 +15,7 @@ from torch import nn
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import StorageError
 from lm_dynamics.store.downloads import CATALOGUE, MIRROR_VARIABLE, Remote, resolve
+from lm_dynamics.text.pairs import read_pairs
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -153,6 +154,27 @@ def test_wikitext_is_unpacked_into_its_splits(server, monkeypatch):
     monkeypatch.setitem(CATALOGUE["corpus"], "wikitext2", (remote,))
     found = {file.name: file.read_text() for file in resolve("wikitext2", "corpus").iterdir()}
     assert found == {"train.txt": "train", "valid.txt": "valid", "test.txt": "test"}
+
+
+def test_blimp_is_a_folder_of_checked_files(server, monkeypatch):
+    remotes = CATALOGUE["pairs"]["blimp"]
+    assert len({remote.name for remote in remotes}) == len({r.sha256 for r in remotes}) == 67
+    line = b'{"sentence_good": "It is.", "sentence_bad": "It are."}\n'
+    server.files |= {remote.name: line for remote in remotes}
+    with pytest.raises(StorageError, match="wrong checksum"):
+        read_pairs("blimp")
+    some = tuple(Remote(remote.url, hashlib.sha256(line).hexdigest()) for remote in remotes[:2])
+    monkeypatch.setitem(CATALOGUE["pairs"], "blimp", some)
+    tasks = [pair.task for pair in read_pairs("blimp")]
+    assert tasks == ["adjunct_island", "anaphor_gender_agreement"]
+
+
+def test_blimps_checksums_are_those_of_the_published_files(shared_data):
+    sums = {remote.name: remote.sha256 for remote in CATALOGUE["pairs"]["blimp"]}
+    files = list((shared_data / "pairs" / "blimp").iterdir())
+    assert [sums[f.name] == hashlib.sha256(f.read_bytes()).hexdigest() for f in files] == [
+        True
+    ] * 12
 
 
 def test_gulordavas_corpus_is_a_folder_of_splits(server):

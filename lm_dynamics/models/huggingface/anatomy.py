@@ -70,17 +70,27 @@ def find_anatomy(model: Any) -> Anatomy:
 
 
 @contextmanager
-def bypassed(model: nn.Module, anatomy: Anatomy, top: Tensor) -> Iterator[None]:
-    """Have every block return `top`, so that a forward pass runs only what follows the blocks."""
+def bypassed(
+    model: nn.Module, anatomy: Anatomy, top: Tensor, blocks: int | None = None
+) -> Iterator[None]:
+    """Have the first `blocks`, or all, return `top`, so that a pass runs only what follows them."""
     result = top if anatomy.returned is None else (top, *[None] * (anatomy.returned - 1))
     with ExitStack() as stack:
-        for block in map(model.get_submodule, anatomy.blocks):
-            own = vars(block)
-            if "forward" in own:
-                stack.callback(own.__setitem__, "forward", own["forward"])
-            else:
-                stack.callback(own.pop, "forward")
-            own["forward"] = lambda *args, **kwargs: result
+        for block in map(model.get_submodule, anatomy.blocks[:blocks]):
+            stack.enter_context(replaced(block, lambda *args, **kwargs: result))
+        yield
+
+
+@contextmanager
+def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Have a module run `forward` in place of its own."""
+    own = vars(module)
+    with ExitStack() as stack:
+        if "forward" in own:
+            stack.callback(own.__setitem__, "forward", own["forward"])
+        else:
+            stack.callback(own.pop, "forward")
+        own["forward"] = forward
         yield
 
 

@@ -15,11 +15,19 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from lm_dynamics.errors import CheckpointError, DataError
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
-from lm_dynamics.models.huggingface.anatomy import Anatomy, bypassed, find_anatomy, given, hidden
+from lm_dynamics.models.huggingface.anatomy import (
+    Anatomy,
+    bypassed,
+    find_anatomy,
+    given,
+    hidden,
+    replaced,
+)
 from lm_dynamics.models.protocol import (
     EMBEDDING,
     Ablation,
     Chunk,
+    Hold,
     Ids,
     Network,
     Readout,
@@ -28,6 +36,7 @@ from lm_dynamics.models.protocol import (
     chosen_positions,
     readout_of,
 )
+from lm_dynamics.models.trees import Tree, padded
 from lm_dynamics.randomness import random_streams_kept
 
 # Tokens in a batch. On a GPU it is halved until it fits.
@@ -46,6 +55,9 @@ class _Prefix(NamedTuple):
     cached: dict[str, Any]  # the keyword argument that stands for the tokens before those
 
 
+_NO_PREFIX = _Prefix([], {})
+
+
 @dataclass(frozen=True)
 class ModelReadout(Readout):
     """All that the model does after its top block, such as a final norm or a cap on logits."""
@@ -58,6 +70,15 @@ class ModelReadout(Readout):
         ids = torch.zeros(len(top), 1, dtype=torch.long, device=top.device)
         with bypassed(self.model, self.anatomy, top[:, None]), FastProducts():
             return self.model(input_ids=ids, use_cache=False).logits[:, 0]
+
+    def chosen_logits(self, top: Tensor, targets: Tensor) -> Tensor:
+        """The decoder gives one logit, and whatever the model does to its logits is still done."""
+        try:
+            with replaced(self.decoder, lambda x: self._decoded(x[:, 0], targets)[:, None, None]):
+                logits = self.logits(top)
+        except (IndexError, RuntimeError):  # it treats some tokens apart
+            logits = self.logits(top)
+        return logits[:, 0] if logits.shape[1] == 1 else logits.gather(1, targets[:, None])[:, 0]
 
 
 class HuggingFaceNetwork(Network):
@@ -200,6 +221,47 @@ class HuggingFaceNetwork(Network):
             list(self._in_batches(distinct, start, read))
         return scores
 
+    def read_tree(self, tree: Tree, wanted: Tensor, holds: Sequence[Hold] = ()) -> Iterator[Tensor]:
+        """Each branch is a row for each variant. The blocks below the lowest hold run only once."""
+        if not holds:
+            yield from super().read_tree(tree, wanted)
+            return
+        top, (paths, owned) = self.outputs[-1], tree.branches
+        skipped = min(hold.site.layer + (hold.site in self.outputs) for hold in holds)
+        skipped *= self._can_skip(skipped)
+        below = self.at_nodes(tree, self.outputs[skipped])
+
+        def read(variants: Tensor, tops: Tensor, batch: list[int]) -> None:
+            variant, branches = np.divmod(batch, len(paths))
+            nodes = self._tensor(padded([paths[n] for n in branches], 0))
+            index = {"variants": variants[self._tensor(variant), None], "nodes": nodes}
+            edits = {hold.site: partial(hold.applied, **index) for hold in holds}
+            with bypassed(self.model, self.anatomy, below[nodes], skipped):
+                rows = [tree.tokens[paths[n]] for n in branches]
+                found = self._forward(rows, [top], _NO_PREFIX, edits)[top]
+            row, time = self._tensor(padded([owned[n] for n in branches], 0).nonzero())
+            tops[self._tensor(variant)[row], nodes[row, time]] = found[row, time]
+
+        for variants in tree.variants(len(holds[0].units), self.device):
+            if [hold.site for hold in holds] == [top] and skipped:
+                yield holds[0].applied(below[wanted], variants[:, None], wanted)
+                continue
+            tops = below.new_zeros(len(variants), *below.shape)
+            list(self._in_batches(paths * len(variants), _NO_PREFIX, partial(read, variants, tops)))
+            yield tops[:, wanted]
+
+    @torch.no_grad()
+    def _can_skip(self, blocks: int) -> bool:
+        """Whether the later blocks need nothing from the first `blocks` but their output."""
+        rows, last, top = [[2, 3, 4, 5]], self.outputs[blocks], self.outputs[-1]
+        expected = self._forward(rows, [last, top], _NO_PREFIX)
+        with (
+            suppress(AttributeError, KeyError, RuntimeError, TypeError),
+            bypassed(self.model, self.anatomy, expected[last], blocks),
+        ):
+            return _close(self._forward(rows, [top], _NO_PREFIX)[top], expected[top])
+        return False
+
     def _in_batches(
         self, rows: Rows, start: _Prefix, read: Callable[[list[int]], Any]
     ) -> Iterator[Any]:
@@ -297,7 +359,7 @@ class HuggingFaceNetwork(Network):
         with measuring(self):
             with FastProducts():  # two back ends round Pythia's logits too differently
                 expected = self.model(input_ids=self._tensor([ids]), use_cache=False).logits[0]
-            top = self._forward([ids], [readout.site], _Prefix([], {}))[readout.site][0]
+            top = self._forward([ids], [readout.site], _NO_PREFIX)[readout.site][0]
             if not _close(readout.logits(top), expected):
                 raise CheckpointError(
                     "its logits do not follow from the output of its top block alone, so its "

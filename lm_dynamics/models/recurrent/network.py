@@ -17,6 +17,7 @@ from lm_dynamics.models.protocol import (
     EMBEDDING,
     Ablation,
     Chunk,
+    Hold,
     Ids,
     Network,
     Readout,
@@ -26,7 +27,9 @@ from lm_dynamics.models.protocol import (
     readout_of,
 )
 from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
+from lm_dynamics.models.recurrent.trees import read_tree
 from lm_dynamics.models.recurrent.variants import GateActivation, VariantGRU, VariantLSTM
+from lm_dynamics.models.trees import Tree
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
 
@@ -365,6 +368,12 @@ class RecurrentNetwork(Network):
                         scores[own[row], position + time] = found
                     position += len(top)
         return scores
+
+    def read_tree(self, tree: Tree, wanted: Tensor, holds: Sequence[Hold] = ()) -> Iterator[Tensor]:
+        return read_tree(self.cells, self.embed, tree, wanted, holds)
+
+    def patched_sites(self, ablated: Site) -> list[Site]:
+        return [Site(ablated.layer, name) for name in self.state_names]
 
     def reader(self, prefix: Ids = ()) -> Callable[[Ids], Tensor]:
         with measuring(self):

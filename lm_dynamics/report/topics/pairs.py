@@ -1,6 +1,153 @@
-"""Accuracy on minimal pairs."""
+"""Accuracy on minimal pairs: by condition, and over training."""
 
-from lm_dynamics.report.page import Section
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from lm_dynamics.report import look
+from lm_dynamics.report.drawing import draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.page import Listing, Section, plot
+from lm_dynamics.report.wording import MISSING, count, counted, known, percent
+from lm_dynamics.store.outputs import NO_CONDITION, PAIRS, pair_groups
 from lm_dynamics.store.results import Results
 
-SECTION: Section[Results] = Section("Minimal pairs")
+_METRIC = "pair_accuracy"
+_COLOURS = [shade for shade in look.PALETTE if shade != look.INK]
+_MOST_PANELS = 6
+_MOST_ROWS = 80
+_LONGEST_NAME = 48
+_LEARNED = 0.1  # a smaller gain over training is given no step
+
+
+def cell_name(row: dict[Any, Any]) -> str:
+    """A task and its condition."""
+    return row["task"] + f", {row['condition']}" * (row["condition"] != NO_CONDITION)
+
+
+def shortened(name: str, most: int = _LONGEST_NAME) -> str:
+    return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
+
+
+def accuracy_axis(ax: Axes, label: str = "Accuracy") -> None:
+    ax.set(ylim=(-0.03, 1.03), ylabel=label, yticks=np.linspace(0, 1, 5))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _last(results: Results, *filled: str) -> pd.DataFrame:
+    return results.rows(PAIRS, *filled, step=max(results.distinct(PAIRS, "step"), default=0))
+
+
+def _curves(results: Results) -> pd.DataFrame:
+    """Steps by groups: from pairs.csv, or else from what the probe recorded."""
+    if (rows := results.rows(PAIRS, "accuracy")).empty:
+        groups = results.metric_groups(_METRIC)
+        return pd.DataFrame({group: results.curve(_METRIC, group=group) for group in groups})
+    return pd.DataFrame({step: pair_groups(own) for step, own in rows.groupby("step")}).T
+
+
+def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
+    """Each task's group, with those of its conditions."""
+    groups = [group for group in curves if group != "all"]
+    inner = {task: [g for g in groups if g.startswith(f"{task}/")] for task in groups}
+    conditions = {group for own in inner.values() for group in own}
+    return {task: own for task, own in inner.items() if task not in conditions}
+
+
+@plot(
+    "Accuracy by task and condition",
+    "The share of pairs in which the good sentence is the likelier, with its 95% interval. A model "
+    "that only prefers one form of a word is high in one condition and as low in its opposite.",
+    remark=lambda results: (
+        f"Only the first {_MOST_ROWS} are drawn." * (len(_last(results, "accuracy")) > _MOST_ROWS)
+    ),
+)
+def pair_accuracy(results: Results) -> Figure | None:
+    if (rows := _last(results, "accuracy").head(_MOST_ROWS)).empty:
+        return None
+    names = [shortened(cell_name(row)) for row in rows.to_dict("records")]
+    room = 0.066 * max(map(len, names))  # inches
+    figure, (ax,) = look.panels(size=(2.6 + room, 0.3 + 0.16 * len(rows)))
+    figure.subplots_adjust(left=(0.3 + room) / figure.get_figwidth())
+    y = np.arange(len(rows))
+    ax.axvline(0.5, color=look.GREY, linewidth=0.8, linestyle="--", label="chance")
+    ax.hlines(y, rows["ci_low"], rows["ci_high"], color=look.BLUE, linewidth=1)
+    ax.plot(rows["accuracy"], y, "o", color=look.BLUE, ms=3.5)
+    ax.set_yticks(y, names)
+    ax.set(xlim=(-0.03, 1.06), ylim=(len(rows) - 0.4, -0.6), xlabel="Accuracy")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return look.with_legend(figure)
+
+
+@plot(
+    "Minimal pairs over training",
+    "The black line is the mean of the others. Chance is the dashed line at 50%.",
+)
+def pairs_over_training(results: Results) -> Figure | None:
+    if len(curves := _curves(results)) < 2:
+        return None
+    tasks = _tasks(curves)
+    if len(tasks) > _MOST_PANELS or not any(tasks.values()):
+        tasks = {"all": list(tasks)}
+    figure, axes = look.panels(len(tasks), size=(4.2 if len(tasks) == 1 else 1.9, 1.6))
+    shades: dict[str, str] = {}
+    for ax, (task, groups) in zip(axes, tasks.items(), strict=True):
+        ax.axhline(0.5, color=look.GREY, linewidth=0.8, linestyle="--")
+        for group in groups:
+            if len(groups) > _MOST_PANELS:
+                ax.plot(curves[group], color=look.GREY, linewidth=0.5, alpha=0.6)
+            else:
+                name = group.removeprefix(f"{task}/")
+                shade = shades.setdefault(name, _COLOURS[len(shades) % len(_COLOURS)])
+                draw_curve(ax, curves[group], shade, label=shortened(name))
+        draw_curve(ax, curves[task], look.INK, label="mean")
+        ax.set_title("All tasks" if task == "all" else shortened(task, 28))
+        accuracy_axis(ax)
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+def findings(results: Results) -> list[str]:
+    if (curves := _curves(results)).empty:
+        return []
+    about = results.fact("pairs") or results.fact("probes", "pairs") or {}
+    kind = "built-in agreement pair" if about.get("built_in") else "minimal pair"
+    which = counted(about["pairs"], kind) if "pairs" in about else f"the {kind}s"
+    mean, last = curves["all"], curves.iloc[-1]
+    sentence = f"Accuracy on {which} is {percent(mean.iloc[-1])}, against 50% by chance"
+    if len(mean) > 1:
+        sentence += f" and {percent(mean.iloc[0])} at step {count(mean.index[0])}"
+        if mean.iloc[-1] - mean.iloc[0] >= _LEARNED:
+            sentence += f"; nine tenths of its rise came by step {count(step_of_gain(mean))}"
+    sentences = [f"{sentence}."]
+    cells = last[[group for task, own in _tasks(curves).items() for group in own or [task]]]
+    if len(cells) > 1 and cells.min() < cells.max():
+        sentences.append(
+            f"It is highest on {cells.idxmax()} ({percent(cells.max())}) and lowest on "
+            f"{cells.idxmin()} ({percent(cells.min())}). Conditions count equally within a task, "
+            "and so do tasks."
+        )
+    return sentences
+
+
+def pairs_table(results: Results) -> Listing:
+    rows = [
+        {
+            "task": row["task"],
+            "condition": row["condition"],
+            "scored": count(row["pairs"]),
+            "skipped": count(row["skipped"]),
+            "accuracy": percent(row["accuracy"]),
+            "95% interval": f"{percent(row['ci_low'])} to {percent(row['ci_high'])}"
+            if known(row["accuracy"])
+            else MISSING,
+        }
+        for row in _last(results).to_dict("records")
+    ]
+    return Listing("Accuracy in each condition", pd.DataFrame(rows))
+
+
+SECTION = Section("Minimal pairs", [pair_accuracy, pairs_over_training], findings, [pairs_table])

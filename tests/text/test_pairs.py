@@ -1,0 +1,100 @@
+import gzip
+import json
+
+import pandas as pd
+import pytest
+
+from lm_dynamics.errors import DataError, collected_warnings
+from lm_dynamics.text.agreement import agreement_pairs
+from lm_dynamics.text.codec import Codec
+from lm_dynamics.text.pairs import Pair, read_pairs
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
+
+A, B, C, D = "The café, too, is", "The café, too, are", "The boys run", "The boys runs"
+EXPECTED = [Pair("own", "sg", "007", A, B), Pair("own", "pl", "8", C, D)]
+FILES = {
+    "own.csv": f'condition,id,good,bad\nsg,007,"{A}","{B}"\npl,8,{C},{D}\n',
+    "own.CSV": f"My pairs;;;\r\n\r\nBad sentence;Good sentence;Item;Condition;;\r\n"
+    f"{B}; {A};007;sg;;\r\n;;;\r\n{D};{C};8;pl",
+    "own.txt": f"{A}\tsg\tcorrect\t007\n{B}\tsg\twrong\t007\n"
+    f"{D}\tpl\twrong\t8\n{C}\tpl\tcorrect\t8",
+    "own.tsv": f"sentence\tnumber\tlabel\tid\n{A}\tsg\tcorrect\t007\n{C}\tpl\tCorrect\t8\n"
+    f"{B}\tsg\twrong\t007\n{D}\tpl\twrong\t8\n",
+    "other.jsonl": "".join(
+        json.dumps({"sentence_good": g, "sentence_bad": b, "UID": t, "pairID": n, "condition": c})
+        + "\n"
+        for t, c, n, g, b, _ in EXPECTED
+    ),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_pairs(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(FILES[name].encode(encoding))
+    assert read_pairs(tmp_path / name) == EXPECTED
+
+
+def test_objects_give_the_same_pairs():
+    assert read_pairs(pd.DataFrame(EXPECTED).assign(donor=float("nan"))) == EXPECTED
+    assert read_pairs([(A, B)]) == [Pair("pairs", "all", "0", A, B)]
+
+
+def test_a_folder_gives_a_task_for_each_file_and_names_what_it_passes_over(tmp_path):
+    for name in ("a/own.csv", "b/own.csv", "README.txt", ".hidden.csv", "sheet.xlsx"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(FILES["own.csv"], "utf-8")
+    (tmp_path / "c.v2.txt.gz").write_bytes(gzip.compress(FILES["own.txt"].encode()))
+    with collected_warnings() as warnings:
+        tasks = [pair.task for pair in read_pairs(tmp_path)]
+    assert tasks[::2] == ["a/own.csv", "b/own.csv", "c.v2"]
+    assert ["sheet.xlsx" in warning for warning in warnings] == [True]
+
+
+def test_two_columns_without_headings_are_good_and_bad_with_a_warning(tmp_path):
+    (tmp_path / "own.tsv").write_text(f"{C}\t{D}\n")
+    with collected_warnings() as warnings:
+        assert read_pairs(tmp_path / "own.tsv") == [Pair("own", "all", "0", C, D)]
+    assert "first column" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "holds no pairs"),
+        ("first,second\na,b\n", "no columns named `good` and `bad`"),
+        (f"good,bad\n{C},{D}\n{C},\n", "Line 3 .* lacks its `good` or its `bad`"),
+        (f"good,bad\n{A},{B}\n", "Line 2 .* more cells"),
+        ("good,bad,good\na,b,c\n", "two columns of one name"),
+        (f"{C}\tpl\tcorrect\t1\n{D}\tpl\twrong\t2\n", "Line 1 .* one `wrong` line"),
+        (f"{C}\tpl\tcorrect\t1\n{D}\tpl\twrog\t1\n", "Line 2 .* neither"),
+        ('{"sentence_good": "a", "sentence_bad": 3}', "Line 1 .* lacks"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_line(tmp_path, text, cause):
+    (tmp_path / "own.txt").write_text(text, "utf-8")
+    with pytest.raises(DataError, match=f"(?s){cause}"):
+        read_pairs(tmp_path / "own.txt")
+
+
+def test_the_published_sets_are_read_whole(shared_data):
+    tasks = pd.DataFrame(read_pairs(shared_data / "pairs")).groupby("task")
+    assert sorted(tasks.size()) == [600, *[1000] * 12, 1800, 2400, 2400]
+    assert tasks.get_group("nounpp").condition.value_counts().tolist() == [600] * 4
+
+
+def test_the_built_in_pairs_use_known_words_and_mirror_every_frame():
+    words = "the boy boys dog dogs girl is are was has have often near car cars".split()  # noqa: SIM905
+    pairs = agreement_pairs(Codec(Tokenizer(lowercase=True), Vocabulary(["<unk>", *words])))
+    assert len({pair[:2] for pair in pairs}) == 8
+    assert {w for p in pairs for w in f"{p.good} {p.bad}".lower().split()} == set(words) - {
+        "girl",
+        "was",
+    }
+    for pair in pairs:
+        _, subject, *between, verb = pair.good.split()
+        assert subject.endswith("s") == (verb in ("are", "have")) == pair.condition.startswith("p")
+        assert "".join(between).endswith("s") == pair.condition.endswith("_plural")
+    verbs = [sorted(p[side].split()[-1] for p in pairs) for side in (3, 4)]
+    assert verbs[0] == verbs[1]
