@@ -23,6 +23,7 @@ from lm_dynamics.store.outputs import (
     UNITS,
 )
 from lm_dynamics.store.results import Results
+from lm_dynamics.store.schema import Table
 
 _MOST_SHOWN = 3  # units that get panels and sentences of their own
 _MOST_LABELLED = 8
@@ -42,8 +43,18 @@ def _strongest(results: Results) -> list[Unit]:
     return _confirmed(results).drop_duplicates(_UNIT).head(_MOST_SHOWN).to_dict("records")
 
 
-def _of(results: Results, table: Any, unit: Unit, *also: str) -> pd.DataFrame:
-    return results.rows(table, **{key: unit[key] for key in (*_UNIT, "task", *also)})
+def _longest(results: Results, table: Table) -> list[tuple[Unit, pd.DataFrame]]:
+    """Those units' rows in a table by word, each for its task with the most words."""
+    found = []
+    for unit in _strongest(results):
+        if not (rows := results.rows(table, layer=unit["layer"], unit=unit["unit"])).empty:
+            task = rows.loc[rows["position"].idxmin(), "task"]
+            found.append((unit | {"task": task}, rows[rows["task"] == task]))
+    return found
+
+
+def _of(results: Results, table: Table, unit: Unit) -> pd.DataFrame:
+    return results.rows(table, **{key: unit[key] for key in (*_UNIT, "task", "condition")})
 
 
 def _name(unit: Unit) -> str:
@@ -129,7 +140,7 @@ def _by_word(ax: Axes, rows: pd.DataFrame, value: str, shades: dict[str, str]) -
     "are those of one example, and the last is the one at which the pair differs.",
 )
 def unit_traces(results: Results) -> Figure | None:
-    traced = [(unit, _of(results, UNIT_TRACES, unit)) for unit in _strongest(results)]
+    traced = _longest(results, UNIT_TRACES)
     if not (sites := results.distinct(UNIT_TRACES, "site")):
         return None
     figure, axes = look.panels(len(traced) * len(sites), 3, size=(1.8, 1.05))
@@ -149,8 +160,7 @@ def unit_traces(results: Results) -> Figure | None:
     "The dashed line is the same for random other units of its layer.",
 )
 def unit_patches(results: Results) -> Figure | None:
-    patched = [(unit, _of(results, UNIT_PATCHES, unit)) for unit in _strongest(results)]
-    if not (patched := [(unit, rows) for unit, rows in patched if not rows.empty]):
+    if not (patched := _longest(results, UNIT_PATCHES)):
         return None
     figure, axes = look.panels(len(patched), size=(3.2 if len(patched) == 1 else 1.9, 1.5))
     shades: dict[str, str] = {}
@@ -174,7 +184,7 @@ def effects_over_training(results: Results) -> Figure | None:
     units = _strongest(results)
     figure, axes = look.panels(len(units), size=(3.2 if len(units) == 1 else 1.9, 1.5))
     for ax, unit in zip(axes, units, strict=True):
-        rows = _of(results, EFFECTS_OVER_TRAINING, unit, "condition").set_index("step")
+        rows = _of(results, EFFECTS_OVER_TRAINING, unit).set_index("step")
         draw_curve(ax, rows["accuracy"] - rows["change"], look.INK, label="intact")
         draw_curve(ax, rows["accuracy"], look.RED, label="with the unit silenced")
         ax.set_title(f"{unit['layer']}:{unit['unit']}, {shortened(cell_name(unit), 26)}")
@@ -224,7 +234,7 @@ def _effect(results: Results, unit: Unit) -> str:
 
 
 def _onset(results: Results, unit: Unit) -> str:
-    rows = _of(results, EFFECTS_OVER_TRAINING, unit, "condition")
+    rows = _of(results, EFFECTS_OVER_TRAINING, unit)
     depends = rows["above_chance"] & (rows["p"] <= ALPHA)
     if rows.empty or not depends.iloc[-1]:
         return ""
@@ -238,13 +248,14 @@ def _onset(results: Results, unit: Unit) -> str:
 
 
 def _flips(results: Results, unit: Unit) -> str:
-    if (rows := _of(results, UNIT_PATCHES, unit, "condition")).empty:
+    if (rows := _of(results, UNIT_PATCHES, unit)).empty:
         return ""
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
     return (
-        f"Patching {_name(unit)} from a sentence that calls for the other answer flips at most "
-        f"{percent(best['flipped'])} of the answers, {counted(-best['position'], 'word')} before "
-        f"the difference, against {percent(best['control'])} for other units."
+        f"Patching {_name(unit)} from a sentence that calls for the other answer flips "
+        f"{percent(best['flipped'])} of the answers where it does most, which is "
+        f"{counted(-best['position'], 'word')} before the difference, against "
+        f"{percent(best['control'])} for other units."
     )
 
 
