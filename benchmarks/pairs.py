@@ -8,6 +8,7 @@ LSTM has random weights. Its baselines are timed on a sample of the work, and mu
 
 import argparse
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ def some(path, step):
 def agree(found, expected):
     difference = float(np.abs(np.asarray(found) - np.asarray(expected)).max())
     print(f"  the scores differ by at most {difference:.1e}")
-    if not difference <= 1e-3:
+    if not difference <= 1e-4:
         raise AssertionError("the baseline computes something else")
 
 
@@ -50,7 +51,7 @@ def one_sentence(network, ids):
 def one_unit(network, ids, layer, unit):
     """All sentences side by side, a token at a time. ids: (time, sentences)."""
     states, total = [(torch.zeros(ids.shape[1], WIDTH),) * 2] * len(network.cells), 0
-    for read, target in zip(ids, ids[1:], strict=False):
+    for read, target in pairwise(ids):
         x = network.embedding(read)
         for number, cell in enumerate(network.cells):
             x, _ = states[number] = torch.lstm_cell(x, states[number], *cell.rnn.all_weights[0])

@@ -7,6 +7,8 @@ device, and carry no gradient.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -23,6 +25,8 @@ Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
 Ablation = Mapping[int, Sequence[int]]
 """By layer, the units whose output is silenced."""
+
+_sums_exactly: ContextVar[bool] = ContextVar("sums_exactly", default=False)
 
 
 class Site(NamedTuple):
@@ -94,8 +98,35 @@ class Readout:
         scores = []
         for x, target in zip(tokens.chunk(parts), wanted.chunk(parts), strict=True):
             logits = self.logits(x)
-            scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
+            if _sums_exactly.get():
+                rows = torch.arange(len(x), device=x.device)
+                scores.append(log_softmax_at(logits, rows, target[:, 0]))
+            else:
+                scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
         return torch.cat(scores).view(targets.shape)
+
+
+def log_softmax_at(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """Some entries of the log-softmax. `logits` may be overwritten.
+
+    PyTorch's own kernel loses the smallest terms of its sum, which over a large vocabulary makes
+    each token about 1e-5 too likely. That adds up over a sentence.
+    """
+    chosen = logits[rows, targets]
+    if logits.requires_grad:
+        return chosen - logits.logsumexp(1)[rows]
+    peaks = logits.amax(1)
+    return chosen - peaks[rows] - logits.sub_(peaks[:, None]).exp_().sum(1).log()[rows]
+
+
+@contextmanager
+def exact_sums() -> Iterator[None]:
+    """Have `score` use `log_softmax_at`, and not round as `transformers` and our training do."""
+    token = _sums_exactly.set(True)
+    try:
+        yield
+    finally:
+        _sums_exactly.reset(token)
 
 
 class Network(nn.Module, ABC):

@@ -1,6 +1,7 @@
 """Networks that are built by hand, so that the units which carry number are known."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from lm_dynamics.models.pairs import PairSet, Silencing
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.probes.pairs import PairProbe
+from lm_dynamics.report import wandb_results
 from lm_dynamics.store.results import Results
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -155,6 +157,15 @@ def test_the_probe_gives_the_accuracies_of_the_table(planted):
     found = {row.group: row.value for row in PairProbe("agreement", model, None)(model, None)}
     assert [found[f"{r.task}/{r.condition}"] for r in rows.itertuples()] == rows.accuracy.tolist()
     assert found["all"] == pytest.approx(rows.groupby("task").accuracy.mean().mean())
+
+
+def test_a_series_accuracies_and_the_chosen_units_go_to_wandb(planted):
+    logged = []
+    wandb_results._log_series(SimpleNamespace(log=logged.append), planted)
+    found = {entry["step"]: entry["pairs/pair_accuracy/simple/plural"] for entry in logged}
+    rows = planted.pairs.query("task == 'simple' and condition == 'plural'")
+    assert found == dict(zip(rows.step, rows.accuracy, strict=True))
+    assert len(wandb_results._tables(planted)["tables/unit_effects"].data) == 8
 
 
 def test_a_vocabulary_without_the_built_in_words_gets_one_sentence(run, make_model):

@@ -12,7 +12,7 @@ import lm_dynamics
 from lm_dynamics.errors import LMDynamicsError, collected_warnings
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import PairSet, Silencing
-from lm_dynamics.models.protocol import Site
+from lm_dynamics.models.protocol import Site, log_softmax_at
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
@@ -92,6 +92,13 @@ def test_a_sentence_beyond_the_context_is_skipped_as_a_pair_and_read_in_windows_
     assert "context of 16" in lm_dynamics.minimal_pairs(model, [(long, PAIR[1])]).skipped[0]
     bits = model.surprisal([long]).surprisal.sum(skipna=False)
     assert 2 ** (bits / len(model.tokenize(long))) == pytest.approx(model.perplexity(long), 1e-4)
+
+
+def test_the_many_unlikely_tokens_of_a_large_vocabulary_are_not_rounded_away():
+    logits, first = torch.full((1, 200_000), -17.0), torch.tensor([0])
+    logits[0, :64] = 0
+    expected = float(logits.double().log_softmax(1)[0, 0])
+    assert float(log_softmax_at(logits, first, first)) == pytest.approx(expected, abs=2e-6)
 
 
 def test_an_unknown_word_has_no_surprisal_and_the_next_one_does(make_model):

@@ -215,6 +215,7 @@ def test_every_curve_of_the_dashboard_is_one_that_gets_logged(logged_training, l
     workspace = dashboard.build_dashboard("team", "project")
     patterns = [getattr(p, "metric_regex", "") for s in workspace.sections for p in s.panels]
     assert sum(map(bool, patterns)) > 20
+    keys |= {metric_key("pair_accuracy", group=group) for group in ("all", "simple/plural")}
     for pattern in patterns:
         assert any(re.match(pattern, key) for key in [*keys, metric_key("mine")]), pattern
     assert "svcca/pos" in workspace._to_model().model_dump_json()  # what saving would send
