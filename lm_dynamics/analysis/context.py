@@ -1,8 +1,175 @@
-"""How much of its context a model uses."""
+"""How much of its context a model uses, after Khandelwal et al. (2018).
 
+Each passage ends in a few targets, whose loss after the whole passage is the baseline.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lm_dynamics.analysis.features.labels import Indices, RunningText
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
+from lm_dynamics.measures.passages import passage_estimate
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.probes.concentration import WORD_CLASSES
+from lm_dynamics.store import outputs
+
+_TARGETS = 16
+_PASSAGES, _LARGE_MODELS_PASSAGES, _LARGE = 96, 24, 5_000_000  # the last counts parameters
+_FEWEST_PASSAGES = 8
+_TOKENS_PER_PASSAGE = 100  # of the text, at least: passages may share context, but never targets
+_FEWEST_TARGETS = 48
+_SMALL_COST = math.log(1.01)  # 1% in perplexity
+
+
+class Condition(NamedTuple):
+    """Rows that each end in a block of targets, and those targets' numbers: (rows, block)."""
+
+    manipulation: str
+    distance: int
+    rows: Indices
+    targets: Indices
+
+
+def block_size(distance: int, targets: int) -> int:
+    """How many targets share one reading. The last gets under a quarter more intact context."""
+    return min(2 ** (max(distance // 4, 1).bit_length() - 1), targets)
 
 
 class Context(Stage):
+    needs = ("readout",)
+    gives = (outputs.CONTEXT, outputs.EFFECTIVE_CONTEXT)
+    every_snapshot = True
+
+    def __init__(self) -> None:
+        self.conditions: list[Condition] = []  # the first is the baseline
+
+    def prepare(self, job: Job) -> None:
+        with job.timed("context"):
+            self._choose(job)
+
+    def _choose(self, job: Job) -> None:
+        settings, network = job.plan.settings, job.model.network
+        ids, asked = job.material.text.encoded.ids, sorted(set(settings.context_distances))
+        is_large = sum(weight.numel() for weight in network.parameters()) > _LARGE
+        wanted = settings.context_passages or (_LARGE_MODELS_PASSAGES if is_large else _PASSAGES)
+        room = len(ids) // 3  # so that another part of the text can replace a passage
+        if network.max_context:
+            room = min(room, network.max_context - len(job.model.codec.start))
+        size = block_size(room, _TARGETS)
+        history = min(asked[-1] + max(asked[-1] // 2, 20), room - size)
+        distances = [n for n in asked if n < history]
+        count = min(wanted, (len(ids) - history) // _TOKENS_PER_PASSAGE)
+        if count < _FEWEST_PASSAGES or not distances:
+            job.note("Context use was not measured: the text or the model's context is too short.")
+            return
+        if distances != asked:
+            job.note(
+                f"Context use stops at a distance of {distances[-1]:,} tokens, since the text or "
+                "the model's context is too short for more."
+            )
+        rng, stride = job.rng("context"), (len(ids) - history) // count
+        starts = stride * np.arange(count) + rng.integers(stride - size + 1, size=count)
+        places = rng.permutation(starts)[:, None] + np.arange(history + size)
+        passages, others = ids[places], ids[(places + len(ids) // 2) % len(ids)]
+        self._passage_of = np.arange(count).repeat(size)
+        self._groups = _groups(job, places[:, history:].ravel())
+        self.conditions = [
+            Condition("", history, passages, np.arange(count * size).reshape(-1, size))
+        ]
+        self.conditions += [_cut(passages, size, n) for n in distances]
+        # These read a whole passage for each block, so they get one block of half of the passages.
+        enough = [n for n in distances if wanted // 2 * block_size(n, _TARGETS) >= _FEWEST_TARGETS]
+        for name, far in (("shuffled", None), ("replaced", others[: count // 2])):
+            self.conditions += [
+                _disturbed(name, passages[: count // 2], far, size, n, rng) for n in enough
+            ]
+        if enough != distances:
+            job.note(
+                "To save time, context was not shuffled or replaced at the shortest distances. "
+                f"For all of them, set analysis.context_passages={_PASSAGES}."
+            )
+        job.summary["context"] = {"passages": count, "targets": count * size, "tokens": history}
+
     def run(self, job: Job) -> Given:
-        return {}
+        if not self.conditions:
+            return {}
+        is_whole = job.is_last or job.plan.settings.context_over_training == "all"
+        conditions = [c for c in self.conditions if is_whole or c.manipulation in ("", "cut")]
+        with job.timed("context"):
+            intact, *losses = _losses(job.model, conditions)
+            rows = pd.DataFrame(
+                row
+                for condition, loss in zip(conditions[1:], losses, strict=True)
+                for row in self._rows(condition, loss - intact[condition.targets.ravel()])
+            )
+        cut = rows[(rows["manipulation"] == "cut") & (rows["group"] == "all")]
+        columns = {"effective_context": "loss_increase", "ci_low": "ci_low", "ci_high": "ci_high"}
+        least = {name: cut["distance"][cut[of] < _SMALL_COST].min() for name, of in columns.items()}
+        if job.is_last:
+            job.summary["context"]["effective_context"] = least["effective_context"]
+        effective = pd.DataFrame([least | {"loss": intact.mean()}], dtype=float)
+        return {outputs.CONTEXT: rows, outputs.EFFECTIVE_CONTEXT: effective}
+
+    def _rows(self, condition: Condition, rise: NDArray[np.float64]) -> Iterator[dict[str, Any]]:
+        targets = condition.targets.ravel()
+        for group, members in self._groups.items():
+            if (own := members[targets]).any():
+                mean, low, high = passage_estimate(rise[own], self._passage_of[targets[own]])
+                yield {
+                    "manipulation": condition.manipulation,
+                    "distance": condition.distance,
+                    "group": group,
+                    "loss_increase": mean,
+                    "ci_low": low,
+                    "ci_high": high,
+                    "targets": int(own.sum()),
+                }
+
+
+def _cut(passages: Indices, size: int, distance: int) -> Condition:
+    block, history = block_size(distance, size), passages.shape[1] - size
+    places = np.arange(history, history + size, block)[:, None] + np.arange(-distance, block)
+    targets = np.arange(len(passages) * size).reshape(-1, block)
+    return Condition("cut", distance, passages[:, places].reshape(len(targets), -1), targets)
+
+
+def _disturbed(
+    name: str,
+    passages: Indices,
+    others: Indices | None,
+    size: int,
+    distance: int,
+    rng: np.random.Generator,
+) -> Condition:
+    """What lies beyond `distance` is that of the `others`, or without them is shuffled."""
+    block, history = block_size(distance, size), passages.shape[1] - size
+    rows, far = passages[:, : history + block].copy(), history - distance
+    rows[:, :far] = rng.permuted(rows[:, :far], axis=1) if others is None else others[:, :far]
+    return Condition(name, distance, rows, size * np.arange(len(rows))[:, None] + np.arange(block))
+
+
+def _losses(model: LanguageModel, conditions: Sequence[Condition]) -> Iterator[NDArray[np.float64]]:
+    """Of each condition's targets, in nats."""
+    for _, _, rows, targets in conditions:
+        at = np.arange(rows.shape[1])[-targets.shape[1] :]
+        scores = model.network.score(rows, [at] * len(rows), model.codec.start)
+        yield -scores[:, at].cpu().double().numpy().ravel()
+
+
+def _groups(job: Job, tokens: Indices) -> dict[str, NDArray[np.bool_]]:
+    """Which of the tokens at these places are in each group. An unknown one is in no word class."""
+    text, groups = job.material.text, {"all": np.ones(len(tokens), bool)}
+    encoded = text.encoded
+    words = np.searchsorted(encoded.word_ends, tokens, "right").clip(max=len(encoded.words) - 1)
+    if (tags := RunningText(text.documents).tags(words)) is None:
+        job.note("Context use is not divided by word class, since the text is not English.")
+        return groups
+    is_word = (encoded.word_starts[words] <= tokens) & (tokens < encoded.word_ends[words])
+    is_word &= encoded.ids[tokens] != job.model.vocabulary.unknown_id
+    classes = np.array([WORD_CLASSES.get(tag, "") for tag in tags])
+    return groups | {name: is_word & (classes == name) for name in ("open", "closed")}

@@ -15,7 +15,8 @@ from lm_dynamics.probes.similarity import ModelComparison
 from lm_dynamics.probes.suite import Measurement, ProbeSuite
 from lm_dynamics.store import outputs
 from lm_dynamics.store.downloads import resolve
-from lm_dynamics.store.metrics import PROBE_METRICS, Row, rows_table
+from lm_dynamics.store.metrics import FAMILIES, PROBE_METRICS, Row, rows_table
+from lm_dynamics.store.tables import plain
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ def choose_probes(
     if not chosen.enabled or not (is_series or wanted):
         return None
     if training.held_out is None:
-        if wanted:
+        # Unit features read a treebank or a label file on its own.
+        if custom or set(asked) - {"treebank", "labels", "encoding"}:
             raise SettingError(
                 "probes need the model's corpus, for word frequencies and topics.\n"
                 "Add data.path=FILE_OR_FOLDER."
@@ -84,17 +86,20 @@ def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
     summary = (training.read(outputs.SUMMARY) or {}).get("probes", {})
     metrics, words = training.read(outputs.METRICS), training.read(outputs.WORDS)
     same = all(
-        summary.get(key) == suite.summary.get(key) for key in ("fingerprint", "concentration")
+        summary.get(key) == plain(suite.summary.get(key))
+        for key in ("fingerprint", "concentration", "pairs")
     )
     if metrics is None or not same or (words is None and "concentration" in summary):
         return {}
     tables = {} if words is None else dict(iter(words.groupby("step")))
     recorded = {}
-    for step, rows in metrics[
-        metrics["metric"].isin(PROBE_METRICS) & metrics["layer"].notna()
-    ].groupby("step"):
+    is_built_in = metrics["metric"].isin(PROBE_METRICS) & metrics["layer"].notna()
+    for step, rows in metrics[is_built_in | metrics["metric"].isin(FAMILIES["pairs"])].groupby(
+        "step"
+    ):
         found = [
-            Row(r.metric, r.value, int(r.layer), r.group, r.control) for r in rows.itertuples()
+            Row(r.metric, r.value, None if pd.isna(r.layer) else int(r.layer), r.group, r.control)
+            for r in rows.itertuples()
         ]
         recorded[step] = Measurement(found, tables.get(step, pd.DataFrame()))
     return recorded

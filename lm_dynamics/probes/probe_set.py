@@ -21,6 +21,8 @@ from lm_dynamics.text.documents import Document, Sentence
 Indices = NDArray[np.int64]
 
 WORDS_PER_UNIT = 100
+ROWS = 256
+"""How many samples are added to running sums at once."""
 _FEWEST_WORDS = 20_000  # so that all models up to 200 units wide share one probe set
 _STRETCH = 16  # passages; a contiguous quarter of each stretch is kept from the taggers
 # A recurrent model is fast only on many passages at once. A model with positions has many layers

@@ -18,6 +18,7 @@ from lm_dynamics.measures.similarity import ViewPair
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network
 from lm_dynamics.probes.probe_set import (
+    ROWS,
     WORDS_PER_UNIT,
     ProbeSet,
     choose_probe_passages,
@@ -26,6 +27,7 @@ from lm_dynamics.probes.probe_set import (
     output_widths,
     shuffled,
 )
+from lm_dynamics.probes.readouts import ReadoutLabels, Readouts
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.tagger import Tagger
 from lm_dynamics.store.metrics import Row
@@ -40,7 +42,6 @@ Source = TypeVar("Source", bound=Hashable)
 
 _CONTROLS = ("", "untrained", "misaligned", "shuffled")
 _FEW_WORDS_PER_UNIT = 20
-_ROWS = 256  # samples that are added to the sums at once
 _TAGGED_PASSAGES = 128  # read by the taggers at once
 _MOST_SUMS = 2**26  # float64 numbers; if a comparison needs more, it reads the text several times
 # A model with positions has many layers and large weights, so these limit it further.
@@ -92,7 +93,11 @@ class References(Generic[Source]):
         }
 
     def compare(
-        self, model: LanguageModel, most_sums: int, same_layers_only: bool = False
+        self,
+        model: LanguageModel,
+        most_sums: int,
+        same_layers_only: bool = False,
+        readouts: Readouts | None = None,
     ) -> Iterator[LayerSimilarity[Source]]:
         """Score each layer against the views. Only sums are kept, for as many layers as fit."""
         names: dict[int, tuple[tuple[Source, str], ...]] = {}
@@ -103,13 +108,16 @@ class References(Generic[Source]):
             )
             size = width * (width + sum(self._widths(own)))
             if names and sums + size > most_sums:
-                yield from self._compare(model, names)
+                yield from self._compare(model, names, readouts)
                 names, sums = {}, 0
             names[layer], sums = own, sums + size
-        yield from self._compare(model, names)
+        yield from self._compare(model, names, readouts)
 
     def _compare(
-        self, model: LanguageModel, names: Mapping[int, tuple[tuple[Source, str], ...]]
+        self,
+        model: LanguageModel,
+        names: Mapping[int, tuple[tuple[Source, str], ...]],
+        readouts: Readouts | None,
     ) -> Iterator[LayerSimilarity[Source]]:
         sums = {layer: (RunningCovariance(), RunningCovariance()) for layer in names}
         views = self._views({source for some in names.values() for source, _ in some})
@@ -117,6 +125,8 @@ class References(Generic[Source]):
             # One product with the views side by side is faster than one with each.
             joined = {some: torch.cat([ys[n] for n in some], 1) for some in set(names.values())}
             for layer, (own, cross) in sums.items():
+                if readouts:
+                    readouts.see(layer, xs[layer], own)
                 own.update(xs[layer], xs[layer])
                 cross.update(xs[layer], joined[names[layer]])
         for layer, some in names.items():
@@ -151,9 +161,9 @@ class References(Generic[Source]):
 
 
 def _rebatched(batches: Iterable[Views[Name]]) -> Iterator[Views[Name]]:
-    """The same samples, `_ROWS` at a time, so that two sources can be read side by side."""
+    """The same samples, `ROWS` at a time, so that two sources can be read side by side."""
     parts: list[Views[Name]] = []
-    room = _ROWS
+    room = ROWS
     for batch in batches:
         first, size = 0, len(next(iter(batch.values())))
         while first < size:
@@ -162,7 +172,7 @@ def _rebatched(batches: Iterable[Views[Name]]) -> Iterator[Views[Name]]:
             first, room = first + taken, room - taken
             if not room:
                 yield _joined(parts)
-                parts, room = [], _ROWS
+                parts, room = [], ROWS
     if parts:
         yield _joined(parts)
 
@@ -213,7 +223,10 @@ def shortage(probe_set: ProbeSet, units: int, other_units: int) -> str | None:
 
 
 class SimilarityProbe:
-    """`taggers` is keyed by group and control: ("pos", ""), and ("pos", "shuffled") if wanted."""
+    """`taggers` is keyed by group and control: ("pos", ""), and ("pos", "shuffled") if wanted.
+
+    With `labels`, it also fits their linear read-outs in the same pass.
+    """
 
     def __init__(
         self,
@@ -221,6 +234,7 @@ class SimilarityProbe:
         probe_set: ProbeSet,
         settings: ProbeSettings,
         network: Network,
+        labels: ReadoutLabels | None = None,
     ) -> None:
         groups = [group for group, control in taggers if not control]
         readers = {**taggers, **{(g, "untrained"): taggers[g, ""].untrained() for g in groups}}
@@ -232,15 +246,18 @@ class SimilarityProbe:
 
         is_held = _can_hold(network, sum(each.width for each in readers.values()), probe_set)
         self._references = References(read, groups, probe_set, settings, is_held)
-        self._settings = settings
+        self._settings, self._labels = settings, labels
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Iterator[Row]:
-        for found in self._references.compare(model, _most_sums(model.network)):
+        readouts = Readouts(self._labels) if self._labels else None
+        for found in self._references.compare(model, _most_sums(model.network), readouts=readouts):
             kept = found.directions.holding(self._settings.variance)
             yield Row("svcca_directions", kept, found.layer)
             for (group, control), scores in found.scores.items():
                 for metric, value in scores.items():
                     yield Row(metric, value, found.layer, group, control)
+        if readouts:
+            yield from readouts.rows()
 
     def tagger_directions(self, group: str) -> int:
         """How many directions of this tagger SVCCA keeps."""

@@ -25,12 +25,13 @@ from lm_dynamics.probes.probe_set import (
     fit_to_context,
     text_fingerprint,
 )
+from lm_dynamics.probes.readouts import ReadoutLabels
 from lm_dynamics.probes.settings import LabelFile, ProbeSettings
 from lm_dynamics.probes.similarity import SimilarityProbe, shortage, widest_view
-from lm_dynamics.probes.tagger import TrainedTagger
+from lm_dynamics.probes.tagger import Tagger, TrainedTagger
 from lm_dynamics.probes.tagger_tasks import MORE_TEXT, Skipped, TaggerStore, Task
 from lm_dynamics.probes.user_code import CustomProbe, load_target
-from lm_dynamics.store.metrics import TRAINING_METRICS, Row
+from lm_dynamics.store.metrics import READOUT, TRAINING_METRICS, Row, family_of
 from lm_dynamics.text.corpus import HeldOut
 
 _FEWEST_TYPES = 5
@@ -117,6 +118,13 @@ class ProbeSuite:
                 "the model that the probes were prepared for.\nProbe one run at a time."
             )
         rows, words = built_in or Measurement([], pd.DataFrame())
+        if built_in and "readouts" in self.summary and all(row.metric != READOUT for row in rows):
+            # An older run recorded all but the read-outs.
+            again = dict(self._built_in)["similarity"](model, self.probe_set)
+            found = checked_rows(again, "similarity")
+            rows = rows + [
+                r for r in found if isinstance(r, Row) and family_of(r.metric) == "readout"
+            ]
         for name, probe in self._custom if built_in else self._built_in + self._custom:
             found = checked_rows(probe(model, self.probe_set), name)
             rows = rows + [row for row in found if isinstance(row, Row)]
@@ -228,12 +236,35 @@ class ProbeSuite:
                 f"{reason} {'Raise probes.words.' if self._settings.words else MORE_TEXT}"
             )
         taggers = {key: each.tagger for key, each in trained.items()}
-        probe = SimilarityProbe(taggers, self.probe_set, self._settings, self._model.network)
+        labels = None
+        with self._unless_skipped("readout"):
+            labels = self._readout_labels(taggers)
+        probe = SimilarityProbe(
+            taggers, self.probe_set, self._settings, self._model.network, labels
+        )
         for name, about in self.summary["taggers"].items():
             unknown = taggers[name, ""].unknown_rate(self.probe_set.words)
             about |= {"unknown_rate": unknown, "svcca_directions": probe.tagger_directions(name)}
             _warn_if_weak(name, about)
         self._built_in.append(("similarity", probe))
+
+    def _readout_labels(self, taggers: dict[tuple[str, str], Tagger]) -> ReadoutLabels | None:
+        """Topics are the text's own. Other labels are their taggers', but for `next_pos`."""
+        probe_set, found = self.probe_set, dict[str, Sequence[str | None]]()
+        for name in self.summary["taggers"]:
+            tagger = taggers[name, ""]
+            if name == "topic":
+                known = set(tagger.labels)
+                found[name] = [topic if topic in known else None for topic in probe_set.topics]
+            elif name == "pos":
+                found[name] = probe_set.tags
+            elif name != "next_pos":
+                found[name] = tagger.predict(probe_set.passages, probe_set.warmup)
+        if not found:
+            return None
+        labels = ReadoutLabels(found, probe_set, self._held_out.seed)
+        self.summary["readouts"] = labels.summary
+        return labels
 
 
 def _warn_if_weak(name: str, about: dict[str, Any]) -> None:

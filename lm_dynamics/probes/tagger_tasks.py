@@ -142,7 +142,7 @@ def examples_of(task: Task, warmup: int, seed: int) -> Examples:
     """The task's examples, with their labels permuted or shifted if it asks for that."""
     examples = task.examples()
     if task.shuffled:
-        permute = _permuted_by_passage if task.labels_passages else _permuted_by_type
+        permute = _permuted_by_passage if task.labels_passages else permuted_by_type
         both = permute([*examples.training, *examples.test], np.random.default_rng(seed))
         examples = Examples(both[: len(examples.training)], both[len(examples.training) :])
     if task.predicts_next:
@@ -163,7 +163,7 @@ def _labels(examples: Iterable[Example], warmup: int = 0) -> set[str | None]:
     return {label for example in examples for label in example.labels[warmup:]} - {None}
 
 
-def _permuted_by_type(examples: list[Example], rng: np.random.Generator) -> list[Example]:
+def permuted_by_type(examples: list[Example], rng: np.random.Generator) -> list[Example]:
     """Every word type takes the commonest label of another."""
     lexicon = commonest_labels(examples)
     labels = list(lexicon.values())

@@ -15,6 +15,7 @@ from lm_dynamics.store.tables import json_lines
 EMBEDDING = -1
 """The `layer` of the embedding, which lies below layer 0."""
 
+READOUT, READOUT_ERROR = "readout_accuracy", "readout_standard_error"
 _VECTORS = ("gradient", "input_gradient", "activation")
 FAMILIES = {
     "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
@@ -25,7 +26,7 @@ FAMILIES = {
         "init_corpus_bits_per_character",
     ),
     "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
-    "readout": ("readout_accuracy",),
+    "readout": (READOUT, READOUT_ERROR),
     "pairs": ("pair_accuracy",),
     "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
     "frequency": tuple(

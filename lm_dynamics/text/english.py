@@ -1,13 +1,18 @@
-"""CorpusFile-of-speech tags for English text that has no treebank, from the HanTa tagger."""
+"""Part-of-speech tags for English text that has no treebank, from the HanTa tagger."""
 
+import json
 from collections.abc import Iterable, Sequence
 from functools import cache
+from importlib.metadata import version
 from importlib.resources import files
 from itertools import islice
+from pathlib import Path
 
 import regex
 from HanTa.HanoverTagger import HanoverTagger
 
+from lm_dynamics.errors import StorageError
+from lm_dynamics.store.cache import cached_folder, fingerprint
 from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.vocabulary import UNKNOWN
@@ -60,6 +65,20 @@ def tag(sentences: Iterable[Sentence]) -> list[tuple[str, ...]]:
         tags = _tagger().tag_sent(words, taglevel=0)
         tagged.append(tuple(map(_universal, words, tags)))
     return tagged
+
+
+def cached_tags(sentences: Sequence[Sentence]) -> Sequence[Sequence[str]]:
+    """As `tag`, but kept in the shared cache. If that cannot be used, the text is tagged again."""
+
+    def build(folder: Path) -> None:
+        (folder / "tags.json").write_text(json.dumps(tag(sentences)))
+
+    text = fingerprint([sentence.words for sentence in sentences])
+    key = {"text": text, "HanTa": version("HanTa"), "tags": _C5_TAGS}
+    try:
+        return json.loads((cached_folder("tags", key, build) / "tags.json").read_bytes())
+    except (StorageError, OSError, ValueError):
+        return tag(sentences)
 
 
 @cache

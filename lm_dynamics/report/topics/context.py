@@ -1,6 +1,165 @@
 """How much of its context the model uses."""
 
-from lm_dynamics.report.page import Section
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lm_dynamics.report import look
+from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.page import Section, plot
+from lm_dynamics.report.wording import count, known, number, percent
+from lm_dynamics.store.outputs import CONTEXT, EFFECTIVE_CONTEXT
 from lm_dynamics.store.results import Results
 
-SECTION: Section[Results] = Section("Context use")
+_SMALL_COST = float(np.log(1.01))
+_LOSS = "Rise in loss (nats)"
+
+
+def _last(results: Results, manipulation: str, group: str = "all") -> pd.DataFrame:
+    """The last snapshot's rows, by distance."""
+    last = results.rows(CONTEXT)["step"].max()
+    rows = results.rows(CONTEXT, "loss_increase", step=last, manipulation=manipulation, group=group)
+    return rows.set_index("distance").sort_index()
+
+
+def _effective(results: Results) -> pd.DataFrame:
+    return results.rows(EFFECTIVE_CONTEXT).set_index("step").sort_index()
+
+
+def _tokens(results: Results, n: float) -> str:
+    return f"{count(n)} {results.token_name.removesuffix('s' * bool(n == 1))}"
+
+
+def findings(results: Results) -> list[str]:
+    if _last(results, "cut").empty or _effective(results).empty:
+        return []
+    sentences = [_reach(results), _word_order(results), _classes(results), _growth(results)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _reach(results: Results) -> str:
+    cost, last = np.expm1(_last(results, "cut")["loss_increase"]), _effective(results).iloc[-1]
+    if not known(reach := last["effective_context"]):
+        return (
+            f"The model uses more than {_tokens(results, cost.index[-1])} of context: cutting it "
+            f"there still raises perplexity by {percent(cost.iloc[-1])}."
+        )
+    sentence = f"The model's effective context is {_tokens(results, reach)}"
+    if known(low := last["ci_low"]) and low != last["ci_high"]:
+        high = f"to {count(last['ci_high'])}" if known(last["ci_high"]) else "or more"
+        sentence += f" (95% interval {count(low)} {high})"
+    sentence += ": cutting it there raises perplexity by under 1%"
+    if len(shorter := cost[cost.index < reach]):
+        sentence += f", and at {count(shorter.index[-1])} by {number(shorter.iloc[-1], '.1%')}"
+    return sentence + "."
+
+
+def _word_order(results: Results) -> str:
+    parts = []
+    for manipulation, what in (("shuffled", "Shuffling"), ("replaced", "replacing")):
+        if (rows := _last(results, manipulation)).empty:
+            return ""
+        if (clear := rows[(rows["ci_low"] > 0) & (rows["loss_increase"] >= _SMALL_COST)]).empty:
+            parts.append(f"{what} it has no clear cost from {_tokens(results, rows.index[0])} on")
+        else:
+            rise = number(clear["loss_increase"].iloc[-1])
+            parts.append(
+                f"{what} it has a clear cost as far back as {_tokens(results, clear.index[-1])} "
+                f"({rise} nats)"
+            )
+    return ", and ".join(parts).replace(" it ", " the earlier context ", 1) + "."
+
+
+def _classes(results: Results) -> str:
+    rises = [_last(results, "cut", group) for group in ("open", "closed")]
+    if (distances := rises[0].index.intersection(rises[1].index)).empty:
+        return ""
+    n = min(distances, key=lambda distance: abs(distance - 5))
+    opened, closed = (
+        "{} ({} to {})".format(*map(number, rows.loc[n, ["loss_increase", "ci_low", "ci_high"]]))
+        for rows in rises
+    )
+    return (
+        f"With only {_tokens(results, n)} of context, the loss in nats rises by {opened} on "
+        f"open-class words, and by {closed} on closed-class words."
+    )
+
+
+def _growth(results: Results) -> str:
+    reach = _effective(results)["effective_context"]
+    if len(reach) < 2 or not known(reach.iloc[0], reach.iloc[-1]):
+        return ""
+    first = reach.index[~(reach < reach.iloc[-1])][0]
+    start = f"The effective context is {_tokens(results, reach.iloc[0])} at step {count(reach.index[0])}"
+    if first == reach.index[0]:
+        return f"{start}, and ends no longer than that."
+    return f"{start}, and first reaches its final {count(reach.iloc[-1])} at step {count(first)}."
+
+
+def _distance_axis(ax: Axes, results: Results, which: str, label: str) -> None:
+    distances = results.distinct(CONTEXT, "distance")
+    ax.set(**{f"{which}scale": "log", f"{which}label": f"{label} ({results.token_name})"})
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    ticks = sorted(distances)[:: -(-len(distances) // 8)]
+    axis.set_ticks(ticks, list(map(look.short, ticks)))
+    axis.set_ticks([], minor=True)
+
+
+@plot(
+    "Loss against the context that is left intact",
+    "Beyond each distance the context is cut off, shuffled, or replaced by other text. Bands are "
+    "95% intervals over passages; shuffling and replacing score fewer targets. The dotted line is "
+    "1% in perplexity, and the axis is logarithmic above 0.1.",
+)
+def context_use(results: Results) -> Figure | None:
+    panels = {
+        "All targets": {name: _last(results, name) for name in ("cut", "shuffled", "replaced")},
+        "Cut, by word class": {f"{g} class": _last(results, "cut", g) for g in ("open", "closed")},
+    }
+    panels = {k: some for k, some in panels.items() if any(len(rows) for rows in some.values())}
+    if not panels:
+        return None
+    figure, axes = look.panels(len(panels), size=(2.5, 1.7))
+    for first, ax, (title, curves) in zip((0, 3), axes, panels.items(), strict=False):
+        for n, (name, rows) in enumerate(curves.items(), first):
+            look.band(ax, rows.index, rows["ci_low"], rows["ci_high"], look.colour(n))
+            draw_curve(ax, rows["loss_increase"], look.colour(n), label=name)
+        ax.axhline(_SMALL_COST, color=look.INK, linestyle=":", linewidth=0.7)
+        look.zero_line(ax)
+        if ax.dataLim.ymax > 0.3:
+            ax.set_yscale("symlog", linthresh=0.1)
+            ax.set_yticks([t for t in (-0.05, 0, 0.05, 0.1, 0.3, 1, 3, 10) if t < ax.get_ylim()[1]])
+            ax.set_ylim(bottom=-0.06)
+        ax.yaxis.set_major_formatter(look.short)
+        ax.set(title=title, ylabel=_LOSS)
+        _distance_axis(ax, results, "x", "Intact context")
+    return look.with_legend(figure)
+
+
+@plot(
+    "Context use over training",
+    "The effective context is the least distance at which cutting raises perplexity by under 1%. "
+    "It is not drawn where no distance is enough. The same targets are scored at every step.",
+)
+def context_over_training(results: Results) -> Figure | None:
+    effective, cut = _effective(results), results.rows(CONTEXT, manipulation="cut", group="all")
+    if len(effective) < 2 or cut.empty:
+        return None
+    figure, (left, right) = look.panels(2, size=(2.5, 1.7))
+    high = effective["ci_high"].fillna(cut["distance"].max())
+    look.band(left, effective.index, effective["ci_low"], high, look.INK)
+    draw_curve(left, effective["effective_context"], look.INK)
+    left.set_ylim(0.8 * cut["distance"].min(), 1.25 * cut["distance"].max())
+    _distance_axis(left, results, "y", "Effective context")
+    curves = cut.pivot(index="step", columns="distance", values="loss_increase")
+    for n, distance in enumerate(curves.columns[:: -(-curves.shape[1] // 4)]):
+        label = f"cut at {_tokens(results, float(distance))}"
+        draw_curve(right, curves[distance], look.colour(n), label=label)
+    right.set_ylabel(_LOSS)
+    for ax in (left, right):
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+SECTION = Section("Context use", [context_use, context_over_training], findings, stage="context")

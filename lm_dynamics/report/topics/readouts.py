@@ -1,6 +1,126 @@
-"""Linear read-outs over training."""
+"""Linear read-outs over training, and what they and the taggers say about what is learned first."""
 
-from lm_dynamics.report.page import Section
+import math
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from lm_dynamics.claims.learning import LEAST_GAIN
+from lm_dynamics.report import look
+from lm_dynamics.report.drawing import at_step, control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.layers import drawn_layers, which_layers
+from lm_dynamics.report.page import Section, plot
+from lm_dynamics.report.topics.taggers import has_readout_order, similarity_step
+from lm_dynamics.report.wording import capitalised, count, layer_name, percent, tagger_name
+from lm_dynamics.store.metrics import EMBEDDING, READOUT, READOUT_ERROR
 from lm_dynamics.store.results import Results
 
-SECTION: Section[Results] = Section("Linear read-outs")
+
+def learned_by(results: Results, group: str) -> int | None:
+    """The step by which the top layer's read-out has made 90% of its gain, if it ends with one.
+
+    A gain is a lead over both step 0 and the commonest label, of two standard errors or more.
+    """
+    curve, errors = results.top_curve(READOUT, group), results.top_curve(READOUT_ERROR, group)
+    if len(curve) < 2 or 0 not in curve:
+        return None
+    baseline = max([curve[0], *results.top_curve(READOUT, group, "majority")])
+    error = math.hypot(*(errors.get(step, math.inf) for step in (0, curve.index[-1])))
+    return step_of_gain(curve) if curve.iloc[-1] - baseline > max(2 * error, LEAST_GAIN) else None
+
+
+def findings(results: Results) -> list[str]:
+    groups = [g for g in results.metric_groups(READOUT) if not results.top_curve(READOUT, g).empty]
+    order = [_order(results)] if has_readout_order(results) else []
+    return order + [_accuracy(results, group) for group in groups]
+
+
+def _order(results: Results) -> str:
+    pos, topic = (learned_by(results, group) for group in ("pos", "topic"))
+    like_pos, like_topic = (similarity_step(results, group) for group in ("pos", "topic"))
+    if pos and topic:
+        verdict = f"POS is learned by step {count(pos)}, and topic by step {count(topic)}"
+    elif pos or topic:
+        first, other = ("POS", "topic") if pos else ("Topic", "POS")
+        verdict = (
+            f"{first} is learned by step {count(pos or topic)}, and {other} is not learned yet"
+        )
+    else:
+        verdict = "Neither POS nor topic is learned yet"
+    courses = (
+        f"from {percent(curve.iloc[0])} to {percent(curve.iloc[-1])}"
+        for curve in (results.top_curve(READOUT, group) for group in ("pos", "topic"))
+    )
+    sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
+    sentence = sentence.format(verdict, *courses)
+    if _first(pos, topic) == _first(like_pos, like_topic):
+        return f"{sentence} Similarity to the taggers agrees." if pos or topic else sentence
+    like = [f"by step {count(step)}" if step else "not clearly" for step in (like_pos, like_topic)]
+    return (
+        f"{sentence} Similarity to the taggers, which is less direct, does not confirm this: it "
+        f"rises {like[0]} for POS, and {like[1]} for topic."
+    ).replace("rises not clearly", "does not clearly rise")
+
+
+def _first(pos: int | None, topic: int | None) -> int:
+    """-1 if POS comes first, 1 if topic does, and 0 if neither."""
+    first, second = pos or math.inf, topic or math.inf
+    return (first > second) - (first < second)
+
+
+def _accuracy(results: Results, group: str) -> str:
+    curve = results.top_curve(READOUT, group)
+    last = curve.index[-1]
+    controls = {
+        "at step 0": curve.get(0) if last else None,
+        "from the embedding": results.curve(READOUT, EMBEDDING, group).get(last),
+        "for the commonest label": results.top_curve(READOUT, group, "majority").get(last),
+        "with labels permuted by word": results.top_curve(READOUT, group, "permuted").get(last),
+    }
+    beside = ", ".join(f"{percent(v)} {name}" for name, v in controls.items() if v is not None)
+    sentence = (
+        f"A linear read-out of the top layer gets {percent(curve[last])} of {tagger_name(group)} "
+        f"labels right {at_step(results, last)}{f' ({beside})' if beside else ''}."
+    )
+    if not last or 0 not in curve:
+        return sentence
+    if not (step := learned_by(results, group)):
+        return f"{sentence} That is no clear gain from training."
+    sentence += f" It had made 90% of its gain by step {count(step)}."
+    lead = curve - results.top_curve(READOUT, group, "permuted")
+    if lead[last] - lead[0] <= LEAST_GAIN:
+        sentence += " The permuted labels gain as much, so the gain may be in word identity alone."
+    return sentence
+
+
+@plot(
+    "Linear read-outs against their controls",
+    "The accuracy of a ridge classifier on passages that it was not fitted on, with two standard "
+    "errors. Step 0 is the untrained model, which can be a strong baseline. Labels permuted by "
+    "word show what word identity alone gives.",
+    remark=which_layers,
+)
+def readouts(results: Results) -> Figure | None:
+    if not (groups := results.metric_groups(READOUT)):
+        return None
+    figure, axes = look.panels(len(groups), size=(2.3, 1.6))
+    for ax, group in zip(axes, groups, strict=True):
+        for layer, shade in drawn_layers(results, results.metric_layers(READOUT)).items():
+            curve = results.curve(READOUT, layer, group)
+            margin: pd.Series = 2 * results.curve(READOUT_ERROR, layer, group).reindex(curve.index)
+            look.band(ax, curve.index, curve - margin, curve + margin, shade)
+            draw_curve(ax, curve, shade, label=layer_name(layer))
+            draw_curve(ax, results.curve(READOUT, layer, group, "permuted"), shade, "permuted")
+        majority = results.top_curve(READOUT, group, "majority")
+        for share in majority[:1]:
+            ax.axhline(share, color=look.INK, linestyle=":", linewidth=0.9, label="commonest label")
+        control_keys(ax, ["permuted"])
+        ax.set(title=capitalised(tagger_name(group)), ylabel="Read-out accuracy")
+        ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        look.from_zero(ax)
+        step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+SECTION = Section("Linear read-outs", [readouts], findings)

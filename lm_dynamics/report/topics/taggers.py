@@ -27,7 +27,7 @@ from lm_dynamics.report.wording import (
     percent,
     tagger_name,
 )
-from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.store.metrics import EMBEDDING, READOUT
 from lm_dynamics.store.results import Results
 
 FIXED_RANK = "fixed_rank_cca"
@@ -65,6 +65,20 @@ def _outgrows_control(results: Results, tagger: str) -> bool:
     curve = results.top_curve(FIXED_RANK, tagger)
     lead = curve - top_controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
     return bool(lead[peak_step(curve)] - lead.iloc[0] > LEAST_GAIN)
+
+
+def similarity_step(results: Results, tagger: str) -> int | None:
+    """The step by which similarity has made 90% of its gain, if it clearly rises above chance."""
+    curve = results.top_curve(FIXED_RANK, tagger)
+    if len(curve) < 2 or curve.max() - curve.iloc[0] <= LEAST_GAIN:
+        return None
+    return step_of_gain(curve) if _above_chance(results, tagger, peak_step(curve)) else None
+
+
+def has_readout_order(results: Results) -> bool:
+    """Whether the read-outs' section gives the order of POS and topic, so that this one need not."""
+    curves = [results.top_curve(READOUT, group) for group in ("pos", "topic")]
+    return all(len(curve) > 1 and 0 in curve for curve in curves)
 
 
 def findings(results: Results) -> list[str]:
@@ -115,15 +129,9 @@ def _weak_tagger(results: Results, tagger: str) -> str:
 
 def _order(results: Results) -> str:
     curves = {tagger: results.top_curve(FIXED_RANK, tagger) for tagger in ("pos", "topic")}
-    if min(map(len, curves.values())) < 2:
+    if min(map(len, curves.values())) < 2 or has_readout_order(results):
         return ""
-    flat = [
-        tagger_name(tagger)
-        for tagger, curve in curves.items()
-        if curve.max() - curve.iloc[0] <= LEAST_GAIN
-        or not _above_chance(results, tagger, peak_step(curve))
-    ]
-    if flat:
+    if flat := [tagger_name(t) for t in curves if similarity_step(results, t) is None]:
         return (
             "This run cannot say whether POS or topic is learned first: similarity to "
             f"{listed(flat)} shows no clear rise above chance."

@@ -1,1 +1,96 @@
 """The tables on unit features and context use."""
+
+from lm_dynamics.store.outputs.columns import LAYER, STEP, UNIT, interval
+from lm_dynamics.store.schema import Column, Table
+
+_FEATURE = Column("feature", str, "such as `inside_quotes`, `sentence_position` or `pos=NOUN`")
+_SCORES = [
+    Column(
+        "score",
+        float,
+        "the AUC (from 0.5) for a binary feature, or the size of Spearman's correlation for a graded one, in whichever direction the unit goes",
+    ),
+    Column(
+        "control",
+        float,
+        "the score to beat: at least the highest that any unit of the layer gets with the labels shifted by whole passages",
+    ),
+    Column("selective", bool, "whether `score` is over `control`"),
+    Column("correlation", float, "Spearman's, with its sign, for either kind of feature"),
+]
+FEATURE_SCORES = [column.name for column in _SCORES]
+UNIT_FEATURES = Table(
+    "unit_features.csv",
+    "How closely each unit's mapped state follows each feature of the text.",
+    [
+        LAYER,
+        UNIT,
+        _FEATURE,
+        *_SCORES,
+        Column("measure", str, "what `score` is: `auc` or `spearman`"),
+        Column(
+            "within_word",
+            float,
+            "what remains of `score` when each word's mean is taken out of the unit's ranks",
+        ),
+        Column(
+            "beyond_word",
+            bool,
+            "whether the unit is selective, and `within_word` also beats a control of its own",
+        ),
+    ],
+)
+UNIT_PASSAGES = Table(
+    "unit_passages.jsonl",
+    "The three passages in which each unit is highest, and the three in which it is lowest. Of a model with over 1,500 units it holds the slowest and the most selective.",
+    [
+        LAYER,
+        UNIT,
+        Column("end", str, "`highest` or `lowest`; the most extreme passage comes first"),
+        Column("value", float, "the unit's mapped state after `word`"),
+        Column("before", str, "the text before the word"),
+        Column("word", str, "the word"),
+        Column("after", str, "the text after it"),
+    ],
+)
+FEATURES_OVER_TRAINING = Table(
+    "features_over_training.csv",
+    "Some rows of unit_features.csv at every snapshot. In each layer of the last one, they are the strongest feature of its ten slowest units, and the three strongest selective units of each feature.",
+    [STEP, LAYER, UNIT, _FEATURE, *_SCORES],
+)
+CONTEXT = Table(
+    "context.csv",
+    "The rise in loss when the context beyond a distance is disturbed, at each snapshot.",
+    [
+        STEP,
+        Column("manipulation", str, "`cut`, `shuffled` or `replaced`"),
+        Column(
+            "distance",
+            int,
+            "how many tokens before a target stay intact; from 8 on, some targets keep up to a quarter more",
+        ),
+        Column("group", str, "the targets: `all`, or those in `open` or `closed` class words"),
+        Column("loss_increase", float, "the mean over the targets, in nats"),
+        *interval("loss_increase", "ci_"),
+        Column("targets", int, "how many tokens were scored"),
+    ],
+)
+EFFECTIVE_CONTEXT = Table(
+    "effective_context.csv",
+    "How much context each snapshot needs. A cell is empty if no distance that was tried is enough.",
+    [
+        STEP,
+        Column(
+            "effective_context",
+            float,
+            "the least distance at which cutting raises perplexity by under 1%",
+        ),
+        Column(
+            "ci_low",
+            float,
+            "the least distance at which the lower end of that cost's 95% interval is under 1%",
+        ),
+        Column("ci_high", float, "the same for its upper end"),
+        Column("loss", float, "the targets' mean loss with their context intact, in nats"),
+    ],
+)

@@ -18,12 +18,16 @@ from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.formats.files import read_decoded
 
 Labelled = tuple[Sentence, tuple[str, ...]]
+Annotated = tuple[Sentence, dict[str, tuple[str, ...]]]
+"""A sentence with several labellings, by name."""
 Row = tuple[int, list[str]]
 
 ABSENT = "_"
 ENCODING_SETTING = "probes.encoding"
 
 _COLUMNS = ("lemma", "upos", "xpos", "feats", "deprel")
+_DERIVED = ("depth", "subject_number")
+_NUMBERS, _HELPERS = {"Sing": "0", "Plur": "1"}, ("aux", "cop")
 _CONLLU_FIELDS = 10
 _CONLLU_WORD = re.compile(r"^\s*1(?:[ \t]+\S+){7,}", re.M)
 _METADATA = re.compile(r"#\s*\w+\s*=|-DOCSTART-")
@@ -43,8 +47,8 @@ def read_labelled(
     """
     path = resolve(path, "treebank")
     text = read_decoded(path, encoding, ENCODING_SETTING)
-    if _CONLLU_WORD.search(text) or ".conllu" in path.suffixes:
-        sentences = _treebank(text, column, path)
+    if _is_conllu(text, path):
+        sentences = _treebank(_trees(text, path), column, path)
     else:
         sentences = _columns(text, column, path)
     if not sentences:
@@ -54,14 +58,70 @@ def read_labelled(
     return sentences
 
 
-def _treebank(text: str, column: str, path: Path) -> list[Labelled]:
+def read_treebank(path: Path, encoding: str | None = None) -> list[Annotated]:
+    """Sentences with each word's `pos`, and from CoNLL-U also its `depth` and `subject_number`."""
+    text = read_decoded(path, encoding, ENCODING_SETTING)
+    if not _is_conllu(text, path) or not (trees := _trees(text, path)):
+        return [(s, {"pos": tags}) for s, tags in read_labelled(path, encoding=encoding)]
+    for tree in trees:
+        _add_syntax(tree)
+    tagged = _treebank(trees, "upos", path)
+    depths, numbers = (_sentences(trees, column) for column in _DERIVED)
+    return [
+        (sentence, {"pos": tags, "depth": depth, "subject_number": number})
+        for (sentence, tags), (_, depth), (_, number) in zip(tagged, depths, numbers, strict=True)
+    ]
+
+
+def _add_syntax(tree: conllu.TokenList) -> None:
+    """Give each word its number of arcs from the root, and the number of a subject that is open.
+
+    A subject is open from its head up to the word before its verb, or before an auxiliary of that
+    verb. Singular is 0 and plural 1, and an inner subject hides an outer one.
+    """
+    words = {word["id"]: word for word in tree if isinstance(word["id"], int)}
+    for word in words.values():
+        depth, above = 0, word
+        while above["head"] in words and depth < len(words):
+            depth, above = depth + 1, words[above["head"]]
+        word["depth"] = str(depth) if above["head"] == 0 else ABSENT
+    for place, word in words.items():
+        number = _NUMBERS.get((word["feats"] or {}).get("Number", ""))
+        if not (number and _relation(word) == "nsubj" and word["head"] in words):
+            continue
+        if any(w["head"] == place and _relation(w) == "conj" for w in words.values()):
+            continue  # "the cat and the dog" has neither noun's number
+        helpers = (
+            n for n, w in words.items() if w["head"] == word["head"] and _relation(w) in _HELPERS
+        )
+        for between in range(place, min([word["head"], *helpers])):
+            if between in words:
+                words[between]["subject_number"] = number
+
+
+def _relation(word: conllu.Token) -> str:
+    return (word["deprel"] or "").partition(":")[0]
+
+
+def _is_conllu(text: str, path: Path) -> bool:
+    return bool(_CONLLU_WORD.search(text)) or ".conllu" in path.suffixes
+
+
+def _trees(text: str, path: Path) -> list[conllu.TokenList]:
     lines = [_conllu_line(line, n, path) for n, line in enumerate(text.split("\n"), start=1)]
     try:
-        trees = [tree for tree in conllu.parse("\n".join(lines)) if tree]
+        return [tree for tree in conllu.parse("\n".join(lines)) if tree]
     except ParseException as error:
         raise DataError(f"{path} is not valid CoNLL-U ({error}). Correct that line.") from None
+
+
+def _sentences(trees: list[conllu.TokenList], column: str) -> list[Labelled]:
     rows = (_without_spaces(_written_words(tree, column)) for tree in trees)
-    sentences = [_labelled(words) for words in rows if words]
+    return [_labelled(words) for words in rows if words]
+
+
+def _treebank(trees: list[conllu.TokenList], column: str, path: Path) -> list[Labelled]:
+    sentences = _sentences(trees, column)
     if sentences and all(label == ABSENT for _, labels in sentences for label in labels):
         features = sorted({name for tree in trees for word in tree for name in _features(word)})
         raise DataError(
@@ -123,6 +183,8 @@ def _written_words(tree: conllu.TokenList, column: str) -> Iterator[tuple[str, s
 
 
 def _label(word: conllu.Token, column: str) -> str:
+    if column in _DERIVED and "depth" in word:
+        return word.get(column, ABSENT)
     if column.lower() == "feats":
         return "|".join(f"{key}={value}" for key, value in (word["feats"] or {}).items()) or ABSENT
     if column.lower() in _COLUMNS:

@@ -1,0 +1,101 @@
+"""How closely units follow features of the text, against labels shifted by whole passages.
+
+An *effect* is Spearman's correlation for a graded feature, and 2 AUC - 1 for a binary one.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_SCALE_QUANTILE = 0.9
+_ROUNDING = 1e-5  # of an effect, which is summed in float32
+
+
+def centred_ranks(values: NDArray[np.floating]) -> Tensor:
+    """Along each row, over its length, about a mean of 0. Equal values share their mean rank."""
+    size = values.shape[1]
+    # Sorting each value with its place packed below it is several times as fast as an argsort.
+    bits = (values.astype(np.float32) + np.float32(0)).view(np.int32)  # -0 becomes 0
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64, order="C")  # in the floats' order
+    keys <<= 32
+    keys |= np.arange(size)
+    keys.sort()
+    starts = np.ones(keys.shape, bool)  # of the runs of equal values
+    starts[:, 1:] = (keys[:, 1:] ^ keys[:, :-1]) >> 32 != 0
+    plain = ((np.arange(size) - (size - 1) / 2) / size).astype(np.float32)
+    ranks = np.empty(keys.shape, np.float32)
+    for row, order, is_start in zip(ranks, keys & 0xFFFFFFFF, starts, strict=True):
+        row[order] = plain
+        if len(tied := np.flatnonzero(~is_start)):
+            breaks = np.flatnonzero(np.diff(tied, prepend=-1) > 1)
+            lengths = np.diff(breaks, append=len(tied))
+            firsts = tied[breaks] - 1
+            means = (plain[firsts] + plain[firsts + lengths]) / 2
+            row[order[firsts]], row[order[tied]] = means, means.repeat(lengths)
+    return torch.from_numpy(ranks)
+
+
+def without_word_means(values: Tensor, types: Tensor) -> Tensor:
+    """(samples, columns), less each column's mean over the samples of the same type."""
+    counts = types.bincount()
+    sums = values.new_zeros(len(counts), values.shape[1]).index_add_(0, types, values)
+    return values - (sums / counts[:, None])[types]
+
+
+class Effects(NamedTuple):
+    own: Tensor  # (units, features)
+    largest: Tensor  # (shifts, features): in size, over the units; shift 0 is the real pairing
+
+
+class Labels:
+    """Some features of the same samples, which are `passages` equal stretches laid end to end."""
+
+    def __init__(
+        self, values: NDArray[np.floating], binary: Sequence[bool], types: Tensor, passages: int
+    ) -> None:
+        """`values` is (features, samples), and `types` numbers each sample's word from 0."""
+        self._types, self._passages, self._binary = types, passages, torch.tensor(binary)
+        ranks = centred_ranks(values).T
+        self._deviations = ranks.std(0, correction=0)
+        # A binary feature's two ranks are 1/2 apart, so this weighs the classes' mean ranks by 2.
+        weights = ranks / torch.where(self._binary, self._deviations**2, self._deviations)
+        self._spectra = [
+            self._spectrum(each).conj().resolve_conj() / len(ranks)
+            for each in (weights, without_word_means(weights, types))
+        ]
+
+    def compare(self, states: NDArray[np.floating], within: bool) -> tuple[Tensor, list[Effects]]:
+        """Of (units, samples): the rank correlations, the effects, and those `within` words.
+
+        The last is what remains of each effect when each word's mean rank is taken out.
+        """
+        ranks = centred_ranks(states)
+        deviations = ranks.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
+        scale, by_sample = torch.where(self._binary, 1.0, deviations), ranks.T.contiguous()
+        views = [by_sample, *([without_word_means(by_sample, self._types)] if within else [])]
+        found = []
+        for view, labels in zip(views, self._spectra, strict=False):
+            # A product of spectra gives every circular shift for the price of two.
+            shifted = torch.fft.irfft(self._spectrum(view).mT @ labels, self._passages, dim=0)
+            effects = (shifted / scale).clamp(-1, 1)
+            found.append(Effects(effects[0].clone(), effects.abs().amax(1)))
+        correlations = found[0].own * torch.where(self._binary, self._deviations / deviations, 1.0)
+        return correlations.clamp(-1, 1), found
+
+    def _spectrum(self, values: Tensor) -> Tensor:
+        return torch.fft.rfft(values.reshape(self._passages, -1, values.shape[1]), dim=0)
+
+
+def joint_control(largest: Tensor) -> Tensor:
+    """The effect to beat in each family, such as a layer and feature. (shifts, n) -> (n,).
+
+    It is at least the largest effect of any unit under any shift. If no unit follows any feature,
+    the real pairing is one shift among the others, so the chance that anything in any family beats
+    its control is at most 1 / shifts (Westfall and Young's test of the maximum).
+    """
+    scale = largest.quantile(_SCALE_QUANTILE, dim=0).clamp(min=_ROUNDING)
+    return (largest[1:] / scale).max() * scale + _ROUNDING
