@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _SCALE_QUANTILE = 0.9
-_ROUNDING = 1e-5  # of an effect, which is summed in float32
+_RESOLUTION, _SMALLEST_STATE = 2**-20, 0.01
+MARGIN = 0.03
+"""By how much an effect must beat the shifted ones. A unit that only counts tokens is nearly the
+same in every passage, so without a margin the faintest trace of the text in it would pass."""
 
 
 def centred_ranks(values: NDArray[np.floating]) -> Tensor:
@@ -73,7 +76,9 @@ class Labels:
 
         The last is what remains of each effect when each word's mean rank is taken out.
         """
-        ranks = centred_ranks(states)
+        # Ranks would make rounding errors, and traces that have all but died away, count in full.
+        step = _RESOLUTION * np.abs(states).max(1, keepdims=True).clip(min=_SMALLEST_STATE)
+        ranks = centred_ranks(np.rint(states / step))
         deviations = ranks.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
         scale, by_sample = torch.where(self._binary, 1.0, deviations), ranks.T.contiguous()
         views = [by_sample, *([without_word_means(by_sample, self._types)] if within else [])]
@@ -97,5 +102,5 @@ def joint_control(largest: Tensor) -> Tensor:
     the real pairing is one shift among the others, so the chance that anything in any family beats
     its control is at most 1 / shifts (Westfall and Young's test of the maximum).
     """
-    scale = largest.quantile(_SCALE_QUANTILE, dim=0).clamp(min=_ROUNDING)
-    return (largest[1:] / scale).max() * scale + _ROUNDING
+    scale = largest.quantile(_SCALE_QUANTILE, dim=0).clamp(min=MARGIN)
+    return (largest[1:] / scale).max() * scale + MARGIN

@@ -91,7 +91,8 @@ def _growth(results: Results) -> str:
     if len(reach) < 2 or not known(reach.iloc[0], reach.iloc[-1]):
         return ""
     first = reach.index[~(reach < reach.iloc[-1])][0]
-    start = f"The effective context is {_tokens(results, reach.iloc[0])} at step {count(reach.index[0])}"
+    start = f"The effective context is {_tokens(results, reach.iloc[0])}"
+    start += f" at step {count(reach.index[0])}"
     if first == reach.index[0]:
         return f"{start}, and ends no longer than that."
     return f"{start}, and first reaches its final {count(reach.iloc[-1])} at step {count(first)}."

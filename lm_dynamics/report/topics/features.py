@@ -134,8 +134,8 @@ def _totals(results: Results) -> str:
     )
     sentence = (
         f"Of {counted(every, 'unit')}, {count(selective)} pass the control for some feature, "
-        f"{count(closely)} with a rank correlation of {CLOSE} or more, and {count(beyond)} of those "
-        "also without each word's mean."
+        f"{count(closely)} with a rank correlation of {CLOSE} or more, and {count(beyond)} of "
+        "those also without each word's mean."
     )
     if rate := results.fact("features", "false_positive_rate"):
         sentence += (
@@ -232,8 +232,8 @@ def unit_features(results: Results) -> Figure | None:
 
 @plot(
     "When units take on their features",
-    "Each unit is followed on the feature that it has at the last snapshot. A filled dot beats that "
-    "snapshot's control, and an open one does not.",
+    "Each unit is followed on the feature that it has at the last snapshot. A filled dot beats "
+    "that snapshot's control, and an open one does not.",
 )
 def features_over_training(results: Results) -> Figure | None:
     panels = {

@@ -76,7 +76,7 @@ def similarity_step(results: Results, tagger: str) -> int | None:
 
 
 def has_readout_order(results: Results) -> bool:
-    """Whether the read-outs' section gives the order of POS and topic, so that this one need not."""
+    """Whether the read-outs' section gives the order of POS and topic, in place of this one."""
     curves = [results.top_curve(READOUT, group) for group in ("pos", "topic")]
     return all(len(curve) > 1 and 0 in curve for curve in curves)
 
