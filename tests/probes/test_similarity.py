@@ -135,7 +135,7 @@ def test_too_short_a_text_is_refused(make_model, sentences):
 @pytest.mark.parametrize("limit", [None, "_MOST_HELD", "_MOST_SUMS"])
 def test_streamed_comparisons_equal_svcca_of_whole_views(make_model, held_out, monkeypatch, limit):
     monkeypatch.setattr("lm_dynamics.probes.probe_set._BATCH_TOKENS", 700)
-    monkeypatch.setattr("lm_dynamics.probes.similarity._ROWS", 100)  # shorter than a passage
+    monkeypatch.setattr("lm_dynamics.probes.similarity.ROWS", 100)  # shorter than a passage
     if limit:
         monkeypatch.setattr(f"lm_dynamics.probes.similarity.{limit}", 1)
     model, other = make_model(), make_model("gru", widths=(5,), seed=3)

@@ -28,6 +28,8 @@ OF_THE_MACHINE = {"run_id", "command", "versions", "seconds", "device", "out"}
 def assert_holds(new, old, where):
     """All that `old` held is in `new`, which may have gained columns, keys and arrays."""
     if isinstance(old, pd.DataFrame):
+        if "metric" in old:  # the release had no read-outs
+            new = new[~new["metric"].str.startswith("readout_")].reset_index(drop=True)
         columns = old.columns.drop([*UNDETERMINED, *NOT_NUMBERS], errors="ignore")
         pd.testing.assert_frame_equal(
             new[columns], old[columns], check_dtype=False, rtol=5e-3, atol=2e-3, obj=where

@@ -57,6 +57,54 @@ def test_no_order_is_claimed_for_a_curve_that_is_flat_or_at_chance(made_up, topi
     assert "comes first" not in text
 
 
+def readout(group, values, error=0.01, permuted=(0.3,) * 4):
+    curves = {("readout_accuracy", 1, group, ""): values}
+    curves["readout_accuracy", 1, group, "majority"] = (0.11,) * 4
+    curves["readout_accuracy", 1, group, "permuted"] = permuted
+    curves["readout_standard_error", 1, group, ""] = (error,) * 4
+    return {key: dict(zip(STEPS, curve, strict=True)) for key, curve in curves.items()}
+
+
+FALLING, FLAT = (0.19, 0.2, 0.15, 0.13), (0.2,) * 4
+
+
+@pytest.mark.parametrize(
+    ("topic", "error", "like", "opening", "ending"),
+    [
+        (FALLING, 0.01, FLAT, "and topic is not learned yet", "agrees."),
+        (
+            FALLING,
+            0.01,
+            LATE,
+            "and topic is not learned yet",
+            "for POS, and by step 1,000 for topic.",
+        ),
+        (LATE, 0.05, FLAT, "and topic is not learned yet", "agrees."),
+        (LATE, 0.01, LATE, "and topic by step 1,000", "agrees."),
+        (LATE, 0.01, EARLY, "and topic by step 1,000", "for POS, and by step 10 for topic."),
+    ],
+)
+def test_one_sentence_gives_the_order_from_read_outs_and_similarity(
+    made_up, topic, error, like, opening, ending
+):
+    curves = readout("pos", EARLY) | readout("topic", topic, error)
+    found = findings(made_up(curves | similarity("pos", EARLY) | similarity("topic", like)))
+    assert found[1].startswith(f"POS is learned by step 10, {opening}")
+    assert "from 20% to 40% right for POS" in found[1] and found[1].endswith(ending)
+    assert not re.search("comes first|cannot say", " ".join(found))
+
+
+def test_a_read_out_is_not_called_learned_without_step_0_and_a_gain_in_word_identity_is_flagged(
+    made_up,
+):
+    curves = readout("pos", EARLY, permuted=EARLY) | readout("topic", LATE)
+    assert said(made_up(curves)).count("word identity alone") == 1
+    later = {key: {s: v for s, v in curve.items() if s} for key, curve in curves.items()}
+    assert "40% of POS labels right" in said(made_up(later)) and "learned" not in said(
+        made_up(later)
+    )
+
+
 def test_a_rise_that_the_untrained_control_shares_is_flagged(made_up):
     text = said(made_up(similarity("pos", EARLY, untrained=EARLY) | similarity("topic", LATE)))
     assert "For POS the untrained control gains" in text
@@ -88,7 +136,9 @@ def test_an_analysis_opens_with_shares_that_a_count_of_its_units_gives(mapped):
     short = (units["timescale"] < 3).mean()
     assert f"In layer 1, {short:.0%} of units have a timescale under 3 words" in findings(mapped)[0]
     assert "An untrained model" in findings(mapped)[0]
-    assert "5 controllers (2, 5, 11, 17 and 23)" in findings(mapped)[2]
+    headlines = " ".join(findings(mapped)[:6])
+    assert "5 controllers (2, 5, 11, 17 and 23)" in headlines
+    assert f"The slowest unit of layer 1, unit {units.set_index('slow_rank').unit[1]}," in headlines
 
 
 def test_an_ablation_with_few_matched_groups_is_inconclusive(mapped):

@@ -55,33 +55,31 @@ def _reach(results: Results) -> str:
     return sentence + "."
 
 
+def _rises(near: int, *curves: pd.DataFrame) -> tuple[int, list[str]] | None:
+    """The distance nearest to `near` that both curves have, and their values with intervals."""
+    if (distances := curves[0].index.intersection(curves[1].index)).empty:
+        return None
+    n = min(distances, key=lambda distance: abs(distance - near))
+    values = (rows.loc[n, ["loss_increase", "ci_low", "ci_high"]] for rows in curves)
+    return n, ["{} ({} to {})".format(*map(number, each)) for each in values]
+
+
 def _word_order(results: Results) -> str:
-    parts = []
-    for manipulation, what in (("shuffled", "Shuffling"), ("replaced", "replacing")):
-        if (rows := _last(results, manipulation)).empty:
-            return ""
-        if (clear := rows[(rows["ci_low"] > 0) & (rows["loss_increase"] >= _SMALL_COST)]).empty:
-            parts.append(f"{what} it has no clear cost from {_tokens(results, rows.index[0])} on")
-        else:
-            rise = number(clear["loss_increase"].iloc[-1])
-            parts.append(
-                f"{what} it has a clear cost as far back as {_tokens(results, clear.index[-1])} "
-                f"({rise} nats)"
-            )
-    return ", and ".join(parts).replace(" it ", " the earlier context ", 1) + "."
+    if not (found := _rises(20, _last(results, "shuffled"), _last(results, "replaced"))):
+        return ""
+    distance, (shuffled, replaced) = found
+    return (
+        f"Beyond {_tokens(results, distance)}, shuffling the context raises the loss in nats by "
+        f"{shuffled}, and replacing it with other text by {replaced}."
+    )
 
 
 def _classes(results: Results) -> str:
-    rises = [_last(results, "cut", group) for group in ("open", "closed")]
-    if (distances := rises[0].index.intersection(rises[1].index)).empty:
+    if not (found := _rises(5, _last(results, "cut", "open"), _last(results, "cut", "closed"))):
         return ""
-    n = min(distances, key=lambda distance: abs(distance - 5))
-    opened, closed = (
-        "{} ({} to {})".format(*map(number, rows.loc[n, ["loss_increase", "ci_low", "ci_high"]]))
-        for rows in rises
-    )
+    distance, (opened, closed) = found
     return (
-        f"With only {_tokens(results, n)} of context, the loss in nats rises by {opened} on "
+        f"With only {_tokens(results, distance)} of context, the loss in nats rises by {opened} on "
         f"open-class words, and by {closed} on closed-class words."
     )
 

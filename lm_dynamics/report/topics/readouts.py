@@ -54,13 +54,14 @@ def _order(results: Results) -> str:
     )
     sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
     sentence = sentence.format(verdict, *courses)
-    if _first(pos, topic) == _first(like_pos, like_topic):
-        return f"{sentence} Similarity to the taggers agrees." if pos or topic else sentence
-    like = [f"by step {count(step)}" if step else "not clearly" for step in (like_pos, like_topic)]
+    same_gains = (bool(pos), bool(topic)) == (bool(like_pos), bool(like_topic))
+    if same_gains and _first(pos, topic) == _first(like_pos, like_topic):
+        return f"{sentence} Similarity to the taggers agrees."
+    like = [f"by step {count(step)}" if step else "at no step" for step in (like_pos, like_topic)]
     return (
-        f"{sentence} Similarity to the taggers, which is less direct, does not confirm this: it "
-        f"rises {like[0]} for POS, and {like[1]} for topic."
-    ).replace("rises not clearly", "does not clearly rise")
+        f"{sentence} Similarity to the taggers is a less direct measure, and differs: it has "
+        f"clearly risen {like[0]} for POS, and {like[1]} for topic."
+    )
 
 
 def _first(pos: int | None, topic: int | None) -> int:
