@@ -22,7 +22,7 @@ _TARGETS = 16
 _PASSAGES, _LARGE_MODELS_PASSAGES, _LARGE = 96, 24, 5_000_000  # the last counts parameters
 _FEWEST_PASSAGES = 8
 _TOKENS_PER_PASSAGE = 100  # of the text, at least: passages may share context, but never targets
-_FEWEST_TARGETS = 48
+_FEWEST_TARGETS = 32
 _SMALL_COST = math.log(1.01)  # 1% in perplexity
 
 
@@ -82,11 +82,12 @@ class Context(Stage):
             Condition("", history, passages, np.arange(count * size).reshape(-1, size))
         ]
         self.conditions += [_cut(passages, size, n) for n in distances]
-        # These read a whole passage for each block, so they get one block of half of the passages.
-        enough = [n for n in distances if wanted // 2 * block_size(n, _TARGETS) >= _FEWEST_TARGETS]
-        for name, far in (("shuffled", None), ("replaced", others[: count // 2])):
+        # These read a whole passage for each block, so they get one block of a third of them.
+        enough = [n for n in distances if wanted // 3 * block_size(n, _TARGETS) >= _FEWEST_TARGETS]
+        some = max(count // 3, _FEWEST_PASSAGES)
+        for name, far in (("shuffled", None), ("replaced", others[:some])):
             self.conditions += [
-                _disturbed(name, passages[: count // 2], far, size, n, rng) for n in enough
+                _disturbed(name, passages[:some], far, size, n, rng) for n in enough
             ]
         if enough != distances:
             job.note(

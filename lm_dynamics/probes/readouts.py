@@ -6,6 +6,7 @@ them. They share the similarity probe's pass over it, and the covariances that i
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,7 +17,12 @@ from lm_dynamics.measures.passages import passage_error
 from lm_dynamics.measures.readout import Ridge
 from lm_dynamics.probes.probe_set import ROWS, ProbeSet
 from lm_dynamics.probes.tagger import Example
-from lm_dynamics.probes.tagger_tasks import MORE_TEXT, Skipped, permuted_by_type
+from lm_dynamics.probes.tagger_tasks import (
+    MORE_TEXT,
+    Skipped,
+    permuted_by_passage,
+    permuted_by_type,
+)
 from lm_dynamics.store.metrics import READOUT, READOUT_ERROR, Row
 
 _FITTED_SHARE = 0.75
@@ -35,11 +41,13 @@ class ReadoutLabels:
         self.is_scored = self.passages > self.passages[self.fitted - 1]
         if not self.fitted or not self.is_scored.any():
             raise Skipped(f"the probe set is too small to fit and score a read-out. {MORE_TEXT}")
+        spans = list(pairwise(np.cumsum([0, *sizes])))
         self.codes: dict[tuple[str, str], np.ndarray] = {}  # from 0; -1 where there is no label
         for group, own in labels.items():
-            rng = np.random.default_rng(seed)
-            (permuted,) = permuted_by_type([Example(probe_set.words, own)], rng)
-            for control, each in (("", own), ("permuted", permuted.labels)):
+            examples = [Example(probe_set.words[a:b], own[a:b]) for a, b in spans]
+            permute = permuted_by_passage if group == "topic" else permuted_by_type
+            permuted = [x for e in permute(examples, np.random.default_rng(seed)) for x in e.labels]
+            for control, each in (("", own), ("permuted", permuted)):
                 index = {label: n for n, label in enumerate(sorted(set(filter(None, each))))}
                 codes = np.array([index.get(label or "", -1) for label in each])
                 if (codes[: self.fitted] >= 0).any() and (codes[self.is_scored] >= 0).any():

@@ -142,7 +142,7 @@ def examples_of(task: Task, warmup: int, seed: int) -> Examples:
     """The task's examples, with their labels permuted or shifted if it asks for that."""
     examples = task.examples()
     if task.shuffled:
-        permute = _permuted_by_passage if task.labels_passages else permuted_by_type
+        permute = permuted_by_passage if task.labels_passages else permuted_by_type
         both = permute([*examples.training, *examples.test], np.random.default_rng(seed))
         examples = Examples(both[: len(examples.training)], both[len(examples.training) :])
     if task.predicts_next:
@@ -171,7 +171,7 @@ def permuted_by_type(examples: list[Example], rng: np.random.Generator) -> list[
     return [Example(words, [permuted.get(word) for word in words]) for words, _ in examples]
 
 
-def _permuted_by_passage(examples: list[Example], rng: np.random.Generator) -> list[Example]:
+def permuted_by_passage(examples: list[Example], rng: np.random.Generator) -> list[Example]:
     donors = (examples[index] for index in rng.permutation(len(examples)))
     pairs = zip(examples, donors, strict=True)
     return [Example(own.words, [donor.labels[0]] * len(own.words)) for own, donor in pairs]

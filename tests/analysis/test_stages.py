@@ -61,7 +61,10 @@ def test_the_saved_curves_give_the_saved_timescales(full, tmp_path):
 
 
 def test_every_file_column_and_summary_key_is_documented(full):
-    pages = [(ROOT / "docs" / name).read_text() for name in ("analysis-outputs.md", "tables.md")]
+    pages = [
+        (ROOT / "docs" / name).read_text()
+        for name in ("analysis-outputs.md", "function.md", "tables.md")
+    ]
     page = " ".join(pages)
     summary = full["summary.json"]
     names = {*full, *summary, *summary["connectivity"], *summary["trials"], *summary["seconds"]}
@@ -111,8 +114,12 @@ def test_a_model_with_no_decoder_is_mapped_but_not_ablated(analyse, make_model):
     )
     assert tables["units.csv"].half_time.notna().any()
     assert "ablation.csv" not in tables
+<<<<<<< HEAD
     notes = [note for note in tables["summary.json"]["notes"] if "no decoder" in note]
     assert [sum(word in note for note in notes) for word in ("ablation", "pairs")] == [1, 1]
+=======
+    assert sum("no decoder" in note for note in tables["summary.json"]["notes"]) == 3
+>>>>>>> 5aed984 (Rank features by strength, and permute topics by passage)
 
 
 def test_a_further_condition_with_too_few_trials_is_skipped_with_its_counts(analyse, make_model):

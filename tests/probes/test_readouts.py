@@ -1,10 +1,15 @@
+import shutil
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+import lm_dynamics
 from lm_dynamics.probes.readouts import ReadoutLabels
 from lm_dynamics.probes.suite import Measurement
 from lm_dynamics.probes.tagger_tasks import Skipped
+from lm_dynamics.store.metrics import Row, rows_table
 
 
 def ridge_guesses(x, labels, fitted):
@@ -61,3 +66,17 @@ def test_labels_that_no_scored_word_has_are_skipped(suite):
     with pytest.raises(Skipped, match="have a label"):
         ReadoutLabels({"x": [None] * len(labels)}, suite.probe_set, 0)
     assert ("x", "") not in ReadoutLabels({"x": labels}, suite.probe_set, 0).codes
+
+
+def test_a_folder_without_read_outs_gets_them_and_keeps_what_it_recorded(trained_run, tmp_path):
+    folder = shutil.copytree(trained_run, tmp_path / "run")
+    live = lm_dynamics.Results.read(folder).metrics
+    is_readout = live.metric.str.startswith("readout")
+    older = live[~is_readout].assign(value=live.value.mask(live.metric == "cka", 0.125))
+    pairs = rows_table([Row("pair_accuracy", 0.75, group="simple")], 5, 480)
+    pd.concat([older, pairs]).to_csv(folder / "metrics.csv", index=False)
+    found = lm_dynamics.analyze(folder, preset="none").metrics
+    again = found[found.metric.str.startswith("readout")].value
+    assert len(again) and again.tolist() == pytest.approx(live.value[is_readout].tolist())
+    assert set(found.query("metric == 'cka'").value) == {0.125}
+    assert found.query("metric == 'pair_accuracy'").value.tolist() == [0.75]

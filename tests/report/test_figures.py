@@ -17,6 +17,8 @@ from lm_dynamics.store.results import Results
 @pytest.fixture(scope="module")
 def figures(training, mapped, series):
     only_new = {name: table for name, table in series.items() if name not in mapped}
+    by_step = ("unit_features.csv", "context.csv", "effective_context.csv")
+    only_new |= {name: series[name] for name in by_step}
     return draw_figures(only_new | {"summary.json": series["summary.json"]}) | {
         **draw_figures({name: training[name] for name in ("metrics.csv", "summary.json")}),
         **draw_figures(mapped),
@@ -140,6 +142,8 @@ def test_any_one_table_can_stand_alone(mapped, series):
         "units.csv": {
             *("timescale_distribution", "second_opinions", "projections_by_timescale", "mds_map")
         },
+        "unit_features.csv": {"unit_features"},
+        "context.csv": {"context_use"},
         "ablation.csv": {"ablation", "ablation_matched"},
         "over_training.csv": {"units_over_training"},
         "over_training_layers.csv": {"timescales_over_training"},

@@ -27,6 +27,7 @@ _RANKED_VALUES = 2**19  # so that a CPU's cache holds them
 _EXAMPLES, _WORDS_BEFORE, _WORDS_AFTER = 3, 14, 4
 _MOST_QUOTED_UNITS = 1500
 _SLOWEST, _STRONGEST = 10, 3  # followed over training: units of a layer, and of each feature in it
+_SHARP_AUC = 0.9
 _PAIR = ["layer", "unit", "feature"]
 
 
@@ -167,6 +168,10 @@ class Features(Stage):
         rows["selective"] = rows["score"] > rows["control"]
         rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
         if job.is_last:
+            is_sharp = is_auc & (rows["score"] >= _SHARP_AUC)
+            rows["strength"] = (
+                rows["correlation"].abs().mask(is_sharp, 2 * rows["score"] - 1).round(6)
+            )
             within = rows.pop("within") * np.sign(effect)
             rows["within_word"] = score(within)
             rows["beyond_word"] = rows["selective"] & (within > controls[1])
@@ -213,7 +218,7 @@ def _extremes(states: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def _by_interest(rows: pd.DataFrame, units: pd.DataFrame | None) -> pd.DataFrame:
     """Each unit's strongest feature. The layers' slowest units come first, then the strongest."""
-    strength = rows["correlation"].abs() + rows["selective"]
+    strength = rows["strength"] + rows["selective"]
     best = rows.loc[strength.sort_values(ascending=False, kind="stable").index]
     best = best.drop_duplicates(["layer", "unit"]).assign(is_slow=False)
     if units is not None:
@@ -224,7 +229,7 @@ def _by_interest(rows: pd.DataFrame, units: pd.DataFrame | None) -> pd.DataFrame
 
 def _followed(rows: pd.DataFrame, order: pd.DataFrame) -> pd.DataFrame:
     selective = rows[rows["selective"]]
-    ranks = selective["correlation"].abs().groupby([rows["layer"], rows["feature"]])
+    ranks = selective["strength"].groupby([rows["layer"], rows["feature"]])
     strongest = selective.index[ranks.rank("first", ascending=False) <= _STRONGEST]
     return rows.loc[strongest.union(order.index[order["is_slow"]]).sort_values()]
 

@@ -13,6 +13,7 @@ from lm_dynamics.store.outputs import CONTEXT, EFFECTIVE_CONTEXT
 from lm_dynamics.store.results import Results
 
 _SMALL_COST = float(np.log(1.01))
+_TICKS = (-1, -0.3, -0.1, -0.03, 0, 0.03, 0.1, 0.3, 1, 3, 10)
 _LOSS = "Rise in loss (nats)"
 
 
@@ -109,7 +110,7 @@ def _distance_axis(ax: Axes, results: Results, which: str, label: str) -> None:
     "Loss against the context that is left intact",
     "Beyond each distance the context is cut off, shuffled, or replaced by other text. Bands are "
     "95% intervals over passages; shuffling and replacing score fewer targets. The dotted line is "
-    "1% in perplexity, and the axis is logarithmic above 0.1.",
+    "1% in perplexity, and large rises are on a logarithmic scale.",
 )
 def context_use(results: Results) -> Figure | None:
     panels = {
@@ -127,9 +128,11 @@ def context_use(results: Results) -> Figure | None:
         ax.axhline(_SMALL_COST, color=look.INK, linestyle=":", linewidth=0.7)
         look.zero_line(ax)
         if ax.dataLim.ymax > 0.3:
-            ax.set_yscale("symlog", linthresh=0.1)
-            ax.set_yticks([t for t in (-0.05, 0, 0.05, 0.1, 0.3, 1, 3, 10) if t < ax.get_ylim()[1]])
-            ax.set_ylim(bottom=-0.06)
+            ax.set_yscale("asinh", linear_width=0.05)
+            ax.autoscale_view()
+            low, high = ax.get_ylim()
+            ax.set_yticks([tick for tick in _TICKS if low <= tick <= high])
+            ax.set_yticks([], minor=True)
         ax.yaxis.set_major_formatter(look.short)
         ax.set(title=title, ylabel=_LOSS)
         _distance_axis(ax, results, "x", "Intact context")

@@ -14,7 +14,7 @@ from lm_dynamics.store.outputs import FEATURES_OVER_TRAINING, UNIT_FEATURES, UNI
 from lm_dynamics.store.results import Results
 
 CLOSE = 0.3
-"""A selective unit is said to track a feature from this rank correlation on."""
+"""A selective unit is said to track a feature from this `strength` on."""
 _LISTED, _DRAWN, _MOST_FEATURES = 10, 4, 40
 _NAMES = {
     "inside_quotes": "being inside quotes",
@@ -37,7 +37,7 @@ def feature_name(feature: str) -> str:
 
 def _ranked(rows: pd.DataFrame) -> pd.DataFrame:
     """The selective rows first, and the closest first among them."""
-    strength = rows["correlation"].abs() + rows["selective"].astype(float)
+    strength = rows["strength"] + rows["selective"].astype(float)
     return rows.iloc[np.argsort(-strength.to_numpy(), kind="stable")]
 
 
@@ -82,7 +82,7 @@ def _word_share(row: dict[Any, Any]) -> str:
 def _tracks(results: Results, row: dict[Any, Any]) -> str:
     """The rest of a sentence whose subject is a selective unit."""
     what = f"{feature_name(row['feature'])} ({_scores(row)})"
-    is_close = abs(row["correlation"]) >= CLOSE
+    is_close = row["strength"] >= CLOSE
     sentence = (
         f"tracks {what}" if is_close else f"tracks nothing closely, but weakly follows {what}"
     )
@@ -117,7 +117,7 @@ def findings(results: Results) -> list[str]:
             )
     if (leaders := _leaders(results).to_dict("records")) == []:
         return [*sentences, f"No unit passed the control for any of {tried}."]
-    beyond = [row for row in leaders if not _word_share(row) and abs(row["correlation"]) >= CLOSE]
+    beyond = [row for row in leaders if not _word_share(row) and row["strength"] >= CLOSE]
     for n, row in enumerate([leaders[0], *[each for each in beyond if each != leaders[0]][:3]]):
         unit = f"nit {row['unit']} of {layer_name(row['layer'])}"
         opening = f"U{unit}" if n else f"The most selective unit, u{unit},"
@@ -127,14 +127,14 @@ def findings(results: Results) -> list[str]:
 
 def _totals(results: Results) -> str:
     rows = results.rows(UNIT_FEATURES)
-    close = rows["selective"] & (rows["correlation"].abs() >= CLOSE)
+    close = rows["selective"] & (rows["strength"] >= CLOSE)
     every, selective, closely, beyond = (
         len(some.drop_duplicates(["layer", "unit"]))
         for some in (rows, rows[rows["selective"]], rows[close], rows[close & rows["beyond_word"]])
     )
     sentence = (
         f"Of {counted(every, 'unit')}, {count(selective)} pass the control for some feature, "
-        f"{count(closely)} with a rank correlation of {CLOSE} or more, and {count(beyond)} of "
+        f"{count(closely)} with a strength of {CLOSE} or more, and {count(beyond)} of "
         "those also without each word's mean."
     )
     if rate := results.fact("features", "false_positive_rate"):
@@ -196,7 +196,7 @@ def passage_table(results: Results) -> Listing:
 @plot(
     "Each unit against each feature",
     "One column for each unit of the studied layer, slowest first if timescales were mapped. A "
-    "cell is coloured only where the unit beats the shifted control.",
+    "square is coloured only where the unit beats the shifted control.",
 )
 def unit_features(results: Results) -> Figure | None:
     rows = results.rows(UNIT_FEATURES, layer=results.studied_layer)

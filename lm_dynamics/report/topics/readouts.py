@@ -77,7 +77,7 @@ def _accuracy(results: Results, group: str) -> str:
         "at step 0": curve.get(0) if last else None,
         "from the embedding": results.curve(READOUT, EMBEDDING, group).get(last),
         "for the commonest label": results.top_curve(READOUT, group, "majority").get(last),
-        "with labels permuted by word": results.top_curve(READOUT, group, "permuted").get(last),
+        "with permuted labels": results.top_curve(READOUT, group, "permuted").get(last),
     }
     beside = ", ".join(f"{percent(v)} {name}" for name, v in controls.items() if v is not None)
     sentence = (
@@ -90,7 +90,7 @@ def _accuracy(results: Results, group: str) -> str:
         return f"{sentence} That is no clear gain from training."
     sentence += f" It had made 90% of its gain by step {count(step)}."
     lead = curve - results.top_curve(READOUT, group, "permuted")
-    if lead[last] - lead[0] <= LEAST_GAIN:
+    if group != "topic" and lead[last] - lead[0] <= LEAST_GAIN:
         sentence += " The permuted labels gain as much, so the gain may be in word identity alone."
     return sentence
 
@@ -98,8 +98,8 @@ def _accuracy(results: Results, group: str) -> str:
 @plot(
     "Linear read-outs against their controls",
     "The accuracy of a ridge classifier on passages that it was not fitted on, with two standard "
-    "errors. Step 0 is the untrained model, which can be a strong baseline. Labels permuted by "
-    "word show what word identity alone gives.",
+    "errors. Step 0 is the untrained model, which can be a strong baseline. Labels are permuted "
+    "by word, which shows what word identity alone gives, or for topic by passage.",
     remark=which_layers,
 )
 def readouts(results: Results) -> Figure | None:

@@ -27,6 +27,11 @@ UNIT_FEATURES = Table(
         UNIT,
         _FEATURE,
         *_SCORES,
+        Column(
+            "strength",
+            float,
+            "what a unit's features are ranked by: the size of `correlation`, or 2 AUC - 1 from an AUC of 0.9, since a rare feature's correlation cannot be high",
+        ),
         Column("measure", str, "what `score` is: `auc` or `spearman`"),
         Column(
             "within_word",
