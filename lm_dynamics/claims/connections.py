@@ -5,6 +5,7 @@ from math import nan
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lm_dynamics.claims.rules import (
     CHAR_GRU,
@@ -18,7 +19,7 @@ from lm_dynamics.claims.rules import (
     ClaimPart,
     Measured,
 )
-from lm_dynamics.store.outputs import ABLATION
+from lm_dynamics.store.outputs import ABLATION, PROJECTIONS, UNITS
 from lm_dynamics.store.results import Results
 
 _LAYER, _RANDOM, _MATCHED = "the whole layer", "random groups", "chance"
@@ -40,6 +41,25 @@ def _slower_than_layer(run: Results, group: tuple[str, ...]) -> Measured | None:
         return None
     short = _entry(run, "layer_timescales", "share_short")
     return Measured(short - _entry(run, *group, "share_short"), 1 - short)
+
+
+def most_projecting(run: Results) -> tuple[list[int], pd.DataFrame]:
+    """All units that tie for the most strong projections, and their targets' rows of units.csv."""
+    strong = run.rows(PROJECTIONS, layer=run.studied_layer)
+    counts = strong["source"].value_counts()
+    tied = sorted(counts.index[counts == counts.max()].tolist())
+    units = run.rows(UNITS, layer=run.studied_layer)
+    return tied, units[units["unit"].isin(strong.loc[strong["source"].isin(tied), "target"])]
+
+
+def _slower_targets(run: Results) -> Measured | None:
+    """The summary describes one unit's targets, so a tie is settled from the tables."""
+    tied, targets = most_projecting(run)
+    if len(tied) < 2:
+        return _slower_than_layer(run, ("most_projecting", "target_timescales"))
+    short = _entry(run, "layer_timescales", "share_short")
+    speeds = targets.loc[targets["speed"] != "", "speed"]
+    return Measured(short - (speeds == "short").mean(), 1 - short)
 
 
 def _core_rank(run: Results) -> Measured | None:
@@ -117,7 +137,7 @@ PARTS = [
     _part(
         "C6b",
         "share of medium and long units among the most projecting unit's targets, less the control",
-        partial(_slower_than_layer, group=("most_projecting", "target_timescales")),
+        _slower_targets,
         Above(0, 0.1),
         _LAYER,
         {WORD_LSTM: "medium and long"},

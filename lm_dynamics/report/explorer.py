@@ -1,98 +1,157 @@
-"""The data of the unit explorer, packed small enough for a page that can be mailed."""
+"""The data of the unit explorer. Each layer is compressed apart, and unpacked when it is shown."""
 
 import base64
+import gzip
+import json
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.report.layers import drawn_layers, is_recurrent, site_name, which_layers
-from lm_dynamics.store.outputs import (
-    ACTIVATION_TOKENS,
-    ACTIVATIONS,
-    CONNECTIONS,
-    CURVES,
-    EDGES,
-    UNITS,
-)
+from lm_dynamics.report.layers import drawn_layers, site_name
+from lm_dynamics.report.topics.features import CLOSE
+from lm_dynamics.report.wording import listed
+from lm_dynamics.store import outputs
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import plain
 
 _COLUMNS = [
-    *("layer", "unit", "timescale", "half_time", "ci_low", "ci_high", "area", "retained"),
-    *("excluded", "speed", "role", "strong_projections", "core_number", "gate_timescale"),
-    "slower_than_window",
-    *("r_squared", "fit_L", "fit_k", "fit_x0", "fit_d", "map_x", "map_y"),
+    *("unit", "timescale", "half_time", "ci_low", "ci_high", "area", "retained", "excluded"),
+    *("speed", "slow_rank", "slower_than_window", "gate_timescale", "role", "strong_projections"),
+    *("core_number", "r_squared", "fit_L", "fit_k", "fit_x0", "fit_d"),
 ]
+_FEATURE = ["unit", "feature", "score", "control", "selective", "correlation"]
+_EFFECT = ["unit", "task", "condition", "accuracy", "change", "above_chance"]
+_PROJECTION = ["source", "target", "gate", "z"]
 _LEVELS = 255
-_MOST_UNITS = 20_000  # about 10 MB; of a model with more, only some layers are included
+_MOST_UNITS = 60_000  # of a model with more, only the layers that figures draw are included
+_MOST_DETAILED = 6_000  # of one with more, only those are followed over training
+_FEW_ROWS = 3  # and a unit keeps this many of its features and effects
+
+Parts = dict[str, pd.DataFrame | np.ndarray | None]
 
 
 def explorer_data(results: Results) -> dict[str, Any] | None:
-    """What explorer.js reads, or None if there are no units to explore."""
-    units = results.rows(UNITS)
-    if units.empty or CURVES not in results:
+    """What the explorer's scripts read, or None if there are no units to explore."""
+    units = results.rows(outputs.UNITS)
+    if units.empty or outputs.CURVES not in results:
         return None
-    tokens, layers = results.get(ACTIVATION_TOKENS), results.distinct(UNITS, "layer")
-    if is_cut := len(units) > _MOST_UNITS:
-        layers = list(drawn_layers(results, layers))
+    layers = results.distinct(outputs.UNITS, "layer")
+    steps = sorted(results.distinct(outputs.OVER_TRAINING, "step"))
+    is_large, few = len(units) > _MOST_DETAILED, list(drawn_layers(results, layers))
+    held = few if len(units) > _MOST_UNITS else layers
+    followed = few if is_large else held
+    limits = []
+    if held != layers:
+        limits.append(f"The model is large, so only layers {listed(held)} are shown.")
+    if steps and followed != held:
+        limits.append(f"Only layers {listed(followed)} are followed over training.")
+    if is_large and (outputs.UNIT_FEATURES in results or outputs.UNIT_EFFECTS in results):
+        limits.append(f"Only a unit's {_FEW_ROWS} strongest features and effects are shown.")
+    packed = {}
+    for layer in held:
+        parts = _at_the_end(results, layer, _FEW_ROWS if is_large else None)
+        if steps and layer in followed:
+            parts |= _by_step(results, layer, steps[-1])
+        packed[layer] = _compressed(parts)
+    tokens = results.get(outputs.ACTIVATION_TOKENS)
     return plain(
         {
-            "units": _columns(units[units["layer"].isin(layers)], _COLUMNS),
-            "positions": results.positions,
-            "layers": {n: _layer(results, n) for n in layers},
-            "whichLayers": which_layers(results) * is_cut,
+            "layers": packed,
+            "limits": " ".join(limits),
             "studiedLayer": results.studied_layer,
+            "steps": steps,
+            "positions": results.positions,
             "tokenName": results.token_name,
             "tokenGap": " " if results.fact("level") == "word" else "",
-            "site": site_name(results),
-            "isRecurrent": is_recurrent(results),
-            "z": results.fact("z"),
             "tokens": tokens[-1] if tokens else [],  # a subword model's second line is readable
-            "edges": _columns(
-                results.rows(EDGES, layer=results.studied_layer), ["source", "target"]
-            ),
+            "site": site_name(results),
+            "z": results.fact("z"),
+            "hasFeatures": outputs.UNIT_FEATURES in results,
+            "hasEffects": outputs.UNIT_EFFECTS in results,
         }
     )
 
 
-def _layer(results: Results, layer: int) -> dict[str, Any]:
-    states = results.array(ACTIVATIONS, f"state_{layer}")
+def _at_the_end(results: Results, layer: int, most_rows: int | None) -> Parts:
+    units = results.rows(outputs.UNITS, layer=layer).sort_values("unit")
+    features = _strongest_first(results.rows(outputs.UNIT_FEATURES, layer=layer))
+    effects = results.rows(outputs.UNIT_EFFECTS, layer=layer)
+    effects = effects.sort_values(["unit", "confirmed", "change"], ascending=[True, False, True])
+    if most_rows:
+        features, effects = (rows.groupby("unit").head(most_rows) for rows in (features, effects))
+    units = units[[*_COLUMNS, "map_x", "map_y"]].assign(
+        tracks=units["unit"].map(_tracked(features)),
+        confirmed=units["unit"].isin(effects.query("confirmed")["unit"]) if len(effects) else None,
+    )
+    weights = results.rows(outputs.CONNECTIONS, layer=layer)
+    weaker = weights[weights["z"].abs() <= (results.fact("z") or 0)]
+    states = results.array(outputs.ACTIVATIONS, f"state_{layer}")
+    is_mapped = units["map_x"].notna().any()
     return {
-        "difference": _packed(results.array(CURVES, f"difference_{layer}")),
-        "error": _packed(results.array(CURVES, f"error_{layer}")),
-        "states": None if states is None else _packed(states.T),
-        "connections": _connections(results, layer),
+        "units": units.dropna(axis=1, how="all"),
+        "difference": results.array(outputs.CURVES, f"difference_{layer}"),
+        "error": results.array(outputs.CURVES, f"error_{layer}"),
+        "states": None if states is None else states.T,
+        "features": features[[*_FEATURE, "beyond_word"]].round(3),
+        "passages": results.rows(outputs.UNIT_PASSAGES, layer=layer).drop(columns="layer"),
+        "effects": effects[[*_EFFECT, "z", "confirmed"]].round(3),
+        "projections": results.rows(outputs.PROJECTIONS, layer=layer)[_PROJECTION].round(2),
+        "connections": weaker[["unit", "direction", "other", "gate", "z"]].round(2),
+        "edges": results.rows(outputs.EDGES, layer=layer)[_PROJECTION[:2]] if is_mapped else None,
     }
 
 
-def _connections(results: Results, layer: int) -> dict[str, Any]:
-    """Each unit's largest weights, with gates and directions as indices."""
-    rows = results.rows(CONNECTIONS, layer=layer)
-    if rows.empty:
-        return {}
-    gate, gates = pd.factorize(rows["gate"])
-    rows = rows.assign(gate=gate, outgoing=(rows["direction"] == "out").astype(int))
-    columns = _columns(rows.round({"z": 1}), ["unit", "other", "outgoing", "gate", "z"])
-    return {"gates": gates.tolist(), "columns": columns}
-
-
-def _columns(table: pd.DataFrame, names: list[str]) -> dict[str, list[Any]]:
+def _by_step(results: Results, layer: int, last: int) -> Parts:
+    units = results.rows(outputs.OVER_TRAINING, layer=layer).sort_values(["step", "unit"])
+    features = results.rows(outputs.FEATURES_OVER_TRAINING, layer=layer)
+    effects = results.rows(outputs.EFFECTS_OVER_TRAINING, layer=layer)
+    projections = results.rows(outputs.PROJECTIONS_OVER_TRAINING, layer=layer)
     return {
-        name: [float(f"{v:.5g}") if isinstance(v, float) else v for v in table[name].tolist()]
-        for name in names
+        "history": units.loc[units["step"] < last, ["step", *_COLUMNS]].dropna(axis=1, how="all"),
+        "medians": units.groupby("step", as_index=False)[["area"]].median(),
+        "features_by_step": _strongest_first(features)[["step", *_FEATURE]].round(3),
+        "effects_by_step": effects[["step", *_EFFECT, "p"]],
+        "projections_by_step": projections[["step", *_PROJECTION]].round(2),
     }
 
 
-def _packed(rows: np.ndarray | None) -> dict[str, Any] | None:
+def _strongest_first(features: pd.DataFrame) -> pd.DataFrame:
+    ranked = features.assign(size=features["correlation"].abs())
+    return ranked.sort_values(["unit", "selective", "size"], ascending=[True, False, False])
+
+
+def _tracked(features: pd.DataFrame) -> pd.Series:
+    """By unit, its strongest feature, if the findings would say that it tracks it."""
+    best = features.drop_duplicates("unit").set_index("unit")
+    return best.loc[best["selective"].astype(bool) & (best["size"] >= CLOSE), "feature"]
+
+
+def _compressed(parts: Parts) -> str:
+    """One JSON object, gzipped and in base64. Empty parts are left out."""
+    members = [
+        f'"{name}":{_columns(part) if isinstance(part, pd.DataFrame) else _packed(part)}'
+        for name, part in parts.items()
+        if part is not None and part.size
+    ]
+    return base64.b64encode(gzip.compress(f"{{{','.join(members)}}}".encode(), 3, mtime=0)).decode()
+
+
+def _columns(table: pd.DataFrame) -> str:
+    lists = (f'"{c}":{table[c].to_json(orient="values", double_precision=5)}' for c in table)
+    return f"{{{','.join(lists)}}}"
+
+
+def _packed(rows: np.ndarray) -> str:
     """(units, n) as a byte a value, each row on its own scale: finer than a plot shows."""
-    if rows is None or not rows.size:
-        return None
     values = np.nan_to_num(rows.astype(float))
     low, step = values.min(1), np.ptp(values, axis=1) / _LEVELS
     levels = np.round((values - low[:, None]) / np.where(step > 0, step, 1)[:, None])
-    return {
-        "length": values.shape[1],
-        **_columns(pd.DataFrame({"low": low, "step": step}), ["low", "step"]),
-        "bytes": base64.b64encode(levels.astype(np.uint8).tobytes()).decode(),
-    }
+    return json.dumps(
+        {
+            "length": values.shape[1],
+            "low": low.round(4).tolist(),
+            "step": step.round(7).tolist(),
+            "bytes": base64.b64encode(levels.astype(np.uint8).tobytes()).decode(),
+        }
+    )

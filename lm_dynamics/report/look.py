@@ -203,6 +203,14 @@ def time_axis(ax: Axes, times: Any, linear: bool = False) -> None:
     ax.set_xlabel("Training step")
 
 
+def rank_ticks(ax: Axes, units: Any) -> None:
+    """Label rows of units from 1, slowest first. Ranks would be taken for the units' numbers."""
+    if len(units) <= 16:
+        ax.set_yticks(np.arange(1, len(units) + 1), list(map(str, units)))
+    else:
+        ax.set_yticks([1, len(units)], ["slow", "fast"])
+
+
 def column_ticks(ax: Axes, steps: Any, most: int = 5) -> None:
     """Label a heat map whose columns are the given training steps."""
     columns = np.arange(len(steps))[:: -math.ceil(len(steps) / most)][::-1]

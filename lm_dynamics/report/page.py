@@ -7,14 +7,19 @@ from importlib.resources import files
 from typing import Any, Generic, TypeVar
 
 import jinja2
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.report.look import house_style
 from lm_dynamics.report.saving import Picture
+from lm_dynamics.report.wording import counted
 
 Subject = TypeVar("Subject")  # one folder's Results, or a Comparison of several
 HEADLINES = 6
+_PHONE_CHARACTERS = 44
+_PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
+_LARGEST_CARRIED = 400_000  # bytes; the page links to a larger PDF in figures/
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,13 @@ class Listing:
     caption: Sequence[str] = ()
     """Lines under the title. A listing with neither cells nor a caption is left out."""
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether its columns would not all fit on a phone."""
+        lines = [self.cells.columns, *self.cells.to_numpy()]
+        words = [[max(map(len, str(cell).split()), default=0) for cell in line] for line in lines]
+        return bool((np.max(words, axis=0) + 2).sum() > _PHONE_CHARACTERS)
+
 
 @dataclass(frozen=True)
 class Section(Generic[Subject]):
@@ -72,21 +84,37 @@ def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dic
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
-def find_in_sections(sections: Sequence[Section[Subject]], subject: Subject) -> list[str]:
-    """All findings: the headlines, and then the rest, each in the page's order.
+@dataclass(frozen=True)
+class Answer:
+    """One of the findings that a page opens with."""
 
-    Each section's first finding becomes a headline before any section's second does.
+    question: str
+    sentences: Sequence[str]
+    figures: Sequence[str] = ()
+    """The first of these that was drawn is shown."""
+    sections: Sequence[str] = ()
+    """The titles of those that say more."""
+    units: Sequence[tuple[int, int]] = ()
+    """The layer and number of each unit that gets a link to the explorer."""
+
+
+def find_in_sections(
+    sections: Sequence[Section[Subject]], subject: Subject, answers: Sequence[Answer] = ()
+) -> list[str]:
+    """All findings: the headlines, and then the rest in the sections' order.
+
+    The first sentence of each answer is a headline. For the places left, each section's first
+    finding comes before any section's second.
     """
+    leading = [answer.sentences[0] for answer in answers]
     found = [
         ((turn >= section.headlines, turn), sentence)
         for section in sections
         for turn, sentence in enumerate(section.findings(subject))
+        if sentence not in leading
     ]
-    chosen = sorted(range(len(found)), key=lambda i: found[i][0])
-    return [found[i][1] for i in sorted(chosen[:HEADLINES]) + sorted(chosen[HEADLINES:])]
-
-
-_PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
+    chosen, room = sorted(range(len(found)), key=lambda i: found[i][0]), HEADLINES - len(leading)
+    return leading + [found[i][1] for i in sorted(chosen[:room]) + sorted(chosen[room:])]
 
 
 @dataclass(frozen=True)
@@ -101,6 +129,11 @@ class Frame:
     records: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Settings, versions and the like: by heading, names and their values."""
     explorer: dict[str, Any] | None = None
+    answers: Sequence[Answer] = ()
+    methods: str = ""
+    references: Sequence[str] = ()
+    files: Sequence[str] = ()
+    """The tables that lie beside the page."""
 
 
 def render_page(
@@ -115,11 +148,18 @@ def render_page(
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     shown = [_shown(section, subject, saved) for section in sections]
+    shown = [each for each in shown if each["filled"] or each["findings"] or each["absent"]]
+    pictures = {each["plot"].name: each for section in shown for each in section["pictures"]}
+    answers = []
+    for answer in frame.answers:
+        picture = next((pictures.pop(name) for name in answer.figures if name in pictures), None)
+        answers.append((answer, picture, [s for s in shown if s["title"] in answer.sections]))
     plotly = files("plotly") / "package_data" / "plotly.min.js"
     return environment.get_template("page.html").render(
         frame=frame,
-        sections=[section for section in shown if section["filled"] or section["absent"]],
-        findings=[section for section in shown if section["findings"]],
+        answers=answers,
+        leading=set(saved).difference(pictures),
+        sections=shown,
         plotly=plotly.read_text("utf-8") if frame.explorer else "",
     )
 
@@ -127,17 +167,16 @@ def render_page(
 def _shown(
     section: Section[Subject], subject: Subject, saved: dict[str, Picture]
 ) -> dict[str, Any]:
-    pictures = [
-        (plot, _picture(saved[plot.name]), f"{plot.reading} {plot.remark(subject)}".strip())
-        for plot in section.plots
-        if plot.name in saved
-    ]
+    pictures = [_picture(p, saved[p.name], subject) for p in section.plots if p.name in saved]
     listings: list[Listing] = [listing(subject) for listing in section.listings]
     listings = [listing for listing in listings if listing.caption or not listing.cells.empty]
+    findings = section.findings(subject)
+    sizes = {"finding": len(findings), "figure": len(pictures), "table": len(listings)}
     return {
         "title": section.title,
         "anchor": section.title.lower().replace(" ", "-"),
-        "findings": section.findings(subject),
+        "contents": ", ".join(counted(n, noun) for noun, n in sizes.items() if n) or "not measured",
+        "findings": findings,
         "pictures": pictures,
         "listings": listings,
         "filled": bool(pictures or listings),
@@ -146,7 +185,20 @@ def _shown(
     }
 
 
-def _picture(picture: Picture) -> dict[str, Any]:
+def _picture(plot: Plot[Subject], picture: Picture, subject: Subject) -> dict[str, Any]:
     width, height = (round(inches * _PIXELS_PER_INCH) for inches in picture.inches)
-    source = "data:image/webp;base64," + base64.b64encode(picture.webp).decode()
-    return {"source": source, "width": width, "height": height}
+    is_carried = len(picture.pdf) <= _LARGEST_CARRIED
+    return {
+        "plot": plot,
+        "caption": f"{plot.reading} {plot.remark(subject)}".strip(),
+        "source": _inline("image/webp", picture.webp),
+        "pdf": _inline("application/pdf", picture.pdf)
+        if is_carried
+        else f"figures/{plot.name}.pdf",
+        "width": width,
+        "height": height,
+    }
+
+
+def _inline(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -9,9 +9,11 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.claims.verdicts import judge_alone
 from lm_dynamics.errors import StorageError
+from lm_dynamics.report.answers import answers, comparison_answers
 from lm_dynamics.report.comparison import claim_tables, read_comparison, runs_of
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.layers import is_deep, is_recurrent
+from lm_dynamics.report.methods import methods, references
 from lm_dynamics.report.page import (
     Frame,
     Section,
@@ -38,7 +40,9 @@ from lm_dynamics.report.topics import (
     pairs,
     readouts,
     side_by_side,
+    slow_units,
     taggers,
+    timeline,
     timescales,
     two_models,
 )
@@ -51,10 +55,18 @@ REPORT = "report.html"
 FIGURES = "figures"
 
 _PROBES = [concentration.SECTION, readouts.SECTION, taggers.SECTION]
-_TRAINING = [learning.SECTION, *_PROBES, pairs.SECTION, custom.PROBES, claims.SECTION]
+_TRAINING = [
+    learning.SECTION,
+    timeline.SECTION,
+    *_PROBES,
+    pairs.SECTION,
+    custom.PROBES,
+    claims.SECTION,
+]
 _ANALYSIS = [
     depth.SECTION,
     timescales.SECTION,
+    slow_units.SECTION,
     features.SECTION,
     context.SECTION,
     pairs.SECTION,
@@ -62,6 +74,7 @@ _ANALYSIS = [
     connectivity.SECTION,
     ablation.SECTION,
     conditions.SECTION,
+    timeline.SECTION,
     over_training.SECTION,
     two_models.SETTLING,
     two_models.SECTION,
@@ -113,7 +126,7 @@ def draw_figures(tables: Tables) -> dict[str, Figure]:
 def findings(tables: Tables) -> list[str]:
     """The findings of a training run or an analysis, with the headlines first."""
     results = Results(tables)
-    return find_in_sections(sections_of(results), results)
+    return find_in_sections(sections_of(results), results, answers(results))
 
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
@@ -151,6 +164,7 @@ def write_comparison(
             *(command for run in runs if (command := run.fact("command"))),
             shlex.join(["lm-report", *map(str, folders), f"out={out}"]),
         ],
+        answers=comparison_answers(comparison),
     )
     return _write(out, frame, COMPARISON, comparison)
 
@@ -161,7 +175,8 @@ def _write(out: Path, frame: Frame, sections: Sequence[Section[Subject]], subjec
     for name in {plot.name for section in sections for plot in section.plots}.difference(saved):
         for suffix in ("png", "pdf"):
             (out / FIGURES / f"{name}.{suffix}").unlink(missing_ok=True)
-    page = render_page(frame, sections, subject, saved)
+    tables = sorted(path.name for path in out.glob("[!.]*.csv"))
+    page = render_page(replace(frame, files=tables), sections, subject, saved)
     save(out / REPORT, page.encode("utf-8", "backslashreplace"))  # a path may not be Unicode
     return out / REPORT
 
@@ -189,6 +204,9 @@ def _frame(results: Results, folder: Path) -> Frame:
             "Seconds by phase": {phase: figures(value) for phase, value in seconds.items()},
         },
         explorer=explorer_data(results),
+        answers=answers(results),
+        methods=(paragraph := methods(results)),
+        references=references(paragraph),
     )
 
 

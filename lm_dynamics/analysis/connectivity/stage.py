@@ -36,6 +36,7 @@ class Connectivity(Stage):
         outputs.EDGES,
         outputs.PROFILE,
         outputs.CONNECTIONS,
+        outputs.PROJECTIONS_OVER_TRAINING,
     )
     every_snapshot = True
 
@@ -52,16 +53,19 @@ class Connectivity(Stage):
             roles = find_roles(wiring, own, plan)
         units.loc[studied & units["unit"].isin(roles.controllers), "role"] = "controller"
         units.loc[studied & units["unit"].isin(roles.integrators), "role"] = "integrator"
+        given = {outputs.UNITS: units}
+        if job.steps:
+            given[outputs.PROJECTIONS_OVER_TRAINING] = wiring.table(wiring.strong.nonzero())
         if not job.is_last:
             job.summary["connectivity"] = {"core": roles.core}
-            return {outputs.UNITS: units}
+            return given
         with job.timed("mds"):
             points, stress = mds(wiring.outgoing)
         units.loc[studied, ["map_x", "map_y"]] = points
         _note_missing_roles(roles, wiring, plan)
         summary = _summarise(roles, wiring, own, plan) | {"mds_stress": stress}
         job.summary.update(z=self._z, connectivity=summary)
-        return {outputs.UNITS: units, **connection_tables(wirings, plan.layer, roles.controllers)}
+        return given | connection_tables(wirings, plan.layer, roles.controllers)
 
 
 @dataclass(frozen=True)
@@ -162,6 +166,7 @@ def _most_projecting(wiring: Wiring, units: pd.DataFrame) -> dict[str, Any] | No
     return {
         "unit": unit,
         "count": int(strong.sum()),
+        "tied": np.flatnonzero(wiring.counts(wiring.z) == strong.sum()).tolist(),
         "targets": targets,
         "target_timescales": describe_units(units.loc[targets]),
     }

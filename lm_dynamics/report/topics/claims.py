@@ -115,10 +115,15 @@ def _table(subject: Judged, table: Table, title: str) -> Listing:
 
 
 def _claims(subject: Judged) -> Listing:
-    measured = {row["claim"] for row in _measured(subject)}
-    rows = [(name, text, NOT_MEASURED * (name not in measured)) for name, text in CLAIMS.items()]
-    cells = pd.DataFrame(rows if measured else [], columns=["claim", "", " "])
-    return Listing("What Saphra & Lopez (S) and Chien, Zhang & Honey (C) claim", cells)
+    title = "What Saphra & Lopez (S) and Chien, Zhang & Honey (C) claim"
+    if (parts := pd.DataFrame(_measured(subject))).empty:
+        return Listing(title, pd.DataFrame())
+    cells = pd.DataFrame(CLAIMS.items(), columns=["claim", "what it says"])
+    for model, rows in parts.groupby("model", sort=False):
+        verdicts = cells["claim"].map(rows.groupby("claim")["verdict"].agg(jointly))
+        name = f"verdict for {model}" if parts["model"].nunique() > 1 else "verdict"
+        cells[name] = verdicts.fillna(NOT_MEASURED)
+    return Listing(title, cells, ["A verdict covers the parts of the claim that were measured."])
 
 
 def _checks(subject: Judged) -> Listing:

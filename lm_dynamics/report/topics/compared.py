@@ -271,7 +271,7 @@ def _headlines(comparison: Comparison, kind: str, headlines: Headlines) -> Listi
         for name, (value, form) in headlines.items()
         if set(cells := [spread(pool, value, form) for pool in pools]) - {MISSING}
     ]
-    columns = ["", *(pool.label for pool in pools)]
+    columns = ["measure", *(pool.label for pool in pools)]
     return Listing("The mean over seeds, and their range", pd.DataFrame(rows, columns=columns))
 
 
@@ -295,7 +295,7 @@ def _differences(comparison: Comparison, kind: str) -> Listing:
     rows = [["folders", *(", ".join(pool.runs) for pool in pools)]] if pools else []
     for key in _conflicting([pool.settings for pool in pools]):
         rows.append([key, *(pool.settings.get(key, MISSING) for pool in pools)])
-    columns = ["", *(pool.label for pool in pools)]
+    columns = ["setting", *(pool.label for pool in pools)]
     return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 from matplotlib.ticker import MaxNLocator
 
+from lm_dynamics.claims.connections import most_projecting
 from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
@@ -46,7 +47,7 @@ def findings(results: Results) -> list[str]:
         _projections_by_timescale(results),
         _integrators(found),
         _counts(found),
-        _targets(found),
+        _targets(results),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -108,17 +109,28 @@ def _projections_by_timescale(results: Results) -> str:
     return sentence
 
 
-def _targets(found: dict[str, Any]) -> str:
-    if not (unit := found["most_projecting"]):
+def _targets(results: Results) -> str:
+    tied, targets = most_projecting(results)
+    theirs, whole = targets["half_time"].mean(), studied_units(results)["half_time"].mean()
+    if not tied or not known(theirs, whole):
         return ""
-    theirs, whole = unit["target_timescales"], found["layer_timescales"]
-    if not known(theirs["mean_half_time"], whole["mean_half_time"]):
-        return ""
+    opening = f"Unit {tied[0]} projects most,"
+    if len(tied) > 1:
+        each = counted(results.fact("connectivity", "most_projecting", "count"), "projection")
+        opening = (
+            f"No one unit projects most: {_named(tied, 'unit')} tie, with {each} each. "
+            "Together they project"
+        )
     return (
-        f"Unit {unit['unit']} projects most, to {counted(len(unit['targets']), 'unit')} with a "
-        f"mean half-time of {number(theirs['mean_half_time'], '.1f')} (the layer's is "
-        f"{number(whole['mean_half_time'], '.1f')})."
+        f"{opening} to {counted(len(targets), 'unit')} with a mean half-time of "
+        f"{number(theirs, '.1f')} (the layer's is {number(whole, '.1f')})."
     )
+
+
+def _tie(results: Results) -> str:
+    if len(tied := most_projecting(results)[0]) < 2:
+        return ""
+    return f"It is only the first, by number, of {len(tied)} units that tie."
 
 
 def _integrators(found: dict[str, Any]) -> str:
@@ -222,6 +234,7 @@ def connectivity_against_chance(results: Results) -> Figure | None:
     "Its weight to the gates of every unit of the layer, with the targets in order from fast to "
     "slow. Strong projections are those beyond the dashed lines.",
     _NO_PROJECTIONS,
+    _tie,
 )
 def outgoing_profile(results: Results) -> Figure | None:
     profile, units = results.rows(PROFILE, "z"), studied_units(results)
@@ -241,7 +254,8 @@ def outgoing_profile(results: Results) -> Figure | None:
         if unranked := units["slow_rank"].isna().sum():
             ax.axvspan(-0.5, unranked - 0.5, color="#E8E8E8", lw=0, zorder=0, label="no timescale")
         ax.set(title=f"Unit {rows['source'].iloc[0]}, {gate} weights", ylim=(-reach, reach))
-        ax.set(xlabel="Target units, fast to slow", ylabel="Weight (z-score)")
+        ax.set(xlabel="Target units", ylabel="Weight (z-score)")
+        ax.set_xticks([min(unranked, len(order) - 2), len(order) - 1], ["fast", "slow"])
     return look.with_legend(figure)
 
 
@@ -300,10 +314,11 @@ def _segments(places: pd.DataFrame, edges: pd.DataFrame) -> list[np.ndarray]:
 
 @plot(
     "The map of outgoing weights",
-    "Units that project alike lie close together (metric MDS), and lines are the graph's edges. "
-    "Distance from the centre is mostly the size of a unit's weights, so central means weakly "
-    "connected. Pale grey units have no timescale; the colour bar's arrow is for those too slow "
-    "to fit.",
+    "Units that project alike lie close together (metric MDS). Lines are the layer's largest "
+    "weights, which make the graph that the core is found in, and are orange between "
+    "controllers. Distance from the centre is mostly the size of a unit's weights, so central "
+    "means weakly connected. Pale grey units have no timescale; the colour bar's arrow is for "
+    "those too slow to fit.",
 )
 def mds_map(results: Results) -> Figure | None:
     units = studied_units(results, "map_x", "map_y")

@@ -38,9 +38,9 @@ def _outlasting(results: Results, layer: int) -> pd.Series:
 
 @plot(
     "Timescales over training",
-    "The same trials at every checkpoint. Dashed are the units that keep over half of their "
-    "difference to the window's end: their half-times say little. On the right, the map has "
-    "settled once its correlation with the final one stays near 1.",
+    "The same trials at every checkpoint. Dashed, if any unit is long, are the units that keep "
+    "over half of their difference to the window's end: their half-times say little. On the right, "
+    "the map has settled once its correlation with the final one stays near 1.",
     remark=which_layers,
 )
 def timescales_over_training(results: Results) -> Figure | None:
@@ -49,7 +49,7 @@ def timescales_over_training(results: Results) -> Figure | None:
         "mean_area": "Mean area",
         "final_r_area": "Area against the final map (r)",
     }
-    columns = [column for column in labels if not results.rows(OVER_TRAINING_LAYERS, column).empty]
+    columns = [name for name in labels if results.rows(OVER_TRAINING_LAYERS, name)[name].any()]
     if not columns:
         return None
     figure, axes = look.panels(len(columns))
@@ -73,32 +73,38 @@ def timescales_over_training(results: Results) -> Figure | None:
     "Each unit over training",
     "One row for each unit of the studied layer, in order of its final half-time, and one column "
     "for each checkpoint, so time is not to scale. Grey means no timescale at that step.",
+    "No unit has a timescale at any checkpoint.",
 )
 def units_over_training(results: Results) -> Figure | None:
     units = results.rows(OVER_TRAINING, layer=results.studied_layer)
-    if units.empty:
+    if slowness(units).isna().all():
         return None
     table = units.assign(slowness=slowness(units)).pivot(
         index="unit", columns="step", values="slowness"
     )
-    table = table.sort_values(table.columns[-1], ascending=False)
+    final = units[units["step"] == table.columns[-1]].sort_values("slow_rank")
+    table = table.loc[final["unit"]]
     colours = timescale_colours(table)
     figure, (ax,) = look.panels(size=(4.4, 2.2), bar=True)
     extent = (0, table.shape[1], len(table) + 0.5, 0.5)
     shades = colours.to_rgba(table.to_numpy(float))
     ax.imshow(shades, aspect="auto", interpolation="none", extent=extent)
     look.column_ticks(ax, table.columns, most=9)
-    ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, slowest at the end first")
-    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, by final half-time")
+    look.rank_ticks(ax, table.index)
     timescale_bar(ax, colours, results, units)
     return figure
 
 
 @plot(
     "The core over training",
-    "All checkpoints use the last one's z. Where the two lines on the right part, the core holds "
-    "units that later leave it.",
+    "All checkpoints use the last one's z.",
     "No checkpoint has a strong projection, or connectivity was not measured.",
+    lambda results: (
+        "Where the two lines on the right part, the core holds units that later leave it."
+        if layer_course(results, "controllers", results.studied_layer).any()
+        else "No checkpoint has controllers."
+    ),
 )
 def core_over_training(results: Results) -> Figure | None:
     layer = results.studied_layer
@@ -106,12 +112,13 @@ def core_over_training(results: Results) -> Figure | None:
     strong = layer_course(results, "strong_projections", layer)
     if controllers.empty or not strong.any():
         return None
-    figure, (left, right) = look.panels(2, size=(2.5, 1.6))
-    draw_curve(left, strong, look.INK)
-    draw_curve(right, controllers, look.BLUE, label="controllers at that step")
-    final = layer_course(results, "final_controllers", layer)
-    draw_curve(right, final, look.RED, label="of those, controllers at the end")
-    for ax, label in ((left, "Strong projections"), (right, "Units")):
+    figure, axes = look.panels(1 + bool(controllers.any()), size=(2.5, 1.6))
+    draw_curve(axes[0], strong, look.INK)
+    for ax in axes[1:]:
+        draw_curve(ax, controllers, look.BLUE, label="controllers at that step")
+        final = layer_course(results, "final_controllers", layer)
+        draw_curve(ax, final, look.RED, label="of those, controllers at the end")
+    for ax, label in zip(axes, ("Strong projections", "Units"), strict=False):
         top = max(1, ax.get_ylim()[1])
         ax.set(ylabel=label, ylim=(-0.03 * top, top))
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
@@ -48,7 +48,12 @@ def main_layers(results: Results) -> list[dict[Any, Any]]:
 def findings(results: Results) -> list[str]:
     if not (layer := results.layer_row()):
         return []
-    sentences = [_shares(results, layer), _layers(results), _reliability(layer), _gates(results)]
+    sentences = [
+        _shares(results, layer),
+        layer_order(results),
+        _reliability(layer),
+        _gates(results),
+    ]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -74,7 +79,7 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
     return sentence
 
 
-def _layers(results: Results) -> str:
+def layer_order(results: Results) -> str:
     layers = [row for row in main_layers(results) if known(row["onset_r_low"], row["onset_r_high"])]
     if len(layers) < 2 or is_deep(results) or not is_recurrent(results):  # see depth.py
         return ""
@@ -300,8 +305,8 @@ def sorted_curves(results: Results) -> Figure | None:
             interpolation="none",
             extent=(x[0] - 0.5, x[-1] + 0.5, len(order) + 0.5, 0.5),
         )
-        ax.set(title=capitalised(layer_name(layer)), ylabel="Units, slowest first")
-        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        ax.set(title=capitalised(layer_name(layer)), ylabel="Units")
+        look.rank_ticks(ax, order)
         position_axis(ax, results)
     look.colour_bar(axes[-1], image, "Relative difference")
     return figure

@@ -209,7 +209,7 @@ EDGES = Table(
 )
 PROFILE = Table(
     "profile.csv",
-    "All outgoing weights of the studied layer's most projecting unit. It has no rows if no unit has a strong projection.",
+    "All outgoing weights of the studied layer's most projecting unit, or of the first by number if several tie. It has no rows if no unit has a strong projection.",
     _PROJECTION,
 )
 CONNECTIONS = Table(
@@ -230,6 +230,11 @@ OVER_TRAINING = Table(
     "over_training.csv",
     "`units.csv` for every snapshot. Only the last has an MDS map.",
     [STEP, TOKENS, *UNITS.columns],
+)
+PROJECTIONS_OVER_TRAINING = Table(
+    "projections_over_training.csv",
+    "The studied layer's rows of `projections.csv` for every snapshot, at the last one's z.",
+    [STEP, *_PROJECTION],
 )
 OVER_TRAINING_LAYERS = Table(
     "over_training_layers.csv",

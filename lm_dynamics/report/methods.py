@@ -1,0 +1,184 @@
+"""A methods paragraph for a paper, filled in from one folder's settings, with its references."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lm_dynamics.report.layers import is_recurrent, site_name
+from lm_dynamics.report.wording import count, counted, known, listed, tagger_name
+from lm_dynamics.store import outputs
+from lm_dynamics.store.metrics import READOUT
+from lm_dynamics.store.results import Results
+
+# Each is cited in the paragraph as (KEY).
+_REFERENCES = {
+    "Chien et al., 2021": "Chien, Zhang and Honey (2021). Mapping the Timescale Organization of "
+    "Neural Language Models. arXiv:2012.06717.",
+    "Hewitt & Liang, 2019": "Hewitt and Liang (2019). Designing and Interpreting Probes with "
+    "Control Tasks. arXiv:1909.03368.",
+    "Karpathy et al., 2015": "Karpathy, Johnson and Fei-Fei (2015). Visualizing and Understanding "
+    "Recurrent Networks. arXiv:1506.02078.",
+    "Khandelwal et al., 2018": "Khandelwal, He, Qi and Jurafsky (2018). Sharp Nearby, Fuzzy Far "
+    "Away: How Neural Language Models Use Context. arXiv:1805.04623.",
+    "Kornblith et al., 2019": "Kornblith, Norouzi, Lee and Hinton (2019). Similarity of Neural "
+    "Network Representations Revisited. arXiv:1905.00414.",
+    "Lakretz et al., 2019": "Lakretz, Kruszewski, Desbordes, Hupkes, Dehaene and Baroni (2019). "
+    "The Emergence of Number and Syntax Units in LSTM Language Models. arXiv:1903.07435.",
+    "Linzen et al., 2016": "Linzen, Dupoux and Goldberg (2016). Assessing the Ability of LSTMs to "
+    "Learn Syntax-Sensitive Dependencies. TACL 4, 521–535.",
+    "Morcos et al., 2018": "Morcos, Raghu and Bengio (2018). Insights on Representational "
+    "Similarity in Neural Networks with Canonical Correlation. arXiv:1806.05759.",
+    "Raghu et al., 2017": "Raghu, Gilmer, Yosinski and Sohl-Dickstein (2017). SVCCA: Singular "
+    "Vector Canonical Correlation Analysis for Deep Learning Dynamics and Interpretability. "
+    "arXiv:1706.05806.",
+    "Saphra & Lopez, 2018": "Saphra and Lopez (2018). Language Models Learn POS First.",
+}
+_ALGORITHMS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+
+
+def methods(results: Results) -> str:
+    """It describes only what the folder's tables show to have been done."""
+    parts = (_model, _probes, _timescales, _connectivity, _ablation, _function, _software)
+    return " ".join(sentence for part in parts for sentence in part(results))
+
+
+def references(paragraph: str) -> list[str]:
+    return [reference for key, reference in _REFERENCES.items() if f"({key})" in paragraph]
+
+
+def _setting(results: Results, group: str, name: str) -> Any:
+    return (results.config.get(group) or {}).get(name)
+
+
+def _model(results: Results) -> Iterator[str]:
+    architecture = results.fact("architecture") or results.fact("model", "architecture")
+    model = "a language model" + (f" ({architecture})" if architecture else "")
+    config = results.training_config
+    if results.kind == "analysis" and results.fact("model"):
+        steps = results.fact("over_training", "steps")
+        snapshots = f"{counted(len(steps), 'snapshot')} of " if steps else ""
+        text = results.config.get("text") or ("its held-out text" if config else "the given text")
+        yield f"We analysed {snapshots}{model} on {text}."
+        model = "it"
+    optimizer, trainer = config.get("optimizer"), config.get("trainer")
+    if not optimizer or not trainer:
+        return
+    if earlier := config.get("init"):
+        model += f", starting from {earlier},"
+    corpus = f" on {config['data']['path']}" if config["data"].get("path") else ""
+    length = f" for {counted(steps, 'step')}" if (steps := results.fact("steps")) else ""
+    batches = f"batches of {trainer['batch_size']} sequences of {trainer['sequence_length']} tokens"
+    if (gathered := trainer.get("accumulate_grad_batches", 1)) > 1:
+        batches += f" ({gathered} to a step)"
+    yield (
+        f"We trained {model}{corpus}{length} with {batches}, "
+        f"{_ALGORITHMS.get(optimizer['algorithm'], optimizer['algorithm'])} at a learning rate of "
+        f"{optimizer['learning_rate']} (schedule: {optimizer['schedule']}), a {optimizer['loss']} "
+        f"softmax, dropout {config['model']['dropout']} and seed {config['seed']}."
+    )
+
+
+def _probes(results: Results) -> Iterator[str]:
+    if types := results.fact("probes", "concentration", "types"):
+        vectors = "gradients and " * bool(results.metric_layers("gradient_concentration"))
+        yield (
+            f"We measured the concentration (L2 norm over L1 norm) of {vectors}activations for "
+            f"{count(types)} word types, and its rank correlation with word frequency "
+            "(Saphra & Lopez, 2018)."
+        )
+    if taggers := results.metric_groups("svcca"):
+        rank = _setting(results, "probes", "rank")
+        yield (
+            f"On {count(results.fact('probes', 'words'))} held-out words, we compared each layer "
+            f"with LSTM taggers for {listed(map(tagger_name, taggers))} (Saphra & Lopez, 2018) by "
+            "SVCCA (Raghu et al., 2017), PWCCA (Morcos et al., 2018), linear CKA "
+            f"(Kornblith et al., 2019) and CCA over {rank or 'a fixed number of'} directions, with "
+            "untrained taggers and misaligned passages as controls."
+        )
+    if labels := results.metric_groups(READOUT):
+        yield (
+            f"Ridge read-outs of {listed(map(tagger_name, labels))} were scored on held-out "
+            "passages, beside labels permuted by word type (Hewitt & Liang, 2019)."
+        )
+    if (taggers or labels) and (source := results.fact("probes", "pos_source")):
+        yield f"POS labels came from {source}."
+
+
+def _timescales(results: Results) -> Iterator[str]:
+    if not (window := results.fact("window")):
+        return
+    trials, unit = results.fact("trials"), results.token_name
+    yield (
+        f"We mapped the timescales of each layer's {site_name(results)} (Chien et al., 2021) on "
+        f"{counted(trials['count'], 'trial')} of the {results.fact('condition')} condition. In "
+        f"each, the same {window[1] + 1} {unit} were read after the true context and after "
+        f"{counted(trials['random_contexts'], 'random one')}. A logistic curve was fitted to each "
+        "unit's mean absolute difference in z-scores; its half-time is where the fit has fallen "
+        f"halfway, and a unit is long from {results.fact('long_from')} {unit} on"
+        + ", or if it is too slow to fit"
+        * (_setting(results, "analysis", "count_slower_than_window") is not False)
+        + "."
+    )
+    if resamples := results.fact("resamples"):
+        yield f"Intervals come from {count(resamples)} resamples of the trials."
+    if "untrained" in results.fact("conditions"):
+        yield "An untrained model of the same shape was the control."
+
+
+def _connectivity(results: Results) -> Iterator[str]:
+    if (found := results.fact("connectivity")) and is_recurrent(results):
+        yield (
+            f"A recurrent weight of layer {found['layer']} counted as a strong projection beyond "
+            f"|z| = {found['z']:g}{', which was chosen from the data' * found['z_chosen']}, and "
+            "the main k-core of the largest weights as controllers if its k beat that of "
+            f"{len(found['core']['null_k'])} shuffles at p ≤ 0.05."
+        )
+
+
+def _ablation(results: Results) -> Iterator[str]:
+    if not (found := results.fact("ablation")) or (rows := results.rows(outputs.ABLATION)).empty:
+        return
+    controls = ["a fresh random group for each passage"] * rows["random_delta_p"].notna().any()
+    for column, kind in (("fixed_groups", "fixed random"), ("matched_groups", "norm-matched")):
+        if column in rows and known(most := rows[column].max()) and most:
+            controls.append(f"up to {count(most)} {kind} groups")
+    held = "at their mean" if found.get("held_at") == "mean" else "at zero"
+    yield (
+        f"We held groups of units {held} on {counted(found['passages'], 'passage')} of "
+        f"{count(found['passage_tokens'])} tokens, and took the change in the true token's "
+        f"probability (Chien et al., 2021){f', against {listed(controls)}' if controls else ''}."
+    )
+
+
+def _function(results: Results) -> Iterator[str]:
+    if pairs := results.fact("pairs") or results.fact("probes", "pairs"):
+        kind = "built-in agreement pair" if pairs.get("built_in") else "minimal pair"
+        yield (
+            f"We scored {counted(pairs['pairs'], kind)}, each as right if its good sentence was "
+            "the likelier (Linzen et al., 2016)."
+        )
+    if swept := len(results.rows(outputs.UNIT_EFFECTS).drop_duplicates(["layer", "unit"])):
+        yield (
+            f"Each of {counted(swept, 'unit')} was silenced alone (Lakretz et al., 2019); units "
+            "were chosen on half of the pairs, and confirmed on the other half by McNemar's test "
+            "with Holm's correction."
+        )
+    if features := results.distinct(outputs.UNIT_FEATURES, "feature"):
+        yield (
+            f"Each unit was scored against {counted(len(features), 'feature')} of the text by AUC "
+            "or rank correlation (Karpathy et al., 2015), with labels shifted by whole passages as "
+            "the control."
+        )
+    if distances := results.distinct(outputs.CONTEXT, "distance"):
+        ways = listed(results.distinct(outputs.CONTEXT, "manipulation"))
+        yield (
+            f"We took the rise in loss when the context beyond {count(min(distances))} to "
+            f"{count(max(distances))} {results.token_name} was {ways.replace(' and ', ' or ')} "
+            "(Khandelwal et al., 2018)."
+        )
+
+
+def _software(results: Results) -> Iterator[str]:
+    versions = results.fact("versions") or {}
+    names = {"lm-dynamics": "lm-dynamics", "torch": "PyTorch"}
+    if used := [f"{name} {versions[key]}" for key, name in names.items() if key in versions]:
+        yield f"We used {listed(used)}."

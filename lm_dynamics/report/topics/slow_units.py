@@ -1,0 +1,168 @@
+"""Which units are the slowest, and the step at which each became long."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lm_dynamics.report import look
+from lm_dynamics.report.drawing import draw_curve, position_axis, step_axis, studied_units
+from lm_dynamics.report.page import Listing, Section, plot
+from lm_dynamics.report.wording import MISSING, count, known, layer_name, listed, number, percent
+from lm_dynamics.store.outputs import CONDITIONS, CURVES, OVER_TRAINING
+from lm_dynamics.store.results import Results
+
+_NAMED, _LISTED = 3, 10
+
+Unit = dict[Any, Any]
+"""A row of units.csv."""
+
+
+def slowest(results: Results, n: int = _NAMED) -> list[Unit]:
+    return studied_units(results, "slow_rank").nsmallest(n, "slow_rank").to_dict("records")
+
+
+def _course(results: Results, unit: Unit) -> pd.DataFrame:
+    rows = results.rows(OVER_TRAINING, layer=unit["layer"], unit=unit["unit"])
+    return rows.set_index("step").sort_index()
+
+
+def long_since(results: Results, unit: Unit) -> int | None:
+    """The snapshot from which the unit is long at every one, to the last."""
+    is_long = _course(results, unit)["speed"] == "long"
+    since = is_long.index[is_long[::-1].cummin()[::-1].to_numpy(bool)]
+    return int(since[0]) if len(since) else None
+
+
+def findings(results: Results) -> list[str]:
+    if not (units := slowest(results)):
+        return []
+    return [
+        sentence for sentence in (_named(results, units), _appeared(results, units)) if sentence
+    ]
+
+
+def _speed(results: Results, unit: Unit) -> str:
+    if known(unit["half_time"]):
+        return f"half-time {number(unit['half_time'], '.1f')} {results.token_name}"
+    return f"too slow to fit, with {percent(unit['retained'])} of the context's effect left"
+
+
+def _named(results: Results, units: list[Unit]) -> str:
+    names = listed(f"{unit['unit']} ({_speed(results, unit)})" for unit in units)
+    layer = layer_name(results.studied_layer)
+    opening = f"units of {layer} are" if len(units) > 1 else f"unit of {layer} is"
+    controls = []
+    if known(median := results.layer_row().get("median_half_time")):
+        controls.append(f"the layer's median half-time is {number(median, '.1f')}")
+    null = results.row(CONDITIONS, condition="untrained", layer=results.studied_layer, slow_rank=1)
+    if null:
+        reach = null["half_time"]
+        controls.append(
+            "an untrained model's slowest unit "
+            + (
+                f"has a half-time of {number(reach, '.1f')}"
+                if known(reach)
+                else "is too slow to fit"
+            )
+        )
+    beside = f" For comparison, {', and '.join(controls)}." if controls else ""
+    return f"The slowest {opening} {names}.{_tie(results)}{beside}"
+
+
+def _tie(results: Results) -> str:
+    units = studied_units(results, "slow_rank").sort_values("slow_rank")
+    if (unfitted := units["half_time"].isna().sum()) > 1:
+        return f" The {count(unfitted)} units that are too slow to fit are ranked by area."
+    first = units.iloc[0]
+    if known(first["half_time"]) and (rivals := (units["ci_high"][1:] >= first["ci_low"]).sum()):
+        others = "another's" if rivals == 1 else f"those of {count(rivals)} others"
+        return f" Which is slowest is not clear: the first one's 95% interval overlaps {others}."
+    return ""
+
+
+def _appeared(results: Results, units: list[Unit]) -> str:
+    steps = sorted(results.distinct(OVER_TRAINING, "step"))
+    if len(steps) < 2:
+        return ""
+    long = f"long (a timescale of {results.fact('long_from')} or more)"
+    by_step: dict[int, list[int]] = {}
+    for unit in units:
+        if (step := long_since(results, unit)) is not None:
+            by_step.setdefault(step, []).append(unit["unit"])
+    if not by_step:
+        return f"None of them is {long} at the last snapshot, step {count(steps[-1])}."
+    parts = []
+    for step, some in sorted(by_step.items()):
+        when = {steps[0]: "the first snapshot", steps[-1]: "only the last snapshot"}.get(step)
+        parts.append(
+            f"unit{'s' * (len(some) > 1)} {listed(some)} from step {count(step)}"
+            + (f" ({when})" if when else "")
+        )
+    return f"Of these, the following stay {long}: {'; '.join(parts)}."
+
+
+@plot(
+    "The slowest units",
+    "The difference that a change of context leaves in each unit, over its mean before the onset. "
+    "From position 0 on, the two runs read the same text.",
+)
+def slowest_units(results: Results) -> Figure | None:
+    difference = results.array(CURVES, f"difference_{results.studied_layer}")
+    if difference is None or not (units := slowest(results)):
+        return None
+    x = results.positions
+    before = difference[:, x < 0].mean(1, keepdims=True)
+    curves = difference / np.where(before > 0, before, np.nan)
+    figure, (ax,) = look.panels(size=(3.3, 1.7))
+    for i, unit in enumerate(units):
+        ax.plot(x, curves[unit["unit"]], color=look.colour(i), label=f"unit {unit['unit']}")
+    ax.plot(x, np.nanmedian(curves, 0), "--", color=look.INK, lw=0.9, label="layer's median")
+    ax.set_ylabel("Relative difference")
+    look.from_zero(ax)
+    position_axis(ax, results)
+    return look.with_legend(figure)
+
+
+@plot(
+    "The slowest units over training",
+    "A unit's area is the share of a changed context's effect that remains, on average, through "
+    "the shared text. A ring marks the snapshot from which the unit stays long.",
+)
+def slowest_over_training(results: Results) -> Figure | None:
+    layer = results.rows(OVER_TRAINING, "area", layer=results.studied_layer)
+    if layer["step"].nunique() < 2 or not (units := slowest(results)):
+        return None
+    figure, (ax,) = look.panels(size=(3.3, 1.7))
+    for i, unit in enumerate(units):
+        area = _course(results, unit)["area"]
+        draw_curve(ax, area, look.colour(i), label=f"unit {unit['unit']}")
+        if (step := long_since(results, unit)) is not None:
+            ax.plot(step, area[step], "o", color=look.colour(i), mfc="none", ms=7)
+    median = layer.groupby("step")["area"].median()
+    draw_curve(ax, median, look.INK, "median", label="layer's median")
+    ax.set_ylabel("Area")
+    look.from_zero(ax)
+    step_axis(ax, results)
+    return look.with_legend(figure)
+
+
+def slow_table(results: Results) -> Listing:
+    rows = [
+        {
+            "unit": str(unit["unit"]),
+            "half-time": number(unit["half_time"]).replace(MISSING, "too slow to fit"),
+            "95% interval": f"{number(unit['ci_low'])} to {number(unit['ci_high'])}"
+            if known(unit["half_time"], unit["ci_low"])
+            else MISSING,
+            "area": number(unit["area"]),
+            "retained": number(unit["retained"]),
+        }
+        | ({"long from step": count(long_since(results, unit))} if OVER_TRAINING in results else {})
+        for unit in slowest(results, _LISTED)
+    ]
+    return Listing(f"The slowest units of {layer_name(results.studied_layer)}", pd.DataFrame(rows))
+
+
+SECTION = Section("Slow units", [slowest_units, slowest_over_training], findings, [slow_table])

@@ -1,0 +1,206 @@
+"""One timeline of all that was measured over training.
+
+A measure counts as gaining by the rule of its own section, so that the two never disagree.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lm_dynamics.claims.learning import LEAST_GAIN
+from lm_dynamics.report import look
+from lm_dynamics.report.drawing import step_of_gain
+from lm_dynamics.report.page import Listing, Section, plot
+from lm_dynamics.report.topics.concentration import CORRELATION
+from lm_dynamics.report.topics.over_training import layer_course
+from lm_dynamics.report.topics.readouts import learned_by
+from lm_dynamics.report.topics.taggers import FIXED_RANK, similarity_step
+from lm_dynamics.report.wording import (
+    MISSING,
+    capitalised,
+    count,
+    known,
+    listed,
+    number,
+    percent,
+    signed,
+    tagger_name,
+)
+from lm_dynamics.store.metrics import READOUT
+from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, PAIRS, pair_groups
+from lm_dynamics.store.results import Results
+
+_LEAST_IN_PAIRS = _LEAST_IN_LOSS = 0.1
+_SLIP = 0.25  # the peak is quoted if this share of the gain is lost again
+_LONGEST_NAME = 32
+
+
+@dataclass(frozen=True)
+class Course:
+    """One measure by step."""
+
+    name: str
+    curve: pd.Series
+    gains: bool
+    form: Callable[[Any], str] = number
+    control: tuple[str, Any] = ("", None)
+    """Its name, and its value at the last step."""
+    sign: int = 1
+    """-1 if lower is better."""
+
+    @property
+    def rising(self) -> pd.Series:
+        return self.sign * self.curve
+
+    @property
+    def step(self) -> int | None:
+        return step_of_gain(self.rising) if self.gains else None
+
+    @property
+    def values(self) -> str:
+        first, peak, last = self.rising.iloc[0], self.rising.max(), self.rising.iloc[-1]
+        slips = self.gains and peak - last > _SLIP * (peak - first)
+        return " → ".join(self.form(self.sign * v) for v in (first, *[peak] * bool(slips), last))
+
+    @property
+    def against(self) -> str:
+        name, value = self.control
+        return f"{name} {self.form(value)}" if known(value) else ""
+
+
+def courses(results: Results) -> list[Course]:
+    """In the order in which they gain. Those that do not come last."""
+    found = [
+        course
+        for source in (_loss, _labels, _concentration, _pairs, _memory)
+        for course in source(results)
+        if len(course.curve) > 1
+    ]
+    return sorted(found, key=lambda course: (course.step is None, course.step))
+
+
+def _last(curve: pd.Series) -> float | None:
+    return curve.iloc[-1] if len(curve) else None
+
+
+def _gain(curve: pd.Series) -> float:
+    """From the first step to the last."""
+    return curve.iloc[-1] - curve.iloc[0] if len(curve) else 0
+
+
+def _loss(results: Results) -> Iterator[Course]:
+    held_out = results.rows(EFFECTIVE_CONTEXT, "loss").set_index("step")["loss"].sort_index()
+    training = results.curve("train_loss")
+    name, loss = ("training loss", training) if len(training) else ("loss on the text", held_out)
+    yield Course(name, loss, -_gain(loss) > _LEAST_IN_LOSS, sign=-1)
+
+
+def _labels(results: Results) -> Iterator[Course]:
+    for group in results.metric_groups(READOUT):
+        control = "commonest label", _last(results.top_curve(READOUT, group, "majority"))
+        curve, gains = results.top_curve(READOUT, group), learned_by(results, group) is not None
+        if 0 in curve:  # its gain is judged against the untrained model
+            yield Course(f"{tagger_name(group)} read-out", curve, gains, percent, control)
+    for group in results.metric_groups(FIXED_RANK):
+        control = "untrained tagger", _last(results.top_curve(FIXED_RANK, group, "untrained"))
+        curve, step = results.top_curve(FIXED_RANK, group), similarity_step(results, group)
+        yield Course(f"{tagger_name(group)} similarity", curve, step is not None, number, control)
+
+
+def _concentration(results: Results) -> Iterator[Course]:
+    rho, types = (results.top_curve(CORRELATION + part, "all") for part in ("", "_types"))
+    if len(rho) and len(types):
+        error = (2 / max(1, types.min() - 3)) ** 0.5  # of a difference between two correlations
+        control = "decoder rows", _last(results.top_curve(CORRELATION, "all", "decoder_row"))
+        gains = rho.max() - rho.iloc[0] > 2 * error
+        yield Course("frequency correlation", rho, gains, signed, control)
+
+
+def _pairs(results: Results) -> Iterator[Course]:
+    accuracy = results.curve("pair_accuracy", group="all")
+    if len(rows := results.rows(PAIRS, "accuracy")):
+        accuracy = pd.Series({step: pair_groups(own)["all"] for step, own in rows.groupby("step")})
+    gains = _gain(accuracy) >= _LEAST_IN_PAIRS
+    yield Course("minimal pairs", accuracy, gains, percent, ("chance", 0.5))
+
+
+def _memory(results: Results) -> Iterator[Course]:
+    area = layer_course(results, "mean_area", results.studied_layer)
+    gains = len(area) > 0 and area.max() - area.iloc[0] > LEAST_GAIN
+    yield Course(f"mean area of layer {results.studied_layer}", area, gains)
+    rows = results.rows(EFFECTIVE_CONTEXT).set_index("step").sort_index()
+    if len(rows) and rows["effective_context"].notna().all():
+        gains = bool(rows["ci_low"].iloc[-1] > rows["ci_high"].iloc[0])
+        yield Course("effective context", rows["effective_context"], gains, count)
+
+
+def findings(results: Results) -> list[str]:
+    if len(found := courses(results)) < 2:
+        return []
+    by_step = {
+        step: listed(course.name for course in some)
+        for step, some in groupby(found, lambda course: course.step)
+    }
+    flat = by_step.pop(None, None)
+    order = "; ".join(f"{names} by step {count(step)}" for step, names in by_step.items())
+    sentences = [
+        order and f"The measures make 90% of their gain in this order: {order}.",
+        flat and f"There is no clear gain over training in {flat}.",
+    ]
+    return [" ".join(filter(None, sentences))]
+
+
+@plot(
+    "Every measure over training",
+    "Each curve is scaled to its own range, with better upwards. Its dot is the first step with "
+    "90% of the gain. The numbers are its first and last values, with any clear peak between, and "
+    "its control at the end. Similarity is to a tagger, and the frequency correlation is that of "
+    "gradient concentration.",
+)
+def timeline(results: Results) -> Figure | None:
+    found = courses(results)
+    if len(found) < 2 or not found[0].gains:
+        return None
+    heights = pd.Series([0.42 if course.gains else 0.17 for course in found])  # inches
+    figure, (ax,) = look.panels(size=(4.0, heights.sum()))
+    figure.subplots_adjust(left=0.05, top=1 - 0.05 / figure.get_figheight())
+    for course, top in zip(found, heights - heights.cumsum(), strict=True):
+        label = f"{capitalised(course.name[-_LONGEST_NAME:])}: {course.values}"
+        label += (
+            f" ({course.against})" * bool(course.against) if course.gains else ", no clear gain"
+        )
+        shade, place = look.INK if course.gains else "#666666", ax.get_yaxis_transform()
+        ax.text(0.01, top - 0.1, label, color=shade, size=7.5, va="center", transform=place)
+        if (step := course.step) is not None:
+            floor = top - 0.41
+            y = floor + 0.21 * (course.rising - course.rising.min()) / np.ptp(
+                course.rising.to_numpy()
+            )
+            ax.fill_between(y.index, floor, y, color=look.BLUE, alpha=0.2, linewidth=0)
+            ax.plot(y, color=look.BLUE, linewidth=1)
+            ax.plot(step, y[step], "o", color=look.RED, ms=4.5, mew=0)
+    look.time_axis(ax, [step for course in found for step in course.curve.index])
+    ax.grid(axis="x", color="#EEEEEE", linewidth=0.6)
+    ax.set(ylim=(-heights.sum() - 0.03, 0), yticks=[], ylabel="Measure", axisbelow=True)
+    return figure
+
+
+def timeline_table(results: Results) -> Listing:
+    rows = [
+        {
+            "measure": course.name,
+            "90% of its gain by step": count(course.step) if course.gains else "no clear gain",
+            "values": course.values,
+            "control at the end": course.against or MISSING,
+        }
+        for course in courses(results)
+    ]
+    return Listing("The measures in order", pd.DataFrame(rows if len(rows) > 1 else []))
+
+
+SECTION = Section("Timeline", [timeline], findings, [timeline_table])
