@@ -27,6 +27,7 @@ _LEVELS = 255
 _MOST_UNITS = 60_000  # of a model with more, only the layers that figures draw are included
 _MOST_DETAILED = 6_000  # of one with more, only those are followed over training
 _FEW_ROWS = 3  # and a unit keeps this many of its features and effects
+_MOST_CURVES = 4_000  # units times snapshots whose measured curves and states are included
 
 Parts = dict[str, pd.DataFrame | np.ndarray | None]
 
@@ -52,7 +53,7 @@ def explorer_data(results: Results) -> dict[str, Any] | None:
     for layer in held:
         parts = _at_the_end(results, layer, _FEW_ROWS if is_large else None)
         if steps and layer in followed:
-            parts |= _by_step(results, layer, steps[-1])
+            parts |= _by_step(results, layer, steps[-1]) | _curves_by_step(results, layer)
         packed[layer] = _compressed(parts)
     tokens = results.get(outputs.ACTIVATION_TOKENS)
     return plain(
@@ -113,6 +114,24 @@ def _by_step(results: Results, layer: int, last: int) -> Parts:
         "features_by_step": _strongest_first(features)[["step", *_FEATURE]].round(3),
         "effects_by_step": effects[["step", *_EFFECT, "p"]],
         "projections_by_step": projections[["step", *_PROJECTION]].round(2),
+    }
+
+
+def _curves_by_step(results: Results, layer: int) -> Parts:
+    """Rows run by snapshot, and within it over `followed`: units with a role, then the slowest."""
+    difference, error, states = (
+        results.array(outputs.CURVES_OVER_TRAINING, f"{name}_{layer}")
+        for name in ("difference", "error", "state")
+    )
+    if difference is None or error is None or states is None:
+        return {}
+    units = results.rows(outputs.UNITS, layer=layer)
+    units = units.assign(is_plain=units["role"] == "").sort_values(["is_plain", "slow_rank"])
+    followed = units[["unit"]].head(_MOST_CURVES // len(difference))
+    arrays = {"difference": difference, "error": error, "states": states.swapaxes(1, 2)}
+    return {"followed": followed} | {
+        f"{name}_by_step": np.concatenate(array[:-1, followed["unit"]])
+        for name, array in arrays.items()
     }
 
 

@@ -137,7 +137,7 @@ def _connectivity(results: Results) -> Iterator[str]:
 def _ablation(results: Results) -> Iterator[str]:
     if not (found := results.fact("ablation")) or (rows := results.rows(outputs.ABLATION)).empty:
         return
-    controls = ["a fresh random group for each passage"] * rows["random_delta_p"].notna().any()
+    controls = ["a fresh random group for each passage"] * any(rows["random_delta_p"].notna())
     for column, kind in (("fixed_groups", "fixed random"), ("matched_groups", "norm-matched")):
         if column in rows and known(most := rows[column].max()) and most:
             controls.append(f"up to {count(most)} {kind} groups")

@@ -103,8 +103,8 @@ def prose():
     """What a page says, without its scripts, pictures and settings."""
 
     def read(page):
-        html = page.read_text("utf-8").split('<section id="explorer"')[0]
-        html = html.split('<section id="repeat"')[0].split("</head>")[1]
+        html = page.read_text("utf-8").split('<section id="repeat"')[0].split("</head>")[1]
+        html = re.sub(r'<section id="explorer".*?</section>', "", html, flags=re.S)
         return " ".join(re.sub(r"<[^>]*>", " ", html).split())
 
     return read

@@ -120,7 +120,7 @@ def test_the_explorer_shows_subwords_as_text_and_leaves_out_layers_of_a_large_mo
     assert data["tokenGap"].join(data["tokens"]).strip() in story
     monkeypatch.setattr(explorer, "_MOST_UNITS", 100)
     data = explorer.explorer_data(Results(transformer))
-    assert set(data["units"]["layer"]) == {0, 4, 5, 8} and "only 0, 4, 5" in data["whichLayers"]
+    assert list(data["layers"]) == ["0", "4", "5", "8"] and "only layers 0, 4, 5" in data["limits"]
 
 
 def test_a_character_in_several_tokens_is_shown_once(make_hf):

@@ -1,106 +1,376 @@
-"""The report in a real browser."""
+"""The report in a real browser. All tests share it, and each made-up page is opened once."""
 
+import csv
+import io
+import re
 import shutil
+from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
+
+from lm_dynamics.report.explorer import explorer_data
+from lm_dynamics.report.page import Frame, Listing, Section, render_page
+from lm_dynamics.store.results import Results
+from tests.report.invented import CONTROLLERS, EXCLUDED, SLOW, TOKENS, UNFITTED, invented
 
 QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-networking
 --disable-component-update --disable-sync""".split()  # noqa: SIM905
+TABLES = {
+    "series": invented(steps=(0, 10, 100, 1000)),
+    "characters": invented(layers=1, state="hidden", level="char", features=()),
+    "transformer": invented(layers=6, width=400, state="block", level="subword"),
+}
+CELLS = pd.DataFrame(
+    {"word": TOKENS, "ρ": "−0.25", "a long heading": "x" * 40, "verdict": "supported"}
+)
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
 
 @pytest.fixture(scope="module")
-def opened(mapped_folder):
+def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import sync_playwright
 
-    address, problems = (mapped_folder / "report.html").as_uri(), []
-
-    def requested(request):
-        if request.url != address and not request.url.startswith(("data:", "blob:")):
-            problems.append(request.url)
-
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_context(offline=True).new_page()
-        page.on("request", requested)
-        page.on(
-            "console", lambda message: message.type == "error" and problems.append(message.text)
-        )
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.goto(address)
-        yield page, problems
-        browser.close()
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def opener(browser, tmp_path_factory):
+    folder, problems = tmp_path_factory.mktemp("pages"), []
+
+    @cache
+    def open_once(source, on_phone):
+        if source in TABLES:
+            frame = Frame("", "", [], [], explorer=explorer_data(Results(TABLES[source])))
+            sections = [Section("Words", listings=[lambda _: Listing("Words", CELLS)])]
+            page, source = render_page(frame, sections, None, {}), folder / f"{source}.html"
+            source.write_text(page, "utf-8")
+        page = browser.new_context(offline=True, **PHONE if on_phone else {}).new_page()
+        page.set_default_timeout(20_000)
+        own = (source.as_uri(), "data:", "blob:")
+        page.on("request", lambda sent: sent.url.startswith(own) or problems.append(sent.url))
+        page.on("console", lambda said: said.type == "error" and problems.append(said.text))
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("dialog", lambda dialog: problems.append(dialog.message))
+        page.goto(source.as_uri())
+        return page
+
+    return open_once, problems
 
 
 @pytest.fixture
-def page(opened):
-    """The page with its filters cleared. No test may cause a request or an error."""
-    page, problems = opened
-    page.fill("#unit-filter", "")
-    page.select_option("#kind-filter", "")
-    page.select_option("#layer-filter", "1")
-    yield page
-    assert problems == []
+def show(opener):
+    """Opens a page at a view. No test may cause a request or an error."""
+    open_once, problems = opener
+
+    def at(source, view="", on_phone=False):
+        page = open_once(source, on_phone)
+        page.evaluate(
+            """hash => new Promise(done => {
+                history.replaceState(null, "", "#");
+                addEventListener("hashchange", () => done(), { once: true });
+                location.hash = hash;
+            })""",
+            f"explorer&{view}",
+        )
+        return settled(page)
+
+    yield at
+    found, problems[:] = list(problems), []
+    assert found == []
+
+
+def settled(page):
+    page.wait_for_selector("#explorer[aria-busy=false]")
+    return page
 
 
 def listed(page):
-    return page.eval_on_selector_all(
-        "#unit-list tbody tr", "rows => rows.map(r => +r.dataset.unit)"
-    )
+    rows = settled(page).locator("#unit-list tbody tr")
+    return rows.evaluate_all("rows => rows.map(row => +row.dataset.unit)")
 
 
-def test_every_picture_loads(page):
-    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) > 10
-    assert min(widths) > 0
+def title(page):
+    return settled(page).inner_text("#unit-title")
 
 
-def test_a_click_on_a_row_shows_that_units_curve_fit_and_interval(page, mapped):
+def wait_for_title(page, text):
+    page.wait_for_selector(f"#unit-title:text-is('{text}')")
+
+
+def cells(page, part):
+    rows = settled(page).locator(f"#unit-{part} tbody tr")
+    return rows.evaluate_all("rows => rows.map(row => [...row.cells].map(c => c.textContent))")
+
+
+def traces(page, chart):
+    return settled(page).evaluate(f"document.getElementById('unit-{chart}').data")
+
+
+def painted(page):
+    spans = settled(page).locator("#unit-passage span")
+    return spans.evaluate_all("spans => spans.map(s => [s.textContent, +s.title.slice(4)])")
+
+
+def downloaded(page, selector):
+    with page.expect_download() as download:
+        page.click(selector)
+    return download.value.path().read_bytes()
+
+
+def csv_rows(page, selector):
+    return list(csv.reader(io.StringIO(downloaded(page, selector).decode("utf-8-sig"))))
+
+
+def test_a_real_units_page_shows_its_curve_fit_and_interval(show, mapped, mapped_folder):
+    page = show(mapped_folder / "report.html")
     page.click('#unit-list tr[data-unit="11"]')
     unit = mapped["units.csv"].query("layer == 1 and unit == 11").iloc[0]
-    assert page.inner_text("#unit-title") == "Layer 1, unit 11: controller"
+    assert title(page) == "Layer 1, unit 11: controller"
     assert f"{unit['ci_low']:.2f} to {unit['ci_high']:.2f}" in page.inner_text("#unit-facts")
-    *_, measured, fit = page.evaluate("document.getElementById('unit-curve').data")
+    *_, measured, fit = traces(page, "curve")
     curve = mapped["curves.npz"]["difference_1"][11]
     np.testing.assert_allclose(measured["y"], curve, atol=np.ptp(curve) / 400)
     halfway = (np.interp(0, fit["x"], fit["y"]) + fit["y"][-1]) / 2
     assert np.interp(unit["half_time"], fit["x"], fit["y"]) == pytest.approx(halfway, abs=0.01)
+    sent = [row for row in cells(page, "connections") if row[0][:2] == "to" and row[1] == "strong"]
+    assert len(sent) == unit["strong_projections"] > 0
 
 
-def test_a_click_on_the_map_and_on_a_connection_leads_to_that_unit(page):
-    page.fill("#unit-filter", "17")
-    dot = page.locator("#unit-map .point").first
-    dot.scroll_into_view_if_needed()
+def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_folder):
+    page = show(mapped_folder / "report.html", "unit=30")
+    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert len(widths) > 10 and min(widths) > 0
+    assert 3 <= page.locator("figure:visible").count() == page.locator(".answer").count() <= 5
+    assert page.evaluate(
+        "(nav => nav.scrollWidth <= nav.clientWidth)(document.querySelector('nav'))"
+    )
+    pdf = downloaded(page, "#figure-slowest_units .download")
+    assert pdf == (mapped_folder / "figures" / "slowest_units.pdf").read_bytes()
+    page.click("text=More: Timescales")
+    assert page.is_visible("#figure-sorted_curves") and "unit=30" in page.url
+    link = page.locator("text=Explore unit").first
+    link.click()
+    page.wait_for_selector(f"#unit-title:has-text('{link.inner_text().removeprefix('Explore ')}')")
+
+
+def test_sorting_by_half_time_puts_the_units_too_slow_to_fit_first(show):
+    page = show("series")
+    units = TABLES["series"]["units.csv"].query("layer == 1")
+    assert listed(page) == units.sort_values("slow_rank")["unit"].tolist()
+    assert listed(page)[:3] == [*UNFITTED, SLOW]
+    page.click("#unit-list th:has-text('half-time') button")
+    assert listed(page)[-4:] == [SLOW, *UNFITTED[::-1], EXCLUDED]
+    page.click("#unit-list th:has-text('retained') button")
+    assert listed(page) == units.sort_values("retained", ascending=False)["unit"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "units"),
+    [
+        ("controller", CONTROLLERS),
+        ("integrator", [6]),
+        ("excluded", [*UNFITTED, EXCLUDED]),
+        ("selective", [SLOW]),
+        ("confirmed", [SLOW]),
+    ],
+)
+def test_a_filter_lists_its_units_and_selects_one_of_them(show, kind, units):
+    page = show("series", "unit=11")
+    page.select_option("#kind-filter", kind)
+    assert sorted(listed(page)) == sorted(units)
+    assert f"unit {listed(page)[0]} at" in title(page)
+
+
+def test_the_details_follow_the_list_into_another_layer(show):
+    page = show("series", "show=long&unit=7&sort=unit")
+    page.select_option("#layer-filter", "0")
+    assert listed(page) == [4, 7, 9] and title(page) == "Layer 0, unit 4 at step 1,000"
+    page.select_option("#kind-filter", "controller")
+    assert listed(page) == [] and page.is_hidden("#unit")
+
+
+def test_the_units_filter_reads_ranges_and_names_what_it_cannot_read(show):
+    page = show("series", "sort=unit")
+    for typed, units in {"3-6": [3, 4, 5, 6], " 1; 9 – 99,": [1, 9, 10, 11], "8": [8]}.items():
+        page.fill("#unit-filter", typed)
+        assert listed(page) == units
+    assert title(page).startswith("Layer 1, unit 8 ")
+    for typed, said in {"abc": '"abc" is not', "6-3": '"6-3" is not', "12": "0 to 11"}.items():
+        page.fill("#unit-filter", typed)
+        assert listed(page) == [] and said in page.inner_text("#unit-count")
+
+
+def test_back_and_reload_restore_the_view_and_its_controls(show):
+    def view():
+        controls = ("layer-filter", "kind-filter", "unit-filter", "step-control")
+        return title(page), listed(page), [page.input_value(f"#{name}") for name in controls]
+
+    page = show("series", "layer=1&show=long")
+    page.locator("#unit-filter").press_sequentially("4-8")
+    page.click(f'#unit-list tr[data-unit="{SLOW}"]')
+    page.fill("#step-control", "2")
+    before = view()
+    assert before == ("Layer 1, unit 7 at step 100", [4, 7], ["1", "long", "4-8", "2"])
+    page.select_option("#layer-filter", "0")
+    wait_for_title(page, "Layer 0, unit 4 at step 100")
+    page.go_back()
+    wait_for_title(page, before[0])
+    assert view() == before
+    page.reload()
+    assert view() == before
+
+
+def test_an_address_that_names_nothing_real_gives_the_first_view(show):
+    page = show("series", "layer=8&unit=99&step=5&show=x&sort=__proto__")
+    assert title(page) == "Layer 1, unit 9 at step 1,000" and len(listed(page)) == 12
+
+
+def test_the_step_control_takes_a_units_whole_page_through_training(show):
+    page, tables = show("series", f"unit={SLOW}&show=long"), TABLES["series"]
+    course = tables["over_training.csv"].query(f"layer == 1 and unit == {SLOW}")
+    assert traces(page, "history")[0]["y"] == pytest.approx(course["area"].tolist(), abs=1e-5)
+    assert cells(page, "features")[0][:3] == ["<b>label</b>", "yes, beyond the word", "0.90"]
+    assert cells(page, "effects") == [["<i>nounpp, SP", "confirmed", "0.50", "-0.40", "-3.0"]]
+    page.fill("#step-control", "1")  # the unit is not long yet, and stays selected
+    assert title(page) == "Layer 1, unit 7 at step 10"
+    assert "half-time 4.80 words" in page.inner_text("#unit-facts")
+    arrays = tables["curves_over_training.npz"]
+    measured = traces(page, "curve")[2]["y"]
+    np.testing.assert_allclose(measured, arrays["difference_1"][1, SLOW], atol=0.005)
+    states = [z for _, z in painted(page)]
+    np.testing.assert_allclose(states, arrays["state_1"][1, :, SLOW], atol=0.06)
+    assert cells(page, "features")[0][2] == "0.30" and cells(page, "effects")[0][3] == "-0.13"
+    assert "at step 1,000, the last" in page.inner_text("#unit-words")
+
+
+def test_the_weights_table_holds_exactly_the_strong_projections_of_its_step(show):
+    page = show("series", "unit=1")
+    assert [row[:2] for row in cells(page, "connections")] == [
+        *([name, "strong"] for name in ("to itself", "to unit 2", "to unit 5")),
+        *([f"from unit {unit}", "strong"] for unit in (2, 5, SLOW)),
+        ["to unit 8", "not strong"],
+    ]
+    assert "It sends 3 strong projections" in page.inner_text("#unit-connections")
+    page.fill("#step-control", "0")
+    assert [row[0] for row in cells(page, "connections")] == ["to unit 2", "from unit 7"]
+    page.click("#unit-connections button:has-text('unit 7')")
+    assert title(page) == "Layer 1, unit 7 at step 0"
+
+
+def test_a_click_on_the_map_selects_that_unit(show):
+    page = show("series", "units=10&unit=0")
+    units = traces(page, "map")[1]["customdata"]
+    dot = page.locator("#unit-map .point").nth(units.index(10))
     dot.hover(force=True)
     page.wait_for_selector("#unit-map .hovertext")
     dot.click(force=True)
-    page.wait_for_selector("#unit-title:has-text('unit 17')")
-    page.locator("#unit-connections button", has_text="unit 23").first.click()
-    assert page.inner_text("#unit-title") == "Layer 1, unit 23: controller"
+    wait_for_title(page, "Layer 1, unit 10 at step 1,000")
+    assert "Lines are the layer's largest weights" in page.inner_text("#map-key")
 
 
-def test_units_can_be_sorted_and_filtered(page, mapped):
-    page.click("#unit-list th:has-text('retained') button")
-    units = mapped["units.csv"].query("layer == 1")
-    assert listed(page) == units.sort_values("retained", ascending=False)["unit"].tolist()
-    page.select_option("#kind-filter", "controller")
-    assert sorted(listed(page)) == [2, 5, 11, 17, 23]
-    page.select_option("#kind-filter", "")
-    page.select_option("#layer-filter", "0")
-    assert sorted(listed(page)) == list(range(8))
+def test_the_list_is_one_tab_stop_that_arrows_move_in_and_a_sort_keeps_the_focus(show):
+    def is_in_sight():
+        row, box = (page.locator(s).bounding_box() for s in ("[aria-selected=true]", "#unit-list"))
+        return box["y"] < row["y"] <= box["y"] + box["height"] - row["height"] + 1
+
+    page = show("transformer", "unit=300")
+    page.press("#unit-list th:has-text('unit') button", "Enter")
+    assert 300 in listed(page) and len(listed(page)) < 400 and is_in_sight()
+    assert page.evaluate("document.activeElement.textContent") == "unit"
+    assert page.locator("#unit-list tbody :is(button, a, [tabindex])").count() == 0
+    page.keyboard.press("Shift+Tab")
+    for key, unit in (("ArrowDown", 301), ("PageUp", 291), ("End", 399), ("Home", 0)):
+        page.keyboard.press(key)
+        assert title(page) == f"Layer 5, unit {unit}" and is_in_sight()
+    page.evaluate("document.getElementById('unit-list').scrollTop = 1e6")
+    page.wait_for_selector('#unit-list tr[data-unit="399"]')
 
 
-def test_the_passage_is_painted_with_the_units_states_and_its_tokens_stay_text(
-    page, mapped, awkward_tokens
-):
-    page.click('#unit-list tr[data-unit="30"]')
-    spans = page.eval_on_selector_all(
-        "#unit-passage span", "s => s.map(e => [e.textContent, e.title])"
+def test_a_transformer_has_every_layer_and_nothing_about_connections(show):
+    page = show("transformer", "layer=3")
+    assert page.locator("#layer-filter option").count() == 6 and title(page) == "Layer 3, unit 9"
+    text = page.inner_text("#explorer")
+    assert "block output" in text
+    assert not re.search(
+        "(?i)connection|controller|projection|step|null\\b(?!時)|NaN|undefined", text
     )
-    tokens, titles = zip(*spans, strict=True)
-    assert list(tokens[: len(awkward_tokens)]) == awkward_tokens
-    painted = [float(title.removeprefix("z = ")) for title in titles]
-    np.testing.assert_allclose(painted, mapped["activations.npz"]["state_1"][:, 30], atol=0.08)
+
+
+def test_a_character_model_is_counted_in_characters_and_its_tokens_stay_text(show):
+    page = show("characters", f"unit={SLOW}")
+    assert "half-time 12.00 characters" in page.inner_text("#unit-facts")
+    assert page.text_content("#unit-passage").startswith("".join(TOKENS))
+    states = TABLES["characters"]["activations.npz"]["state_0"][:, SLOW]
+    np.testing.assert_allclose([z for _, z in painted(page)], states, atol=0.07)
+    assert page.is_hidden("text=What it tracks")
+    page.click(f'#unit-list tr[data-unit="{EXCLUDED}"]')
+    assert settled(page).inner_text("#unit-facts").startswith("No timescale (fit rises)")
+
+
+def test_users_names_stay_text_in_tables_and_charts(show):
+    page = show("series", f"unit={SLOW}")
+    assert cells(page, "words") == [["highest", "3.00", "=a </script> b"]]
+    assert page.text_content("#unit-features-by-step .legendtext") == "<b>label</b>"
+
+
+def test_tables_download_as_csv_in_which_no_token_is_a_formula(show):
+    page = show("series", "show=long")
+    rows = csv_rows(page, "#unit-list + .download")
+    assert [row[rows[0].index("area")] for row in rows[1:]] == ["0.9", "0.8", "0.48"]
+    page.click("#words summary")
+    _, *rows = csv_rows(page, "#words .download")
+    assert [row[0] for row in rows] == [token.replace("=1", "'=1") for token in TOKENS]
+    assert float(rows[0][1]) == -0.25
+    page.click("#words summary")
+
+
+def test_a_chart_downloads_as_a_well_formed_pdf_and_as_its_numbers(show):
+    page = show("series", f"unit={SLOW}")
+    pdf = downloaded(page, "#unit-curve + div :text('PDF')")
+    index = pdf[int(re.search(rb"startxref\n(\d+)", pdf)[1]) :]
+    starts = map(int, re.findall(rb"(\d{10}) 00000 n", index))
+    assert [pdf[start : start + 7] for start in starts] == [b"%d 0 obj" % n for n in range(1, 6)]
+    picture = Image.open(io.BytesIO(pdf[pdf.index(b"\xff\xd8") :]))
+    assert b"/Width %d/Height %d" % picture.size in pdf and np.ptp(picture) > 200
+    _, *rows = csv_rows(page, "#unit-curve + div :text('CSV')")
+    curve = TABLES["series"]["curves.npz"]["difference_1"][SLOW]
+    np.testing.assert_allclose([float(row[1]) for row in rows], curve, atol=0.005)
+
+
+def test_the_explorer_prints_with_every_fold_open_and_has_a_dark_theme(show):
+    def brightness(selector, colour):
+        value = page.eval_on_selector(selector, f"e => getComputedStyle(e).{colour}")
+        return np.mean([int(part) for part in re.findall(r"\d+", value)[:3]])
+
+    page = show("series")
+    page.emulate_media(color_scheme="dark")
+    assert brightness("body", "backgroundColor") < 60 < 180 < brightness(".xtick text", "fill")
+    page.emulate_media(media="print")
+    assert brightness("body", "backgroundColor") == 255 and brightness(".xtick text", "fill") < 60
+    assert page.is_visible("#unit-curve") and page.is_visible("#words table")
+    page.emulate_media(media="screen", color_scheme="light")
+
+
+def test_on_a_phone_labels_are_legible_verdicts_on_screen_and_the_map_scrolls(show, mapped_folder):
+    page = show(mapped_folder / "report.html", on_phone=True)
+    page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    scales = page.evaluate("[...document.images].map(i => i.width / i.getAttribute('width'))")
+    assert min(scales) * 7.5 * 122 / 72 > 9  # pixels of a 7.5-point label
+    edges = page.locator(".listing td:last-child").evaluate_all(
+        "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+    )
+    assert 300 < max(edges) <= 390
+    page.locator("#unit-map").scroll_into_view_if_needed()
+    box, before = page.locator("#unit-map").bounding_box(), page.evaluate("scrollY")
+    touch = page.context.new_cdp_session(page)
+    for kind, up in [("Start", 0), *(("Move", 30 * n) for n in range(1, 6)), ("End", None)]:
+        points = [] if up is None else [{"x": 180, "y": box["y"] + 250 - up}]
+        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    page.wait_for_function("before => scrollY > before + 60", arg=before)

@@ -2,8 +2,6 @@ import io
 import re
 import zlib
 
-import numpy as np
-import pandas as pd
 import pytest
 from fontTools.ttLib import TTFont
 
@@ -13,6 +11,7 @@ from lm_dynamics.report.page import Frame, render_page
 from lm_dynamics.report.writing import findings, sections_of, write_report
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import write_tables
+from tests.report.invented import invented
 
 LOSS = {("train_loss",): {10: 5.0, 20: 4.0}}
 
@@ -82,26 +81,13 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
 
 
 def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(mapped, mapped_folder):
-    def widened(table, rows):
-        layers = [table.sample(rows, replace=True, random_state=n).assign(layer=n) for n in (0, 1)]
-        return pd.concat(layers)
-
     def size(tables):
         frame = Frame("", "", [], [], explorer=explorer_data(Results(tables)))
         return len(render_page(frame, [], None, {}).encode())
 
-    rng, top = np.random.default_rng(0), mapped["units.csv"].query("layer == 1")
-    curves = {f"{k}_{n}": rng.random((650, 35)) for k in ("difference", "error") for n in (0, 1)}
-    length = len(mapped["activation_tokens.jsonl"][0])
-    wide = mapped | {
-        "units.csv": widened(top, 650),
-        "connections.csv": widened(mapped["connections.csv"], 6500).assign(unit=649, other=648),
-        "edges.csv": widened(mapped["edges.csv"], 2000),
-        "curves.npz": mapped["curves.npz"] | curves,
-        "activations.npz": {f"state_{n}": rng.normal(size=(length, 650)) for n in (0, 1)},
-    }
     pictures = (mapped_folder / "report.html").stat().st_size - size(mapped)
-    assert size(wide) + 3 * pictures < 10e6  # a whole series has twice the figures, and denser
+    wide = invented(width=650, features=[f"feature {n}" for n in range(22)])
+    assert size(wide) + 2 * pictures < 10e6  # a wider model's figures are denser
 
 
 def test_a_pdf_embeds_every_character_that_its_figure_shows(made_up, tmp_path):

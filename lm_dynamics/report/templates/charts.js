@@ -42,9 +42,9 @@ function unitsAt(layer, step) {
 // One unit's row of an array that was packed a byte a value, or null if the page lacks it.
 function unpack(layer, name, unit, step) {
   const packed = step === lastStep ? layer[name] : layer[`${name}_by_step`];
-  const place = step === lastStep ? unit : (layer.followed ?? []).indexOf(unit);
+  const place = step === lastStep ? unit : (layer.followed?.unit ?? []).indexOf(unit);
   if (!packed || place < 0) return null;
-  const row = step === lastStep ? place : data.steps.indexOf(step) * layer.followed.length + place;
+  const row = step === lastStep ? place : data.steps.indexOf(step) * layer.followed.unit.length + place;
   packed.decoded ??= bytesOf(packed.bytes);
   const levels = packed.decoded.subarray(row * packed.length, (row + 1) * packed.length);
   return Array.from(levels, (level) => packed.low[row] + packed.step[row] * level);

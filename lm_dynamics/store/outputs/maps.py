@@ -231,6 +231,10 @@ OVER_TRAINING = Table(
     "`units.csv` for every snapshot. Only the last has an MDS map.",
     [STEP, TOKENS, *UNITS.columns],
 )
+CURVES_OVER_TRAINING = Table(
+    "curves_over_training.npz",
+    "`steps`, and for the studied layer L, `difference_L` and `error_L` of `curves.npz` and `state_L` of `activations.npz`, in float16 with a first axis of snapshots.",
+)
 PROJECTIONS_OVER_TRAINING = Table(
     "projections_over_training.csv",
     "The studied layer's rows of `projections.csv` for every snapshot, at the last one's z.",
