@@ -1,3 +1,5 @@
-# Every condition, and enough matched groups for a verdict on each ablation.
+# Every condition, and an ablation that scores every token and reads all its matched groups.
 conditions: [conjunction, position, sentence, shuffled]
 matched_groups: 100
+scored_share: 1
+ranking_tokens: null

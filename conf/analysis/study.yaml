@@ -3,3 +3,5 @@ conditions: [conjunction, position, sentence, shuffled]
 matched_groups: 100
 passage_tokens: 500
 resamples: 100
+scored_share: 1
+ranking_tokens: null

@@ -104,8 +104,17 @@ class _MapSettings(Settings):
     ablate_to: Literal["zero", "mean"] | None = None
     """What ablated units are held at: 0, or their mean over the text. null means 0 in a recurrent
     model, and the mean in any other."""
-    matched_groups: NonNegativeInt = 20
-    """Fixed random groups, matched on weight norm, to rank a group among. A verdict needs 100."""
+    scored_share: Annotated[float, Field(gt=0, le=1)] = 0.05
+    """Ablation scores every final token, and this share of the others, but 20 of a passage at
+    least. The `named` group is scored on every token."""
+    random_groups: Annotated[int, Field(ge=0, le=10**5)] = 99
+    """Fixed random groups of the same size to rank a group among. To pass, it needs 99."""
+    matched_groups: Annotated[int, Field(ge=0, le=10**5)] = 20
+    """Fixed groups, matched on weight norm, to rank a group among. If 20 or more leave the verdict
+    open, further ones are read, up to 99."""
+    ranking_tokens: Annotated[int, Field(ge=100)] | None = 4000
+    """Groups are ranked on a tenth of the passages, which are cut to this many tokens in all; null
+    leaves them whole."""
 
     @field_validator("function", mode="before")
     @classmethod

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
-from lm_dynamics.analysis.ablation import Ablation
+from lm_dynamics.analysis.ablation.stage import Ablation
 from lm_dynamics.analysis.connectivity.stage import Connectivity
 from lm_dynamics.analysis.context import Context
 from lm_dynamics.analysis.features.stage import Features

@@ -1,16 +1,13 @@
-"""Intervals, effect sizes, tests and control groups. Whatever the data leave undefined is NaN."""
+"""Intervals, effect sizes and tests. Whatever the data leave undefined is NaN."""
 
 import warnings
-from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
-from scipy.optimize import linear_sum_assignment
 
 ALPHA = 0.05
-VERDICT_GROUPS = 100  # the fewest random groups among which a rank gives a verdict
 
 
 class Estimate(NamedTuple):
@@ -96,59 +93,3 @@ def _t_test(a: NDArray[np.float64], b: NDArray[np.float64], equal_var: bool) -> 
 def _finite(values: ArrayLike) -> NDArray[np.float64]:
     x = np.asarray(values, dtype=np.float64)
     return x[np.isfinite(x)]
-
-
-# How many stand-ins of similar norm each unit gets. With few, the groups share units and vary too
-# little, so the ablated group looks more extreme than it is. With many, they match less closely.
-_STAND_INS = (20, 10, 5)
-_SIMILAR_NORM = 0.1  # the mean difference allowed, in standard deviations of the layer's norms
-
-
-def random_groups(
-    group: list[int], width: int, count: int, rng: np.random.Generator
-) -> list[list[int]]:
-    """`count` groups of the same size from the layer's other units; none if those are too few."""
-    others = np.setdiff1d(np.arange(width), group)
-    if len(others) < len(group):
-        return []
-    return [sorted(rng.choice(others, len(group), replace=False).tolist()) for _ in range(count)]
-
-
-def matched_groups(
-    group: list[int], norms: NDArray[np.float64], count: int, rng: np.random.Generator
-) -> list[list[int]]:
-    """Up to `count` different groups, with a stand-in of similar norm for each unit of `group`."""
-    if 2 * len(group) > len(norms):
-        return []
-    # A small group needs more stand-ins for each unit, or there are not `count` ways to choose.
-    stand_ins = _stand_ins(group, norms, fewest=ceil(count ** (1 / len(group))))
-    each = stand_ins.shape[1]
-    found: dict[tuple[int, ...], None] = {}
-    while len(found) < min(count, each ** len(group)):
-        drawn = stand_ins[np.arange(len(group)), rng.integers(each, size=len(group))]
-        found[tuple(sorted(drawn.tolist()))] = None
-    return [list(units) for units in found]
-
-
-def match_achieved(
-    group: list[int], matched: list[list[int]], norms: NDArray[np.float64]
-) -> tuple[float, float]:
-    """The ratio of the matched groups' mean norm to the group's, and their mean difference.
-
-    The difference is in standard deviations of the layer's norms.
-    """
-    own, theirs = norms[group].mean(), norms[np.array(matched)].mean(1)
-    gap = np.abs(theirs - own).mean() / norms.std() if np.ptp(norms) > 0 else 0.0
-    return float(theirs.mean() / own) if own > 0 else np.nan, float(gap)
-
-
-def _stand_ins(group: list[int], norms: NDArray[np.float64], fewest: int) -> NDArray[np.int64]:
-    """For each unit of the group, a row of other units of similar norm. None is used twice."""
-    others = np.setdiff1d(np.arange(len(norms)), group)
-    for wanted in _STAND_INS:
-        each = min(max(wanted, fewest), len(others) // len(group))
-        gaps = np.abs(np.repeat(norms[group], each)[:, None] - norms[others])
-        rows, chosen = linear_sum_assignment(gaps**2)
-        if gaps[rows, chosen].mean() <= _SIMILAR_NORM * norms.std():
-            break
-    return others[chosen].reshape(len(group), each)

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
-from lm_dynamics.analysis.ablation import verdict
-from lm_dynamics.measures.statistics import match_achieved, matched_groups
+from lm_dynamics.analysis.ablation.scoring import token_weights
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.vocabulary import Vocabulary
 
@@ -20,7 +20,8 @@ def test_ablation_equals_a_token_at_a_time_loop(
     model = lively(cell, widths)
     renamed = [token if token != "old" else "unused" for token in model.vocabulary.tokens]
     model = replace(model, vocabulary=Vocabulary(renamed))
-    tables = analyse(model, ablate=[1, 4], layer=layer, warmup=warmup, passages=3, matched_groups=2)
+    few = {"passages": 3, "matched_groups": 2, "random_groups": 2}
+    tables = analyse(model, ablate=[1, 4], layer=layer, warmup=warmup, **few)
     passages, (read_first,) = tables["passages.jsonl"], tables["warmup.jsonl"]
     assert any("<unk>" in passage for passage in passages)
 
@@ -30,9 +31,10 @@ def test_ablation_equals_a_token_at_a_time_loop(
 
     intact = [probabilities(tokens, ()) for tokens in passages]
     draws = tables["ablation_draws.csv"]
-    assert draws.groupby("kind").draw.nunique().to_dict() == {"group": 3, "random": 3, "matched": 2}
+    counts = draws.groupby("kind").draw.nunique().to_dict()
+    assert counts == {"group": 3, "random": 3, "matched": 2, "fixed": 2}
     for (kind, draw, units), rows in draws.groupby(["kind", "draw", "units"]):
-        number = 0 if kind == "matched" else draw
+        number = 0 if kind in ("matched", "fixed") else draw
         tokens, before = np.array(passages[number]), intact[number]
         after = probabilities(passages[number], [int(unit) for unit in units.split()])
         known = tokens[1:] != "<unk>"
@@ -49,35 +51,65 @@ def test_the_statistics_follow_from_the_draws(analyse, lively):
     assert tables["ablation.csv"].tokens.tolist() == ["all", "final"]
     for row in tables["ablation.csv"].itertuples():
         draws = tables["ablation_draws.csv"].query("tokens == @row.tokens")
-        own, fresh, fixed = (draws[draws.kind == k] for k in ("group", "random", "matched"))
-        assert (len(own), len(fresh), fixed.units.nunique(), row.matched_passages) == (12, 12, 9, 2)
-        assert not {"3", "17"} & set(" ".join([*fresh.units, *fixed.units]).split())
+        own, fresh, matched, fixed = (
+            draws[draws.kind == kind] for kind in ("group", "random", "matched", "fixed")
+        )
+        assert [*map(len, (own, fresh, matched, fixed)), row.matched_passages] == [12, 12, 9, 99, 2]
+        assert not {"3", "17"} & set(" ".join(fresh.units).split())
         assert row.delta_p == pytest.approx(own.delta_p.mean())
         assert row.random_delta_p == pytest.approx(fresh.delta_p.mean())
         assert row.t == pytest.approx(stats.ttest_ind(own.delta_p, fresh.delta_p).statistic)
-        assert row.rank == 1 + (fixed.delta_p <= own.delta_p[:2].mean()).sum()
-        assert (row.rank_p, row.verdict) == (row.rank / 10, "inconclusive")
+        assert row.subset_delta_p == pytest.approx(own.delta_p[:2].mean(), abs=1e-8)
+        assert row.rank == 1 + (matched.delta_p <= row.subset_delta_p).sum()
+        assert row.fixed_rank == 1 + (fixed.delta_p <= row.subset_delta_p).sum()
+        assert (row.rank_p, row.fixed_p) == (row.rank / 10, row.fixed_rank / 100)
+        assert row.fixed_verdict.startswith("hurts" if row.fixed_rank <= 5 else "no more")
 
 
-def test_matched_groups_have_the_norms_of_the_group():
-    rng = np.random.default_rng(0)
-    norms = rng.lognormal(size=300)
-    typical, largest = np.argsort(norms)[[40, 150, 240]].tolist(), np.argsort(norms)[-3:].tolist()
-    matched = matched_groups(typical, norms, 100, rng)
-    assert len({tuple(group) for group in matched}) == 100
-    assert match_achieved(typical, matched, norms) == pytest.approx((1, 0), abs=0.05)
-    ratio, gap = match_achieved(largest, matched_groups(largest, norms, 100, rng), norms)
-    assert ratio < 0.8
-    assert gap > 1
+def test_a_sample_holds_every_final_token_and_gives_the_mean_over_all_tokens(lively, toy_documents):
+    model = lively()
+    passage = model.codec.encode(toy_documents).ids[None, :600]
+    values, rng = np.random.default_rng(0).normal(size=600), np.random.default_rng(1)
+    is_final = np.append(passage[0, 1:] == model.vocabulary.encode(["."])[0], False)
+    values[is_final] += 5
+    samples = [token_weights(model, passage, 0.1, rng) for _ in range(400)]
+    assert all(np.array_equal(each["final"][0] > 0, is_final) for each in samples)
+    assert np.count_nonzero(samples[0]["all"]) == is_final.sum() + np.ceil(
+        (599 - is_final.sum()) / 10
+    )
+    means = [each["all"][0] @ values for each in samples]
+    assert np.mean(means) == pytest.approx(values[1:].mean(), abs=3 * stats.sem(means))
 
 
-def test_matched_groups_scatter_almost_as_independent_ones_do():
-    rng = np.random.default_rng(0)
-    norms, effects = rng.uniform(size=650), rng.normal(size=(650, 2000))
-    group = list(range(10))
-    matched = effects[np.array(matched_groups(group, norms, 100, rng))].sum(1)
-    # With no true effect; five stand-ins for each unit would give 9%.
-    assert ((matched <= effects[group].sum(0)).sum(0) < 5).mean() < 0.07
+@pytest.fixture(scope="module")
+def knowing(lively, toy_documents):
+    """Units 0 to 3 of `width` predict the toy text. All units have recurrent weights alike."""
+
+    def make(width):
+        model = lively(widths=(width,))
+        ids = torch.from_numpy(model.codec.encode(toy_documents).ids[:1500])
+        decoder = model.network.decoder
+        with torch.no_grad():
+            model.network.cells[0].rnn.weight_ih_l0.normal_(0, 0.5, generator=torch.manual_seed(0))
+            states = model.network(ids[:-1, None])[0][:, 0, :4]
+            targets = torch.nn.functional.one_hot(ids[1:], len(decoder.weight)).float()
+            decoder.weight.mul_(0.002)[:, :4] = 30 * targets.T @ (states - states.mean(0)) / 300
+        return model
+
+    return make
+
+
+@pytest.mark.parametrize("width", [32, 128, 650])
+def test_a_planted_group_gets_both_verdicts_and_an_idle_one_neither(analyse, knowing, width):
+    model, default = knowing(width), {"matched_groups": 20, "passages": 1, "passage_tokens": 60}
+    planted, idle = (
+        analyse(model, ablate=units, enabled=False, **default)["ablation.csv"].iloc[0]
+        for units in ([0, 1, 2, 3], [10, 14, 21, 30])
+    )
+    assert (planted.fixed_rank, planted.fixed_verdict) == (1, "hurts more than random groups")
+    assert (planted.matched_groups, planted.verdict) == (99, "hurts more than matched groups")
+    assert idle.fixed_verdict == "no more than random groups"
+    assert idle.matched_groups < 99 and idle.verdict != "hurts more than matched groups"
 
 
 def test_a_character_model_that_reads_a_space_before_a_full_stop_is_told_so(analyse, lively):
@@ -85,19 +117,6 @@ def test_a_character_model_that_reads_a_space_before_a_full_stop_is_told_so(anal
     model = replace(model, tokenizer=replace(model.tokenizer, spaces="between_words"))
     notes = analyse(model, ablate=[1], passage_tokens=400)["summary.json"]["notes"]
     assert any("a space before every full stop" in note for note in notes)
-
-
-@pytest.mark.parametrize(
-    ("groups", "gap", "p", "expected"),
-    [
-        (100, 0.1, 0.01, "hurts more than matched groups"),
-        (100, 0.1, 0.3, "no more than matched groups"),
-        (100, 0.9, 0.01, "inconclusive"),
-        (99, 0.1, 0.01, "inconclusive"),
-    ],
-)
-def test_a_verdict_needs_a_hundred_groups_and_a_close_match(groups, gap, p, expected):
-    assert verdict(groups, gap, p) == expected
 
 
 @pytest.mark.filterwarnings("error")

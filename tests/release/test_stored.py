@@ -111,8 +111,14 @@ def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
 
 @pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
 def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, folder):
-    status, _, errors = command(
-        "analyze", *numbers["commands"]["analyze"][folder].split(), "out=new"
-    )
+    overrides = numbers["commands"]["analyze"][folder].split()
+    status, _, errors = command("analyze", *overrides, "analysis.scored_share=1", "out=new")
     assert status == 0, errors
-    assert_holds(dict(Results.read("new")), dict(Results.read(folder)), folder)
+    assert_holds(*(without_matched(Results.read(each)) for each in ("new", folder)), folder)
+
+
+def without_matched(results):
+    """The release drew its matched groups in a way that called too many groups significant."""
+    drawn = ["matched_delta_p", "rank", "rank_p", "norm_ratio", "norm_gap"]
+    draws = results.ablation_draws.query("kind in ['group', 'random']").reset_index(drop=True)
+    return dict(results, ablation=results.ablation.drop(columns=drawn), ablation_draws=draws)

@@ -13,6 +13,7 @@ from lm_dynamics.analysis.timescales.trials import Tokens, Trial
 from lm_dynamics.errors import DataError
 from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, Site, gathered
+from lm_dynamics.progress import with_progress
 
 _ROUNDING = 1e-6  # a unit that varies by less than this share of its mean is constant
 # Trials are read in groups that have at most this many intact states. A large group repays only a
@@ -94,7 +95,8 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
     ]
     most = _FEW_INTACT_VALUES if calibration.network.has_positions else _INTACT_VALUES
     size = max(1, most // (positions * sum(map(len, calibration.mean.values()))))
-    for first in range(0, len(trials), size):
+    firsts = range(0, len(trials), size)
+    for first in with_progress(firsts, len(firsts), "Reading the trials"):
         part = slice(first, first + size)
         for whole, found in zip(curves, _curves(calibration, trials[part], onset), strict=True):
             whole.difference[part], whole.correlation[part] = found.difference, found.correlation

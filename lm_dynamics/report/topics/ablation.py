@@ -1,5 +1,6 @@
 """What silencing a group of units costs, against random and norm-matched groups."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.measures.statistics import VERDICT_GROUPS
+from lm_dynamics.measures.control_groups import VERDICT_GROUPS
 from lm_dynamics.report import look
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
@@ -49,7 +50,7 @@ def _is_held_at_mean(results: Results) -> bool:
 
 def _remark(results: Results) -> str:
     held = "A silenced unit is held at its mean over the text. " * _is_held_at_mean(results)
-    if results.rows(ABLATION, "rank").empty:
+    if results.rows(ABLATION, "rank").empty and results.rows(ABLATION, "fixed_rank").empty:
         return f"{held}Almost any fixed group differs from this baseline, so there is no verdict."
     return f"{held}Almost any fixed group differs from this baseline, so judge by the next figure."
 
@@ -76,23 +77,67 @@ def ablation(results: Results) -> Figure | None:
     return look.with_legend(figure)
 
 
+def _ranked(results: Results, kind: str, rank: str, label: str) -> Figure | None:
+    if results.rows(ABLATION, rank).empty:
+        return None
+    figure, drawn = _by_tokens(results, rank)
+    for ax, rows in drawn:
+        for x, row in enumerate(rows.to_dict("records")):
+            where = {"group": row["group"], "tokens": row["tokens"], "kind": kind}
+            if not (draws := results.rows(ABLATION_DRAWS, "delta_p", **where)).empty:
+                spread, y = x + np.linspace(-0.22, 0.22, len(draws)), POINTS * draws["delta_p"]
+                ax.plot(spread, y, "o", color=look.GREY, ms=2.6, mew=0, label=label)
+            ax.plot(x, POINTS * row["subset_delta_p"], "D", color=look.RED, ms=5, label="the group")
+    return look.with_legend(figure)
+
+
+@plot(
+    "Against random groups of the same size",
+    "Each grey dot is a fixed random group. All are scored on the same tokens of a tenth of the "
+    "passages, so the diamond differs from the bar above. A group matters more than others of its "
+    "size if at most 4 of 99 dots lie below it.",
+)
+def ablation_fixed(results: Results) -> Figure | None:
+    return _ranked(results, "fixed", "fixed_rank", "random groups")
+
+
 @plot(
     "Against groups with weights as large",
-    "Each grey dot is a fixed random group matched on outgoing weight norm. All are scored on the "
-    "first tenth of the passages, so the diamond differs from the bar above. A group matters "
+    "Each grey dot is a fixed random group matched on outgoing weight norm. A group matters "
     "beyond the size of its weights only if it lies below nearly all the dots.",
 )
 def ablation_matched(results: Results) -> Figure | None:
-    if results.rows(ABLATION, "rank").empty:
+    return _ranked(results, "matched", "rank", "matched groups")
+
+
+@plot(
+    "Effect against the size of the weights",
+    "Every group that was ranked. A diamond that lies on the line that the dots follow does only "
+    "as much harm as the size of its weights would suggest.",
+)
+def ablation_by_norm(results: Results) -> Figure | None:
+    rows = results.rows(ABLATION, "outgoing_norm", "subset_delta_p")
+    if rows.empty:
         return None
-    figure, drawn = _by_tokens(results, "rank")
-    for ax, rows in drawn:
-        for x, row in enumerate(rows.to_dict("records")):
-            where = {"group": row["group"], "tokens": row["tokens"], "kind": "matched"}
-            if not (draws := results.rows(ABLATION_DRAWS, "delta_p", **where)).empty:
-                spread, y = x + np.linspace(-0.22, 0.22, len(draws)), POINTS * draws["delta_p"]
-                ax.plot(spread, y, "o", color=look.GREY, mew=0, label="matched groups")
-            ax.plot(x, POINTS * row["subset_delta_p"], "D", color=look.RED, ms=5, label="the group")
+    kinds = results.distinct(ABLATION, "tokens", "subset_delta_p")
+    groups = results.distinct(ABLATION, "group", "subset_delta_p")
+    figure, axes = look.panels(len(kinds) * len(groups), columns=len(kinds), size=(2.5, 1.7))
+    for ax, (group, tokens) in zip(axes, product(groups, kinds), strict=True):
+        for kind, shade, label in (
+            ("fixed", look.GREY, "random"),
+            ("matched", look.BLUE, "matched"),
+        ):
+            draws = results.rows(
+                ABLATION_DRAWS, "outgoing_norm", group=group, tokens=tokens, kind=kind
+            )
+            x, y = draws["outgoing_norm"], POINTS * draws["delta_p"]
+            ax.plot(x, y, "o", color=shade, ms=2.6, mew=0, label=f"{label} groups")
+        own = rows[(rows["group"] == group) & (rows["tokens"] == tokens)]
+        x, y = own["outgoing_norm"], POINTS * own["subset_delta_p"]
+        ax.plot(x, y, "D", color=look.RED, ms=5, label="the group")
+        ax.set(title=f"{capitalised(ablated_name(group))}, {SCORED[tokens]}")
+        ax.set(xlabel="Mean outgoing norm", ylabel="ΔP (percentage points)")
+        ax.yaxis.set_major_formatter(look.short)
     return look.with_legend(figure)
 
 
@@ -102,8 +147,14 @@ def _points(value: float) -> str:
 
 def findings(results: Results) -> list[str]:
     rows = results.rows(ABLATION, "delta_p").to_dict("records")
-    rows.sort(key=lambda row: row["group"] != "named")  # what the user asked about comes first
-    return [_effect(row, _is_held_at_mean(results)) + _standing(row) for row in rows]
+    # What the user asked about comes first, and then any positive result.
+    rows.sort(key=lambda row: (row["group"] != "named", not _hurts(row)))
+    at_mean = _is_held_at_mean(results)
+    return [_effect(row, at_mean) + _among_random(row) + _among_matched(row) for row in rows]
+
+
+def _hurts(row: dict[Any, Any]) -> bool:
+    return any(str(row.get(name)).startswith("hurts") for name in ("fixed_verdict", "verdict"))
 
 
 def _effect(row: dict[Any, Any], at_mean: bool) -> str:
@@ -119,20 +170,37 @@ def _effect(row: dict[Any, Any], at_mean: bool) -> str:
     return sentence + "."
 
 
-def _standing(row: dict[Any, Any]) -> str:
+def _among_random(row: dict[Any, Any]) -> str:
+    if not known(rank := row.get("fixed_rank")):
+        return ""
+    standing = f"{count(rank - 1)} of {count(row['fixed_groups'])} did at least as much harm"
+    if row["fixed_verdict"] == "inconclusive":
+        return f" Of random groups, {standing}, but a verdict needs {VERDICT_GROUPS}."
+    more = "more" if row["fixed_verdict"].startswith("hurts") else "no more"
+    return f" That is {more} harm than random groups of that size do ({standing})."
+
+
+def _among_matched(row: dict[Any, Any]) -> str:
+    has_verdict = known(row.get("fixed_rank"))
     if not known(row["rank"]):
-        return " No groups with weights as large were run, so this is inconclusive."
+        return "" if has_verdict else " No fixed groups were run, so this is inconclusive."
+    if has_verdict and not _hurts(row):  # there is no effect for the weights to explain
+        return ""
     groups, verdict = int(row["matched_groups"]), row["verdict"]
     if verdict != "inconclusive":
         verdict = f"it {verdict if verdict.startswith('hurts') else 'hurts ' + verdict}"
-    elif groups < VERDICT_GROUPS:
+    elif row.get("is_matched", groups < VERDICT_GROUPS):
         verdict += f" (a verdict needs {VERDICT_GROUPS} groups: analysis=full)"
     else:
-        verdict += " (their weights are not a close match)"
+        return " The effect cannot be told apart from weight size: no other group matches it."
     return (
         f" Of {counted(groups, 'group')} matched on weight norm, {count(row['rank'] - 1)} did at "
         f"least as much harm: {verdict}."
     )
+
+
+def _rank(rank: Any, groups: Any) -> str:
+    return f"{count(rank)} of {count(groups + 1)}" if known(rank) else MISSING
 
 
 def ablation_table(results: Results) -> Listing:
@@ -145,22 +213,22 @@ def ablation_table(results: Results) -> Listing:
             "Δ log P": number(row["delta_log_p"], "+.3f"),
             "Cohen's d": signed(row["cohens_d"]),
             "t test": p_value(row["p"]) if known(row["p"]) else MISSING,
-            "rank": count(row["rank"])
-            + f" of {count(row['matched_groups'] + 1)}" * known(row["rank"]),
+            "rank, random": _rank(row.get("fixed_rank"), row.get("fixed_groups")),
+            "verdict": row.get("fixed_verdict", MISSING),
+            "rank, matched": _rank(row["rank"], row["matched_groups"]),
             "norm ratio": number(row["norm_ratio"]),
-            "verdict": row["verdict"],
+            "beyond weight size": row["verdict"] if known(row["rank"]) else MISSING,
         }
         for row in results.rows(ABLATION, "delta_p").to_dict("records")
     ]
-    title, cells = "Effects: d and the t test are against random groups", pd.DataFrame(rows)
-    if results.rows(ABLATION, "rank").empty:
-        return Listing(title, cells.drop(columns=["rank", "norm ratio"], errors="ignore"))
-    return Listing(f"{title}, the rank among matched ones", cells)
+    cells = pd.DataFrame(rows)
+    title = "Effects: d and the t test are against a fresh random group for each passage"
+    return Listing(title, cells.loc[:, (cells != MISSING).any()])
 
 
 SECTION = Section(
     "Ablation",
-    [ablation, ablation_matched],
+    [ablation, ablation_fixed, ablation_matched, ablation_by_norm],
     findings,
     [ablation_table],
     absent="No units were ablated.",

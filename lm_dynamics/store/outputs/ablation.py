@@ -29,9 +29,13 @@ ABLATION = Table(
         ),
         Column("p", float, "its two-sided p"),
         Column("cohens_d", float, "its effect size"),
-        Column("matched_groups", int, "how many different norm-matched groups were drawn"),
-        Column("matched_passages", int, "on how many passages, the first ones, they were run"),
-        Column("subset_delta_p", float, "the group's `delta_p` on those passages"),
+        Column("matched_groups", int, "how many norm-matched groups were read"),
+        Column(
+            "matched_passages",
+            int,
+            "on how many passages, the first ones, they and the fixed random groups were read",
+        ),
+        Column("subset_delta_p", float, "the group's `delta_p` on the same tokens as theirs"),
         Column("matched_delta_p", float, "the matched groups' mean `delta_p`"),
         Column("rank", int, "1 if the group hurts more than every matched one"),
         Column("rank_p", float, "`rank / (matched_groups + 1)`"),
@@ -44,7 +48,33 @@ ABLATION = Table(
         Column(
             "verdict",
             str,
-            "`hurts more than matched groups`, `no more than matched groups` or `inconclusive`",
+            "whether the effect is more than the size of its weights explains: `hurts more than matched groups`, `no more than matched groups` or `inconclusive`",
+        ),
+        *(
+            Column(name, kind, meaning, optional=True)
+            for name, kind, meaning in [
+                (
+                    "overlap",
+                    float,
+                    "the mean share of a matched group's units that are the group's own",
+                ),
+                (
+                    "is_matched",
+                    bool,
+                    "false if the group cannot be told apart from the size of its weights",
+                ),
+                ("outgoing_norm", float, "the mean over the group's units"),
+                ("scored_tokens", int, "how many tokens `delta_p` was taken on"),
+                ("fixed_groups", int, "how many fixed random groups of the same size were read"),
+                ("fixed_delta_p", float, "their mean `delta_p`"),
+                ("fixed_rank", int, "1 if the group hurts more than every one of them"),
+                ("fixed_p", float, "`fixed_rank / (fixed_groups + 1)`"),
+                (
+                    "fixed_verdict",
+                    str,
+                    "whether the group matters more than others of its size: `hurts more than random groups`, `no more than random groups` or `inconclusive`",
+                ),
+            ]
         ),
     ],
 )
@@ -53,14 +83,15 @@ ABLATION_DRAWS = Table(
     "The values that `ablation.csv` was computed from.",
     [
         *_ABLATED,
-        Column("kind", str, "`group`, `random` or `matched`"),
+        Column("kind", str, "`group`, `random` (fresh for each passage), `matched` or `fixed`"),
         Column(
             "draw",
             int,
-            "a line of `passages.jsonl`, from 0; or the number of a matched group, whose values are means over its passages",
+            "a line of `passages.jsonl`, from 0; or the number of a matched or fixed group, whose values are means over its passages",
         ),
         _DELTA_P,
         _DELTA_LOG_P,
         Column("units", str, "the silenced units, separated by spaces"),
+        Column("outgoing_norm", float, "their mean outgoing norm", optional=True),
     ],
 )
