@@ -58,7 +58,7 @@ class Bench:
             seconds = self._to_perplexity(LONG, precision, [treebank])
             print(
                 f"  probes: {seconds['probes']:.0f} s, {seconds['probes'] / seconds['train']:.1%} "
-                f"of training (target 10%); taggers, once: {seconds['taggers']:.0f} s"
+                f"of training (target 5%); taggers, once: {seconds['taggers']:.0f} s"
             )
 
     def map(self):
@@ -71,12 +71,6 @@ class Bench:
         row("distilgpt2's curves and fits", found["seconds"], found["baseline_seconds"], "3x")
         print(f"  {found['share_of_matrix_rate']:.0%} of the matrix-multiply rate (target 70%)")
         print(f"  the curves differ by at most {found['largest_difference']:.1e}")
-
-    def analysis(self):
-        found = alone("timescale_map.run_whole", self.data)
-        phases = ", ".join(f"{name} {s:.1f} s" for name, s in found["seconds"].items())
-        print(f"whole analysis: {found['total']:.0f} s, of which {phases}")
-        print(f"  peak {found['peak_gigabytes']:.2f} GB (target 2 GB)")
 
     def _steps(self, name, baseline, overrides, steps, target):
         for precision in self.precisions:
@@ -112,7 +106,7 @@ def row(name, ours, baseline, target):
 
 
 def main():
-    names = ["classic", "character", "quick", "map", "transformer", "analysis", "long"]
+    names = ["classic", "character", "quick", "map", "transformer", "long"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(names)}; default all"

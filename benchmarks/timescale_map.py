@@ -1,6 +1,6 @@
 """Curves and fits at the paper's size, against one token a call and `curve_fit` for each unit.
 
-    python benchmarks/timescale_map.py [--width 650] [--trials 77] [--whole]
+    python benchmarks/timescale_map.py [--width 650] [--trials 77]
 
 The model has random weights and Gulordava et al.'s 50,001 words; the text is Anna Karenina.
 The baseline is timed on a sample of trials and units, and multiplied up by tokens and by units.
@@ -8,11 +8,9 @@ The baseline is timed on a sample of trials and units, and multiplied up by toke
 
 import argparse
 import json
-import resource
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
@@ -20,13 +18,11 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import curve_fit
 
-from lm_dynamics import analyze
 from lm_dynamics.analysis.material import Material, Training
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
 from lm_dynamics.analysis.timescales.fits import fit_units
-from lm_dynamics.checkpoints import native
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
@@ -124,33 +120,10 @@ def run(data=DATA, width=650, trials=77, sampled_trials=1):
     }
 
 
-def run_whole(data=DATA, width=650, **settings):
-    """The default analysis, from checkpoint to report. Its peak memory needs a process of its own.
-
-    Random weights have no controllers, so nine named units stand in for them in the ablation.
-    """
-    with TemporaryDirectory() as folder:
-        checkpoint, out = Path(folder, "random.ckpt"), Path(folder, "analysis")
-        native.save(random_model(data, width), checkpoint)
-        results, total = timed(
-            lambda: analyze(checkpoint, data / NOVEL, out, ablate=list(range(9)), **settings)
-        )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in KiB on Linux
-    return {
-        "total": total,
-        "seconds": results.summary["seconds"],
-        "peak_gigabytes": peak * 1024 / 1e9,
-    }
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--width", type=int, default=650)
     parser.add_argument("--trials", type=int, default=77)
-    parser.add_argument("--whole", action="store_true", help="time the whole default analysis")
     args = parser.parse_args()
-    found = (
-        run_whole(args.data, args.width) if args.whole else run(args.data, args.width, args.trials)
-    )
-    print(json.dumps(found, indent=2))
+    print(json.dumps(run(args.data, args.width, args.trials), indent=2))

@@ -13,9 +13,11 @@ _SECONDS_BETWEEN = 10
 def with_progress(items: Iterable[Item], count: int, work: str) -> Iterator[Item]:
     """`items`, which take about equally long. Work that is soon done says nothing."""
     start = said = monotonic()
-    for done, item in enumerate(items, 1):
+    done = 0
+    for item in items:  # `enumerate` would keep it, and it may be a whole model
         yield item
-        del item  # it may be a whole model, and the next is about to be loaded
+        del item
+        done += 1  # noqa: SIM113
         if done < count and (now := monotonic()) - said >= _SECONDS_BETWEEN:
             said, left = now, (now - start) * (count - done) / done
             logging.getLogger("lm_dynamics").info(

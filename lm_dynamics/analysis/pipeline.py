@@ -4,17 +4,20 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.analysis.journal import Entry, Journal
 from lm_dynamics.analysis.material import Material
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.timescales.trials import TooFewTrialsError, Trial
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.progress import with_progress
 from lm_dynamics.store.outputs import SUMMARY
 from lm_dynamics.store.schema import Table
 from lm_dynamics.store.tables import Tables, plain
@@ -106,6 +109,9 @@ class Stage:
     filled in. Any other table is the last snapshot's."""
     every_snapshot: bool = False
     """Whether it runs on each snapshot of a series, in order of step, or only on the last."""
+    remembers: bool = True
+    """Whether it carries something from one snapshot to the next. If so, a resumed analysis of a
+    series runs it again on every snapshot."""
 
     @property
     def name(self) -> str:
@@ -119,8 +125,17 @@ class Stage:
         raise NotImplementedError("a stage needs a method run(self, job)")
 
 
-def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageModel] = ()) -> Tables:
-    """Run the stages on each of the `earlier` snapshots, holding one at a time, and on the last."""
+def run_stages(
+    stages: Sequence[Stage],
+    last: Job,
+    earlier: Iterable[LanguageModel] = (),
+    journal: Journal | None = None,
+) -> Tables:
+    """Run the stages on each of the `earlier` snapshots, holding one at a time, and on the last.
+
+    What `journal` holds is not worked out again, and the rest is added to it.
+    """
+    journal = journal or Journal()
     network, level = last.model.network, last.model.tokenizer.level
     widths = [width for site, width in network.sites.items() if site.name == last.plan.state]
     last.summary.update(level=level, cell=network.kind, widths=widths, layer=last.plan.layer)
@@ -134,16 +149,19 @@ def run_stages(stages: Sequence[Stage], last: Job, earlier: Iterable[LanguageMod
     for stage in stages:
         stage.prepare(last)
     by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
-    for model in earlier:
-        job = replace(last, model=model, is_last=False, tables={}, summary={})
-        number = job.steps.index(job.step) + 1 if job.steps else 1
-        log.info("Step %s (snapshot %d of %d)", f"{job.step:,}", number, len(job.steps))
-        _run([stage for stage in stages if stage.every_snapshot], job, by_step)
-        del job, model  # before the next one is loaded
-    _run(stages, last, by_step)
-    joined = {table.file: pd.concat(rows, ignore_index=True) for table, rows in by_step.items()}
-    summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}
-    return last.tables | joined | {SUMMARY.file: plain(summary)}
+    try:
+        for model in with_progress(earlier, len(last.steps), "The series"):
+            job = replace(last, model=model, is_last=False, tables={}, summary={})
+            number = job.steps.index(job.step) + 1 if job.steps else 1
+            log.info("Step %s (snapshot %d of %d)", f"{job.step:,}", number, len(job.steps))
+            _run([stage for stage in stages if stage.every_snapshot], job, by_step, journal)
+            del job, model  # before the next one is loaded
+        _run(stages, last, by_step, journal)
+    finally:
+        joined = {t.file: pd.concat(rows, ignore_index=True) for t, rows in by_step.items()}
+        summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}
+        journal.so_far = last.tables | joined | {SUMMARY.file: plain(summary)}
+    return journal.so_far
 
 
 def _choose_trials(job: Job) -> str | None:
@@ -172,20 +190,39 @@ def _is_served(stage: Stage, job: Job) -> bool:
     return True
 
 
-def _run(stages: Sequence[Stage], job: Job, by_step: dict[Table, list[pd.DataFrame]]) -> None:
-    for stage in stages:
+def _run(
+    stages: Sequence[Stage], job: Job, by_step: dict[Table, list[pd.DataFrame]], journal: Journal
+) -> None:
+    for number, stage in enumerate(stages):
         files = [need.file if isinstance(need, Table) else need for need in stage.needs]
         if missing := [file for file in files if file not in (*job.tables, *_ABILITIES, "trials")]:
             _leave_out(stage, job, f"it needs {missing[0]}, which no earlier stage gave")
             continue
-        for table, content in stage.run(job).items():
-            if table not in stage.gives:
-                raise SettingError(
-                    f"the stage {stage.name} returned {table!r:.60}, which is not one of its "
-                    "`gives`.\nReturn a dict whose keys are the Tables that it declares."
-                )
-            if table.names[:1] == ["step"]:
-                rows = pd.DataFrame(content)
-                content = table.conform(rows if "step" in rows else rows.assign(step=job.step))
-                by_step[table].append(content)
-            job.tables[table.file] = table.conform(content)
+        key = f"step {job.step}, stage {number}: {stage.name}"
+        is_repeated = stage.remembers and stage.every_snapshot and len(job.steps) > 1
+        if key in journal.entries and not is_repeated:
+            entry = journal.entries[key]
+            job.summary.update(deepcopy(entry.summary))
+            for sentence in entry.notes:
+                job.plan.note(sentence)
+        else:
+            entry = Entry(_conformed(stage, job), plain(job.summary), list(job.plan.notes))
+            journal.entries[key] = entry
+        job.tables.update(entry.tables)
+        for table in stage.gives:
+            if table.names[:1] == ["step"] and table.file in entry.tables:
+                by_step[table].append(entry.tables[table.file])
+
+
+def _conformed(stage: Stage, job: Job) -> Tables:
+    tables = {}
+    for table, content in stage.run(job).items():
+        if table not in stage.gives:
+            raise SettingError(
+                f"the stage {stage.name} returned {table!r:.60}, which is not one of its "
+                "`gives`.\nReturn a dict whose keys are the Tables that it declares."
+            )
+        if table.names[:1] == ["step"] and "step" not in (content := pd.DataFrame(content)):
+            content = content.assign(step=job.step)
+        tables[table.file] = table.conform(content)
+    return tables

@@ -73,7 +73,8 @@ class _CustomStage(Stage):
                 "Each item of `gives` is an lm_dynamics.Table."
             )
         self._stage = stage
-        self.needs, self.gives, self.every_snapshot = stage.needs, stage.gives, stage.every_snapshot
+        self.needs, self.gives = stage.needs, stage.gives
+        self.every_snapshot, self.remembers = stage.every_snapshot, stage.remembers
 
     @property
     def name(self) -> str:

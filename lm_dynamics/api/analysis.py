@@ -1,9 +1,11 @@
 """An analysis from start to end. `analyze` and analyze.py both come here."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from signal import SIGINT
 from typing import Any
 
 from torch import nn
@@ -13,6 +15,12 @@ from lm_dynamics.analysis.pipeline import Job, Stage, run_stages
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.probing import choose_probes
 from lm_dynamics.analysis.stages import choose_stages
+from lm_dynamics.api.analysis_folder import (
+    INTERRUPTED,
+    AnalysisFolder,
+    checksum_of_model,
+    checksum_of_text,
+)
 from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.check import check_loaded, sample_loss
@@ -25,12 +33,14 @@ from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.store import outputs
-from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.summary import Stopwatch, provenance
-from lm_dynamics.store.tables import Tables, read_tables, write_tables
+from lm_dynamics.store.tables import Tables
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import parse_text, read_text
+from lm_dynamics.training.signals import Stopped
+
+log = logging.getLogger(__name__)
 
 Source = str | Path | nn.Module | LanguageModel
 
@@ -70,7 +80,7 @@ def analyze(
     paths = {"checkpoint": model, "vocab": vocab, "compare": compare, "out": out}
     paths["text"] = None if literal else text
     whole |= {key: value for key, value in paths.items() if isinstance(value, str | Path)}
-    tables = run_analysis(
+    return run_analysis(
         AnalyzeSettings(**whole),
         None,
         model,
@@ -80,7 +90,6 @@ def analyze(
         custom_probes,
         custom_stages,
     )
-    return Results(tables, None if out is None else save(tables, Path(out).expanduser()))
 
 
 def run_analysis(
@@ -92,16 +101,17 @@ def run_analysis(
     compare: Source | None = None,
     custom_probes: Sequence[Probe] = (),
     custom_stages: Sequence[Stage] = (),
-) -> Tables:
-    """The arguments after `command` are objects that a program passes in place of paths."""
+) -> Results:
+    """A `command` always writes a folder. The later arguments are objects in place of paths."""
+    folder = AnalysisFolder(settings)
+    settings, journal, is_written = folder.settings, folder.journal, bool(command or settings.out)
     source = settings.checkpoint if source is None else source
     compare = settings.compare if compare is None else compare
     if source is None:
         raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
-    if settings.out:
-        refuse_if_used(Path(settings.out).expanduser())
-    summary, watch = provenance("analysis", command), Stopwatch()
-    with collected_warnings() as warnings:
+    summary = provenance("analysis", journal.about.setdefault("command", command))
+    watch = Stopwatch(journal.about.setdefault("seconds", {}))
+    with collected_warnings(journal.about.setdefault("warnings", [])) as warnings:
         with watch("load"), shared_by_two(settings.load, compare is not None):
             series = _Series(source, settings.vocab or vocab, settings)
             other = None if compare is None else series.open(compare, settings.compare_vocab)
@@ -114,6 +124,8 @@ def run_analysis(
             )
             documents = model.codec.readable(_read(text, settings, training), "the text")
             probes = choose_probes(settings.probes, custom_probes, training, bool(series.steps))
+        folder.expect("model", [checksum_of_model(model), *series.steps])
+        folder.expect("text", checksum_of_text(documents))
         plan = replace(make_plan(model, settings.analysis, _seed(settings, config)), watch=watch)
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
         settings = settings.model_copy(update=resolved)
@@ -123,16 +135,32 @@ def run_analysis(
             summary["model"] = check_loaded(model, documents)
             if other:
                 summary["compare_model"] = check_loaded(other, documents)
-        tables = run_stages(stages, job, series.earlier(job.material))
-    summary |= tables[outputs.SUMMARY.file] | {
-        "compare": settings.compare,
-        "warnings": warnings,
-        "device": describe_device(model.network.device),
-        "trained_with": config or None,
-        "training_status": run.get("status"),
-        "training_run_id": run.get("run_id"),
+        summary |= {
+            "compare": settings.compare,
+            "warnings": warnings,
+            "device": describe_device(model.network.device),
+            "trained_with": config or None,
+            "training_status": run.get("status"),
+            "training_run_id": run.get("run_id"),
+        }
+        try:
+            tables = run_stages(stages, job, series.earlier(job.material), journal)
+            tables = _completed(tables, summary, settings)
+            return Results(tables, folder.write(tables) if is_written else None)
+        except KeyboardInterrupt as stop:
+            if not (is_written and journal.entries):
+                raise
+            log.info("Keeping the finished stages")
+            summary |= {"status": "interrupted", "warnings": [INTERRUPTED, *warnings]}
+            folder.write(_completed(journal.so_far, summary, settings), is_finished=False)
+            raise Stopped(getattr(stop, "number", SIGINT), folder.how_to_resume()) from None
+
+
+def _completed(tables: Tables, summary: dict[str, Any], settings: AnalyzeSettings) -> Tables:
+    tables = tables | {
+        outputs.SUMMARY.file: summary | tables[outputs.SUMMARY.file],
+        outputs.CONFIG.file: settings.model_dump(mode="json"),
     }
-    tables |= {outputs.SUMMARY.file: summary, outputs.CONFIG.file: settings.model_dump(mode="json")}
     return tables | judge_alone(tables)
 
 
@@ -206,19 +234,6 @@ def _seed(settings: AnalyzeSettings, config: dict[str, Any]) -> int:
         return settings.seed
     data = config.get("data", {}) | settings.data.model_dump(exclude_unset=True)
     return int(data.get("seed", 0))
-
-
-def save(tables: Tables, out: Path | None) -> Path:
-    """Write the tables and their report into `out`, or into a new folder."""
-    from lm_dynamics.report.writing import draw_report
-
-    lock = FolderLock(out or new_folder("analysis"))
-    try:
-        write_tables(lock.folder, tables)
-        draw_report(read_tables(lock.folder), lock.folder)
-    finally:
-        lock.release()
-    return lock.folder
 
 
 def _is_the_text_itself(text: str) -> bool:

@@ -47,6 +47,8 @@ class AnalyzeSettings(Settings):
     """The second checkpoint's vocabulary, if it holds none."""
     out: str | None = None
     """The folder for the results. By default, a new one under runs/."""
+    resume: bool = False
+    """Finish the interrupted analysis in `out`, with its own settings. If there is none, start."""
     seed: NonNegativeInt | None = None
     """Decides the trials, passages and resamples. By default `data.seed`, or that of the run."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"

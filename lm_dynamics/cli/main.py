@@ -58,8 +58,8 @@ usage: $0 checkpoint=PATH [NAME=VALUE ...]
                           of snapshots, to follow them over training; or `gulordava`
   vocab=FILE              the vocabulary, if the checkpoint holds none
   text=PATH               the text to map it on (default: the run's held-out text)
-  analysis=default        or paper, full, function, timescales, none
-  pairs=PATH              minimal pairs: a file, a folder or `blimp`
+  analysis=default        or function (what the units do), paper, full, timescales, none
+  pairs=PATH              minimal pairs: a file, a folder, or `blimp`
   analysis.trials=100     sentences to map
   analysis.z=Z            the threshold of a strong projection
   analysis.ablate=[3,17]  also ablate these units
@@ -69,6 +69,7 @@ usage: $0 checkpoint=PATH [NAME=VALUE ...]
   probes=none             do not probe the snapshots of a run
   logger=wandb            also log to Weights & Biases
   out=DIR  seed=N
+  resume=true             finish the interrupted analysis in `out`
 
   -m, --multirun          an analysis for each value: -m seed=1,2,3
   --cfg                   print every setting, and stop

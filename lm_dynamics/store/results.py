@@ -132,7 +132,10 @@ class Results(Mapping[Any, Any]):
     @property
     def training_finished(self) -> bool:
         """True unless the folder says otherwise."""
-        return (self.fact("status") or self.fact("training_status")) in (None, "finished")
+        return self.fact("status" if self.kind == "training" else "training_status") in (
+            None,
+            "finished",
+        )
 
     @property
     def token_name(self) -> str:

@@ -83,17 +83,16 @@ def test_a_sample_holds_every_final_token_and_gives_the_mean_over_all_tokens(liv
 
 @pytest.fixture(scope="module")
 def knowing(lively, toy_documents):
-    """Units 0 to 3 of `width` predict the toy text. All units have recurrent weights alike."""
+    """Units 0 to 3 are always on, and together give each word its frequency."""
 
     def make(width):
         model = lively(widths=(width,))
-        ids = torch.from_numpy(model.codec.encode(toy_documents).ids[:1500])
-        decoder = model.network.decoder
+        counts = np.bincount(model.codec.encode(toy_documents).ids, minlength=len(model.vocabulary))
         with torch.no_grad():
-            model.network.cells[0].rnn.weight_ih_l0.normal_(0, 0.5, generator=torch.manual_seed(0))
-            states = model.network(ids[:-1, None])[0][:, 0, :4]
-            targets = torch.nn.functional.one_hot(ids[1:], len(decoder.weight)).float()
-            decoder.weight.mul_(0.002)[:, :4] = 30 * targets.T @ (states - states.mean(0)) / 300
+            model.network.cells[0].rnn.bias_ih_l0.view(4, width)[:, :4] = 20
+            model.network.decoder.weight.mul_(0.002)[:, :4] = torch.tensor(
+                np.log1p(counts)[:, None] / 4
+            )
         return model
 
     return make

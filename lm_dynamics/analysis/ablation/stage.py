@@ -218,9 +218,14 @@ class _Test:
         for kind, (numbered, changes) in found.items():
             for (draw, units), (delta_p, delta_log_p) in zip(numbered, changes, strict=False):
                 yield {
-                    "group": self.name, "tokens": tokens, "kind": kind, "draw": draw,
-                    "delta_p": delta_p, "delta_log_p": delta_log_p,
-                    "units": " ".join(map(str, units)), "outgoing_norm": self._norm(units),
+                    "group": self.name,
+                    "tokens": tokens,
+                    "kind": kind,
+                    "draw": draw,
+                    "delta_p": delta_p,
+                    "delta_log_p": delta_log_p,
+                    "units": " ".join(map(str, units)),
+                    "outgoing_norm": self._norm(units),
                 }
 
     def _among_random(self, tokens: str) -> dict[str, Any]:
@@ -244,7 +249,10 @@ class _Test:
             "matched_delta_p": mean,
             "rank": rank,
             "rank_p": rank / (groups + 1),
-            "norm_ratio": ratio, "norm_gap": gap, "overlap": overlap, "is_matched": is_close,
+            "norm_ratio": ratio,
+            "norm_gap": gap,
+            "overlap": overlap,
+            "is_matched": is_close,
             "verdict": verdict(rank, groups, "matched") if is_close else INCONCLUSIVE,
         }
 

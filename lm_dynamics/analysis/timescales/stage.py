@@ -37,7 +37,7 @@ class Timescales(Stage):
         *(outputs.TRIALS, outputs.STIMULI, outputs.WARMUP),
         *(outputs.ACTIVATIONS, outputs.ACTIVATION_TOKENS),
     )
-    every_snapshot = True
+    every_snapshot, remembers = True, False
 
     def run(self, job: Job) -> Given:
         plan, text, conditions = job.plan, job.material.text, job.material.conditions

@@ -1,0 +1,97 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import lm_dynamics
+from lm_dynamics.analysis.ablation.stage import Ablation
+from lm_dynamics.analysis.timescales.stage import Timescales
+from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.report import writing
+
+SMALL = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 3}
+SMALL |= {"passages": 2, "passage_tokens": 30, "matched_groups": 2, "random_groups": 2}
+
+
+@pytest.fixture
+def mapped_steps(monkeypatch):
+    """The steps that were mapped. A step in `mapped_steps.stop` is interrupted instead, once."""
+
+    class Steps(list):
+        stop = None
+
+    steps, run = Steps(), Timescales.run
+
+    def watched(stage, job):
+        if job.step == steps.stop:
+            steps.stop = None
+            raise KeyboardInterrupt
+        steps.append(job.step)
+        return run(stage, job)
+
+    monkeypatch.setattr(Timescales, "run", watched)
+    return steps
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr(writing, "draw_report", lambda *_: None)
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def test_a_series_interrupted_twice_ends_with_the_same_files(
+    trained_run, tmp_path, mapped_steps, monkeypatch, undrawn
+):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    lm_dynamics.analyze(trained_run, out=whole, **SMALL)
+    mapped_steps.clear()
+    mapped_steps.stop = 5
+    with pytest.raises(KeyboardInterrupt, match="resume=true"):
+        lm_dynamics.analyze(trained_run, out=parts, **SMALL)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Ablation, "run", interrupt)
+        lm_dynamics.analyze(trained_run, out=parts, resume=True)
+    assert {"units", "edges"} <= set(kept := lm_dynamics.Results.read(parts)) - {"ablation"}
+    assert kept.summary["status"] == "interrupted"
+    resumed = lm_dynamics.analyze(trained_run, out=parts, resume=True, **SMALL)
+    assert mapped_steps == [0, 5, 30]
+
+    files = [sorted(path.relative_to(each) for path in each.rglob("*")) for each in (whole, parts)]
+    assert files[0] == files[1]
+    for name in (name for name in files[0] if name.suffix in (".csv", ".jsonl")):
+        assert (whole / name).read_text() == (parts / name).read_text(), name
+    expected = lm_dynamics.Results.read(whole)
+    np.testing.assert_equal(resumed.curves, expected.curves)
+    own = {"run_id": None, "seconds": None}
+    assert lm_dynamics.Results.read(parts).summary | own == expected.summary | own
+
+
+def test_the_command_reports_what_had_finished_and_says_how_to_go_on(
+    command, trained_run, tmp_path, monkeypatch
+):
+    checkpoint = shutil.copytree(trained_run, tmp_path / "run") / "checkpoints" / "best.ckpt"
+    settings, out = [f"analysis.{k}={v}" for k, v in SMALL.items()], tmp_path / "out"
+    with monkeypatch.context() as patched:
+        patched.setattr(Ablation, "run", interrupt)
+        status, _, said = command("analyze", f"checkpoint={checkpoint}", *settings, f"out={out}")
+    assert status == 130 and f"out={out} resume=true" in said
+    assert "This analysis was interrupted" in (out / "report.html").read_text()
+    monkeypatch.setattr(writing, "draw_report", lambda *_: None)
+
+    with pytest.raises(StorageError, match="finish that analysis with resume=true"):
+        lm_dynamics.analyze(checkpoint, out=out)
+    with pytest.raises(SettingError, match=r"began with analysis\.trials=10, not 11"):
+        lm_dynamics.analyze(checkpoint, out=out, resume=True, trials=11)
+    weights = checkpoint.read_bytes()
+    shutil.copyfile(min(checkpoint.parent.glob("step*")), checkpoint)
+    with pytest.raises(SettingError, match="the model is not the one"):
+        lm_dynamics.analyze(checkpoint, out=out, resume=True)
+    checkpoint.write_bytes(weights)
+
+    assert command("analyze", f"out={out}", "resume=true")[0] == 0
+    finished = lm_dynamics.Results.read(out)
+    assert "ablation" in finished and "status" not in finished.summary
+    assert "holds no interrupted analysis" in command("analyze", f"out={out}", "resume=true")[2]
