@@ -43,7 +43,7 @@ def block_size(distance: int, targets: int) -> int:
 class Context(Stage):
     needs = ("readout",)
     gives = (outputs.CONTEXT, outputs.EFFECTIVE_CONTEXT)
-    every_snapshot = True
+    every_snapshot, remembers = True, False
 
     def __init__(self) -> None:
         self.conditions: list[Condition] = []  # the first is the baseline
