@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -26,14 +26,33 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     oneDNN, which already runs the LSTM, uses them wherever they exist, but has no autograd.
     """
     suits = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
-    if not (suits and torch.backends.mkldnn.is_available()):
+    if not (suits and _has_onednn()):
         return F.linear(x, weight, bias)
     packed = _packed.get()
     if packed is not None and isinstance(weight, nn.Parameter):
         if weight not in packed:
-            packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            packed[weight] = _pack(weight)
         weight = packed[weight]
+    return _onednn_linear(x, weight, bias)
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def _has_onednn() -> bool:
+    """Those two operators are private, so they are used only if they give a known answer."""
+    x = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        found = [_onednn_linear(x, weight, x[:, 1].clone()) for weight in (x, _pack(x))]
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return all(each.tolist() == [[6, 18], [15, 54]] for each in found)
 
 
 class FastProducts(TorchFunctionMode):

@@ -39,8 +39,14 @@ def other_processes(settings: TrainerSettings, prepare: Callable[[], Any]) -> It
     Under torchrun or srun they exist already, and none is started.
     """
     if settings.processes == 1 or "LOCAL_RANK" in os.environ or SLURMEnvironment.detect():
-        yield
-        _leave_group()  # a lone process has one too under ddp, and a sweep's next job needs its own
+        # Under ddp, Lightning gives even a lone process a group and a LOCAL_RANK. A later run that
+        # found them would wait for ever for processes that nobody has started.
+        before = dict(os.environ)
+        try:
+            yield
+            _leave_group()
+        finally:
+            _restore_environment(before)
         return
     meeting = {
         "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lm_dynamics.models import arithmetic
 from lm_dynamics.models.arithmetic import chunks
 from lm_dynamics.models.losses import exact_loss, sampled_loss
 from lm_dynamics.training.batches import CandidateSampler, make_batch
@@ -54,3 +55,17 @@ def test_the_sampled_softmax_sum_is_unbiased():
         exact = F.cross_entropy(decoder(features), targets).exp()
     assert len(batches[0].candidates[0]) == 128
     assert np.mean(sums) == pytest.approx(float(exact), rel=0.015)
+
+
+@pytest.mark.parametrize("changed", [lambda x, *_: x.missing, lambda x, weight, _: x @ x.T])
+def test_a_private_operator_that_has_gone_or_changed_is_not_used(monkeypatch, changed):
+    monkeypatch.setattr(arithmetic, "_onednn_linear", changed)
+    monkeypatch.setattr(arithmetic, "_has_onednn", arithmetic._has_onednn.__wrapped__)
+    x, weight, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
+    with torch.no_grad():
+        torch.testing.assert_close(arithmetic.linear(x, weight, bias), x @ weight.T + bias)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build has no oneDNN")
+def test_the_tested_torch_has_the_fast_operators():
+    assert arithmetic._has_onednn()

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 
 import pandas as pd
 import pytest
@@ -120,6 +121,7 @@ def test_a_profiler_a_strategy_and_a_sanity_check_change_no_result(train, tmp_pa
     short = [*BARE, "trainer.max_steps=12"]
     assert_same_run(train(tmp_path / "a", *short), train(tmp_path / "b", *short, *given))
     assert "validation_step" in (tmp_path / "b" / "fit-times.txt").read_text()
+    assert "LOCAL_RANK" not in os.environ  # a later run on two devices would start only one
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
