@@ -27,7 +27,7 @@ from lm_dynamics.report.topics import (
     two_models,
 )
 from lm_dynamics.report.wording import figures, known
-from lm_dynamics.store.outputs import ABLATION, UNIT_EFFECTS
+from lm_dynamics.store.outputs import UNIT_EFFECTS
 from lm_dynamics.store.results import Results
 
 MOST = 5
@@ -71,20 +71,13 @@ def answers(results: Results) -> list[Answer]:
                 for each in (_trained(results), _when(results), frequency, grammar, own)
             )
         )
-    verdicts = results.rows(ABLATION).filter(like="verdict").to_numpy().ravel()
-    hurts = any(str(verdict).startswith("hurts") for verdict in verdicts)
-    is_asked = "named" in results.distinct(ABLATION, "group")
-    harm = _answer("Does the model need these units?", results, (ablation.SECTION, 2))
     core = _answer("Do some units form a core?", results, (connectivity.SECTION, 2))
     return _chosen(
         (_USUAL, _when(results)),
         (_USUAL, _how_far(results)),
         (_NEEDED, _slow(results)),
         (_NEEDED, _function(results)),
-        (
-            _NEEDED if hurts or is_asked else _USUAL,
-            _showing(harm, "ablation_fixed", "ablation_matched"),
-        ),
+        (_NEEDED if ablation.notable(results) else _USUAL, _harm(results)),
         (_SPARE if results.fact("pairs", "built_in") else _NEEDED, grammar),
         (_NEEDED, _answer("How alike are the two models?", results, (two_models.SECTION, 1))),
         (_USUAL, _showing(core, "core_graph", "connectivity_against_chance"))
@@ -136,6 +129,14 @@ def _function(results: Results) -> Answer:
         return answer
     first = confirmed.nsmallest(1, "change").to_dict("records")[0]
     return replace(_showing(answer, "unit_effects"), units=[(first["layer"], first["unit"])])
+
+
+def _harm(results: Results) -> Answer:
+    said = max(1, ablation.notable(results))
+    question = "Does any group of units matter more than others?"
+    answer = _answer(question, results, (ablation.SECTION, said))
+    answer = replace(answer, sentences=[*answer.sentences, *ablation.the_rest(results, said)])
+    return _showing(answer, "ablation_fixed", "ablation_matched")
 
 
 def _other_conditions(results: Results) -> Answer:

@@ -76,7 +76,8 @@ def explorer_data(results: Results) -> dict[str, Any] | None:
 
 def _at_the_end(results: Results, layer: int, most_rows: int | None) -> Parts:
     units = results.rows(outputs.UNITS, layer=layer).sort_values("unit")
-    features = _strongest_first(results.rows(outputs.UNIT_FEATURES, layer=layer))
+    features = results.rows(outputs.UNIT_FEATURES, layer=layer)
+    features = features.sort_values(["selective", "strength"], ascending=False, kind="stable")
     effects = results.rows(outputs.UNIT_EFFECTS, layer=layer)
     effects = effects.sort_values(["unit", "confirmed", "change"], ascending=[True, False, True])
     if most_rows:
@@ -94,7 +95,7 @@ def _at_the_end(results: Results, layer: int, most_rows: int | None) -> Parts:
         "difference": results.array(outputs.CURVES, f"difference_{layer}"),
         "error": results.array(outputs.CURVES, f"error_{layer}"),
         "states": None if states is None else states.T,
-        "features": features[[*_FEATURE, "beyond_word"]].round(3),
+        "features": features[[*_FEATURE, "within_word", "beyond_word"]].round(3),
         "passages": results.rows(outputs.UNIT_PASSAGES, layer=layer).drop(columns="layer"),
         "effects": effects[[*_EFFECT, "z", "confirmed"]].round(3),
         "projections": results.rows(outputs.PROJECTIONS, layer=layer)[_PROJECTION].round(2),
@@ -111,7 +112,7 @@ def _by_step(results: Results, layer: int, last: int) -> Parts:
     return {
         "history": units.loc[units["step"] < last, ["step", *_COLUMNS]].dropna(axis=1, how="all"),
         "medians": units.groupby("step", as_index=False)[["area"]].median(),
-        "features_by_step": _strongest_first(features)[["step", *_FEATURE]].round(3),
+        "features_by_step": features[["step", *_FEATURE]].round(3),
         "effects_by_step": effects[["step", *_EFFECT, "p"]],
         "projections_by_step": projections[["step", *_PROJECTION]].round(2),
     }
@@ -135,15 +136,10 @@ def _curves_by_step(results: Results, layer: int) -> Parts:
     }
 
 
-def _strongest_first(features: pd.DataFrame) -> pd.DataFrame:
-    ranked = features.assign(size=features["correlation"].abs())
-    return ranked.sort_values(["unit", "selective", "size"], ascending=[True, False, False])
-
-
 def _tracked(features: pd.DataFrame) -> pd.Series:
     """By unit, its strongest feature, if the findings would say that it tracks it."""
     best = features.drop_duplicates("unit").set_index("unit")
-    return best.loc[best["selective"].astype(bool) & (best["size"] >= CLOSE), "feature"]
+    return best.loc[best["selective"].astype(bool) & (best["strength"] >= CLOSE), "feature"]
 
 
 def _compressed(parts: Parts) -> str:

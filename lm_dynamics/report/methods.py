@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from lm_dynamics.report.layers import is_recurrent, site_name
-from lm_dynamics.report.wording import count, counted, known, listed, tagger_name
+from lm_dynamics.report.wording import (
+    ablated_name,
+    count,
+    counted,
+    known,
+    listed,
+    number,
+    tagger_name,
+)
 from lm_dynamics.store import outputs
 from lm_dynamics.store.metrics import READOUT
 from lm_dynamics.store.results import Results
@@ -37,7 +45,8 @@ _ALGORITHMS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
 def methods(results: Results) -> str:
     """It describes only what the folder's tables show to have been done."""
-    parts = (_model, _probes, _timescales, _connectivity, _ablation, _function, _software)
+    maps = (_timescales, _connectivity, _ablation)
+    parts = (_model, _probes, *maps, _pairs, _features, _context, _software)
     return " ".join(sentence for part in parts for sentence in part(results))
 
 
@@ -97,7 +106,8 @@ def _probes(results: Results) -> Iterator[str]:
     if labels := results.metric_groups(READOUT):
         yield (
             f"Ridge read-outs of {listed(map(tagger_name, labels))} were scored on held-out "
-            "passages, beside labels permuted by word type (Hewitt & Liang, 2019)."
+            "passages, beside the commonest label and labels permuted by word type "
+            f"(Hewitt & Liang, 2019){', or for topic by passage' * ('topic' in labels)}."
         )
     if (taggers or labels) and (source := results.fact("probes", "pos_source")):
         yield f"POS labels came from {source}."
@@ -116,7 +126,7 @@ def _timescales(results: Results) -> Iterator[str]:
         f"halfway, and a unit is long from {results.fact('long_from')} {unit} on"
         + ", or if it is too slow to fit"
         * (_setting(results, "analysis", "count_slower_than_window") is not False)
-        + "."
+        + ". A unit's area is its mean difference in the shared text over that in the context."
     )
     if resamples := results.fact("resamples"):
         yield f"Intervals come from {count(resamples)} resamples of the trials."
@@ -132,48 +142,97 @@ def _connectivity(results: Results) -> Iterator[str]:
             "the main k-core of the largest weights as controllers if its k beat that of "
             f"{len(found['core']['null_k'])} shuffles at p ≤ 0.05."
         )
+        if found["integrator_test"]:
+            yield (
+                "The slowest other units counted as integrators if a permutation test put their "
+                "outgoing weights nearer the layer's mean than those of random units."
+            )
 
 
 def _ablation(results: Results) -> Iterator[str]:
     if not (found := results.fact("ablation")) or (rows := results.rows(outputs.ABLATION)).empty:
         return
-    controls = ["a fresh random group for each passage"] * any(rows["random_delta_p"].notna())
-    for column, kind in (("fixed_groups", "fixed random"), ("matched_groups", "norm-matched")):
-        if column in rows and known(most := rows[column].max()) and most:
-            controls.append(f"up to {count(most)} {kind} groups")
-    held = "at their mean" if found.get("held_at") == "mean" else "at zero"
+    groups = listed(f"the {ablated_name(group)}" for group in rows["group"].unique())
+    fresh = ", beside a fresh random group for each passage" * any(rows["random_delta_p"].notna())
     yield (
-        f"We held groups of units {held} on {counted(found['passages'], 'passage')} of "
+        f"We held {groups} {_held(found)} on {counted(found['passages'], 'passage')} of "
         f"{count(found['passage_tokens'])} tokens, and took the change in the true token's "
-        f"probability (Chien et al., 2021){f', against {listed(controls)}' if controls else ''}."
+        f"probability{fresh} (Chien et al., 2021)."
     )
+    share, is_named = _setting(results, "analysis", "scored_share") or 1, rows["group"] == "named"
+    if share < 1 and not is_named.all():
+        yield (
+            f"Every sentence-final token was scored, and a seeded {100 * share:g}% of the others"
+            f"{' (all, for the named units)' * any(is_named)}."
+        )
+    controls = [
+        f"{'up to ' * (rows[column].nunique() > 1)}{counted(int(most), noun)} {kind}"
+        for column, noun, kind in (
+            ("fixed_groups", "fixed random group", "of its size"),
+            ("matched_groups", "group", "matched on outgoing weight norm"),
+        )
+        if column in rows and known(most := rows[column].max()) and most
+    ]
+    if controls:
+        passages = counted(found.get("ranking_passages", rows["matched_passages"].max()), "passage")
+        yield (
+            f"On {passages} of {count(found.get('ranking_tokens', found['passage_tokens']))} "
+            f"tokens, each group's harm was ranked among {', and among '.join(controls)} "
+            "(one-sided, at p ≤ 0.05, uncorrected)."
+        )
 
 
-def _function(results: Results) -> Iterator[str]:
+def _held(about: dict[str, Any]) -> str:
+    return "at the mean" if about.get("held_at") == "mean" else "at zero"
+
+
+def _pairs(results: Results) -> Iterator[str]:
     if pairs := results.fact("pairs") or results.fact("probes", "pairs"):
         kind = "built-in agreement pair" if pairs.get("built_in") else "minimal pair"
         yield (
             f"We scored {counted(pairs['pairs'], kind)}, each as right if its good sentence was "
             "the likelier (Linzen et al., 2016)."
         )
-    if swept := len(results.rows(outputs.UNIT_EFFECTS).drop_duplicates(["layer", "unit"])):
+    if about := results.fact("effects"):
+        drop = _setting(results, "analysis", "effect_drop")
         yield (
-            f"Each of {counted(swept, 'unit')} was silenced alone (Lakretz et al., 2019); units "
-            "were chosen on half of the pairs, and confirmed on the other half by McNemar's test "
-            "with Holm's correction."
+            f"Each of {counted(about['swept_units'], 'unit')} was held {_held(about)} alone on "
+            f"{counted(about['pairs'], 'pair')} (Lakretz et al., 2019). Where the intact model "
+            "beat chance, a unit was chosen on half of the pairs if it was an outlier in its layer"
+            f"{f' and cost {100 * drop:g} points of accuracy' if drop else ''}, and confirmed on "
+            "the other half by McNemar's exact test with Holm's correction."
         )
-    if features := results.distinct(outputs.UNIT_FEATURES, "feature"):
+    if len(results.rows(outputs.UNIT_PATCHES)):
         yield (
-            f"Each unit was scored against {counted(len(features), 'feature')} of the text by AUC "
-            "or rank correlation (Karpathy et al., 2015), with labels shifted by whole passages as "
-            "the control."
+            "Confirmed units were patched, one word at a time, from sentences that call for the "
+            "other answer, with unconfirmed units as the control."
         )
+
+
+def _features(results: Results) -> Iterator[str]:
+    if not (about := results.fact("features")):
+        return
+    sources = about["measured_on"]
+    yield (
+        f"On {counted(about['passages'], 'passage')}, each unit was scored against "
+        f"{counted(len(sources), 'feature')} by AUC or rank correlation (Karpathy et al., 2015). "
+        "It was selective if it beat every unit's score with the labels shifted circularly by "
+        "whole passages, which keeps the chance of any false positive in a snapshot to "
+        f"{number(about['false_positive_rate'], '.1%')}."
+    )
+    if any(name.startswith("pos=") and text == "the text" for name, text in sources.items()):
+        yield "Parts of speech among the features were model-labelled, by HanTa."
+
+
+def _context(results: Results) -> Iterator[str]:
     if distances := results.distinct(outputs.CONTEXT, "distance"):
-        ways = listed(results.distinct(outputs.CONTEXT, "manipulation"))
+        ways = listed(results.distinct(outputs.CONTEXT, "manipulation")).replace(" and ", " or ")
+        passages = results.fact("context", "passages")
         yield (
-            f"We took the rise in loss when the context beyond {count(min(distances))} to "
-            f"{count(max(distances))} {results.token_name} was {ways.replace(' and ', ' or ')} "
-            "(Khandelwal et al., 2018)."
+            f"{f'On {count(passages)} passages, we' if passages else 'We'} took the rise in loss "
+            f"when the context beyond {count(min(distances))} to {count(max(distances))} "
+            f"{results.token_name} was {ways} (Khandelwal et al., 2018); the effective context is "
+            "the least of these distances at which cutting raised perplexity by under 1%."
         )
 
 

@@ -1,17 +1,23 @@
 import copy
+import os
+import pickle
 import re
 from itertools import combinations
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from filelock import FileLock
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from lm_dynamics import analyze
+from lm_dynamics.checkpoints.native import save
 from lm_dynamics.report.look import house_style
 from lm_dynamics.report.writing import write_report
 from lm_dynamics.store.metrics import Row, rows_table
 from lm_dynamics.store.tables import read_tables, write_tables
+from tests.analysis import test_effects as by_hand
 
 CORE = [2, 5, 11, 17, 23]
 SMALL = {
@@ -23,6 +29,21 @@ SMALL = {
     "passage_tokens": 120,
     "matched_groups": 4,
 }
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """What `make` returns, made by whichever of the side-by-side test processes asks first."""
+    own = tmp_path_factory.getbasetemp()
+
+    def get(name, make):
+        path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"{name}.pickle"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                path.write_bytes(pickle.dumps(make()))
+        return pickle.loads(path.read_bytes())
+
+    return get
 
 
 @pytest.fixture(scope="session")
@@ -51,15 +72,33 @@ def wired_model(make_model):
 
 
 @pytest.fixture(scope="session")
-def mapped(analyse, wired_model):
+def mapped(once, analyse, wired_model):
     """The tables of one checkpoint with controllers, an ablation and three conditions."""
-    return analyse(wired_model, z=2.5, conditions=["sentence", "shuffled"])
+    return once("mapped", lambda: analyse(wired_model, z=2.5, conditions=["sentence", "shuffled"]))
 
 
 @pytest.fixture(scope="session")
-def series(analyse, trained_run, wired_model):
+def series(once, analyse, trained_run, wired_model):
     """The tables of a whole run: over training, probed again, and against another model."""
-    return analyse(trained_run, None, compare=wired_model, passages=0, untrained=False)
+    settings = {"compare": wired_model, "passages": 0, "untrained": False}
+    return once("series", lambda: analyse(trained_run, None, **settings))
+
+
+@pytest.fixture(scope="session")
+def needed(once, analyse, tmp_path_factory):
+    """The tables of a series in which, from step 10, one unit carries the subject's number."""
+
+    def make():
+        folder = tmp_path_factory.mktemp("needed")
+        for step, carriers in ((0, ()), (10, (by_hand.NUMBER_UNIT,))):
+            save(by_hand.build(carriers=carriers, step=step), folder / f"step-{step:06}.ckpt")
+        words = np.random.default_rng(0).choice(by_hand.WORDS[2:], (14, 45))
+        (folder / "text.txt").write_text("\n".join(f"The {' '.join(row)}." for row in words))
+        settings = {"condition": "position", "passages": 0, "untrained": False, "resamples": 0}
+        settings |= {"function": ["effects"], "effect_pairs": 80, "probes": {"enabled": False}}
+        return analyse(folder, folder / "text.txt", **settings)
+
+    return once("needed", make)
 
 
 @pytest.fixture(scope="session")
@@ -73,13 +112,16 @@ def awkward_tokens():
 
 
 @pytest.fixture(scope="session")
-def mapped_folder(mapped, awkward_tokens, tmp_path_factory):
+def mapped_folder(once, mapped, awkward_tokens, tmp_path_factory):
     """`mapped` with its report, and with a passage that opens with awkward tokens."""
-    folder, tables = tmp_path_factory.mktemp("mapped"), copy.deepcopy(mapped)
-    tables["activation_tokens.jsonl"][0][: len(awkward_tokens)] = awkward_tokens
-    write_tables(folder, tables)
-    write_report(folder)
-    return folder
+
+    def make():
+        folder, tables = tmp_path_factory.mktemp("mapped"), copy.deepcopy(mapped)
+        tables["activation_tokens.jsonl"][0][: len(awkward_tokens)] = awkward_tokens
+        write_tables(folder, tables)
+        return write_report(folder).parent
+
+    return once("mapped_folder", make)
 
 
 @pytest.fixture
@@ -119,9 +161,10 @@ def legible():
             with house_style():
                 renderer = FigureCanvasAgg(figure).get_renderer()
                 boxes = [part.get_tightbbox(renderer) for part in [*figure.axes, *figure.legends]]
-            assert all(
-                ax.has_data() and (ax.get_ylabel() or not ax.axison) for ax in figure.axes
-            ), name
+            for ax in figure.axes:
+                # The rows of pair_accuracy have names.
+                label = ax.get_xlabel() if name == "pair_accuracy" else ax.get_ylabel()
+                assert ax.has_data() and (label or not ax.axison), name
             for box in boxes:
                 assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
             assert not any(a.overlaps(b) for a, b in combinations(boxes, 2)), name

@@ -78,8 +78,13 @@ def invented(layers=2, width=12, steps=(), state="cell", level="word", features=
             for n in range(layers)
         },
         outputs.SUMMARY: {
-            "kind": "analysis", "level": level, "state": state, "layer": top, "long_from": 7,
-            "widths": [width] * layers, "z": 5 if is_recurrent else None,
+            "kind": "analysis",
+            "level": level,
+            "state": state,
+            "layer": top,
+            "long_from": 7,
+            "widths": [width] * layers,
+            "z": 5 if is_recurrent else None,
         },
     }
     for n, units in enumerate(maps):
@@ -138,8 +143,9 @@ def _function(units, features, top, steps, rng):
     every = units[["layer", "unit"]].merge(pd.DataFrame({"feature": features}), how="cross")
     planted = (every["layer"] == top) & (every["unit"] == SLOW) & (every["feature"] == features[1])
     score = np.where(planted, 0.9, rng.uniform(0, 0.1, len(every)))
-    scores = {"score": score, "correlation": score, "within_word": score, "control": 0.2}
-    scored = every.assign(**scores, selective=planted, beyond_word=planted, measure="spearman")
+    scores = {"score": score, "correlation": score, "strength": score, "within_word": score}
+    scored = every.assign(**scores, control=0.2, selective=planted, beyond_word=planted)
+    scored = scored.assign(measure="spearman")
     effects = every[every["feature"] == features[1]].assign(confirmed=planted)
     effects = effects.assign(change=-0.4 * effects["confirmed"], task="<i>nounpp", condition="SP")
     effects = effects.assign(accuracy=0.9 + effects["change"], above_chance=True, p=0.001, z=-3.0)

@@ -28,13 +28,25 @@ def test_the_answers_lead_the_findings_and_none_is_said_twice(mapped, series, tr
         assert all(re.search(r"\d", " ".join(answer.sentences)) for answer in found)
 
 
-def test_a_positive_ablation_is_among_the_answers_of_a_crowded_page(series, mapped):
-    def questions(verdict):
-        rows = mapped["ablation.csv"].assign(verdict=verdict, fixed_verdict=verdict)
-        return [answer.question for answer in answers(Results(series | {"ablation.csv": rows}))]
+def test_every_positive_ablation_is_among_the_answers_of_a_crowded_page(series, mapped):
+    def harm(hurts):
+        verdicts = ["hurts more than random groups" if h else "no more" for h in hurts]
+        rows = mapped["ablation.csv"].assign(verdict="inconclusive", fixed_verdict=verdicts)
+        found = answers(Results(series | {"ablation.csv": rows}))
+        return [s for answer in found if "Ablation" in answer.sections for s in answer.sentences]
 
-    assert "Does the model need these units?" in questions("hurts more than matched groups")
-    assert "Does the model need these units?" not in questions("inconclusive")
+    *positive, rest = harm([False, True, True, True])
+    assert len(positive) == 3 and all("stands out" in sentence for sentence in positive)
+    assert rest == "No unusual harm was shown for the controllers on all tokens."
+    assert harm([False] * 4) == []
+
+
+def test_a_confirmed_unit_is_among_the_answers_and_in_the_methods(needed):
+    (answer,) = (a for a in answers(Results(needed)) if a.question == "What do units do?")
+    assert "Silencing unit 5 of layer 1" in answer.sentences[0] and (1, 5) in answer.units
+    assert "from step 10 on" in " ".join(answer.sentences)
+    for phrase in ("Each of 24 units was held at zero", "cost 10 points", "were patched"):
+        assert phrase in methods(Results(needed))
 
 
 def test_the_timeline_orders_the_measures_and_names_ties_and_flat_ones(made_up):
@@ -126,6 +138,10 @@ def test_the_overview_of_claims_has_named_columns_and_a_verdict_in_every_row(map
 def test_the_methods_give_the_folders_own_settings_and_cite_only_what_was_done(mapped, training):
     analysed, trained = methods(Results(mapped)), methods(Results(training))
     for phrase in ("10 trials", "3 random ones", "|z| = 2.5,", "4 passages of 120", "10 resamples"):
+        assert phrase in analysed
+    for phrase in ("seeded 5%", "On 1 passage of 120", "99 fixed random", "among 4 groups matched"):
+        assert phrase in analysed
+    for phrase in ("against 10 features", "On 15 passages", "cut, shuffled or replaced"):
         assert phrase in analysed
     for phrase in ("for 30 steps", "8 sequences of 12 tokens", "AdamW", "over 4 directions"):
         assert phrase in trained

@@ -13,6 +13,7 @@ from PIL import Image
 
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Frame, Listing, Section, render_page
+from lm_dynamics.report.topics import features
 from lm_dynamics.store.results import Results
 from tests.report.invented import CONTROLLERS, EXCLUDED, SLOW, TOKENS, UNFITTED, invented
 
@@ -23,6 +24,10 @@ TABLES = {
     "characters": invented(layers=1, state="hidden", level="char", features=()),
     "transformer": invented(layers=6, width=400, state="block", level="subword"),
 }
+TABLES["transformer"]["unit_features.csv"].loc[
+    lambda rows: (rows["unit"] == UNFITTED[0]) & (rows["feature"] != "inside_quotes"),
+    ["selective", "measure", "score", "correlation", "strength"],
+] = [(True, "spearman", 0.5, 0.5, 0.5), (True, "auc", 0.99, 0.1, 0.98)] * 6
 CELLS = pd.DataFrame(
     {"word": TOKENS, "ρ": "−0.25", "a long heading": "x" * 40, "verdict": "supported"}
 )
@@ -40,13 +45,13 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def opener(browser, tmp_path_factory):
-    folder, problems = tmp_path_factory.mktemp("pages"), []
+def opener(browser, needed, tmp_path_factory):
+    folder, problems, tables = tmp_path_factory.mktemp("pages"), [], TABLES | {"needed": needed}
 
     @cache
     def open_once(source, on_phone):
-        if source in TABLES:
-            frame = Frame("", "", [], [], explorer=explorer_data(Results(TABLES[source])))
+        if source in tables:
+            frame = Frame("", "", [], [], explorer=explorer_data(Results(tables[source])))
             sections = [Section("Words", listings=[lambda _: Listing("Words", CELLS)])]
             page, source = render_page(frame, sections, None, {}), folder / f"{source}.html"
             source.write_text(page, "utf-8")
@@ -142,6 +147,14 @@ def test_a_real_units_page_shows_its_curve_fit_and_interval(show, mapped, mapped
     assert len(sent) == unit["strong_projections"] > 0
 
 
+def test_a_real_number_unit_is_needed_from_the_step_at_which_it_was_planted(show):
+    page = show("needed", "show=confirmed")
+    assert title(page).startswith("Layer 1, unit 5 at step 10") and listed(page) == [5]
+    assert {row[1] for row in cells(page, "effects")} == {"confirmed"}
+    page.fill("#step-control", "0")
+    assert {row[1] for row in cells(page, "effects")} == {"model at chance"}
+
+
 def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_folder):
     page = show(mapped_folder / "report.html", "unit=30")
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
@@ -185,6 +198,21 @@ def test_a_filter_lists_its_units_and_selects_one_of_them(show, kind, units):
     page.select_option("#kind-filter", kind)
     assert sorted(listed(page)) == sorted(units)
     assert f"unit {listed(page)[0]} at" in title(page)
+
+
+@pytest.mark.parametrize("kind", ["selective", "confirmed"])
+def test_units_can_be_listed_at_an_early_step_by_what_they_do_in_the_end(show, kind):
+    page = show("series", f"step=10&show={kind}")
+    assert listed(page) == [SLOW] and title(page) == "Layer 1, unit 7 at step 10"
+    assert page.text_content("#kind-filter :checked").endswith("in the end")
+
+
+def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
+    """A rare feature has a high AUC, though its correlation is low."""
+    page = show("transformer", f"unit={UNFITTED[0]}")
+    assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:last-child")
+    said = features.findings(Results(TABLES["transformer"]))[0]
+    assert f"unit 9, tracks the label {cells(page, 'features')[0][0]} (AUC" in said
 
 
 def test_the_details_follow_the_list_into_another_layer(show):
@@ -235,7 +263,7 @@ def test_the_step_control_takes_a_units_whole_page_through_training(show):
     page, tables = show("series", f"unit={SLOW}&show=long"), TABLES["series"]
     course = tables["over_training.csv"].query(f"layer == 1 and unit == {SLOW}")
     assert traces(page, "history")[0]["y"] == pytest.approx(course["area"].tolist(), abs=1e-5)
-    assert cells(page, "features")[0][:3] == ["<b>label</b>", "yes, beyond the word", "0.90"]
+    assert cells(page, "features")[0][:3] == ["<b>label</b>", "yes", "0.90"]
     assert cells(page, "effects") == [["<i>nounpp, SP", "confirmed", "0.50", "-0.40", "-3.0"]]
     page.fill("#step-control", "1")  # the unit is not long yet, and stays selected
     assert title(page) == "Layer 1, unit 7 at step 10"

@@ -10,18 +10,21 @@ import pytest
 from lm_dynamics.measures.logistic import fit_timescales
 from lm_dynamics.report.drawing import logistic
 from lm_dynamics.report.look import rendered
+from lm_dynamics.report.page import draw_sections
+from lm_dynamics.report.topics import effects, pairs
 from lm_dynamics.report.writing import draw_figures, sections_of
 from lm_dynamics.store.results import Results
 
 
 @pytest.fixture(scope="module")
-def figures(training, mapped, series):
+def figures(training, mapped, series, needed):
     only_new = {name: table for name, table in series.items() if name not in mapped}
     by_step = ("unit_features.csv", "context.csv", "effective_context.csv")
     only_new |= {name: series[name] for name in by_step}
     return draw_figures(only_new | {"summary.json": series["summary.json"]}) | {
         **draw_figures({name: training[name] for name in ("metrics.csv", "summary.json")}),
         **draw_figures(mapped),
+        **draw_sections([pairs.SECTION, effects.SECTION], Results(needed)),
     }
 
 
@@ -144,7 +147,7 @@ def test_any_one_table_can_stand_alone(mapped, series):
         },
         "unit_features.csv": {"unit_features"},
         "context.csv": {"context_use"},
-        "ablation.csv": {"ablation", "ablation_matched"},
+        "ablation.csv": {"ablation", "ablation_fixed", "ablation_matched", "ablation_by_norm"},
         "over_training.csv": {"units_over_training"},
         "over_training_layers.csv": {"timescales_over_training"},
         "similarity.csv": {"model_similarity", "model_similarity_over_training"},

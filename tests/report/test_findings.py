@@ -3,8 +3,11 @@ import re
 import pandas as pd
 import pytest
 
+from lm_dynamics.report.answers import answers
+from lm_dynamics.report.topics import ablation, timescales
 from lm_dynamics.report.writing import findings
 from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
+from lm_dynamics.store.results import Results
 
 RHO = "gradient_frequency_correlation"
 STEPS = (0, 10, 100, 1000)
@@ -134,45 +137,61 @@ def test_a_training_run_opens_with_its_perplexity(training):
 def test_an_analysis_opens_with_shares_that_a_count_of_its_units_gives(mapped):
     units = mapped["units.csv"].query("layer == 1 and speed != ''")
     short = (units["timescale"] < 3).mean()
-    assert f"In layer 1, {short:.0%} of units have a timescale under 3 words" in findings(mapped)[0]
-    assert "An untrained model" in findings(mapped)[0]
+    opening = [sentence for answer in answers(Results(mapped)) for sentence in answer.sentences]
+    (shares,) = (sentence for sentence in opening if sentence.startswith("In layer 1,"))
+    assert f"In layer 1, {short:.0%} of units have a timescale under 3 words" in shares
+    assert "An untrained model" in shares
     headlines = " ".join(findings(mapped)[:6])
     assert "5 controllers (2, 5, 11, 17 and 23)" in headlines
     assert f"The slowest unit of layer 1, unit {units.set_index('slow_rank').unit[1]}," in headlines
 
 
-def test_an_ablation_with_few_matched_groups_is_inconclusive(mapped):
-    sentences = [sentence for sentence in findings(mapped) if sentence.startswith("Silencing")]
-    assert len(sentences) == len(mapped["ablation.csv"]) > 0
-    for sentence, rank in zip(sentences, mapped["ablation.csv"]["rank"], strict=True):
-        assert (
-            f" {rank - 1:.0f} did at least as much harm: inconclusive (a verdict needs" in sentence
-        )
+def ablated(table):
+    return ablation.findings(Results({"ablation.csv": table}))
+
+
+def test_an_ablation_with_few_groups_is_inconclusive(mapped):
+    table = mapped["ablation.csv"].assign(rank=[4, 3, 2, 1], verdict="inconclusive")
+    released = table.loc[:, :"verdict"]  # it had no fixed random groups
+    for sentence, others in zip(ablated(released), ["None", 1, 2, 3], strict=True):
+        assert f" {others} of 4 groups with weights as large did as much harm, but a" in sentence
+    few = table.assign(fixed_groups=9, fixed_rank=1, fixed_verdict="inconclusive")
+    assert "None of 9 groups of that size did as much harm, but a verdict" in ablated(few)[0]
+
+
+HURTS, NO_MORE = "hurts more than {} groups", "no more than {} groups"
 
 
 @pytest.mark.parametrize(
-    ("verdict", "ending"),
+    ("random", "matched", "first", "second"),
     [
-        ("inconclusive", "(their weights are not a close match)."),
-        ("hurts more than matched groups", "it hurts more than matched groups."),
-        ("no more than matched groups", "it hurts no more than matched groups."),
+        (HURTS, HURTS, "stands out: none of 99", "weights does not explain it: 2 of 99"),
+        (HURTS, NO_MORE, "stands out: none of 99", "weights may explain it: 2 of 99"),
+        (HURTS, "inconclusive", "stands out: none of 99", "cannot be told apart from weight size"),
+        (NO_MORE, HURTS, "within the range", "weights, though, the harm is unusual: 2 of 99"),
+        (NO_MORE, NO_MORE, "within the range", None),
+        (NO_MORE, "inconclusive", "within the range", None),
     ],
 )
-def test_a_hundred_matched_groups_give_a_verdict_or_the_reason_for_none(mapped, verdict, ending):
-    table = mapped["ablation.csv"].assign(matched_groups=100, verdict=verdict)
-    assert findings({"summary.json": {"kind": "analysis"}, "ablation.csv": table})[0].endswith(
-        ending
+def test_an_ablation_answers_both_questions(mapped, random, matched, first, second):
+    table = mapped["ablation.csv"].assign(
+        fixed_rank=1, fixed_verdict=random.format("random"), is_matched=matched != "inconclusive"
     )
+    sentence = ablated(table.assign(matched_groups=99, rank=3, verdict=matched.format("matched")))[
+        0
+    ]
+    assert first in sentence and (second in sentence if second else "weight" not in sentence)
 
 
 def test_the_headlines_cover_both_taggers_and_make_room_for_a_users_probe(made_up):
     curves = similarity("pos", EARLY) | similarity("next_pos", EARLY) | similarity("topic", LATE)
     curves |= {(RHO, 1, group): {0: 0.0, 9: 0.3} for group in ("all", "open")}
     curves |= {("gradient_concentration", 1, "all"): {0: 0.1, 9: 0.2}, ("rate_cut",): {5: 1.0}}
-    expected = ["trained for", "word's frequency", "open-class", "comes first", "the POS tagger"]
-    for own, last in (({}, "topic tagger"), ({("sparsity",): {9: 0.5}}, "sparsity is 0.5")):
+    expected = ["trained for", "for POS, and by step 1,000 for topic", "word's frequency"]
+    for own, fourth in (({}, "in this order"), ({("sparsity",): {9: 0.5}}, "sparsity is 0.5")):
         headlines = findings(made_up(curves | own))[:6]
-        assert all(p in s for p, s in zip([*expected, last], headlines, strict=True)), headlines
+        assert all(p in s for p, s in zip([*expected, fourth], headlines, strict=False)), headlines
+        assert "open-class" in " ".join(headlines)
 
 
 def test_the_word_read_is_reported_beside_the_word_predicted(made_up):
@@ -195,7 +214,7 @@ def test_an_order_of_layers_that_an_untrained_model_shares_is_flagged(mapped, nu
     layers = mapped["layers.csv"].query("condition in ('conjunction', 'untrained')")
     r = pd.Series([0.7, 0.4, *null], layers.index)
     layers = layers.assign(onset_r=r, onset_r_low=r - 0.01, onset_r_high=r + 0.01)
-    sentence = findings(mapped | {"layers.csv": layers})[1]
+    sentence = timescales.findings(Results(mapped | {"layers.csv": layers}))[1]
     assert sentence.startswith("Higher layers depend more")
     assert ("the same order" in sentence) == shared
 

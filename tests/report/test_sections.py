@@ -40,7 +40,7 @@ def test_a_users_tables_reach_results_and_the_report(make_model, toy_text, tmp_p
         assert results.widths.iloc[0].tolist() == ["007", 13]
     text = prose(tmp_path / "report.html")
     for phrase in (
-        "Your tables widths.csv How &lt;b&gt;wide&lt;/b&gt; it is.",
+        "Your tables 5 findings, 5 tables widths.csv: How &lt;b&gt;wide&lt;/b&gt; it is.",
         "It has 60 rows, and the first 50 are shown.",
         "units: how many name units 007 13 &lt;script&gt; – ",
         "x an array of shape (2, 3)",
@@ -59,7 +59,8 @@ def test_an_ablation_alone_is_reported_without_a_map(make_model, toy_text, tmp_p
     assert "units" not in results and "Silencing the 2 named units" in results.findings()[0]
     assert "No timescales were measured." in text and "main condition" not in text
     assert not re.search(r"\b(nan|None|inf)\b", text)
-    assert {p.stem for p in (tmp_path / "figures").iterdir()} == {"ablation", "ablation_matched"}
+    drawn = {path.stem for path in (tmp_path / "figures").iterdir()}
+    assert drawn == {"ablation", "ablation_fixed", "ablation_matched", "ablation_by_norm"}
 
 
 @pytest.fixture(scope="module")

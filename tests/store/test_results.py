@@ -109,4 +109,4 @@ def test_a_table_that_a_user_put_in_the_folder_is_read_too(folder):
 def test_time_is_counted_in_the_models_own_tokens(level, name):
     tables = Results.read(RELEASED).tables
     tables["summary.json"]["level"] = level
-    assert f"a timescale under 3 {name} " in Results(tables).findings()[0]
+    assert f"a timescale under 3 {name} " in " ".join(Results(tables).findings())

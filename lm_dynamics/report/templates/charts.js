@@ -31,10 +31,12 @@ function rowsOf(columns = {}, key, value) {
   return rows;
 }
 
+// At every step, `tracks` and `confirmed` say what a unit does in the end.
 function unitsAt(layer, step) {
   layer.at ??= new Map();
   if (!layer.at.has(step)) {
-    layer.at.set(step, step === lastStep ? rowsOf(layer.units) : rowsOf(layer.history, "step", step));
+    const withFate = (row) => ({ ...row, tracks: layer.units.tracks?.[row.unit], confirmed: layer.units.confirmed?.[row.unit] });
+    layer.at.set(step, step === lastStep ? rowsOf(layer.units) : rowsOf(layer.history, "step", step).map(withFate));
   }
   return layer.at.get(step);
 }

@@ -3,7 +3,7 @@ const DEFAULTS = { layer: data.studiedLayer, unit: null, step: lastStep, show: "
 const COLUMNS = [
   ["unit", "unit", 0], ["half_time", "half-time"], ["area", "area", 3], ["retained", "retained"], ["r_squared", "R²"],
   ...(data.z == null ? [] : [["strong_projections", "strong", 0], ["core_number", "core", 0], ["role", "role"]]),
-  ...(data.hasFeatures ? [["tracks", "tracks"]] : []),
+  ...(data.hasFeatures ? [["tracks", lastStep == null ? "tracks" : "tracks in the end"]] : []),
 ];
 const ROW_HEIGHT = 26, MOST_ROWS = 160; // only so many rows are on the page at once
 const list = byId("unit-list"), grid = list.querySelector("table");

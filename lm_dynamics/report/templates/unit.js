@@ -90,12 +90,13 @@ function rowsAt({ layer, unit, step }, name) {
 
 function drawFeatures(at) {
   const { rows, course, from } = rowsAt(at, "features");
-  const verdict = (row) => (!row.selective ? "no" : row.beyond_word ? "yes, beyond the word" : "yes");
+  const verdict = (row) => (!row.selective ? "no" : row.beyond_word === false ? "through the word" : "yes");
   fill("unit-features", !rows.length ? [] : [
-    note("A unit is selective if its score beats the control: the best of the layer with shifted labels. ρ gives the direction."),
+    note("The score is an AUC for a yes-or-no feature, and otherwise the size of the rank correlation ρ. A unit is selective if that " +
+      "beats the control, which has shifted labels. Within words is the score once each word's mean is taken out."),
     ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "This unit's features were measured only"),
-    ...listing(fileName({ ...at, step: from }, "features"), ["feature", "selective", "score", "control", "ρ"],
-      rows.map((row) => [row.feature, verdict(row), shown(row.score), shown(row.control), shown(row.correlation)])),
+    ...listing(fileName({ ...at, step: from }, "features"), ["feature", "selective", "score", "control", "within words", "ρ"],
+      rows.map((row) => [row.feature, verdict(row), shown(row.score), shown(row.control), shown(row.within_word), shown(row.correlation)])),
   ]);
   const names = [...new Set(course.map((row) => row.feature))];
   overTraining("unit-features-by-step", at, "Score (dashed: its control)", names.flatMap((name, i) => {
@@ -109,8 +110,9 @@ function drawEffects(at) {
   const pairs = (row) => (row.condition === "all" ? row.task : `${row.task}, ${row.condition}`);
   const verdict = (row) => (row.confirmed ? "confirmed" : row.above_chance === false ? "model at chance"
     : row.confirmed === false ? "not confirmed" : `p = ${shown(row.p, 3)}`.replace("= 0.000", "< 0.001"));
-  fill("unit-effects", !rows.length ? [] : [
-    note("Accuracy with this unit silenced, and its change from the intact model's. An effect is confirmed on pairs that did not choose it."),
+  fill("unit-effects", !rows.length ? (data.hasEffects ? [note("This unit was not among those that were silenced.")] : []) : [
+    note("Accuracy with this unit silenced, and its change from the intact model's. An effect is confirmed on pairs that did not choose it.",
+      course.length ? " The chart and the earlier steps have only those pairs, and p is uncorrected." : ""),
     ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "This unit's effects were measured only"),
     ...listing(fileName({ ...at, step: from }, "effects"), ["pairs", "verdict", "accuracy", "change", "z"],
       rows.map((row) => [pairs(row), verdict(row), shown(row.accuracy), shown(row.change), shown(row.z, 1)])),

@@ -1,5 +1,6 @@
 """What silencing a group of units costs, against random and norm-matched groups."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -8,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.measures.control_groups import VERDICT_GROUPS
+from lm_dynamics.measures.control_groups import INCONCLUSIVE, VERDICT_GROUPS
 from lm_dynamics.report import look
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
@@ -52,7 +53,7 @@ def _remark(results: Results) -> str:
     held = "A silenced unit is held at its mean over the text. " * _is_held_at_mean(results)
     if results.rows(ABLATION, "rank").empty and results.rows(ABLATION, "fixed_rank").empty:
         return f"{held}Almost any fixed group differs from this baseline, so there is no verdict."
-    return f"{held}Almost any fixed group differs from this baseline, so judge by the next figure."
+    return f"{held}Almost any fixed group differs from this baseline, so judge by the ranks."
 
 
 @plot(
@@ -93,9 +94,9 @@ def _ranked(results: Results, kind: str, rank: str, label: str) -> Figure | None
 
 @plot(
     "Against random groups of the same size",
-    "Each grey dot is a fixed random group. All are scored on the same tokens of a tenth of the "
-    "passages, so the diamond differs from the bar above. A group matters more than others of its "
-    "size if at most 4 of 99 dots lie below it.",
+    "ΔP is the change in the true token's probability, so lower is more harm. A group stands out "
+    "if at most 4 of 99 grey dots lie below it. All are scored on the same tokens of a tenth of "
+    "the passages, so the diamond can differ from the group's mean over all of them.",
 )
 def ablation_fixed(results: Results) -> Figure | None:
     return _ranked(results, "fixed", "fixed_rank", "random groups")
@@ -112,7 +113,7 @@ def ablation_matched(results: Results) -> Figure | None:
 
 @plot(
     "Effect against the size of the weights",
-    "Every group that was ranked. A diamond that lies on the line that the dots follow does only "
+    "Every group that was ranked. A diamond that continues the trend of the dots does only "
     "as much harm as the size of its weights would suggest.",
 )
 def ablation_by_norm(results: Results) -> Figure | None:
@@ -145,58 +146,85 @@ def _points(value: float) -> str:
     return number(POINTS * value, "+.3g")
 
 
+def _tests(results: Results) -> list[dict[Any, Any]]:
+    """What the user asked about comes first, then any positive result, then the nearest to one."""
+
+    def order(row: dict[Any, Any]) -> tuple[bool, bool, float]:
+        rank = next(r for r in (row.get("fixed_rank"), row["rank"], np.inf) if known(r))
+        return row["group"] != "named", not _hurts(row), rank
+
+    return sorted(results.rows(ABLATION, "delta_p").to_dict("records"), key=order)
+
+
+def notable(results: Results) -> int:
+    """How many of the first findings are positive, or about the units that the user named."""
+    return sum(_hurts(row) or row["group"] == "named" for row in _tests(results))
+
+
 def findings(results: Results) -> list[str]:
-    rows = results.rows(ABLATION, "delta_p").to_dict("records")
-    # What the user asked about comes first, and then any positive result.
-    rows.sort(key=lambda row: (row["group"] != "named", not _hurts(row)))
     at_mean = _is_held_at_mean(results)
-    return [_effect(row, at_mean) + _among_random(row) + _among_matched(row) for row in rows]
+    return [
+        _effect(row, at_mean) + _among_random(row) + _among_matched(row) for row in _tests(results)
+    ]
 
 
-def _hurts(row: dict[Any, Any]) -> bool:
-    return any(str(row.get(name)).startswith("hurts") for name in ("fixed_verdict", "verdict"))
+def the_rest(results: Results, said: int) -> list[str]:
+    """Sums up the tests after the first `said`, none of which is positive."""
+    rest: dict[str, list[str]] = {}
+    for row in _tests(results)[said:]:
+        rest.setdefault(ablated_name(row["group"]), []).append(SCORED[row["tokens"]])
+    parts = [f"the {group} on {' or '.join(kinds)}" for group, kinds in rest.items()]
+    return [f"No unusual harm was shown for {', or for '.join(parts)}."] if parts else []
+
+
+def _hurts(row: dict[Any, Any], columns: Sequence[str] = ("fixed_verdict", "verdict")) -> bool:
+    return any(str(row.get(name)).startswith("hurts") for name in columns)
 
 
 def _effect(row: dict[Any, Any], at_mean: bool) -> str:
     scored = {"all": "the true token", "final": "a sentence's last token"}[row["tokens"]]
     group = counted(row["size"], ablated_name(row["group"]).removesuffix("s"))
     action = f"Holding the {group} at the mean" if at_mean else f"Silencing the {group}"
-    sentence = (
-        f"{action} changes the "
-        f"probability of {scored} by {_points(row['delta_p'])} percentage points"
-    )
+    change = f"{_points(row['delta_p'])} percentage points"
+    sentence = f"{action} changes the probability of {scored} by {change}"
     if known(row["random_delta_p"]):
-        sentence += f", against {_points(row['random_delta_p'])} for random groups"
+        sentence += f", against {_points(row['random_delta_p'])} for the average random group"
     return sentence + "."
+
+
+def _standing(rank: float, groups: int, kind: str) -> str:
+    some = count(rank - 1) if rank > 1 else "none"
+    return f"{some} of {counted(int(groups), 'group')} {kind} did as much harm"
 
 
 def _among_random(row: dict[Any, Any]) -> str:
     if not known(rank := row.get("fixed_rank")):
         return ""
-    standing = f"{count(rank - 1)} of {count(row['fixed_groups'])} did at least as much harm"
-    if row["fixed_verdict"] == "inconclusive":
-        return f" Of random groups, {standing}, but a verdict needs {VERDICT_GROUPS}."
-    more = "more" if row["fixed_verdict"].startswith("hurts") else "no more"
-    return f" That is {more} harm than random groups of that size do ({standing})."
+    standing = _standing(rank, row["fixed_groups"], "of that size")
+    if row["fixed_verdict"] == INCONCLUSIVE:
+        return f" {capitalised(standing)}, but a verdict needs {VERDICT_GROUPS}."
+    if _hurts(row, ["fixed_verdict"]):
+        return f" That stands out: {standing}."
+    return f" That is within the range of random groups: {standing}."
 
 
 def _among_matched(row: dict[Any, Any]) -> str:
-    has_verdict = known(row.get("fixed_rank"))
+    is_ranked = known(row.get("fixed_rank"))
     if not known(row["rank"]):
-        return "" if has_verdict else " No fixed groups were run, so this is inconclusive."
-    if has_verdict and not _hurts(row):  # there is no effect for the weights to explain
+        return "" if is_ranked else " No fixed groups were run, so this is inconclusive."
+    standing = _standing(row["rank"], row["matched_groups"], "with weights as large")
+    is_ordinary = is_ranked and row["fixed_verdict"].startswith("no more")
+    if _hurts(row, ["verdict"]):
+        if is_ordinary:
+            return f" For the size of its weights, though, the harm is unusual: {standing}."
+        return f" The size of its weights does not explain it: {standing}."
+    if is_ordinary:  # there is no effect for the weights to explain
         return ""
-    groups, verdict = int(row["matched_groups"]), row["verdict"]
-    if verdict != "inconclusive":
-        verdict = f"it {verdict if verdict.startswith('hurts') else 'hurts ' + verdict}"
-    elif row.get("is_matched", groups < VERDICT_GROUPS):
-        verdict += f" (a verdict needs {VERDICT_GROUPS} groups: analysis=full)"
-    else:
-        return " The effect cannot be told apart from weight size: no other group matches it."
-    return (
-        f" Of {counted(groups, 'group')} matched on weight norm, {count(row['rank'] - 1)} did at "
-        f"least as much harm: {verdict}."
-    )
+    if row["verdict"] != INCONCLUSIVE:
+        return f" The size of its weights may explain it: {standing}."
+    if row.get("is_matched", row["matched_groups"] < VERDICT_GROUPS):
+        return f" {capitalised(standing)}, but a verdict needs {VERDICT_GROUPS} (analysis=full)."
+    return " The effect cannot be told apart from weight size: no other group matches it."
 
 
 def _rank(rank: Any, groups: Any) -> str:
