@@ -1,5 +1,6 @@
 """The questions that a page answers first, each from the leading findings of some sections."""
 
+import re
 from dataclasses import replace
 
 from lm_dynamics.report.comparison import Comparison
@@ -27,11 +28,14 @@ from lm_dynamics.report.topics import (
     two_models,
 )
 from lm_dynamics.report.wording import figures, known
-from lm_dynamics.store.outputs import UNIT_EFFECTS
+from lm_dynamics.store.outputs import CURVES, UNIT_EFFECTS
 from lm_dynamics.store.results import Results
 
 MOST = 5
 _NEEDED, _USUAL, _SPARE = range(3)  # a positive result, or what the user asked for, is needed
+_UNIT = re.compile(
+    r"unit (?P<unit>\d+) of layer (?P<layer>\d+)|layer (?P<of>\d+), unit (?P<its>\d+)"
+)
 
 
 def _answer(question: str, subject: Subject, *sources: tuple[Section[Subject], int]) -> Answer:
@@ -120,15 +124,25 @@ def _slow(results: Results) -> Answer:
         question = "Which units are slow, and since when?"
     answer = _answer(question, results, (slow_units.SECTION, 2), (timescales.SECTION, 1))
     units = [(unit["layer"], unit["unit"]) for unit in slow_units.slowest(results)]
-    return replace(_showing(answer, "slowest_over_training"), units=units)
+    terms = slow_units.glossary(results) if CURVES in results else ""
+    return replace(_showing(answer, "slowest_over_training"), units=units, terms=terms)
 
 
 def _function(results: Results) -> Answer:
-    answer = _answer("What do units do?", results, (features.SECTION, 2), (effects.SECTION, 1))
-    if (confirmed := results.rows(UNIT_EFFECTS, confirmed=True)).empty:
-        return answer
-    first = confirmed.nsmallest(1, "change").to_dict("records")[0]
-    return replace(_showing(answer, "unit_effects"), units=[(first["layer"], first["unit"])])
+    """A unit that the pairs need is rare, so it comes first, with the step since which they do."""
+    question, tracked = "What do units do?", (features.SECTION, 2)
+    if results.rows(UNIT_EFFECTS, confirmed=True).empty:
+        answer = _showing(
+            _answer(question, results, tracked, (effects.SECTION, 1)), "features_over_training"
+        )
+    else:
+        answer = _answer(question, results, (effects.SECTION, 2), tracked)
+        first, *rest = answer.sentences
+        since = [said for said in effects.SECTION.findings(results) if " from step " in said]
+        answer = replace(answer, sentences=[first, *since[:1], *rest])
+    named = _UNIT.finditer(" ".join(answer.sentences))
+    units = [(int(m["layer"] or m["of"]), int(m["unit"] or m["its"])) for m in named]
+    return replace(answer, units=list(dict.fromkeys(units)))
 
 
 def _harm(results: Results) -> Answer:

@@ -73,16 +73,17 @@ def _model(results: Results) -> Iterator[str]:
         return
     if earlier := config.get("init"):
         model += f", starting from {earlier},"
-    corpus = f" on {config['data']['path']}" if config["data"].get("path") else ""
+    corpus = f" on {config['data'].get('path') or 'the sample corpus'}"
     length = f" for {counted(steps, 'step')}" if (steps := results.fact("steps")) else ""
     batches = f"batches of {trainer['batch_size']} sequences of {trainer['sequence_length']} tokens"
     if (gathered := trainer.get("accumulate_grad_batches", 1)) > 1:
         batches += f" ({gathered} to a step)"
+    clipped = f"gradients clipped at {clip:g}, " if (clip := optimizer.get("clip")) else ""
     yield (
         f"We trained {model}{corpus}{length} with {batches}, "
         f"{_ALGORITHMS.get(optimizer['algorithm'], optimizer['algorithm'])} at a learning rate of "
-        f"{optimizer['learning_rate']} (schedule: {optimizer['schedule']}), a {optimizer['loss']} "
-        f"softmax, dropout {config['model']['dropout']} and seed {config['seed']}."
+        f"{optimizer['learning_rate']:g} (schedule: {optimizer['schedule']}), the "
+        f"{optimizer['loss']} softmax, {clipped}dropout {config['model']['dropout']} and seed {config['seed']}."
     )
 
 

@@ -1,7 +1,7 @@
 """A page and its sections. It is one HTML file, with its pictures, styles and scripts inside."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, Generic, TypeVar
@@ -78,10 +78,18 @@ class Section(Generic[Subject]):
     """The analysis stage that it shows. If that was left out, the reason replaces `absent`."""
 
 
+def each_figure(
+    sections: Sequence[Section[Subject]], subject: Subject
+) -> Iterator[tuple[str, Figure]]:
+    for each in (each for section in sections for each in section.plots):
+        with house_style():
+            figure = each.draw(subject)
+        if figure is not None:
+            yield each.name, figure
+
+
 def draw_sections(sections: Sequence[Section[Subject]], subject: Subject) -> dict[str, Figure]:
-    with house_style():
-        drawn = {p.name: p.draw(subject) for section in sections for p in section.plots}
-    return {name: figure for name, figure in drawn.items() if figure is not None}
+    return dict(each_figure(sections, subject))
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,8 @@ class Answer:
     """The titles of those that say more."""
     units: Sequence[tuple[int, int]] = ()
     """The layer and number of each unit that gets a link to the explorer."""
+    terms: str = ""
+    """What its words mean, for a new reader."""
 
 
 def find_in_sections(

@@ -1,12 +1,18 @@
 """Saving figures as PNG and PDF files, and as the pictures of a page."""
 
 import io
+import os
+import signal
 import tempfile
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from multiprocessing import current_process
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -24,29 +30,66 @@ _COMMON = frozenset([*map(chr, range(32, 127)), *"−–…×²·≥≤√ρΔ�
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure as a page carries it. WebP takes a third of a PNG's space."""
+    """A drawn figure. A page carries the WebP, which takes a third of the PNG's space."""
 
     webp: bytes
     pdf: bytes
     inches: tuple[float, float]
+    png: bytes = b""
 
 
-def save_figures(figures: Mapping[str, Figure], folder: Path) -> dict[str, Picture]:
-    """Write NAME.png and NAME.pdf. It changes the figures, so they are of no use afterwards."""
-    if not figures:
-        return {}
+def save_figures(figures: Iterable[tuple[str, Figure]], folder: Path) -> dict[str, Picture]:
+    """Write NAME.png and NAME.pdf. It changes the figures, so they are of no use afterwards.
+
+    A second process takes some of them, from when it has started. Nothing waits for it to start.
+    """
+    waiting: deque[tuple[str, Figure]] = deque()
+    sent: dict[str, Future[Picture]] = {}
     with (
-        house_style(),
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary,
-        ThreadPoolExecutor(1) as encoder,  # Pillow lets the next figure be drawn meanwhile
+        _second_process() as (pool, started),
     ):
         font = Path(temporary, "DejaVuSans.ttf")
         font.write_bytes(_small_font())
+
+        def send() -> None:
+            while waiting and started.done() and sum(not f.done() for f in sent.values()) < 2:
+                name, figure = waiting.popleft()
+                sent[name] = pool.submit(_picture, figure, font)
+
+        for named in figures:
+            waiting.append(named)
+            send()
         pictures = {}
-        for name, figure in figures.items():
-            image, pdf = _drawn(figure), _pdf(figure, font)
-            pictures[name] = encoder.submit(_encoded, image, pdf, folder, name)
-        return {name: picture.result() for name, picture in pictures.items()}
+        while waiting:
+            name, figure = waiting.pop()
+            pictures[name] = _picture(figure, font)
+            send()
+        pictures |= {name: picture.result() for name, picture in sent.items()}
+    for name, picture in pictures.items():
+        save(folder / f"{name}.png", picture.png)
+        save(folder / f"{name}.pdf", picture.pdf)
+    return pictures
+
+
+@contextmanager
+def _second_process() -> Iterator[tuple[Any, Future[Any]]]:
+    """A pool, and a future that is done once it can draw: never, where one core must do."""
+    if os.environ.get("OMP_NUM_THREADS") == "1" or current_process().daemon:
+        yield None, Future()
+        return
+    # Unlike multiprocessing's, loky's workers do not run the user's script again.
+    from joblib.externals import loky
+
+    pool = loky.ProcessPoolExecutor(1, timeout=60)
+    try:
+        yield pool, pool.submit(_start) if loky.cpu_count() > 1 else Future()
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _start() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process answers Ctrl-C
 
 
 def save(path: Path, content: bytes) -> None:
@@ -94,10 +137,10 @@ def _small_font() -> bytes:
     return file.getvalue()
 
 
-def _encoded(image: Image.Image, pdf: bytes, folder: Path, name: str) -> Picture:
+def _picture(figure: Figure, font: Path) -> Picture:
+    with house_style():
+        image, pdf = _drawn(figure), _pdf(figure, font)
     png, webp = io.BytesIO(), io.BytesIO()
     image.save(png, "PNG", dpi=(DPI, DPI), compress_level=3)
     image.save(webp, "WEBP", quality=88, method=0)
-    save(folder / f"{name}.png", png.getvalue())
-    save(folder / f"{name}.pdf", pdf)
-    return Picture(webp.getvalue(), pdf, (image.width / DPI, image.height / DPI))
+    return Picture(webp.getvalue(), pdf, (image.width / DPI, image.height / DPI), png.getvalue())

@@ -19,6 +19,7 @@ from lm_dynamics.report.page import (
     Section,
     Subject,
     draw_sections,
+    each_figure,
     find_in_sections,
     render_page,
 )
@@ -170,7 +171,7 @@ def write_comparison(
 
 
 def _write(out: Path, frame: Frame, sections: Sequence[Section[Subject]], subject: Subject) -> Path:
-    saved = save_figures(draw_sections(sections, subject), out / FIGURES)
+    saved = save_figures(each_figure(sections, subject), out / FIGURES)
     # A figure from an earlier drawing would show numbers that the tables no longer hold.
     for name in {plot.name for section in sections for plot in section.plots}.difference(saved):
         for suffix in ("png", "pdf"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 CurveKey = tuple[str, int | None, str, str]
 """The metric, layer, group and control of one curve of metrics.csv."""
+
+
+@cache
+def _no_rows(table: Table) -> pd.DataFrame:
+    return table.checked(pd.DataFrame())
 
 
 class Results(Mapping[Any, Any]):
@@ -90,19 +95,23 @@ class Results(Mapping[Any, Any]):
     def rows(self, table: Table, /, *filled: str, **equal: Any) -> pd.DataFrame:
         """The rows that have a value in each `filled` column, and match `equal`."""
         if table.file not in self._checked:
-            self._checked[table.file] = table.checked(self.get(table, pd.DataFrame()))
+            found = self.tables.get(table.file)
+            self._checked[table.file] = _no_rows(table) if found is None else table.checked(found)
         rows = self._checked[table.file]
         for name in (name for name in (*filled, *equal) if name not in rows):
             if not any(column.among([name]) for column in table.columns):
                 raise table.lacks(name)
             rows = rows.assign(**{name: np.nan})  # an optional column
-        for name, value in equal.items():
-            rows = rows[rows[name] == value]
-        return rows.dropna(subset=list(filled))
+        kept = np.ones(len(rows), bool)
+        for name in (*filled, *equal) if len(rows) else ():
+            holds = rows[name] == equal[name] if name in equal else rows[name].notna()
+            kept &= holds.to_numpy(bool, na_value=False)
+        return rows.take(np.flatnonzero(kept))
 
     def row(self, table: Table, /, *filled: str, **equal: Any) -> dict[Any, Any]:
         """The first such row, or {}."""
-        return next(iter(self.rows(table, *filled, **equal).head(1).to_dict("records")), {})
+        rows = self.rows(table, *filled, **equal)
+        return rows.head(1).to_dict("records")[0] if len(rows) else {}
 
     def distinct(self, table: Table, column: str, *filled: str) -> list[Any]:
         """A column's values, in order of appearance."""

@@ -43,7 +43,7 @@ def test_every_positive_ablation_is_among_the_answers_of_a_crowded_page(series, 
 
 def test_a_confirmed_unit_is_among_the_answers_and_in_the_methods(needed):
     (answer,) = (a for a in answers(Results(needed)) if a.question == "What do units do?")
-    assert "Silencing unit 5 of layer 1" in answer.sentences[0] and (1, 5) in answer.units
+    assert "Silencing unit 5 of layer 1" in answer.sentences[0] and answer.units == [(1, 5)]
     assert "from step 10 on" in " ".join(answer.sentences)
     for phrase in ("Each of 24 units was held at zero", "cost 10 points", "were patched"):
         assert phrase in methods(Results(needed))
@@ -82,10 +82,13 @@ def test_the_slowest_units_are_named_with_the_step_from_which_they_stay_long():
     named, since = slow_units.findings(Results(tables))
     assert re.findall(r"(\d+) \(", named) == [str(unit) for unit in (*UNFITTED, SLOW)]
     assert "half-time 12.0 words" in named and "ranked by area" in named
-    assert "units 9 and 4 from step 0 (the first snapshot); unit 7 from step 100." in since
+    assert since.startswith("Units 9 and 4 stay long")
+    assert since.endswith("from step 0 (the first snapshot); unit 7 from step 100.")
     history = tables["over_training.csv"]
     history.loc[(history["unit"] == 9) & (history["step"] == 100), "speed"] = "short"
     assert "unit 9 from step 1,000 (only" in slow_units.findings(Results(tables))[1]
+    history.loc[history["unit"] == 4, "speed"] = "short"
+    assert slow_units.findings(Results(tables))[1].endswith("; unit 4 is not long.")
 
 
 @pytest.mark.parametrize(("low", "is_tie"), [(11, False), (1, True)])

@@ -56,7 +56,7 @@ def test_the_order_of_pos_and_topic_follows_the_curves(made_up):
 )
 def test_no_order_is_claimed_for_a_curve_that_is_flat_or_at_chance(made_up, topic):
     text = said(made_up(similarity("pos", EARLY) | topic))
-    assert "cannot say" in text
+    assert "cannot say" in text and text.count("no clear gain from training") == 1
     assert "comes first" not in text
 
 

@@ -1,13 +1,17 @@
 import io
 import re
 import zlib
+from contextlib import contextmanager
 
 import pytest
 from fontTools.ttLib import TTFont
+from joblib.externals import loky
 
 from lm_dynamics.errors import DataError
+from lm_dynamics.report import saving
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.page import Frame, Section, each_figure, render_page
+from lm_dynamics.report.topics import connectivity, slow_units
 from lm_dynamics.report.writing import findings, sections_of, write_report
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import write_tables
@@ -73,6 +77,26 @@ def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(mad
     write_tables(tmp_path, made_up({}))
     tables = {"metrics.csv", "summary.json", "claims.csv", "checks.csv"}
     assert set(files()) == {*tables, "report.html", "mine.png"}
+
+
+def test_a_second_process_saves_the_same_bytes(mapped_folder, tmp_path, monkeypatch):
+    @contextmanager
+    def started():
+        with second_process() as (pool, start):
+            start.result(60)
+            yield pool, start
+
+    if loky.cpu_count() == 1:
+        pytest.skip("needs two cores")
+    second_process, results = saving._second_process, Results.read(mapped_folder)
+    monkeypatch.setattr(saving, "_second_process", started)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(saving, "_drawn", None)  # so that this process cannot have drawn them
+    two = Section("", [connectivity.mds_map, slow_units.slowest_units])
+    saving.save_figures(each_figure([two], results), tmp_path)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert len(files) == 4
+    assert files == {name: (mapped_folder / "figures" / name).read_bytes() for name in files}
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):

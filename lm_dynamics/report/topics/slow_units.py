@@ -9,7 +9,16 @@ from matplotlib.figure import Figure
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, position_axis, step_axis, studied_units
 from lm_dynamics.report.page import Listing, Section, plot
-from lm_dynamics.report.wording import MISSING, count, known, layer_name, listed, number, percent
+from lm_dynamics.report.wording import (
+    MISSING,
+    capitalised,
+    count,
+    known,
+    layer_name,
+    listed,
+    number,
+    percent,
+)
 from lm_dynamics.store.outputs import CONDITIONS, CURVES, OVER_TRAINING
 from lm_dynamics.store.results import Results
 
@@ -44,9 +53,19 @@ def findings(results: Results) -> list[str]:
 
 
 def _speed(results: Results, unit: Unit) -> str:
-    if known(unit["half_time"]):
-        return f"half-time {number(unit['half_time'], '.1f')} {results.token_name}"
-    return f"too slow to fit, with {percent(unit['retained'])} of the context's effect left"
+    left = f"{percent(unit['retained'])} of the context's effect outlasts the window"
+    if not known(unit["half_time"]):
+        return f"too slow to fit: {left}"
+    half_time = f"half-time {number(unit['half_time'], '.1f')} {results.token_name}"
+    return half_time + f", though {left}" * bool(unit["slower_than_window"])
+
+
+def glossary(results: Results) -> str:
+    return (
+        f"The window is the {results.positions[-1] + 1} {results.token_name} after a change of "
+        "context. By its half-time a unit has forgotten half of what it forgets in the window. Its "
+        "timescale is that, rounded down."
+    )
 
 
 def _named(results: Results, units: list[Unit]) -> str:
@@ -95,12 +114,16 @@ def _appeared(results: Results, units: list[Unit]) -> str:
         return f"None of them is {long} at the last snapshot, step {count(steps[-1])}."
     parts = []
     for step, some in sorted(by_step.items()):
-        when = {steps[0]: "the first snapshot", steps[-1]: "only the last snapshot"}.get(step)
-        parts.append(
-            f"unit{'s' * (len(some) > 1)} {listed(some)} from step {count(step)}"
-            + (f" ({when})" if when else "")
-        )
-    return f"Of these, the following stay {long}: {'; '.join(parts)}."
+        when = {steps[0]: " (the first snapshot)", steps[-1]: " (only the last snapshot)"}
+        stay = f"stay{'s' * (len(some) == 1)} {long} " * (not parts)
+        parts.append(f"{_units(some)} {stay}from step {count(step)}{when.get(step, '')}")
+    if rest := [unit["unit"] for unit in units if long_since(results, unit) is None]:
+        parts.append(f"{_units(rest)} {'is' if len(rest) == 1 else 'are'} not long")
+    return capitalised("; ".join(parts)) + "."
+
+
+def _units(numbers: list[int]) -> str:
+    return f"unit{'s' * (len(numbers) > 1)} {listed(numbers)}"
 
 
 @plot(

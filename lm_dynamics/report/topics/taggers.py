@@ -111,7 +111,9 @@ def _similarity(results: Results, tagger: str) -> str:
             f"{number(untrained)}"
         )
     opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
-    return f"{opening} {course}.{_weak_tagger(results, tagger)}"
+    is_flat = len(curve) > 1 and similarity_step(results, tagger) is None
+    flat = " That is no clear gain from training." * is_flat
+    return f"{opening} {course}.{flat}{_weak_tagger(results, tagger)}"
 
 
 def _weak_tagger(results: Results, tagger: str) -> str:
@@ -134,7 +136,7 @@ def _order(results: Results) -> str:
     if flat := [tagger_name(t) for t in curves if similarity_step(results, t) is None]:
         return (
             "This run cannot say whether POS or topic is learned first: similarity to "
-            f"{listed(flat)} shows no clear rise above chance."
+            f"{listed(flat)} shows no clear gain over training."
         )
     pos, topic = map(step_of_gain, curves.values())
     order = "POS comes first" if pos < topic else "Topic comes first"
