@@ -83,7 +83,8 @@ def _model(results: Results) -> Iterator[str]:
         f"We trained {model}{corpus}{length} with {batches}, "
         f"{_ALGORITHMS.get(optimizer['algorithm'], optimizer['algorithm'])} at a learning rate of "
         f"{optimizer['learning_rate']:g} (schedule: {optimizer['schedule']}), the "
-        f"{optimizer['loss']} softmax, {clipped}dropout {config['model']['dropout']} and seed {config['seed']}."
+        f"{optimizer['loss']} softmax, {clipped}dropout {config['model']['dropout']} "
+        f"and seed {config['seed']}."
     )
 
 

@@ -70,6 +70,14 @@ def test_the_timeline_orders_the_measures_and_names_ties_and_flat_ones(made_up):
     assert ax.texts[0].get_text() == "POS similarity: 0.20 → 0.50 → 0.30"
 
 
+def test_the_timeline_has_the_step_at_which_a_single_unit_turns_slow():
+    tables = invented(steps=STEPS)
+    history = tables["over_training.csv"]
+    history["area"] = 0.1 + 0.8 * ((history["unit"] == SLOW) & (history["step"] >= 100))
+    (course,) = timeline.courses(Results(tables))
+    assert (course.step, course.label) == (100, "Largest area of a unit: 0.10 → 0.90")
+
+
 def test_a_timeline_on_which_nothing_gains_is_a_sentence(made_up):
     flat = {("train_loss",): by_step(*[5] * 4), ("pair_accuracy", None, "all"): by_step(*[0.5] * 4)}
     results = Results(made_up(flat))

@@ -210,7 +210,7 @@ def test_units_can_be_listed_at_an_early_step_by_what_they_do_in_the_end(show, k
 def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
     """A rare feature has a high AUC, though its correlation is low."""
     page = show("transformer", f"unit={UNFITTED[0]}")
-    assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:last-child")
+    assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:nth-child(3)")
     said = features.findings(Results(TABLES["transformer"]))[0]
     assert f"unit 9, tracks the label {cells(page, 'features')[0][0]} (AUC" in said
 

@@ -1,9 +1,11 @@
 // The explorer's view, and its list and map. The address holds the view, and all else follows it.
 const DEFAULTS = { layer: data.studiedLayer, unit: null, step: lastStep, show: "", units: "", sort: "-half_time" };
 const COLUMNS = [
-  ["unit", "unit", 0], ["half_time", "half-time"], ["area", "area", 3], ["retained", "retained"], ["r_squared", "R²"],
-  ...(data.z == null ? [] : [["strong_projections", "strong", 0], ["core_number", "core", 0], ["role", "role"]]),
+  ["unit", "unit", 0], ["half_time", "half-time"], // a phone has room for these and the next two
   ...(data.hasFeatures ? [["tracks", lastStep == null ? "tracks" : "tracks in the end"]] : []),
+  ...(data.z == null ? [] : [["role", "role"]]),
+  ["area", "area", 3], ["retained", "retained"], ["r_squared", "R²"],
+  ...(data.z == null ? [] : [["strong_projections", "strong", 0], ["core_number", "core", 0]]),
 ];
 const ROW_HEIGHT = 26, MOST_ROWS = 160; // only so many rows are on the page at once
 const list = byId("unit-list"), grid = list.querySelector("table");

@@ -110,7 +110,8 @@ function drawEffects(at) {
   const pairs = (row) => (row.condition === "all" ? row.task : `${row.task}, ${row.condition}`);
   const verdict = (row) => (row.confirmed ? "confirmed" : row.above_chance === false ? "model at chance"
     : row.confirmed === false ? "not confirmed" : `p = ${shown(row.p, 3)}`.replace("= 0.000", "< 0.001"));
-  fill("unit-effects", !rows.length ? (data.hasEffects ? [note("This unit was not among those that were silenced.")] : []) : [
+  const absent = data.hasEffects ? "This unit was not among those that were silenced." : "This was not measured. analysis=function silences each unit in turn.";
+  fill("unit-effects", !rows.length ? [note(absent)] : [
     note("Accuracy with this unit silenced, and its change from the intact model's. An effect is confirmed on pairs that did not choose it.",
       course.length ? " The chart and the earlier steps have only those pairs, and p is uncorrected." : ""),
     ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "This unit's effects were measured only"),
@@ -140,7 +141,7 @@ function drawConnections(at) {
   fill("unit-connections", [
     note(`It sends ${counted(unit.strong_projections, "strong projection")} (|z| > ${data.z})`,
       isListed ? ` and receives ${into.length} from other units.` : ". They were not recorded at this step.",
-      weaker.length ? " Its other largest weights follow them." : ""),
+      weaker.length ? " The table adds its other largest weights." : ""),
     ...(rows.length ? listing(fileName(at, "connections"), ["weight", "strength", "gate", "z", "half-time", "role"], rows.map(cells)) : []),
   ]);
 }

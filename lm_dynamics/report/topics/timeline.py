@@ -32,10 +32,10 @@ from lm_dynamics.report.wording import (
     tagger_name,
 )
 from lm_dynamics.store.metrics import READOUT
-from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, PAIRS, pair_groups
+from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, OVER_TRAINING, PAIRS, pair_groups
 from lm_dynamics.store.results import Results
 
-_LEAST_IN_PAIRS = _LEAST_IN_LOSS = 0.1
+_LEAST_IN_PAIRS = _LEAST_IN_LOSS = _LEAST_IN_AREA = 0.1
 _SLIP = 0.25  # the peak is quoted if this share of the gain is lost again
 _LONGEST_NAME = 32
 
@@ -71,6 +71,13 @@ class Course:
     def against(self) -> str:
         name, value = self.control
         return f"{name} {self.form(value)}" if known(value) else ""
+
+    @property
+    def label(self) -> str:
+        label = f"{capitalised(self.name[-_LONGEST_NAME:])}: {self.values}"
+        if not self.gains:
+            return f"{label}, no clear gain"
+        return label + f" ({self.against})" * bool(self.against)
 
 
 def courses(results: Results) -> list[Course]:
@@ -133,6 +140,11 @@ def _memory(results: Results) -> Iterator[Course]:
     area = layer_course(results, "mean_area", results.studied_layer)
     gains = len(area) > 0 and area.max() - area.iloc[0] > LEAST_GAIN
     yield Course(f"mean area of layer {results.studied_layer}", area, gains)
+    # The mean hides a few slow units. Each step has its own largest, so there is no hindsight.
+    units = results.rows(OVER_TRAINING, "area", layer=results.studied_layer)
+    largest = units.groupby("step")["area"].max()
+    control = "mean", _last(area)
+    yield Course("largest area of a unit", largest, _gain(largest) > _LEAST_IN_AREA, number, control)
     rows = results.rows(EFFECTIVE_CONTEXT).set_index("step").sort_index()
     if len(rows) and rows["effective_context"].notna().all():
         gains = bool(rows["ci_low"].iloc[-1] > rows["ci_high"].iloc[0])
@@ -159,23 +171,20 @@ def findings(results: Results) -> list[str]:
     "Every measure over training",
     "Each curve is scaled to its own range, with better upwards. Its dot is the first step with "
     "90% of the gain. The numbers are its first and last values, with any clear peak between, and "
-    "its control at the end. Similarity is to a tagger, and the frequency correlation is that of "
-    "gradient concentration.",
+    "its control at the end. Similarity is to a tagger, the frequency correlation is that of "
+    "gradient concentration, and area is how much of its context a unit keeps.",
 )
 def timeline(results: Results) -> Figure | None:
     found = courses(results)
     if len(found) < 2 or not found[0].gains:
         return None
     heights = pd.Series([0.42 if course.gains else 0.17 for course in found])  # inches
-    figure, (ax,) = look.panels(size=(4.0, heights.sum()))
+    width = max(3.3, 0.057 * max(len(course.label) for course in found) - 0.45)  # 3.3 fits a phone
+    figure, (ax,) = look.panels(size=(width, heights.sum()))
     figure.subplots_adjust(left=0.05, top=1 - 0.05 / figure.get_figheight())
     for course, top in zip(found, heights - heights.cumsum(), strict=True):
-        label = f"{capitalised(course.name[-_LONGEST_NAME:])}: {course.values}"
-        label += (
-            f" ({course.against})" * bool(course.against) if course.gains else ", no clear gain"
-        )
         shade, place = look.INK if course.gains else "#666666", ax.get_yaxis_transform()
-        ax.text(0.01, top - 0.1, label, color=shade, size=7.5, va="center", transform=place)
+        ax.text(0.01, top - 0.1, course.label, color=shade, size=7.5, va="center", transform=place)
         if (step := course.step) is not None:
             floor = top - 0.41
             y = floor + 0.21 * (course.rising - course.rising.min()) / np.ptp(
