@@ -1,4 +1,4 @@
-"""The report in a real browser. All tests share it, and each made-up page is opened once."""
+"""The report in a real browser. Tests share a tab, so those of one page stand together."""
 
 import csv
 import io
@@ -46,23 +46,31 @@ def browser():
 
 @pytest.fixture(scope="module")
 def opener(browser, needed, tmp_path_factory):
-    folder, problems, tables = tmp_path_factory.mktemp("pages"), [], TABLES | {"needed": needed}
+    folder, tables = tmp_path_factory.mktemp("pages"), TABLES | {"needed": needed}
+    opened, problems = [], []
 
     @cache
-    def open_once(source, on_phone):
-        if source in tables:
-            frame = Frame("", "", [], [], explorer=explorer_data(Results(tables[source])))
-            sections = [Section("Words", listings=[lambda _: Listing("Words", CELLS)])]
-            page, source = render_page(frame, sections, None, {}), folder / f"{source}.html"
-            source.write_text(page, "utf-8")
+    def tab(on_phone):
         page = browser.new_context(offline=True, **PHONE if on_phone else {}).new_page()
         page.set_default_timeout(20_000)
-        own = (source.as_uri(), "data:", "blob:")
-        page.on("request", lambda sent: sent.url.startswith(own) or problems.append(sent.url))
+        page.on("request", lambda sent: is_own(sent) or problems.append(sent.url))
         page.on("console", lambda said: said.type == "error" and problems.append(said.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("dialog", lambda dialog: problems.append(dialog.message))
-        page.goto(source.as_uri())
+        return page
+
+    def is_own(request):
+        return request.url.startswith(("data:", "blob:", *opened[-1:]))
+
+    def open_once(source, on_phone):
+        path, page = folder / f"{source}.html" if source in tables else source, tab(on_phone)
+        if not path.exists():
+            frame = Frame("", "", [], [], explorer=explorer_data(Results(tables[source])))
+            sections = [Section("Words", listings=[lambda _: Listing("Words", CELLS)])]
+            path.write_text(render_page(frame, sections, None, {}), "utf-8")
+        opened.append(path.as_uri())
+        if not page.url.startswith(path.as_uri()):
+            page.goto(path.as_uri())
         return page
 
     return open_once, problems
@@ -147,14 +155,6 @@ def test_a_real_units_page_shows_its_curve_fit_and_interval(show, mapped, mapped
     assert len(sent) == unit["strong_projections"] > 0
 
 
-def test_a_real_number_unit_is_needed_from_the_step_at_which_it_was_planted(show):
-    page = show("needed", "show=confirmed")
-    assert title(page).startswith("Layer 1, unit 5 at step 10") and listed(page) == [5]
-    assert {row[1] for row in cells(page, "effects")} == {"confirmed"}
-    page.fill("#step-control", "0")
-    assert {row[1] for row in cells(page, "effects")} == {"model at chance"}
-
-
 def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_folder):
     page = show(mapped_folder / "report.html", "unit=30")
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
@@ -170,6 +170,14 @@ def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_fold
     link = page.locator("text=Explore unit").first
     link.click()
     page.wait_for_selector(f"#unit-title:has-text('{link.inner_text().removeprefix('Explore ')}')")
+
+
+def test_a_real_number_unit_is_needed_from_the_step_at_which_it_was_planted(show):
+    page = show("needed", "show=confirmed")
+    assert title(page).startswith("Layer 1, unit 5 at step 10") and listed(page) == [5]
+    assert {row[1] for row in cells(page, "effects")} == {"confirmed"}
+    page.fill("#step-control", "0")
+    assert {row[1] for row in cells(page, "effects")} == {"model at chance"}
 
 
 def test_sorting_by_half_time_puts_the_units_too_slow_to_fit_first(show):
@@ -205,14 +213,6 @@ def test_units_can_be_listed_at_an_early_step_by_what_they_do_in_the_end(show, k
     page = show("series", f"step=10&show={kind}")
     assert listed(page) == [SLOW] and title(page) == "Layer 1, unit 7 at step 10"
     assert page.text_content("#kind-filter :checked").endswith("in the end")
-
-
-def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
-    """A rare feature has a high AUC, though its correlation is low."""
-    page = show("transformer", f"unit={UNFITTED[0]}")
-    assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:nth-child(3)")
-    said = features.findings(Results(TABLES["transformer"]))[0]
-    assert f"unit 9, tracks the label {cells(page, 'features')[0][0]} (AUC" in said
 
 
 def test_the_details_follow_the_list_into_another_layer(show):
@@ -302,45 +302,6 @@ def test_a_click_on_the_map_selects_that_unit(show):
     assert "Lines are the layer's largest weights" in page.inner_text("#map-key")
 
 
-def test_the_list_is_one_tab_stop_that_arrows_move_in_and_a_sort_keeps_the_focus(show):
-    def is_in_sight():
-        row, box = (page.locator(s).bounding_box() for s in ("[aria-selected=true]", "#unit-list"))
-        return box["y"] < row["y"] <= box["y"] + box["height"] - row["height"] + 1
-
-    page = show("transformer", "unit=300")
-    page.press("#unit-list th:has-text('unit') button", "Enter")
-    assert 300 in listed(page) and len(listed(page)) < 400 and is_in_sight()
-    assert page.evaluate("document.activeElement.textContent") == "unit"
-    assert page.locator("#unit-list tbody :is(button, a, [tabindex])").count() == 0
-    page.keyboard.press("Shift+Tab")
-    for key, unit in (("ArrowDown", 301), ("PageUp", 291), ("End", 399), ("Home", 0)):
-        page.keyboard.press(key)
-        assert title(page) == f"Layer 5, unit {unit}" and is_in_sight()
-    page.evaluate("document.getElementById('unit-list').scrollTop = 1e6")
-    page.wait_for_selector('#unit-list tr[data-unit="399"]')
-
-
-def test_a_transformer_has_every_layer_and_nothing_about_connections(show):
-    page = show("transformer", "layer=3")
-    assert page.locator("#layer-filter option").count() == 6 and title(page) == "Layer 3, unit 9"
-    text = page.inner_text("#explorer")
-    assert "block output" in text
-    assert not re.search(
-        "(?i)connection|controller|projection|step|null\\b(?!時)|NaN|undefined", text
-    )
-
-
-def test_a_character_model_is_counted_in_characters_and_its_tokens_stay_text(show):
-    page = show("characters", f"unit={SLOW}")
-    assert "half-time 12.00 characters" in page.inner_text("#unit-facts")
-    assert page.text_content("#unit-passage").startswith("".join(TOKENS))
-    states = TABLES["characters"]["activations.npz"]["state_0"][:, SLOW]
-    np.testing.assert_allclose([z for _, z in painted(page)], states, atol=0.07)
-    assert page.is_hidden("text=What it tracks")
-    page.click(f'#unit-list tr[data-unit="{EXCLUDED}"]')
-    assert settled(page).inner_text("#unit-facts").startswith("No timescale (fit rises)")
-
-
 def test_users_names_stay_text_in_tables_and_charts(show):
     page = show("series", f"unit={SLOW}")
     assert cells(page, "words") == [["highest", "3.00", "=a </script> b"]]
@@ -383,6 +344,53 @@ def test_the_explorer_prints_with_every_fold_open_and_has_a_dark_theme(show):
     assert brightness("body", "backgroundColor") == 255 and brightness(".xtick text", "fill") < 60
     assert page.is_visible("#unit-curve") and page.is_visible("#words table")
     page.emulate_media(media="screen", color_scheme="light")
+
+
+def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
+    """A rare feature has a high AUC, though its correlation is low."""
+    page = show("transformer", f"unit={UNFITTED[0]}")
+    assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:nth-child(3)")
+    said = features.findings(Results(TABLES["transformer"]))[0]
+    assert f"unit 9, tracks the label {cells(page, 'features')[0][0]} (AUC" in said
+
+
+def test_the_list_is_one_tab_stop_that_arrows_move_in_and_a_sort_keeps_the_focus(show):
+    def is_in_sight():
+        row, box = (page.locator(s).bounding_box() for s in ("[aria-selected=true]", "#unit-list"))
+        return box["y"] < row["y"] <= box["y"] + box["height"] - row["height"] + 1
+
+    page = show("transformer", "unit=300")
+    page.press("#unit-list th:has-text('unit') button", "Enter")
+    assert 300 in listed(page) and len(listed(page)) < 400 and is_in_sight()
+    assert page.evaluate("document.activeElement.textContent") == "unit"
+    assert page.locator("#unit-list tbody :is(button, a, [tabindex])").count() == 0
+    page.keyboard.press("Shift+Tab")
+    for key, unit in (("ArrowDown", 301), ("PageUp", 291), ("End", 399), ("Home", 0)):
+        page.keyboard.press(key)
+        assert title(page) == f"Layer 5, unit {unit}" and is_in_sight()
+    page.evaluate("document.getElementById('unit-list').scrollTop = 1e6")
+    page.wait_for_selector('#unit-list tr[data-unit="399"]')
+
+
+def test_a_transformer_has_every_layer_and_nothing_about_connections(show):
+    page = show("transformer", "layer=3")
+    assert page.locator("#layer-filter option").count() == 6 and title(page) == "Layer 3, unit 9"
+    text = page.inner_text("#explorer")
+    assert "block output" in text
+    assert not re.search(
+        "(?i)connection|controller|projection|step|null\\b(?!時)|NaN|undefined", text
+    )
+
+
+def test_a_character_model_is_counted_in_characters_and_its_tokens_stay_text(show):
+    page = show("characters", f"unit={SLOW}")
+    assert "half-time 12.00 characters" in page.inner_text("#unit-facts")
+    assert page.text_content("#unit-passage").startswith("".join(TOKENS))
+    states = TABLES["characters"]["activations.npz"]["state_0"][:, SLOW]
+    np.testing.assert_allclose([z for _, z in painted(page)], states, atol=0.07)
+    assert page.is_hidden("text=What it tracks")
+    page.click(f'#unit-list tr[data-unit="{EXCLUDED}"]')
+    assert settled(page).inner_text("#unit-facts").startswith("No timescale (fit rises)")
 
 
 def test_on_a_phone_labels_are_legible_verdicts_on_screen_and_the_map_scrolls(show, mapped_folder):

@@ -11,7 +11,7 @@ from lm_dynamics.measures.logistic import fit_timescales
 from lm_dynamics.report.drawing import logistic
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import draw_sections
-from lm_dynamics.report.topics import effects, pairs
+from lm_dynamics.report.topics import effects, pairs, slow_units
 from lm_dynamics.report.writing import draw_figures, sections_of
 from lm_dynamics.store.results import Results
 
@@ -24,6 +24,7 @@ def figures(training, mapped, series, needed):
     return draw_figures(only_new | {"summary.json": series["summary.json"]}) | {
         **draw_figures({name: training[name] for name in ("metrics.csv", "summary.json")}),
         **draw_figures(mapped),
+        **draw_sections([slow_units.SECTION], Results(series)),
         **draw_sections([pairs.SECTION, effects.SECTION], Results(needed)),
     }
 

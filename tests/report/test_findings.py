@@ -251,4 +251,4 @@ def test_no_missing_table_or_value_breaks_a_sentence(training, mapped, series):
                 continue
             for variant in variants:
                 text = said(variant)
-                assert text and not re.search(r"\b(nan|None|inf)\b|–", text), name
+                assert text and not re.search(r"\b(nan|None(?! of)|inf)\b|–", text), name

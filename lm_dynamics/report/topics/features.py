@@ -224,8 +224,9 @@ def unit_features(results: Results) -> Figure | None:
     )
     names = [name if len(name) <= 17 else f"{name[:16]}…" for name in table.index]
     ax.set_yticks(range(len(table)), names, fontsize=6.5)
-    order = "slowest first" if ranks.notna().any() else "in order, from 1"
-    ax.set(title=f"Layer {results.studied_layer}", xlabel=f"Units, {order}", ylabel="Feature")
+    ends = ["slow", "fast"] if ranks.notna().any() else list(map(str, table.columns[[0, -1]]))
+    ax.set_xticks([1, table.shape[1]], ends)  # ranks would be taken for the units' numbers
+    ax.set(title=f"Layer {results.studied_layer}", xlabel="Units", ylabel="Feature")
     look.colour_bar(ax, image, "Rank correlation")
     return figure
 

@@ -144,7 +144,9 @@ def _memory(results: Results) -> Iterator[Course]:
     units = results.rows(OVER_TRAINING, "area", layer=results.studied_layer)
     largest = units.groupby("step")["area"].max()
     control = "mean", _last(area)
-    yield Course("largest area of a unit", largest, _gain(largest) > _LEAST_IN_AREA, number, control)
+    yield Course(
+        "largest area of a unit", largest, _gain(largest) > _LEAST_IN_AREA, number, control
+    )
     rows = results.rows(EFFECTIVE_CONTEXT).set_index("step").sort_index()
     if len(rows) and rows["effective_context"].notna().all():
         gains = bool(rows["ci_low"].iloc[-1] > rows["ci_high"].iloc[0])
