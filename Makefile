@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 STAMP := $(shell date +%Y-%m-%d-%H%M%S)
 OUT ?= runs/$(STAMP)-demo
 OLDEST ?= .venv-oldest
-PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # Where mwparserfromhell has no wheel (Python 3.14), this lets it install without a C compiler.
 export WITH_EXTENSION ?= optional
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import random
@@ -9,16 +10,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 
-from lm_dynamics.analysis.material import Material, Training
-from lm_dynamics.analysis.pipeline import Job
-from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.text.reading import read_text
-from lm_dynamics.text.tokenizer import Tokenizer
-from lm_dynamics.text.vocabulary import Vocabulary
+# Tests run side by side, and many of them start further processes. This comes before PyTorch, which
+# only the fixtures import, so that xdist's first process need not load it before the others start.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 ROOT = Path(__file__).parent.parent
 NOUNS = """farmer river house garden horse letter window teacher market bridge doctor village
@@ -27,15 +22,31 @@ merchant island orchard temple hunter meadow baker tower""".split()  # noqa: SIM
 VERBS = "saw found built crossed watched painted followed visited opened left".split()  # noqa: SIM905
 ADJECTIVES = "old small quiet green young bright narrow heavy".split()  # noqa: SIM905
 PREPOSITIONS = "near in behind with under from".split()  # noqa: SIM905
+# For tests that run the stages on what units do, but are not about them.
+LITTLE_FUNCTION = {"context_distances": [2, 16], "context_passages": 8, "feature_words": 1024}
+SLOWEST = ("tests/cli/test_processes.py", "tests/report/", "tests/training/")
 
 
-def pytest_configure():
-    # Tests run side by side, and many of them start further processes.
-    os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-    torch.set_num_threads(1)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported lasts until the end, so the garbage collector need not search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker ends alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
@@ -82,12 +93,19 @@ def toy_text(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_documents(toy_text):
+    from lm_dynamics.text.reading import read_text
+    from lm_dynamics.text.tokenizer import Tokenizer
+
     return read_text(toy_text, Tokenizer())
 
 
 @pytest.fixture(scope="session")
 def make_model():
     """An untrained model that knows every token of `toy_text`."""
+    from lm_dynamics.models.language_model import LanguageModel
+    from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+    from lm_dynamics.text.tokenizer import Tokenizer
+    from lm_dynamics.text.vocabulary import Vocabulary
 
     def make(cell="lstm", widths=(8, 8), level="word", seed=0):
         tokenizer = Tokenizer(level=level)
@@ -137,6 +155,7 @@ def make_hf(make_subwords):
     """A tiny random model of `transformers` with two blocks of width 16, and its tokenizer."""
 
     def make(family="gpt2", seed=0, tokens=330, **settings):
+        import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
         tokenizer = make_subwords(tokens)
@@ -155,6 +174,10 @@ def make_hf(make_subwords):
 
 @pytest.fixture(scope="session")
 def make_job():
+    from lm_dynamics.analysis.material import Material, Training
+    from lm_dynamics.analysis.pipeline import Job
+    from lm_dynamics.analysis.plan import make_plan
+
     def make(model, documents, settings, seed=0):
         plan = make_plan(model, settings, seed)
         return Job(model, Material(documents, Training(model), plan), plan)
@@ -188,8 +211,10 @@ def start_run(tiny):
     from lm_dynamics.cli.train import TRAIN
     from lm_dynamics.training.run import TrainingRun
 
+    grammar = Grammar("train", TRAIN.settings)
+
     def start(out, *overrides):
-        values = read_overrides(Grammar("train", TRAIN.settings), [*tiny, *overrides, f"out={out}"])
+        values = read_overrides(grammar, [*tiny, *overrides, f"out={out}"])
         return TrainingRun(TRAIN.settings(**values))
 
     return start
@@ -214,8 +239,27 @@ def trained_run(train, tmp_path_factory):
 
 
 @pytest.fixture
+def no_report(monkeypatch):
+    for name in ("write_report", "draw_report"):
+        monkeypatch.setattr(f"lm_dynamics.report.writing.{name}", lambda *_: None)
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """A report makes its figures and its page, but does not have matplotlib render the figures."""
+
+    def save_none(figures, _folder):
+        dict(figures)
+        return {}
+
+    monkeypatch.setattr("lm_dynamics.report.writing.save_figures", save_none)
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """Run train, analyze or report in this process -> its exit status, stdout and stderr."""
+    import torch
+
     from lm_dynamics.cli import main
     from lm_dynamics.report import look
 

@@ -7,6 +7,7 @@ from lm_dynamics.analysis.timescales import stage
 from lm_dynamics.probes import suite
 from lm_dynamics.store import summary as store_summary
 from lm_dynamics.training import batches, callbacks, module, record
+from tests.conftest import LITTLE_FUNCTION
 
 
 @pytest.fixture
@@ -48,5 +49,6 @@ def test_the_maps_time_is_the_main_conditions_curves_and_fits(takes, make_model,
     takes(100, stage, "calibrate")
     takes(1000, stage, "with_intervals")
     small = {"trials": 12, "passages": 0, "resamples": 5, "normalisation_tokens": 1000}
+    small |= LITTLE_FUNCTION
     seconds = analyze(make_model(), toy_text, untrained=True, **small).summary["seconds"]
     assert (seconds["map"], seconds["normalisation"], seconds["intervals"]) == (3, 100, 1000)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from lm_dynamics.models.recurrent.variants import GateActivation
+from lm_dynamics.models.settings import GateActivation
 from lm_dynamics.settings import Settings
 
 

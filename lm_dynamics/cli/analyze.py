@@ -2,7 +2,7 @@
 
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.process import print_summary, speed_up_process
+from lm_dynamics.cli.process import importing, print_summary, speed_up_process
 from lm_dynamics.report.wandb_log import LoggerSettings
 
 
@@ -11,8 +11,9 @@ class AnalyzeCommandSettings(AnalyzeSettings):
 
 
 def _analyze(settings: AnalyzeCommandSettings, command: str) -> float | None:
-    from lm_dynamics.api.analysis import run_analysis
-    from lm_dynamics.report.wandb_log import WandbLog
+    with importing():
+        from lm_dynamics.api.analysis import run_analysis
+        from lm_dynamics.report.wandb_log import WandbLog
 
     speed_up_process()
     results = run_analysis(settings, command)

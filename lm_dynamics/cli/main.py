@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lm_dynamics.cli.process import program, reporting_errors
+from lm_dynamics.cli.process import importing, program, reporting_errors
 from lm_dynamics.errors import SettingError
 
 # In each of these texts, `$0` stands for the command.
@@ -245,8 +245,9 @@ def _helped(name: str, text: str) -> bool:
 
 
 def _redraw(arguments: Sequence[str]) -> None:
-    from lm_dynamics.report.writing import write_comparison, write_report
-    from lm_dynamics.store.folders import SWEEP_FILES, new_folder
+    with importing():
+        from lm_dynamics.report.writing import write_comparison, write_report
+        from lm_dynamics.store.folders import SWEEP_FILES, new_folder
 
     outs = [each.removeprefix("out=") for each in arguments if each.startswith("out=")]
     folders = [Path(each).expanduser() for each in arguments if not each.startswith("out=")]

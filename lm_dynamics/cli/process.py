@@ -1,6 +1,7 @@
 """The process that a command runs in: its messages, its exit status and its memory allocator."""
 
 import ctypes
+import gc
 import logging
 import platform
 import signal
@@ -84,6 +85,18 @@ def program(name: str) -> str:
     """The command as it was typed, or the installed one in a process that another has started."""
     typed = sys.argv[0].endswith(".py") and not under_submitit()
     return f"python {sys.argv[0]}" if typed else f"lm-{name}"
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """The libraries' objects last until the end, so the garbage collector need not search them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # in a sweep's later jobs, it would keep the earlier ones'
+            gc.freeze()
+        gc.enable()
 
 
 def speed_up_process() -> None:

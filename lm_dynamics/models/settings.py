@@ -1,10 +1,12 @@
 """How text is drawn from a model. The command checks this before it imports PyTorch."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from lm_dynamics.settings import Settings
+
+GateActivation = Literal["sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3"]
 
 
 class Sampling(Settings):

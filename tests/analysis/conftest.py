@@ -5,6 +5,7 @@ import torch
 from lm_dynamics.analysis.pipeline import run_stages
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.analysis.stages import choose_stages
+from tests.conftest import LITTLE_FUNCTION
 
 SMALL = {
     "trials": 10,
@@ -27,7 +28,10 @@ def small():
 
 @pytest.fixture(scope="session")
 def analyse(toy_documents, small, make_job):
+    """The stages on what units do are left out, unless `function` asks for them."""
+
     def run(model, documents=toy_documents[:2], seed=0, **settings):
+        settings = {"function": (), **LITTLE_FUNCTION, **settings}
         job = make_job(model, documents, small(**settings), seed)
         return run_stages(choose_stages(job), job)
 

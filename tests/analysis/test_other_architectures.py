@@ -10,6 +10,9 @@ import lm_dynamics
 from lm_dynamics.analysis.timescales import curves
 from lm_dynamics.errors import DataError, SettingError
 from lm_dynamics.store.tables import write_tables
+from tests.conftest import LITTLE_FUNCTION
+
+EVERY_DISTANCE = {"function": None, "context_distances": [2, 16, 200]}
 
 
 @torch.no_grad()
@@ -127,7 +130,7 @@ def test_ablated_units_are_held_at_their_mean_or_at_zero(site, layer, held, make
 
 def test_warm_up_and_passages_shrink_to_fit_the_context(make_hf, analyse):
     model = lm_dynamics.load(*make_hf(max_position_embeddings=96))
-    summary = analyse(model, connectivity=True, untrained=True)["summary.json"]
+    summary = analyse(model, connectivity=True, untrained=True, **EVERY_DISTANCE)["summary.json"]
     assert (summary["warmup_tokens"], summary["ablation"]["passage_tokens"]) == (21, 75)
     assert list(summary["ablation"]["groups"]) == ["slowest"]
     for said in (
@@ -152,7 +155,7 @@ def test_a_series_is_mapped_and_its_faulty_snapshots_are_named(make_hf, small, t
         snapshot = copy.deepcopy(model)
         snapshot.transformer.ln_f.weight.data *= scale
         snapshot.save_pretrained(tmp_path / f"checkpoint-{step}")
-    text, settings = toy_text / "story-00.txt", small().model_dump()
+    text, settings = toy_text / "story-00.txt", small(**LITTLE_FUNCTION).model_dump()
     results = lm_dynamics.analyze(tmp_path, text, **settings)
     alone = lm_dynamics.analyze(tmp_path / "checkpoint-2", text, **settings)
     assert results.over_training.step.unique().tolist() == [1, 2, 3, 4]

@@ -18,7 +18,9 @@ FINAL, CORE = np.geomspace(0.5, 12, 96), [4, 11, 30, 52, 77, 90]
 def series(toy_documents, small, make_job):
     def run(models, **settings):
         *earlier, last = (replace(m, origin=Origin(step=step)) for step, m in models.items())
-        job = replace(make_job(last, toy_documents[:2], small(**settings)), steps=list(models))
+        job = replace(
+            make_job(last, toy_documents[:2], small(function=(), **settings)), steps=list(models)
+        )
         return run_stages(choose_stages(job), job, earlier)
 
     return run

@@ -8,6 +8,7 @@ import lm_dynamics
 from lm_dynamics import Column, Stage, Table
 from lm_dynamics.api import analysis
 from lm_dynamics.probes.suite import ProbeSuite
+from tests.conftest import LITTLE_FUNCTION
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_stage.py"
 QUICK = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 0}
@@ -25,6 +26,7 @@ class Counts(Stage):
         return {COUNTS: self.rows}
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_stage_named_by_target_reaches_the_folder_the_results_and_the_report(
     command, trained_run, tmp_path
 ):
@@ -46,7 +48,9 @@ def test_each_snapshot_is_loaded_once(trained_run, monkeypatch):
     monkeypatch.setattr(
         analysis, "load", lambda source, *a, **k: loaded.update([source]) or load(source, *a, **k)
     )
-    lm_dynamics.analyze(trained_run, passages=1, passage_tokens=20, matched_groups=1, **QUICK)
+    lm_dynamics.analyze(
+        trained_run, passages=1, passage_tokens=20, matched_groups=1, **QUICK, **LITTLE_FUNCTION
+    )
     assert list(loaded.values()) == [1, 1, 1]
 
 

@@ -18,7 +18,7 @@ from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.store.tables import read_tables, write_table, write_tables
 
 ROOT = Path(__file__).parents[2]
-EVERYTHING = {"connectivity": True, "untrained": True, "resamples": 5}
+EVERYTHING = {"connectivity": True, "untrained": True, "resamples": 5, "function": None}
 
 
 @pytest.fixture(scope="module")
@@ -107,19 +107,13 @@ def test_the_main_map_does_not_depend_on_what_else_is_run(analyse, lively, full)
 
 
 def test_a_model_with_no_decoder_is_mapped_but_not_ablated(analyse, make_model):
-    model = make_model()
+    model, settings = make_model(), {"ablate": [1], "max_perplexity": 9, "function": None}
     shape = replace(model.network.architecture, decoder=False, embedding_size=None)
-    tables = analyse(
-        replace(model, network=RecurrentNetwork.from_seed(shape, 0)), ablate=[1], max_perplexity=9
-    )
+    tables = analyse(replace(model, network=RecurrentNetwork.from_seed(shape, 0)), **settings)
     assert tables["units.csv"].half_time.notna().any()
     assert "ablation.csv" not in tables
-<<<<<<< HEAD
-    notes = [note for note in tables["summary.json"]["notes"] if "no decoder" in note]
-    assert [sum(word in note for note in notes) for word in ("ablation", "pairs")] == [1, 1]
-=======
+    assert set(tables["summary.json"]["left_out"]) == {"ablation", "pairs", "context"}
     assert sum("no decoder" in note for note in tables["summary.json"]["notes"]) == 3
->>>>>>> 5aed984 (Rank features by strength, and permute topics by passage)
 
 
 def test_a_further_condition_with_too_few_trials_is_skipped_with_its_counts(analyse, make_model):

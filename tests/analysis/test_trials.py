@@ -142,7 +142,9 @@ def test_without_an_unknown_token_unreadable_sentences_are_left_out(
     analyse, make_model, toy_documents
 ):
     with collected_warnings() as found:
-        tables = analyse(without(make_model(), "<unk>", "old"), toy_documents[:4], ablate=[0])
+        tables = analyse(
+            without(make_model(), "<unk>", "old"), toy_documents[:4], ablate=[0], function=None
+        )
     assert "no unknown token" in found[0]
     # The raw text, since decoded ids cannot spell a word that the vocabulary lacks.
     raw = str(tables["stimuli.jsonl"].values.tolist())
@@ -168,7 +170,9 @@ def test_own_pairs_are_the_main_condition_if_the_text_is_too_short(analyse, make
     pairs.loc[12] = ["The farmer", "left"]
     pairs.to_csv(path, sep="\t", index=False)
     with collected_warnings() as found:
-        tables = analyse(model, parse_text("The farmer left.", model.tokenizer), stimuli=str(path))
+        tables = analyse(
+            model, parse_text("The farmer left.", model.tokenizer), stimuli=str(path), function=None
+        )
     assert tables["summary.json"]["conditions"] == ["stimuli"]
     assert "1 of the pairs" in found[0]
     assert "main condition" in found[1]

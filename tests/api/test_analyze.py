@@ -8,6 +8,7 @@ import yaml
 import lm_dynamics
 from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.text.vocabulary import Vocabulary
+from tests.conftest import LITTLE_FUNCTION
 
 SMALL = {
     "trials": 10,
@@ -15,6 +16,7 @@ SMALL = {
     "resamples": 0,
     "connectivity": False,
     "normalisation_tokens": 500,
+    "function": [],
 }
 
 
@@ -33,7 +35,9 @@ def test_a_model_with_no_unknown_token_leaves_out_and_counts_what_it_cannot_spel
 ):
     sentences = [sentence for document in toy_documents for sentence in document.sentences]
     lost = sum("farmer" in sentence.words for sentence in sentences)
-    results = lm_dynamics.analyze(without_unknown, toy_text, **SMALL)
+    results = lm_dynamics.analyze(
+        without_unknown, toy_text, **SMALL | LITTLE_FUNCTION | {"function": None}
+    )
     assert f"{lost:,} of the {len(sentences):,} sentences" in results.summary["warnings"][0]
     assert results.summary["trials"]["filters"][0] == ["sentences", len(sentences) - lost]
     assert results.summary["model"]["unknown_tokens"] == 0

@@ -8,9 +8,11 @@ from lm_dynamics.analysis.ablation.stage import Ablation
 from lm_dynamics.analysis.timescales.stage import Timescales
 from lm_dynamics.errors import SettingError, StorageError
 from lm_dynamics.report import writing
+from tests.conftest import LITTLE_FUNCTION
 
 SMALL = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 3}
 SMALL |= {"passages": 2, "passage_tokens": 30, "matched_groups": 2, "random_groups": 2}
+SMALL |= LITTLE_FUNCTION
 
 
 @pytest.fixture
@@ -33,17 +35,12 @@ def mapped_steps(monkeypatch):
     return steps
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    monkeypatch.setattr(writing, "draw_report", lambda *_: None)
-
-
 def interrupt(*_):
     raise KeyboardInterrupt
 
 
 def test_a_series_interrupted_twice_ends_with_the_same_files(
-    trained_run, tmp_path, mapped_steps, monkeypatch, undrawn
+    trained_run, tmp_path, mapped_steps, monkeypatch, no_report
 ):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     lm_dynamics.analyze(trained_run, out=whole, **SMALL)
@@ -69,6 +66,7 @@ def test_a_series_interrupted_twice_ends_with_the_same_files(
     assert lm_dynamics.Results.read(parts).summary | own == expected.summary | own
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_command_reports_what_had_finished_and_says_how_to_go_on(
     command, trained_run, tmp_path, monkeypatch
 ):

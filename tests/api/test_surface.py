@@ -10,6 +10,7 @@ import lm_dynamics
 
 DOCS = Path(__file__).parents[2] / "docs"
 UNTOUCHED = """
+import gc; gc.disable()  # it slows the imports
 import logging, os, random, signal, sys, warnings
 import matplotlib, numpy as np, torch
 
@@ -24,6 +25,8 @@ def state():
 before = state()
 import lm_dynamics
 small = dict(trials=10, passages=2, passage_tokens=50, resamples=5, matched_groups=2)
+small |= dict(random_contexts=2, normalisation_tokens=200, feature_words=1024)
+small |= dict(context_distances=[2, 16], context_passages=8)
 assert lm_dynamics.analyze(sys.argv[1], **small).figures()
 assert not [(a, b) for a, b in zip(before, state()) if a != b]
 unwanted = {"pytorch_lightning", "torchmetrics", "wandb", "hydra", "matplotlib.pyplot"}

@@ -13,12 +13,9 @@ from lm_dynamics.report.topics import learning
 from tests.checkpoints.foreign_rnn.test_subwords import trained
 from tests.training.test_run import curve, weights
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 SMALL = {"batch_size": 8, "sequence_length": 12}
-
-
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +33,7 @@ def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
 ):
     given = ["experiment=study_char", f"data.path={toy_text}", "model.hidden_size=8", "probes=none"]
     given += ["probes.enabled=false", "trainer.max_steps=3", f"out={tmp_path / 'command'}"]
+    given += ["trainer.batch_size=8", "trainer.sequence_length=12"]
     assert command("train", *given)[0] == 0
     streams = torch.get_rng_state(), random.getstate()
     results = lm_dynamics.train(
@@ -44,7 +42,7 @@ def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
         data={"path": toy_text},
         model={"hidden_size": 8},
         probes="none",
-        trainer={"max_steps": 3},
+        trainer=SMALL | {"max_steps": 3},
     )
     assert streams[0].equal(torch.get_rng_state()) and streams[1] == random.getstate()
     torch.testing.assert_close(

@@ -1,10 +1,12 @@
 """Made-up folders, as plain numbers, in which every claim holds until a test changes one."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from lm_dynamics.claims.verdicts import judge, run_statistics
+from lm_dynamics.claims.verdicts import PARTS, judge, run_statistics
 from lm_dynamics.store import outputs
 from lm_dynamics.store.results import Results
 
@@ -192,11 +194,18 @@ def analysed():
 
 @pytest.fixture(scope="session")
 def judged():
-    """The rows of claims.csv and checks.csv by part, for these runs as the seeds of one model."""
+    """The rows of claims.csv and checks.csv by part, for these runs as the seeds of one model.
 
-    def run(runs, lstm=()):
-        tables = [run_statistics(Results(each)).assign(model="it") for each in runs]
-        tables += [run_statistics(Results(each)).assign(model="other") for each in lstm]
+    `lstm` holds the statistics of the runs that a GRU is compared with.
+    """
+
+    def run(runs, lstm=(), claim=None):
+        """With a `claim`, only its parts are measured, and those that they rest on."""
+        own = [part for part in PARTS.values() if claim in (None, part.claim)]
+        names = {"C2a", *(name for part in own for name in (part.name, *part.given))}
+        with patch.dict(PARTS, {n: part for n, part in PARTS.items() if n in names}, clear=True):
+            tables = [run_statistics(Results(each)).assign(model="it") for each in runs]
+        tables += [each.assign(model="other") for each in lstm]
         rows = pd.concat(judge(pd.concat(tables), {"it": "other"}).values())
         return rows[rows["model"] != "other"].set_index("part")
 

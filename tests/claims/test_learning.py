@@ -53,7 +53,8 @@ def test_curves_like_the_papers_support_every_part(judged, trained):
 
 @pytest.mark.parametrize(("part", "curves"), FAILURES, ids=[part for part, _ in FAILURES])
 def test_curves_that_contradict_a_part_fail_it(judged, trained, part, curves):
-    assert judged([trained(seed, curves) for seed in range(3)])["verdict"][part] == "not supported"
+    rows = judged([trained(seed, curves) for seed in range(3)], claim=part[:2])
+    assert rows["verdict"][part] == "not supported"
 
 
 def test_every_part_has_a_case_that_fails():

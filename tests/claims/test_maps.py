@@ -3,6 +3,8 @@ from functools import cache
 import pytest
 
 from lm_dynamics.claims import connections, timescales
+from lm_dynamics.claims.verdicts import run_statistics
+from lm_dynamics.store.results import Results
 
 PARTS = [*timescales.PARTS, *connections.PARTS]
 GRU = {
@@ -47,15 +49,20 @@ FAILURES = {
 
 @pytest.fixture(scope="module")
 def rows(judged, analysed):
-    lstm = [analysed(seed) for seed in range(3, 6)]
-    return cache(lambda **changes: judged([analysed(seed, **changes) for seed in range(3)], lstm))
+    lstm = [run_statistics(Results(analysed(seed))) for seed in range(3, 6)]
+
+    @cache
+    def judge(claim=None, **changes):
+        return judged([analysed(seed, **changes) for seed in range(3)], lstm, claim)
+
+    return judge
 
 
 @pytest.mark.parametrize("part", PARTS, ids=lambda part: part.name)
 def test_the_published_values_support_a_part_and_contrary_ones_fail_it(rows, part):
     like_the_paper = {} if part.is_about("word lstm") else GRU
     assert rows(**like_the_paper)["verdict"][part.name] == "supported"
-    assert rows(**FAILURES[part.name])["verdict"][part.name] == "not supported"
+    assert rows(part.claim, **FAILURES[part.name])["verdict"][part.name] == "not supported"
 
 
 def test_every_case_that_fails_is_of_a_part():

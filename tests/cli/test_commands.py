@@ -10,8 +10,10 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze
+from tests.conftest import LITTLE_FUNCTION
 
 SMALL = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10, "matched_groups": 3}
+SMALL |= {"random_contexts": 3, "normalisation_tokens": 1000, **LITTLE_FUNCTION}
 QUICK = [f"analysis.{name}={value}" for name, value in SMALL.items()]
 
 
@@ -20,6 +22,7 @@ def one_error(stderr):
     return stderr[stderr.index("error: ") :]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_trained_without_probes_gets_the_live_values_later_without_its_corpus(
     command, tiny, toy_text, trained_run, tmp_path
 ):
@@ -37,6 +40,7 @@ def test_a_run_trained_without_probes_gets_the_live_values_later_without_its_cor
     assert set(later.over_training.step) == set(later.self_similarity.step) == {0, 5, 30}
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_library_gives_the_commands_tables_and_writes_nothing(
     command, trained_run, toy_text, tmp_path, monkeypatch
 ):
@@ -123,7 +127,11 @@ def test_a_corpus_that_cannot_be_used_ends_in_one_message(command, tmp_path, con
 
 
 @pytest.mark.parametrize("rate", ["1e6", "1e15", "1e38"])
-def test_a_rate_that_diverges_ends_in_one_message_and_a_report(command, tiny, tmp_path, rate):
+def test_a_rate_that_diverges_ends_in_one_message_and_a_report(
+    command, tiny, tmp_path, request, rate
+):
+    if rate != "1e6":
+        request.getfixturevalue("no_pictures")
     status, _, stderr = command(
         "train", *tiny, f"optimizer.learning_rate={rate}", f"out={tmp_path}"
     )
@@ -132,6 +140,7 @@ def test_a_rate_that_diverges_ends_in_one_message_and_a_report(command, tiny, tm
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_sweep_gives_separate_runs_which_lm_report_pools(command, tiny, tmp_path):
     assert command("train", "-m", *tiny, "seed=1,2", "probes=none", f"out={tmp_path}/s")[0] == 0
     runs = [Results.read(tmp_path / "s" / f"seed-{seed}") for seed in (1, 2)]
@@ -146,6 +155,7 @@ def test_a_sweep_gives_separate_runs_which_lm_report_pools(command, tiny, tmp_pa
 def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
     story, small = toy_text / "story-00.txt", {"trials": 10, "random_contexts": 2, "resamples": 0}
     small |= {"untrained": False, "passages": 2, "passage_tokens": 50, "matched_groups": 0}
+    small |= LITTLE_FUNCTION
     best = trained_run / "checkpoints" / "best.ckpt"
     own = analyze(best, ablate=[1], **small)
     named = analyze(
@@ -157,6 +167,7 @@ def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
         analyze(make_model(), story, ablation_text="held_out", **small)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_someone_elses_snapshots_are_mapped_and_probed(command, make_model, toy_text, tmp_path):
     words = list(make_model().vocabulary.tokens)
     (tmp_path / "vocab.txt").write_text("\n".join(words) + "\n")

@@ -21,11 +21,6 @@ def elsewhere(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
-
-
-@pytest.fixture
 def shown(command):
     def show(*arguments):
         status, out, stderr = command("train", *arguments, "--cfg", "job")

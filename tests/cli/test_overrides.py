@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -119,11 +120,35 @@ def test_cfg_prints_the_settings(command):
     assert status == 0 and yaml.safe_load(out)["model"]["level"] == "char"
 
 
-def test_help_imports_nothing_slow():
-    script = "import sys; from lm_dynamics.cli import main; main.train(); print(*sys.modules)"
-    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
-    assert "experiment=demo" in done.stdout
-    assert not {"torch", "pandas", "hydra"} & set(done.stdout.split())
+def run_script(name, argument):
+    """Its status, what it said, and the packages that it imported."""
+    arguments = [sys.executable, "-X", "importtime", CONF.parent / f"{name}.py", argument]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    packages = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+    assert "lm_dynamics" in packages
+    return done.returncode, done.stdout + done.stderr, packages
+
+
+@pytest.mark.parametrize("name, shown", [("train", "experiment=demo"), ("analyze", "checkpoint=")])
+def test_help_imports_nothing_slow(name, shown):
+    status, said, packages = run_script(name, "--help")
+    assert status == 0 and shown in said
+    assert not {"torch", "pandas", "hydra"} & packages
+
+
+@pytest.mark.parametrize(
+    "name, slip, message",
+    [
+        ("train", "model.hiden_size=3", "Did you mean model.hidden_size"),
+        ("train", "trainer.detect_anomally=true", "Did you mean trainer.detect_anomaly"),
+        ("analyze", "analysis.trails=20", "Did you mean analysis.trials"),
+        ("analyze", "analysis.trials=ten", "analysis.trials=ten cannot be used"),
+    ],
+)
+def test_a_mistyped_override_imports_nothing_slow(name, slip, message):
+    status, said, packages = run_script(name, slip)
+    assert status == 1 and message in said
+    assert not {"torch", "pandas", "scipy", "matplotlib", "wandb"} & packages
 
 
 def test_a_conjunction_is_one_value_in_a_sweep_and_a_probes_file_is_a_path(command):

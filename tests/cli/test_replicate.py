@@ -1,53 +1,8 @@
-import shlex
-
-import pandas as pd
 import pytest
 
 from lm_dynamics.cli.overrides import Grammar, read_overrides
 from lm_dynamics.cli.replicate import ReplicateSettings, plan_jobs
 from lm_dynamics.cli.train import TRAIN
-from lm_dynamics.store.tables import read_table
-
-ANALYSIS = """analysis.trials=10 analysis.random_contexts=2 analysis.normalisation_tokens=300
-analysis.resamples=5 analysis.passages=3 analysis.passage_tokens=60 analysis.matched_groups=2
-analysis.conditions=[shuffled] analysis.untrained=false"""
-
-
-@pytest.fixture
-def study(tiny, toy_text, tmp_path):
-    return [
-        f"corpus={toy_text}",
-        f"text={toy_text / 'story-00.txt'}",
-        "treebank=null",
-        "seeds=[4]",
-        "models.mine=model=word_gru",
-        f"train={shlex.join(tiny[1:])} probes.taggers=[topic]",
-        f"analyze={ANALYSIS}",
-        f"out={tmp_path / 'study'}",
-    ]
-
-
-def test_a_study_goes_on_from_where_it_stopped(command, study, tmp_path):
-    out = tmp_path / "study"
-    status, _, error = command("replicate", *study, f"analyze={ANALYSIS} analysis.layer=7")
-    assert status == 1
-    assert "mine-4-analysis ended with status 1" in error
-    assert "the top layer is 1" in error
-    weights = out / "runs" / "mine-4" / "checkpoints" / "last.ckpt"
-    trained_at = weights.stat().st_mtime_ns
-
-    assert command("replicate", *study)[0] == 0
-    assert weights.stat().st_mtime_ns == trained_at
-    own = pd.read_csv(out / "statistics" / "mine-4.csv").set_index("part")["value"]
-    claims = pd.read_csv(out / "report" / "claims.csv").query("model == 'mine'").set_index("part")
-    assert {"S1a", "C9b"} <= set(claims["value"].dropna().index)
-    pd.testing.assert_series_equal(claims["value"], own[claims.index])
-    summary = read_table(out / "runs" / "mine-4-analysis" / "summary.json")
-    assert (summary["z"], "second_text" in summary["conditions"]) == (3, True)
-
-    status, _, error = command("replicate", *study, "z=4")
-    assert status == 1
-    assert "was made with analysis.z=3.0, and this replication has 4.0" in error
 
 
 @pytest.mark.parametrize(

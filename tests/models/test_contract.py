@@ -12,6 +12,7 @@ import lm_dynamics
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import PairSet, Silencing
 from lm_dynamics.models.protocol import Network, Site, gathered
+from tests.conftest import LITTLE_FUNCTION
 
 SMALL = {
     "trials": 10,
@@ -21,6 +22,7 @@ SMALL = {
     "passages": 3,
     "passage_tokens": 60,
     "matched_groups": 2,
+    **LITTLE_FUNCTION,
 }
 RECURRENT = ["lstm", "gru", "rnn_tanh", "layer_norm_lstm", "projected_lstm"]
 KINDS = [*RECURRENT, "gpt2", "gpt_neox", "llama", "mamba"]
@@ -256,6 +258,7 @@ def test_it_is_mapped_and_ablated(model, toy_text):
 
 def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
     overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150"]
+    overrides += ["trainer.validate_every=150"]
     overrides += ["optimizer.learning_rate=0.03", "model.tied=false", "model.dropout=0"]
     run = train(tmp_path / "run", "model.cell=layer_norm_lstm", *overrides)
     model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")

@@ -12,6 +12,7 @@ import torch
 
 import lm_dynamics
 from lm_dynamics import Results
+from tests.conftest import LITTLE_FUNCTION
 from tests.release.freeze import output_surface
 
 pytestmark = pytest.mark.usefixtures("stored")
@@ -89,6 +90,7 @@ def test_stored_folders_are_reported_and_compared(command, surface):
         assert len(table) and set(columns) <= set(table.columns)
 
 
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("repeated", [True, False], ids=["overrides", "folder alone"])
 def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers, repeated):
     overrides = numbers["commands"]["train"]["unfinished"].split() * repeated
@@ -99,6 +101,7 @@ def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers, r
     assert_holds(metrics, pd.read_csv("resumed_metrics.csv"), "metrics")
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
     status, _, errors = command(
         "train", *numbers["commands"]["train"]["finished"].split(), "out=new"
@@ -109,9 +112,11 @@ def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
     assert_holds(dict(Results.read("new")), dict(Results.read("finished")), "finished")
 
 
+@pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
 def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, folder):
     overrides = numbers["commands"]["analyze"][folder].split()
+    overrides += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
     status, _, errors = command("analyze", *overrides, "analysis.scored_share=1", "out=new")
     assert status == 0, errors
     assert_holds(*(without_matched(Results.read(each)) for each in ("new", folder)), folder)

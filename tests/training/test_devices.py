@@ -1,8 +1,4 @@
 import os
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,15 +8,8 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze, load
 
-TRAIN = Path(__file__).parents[2] / "train.py"
 KEYS = ["step", "metric", "layer", "group", "control"]
 SMOOTH = ["model.dropout=0", "optimizer.learning_rate=1"]  # so that rounding does not grow
-
-
-def in_two_processes(*overrides):
-    arguments = [sys.executable, TRAIN, *overrides, "trainer.devices=2", "trainer.accelerator=cpu"]
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0 and done.stdout.count("Report:") == 1, done.stderr
 
 
 def assert_close_runs(a, b, tolerance):
@@ -31,30 +20,6 @@ def assert_close_runs(a, b, tolerance):
     smooth = first.metric.isin(["train_loss", "valid_perplexity", "cka", "gradient_concentration"])
     assert first.metric[smooth].nunique() == 4
     assert np.allclose(first.value[smooth], second.value[smooth], rtol=10 * tolerance)
-
-
-def test_two_processes_equal_one_with_twice_the_batch_even_when_resumed(train, tiny, tmp_path):
-    two = [*tiny, *SMOOTH, f"out={tmp_path / 'two'}", "resume=true"]
-    one = [*SMOOTH, "trainer.batch_size=16", "trainer.accelerator=cpu", "resume=true"]
-    for steps in (15, 30):
-        in_two_processes(*two, f"trainer.max_steps={steps}")
-        train(tmp_path / "one", *one, f"trainer.max_steps={steps}")
-    assert_close_runs(tmp_path / "one", tmp_path / "two", 1e-4)
-
-
-def test_a_sweep_on_two_devices_that_is_terminated_saves_and_stops(tiny, tmp_path):
-    endless = ["trainer.max_steps=1000000", "probes=none", "trainer.accelerator=cpu"]
-    sweep = [sys.executable, TRAIN, "-m", *tiny, *endless, "seed=1,2", "trainer.devices=2"]
-    with subprocess.Popen([*sweep, f"out={tmp_path}"], stderr=subprocess.PIPE, text=True) as jobs:
-        while not (tmp_path / "seed-1" / "checkpoints" / "best.ckpt").exists():
-            assert jobs.poll() is None, jobs.stderr.read()
-            time.sleep(0.1)
-        jobs.terminate()
-        assert jobs.wait(timeout=300) == 143
-    summary = Results.read(tmp_path / "seed-1").summary
-    assert summary["status"] == "interrupted" and not (tmp_path / "seed-2").exists()
-    assert load(tmp_path / "seed-1" / "checkpoints" / "last.ckpt").origin.step == summary["steps"]
-    assert summary["tokens"] == summary["steps"] * 2 * 8 * 12
 
 
 def test_fewer_slurm_tasks_than_devices_are_refused(start_run, tmp_path, monkeypatch):

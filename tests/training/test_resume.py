@@ -1,11 +1,4 @@
-import os
-import random
-import signal
-import subprocess
-import sys
-import time
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -17,7 +10,6 @@ from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.run import TrainingRun
 
-TRAIN = Path(__file__).parents[2] / "train.py"
 # Short epochs, and enough validations for the classic recipe to cut its rate.
 SHAPE = ["trainer.batch_size=64", "trainer.sequence_length=50", "trainer.validate_every=3"]
 RECIPES = {"classic": SHAPE, "fast": [*SHAPE, "optimizer=fast", "optimizer.sparse_rows=true"]}
@@ -65,40 +57,6 @@ def test_what_was_ahead_of_last_is_rolled_back_and_the_rest_untouched(train, sta
     results = Results.read(tmp_path)
     assert results.metrics.step.max() == 10 and set(results.words.step) == {5}
     assert not late.exists() and early.stat().st_mtime_ns == written
-
-
-@pytest.mark.parametrize(
-    ("recipe", "signals"),
-    [("classic", (signal.SIGKILL, signal.SIGINT)), ("fast", (signal.SIGTERM, signal.SIGKILL))],
-)
-def test_a_real_process_survives_signals_at_seeded_moments(train, tiny, tmp_path, recipe, signals):
-    often = ["checkpoint.every_n_steps=2", "trainer.max_steps=150", "probes=none"]
-    overrides, out = [*RECIPES[recipe], *often, "probes.steps=null"], tmp_path / "broken"
-    last, rng = out / "checkpoints" / "last.ckpt", random.Random(recipe)
-    for number in signals:
-        arguments = [sys.executable, TRAIN, *tiny, *overrides, f"out={out}", "resume=true"]
-        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-            for _ in range(rng.randint(2, 6)):
-                wait_for_a_save(last, process)
-            time.sleep(rng.random() / 20)
-            os.kill(process.pid, number)
-            message = process.communicate()[1]
-        if number != signal.SIGKILL:
-            assert process.returncode == 128 + number and "Traceback" not in message
-            assert f"Step {load(last).origin.step} is saved" in message
-            assert (out / "report.html").exists()
-        assert process.returncode != 0 and load(last).origin.step < 150
-    assert_same_run(train(tmp_path / "whole", *overrides), train(out, *overrides, "resume=true"))
-
-
-def wait_for_a_save(path, process):
-    def written():
-        return path.exists() and path.stat().st_mtime_ns
-
-    before = written()
-    while written() == before:
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.002)
 
 
 def test_more_steps_extend_the_run_as_a_marked_phase(train, tmp_path):

@@ -28,7 +28,8 @@ from lm_dynamics.models.protocol import (
 )
 from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
 from lm_dynamics.models.recurrent.trees import read_tree
-from lm_dynamics.models.recurrent.variants import GateActivation, VariantGRU, VariantLSTM
+from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
+from lm_dynamics.models.settings import GateActivation
 from lm_dynamics.models.trees import Tree
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map

@@ -1,14 +1,11 @@
 """LSTMs and GRUs as other people define them: with hard gates, a projection or an early reset."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 
 from lm_dynamics.models.arithmetic import linear, strict_float32
 from lm_dynamics.models.recurrent.cells import GRU, LSTM, Cell, Gates, State
-
-GateActivation = Literal["sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3"]
+from lm_dynamics.models.settings import GateActivation
 
 _HARD_SLOPES = {"hard_sigmoid_keras2": 1 / 5, "hard_sigmoid_keras3": 1 / 6}
 
