@@ -89,8 +89,10 @@ def _grid_starts(y: Array, x: Array, bands: int) -> list[Array]:
 
 def _search(y: Array, x: Array) -> Array:
     """Rate, midpoint and R squared (3, n) for centred curves of length 1."""
-    found = np.stack([_descend(y, x, start, steps=80) for start in _grid_starts(y, x, bands=8)])
-    return found[found[:, 2].argmax(0), :, np.arange(len(y))].T
+    starts = _grid_starts(y, x, bands=8)
+    found = _descend(np.tile(y, (len(starts), 1)), x, np.hstack(starts), steps=80)
+    found = found.reshape(3, len(starts), len(y))
+    return found[:, found[2].argmax(0), np.arange(len(y))]
 
 
 def _refine(y: Array, x: Array, near: Array) -> Array:

@@ -101,7 +101,7 @@ def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers, r
     assert_holds(metrics, pd.read_csv("resumed_metrics.csv"), "metrics")
 
 
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_pictures")
 def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
     status, _, errors = command(
         "train", *numbers["commands"]["train"]["finished"].split(), "out=new"
