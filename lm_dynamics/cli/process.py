@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
@@ -16,6 +17,7 @@ from lm_dynamics.errors import LMDynamicsError
 from lm_dynamics.training.signals import STOPPING, Stopped, local_rank, under_submitit
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_freeze_once = cache(gc.freeze)  # in a sweep's later jobs, it would keep the earlier ones' garbage
 
 
 class _Plain(logging.Formatter):
@@ -94,8 +96,7 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # in a sweep's later jobs, it would keep the earlier ones'
-            gc.freeze()
+        _freeze_once()
         gc.enable()
 
 

@@ -136,6 +136,7 @@ def test_a_module_that_cannot_be_read_is_refused_before_the_first_step(toy_text,
     assert trainer.global_step == 0 and not (tmp_path / "run").exists()
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_plain_loop_gets_probes_and_a_report_and_keeps_its_gradients(toy_text, words, tmp_path):
     module = theirs(pytorch_lightning, len(words))
     module.training_step(torch.randint(len(words), (4, 9))).backward()

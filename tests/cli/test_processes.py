@@ -44,6 +44,7 @@ def start(tiny, tmp_path_factory):
 )
 def test_a_real_process_survives_signals_at_seeded_moments(start, train, tmp_path, recipe, signals):
     often = ["checkpoint.every_n_steps=2", "trainer.max_steps=150", "probes=none"]
+    often += ["trainer.validate_every=7"]
     overrides, out = [*RECIPES[recipe], *often, "probes.steps=null"], tmp_path / "broken"
     last, rng = out / "checkpoints" / "last.ckpt", random.Random(recipe)
     for number in signals:
