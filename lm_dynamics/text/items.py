@@ -16,10 +16,12 @@ def read_items(
 ) -> tuple[list[str], pd.DataFrame]:
     """The sentences, and a row for each of a sheet's other columns, as text."""
     text = read_decoded(path, encoding, "encoding")
-    if column is None and File(Path(path)).suffix not in (".csv", ".tsv"):
-        lines = [line for line in text.split("\n") if line.strip()]
-        return lines, pd.DataFrame(index=range(len(lines)))
     names = _USUAL_COLUMNS if column is None else (plain_name(column),)
+    lines = [line for line in text.split("\n") if line.strip()]
+    # A spreadsheet saves tab-separated columns as .txt.
+    has_columns = bool(lines) and all("\t" in line.strip() for line in lines[:1] + lines[-1:])
+    if column is None and File(Path(path)).suffix not in (".csv", ".tsv") and not has_columns:
+        return lines, pd.DataFrame(index=range(len(lines)))
     sheet = Sheet.find(path, text, lambda cells: any(plain_name(c) in names for c in cells))
     if sheet is None:
         first = text.strip().partition("\n")[0]

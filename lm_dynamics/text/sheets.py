@@ -30,9 +30,10 @@ class Sheet:
     def find(cls, path: str | Path, text: str, wanted: Callable[[list[str]], bool]) -> Self | None:
         """The rows under the first line whose cells are the `wanted` headings, if there is one."""
         for number, line in enumerate(text.split("\n"), start=1):
-            for delimiter in DELIMITERS:
-                if wanted(headings := cells_of(line, delimiter)):
-                    return cls(path, text, delimiter, headings, number)
+            cuts = {d: cells for d in DELIMITERS if wanted(cells := cells_of(line, d))}
+            if cuts:  # a line such as ",sentence" passes for one heading, too
+                delimiter = max(cuts, key=lambda d: len(cuts[d]))
+                return cls(path, text, delimiter, cuts[delimiter], number)
         return None
 
     def read(self, parse: Callable[[str, list[str]], Item]) -> list[Item]:

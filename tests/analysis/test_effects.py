@@ -26,8 +26,8 @@ from lm_dynamics.text.vocabulary import Vocabulary
 SUBJECTS = ["boy", "girl", "dog", "cat", "king", "friend", "farmer", "author"]
 VERBS = ["say", "make", "take", "know", "seem", "want", "see", "tell"]
 OTHERS = ["The", "the", "often", "never", "near", "behind", "car", "cars", "tree", "trees"]
-WORDS = ["<unk>", "<eos>", *OTHERS, *(w + s for w in SUBJECTS + VERBS for s in ("", "s"))]
-WIDTH, NUMBER_UNIT = 12, 5
+WORDS = ["<unk>", "<eos>", *OTHERS, *(w + s for w in SUBJECTS + VERBS for s in ("", "s")), '"']
+WIDTH, NUMBER_UNIT, QUOTE_UNIT = 12, 5, 11
 
 
 def build(seed=0, carriers=(NUMBER_UNIT,), step=0):
@@ -62,6 +62,20 @@ def plant(network, carriers):
     network.decoder.weight[:, carriers] = -4 * verbs[:, None] / len(carriers)
 
 
+@torch.no_grad()
+def plant_quotes(network):
+    """One unit of layer 0 flips at each quotation mark, which all the others take for "the"."""
+    embedding, cell = network.embedding.weight, network.cells[0]
+    embedding[-1] = embedding[WORDS.index("the")]
+    embedding[:, 1] = torch.eye(len(WORDS))[-1]
+    ih, hh, *biases = (weight.view(4, WIDTH, -1) for weight in cell.rnn.all_weights[0])
+    for weight in (ih, hh, *biases):
+        weight[:, QUOTE_UNIT] = 0
+    ih[:, :, 1], hh[:, :, QUOTE_UNIT], network.cells[1].rnn.weight_ih_l0[:, QUOTE_UNIT] = 0, 0, 0
+    biases[0][:, QUOTE_UNIT, 0] = torch.tensor([-40.0, 40, 20, 40])
+    ih[:2, QUOTE_UNIT, 1], hh[2, QUOTE_UNIT, QUOTE_UNIT] = torch.tensor([80.0, -80]), -80
+
+
 @pytest.fixture(scope="module")
 def run(make_job, small, toy_documents):
     def run(model, earlier=(), source=None, **settings):
@@ -88,6 +102,17 @@ def test_the_one_number_unit_is_confirmed_in_every_condition_and_no_other_is(pla
     assert confirmed(planted) == {(1, NUMBER_UNIT)}
     assert planted.unit_effects.confirmed.sum() == 8
     assert planted.pairs.query("step == 20").accuracy.tolist() == [1] * 8
+
+
+def test_an_analysis_finds_exactly_the_number_unit_and_the_quote_unit_of_one_network():
+    plant_quotes((model := build()).network)
+    rng = np.random.default_rng(0)
+    parts = [" ".join(rng.choice(WORDS[2:-1], rng.integers(1, 9))) for _ in range(600)]
+    text = ('{} " {} " {}\n' * 200).format(*parts)
+    results = lm_dynamics.analyze(model, text, enabled=False, function=["effects", "features"])
+    quoting = results.unit_features.query("feature == 'inside_quotes' and selective")
+    assert quoting[["layer", "unit", "score"]].to_numpy().tolist() == [[0, QUOTE_UNIT, 1]]
+    assert confirmed(results) == {(1, NUMBER_UNIT)}
 
 
 def test_a_units_accuracy_is_what_the_library_gives_without_it(planted):

@@ -7,6 +7,7 @@ import pytest
 from lm_dynamics.errors import DataError, collected_warnings
 from lm_dynamics.text.agreement import agreement_pairs
 from lm_dynamics.text.codec import Codec
+from lm_dynamics.text.items import read_items
 from lm_dynamics.text.pairs import Pair, read_pairs
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -57,6 +58,37 @@ def test_two_columns_without_headings_are_good_and_bad_with_a_warning(tmp_path):
     with collected_warnings() as warnings:
         assert read_pairs(tmp_path / "own.tsv") == [Pair("own", "all", "0", C, D)]
     assert "first column" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        (f"condition,good,bad\npl,{C},{D}\n,{C},{D}", "only some pairs name their condition"),
+        (f"task,good,bad\nVerbs,{C},{D}\nverbs,{C},{D}", "'Verbs' and 'verbs' are taken for two"),
+        ("prefix,good,bad\nThe boys,run,runs", "does not read the column 'prefix'"),
+        (f"task,condition,good,bad\na,pl,{C},{D}\nb,,{C},{D}", None),
+    ],
+)
+def test_a_likely_slip_in_a_sheet_is_warned_of(tmp_path, text, doubt):
+    (tmp_path / "own.csv").write_text(text)
+    with collected_warnings() as warnings:
+        read_pairs(tmp_path / "own.csv")
+    assert [doubt in warning for warning in warnings] == [True] * bool(doubt)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("from_pandas.csv", f',sentence\n0,"{A}"\n1,{C}\n'),
+        ("empty_columns.csv", f"sentence;;\n{A};;\n{C};;\n"),
+        ("one_column.csv", f"sentence\n{A}\n{C}\n"),
+        ("from_excel.txt", f"item\tsentence\n1\t{A}\n2\t{C}\n"),
+        ("lines.txt", f"{A}\n\n{C}\n"),
+    ],
+)
+def test_sentences_for_surprisal_take_nothing_from_other_columns(tmp_path, name, text):
+    (tmp_path / name).write_text(text, "utf-8")
+    assert read_items(tmp_path / name)[0] == [A, C]
 
 
 @pytest.mark.parametrize(

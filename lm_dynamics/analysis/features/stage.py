@@ -44,7 +44,7 @@ class Features(Stage):
     def prepare(self, job: Job) -> None:
         with job.timed("features"):
             files = list(self._files(job))
-            text = RunningText(job.documents)
+            text = RunningText(job.material.text.documents)
             if sample := self._sample(job, text, "the text"):
                 features = text.features(places := sample.places.ravel())
                 if not any(name == "pos" for _, name, _ in files):

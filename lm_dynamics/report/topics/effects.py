@@ -199,7 +199,7 @@ def findings(results: Results) -> list[str]:
     swept = counted(len(rows.drop_duplicates(_UNIT)), "unit")
     if not rows["above_chance"].any():
         return [
-            f"None of the {swept} tested can be said to serve the minimal pairs, as the intact "
+            f"Not one of the {swept} tested can be said to serve the minimal pairs, as the intact "
             "model is not clearly above chance on any task."
         ]
     if not (units := _strongest(results)):

@@ -71,7 +71,7 @@ def pair_accuracy(results: Results) -> Figure | None:
     names = [shortened(cell_name(row)) for row in rows.to_dict("records")]
     room = 0.066 * max(map(len, names))  # inches
     figure, (ax,) = look.panels(size=(2.6 + room, 0.3 + 0.16 * len(rows)))
-    figure.subplots_adjust(left=(0.3 + room) / figure.get_figwidth())
+    figure.subplots_adjust(left=(0.45 + room) / figure.get_figwidth())
     y = np.arange(len(rows))
     ax.axvline(0.5, color=look.GREY, linewidth=0.8, linestyle="--", label="chance")
     ax.hlines(y, rows["ci_low"], rows["ci_high"], color=look.BLUE, linewidth=1)
@@ -79,6 +79,7 @@ def pair_accuracy(results: Results) -> Figure | None:
     ax.set_yticks(y, names)
     ax.set(xlim=(-0.03, 1.06), ylim=(len(rows) - 0.4, -0.6), xlabel="Accuracy")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.set_ylabel("Pairs")
     return look.with_legend(figure)
 
 
