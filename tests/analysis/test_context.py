@@ -71,12 +71,14 @@ def test_a_series_gives_the_effective_context_at_each_step(measure):
     blind = sees_only(5, step=0)
     blind.network.decoder.weight.data.zero_()
     results = measure(sees_only(5, step=9), echoing(5), [blind])
+    spiking = [blind, sees_only(5, step=1), replace(blind, origin=Origin(step=2))]
+    assert findings(measure(sees_only(5, step=9), echoing(5), spiking))[-1].endswith("step 9.")
     assert results.effective_context[["step", "effective_context"]].values.tolist() == [
         [0, 1],
         [9, 5],
     ]
     assert results.context.groupby("step").manipulation.nunique().tolist() == [1, 3]
-    assert findings(results)[-1].endswith("first reaches its final 5 at step 9.")
+    assert findings(results)[-1].endswith("reaches its final 5 at step 9.")
     everything = measure(sees_only(5, step=9), echoing(5), [blind], context_over_training="all")
     assert everything.context.groupby("step").manipulation.nunique().tolist() == [3, 3]
 

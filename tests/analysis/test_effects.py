@@ -64,9 +64,12 @@ def plant(network, carriers):
 
 @torch.no_grad()
 def plant_quotes(network):
-    """One unit of layer 0 flips at each quotation mark, which all the others take for "the"."""
+    """One unit of layer 0 flips at each quotation mark.
+
+    The others take a mark for "the", and a line's end too, since it says that none is open.
+    """
     embedding, cell = network.embedding.weight, network.cells[0]
-    embedding[-1] = embedding[WORDS.index("the")]
+    embedding[[-1, WORDS.index("<eos>")]] = embedding[WORDS.index("the")].clone()
     embedding[:, 1] = torch.eye(len(WORDS))[-1]
     ih, hh, *biases = (weight.view(4, WIDTH, -1) for weight in cell.rnn.all_weights[0])
     for weight in (ih, hh, *biases):

@@ -110,6 +110,16 @@ def test_the_first_finding_says_what_the_slowest_unit_tracks(planted):
     assert "unit 0, passed the control for none of 4 features" in with_slowest(planted, 0)
 
 
+def test_the_slowest_units_other_features_are_named_if_they_are_more_than_the_word(planted):
+    rows = planted.unit_features
+    quoting = rows.query(f"unit == {QUOTE_UNIT} and feature == 'inside_quotes'")
+    rare = quoting.assign(feature="inside_brackets", score=0.85, strength=0.1)
+    of_the_word = rare.assign(feature="pos=DET", within_word=0.55)
+    more = Results(planted.tables | {"unit_features.csv": pd.concat([rows, rare, of_the_word])})
+    besides = with_slowest(more, QUOTE_UNIT).split(" It also passes the control for ")[1]
+    assert re.fullmatch(r"being inside brackets \(AUC 0.85, control 0.\d\d\)\.", besides)
+
+
 def test_a_unit_that_marks_one_word_has_nothing_left_without_word_means(planted):
     rows = planted.unit_features.query(f"unit == {WORD_UNIT}").set_index("feature")
     assert rows.selective["word_length"] and not rows.beyond_word.any()

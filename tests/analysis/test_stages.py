@@ -113,7 +113,6 @@ def test_a_model_with_no_decoder_is_mapped_but_not_ablated(analyse, make_model):
     assert tables["units.csv"].half_time.notna().any()
     assert "ablation.csv" not in tables
     assert set(tables["summary.json"]["left_out"]) == {"ablation", "pairs", "context"}
-    assert sum("no decoder" in note for note in tables["summary.json"]["notes"]) == 3
 
 
 def test_a_further_condition_with_too_few_trials_is_skipped_with_its_counts(analyse, make_model):

@@ -89,12 +89,14 @@ def _growth(results: Results) -> str:
     reach = _effective(results)["effective_context"]
     if len(reach) < 2 or not known(reach.iloc[0], reach.iloc[-1]):
         return ""
-    first = reach.index[~(reach < reach.iloc[-1])][0]
+    # A barely trained model can spike for one snapshot, only because it starts from a zero state.
+    has_settled = ~(reach < reach.iloc[-1] / 2)[::-1].cummax()[::-1]
+    first = reach.index[has_settled & ~(reach < reach.iloc[-1])][0]
     start = f"The effective context is {_tokens(results, reach.iloc[0])}"
     start += f" at step {count(reach.index[0])}"
-    if first == reach.index[0]:
+    if reach.iloc[0] >= reach.iloc[-1]:
         return f"{start}, and ends no longer than that."
-    return f"{start}, and first reaches its final {count(reach.iloc[-1])} at step {count(first)}."
+    return f"{start}, and reaches its final {count(reach.iloc[-1])} at step {count(first)}."
 
 
 def _distance_axis(ax: Axes, results: Results, which: str, label: str) -> None:

@@ -90,7 +90,7 @@ def _tracks(results: Results, row: dict[Any, Any]) -> str:
         sentence += ", which only reflects the current word"
     elif share := _word_share(row):
         sentence += (
-            f", but that {'mostly' if share == 'most' else 'only'} reflects the current word "
+            f", though that {'mostly' if share == 'most' else 'only'} reflects the current word "
             f"({number(row['within_word'])} without each word's mean)"
         )
     if (step := appears_at(results, row)) is not None:
@@ -101,6 +101,17 @@ def _tracks(results: Results, row: dict[Any, Any]) -> str:
     return sentence + "."
 
 
+def _besides(results: Results, row: dict[Any, Any]) -> str:
+    """The unit's next features that are more than the word. A rare one has little `strength`."""
+    rows = results.rows(UNIT_FEATURES, layer=row["layer"], unit=row["unit"], beyond_word=True)
+    others = [
+        f"{feature_name(other['feature'])} ({_scores(other)})"
+        for other in _ranked(rows).to_dict("records")
+        if other["feature"] != row["feature"] and not _word_share(other)
+    ]
+    return f" It also passes the control for {listed(others[:2])}." if others else ""
+
+
 def findings(results: Results) -> list[str]:
     rows = results.rows(UNIT_FEATURES)
     if rows.empty:
@@ -109,7 +120,7 @@ def findings(results: Results) -> list[str]:
     for row in _slowest(results, 1).to_dict("records"):
         opening = f"The slowest unit of {layer_name(row['layer'])}, unit {row['unit']},"
         if row["selective"]:
-            sentences.append(f"{opening} {_tracks(results, row)}")
+            sentences.append(f"{opening} {_tracks(results, row)}{_besides(results, row)}")
         else:
             sentences.append(
                 f"{opening} passed the control for none of {tried}; its closest is "
