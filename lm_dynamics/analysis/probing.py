@@ -61,6 +61,7 @@ class Probes(Stage):
 
     def __init__(self, settings: ProbeSettings, custom: Sequence[Probe], reuse: bool) -> None:
         self.settings, self._custom, self._reuse = settings, custom, reuse
+        self.remembers = bool(custom or settings.custom)  # a user's probe may
 
     def prepare(self, job: Job) -> None:
         training = job.material.training
@@ -127,7 +128,7 @@ class Comparison(Stage):
     """Every layer of each snapshot against every layer of one other model."""
 
     gives = (outputs.SIMILARITY,)
-    every_snapshot = True
+    every_snapshot, remembers = True, False
 
     def __init__(self, other: LanguageModel, settings: ProbeSettings) -> None:
         self._other, self._settings = other, settings

@@ -15,6 +15,7 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _TYPICAL_ROWS = 512
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed", default=None)
 _rerouted: ContextVar[bool] = ContextVar("rerouted", default=True)
 
@@ -59,10 +60,11 @@ class FastProducts(TorchFunctionMode):
     """Sends the linear maps of someone else's modules through `linear`.
 
     Their weights are not packed, since a second copy of a large model would double its memory.
+    Unpacked, oneDNN gains only from AVX-512, and without it can take twice as long as MKL.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _rerouted.get() and not kwargs and not torch.is_grad_enabled():
+        if _HAS_AVX512 and _rerouted.get() and not kwargs and not torch.is_grad_enabled():
             if func is F.linear and args[1].ndim == 2:
                 return linear(args[0], args[1].detach(), *args[2:])
             if func is torch.addmm and args[0].ndim == 1:

@@ -90,6 +90,8 @@ def knowing(lively, toy_documents):
         counts = np.bincount(model.codec.encode(toy_documents).ids, minlength=len(model.vocabulary))
         with torch.no_grad():
             model.network.cells[0].rnn.bias_ih_l0.view(4, width)[:, :4] = 20
+            recurrent = model.network.cells[0].rnn.weight_hh_l0.view(4, width, width)
+            recurrent.copy_(recurrent[..., :1].clone())  # every unit has the same outgoing norm
             model.network.decoder.weight.mul_(0.002)[:, :4] = torch.tensor(
                 np.log1p(counts)[:, None] / 4
             )

@@ -18,7 +18,9 @@ from tests.release.freeze import output_surface
 pytestmark = pytest.mark.usefixtures("stored")
 
 FOLDERS = ["finished", "unfinished", "analysis", "character_analysis"]
-# A curve that falls within one token fixes its half time, but not the logistic's own parameters.
+# A curve that falls within one token fixes its half time only to some hundredths of a token, and
+# the logistic's own parameters not at all.
+SUDDEN = 0.1
 # MDS fixes distances, but not orientation.
 UNDETERMINED = ["fit_L", "fit_k", "fit_x0", "fit_d", "map_x", "map_y"]
 # Sentences may be reworded, and these entries describe the machine and the moment.
@@ -31,6 +33,8 @@ def assert_holds(new, old, where):
     if isinstance(old, pd.DataFrame):
         if "metric" in old:  # the release had no read-outs
             new = new[~new["metric"].str.startswith("readout_")].reset_index(drop=True)
+        if "half_time" in old:
+            new, old = (x.assign(half_time=x["half_time"].clip(SUDDEN)) for x in (new, old))
         columns = old.columns.drop([*UNDETERMINED, *NOT_NUMBERS], errors="ignore")
         pd.testing.assert_frame_equal(
             new[columns], old[columns], check_dtype=False, rtol=5e-3, atol=2e-3, obj=where

@@ -189,6 +189,7 @@ class _Test:
             names = (mean, f"{prefix}ci_low", f"{prefix}ci_high")
             return dict(zip(names, estimate(values), strict=True))
 
+        ranked = [self._units] if self._fixed or self._matched else []
         return {
             "group": self.name,
             "tokens": tokens,
@@ -202,8 +203,8 @@ class _Test:
             **interval(fresh[0], "random_delta_p", "random_"),
             "random_delta_log_p": estimate(fresh[1]).mean,
             **contrast(own[0], fresh[0])._asdict(),
-            "matched_passages": len(self._part.having(tokens)),
-            "subset_delta_p": estimate(self._effects([self._units], tokens)[:, 0]).mean,
+            "matched_passages": len(self._part.having(tokens)) if ranked else 0,
+            "subset_delta_p": estimate(self._effects(ranked, tokens)[:, 0]).mean,
             **self._among_random(tokens),
             **self._among_matched(tokens),
         }
