@@ -8,7 +8,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # Where mwparserfromhell has no wheel (Python 3.14), this lets it install without a C compiler.
 export WITH_EXTENSION ?= optional
 
-.PHONY: run test test-slow test-oldest lint examples bench replicate install
+.PHONY: run test test-slow test-oldest lint docs examples bench replicate install
 
 run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and analyse it
 	$(BIN)/python train.py experiment=demo out="$(OUT)"
@@ -32,6 +32,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/hadolint docker/Dockerfile
+
+docs: $(INSTALLED)  ## Build the manual in site/. To read it: .venv/bin/mkdocs serve
+	$(BIN)/mkdocs build
 
 examples: $(INSTALLED)  ## Run the commands and examples/ against the built wheel, outside the checkout
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/check-wheel

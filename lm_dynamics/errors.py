@@ -9,11 +9,12 @@ from contextvars import ContextVar
 class LMDynamicsError(Exception):
     """The base of every error that this package raises on purpose.
 
-    Example:
-        try:
-            model = lm_dynamics.load("theirs.pt")
-        except lm_dynamics.LMDynamicsError as error:
-            print(error)
+    >>> try:
+    ...     lm_dynamics.load("absent.pt")
+    ... except lm_dynamics.LMDynamicsError as error:
+    ...     print(error)
+    there is no checkpoint at absent.pt.
+    Pass a file, ...
     """
 
 

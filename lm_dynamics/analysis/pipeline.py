@@ -43,9 +43,17 @@ _ABILITIES: dict[str, tuple[Callable[["Job"], Any], str]] = {
 class Job:
     """What a stage is given: one snapshot, the text, and what earlier stages found in it.
 
-    Example:
-        slow = job.tables["units.csv"].query("speed == 'long'")
-        text = job.model.codec.encode(job.documents)
+    >>> class Slow(lm_dynamics.Stage):
+    ...     needs = ("units.csv",)
+    ...
+    ...     def run(self, job):
+    ...         slow = job.tables["units.csv"].query("speed == 'long'")
+    ...         job.note(f"{len(slow)} units are long at step {job.step}.")
+    ...         return {}
+    >>> best = "runs/demo/checkpoints/best.ckpt"
+    >>> found = lm_dynamics.analyze(best, preset="timescales", trials=10, custom_stages=[Slow()])
+    >>> found.summary["notes"][-1]
+    '... units are long at step ...'
     """
 
     model: LanguageModel
@@ -89,16 +97,18 @@ class Job:
 class Stage:
     """One analysis. A subclass declares its tables and writes `run`.
 
-    Example:
-        class Norms(lm_dynamics.Stage):
-            table = Table("norms.csv", "The size of each weight tensor.", [
-                Column("name", str, "the tensor"), Column("norm", float, "its Euclidean norm"),
-            ])
-            gives = (table,)
-
-            def run(self, job):
-                weights = job.model.network.named_parameters()
-                return {self.table: [{"name": n, "norm": float(w.norm())} for n, w in weights]}
+    >>> from lm_dynamics import Column, Stage, Table
+    >>> class Norms(Stage):
+    ...     columns = [Column("name", str, "the tensor"), Column("norm", float, "its length")]
+    ...     table = Table("norms.csv", "The size of each weight tensor.", columns)
+    ...     gives = (table,)
+    ...
+    ...     def run(self, job):
+    ...         weights = job.model.network.state_dict().items()
+    ...         return {self.table: [{"name": n, "norm": float(w.norm())} for n, w in weights]}
+    >>> best = "runs/demo/checkpoints/best.ckpt"
+    >>> lm_dynamics.analyze(best, preset="none", custom_stages=[Norms()]).norms.name[0]
+    'embedding.weight'
     """
 
     needs: Sequence[str | Table] = ()

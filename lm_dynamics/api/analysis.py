@@ -62,10 +62,12 @@ def analyze(
     the text itself. `preset` is a name that `analysis=` takes. `settings` are the command's: those
     under `analysis.` by their own names, and the other groups as dicts.
 
-    Example:
-        results = lm_dynamics.analyze(model, "novel.txt", trials=50, ablate=[3, 17])
-        results.units.groupby("layer").timescale.median()
-        lm_dynamics.analyze("runs/first", probes={"treebank": "ewt"}, seed=1, out="runs/again")
+    >>> best = "runs/demo/checkpoints/best.ckpt"
+    >>> results = lm_dynamics.analyze(best, "novel.txt", preset="timescales", trials=20)
+    >>> results.units.groupby("layer").timescale.median()
+    layer
+    0 ...
+    1 ...
     """
     if not isinstance(text, str | Path | None):
         raise SettingError(

@@ -32,9 +32,9 @@ class ProbeCallback(_EitherCallback):
     It works under `pytorch_lightning` and `lightning.pytorch`, and also logs to the Trainer's
     loggers, under `lm_dynamics/`.
 
-    Example:
-        probes = lm_dynamics.ProbeCallback("corpus/", words, "runs/mine", treebank="ewt")
-        Trainer(max_steps=5000, callbacks=[probes]).fit(module, loader)
+    >>> probes = lm_dynamics.ProbeCallback("corpus/", words, "runs/mine", taggers=["topic"])
+    >>> trainer = pl.Trainer(max_steps=5000, callbacks=[probes])
+    >>> trainer.fit(module, loader)  # doctest: +SKIP
     """
 
     def __init__(

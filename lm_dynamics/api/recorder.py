@@ -53,11 +53,9 @@ class Recorder:
     under `probes.`, and `load` holds those under `load.`. A loop that resumes at `first_step`
     continues the run in `out`.
 
-    Example:
-        with lm_dynamics.Recorder(model, "corpus/", words, "runs/mine", max_steps=5000) as recorder:
-            for batch in batches:
-                loss = update(model, batch)
-                recorder.step(loss)
+    >>> with lm_dynamics.Recorder(module, "corpus/", words, "runs/loop", taggers=[]) as recorder:
+    ...     for batch in batches:
+    ...         recorder.step(update(module, batch))
     """
 
     def __init__(

@@ -56,15 +56,16 @@ def train(out: str | Path | None = None, **settings: Any) -> Results:
     `settings` are train.py's. A group is a dict of its settings, or the name of a preset.
     `callbacks` may also be a list of Lightning callbacks, and `logger` a Lightning logger.
 
-    Example:
-        results = lm_dynamics.train(
-            out="runs/first",
-            data={"path": "corpus/"},
-            model={"hidden_size": 128},
-            optimizer="fast",
-            trainer={"max_steps": 500},
-        )
-        results.summary["valid_perplexity"]
+    >>> results = lm_dynamics.train(
+    ...     out="runs/small",
+    ...     data={"path": "corpus/"},
+    ...     model={"hidden_size": 32},
+    ...     optimizer="fast",
+    ...     probes="none",
+    ...     trainer={"max_steps": 20},
+    ... )
+    >>> results.summary["status"], results.summary["steps"]
+    ('finished', 20)
     """
     callbacks = _live(settings, "callbacks", pl.Callback)
     loggers = _live(settings, "logger", Logger)

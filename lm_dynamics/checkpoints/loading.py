@@ -50,10 +50,10 @@ def load(
     holds none.
     `overrides` are the `load.` settings, for what cannot be told from the weights.
 
-    Example:
-        model = lm_dynamics.load("theirs.pt", vocab="vocab.txt")
-        model = lm_dynamics.load(module, vocab=words, gate_order="ifog")
-        model = lm_dynamics.load("hf:EleutherAI/pythia-14m")
+    >>> lm_dynamics.load("theirs.pt", vocab="vocab.txt")
+    LanguageModel(word, ...)
+    >>> model = lm_dynamics.load(module, vocab=words)
+    >>> model = lm_dynamics.load("hf:EleutherAI/pythia-14m")  # doctest: +SKIP
     """
     settings = LoadSettings(**overrides)
     if isinstance(source, LanguageModel):

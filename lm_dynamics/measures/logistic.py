@@ -25,10 +25,10 @@ def fit_timescales(curves: Any, onset: int) -> pd.DataFrame:
     `curves` is an array or tensor (units, positions), and `onset` the index of the first shared
     token. Gives a row per unit, with the columns named as in units.csv.
 
-    Example:
-        curves = numpy.load("runs/map/curves.npz")["difference_1"]
-        units = lm_dynamics.fit_timescales(curves, onset=10)
-        slow = units[units.timescale >= 7]
+    >>> positions = np.arange(-10, 25)
+    >>> curves = [1 / (1 + np.exp(2 * (positions - middle))) for middle in (4.5, 12.5)]
+    >>> lm_dynamics.fit_timescales(np.array(curves), onset=10).half_time.round(1).tolist()
+    [4.5, 12.5]
     """
     curves = _checked(curves, onset)
     fit, half_time, excluded = _fit(curves, onset)

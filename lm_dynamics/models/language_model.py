@@ -34,12 +34,13 @@ class Origin:
 class LanguageModel:
     """What `load` returns. Layers and units count from 0.
 
-    Example:
-        model = lm_dynamics.load("runs/first/checkpoints/best.ckpt")
-        tokens = model.tokenize("The keys to the cabinet are here.")
-        intact = model.log_probabilities(tokens)
-        ablated = model.log_probabilities(tokens, silenced={1: [3, 17]})
-        forget = model.states(tokens)[1]["forget"]
+    >>> model = lm_dynamics.load("runs/demo/checkpoints/best.ckpt")
+    >>> tokens = model.tokenize("The house is old.")
+    >>> tokens
+    ['The', 'house', 'is', 'old', '.', '<eos>']
+    >>> cost = model.log_probabilities(tokens) - model.log_probabilities(tokens, silenced={1: [3]})
+    >>> len(cost), len(model.states(tokens)[1]["forget"])
+    (5, 6)
     """
 
     network: Network

@@ -27,10 +27,9 @@ class Probe(Protocol):
     A row is a `Row`, or a dict with its fields. A row whose value is NaN is left out. Among its
     rows, one probe of a run may give a DataFrame: this step's lines of probes/words.jsonl.
 
-    Example:
-        def sparsity(model, probe_set, threshold=0.05):
-            for layer, states in probe_set.states(model).items():
-                yield Row("sparsity", (states.abs() < threshold).float().mean(), layer)
+    >>> def sparsity(model, probe_set, threshold=0.05):
+    ...     for layer, states in probe_set.states(model).items():
+    ...         yield Row("sparsity", (states.abs() < threshold).float().mean(), layer)
     """
 
     def __call__(

@@ -186,11 +186,13 @@ class ProbeSet:
     Each is read on its own, and its first `warmup` words are left out. The other words are
     the samples: `words`, `frequencies`, `tags`, `topics` and the rows of `states(model)` line up.
 
-    Example:
-        def noun_activity(model, probe_set):
-            nouns = [tag == "NOUN" for tag in probe_set.tags]
-            for layer, states in probe_set.states(model).items():
-                yield Row("noun_activity", states[nouns].abs().mean(), layer)
+    >>> def on_capitals(model, probe_set):
+    ...     chosen = [word.istitle() for word in probe_set.words]
+    ...     for layer, states in probe_set.states(model).items():
+    ...         yield lm_dynamics.Row("on_capitals", states[chosen].abs().mean(), layer)
+    >>> found = lm_dynamics.analyze("runs/demo", preset="none", custom_probes=[on_capitals])
+    >>> "on_capitals" in set(found.metrics.metric)
+    True
     """
 
     passages: tuple[tuple[str, ...], ...]

@@ -50,8 +50,8 @@ def family_of(metric: str) -> str:
 class Row:
     """One measured number. `control` is empty for the real measure.
 
-    Example:
-        Row("mean_activation", 0.12, layer=1, group="nouns")
+    >>> lm_dynamics.Row("mean_activation", 0.12, layer=1, group="nouns")
+    Row(metric='mean_activation', value=0.12, layer=1, group='nouns', control='')
     """
 
     metric: str

@@ -30,10 +30,10 @@ class Results(Mapping[Any, Any]):
 
     Tables are DataFrames; `summary` and `config` are dicts, and `curves` is a dict of arrays.
 
-    Example:
-        results = lm_dynamics.Results.read("runs/first-analysis")
-        slow = results.units.query("timescale >= 7")  # or results["units"]
-        figures = results.figures()
+    >>> results = lm_dynamics.Results.read("runs/demo-analysis")
+    >>> slow = results.units.query("timescale >= 7")  # or results["units"]
+    >>> results.summary["condition"]
+    'conjunction'
     """
 
     def __init__(self, tables: Tables, folder: Path | None = None) -> None:

@@ -19,8 +19,7 @@ _FILE = re.compile(r"(probes/)?\w[\w-]*\.(csv|jsonl|json|yaml|npz)")
 class Column:
     """A column of a `Table`. Its type is `int`, `float`, `bool`, `str` or, in JSON Lines, `list`.
 
-    Example:
-        Column("cost", float, "the rise in loss, in nats")
+    >>> cost = lm_dynamics.Column("cost", float, "the rise in loss, in nats")
     """
 
     name: str
@@ -55,10 +54,8 @@ class Table:
     A `.csv` or `.jsonl` file with columns is a DataFrame, a `.jsonl` file without any is a list,
     a `.json` or `.yaml` file is a dict, and an `.npz` file is a dict of arrays.
 
-    Example:
-        Table("costs.csv", "What silencing each unit costs.", [
-            Column("unit", int, "counted from 0"), Column("cost", float, "in nats"),
-        ])
+    >>> columns = [Column("unit", int, "counted from 0"), Column("cost", float, "in nats")]
+    >>> costs = lm_dynamics.Table("costs.csv", "What silencing each unit costs.", columns)
     """
 
     file: str

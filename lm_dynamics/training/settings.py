@@ -30,7 +30,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
-# docs/training.md lists the trials that chose these rates. At 20, a GRU does not train.
+# At 20, a GRU does not train.
 _SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 8.0, 6e-3
 
 # A resumed run may change these. Its corpus is compared by content, and its length by `extend`.

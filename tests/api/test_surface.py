@@ -36,7 +36,7 @@ assert not unwanted & set(sys.modules)
 
 @pytest.mark.parametrize("name", lm_dynamics.__all__)
 def test_every_public_name_has_an_example_and_a_place_in_the_reference(name):
-    assert re.search("Example:|>>> ", inspect.getdoc(getattr(lm_dynamics, name)))
+    assert ">>> " in inspect.getdoc(getattr(lm_dynamics, name))
     assert re.search(rf"`{name}[`(]", (DOCS / "library.md").read_text())
 
 

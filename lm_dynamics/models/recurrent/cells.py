@@ -19,18 +19,20 @@ CELLS: dict[str, type["Cell"]] = {}
 class Cell(nn.Module, ABC):
     """A subclass needs a `kind`, its weights and `step`. `model.cell=KIND` then trains it.
 
-    Example:
-        class Leaky(lm_dynamics.Cell):
-            kind, memory_gate = "leaky", "keep"
-
-            def __init__(self, input_size, width):
-                super().__init__(input_size, width)
-                self.mix = nn.Linear(input_size + width, 2 * width)
-
-            def step(self, x, state):
-                keep, new = self.mix(torch.cat([x, state[0]], -1)).chunk(2, -1)
-                keep = keep.sigmoid()
-                return (keep * state[0] + (1 - keep) * new.tanh(),), {"keep": keep}
+    >>> class Leaky(lm_dynamics.Cell):
+    ...     kind, memory_gate = "leaky", "keep"
+    ...
+    ...     def __init__(self, input_size, width):
+    ...         super().__init__(input_size, width)
+    ...         self.mix = nn.Linear(input_size + width, 2 * width)
+    ...
+    ...     def step(self, x, state):
+    ...         keep, new = self.mix(torch.cat([x, state[0]], -1)).chunk(2, -1)
+    ...         keep = keep.sigmoid()
+    ...         return (keep * state[0] + (1 - keep) * new.tanh(),), {"keep": keep}
+    >>> state, gates = Leaky(4, 8).step(torch.ones(1, 4), (torch.zeros(1, 8),))
+    >>> gates["keep"].shape
+    torch.Size([1, 8])
     """
 
     kind: ClassVar[str]

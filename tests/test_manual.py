@@ -1,0 +1,145 @@
+"""Runs what the manual tells people to type: the tutorial, and the examples in docstrings."""
+
+import doctest
+import re
+import shlex
+import shutil
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import lm_dynamics
+from lm_dynamics.models.recurrent.cells import CELLS
+from lm_dynamics.report import writing
+from lm_dynamics.report.page import draw_sections
+
+ROOT = Path(__file__).parents[1]
+TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted(ROOT.glob("lm_dynamics/**/*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+SMALL_ANALYSIS = [
+    "analysis.trials=10",
+    "analysis.random_contexts=3",
+    "analysis.resamples=5",
+    "analysis.normalisation_tokens=1000",
+    "analysis.connectivity=false",
+    "analysis.feature_words=2048",
+    "analysis.context_passages=8",
+    "analysis.context_distances=[1,5]",
+]
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", TUTORIAL, re.MULTILINE | re.DOTALL)
+
+
+def draw_only(patch, names):
+    """Figures take most of a report's time, and tests/report draws them all."""
+
+    def draw(sections, results):
+        fewer = [replace(s, plots=[p for p in s.plots if p.name in names]) for s in sections]
+        return draw_sections(fewer, results)
+
+    patch.setattr(writing, "draw_sections", draw)
+
+
+def run_doctest(test, checker=None):
+    runner, report = doctest.DocTestRunner(checker, False, doctest.ELLIPSIS), []
+    failed, attempted = runner.run(test, out=report.append, clear_globs=False)
+    assert attempted and not failed, "".join(report)
+    return test.globs
+
+
+class SameHeadings(doctest.OutputChecker):
+    """Numbers differ by model and by CPU, but the words of an output's first line do not."""
+
+    def check_output(self, want, got, optionflags):
+        wanted, found = (re.findall(r"[a-z_]+", text.partition("\n")[0]) for text in (want, got))
+        return wanted == found and bool(want) == bool(got)
+
+
+def follow_tutorial(command, **further):
+    """Type its commands, each with `further` overrides, and its Python -> the variables made."""
+    install, *steps = blocks("sh")
+    assert re.search(r"^make install$", install, re.MULTILINE)
+    for line in "".join(steps).splitlines():
+        program, script, *arguments = shlex.split(line)
+        assert program == "python" and (ROOT / script).is_file()
+        name = script.removesuffix(".py")
+        status, _, errors = command(name, *arguments, *further.get(name, ()))
+        assert status == 0, errors
+    for path in re.findall(r"`(runs/[^`]+)`", TUTORIAL):
+        assert Path(path).exists()
+    session = "\n".join(blocks("pycon"))
+    test = doctest.DocTestParser().get_doctest(session, {}, "tutorial.md", None, 0)
+    return run_doctest(test, SameHeadings())
+
+
+def test_the_tutorial_runs_on_a_tiny_model(command, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw_only(monkeypatch, re.findall(r"figures/(\w+)\.png", TUTORIAL))
+    train = [*tiny, "probes.steps=[0,30]", "probes.taggers=[]"]
+    made = follow_tutorial(command, train=train, analyze=SMALL_ANALYSIS)
+    assert set(made["history"].step) == {0, 30}
+
+
+@pytest.mark.slow
+def test_the_tutorial_finds_a_unit_that_became_long_and_selective(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    history = follow_tutorial(command)["history"]
+    first, last = history.query("step == 0"), history.query("step == step.max()")
+    assert len(first) and set(first.speed) != {"long"}
+    assert set(last.speed) == {"long"} and last.selective.any()
+
+
+class Theirs(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.embed, self.lstm, self.out = nn.Embedding(size, 6), nn.LSTM(6, 8), nn.Linear(8, size)
+
+    def forward(self, ids):
+        return self.out(self.lstm(self.embed(ids))[0])
+
+
+@pytest.fixture(scope="module")
+def readers_folder(train, toy_text, tmp_path_factory):
+    """The files that the examples name, at a tiny size."""
+    folder = tmp_path_factory.mktemp("reader")
+    corpus = shutil.copytree(toy_text, folder / "corpus")
+    for path in corpus.iterdir():
+        path.write_text(path.read_text() + "\nThe house is old. The houses are old.\n")
+    (folder / "novel.txt").write_text("\n".join(map(Path.read_text, sorted(corpus.iterdir())[:4])))
+    run = folder / "runs" / "demo"
+    train(run, f"data.path={corpus}", "probes.steps=[30]", "probes.taggers=[]")
+    with pytest.MonkeyPatch.context() as patch:
+        draw_only(patch, [])
+        lm_dynamics.analyze(run, out=f"{run}-analysis", preset="timescales", trials=10)
+    words = list(lm_dynamics.load(run).vocabulary.tokens)
+    (folder / "vocab.txt").write_text("\n".join(words) + "\n")
+    torch.save(Theirs(len(words)).state_dict(), folder / "theirs.pt")
+    return folder
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_examples_in_docstrings_run(name, readers_folder, monkeypatch):
+    monkeypatch.chdir(readers_folder)
+    draw_only(monkeypatch, [])
+    words = Path("vocab.txt").read_text().split()
+    theirs = {"module": Theirs(len(words)), "words": words, "batches": [torch.tensor([[2], [3]])]}
+    theirs["update"] = lambda module, batch: module(batch).square().mean()
+    found = doctest.DocTestFinder().find(
+        import_module(name), extraglobs={"lm_dynamics": lm_dynamics, "torch": torch, **theirs}
+    )
+    tests = [test for test in found if test.examples]
+    assert tests
+    with mock.patch.dict(CELLS):  # an example defines a cell
+        for test in tests:
+            run_doctest(test)
