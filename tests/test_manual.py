@@ -16,7 +16,7 @@ from torch import nn
 import lm_dynamics
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.report import writing
-from lm_dynamics.report.page import draw_sections
+from lm_dynamics.report.page import each_figure
 
 ROOT = Path(__file__).parents[1]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
@@ -26,14 +26,15 @@ MODULES = [
     if ">>> " in path.read_text("utf-8")
 ]
 SMALL_ANALYSIS = [
+    "probes=none",
     "analysis.trials=10",
     "analysis.random_contexts=3",
     "analysis.resamples=5",
     "analysis.normalisation_tokens=1000",
     "analysis.connectivity=false",
-    "analysis.feature_words=2048",
-    "analysis.context_passages=8",
-    "analysis.context_distances=[1,5]",
+    "analysis.untrained=false",
+    "analysis.function=[features]",
+    "analysis.feature_words=1024",
 ]
 
 
@@ -46,9 +47,9 @@ def draw_only(patch, names):
 
     def draw(sections, results):
         fewer = [replace(s, plots=[p for p in s.plots if p.name in names]) for s in sections]
-        return draw_sections(fewer, results)
+        return each_figure(fewer, results)
 
-    patch.setattr(writing, "draw_sections", draw)
+    patch.setattr(writing, "each_figure", draw)
 
 
 def run_doctest(test, checker=None):
@@ -86,7 +87,7 @@ def follow_tutorial(command, **further):
 def test_the_tutorial_runs_on_a_tiny_model(command, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     draw_only(monkeypatch, re.findall(r"figures/(\w+)\.png", TUTORIAL))
-    train = [*tiny, "probes.steps=[0,30]", "probes.taggers=[]"]
+    train = [*tiny, "probes.steps=[0,30]", "probes=none", "trainer.validate_every=30"]
     made = follow_tutorial(command, train=train, analyze=SMALL_ANALYSIS)
     assert set(made["history"].step) == {0, 30}
 
@@ -118,10 +119,16 @@ def readers_folder(train, toy_text, tmp_path_factory):
         path.write_text(path.read_text() + "\nThe house is old. The houses are old.\n")
     (folder / "novel.txt").write_text("\n".join(map(Path.read_text, sorted(corpus.iterdir())[:4])))
     run = folder / "runs" / "demo"
-    train(run, f"data.path={corpus}", "probes.steps=[30]", "probes.taggers=[]")
-    with pytest.MonkeyPatch.context() as patch:
-        draw_only(patch, [])
-        lm_dynamics.analyze(run, out=f"{run}-analysis", preset="timescales", trials=10)
+    train(
+        run,
+        f"data.path={corpus}",
+        "probes.steps=[30]",
+        "probes.taggers=[]",
+        "trainer.validate_every=30",
+    )
+    small = {"preset": "timescales", "trials": 10, "normalisation_tokens": 1000}
+    with mock.patch.object(writing, "draw_report"):
+        lm_dynamics.analyze(run / "checkpoints" / "best.ckpt", out=f"{run}-analysis", **small)
     words = list(lm_dynamics.load(run).vocabulary.tokens)
     (folder / "vocab.txt").write_text("\n".join(words) + "\n")
     torch.save(Theirs(len(words)).state_dict(), folder / "theirs.pt")
@@ -129,9 +136,8 @@ def readers_folder(train, toy_text, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_the_examples_in_docstrings_run(name, readers_folder, monkeypatch):
+def test_the_examples_in_docstrings_run(name, readers_folder, no_report, monkeypatch):
     monkeypatch.chdir(readers_folder)
-    draw_only(monkeypatch, [])
     words = Path("vocab.txt").read_text().split()
     theirs = {"module": Theirs(len(words)), "words": words, "batches": [torch.tensor([[2], [3]])]}
     theirs["update"] = lambda module, batch: module(batch).square().mean()
