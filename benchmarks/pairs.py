@@ -21,11 +21,13 @@ from benchmarks.timescale_map import DATA, random_model, timed
 from lm_dynamics.analysis.pairs.sweep import Sample, sweep
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.contrasts import margins
+from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.pairs import PairSet, Silencing
 from lm_dynamics.text.pairs import read_pairs
 
 WIDTH = 650
 TRANSFORMER = "distilbert/distilgpt2"
+BATCH_SIZES = (16, 32, 64, 96, 192)  # the last is all the sentences
 
 
 def some(path, step):
@@ -109,7 +111,8 @@ def minicons(data):
         return [score for batch in batches for score in theirs.sequence_score(batch, **summed)]
 
     found, ours = timed(lambda: lm_dynamics.minimal_pairs(model, pairs))
-    by_size = {size: timed(lambda size=size: in_batches(size)) for size in (8, 16, 32, 64)}
+    by_size = {size: timed(lambda size=size: in_batches(size)) for size in BATCH_SIZES}
+    print("minicons:", ", ".join(f"{own[1]:.1f} s by {size}" for size, own in by_size.items()))
     size = min(by_size, key=lambda size: by_size[size][1])
     row(f"distilgpt2, {len(pairs)} pairs; minicons by {size}", ours, by_size[size][1], "1x")
     agree(found[["good", "bad"]].to_numpy().ravel(), by_size[size][0])
@@ -130,5 +133,6 @@ if __name__ == "__main__":
     if unknown := set(options.names) - set(benchmarks):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(benchmarks)}")
     speed_up_process()  # as the commands do; the baselines get it too
+    print(describe_device(torch.device("cpu")), flush=True)
     for name in options.names or benchmarks:
         benchmarks[name](options.data)

@@ -65,6 +65,8 @@ def test_other_distances_find_any_k_and_too_short_ones_say_so(measure):
     assert found.summary["context"]["effective_context"] == 7
     found = measure(sees_only(7), echoing(7), context_distances=3)
     assert findings(found)[0].startswith("The model uses more than 3 words")
+    unsure = found.tables | {"effective_context.csv": found.effective_context.assign(ci_low=3)}
+    assert "at least 3 words" in findings(Results(unsure))[0]
 
 
 def test_a_series_gives_the_effective_context_at_each_step(measure):

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, step_axis
 from lm_dynamics.report.page import Section, plot
-from lm_dynamics.report.wording import count, known, number, percent
+from lm_dynamics.report.wording import count, known, number
 from lm_dynamics.store.outputs import CONTEXT, EFFECTIVE_CONTEXT
 from lm_dynamics.store.results import Results
 
@@ -42,9 +42,16 @@ def findings(results: Results) -> list[str]:
 def _reach(results: Results) -> str:
     cost, last = np.expm1(_last(results, "cut")["loss_increase"]), _effective(results).iloc[-1]
     if not known(reach := last["effective_context"]):
+        longest, rise = _tokens(results, cost.index[-1]), number(cost.iloc[-1], ".1%")
+        if known(last["ci_low"]):
+            return (
+                f"The model's effective context is at least {_tokens(results, last['ci_low'])}: "
+                f"cutting it at {longest} raises perplexity by {rise}, and too few passages were "
+                "read to be sure of more (analysis.context_passages)."
+            )
         return (
-            f"The model uses more than {_tokens(results, cost.index[-1])} of context: cutting it "
-            f"there still raises perplexity by {percent(cost.iloc[-1])}."
+            f"The model uses more than {longest} of context: cutting it there still raises "
+            f"perplexity by {rise}."
         )
     sentence = f"The model's effective context is {_tokens(results, reach)}"
     if known(low := last["ci_low"]) and low != last["ci_high"]:

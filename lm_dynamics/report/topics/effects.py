@@ -27,6 +27,7 @@ from lm_dynamics.store.schema import Table
 
 _MOST_SHOWN = 3  # units that get panels and sentences of their own
 _MOST_LABELLED = 8
+_LABEL_ROOM = np.array([0.12, 0.06])  # as shares of the two axes
 _MOST_LISTED = 50
 _UNIT = ["layer", "unit"]
 
@@ -81,7 +82,7 @@ def _remark(results: Results) -> str:
 @plot(
     "The effect of silencing each unit",
     "Each dot is one unit, in the condition whose accuracy it lowers most. Red units were chosen "
-    "on one half of the pairs and confirmed on the other, and are labelled as layer:unit.",
+    "on one half of the pairs and confirmed on the other. Labels give layer:unit.",
     remark=_remark,
 )
 def unit_effects(results: Results) -> Figure | None:
@@ -94,9 +95,12 @@ def unit_effects(results: Results) -> Figure | None:
     others, found = units[~units["confirmed"]], units[units["confirmed"]].sort_values("y")
     ax.plot(others["x"], others["y"], "o", color="#777777", ms=2.6, mew=0, alpha=0.6)
     ax.plot(found["x"], found["y"], "D", color=look.RED, ms=4, mew=0)
+    room, labelled = _LABEL_ROOM * np.ptp(units[["x", "y"]].to_numpy(), axis=0), np.empty((0, 2))
     for row in found.head(_MOST_LABELLED).reset_index().to_dict("records"):
         label, place = f"{row['layer']}:{row['unit']}", (row["x"], row["y"])
-        ax.annotate(label, place, (4, 0), textcoords="offset points", fontsize=7, va="center")
+        if not (np.abs(labelled - place) <= room).all(1).any():
+            ax.annotate(label, place, (4, 0), textcoords="offset points", fontsize=7, va="center")
+            labelled = np.vstack([labelled, place])
     ax.margins(x=0.09)
     ax.set_ylabel("Change in accuracy (points)")
     ax.yaxis.set_major_formatter(look.short)
@@ -251,9 +255,11 @@ def _flips(results: Results, unit: Unit) -> str:
     if (rows := _of(results, UNIT_PATCHES, unit)).empty:
         return ""
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
+    action = f"Patching {_name(unit)} from a sentence that calls for the other answer"
+    if not best["flipped"]:
+        return f"{action} flips none of those answers, so the unit is needed but does not decide."
     return (
-        f"Patching {_name(unit)} from a sentence that calls for the other answer flips "
-        f"{percent(best['flipped'])} of the answers where it does most, which is "
+        f"{action} flips {percent(best['flipped'])} of the answers where it does most, which is "
         f"{counted(-best['position'], 'word')} before the difference, against "
         f"{percent(best['control'])} for other units."
     )
