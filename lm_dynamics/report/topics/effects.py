@@ -49,7 +49,7 @@ def _longest(results: Results, table: Table) -> list[tuple[Unit, pd.DataFrame]]:
     found = []
     for unit in _strongest(results):
         if not (rows := results.rows(table, layer=unit["layer"], unit=unit["unit"])).empty:
-            task = rows.loc[rows["position"].idxmin(), "task"]
+            task = rows["task"].iloc[rows["position"].argmin()]
             found.append((unit | {"task": task}, rows[rows["task"] == task]))
     return found
 
@@ -257,7 +257,7 @@ def _flips(results: Results, unit: Unit) -> str:
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
     action = f"Patching {_name(unit)} from a sentence that calls for the other answer"
     if not best["flipped"]:
-        return f"{action} flips none of those answers, so the unit is needed but does not decide."
+        return f"{action} flips no answer on the pairs “{cell_name(unit)}”."
     return (
         f"{action} flips {percent(best['flipped'])} of the answers where it does most, which is "
         f"{counted(-best['position'], 'word')} before the difference, against "

@@ -51,7 +51,7 @@ def _curves(results: Results) -> pd.DataFrame:
 
 def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
     """Each task's group, with those of its conditions."""
-    groups = [group for group in curves if group != "all"]
+    groups = [group for group in curves.columns if group != "all"]
     inner = {task: [g for g in groups if g.startswith(f"{task}/")] for task in groups}
     conditions = {group for own in inner.values() for group in own}
     return {task: own for task, own in inner.items() if task not in conditions}
