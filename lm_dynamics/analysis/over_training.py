@@ -14,11 +14,12 @@ _SETTLED = 0.9  # r with the final map
 
 class OverTraining(Stage):
     needs = (outputs.UNITS, outputs.LAYERS)
-    gives = (outputs.OVER_TRAINING, outputs.OVER_TRAINING_LAYERS)
+    gives = (outputs.OVER_TRAINING, outputs.OVER_TRAINING_LAYERS, outputs.CURVES_OVER_TRAINING)
     every_snapshot = True
 
     def __init__(self) -> None:
         self._maps: list[tuple[pd.DataFrame, pd.DataFrame]] = []  # units and layers, by snapshot
+        self._curves: list[dict[str, Any]] = []
 
     def run(self, job: Job) -> Given:
         tokens = job.model.origin.tokens
@@ -32,6 +33,7 @@ class OverTraining(Stage):
             found = [core["k"], core["p"], _controls(units).sum()]
             layers.loc[job.plan.layer, ["core_k", "core_p", "controllers"]] = found
         self._maps.append((units, layers))
+        self._curves.append(job.tables[outputs.CURVES_OVER_TRAINING.file])
         if not job.is_last:
             return {}
 
@@ -48,7 +50,17 @@ class OverTraining(Stage):
             "settled": _settled(layers),
             "controllers": _joined(units),
         }
-        return {outputs.OVER_TRAINING: units, outputs.OVER_TRAINING_LAYERS: layers}
+        curves = {name: _as_half([each[name] for each in self._curves]) for name in self._curves[0]}
+        return {
+            outputs.OVER_TRAINING: units,
+            outputs.OVER_TRAINING_LAYERS: layers,
+            outputs.CURVES_OVER_TRAINING: {"steps": np.array(job.steps), **curves},
+        }
+
+
+def _as_half(arrays: list[Any]) -> Any:
+    largest = np.finfo(np.half).max
+    return np.stack(arrays).clip(-largest, largest).astype(np.half)
 
 
 def _controls(units: pd.DataFrame) -> "pd.Series[bool]":

@@ -124,7 +124,7 @@ def _curves_by_step(results: Results, layer: int) -> Parts:
         results.array(outputs.CURVES_OVER_TRAINING, f"{name}_{layer}")
         for name in ("difference", "error", "state")
     )
-    if difference is None or error is None or states is None:
+    if difference is None or error is None or states is None or len(difference) < 2:
         return {}
     units = results.rows(outputs.UNITS, layer=layer)
     units = units.assign(is_plain=units["role"] == "").sort_values(["is_plain", "slow_rank"])
@@ -153,7 +153,7 @@ def _compressed(parts: Parts) -> str:
 
 
 def _columns(table: pd.DataFrame) -> str:
-    lists = (f'"{c}":{table[c].to_json(orient="values", double_precision=5)}' for c in table)
+    lists = (f'"{c}":{table[c].to_json(orient="records", double_precision=5)}' for c in table)
     return f"{{{','.join(lists)}}}"
 
 

@@ -172,12 +172,17 @@ def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_fold
     page.wait_for_selector(f"#unit-title:has-text('{link.inner_text().removeprefix('Explore ')}')")
 
 
-def test_a_real_number_unit_is_needed_from_the_step_at_which_it_was_planted(show):
+def test_a_real_number_unit_is_needed_from_the_step_at_which_it_was_planted(show, needed):
     page = show("needed", "show=confirmed")
     assert title(page).startswith("Layer 1, unit 5 at step 10") and listed(page) == [5]
     assert {row[1] for row in cells(page, "effects")} == {"confirmed"}
     page.fill("#step-control", "0")
     assert {row[1] for row in cells(page, "effects")} == {"model at chance"}
+    # The step's measured curve gives the area that the analysis found at that step.
+    unit = needed["over_training.csv"].query("step == 0 and layer == 1 and unit == 5").iloc[0]
+    curve = np.array(traces(page, "curve")[2]["y"])
+    assert curve[10:].mean() / curve[:10].mean() == pytest.approx(unit["area"], abs=0.005)
+    assert "each token at step 0:" in page.inner_text("#passage-key")
 
 
 def test_sorting_by_half_time_puts_the_units_too_slow_to_fit_first(show):

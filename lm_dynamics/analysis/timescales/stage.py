@@ -35,7 +35,7 @@ class Timescales(Stage):
         *(outputs.UNITS, outputs.LAYERS, outputs.CURVES),
         *(outputs.CONDITIONS, outputs.CONDITION_CURVES, outputs.CONDITION_COMPARISON),
         *(outputs.TRIALS, outputs.STIMULI, outputs.WARMUP),
-        *(outputs.ACTIVATIONS, outputs.ACTIVATION_TOKENS),
+        *(outputs.ACTIVATIONS, outputs.ACTIVATION_TOKENS, outputs.CURVES_OVER_TRAINING),
     )
     every_snapshot, remembers = True, False
 
@@ -54,6 +54,13 @@ class Timescales(Stage):
             layers = {name: layer_rows(fits[name], curves, plan)}
         units = fits[name].assign(gate_timescale=calibration.gate_timescales, role="")
         tables: dict[Any, Any] = {outputs.UNITS: units.reindex(columns=outputs.UNITS.names)}
+        if job.steps:  # this snapshot's part of the file, which OverTraining stacks
+            layer = plan.layer
+            tables[outputs.CURVES_OVER_TRAINING] = {
+                f"difference_{layer}": curves[layer].mean(),
+                f"error_{layer}": curves[layer].error(),
+                f"state_{layer}": _on_passage(job, calibration)[1][f"state_{layer}"],
+            }
         if not job.is_last:
             return tables | {outputs.LAYERS: _stacked(layers)}
 
@@ -140,13 +147,9 @@ def _curve_arrays(curves: Sequence[Curves], onset: int, prefix: str = "") -> dic
     return arrays
 
 
-def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -> dict[Any, Any]:
-    """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
-    plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
-    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_curve_arrays(curves, plan.onset)}
-    for site, mean in calibration.mean.items():
-        arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
-        arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
+def _on_passage(job: Job, calibration: Calibration) -> tuple[Any, dict[str, Any]]:
+    """A short passage, and every unit's z-scores on it."""
+    plan, text = job.plan, job.material.text
     passage, largest = text.sample[0, : _SHOWN_WINDOWS * plan.shared], torch.finfo(torch.half).max
     read = job.model.network.activations([passage], list(calibration.mean), prefix=text.warmup)
     shown = {
@@ -157,6 +160,17 @@ def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -
         .numpy()
         for site, x in gathered(read).items()
     }
+    return passage, shown
+
+
+def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -> dict[Any, Any]:
+    """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
+    plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
+    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_curve_arrays(curves, plan.onset)}
+    for site, mean in calibration.mean.items():
+        arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
+        arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
+    passage, shown = _on_passage(job, calibration)
     main = job.material.conditions.main
     trials = _trial_rows([list(map(decode, trial.parts())) for trial in main.trials])
     if job.model.codec.by_subword:

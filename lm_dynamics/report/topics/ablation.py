@@ -149,7 +149,7 @@ def _points(value: float) -> str:
 def _tests(results: Results) -> list[dict[Any, Any]]:
     """What the user asked about comes first, then any positive result, then the nearest to one."""
 
-    def order(row: dict[Any, Any]) -> tuple[bool, bool, float]:
+    def order(row: dict[Any, Any]) -> tuple[bool, bool, Any]:
         rank = next(r for r in (row.get("fixed_rank"), row["rank"], np.inf) if known(r))
         return row["group"] != "named", not _hurts(row), rank
 
@@ -192,7 +192,7 @@ def _effect(row: dict[Any, Any], at_mean: bool) -> str:
     return sentence + "."
 
 
-def _standing(rank: float, groups: int, kind: str) -> str:
+def _standing(rank: Any, groups: int, kind: str) -> str:
     some = count(rank - 1) if rank > 1 else "none"
     return f"{some} of {counted(int(groups), 'group')} {kind} did as much harm"
 

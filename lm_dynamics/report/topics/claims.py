@@ -14,7 +14,7 @@ from lm_dynamics.claims.rules import (
     SUPPORTED,
     jointly,
 )
-from lm_dynamics.claims.verdicts import CLAIMS
+from lm_dynamics.claims.verdicts import CLAIMS, FEWEST_SEEDS
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import Comparison
 from lm_dynamics.report.page import Listing, Section, plot
@@ -123,7 +123,8 @@ def _claims(subject: Judged) -> Listing:
         verdicts = cells["claim"].map(rows.groupby("claim")["verdict"].agg(jointly))
         name = f"verdict for {model}" if parts["model"].nunique() > 1 else "verdict"
         cells[name] = verdicts.fillna(NOT_MEASURED)
-    return Listing(title, cells, ["A verdict covers the parts of the claim that were measured."])
+    caption = "A verdict covers the parts of the claim that were measured, and needs "
+    return Listing(title, cells, [f"{caption}{FEWEST_SEEDS} seeds."])
 
 
 def _checks(subject: Judged) -> Listing:

@@ -112,7 +112,7 @@ def _appeared(results: Results, units: list[Unit]) -> str:
             by_step.setdefault(step, []).append(unit["unit"])
     if not by_step:
         return f"None of them is {long} at the last snapshot, step {count(steps[-1])}."
-    parts = []
+    parts: list[str] = []
     for step, some in sorted(by_step.items()):
         when = {steps[0]: " (the first snapshot)", steps[-1]: " (only the last snapshot)"}
         stay = f"stay{'s' * (len(some) == 1)} {long} " * (not parts)
