@@ -162,9 +162,7 @@ def legible():
                 renderer = FigureCanvasAgg(figure).get_renderer()
                 boxes = [part.get_tightbbox(renderer) for part in [*figure.axes, *figure.legends]]
             for ax in figure.axes:
-                # The rows of pair_accuracy have names.
-                label = ax.get_xlabel() if name == "pair_accuracy" else ax.get_ylabel()
-                assert ax.has_data() and (label or not ax.axison), name
+                assert ax.has_data() and (ax.get_ylabel() or not ax.axison), name
             for box in boxes:
                 assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
             assert not any(a.overlaps(b) for a, b in combinations(boxes, 2)), name
