@@ -33,9 +33,8 @@ def choose_stages(
     """`other` is a model to compare with, and `similarity` says how models are compared."""
     settings, is_series = job.plan.settings, bool(job.steps)
     mapped, connected = settings.enabled, settings.enabled and settings.connectivity
-    function = settings.function
-    if function is None:
-        function = ("pairs", "features", "context") if mapped else ()
+    usual = ("pairs", "features", "context") if mapped else ()
+    function = set[str](usual if settings.function is None else settings.function)
     built_in = [
         is_series and Marks(),
         probes,
@@ -45,7 +44,7 @@ def choose_stages(
         connected and Connectivity(),
         mapped and Correlations(),
         (connected or bool(settings.ablate)) and Ablation(),
-        bool(pairs or {"pairs", "effects"} & set(function)) and Pairs(pairs),
+        bool(pairs or {"pairs", "effects"} & function) and Pairs(pairs),
         "effects" in function and Effects(pairs),
         "features" in function and Features(similarity),
         "context" in function and Context(),

@@ -118,7 +118,7 @@ def label_features(name: str, labels: Sequence[str]) -> dict[str, Values]:
     if len(values) == 2 and ABSENT not in values:  # the commoner one would say the same again
         values = values[1:]
     values = [value for value in values if value != ABSENT][:_MOST_VALUES]
-    return {f"{name}={value}": (given == value).to_numpy(np.float64) for value in sorted(values)}
+    return {f"{name}={value}": np.asarray(given == value, np.float64) for value in sorted(values)}
 
 
 def _holding(starts: Indices, places: Indices) -> Indices:

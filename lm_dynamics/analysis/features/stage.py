@@ -146,7 +146,7 @@ class Features(Stage):
 
     def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[tuple[Tensor, Tensor]]]]:
         """The rows of unit_features.csv, and by layer what `_extremes` gives."""
-        parts, largest, extremes = [], [], {}
+        parts, largest, extremes = [], list[Tensor](), {}
         for sample, families in self._samples:
             for site, states in _layers(job, sample):
                 if job.is_last and site.layer not in extremes:
@@ -157,12 +157,12 @@ class Features(Stage):
                     parts.append(rows.assign(layer=site.layer, family=rows["family"] + first))
                     largest.append(most)
         rows = pd.concat(parts).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
-        family, is_auc = rows.pop("family"), rows["measure"] == "auc"
+        families_of, is_auc = rows.pop("family").to_numpy(), rows["measure"] == "auc"
 
         def score(effect: Any) -> Any:
             return np.where(is_auc, (1 + effect) / 2, effect).astype(np.float64).round(6)
 
-        controls = [joint_control(each).numpy()[family] for each in torch.cat(largest, dim=2)]
+        controls = [joint_control(each).numpy()[families_of] for each in torch.cat(largest, dim=2)]
         effect = rows.pop("effect")
         rows = rows.assign(score=score(effect.abs()), control=score(controls[0]))
         rows["selective"] = rows["score"] > rows["control"]
