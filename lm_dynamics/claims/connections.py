@@ -19,6 +19,7 @@ from lm_dynamics.claims.rules import (
     ClaimPart,
     Measured,
 )
+from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND
 from lm_dynamics.store.outputs import ABLATION, PROJECTIONS, UNITS
 from lm_dynamics.store.results import Results
 
@@ -103,7 +104,8 @@ def _ablated(run: Results, groups: tuple[str, ...], tokens: str) -> dict[str, An
 def _outranks(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
     if (row := _ablated(run, groups, tokens)) is None:
         return None
-    if row.get("verdict", "inconclusive") == "inconclusive":  # too few groups, or a poor match
+    # Less than a round of groups can only fail a group, so the runs with a value would be biased.
+    if row.get("verdict", INCONCLUSIVE) == INCONCLUSIVE or row["matched_groups"] < ROUND:
         return Measured()
     return Measured(1 - (row["rank"] - 1) / row["matched_groups"], 0.5)
 

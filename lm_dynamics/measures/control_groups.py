@@ -18,6 +18,7 @@ Group = tuple[int, ...]
 Norms = NDArray[np.float64]
 
 VERDICT_GROUPS = 99  # among so many, a verdict is that of a rank from 1 to 5
+ROUND = 20  # matched groups that are read at once; fewer cannot show any rank to be unusual
 INCONCLUSIVE = "inconclusive"
 _BAND = 10  # units of neighbouring norm that may stand in for each other
 _CLOSE_GAP = 0.25  # standard deviations of the layer's norms

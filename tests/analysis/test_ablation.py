@@ -145,3 +145,10 @@ def test_passages_come_from_the_ablation_text(analyse, lively, tmp_path):
     assert {token for passage in tables["passages.jsonl"] for token in passage} == words
     assert tables["ablation.csv"].tokens.tolist() == ["all"]
     assert any("no full stop" in note for note in tables["summary.json"]["notes"])
+
+
+def test_a_text_too_short_for_a_map_still_has_its_named_units_ablated(analyse, lively):
+    model = lively()
+    documents = parse_text("The farmer saw the river. " * 40, model.tokenizer)
+    tables = analyse(model, documents, require_map=False, connectivity=True, ablate=[1])
+    assert "units.csv" not in tables and set(tables["ablation.csv"].group) == {"named"}

@@ -50,6 +50,7 @@ MAP = {
     "slow_group": "integrator",
     "controller_rank": 1,
     "slow_rank": 2,
+    "matched_groups": 100,
     "ablation_verdict": "hurts more than matched groups",
     "d": 1,  # times the published value
 }
@@ -147,7 +148,8 @@ def analysis_tables(seed, **changes):
     ]
     ablations = [
         {"group": group, "tokens": tokens, "rank": rank if tokens == hurt else 50}
-        | {"matched_groups": 100, "verdict": m["ablation_verdict"], "cohens_d": about(m["d"] * d)}
+        | {"matched_groups": m["matched_groups"], "verdict": m["ablation_verdict"]}
+        | {"cohens_d": about(m["d"] * d)}
         for group, rank, hurt, ds in (
             ("controller", m["controller_rank"], "all", (-4.85, 0.67)),
             (m["slow_group"], m["slow_rank"], "final", (2.5, -0.34)),

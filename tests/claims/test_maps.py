@@ -111,6 +111,12 @@ def test_an_ablation_without_a_close_match_decides_nothing(rows):
     assert rows(ablation_verdict="inconclusive")["verdict"]["C8a"] == "inconclusive"
 
 
+def test_matched_groups_too_few_to_pass_a_group_do_not_fail_its_claim(rows):
+    failed = {"ablation_verdict": "no more than matched groups", "controller_rank": 9}
+    found = [rows("C8", matched_groups=count, **failed)["verdict"]["C8a"] for count in (10, 20)]
+    assert found == ["inconclusive", "not supported"]
+
+
 def test_a_model_without_controllers_or_integrators_leaves_their_parts_open(rows):
     found = rows(core_short=None, core_distance=None, slow_group="slowest")
     assert set(found.loc[["C7b", "C7c", "C8b"], "reason"]) == {"undefined in 3 of 3 runs"}

@@ -15,6 +15,7 @@ from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.timescales.curves import calibrate
 from lm_dynamics.measures.control_groups import (
     INCONCLUSIVE,
+    ROUND,
     VERDICT_GROUPS,
     Group,
     Norms,
@@ -31,7 +32,6 @@ from lm_dynamics.store import outputs
 log = logging.getLogger(__name__)
 
 _SLOWEST = 10  # as many units as there are integrators at most
-_ROUND = 20  # matched groups; fewer cannot show any rank to be unusual
 _KINDS = ("all", "final")
 
 
@@ -65,9 +65,6 @@ class Ablation(Stage):
                     f"instead of {settings.passages} of {settings.passage_tokens:,}."
                 )
             log.info("Ablating %s on %d passages", ", ".join(groups), count)
-            sizes = {"passages": count, "passage_tokens": length}
-            job.summary["ablation"] = {"layer": job.plan.layer, **sizes, "groups": groups}
-            job.summary["ablation"]["held_at"] = _held_at(job)
             with job.timed("ablation"):
                 return _ablate(job, groups, passages)
         return {}
@@ -78,7 +75,7 @@ def _groups(job: Job) -> dict[str, list[int]]:
     if roles := job.summary.get("connectivity"):
         groups = {"controller": roles["controllers"], "integrator": roles["integrators"]}
         groups["slowest"] = roles["slowest"]
-    elif settings.enabled and settings.connectivity:  # asked for, but the model has none
+    elif settings.connectivity and outputs.UNITS.file in job.tables:  # the model has none
         units = job.tables[outputs.UNITS.file].query(f"layer == {job.plan.layer}")
         groups["slowest"] = sorted(units.loc[units["slow_rank"] <= _SLOWEST, "unit"].tolist())
     groups["named"] = sorted(set(settings.ablate))
@@ -106,7 +103,6 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
     held, tenth = {site: _held_values(job, site)}, passages[: ceil(len(passages) / 10)]
     if settings.ranking_tokens:
         tenth = tenth[:, : max(2, settings.ranking_tokens // len(tenth))]
-    job.summary["ablation"] |= {"ranking_passages": len(tenth), "ranking_tokens": tenth.shape[1]}
 
     @cache
     def scorers(share: float) -> tuple[Scorer, Scorer]:
@@ -128,6 +124,15 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
             "This model reads a space before every full stop, so the final tokens are mostly "
             "those spaces: they test only whether it knows that the last word has ended."
         )
+    job.summary["ablation"] = {
+        "layer": plan.layer,
+        "passages": len(passages),
+        "passage_tokens": passages.shape[1],
+        "groups": groups,
+        "held_at": _held_at(job),
+        "ranking_passages": len(tenth),
+        "ranking_tokens": tenth.shape[1],
+    }
     tests.sort(key=lambda test: test.name)
     parts = [(test, tokens) for test in tests for tokens in _KINDS if test.whole.having(tokens)]
     return {
@@ -172,14 +177,14 @@ class _Test:
             most = max(first, VERDICT_GROUPS)
             drawn = matched_groups(units, norms, most, job.rng(f"matched {name}"))
             self._matched, self._is_close = drawn[:first], match_of(units, drawn, norms).is_close
-            self._spare = drawn[first:] if first >= _ROUND and self._is_close else []
+            self._spare = drawn[first:] if first >= ROUND and self._is_close else []
 
     def rank(self) -> None:
         """Further matched groups are read only for as long as they can change a verdict."""
         self._read([self._units, *self._fixed, *self._matched])
         kinds = [tokens for tokens in _KINDS if self._part.having(tokens)]
         while self._spare and any(self._among_matched(k)["verdict"] == INCONCLUSIVE for k in kinds):
-            self._matched, self._spare = self._matched + self._spare[:_ROUND], self._spare[_ROUND:]
+            self._matched, self._spare = self._matched + self._spare[:ROUND], self._spare[ROUND:]
             self._read(self._matched)
 
     def row(self, tokens: str) -> dict[str, Any]:
