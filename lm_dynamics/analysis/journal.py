@@ -44,13 +44,16 @@ class Journal:
             declared, tables = [*ALL, *custom_tables(entry["summary"])], {}
             for file, types in entry["tables"].items():
                 content = read_table(folder / str(number) / file, declared)
-                tables[file] = content.astype(types) if types else content
+                tables[file] = (
+                    content.astype(types) if isinstance(content, pd.DataFrame) else content
+                )
             entries[key] = Entry(**entry | {"tables": tables})
         return cls(stored["about"], entries)
 
 
 def _types(table: Any) -> dict[str, str]:
-    """A text file does not say whether a column with gaps held whole numbers."""
-    if not isinstance(table, pd.DataFrame):
+    """A text file does not give a float's width, or say that a column with gaps held integers."""
+    if not isinstance(table, pd.DataFrame) or table.empty:
         return {}
-    return {str(name): "Int64" for name, kind in table.dtypes.items() if kind == "Int64"}
+    types = {str(name): str(kind) for name, kind in table.dtypes.items()}
+    return {name: kind for name, kind in types.items() if kind in ("Int64", "float32")}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from lm_dynamics.analysis.passages import Text
 from lm_dynamics.analysis.plan import Plan
@@ -92,6 +93,7 @@ class Material:
                 f"./{HELD_OUT}."
             )
         text = Text.of(documents, source, model.codec, self.plan)
+        self.plan.expect(f"text {source}", crc32(text.encoded.ids.tobytes()))
         if unknown := text.encoded.unknown_tokens:
             size = len(text.encoded.ids)
             self.plan.note(f"{unknown:,} of the {size:,} tokens of {source} are read as unknown.")

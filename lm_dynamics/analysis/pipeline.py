@@ -160,7 +160,7 @@ def run_stages(
         stage.prepare(last)
     by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
     try:
-        for model in with_progress(earlier, len(last.steps), "The series"):
+        for model in with_progress(earlier, len(last.steps) - 1, "The earlier snapshots"):
             job = replace(last, model=model, is_last=False, tables={}, summary={})
             number = job.steps.index(job.step) + 1 if job.steps else 1
             log.info("Step %s (snapshot %d of %d)", f"{job.step:,}", number, len(job.steps))

@@ -1,5 +1,6 @@
 """The settings, resolved for one model. All stages and snapshots share one plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from zlib import crc32
 
@@ -28,6 +29,8 @@ class Plan:
     longest_row: int | None = None  # the most tokens that the model can read after the warm-up
     notes: list[str] = field(default_factory=list)
     watch: Stopwatch = field(default_factory=Stopwatch)
+    expect: Callable[[str, object], None] = lambda _name, _found: None
+    """Is told of each input as it is read, and stops a resumed analysis if one has changed."""
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A stream for `purpose` alone, so that no stage's draws depend on which others ran."""

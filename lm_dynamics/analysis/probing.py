@@ -72,6 +72,7 @@ class Probes(Stage):
                 training.held_out, job.model, self.settings, None, self._custom, reuse=taggers
             )
             self._recorded = _recorded(training, self._suite) if self._reuse else {}
+        job.plan.expect("text of the probes", self._suite.summary.get("fingerprint"))
         reused = [step for step in job.steps or [job.step] if step in self._recorded]
         job.summary["probes"] = self._suite.summary | {"recorded_steps": reused}
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from signal import SIGINT
@@ -127,12 +128,16 @@ def run_analysis(
             documents = model.codec.readable(_read(text, settings, training), "the text")
             probes = choose_probes(settings.probes, custom_probes, training, bool(series.steps))
         folder.expect("model", [checksum_of_model(model), *series.steps])
+        folder.expect("second model", other and checksum_of_model(other))
         folder.expect("text", checksum_of_text(documents))
-        plan = replace(make_plan(model, settings.analysis, _seed(settings, config)), watch=watch)
+        folder.expect("version of lm-dynamics", summary["versions"].get("lm-dynamics"))
+        plan = make_plan(model, settings.analysis, _seed(settings, config))
+        plan = replace(plan, watch=watch, expect=folder.expect)
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
         settings = settings.model_copy(update=resolved)
         job = Job(model, Material(documents, training, plan), plan, series.steps)
         stages = choose_stages(job, probes, other, custom_stages, settings.probes, settings.pairs)
+        folder.expect("list of stages and probes", [[s.name for s in stages], len(custom_probes)])
         with watch("check"):
             summary["model"] = check_loaded(model, documents)
             if other:
@@ -152,9 +157,14 @@ def run_analysis(
         except KeyboardInterrupt as stop:
             if not (is_written and journal.entries):
                 raise
-            log.info("Keeping the finished stages")
-            summary |= {"status": "interrupted", "warnings": [INTERRUPTED, *warnings]}
-            folder.write(_completed(journal.so_far, summary, settings), is_finished=False)
+            if folder.is_behind:
+                log.info("Keeping the finished stages")
+                summary |= {"status": "interrupted", "warnings": [INTERRUPTED, *warnings]}
+                if outputs.OVER_TRAINING.file not in (kept := journal.so_far):  # not yet stacked
+                    kept.pop(outputs.CURVES_OVER_TRAINING.file, None)
+                kept = _completed(kept, summary, settings)
+                with suppress(KeyboardInterrupt):  # a second one only cuts the report short
+                    folder.write(kept, is_finished=False)
             raise Stopped(getattr(stop, "number", SIGINT), folder.how_to_resume()) from None
 
 
@@ -204,6 +214,7 @@ class _Series:
                     "so they are not one model at two steps.\n"
                     "Name a folder or a glob that holds the snapshots of one run."
                 )
+            material.plan.expect(f"snapshot of step {snapshot.step}", checksum_of_model(model))
             record_loss(snapshot, model)
             yield model
             del model

@@ -10,14 +10,18 @@ from zlib import crc32
 from lm_dynamics.analysis import journal as journals
 from lm_dynamics.analysis.journal import Journal
 from lm_dynamics.api.settings import AnalyzeSettings
+from lm_dynamics.api.training_settings import inherited
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
-from lm_dynamics.store.tables import Tables, flattened, read_tables, write_tables
+from lm_dynamics.store.tables import Tables, flattened, plain, read_tables, write_tables
 from lm_dynamics.text.documents import Document
+from lm_dynamics.training.signals import StopRequest
 
 _UNFINISHED = "unfinished"
-_MAY_CHANGE = {"out", "resume", "accelerator", "logger"}
+_NOT_KEPT = {"out", "resume", "logger"}
+_MAY_CHANGE = {*_NOT_KEPT, "accelerator"}
 INTERRUPTED = (
     "This analysis was interrupted, and holds only the stages that had finished. "
     "resume=true does the rest."
@@ -40,12 +44,19 @@ class AnalysisFolder:
             refuse_if_used(self.path, ", or finish that analysis with resume=true")
         else:
             refuse_if_used(self.path, ". It holds no interrupted analysis" * settings.resume)
-        asked = self.settings.model_dump(mode="json", exclude_unset=True, exclude=_MAY_CHANGE)
+        asked = self.settings.model_dump(mode="json", exclude_unset=True, exclude=_NOT_KEPT)
         self.journal.about["settings"] = asked
+        self._entries_at_start = len(self.journal.entries)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a stage has finished that the folder does not hold."""
+        return len(self.journal.entries) > self._entries_at_start
 
     def expect(self, name: str, found: object) -> None:
         """Record something that the results depend on, or check it against the first attempt."""
-        if self.journal.about.setdefault(name, found) != found:
+        inputs, digest = self.journal.about.setdefault("inputs", {}), fingerprint(plain(found))
+        if inputs.setdefault(name, digest) != digest:
             raise SettingError(
                 f"the {name} is not the one that the analysis in {self.path} began with.\n"
                 "Restore it, or start afresh in another out=."
@@ -59,9 +70,12 @@ class AnalysisFolder:
         lock = FolderLock(self.path, reuse=self._is_ours)
         self._is_ours = True
         try:
-            if not is_finished:
-                self.journal.write(self.path / _UNFINISHED)
-            write_tables(self.path, tables)
+            if is_finished:
+                write_tables(self.path, tables)
+            else:
+                with StopRequest():  # a second Ctrl-C must not lose the work
+                    self.journal.write(self.path / _UNFINISHED)
+                    write_tables(self.path, tables)
             draw_report(read_tables(self.path), self.path)
             if is_finished:
                 shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
@@ -77,8 +91,10 @@ class AnalysisFolder:
 def _resumed(given: AnalyzeSettings, asked: dict[str, Any], folder: Path) -> AnalyzeSettings:
     """The first attempt's settings. Any that are given again must be the same."""
     first = type(given)(**asked | given.model_dump(include=_MAY_CHANGE, exclude_unset=True))
-    before = flattened(first.model_dump(mode="json"))
-    for name, value in flattened(given.model_dump(mode="json", exclude_unset=True)).items():
+    stored, again = first.model_dump(mode="json"), given.model_dump(mode="json", exclude_unset=True)
+    inherited(stored, again)  # which refuses to run code that only the folder names
+    before = flattened(stored)
+    for name, value in flattened(again).items():
         if value not in ({}, before.get(name)):
             raise SettingError(
                 f"the analysis in {folder} began with {name}={before.get(name)}, not {value}.\n"

@@ -1,10 +1,15 @@
 import shutil
+import signal
 
 import numpy as np
 import pytest
 
 import lm_dynamics
+from lm_dynamics.analysis.ablation.scoring import Scorer
 from lm_dynamics.analysis.ablation.stage import Ablation
+from lm_dynamics.analysis.connectivity.stage import Connectivity
+from lm_dynamics.analysis.journal import Journal
+from lm_dynamics.analysis.pairs.stage import Pairs
 from lm_dynamics.analysis.timescales.stage import Timescales
 from lm_dynamics.errors import SettingError, StorageError
 from lm_dynamics.report import writing
@@ -49,10 +54,17 @@ def test_a_series_interrupted_twice_ends_with_the_same_files(
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
         lm_dynamics.analyze(trained_run, out=parts, **SMALL)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Ablation, "run", interrupt)
+        patched.setattr(Scorer, "read", interrupt)
         lm_dynamics.analyze(trained_run, out=parts, resume=True)
+    # Stopped before it is as far as the last attempt, it leaves that attempt's tables alone.
+    written = {path: path.read_bytes() for path in parts.glob("*.*")}
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt, match="resume=true"):
+        patched.setattr(Connectivity, "prepare", interrupt)
+        lm_dynamics.analyze(trained_run, out=parts, resume=True)
+    assert written == {path: path.read_bytes() for path in parts.glob("*.*")}
     assert {"units", "edges"} <= set(kept := lm_dynamics.Results.read(parts)) - {"ablation"}
     assert kept.summary["status"] == "interrupted"
+    assert "ablation" not in kept.summary and "curves_over_training" not in kept
     resumed = lm_dynamics.analyze(trained_run, out=parts, resume=True, **SMALL)
     assert mapped_steps == [0, 5, 30]
 
@@ -93,3 +105,60 @@ def test_the_command_reports_what_had_finished_and_says_how_to_go_on(
     finished = lm_dynamics.Results.read(out)
     assert "ablation" in finished and "status" not in finished.summary
     assert "holds no interrupted analysis" in command("analyze", f"out={out}", "resume=true")[2]
+
+
+PAIRS = "good\tbad\nThe farmer saw the {} .\tThe farmer the saw house .\n"
+STAGE = """import lm_dynamics
+class Stop(lm_dynamics.Stage):
+    def run(self, job):
+        raise KeyboardInterrupt
+"""
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_resumed_analysis_refuses_any_input_that_has_changed(trained_run, tmp_path, monkeypatch):
+    run, out = shutil.copytree(trained_run, tmp_path / "run"), tmp_path / "out"
+    first, second, *_ = sorted((run / "checkpoints").glob("step*"))
+    other = shutil.copyfile(first, tmp_path / "other.ckpt")
+    (pairs := tmp_path / "pairs.tsv").write_text(PAIRS.format("house"))
+    (text := tmp_path / "text.txt").write_text("The farmer saw the river.\n" * 20)
+    asked = {"compare": other, "pairs": pairs, "ablate": [1], "ablation_text": text}
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Pairs, "run", interrupt)
+        lm_dynamics.analyze(run, out=out, preset="none", probes={"enabled": False}, **asked)
+    for name, path, changed in (
+        ("second model", other, second.read_bytes()),
+        ("snapshot of step 0", first, second.read_bytes()),
+        ("set of minimal pairs", pairs, PAIRS.format("river").encode()),
+        ("text.txt", text, b"The doctor saw the river.\n" * 20),
+    ):
+        original = path.read_bytes()
+        path.write_bytes(changed)
+        with pytest.raises(SettingError, match=f"{name} is not the one"):
+            lm_dynamics.analyze(run, out=out, resume=True)
+        path.write_bytes(original)
+    with pytest.raises(SettingError, match="list of stages and probes is not the one"):
+        lm_dynamics.analyze(run, out=out, resume=True, custom_stages=[lm_dynamics.Stage()])
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_second_signal_loses_nothing_and_the_folder_does_not_choose_code_to_run(
+    make_model, toy_text, tmp_path, monkeypatch
+):
+    (tmp_path / "own.py").write_text(STAGE)
+    given = {"model": make_model(), "text": toy_text / "story-00.txt", "out": tmp_path / "out"}
+    own = {"preset": "none", "stages": f"{tmp_path / 'own.py'}:Stop", "function": "pairs"}
+    write = Journal.write
+
+    def signalled(journal, folder):
+        signal.raise_signal(signal.SIGINT)
+        write(journal, folder)
+
+    monkeypatch.setattr(Journal, "write", signalled)
+    with pytest.raises(KeyboardInterrupt, match="resume=true"):
+        lm_dynamics.analyze(**given, **own, accelerator="cpu")
+    assert Journal.read(given["out"] / "unfinished").about["settings"]["accelerator"] == "cpu"
+    with pytest.raises(SettingError, match=r"If you trust them, add .*analysis\.stages="):
+        lm_dynamics.analyze(**given, resume=True)
+    with pytest.raises(KeyboardInterrupt, match="resume=true"):
+        lm_dynamics.analyze(**given, **own, resume=True)

@@ -38,7 +38,7 @@ class Connectivity(Stage):
         outputs.CONNECTIONS,
         outputs.PROJECTIONS_OVER_TRAINING,
     )
-    every_snapshot = True
+    every_snapshot, remembers = True, False
 
     def prepare(self, job: Job) -> None:
         self._z = choose_z(job.model.network, job.plan)

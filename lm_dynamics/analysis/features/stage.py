@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -56,7 +57,8 @@ class Features(Stage):
                             "English. Name a treebank of its language: probes.treebank=FILE.conllu"
                         )
                 self._add(job, sample, features, "the text")
-            for path, _, sentences in files:
+            for path, name, sentences in files:
+                job.plan.expect(f"file of {name} labels", crc32(path.read_bytes()))
                 self._add_file(job, path.name, sentences)
         if self._samples:
             job.summary["features"] = {

@@ -54,6 +54,7 @@ def shuffled_trials(trials: list[Trial], plan: Plan) -> list[Trial]:
 def _stimuli(selector: Selector, path: str, encoding: str | None) -> TrialSet:
     stimuli = read_stimuli(path, encoding)
     found = selector.select(cut_stimuli(stimuli, selector.model.tokenizer), None, path)
+    selector.plan.expect("set of stimuli", found.trials)
     if len(found.trials) < len(stimuli):
         counts = "; ".join(f"{step.left} {step.description}" for step in found.filters)
         warn(f"{len(stimuli) - len(found.trials)} of the pairs in {path} were left out: {counts}.")
