@@ -178,9 +178,8 @@ def test_analyses_are_swept(command, trained_run, tmp_path, plugins):
     given = [f"checkpoint={steps}", "analysis=none", "out=s"]
     status, _, stderr = command("analyze", "-m", *plugins, *given)
     assert status == 0, stderr
-    scores = [
-        Results.read(p.parent).fact("model", "perplexity") for p in tmp_path.glob("s/*/*.html")
-    ]
+    folders = [path.parent for path in tmp_path.glob("s/*/summary.json")]
+    scores = [Results.read(folder).fact("model", "perplexity") for folder in folders]
     assert len(set(scores)) == 2
     for path in tmp_path.glob("s/optimization_results.yaml"):
         assert yaml.safe_load(path.read_text())["best_value"] == min(scores)
