@@ -175,11 +175,13 @@ def test_a_launchers_runs_equal_lone_ones_and_are_pooled(
 )
 def test_analyses_are_swept(command, trained_run, tmp_path, plugins):
     steps = ",".join(f"{trained_run}/checkpoints/step-{step:06}.ckpt" for step in (0, 30))
-    given = [f"checkpoint={steps}", "analysis=none", "out=s"]
+    # joblib's workers outlive a test, and stay in the folder in which they began.
+    given = [f"checkpoint={steps}", "analysis=none", f"out={tmp_path / 's'}"]
     status, _, stderr = command("analyze", "-m", *plugins, *given)
     assert status == 0, stderr
-    folders = [path.parent for path in tmp_path.glob("s/*/summary.json")]
-    scores = [Results.read(folder).fact("model", "perplexity") for folder in folders]
+    scores = [
+        Results.read(p.parent).fact("model", "perplexity") for p in tmp_path.glob("s/*/*.html")
+    ]
     assert len(set(scores)) == 2
     for path in tmp_path.glob("s/optimization_results.yaml"):
         assert yaml.safe_load(path.read_text())["best_value"] == min(scores)
