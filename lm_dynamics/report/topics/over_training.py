@@ -87,7 +87,8 @@ def units_over_training(results: Results) -> Figure | None:
     colours = timescale_colours(table)
     figure, (ax,) = look.panels(size=(4.4, 2.2), bar=True)
     extent = (0, table.shape[1], len(table) + 0.5, 0.5)
-    shades = colours.to_rgba(table.to_numpy(float))
+    # As bytes, since NumPy warns when it converts floats that were sent to the second process.
+    shades = colours.to_rgba(table.to_numpy(float), bytes=True)
     ax.imshow(shades, aspect="auto", interpolation="none", extent=extent)
     look.column_ticks(ax, table.columns, most=9)
     ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, by final half-time")
