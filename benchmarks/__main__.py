@@ -64,6 +64,7 @@ class Bench:
     def map(self):
         found = alone("timescale_map.run", self.data)
         row("curves and fits", found["seconds"], found["baseline_seconds"], "150x")
+        print(f"  {found['share_of_matrix_rate']:.0%} of the matrix-multiply rate")
         print(f"  the curves differ by at most {found['largest_difference']:.1e}")
 
     def transformer(self):

@@ -24,6 +24,7 @@ from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
 from lm_dynamics.analysis.timescales.fits import fit_units
 from lm_dynamics.cli.process import speed_up_process
+from lm_dynamics.models.arithmetic import linear
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.reading import read_text
@@ -86,6 +87,22 @@ def timed(work):
     return work(), perf_counter() - start
 
 
+@torch.no_grad()
+def matrix_rate(size=2048):
+    """Operations a second in a large product, by the faster of torch's two CPU libraries."""
+    x, weight = torch.randn(2, size, size)
+    products = [lambda: x @ weight.T, lambda: linear(x, weight)]
+    return 2 * size**3 / min(np.median([timed(p)[1] for _ in range(9)]) for p in products)
+
+
+def operations(trials, width):
+    """Of the products that no method can avoid. A context is read once however often it is used,
+    and the first layer's input is projected once for each word."""
+    contexts = {c for t in trials for c in (t.context, *t.random_contexts)}
+    shared = sum(len(t.shared) * (1 + len(t.random_contexts)) for t in trials)
+    return (sum(map(len, contexts)) + shared) * 3 * 2 * 4 * width**2
+
+
 def run(data=DATA, width=650, trials=77, sampled_trials=1):
     """Seconds of ours and of the baseline, their ratio, and how far their curves differ."""
     model = random_model(data, width)
@@ -96,7 +113,9 @@ def run(data=DATA, width=650, trials=77, sampled_trials=1):
     chosen = material.conditions.main.trials
     with torch.no_grad():
         start = model.network(torch.tensor(calibration.warmup)[:, None])[1]
+    before = matrix_rate()
     curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
+    peak = (before + matrix_rate()) / 2
     _, fitting = timed(lambda: fit_units(curves, plan))
 
     x, sample = np.arange(-plan.onset, plan.shared), chosen[:sampled_trials]
@@ -115,6 +134,7 @@ def run(data=DATA, width=650, trials=77, sampled_trials=1):
         "fit_seconds": fitting,
         "baseline_seconds": baseline,
         "ratio": baseline / (reading + fitting),
+        "share_of_matrix_rate": operations(chosen, width) / (reading + fitting) / peak,
         "largest_difference": difference,
         "threads": torch.get_num_threads(),
     }

@@ -14,14 +14,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import lm_dynamics
-from benchmarks.timescale_map import DATA, NOVEL, timed, tokens_in
+from benchmarks.timescale_map import DATA, NOVEL, matrix_rate, timed, tokens_in
 from lm_dynamics.analysis.material import Material, Training
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.settings import AnalysisSettings
 from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
 from lm_dynamics.analysis.timescales.fits import fit_units
 from lm_dynamics.cli.process import speed_up_process
-from lm_dynamics.models.arithmetic import linear
 from lm_dynamics.text.reading import read_text
 
 MODEL = "distilbert/distilgpt2"
@@ -36,14 +35,6 @@ def plain_curve(model, warmup, trial, positions):
         hidden = model(ids, output_hidden_states=True, use_cache=False).hidden_states
         states.append(torch.cat(hidden[1:-1])[:, -positions:])
     return (torch.stack(states[1:]) - states[0]).abs().mean(0)
-
-
-@torch.no_grad()
-def matrix_rate(size=2048):
-    """Operations a second in a large product, by the faster of torch's two CPU libraries."""
-    x, weight = torch.randn(2, size, size)
-    products = [lambda: x @ weight.T, lambda: linear(x, weight)]
-    return 2 * size**3 / min(np.median([timed(p)[1] for _ in range(9)]) for p in products)
 
 
 def run(data=DATA, name=MODEL, trials=20, warmup=100):

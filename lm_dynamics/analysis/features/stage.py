@@ -166,7 +166,7 @@ class Features(Stage):
 
         controls = [joint_control(each).numpy()[families_of] for each in torch.cat(largest, dim=2)]
         effect = rows.pop("effect")
-        rows = rows.assign(score=score(effect.abs()), control=score(controls[0]))
+        rows = rows.assign(score=score(effect.abs()), control=score(controls[0].clip(max=1)))
         rows["selective"] = rows["score"] > rows["control"]
         rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
         if job.is_last:
