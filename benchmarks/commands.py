@@ -23,6 +23,7 @@ from torch import nn
 from benchmarks.timescale_map import DATA, NOVEL
 
 ROOT = Path(__file__).resolve().parents[1]
+SAMPLE = Path(sys.prefix, "share", "lm-dynamics")  # where `make install` unpacks gensim's corpus
 TARGETS = {"analysis": "4x", "demo": "1.6x", "series": "2x"}
 
 
@@ -69,7 +70,8 @@ class Side:
         return self._run("analyze.py", "series", f"checkpoint={self.folder / 'demo'}")
 
     def _run(self, script, out, *overrides):
-        own = {"PYTHONPATH": str(self.code), "LM_DYNAMICS_CACHE": str(self.folder / "cache")}
+        path = os.pathsep.join(map(str, [self.code, SAMPLE]))
+        own = {"PYTHONPATH": path, "LM_DYNAMICS_CACHE": str(self.folder / "cache")}
         command = [sys.executable, self.code / script, *overrides, f"out={self.folder / out}"]
         with (log := self.folder / f"{out}.log").open("wb") as file:
             start = perf_counter()
@@ -107,7 +109,7 @@ def main():
     with TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).resolve()
         folder.mkdir(exist_ok=True)
-        codes = {"ours": ROOT, "release": checked_out(options.release, Path(temporary))}
+        codes = {"release": checked_out(options.release, Path(temporary)), "ours": ROOT}
         chosen = [options.only] if options.only else list(codes)
         sides = {side: Side(codes[side], folder / side, options.data) for side in chosen}
         for name in options.names or TARGETS:
