@@ -11,6 +11,7 @@ import time
 import pandas as pd
 import torch
 
+from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.probes.settings import ProbeSettings
@@ -34,6 +35,7 @@ def main():
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--vocab-size", type=int, default=10_000)
     args = parser.parse_args()
+    speed_up_process()  # as train.py does
 
     corpus = prepare_corpus(DataSettings(path=args.data, vocab_size=args.vocab_size), args.level)
     shape = Architecture("lstm", len(corpus.vocabulary), args.width, (args.width,) * 2)
