@@ -7,6 +7,7 @@ import pandas as pd
 
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.timescales.fits import MEASURES, compare_maps
+from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.store import outputs
 
 _SETTLED = 0.9  # r with the final map
@@ -67,15 +68,12 @@ def _controls(units: pd.DataFrame) -> "pd.Series[bool]":
     return units["role"] == "controller"
 
 
-def _since(rows: pd.DataFrame, holds: "pd.Series[bool]") -> int | None:
-    """The step from which `holds` is true to the end."""
-    steps = rows.loc[holds[::-1].cummin()[::-1], "step"]
-    return int(steps.iloc[0]) if len(steps) else None
-
-
 def _settled(layers: pd.DataFrame) -> list[dict[str, Any]]:
     return [
-        {"layer": layer, **{m: _since(rows, rows[f"final_r_{m}"] >= _SETTLED) for m in MEASURES}}
+        {
+            "layer": layer,
+            **{m: holds_since(rows["step"], rows[f"final_r_{m}"] >= _SETTLED) for m in MEASURES},
+        }
         for layer, rows in layers.groupby("layer")
     ]
 
@@ -85,6 +83,6 @@ def _joined(units: pd.DataFrame) -> list[dict[str, Any]]:
     found = []
     for _, rows in units.groupby(["layer", "unit"]):
         if (controls := _controls(rows)).iloc[-1]:
-            first, since = rows[controls].iloc[0], _since(rows, controls)
+            first, since = rows[controls].iloc[0], holds_since(rows["step"], controls)
             found.append({"unit": first["unit"], "first_step": first["step"], "since_step": since})
     return found

@@ -80,6 +80,11 @@ class Job:
     def step(self) -> int:
         return self.model.origin.step or 0
 
+    @property
+    def held_at(self) -> str:
+        """What a silenced unit is held at: `zero` or `mean`."""
+        return self.plan.settings.ablate_to or self.model.network.ablates_to
+
     def rng(self, purpose: str) -> np.random.Generator:
         """A stream that depends on the analysis's seed and on `purpose` alone."""
         return self.plan.rng(purpose)

@@ -13,6 +13,7 @@ from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.api.training_settings import inherited
 from lm_dynamics.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import checksum_of_weights
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.store.tables import Tables, flattened, plain, read_tables, write_tables
@@ -104,10 +105,8 @@ def _resumed(given: AnalyzeSettings, asked: dict[str, Any], folder: Path) -> Ana
 
 
 def checksum_of_model(model: LanguageModel) -> int:
-    total = crc32(" ".join(model.vocabulary.tokens).encode("utf-8", "replace"))
-    for weight in model.network.parameters():
-        total = crc32(weight.detach().cpu().contiguous().numpy().data, total)
-    return total
+    words = crc32(" ".join(model.vocabulary.tokens).encode("utf-8", "replace"))
+    return checksum_of_weights(model.network, words)
 
 
 def checksum_of_text(documents: Iterable[Document]) -> int:

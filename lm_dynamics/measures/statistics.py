@@ -90,6 +90,12 @@ def _t_test(a: NDArray[np.float64], b: NDArray[np.float64], equal_var: bool) -> 
         return stats.ttest_ind(a, b, equal_var=equal_var)
 
 
+def holds_since(steps: ArrayLike, holds: ArrayLike) -> int | None:
+    """The first of the rising `steps` from which `holds` is true to the end."""
+    lasting = np.logical_and.accumulate(np.asarray(holds, bool)[::-1])[::-1]
+    return int(np.asarray(steps)[lasting][0]) if lasting.any() else None
+
+
 def _finite(values: ArrayLike) -> NDArray[np.float64]:
     x = np.asarray(values, dtype=np.float64)
     return x[np.isfinite(x)]

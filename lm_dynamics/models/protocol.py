@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -286,6 +287,12 @@ def readout_of(network: Network) -> Readout:
             "Load a checkpoint that includes the output layer."
         )
     return readout
+
+
+def checksum_of_weights(network: Network, start: int = 0) -> int:
+    for weight in network.parameters():
+        start = crc32(weight.detach().cpu().contiguous().numpy().data, start)
+    return start
 
 
 def checked_units(

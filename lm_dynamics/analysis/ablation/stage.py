@@ -82,14 +82,10 @@ def _groups(job: Job) -> dict[str, list[int]]:
     return {name: units for name, units in groups.items() if units}
 
 
-def _held_at(job: Job) -> str:
-    return job.plan.settings.ablate_to or job.model.network.ablates_to
-
-
 def _held_values(job: Job, site: Site) -> torch.Tensor:
     """The value that each unit of `site` is held at while it is ablated."""
     network, text = job.model.network, job.material.text
-    if _held_at(job) == "zero":
+    if job.held_at == "zero":
         return torch.zeros(network.sites[site], device=network.device)
     if site.name == job.plan.state and (mapped := job.tables.get(outputs.CURVES.file)):
         return torch.from_numpy(mapped[f"mean_{site.layer}"]).to(network.device)
@@ -129,7 +125,7 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
         "passages": len(passages),
         "passage_tokens": passages.shape[1],
         "groups": groups,
-        "held_at": _held_at(job),
+        "held_at": job.held_at,
         "ranking_passages": len(tenth),
         "ranking_tokens": tenth.shape[1],
     }

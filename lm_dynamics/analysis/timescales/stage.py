@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from lm_dynamics.analysis.timescales.trials import Trial
 from lm_dynamics.measures.logistic import layer_means_by_trial
 from lm_dynamics.measures.statistics import correlate
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import gathered
+from lm_dynamics.models.protocol import checksum_of_weights, gathered
 from lm_dynamics.store import outputs
 from lm_dynamics.text.subwords import SubwordTokenizer
 
@@ -117,10 +116,7 @@ def _own_seed(model: LanguageModel) -> int:
     """It differs between runs, so that the untrained controls of pooled runs are independent."""
     if model.origin.seed is not None:
         return model.origin.seed
-    seed = 0
-    for weight in model.network.parameters():
-        seed = crc32(weight.detach().cpu().contiguous().numpy().data, seed)
-    return seed
+    return checksum_of_weights(model.network)
 
 
 def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

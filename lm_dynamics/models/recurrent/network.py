@@ -30,7 +30,7 @@ from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
 from lm_dynamics.models.recurrent.trees import read_tree
 from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
 from lm_dynamics.models.settings import GateActivation
-from lm_dynamics.models.trees import Tree
+from lm_dynamics.models.trees import Tree, padded
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
 
@@ -427,10 +427,7 @@ class RecurrentNetwork(Network):
 
     def _padded(self, rows: Rows) -> Tensor:
         """(longest, rows). Padding comes after a row's last token, so it affects nothing kept."""
-        ids = np.zeros((max(map(len, rows)), len(rows)), np.int64)
-        for number, row in enumerate(rows):
-            ids[: len(row), number] = row
-        return self._tensor(ids)
+        return self._tensor(padded(rows, 0)).T.contiguous()
 
     def _tensor(self, values: Ids) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lm_dynamics.measures.statistics import ALPHA
+from lm_dynamics.measures.statistics import ALPHA, holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, half_time_label, slowness, step_axis
 from lm_dynamics.report.layers import layer_axis
@@ -240,9 +240,8 @@ def _effect(results: Results, unit: Unit) -> str:
 def _onset(results: Results, unit: Unit) -> str:
     rows = _of(results, EFFECTS_OVER_TRAINING, unit)
     depends = rows["above_chance"] & (rows["p"] <= ALPHA)
-    if rows.empty or not depends.iloc[-1]:
+    if (since := holds_since(rows["step"], depends)) is None:
         return ""
-    since = rows.loc[depends[::-1].cummin()[::-1], "step"].min()
     before = rows.loc[rows["step"] < since, "step"]
     return f"The pairs depend on {_name(unit)} from step {count(since)} on" + (
         f", and were not shown to at step {count(before.max())}."

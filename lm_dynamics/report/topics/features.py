@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, step_axis, studied_units
 from lm_dynamics.report.page import Listing, Section, plot
@@ -62,8 +63,7 @@ def appears_at(results: Results, row: dict[Any, Any]) -> int | None:
     """The step from which the unit stays selective, with half of its final correlation or more."""
     course = _course(results, row)
     holds = course["selective"].astype(bool) & (course["correlation"] / row["correlation"] >= 0.5)
-    since = course.index[holds[::-1].cummin()[::-1].to_numpy(bool)]
-    return int(since[0]) if len(since) else None
+    return holds_since(course.index, holds)
 
 
 def _scores(row: dict[Any, Any]) -> str:

@@ -20,7 +20,7 @@ _COLOURS = [shade for shade in look.PALETTE if shade != look.INK]
 _MOST_PANELS = 6
 _MOST_ROWS = 80
 _LONGEST_NAME = 48
-_LEARNED = 0.1  # a smaller gain over training is given no step
+LEARNED = 0.1  # a smaller gain over training is given no step
 
 
 def cell_name(row: dict[Any, Any]) -> str:
@@ -41,7 +41,7 @@ def _last(results: Results, *filled: str) -> pd.DataFrame:
     return results.rows(PAIRS, *filled, step=max(results.distinct(PAIRS, "step"), default=0))
 
 
-def _curves(results: Results) -> pd.DataFrame:
+def accuracy_curves(results: Results) -> pd.DataFrame:
     """Steps by groups: from pairs.csv, or else from what the probe recorded."""
     if (rows := results.rows(PAIRS, "accuracy")).empty:
         groups = results.metric_groups(_METRIC)
@@ -88,7 +88,7 @@ def pair_accuracy(results: Results) -> Figure | None:
     "The black line is the mean of the others. Chance is the dashed line at 50%.",
 )
 def pairs_over_training(results: Results) -> Figure | None:
-    if len(curves := _curves(results)) < 2:
+    if len(curves := accuracy_curves(results)) < 2:
         return None
     tasks = _tasks(curves)
     if len(tasks) > _MOST_PANELS or not any(tasks.values()):
@@ -112,7 +112,7 @@ def pairs_over_training(results: Results) -> Figure | None:
 
 
 def findings(results: Results) -> list[str]:
-    if (curves := _curves(results)).empty:
+    if (curves := accuracy_curves(results)).empty:
         return []
     about = results.fact("pairs") or results.fact("probes", "pairs") or {}
     kind = "built-in agreement pair" if about.get("built_in") else "minimal pair"
@@ -121,7 +121,7 @@ def findings(results: Results) -> list[str]:
     sentence = f"Accuracy on {which} is {percent(mean.iloc[-1])}, against 50% by chance"
     if len(mean) > 1:
         sentence += f" and {percent(mean.iloc[0])} at step {count(mean.index[0])}"
-        if mean.iloc[-1] - mean.iloc[0] >= _LEARNED:
+        if mean.iloc[-1] - mean.iloc[0] >= LEARNED:
             sentence += f"; nine tenths of its rise came by step {count(step_of_gain(mean))}"
     sentences = [f"{sentence}."]
     cells = last[[group for task, own in _tasks(curves).items() for group in own or [task]]]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, position_axis, step_axis, studied_units
 from lm_dynamics.report.page import Listing, Section, plot
@@ -40,8 +41,7 @@ def _course(results: Results, unit: Unit) -> pd.DataFrame:
 def long_since(results: Results, unit: Unit) -> int | None:
     """The snapshot from which the unit is long at every one, to the last."""
     is_long = _course(results, unit)["speed"] == "long"
-    since = is_long.index[is_long[::-1].cummin()[::-1].to_numpy(bool)]
-    return int(since[0]) if len(since) else None
+    return holds_since(is_long.index, is_long)
 
 
 def findings(results: Results) -> list[str]:

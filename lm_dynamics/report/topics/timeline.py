@@ -16,6 +16,7 @@ from lm_dynamics.claims.learning import LEAST_GAIN
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import step_of_gain
 from lm_dynamics.report.page import Listing, Section, plot
+from lm_dynamics.report.topics import pairs
 from lm_dynamics.report.topics.concentration import CORRELATION
 from lm_dynamics.report.topics.over_training import layer_course
 from lm_dynamics.report.topics.readouts import learned_by
@@ -32,10 +33,10 @@ from lm_dynamics.report.wording import (
     tagger_name,
 )
 from lm_dynamics.store.metrics import READOUT
-from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, OVER_TRAINING, PAIRS, pair_groups
+from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, OVER_TRAINING
 from lm_dynamics.store.results import Results
 
-_LEAST_IN_PAIRS = _LEAST_IN_LOSS = _LEAST_IN_AREA = 0.1
+_LEAST_IN_LOSS = _LEAST_IN_AREA = 0.1
 _SLIP = 0.25  # the peak is quoted if this share of the gain is lost again
 _LONGEST_NAME = 32
 
@@ -129,11 +130,10 @@ def _concentration(results: Results) -> Iterator[Course]:
 
 
 def _pairs(results: Results) -> Iterator[Course]:
-    accuracy = results.curve("pair_accuracy", group="all")
-    if len(rows := results.rows(PAIRS, "accuracy")):
-        accuracy = pd.Series({step: pair_groups(own)["all"] for step, own in rows.groupby("step")})
-    gains = _gain(accuracy) >= _LEAST_IN_PAIRS
-    yield Course("minimal pairs", accuracy, gains, percent, ("chance", 0.5))
+    if not (curves := pairs.accuracy_curves(results)).empty:
+        accuracy = curves["all"]
+        gains = _gain(accuracy) >= pairs.LEARNED
+        yield Course("minimal pairs", accuracy, gains, percent, ("chance", 0.5))
 
 
 def _memory(results: Results) -> Iterator[Course]:
