@@ -147,6 +147,7 @@ def run_analysis(
             "warnings": warnings,
             "device": describe_device(model.network.device),
             "trained_with": config or None,
+            "trained_to": _test_scores(run, model.origin.step),
             "training_status": run.get("status"),
             "training_run_id": run.get("run_id"),
         }
@@ -166,6 +167,14 @@ def run_analysis(
                 with suppress(KeyboardInterrupt):  # a second one only cuts the report short
                     folder.write(kept, is_finished=False)
             raise Stopped(getattr(stop, "number", SIGINT), folder.how_to_resume()) from None
+
+
+def _test_scores(run: dict[str, Any], step: int | None) -> dict[str, Any] | None:
+    """From a run's summary. Only its last and its best weights were scored on the test split."""
+    by_step = {run.get("best", {}).get("step"): run.get("best"), run.get("steps"): run}
+    if not (scores := by_step.get(step)) or "test_perplexity" not in scores:
+        return None
+    return {"test_perplexity": scores["test_perplexity"], "ngram": run.get("ngram")}
 
 
 def _completed(tables: Tables, summary: dict[str, Any], settings: AnalyzeSettings) -> Tables:

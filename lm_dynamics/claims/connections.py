@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.claims.gates import LONG_UNITS
 from lm_dynamics.claims.rules import (
     CHAR_GRU,
     CHAR_LSTM,
@@ -23,8 +24,10 @@ from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND
 from lm_dynamics.store.outputs import ABLATION, PROJECTIONS, UNITS
 from lm_dynamics.store.results import Results
 
-_LAYER, _RANDOM, _MATCHED = "the whole layer", "random groups", "chance"
+_LAYER, _RANDOM, _CHANCE = "the whole layer", "random groups", "chance"
+_NO_CORE = "no controllers"
 _part = partial(ClaimPart, needs_z=True)
+_on_slow_units = partial(_part, gates=(LONG_UNITS,))
 
 
 def _entry(run: Results, *path: str) -> float:
@@ -101,7 +104,17 @@ def _ablated(run: Results, groups: tuple[str, ...], tokens: str) -> dict[str, An
     return next(filter(None, rows), {})
 
 
-def _outranks(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
+def _outranks_random(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
+    if (row := _ablated(run, groups, tokens)) is None:
+        return None
+    if row and "fixed_groups" not in row:
+        return None  # an older folder, whose groups were ranked among matched ones only
+    if not row.get("fixed_groups", 0) >= ROUND:
+        return Measured()
+    return Measured(1 - (row["fixed_rank"] - 1) / row["fixed_groups"], 0.5)
+
+
+def _outranks_matched(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
     if (row := _ablated(run, groups, tokens)) is None:
         return None
     # Less than a round of groups can only fail a group, so the runs with a value would be biased.
@@ -127,7 +140,7 @@ _PUBLISHED_D = {
     ("slow", _SLOW, "final"): -0.34,
 }
 PARTS = [
-    _part(
+    _on_slow_units(
         "C6a",
         _R,
         partial(_projection_r, y="timescale"),
@@ -136,7 +149,7 @@ PARTS = [
         {WORD_LSTM: "0.31", CHAR_LSTM: "0.24"},
         LSTMS,
     ),
-    _part(
+    _on_slow_units(
         "C6b",
         "share of medium and long units among the most projecting unit's targets, less the control",
         _slower_targets,
@@ -169,7 +182,7 @@ PARTS = [
         {WORD_LSTM: "k = 5", CHAR_LSTM: "k = 4"},
         LSTMS,
     ),
-    _part(
+    _on_slow_units(
         "C7b",
         "share of medium and long units among the controllers, less the control",
         partial(_slower_than_layer, group=("controller_timescales",)),
@@ -177,6 +190,7 @@ PARTS = [
         _LAYER,
         "medium and long",
         LSTMS,
+        undefined=_NO_CORE,
     ),
     _part(
         "C7c",
@@ -186,8 +200,9 @@ PARTS = [
         _RANDOM,
         "at the edge",
         (*LSTMS, *GRUS),
+        undefined=_NO_CORE,
     ),
-    _part(
+    _on_slow_units(
         "C7d",
         _CENTRAL,
         partial(_distance, test="integrator_test"),
@@ -196,7 +211,7 @@ PARTS = [
         "central",
         (WORD_LSTM,),
     ),
-    _part(
+    _on_slow_units(
         "C7e",
         _CENTRAL,
         partial(_distance, test="integrator_test"),
@@ -207,28 +222,37 @@ PARTS = [
     ),
     _part(
         "C8a",
-        "share of matched groups that hurt all tokens less than the controllers do",
-        partial(_outranks, groups=_CONTROLLERS, tokens="all"),
+        "share of random groups that hurt all tokens less than the controllers do",
+        partial(_outranks_random, groups=_CONTROLLERS, tokens="all"),
         _OUTRANKS,
-        _MATCHED,
+        _CHANCE,
         {WORD_LSTM: "d = −4.85"},
         LSTMS,
+        undefined=_NO_CORE,
     ),
-    _part(
+    _on_slow_units(
         "C8b",
-        "share of matched groups that hurt final tokens less than the integrators do",
-        partial(_outranks, groups=("integrator",), tokens="final"),
+        "share of random groups that hurt final tokens less than the integrators or slowest do",
+        partial(_outranks_random, groups=_SLOW, tokens="final"),
         _OUTRANKS,
-        _MATCHED,
+        _CHANCE,
         {WORD_LSTM: "d = −0.34"},
         LSTMS,
     ),
     _part(
+        "C8-controllers",
+        "share of matched groups that hurt all tokens less than the controllers do",
+        partial(_outranks_matched, groups=_CONTROLLERS, tokens="all"),
+        _OUTRANKS,
+        _CHANCE,
+        kinds=LSTMS,
+    ),
+    _part(
         "C8-slow",
         "share of matched groups that hurt final tokens less than the integrators or slowest do",
-        partial(_outranks, groups=_SLOW, tokens="final"),
+        partial(_outranks_matched, groups=_SLOW, tokens="final"),
         _OUTRANKS,
-        _MATCHED,
+        _CHANCE,
         kinds=LSTMS,
     ),
     *(
@@ -242,8 +266,10 @@ PARTS = [
         )
         for (name, groups, tokens), published in _PUBLISHED_D.items()
     ),
-    _part("C9e", _R, partial(_projection_r, y="timescale"), Below(0.1, 0.1), _NORM, "none", GRUS),
-    _part(
+    _on_slow_units(
+        "C9e", _R, partial(_projection_r, y="timescale"), Below(0.1, 0.1), _NORM, "none", GRUS
+    ),
+    _on_slow_units(
         "C9f",
         "the smaller of the shares of short and of long units among the controllers",
         _mixed_core,
@@ -251,5 +277,6 @@ PARTS = [
         _LAYER,
         "a mix",
         GRUS,
+        undefined=_NO_CORE,
     ),
 ]

@@ -10,6 +10,7 @@ from math import log2, nan
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.claims.gates import RATE_CUT, TOPIC
 from lm_dynamics.claims.rules import Above, ClaimPart, Measured, Statistic, Within, less_control
 from lm_dynamics.store.results import Results
 
@@ -152,7 +153,7 @@ def _schedule(run: Results) -> str | None:
 
 
 def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
-    gate = f"S3-gain-{metric}"
+    check = f"S3-gain-{metric}"
     return [
         ClaimPart(
             name,
@@ -161,10 +162,11 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
             Above(0, 0.5),
             _UNTRAINED,
             published,
-            given=(gate,),
+            given=(check,),
+            gates=(RATE_CUT,),
         ),
         ClaimPart(
-            gate,
+            check,
             f"POS gain in {label} up to its peak, less the control's",
             partial(_pos_beyond_controls, metric=metric),
             Above(0, LEAST_GAIN),
@@ -174,7 +176,7 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
 
 
 def _topic_rises(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
-    gate = f"S4-rise-{metric}"
+    check = f"S4-rise-{metric}"
     return [
         ClaimPart(
             name,
@@ -183,10 +185,11 @@ def _topic_rises(name: str, metric: str, label: str, published: str = "") -> lis
             Above(0, 0.005),
             _UNTRAINED,
             published,
-            given=(gate,),
+            given=(check,),
+            gates=(TOPIC,),
         ),
         ClaimPart(
-            gate,
+            check,
             f"late rise of {label} with the topic tagger, less the control's",
             partial(_beyond_controls, metric=metric, tagger="topic", number=late_rise),
             Above(0, 0.0025),
@@ -285,6 +288,7 @@ _SIMILARITY = [
         Above(0, 0),
         published="peaks before the cut",
         given=(f"S3-gain-{_FIXED_RANK}",),
+        gates=(RATE_CUT,),
     ),
     ClaimPart(
         "S3c",
@@ -294,6 +298,7 @@ _SIMILARITY = [
         _UNTRAINED,
         "slips",
         given=(f"S3-gain-{_FIXED_RANK}",),
+        gates=(RATE_CUT,),
     ),
     *(part for m, label in _OTHER_MEASURES.items() for part in _pos_first(f"S3-{m}", m, label)),
     *_topic_rises("S4a", _FIXED_RANK, "fixed-rank CCA", "keeps rising"),

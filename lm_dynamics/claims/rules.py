@@ -10,6 +10,7 @@ from lm_dynamics.store.results import Results
 
 SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
 INCONCLUSIVE, NOT_MEASURED = "inconclusive", "not measured"
+NOT_TESTABLE = "not testable at this size"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,28 @@ class Within:
         return f"within ±{self.bound:g}"
 
 
-Rule = Above | Below | Within
+@dataclass(frozen=True)
+class Sign:
+    """A question's rule, which favours neither direction. It gives one of three answers."""
+
+    least: float
+    positive: str
+    negative: str
+    neither: str
+
+    def __call__(self, found: Estimate) -> str:
+        rules: dict[str, Rule] = {
+            self.positive: Above(0, self.least),
+            self.negative: Below(0, -self.least),
+            self.neither: Within(self.least),
+        }
+        return next((say for say, rule in rules.items() if rule(found) == SUPPORTED), INCONCLUSIVE)
+
+    def __str__(self) -> str:
+        return f"off 0, mean beyond ±{self.least:g}"
+
+
+Rule = Above | Below | Within | Sign
 
 
 def jointly(verdicts: Iterable[str]) -> str:
@@ -70,11 +92,15 @@ def jointly(verdicts: Iterable[str]) -> str:
     found = set(verdicts)
     if NOT_SUPPORTED in found:
         return NOT_SUPPORTED
+    if found == {SUPPORTED, NOT_TESTABLE}:
+        return NOT_TESTABLE
     return INCONCLUSIVE if len(found) > 1 else next(iter(found), NOT_MEASURED)
 
 
 WORD_LSTM, CHAR_LSTM, WORD_GRU, CHAR_GRU = "word lstm", "char lstm", "word gru", "char gru"
 LSTMS, GRUS = (WORD_LSTM, CHAR_LSTM), (WORD_GRU, CHAR_GRU)
+NOT_RECURRENT = "not recurrent"
+"""The kind of a transformer or a state-space model."""
 
 
 class Measured(NamedTuple):
@@ -97,6 +123,17 @@ def less_control(statistic: Statistic) -> Statistic:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """Something that a model must reach."""
+
+    name: str
+    asks: str
+    measure: Statistic
+    is_met: Callable[[float, float], bool]
+    """Given the value and the control."""
+
+
+@dataclass(frozen=True)
 class ClaimPart:
     name: str
     """Its claim and a letter, such as `S1a`. A check of ours has a word instead: `S1-peak`."""
@@ -114,6 +151,10 @@ class ClaimPart:
     needs_z: bool = False
     against_lstm: bool = False
     """Whether the number is compared with that of an LSTM that is otherwise the same."""
+    gates: tuple[Gate, ...] = ()
+    """Besides beating an n-gram model, which all but the checks need."""
+    undefined: str = "undefined"
+    """What it means that a run has no value."""
 
     @property
     def claim(self) -> str:
@@ -130,7 +171,13 @@ class ClaimPart:
         return self.published if isinstance(self.published, str) else self.published.get(kind, "")
 
 
+def is_recurrent(run: Results) -> bool:
+    return run.fact("state") not in ("block", "mlp")
+
+
 def kind_of(run: Results) -> str:
     """Such as `word lstm`, as far as the folder says."""
+    if not is_recurrent(run):
+        return NOT_RECURRENT
     cell = run.fact("cell") or run.config.get("model", {}).get("cell")
     return " ".join(filter(None, [run.fact("level"), cell]))

@@ -5,20 +5,24 @@ from math import inf, nan
 
 import pandas as pd
 
+from lm_dynamics.claims.gates import LEAST_LONG, LONG_UNITS
 from lm_dynamics.claims.rules import (
     CHAR_LSTM,
     GRUS,
     LSTMS,
+    NOT_RECURRENT,
     WORD_LSTM,
     Above,
     Below,
     ClaimPart,
     Measured,
+    is_recurrent,
     less_control,
 )
 from lm_dynamics.store.outputs import CONDITION_COMPARISON, CONDITIONS, LAYERS
 from lm_dynamics.store.results import Results
 
+_MAPPED = (*LSTMS, NOT_RECURRENT)  # a GRU has a claim of its own
 _UNTRAINED = "an untrained model"
 _CHANCE_MAP = "an untrained model's map against the main one"
 
@@ -38,6 +42,14 @@ def _share(run: Results, column: str) -> Measured | None:
     if run.rows(LAYERS).empty:
         return None
     return Measured(*(run.layer_row(name).get(column, nan) for name in (None, "untrained")))
+
+
+def _long_beyond_untrained(run: Results) -> Measured | None:
+    """An untrained transformer forgets almost nothing, so there the share is set against none."""
+    if (found := _share(run, "share_long")) is None:
+        return None
+    floor = found.control if is_recurrent(run) else 0
+    return Measured(found.value - floor, floor)
 
 
 def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
@@ -104,7 +116,7 @@ def _same_map(
             Above(0.5, 0.5),
             _CHANCE_MAP,
             {WORD_LSTM: published} if part == name else "",
-            LSTMS,
+            _MAPPED,
         )
         for measure, part in by_measure.items()
     ]
@@ -114,7 +126,7 @@ _GAP = "r at the onset, bottom layer less top"
 _SHORT, _LONG = (partial(_share, column=f"share_{speed}") for speed in ("short", "long"))
 _MOST, _FEW = Above(0.5, 0.5), Below(0.25, 0.25)
 PARTS = [
-    ClaimPart("C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, LSTMS),
+    ClaimPart("C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, _MAPPED),
     ClaimPart(
         "C1-learned",
         f"{_GAP}, less the control's",
@@ -129,7 +141,7 @@ PARTS = [
         _MOST,
         _UNTRAINED,
         {WORD_LSTM: "0.70", CHAR_LSTM: "0.63"},
-        LSTMS,
+        _MAPPED,
     ),
     ClaimPart(
         "C2b",
@@ -138,14 +150,15 @@ PARTS = [
         _FEW,
         _UNTRAINED,
         {WORD_LSTM: "0.13", CHAR_LSTM: "under 0.15"},
-        LSTMS,
+        _MAPPED,
         given=("C2-learned",),
+        gates=(LONG_UNITS,),
     ),
     ClaimPart(
         "C2-learned",
         "share of long units, less the control's",
-        less_control(_LONG),
-        Above(0, 0.01),
+        _long_beyond_untrained,
+        Above(0, LEAST_LONG),
         _UNTRAINED,
     ),
     *_same_map("C3a", "two texts", [("second_text", None)], "0.82"),
@@ -162,15 +175,16 @@ PARTS = [
         _MOST,
         "the main condition",
         {WORD_LSTM: "most"},
-        LSTMS,
+        _MAPPED,
         given=("C4-reset",),
+        gates=(LONG_UNITS,),
     ),
     ClaimPart(
         "C4-reset",
         "relative fall in mean area after a full stop, against the main condition",
         _fall_in_area,
         Above(0, 0.1),
-        kinds=LSTMS,
+        kinds=_MAPPED,
     ),
     *_same_map("C5a", "replaced and shuffled context", [("shuffled", None)], "much the same"),
     ClaimPart(
@@ -180,12 +194,21 @@ PARTS = [
         Above(0, 0.01),
         "the same with shuffled context",
         {WORD_LSTM: "a few"},
-        LSTMS,
+        _MAPPED,
+        gates=(LONG_UNITS,),
     ),
     ClaimPart("C9a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, "as in the LSTM", GRUS),
     ClaimPart("C9b", "share of short units", _SHORT, _MOST, _UNTRAINED, "most", GRUS),
     ClaimPart(
-        "C9c", "share of long units", _LONG, _FEW, _UNTRAINED, "few", GRUS, given=("C2-learned",)
+        "C9c",
+        "share of long units",
+        _LONG,
+        _FEW,
+        _UNTRAINED,
+        "few",
+        GRUS,
+        given=("C2-learned",),
+        gates=(LONG_UNITS,),
     ),
     ClaimPart(
         "C9d",

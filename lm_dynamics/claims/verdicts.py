@@ -1,12 +1,25 @@
-"""The papers' claims, from each run's statistics to the verdicts. Intervals are over seeds."""
+"""The papers' claims and our questions, from each run's statistics to the verdicts.
+
+Intervals are over seeds.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from lm_dynamics.claims import connections, learning, timescales
-from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_MEASURED, ClaimPart, jointly, kind_of
+from lm_dynamics.claims import connections, learning, questions, timescales
+from lm_dynamics.claims.gates import GATES, NGRAM
+from lm_dynamics.claims.questions import QUESTIONS
+from lm_dynamics.claims.rules import (
+    INCONCLUSIVE,
+    NOT_MEASURED,
+    NOT_RECURRENT,
+    NOT_TESTABLE,
+    ClaimPart,
+    jointly,
+    kind_of,
+)
 from lm_dynamics.measures.statistics import estimate, estimate_difference
 from lm_dynamics.store import outputs
 from lm_dynamics.store.results import Results
@@ -29,21 +42,29 @@ CLAIMS = {
 }
 PARTS = {
     part.name: part
-    for claim in CLAIMS
-    for part in (*learning.PARTS, *timescales.PARTS, *connections.PARTS)
+    for claim in CLAIMS | QUESTIONS
+    for part in (*learning.PARTS, *timescales.PARTS, *connections.PARTS, *questions.PARTS)
     if part.claim == claim
 }
 
 
 def run_statistics(run: Results) -> pd.DataFrame:
-    """`kind, part, value, control, z`, for each part that this folder can speak to."""
+    """`kind, part, value, control, z, unmet`, for each part and gate that this folder speaks to."""
     kind = kind_of(run)
+    reached = {name: found for name, gate in GATES.items() if (found := gate.measure(run))}
+    unmet = [name for name, found in reached.items() if not GATES[name].is_met(*found)]
+
+    def first_unmet(part: ClaimPart) -> str:
+        gates = () if part.is_check else (NGRAM, *part.gates)
+        return next((gate.name for gate in gates if gate.name in unmet), "")
+
     rows = [
-        (kind, part.name, *found, run.fact("z") if part.needs_z else None)
+        (kind, part.name, *found, run.fact("z") if part.needs_z else None, first_unmet(part))
         for part in PARTS.values()
         if part.is_about(kind) and (found := part.measure(run)) is not None
     ]
-    table = pd.DataFrame(rows, columns=["kind", "part", "value", "control", "z"])
+    rows += [(kind, name, *found, None, name * (name in unmet)) for name, found in reached.items()]
+    table = pd.DataFrame(rows, columns=["kind", "part", "value", "control", "z", "unmet"])
     return table.astype(dict.fromkeys(["value", "control", "z"], float))
 
 
@@ -57,7 +78,9 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
 
     `lstm_of` names, for a GRU, the LSTM that is otherwise the same.
     """
-    seeds = dict(iter(statistics.groupby(["part", "model"], sort=False)))
+    statistics = statistics.fillna({"unmet": ""})
+    is_gate = statistics["part"].isin(list(GATES))
+    seeds = dict(iter(statistics[~is_gate].groupby(["part", "model"], sort=False)))
     own = {}
     for (name, model), runs in seeds.items():
         part = PARTS[str(name)]
@@ -70,12 +93,28 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
         rows += measured or [_described(part, "") | _UNMEASURED]
     table = pd.DataFrame(rows, columns=outputs.CLAIMS.names)
     checks = table["part"].map(lambda name: PARTS[name].is_check)
-    return {
-        outputs.CLAIMS.file: table[~checks].reset_index(drop=True),
-        outputs.CHECKS.file: table[checks & (table["verdict"] != NOT_MEASURED)].reset_index(
-            drop=True
-        ),
+    asked, measured_rows = table["claim"].isin(list(QUESTIONS)), table["verdict"] != NOT_MEASURED
+    tables = {
+        outputs.CLAIMS.file: table[~checks & ~asked],
+        outputs.CHECKS.file: table[checks & measured_rows],
+        outputs.QUESTIONS.file: table[~checks & asked & measured_rows],
+        outputs.GATES.file: _gate_table(statistics[is_gate]),
     }
+    always = outputs.CLAIMS.file, outputs.CHECKS.file
+    return {
+        n: each.reset_index(drop=True) for n, each in tables.items() if len(each) or n in always
+    }
+
+
+def _gate_table(statistics: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        {"model": model, "gate": name, "asks": gate.asks, "control": runs["control"].mean()}
+        | {"value": runs["value"].mean(), "low": runs["value"].min(), "high": runs["value"].max()}
+        | {"seeds": len(runs), "reached": int((runs["unmet"] == "").sum())}
+        for name, gate in GATES.items()
+        for model, runs in statistics[statistics["part"] == name].groupby("model", sort=False)
+    ]
+    return pd.DataFrame(rows, columns=outputs.GATES.names)
 
 
 def judge_alone(tables: Tables) -> Tables:
@@ -98,27 +137,39 @@ def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict
     usable = runs.dropna(subset="value")
     if lstm is None:
         found, control = estimate(usable["value"]), usable["control"].mean()
-        reason = _undecidable(runs)
+        reason, short = _undecidable(part, runs), _untestable(runs)
     else:
         found, control = estimate_difference(usable["value"], lstm["value"]), lstm["value"].mean()
-        reason = _undecidable(runs) or _undecidable(lstm)
-    return _described(part, runs["kind"].iloc[0]) | {
+        reason = _undecidable(part, runs) or _undecidable(part, lstm)
+        short = _untestable(pd.concat([runs, lstm]))
+    kind = runs["kind"].iloc[0]
+    # Such a model is not trained here, so its seeds are those of its analyses.
+    caveat = "seeds vary the sentences, not the model" if kind == NOT_RECURRENT else ""
+    return _described(part, kind) | {
         **dict(zip(("value", "ci_low", "ci_high"), found, strict=True)),
         "control": control,
-        "verdict": INCONCLUSIVE if reason else part.rule(found),
+        "verdict": NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(found),
         "model": runs["model"].iloc[0],
         "seeds": len(usable),
-        "reason": reason,
+        "reason": short or reason or caveat,
     }
 
 
-def _undecidable(runs: pd.DataFrame) -> str:
+def _untestable(runs: pd.DataFrame) -> str:
+    """The first gate that some seed has not reached. Dropping that seed would bias the rest."""
+    for name, gate in GATES.items():
+        if short := int((runs["unmet"] == name).sum()):
+            return f"it needs {gate.asks}, which {short} of {len(runs)} runs did not reach"
+    return ""
+
+
+def _undecidable(part: ClaimPart, runs: pd.DataFrame) -> str:
     """Why these seeds cannot carry a verdict, if they cannot."""
     usable = int(runs["value"].count())
     if runs["z"].nunique() > 1:
         return "the seeds differ in z: set analysis.z"
     if usable < len(runs) and (usable < FEWEST_SEEDS or usable <= len(runs) / 2):
-        return f"undefined in {len(runs) - usable} of {len(runs)} runs"
+        return f"{part.undefined} in {len(runs) - usable} of {len(runs)} runs"
     return f"a verdict needs {FEWEST_SEEDS} seeds" if usable < FEWEST_SEEDS else ""
 
 
@@ -126,7 +177,7 @@ def _given(
     part: ClaimPart, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]
 ) -> dict[str, Any]:
     """`row`, whose verdict can be no better than those of the parts that it rests on."""
-    for name in part.given:
+    for name in () if row["verdict"] == NOT_TESTABLE else part.given:
         other = own.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
         if (verdict := jointly([row["verdict"], other])) != row["verdict"]:
             row = row | {"verdict": verdict, "reason": f"{name} is {other}"}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from lm_dynamics.claims.verdicts import run_statistics
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.cli.studies import STUDIES, Study, StudyName
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import LMDynamicsError, SettingError
 from lm_dynamics.report.writing import write_comparison
@@ -33,24 +35,14 @@ from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
 
-_FAST = "optimizer=fast trainer.max_steps=2000 trainer.validate_every=2000"
-MODELS = {
-    "lstm_classic": "experiment=study_word",
-    "lstm_fast": f"experiment=study_word {_FAST}",
-    "gru_fast": f"experiment=study_word model=word_gru {_FAST}",
-    "char_lstm_fast": "experiment=study_char",
-}
-# The classic recipe, with each of the fast one's three main parts.
-VARIANTS = {
-    "classic_adamw": "experiment=study_recipe optimizer.algorithm=adamw",
-    "classic_unigram": "experiment=study_recipe optimizer.decoder_bias=unigram",
-    "classic_sampled": "experiment=study_recipe optimizer.loss=sampled",
-}
-
 
 class ReplicateSettings(Settings):
     out: str = "runs/replicate"
     """The replication's folder. The same command goes on from where it stopped."""
+    study: StudyName | None = None
+    """`full` is that of docs/claims.md, `quick` a first look in ten minutes, and `recipes` compares
+    the two recipes on small models, at their best checkpoints alone. By default `full`, or with
+    `models` of your own the analysis of `recipes`."""
     corpus: str = "wikitext2"
     """The training text, as `data.path` takes it."""
     treebank: str | None = "ewt"
@@ -61,11 +53,14 @@ class ReplicateSettings(Settings):
     seeds: list[Seed] = Field([0, 1, 2], min_length=1)
     """A verdict needs three."""
     models: dict[str, str] | None = None
-    """Your own in place of the replication's four, each as overrides of train.py:
+    """Your own in place of the study's, each as overrides of train.py:
     `models.small="model=word_gru model.hidden_size=64"`."""
     variants: dict[str, str] | None = None
     """Like `models`, but not analysed, and reported apart, beside the first model. By default the
-    classic recipe with each part of the fast one, unless you give `models`; `{}` gives none."""
+    study's, unless you give `models`; `{}` gives none."""
+    pretrained: dict[str, str] | None = None
+    """Transformers or state-space models to map for C1 to C5, each as `checkpoint=` takes it. Each
+    seed draws other sentences. By default the study's, unless you give `models`; `{}` is none."""
     z: PositiveFloat = 3.0
     """The threshold of a strong projection, for every model. The paper's 5 needs wide layers."""
     train: str = ""
@@ -75,7 +70,7 @@ class ReplicateSettings(Settings):
     jobs: PositiveInt = 2
     """How many run side by side, sharing the CPU's threads."""
 
-    @field_validator("models", "variants")
+    @field_validator("models", "variants", "pretrained")
     @classmethod
     def _named_for_folders(cls, value: dict[str, str] | None) -> dict[str, str] | None:
         if not all(re.fullmatch(r"\w[\w-]*", name) for name in value or {}):
@@ -102,26 +97,46 @@ class Job:
 
     @property
     def is_variant(self) -> bool:
-        return len(self.calls) == 1
+        return self.calls[-1].command == TRAIN.name
 
 
 def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Job]:
     """Every setting of every job is checked here, before the first one starts."""
-    own = settings.models is not None
-    models = MODELS if settings.models is None else settings.models
-    variants = ({} if own else VARIANTS) if settings.variants is None else settings.variants
-    if twice := sorted(models.keys() & variants.keys()):
-        raise SettingError(f"{twice[0]} is both a model and a variant.\nRename one.")
-    if not (models or variants):
-        raise SettingError('the replication has no models.\nAdd one: models.NAME="OVERRIDES"')
-    training = {name: _training(settings, name, o) for name, o in (models | variants).items()}
-    analysis = _analysis(settings) if models else None
-    return [
-        _job(out, model, seed, training[model], analysis if group is models else None)
-        for group in (models, variants)
-        for seed in dict.fromkeys(settings.seeds)
+    study, seeds = _chosen_study(settings), dict.fromkeys(settings.seeds)
+    trained = study.models | study.variants
+    training = {name: _training(settings, name, typed) for name, typed in trained.items()}
+    analysis = _analysis(settings, [*_words(study.analysis), f"analysis.ablation_text={HELD_OUT}"])
+    jobs = [
+        _job(out, model, seed, training[model], analysis if group is study.models else None, study)
+        for group in (study.models, study.variants)
         for model in group
+        for seed in seeds
     ]
+    return jobs + [
+        _pretrained_job(settings, out, model, checkpoint, seed)
+        for model, checkpoint in study.pretrained.items()
+        for seed in seeds
+    ]
+
+
+def _chosen_study(settings: ReplicateSettings) -> Study:
+    own = settings.models is not None
+    study = STUDIES[settings.study or ("recipes" if own else "full")]
+    study = replace(study, variants={}, pretrained={}) if own else study
+    groups = settings.model_dump(include={"models", "variants", "pretrained"}, exclude_none=True)
+    study = replace(study, **groups)
+    if twice := sorted(study.models.keys() & study.variants.keys()):
+        raise SettingError(f"{twice[0]} is both a model and a variant.\nRename one.")
+    if twice := sorted((study.models | study.variants).keys() & study.pretrained.keys()):
+        raise SettingError(f"{twice[0]} is both trained here and pretrained.\nRename one.")
+    if not (study.models or study.variants or study.pretrained):
+        raise SettingError('the replication has no models.\nAdd one: models.NAME="OVERRIDES"')
+    if study.pretrained and not find_spec("transformers"):
+        raise SettingError(
+            "the pretrained models need the package transformers.\n"
+            'Install the extra, with pip install "lm-dynamics[hf]", or add pretrained={}.'
+        )
+    return study
 
 
 def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
@@ -137,10 +152,9 @@ def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
     return replace(call, arguments=[*call.arguments, f"data.path={settings.corpus}"])
 
 
-def _analysis(settings: ReplicateSettings) -> Call:
-    texts = [f"analysis.compare_text={HELD_OUT}", f"analysis.ablation_text={HELD_OUT}"]
-    overrides = ["analysis=study", f"text={settings.text}", *texts, *_words(settings.analyze)]
-    return _checked(ANALYZE, [*overrides, f"analysis.z={settings.z}"])
+def _analysis(settings: ReplicateSettings, own: list[str]) -> Call:
+    texts = [f"text={settings.text}", f"analysis.compare_text={HELD_OUT}"]
+    return _checked(ANALYZE, [*own, *texts, *_words(settings.analyze), f"analysis.z={settings.z}"])
 
 
 def _checked(command: Command, overrides: list[str]) -> Call:
@@ -151,16 +165,29 @@ def _checked(command: Command, overrides: list[str]) -> Call:
     return Call(command.name, Path(), overrides, values)
 
 
-def _job(out: Path, model: str, seed: int, training: Call, analysis: Call | None) -> Job:
+def _job(
+    out: Path, model: str, seed: int, training: Call, analysis: Call | None, study: Study
+) -> Job:
     name = f"{model}-{seed}"
     run = out / "runs" / name
     arguments = [*training.arguments, f"seed={seed}", "resume=true", f"out={run}"]
     calls = [Call(training.command, run, arguments, training.values | {"seed": seed})]
     if analysis:
-        folder, best = run.with_name(f"{name}-analysis"), run / "checkpoints" / "best.ckpt"
-        arguments = [*analysis.arguments, f"checkpoint={best}", f"out={folder}"]
+        folder = run.with_name(f"{name}-analysis")
+        source = run if study.every_snapshot else run / "checkpoints" / "best.ckpt"
+        arguments = [*analysis.arguments, f"checkpoint={source}", f"out={folder}"]
         calls.append(Call(analysis.command, folder, arguments, analysis.values))
     return Job(model, name, calls)
+
+
+def _pretrained_job(
+    settings: ReplicateSettings, out: Path, model: str, checkpoint: str, seed: int
+) -> Job:
+    own = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
+    call = _analysis(settings, [*own, f"checkpoint={checkpoint}", f"seed={seed}"])
+    folder = out / "runs" / f"{model}-{seed}-analysis"
+    call = replace(call, folder=folder, arguments=[*call.arguments, f"out={folder}"])
+    return Job(model, f"{model}-{seed}", [call])
 
 
 def _words(overrides: str) -> list[str]:
@@ -268,7 +295,8 @@ class Replication:
 
     def _finish(self, job: Job) -> None:
         tables = [run_statistics(Results(read_tables(call.folder))) for call in job.calls]
-        write_table(self._statistics(job), pd.concat(tables))
+        # The analysis of a series repeats the run's probes.
+        write_table(self._statistics(job), pd.concat(tables).drop_duplicates("part"))
         finished = sum(self._statistics(each).exists() for each in self.jobs)
         log.info("%s is done (%d of %d)", job.name, finished, len(self.jobs))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from lm_dynamics.claims.gates import GATES
+from lm_dynamics.claims.rules import is_recurrent
 from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.report.wording import listed
 from lm_dynamics.store.outputs import STATISTICS
@@ -163,26 +165,36 @@ def _short_names(paths: list[Path]) -> dict[Path, str]:
 
 
 def claim_tables(comparison: Comparison) -> Tables:
-    """claims.csv, checks.csv, and statistics.csv, from which both follow."""
+    """The tables of verdicts, and statistics.csv, from which they follow."""
     trained = runs_of(comparison.of("training"))
     probed = {run.fact("run_id") for run in trained if run.fact("probes")}
     tables = []
     for pool in comparison.pools:
         for folder, run in _one_for_each_seed(pool):
-            table = run_statistics(run).assign(model=pool.label, folder=folder)
+            table = run_statistics(run).assign(model=pool.label, folder=folder, seed=_seed(run))
             if pool.kind == "analysis" and probed:
                 again = table["part"].str.startswith("S")
                 table.loc[again, "model"] += " (probed afterwards)"
                 table = table[~again] if run.fact("training_run_id") in probed else table
             tables.append(table)
-    statistics = pd.concat(tables, ignore_index=True)[STATISTICS.names]
+    statistics = pd.concat(tables, ignore_index=True)
+    # A run and its analysis may share a label, and then both measure some of the gates.
+    repeated = statistics.duplicated(["model", "part", "seed"]) & statistics["part"].isin(
+        list(GATES)
+    )
+    statistics = STATISTICS.conform(statistics[~repeated].drop(columns="seed"))
     return judge(statistics, _lstm_of(comparison)) | {STATISTICS.file: statistics}
+
+
+def _seed(run: Results) -> int | None:
+    """A transformer or state-space model is not trained here, so its analysis's seed counts."""
+    return (run.training_config if is_recurrent(run) else run.config).get("seed")
 
 
 def _one_for_each_seed(pool: Pool) -> list[tuple[str, Results]]:
     """A model that was analysed twice counts once, and an unfinished one does not count."""
     finished = [(folder, run) for folder, run in pool.runs.items() if run.training_finished]
-    by_seed = {run.training_config.get("seed"): (folder, run) for folder, run in finished}
+    by_seed = {_seed(run): (folder, run) for folder, run in finished}
     return list(by_seed.values()) or list(pool.runs.items())[:1]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,10 +23,38 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Shuffled:
+    """A text with its documents in another order, read as a ring from a random token.
+
+    The ring gives a text of one document another order too. Nothing is copied.
+    """
+
+    ids: NDArray[np.integer]
+    ends: NDArray[np.int64]  # of each document, in the new order
+    shifts: NDArray[np.int64]  # from a place in that document to its place in `ids`
+    start: int
+
+    @classmethod
+    def of(cls, ids: NDArray[np.integer], offsets: NDArray[np.int64], seed: int) -> Self:
+        """`offsets` holds where each document starts, and then the number of tokens."""
+        rng = np.random.default_rng(seed)
+        order = rng.permutation(len(offsets) - 1)
+        ends = np.cumsum(np.diff(offsets)[order])
+        return cls(ids, ends, offsets[1:][order] - ends, int(rng.integers(len(ids))))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, places: NDArray[np.int64]) -> NDArray[np.integer]:
+        places = (places + self.start) % len(self)
+        return self.ids[places + self.shifts[np.searchsorted(self.ends, places, "right")]]
+
+
+@dataclass(frozen=True)
 class Streams:
     """The training text cut into equal stretches, one for each row of each batch of an update."""
 
-    ids: NDArray[np.integer]
+    ids: NDArray[np.integer] | Shuffled
     batch_size: int
     sequence_length: int
     batches: int = 1  # in one update, over all processes

@@ -12,14 +12,17 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lm_dynamics.measures.covariance import float64_device
+from lm_dynamics.measures.ngram import ngram_loss
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.recurrent.cells import State
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.text.corpus import Corpus
 
 _SHORTEST_STREAM = 5000  # long enough that starting from a zero state barely raises the loss
 _MOST_STREAMS = 64
 _WINDOW = 128
+_NGRAM_TOKENS = 4_000_000  # the most that are counted, or scored at once, which bounds the memory
 
 
 class MeanLoss(Metric):
@@ -104,6 +107,16 @@ def split_loss(network: RecurrentNetwork, ids: NDArray[np.integer]) -> float:
     for window in Windows(ids):
         loss.add(window)
     return loss.compute()
+
+
+def ngram_baseline(corpus: Corpus) -> dict[str, float]:
+    """What a model of word or subword pairs, or of five characters, scores on the test split."""
+    level, train = corpus.tokenizer.level, corpus.train.ids[:_NGRAM_TOKENS]
+    order = 5 if level == "char" else 2
+    parts = np.array_split(corpus.test.ids, math.ceil(len(corpus.test.ids) / _NGRAM_TOKENS))
+    losses = [ngram_loss(train, part, order, len(corpus.vocabulary)) for part in parts]
+    loss = float(np.average(losses, weights=[len(part) for part in parts]))
+    return {"order": order, "training_tokens": len(train), **loss_measures("test", loss, level)}
 
 
 def loss_measures(split: str, loss: float, level: str) -> dict[str, float]:

@@ -25,7 +25,7 @@ from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, WholeUpdates
 from lm_dynamics.training.devices import check_disk, choose_devices
-from lm_dynamics.training.perplexity import loss_measures, split_loss
+from lm_dynamics.training.perplexity import loss_measures, ngram_baseline, split_loss
 from lm_dynamics.training.processes import other_processes
 from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.resume import extend, saved_run
@@ -198,6 +198,7 @@ class TrainingRun:
         with record.watch("test"):
             test = split_loss(self.module.network.to(self._device), self.corpus.test.ids)
             record.summary |= loss_measures("test", test, level)
+            record.summary["ngram"] = ngram_baseline(self.corpus)
             if progress.best_step != progress.step:
                 best = load(record.checkpoints / "best.ckpt").network.to(self._device)
                 assert isinstance(best, RecurrentNetwork)

@@ -161,6 +161,9 @@ class TrainerSettings(OpenSettings):
     """Stretches of text that each device reads side by side."""
     sequence_length: PositiveInt = 35
     """Tokens that gradients flow back through. The state itself is carried on."""
+    shuffle: bool = False
+    """Whether `seed` also decides the order of the training documents, and where reading starts.
+    Every epoch has the same order."""
     accumulate_grad_batches: PositiveInt = 1
     """The batches whose gradients make one update. Steps count updates."""
     validate_every: PositiveInt | None = None
@@ -260,7 +263,8 @@ class TrainSettings(Settings):
     out: str | None = None
     """The run's folder. By default, a new one under runs/."""
     seed: Seed = 0
-    """Decides the first weights, dropout and sampled candidates; `data.seed` decides the rest."""
+    """Decides the first weights, dropout, sampled candidates and, with `trainer.shuffle`, the order
+    of the text. `data.seed` decides the rest."""
     resume: bool = False
     """Continue the run in `out` with its own settings, or start it if there is none."""
     init: str | None = None

@@ -15,7 +15,7 @@ from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
-from lm_dynamics.training.batches import Streams
+from lm_dynamics.training.batches import Shuffled, Streams
 from lm_dynamics.training.devices import check_memory, choose_precision
 from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.optimizers import make_optimizer, make_scheduler
@@ -82,7 +82,8 @@ def _streams(settings: TrainSettings, corpus: Corpus) -> Streams:
     trainer, given = settings.trainer, StandIns.of(settings.trainer)
     accumulated = trainer.accumulate_grad_batches
     shape = trainer.batch_size, trainer.sequence_length, trainer.world_size * accumulated
-    streams = Streams(corpus.train.ids, *shape)
+    ids, offsets = corpus.train.ids, corpus.train.document_offsets
+    streams = Streams(Shuffled.of(ids, offsets, settings.seed) if trainer.shuffle else ids, *shape)
     if limit := given.overfit_batches or given.limit_train_batches:
         return replace(streams, limit=as_steps(limit, streams.steps_per_epoch, accumulated))
     return streams

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.training.batches import Streams
+from lm_dynamics.training.batches import Shuffled, Streams
 
 
 def test_each_row_goes_on_where_it_stopped_and_no_two_read_the_same_text():
@@ -17,3 +17,15 @@ def test_each_row_goes_on_where_it_stopped_and_no_two_read_the_same_text():
 def test_text_too_short_for_one_step_is_refused():
     with pytest.raises(DataError, match=r"lower trainer\.batch_size"):
         Streams(np.arange(700), batch_size=20, sequence_length=35)
+
+
+@pytest.mark.parametrize("offsets", [[0, 100], [0, 7, 7, 30, 31, 64, 100]])
+def test_a_shuffled_text_has_each_token_once_and_its_documents_whole(offsets):
+    orders = set()
+    for seed in range(6):
+        read = Shuffled.of(np.arange(100), np.array(offsets), seed)[np.arange(100)]
+        assert sorted(read) == list(range(100))
+        after_a_jump = read[read != np.roll(read, 1) + 1]
+        assert set(after_a_jump) <= set(offsets)
+        orders.add(tuple(read))
+    assert len(orders) == 6

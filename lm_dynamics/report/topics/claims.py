@@ -11,6 +11,7 @@ from lm_dynamics.claims.rules import (
     INCONCLUSIVE,
     NOT_MEASURED,
     NOT_SUPPORTED,
+    NOT_TESTABLE,
     SUPPORTED,
     jointly,
 )
@@ -27,6 +28,7 @@ _MARKS = {
     SUPPORTED: ("✓", look.SKY),
     NOT_SUPPORTED: ("✗", look.ORANGE),
     INCONCLUSIVE: ("?", "#CCC"),
+    NOT_TESTABLE: ("∅", "#F0E442"),
 }
 _DIGITS = "z.3f"
 
@@ -40,7 +42,7 @@ def _measured(subject: Judged, table: Table = outputs.CLAIMS) -> list[dict[Any, 
 
 
 def _decided(subject: Judged) -> bool:
-    return any(row["verdict"] != INCONCLUSIVE for row in _measured(subject))
+    return any(row["verdict"] in (SUPPORTED, NOT_SUPPORTED) for row in _measured(subject))
 
 
 def findings(subject: Judged) -> list[str]:

@@ -1,0 +1,7 @@
+# What `make replicate` runs on a run's snapshots: all that the claims and the questions need.
+conditions: [conjunction, position, sentence, shuffled]
+function: [pairs, effects, context]
+random_contexts: 10
+resamples: 100
+ranking_tokens: null
+effect_budget: 4

@@ -1,0 +1,93 @@
+"""What a model must reach before a claim or a question can be tested on it.
+
+A gate that a folder cannot speak to, as with someone else's checkpoint, is left open.
+"""
+
+from math import isnan, nan
+
+import pandas as pd
+
+from lm_dynamics.claims.rules import Gate, Measured, is_recurrent
+from lm_dynamics.store.metrics import READOUT
+from lm_dynamics.store.outputs import LAYERS, PAIRS, SUMMARY
+from lm_dynamics.store.results import Results
+
+LEAST_LONG = 0.01  # a share of a layer's units
+LEARNED = 0.6  # accuracy on minimal pairs, where chance is a half
+# A task of the built-in pairs, with some of its conditions.
+SIMPLE = "simple", ("singular", "plural")
+DISTRACTED = "attractor", ("singular_plural", "plural_singular")
+PairKind = tuple[str, tuple[str, ...]]
+
+
+def agreement(run: Results, kind: PairKind) -> pd.Series:
+    """Accuracy by step. Both numbers count alike, so a preference for one of them scores a half."""
+    task, conditions = kind
+    rows = run.rows(PAIRS, "accuracy", task=task)
+    by_step = rows[rows["condition"].isin(conditions)].groupby("step")["accuracy"]
+    return by_step.mean()[by_step.count() == len(conditions)]
+
+
+def _against_ngram(run: Results) -> Measured | None:
+    scores = run.fact("trained_to") or run.get(SUMMARY, {})
+    if not (scores.get("ngram") and scores.get("test_perplexity")):
+        return None
+    return Measured(scores["test_perplexity"], scores["ngram"]["test_perplexity"])
+
+
+def _first_cut(run: Results) -> Measured | None:
+    if run.training_config.get("optimizer", {}).get("schedule") != "plateau":
+        return None
+    if not (steps := [curve.index[-1] for curve in run.metric_curves.values()]):
+        return None
+    return Measured(min(run.curve("rate_cut").index, default=nan), max(steps))
+
+
+def _topic_readout(run: Results) -> Measured | None:
+    curve = run.top_curve(READOUT, "topic")
+    return Measured(curve.iloc[-1], curve[0]) if 0 in curve.index else None
+
+
+def _long_units(run: Results) -> Measured | None:
+    # An untrained transformer forgets almost nothing, so its share is no floor.
+    if run.rows(LAYERS).empty or not is_recurrent(run):
+        return None
+    own, untrained = (run.layer_row(name).get("share_long", nan) for name in (None, "untrained"))
+    return Measured(own, 0 if isnan(untrained) else untrained)
+
+
+def _agreement_gate(name: str, where: str, kind: PairKind) -> Gate:
+    def measure(run: Results) -> Measured | None:
+        return Measured(curve.iloc[-1], 0.5) if len(curve := agreement(run, kind)) else None
+
+    asks = f"agreement {where} at {LEARNED:.0%} or more"
+    return Gate(name, asks, measure, lambda accuracy, _: accuracy >= LEARNED)
+
+
+NGRAM = Gate(
+    "gate-ngram",
+    "a test perplexity under an n-gram model's",
+    _against_ngram,
+    lambda own, ngram: own < ngram,
+)
+RATE_CUT = Gate(
+    "gate-cut", "a cut of the rate before the last step", _first_cut, lambda cut, last: cut < last
+)
+TOPIC = Gate(
+    "gate-topic",
+    "a topic read-out above step 0's",
+    _topic_readout,
+    lambda last, first: last > first,
+)
+LONG_UNITS = Gate(
+    "gate-long",
+    f"a share of long units {LEAST_LONG:g} above an untrained model's",
+    _long_units,
+    lambda own, untrained: own - untrained >= LEAST_LONG - 1e-9,  # 2 of 200 units is enough
+)
+SIMPLE_AGREEMENT = _agreement_gate("gate-simple", "with an adjacent subject", SIMPLE)
+DISTRACTED_AGREEMENT = _agreement_gate("gate-distractor", "across a distractor", DISTRACTED)
+GATES = {
+    gate.name: gate
+    for gate in (NGRAM, RATE_CUT, TOPIC, LONG_UNITS, SIMPLE_AGREEMENT, DISTRACTED_AGREEMENT)
+}

@@ -1,0 +1,195 @@
+"""Questions that the papers could not ask, Q1 to Q4, from the analysis of a run's snapshots.
+
+A slow unit is a long one, in the studied layer.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf, log2, nan
+
+import numpy as np
+import pandas as pd
+
+from lm_dynamics.claims import gates
+from lm_dynamics.claims.learning import LEAST_GAIN
+from lm_dynamics.claims.rules import Above, ClaimPart, Gate, Measured, Sign
+from lm_dynamics.measures.statistics import correlate
+from lm_dynamics.store.metrics import READOUT
+from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, OVER_TRAINING_LAYERS, UNIT_EFFECTS, UNITS
+from lm_dynamics.store.results import Results
+
+QUESTIONS = {
+    "Q1": "Do slow units appear before or after agreement is learned?",
+    "Q2": "Do slow units appear before or after topic is learned?",
+    "Q3": "Are the units that agreement depends on slower than the rest?",
+    "Q4": "Does effective context grow with the share of slow units?",
+}
+_MOST_HARMFUL = 10
+Course = Callable[[Results], pd.Series]
+"""A measure by step, which is empty if the folder lacks it."""
+
+
+def slow_share(run: Results) -> pd.Series:
+    rows = run.rows(OVER_TRAINING_LAYERS, "share_long", layer=run.studied_layer)
+    return rows.set_index("step")["share_long"].sort_index()
+
+
+def effective_context(run: Results) -> pd.Series:
+    """Infinite where no distance that was tried is enough."""
+    return (
+        run.rows(EFFECTIVE_CONTEXT).set_index("step")["effective_context"].sort_index().fillna(inf)
+    )
+
+
+def topic_readout(run: Results) -> pd.Series:
+    return run.top_curve(READOUT, "topic")
+
+
+def topic_similarity(run: Results) -> pd.Series:
+    return run.top_curve("fixed_rank_cca", "topic")
+
+
+simple_agreement = partial(gates.agreement, kind=gates.SIMPLE)
+distracted_agreement = partial(gates.agreement, kind=gates.DISTRACTED)
+
+
+def onset(curve: pd.Series, least: float = 0) -> float:
+    """The step from which it keeps half of its gain, first step to last; NaN without a gain.
+
+    An early peak that passes does not count: activations collapse for a while early in training.
+    """
+    gains = curve.to_numpy(float) - curve.iloc[0]
+    if gains[-1] <= least:
+        return nan
+    before = int(np.flatnonzero(gains < gains[-1] / 2)[-1])
+    around = slice(before, before + 2)
+    return float(np.interp(gains[-1] / 2, gains[around], curve.index[around]))
+
+
+def _from_the_start(run: Results, *courses: Course) -> list[pd.Series]:
+    """No curves, unless all of them follow a finished run from step 0."""
+    curves = [course(run) for course in courses]
+    whole = run.training_finished and all(len(c) > 2 and c.index[0] == 0 for c in curves)
+    return curves if whole else []
+
+
+def _after_slow_units(run: Results, course: Course, least: float) -> Measured | None:
+    if not (curves := _from_the_start(run, slow_share, course)):
+        return None
+    return Measured(log2(onset(curves[1], least) / onset(curves[0])))
+
+
+def _onset_of(run: Results, course: Course, least: float) -> Measured | None:
+    curves = _from_the_start(run, slow_share, course)
+    return Measured(onset(curves[1], least)) if curves else None
+
+
+def unit_dependence(run: Results, task: str | None = None) -> pd.DataFrame:
+    """For each swept unit: `margin_change`, `confirmed`, and the `percentile` of its area.
+
+    Only conditions in which the intact model beats chance count. Area is used since every unit
+    has one, and it is ranked among the swept units of the same layer.
+    """
+    rows = run.rows(UNIT_EFFECTS, above_chance=True, **({"task": task} if task else {}))
+    how = {"margin_change": "mean", "confirmed": "any"}
+    effects = rows.groupby(["layer", "unit"]).agg(how).reset_index()
+    units = effects.merge(run.rows(UNITS, "area")[["layer", "unit", "area"]])
+    areas = units.groupby("layer")["area"]
+    return units.assign(percentile=(areas.rank() - 0.5) / areas.transform("size"))
+
+
+def most_harmful(units: pd.DataFrame) -> pd.DataFrame:
+    return units.nsmallest(_MOST_HARMFUL, "margin_change")
+
+
+def _confirmed(units: pd.DataFrame) -> pd.DataFrame:
+    return units[units["confirmed"].astype(bool)]
+
+
+def _slower_than_rest(
+    run: Results, choose: Callable[[pd.DataFrame], pd.DataFrame], task: str | None = None
+) -> Measured | None:
+    if run.rows(UNIT_EFFECTS, task=gates.DISTRACTED[0]).empty or run.rows(UNITS).empty:
+        return None  # the pairs are not the built-in ones on agreement
+    units = unit_dependence(run, task)
+    return Measured(choose(units)["percentile"].mean() - 0.5 if len(units) else nan)
+
+
+def _context_with_share(run: Results, by_change: bool) -> Measured | None:
+    if not (curves := _from_the_start(run, slow_share, effective_context)):
+        return None
+    ranks = pd.concat(curves, axis=1, join="inner").rank()
+    both = ranks.diff() if by_change else ranks
+    return Measured(correlate(both.iloc[:, 0], both.iloc[:, 1]).r)
+
+
+def _order(name: str, what: str, course: Course, least: float, *gate: Gate) -> list[ClaimPart]:
+    return [
+        ClaimPart(
+            name,
+            f"log2 of the onset of {what} over that of slow units",
+            partial(_after_slow_units, course=course, least=least),
+            Sign(0.5, "slow units first", "slow units later", "at the same time"),
+            gates=(gates.LONG_UNITS, *gate),
+            undefined="no gain",
+        ),
+        _onset_check(f"{name[:2]}-{name[2]}-onset", what, course, least),
+    ]
+
+
+def _onset_check(name: str, what: str, course: Course, least: float) -> ClaimPart:
+    measure = partial(_onset_of, course=course, least=least)
+    return ClaimPart(name, f"the step of the onset of {what}", measure, Above(0, 0))
+
+
+_SLOWER = Sign(0.1, "slower", "faster", "no different")
+_GROWS = Sign(0.3, "yes", "it shrinks", "no")
+_PERCENTILE = "mean percentile in area, less a half, of the"
+_HARMFUL = f"{_PERCENTILE} {_MOST_HARMFUL} units whose silencing most lowers the margin"
+PARTS = [
+    *_order(
+        "Q1a", "agreement across a distractor", distracted_agreement, 0, gates.DISTRACTED_AGREEMENT
+    ),
+    *_order(
+        "Q1b", "agreement with an adjacent subject", simple_agreement, 0, gates.SIMPLE_AGREEMENT
+    ),
+    _onset_check("Q1-slow-onset", "slow units", slow_share, 0),
+    *_order("Q2a", "the topic read-out", topic_readout, 0, gates.TOPIC),
+    *_order("Q2b", "fixed-rank CCA with the topic tagger", topic_similarity, LEAST_GAIN),
+    ClaimPart(
+        "Q3a",
+        _HARMFUL,
+        partial(_slower_than_rest, choose=most_harmful),
+        _SLOWER,
+        gates=(gates.SIMPLE_AGREEMENT,),
+    ),
+    ClaimPart(
+        "Q3b",
+        f"{_HARMFUL} across a noun",
+        partial(_slower_than_rest, choose=most_harmful, task=gates.DISTRACTED[0]),
+        _SLOWER,
+        gates=(gates.DISTRACTED_AGREEMENT,),
+    ),
+    ClaimPart(
+        "Q3c",
+        f"{_PERCENTILE} confirmed units",
+        partial(_slower_than_rest, choose=_confirmed),
+        _SLOWER,
+        gates=(gates.SIMPLE_AGREEMENT,),
+        undefined="no confirmed unit",
+    ),
+    ClaimPart(
+        "Q4a",
+        "ρ over snapshots of effective context with the share of slow units",
+        partial(_context_with_share, by_change=False),
+        _GROWS,
+        gates=(gates.LONG_UNITS,),
+    ),
+    ClaimPart(
+        "Q4b",
+        "r of their changes in rank from one snapshot to the next",
+        partial(_context_with_share, by_change=True),
+        _GROWS,
+        gates=(gates.LONG_UNITS,),
+    ),
+]
