@@ -1,28 +1,45 @@
-"""Judges study/statistics/, from `make replicate`, into study/*.csv and the table of claims.md."""
+"""Judges study/statistics/ into study/*.csv and the tables of claims.md.
+
+Given the folder of a `make replicate`, it first takes that study's statistics and figures.
+"""
 
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
 
+from lm_dynamics.claims.questions import QUESTIONS
+from lm_dynamics.claims.rules import NOT_MEASURED, NOT_TESTABLE, jointly
 from lm_dynamics.claims.verdicts import CLAIMS, judge
-from lm_dynamics.cli.replicate import MODELS, VARIANTS
-from lm_dynamics.report.wording import known, number
+from lm_dynamics.cli.studies import STUDIES
+from lm_dynamics.report.wording import figures, known, number
 from lm_dynamics.store.tables import write_tables
 
 PAGE = Path(__file__).with_name("claims.md")
 STUDY = PAGE.with_name("study")
-TABLE = re.compile(r"(?<=<!-- written by generate_claims.py -->\n).*(?=<!-- end -->)", re.DOTALL)
-MARKS = {"supported": "✓", "not supported": "✗", "inconclusive": "?"}
+TRAINED, PRETRAINED = list(STUDIES["full"].models), list(STUDIES["full"].pretrained)
+FIGURES = [
+    "compared_concentration",
+    "compared_similarity",
+    "compared_onsets",
+    "compared_dependence",
+]
+MARKS = {"supported": "✓", "not supported": "✗", "inconclusive": "?", NOT_TESTABLE: "∅"}
 
 
-def judged(models):
+def judged():
     runs = [
         pd.read_csv(path).assign(model=model)
-        for model in models
+        for model in TRAINED + PRETRAINED
         for path in sorted(STUDY.glob(f"statistics/{model}-*.csv"))
     ]
-    return judge(pd.concat(runs), {"gru_fast": "lstm_fast"})
+    return judge(pd.concat(runs), {"gru": "lstm"})
+
+
+def markdown(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
 def cell(row):
@@ -30,26 +47,70 @@ def cell(row):
         number(row[key], "z.3f" if abs(row["value"]) < 0.1 else "z.2f")
         for key in ("value", "ci_low", "ci_high", "control")
     )
-    lines = [f"{MARKS[row['verdict']]} **{value}**" if known(row["value"]) else "?"]
+    mark = MARKS.get(row["verdict"], f"**{row['verdict']}:**")
+    if row["verdict"] == NOT_TESTABLE:  # its number would invite a reading
+        return f"{mark} *{row['reason']}*"
+    lines = [f"{mark} **{value}**" if known(row["value"]) else mark]
     lines += [f"{low} to {high}"] * known(row["ci_low"])
     lines += [f"control {control}"] * known(row["control"])
-    lines += [f"*{row['reason']}*"] * bool(row["reason"])
+    lines += [f"*{row['reason']}*"] * (bool(row["reason"]) and "seeds vary" not in row["reason"])
     return "<br>".join(lines)
 
 
-def page():
-    lines = [f"\n| part | statistic | to hold | published | {' | '.join(MODELS)} |"]
-    lines.append("|---" * (4 + len(MODELS)) + "|")
-    for claim, parts in judged(MODELS)["claims.csv"].groupby("claim", sort=False):
-        lines.append(f"| **{claim}** | **{CLAIMS[claim]}** |")
-        for part, rows in parts.groupby("part", sort=False):
-            cells = {row["model"]: cell(row) for _, row in rows.iterrows() if row["model"]}
-            published = "; ".join(dict.fromkeys(filter(None, rows["published"])))
-            about = [part, rows["statistic"].iloc[0], rows["rule"].iloc[0], published]
-            lines.append(f"| {' | '.join([*about, *(cells.get(m, '') for m in MODELS)])} |")
-    return TABLE.sub(lambda _: "\n".join(lines) + "\n\n", PAGE.read_text("utf-8"))
+def parts(table, titles, models, published=False):
+    rows = []
+    for claim, own in table[table["model"].isin(models)].groupby("claim", sort=False):
+        rows.append([f"**{claim}**", f"**{titles[claim]}**"])
+        for part, each in own.groupby("part", sort=False):
+            cells = {row["model"]: cell(row) for _, row in each.iterrows()}
+            said = ["; ".join(dict.fromkeys(filter(None, each["published"])))] * published
+            about = [part, each["statistic"].iloc[0], each["rule"].iloc[0], *said]
+            rows.append([*about, *(cells.get(model, "") for model in models)])
+    return markdown(["part", "statistic", "rule", *["published"] * published, *models], rows)
+
+
+def verdicts(claims):
+    measured = claims[claims["verdict"] != NOT_MEASURED]
+    found = measured.groupby(["claim", "model"])["verdict"].agg(jointly).map(MARKS)
+    rows = [
+        [f"{claim}. {says}", *(found.get((claim, model), "") for model in TRAINED + PRETRAINED)]
+        for claim, says in CLAIMS.items()
+    ]
+    return markdown(["claim", *TRAINED, *PRETRAINED], rows)
+
+
+def reached(gates):
+    def shown(row):
+        span = f"{figures(row['low'])} to {figures(row['high'])}"
+        mark = "✓" if row["reached"] == row["seeds"] else f"{row['reached']} of {row['seeds']}:"
+        return f"{mark} {span}<br>against {figures(row['control'])}"
+
+    rows = []
+    for asks, own in gates.groupby("asks", sort=False):
+        cells = {row["model"]: shown(row) for _, row in own.iterrows()}
+        rows.append([asks, *(cells.get(model, "") for model in TRAINED)])
+    return markdown(["every seed must reach", *TRAINED], rows)
+
+
+def page(tables):
+    claims, text = tables["claims.csv"], PAGE.read_text("utf-8")
+    written = {
+        "verdicts": verdicts(claims),
+        "gates": reached(tables["gates.csv"]),
+        "questions": parts(tables["questions.csv"], QUESTIONS, TRAINED),
+        "pretrained": parts(claims, CLAIMS, PRETRAINED),
+        "claims": parts(claims, CLAIMS, TRAINED, published=True),
+    }
+    block = re.compile(
+        r"(<!-- (\w+), written by generate_claims.py -->\n).*?(?=<!-- end -->)", re.S
+    )
+    return block.sub(lambda found: f"{found[1]}\n{written[found[2]]}\n", text)
 
 
 if __name__ == "__main__":
-    write_tables(STUDY, judged(MODELS) | {"variants.csv": judged(VARIANTS)["checks.csv"]})
-    PAGE.write_text(page(), "utf-8")
+    for out in map(Path, sys.argv[1:]):
+        shutil.copytree(out / "statistics", STUDY / "statistics", dirs_exist_ok=True)
+        for name in FIGURES:
+            shutil.copy(out / "report" / "figures" / f"{name}.png", PAGE.with_name("images"))
+    write_tables(STUDY, tables := judged())
+    PAGE.write_text(page(tables), "utf-8")

@@ -172,7 +172,9 @@ def run_analysis(
 def _test_scores(run: dict[str, Any], step: int | None) -> dict[str, Any] | None:
     """From a run's summary. Only its last and its best weights were scored on the test split."""
     by_step = {run.get("best", {}).get("step"): run.get("best"), run.get("steps"): run}
-    if not (scores := by_step.get(step)) or "test_perplexity" not in scores:
+    if run.get("status") != "finished" or "test_perplexity" not in (
+        scores := by_step.get(step) or {}
+    ):
         return None
     return {"test_perplexity": scores["test_perplexity"], "ngram": run.get("ngram")}
 

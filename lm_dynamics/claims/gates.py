@@ -7,7 +7,7 @@ from math import isnan, nan
 
 import pandas as pd
 
-from lm_dynamics.claims.rules import Gate, Measured, is_recurrent
+from lm_dynamics.claims.rules import Gate, Measured
 from lm_dynamics.store.metrics import READOUT
 from lm_dynamics.store.outputs import LAYERS, PAIRS, SUMMARY
 from lm_dynamics.store.results import Results
@@ -30,7 +30,7 @@ def agreement(run: Results, kind: PairKind) -> pd.Series:
 
 def _against_ngram(run: Results) -> Measured | None:
     scores = run.fact("trained_to") or run.get(SUMMARY, {})
-    if not (scores.get("ngram") and scores.get("test_perplexity")):
+    if not (run.training_finished and scores.get("ngram")):
         return None
     return Measured(scores["test_perplexity"], scores["ngram"]["test_perplexity"])
 
@@ -50,7 +50,7 @@ def _topic_readout(run: Results) -> Measured | None:
 
 def _long_units(run: Results) -> Measured | None:
     # An untrained transformer forgets almost nothing, so its share is no floor.
-    if run.rows(LAYERS).empty or not is_recurrent(run):
+    if run.rows(LAYERS).empty or not run.is_recurrent:
         return None
     own, untrained = (run.layer_row(name).get("share_long", nan) for name in (None, "untrained"))
     return Measured(own, 0 if isnan(untrained) else untrained)

@@ -171,13 +171,9 @@ class ClaimPart:
         return self.published if isinstance(self.published, str) else self.published.get(kind, "")
 
 
-def is_recurrent(run: Results) -> bool:
-    return run.fact("state") not in ("block", "mlp")
-
-
 def kind_of(run: Results) -> str:
     """Such as `word lstm`, as far as the folder says."""
-    if not is_recurrent(run):
+    if not run.is_recurrent:
         return NOT_RECURRENT
     cell = run.fact("cell") or run.config.get("model", {}).get("cell")
     return " ".join(filter(None, [run.fact("level"), cell]))

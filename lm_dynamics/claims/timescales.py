@@ -16,7 +16,6 @@ from lm_dynamics.claims.rules import (
     Below,
     ClaimPart,
     Measured,
-    is_recurrent,
     less_control,
 )
 from lm_dynamics.store.outputs import CONDITION_COMPARISON, CONDITIONS, LAYERS
@@ -48,7 +47,7 @@ def _long_beyond_untrained(run: Results) -> Measured | None:
     """An untrained transformer forgets almost nothing, so there the share is set against none."""
     if (found := _share(run, "share_long")) is None:
         return None
-    floor = found.control if is_recurrent(run) else 0
+    floor = found.control if run.is_recurrent else 0
     return Measured(found.value - floor, floor)
 
 

@@ -19,6 +19,7 @@ from lm_dynamics.report.topics import (
     features,
     learning,
     pairs,
+    questions,
     readouts,
     side_by_side,
     slow_units,
@@ -161,12 +162,13 @@ def _other_conditions(results: Results) -> Answer:
 
 
 def comparison_answers(comparison: Comparison) -> list[Answer]:
-    questions = {
+    asked = {
         "How do the architectures differ in memory?": side_by_side.SECTION,
         "How well did each model learn?": compared.TRAINING,
         "How many of their units are slow?": compared.ANALYSES,
         "Do the papers' claims hold?": claims.SECTION,
+        "What do slow units have to do with what is learned?": questions.SECTION,
         "What else differs between them?": compared.RUNS,
     }
     every = len(comparison.pools)  # a sentence for each, so that none is passed over
-    return _chosen(*((_USUAL, _answer(q, comparison, (s, every))) for q, s in questions.items()))
+    return _chosen(*((_USUAL, _answer(q, comparison, (s, every))) for q, s in asked.items()))

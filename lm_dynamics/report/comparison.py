@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 
 from lm_dynamics.claims.gates import GATES
-from lm_dynamics.claims.rules import is_recurrent
 from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.report.wording import listed
 from lm_dynamics.store.outputs import STATISTICS
@@ -188,7 +187,7 @@ def claim_tables(comparison: Comparison) -> Tables:
 
 def _seed(run: Results) -> int | None:
     """A transformer or state-space model is not trained here, so its analysis's seed counts."""
-    return (run.training_config if is_recurrent(run) else run.config).get("seed")
+    return (run.training_config if run.is_recurrent else run.config).get("seed")
 
 
 def _one_for_each_seed(pool: Pool) -> list[tuple[str, Results]]:

@@ -15,11 +15,6 @@ MOST_DRAWN = 4
 _BLOCK_SITES = {"block": "block output", "mlp": "MLP activation"}
 
 
-def is_recurrent(results: Results) -> bool:
-    """False for the map of a transformer or a state-space model."""
-    return results.fact("state") not in _BLOCK_SITES
-
-
 def site_name(results: Results) -> str:
     state = results.fact("state")
     return _BLOCK_SITES.get(state, f"{state} state")

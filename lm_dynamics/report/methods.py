@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lm_dynamics.report.layers import is_recurrent, site_name
+from lm_dynamics.report.layers import site_name
 from lm_dynamics.report.wording import (
     ablated_name,
     count,
@@ -137,7 +137,7 @@ def _timescales(results: Results) -> Iterator[str]:
 
 
 def _connectivity(results: Results) -> Iterator[str]:
-    if (found := results.fact("connectivity")) and is_recurrent(results):
+    if (found := results.fact("connectivity")) and results.is_recurrent:
         yield (
             f"A recurrent weight of layer {found['layer']} counted as a strong projection beyond "
             f"|z| = {found['z']:g}{', which was chosen from the data' * found['z_chosen']}, and "

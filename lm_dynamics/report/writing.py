@@ -12,7 +12,7 @@ from lm_dynamics.errors import StorageError
 from lm_dynamics.report.answers import answers, comparison_answers
 from lm_dynamics.report.comparison import claim_tables, read_comparison, runs_of
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.layers import is_deep, is_recurrent
+from lm_dynamics.report.layers import is_deep
 from lm_dynamics.report.methods import methods, references
 from lm_dynamics.report.page import (
     Frame,
@@ -39,6 +39,7 @@ from lm_dynamics.report.topics import (
     learning,
     over_training,
     pairs,
+    questions,
     readouts,
     side_by_side,
     slow_units,
@@ -89,6 +90,7 @@ COMPARISON = [
     compared.TRAINING,
     compared.ANALYSES,
     claims.SECTION,
+    questions.SECTION,
 ]
 _AT_ONE_STEP = [
     concentration.concentration_by_depth,
@@ -97,25 +99,23 @@ _AT_ONE_STEP = [
     taggers.similarity_by_depth,
 ]
 _NO_CONNECTIVITY = "Connectivity is left out: it needs recurrent weights, and this model has none."
-_NOT_RECURRENT = "The claims C1 to C9 are about recurrent models, so they are not measured."
 
 
 def sections_of(results: Results) -> list[Section[Results]]:
     if results.kind != "analysis":
         return _TRAINING
     left_out = results.fact("left_out") or {}
-    if "connectivity" in left_out and not is_recurrent(results):
+    if "connectivity" in left_out and not results.is_recurrent:
         left_out = left_out | {"connectivity": _NO_CONNECTIVITY}
     sections = [replace(each, absent=left_out.get(each.stage, each.absent)) for each in _ANALYSIS]
-    needless, judged = [], claims.SECTION
+    needless = []
     if is_deep(results) and len(results.distinct(METRICS, "step")) == 1:
         # The figures by depth hold all that these would show as single dots.
         needless += [plot for each in _PROBES for plot in each.plots if plot not in _AT_ONE_STEP]
-    if not is_recurrent(results):
+    if not results.is_recurrent:
         needless.append(over_training.core_over_training)
-        judged = replace(judged, absent=_NOT_RECURRENT)
     sections = [replace(s, plots=[p for p in s.plots if p not in needless]) for s in sections]
-    return [*sections, custom.tables_section(results), judged]
+    return [*sections, custom.tables_section(results), claims.SECTION]
 
 
 def draw_figures(tables: Tables) -> dict[str, Figure]:
@@ -186,7 +186,7 @@ def _frame(results: Results, folder: Path) -> Frame:
     warnings = results.fact("warnings") or []
     skipped = (results.fact("probes", "skipped") or {}).values()
     notes = [*(results.fact("notes") or []), *skipped]
-    if not is_recurrent(results):  # its section says so
+    if not results.is_recurrent:  # its section says so
         notes = [note for note in notes if note != results.fact("left_out", "connectivity")]
     machine = {name: results.fact(name) for name in ("device", "precision", "data_hash")}
     seconds = flattened(results.fact("seconds") or {})

@@ -147,6 +147,11 @@ class Results(Mapping[Any, Any]):
         )
 
     @property
+    def is_recurrent(self) -> bool:
+        """False for the map of a transformer or a state-space model."""
+        return self.fact("state") not in ("block", "mlp")
+
+    @property
     def token_name(self) -> str:
         """What positions and timescales are counted in."""
         return {"word": "words", "char": "characters"}.get(self.fact("level"), "tokens")

@@ -51,6 +51,7 @@ MAP = {
     "controller_rank": 1,
     "slow_rank": 2,
     "matched_groups": 100,
+    "fixed_groups": 100,
     "ablation_verdict": "hurts more than matched groups",
     "d": 1,  # times the published value
 }
@@ -147,7 +148,8 @@ def analysis_tables(seed, **changes):
         for y in ("timescale", "area")
     ]
     ablations = [
-        {"group": group, "tokens": tokens, "rank": rank if tokens == hurt else 50}
+        {"group": group, "tokens": tokens}
+        | dict.fromkeys(["rank", "fixed_rank"], rank if tokens == hurt else 50)
         | {"matched_groups": m["matched_groups"], "verdict": m["ablation_verdict"]}
         | {"cohens_d": about(m["d"] * d)}
         for group, rank, hurt, ds in (
@@ -180,7 +182,9 @@ def analysis_tables(seed, **changes):
         **whole(outputs.CONDITION_COMPARISON, agreements),
         **whole(outputs.CONDITIONS, pd.concat(conditions)),
         **whole(outputs.CORRELATIONS, correlations),
-        **whole(outputs.ABLATION, ablations),
+        outputs.ABLATION.file: pd.DataFrame(ablations)
+        .reindex(columns=[*outputs.ABLATION.names, "fixed_rank"])
+        .assign(fixed_groups=m["fixed_groups"]),
     }
 
 
@@ -196,7 +200,7 @@ def analysed():
 
 @pytest.fixture(scope="session")
 def judged():
-    """The rows of claims.csv and checks.csv by part, for these runs as the seeds of one model.
+    """The rows of claims, checks and questions by part, for these runs as the seeds of one model.
 
     `lstm` holds the statistics of the runs that a GRU is compared with.
     """
@@ -208,7 +212,8 @@ def judged():
         with patch.dict(PARTS, {n: part for n, part in PARTS.items() if n in names}, clear=True):
             tables = [run_statistics(Results(each)).assign(model="it") for each in runs]
         tables += [each.assign(model="other") for each in lstm]
-        rows = pd.concat(judge(pd.concat(tables), {"it": "other"}).values())
+        found = judge(pd.concat(tables), {"it": "other"})
+        rows = pd.concat(table for table in found.values() if "part" in table)
         return rows[rows["model"] != "other"].set_index("part")
 
     return run

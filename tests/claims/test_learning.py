@@ -80,9 +80,12 @@ def test_the_statistics_are_those_worked_out_by_hand(judged, trained):
 
 
 def test_the_peak_is_not_judged_against_a_cut_that_never_came(judged, trained):
-    for schedule, verdict in (("warmup_decay", "not measured"), ("plateau", "inconclusive")):
+    for schedule, expected in (
+        ("warmup_decay", ("not measured", "supported")),
+        ("plateau", ("not testable at this size",) * 2),
+    ):
         verdicts = judged([trained(s, cut=None, schedule=schedule) for s in range(3)])["verdict"]
-        assert (verdicts["S3b"], verdicts["S3a"]) == (verdict, "supported")
+        assert (verdicts["S3b"], verdicts["S3a"]) == expected
 
 
 def test_pos_does_not_come_before_a_topic_that_is_never_learned(judged, trained):

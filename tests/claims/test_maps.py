@@ -35,6 +35,7 @@ FAILURES = {
     "C7d": {"slow_distance": 1.0},
     "C7e": GRU | {"slow_distance": 0.7},
     "C8a": {"controller_rank": 30},
+    "C8-controllers": {"controller_rank": 30},
     "C8b": {"slow_rank": 30},
     "C8-slow": {"slow_rank": 30, "slow_group": "slowest"},
     **{p.name: {"d": -1} for p in PARTS if p.name.startswith("C8-d")},
@@ -96,7 +97,7 @@ def test_many_quick_units_are_no_reset_if_they_are_as_quick_without_a_full_stop(
 
 
 def test_long_timescales_are_not_sparse_if_there_are_none(rows):
-    assert rows(long=-0.01)["reason"]["C2b"] == "C2-learned is not supported"
+    assert rows(long=-0.01)["verdict"]["C2b"] == "not testable at this size"
 
 
 def test_a_unit_too_slow_to_fit_is_slower_than_any_that_is_fitted(judged, analysed):
@@ -107,20 +108,22 @@ def test_a_unit_too_slow_to_fit_is_slower_than_any_that_is_fitted(judged, analys
     assert judged([tables])["value"]["C5b"] == pytest.approx(0.05)
 
 
-def test_an_ablation_without_a_close_match_decides_nothing(rows):
-    assert rows(ablation_verdict="inconclusive")["verdict"]["C8a"] == "inconclusive"
+def test_an_ablation_without_a_close_match_is_still_ranked_among_random_groups(rows):
+    verdicts = rows("C8", ablation_verdict="inconclusive")["verdict"]
+    assert (verdicts["C8a"], verdicts["C8-controllers"]) == ("supported", "inconclusive")
 
 
-def test_matched_groups_too_few_to_pass_a_group_do_not_fail_its_claim(rows):
+@pytest.mark.parametrize(("part", "kind"), [("C8a", "fixed"), ("C8-controllers", "matched")])
+def test_groups_too_few_to_pass_a_group_do_not_fail_its_claim(rows, part, kind):
     failed = {"ablation_verdict": "no more than matched groups", "controller_rank": 9}
-    found = [rows("C8", matched_groups=count, **failed)["verdict"]["C8a"] for count in (10, 20)]
+    found = [rows("C8", **failed, **{f"{kind}_groups": n})["verdict"][part] for n in (10, 20)]
     assert found == ["inconclusive", "not supported"]
 
 
-def test_a_model_without_controllers_or_integrators_leaves_their_parts_open(rows):
+def test_without_controllers_their_parts_stay_open_and_the_slowest_stand_in_for_integrators(rows):
     found = rows(core_short=None, core_distance=None, slow_group="slowest")
-    assert set(found.loc[["C7b", "C7c", "C8b"], "reason"]) == {"undefined in 3 of 3 runs"}
-    assert set(found.loc[["C7b", "C7c", "C8b"], "verdict"]) == {"inconclusive"}
+    assert set(found.loc[["C7b", "C7c"], "reason"]) == {"no controllers in 3 of 3 runs"}
+    assert found["verdict"][["C7b", "C7c", "C8b"]].tolist() == [*["inconclusive"] * 2, "supported"]
 
 
 def test_the_published_value_is_that_of_the_kind_of_model(rows):

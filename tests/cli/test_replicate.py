@@ -12,6 +12,7 @@ from lm_dynamics.cli.train import TRAIN
         ("analyze=analysis.trials=2", "analysis.trials=2 cannot be used"),
         ("text=no-such-novel.txt", "text=no-such-novel.txt does not exist"),
         ("variants.mine=optimizer=fast", "both a model and a variant"),
+        ("pretrained.mine=hf:some/model", "both trained here and pretrained"),
         ("train=experiment=paper_word_lstm", "add corpus=gulordava"),
         ("train=data.path=it's", "Pair its quotes"),
     ],
@@ -23,8 +24,33 @@ def test_a_mistake_is_refused_before_any_training(command, study, tmp_path, mist
     assert not (tmp_path / "study").exists()
 
 
-def test_the_default_study_has_four_models_and_varies_the_recipe_one_part_at_a_time(tmp_path):
-    jobs = plan_jobs(ReplicateSettings(seeds=[0]), tmp_path)
+def test_the_default_study_follows_three_models_through_training_and_maps_three_others(tmp_path):
+    jobs = plan_jobs(ReplicateSettings(seeds=[7]), tmp_path)
+    settings = [TRAIN.settings(**job.calls[0].values) for job in jobs[:3]]
+    assert [(s.model.level, s.model.cell, s.model.widths, s.optimizer.name) for s in settings] == [
+        ("word", "lstm", (200, 200), "classic"),
+        ("word", "gru", (200, 200), "classic"),
+        ("char", "lstm", (256, 256), "fast"),
+    ]
+    assert all(s.trainer.shuffle for s in settings)
+    assert f"checkpoint={tmp_path / 'runs' / 'lstm-7'}" in jobs[0].calls[1].arguments
+    assert [
+        (call.values["checkpoint"], call.values["seed"]) for j in jobs[3:] for call in j.calls
+    ] == [
+        ("hf:EleutherAI/pythia-14m", 7),
+        ("hf:EleutherAI/pythia-70m", 7),
+        ("hf:distilbert/distilgpt2", 7),
+    ]
+
+
+@pytest.mark.parametrize(("study", "source"), [(None, "best.ckpt"), ("full", "mine-0")])
+def test_models_of_your_own_replace_all_of_a_studys(tmp_path, study, source):
+    [job] = plan_jobs(ReplicateSettings(study=study, models={"mine": ""}, seeds=[0]), tmp_path)
+    assert job.calls[1].arguments[-2].endswith(source)
+
+
+def test_the_study_of_recipes_has_four_models_and_varies_one_part_at_a_time(tmp_path):
+    jobs = plan_jobs(ReplicateSettings(study="recipes", seeds=[0]), tmp_path)
     settings = [TRAIN.settings(**job.calls[0].values) for job in jobs]
     assert [(s.model.level, s.model.cell, s.optimizer.name) for s in settings[:4]] == [
         ("word", "lstm", "classic"),

@@ -73,8 +73,9 @@ def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figure
     )
     assert "Of the 9 layers, only 0, 4, 5 and 8 are drawn." in text and "at the mean" in text
     assert "it needs recurrent weights" in text and "step 0" not in text.lower()
-    assert "C1 to C9 are about recurrent models, so they are not measured" in text
-    assert set(results.claims.verdict) == {"not measured"}
+    assert (
+        {"C1", "C2"} <= set(results.claims.query("seeds > 0").claim) <= {f"C{n}" for n in "12345"}
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from lm_dynamics.claims.verdicts import CLAIMS, FEWEST_SEEDS
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import Comparison
 from lm_dynamics.report.page import Listing, Section, plot
-from lm_dynamics.report.wording import MISSING, known, listed, number
+from lm_dynamics.report.wording import MISSING, figures, known, listed, number
 from lm_dynamics.store import outputs
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.schema import Table
@@ -36,19 +36,19 @@ _DIGITS = "z.3f"
 Judged = Results | Comparison
 
 
-def _measured(subject: Judged, table: Table = outputs.CLAIMS) -> list[dict[Any, Any]]:
+def measured(subject: Judged, table: Table = outputs.CLAIMS) -> list[dict[Any, Any]]:
     rows = Results(subject.tables).rows(table)
     return rows[rows["verdict"] != NOT_MEASURED].to_dict("records")
 
 
 def _decided(subject: Judged) -> bool:
-    return any(row["verdict"] in (SUPPORTED, NOT_SUPPORTED) for row in _measured(subject))
+    return any(row["verdict"] in (SUPPORTED, NOT_SUPPORTED) for row in measured(subject))
 
 
 def findings(subject: Judged) -> list[str]:
     if not _decided(subject):
         return []
-    table = pd.DataFrame(_measured(subject))
+    table = pd.DataFrame(measured(subject))
     sentences = []
     for model, rows in table.groupby("model", sort=False):
         verdicts = rows.groupby("claim", sort=False)["verdict"].agg(jointly)
@@ -69,7 +69,7 @@ def findings(subject: Judged) -> list[str]:
 def claim_verdicts(subject: Judged) -> Figure | None:
     if not _decided(subject):
         return None
-    rows = _measured(subject)
+    rows = measured(subject)
     parts, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("part", "model"))
     said = {row["part"]: row["published"] for row in reversed(rows) if row["published"]}
     labels = [str(model).replace(", ", "\n") for model in models]
@@ -109,8 +109,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _table(subject: Judged, table: Table, title: str) -> Listing:
-    cells = pd.DataFrame(map(_cells, _measured(subject, table)))
+def parts_table(subject: Judged, table: Table, title: str) -> Listing:
+    cells = pd.DataFrame(map(_cells, measured(subject, table)))
     if len(cells) and cells["model"].nunique() == 1:
         cells = cells.drop(columns="model")
     return Listing(title, cells.loc[:, (cells != "").any()])
@@ -118,9 +118,11 @@ def _table(subject: Judged, table: Table, title: str) -> Listing:
 
 def _claims(subject: Judged) -> Listing:
     title = "What Saphra & Lopez (S) and Chien, Zhang & Honey (C) claim"
-    if (parts := pd.DataFrame(_measured(subject))).empty:
+    if (parts := pd.DataFrame(measured(subject))).empty:
         return Listing(title, pd.DataFrame())
     cells = pd.DataFrame(CLAIMS.items(), columns=["claim", "what it says"])
+    if isinstance(subject, Results) and not subject.is_recurrent:
+        cells = cells[cells["claim"].isin(parts["claim"])]  # it has no connections to speak of
     for model, rows in parts.groupby("model", sort=False):
         verdicts = cells["claim"].map(rows.groupby("claim")["verdict"].agg(jointly))
         name = f"verdict for {model}" if parts["model"].nunique() > 1 else "verdict"
@@ -129,8 +131,26 @@ def _claims(subject: Judged) -> Listing:
     return Listing(title, cells, [f"{caption}{FEWEST_SEEDS} seeds."])
 
 
+def _gates(subject: Judged) -> Listing:
+    rows = [
+        {
+            "model": row["model"],
+            "what a run must reach": row["asks"],
+            "mean": figures(row["value"]),
+            "against": figures(row["control"]),
+            "seeds that reach it": f"{row['reached']} of {row['seeds']}",
+        }
+        for row in Results(subject.tables).rows(outputs.GATES).to_dict("records")
+    ]
+    cells = pd.DataFrame(rows)
+    caption = "A part is not testable at this size unless every seed reaches what it needs."
+    return Listing(
+        "What the models have reached", cells.loc[:, (cells != "").any()], [caption] * bool(rows)
+    )
+
+
 def _checks(subject: Judged) -> Listing:
-    listing = _table(subject, outputs.CHECKS, "Checks: other measures, and the controls")
+    listing = parts_table(subject, outputs.CHECKS, "Checks: other measures, and the controls")
     return listing if _decided(subject) else Listing(listing.title, pd.DataFrame())
 
 
@@ -138,6 +158,11 @@ SECTION: Section[Any] = Section(
     "Claims of the papers",
     [claim_verdicts],
     findings,
-    [_claims, partial(_table, table=outputs.CLAIMS, title="Each part of each claim"), _checks],
+    [
+        _claims,
+        _gates,
+        partial(parts_table, table=outputs.CLAIMS, title="Each part of each claim"),
+        _checks,
+    ],
     headlines=0,
 )

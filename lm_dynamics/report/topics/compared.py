@@ -115,7 +115,7 @@ def spread(pool: Pool, value: Callable[[Results], Any], form: Callable[[Any], st
 
 
 Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
-_BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
+BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
 
 
 def _panel(title: str, label: str, metric: str, group: str, control: str) -> Panel:
@@ -130,7 +130,7 @@ def _probed(comparison: Comparison) -> list[Pool]:
     return trained if probed else comparison.pools
 
 
-@plot("Loss and perplexity", _BANDS)
+@plot("Loss and perplexity", BANDS)
 def compared_learning(comparison: Comparison) -> Figure | None:
     panels = [
         Panel("", label, partial(Results.top_curve, metric=metric), linear_steps=True)
@@ -139,7 +139,7 @@ def compared_learning(comparison: Comparison) -> Figure | None:
     return overlaid(comparison.of("training"), panels)
 
 
-@plot("Gradient concentration against frequency", f"Above zero, it rises with frequency. {_BANDS}")
+@plot("Gradient concentration against frequency", f"Above zero, it rises with frequency. {BANDS}")
 def compared_concentration(comparison: Comparison) -> Figure | None:
     panels = [
         _panel(title, label, metric, group, "decoder_row")
@@ -152,7 +152,7 @@ def compared_concentration(comparison: Comparison) -> Figure | None:
     return overlaid(_probed(comparison), panels)
 
 
-@plot("The top layer against each tagger", f"Read each curve against its own control. {_BANDS}")
+@plot("The top layer against each tagger", f"Read each curve against its own control. {BANDS}")
 def compared_similarity(comparison: Comparison) -> Figure | None:
     pools = _probed(comparison)
     panels = [
@@ -163,7 +163,7 @@ def compared_similarity(comparison: Comparison) -> Figure | None:
     return overlaid(pools, panels)
 
 
-@plot("Your probes", _BANDS)
+@plot("Your probes", BANDS)
 def compared_own_probes(comparison: Comparison) -> Figure | None:
     pools = _probed(comparison)
     keys = dict.fromkeys(k for run in runs_of(pools) for ks in own_curves(run).values() for k in ks)
@@ -193,7 +193,7 @@ def _layer_curve(run: Results) -> pd.Series:
 
 
 @plot(
-    "Timescales of the studied layer", f"The higher the left curve, the slower the units. {_BANDS}"
+    "Timescales of the studied layer", f"The higher the left curve, the slower the units. {BANDS}"
 )
 def compared_timescales(comparison: Comparison) -> Figure | None:
     pools = comparison.of("analysis")
@@ -209,7 +209,7 @@ def _course(run: Results, column: str) -> pd.Series:
     return layer_course(run, column, run.studied_layer) * (100 if column == "share_long" else 1)
 
 
-@plot("Timescales over training", _BANDS)
+@plot("Timescales over training", BANDS)
 def compared_over_training(comparison: Comparison) -> Figure | None:
     labels = {"share_long": "Long units (%)", "mean_area": "Mean area", "core_k": "Core's k"}
     panels = [Panel("", label, partial(_course, column=c)) for c, label in labels.items()]

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve
-from lm_dynamics.report.layers import is_deep, is_recurrent, layer_axis
+from lm_dynamics.report.layers import is_deep, layer_axis
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import known, listed, number, signed
 from lm_dynamics.store.outputs import CONDITION_CURVES, CURVES, UNITS
@@ -27,7 +27,7 @@ def by_trial(results: Results, measure: str, untrained: bool = False) -> pd.Data
     """(trials, layers). A column's mean is the layer's, and its spread gives the interval."""
     table, prefix = (CONDITION_CURVES, "untrained_") if untrained else (CURVES, "")
     layers = (
-        results.distinct(UNITS, "layer") if is_deep(results) or not is_recurrent(results) else []
+        results.distinct(UNITS, "layer") if is_deep(results) or not results.is_recurrent else []
     )
     found = {layer: results.array(table, f"{prefix}{measure}_{layer}") for layer in layers}
     return pd.DataFrame({n: x for n, x in found.items() if x is not None}).dropna(axis=1)

@@ -65,6 +65,11 @@ def findings(results: Results) -> list[str]:
             f"The learning rate was cut at step{'s' * (len(cuts) > 1)} {steps}, "
             f"to {figures(cuts.iloc[-1])} in the end."
         )
+    if (ngram := results.fact("ngram")) and results.training_finished:
+        sentences.append(
+            f"A {ngram['order']}-gram model of {count(ngram['training_tokens'])} training tokens "
+            f"has a perplexity of {figures(ngram['test_perplexity'])} on the test split."
+        )
     return sentences
 
 

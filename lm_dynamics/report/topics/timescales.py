@@ -21,7 +21,7 @@ from lm_dynamics.report.drawing import (
     timescale_colours,
     too_slow,
 )
-from lm_dynamics.report.layers import drawn_layers, is_deep, is_recurrent, which_layers
+from lm_dynamics.report.layers import drawn_layers, is_deep, which_layers
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
     capitalised,
@@ -81,7 +81,7 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
 
 def layer_order(results: Results) -> str:
     layers = [row for row in main_layers(results) if known(row["onset_r_low"], row["onset_r_high"])]
-    if len(layers) < 2 or is_deep(results) or not is_recurrent(results):  # see depth.py
+    if len(layers) < 2 or is_deep(results) or not results.is_recurrent:  # see depth.py
         return ""
     if all(upper["onset_r_high"] < lower["onset_r_low"] for lower, upper in pairwise(layers)):
         opening = "Higher layers depend more on context"
