@@ -12,7 +12,7 @@ import pandas as pd
 
 from lm_dynamics.claims.questions import QUESTIONS
 from lm_dynamics.claims.rules import NOT_MEASURED, NOT_TESTABLE, jointly
-from lm_dynamics.claims.verdicts import CLAIMS, judge
+from lm_dynamics.claims.verdicts import CLAIMS, SENTENCE_SEEDS, judge
 from lm_dynamics.cli.studies import STUDIES
 from lm_dynamics.report.wording import figures, known, number
 from lm_dynamics.store.tables import write_tables
@@ -53,7 +53,8 @@ def cell(row):
     lines = [f"{mark} **{value}**" if known(row["value"]) else mark]
     lines += [f"{low} to {high}"] * known(row["ci_low"])
     lines += [f"control {control}"] * known(row["control"])
-    lines += [f"*{row['reason']}*"] * (bool(row["reason"]) and "seeds vary" not in row["reason"])
+    reason = row["reason"].removesuffix(SENTENCE_SEEDS).rstrip("; ")  # the page says that once
+    lines += [f"*{reason}*"] * bool(reason)
     return "<br>".join(lines)
 
 
@@ -92,8 +93,9 @@ def reached(gates):
     return markdown(["every seed must reach", *TRAINED], rows)
 
 
-def page(tables):
-    claims, text = tables["claims.csv"], PAGE.read_text("utf-8")
+def page():
+    tables, text = judged(), PAGE.read_text("utf-8")
+    claims = tables["claims.csv"]
     written = {
         "verdicts": verdicts(claims),
         "gates": reached(tables["gates.csv"]),
@@ -112,5 +114,5 @@ if __name__ == "__main__":
         shutil.copytree(out / "statistics", STUDY / "statistics", dirs_exist_ok=True)
         for name in FIGURES:
             shutil.copy(out / "report" / "figures" / f"{name}.png", PAGE.with_name("images"))
-    write_tables(STUDY, tables := judged())
-    PAGE.write_text(page(tables), "utf-8")
+    write_tables(STUDY, judged())
+    PAGE.write_text(page(), "utf-8")

@@ -1,4 +1,4 @@
-# `full`, with shorter passages and fewer refits: what `make replicate` runs.
+# `full`, with shorter passages and fewer refits: what the study of recipes runs.
 conditions: [conjunction, position, sentence, shuffled]
 matched_groups: 100
 passage_tokens: 500

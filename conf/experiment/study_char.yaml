@@ -1,5 +1,5 @@
 # @package _global_
-# The character model of `make replicate`. Like Hahn & Baroni's, it reads lower case and no spaces.
+# The character model of `make replicate ARGS=study=recipes`. It reads lower case and no spaces.
 defaults:
   - override /model: char_lstm
   - override /optimizer: fast

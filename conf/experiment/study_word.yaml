@@ -1,5 +1,5 @@
 # @package _global_
-# The word models of `make replicate`. An epoch of WikiText-2 is 2,984 steps.
+# The word models of `make replicate ARGS=study=recipes`. An epoch of WikiText-2 is 2,984 steps.
 model:
   hidden_size: 128
 data:

@@ -1,5 +1,5 @@
 # A good model sooner. AdamW and the unigram bias remove most of the correlation of gradient
-# concentration with frequency: see docs/claims.md.
+# concentration with frequency: see docs/training.md.
 name: fast
 algorithm: adamw
 schedule: warmup_decay

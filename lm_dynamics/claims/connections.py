@@ -228,7 +228,7 @@ PARTS = [
         _CHANCE,
         {WORD_LSTM: "d = −4.85"},
         LSTMS,
-        undefined=_NO_CORE,
+        undefined=f"{_NO_CORE}, or too few random groups,",
     ),
     _on_slow_units(
         "C8b",

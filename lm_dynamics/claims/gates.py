@@ -3,13 +3,13 @@
 A gate that a folder cannot speak to, as with someone else's checkpoint, is left open.
 """
 
-from math import isnan, nan
+from math import nan
 
 import pandas as pd
 
 from lm_dynamics.claims.rules import Gate, Measured
 from lm_dynamics.store.metrics import READOUT
-from lm_dynamics.store.outputs import LAYERS, PAIRS, SUMMARY
+from lm_dynamics.store.outputs import PAIRS, SUMMARY
 from lm_dynamics.store.results import Results
 
 LEAST_LONG = 0.01  # a share of a layer's units
@@ -35,25 +35,33 @@ def _against_ngram(run: Results) -> Measured | None:
     return Measured(scores["test_perplexity"], scores["ngram"]["test_perplexity"])
 
 
+def has_plateau_rule(run: Results) -> bool:
+    return bool(run.training_config.get("optimizer", {}).get("schedule") == "plateau")
+
+
 def _first_cut(run: Results) -> Measured | None:
-    if run.training_config.get("optimizer", {}).get("schedule") != "plateau":
+    """Against the last probed step: a later cut has no curve to be compared with."""
+    layered = (curve for key, curve in run.metric_curves.items() if key[1] is not None)
+    probed = {step for curve in layered for step in curve.index}
+    if not has_plateau_rule(run) or len(probed) < 2:
         return None
-    if not (steps := [curve.index[-1] for curve in run.metric_curves.values()]):
-        return None
-    return Measured(min(run.curve("rate_cut").index, default=nan), max(steps))
+    return Measured(min(run.curve("rate_cut").index, default=nan), max(probed))
 
 
-def _topic_readout(run: Results) -> Measured | None:
-    curve = run.top_curve(READOUT, "topic")
-    return Measured(curve.iloc[-1], curve[0]) if 0 in curve.index else None
+def topic_readout(run: Results) -> pd.Series:
+    return run.top_curve(READOUT, "topic")
+
+
+def _topic_gain(run: Results) -> Measured | None:
+    curve = topic_readout(run)
+    return Measured(curve.iloc[-1], curve[0]) if len(curve) > 1 and 0 in curve.index else None
 
 
 def _long_units(run: Results) -> Measured | None:
     # An untrained transformer forgets almost nothing, so its share is no floor.
-    if run.rows(LAYERS).empty or not run.is_recurrent:
+    if not (run.is_recurrent and (untrained := run.layer_row("untrained"))):
         return None
-    own, untrained = (run.layer_row(name).get("share_long", nan) for name in (None, "untrained"))
-    return Measured(own, 0 if isnan(untrained) else untrained)
+    return Measured(run.layer_row()["share_long"], untrained["share_long"])
 
 
 def _agreement_gate(name: str, where: str, kind: PairKind) -> Gate:
@@ -71,12 +79,12 @@ NGRAM = Gate(
     lambda own, ngram: own < ngram,
 )
 RATE_CUT = Gate(
-    "gate-cut", "a cut of the rate before the last step", _first_cut, lambda cut, last: cut < last
+    "gate-cut", "a cut of the rate before the last probe", _first_cut, lambda cut, last: cut < last
 )
 TOPIC = Gate(
     "gate-topic",
     "a topic read-out above step 0's",
-    _topic_readout,
+    _topic_gain,
     lambda last, first: last > first,
 )
 LONG_UNITS = Gate(

@@ -10,7 +10,7 @@ from math import log2, nan
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.claims.gates import RATE_CUT, TOPIC
+from lm_dynamics.claims.gates import RATE_CUT, TOPIC, has_plateau_rule
 from lm_dynamics.claims.rules import Above, ClaimPart, Measured, Statistic, Within, less_control
 from lm_dynamics.store.results import Results
 
@@ -140,16 +140,12 @@ def _pos_beyond_controls(run: Results, metric: str) -> Measured | None:
 
 def _peak_before_cut(run: Results) -> Measured | None:
     curve, cuts = _curve(run, _FIXED_RANK, "pos"), run.curve("rate_cut")
-    if curve is None or (cuts.empty and _schedule(run) != "plateau"):
+    if curve is None or (cuts.empty and not has_plateau_rule(run)):
         return None
     if cuts.empty:
         return Measured()
     first_slower_step = cuts.index[0] + 1
     return Measured((first_slower_step - peak_step(curve)) / last_step(curve))
-
-
-def _schedule(run: Results) -> str | None:
-    return run.training_config.get("optimizer", {}).get("schedule")
 
 
 def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:

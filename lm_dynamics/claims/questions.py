@@ -12,9 +12,8 @@ import pandas as pd
 
 from lm_dynamics.claims import gates
 from lm_dynamics.claims.learning import LEAST_GAIN
-from lm_dynamics.claims.rules import Above, ClaimPart, Gate, Measured, Sign
+from lm_dynamics.claims.rules import ClaimPart, Gate, Measured, Sign
 from lm_dynamics.measures.statistics import correlate
-from lm_dynamics.store.metrics import READOUT
 from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, OVER_TRAINING_LAYERS, UNIT_EFFECTS, UNITS
 from lm_dynamics.store.results import Results
 
@@ -39,10 +38,6 @@ def effective_context(run: Results) -> pd.Series:
     return (
         run.rows(EFFECTIVE_CONTEXT).set_index("step")["effective_context"].sort_index().fillna(inf)
     )
-
-
-def topic_readout(run: Results) -> pd.Series:
-    return run.top_curve(READOUT, "topic")
 
 
 def topic_similarity(run: Results) -> pd.Series:
@@ -76,26 +71,22 @@ def _from_the_start(run: Results, *courses: Course) -> list[pd.Series]:
 def _after_slow_units(run: Results, course: Course, least: float) -> Measured | None:
     if not (curves := _from_the_start(run, slow_share, course)):
         return None
-    return Measured(log2(onset(curves[1], least) / onset(curves[0])))
-
-
-def _onset_of(run: Results, course: Course, least: float) -> Measured | None:
-    curves = _from_the_start(run, slow_share, course)
-    return Measured(onset(curves[1], least)) if curves else None
+    slow = onset(curves[0])
+    return Measured(log2(onset(curves[1], least) / slow), slow)
 
 
 def unit_dependence(run: Results, task: str | None = None) -> pd.DataFrame:
     """For each swept unit: `margin_change`, `confirmed`, and the `percentile` of its area.
 
     Only conditions in which the intact model beats chance count. Area is used since every unit
-    has one, and it is ranked among the swept units of the same layer.
+    has one, and it is ranked among all units of the same layer.
     """
     rows = run.rows(UNIT_EFFECTS, above_chance=True, **({"task": task} if task else {}))
     how = {"margin_change": "mean", "confirmed": "any"}
     effects = rows.groupby(["layer", "unit"]).agg(how).reset_index()
-    units = effects.merge(run.rows(UNITS, "area")[["layer", "unit", "area"]])
+    units = run.rows(UNITS, "area")[["layer", "unit", "area"]]
     areas = units.groupby("layer")["area"]
-    return units.assign(percentile=(areas.rank() - 0.5) / areas.transform("size"))
+    return effects.merge(units.assign(percentile=(areas.rank() - 0.5) / areas.transform("size")))
 
 
 def most_harmful(units: pd.DataFrame) -> pd.DataFrame:
@@ -123,23 +114,16 @@ def _context_with_share(run: Results, by_change: bool) -> Measured | None:
     return Measured(correlate(both.iloc[:, 0], both.iloc[:, 1]).r)
 
 
-def _order(name: str, what: str, course: Course, least: float, *gate: Gate) -> list[ClaimPart]:
-    return [
-        ClaimPart(
-            name,
-            f"log2 of the onset of {what} over that of slow units",
-            partial(_after_slow_units, course=course, least=least),
-            Sign(0.5, "slow units first", "slow units later", "at the same time"),
-            gates=(gates.LONG_UNITS, *gate),
-            undefined="no gain",
-        ),
-        _onset_check(f"{name[:2]}-{name[2]}-onset", what, course, least),
-    ]
-
-
-def _onset_check(name: str, what: str, course: Course, least: float) -> ClaimPart:
-    measure = partial(_onset_of, course=course, least=least)
-    return ClaimPart(name, f"the step of the onset of {what}", measure, Above(0, 0))
+def _order(name: str, what: str, course: Course, least: float, *gate: Gate) -> ClaimPart:
+    return ClaimPart(
+        name,
+        f"log2 of the onset of {what} over that of slow units",
+        partial(_after_slow_units, course=course, least=least),
+        Sign(0.5, "slow units first", "slow units later", "at the same time"),
+        "the step of the slow units' onset",
+        gates=(gates.LONG_UNITS, *gate),
+        undefined="no gain",
+    )
 
 
 _SLOWER = Sign(0.1, "slower", "faster", "no different")
@@ -147,15 +131,14 @@ _GROWS = Sign(0.3, "yes", "it shrinks", "no")
 _PERCENTILE = "mean percentile in area, less a half, of the"
 _HARMFUL = f"{_PERCENTILE} {_MOST_HARMFUL} units whose silencing most lowers the margin"
 PARTS = [
-    *_order(
+    _order(
         "Q1a", "agreement across a distractor", distracted_agreement, 0, gates.DISTRACTED_AGREEMENT
     ),
-    *_order(
+    _order(
         "Q1b", "agreement with an adjacent subject", simple_agreement, 0, gates.SIMPLE_AGREEMENT
     ),
-    _onset_check("Q1-slow-onset", "slow units", slow_share, 0),
-    *_order("Q2a", "the topic read-out", topic_readout, 0, gates.TOPIC),
-    *_order("Q2b", "fixed-rank CCA with the topic tagger", topic_similarity, LEAST_GAIN),
+    _order("Q2a", "the topic read-out", gates.topic_readout, 0, gates.TOPIC),
+    _order("Q2b", "fixed-rank CCA with the topic tagger", topic_similarity, LEAST_GAIN),
     ClaimPart(
         "Q3a",
         _HARMFUL,
@@ -190,6 +173,7 @@ PARTS = [
         "r of their changes in rank from one snapshot to the next",
         partial(_context_with_share, by_change=True),
         _GROWS,
+        undefined="one of them changes alike at every snapshot",
         gates=(gates.LONG_UNITS,),
     ),
 ]

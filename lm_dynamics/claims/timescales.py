@@ -47,8 +47,11 @@ def _long_beyond_untrained(run: Results) -> Measured | None:
     """An untrained transformer forgets almost nothing, so there the share is set against none."""
     if (found := _share(run, "share_long")) is None:
         return None
-    floor = found.control if run.is_recurrent else 0
-    return Measured(found.value - floor, floor)
+    return (
+        Measured(found.value - found.control, found.control)
+        if run.is_recurrent
+        else Measured(found.value)
+    )
 
 
 def _agreement(run: Results, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
@@ -155,7 +158,7 @@ PARTS = [
     ),
     ClaimPart(
         "C2-learned",
-        "share of long units, less the control's",
+        "share of long units, in a recurrent model less the control's",
         _long_beyond_untrained,
         Above(0, LEAST_LONG),
         _UNTRAINED,

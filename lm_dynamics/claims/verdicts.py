@@ -46,6 +46,7 @@ PARTS = {
     for part in (*learning.PARTS, *timescales.PARTS, *connections.PARTS, *questions.PARTS)
     if part.claim == claim
 }
+_UNCHECKED = "unchecked"  # in place of a gate: the weights were not scored against an n-gram model
 
 
 def run_statistics(run: Results) -> pd.DataFrame:
@@ -55,8 +56,9 @@ def run_statistics(run: Results) -> pd.DataFrame:
     unmet = [name for name, found in reached.items() if not GATES[name].is_met(*found)]
 
     def first_unmet(part: ClaimPart) -> str:
-        gates = () if part.is_check else (NGRAM, *part.gates)
-        return next((gate.name for gate in gates if gate.name in unmet), "")
+        gates = part.gates if part.is_check else (NGRAM, *part.gates)
+        unchecked = NGRAM in gates and NGRAM.name not in reached and run.is_recurrent
+        return next((gate.name for gate in gates if gate.name in unmet), _UNCHECKED * unchecked)
 
     rows = [
         (kind, part.name, *found, run.fact("z") if part.needs_z else None, first_unmet(part))
@@ -69,6 +71,7 @@ def run_statistics(run: Results) -> pd.DataFrame:
 
 
 FEWEST_SEEDS = 3
+SENTENCE_SEEDS = "seeds vary the sentences, not the model"
 _SHORT_UNITS = "C2a"
 _UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 
@@ -89,7 +92,11 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
             own[name, model] = _row(part, runs, lstm if part.against_lstm else None)
     rows = []
     for part in PARTS.values():
-        measured = [_given(part, row, own) for (name, _), row in own.items() if name == part.name]
+        measured = [
+            _with_caveat(_given(part, row, own), seeds[key])
+            for key, row in own.items()
+            if key[0] == part.name
+        ]
         rows += measured or [_described(part, "") | _UNMEASURED]
     table = pd.DataFrame(rows, columns=outputs.CLAIMS.names)
     checks = table["part"].map(lambda name: PARTS[name].is_check)
@@ -100,10 +107,7 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Tables:
         outputs.QUESTIONS.file: table[~checks & asked & measured_rows],
         outputs.GATES.file: _gate_table(statistics[is_gate]),
     }
-    always = outputs.CLAIMS.file, outputs.CHECKS.file
-    return {
-        n: each.reset_index(drop=True) for n, each in tables.items() if len(each) or n in always
-    }
+    return {name: each.reset_index(drop=True) for name, each in tables.items()}
 
 
 def _gate_table(statistics: pd.DataFrame) -> pd.DataFrame:
@@ -137,28 +141,37 @@ def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict
     usable = runs.dropna(subset="value")
     if lstm is None:
         found, control = estimate(usable["value"]), usable["control"].mean()
-        reason, short = _undecidable(part, runs), _untestable(runs)
+        reason, short = _undecidable(part, runs), _untestable(part, runs)
     else:
         found, control = estimate_difference(usable["value"], lstm["value"]), lstm["value"].mean()
         reason = _undecidable(part, runs) or _undecidable(part, lstm)
-        short = _untestable(pd.concat([runs, lstm]))
-    kind = runs["kind"].iloc[0]
-    # Such a model is not trained here, so its seeds are those of its analyses.
-    caveat = "seeds vary the sentences, not the model" if kind == NOT_RECURRENT else ""
-    return _described(part, kind) | {
+        short = _untestable(part, pd.concat([runs, lstm]))
+    return _described(part, runs["kind"].iloc[0]) | {
         **dict(zip(("value", "ci_low", "ci_high"), found, strict=True)),
         "control": control,
         "verdict": NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(found),
         "model": runs["model"].iloc[0],
         "seeds": len(usable),
-        "reason": short or reason or caveat,
+        "reason": short or reason,
     }
 
 
-def _untestable(runs: pd.DataFrame) -> str:
+def _with_caveat(row: dict[str, Any], runs: pd.DataFrame) -> dict[str, Any]:
+    """A verdict that rests on less than usual says so."""
+    if row["verdict"] in (INCONCLUSIVE, NOT_TESTABLE):
+        return row
+    caveats = [
+        # Such a model is not trained here, so its seeds are those of its analyses.
+        SENTENCE_SEEDS * (runs["kind"].iloc[0] == NOT_RECURRENT),
+        "not checked against an n-gram model" * bool((runs["unmet"] == _UNCHECKED).any()),
+    ]
+    return row | {"reason": "; ".join(filter(None, [row["reason"], *caveats]))}
+
+
+def _untestable(part: ClaimPart, runs: pd.DataFrame) -> str:
     """The first gate that some seed has not reached. Dropping that seed would bias the rest."""
-    for name, gate in GATES.items():
-        if short := int((runs["unmet"] == name).sum()):
+    for gate in (NGRAM, *part.gates):
+        if short := int((runs["unmet"] == gate.name).sum()):
             return f"it needs {gate.asks}, which {short} of {len(runs)} runs did not reach"
     return ""
 

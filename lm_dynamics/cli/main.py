@@ -84,16 +84,17 @@ Every setting is in docs/configuration.md.
 
 _REPLICATE_HELP = """\
 Put both papers' claims to the test: train and analyse several models and seeds, and judge them.
-It takes up to two hours on two cores. The same command goes on from where it stopped.
+It takes two to three hours on two cores. The same command goes on from where it stopped.
 
 usage: $0 [NAME=VALUE ...]
 
+  study=full              or quick, a first look in ten minutes; or recipes
   corpus=wikitext2        or your own, as data.path takes it
   treebank=ewt            or a CoNLL-U file; these names are downloaded
   text=anna_karenina      the text that models are mapped on
   seeds=[0,1,2]           a verdict needs three
   models.NAME="..."       your own models, each as overrides of train.py
-  variants={}             leave out the comparison of recipes
+  pretrained={}           leave out the pretrained transformers, which are downloaded
   z=3                     the threshold of a strong projection, for every model
   train="..."             further overrides for every training run
   analyze="..."           and for every analysis

@@ -41,8 +41,8 @@ class ReplicateSettings(Settings):
     """The replication's folder. The same command goes on from where it stopped."""
     study: StudyName | None = None
     """`full` is that of docs/claims.md, `quick` a first look in ten minutes, and `recipes` compares
-    the two recipes on small models, at their best checkpoints alone. By default `full`, or with
-    `models` of your own the analysis of `recipes`."""
+    the two recipes on small models, at their best checkpoints alone. By default `full`; but
+    `recipes` if `out` holds that study, and its analysis for `models` of your own."""
     corpus: str = "wikitext2"
     """The training text, as `data.path` takes it."""
     treebank: str | None = "ewt"
@@ -102,7 +102,7 @@ class Job:
 
 def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Job]:
     """Every setting of every job is checked here, before the first one starts."""
-    study, seeds = _chosen_study(settings), dict.fromkeys(settings.seeds)
+    study, seeds = _chosen_study(settings, out), dict.fromkeys(settings.seeds)
     trained = study.models | study.variants
     training = {name: _training(settings, name, typed) for name, typed in trained.items()}
     analysis = _analysis(settings, [*_words(study.analysis), f"analysis.ablation_text={HELD_OUT}"])
@@ -119,9 +119,9 @@ def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Job]:
     ]
 
 
-def _chosen_study(settings: ReplicateSettings) -> Study:
-    own = settings.models is not None
-    study = STUDIES[settings.study or ("recipes" if own else "full")]
+def _chosen_study(settings: ReplicateSettings, out: Path) -> Study:
+    own, begun = settings.models is not None, any(out.glob("runs/lstm_classic-*"))
+    study = STUDIES[settings.study or ("recipes" if own or begun else "full")]
     study = replace(study, variants={}, pretrained={}) if own else study
     groups = settings.model_dump(include={"models", "variants", "pretrained"}, exclude_none=True)
     study = replace(study, **groups)
@@ -152,9 +152,12 @@ def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
     return replace(call, arguments=[*call.arguments, f"data.path={settings.corpus}"])
 
 
-def _analysis(settings: ReplicateSettings, own: list[str]) -> Call:
+def _analysis(settings: ReplicateSettings, own: list[str], *fixed: str) -> Call:
+    """The user's overrides replace the study's `own`, but not those that are `fixed`."""
     texts = [f"text={settings.text}", f"analysis.compare_text={HELD_OUT}"]
-    return _checked(ANALYZE, [*own, *texts, *_words(settings.analyze), f"analysis.z={settings.z}"])
+    return _checked(
+        ANALYZE, [*own, *texts, *_words(settings.analyze), f"analysis.z={settings.z}", *fixed]
+    )
 
 
 def _checked(command: Command, overrides: list[str]) -> Call:
@@ -184,7 +187,7 @@ def _pretrained_job(
     settings: ReplicateSettings, out: Path, model: str, checkpoint: str, seed: int
 ) -> Job:
     own = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
-    call = _analysis(settings, [*own, f"checkpoint={checkpoint}", f"seed={seed}"])
+    call = _analysis(settings, own, f"checkpoint={checkpoint}", f"seed={seed}")
     folder = out / "runs" / f"{model}-{seed}-analysis"
     call = replace(call, folder=folder, arguments=[*call.arguments, f"out={folder}"])
     return Job(model, f"{model}-{seed}", [call])
@@ -217,6 +220,8 @@ class Replication:
             return
         now = flattened(call.values)
         was = flattened(self.done.get(call.folder.name, call.values))
+        if "analysis.scored_share" in now:
+            was.setdefault("analysis.scored_share", 1)  # as it was before it became a setting
         if keys := sorted(key for key in now | was if now.get(key) != was.get(key)):
             raise SettingError(
                 f"{call.folder} was made with {keys[0]}={was.get(keys[0])}, and this replication "

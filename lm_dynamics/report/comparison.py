@@ -177,10 +177,11 @@ def claim_tables(comparison: Comparison) -> Tables:
                 table = table[~again] if run.fact("training_run_id") in probed else table
             tables.append(table)
     statistics = pd.concat(tables, ignore_index=True)
-    # A run and its analysis may share a label, and then both measure some of the gates.
-    repeated = statistics.duplicated(["model", "part", "seed"]) & statistics["part"].isin(
-        list(GATES)
-    )
+    # A run and its analysis may share a label. They then repeat some gates, unless the run's last
+    # weights are not those that were analysed.
+    is_gate, same = statistics["part"].isin(list(GATES)), ["model", "part", "seed"]
+    repeated = is_gate & statistics.duplicated([*same, "value"])
+    statistics.loc[is_gate & statistics.duplicated(same), "model"] += " (as analysed)"
     statistics = STATISTICS.conform(statistics[~repeated].drop(columns="seed"))
     return judge(statistics, _lstm_of(comparison)) | {STATISTICS.file: statistics}
 

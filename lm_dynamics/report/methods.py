@@ -78,6 +78,8 @@ def _model(results: Results) -> Iterator[str]:
     batches = f"batches of {trainer['batch_size']} sequences of {trainer['sequence_length']} tokens"
     if (gathered := trainer.get("accumulate_grad_batches", 1)) > 1:
         batches += f" ({gathered} to a step)"
+    if trainer.get("shuffle"):
+        batches += ", the documents in a seeded order"
     clipped = f"gradients clipped at {clip:g}, " if (clip := optimizer.get("clip")) else ""
     yield (
         f"We trained {model}{corpus}{length} with {batches}, "

@@ -93,7 +93,10 @@ def test_the_statistics_are_those_worked_out_by_hand(rows):
 
 def test_many_quick_units_are_no_reset_if_they_are_as_quick_without_a_full_stop(rows):
     row = rows(reset=70, quick=70, slower=0).loc["C4a"]
-    assert (row["verdict"], row["reason"]) == ("not supported", "C4-reset is not supported")
+    assert (row["verdict"], row["reason"]) == (
+        "not supported",
+        "C4-reset is not supported; not checked against an n-gram model",
+    )
 
 
 def test_long_timescales_are_not_sparse_if_there_are_none(rows):

@@ -10,6 +10,7 @@ from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.measures.statistics import Estimate
 from lm_dynamics.report.comparison import claim_tables, read_comparison
 from lm_dynamics.store import outputs
+from lm_dynamics.store.metrics import READOUT
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import write_tables
 from tests.claims.conftest import STEPS, analysis_tables, training_tables, whole
@@ -46,7 +47,7 @@ def series(seed, **changes):
     ]
     metrics = [
         {"step": step, "metric": metric, "layer": 1, "group": "topic", "control": "", "value": v}
-        for metric, name in ((questions.READOUT, "readout"), ("fixed_rank_cca", "similarity"))
+        for metric, name in ((READOUT, "readout"), ("fixed_rank_cca", "similarity"))
         for step, v in zip(STEPS, curve(name), strict=True)
     ]
     units = pd.DataFrame({"layer": 1, "unit": range(100), "area": np.arange(100) / 100})
@@ -85,7 +86,7 @@ def test_planted_answers_are_found(judged):
     for part, (answer, value) in expected.items():
         assert rows["verdict"][part] == answer, part
         assert rows["value"][part] == pytest.approx(value, abs=0.02), part
-    assert rows["value"]["Q1-slow-onset"] == pytest.approx(200, abs=1)
+    assert rows["control"]["Q1a"] == pytest.approx(200, abs=1)
 
 
 @pytest.mark.parametrize(
@@ -184,13 +185,42 @@ def test_a_transformers_seeds_are_those_of_its_analyses(tmp_path):
     assert set(claims["reason"]) == {"seeds vary the sentences, not the model"}
 
 
-def test_a_run_and_its_analysis_are_one_seed_of_a_gate(tmp_path):
+@pytest.mark.parametrize(
+    ("last", "reached"), [(100, {"it": 3}), (200, {"it": 0, "it (as analysed)": 3})]
+)
+def test_a_run_and_its_analysis_are_one_seed_of_a_gate(tmp_path, last, reached):
     runs = {}
     for seed in range(3):
         training = training_tables(seed)
-        training["summary.json"] |= series(seed)["summary.json"]["trained_to"]
+        training["summary.json"] |= series(seed)["summary.json"]["trained_to"] | {
+            "test_perplexity": last
+        }
         runs |= {tmp_path / f"run-{seed}": training, tmp_path / f"analysis-{seed}": series(seed)}
     for folder, tables in runs.items():
         write_tables(folder, tables)
     tables = claim_tables(read_comparison(list(runs), dict.fromkeys(runs, "it")))
-    assert tables["gates.csv"].query("gate == 'gate-ngram'")["seeds"].tolist() == [3]
+    gates = tables["gates.csv"].query("gate == 'gate-ngram'").set_index("model")
+    assert (gates["reached"].to_dict(), set(gates["seeds"])) == (reached, {3})
+
+
+def test_a_verdict_says_if_the_model_was_never_set_against_an_ngram_model(judged):
+    rows = [
+        judged(map(tables, range(3)), claim="C2").loc["C2a"] for tables in (analysis_tables, series)
+    ]
+    assert [row["reason"] for row in rows] == ["not checked against an n-gram model", ""]
+
+
+def test_a_cut_after_the_last_probe_is_none(judged):
+    runs = [training_tables(seed, cut=None) for seed in range(3)]
+    for tables in runs:
+        cut = {"step": 1200, "metric": "rate_cut", "group": "", "control": "", "value": 5}
+        later = cut | {"step": 2000, "metric": "train_loss"}
+        tables["metrics.csv"] = pd.concat([tables["metrics.csv"], pd.DataFrame([cut, later])])
+    assert judged(runs, claim="S3")["verdict"]["S3b"] == NOT_TESTABLE
+
+
+def test_a_sweep_of_some_units_is_ranked_among_all_of_them():
+    tables = series(0)
+    tables["unit_effects.csv"] = tables["unit_effects.csv"].query("unit >= 85")
+    found = run_statistics(Results(tables)).set_index("part")["value"]
+    assert found["Q3a"] == pytest.approx(0.45)

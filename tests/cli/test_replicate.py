@@ -1,8 +1,9 @@
 import pytest
 
 from lm_dynamics.cli.overrides import Grammar, read_overrides
-from lm_dynamics.cli.replicate import ReplicateSettings, plan_jobs
+from lm_dynamics.cli.replicate import ReplicateSettings, Replication, plan_jobs
 from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.store.tables import write_table
 
 
 @pytest.mark.parametrize(
@@ -79,3 +80,15 @@ def test_the_paper_presets_have_the_papers_shapes(name, shape):
     values = read_overrides(Grammar("train", TRAIN.settings), [f"experiment={name}"])
     model = TRAIN.settings(**values).model
     assert (model.level, model.cell, model.num_layers, model.hidden_size, model.tied) == shape
+
+
+def test_a_folder_of_the_first_releases_study_goes_on_as_that_study(tmp_path):
+    (tmp_path / "runs" / "lstm_classic-0-analysis").mkdir(parents=True)
+    jobs = plan_jobs(ReplicateSettings(seeds=[0]), tmp_path)
+    conditions = ["conjunction", "position", "sentence", "shuffled"]
+    released = {"conditions": conditions, "matched_groups": 100, "passage_tokens": 500, "z": 3.0}
+    released |= {"resamples": 100, "compare_text": "held_out", "ablation_text": "held_out"}
+    ledger = {"lstm_classic-0-analysis": {"text": "anna_karenina", "analysis": released}}
+    write_table(tmp_path / "study.json", ledger)
+    assert jobs[0].name == "lstm_classic-0"
+    assert Replication(tmp_path, jobs, 1).done == ledger

@@ -76,6 +76,7 @@ def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(mad
     (tmp_path / "figures" / "mine.png").touch()
     write_tables(tmp_path, made_up({}))
     tables = {"metrics.csv", "summary.json", "claims.csv", "checks.csv"}
+    tables |= {"gates.csv", "questions.csv"}
     assert set(files()) == {*tables, "report.html", "mine.png"}
 
 

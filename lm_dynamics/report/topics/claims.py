@@ -15,7 +15,7 @@ from lm_dynamics.claims.rules import (
     SUPPORTED,
     jointly,
 )
-from lm_dynamics.claims.verdicts import CLAIMS, FEWEST_SEEDS
+from lm_dynamics.claims.verdicts import CLAIMS, FEWEST_SEEDS, SENTENCE_SEEDS
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import Comparison
 from lm_dynamics.report.page import Listing, Section, plot
@@ -57,7 +57,10 @@ def findings(subject: Judged) -> list[str]:
             for verdict in _MARKS
             if (claims := verdicts.index[verdicts == verdict].tolist())
         ]
-        sentences.append(f"For {model}, on the parts that were measured, {'; '.join(kinds)}.")
+        caveat = f" Its {SENTENCE_SEEDS}." * any(SENTENCE_SEEDS in each for each in rows["reason"])
+        sentences.append(
+            f"For {model}, on the parts that were measured, {'; '.join(kinds)}.{caveat}"
+        )
     return sentences
 
 

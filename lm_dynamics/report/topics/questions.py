@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.claims import questions
+from lm_dynamics.claims import gates, questions
 from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_TESTABLE
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import Comparison, Pool
@@ -42,7 +42,7 @@ def compared_onsets(comparison: Comparison) -> Figure | None:
         "Slow units": ("Share of the layer (%)", questions.slow_share),
         "Agreement, adjacent subject": ("Accuracy (%)", questions.simple_agreement),
         "Agreement across a distractor": ("Accuracy (%)", questions.distracted_agreement),
-        "Topic read-out": ("Accuracy (%)", questions.topic_readout),
+        "Topic read-out": ("Accuracy (%)", gates.topic_readout),
     }
     panels = [
         *(Panel(title, y, partial(_percent, course=c)) for title, (y, c) in shares.items()),

@@ -23,7 +23,7 @@ _VERDICT = [
     Column("seeds", int, "how many seeds had a value"),
     Column("rule", str, "what the interval must show"),
     Column("control_is", str, "what the control is"),
-    Column("reason", str, "why, if the verdict is not by the rule alone; or what its seeds vary"),
+    Column("reason", str, "why, if the verdict is not by the rule alone; or a caveat"),
 ]
 CLAIMS = Table("claims.csv", "A row for each part of the papers' claims and each model.", _VERDICT)
 CHECKS = Table(
@@ -33,12 +33,12 @@ CHECKS = Table(
 )
 QUESTIONS = Table(
     "questions.csv",
-    "The same for the questions that the papers could not ask, where any was measured. In place of `supported` and `not supported`, the verdict is the answer in words.",
+    "The same for the questions that the papers could not ask. In place of `supported` and `not supported`, the verdict is the answer in words.",
     _VERDICT,
 )
 GATES = Table(
     "gates.csv",
-    "What each model has reached of the things that claims and questions need, where any was measured.",
+    "What each model has reached of the things that claims and questions need.",
     [
         _MODEL,
         Column("gate", str, "its name, such as `gate-ngram`"),
@@ -62,6 +62,11 @@ STATISTICS = Table(
         Column("value", float, "the statistic"),
         _CONTROL_VALUE,
         Column("z", float, "the threshold of strong projections, if the part depends on it"),
-        Column("unmet", str, "the first of the part's gates that the run has not reached", True),
+        Column(
+            "unmet",
+            str,
+            "the first of the part's gates that the run has not reached, or `unchecked` if it has no n-gram baseline",
+            True,
+        ),
     ],
 )
