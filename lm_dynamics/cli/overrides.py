@@ -130,7 +130,10 @@ class Loader(ConfigLoaderImpl):
         config = super().load_configuration(config_name, accepted, *args, **kwargs)
         if config.hydra.output_subdir == ".hydra" and "output_subdir" not in str(overrides):
             config.hydra.output_subdir = None  # a run's config.yaml takes its place
-        given = dict(leaves(_unresolved(config)))
+        values = _unresolved(config)
+        # An empty group holds no settings, but `{}` is a value of a setting whose default is null.
+        empty = [(key,) for key in values if values[key] == {} and (key,) in self.defaults]
+        given = [*dict(leaves(values)), *empty]
         defaulted = [key for key in self.defaults if not any(_meet(key, each) for each in given)]
         with open_dict(config), open_dict(config.hydra.runtime):
             put(config, {key: self.defaults[key] for key in defaulted})

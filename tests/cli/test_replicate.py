@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from lm_dynamics.cli.overrides import Grammar, read_overrides
 from lm_dynamics.cli.replicate import ReplicateSettings, Replication, plan_jobs
@@ -92,3 +93,17 @@ def test_a_folder_of_the_first_releases_study_goes_on_as_that_study(tmp_path):
     write_table(tmp_path / "study.json", ledger)
     assert jobs[0].name == "lstm_classic-0"
     assert Replication(tmp_path, jobs, 1).done == ledger
+
+
+@pytest.mark.parametrize(
+    ("typed", "left"),
+    [
+        ("pretrained={}", "char_lstm gru lstm"),
+        ("study=recipes variants={}", "char_lstm_fast gru_fast lstm_classic lstm_fast"),
+        ("models={} pretrained.mine=hf:some/model", "mine"),
+    ],
+)
+def test_an_empty_group_of_models_leaves_them_out(command, tmp_path, typed, left):
+    values = yaml.safe_load(command("replicate", "--cfg", "seeds=[0]", *typed.split())[1])
+    jobs = plan_jobs(ReplicateSettings(**values), tmp_path)
+    assert sorted(job.model for job in jobs) == left.split()
