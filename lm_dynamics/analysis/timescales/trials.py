@@ -121,21 +121,24 @@ class Selector:
 
     def _filtered(self, pairs: list[Pair], own: bool, filters: list[Filter]) -> list[_Candidate]:
         settings, plan = self.plan.settings, self.plan
-        kept = [_Candidate(p, self._ids(p.context), self._shared_ids(p)) for p in pairs]
+        words = (0, 0) if own else (settings.context_words, settings.shared_words)
+        # Most sentences have too few words, which is known without the cost of spelling them.
+        pairs = [p for p in pairs if len(p.context.words) >= words[0]]
+        shared = (self._shared_ids(p) if len(p.shared.words) >= words[1] else () for p in pairs)
+        kept = [_Candidate(p, self._ids(p.context), s) for p, s in zip(pairs, shared, strict=True)]
         tokens = (1, 1) if self.model.codec.by_subword else (plan.onset, plan.shared)
 
         def keep(description: str, test: Callable[[_Candidate], bool]) -> None:
             kept[:] = filter(test, kept)
             filters.append(Filter(description, len(kept)))
 
-        words = (0, 0) if own else (settings.context_words, settings.shared_words)
         keep(
             f"with a context of {self._length('context', own)}",
-            lambda c: len(c.context) >= tokens[0] and len(c.pair.context.words) >= words[0],
+            lambda c: len(c.context) >= tokens[0],
         )
         keep(
             f"and a shared segment of {self._length('shared', own)}",
-            lambda c: len(c.shared) >= tokens[1] and len(c.pair.shared.words) >= words[1],
+            lambda c: len(c.shared) >= tokens[1],
         )
         if self._known_only(own):
             keep("with no unknown word (analysis.known_words_only)", lambda c: min(c.tokens) >= 0)
@@ -176,12 +179,11 @@ class Selector:
         return self.model.network.readout is not None
 
     def _is_context(self, context: Sentence, own: bool) -> bool:
+        if not own and len(context.words) < self.plan.settings.context_words:
+            return False
         ids = self._ids(ending_in_space(context, False))
-        return (
-            len(ids) >= (1 if self.model.network.has_positions else self.plan.onset)
-            and (own or len(context.words) >= self.plan.settings.context_words)
-            and not (self._known_only(own) and _UNKNOWN in ids)
-        )
+        fewest = 1 if self.model.network.has_positions else self.plan.onset
+        return len(ids) >= fewest and not (self._known_only(own) and _UNKNOWN in ids)
 
     def _given_contexts(self, pair: Pair) -> list[Sentence]:
         return [context for context in pair.random_contexts if self._is_context(context, True)]
