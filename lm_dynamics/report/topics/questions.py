@@ -38,7 +38,7 @@ def _finite_context(run: Results) -> pd.Series:
     f"agrees with the nearest noun is under it across a distractor. {BANDS}",
 )
 def compared_onsets(comparison: Comparison) -> Figure | None:
-    shares = {
+    shares: dict[str, tuple[str, questions.Course]] = {
         "Slow units": ("Share of the layer (%)", questions.slow_share),
         "Agreement, adjacent subject": ("Accuracy (%)", questions.simple_agreement),
         "Agreement across a distractor": ("Accuracy (%)", questions.distracted_agreement),
@@ -71,17 +71,13 @@ def compared_dependence(comparison: Comparison) -> Figure | None:
         return None
     figure, axes = look.panels(len(found), size=(1.9, 1.6) if len(found) > 2 else (3.0, 1.8))
     for ax, (label, seeds) in zip(axes, found.items(), strict=True):
-        for units, name, style in (
-            (pd.concat(seeds), "all units", {"color": look.GREY, "ms": 2, "alpha": 0.5}),
-            (
-                pd.concat(map(questions.most_harmful, seeds)),
-                "each seed's most harmful to silence",
-                {"color": look.RED, "ms": 3.2},
-            ),
+        harmful = pd.concat(map(questions.most_harmful, seeds))
+        for units, name, shade, size in (
+            (pd.concat(seeds), "all units", look.GREY, 2),
+            (harmful, "each seed's most harmful to silence", look.RED, 3.2),
         ):
-            ax.plot(
-                100 * units["percentile"], units["margin_change"], "o", mew=0, label=name, **style
-            )
+            x, y = 100 * units["percentile"], units["margin_change"]
+            ax.plot(x, y, "o", color=shade, ms=size, mew=0, label=name)
         ax.set(
             title=label, xlabel="Percentile of area in its layer", ylabel="Change in margin (nats)"
         )
