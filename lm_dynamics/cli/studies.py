@@ -24,6 +24,7 @@ STUDIES: dict[StudyName, Study] = {
         {
             "lstm": "experiment=study_full_word",
             "gru": "experiment=study_full_word model=word_gru",
+            "lstm_fast": "experiment=study_full_word optimizer=fast trainer.validate_every=1500",
             "char_lstm": "experiment=study_full_char",
         },
         "analysis=study_series",

@@ -98,7 +98,7 @@ def test_a_folder_of_the_first_releases_study_goes_on_as_that_study(tmp_path):
 @pytest.mark.parametrize(
     ("typed", "left"),
     [
-        ("pretrained={}", "char_lstm gru lstm"),
+        ("pretrained={}", "char_lstm gru lstm lstm_fast"),
         ("study=recipes variants={}", "char_lstm_fast gru_fast lstm_classic lstm_fast"),
         ("models={} pretrained.mine=hf:some/model", "mine"),
     ],
