@@ -26,18 +26,19 @@ def test_a_mistake_is_refused_before_any_training(command, study, tmp_path, mist
     assert not (tmp_path / "study").exists()
 
 
-def test_the_default_study_follows_three_models_through_training_and_maps_three_others(tmp_path):
+def test_the_default_study_follows_four_models_through_training_and_maps_three_others(tmp_path):
     jobs = plan_jobs(ReplicateSettings(seeds=[7]), tmp_path)
-    settings = [TRAIN.settings(**job.calls[0].values) for job in jobs[:3]]
+    settings = [TRAIN.settings(**job.calls[0].values) for job in jobs[:4]]
     assert [(s.model.level, s.model.cell, s.model.widths, s.optimizer.name) for s in settings] == [
         ("word", "lstm", (200, 200), "classic"),
         ("word", "gru", (200, 200), "classic"),
+        ("word", "lstm", (200, 200), "fast"),
         ("char", "lstm", (256, 256), "fast"),
     ]
     assert all(s.trainer.shuffle for s in settings)
     assert f"checkpoint={tmp_path / 'runs' / 'lstm-7'}" in jobs[0].calls[1].arguments
     assert [
-        (call.values["checkpoint"], call.values["seed"]) for j in jobs[3:] for call in j.calls
+        (call.values["checkpoint"], call.values["seed"]) for j in jobs[4:] for call in j.calls
     ] == [
         ("hf:EleutherAI/pythia-14m", 7),
         ("hf:EleutherAI/pythia-70m", 7),

@@ -12,6 +12,7 @@ import torch
 
 import lm_dynamics
 from lm_dynamics import Results
+from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_TESTABLE
 from tests.conftest import LITTLE_FUNCTION
 from tests.release.freeze import output_surface
 
@@ -33,6 +34,9 @@ def assert_holds(new, old, where):
     if isinstance(old, pd.DataFrame):
         if "metric" in old:  # the release had no read-outs
             new = new[~new["metric"].str.startswith("readout_")].reset_index(drop=True)
+        if "part" in old:  # nor gates: one seed was inconclusive, however little it had learned
+            new = new[new["part"].isin(old["part"])].reset_index(drop=True)
+            new = new.replace({"verdict": {NOT_TESTABLE: INCONCLUSIVE}})
         if "half_time" in old:
             new, old = (x.assign(half_time=x["half_time"].clip(SUDDEN)) for x in (new, old))
         columns = old.columns.drop([*UNDETERMINED, *NOT_NUMBERS], errors="ignore")
