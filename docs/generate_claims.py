@@ -1,11 +1,6 @@
-"""Judges study/statistics/ into study/*.csv and the tables of claims.md.
-
-Given the folder of a `make replicate`, it first takes that study's statistics and figures.
-"""
+"""Judges study/statistics/ into study/*.csv and the tables of claims.md."""
 
 import re
-import shutil
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -20,12 +15,6 @@ from lm_dynamics.store.tables import write_tables
 PAGE = Path(__file__).with_name("claims.md")
 STUDY = PAGE.with_name("study")
 TRAINED, PRETRAINED = list(STUDIES["full"].models), list(STUDIES["full"].pretrained)
-FIGURES = [
-    "compared_concentration",
-    "compared_similarity",
-    "compared_onsets",
-    "compared_dependence",
-]
 MARKS = {"supported": "✓", "not supported": "✗", "inconclusive": "?", NOT_TESTABLE: "∅"}
 
 
@@ -109,10 +98,10 @@ def page():
     return block.sub(lambda found: f"{found[1]}\n{written[found[2]]}\n", text)
 
 
-if __name__ == "__main__":
-    for out in map(Path, sys.argv[1:]):
-        shutil.copytree(out / "statistics", STUDY / "statistics", dirs_exist_ok=True)
-        for name in FIGURES:
-            shutil.copy(out / "report" / "figures" / f"{name}.png", PAGE.with_name("images"))
+def write():
     write_tables(STUDY, judged())
     PAGE.write_text(page(), "utf-8")
+
+
+if __name__ == "__main__":
+    write()

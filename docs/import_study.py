@@ -1,0 +1,72 @@
+"""Takes the folder of a `make replicate` into claims.md: its statistics, tables and figures.
+
+python docs/import_study.py runs/replicate
+"""
+
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import generate_claims as claims
+
+from lm_dynamics.report import look
+from lm_dynamics.report.comparison import read_comparison
+from lm_dynamics.report.topics.compared import Panel, overlaid
+from lm_dynamics.report.topics.questions import compared_dependence, compared_onsets
+from lm_dynamics.store.results import Results
+
+FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
+# For each panel: its title, what it measures, and the part that gives it for an LSTM and a GRU.
+ACROSS_MODELS = [
+    ("Higher layers converge more slowly", "r at the onset, bottom less top", ["C1a", "C9a"]),
+    ("Long timescales are sparse", "Share of long units", ["C2b", "C9c"]),
+    ("Timescales hold across texts", "r of half-time", ["C3a"]),
+]
+
+
+def similarity(comparison):
+    def panel(title, tagger):
+        curve = partial(Results.top_curve, metric="fixed_rank_cca", group=tagger)
+        control = "untrained", partial(curve, control="untrained")
+        return Panel(f"Top layer against the {title} tagger", "Fixed-rank CCA", curve, control)
+
+    return overlaid(comparison.of("training"), [panel("POS", "pos"), panel("topic", "topic")])
+
+
+def across_models(table):
+    models = claims.TRAINED + claims.PRETRAINED
+    figure, axes = look.panels(len(ACROSS_MODELS), size=(2.1, 1.6))
+    for ax, (title, label, parts) in zip(axes, ACROSS_MODELS, strict=True):
+        rows = table[table["part"].isin(parts)]
+        y = rows["model"].map(models.index)
+        ax.hlines(y, rows["ci_low"], rows["ci_high"], color=look.BLUE)
+        ax.plot(rows["value"], y, "o", color=look.BLUE, ms=4, label="mean, with its 95% interval")
+        ax.plot(rows["control"], y, "x", color=look.GREY, ms=4, label="untrained control")
+        published = float(rows["published"].iloc[0])
+        ax.axvline(published, color=look.RED, lw=0.8, ls="--", label="the paper's word LSTM")
+        ax.set_yticks(range(len(models)), models, size=7)
+        ax.set(title=title, xlabel=label, ylim=(len(models) - 0.5, -0.5))
+    return look.with_legend(figure)
+
+
+def main(out):
+    shutil.copytree(out / "statistics", claims.STUDY / "statistics", dirs_exist_ok=True)
+    claims.write()
+    folders = sorted(out.glob(f"runs/{FOLLOWED}-*"))
+    comparison = read_comparison(folders, dict.fromkeys(folders, FOLLOWED))
+    comparison.tables.update(tables := claims.judged())
+    with look.house_style():
+        figures = {
+            "similarity": similarity(comparison),
+            "onsets": compared_onsets.draw(comparison),
+            "dependence": compared_dependence.draw(comparison),
+            "timescales": across_models(tables["claims.csv"]),
+        }
+    for name, figure in figures.items():
+        image = claims.PAGE.parent / "images" / f"study_{name}.png"
+        image.write_bytes(look.rendered(figure, "png", dpi=150))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
