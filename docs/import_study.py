@@ -19,9 +19,8 @@ from lm_dynamics.store.results import Results
 FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
 # For each panel: its title, what it measures, and the part that gives it for an LSTM and a GRU.
 ACROSS_MODELS = [
-    ("Higher layers converge more slowly", "r at the onset, bottom less top", ["C1a", "C9a"]),
-    ("Long timescales are sparse", "Share of long units", ["C2b", "C9c"]),
-    ("Timescales hold across texts", "r of half-time", ["C3a"]),
+    ("The hierarchy of layers", "r at the onset, bottom layer less top", ["C1a", "C9a"]),
+    ("Long units", "Share of the top layer", ["C2b", "C9c"]),
 ]
 
 
@@ -36,7 +35,7 @@ def similarity(comparison):
 
 def across_models(table):
     models = claims.TRAINED + claims.PRETRAINED
-    figure, axes = look.panels(len(ACROSS_MODELS), size=(2.1, 1.6))
+    figure, axes = look.panels(len(ACROSS_MODELS), size=(3.0, 1.8))
     for ax, (title, label, parts) in zip(axes, ACROSS_MODELS, strict=True):
         rows = table[table["part"].isin(parts)]
         y = rows["model"].map(models.index)

@@ -58,7 +58,7 @@ def _topic_gain(run: Results) -> Measured | None:
 
 
 def _long_units(run: Results) -> Measured | None:
-    # An untrained transformer forgets almost nothing, so its share is no floor.
+    # An untrained transformer's curves are flat after the onset, so its share is no floor.
     if not (run.is_recurrent and (untrained := run.layer_row("untrained"))):
         return None
     return Measured(run.layer_row()["share_long"], untrained["share_long"])

@@ -44,7 +44,7 @@ def _share(run: Results, column: str) -> Measured | None:
 
 
 def _long_beyond_untrained(run: Results) -> Measured | None:
-    """An untrained transformer forgets almost nothing, so there the share is set against none."""
+    """An untrained transformer's curves are flat after the onset, so its share is left out."""
     if (found := _share(run, "share_long")) is None:
         return None
     return (
