@@ -41,7 +41,10 @@ def cell(row):
         return f"{mark} *{row['reason']}*"
     lines = [f"{mark} **{value}**" if known(row["value"]) else mark]
     lines += [f"{low} to {high}"] * known(row["ci_low"])
-    lines += [f"control {control}"] * known(row["control"])
+    if row["claim"] in ("Q1", "Q2"):
+        lines += [f"slow units at step {row['control']:,.0f}"] * known(row["control"])
+    else:
+        lines += [f"control {control}"] * known(row["control"])
     reason = row["reason"].removesuffix(SENTENCE_SEEDS).rstrip("; ")  # the page says that once
     lines += [f"*{reason}*"] * bool(reason)
     return "<br>".join(lines)

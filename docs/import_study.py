@@ -3,8 +3,8 @@
 python docs/import_study.py runs/replicate
 """
 
+import argparse
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.comparison import read_comparison
 from lm_dynamics.report.topics.compared import Panel, overlaid
 from lm_dynamics.report.topics.questions import compared_dependence, compared_onsets
+from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
 from lm_dynamics.store.results import Results
 
 FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
@@ -49,8 +50,20 @@ def across_models(table):
     return look.with_legend(figure)
 
 
+def take_statistics(out, kept):
+    """A model's seeds replace all of its earlier ones."""
+    if not any(out.glob(f"runs/{FOLLOWED}-*/{OVER_TRAINING_LAYERS.file}")):
+        raise SystemExit(f"{out} has no analysed run of {FOLLOWED}.\nName the out of study=full.")
+    for model in claims.TRAINED + claims.PRETRAINED:
+        if new := list(out.glob(f"statistics/{model}-*.csv")):
+            for old in list(kept.glob(f"{model}-*.csv")):
+                old.unlink()
+            for path in new:
+                shutil.copy(path, kept)
+
+
 def main(out):
-    shutil.copytree(out / "statistics", claims.STUDY / "statistics", dirs_exist_ok=True)
+    take_statistics(out, claims.STUDY / "statistics")
     claims.write()
     folders = sorted(out.glob(f"runs/{FOLLOWED}-*"))
     comparison = read_comparison(folders, dict.fromkeys(folders, FOLLOWED))
@@ -68,4 +81,6 @@ def main(out):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", type=Path)
+    main(parser.parse_args().out)
