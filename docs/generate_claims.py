@@ -85,8 +85,8 @@ def reached(gates):
     return markdown(["every seed must reach", *TRAINED], rows)
 
 
-def page():
-    tables, text = judged(), PAGE.read_text("utf-8")
+def page(tables=None):
+    tables, text = tables or judged(), PAGE.read_text("utf-8")
     claims = tables["claims.csv"]
     written = {
         "verdicts": verdicts(claims),
@@ -101,10 +101,10 @@ def page():
     return block.sub(lambda found: f"{found[1]}\n{written[found[2]]}\n", text)
 
 
-def write():
-    write_tables(STUDY, judged())
-    PAGE.write_text(page(), "utf-8")
+def write(tables):
+    write_tables(STUDY, tables)
+    PAGE.write_text(page(tables), "utf-8")
 
 
 if __name__ == "__main__":
-    write()
+    write(judged())

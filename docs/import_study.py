@@ -5,19 +5,18 @@ python docs/import_study.py runs/replicate
 
 import argparse
 import shutil
-from functools import partial
 from pathlib import Path
 
 import generate_claims as claims
 
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.topics.compared import Panel, overlaid
+from lm_dynamics.report.topics.compared import overlaid, top_panel
 from lm_dynamics.report.topics.questions import compared_dependence, compared_onsets
 from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
-from lm_dynamics.store.results import Results
 
 FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
+TAGGERS = {"pos": "Top layer against the POS tagger", "topic": "Top layer against the topic tagger"}
 # For each panel: its title, what it measures, and the part that gives it for an LSTM and a GRU.
 ACROSS_MODELS = [
     ("The hierarchy of layers", "r at the onset, bottom layer less top", ["C1a", "C9a"]),
@@ -26,12 +25,11 @@ ACROSS_MODELS = [
 
 
 def similarity(comparison):
-    def panel(title, tagger):
-        curve = partial(Results.top_curve, metric="fixed_rank_cca", group=tagger)
-        control = "untrained", partial(curve, control="untrained")
-        return Panel(f"Top layer against the {title} tagger", "Fixed-rank CCA", curve, control)
-
-    return overlaid(comparison.of("training"), [panel("POS", "pos"), panel("topic", "topic")])
+    panels = [
+        top_panel(title, "Fixed-rank CCA", "fixed_rank_cca", tagger, "untrained")
+        for tagger, title in TAGGERS.items()
+    ]
+    return overlaid(comparison.of("training"), panels)
 
 
 def across_models(table):
@@ -64,10 +62,10 @@ def take_statistics(out, kept):
 
 def main(out):
     take_statistics(out, claims.STUDY / "statistics")
-    claims.write()
+    claims.write(tables := claims.judged())
     folders = sorted(out.glob(f"runs/{FOLLOWED}-*"))
     comparison = read_comparison(folders, dict.fromkeys(folders, FOLLOWED))
-    comparison.tables.update(tables := claims.judged())
+    comparison.tables.update(tables)
     with look.house_style():
         figures = {
             "similarity": similarity(comparison),

@@ -118,7 +118,7 @@ Headlines = dict[str, tuple[Callable[[Results], Any], Callable[[Any], str]]]
 BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
 
 
-def _panel(title: str, label: str, metric: str, group: str, control: str) -> Panel:
+def top_panel(title: str, label: str, metric: str, group: str, control: str) -> Panel:
     curve = partial(Results.top_curve, metric=metric, group=group)
     return Panel(capitalised(title), label, curve, (control, partial(curve, control=control)))
 
@@ -142,7 +142,7 @@ def compared_learning(comparison: Comparison) -> Figure | None:
 @plot("Gradient concentration against frequency", f"Above zero, it rises with frequency. {BANDS}")
 def compared_concentration(comparison: Comparison) -> Figure | None:
     panels = [
-        _panel(title, label, metric, group, "decoder_row")
+        top_panel(title, label, metric, group, "decoder_row")
         for metric, label in (
             (CORRELATION, "Spearman's ρ"),
             ("gradient_concentration", "Mean concentration"),
@@ -156,7 +156,7 @@ def compared_concentration(comparison: Comparison) -> Figure | None:
 def compared_similarity(comparison: Comparison) -> Figure | None:
     pools = _probed(comparison)
     panels = [
-        _panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
+        top_panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
         for m in ("fixed_rank_cca", "svcca")
         for t in dict.fromkeys(tagger for run in runs_of(pools) for tagger in run.metric_groups(m))
     ]
