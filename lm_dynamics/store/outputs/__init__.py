@@ -6,6 +6,7 @@ from lm_dynamics.store.outputs.maps import *  # noqa: F403
 from lm_dynamics.store.outputs.ablation import *  # noqa: F403
 from lm_dynamics.store.outputs.pairs import *  # noqa: F403
 from lm_dynamics.store.outputs.features import *  # noqa: F403
+from lm_dynamics.store.outputs.context import *  # noqa: F403
 from lm_dynamics.store.outputs.claims import *  # noqa: F403
 from lm_dynamics.store.schema import Table
 

@@ -1,0 +1,41 @@
+"""The tables on context use."""
+
+from lm_dynamics.store.outputs.columns import STEP, interval
+from lm_dynamics.store.schema import Column, Table
+
+CONTEXT = Table(
+    "context.csv",
+    "The rise in loss when the context beyond a distance is disturbed, at each snapshot.",
+    [
+        STEP,
+        Column("manipulation", str, "`cut`, `shuffled` or `replaced`"),
+        Column(
+            "distance",
+            int,
+            "how many tokens before a target stay intact; from 8 on, some targets keep up to a quarter more",
+        ),
+        Column("group", str, "the targets: `all`, or those in `open` or `closed` class words"),
+        Column("loss_increase", float, "the mean over the targets, in nats"),
+        *interval("loss_increase", "ci_"),
+        Column("targets", int, "how many tokens were scored"),
+    ],
+)
+EFFECTIVE_CONTEXT = Table(
+    "effective_context.csv",
+    "How much context each snapshot needs. A cell is empty if no distance that was tried is enough.",
+    [
+        STEP,
+        Column(
+            "effective_context",
+            float,
+            "the least distance at which cutting raises perplexity by under 1%",
+        ),
+        Column(
+            "ci_low",
+            float,
+            "the least distance at which the lower end of that cost's 95% interval is under 1%",
+        ),
+        Column("ci_high", float, "the same for its upper end"),
+        Column("loss", float, "the targets' mean loss with their context intact, in nats"),
+    ],
+)
