@@ -1,16 +1,19 @@
 """Stretches of running text: for the warm-up, for each unit's scale, and for ablation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_dynamics.analysis.activity import Activity, measure_activity
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.errors import DataError
+from lm_dynamics.models.protocol import Network, Site
 from lm_dynamics.text.codec import Codec, EncodedText
 from lm_dynamics.text.documents import Document
 
@@ -29,6 +32,9 @@ class Text:
     encoded: EncodedText
     plan: Plan
     start: NDArray[np.int64]  # the model's start token, if it has one
+    _activities: WeakKeyDictionary[Network, dict[Site, Activity]] = field(
+        default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
+    )
 
     @classmethod
     def of(cls, documents: Sequence[Document], name: str, codec: Codec, plan: Plan) -> Self:
@@ -52,6 +58,21 @@ class Text:
         wanted = self.plan.settings.normalisation_tokens
         count = ceil(wanted / min(_SAMPLE_PASSAGE, self.plan.longest_row or wanted))
         return self.passages(count, wanted // count, "normalisation")
+
+    def activity(self, network: Network, sites: Sequence[Site]) -> dict[Site, Activity]:
+        """Of these sites on the `sample`. A network's site is measured once, for all stages."""
+        measured = self._activities.setdefault(network, {})
+        if any(site not in measured for site in sites):
+            # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.
+            mapped = [site for site in network.sites if site.name == self.plan.state]
+            usual = dict.fromkeys([*sites, *mapped, *map(network.ablated_site, mapped)])
+            missing = [site for site in usual if site not in measured]
+            measured |= measure_activity(network, self.sample, self.warmup, missing)
+        return {site: measured[site] for site in sites}
+
+    def dead(self, network: Network, site: Site) -> NDArray[np.bool_]:
+        """Whether each unit of `site` is constant on this text. No null may count such a unit."""
+        return self.activity(network, [site])[site].dead
 
     def passages(self, count: int, length: int, purpose: str) -> Passages:
         """Up to `count` passages in random order. Each starts a sentence, and none overlap."""
