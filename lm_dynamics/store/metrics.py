@@ -1,6 +1,8 @@
 """The rows of metrics.csv, and the writer that adds to it while a model trains."""
 
+import io
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ import pandas as pd
 
 from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.store.outputs import METRICS, WORDS
-from lm_dynamics.store.tables import json_lines
+from lm_dynamics.store.tables import json_lines, write_csv
 
 EMBEDDING = -1
 """The `layer` of the embedding, which lies below layer 0."""
@@ -73,6 +75,8 @@ def with_step(table: pd.DataFrame, step: int) -> pd.DataFrame:
 
 
 _HEADER = ",".join(METRICS.names) + "\n"
+# A quoted cell of a CSV may hold a line break.
+_ROW = {".csv": re.compile(r'(?:"[^"]*"|[^\n])+\n?'), ".jsonl": re.compile(r".+\n?")}
 
 
 class History:
@@ -90,9 +94,10 @@ class History:
             _append(self._words, json_lines(with_step(table, step)))
 
     def flush(self) -> None:
-        rows = "".join(
-            t.to_csv(index=False, header=False, lineterminator="\n") for t in self._waiting
-        )
+        text = io.StringIO()
+        for table in self._waiting:
+            write_csv(table, text, header=False)
+        rows = text.getvalue()
         if not self._metrics.exists():
             _append(self._metrics, _HEADER + rows)
         elif rows:
@@ -101,7 +106,10 @@ class History:
 
     def roll_back(self, step: int) -> None:
         """Delete the rows after `step`, and leave the earlier lines unchanged."""
-        _keep(self._metrics, lambda row: row == _HEADER or int(row.partition(",")[0]) <= step)
+        _keep(
+            self._metrics,
+            lambda row: row.strip() == _HEADER.strip() or int(row.partition(",")[0]) <= step,
+        )
         _keep(self._words, lambda row: json.loads(row)["step"] <= step)
 
 
@@ -115,7 +123,7 @@ def _append(path: Path, text: str) -> None:
 
 def _keep(path: Path, wanted: Callable[[str], bool]) -> None:
     if path.exists():
-        with path.open(encoding="utf-8") as lines:
-            kept = "".join(filter(wanted, lines))
+        rows = _ROW[path.suffix].findall(path.read_bytes().decode())
+        kept = "".join(filter(wanted, rows))
         with atomic_write(path) as temporary:
             temporary.write_bytes(kept.encode())

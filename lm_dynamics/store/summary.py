@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 from uuid import uuid4
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PACKAGES = (
     "lm-dynamics",
     "torch",

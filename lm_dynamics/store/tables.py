@@ -1,16 +1,18 @@
 """Writing tables to disk, and reading them back as their declarations say."""
 
+import csv
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 import yaml
-from pandas.api.types import infer_dtype
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.settings import plain_values
@@ -18,6 +20,7 @@ from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.store.outputs import ALL, SUMMARY
 from lm_dynamics.store.schema import Table
 from lm_dynamics.store.summary import FORMAT_VERSION
+from lm_dynamics.store.upgrade import marks_text, upgrade
 
 Tables = dict[str, Any]
 """The contents of a folder's tables, by file name. `Table` says what each suffix holds."""
@@ -26,6 +29,11 @@ _SUFFIXES = {".csv", ".jsonl", ".json", ".yaml", ".npz"}
 # Before 3.1, pandas drops a float's last digits by default. From 3.1 the argument is deprecated.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
 _EXACT_FLOATS: Literal["round_trip"] | None = "round_trip" if _PANDAS < (3, 1) else None
+# A spreadsheet runs a cell that begins with =, or with +, - or @ and has an operand but is no
+# number. Apostrophes before such text count as part of it, so that the one we add can be told.
+_FORMULA = re.compile(
+    r"""'*\s*(=.|(?![+-](inf|(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?)\Z)[-+@].*[\w"])""", re.DOTALL
+)
 
 
 def plain(value: Any) -> Any:
@@ -57,11 +65,38 @@ def json_lines(table: pd.DataFrame | list[Any]) -> str:
     return "".join(json.dumps(plain(row)) + "\n" for row in rows)
 
 
+def _marked(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unmarked(cell: Any) -> Any:
+    return cell[1:] if isinstance(cell, str) and cell[:1] == "'" and _FORMULA.match(cell) else cell
+
+
+def _with_text(table: pd.DataFrame, change: Callable[[Any], Any]) -> pd.DataFrame:
+    """`table` with `change` applied to its headings and to the cells that may hold text."""
+    table = table.rename(columns=change)
+    for number, (_, column) in enumerate(table.items()):
+        if not is_numeric_dtype(column) and any(change(cell) is not cell for cell in column):
+            table.isetitem(number, pd.Series([change(cell) for cell in column]).array)
+    return table
+
+
+def write_csv(table: pd.DataFrame, target: Path | TextIO, header: bool = True) -> None:
+    """Text that a spreadsheet would run gets an apostrophe, which `read_table` takes off again."""
+    table = _with_text(table, _marked)
+    # Before Python 3.13, a carriage return is left unquoted, and so would begin a new row.
+    text = [*table.columns, *table.select_dtypes(exclude=["number", "bool"]).to_numpy().flat]
+    has_return = any("\r" in cell for cell in text if isinstance(cell, str))
+    quoting: Literal[0, 2] = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
+    table.to_csv(target, index=False, header=header, lineterminator="\n", quoting=quoting)
+
+
 def write_table(path: Path, table: Any) -> None:
     with atomic_write(path) as temporary:
         match path.suffix:
             case ".csv":
-                table.to_csv(temporary, index=False, lineterminator="\n")
+                write_csv(table, temporary)
             case ".jsonl":
                 temporary.write_text(json_lines(table), "utf-8")
             case ".json":
@@ -75,13 +110,13 @@ def write_table(path: Path, table: Any) -> None:
                 raise ValueError(f"no table is stored as {path.name}")
 
 
-def read_table(path: Path, declared: Sequence[Table] = ALL) -> Any:
+def read_table(path: Path, declared: Sequence[Table] = ALL, version: int = FORMAT_VERSION) -> Any:
     """The file's content, checked against its declaration if `declared` has one."""
     table = next((table for table in declared if path.match(table.file)), None)
     try:
         match path.suffix:
             case ".csv":
-                return _read_csv(path, table)
+                return _read_csv(path, table, marks_text(version))
             case ".jsonl":
                 rows = [json.loads(line) for line in path.read_bytes().splitlines()]
                 if table and table.columns:
@@ -101,9 +136,10 @@ def read_table(path: Path, declared: Sequence[Table] = ALL) -> Any:
         ) from error
 
 
-def _read_csv(path: Path, table: Table | None) -> pd.DataFrame:
+def _read_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFrame:
+    restore = _unmarked if is_marked else lambda cell: cell
     try:
-        header = pd.read_csv(path, nrows=0)
+        header = pd.read_csv(path, nrows=0).rename(columns=restore)
     except pd.errors.EmptyDataError:
         header = pd.DataFrame()
     if table and (missing := [name for name in table.names if name not in header]):
@@ -113,11 +149,12 @@ def _read_csv(path: Path, table: Table | None) -> pd.DataFrame:
     text = table.of_type(header, str) if table else []
     rows = pd.read_csv(
         path,
-        dtype=dict.fromkeys(text, str),
+        dtype={number: str for number, name in enumerate(header) if name in text},
         keep_default_na=False,
         na_values=[""],
         float_precision=_EXACT_FLOATS,
     )
+    rows = _with_text(rows, restore)
     if table:
         rows = table.checked(rows, path)
         # pandas reads whole numbers as floats if some cells are empty, and we leave them so.
@@ -154,8 +191,23 @@ def read_tables(folder: Path) -> Tables:
         )
     declared = [*ALL, *custom_tables(summary)]
     paths = dict.fromkeys([*sorted(folder.iterdir()), *(folder / each.file for each in declared)])
-    return {
-        path.relative_to(folder).as_posix(): read_table(path, declared)
+    tables = {
+        path.relative_to(folder).as_posix(): read_table(path, declared, version)
         for path in paths
         if path.is_file() and path.suffix in _SUFFIXES and not path.name.startswith(".")
     }
+    return upgrade(tables, version)
+
+
+def upgrade_folder(folder: Path) -> None:
+    """Store a folder's own tables in this release's format, before rows are added to them."""
+    path = folder / SUMMARY.file
+    if not path.is_file() or read_table(path).get("format_version") in (None, FORMAT_VERSION):
+        return
+    tables = read_tables(folder)
+    # The summary goes first: if we are killed after it, no text can be marked twice.
+    write_table(path, tables[SUMMARY.file] | {"format_version": FORMAT_VERSION})
+    for table in ALL:
+        if table.file.endswith(".csv") and (rows := tables.get(table.file)) is not None:
+            whole = dict.fromkeys(table.of_type(rows, int), "Int64")
+            write_table(folder / table.file, rows.astype(whole))

@@ -1,0 +1,13 @@
+"""All that is known of the earlier formats of folders. Each stored folder passes through here."""
+
+from typing import Any
+
+
+def marks_text(version: int) -> bool:
+    """Whether a CSV puts an apostrophe before text that a spreadsheet would run."""
+    return version > 1
+
+
+def upgrade(tables: dict[str, Any], version: int) -> dict[str, Any]:
+    """The tables of a folder in format `version`, by file name, as this release declares them."""
+    return tables
