@@ -49,11 +49,16 @@ class ProbeCallback(_EitherCallback):
         self._data, self._vocab, self._out = data, vocab, out
         self._settings: dict[str, Any] = {"custom_probes": custom_probes, **settings}
         self._recorder: Recorder | None = None
-        self._step = 0
+        self._step, self._begun = 0, False
         self._rate: float | None = None
         self._losses: list[Tensor] = []  # of the batches since the last update
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
+        """Move behind the callbacks that may set weights. Those that save stay last."""
+        savers, self._begun = trainer.checkpoint_callbacks, False
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda c: (c in savers, c is self))
+
+    def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._step, self._losses, refusal = trainer.global_step, [], None
         try:
             if trainer.is_global_zero:
@@ -72,7 +77,12 @@ class ProbeCallback(_EitherCallback):
         if refusal := trainer.strategy.broadcast(refusal):
             raise refusal
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if not self._begun:  # the module's own hooks, too, have set the first weights by now
+            self._begun = True
+            self._begin(trainer, pl_module)
         # By the end of the batch, a scheduler has already set the rate of the next update.
         rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
         self._rate = None if rate is None else float(rate)

@@ -52,8 +52,7 @@ class BetweenSteps(pl.Callback):
         self._saved_state, self._init_ids = saved_state, init_ids
         self._saved_at, self._clock = monotonic(), 0.0
 
-    def start_run(self) -> None:
-        """Complete step 0. The first process does so before Lightning starts the others."""
+    def complete_step_zero(self) -> None:
         if self.progress.finished or self.module.settings.init:
             self.module.validate_now()
         self._snapshot()
@@ -208,14 +207,52 @@ def _is_plain(owner: str, state: dict[str, Any]) -> bool:
     return True
 
 
+class StartingWeights(pl.Callback):
+    """Placed last, it settles the weights that training starts from, which a callback may set.
+
+    A new run's step 0 holds the weights that its first batch meets. A resumed run gets its saved
+    weights back, since they already hold what the callbacks did at the start.
+    """
+
+    def __init__(self, between: BetweenSteps, resumed: bool, has_callbacks: bool) -> None:
+        self._between, self._network = between, between.module.network
+        self.step_zero_is_due = not (resumed or between.module.settings.trainer.fast_dev_run)
+        weights = self._network.state_dict() if resumed and has_callbacks else {}
+        self._saved = {name: weight.to("cpu", copy=True) for name, weight in weights.items()}
+
+    def on_train_start(self, *_: Any) -> None:
+        if self._between.progress.step:
+            self._put_back()
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._put_back()
+        if self.step_zero_is_due:
+            self.step_zero_is_due = False
+            for weight in self._network.state_dict().values() if trainer.world_size > 1 else ():
+                dist.broadcast(weight, 0)  # each process's callback may have drawn other weights
+            self._between.complete_step_zero()
+            if self._between.progress.finished:
+                raise SIGTERMException
+
+    def _put_back(self) -> None:
+        saved, self._saved = self._saved, {}
+        if not all(self._network.state_dict()[name].cpu().equal(x) for name, x in saved.items()):
+            self._network.load_state_dict(saved)
+            warn(
+                "A callback set the weights as the run resumed, and the saved ones were put back. "
+                "To train on from changed weights, start a new run with init=."
+            )
+
+
 class FolderLogger(Logger):
     """Adds what the user's callbacks log to metrics.csv, from where the report and W&B get it."""
 
     name = version = ""
 
-    def __init__(self, between: BetweenSteps) -> None:
+    def __init__(self, between: BetweenSteps, start: StartingWeights) -> None:
         super().__init__()
-        self._between, self._step, self._taken = between, -1, set[str]()
+        self._between, self._start, self._step, self._taken = between, start, -1, set[str]()
+        self._rows: list[Row] = []
 
     @property
     def save_dir(self) -> str | None:
@@ -230,10 +267,12 @@ class FolderLogger(Logger):
         step = between.progress.step if between.progress.finished else between.completed + 1
         if step != self._step:  # a step of several batches keeps the first value of each name
             self._step, self._taken = step, {*TRAINING_METRICS, "valid_loss", "epoch"}
-        rows = [Row(name, float(x)) for name, x in metrics.items() if name not in self._taken]
+        self._rows += [Row(k, float(x)) for k, x in metrics.items() if k not in self._taken]
         self._taken |= metrics.keys()
-        if rows and between.record:
-            between.record.log(rows, step, step * between.module.streams.tokens_per_step)
+        if not self._start.step_zero_is_due:  # step 0's rows come first
+            rows, self._rows = self._rows, []
+            if rows and between.record:
+                between.record.log(rows, step, step * between.module.streams.tokens_per_step)
 
 
 class WholeUpdates(pl.Callback):
@@ -241,9 +280,11 @@ class WholeUpdates(pl.Callback):
 
     _waiting = False
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, _: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         asked = self._waiting or trainer.should_stop
-        self._waiting = asked and trainer.fit_loop._should_accumulate()
+        self._waiting = asked and batch.part < trainer.accumulate_grad_batches - 1
         trainer.should_stop = asked and not self._waiting
 
 

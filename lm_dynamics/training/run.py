@@ -9,12 +9,14 @@ from time import perf_counter
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import SettingError, collected_warnings
+from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.cells import CELLS, Cell
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.probes.settings import forget_unreached, probe_steps
@@ -23,7 +25,7 @@ from lm_dynamics.store.summary import provenance
 from lm_dynamics.store.tables import write_table
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
-from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, WholeUpdates
+from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, StartingWeights, WholeUpdates
 from lm_dynamics.training.devices import check_disk, choose_devices
 from lm_dynamics.training.perplexity import loss_measures, ngram_baseline, split_loss
 from lm_dynamics.training.processes import other_processes
@@ -160,16 +162,15 @@ class TrainingRun:
         module, progress, settings = self.module, self.progress, self.module.settings
         state = self._saved.state if self._saved else None
         between = BetweenSteps(module, self.probe_steps, self.stop, state, self._init_ids)
-        if self.record and not self._saved:
-            between.start_run()
-        else:
-            between.save_best()  # the run may have been killed between last.ckpt and best.ckpt
-        if self.finished:
+        between.save_best()  # the run may have been killed between last.ckpt and best.ckpt
+        if self._saved and self.finished:
             return
-        callbacks = [between, *self.callbacks, *watchers]
+        start = StartingWeights(between, bool(self._saved), bool(self.callbacks))
+        callbacks = [between, *self.callbacks, *watchers, start]
         if self.callbacks:
             callbacks.append(WholeUpdates())
-            loggers = [*loggers, FolderLogger(between)]
+            loggers = [*loggers, FolderLogger(between, start)]
+            torch.manual_seed(settings.seed + 2**31)  # for weights that a callback draws
         epoch = module.streams.steps_per_epoch
         others = partial(_run_of_another_process, settings, self._given, dict(CELLS))
         with other_processes(settings.trainer, others), suppress(SIGTERMException):
@@ -180,7 +181,7 @@ class TrainingRun:
                 callbacks,
                 loggers,
                 self.folder,
-                epochs=ceil(progress.max_steps / epoch),
+                epochs=ceil(progress.max_steps / epoch) or 1,
             )
             skip_to(trainer, progress.step, epoch)
             try:
@@ -196,18 +197,22 @@ class TrainingRun:
         assert progress.valid_loss is not None and progress.best_loss is not None
         record.summary |= loss_measures("valid", progress.valid_loss, level)
         with record.watch("test"):
-            test = split_loss(self.module.network.to(self._device), self.corpus.test.ids)
+            # A callback may have changed the live weights after last.ckpt was written.
+            last = load(record.checkpoints / "last.ckpt") if self.callbacks else self.module.model
+            test = self._test_loss(last)
             record.summary |= loss_measures("test", test, level)
             record.summary["ngram"] = ngram_baseline(self.corpus)
             if progress.best_step != progress.step:
-                best = load(record.checkpoints / "best.ckpt").network.to(self._device)
-                assert isinstance(best, RecurrentNetwork)
-                test = split_loss(best, self.corpus.test.ids)
+                test = self._test_loss(load(record.checkpoints / "best.ckpt"))
         record.summary["best"] = {
             "step": progress.best_step,
             **loss_measures("valid", progress.best_loss, level),
             **loss_measures("test", test, level),
         }
+
+    def _test_loss(self, model: LanguageModel) -> float:
+        assert isinstance(model.network, RecurrentNetwork)
+        return split_loss(model.network.to(self._device), self.corpus.test.ids)
 
 
 def _run_of_another_process(

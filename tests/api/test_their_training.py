@@ -187,3 +187,20 @@ def test_sentences_that_a_vocabulary_with_no_unknown_token_lacks_are_left_out(
     assert counts["horse"] == 0 < counts["the"]
     assert {"svcca", "gradient_concentration"} <= set(results.metrics.metric)
     assert any("no unknown token" in warning for warning in results.summary["warnings"])
+
+
+@pytest.mark.parametrize("package", [pytorch_lightning, lightning.pytorch])
+def test_snapshots_hold_what_a_later_callback_sets(package, make_model, toy_text, tmp_path):
+    class Setter(package.Callback):
+        def on_train_start(self, trainer, module):
+            module.head.bias.data.fill_(7)
+
+        def on_train_batch_end(self, trainer, module, *_):
+            module.head.bias.data.fill_(trainer.global_step)
+
+    words = list(make_model().vocabulary.tokens)
+    probes = lm_dynamics.ProbeCallback(toy_text, words, tmp_path, enabled=False, steps=[0, 1])
+    fit(package, len(words), [probes, Setter()], max_steps=2)
+    for step, bias in ((0, 7), (1, 1)):
+        network = lm_dynamics.load(tmp_path / "checkpoints" / f"step-{step:06}.ckpt").network
+        assert set(network.decoder.bias.tolist()) == {bias}

@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import LearningRateMonitor
 
+import lm_dynamics
 from lm_dynamics import Results, load
 from lm_dynamics.errors import SettingError
 from lm_dynamics.training.settings import LIGHTNING_ARGUMENTS, TrainerSettings
@@ -97,6 +99,56 @@ def test_a_users_callback_scheduler_and_optimiser_resume_exactly(train, own, tmp
     rates = {step: pytest.approx(0.01 * 0.5 ** ((step - 1) // 4)) for step in range(1, 15)}
     assert dict(curve(whole, "learning_rate")) == dict(curve(whole, "lr-RMSprop/pg1")) == rates
     assert dict(curve(whole, "counted")) == {step: (step - 1) // 3 * 5 for step in range(1, 15)}
+
+
+def setting_weights(hook):
+    """A callback that adds 1 to a bias when `hook` is first called."""
+
+    def add(self, trainer, module, *_, **__):
+        if not vars(self).get("done"):
+            self.done = True
+            module.network.decoder.bias.data[3] += 1
+
+    return type("Setter", (pl.Callback,), {hook: add})()
+
+
+def fit_with(toy_text, out, *callbacks, steps=3):
+    shape = {"batch_size": 4, "sequence_length": 8, "max_steps": steps}
+    small = {"data": {"path": toy_text}, "model": {"hidden_size": 4}, "trainer": shape}
+    probes = {"enabled": False, "steps": [0]}
+    return lm_dynamics.train(out, resume=True, callbacks=list(callbacks), probes=probes, **small)
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(
+    "hook, steps",
+    [("setup", 1), ("on_fit_start", 1), ("on_train_start", 0), ("on_train_batch_start", 1)],
+)
+def test_step_0_holds_the_weights_that_a_callback_sets(toy_text, tmp_path, hook, steps):
+    summary = fit_with(toy_text, tmp_path, setting_weights(hook), steps=steps).summary
+    assert weights(tmp_path, "step-000000")["decoder.bias"][3] == 1
+    assert (summary["status"], summary["steps"]) == ("finished", steps)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_callback_that_sets_the_first_weights_does_not_reset_a_resumed_run(toy_text, tmp_path):
+    def callbacks():
+        return setting_weights("on_train_start"), LearningRateMonitor("step")
+
+    whole, broken = fit_with(toy_text, tmp_path / "whole", *callbacks()).folder, tmp_path / "broken"
+    with pytest.raises(MemoryError):
+        fit_with(toy_text, broken, *callbacks(), Crash(2))
+    assert_same_run(whole, fit_with(toy_text, broken, *callbacks()).folder)
+    fit_with(toy_text, tmp_path / "extended", *callbacks(), steps=2)
+    fit_with(toy_text, tmp_path / "extended", *callbacks())
+    torch.testing.assert_close(weights(tmp_path / "extended"), weights(whole), atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_test_score_is_of_last_ckpt_whatever_a_callback_does_afterwards(toy_text, tmp_path):
+    changed = fit_with(toy_text, tmp_path / "a", setting_weights("on_fit_end"), steps=1).summary
+    plain = fit_with(toy_text, tmp_path / "b", steps=1).summary
+    assert changed["test_perplexity"] == plain["test_perplexity"]
 
 
 def test_a_users_own_optimiser_makes_the_updates(train, own, tmp_path):
