@@ -1,6 +1,7 @@
 """Reading text with a tokeniser of the `tokenizers` library, which cuts words into subwords."""
 
 import json
+import re
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,11 @@ from lm_dynamics.text.vocabulary import Vocabulary
 # Many tokenisers put a space before any text. So a fragment is encoded after one of these
 # characters, whichever first stays apart from it, and that character's tokens are dropped.
 _LEADS = ("\n", "0", "")
+NO_BREAK = "\u00a0\u2007\u202f"
+"""The spaces that lie inside a word, as in a long number."""
+_SPACE = re.compile(rf"[^\S{NO_BREAK}]")
+# How SentencePiece spells a space, and byte-level BPE a space, a tab and the two line endings.
+_SPACE_MARKS = dict.fromkeys(map(ord, "\u2581\u0120\u0109\u010a\u010d"), " ")
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +104,33 @@ class SubwordTokenizer(Tokenizer):
     def located(self, text: str) -> list[tuple[str, int]]:
         """The tokeniser's own tokens for a whole text, each with the offset at which it starts."""
         return self._located(text, leads=("",))
+
+    def spaced_after(self, sentence: Sentence | None) -> bool:
+        """Whether the next sentence is read with a space before it. None stands for no text.
+
+        A tokeniser such as Llama's puts one before a text, and so also after an end token.
+        """
+        if sentence is None or (self.end_token is not None and self.ending(sentence)):
+            return self._adds_space
+        return not self.ending(sentence) and (sentence.ends_paragraph or any(sentence.spaces[-1:]))
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return [token for token, _ in self.located("a")] == self.spell_word("a")
+
+    @cached_property
+    def spaced_ids(self) -> list[int]:
+        """The tokens that start with white space. There are none if no token holds the space."""
+        ids = list(self._bare.get_vocab().values())
+        word = self._bare.encode("a", add_special_tokens=False).ids
+        if self._bare.decoder is None:
+            texts = [self._bare.id_to_token(i).translate(_SPACE_MARKS) for i in ids]
+        else:  # after a word, since a decoder may drop the space that starts a text
+            length = len(self._bare.decode(word))
+            texts = [text[length:] for text in self._bare.decode_batch([[*word, i] for i in ids])]
+        spaced = {i for i, text in zip(ids, texts, strict=True) if _SPACE.match(text)}
+        marks_words = any(self._bare.token_to_id(t) in spaced for t in self.spell_word("a"))
+        return sorted(spaced) if marks_words else []
 
     def start(self) -> list[str]:
         return [] if self.start_token is None else [self.start_token]
