@@ -4,20 +4,25 @@ from pathlib import Path
 
 import pytest
 
-STORED = Path(__file__).parent / "v1"
+HERE = Path(__file__).parent
+RELEASES = ["v1", "v2"]  # 69e7e4c and bb191f6
 
 
-@pytest.fixture(scope="session")
-def numbers():
-    return json.loads((STORED / "numbers.json").read_text())
-
-
-@pytest.fixture(scope="session")
-def surface():
-    return json.loads((STORED / "surface.json").read_text())
+def frozen(release, name):
+    return json.loads((HERE / release / f"{name}.json").read_text())
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
+def numbers(release):
+    return frozen(release, "numbers")
+
+
+@pytest.fixture
+def surface(release):
+    return frozen(release, "surface")
+
+
+@pytest.fixture
+def stored(release, tmp_path, monkeypatch):
     """A copy of what the release stored, as the working folder: its commands name files in it."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "v1"))
+    monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / release))

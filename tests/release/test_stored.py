@@ -1,6 +1,7 @@
-"""What release 69e7e4c stored (format 1) opens, resumes, and gives the numbers that it gave then.
+"""What each release stored opens, resumes, and gives the numbers that it gave then.
 
-freeze.py made the files in v1/. They are never made again. The tolerances allow for another CPU.
+freeze.py made the files in v1/ and v2/. They are never made again.
+The tolerances allow for another CPU.
 """
 
 from pathlib import Path
@@ -14,11 +15,14 @@ import lm_dynamics
 from lm_dynamics import Results
 from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_TESTABLE
 from tests.conftest import LITTLE_FUNCTION
+from tests.release.conftest import RELEASES, frozen
 from tests.release.freeze import output_surface
 
 pytestmark = pytest.mark.usefixtures("stored")
 
-FOLDERS = ["finished", "unfinished", "analysis", "character_analysis"]
+MODELS = [(r, path) for r in RELEASES for path in frozen(r, "numbers")["models"]]
+FOLDERS = [(r, folder) for r in RELEASES for folder in frozen(r, "numbers")["figures"]]
+each_release = pytest.mark.parametrize("release", RELEASES)
 # A curve that falls within one token fixes its half time only to some hundredths of a token, and
 # the logistic's own parameters not at all.
 SUDDEN = 0.1
@@ -63,13 +67,14 @@ def assert_same_weights(path, old):
         np.testing.assert_allclose(new[name], old[name], atol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("path", ["characters.ckpt", "finished/checkpoints/last.ckpt"])
+@pytest.mark.parametrize(("release", "path"), MODELS)
 def test_a_stored_checkpoint_gives_its_probabilities_and_states(numbers, path):
     model, old = lm_dynamics.load(path), numbers["models"][path]
     tokens = model.tokenize(numbers["sentence"])
     assert tokens == old["tokens"]
     assert model.log_probabilities(tokens) == pytest.approx(old["log_probabilities"], abs=1e-5)
-    silenced = model.log_probabilities(tokens, silenced={0: [1], 1: [0, 5]})
+    units = {0: [1], 1: [0, 5]} if len(old["last_states"]) > 1 else {0: [1]}
+    silenced = model.log_probabilities(tokens, silenced=units)
     assert silenced == pytest.approx(old["silenced"], abs=1e-5)
     for states, last in zip(model.states(tokens), old["last_states"], strict=True):
         assert states.keys() == last.keys()
@@ -77,18 +82,19 @@ def test_a_stored_checkpoint_gives_its_probabilities_and_states(numbers, path):
             assert states[name][-1] == pytest.approx(last[name], abs=1e-5)
 
 
-@pytest.mark.parametrize("folder", ["finished", "analysis", "character_analysis"])
+@pytest.mark.parametrize(("release", "folder"), FOLDERS)
 def test_a_stored_folder_opens_with_every_table_and_column(surface, folder):
     found = output_surface(folder)
-    for table, columns in surface["outputs"][folder].items():
+    for table, columns in surface["outputs"].get(folder, {}).items():
         assert found[table][: len(columns)] == columns
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize(("release", "folder"), FOLDERS)
 def test_a_stored_folder_still_gives_each_of_its_figures(numbers, folder):
     assert set(numbers["figures"][folder]) <= set(Results.read(folder).figures())
 
 
+@each_release
 def test_stored_folders_are_reported_and_compared(command, surface):
     assert command("report", "unfinished")[0] == 0
     assert "learning_curves" in Path("unfinished/report.html").read_text()
@@ -100,6 +106,7 @@ def test_stored_folders_are_reported_and_compared(command, surface):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("repeated", [True, False], ids=["overrides", "folder alone"])
+@each_release
 def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers, repeated):
     overrides = numbers["commands"]["train"]["unfinished"].split() * repeated
     status, _, errors = command("train", *overrides, "out=unfinished", "resume=true")
@@ -110,6 +117,7 @@ def test_a_stored_unfinished_run_resumes_to_the_same_weights(command, numbers, r
 
 
 @pytest.mark.usefixtures("no_pictures")
+@each_release
 def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
     status, _, errors = command(
         "train", *numbers["commands"]["train"]["finished"].split(), "out=new"
@@ -122,6 +130,7 @@ def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
 
 @pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
+@each_release
 def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, folder):
     overrides = numbers["commands"]["analyze"][folder].split()
     overrides += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]

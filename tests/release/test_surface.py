@@ -1,6 +1,6 @@
-"""Every name, argument, override and command of release 69e7e4c is still there.
+"""Every name, argument, override and command of each release is still there.
 
-v1/surface.json lists them. test_stored.py checks the output columns that it lists.
+Its surface.json lists them. test_stored.py checks the output columns that it lists.
 """
 
 import tomllib
@@ -9,15 +9,20 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.release.conftest import RELEASES
 from tests.release.freeze import flattened, library_surface
+
+pytestmark = pytest.mark.parametrize("release", RELEASES)
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_every_released_name_takes_its_released_arguments(surface):
     now = library_surface()
-    assert set(surface["library"]) <= set(now)
-    for name, arguments in surface["library"].items():
+    # Which of Lightning's hooks a callback uses is its own affair.
+    released = {name: each for name, each in surface["library"].items() if ".on_" not in name}
+    assert set(released) <= set(now)
+    for name, arguments in released.items():
         if arguments is not None:
             positional = [each for each in arguments if each.startswith("POSITIONAL")]
             assert now[name][: len(positional)] == positional, name

@@ -1,0 +1,140 @@
+checkpoint: finished
+vocab: null
+text: null
+pairs: null
+compare: characters.ckpt
+compare_vocab: null
+out: analysis
+resume: false
+seed: 0
+accelerator: auto
+analysis:
+  enabled: true
+  function: null
+  require_map: true
+  stages: []
+  condition: conjunction
+  conditions:
+  - position
+  - sentence
+  - shuffled
+  stimuli: null
+  compare_text: null
+  untrained: true
+  trials: 10
+  compare_trials: null
+  random_contexts: 3
+  conjunction: and
+  split_after: 7
+  context_words: 6
+  shared_words: 12
+  context_characters: 33
+  shared_characters: 80
+  known_words_only: false
+  max_perplexity: null
+  warmup: 100
+  site: null
+  state: null
+  normalisation_tokens: 2000
+  resamples: 10
+  long_from: null
+  count_slower_than_window: true
+  connectivity: true
+  layer: null
+  z: 1.5
+  join_gates: false
+  passages: 4
+  passage_tokens: 60
+  ablation_text: null
+  ablate:
+  - 1
+  - 2
+  ablate_to: null
+  scored_share: 0.05
+  random_groups: 99
+  matched_groups: 3
+  ranking_tokens: 4000
+  effect_pairs: 600
+  effect_budget: 15.0
+  effect_drop: 0.1
+  feature_words: 1024
+  context_distances:
+  - 2
+  - 16
+  context_passages: 8
+  context_over_training: cut
+load:
+  weights: null
+  embedding: null
+  decoder: null
+  layers: []
+  ignore: []
+  gate_order: null
+  state_first: null
+  transposed: null
+  reset_after: null
+  update_keeps: null
+  gate_activation: null
+  nonlinearity: null
+  keras_config: null
+  verify: true
+  level: null
+  lowercase: null
+  punctuation: null
+  spaces: null
+  eos: null
+  eos_token: null
+  start_token: null
+  unknown_token: null
+  space_token: null
+  style: null
+  vocab_encoding: null
+data:
+  path: null
+  seed: 0
+  vocab_size: 50000
+  split: document
+  encoding: null
+  document_separator: null
+  text_field: text
+  topic_field: topic
+  tokenized: null
+  lines: auto
+  lowercase: false
+  spaces: null
+  eos: null
+probes:
+  enabled: true
+  steps:
+  - 0
+  - 10
+  - 40
+  treebank: null
+  taggers:
+  - pos
+  - topic
+  labels: {}
+  pairs: pairs.csv
+  encoding: null
+  shuffled: false
+  custom: []
+  passage_words: 48
+  warmup: 4
+  words: null
+  variance: 0.99
+  rank: 4
+  concentration_tokens: 100000
+  types: 20
+  min_occurrences: 5
+  max_occurrences: 8
+  topics: 100
+  tagger_width: 8
+  tagger_steps: 15
+logger:
+  name: none
+  project: lm-dynamics
+  entity: null
+  run_name: null
+  tags: []
+  mode: auto
+  log_checkpoints: false

@@ -1,0 +1,39 @@
+out: recorded
+data:
+  path: corpus.jsonl
+  seed: 0
+  vocab_size: 50000
+  split: document
+  encoding: null
+  document_separator: null
+  text_field: text
+  topic_field: topic
+  tokenized: null
+  lines: auto
+  lowercase: false
+  spaces: null
+  eos: null
+probes:
+  enabled: true
+  steps:
+  - 0
+  - 2
+  treebank: null
+  taggers: []
+  labels: {}
+  pairs: null
+  encoding: null
+  shuffled: false
+  custom: []
+  passage_words: 24
+  warmup: 4
+  words: null
+  variance: 0.99
+  rank: 32
+  concentration_tokens: 100000
+  types: 20
+  min_occurrences: 5
+  max_occurrences: 8
+  topics: 100
+  tagger_width: 64
+  tagger_steps: 600

@@ -1,0 +1,126 @@
+out: unfinished
+seed: 0
+resume: false
+init: null
+vocab: null
+init_corpus: null
+callbacks: {}
+scheduler: {}
+model:
+  cell: lstm
+  level: word
+  hidden_size: 8
+  num_layers: 2
+  embedding_size: null
+  embedding_gain: 1.0
+  tied: true
+  dropout: 0.2
+data:
+  path: corpus.jsonl
+  seed: 0
+  vocab_size: 50000
+  split: document
+  encoding: null
+  document_separator: null
+  text_field: text
+  topic_field: topic
+  tokenized: null
+  lines: auto
+  lowercase: false
+  spaces: null
+  eos: null
+optimizer:
+  name: classic
+  algorithm: sgd
+  learning_rate: 5.0
+  schedule: plateau
+  plateau_factor: 4.0
+  warmup: 0.03
+  decay: 0.5
+  loss: exact
+  candidates: 1500
+  decoder_bias: zero
+  clip: 0.25
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.99
+  embedding_rate: 1.0
+  sparse_rows: false
+trainer:
+  max_epochs: 10.0
+  max_steps: 40
+  batch_size: 8
+  sequence_length: 12
+  shuffle: false
+  accumulate_grad_batches: 1
+  validate_every: 10
+  log_every: 5
+  precision: '32'
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  fast_dev_run: false
+probes:
+  enabled: false
+  steps:
+  - 0
+  - 40
+  treebank: null
+  taggers:
+  - pos
+  - topic
+  labels: {}
+  pairs: null
+  encoding: null
+  shuffled: false
+  custom: []
+  passage_words: 48
+  warmup: 4
+  words: null
+  variance: 0.99
+  rank: 4
+  concentration_tokens: 100000
+  types: 20
+  min_occurrences: 5
+  max_occurrences: 8
+  topics: 100
+  tagger_width: 8
+  tagger_steps: 15
+checkpoint:
+  every_n_steps: null
+  every_minutes: 3.0
+load:
+  weights: null
+  embedding: null
+  decoder: null
+  layers: []
+  ignore: []
+  gate_order: null
+  state_first: null
+  transposed: null
+  reset_after: null
+  update_keeps: null
+  gate_activation: null
+  nonlinearity: null
+  keras_config: null
+  verify: true
+  level: null
+  lowercase: null
+  punctuation: null
+  spaces: null
+  eos: null
+  eos_token: null
+  start_token: null
+  unknown_token: null
+  space_token: null
+  style: null
+  vocab_encoding: null
+logger:
+  name: none
+  project: lm-dynamics
+  entity: null
+  run_name: null
+  tags: []
+  mode: auto
+  log_checkpoints: false
