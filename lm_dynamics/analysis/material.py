@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+from lm_dynamics.analysis.held_out import held_out_of, located, past_runs, unseen_by
 from lm_dynamics.analysis.passages import Text
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.settings import HELD_OUT
@@ -47,15 +48,16 @@ class Training:
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        """Of the corpus that the user names, or else of the run."""
+        """The run's, unless the user names a corpus that the model was not trained on."""
         if not self.data.path:
             return HeldOut.load(self.folder / "probes") if self.folder else None
         if self.model.codec.by_subword:
-            return corpus_in_words(self.data, self.model).held_out()
+            return held_out_of(corpus_in_words(self.data, self.model), self.model)
         # Only words are kept, so a vocabulary that cannot encode the corpus is not needed.
         tokenizer, vocabulary = self.model.tokenizer, self.model.vocabulary
         usable = None if vocabulary.unknown is None else vocabulary
-        return prepare_corpus(self.data, tokenizer.level, usable, tokenizer).held_out()
+        corpus = prepare_corpus(self.data, tokenizer.level, usable, tokenizer)
+        return held_out_of(corpus, self.model)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,15 @@ class Material:
         return choose_conditions(
             self.training.model, *texts, self.plan, self.training.data.encoding
         )
+
+    def documents_for(self, other: LanguageModel) -> Sequence[Document]:
+        """The documents, less any held-out text that a second model was trained on."""
+        runs, training = list(past_runs(other)), self.training
+        if not runs or not training.held_out:
+            return self.documents
+        run = next(past_runs(training.model), None)
+        corpus = located(training.data.path) or (run.corpus_path if run else None)
+        return unseen_by(runs, self.documents, training.held_out, corpus)
 
     def read(self, source: str) -> Text:
         """A further text that a setting names: a path, or `held_out`."""

@@ -37,7 +37,6 @@ from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import (
     ONLY_DOCUMENT,
     TEST,
-    TRAIN,
     VALID,
     CorpusFile,
     Source,
@@ -49,7 +48,6 @@ from lm_dynamics.text.tokenizer import Tokenizer, closed
 MAX_WORDS = 2_000_000
 PIECE_CHARACTERS = 500_000
 
-_READING_ORDER = (VALID, TEST, TRAIN, None)
 _STRAY_NULS = 10
 _JSON = re.compile(r'\s*\{\s*"')
 _XML = re.compile(r"\s*(?:<\?xml|<mediawiki|<!DOCTYPE mediawiki)")
@@ -216,16 +214,17 @@ def read_text(
 ) -> list[Document]:
     """The documents at anything that `data.path` takes, up to about `max_words` words.
 
-    Of a corpus that comes split, the validation and test text is read before the training text.
+    Of a corpus that comes split, only the validation text and then the test text are read.
     """
-    found = find_source(source, "text")
-    parts = sorted(found.parts, key=lambda part: _READING_ORDER.index(part.split))
-    found = replace(found, parts=tuple(parts))
-    reader = Reader(found, settings or DataSettings())
+    corpus = find_source(source, "text")
+    if held_out := [p for split in (VALID, TEST) for p in corpus.parts if p.split == split]:
+        logger.info("%s comes split: reading all but its training text.", corpus.path)
+        corpus = replace(corpus, parts=tuple(held_out))
+    reader = Reader(corpus, settings or DataSettings())
     documents = _documents(reader.pieces(), tokenizer, reader.layout, max_words)
     reader.warn_of_guesses()
     if not documents:
-        raise no_text(found)
+        raise no_text(corpus)
     return documents
 
 

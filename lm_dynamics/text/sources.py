@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -33,6 +34,8 @@ _SYSTEM_FILES = re.compile(
     r"^\.|^~\$|~$|^__MACOSX$|^__pycache__$|^desktop\.ini$|^thumbs\.db$", re.I
 )
 _ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?|vocab.*", re.I)
+_TOOLS = re.compile(r"[^/]*\.(py|ipynb|sh|pl|r|log|ya?ml|bin|idx|np[yz]|pkl|pt)", re.I)
+"""Scripts and their outputs beside a corpus's splits, such as `train.py` and `val.bin`."""
 _MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
 
 
@@ -43,6 +46,8 @@ class CorpusFile:
     file: File
     name: str
     """Its path within the corpus, which does not change when the corpus moves."""
+    size: int
+    """Its bytes."""
     split: int | None = None
     """The split that it belongs to, if the corpus comes split."""
 
@@ -69,8 +74,13 @@ class Source:
         return fingerprint([content, [(p.name, p.file.suffix, p.split) for p in self.parts]])
 
 
-def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Source:
-    """The corpus at a path, under a known name or, given neither, the sample corpus."""
+def find_source(
+    name_or_path: str | Path | None, kind: Kind = "corpus", by_count: bool = False
+) -> Source:
+    """The corpus at a path, under a known name or, given neither, the sample corpus.
+
+    `by_count` lets the number of files alone decide whether it comes split, as older runs did.
+    """
     path = sample_corpus() if name_or_path is None else resolve(name_or_path, kind)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         raise DataError(f"{path} does not exist. Name a text file, or a folder of them.")
@@ -83,12 +93,12 @@ def find_source(name_or_path: str | Path | None, kind: Kind = "corpus") -> Sourc
     elif path.suffix.lower() == ".zip":
         parts = _archive_parts(path)
     elif path.is_file():
-        return Source(path, (CorpusFile(File(path), ONLY_DOCUMENT),))
+        return Source(path, (CorpusFile(File(path), ONLY_DOCUMENT, path.stat().st_size),))
     else:
         raise DataError(f"{path} is a pipe or a device. Save the text in a file, and name that.")
 
     strays = {part.name for part in parts if _is_stray(part.name)}
-    parts = _with_splits([part for part in parts if part.name not in strays])
+    parts = _with_splits([part for part in parts if part.name not in strays], by_count)
     if not parts:
         raise DataError(f"{path} holds no text files. Name a text file, or a folder of them.")
     warn_skipped(sorted(strays), "not part of the text")
@@ -137,7 +147,7 @@ def _folder_parts(root: Path) -> Iterator[CorpusFile]:
             if path.suffix.lower() == ".zip" and not _is_stray(name):
                 yield from (replace(p, name=f"{name}/{p.name}") for p in _archive_parts(path))
             elif path.is_file():
-                yield CorpusFile(File(path), name)
+                yield CorpusFile(File(path), name, path.stat().st_size)
             elif not _is_stray(name):
                 warn_skipped([name], "a broken link, a pipe or a device")
 
@@ -148,14 +158,15 @@ def _unreadable(error: OSError) -> None:
 
 def _archive_parts(path: Path) -> list[CorpusFile]:
     with open_bytes(File(path)) as stream, zipfile.ZipFile(stream) as archive:
+        sizes = {info.filename: info.file_size for info in archive.infolist()}
         members = sorted(
-            (m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")),
+            (m for m in sizes if not m.endswith("/") and not m.startswith("__MACOSX")),
             key=lambda member: (PurePosixPath(member).parent.parts, member),
         )
     # An archive usually wraps everything in one folder.
     folders = {member.partition("/")[0] + "/" if "/" in member else "" for member in members}
     shared = len(folders.pop()) if len(folders) == 1 else 0
-    return [CorpusFile(File(path, member), member[shared:]) for member in members]
+    return [CorpusFile(File(path, member), member[shared:], sizes[member]) for member in members]
 
 
 def _is_stray(name: str) -> bool:
@@ -164,23 +175,42 @@ def _is_stray(name: str) -> bool:
     return media or any(map(_SYSTEM_FILES.search, path.parts))
 
 
-def _with_splits(parts: list[CorpusFile]) -> list[CorpusFile]:
+def _with_splits(parts: list[CorpusFile], by_count: bool) -> list[CorpusFile]:
     """The files with their splits, if their names show that the corpus comes split."""
-    others = [part for part in parts if _split_of(part.name) is None]
-    named = [replace(p, split=s) for p in parts if (s := _split_of(p.name)) is not None]
-    documents = [part for part in others if not _ABOUT_THE_CORPUS.fullmatch(part.name)]
-    splits = {part.split for part in named}
-    # Among many other documents, `train.txt` and `test.txt` are just documents.
-    if TRAIN not in splits or len(splits) < 2 or len(documents) > len(named):
+    candidates = [part for part in parts if by_count or not _TOOLS.fullmatch(part.name)]
+    named = [replace(p, split=s) for p in candidates if (s := _split_of(p.name)) is not None]
+    splits, names = {part.split for part in named}, {part.name for part in named}
+    if TRAIN not in splits or len(splits) < 2:
         return parts
-    warn_skipped([part.name for part in documents], "not named train, valid or test")
+    others = [p for p in parts if p.name not in names and not _ABOUT_THE_CORPUS.fullmatch(p.name)]
+    documents = [part for part in others if by_count or not _TOOLS.fullmatch(part.name)]
+    # Among many other documents, `train.txt` and `test.txt` are just documents.
+    if len(documents) > len(named) and (by_count or not _outweigh(named, documents)):
+        return parts
+    warn_skipped([part.name for part in others], "not the train, valid or test text")
     return named
 
 
+def _outweigh(named: list[CorpusFile], documents: list[CorpusFile]) -> bool:
+    """Whether the splits are named alike, and are too large to be a few of the documents.
+
+    All three need only a tenth of the others' size, since the raw text may lie beside them.
+    """
+    splits: dict[tuple[str, ...], set[int | None]] = defaultdict(set)
+    for part in named:
+        splits[tuple(w for w in _words(part.name) if w not in _SPLIT_NAMES)].add(part.split)
+    alike = max(map(len, splits.values()))
+    size, rest = (sum(part.size for part in parts) for parts in (named, documents))
+    return (alike == 2 and size > rest) or (alike == 3 and 10 * size > rest)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", name.split("/")[0].lower())
+
+
 def _split_of(name: str) -> int | None:
-    words = re.split(r"[^a-z]+", name.split("/")[0].lower())
-    found = {_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES}
-    return found.pop() if len(found) == 1 else None
+    splits = {_SPLIT_NAMES[word] for word in _words(name) if word in _SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def _sha256(path: Path) -> str:

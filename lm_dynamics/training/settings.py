@@ -273,8 +273,8 @@ class TrainSettings(Settings):
     vocab: str | None = None
     """The vocabulary of an `init` checkpoint that holds none."""
     init_corpus: str | None = None
-    """A corpus that `init` was trained on, as `data.path` takes it. Its validation perplexity is
-    recorded at each snapshot, which shows how much is forgotten."""
+    """A corpus that `init` was trained on, as `data.path` takes it. The perplexity of the
+    validation text of `init`'s run is recorded at each snapshot, to show how much is forgotten."""
     callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     """Lightning callbacks by name, each a `_target_` with its arguments."""
     scheduler: dict[str, Any] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from lm_dynamics.analysis.held_out import split_as_trained
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import CheckpointError, SettingError, warn
@@ -36,9 +37,11 @@ def model_to_fine_tune(settings: TrainSettings) -> LanguageModel:
 
 
 def corpus_for(model: LanguageModel, data: DataSettings, data_hash: str | None = None) -> Corpus:
-    """The corpus in the model's own tokens."""
+    """The corpus in the model's own tokens, and with its run's split if it was trained on it."""
     tokenizer, vocabulary = model.tokenizer, model.vocabulary
     corpus = prepare_corpus(data, tokenizer.level, vocabulary, tokenizer, data_hash)
+    if corpus.fingerprint != data_hash:
+        corpus = split_as_trained(corpus, model)
     if vocabulary.unknown_id is not None:
         share = corpus.token_counts[vocabulary.unknown_id] / corpus.token_counts.sum()
         if share > MOST_UNKNOWN:
@@ -60,7 +63,7 @@ def make_module(
     """Its `settings` have all that was left open filled in."""
     streams = _streams(settings, corpus)
     if init:
-        settings = _with_shape_of(init, settings)
+        settings = _with_shape_of(init, settings).changed(data=corpus.settings.model_dump())
     settings = settings.resolved(streams.steps_per_epoch)
     if saved:
         settings = _with_own_rate(settings, saved.model)

@@ -1,3 +1,4 @@
+import gzip
 import os
 import shutil
 import subprocess
@@ -149,10 +150,96 @@ def test_two_documents_named_train_and_test_among_many_are_no_split(write, tmp_p
     assert {part.split for part in sources.find_source(tmp_path).parts} == {None}
 
 
+@pytest.mark.parametrize("names", [("train", "valid", "test"), ("train", "test")])
+def test_stray_files_neither_cancel_a_given_split_nor_join_it(names, paragraphs, write, tmp_path):
+    for number, name in enumerate(names):
+        write(f"{name}.txt", "\n".join(paragraphs[number::3]))
+    clean = prepare(tmp_path).fingerprint
+    strays = ["prepare.py", "train.py", "val.bin", "stats.csv", "old/a.txt"]
+    for name in [*strays, "notes.txt", "todo.txt", "sources.txt"]:
+        write(name, f"This is {name}, and no part of the text.")
+    assert prepare(tmp_path).fingerprint == clean
+
+
+def test_articles_on_trains_tests_and_devs_among_many_are_no_split(write, tmp_path):
+    for name in ["train", "test", "dev", *range(40)]:
+        write(f"{name}.txt", "Words.")
+    assert {part.split for part in sources.find_source(tmp_path).parts} == {None}
+
+
+def test_a_text_that_comes_split_is_read_without_its_training_text(
+    read, write, tmp_path, make_model
+):
+    for name, noun in {"train": "farmer", "test": "river", "valid": "house"}.items():
+        write(f"corpus/{name}.txt", f"The {noun} left.")
+    assert read(tmp_path / "corpus") == [["The house left ."], ["The river left ."]]
+    model = make_model()
+    expected = model.perplexity("The house left.\n\nThe river left.")
+    assert model.perplexity(tmp_path / "corpus") == pytest.approx(expected)
+
+
+@pytest.fixture
+def twins(toy_text, write, tmp_path):
+    """Twelve documents, each also compressed and with other line ends."""
+    for path in sorted(toy_text.iterdir())[:12]:
+        text = path.read_bytes()[:2500]
+        write(f"twins/{path.name}", text)
+        write(f"twins/{path.name}.gz", gzip.compress(text.replace(b"\n", b"\r\n")))
+    return tmp_path / "twins"
+
+
+def test_a_document_is_trained_on_with_its_copies_or_held_out_once(twins, small_blocks):
+    corpus = prepare(twins)
+    train, valid, test = (Counter(stretches(corpus, split)) for split in splits(corpus))
+    assert len(train) + len(valid) + len(test) == len(train | valid | test) == 12
+    assert set(train.values()) == {2}
+    assert set((valid + test).values()) == {1}
+
+
+def test_held_out_paragraphs_are_not_trained_on_in_a_copy_of_their_document(twins):
+    corpus = prepare(twins, split="paragraph")
+    trained = " ".join(corpus.vocabulary.decode(corpus.train.ids))
+    held_out = [s.words for d in corpus.held_out().documents for s in d.sentences]
+    long = [" ".join(words) for words in held_out if len(words) > 20]
+    assert long and not any(sentence in trained for sentence in long)
+
+
+def test_a_given_split_keeps_its_held_out_text_and_loses_the_training_copy(
+    paragraphs, write, tmp_path
+):
+    texts = ["\n".join(paragraphs[i::4]) for i in range(4)]
+    for name, number in {"train/a": 0, "train/b": 1, "valid/a": 2, "test/a": 3}.items():
+        write(f"{name}.txt", texts[number])
+    clean = prepare(tmp_path).fingerprint
+    write("train/c.txt", texts[3])
+    write("valid/b.txt", texts[2])
+    assert prepare(tmp_path).fingerprint == clean
+
+
+def test_a_training_file_that_is_the_validation_file_is_refused(book, tmp_path):
+    for name in ("train", "valid"):
+        shutil.copy(book, tmp_path / f"{name}.txt")
+    with pytest.raises(DataError, match="same as its held-out text"):
+        prepare(tmp_path)
+
+
+def test_runs_that_began_with_copies_or_strays_get_their_own_corpus_again(twins, write):
+    def resumed(began):
+        with collected_warnings() as warnings:
+            corpus = prepare_corpus(DataSettings(path=str(twins)), "word", data_hash=began)
+        return corpus.fingerprint == began and "copies" in warnings[-1]
+
+    # The hashes are those that the release gave these corpora.
+    assert resumed("26ba7cd55f0b57fb")
+    for name in ("train", "valid", "test"):
+        write(f"twins/{name}.txt", f"The {name} text. " * 2000)
+    assert resumed("b8a0b8c988fa030c")
+
+
 def test_a_corpus_with_its_own_end_tokens_gets_no_more(write, tmp_path):
     line = "He did n't go . She is well-known . <eos>\n"
-    for name in ("train", "valid", "test"):
-        write(f"{name}.txt", line * 20)
+    for name, lines in {"train": 20, "valid": 3, "test": 4}.items():
+        write(f"{name}.txt", line * lines)
     write("vocab.txt", "He\nShe\n")
     corpus = prepare(tmp_path)
     assert corpus.vocabulary.decode(corpus.train.ids) == line.split() * 20

@@ -23,12 +23,14 @@ from lm_dynamics.store.cache import cached_folder, fingerprint
 from lm_dynamics.text.corpus.blocks import Block, write_blocks
 from lm_dynamics.text.corpus.splits import (
     HELD_OUT_TOKENS,
+    LEFT_OUT,
     NAMES,
     HeldOut,
     Plan,
     Split,
     SplitWriter,
-    plan_splits,
+    find_originals,
+    plan_with_copies,
 )
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.layout import TextLayout, warn_if_unspaced
@@ -38,7 +40,7 @@ from lm_dynamics.text.sources import TEST, TRAIN, VALID, Source, find_source
 from lm_dynamics.text.tokenizer import Level, Tokenizer
 from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
 
-_VERSION = 4
+_VERSION = 5
 """Raise this whenever the same text and settings would give other files."""
 
 _DESCRIPTION = "corpus.json"
@@ -49,6 +51,10 @@ COUNTED_TYPES = 2_000_000
 
 _FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
 _AMPLE_TOKENS = 5_000
+_LEGACY_FAULTS = {
+    1: "It may train on copies of its held-out documents, or ignore the corpus's own split.",
+    2: "It loses line ends or tokens that the model knows.",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +68,9 @@ class CorpusRequest:
     level: Level
     vocabulary: Vocabulary | None
     tokenizer: Tokenizer | None
-    legacy: bool = False
-    """Read as older runs did, which joined lines without spaces and normalised every token."""
+    legacy: int = 0
+    """Read as older runs did. With 1, equal documents are split like any others. With 2, lines
+    without spaces are also joined, and every token is normalised."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,9 @@ class Corpus:
     """A hash of the vocabulary, the tokeniser and the splits, wherever and however the text is
     stored."""
     folder: Path
+    settings: DataSettings
+    comes_split: bool
+    """Whether it has validation and test files of its own."""
 
     def held_out(self) -> HeldOut:
         """The validation and test text as words, for probes and analysis."""
@@ -101,15 +111,18 @@ def prepare_corpus(
     """
     request = CorpusRequest(find_source(settings.path), settings, level, vocabulary, tokenizer)
     corpus = _prepared(request)
-    if data_hash not in (None, corpus.fingerprint):
+    if data_hash in (None, corpus.fingerprint):
+        return corpus
+    source = find_source(settings.path, by_count=True)
+    for legacy in (1, 2):
         with suppress(DataError):
-            legacy = _prepared(replace(request, legacy=True))
-            if legacy.fingerprint == data_hash:
+            older = _prepared(replace(request, source=source, legacy=legacy))
+            if older.fingerprint == data_hash:
                 warn(
-                    "This run began under an earlier way of reading the corpus, and keeps to it. "
-                    "That loses line ends or tokens that the model knows. A new run keeps them."
+                    "The run began under an earlier way of reading the corpus, and keeps to it. "
+                    f"{_LEGACY_FAULTS[legacy]} A new run does not."
                 )
-                return legacy
+                return older
     return corpus
 
 
@@ -150,6 +163,8 @@ def _prepared(request: CorpusRequest) -> Corpus:
         token_counts=np.load(folder / _TOKEN_COUNTS),
         fingerprint=description["fingerprint"],
         folder=folder,
+        settings=request.settings,
+        comes_split={VALID, TEST} <= {part.split for part in request.source.parts},
     )
 
 
@@ -172,9 +187,9 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
     logger.info("Tokenising %s (later runs reuse the result).", request.source.path)
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
         reader = Reader(request.source, request.settings)
-        reader.layout = replace(reader.layout, joins_unspaced=request.legacy)
+        reader.layout = replace(reader.layout, joins_unspaced=request.legacy > 1)
         tokenizer = request.tokenizer or _tokenizer(request, reader.layout)
-        tokenizer = tokenizer.for_vocabulary(None if request.legacy else request.vocabulary)
+        tokenizer = tokenizer.for_vocabulary(None if request.legacy > 1 else request.vocabulary)
         blocks = _planned(
             write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), request
         )
@@ -220,7 +235,7 @@ def _tokenizer(request: CorpusRequest, layout: TextLayout) -> Tokenizer:
 def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
     by_paragraph = request.settings.split == "paragraph"
     paths: list[Path] = []
-    starts, given = [], []
+    starts, given, numbers = [], [], []
     tokens, words, document = 0, 0, -1
     for path in written:
         block = Block.load(path)
@@ -234,6 +249,7 @@ def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
         paths.append(path)
         starts.append(tokens + block.offsets[:-1][opens])
         given.append(splits[block.text.texts[opens]])
+        numbers.append(block.document_numbers[opens])
         tokens += len(block.tokens)
         words += len(block.text.words)
         document = documents[-1]
@@ -241,15 +257,32 @@ def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
         raise no_text(request.source)
 
     sizes = np.diff(np.concatenate([*starts, [tokens]]))
-    return _PlannedBlocks(paths, _plan(sizes, np.concatenate(given), request.settings))
+    originals = {} if request.legacy else find_originals(map(Block.load, paths))
+    plan = _plan(sizes, np.concatenate(given), np.concatenate(numbers), originals, request)
+    return _PlannedBlocks(paths, plan)
 
 
-def _plan(sizes: NDArray[np.int64], given: NDArray[np.int8], settings: DataSettings) -> Plan:
-    plan = plan_splits(sizes, given, settings.seed)
+def _plan(
+    sizes: NDArray[np.int64],
+    given: NDArray[np.int8],
+    documents: NDArray[np.int64],
+    originals: dict[int, int],
+    request: CorpusRequest,
+) -> Plan:
+    settings = request.settings
+    copied = np.array([originals.get(number, number) for number in documents.tolist()], np.int64)
+    if TRAIN in given and TRAIN not in given[copied == documents]:
+        raise DataError(
+            f"The training text of {request.source.path} is the same as its held-out text. Give "
+            "each split a text of its own, or name the training file alone to have it split."
+        )
+    plan = plan_with_copies(sizes, given, documents, copied, settings.seed)
+    if left_out := int(np.diff(plan.starts, append=sizes.sum())[plan.splits == LEFT_OUT].sum()):
+        warn(f"Left out {left_out:,} tokens of the corpus, which are copies of held-out documents.")
     missing = [NAMES[split] for split in (VALID, TEST) if split not in given]
     if len(missing) == 1:
         warn(f"The corpus comes without {missing[0]} text: some of its train text is used for it.")
-    elif plan.cuts_a_unit and len(sizes) > 1:
+    elif plan.cuts_a_unit and np.count_nonzero(copied == documents) > 1:
         warn(
             f"The corpus has too few {settings.split}s of a suitable size to be split by them "
             "alone: some held-out text is the end of one that is also trained on."

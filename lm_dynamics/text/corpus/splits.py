@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
 NAMES = ("train", "valid", "test")
+LEFT_OUT = len(NAMES)
+"""In place of a split, for a copy of a document that is held out."""
 
 SHARES = {TEST: 0.2, VALID: 0.1}
 HELD_OUT_TOKENS = 250_000
@@ -30,7 +34,7 @@ _FULL = 0.98
 _ENOUGH = 0.5
 
 _ARRAYS = ("ids", "documents", "sentences")
-_HELD_OUT_FILE = "held_out.json"
+HELD_OUT_FILE = "held_out.json"
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def plan_splits(sizes: NDArray[np.int64], given: NDArray[np.int8], seed: int) ->
     for split, share in SHARES.items():
         if (given == split).any():
             continue
-        wanted = min(int(share * sizes.sum()), HELD_OUT_TOKENS)
+        wanted = min(int(share * sizes[given != LEFT_OUT].sum()), HELD_OUT_TOKENS)
         uncut = (splits == TRAIN) & (ends - starts == sizes)
         chosen = _whole_units(sizes, order[uncut[order]], wanted)
         splits[chosen] = split
@@ -85,6 +89,51 @@ def plan_splits(sizes: NDArray[np.int64], given: NDArray[np.int8], seed: int) ->
     by_start = np.argsort(starts, kind="stable")
     splits = np.concatenate([splits, cut_splits.astype(np.int8)])
     return Plan(starts[by_start], splits[by_start], bool(cuts))
+
+
+def plan_with_copies(
+    sizes: NDArray[np.int64],
+    given: NDArray[np.int8],
+    documents: NDArray[np.int64],
+    originals: NDArray[np.int64],
+    seed: int,
+) -> Plan:
+    """`plan_splits`, with each unit's document and the document that this is a copy of, or itself.
+
+    A copy of a document that is wholly trained on is trained on too. Any other is left out.
+    """
+    plan = plan_splits(sizes, np.where(documents == originals, given, np.int8(LEFT_OUT)), seed)
+    units = np.searchsorted(np.cumsum(sizes) - sizes, plan.starts, side="right") - 1
+    held_out = documents[units[np.isin(plan.splits, (VALID, TEST))]]
+    is_trained = (plan.splits == LEFT_OUT) & ~np.isin(originals[units], held_out)
+    return replace(plan, splits=np.where(is_trained, np.int8(TRAIN), plan.splits))
+
+
+def find_originals(blocks: Iterable[Block]) -> dict[int, int]:
+    """For each document that has the same words as another, the number of the one that counts.
+
+    That is the first of them. Of a corpus that comes split, it is the first in its own held-out
+    split or, for training text, in either.
+    """
+    digests: dict[int, tuple[int, bytes]] = {}  # by document: its split, and a hash of its words
+    for block in blocks:
+        words = np.array([hash(word) for word in block.text.types], np.int64)[block.text.words]
+        pieces = np.searchsorted(block.text.texts, np.arange(len(block.documents) + 1))
+        for document, (start, end) in zip(
+            block.documents, pairwise(block.text.offsets[pieces].tolist()), strict=True
+        ):
+            if end > start:
+                if document.number not in digests:
+                    digest = hashlib.blake2b(digest_size=16)
+                digest.update(words[start:end].data)
+                digests[document.number] = document.split or TRAIN, digest.digest()
+    first = {key: number for number, key in reversed(digests.items())}
+    originals = {}
+    for number, (split, text) in digests.items():
+        splits = (VALID, TEST, TRAIN) if split == TRAIN else (split,)
+        if (original := next(first[s, text] for s in splits if (s, text) in first)) != number:
+            originals[number] = original
+    return originals
 
 
 def _whole_units(sizes: NDArray[np.int64], order: NDArray[np.int64], wanted: int) -> list[int]:
@@ -200,13 +249,13 @@ class HeldOut:
             ],
         }
         folder.mkdir(parents=True, exist_ok=True)
-        with atomic_write(folder / _HELD_OUT_FILE) as path:
+        with atomic_write(folder / HELD_OUT_FILE) as path:
             path.write_text(json.dumps(content), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "HeldOut":
         """Read what `save` wrote."""
-        path = folder / _HELD_OUT_FILE
+        path = folder / HELD_OUT_FILE
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
             documents = [
