@@ -9,12 +9,14 @@ RUN python3 -m venv --system-site-packages --without-pip /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
 # Dependencies have a layer of their own, so that a change to the code does not fetch them again.
+# They include every extra but the tools for development.
 # gensim's wheel is unpacked only for the sample corpus in it.
 # WITH_EXTENSION lets mwparserfromhell install where there is neither a wheel nor a C compiler.
 WORKDIR /opt/lm-dynamics
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], sep='\n')" > requirements.txt \
+extras = [r for name, rs in p['optional-dependencies'].items() if name not in ('dev', 'sample') for r in rs]; \
+print(*p['dependencies'], *extras, sep='\n')" > requirements.txt \
     && WITH_EXTENSION=optional python -m pip install --no-cache-dir -c constraints.txt -r requirements.txt \
     && python -m pip install --no-cache-dir -c constraints.txt "gensim==4.4.*" \
         --no-deps --only-binary :all: --python-version 3.12 --target /opt/venv/share/lm-dynamics

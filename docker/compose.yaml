@@ -14,6 +14,7 @@ x-common: &common
   shm_size: 2gb # several GPUs talk through it
   environment:
     - WANDB_API_KEY # passed on at run time, never built in
+    - HF_TOKEN
   volumes:
     - ${DATA_DIR:-../data}:/workspace/data:ro
     - ${RUNS_DIR:-../runs}:/workspace/runs

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
@@ -29,3 +31,16 @@ def test_the_docker_base_is_an_argument_whose_documented_values_have_the_pinned_
     (pinned,) = re.findall(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.M)
     assert default in documented
     assert all(image.startswith(f"pytorch/pytorch:{pinned}-") for image in documented)
+
+
+def test_the_docker_image_installs_every_extra_that_users_need():
+    dockerfile = (ROOT / "docker" / "Dockerfile").read_text().replace("\\\n", "")
+    (program,) = re.findall(r'python -c "(.*?)" > requirements.txt', dockerfile)
+    listed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    del extras["dev"], extras["sample"]  # the sample's wheel is unpacked in a step of its own
+    assert set(listed.splitlines()) == set(project["dependencies"]).union(*extras.values())
+    assert "-r requirements.txt" in dockerfile and "transformers" in listed
+    pinned = (ROOT / "constraints.txt").read_text().lower()
+    assert all(f"\n{Requirement(line).name.lower()}==" in pinned for line in listed.splitlines())
