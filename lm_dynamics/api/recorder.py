@@ -193,8 +193,10 @@ class Recorder:
         return self._placed(load(self._module, vocab, **self._overrides))
 
     def _placed(self, copy: LanguageModel) -> LanguageModel:
-        """On the module's device, and at its step."""
-        copy.network.to(next(self._module.parameters()).device)
+        """At the module's step, and on its device, unless no one device holds all of it."""
+        device, *others = {weight.device for weight in self._module.parameters()}
+        if not others and device.type != "meta":
+            copy.network.to(device)
         origin = Origin(step=self._step, tokens=self._tokens, data_hash=self._data_hash)
         return LanguageModel(copy.network, self._codec.vocabulary, self._codec.tokenizer, origin)
 

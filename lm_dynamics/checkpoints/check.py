@@ -157,8 +157,9 @@ def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
 
 
 def _described(tokenizer: Tokenizer) -> str:
+    after = "".join(f" after {token}" for token in tokenizer.start())
     if tokenizer.level == "subword":
-        return " ".join(["subwords", *(f"after {token}" for token in tokenizer.start())])
+        return f"subwords{after}"
     case = "lower-cased " if tokenizer.lowercase else ""
     if tokenizer.level == "word":
         tokens = f"{case}words in the {tokenizer.style} style"
@@ -166,4 +167,4 @@ def _described(tokenizer: Tokenizer) -> str:
     else:
         tokens = f"{case}characters {'without' if tokenizer.spaces == 'none' else 'and'} spaces"
     ending = f"{tokenizer.eos_token!r} after each {tokenizer.eos}"
-    return f"{tokens}, with {'no end token' if tokenizer.eos == 'none' else ending}"
+    return f"{tokens}{after}, with {'no end token' if tokenizer.eos == 'none' else ending}"

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from lm_dynamics.checkpoints.start_tokens import starting_plain_text
 from lm_dynamics.errors import CheckpointError, LMDynamicsError, missing_extra, warn
+from lm_dynamics.models.huggingface.plain import MERGE_CURE, float_copy, make_plain
 from lm_dynamics.models.language_model import LanguageModel, Origin
+from lm_dynamics.randomness import random_streams_kept
 from lm_dynamics.text.subwords import SubwordTokenizer
 
 FORMAT = "transformers"
@@ -21,6 +24,9 @@ HUB = "hf:"
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS_FILES = (*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
+_ADAPTER = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_START = "lm_dynamics_start"  # in a snapshot's tokenizer_config.json
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _CAUSAL = "Use a causal language model, such as GPT-2."
 _CHECK = "Check the name and the files, and that transformers loads them."
@@ -36,9 +42,11 @@ def on_hub(source: object) -> bool:
 
 def saved_folder(path: Path) -> Path | None:
     """The folder that `save_pretrained` wrote, given itself, its configuration or its weights."""
-    folder = path.parent if path.name in ("config.json", *_WEIGHTS_FILES) else path
-    is_saved = weights_file(folder) and "model_type" in _json(folder / "config.json")
-    return folder if is_saved else None
+    is_part = path.name in ("config.json", _ADAPTER, *_WEIGHTS_FILES, *_ADAPTER_WEIGHTS)
+    folder = path.parent if is_part else path
+    is_whole = weights_file(folder) and "model_type" in _json(folder / "config.json")
+    is_adapter = any((folder / name).is_file() for name in _ADAPTER_WEIGHTS)
+    return folder if is_whole or is_adapter else None
 
 
 def weights_file(folder: Path) -> Path | None:
@@ -75,12 +83,12 @@ def inside(module: nn.Module) -> Any:
 
 def from_module(module: nn.Module, vocab: Any) -> LanguageModel:
     """A copy of the `transformers` model in a live module. `vocab` is its tokenizer."""
-    from lm_dynamics.models.huggingface.network import float_copy
-
     model = inside(module)
     _refuse_unsuitable(model.config.to_dict())
     if vocab is None:
         raise CheckpointError("it needs its tokenizer.\nPass that too: vocab=tokenizer")
+    if any(hasattr(each, "prompt_encoder") for each in module.modules()):
+        raise CheckpointError(f"its adapter is a learned prompt.\n{MERGE_CURE}")
     own = set(model.parameters())
     if outside := [name for name, weight in module.named_parameters() if weight not in own]:
         warn(
@@ -91,19 +99,32 @@ def from_module(module: nn.Module, vocab: Any) -> LanguageModel:
 
 
 def from_saved(source: Path, vocab: Any) -> LanguageModel:
-    """The model in a folder or on the hub. No code that comes with it is run."""
+    """The model or PEFT adapter in a folder or on the hub. No code that comes with it is run."""
+    adapter = _adapter_of(source)
+    base = source if adapter is None else _base_of(adapter, source)
+    model = _pretrained(base)
+    state = _json(source / "trainer_state.json")
+    if "data_hash" in state and getattr(model.config, "rescale_every", 0):
+        model.base_model.layers_are_rescaled = True  # as release 0.1.0 saved an RWKV's snapshots
+    if adapter is not None:
+        _add_adapter(model, adapter, source)
+    progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
+    vocab = _own_tokenizer(source, base) if vocab is None else vocab
+    return _assembled(model, vocab, Origin(source, FORMAT, *progress, state.get("data_hash")))
+
+
+def _pretrained(source: Path) -> Any:
     library = _transformers()
     name, where = _located(source)
     with _explained("its configuration cannot be read"):
         stored = library.PreTrainedConfig.get_config_dict(name, **where)[0]
     kind = _model_class(library, stored)
-    # Without this, config.json could name an attention kernel to be fetched from the hub and run.
-    attention = "sdpa" if kind._supports_sdpa else "eager"
     with _explained("its weights cannot be read"):
         model, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
-            attn_implementation=attention,
+            # Without this, config.json could name a kernel to be fetched from the hub and run.
+            attn_implementation="eager",
             output_loading_info=True,
             **where,
         )
@@ -112,12 +133,80 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
             f"it lacks {len(missing):,} of the weights of a {kind.__name__}, such as "
             f"{missing[0]}.\nSave the whole language model, with its output layer."
         )
-    if unused := sorted(report["unexpected_keys"]):
+    unused = sorted(report["unexpected_keys"])
+    stacks = tuple(f"{n}." for n, part in model.named_modules() if isinstance(part, nn.ModuleList))
+    lost = [key for key in unused if key.startswith(stacks) and key.endswith(".weight")]
+    if lost and not stored.get("num_nextn_predict_layers"):  # whose blocks predict later tokens
+        raise CheckpointError(
+            f"its blocks hold weights that its config.json has no place for, such as {lost[0]}.\n"
+            "Use the config.json that was saved with these weights."
+        )
+    if unused:
         warn(f"{source} has weights that a {kind.__name__} does not use, such as {unused[0]}.")
-    state = _json(source / "trainer_state.json")
-    progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
-    vocab = _own_tokenizer(source) if vocab is None else vocab
-    return _assembled(model, vocab, Origin(source, FORMAT, *progress, state.get("data_hash")))
+    return model
+
+
+def _has_adapter(source: Path) -> bool:
+    library = _transformers()
+    name, where = _located(source)
+    with _explained("its configuration cannot be read"):
+        return bool(library.utils.find_adapter_config_file(name, **where))
+
+
+def _adapter_of(source: Path) -> Any:
+    """The configuration of the PEFT adapter that is saved there, if one is."""
+    if not _has_adapter(source):
+        if on_hub(source) or weights_file(source):
+            return None
+        raise CheckpointError(f"it has no {_ADAPTER}.\nCopy the adapter's whole folder.")
+    name, where = _located(source)
+    with _explained(f"its {_ADAPTER} cannot be read"):
+        with missing_extra("hf", "An adapter"):
+            from peft import PeftConfig
+        adapter = PeftConfig.from_pretrained(name, **where)
+    if adapter.is_prompt_learning or adapter.peft_type == "XLORA":
+        raise CheckpointError(f"its adapter does more than change its weights.\n{MERGE_CURE}")
+    adapter.megatron_config = None  # with it, PEFT would import a module that the file names
+    return adapter
+
+
+def _base_of(adapter: Any, source: Path) -> Path:
+    """The model that an adapter was trained on. A folder's base is never downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name, revision = adapter.base_model_name_or_path or "", adapter.revision
+    if on_hub(source):
+        base = Path(f"{HUB}{name}@{revision or ''}")
+    elif name and (Path(name) / "config.json").is_file():
+        base = Path(name)
+    else:
+        cached = None
+        with suppress(ValueError):  # it is a path, and no name on the hub
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise CheckpointError(
+                f"it is an adapter for {name!r}, which is neither a model's folder nor in Hugging "
+                f"Face's cache.\nFetch that with `hf download ORG/NAME`, or write its folder as "
+                f"base_model_name_or_path in {source / _ADAPTER}."
+            )
+        base = Path(cached).parent
+    if _has_adapter(base):
+        raise CheckpointError(
+            f"its base model, {name}, holds an adapter too.\n"
+            "Keep the base model in a folder of its own, with any earlier adapter merged into it."
+        )
+    return base
+
+
+def _add_adapter(model: Any, adapter: Any, source: Path) -> None:
+    from peft import PeftModel
+
+    name, where = _located(source)
+    cure = "Check its files, and that base_model_name_or_path is the model that it was trained on."
+    with _explained("its adapter does not fit its base model", cure), random_streams_kept():
+        PeftModel.from_pretrained(
+            model, name, config=adapter, strict_adapter_check="error", torch_device="cpu", **where
+        )
 
 
 def save(model: LanguageModel, folder: Path) -> None:
@@ -125,11 +214,14 @@ def save(model: LanguageModel, folder: Path) -> None:
     network: Any = model.network
     tokenizer, origin, partial = model.tokenizer, model.origin, folder.with_name(".saving")
     assert isinstance(tokenizer, SubwordTokenizer)
+    is_special = set(model.codec.start) <= model.vocabulary.special_ids
     files = {
         "tokenizer.json": json.loads(tokenizer.definition),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": tokenizer.start_token,
+            # The library would read an ordinary token that is named here as a special one.
+            "bos_token": tokenizer.start_token if is_special else None,
+            _START: tokenizer.start_choice,
         },
         "trainer_state.json": {
             "global_step": origin.step,
@@ -150,7 +242,7 @@ def save(model: LanguageModel, folder: Path) -> None:
 def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTokenizer:
     """From a tokenizer.json, a folder, a hub name, or a live tokenizer of either library.
 
-    Its start token is its own BOS or EOS. If it names neither, that has the id `model_start`.
+    If it names neither a BOS nor an EOS token, the id `model_start` stands in for them.
     """
     if isinstance(source, SubwordTokenizer):
         return source
@@ -165,7 +257,9 @@ def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTok
     start = getattr(source, "bos_token", None) or getattr(source, "eos_token", None)
     if start is None and isinstance(model_start, int) and model_start >= 0:
         start = backend.id_to_token(model_start)
-    return SubwordTokenizer.from_json(backend.to_str(), start)
+    tokenizer = SubwordTokenizer.from_json(backend.to_str(), None)
+    tokenizer = starting_plain_text(tokenizer, start, str(getattr(source, "chat_template", "")))
+    return tokenizer.starting_with(getattr(source, "init_kwargs", {}).get(_START))
 
 
 def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:
@@ -175,6 +269,7 @@ def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:
     starts = [getattr(config, f"{name}_token_id", None) for name in ("bos", "eos")]
     tokenizer = subword_tokenizer(vocab, next((i for i in starts if i is not None), None))
     with _explained("it cannot be run on token ids"):
+        make_plain(model)
         network = HuggingFaceNetwork(model)
     vocabulary = tokenizer.vocabulary(network.vocabulary_size)
     if tokenizer.start_token is not None and tokenizer.start_token not in vocabulary:
@@ -220,11 +315,11 @@ def _refuse_unsuitable(config: dict[str, Any]) -> None:
         )
 
 
-def _own_tokenizer(source: Path) -> Path:
-    """The Trainer saves a tokenizer in `checkpoint-N` only if given one. It may lie beside them."""
+def _own_tokenizer(source: Path, base: Path) -> Path:
+    """It may lie beside the Trainer's `checkpoint-N` folders, or with an adapter's `base`."""
     beside = [source.parent] * source.name.startswith("checkpoint-")
-    for place in (source, *beside):
-        if on_hub(place) or _has_tokenizer(place):
+    for place in (source, *beside, base):
+        if (on_hub(place) and place == base) or _has_tokenizer(place):
             return place
     raise CheckpointError(
         "no tokenizer is saved with it.\n"
@@ -233,6 +328,10 @@ def _own_tokenizer(source: Path) -> Path:
 
 
 def _has_tokenizer(folder: Path) -> bool:
+    if on_hub(folder):
+        name, where = _located(folder)
+        with suppress(OSError):
+            return bool(_transformers().utils.cached_file(name, "tokenizer_config.json", **where))
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
 
 

@@ -30,6 +30,7 @@ from lm_dynamics.checkpoints.foreign_rnn.vocabulary import (
 from lm_dynamics.checkpoints.keras_files import KerasFile
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.checkpoints.start_tokens import with_start
 from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 
@@ -56,6 +57,12 @@ def load(
     >>> model = lm_dynamics.load("hf:EleutherAI/pythia-14m")  # doctest: +SKIP
     """
     settings = LoadSettings(**overrides)
+    return with_start(_opened(source, vocab, settings), settings.start_token)
+
+
+def _opened(
+    source: object, vocab: VocabularySource | None, settings: LoadSettings
+) -> LanguageModel:
     if isinstance(source, LanguageModel):
         return _as_it_is(replace(source, network=source.network.copy()), vocab, settings)
     if isinstance(source, nn.Module):
@@ -115,21 +122,27 @@ def _saved(source: Path, vocab: VocabularySource | None, settings: LoadSettings)
 
 
 def _without_settings(model: LanguageModel, settings: LoadSettings) -> LanguageModel:
-    if settings != LoadSettings():
-        warn(f"load.* is for recurrent models, so it was not used for the {model.network.kind}.")
+    if unused := _for_foreign_models(settings):
+        warn(f"{unused[0]} is for recurrent models, and was not used for the {model.network.kind}.")
     return model
 
 
 def _as_it_is(
     model: LanguageModel, vocab: VocabularySource | None, settings: LoadSettings
 ) -> LanguageModel:
-    if (vocab is not None and vocab is not model.vocabulary) or settings != LoadSettings():
-        name = model.origin.path or "this model"
+    unused = ["vocab="] * (vocab is not None and vocab is not model.vocabulary)
+    if unused := unused + _for_foreign_models(settings):
         warn(
-            f"{name} has its own vocabulary and tokeniser: vocab= and load.* were not used for it. "
-            "Leave them out, unless they are meant for another model."
+            f"{model.origin.path or 'this model'} has its own vocabulary and tokeniser, so these "
+            f"were not used for it: {', '.join(unused)}. Leave them out, unless they are meant for "
+            "another model."
         )
     return model
+
+
+def _for_foreign_models(settings: LoadSettings) -> list[str]:
+    changed = settings.model_dump(exclude_defaults=True, exclude={"start_token"})
+    return [f"load.{name}" for name in changed]
 
 
 def _foreign(

@@ -53,7 +53,7 @@ class LoadSettings(Settings):
     eos_token: str | None = None
     """The end token, if it has an unusual name."""
     start_token: str | None = None
-    """What a recurrent model over subwords reads before anything else, or `none`."""
+    """The token that any kind of model reads before anything else, or `none` for no token."""
     unknown_token: str | None = None
     """The token that stands for unknown words, if it has an unusual name."""
     space_token: str | None = None

@@ -23,6 +23,7 @@ from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.subwords import SubwordTokenizer
 
 _WINDOWS_AT_ONCE = 16
+_UNSTATED_CONTEXT = 2048  # what Bloom and Mamba were trained on
 # A name with a suffix, or one word of ASCII such as `anna_karenina` or `corpus/`.
 _LIKE_A_PATH = re.compile(r".{1,250}\.[a-z]\w{0,5}|[\w~./\\:-]*[\w/]", re.ASCII)
 
@@ -36,7 +37,7 @@ def perplexity(
     if len(ids) <= first:
         raise DataError("the text has no token to score.\nGive a longer one.")
     _warn_of_unknowns(codec, ids, "the text")
-    size = network.max_context - len(lead) if network.max_context else len(ids)
+    size = window_size(network, len(lead), len(ids))
     spans, total = windows(first, len(ids), size), 0.0
     for some in (spans[n : n + _WINDOWS_AT_ONCE] for n in range(0, len(spans), _WINDOWS_AT_ONCE)):
         rows = [ids[max(end - size, 0) : end] for _, end in some]
@@ -44,6 +45,15 @@ def perplexity(
         scores = network.score(rows, at, lead).cpu().double()
         total += sum(float(row[places].sum()) for row, places in zip(scores, at, strict=True))
     return float(np.exp(-total / (len(ids) - first)))
+
+
+def window_size(network: Network, lead: int, length: int) -> int:
+    """How many of a text's `length` tokens are read at once, after `lead` others.
+
+    Only a recurrent model reads any text whole, since its memory does not grow with the text.
+    """
+    limit = network.max_context or (_UNSTATED_CONTEXT if network.has_positions else None)
+    return limit - lead if limit else length
 
 
 def windows(first: int, length: int, size: int) -> list[tuple[int, int]]:
@@ -83,7 +93,8 @@ def _predictor(network: Network, codec: Codec) -> Callable[[Ids], NDArray[np.flo
     def predict(ids: Ids) -> NDArray[np.float64]:
         if not len(ids) and not len(lead):
             raise DataError(
-                "this model has no start or end token, so it cannot begin a text.\nGive a prompt."
+                "this model reads no start or end token, so it cannot begin a text.\n"
+                "Give a prompt, or name a token: load.start_token=TOKEN"
             )
         with measuring(network, packed):
             logits = readout.logits(read([*waiting, *ids]))[0]
@@ -102,7 +113,7 @@ def _softmax(logits: NDArray[np.float64], temperature: float = 1.0) -> NDArray[n
 def lead_of(codec: Codec) -> NDArray[np.int64]:
     """What is read before a text: the start token, or else the end of a paragraph before it."""
     ending = codec.tokenizer.ending(Sentence((), (), ends_paragraph=True))
-    if len(codec.start) or not all(token in codec.vocabulary for token in ending):
+    if codec.tokenizer.start_choice or not all(token in codec.vocabulary for token in ending):
         return codec.start
     return codec.vocabulary.encode(ending)
 
@@ -110,6 +121,8 @@ def lead_of(codec: Codec) -> NDArray[np.int64]:
 def sentence_start(codec: Codec) -> NDArray[np.int64]:
     """What is read before a lone sentence. A model with no token for that reads a full stop."""
     tokenizer, vocabulary = codec.tokenizer, codec.vocabulary
+    if tokenizer.start_choice:
+        return codec.start
     start = np.concatenate([lead_of(codec), vocabulary.encode(tokenizer.opening())])
     if len(start):
         return start
@@ -163,9 +176,8 @@ def _ids_of_prompt(codec: Codec, prompt: str) -> NDArray[np.int64]:
 
 def _as_written(codec: Codec, text: str) -> NDArray[np.int64]:
     """A subword tokeniser's own ids, without the special tokens that it puts around a text."""
-    ids = codec.vocabulary.encode(tokens := codec.tokenizer.tokenize(text))
-    added = set(codec.tokenizer.tokenize(""))
-    return ids[[token not in added or token in text for token in tokens]]
+    assert isinstance(codec.tokenizer, SubwordTokenizer)
+    return codec.vocabulary.encode(token for token, _ in codec.tokenizer.located(text))
 
 
 def _continued(codec: Codec, prompt: str, given: Ids, drawn: Sequence[int]) -> str:

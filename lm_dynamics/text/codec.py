@@ -60,7 +60,7 @@ class Codec:
         starts: list[int] = []
         ends: list[int] = []
         sentence_offsets, document_offsets = [0], [0]
-        spaced = False
+        spaced = self.tokenizer.spaced_after(None)
         for document in documents:
             if document.sentences:
                 tokens += self.tokenizer.opening()
@@ -70,8 +70,8 @@ class Codec:
                     tokens += spelled
                     ends.append(len(tokens))
                 words += sentence.words
-                tokens += (ending := self.tokenizer.ending(sentence))
-                spaced = not ending and (sentence.ends_paragraph or any(sentence.spaces[-1:]))
+                tokens += self.tokenizer.ending(sentence)
+                spaced = self.tokenizer.spaced_after(sentence)
                 sentence_offsets.append(len(tokens))
             document_offsets.append(len(tokens))
 

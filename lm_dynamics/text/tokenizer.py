@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
@@ -39,13 +39,31 @@ class Tokenizer:
     """How raw text is cut into words, so as to match the vocabulary."""
     filters: str = ""
     """Characters that a word model never reads, as in Keras. A word of only those has no tokens."""
+    start_token: str | None = None
+    """What the model reads before anything else."""
+    starts_bare: bool = False
+    """Whether nothing is read before a text: with no start token, not even an end token."""
 
     # Not a field, so that it is neither stored nor compared: `for_vocabulary` sets it on a copy.
     _vocabulary: ClassVar[Vocabulary | None] = None
 
     def stored(self) -> dict[str, Any]:
-        """Its fields, without `filters` if it has none: older runs' corpora were hashed so."""
-        return {name: value for name, value in asdict(self).items() if value or name != "filters"}
+        """The fields that a corpus is hashed by. `filters` counts only if it has some."""
+        unhashed = {"starts_bare"} | ({"start_token"} if self.level != "subword" else set())
+        unhashed |= set() if self.filters else {"filters"}
+        return {name: value for name, value in asdict(self).items() if name not in unhashed}
+
+    @property
+    def start_choice(self) -> str | None:
+        """Its start, as `load.start_token` would name it."""
+        return "none" if self.starts_bare else self.start_token
+
+    def starting_with(self, choice: str | None) -> Self:
+        """A copy with that `start_choice`. None changes nothing."""
+        if choice is None:
+            return self
+        is_bare = choice == "none"
+        return replace(self, start_token=None if is_bare else choice, starts_bare=is_bare)
 
     def for_vocabulary(self, vocabulary: Vocabulary | None) -> "Tokenizer":
         """A copy that leaves text as written where only that form is in the vocabulary."""
@@ -135,7 +153,7 @@ class Tokenizer:
 
     def start(self) -> list[str]:
         """The tokens that every reading starts with. They count in no statistic."""
-        return []
+        return [] if self.start_token is None else [self.start_token]
 
     def opening(self) -> list[str]:
         """The tokens that the model reads before each document."""
@@ -145,6 +163,10 @@ class Tokenizer:
         """The tokens that the model reads after this sentence: the end token, or none."""
         marked = self.eos == "sentence" or (self.eos == "paragraph" and sentence.ends_paragraph)
         return [self.eos_token] if marked else []
+
+    def spaced_after(self, sentence: Sentence | None) -> bool:
+        """Whether the next sentence is read with a space before it, as only subwords can be."""
+        return False
 
     def tokens(self, sentence: Sentence) -> list[str]:
         """All the tokens of a whole sentence, with its ending."""

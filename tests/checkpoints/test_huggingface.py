@@ -119,6 +119,9 @@ REFUSED = {
         saved(f, m, t), model_type="novel"
     ),
     "lacks 12 of the weights": lambda f, m, t: edit_config(saved(f, m, t), n_layer=3),
+    "blocks hold weights .* transformer.h.1": lambda f, m, t: edit_config(
+        saved(f, m, t), n_layer=1
+    ),
     "weights cannot be read": lambda f, m, t: (saved(f, m, t) / "model.safetensors").write_bytes(
         b"cut"
     ),

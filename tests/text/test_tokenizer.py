@@ -1,5 +1,4 @@
 import random
-from dataclasses import asdict
 
 import pytest
 
@@ -129,7 +128,7 @@ def test_offsets_locate_every_word_sentence_and_document():
 
 
 def test_a_tokenizer_is_stored_as_plain_values():
-    assert {type(value) for value in asdict(Tokenizer()).values()} == {str, bool}
+    assert {type(value) for value in Tokenizer().stored().values()} == {str, bool}
 
 
 def test_a_vocabulary_keeps_the_commonest_tokens_within_its_cap():

@@ -7,6 +7,7 @@ from typing import Any
 
 from lm_dynamics.checkpoints.huggingface import on_hub, subword_tokenizer
 from lm_dynamics.checkpoints.settings import LoadSettings
+from lm_dynamics.checkpoints.start_tokens import starting_plain_text
 from lm_dynamics.errors import CheckpointError, SettingError, warn
 from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.vocabulary import EOS, Vocabulary
@@ -34,7 +35,8 @@ def _read(source: Any) -> SubwordTokenizer:
         path = Path(source).expanduser()
         file = path / "tokenizer.json" if path.is_dir() else path
         if file.name != "tokenizer.json" or not file.with_name("tokenizer_config.json").is_file():
-            return SubwordTokenizer.from_json(json.dumps(json.loads(file.read_bytes())), None)
+            definition = json.dumps(json.loads(file.read_bytes()))
+            return starting_plain_text(SubwordTokenizer.from_json(definition, None))
     return subword_tokenizer(source)
 
 
@@ -52,10 +54,7 @@ def subword_conventions(
     if given := [key for key in _FOR_WORDS.split() if getattr(settings, key) is not None]:
         warn(f"load.{given[0]} was not used, as a subword tokenizer decides that. Leave it out.")
 
-    start = settings.start_token or tokenizer.start_token
-    if start is None:  # such as the [CLS] that its template puts first
-        start = next((t for t in tokenizer.tokenize("a")[:1] if t in tokenizer.tokenize("")), None)
-    start = None if start == "none" else start
+    start = None if settings.start_token else tokenizer.start_token
     end = settings.eos_token or tokenizer.end_token
     reads_newlines = "\n" in tokenizer.detokenize(tokenizer.spell_word("a\nb"))
     if end is None and settings.eos != "none" and (settings.eos or not reads_newlines):

@@ -59,8 +59,6 @@ def find_conventions(
             raise
         log.info("Using the tokenizer.json beside the checkpoint.")
         return subword_conventions(path.with_name("tokenizer.json"), size, settings)
-    if settings.start_token is not None:
-        warn("load.start_token is for subword models, so it was not used. Leave it out.")
     if found.assumption:
         warn(found.assumption)
     vocabulary = _make_vocabulary(found, settings)

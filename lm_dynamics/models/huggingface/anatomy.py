@@ -24,7 +24,7 @@ class Anatomy:
     """The length of the tuple that a block returns, or None if it returns a bare tensor."""
     mlps: dict[str, int]
     """For each block, the linear map that reads its MLP's neurons, and their number. Empty unless
-    every block has an MLP."""
+    every block has an MLP, and none has a mixture of experts."""
 
 
 class _Call(NamedTuple):
@@ -118,40 +118,58 @@ def _refuse_acausal(model: Any, ids: Tensor, top: _Call) -> None:
 
 
 def _mlp(block: _Call) -> _Call | None:
-    """The block's last map back to its own width, if what that reads does not mix positions.
+    """The map that reads the block's MLP back to its own width, if it has one MLP for all tokens.
 
-    Attention and state-space mixers also end in such a map. There, a change to one token's values
-    at the start of the branch reaches the later tokens.
+    Attention and state-space mixers also end in such a map, but what it reads mixes positions.
+    Of several that do not, a branch that is a module of its own comes first, and then the widest.
     """
     width = hidden(block.output).shape[-1]
-    with _recording(_linear_maps(block.module)) as calls:
+    if _has_experts(block.module, width):
+        return None
+    with _recording(filter(_is_map, block.module.modules())) as calls:
         block.module(*block.args, **block.kwargs)
     calls = [call for call in calls if call.args and call.args[0].shape[:-1].numel() == _TOKENS]
-    last = max((n for n, c in enumerate(calls) if c.output.shape[-1] == width), default=0)
-    ups = [call for call in calls[:last] if call.args[0].shape[-1] == width]
-    if not ups:
-        return None
+    children = set(block.module.children())
+    downs = [n for n, call in enumerate(calls) if call.output.shape[-1] == width]
+    downs.sort(key=lambda n: (calls[n].module not in children, calls[n].args[0].shape[-1], n))
+    for n in reversed(downs):
+        ups = [call for call in calls[:n] if call.args[0].shape[-1] == width]
+        branch = [call.module for call in ups if call.args[0] is ups[-1].args[0]]
+        if _keeps_positions_apart(block, branch, calls[n]):
+            return calls[n]
+    return None
+
+
+def _keeps_positions_apart(block: _Call, ups: list[nn.Module], down: _Call) -> bool:
+    """Whether a change to what `ups` give for the first token reaches `down` there alone."""
 
     def disturb(module: nn.Module, args: Any, output: Tensor) -> Tensor:
         first = torch.arange(_TOKENS, device=output.device).view(*output.shape[:-1], 1) == 0
-        return output + first
+        return output + first * (1 + output.abs())  # which also wakes a unit that ReLU shuts
 
-    down = calls[last]
-    with ups[-1].module.register_forward_hook(disturb), _recording([down.module]) as again:
+    with ExitStack() as stack, _recording([down.module]) as again:
+        for up in ups:
+            stack.enter_context(up.register_forward_hook(disturb))
         block.module(*block.args, **block.kwargs)
     changed = (again[0].args[0] != down.args[0]).reshape(_TOKENS, -1).any(1)
-    return down if changed[0] and not changed[1:].any() else None
+    return bool(changed[0] and not changed[1:].any())
 
 
-def _linear_maps(module: nn.Module) -> Iterator[nn.Module]:
-    """The modules with a weight matrix, except a mixture's experts, which see only some tokens."""
-    weight = getattr(module, "weight", None)
-    is_map = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
-    if is_map and isinstance(weight, Tensor):
-        yield module
-    elif not isinstance(module, nn.ModuleList | nn.ModuleDict):
-        for child in module.children():
-            yield from _linear_maps(child)
+def _has_experts(block: nn.Module, width: int) -> bool:
+    """Experts are a list of modules with maps, or a stack of matrices in one tensor."""
+    for module in block.modules():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):
+            if any(map(_is_map, module.modules())):
+                return True
+        elif not isinstance(module, nn.Conv1d):
+            shapes = [weight.shape for weight in module.parameters(recurse=False)]
+            if any(len(shape) == 3 and min(shape) > 1 and width in shape[1:] for shape in shapes):
+                return True
+    return False
+
+
+def _is_map(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from lm_dynamics.models.huggingface.anatomy import (
     hidden,
     replaced,
 )
+from lm_dynamics.models.huggingface.plain import float_copy
 from lm_dynamics.models.protocol import (
     EMBEDDING,
     Ablation,
@@ -73,12 +74,14 @@ class ModelReadout(Readout):
 
     def chosen_logits(self, top: Tensor, targets: Tensor) -> Tensor:
         """The decoder gives one logit, and whatever the model does to its logits is still done."""
-        try:
-            with replaced(self.decoder, lambda x: self._decoded(x[:, 0], targets)[:, None, None]):
-                logits = self.logits(top)
-        except (IndexError, RuntimeError):  # it treats some tokens apart
-            logits = self.logits(top)
-        return logits[:, 0] if logits.shape[1] == 1 else logits.gather(1, targets[:, None])[:, 0]
+        if getattr(self.decoder.forward, "__func__", None) is nn.Linear.forward:
+            with (
+                suppress(IndexError, RuntimeError),  # the model treats some tokens apart
+                replaced(self.decoder, lambda x: self._decoded(x[:, 0], targets)[:, None, None]),
+            ):
+                if (logits := self.logits(top)).shape[1] == 1:
+                    return logits[:, 0]
+        return self.logits(top).gather(1, targets[:, None])[:, 0]
 
 
 class HuggingFaceNetwork(Network):
@@ -88,7 +91,7 @@ class HuggingFaceNetwork(Network):
     ablates_to = "mean"
 
     def __init__(self, model: Any, anatomy: Anatomy | None = None) -> None:
-        """It takes over `model`, whose weights must be float32."""
+        """It takes over `model`, which must be plain and in float32."""
         super().__init__()
         self.model = model
         self.eval()
@@ -368,22 +371,6 @@ class HuggingFaceNetwork(Network):
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
-
-
-def float_copy(model: nn.Module) -> Any:
-    """A float32 copy on the CPU, made without a second copy on the model's own device."""
-    copies: dict[int, Any] = {}
-    with torch.inference_mode(False):
-        for tensor in (*model.parameters(), *model.buffers()):
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            moved = tensor.detach().to("cpu", dtype, copy=True)
-            copies[id(tensor)] = nn.Parameter(moved) if isinstance(tensor, nn.Parameter) else moved
-        # Accelerate wraps `forward` to turn on mixed precision.
-        wrappers = ("forward", "_original_forward") if "_original_forward" in vars(model) else ()
-        bare = copy.copy(model)
-        for name in wrappers:
-            vars(bare).pop(name, None)
-        return copy.deepcopy(bare, copies)
 
 
 def _hold(mask: Tensor, value: Tensor | float, first: int, x: Tensor) -> Tensor:
