@@ -66,6 +66,7 @@ class Job:
     """This snapshot's tables so far, by file name."""
     summary: dict[str, Any] = field(default_factory=dict)
     """Stages add to it. The last snapshot's goes into summary.json."""
+    _journal: Journal = field(default_factory=Journal, repr=False)
 
     @property
     def documents(self) -> Sequence[Document]:
@@ -93,6 +94,14 @@ class Job:
         """Tell the reader of the report something about the last snapshot's results."""
         if self.is_last:
             self.plan.note(sentence)
+
+    def kept(self, name: str, measure: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        """Numbers that a stage remembers of this snapshot. A resumed analysis reads them back."""
+        key, file = f"step {self.step}: {name}", "kept.csv"
+        if key not in self._journal.entries:
+            self._journal.add(key, Entry({file: measure()}, {}, []))
+        rows: pd.DataFrame = self._journal.entries[key].tables[file]
+        return rows
 
     def timed(self, phase: str) -> AbstractContextManager[None]:
         """Count the block's seconds as `phase`, or for an earlier snapshot as `over_training`."""
@@ -151,18 +160,7 @@ def run_stages(
     What `journal` holds is not worked out again, and the rest is added to it.
     """
     journal = journal or Journal()
-    network, level = last.model.network, last.model.tokenizer.level
-    widths = [width for site, width in network.sites.items() if site.name == last.plan.state]
-    last.summary.update(level=level, cell=network.kind, widths=widths, layer=last.plan.layer)
-    if network.max_context:
-        last.summary["max_context"] = network.max_context
-    stages = [stage for stage in stages if _is_served(stage, last)]
-    if any("trials" in stage.needs for stage in stages) and (lack := _choose_trials(last)):
-        for stage in (stage for stage in stages if "trials" in stage.needs):
-            _leave_out(stage, last, lack)
-        stages = [stage for stage in stages if "trials" not in stage.needs]
-    for stage in stages:
-        stage.prepare(last)
+    stages, last = prepare_stages(stages, last), replace(last, _journal=journal)
     by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
     try:
         for model in with_progress(earlier, len(last.steps) - 1, "The earlier snapshots"):
@@ -177,6 +175,23 @@ def run_stages(
         summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}
         journal.so_far = last.tables | joined | {SUMMARY.file: plain(summary)}
     return journal.so_far
+
+
+def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
+    """Those that can be run, each having read and checked its input."""
+    network, level = last.model.network, last.model.tokenizer.level
+    widths = [width for site, width in network.sites.items() if site.name == last.plan.state]
+    last.summary.update(level=level, cell=network.kind, widths=widths, layer=last.plan.layer)
+    if network.max_context:
+        last.summary["max_context"] = network.max_context
+    stages = [stage for stage in stages if _is_served(stage, last)]
+    if any("trials" in stage.needs for stage in stages) and (lack := _choose_trials(last)):
+        for stage in (stage for stage in stages if "trials" in stage.needs):
+            _leave_out(stage, last, lack)
+        stages = [stage for stage in stages if "trials" not in stage.needs]
+    for stage in stages:
+        stage.prepare(last)
+    return stages
 
 
 def _choose_trials(job: Job) -> str | None:
@@ -222,7 +237,7 @@ def _run(
                 job.plan.note(sentence)
         else:
             entry = Entry(_conformed(stage, job), plain(job.summary), list(job.plan.notes))
-            journal.entries[key] = entry
+            journal.add(key, entry)
         job.tables.update(entry.tables)
         for table in stage.gives:
             if table.names[:1] == ["step"] and table.file in entry.tables:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from lm_dynamics.analysis.material import Material, Training
-from lm_dynamics.analysis.pipeline import Job, Stage, run_stages
+from lm_dynamics.analysis.pipeline import Job, Stage, prepare_stages, run_stages
 from lm_dynamics.analysis.plan import make_plan
 from lm_dynamics.analysis.probing import choose_probes
 from lm_dynamics.analysis.stages import choose_stages
@@ -106,15 +106,36 @@ def run_analysis(
     custom_stages: Sequence[Stage] = (),
 ) -> Results:
     """A `command` always writes a folder. The later arguments are objects in place of paths."""
-    folder = AnalysisFolder(settings)
-    settings, journal, is_written = folder.settings, folder.journal, bool(command or settings.out)
+    names_model = source is not None or settings.checkpoint is not None
+    with AnalysisFolder(settings, command, names_model) as folder:
+        if folder.is_finished and not folder.journal.inputs:
+            return _stored(folder)
+        return _analyze(folder, source, vocab, text, compare, custom_probes, custom_stages)
+
+
+def _stored(folder: AnalysisFolder) -> Results:
+    assert folder.path is not None
+    log.info("The analysis in %s has already finished", folder.path)
+    return Results.read(folder.path)
+
+
+def _analyze(
+    folder: AnalysisFolder,
+    source: Source | None,
+    vocab: Any,
+    text: str | None,
+    compare: Source | None,
+    custom_probes: Sequence[Probe],
+    custom_stages: Sequence[Stage],
+) -> Results:
+    settings, journal, is_written = folder.settings, folder.journal, folder.is_written
     source = settings.checkpoint if source is None else source
     compare = settings.compare if compare is None else compare
     if source is None:
         raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
-    summary = provenance("analysis", journal.about.setdefault("command", command))
-    watch = Stopwatch(journal.about.setdefault("seconds", {}))
-    with collected_warnings(journal.about.setdefault("warnings", [])) as warnings:
+    summary = provenance("analysis", journal.asked["command"])
+    watch = Stopwatch(journal.seconds)
+    with collected_warnings(journal.warnings) as warnings:
         with watch("load"), shared_by_two(settings.load, compare is not None):
             series = _Series(source, settings.vocab or vocab, settings)
             other = None if compare is None else series.open(compare, settings.compare_vocab)
@@ -130,7 +151,8 @@ def run_analysis(
         folder.expect("model", [checksum_of_model(model), *series.steps])
         folder.expect("second model", other and checksum_of_model(other))
         folder.expect("text", checksum_of_text(documents))
-        folder.expect("version of lm-dynamics", summary["versions"].get("lm-dynamics"))
+        if not folder.is_finished:
+            folder.expect("version of lm-dynamics", summary["versions"].get("lm-dynamics"))
         plan = make_plan(model, settings.analysis, _seed(settings, config))
         plan = replace(plan, watch=watch, expect=folder.expect)
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
@@ -138,6 +160,9 @@ def run_analysis(
         job = Job(model, Material(documents, training, plan), plan, series.steps)
         stages = choose_stages(job, probes, other, custom_stages, settings.probes, settings.pairs)
         folder.expect("list of stages and probes", [[s.name for s in stages], len(custom_probes)])
+        if folder.is_finished:
+            prepare_stages(stages, job)  # so that the files that they read are checked too
+            return _stored(folder)
         with watch("check"):
             summary["model"] = check_loaded(model, documents)
             if other:

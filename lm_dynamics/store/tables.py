@@ -182,6 +182,8 @@ def read_tables(folder: Path) -> Tables:
         raise DataError(
             f"{folder} is not a run: it has no {SUMMARY.file}.\n"
             "Name the folder that a training or an analysis wrote (its out=)."
+            + " To finish this analysis, use resume=true."
+            * (folder / "unfinished").is_dir()
         )
     summary = read_table(folder / SUMMARY.file)
     if (version := summary.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:

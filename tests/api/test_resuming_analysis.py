@@ -1,5 +1,8 @@
+import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,9 +14,10 @@ from lm_dynamics.analysis.connectivity.stage import Connectivity
 from lm_dynamics.analysis.journal import Journal
 from lm_dynamics.analysis.pairs.stage import Pairs
 from lm_dynamics.analysis.timescales.stage import Timescales
-from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.errors import DataError, SettingError, StorageError
 from lm_dynamics.report import writing
-from tests.conftest import LITTLE_FUNCTION
+from lm_dynamics.store.tables import write_table, write_tables
+from tests.conftest import LITTLE_FUNCTION, ROOT
 
 SMALL = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 3}
 SMALL |= {"passages": 2, "passage_tokens": 30, "matched_groups": 2, "random_groups": 2}
@@ -68,10 +72,7 @@ def test_a_series_interrupted_twice_ends_with_the_same_files(
     resumed = lm_dynamics.analyze(trained_run, out=parts, resume=True, **SMALL)
     assert mapped_steps == [0, 5, 30]
 
-    files = [sorted(path.relative_to(each) for path in each.rglob("*")) for each in (whole, parts)]
-    assert files[0] == files[1]
-    for name in (name for name in files[0] if name.suffix in (".csv", ".jsonl")):
-        assert (whole / name).read_text() == (parts / name).read_text(), name
+    assert_same_tables(whole, parts)
     expected = lm_dynamics.Results.read(whole)
     np.testing.assert_equal(resumed.curves, expected.curves)
     own = {"run_id": None, "seconds": None}
@@ -104,7 +105,103 @@ def test_the_command_reports_what_had_finished_and_says_how_to_go_on(
     assert command("analyze", f"out={out}", "resume=true")[0] == 0
     finished = lm_dynamics.Results.read(out)
     assert "ablation" in finished and "status" not in finished.summary
-    assert "holds no interrupted analysis" in command("analyze", f"out={out}", "resume=true")[2]
+
+    written = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+    for again in ([], [f"checkpoint={checkpoint}", *settings]):
+        status, printed, _ = command("analyze", *again, f"out={out}", "resume=true")
+        assert status == 0 and "report.html" in printed
+        said = command("analyze", *again[:1], "analysis.trials=11", f"out={out}", "resume=true")[2]
+        assert "began with analysis.trials=10, not 11" in said
+    shutil.copyfile(min(checkpoint.parent.glob("step*")), checkpoint)
+    with pytest.raises(SettingError, match="the model is not the one"):
+        lm_dynamics.analyze(checkpoint, out=out, resume=True)
+    assert written == {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+    with pytest.raises(StorageError, match="holds no interrupted analysis"):
+        lm_dynamics.analyze(checkpoint, out=tmp_path / "run", resume=True)
+
+
+def assert_same_tables(first, second):
+    files = [sorted(p.relative_to(each) for p in each.rglob("*")) for each in (first, second)]
+    assert files[0] == files[1]
+    for name in (name for name in files[0] if name.suffix in (".csv", ".jsonl")):
+        assert (first / name).read_text() == (second / name).read_text(), name
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_killed_series_keeps_each_snapshot_and_writes_it_once(
+    trained_run, tmp_path, mapped_steps, monkeypatch
+):
+    whole, killed, run, kept = tmp_path / "whole", tmp_path / "killed", Timescales.run, []
+
+    def copying(stage, job):
+        kept.append({p: p.stat().st_ino for p in whole.rglob("*") if p.is_file()})
+        if job.is_last:  # what a kill at this moment would leave
+            shutil.copytree(whole, killed)
+        return run(stage, job)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Timescales, "run", copying)
+        lm_dynamics.analyze(trained_run, out=whole, preset="timescales", **SMALL)
+    mapped_steps.clear()
+    lm_dynamics.analyze(trained_run, out=killed, preset="timescales", resume=True, **SMALL)
+    assert mapped_steps == [30]
+    assert kept[1].items() < kept[2].items()
+    assert_same_tables(whole, killed)
+
+
+@pytest.mark.slow
+def test_the_command_resumes_after_sigkill(command, trained_run, tmp_path):
+    (tmp_path / "kill.py").write_text(KILL)
+    asked = [f"checkpoint={trained_run}", f"analysis.stages={tmp_path / 'kill.py'}:Kill"]
+    asked += [f"analysis.{name}={value}" for name, value in SMALL.items()]
+    call = [sys.executable, ROOT / "analyze.py", *asked, f"out={tmp_path / 'parts'}"]
+    assert subprocess.run(call, env=os.environ | {"KILL": "1"}).returncode == -signal.SIGKILL
+    assert command("analyze", *asked, f"out={tmp_path / 'parts'}", "resume=true")[0] == 0
+    assert command("analyze", *asked, f"out={tmp_path / 'whole'}")[0] == 0
+    assert_same_tables(tmp_path / "whole", tmp_path / "parts")
+
+
+KILL = """import os, lm_dynamics
+class Kill(lm_dynamics.Stage):
+    every_snapshot = True
+    def run(self, job):
+        if job.step == 5 and "KILL" in os.environ:
+            os.kill(os.getpid(), 9)
+        return {}
+"""
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("error", [DataError, MemoryError])
+def test_bad_input_leaves_nothing_and_any_other_failure_keeps_the_work(
+    trained_run, tmp_path, monkeypatch, error
+):
+    out, run = tmp_path / "new" / "out", Timescales.run
+    asked = {"out": out, "preset": "timescales", "probes": {"enabled": False}, **SMALL}
+
+    def failing(stage, job):
+        if job.is_last:
+            raise error
+        return run(stage, job)
+
+    with monkeypatch.context() as patched, pytest.raises(error):
+        patched.setattr(Timescales, "run", failing)
+        lm_dynamics.analyze(trained_run, **asked)
+    if error is DataError:
+        assert not out.parent.exists()
+    else:
+        assert len(list(out.glob("unfinished/*/layers.csv"))) == 2
+
+
+@pytest.mark.usefixtures("no_report")
+def test_an_analysis_interrupted_in_format_1_is_finished_with_its_settings(trained_run, tmp_path):
+    settings = {"checkpoint": str(trained_run), "probes": {"enabled": False}}
+    settings["analysis"] = {"enabled": False}
+    about = {"settings": settings, "command": "first", "inputs": {"version of lm-dynamics": "0"}}
+    write_table(tmp_path / "unfinished" / "journal.json", {"about": about, "entries": {}})
+    results = lm_dynamics.analyze(trained_run, out=tmp_path, resume=True)
+    assert results.summary["command"] == "first" and "units" not in results
+    assert results.self_similarity["step"].unique().tolist() == [0, 5, 30]
 
 
 PAIRS = "good\tbad\nThe farmer saw the {} .\tThe farmer the saw house .\n"
@@ -148,16 +245,16 @@ def test_a_second_signal_loses_nothing_and_the_folder_does_not_choose_code_to_ru
     (tmp_path / "own.py").write_text(STAGE)
     given = {"model": make_model(), "text": toy_text / "story-00.txt", "out": tmp_path / "out"}
     own = {"preset": "none", "stages": f"{tmp_path / 'own.py'}:Stop", "function": "pairs"}
-    write = Journal.write
 
-    def signalled(journal, folder):
+    def signalled(folder, tables):
         signal.raise_signal(signal.SIGINT)
-        write(journal, folder)
+        write_tables(folder, tables)
 
-    monkeypatch.setattr(Journal, "write", signalled)
+    monkeypatch.setattr("lm_dynamics.api.analysis_folder.write_tables", signalled)
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
         lm_dynamics.analyze(**given, **own, accelerator="cpu")
-    assert Journal.read(given["out"] / "unfinished").about["settings"]["accelerator"] == "cpu"
+    assert Journal.read(given["out"] / "unfinished").asked["settings"]["accelerator"] == "cpu"
+    assert lm_dynamics.Results.read(given["out"]).summary["status"] == "interrupted"
     with pytest.raises(SettingError, match=r"If you trust them, add .*analysis\.stages="):
         lm_dynamics.analyze(**given, resume=True)
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
