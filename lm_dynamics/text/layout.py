@@ -49,6 +49,8 @@ class TextLayout:
     """The text marks its own sentence ends with `<eos>`."""
     joins_unspaced: bool = False
     """Join the lines of text without spaces like any others. Only older runs resume with this."""
+    first_space: bool = True
+    """Keep the space that a subword tokeniser puts before a text. Older runs resume without it."""
 
 
 def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> TextLayout:

@@ -16,7 +16,8 @@ class DataSettings(Settings):
     """A text file, a folder of documents, a folder with train/valid/test files, JSON Lines or a
     MediaWiki dump, compressed or not; or a name such as `wikitext2`. Unset: the sample corpus."""
     seed: NonNegativeInt = 0
-    """Decides the splits, the probe text, the taggers and the trials."""
+    """Decides the splits, the probe text, the taggers and the trials. A corpus that a run trained
+    the model on keeps that run's split."""
     vocab_size: Annotated[int, Field(ge=3)] | None = 50_000
     """The most tokens in the vocabulary, `<unk>` and `<eos>` included. `null`: all of them."""
     split: Literal["document", "paragraph"] = "document"
@@ -35,7 +36,8 @@ class DataSettings(Settings):
     lines: Literal["auto", "wrapped", "paragraphs", "sentences"] = "auto"
     """What the lines are: parts of hard-wrapped paragraphs, whole paragraphs or whole sentences."""
     lowercase: bool = False
-    """Whether the model reads lower case only."""
+    """Whether the corpus is put in lower case. The model of a corpus that is in lower case, as
+    written or by this setting, reads every other text in lower case too."""
     spaces: Literal["original", "between_words", "none"] | None = None
     """Where a character model reads a space. Unset: `original` for raw text and `between_words`
     for tokenised text."""

@@ -257,6 +257,15 @@ def test_the_vocabulary_and_the_word_counts_come_from_the_training_text_alone(bo
     assert word_counts == {word: counts[word] for word in word_counts}
 
 
+def test_the_model_of_a_lower_case_corpus_reads_other_text_in_lower_case(write, book):
+    corpus = prepare(write("ptb.txt", "the house cost N dollars .\n" * 200))
+    tokenizer = corpus.tokenizer.for_vocabulary(corpus.vocabulary)
+    assert tokenizer.tokenize("The House cost N dollars.") == corpus.vocabulary.decode(
+        corpus.train.ids[:7]
+    )
+    assert not prepare(book, vocab_size=4).tokenizer.lowercase
+
+
 def test_counting_in_bounded_memory_finds_the_same_vocabulary(write, small_blocks, monkeypatch):
     path = write("a.txt", "\n".join(f"The cat saw rare{i}." for i in range(2000)))
     monkeypatch.setattr(preparing, "COUNTED_TYPES", 200)

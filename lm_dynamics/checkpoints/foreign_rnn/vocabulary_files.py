@@ -23,6 +23,8 @@ from lm_dynamics.text.vocabulary import EOS
 USUAL_NAMES = ("vocab.txt", "vocab.json", "vocab.pkl", "vocab.pt", "itos.pkl")
 SPLIT_NAMES = ("{}.txt", "wiki.{}.tokens", "ptb.{}.txt")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04")
+# A list or a map of strings, or Keras's JSON inside a JSON string. A bare `[` may be a token.
+_JSON_START = re.compile(r'\s*(?:[\[{][\[{\s]*"(?:[^"\\\n]|\\.)*"\s*[,:]|"\{\\")')
 
 MAX_PLACES = 5_000
 MAX_RESERVED_IDS = 4  # a map may leave its first ids to padding and the like
@@ -97,12 +99,14 @@ def _from_file(path: Path, encoding: str | None) -> Iterator[TokenList]:
     if path.suffix not in (".gz", ".bz2", ".xz"):
         refuse_placeholder(path)
     text = read_decoded(path, encoding, "load.vocab_encoding")
-    try:
-        yield from find_stored(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        if path.suffix == ".json":
-            raise CheckpointError(f"{path} is not valid JSON ({error}).\nRepair it.") from error
+    if File(path).suffix != ".json" and not _JSON_START.match(text):
         yield from read_lines(text, path)
+        return
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON ({error}).\nRepair it.") from error
+    yield from find_stored(content)
 
 
 def _from_folder(folder: Path, encoding: str | None) -> Iterator[TokenList]:

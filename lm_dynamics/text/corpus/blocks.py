@@ -17,6 +17,7 @@ from lm_dynamics.errors import DataError
 from lm_dynamics.text.layout import TextLayout
 from lm_dynamics.text.reading import DocumentInfo, Piece, segment_pieces
 from lm_dynamics.text.sentences import Segmented
+from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2_000_000
@@ -66,8 +67,11 @@ def write_blocks(
 
 def _write_block(pieces: list[Piece], tokenizer: Tokenizer, layout: TextLayout, path: Path) -> Path:
     text = segment_pieces(pieces, tokenizer.style, layout, tokenizer.lossless)
-    spelled = _spelled_in_subwords if tokenizer.level == "subword" else _spelled
-    block = Block(text, [piece.document for piece in pieces], *spelled(text, tokenizer))
+    if isinstance(tokenizer, SubwordTokenizer):
+        spelled = _spelled_in_subwords(text, tokenizer, layout)
+    else:
+        spelled = _spelled(text, tokenizer)
+    block = Block(text, [piece.document for piece in pieces], *spelled)
     path.write_bytes(pickle.dumps(block))
     return path
 
@@ -96,17 +100,17 @@ def _spelled(
 
 
 def _spelled_in_subwords(
-    text: Segmented, tokenizer: Tokenizer
+    text: Segmented, tokenizer: SubwordTokenizer, layout: TextLayout
 ) -> tuple[list[str], NDArray[np.integer], NDArray[np.int64]]:
     """A sentence at a time, since a word's subwords depend on what is beside it."""
     ids: dict[str, int] = {}
-    tokens, offsets, spaced = list[int](), [0], False
+    tokens, offsets, spaced = list[int](), [0], tokenizer.spaced_after(None) and layout.first_space
     for sentence in text.sentences():
         ending = tokenizer.ending(sentence)
         written = chain(*tokenizer.spell(sentence, spaced), ending)
         tokens += [ids.setdefault(token, len(ids)) for token in written]
         offsets.append(len(tokens))
-        spaced = not ending and (sentence.ends_paragraph or any(sentence.spaces[-1:]))
+        spaced = tokenizer.spaced_after(sentence) and (layout.first_space or not ending)
     return list(ids), np.array(tokens, np.int32), np.array(offsets, np.int64)
 
 

@@ -38,9 +38,9 @@ from lm_dynamics.text.reading import DocumentInfo, Reader, no_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import TEST, TRAIN, VALID, Source, find_source
 from lm_dynamics.text.tokenizer import Level, Tokenizer
-from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
+from lm_dynamics.text.vocabulary import EOS, UNKNOWN, Vocabulary
 
-_VERSION = 5
+_VERSION = 6
 """Raise this whenever the same text and settings would give other files."""
 
 _DESCRIPTION = "corpus.json"
@@ -52,7 +52,8 @@ COUNTED_TYPES = 2_000_000
 _FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
 _AMPLE_TOKENS = 5_000
 _LEGACY_FAULTS = {
-    1: "It may train on copies of its held-out documents, or ignore the corpus's own split.",
+    1: "It may train on copies of held-out documents, ignore the corpus's own split, or lose the "
+    "space before a text's first subword.",
     2: "It loses line ends or tokens that the model knows.",
 }
 
@@ -69,8 +70,9 @@ class CorpusRequest:
     vocabulary: Vocabulary | None
     tokenizer: Tokenizer | None
     legacy: int = 0
-    """Read as older runs did. With 1, equal documents are split like any others. With 2, lines
-    without spaces are also joined, and every token is normalised."""
+    """Read as older runs did. With 1, equal documents are split like any others, and subwords
+    have no space before a text. With 2, lines without spaces are also joined, and every token is
+    normalised."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +189,9 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
     logger.info("Tokenising %s (later runs reuse the result).", request.source.path)
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
         reader = Reader(request.source, request.settings)
-        reader.layout = replace(reader.layout, joins_unspaced=request.legacy > 1)
+        reader.layout = replace(
+            reader.layout, joins_unspaced=request.legacy > 1, first_space=not request.legacy
+        )
         tokenizer = request.tokenizer or _tokenizer(request, reader.layout)
         tokenizer = tokenizer.for_vocabulary(None if request.legacy > 1 else request.vocabulary)
         blocks = _planned(
@@ -197,6 +201,9 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
         vocabulary = request.vocabulary or _vocabulary(
             blocks, tokenizer, request.settings.vocab_size
         )
+        stored = tokenizer.stored()
+        if request.tokenizer is None and _is_lower_case(blocks):
+            tokenizer = replace(tokenizer, lowercase=True)  # which changes no id, nor the hash
         documents = _held_out_documents(blocks)
         word_counts = {
             tokenizer.fold(w): 0 for d in documents for s in d.sentences for w in s.words
@@ -211,10 +218,10 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
     description: dict[str, object] = {
         "tokens": vocabulary.tokens,
         "unknown": vocabulary.unknown,
-        "tokenizer": tokenizer.stored(),
+        "tokenizer": stored,
     }
     identity = fingerprint([description, [writer.finish() for writer in writers]])
-    description |= {"fingerprint": identity, "warnings": warnings}
+    description |= {"tokenizer": tokenizer.stored(), "fingerprint": identity, "warnings": warnings}
     (folder / _DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
     np.save(folder / _TOKEN_COUNTS, writers[TRAIN].counts)
     HeldOut(documents, word_counts, identity, request.settings.seed).save(folder)
@@ -305,6 +312,17 @@ def _vocabulary(blocks: _PlannedBlocks, tokenizer: Tokenizer, size: int | None) 
             counts = Counter(dict(counts.most_common(kept)))
     specials = [UNKNOWN] if tokenizer.eos == "none" else [UNKNOWN, tokenizer.eos_token]
     return Vocabulary.from_counts(counts, specials, size)
+
+
+def _is_lower_case(blocks: _PlannedBlocks) -> bool:
+    """Whether the corpus has small letters, and no capitals but the Penn Treebank's for numbers."""
+    has_case = False
+    for block, _ in blocks:
+        words = " ".join(set(block.text.types) - {"N", "NUM", UNKNOWN, EOS})
+        if words != words.lower():
+            return False
+        has_case |= words.islower()
+    return has_case
 
 
 def _count_words(

@@ -31,7 +31,9 @@ _NUMBERS, _HELPERS = {"Sing": "0", "Plur": "1"}, ("aux", "cop")
 _CONLLU_FIELDS = 10
 _CONLLU_WORD = re.compile(r"^\s*1(?:[ \t]+\S+){7,}", re.M)
 _METADATA = re.compile(r"#\s*\w+\s*=|-DOCSTART-")
-_TITLE_ROWS = 10
+_DELIMITERS = "\t;,"
+_CELL = re.compile(f"[^{_DELIMITERS}]+")
+_TITLE_ROWS, _LONGEST_LINE = 10, 1_000
 _WORD_HEADINGS = ("word", "words", "token", "tokens", "form")
 _LABEL_HEADINGS = ("label", "labels", "tag", "tags", "ner", "entity", "class", "pos")
 
@@ -225,8 +227,17 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
 
 
 def _delimiter(lines: list[str]) -> str | None:
-    """The delimiter that most of the lines contain, or None if they are divided by spaces."""
-    return next((d for d in "\t;," if 2 * sum(d in line for line in lines) > len(lines)), None)
+    """The delimiter of a typical line, or None if it is divided by spaces.
+
+    The words are masked first, since they may be quotation marks.
+    """
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    typical = mode([_CELL.sub("x", line[:_LONGEST_LINE]) for line in lines] or [""])
+    try:
+        return sniffer.sniff(typical, _DELIMITERS).delimiter
+    except csv.Error:
+        return None
 
 
 def _cells(line: str, delimiter: str | None) -> list[str]:

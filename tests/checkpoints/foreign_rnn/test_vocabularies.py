@@ -259,13 +259,14 @@ def test_a_named_encoding_is_used_and_a_wrong_one_is_named(read):
         (lines(WORDS), "v.txt", r"v\.txt has 13 entries, but .*model\.pt embeds 1,200 tokens"),
         ('{"the": 90, "of": 40}', "v.json", "counts do not give the order"),
         ('["the", "of"', "v.json", "not valid JSON"),
+        ('[\n"the",\n"of"', "v.txt", "not valid JSON"),
         ("<html><body>Sign in</body></html>", "v.txt", "HTML page"),
         ("", "v.txt", "is empty"),
         ("a,9\nb,8\nc,N/A\nd,6\n", "v.csv", "but not on 'c,N/A'"),
         (lines(f"▁w{i}" for i in range(1200)), "v.txt", "subword"),
         (lines(f"w{i}" + "@@" * (i % 4 == 0) for i in range(1200)), "v.txt", "subword"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_an_unusable_vocabulary_is_refused_by_its_cause(read, text, name, cause):
     with pytest.raises(CheckpointError, match=cause):
