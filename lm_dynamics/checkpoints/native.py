@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,30 @@ import torch
 
 from lm_dynamics.checkpoints.pickles import verify_checksums
 from lm_dynamics.errors import CheckpointError
+from lm_dynamics.models.families import FAMILIES
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.models.recurrent.cells import CELLS
-from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
 FORMAT = "lm-dynamics"
-FORMAT_VERSION = 2  # added variants of cells and subword tokenizers, which version 1 never has
+FORMAT_VERSION = 3
 SIGNATURE = re.compile(rb"format.{7}lm-dynamics", re.DOTALL)
 """The first entry that `save` pickles, as it appears near the start of the file."""
 
 
 def to_content(model: LanguageModel) -> dict[str, Any]:
     network = model.network
-    assert isinstance(network, RecurrentNetwork)
-    weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
-    if network.architecture.tied:  # moving them off a GPU made two copies
-        weights["decoder.weight"] = weights["embedding.weight"]
+    assert isinstance(network, Trainable)
+    on_cpu = cache(lambda weight: weight.detach().cpu())  # so that tied weights stay one tensor
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
+        "family": network.family,
         "architecture": asdict(network.architecture),
-        "state_dict": weights,
+        "state_dict": {k: on_cpu(v) for k, v in network.state_dict(keep_vars=True).items()},
         "vocabulary": list(model.vocabulary.tokens),
         "unknown": model.vocabulary.unknown,
         "tokenizer": model.tokenizer.stored(),
@@ -67,18 +67,48 @@ def is_native(content: Any) -> bool:
     return isinstance(content, dict) and isinstance(f := content.get("format"), str) and f == FORMAT
 
 
+def upgrade(content: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint of any earlier format, as this release would have written it."""
+    content = dict(content)
+    if content["format_version"] >= 3:
+        return content
+    if resume := content.get("resume"):
+        progress, layers = resume["progress"], len(content["architecture"]["widths"])
+        if "plateau_loss" not in progress:  # only validations at the fixed interval counted as best
+            best, latest = progress["best_loss"], progress["valid_loss"]
+            progress["plateau_loss"] = best
+            ended = progress["step"] == progress["max_steps"] and latest is not None
+            if ended and (best is None or latest < best):
+                progress |= {"best_loss": latest, "best_step": progress["step"]}
+        for rank in resume["state"]["ranks"] if resume["state"] else ():
+            states = rank.pop("states")  # each layer's, for one batch after another
+            batches = (states[first : first + layers] for first in range(0, len(states), layers))
+            rank["carried"] = [[x for state in batch for x in state] for batch in batches]
+    return content | {"format_version": 3, "family": "recurrent"}
+
+
 def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
+    return opened(content, path)[0]
+
+
+def opened(content: Mapping[str, Any], path: Path) -> tuple[LanguageModel, dict[str, Any] | None]:
+    """The model, and in a last.ckpt what its run resumes from."""
     try:
+        content = upgrade(content)
         if content["format_version"] > FORMAT_VERSION:
             raise CheckpointError(
                 f"{path} is in checkpoint format {content['format_version']}, and this release "
                 f"reads up to {FORMAT_VERSION}.\nIt comes from a newer lm-dynamics: upgrade."
             )
-        shape = content["architecture"]
-        architecture = Architecture(**{**shape, "widths": tuple(shape["widths"])})
-        if architecture.cell not in CELLS:
+        if (family := FAMILIES.get(content["family"])) is None:
             raise CheckpointError(
-                f"{path} has cells of the kind {architecture.cell!r}, which is not built in.\n"
+                f"{path} holds a model of the family {content['family']!r}, which this release "
+                "lacks.\nUpgrade lm-dynamics."
+            )
+        architecture = family.config_class(**content["architecture"])
+        if (kind := architecture.settings()["cell"]) not in architecture.kinds():
+            raise CheckpointError(
+                f"{path} has cells of the kind {kind!r}, which is not built in.\n"
                 "Import the module that defines that cell before you load it."
             )
         if architecture.parameters > sum(map(torch.numel, dict(content["state_dict"]).values())):
@@ -91,13 +121,10 @@ def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
         else:
             tokenizer = Tokenizer(**content["tokenizer"])
             vocabulary = Vocabulary(content["vocabulary"], content["unknown"])
-        return LanguageModel(
-            RecurrentNetwork.from_weights(architecture, content["state_dict"]),
-            vocabulary,
-            tokenizer,
-            Origin(path, FORMAT, *progress, seed=content.get("seed")),
-        )
-    except (KeyError, TypeError, ValueError) as error:
+        network = family.from_weights(architecture, content["state_dict"])
+        origin = Origin(path, FORMAT, *progress, seed=content.get("seed"))
+        return LanguageModel(network, vocabulary, tokenizer, origin), content.get("resume")
+    except (LookupError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{path} is damaged ({type(error).__name__}: {error}).\n"
             "Use another checkpoint of that run."

@@ -217,7 +217,7 @@ class Network(nn.Module, ABC):
     def at_nodes(self, tree: Tree, site: Site) -> Tensor:
         """A site's intact activations at every node: (nodes, width)."""
         paths, owned = tree.branches
-        at = [np.flatnonzero(own) for own in owned]
+        at = [np.flatnonzero(mask) for mask in owned]
         values = gathered(self.activations([tree.tokens[path] for path in paths], [site], at))
         nodes = np.concatenate([path[places] for path, places in zip(paths, at, strict=True)])
         return values[site][torch.as_tensor(nodes.argsort(), device=self.device)]
@@ -301,15 +301,15 @@ def checked_units(
     """A user's units by layer, if they all exist."""
     widths = network.widths
     try:
-        listed = {layer: list(own) for layer, own in (units or {}).items()}
+        listed = {layer: list(some) for layer, some in (units or {}).items()}
     except (AttributeError, TypeError):
         raise SettingError(
             f"{units!r:.60} does not list units by layer.\nWrite them as {{1: [3, 17]}}."
         ) from None
-    for layer, own in listed.items():
-        if layer not in range(len(widths)) or any(u not in range(widths[layer]) for u in own):
+    for layer, some in listed.items():
+        if layer not in range(len(widths)) or any(u not in range(widths[layer]) for u in some):
             raise SettingError(
-                f"units {own} of layer {layer} do not all exist: the widths are {widths}.\n"
+                f"units {some} of layer {layer} do not all exist: the widths are {widths}.\n"
                 "Count layers and units from 0."
             )
     return listed

@@ -14,8 +14,7 @@ from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvir
 
 from lm_dynamics.errors import SettingError, StorageError, warn
 from lm_dynamics.models.hardware import choose_device, has_bfloat16
-from lm_dynamics.models.recurrent.cells import CELLS
-from lm_dynamics.models.recurrent.network import Architecture
+from lm_dynamics.models.trainable import Config
 from lm_dynamics.training.settings import TrainerSettings, TrainSettings
 from lm_dynamics.training.signals import local_rank
 
@@ -99,10 +98,9 @@ def _check_launcher(settings: TrainerSettings) -> None:
             )
 
 
-def check_memory(shape: Architecture, settings: TrainSettings, device: torch.device) -> None:
+def check_memory(shape: Config, settings: TrainSettings, device: torch.device) -> None:
     trainer = settings.trainer
-    kept_per_token = sum(shape.widths) * (len(getattr(CELLS[shape.cell], "blocks", ())) + 2)
-    activations = _FLOAT * trainer.batch_size * trainer.sequence_length * kept_per_token
+    activations = _FLOAT * trainer.batch_size * trainer.sequence_length * shape.kept_per_token
     needed = _FLOAT * shape.parameters * (2 + _optimizer_copies(settings)) + activations
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
@@ -118,7 +116,7 @@ def check_memory(shape: Architecture, settings: TrainSettings, device: torch.dev
         )
 
 
-def check_disk(folder: Path, shape: Architecture, settings: TrainSettings, snapshots: int) -> None:
+def check_disk(folder: Path, shape: Config, settings: TrainSettings, snapshots: int) -> None:
     # While last.ckpt is being replaced there are two of it.
     needed = _FLOAT * shape.parameters * (snapshots + 1 + 2 * (1 + _optimizer_copies(settings)))
     free = shutil.disk_usage(folder).free

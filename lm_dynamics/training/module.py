@@ -1,27 +1,23 @@
-"""The Lightning module: truncated backpropagation, with the state carried from step to step."""
+"""The Lightning module: the network's state, if it has one, is carried from step to step."""
 
 import dataclasses
 import math
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import TrainingError
-from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.losses import exact_loss, sampled_loss
 from lm_dynamics.models.protocol import readout_of
-from lm_dynamics.models.recurrent.cells import State
-from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.store.metrics import Row
 from lm_dynamics.text.corpus import Corpus
 from lm_dynamics.training.batches import Batch, CandidateSampler, EpochBatches, Streams
@@ -59,7 +55,7 @@ class LanguageModelling(pl.LightningModule):
         progress: Progress,
     ) -> None:
         super().__init__()
-        assert isinstance(model.network, RecurrentNetwork)
+        assert isinstance(model.network, Trainable)
         self.network = model.network.train()
         self.settings, self.corpus = settings, corpus
         self.streams, self.progress = streams, progress
@@ -68,7 +64,7 @@ class LanguageModelling(pl.LightningModule):
         self.validated_step: int | None = None
         self._model, self._recent_loss = model, MeanLoss()
         self._scheduler: LRScheduler | None = None
-        self._states: list[list[State]] = []  # for each batch of an update
+        self._carried: list[list[Tensor]] = []  # for each batch of an update
 
     @property
     def tokens(self) -> int:
@@ -103,18 +99,16 @@ class LanguageModelling(pl.LightningModule):
     def begin_step(self) -> None:
         """Set the next update's learning rate, and start each epoch from a zero state."""
         if self.progress.step % self.streams.steps_per_epoch == 0:
-            zero = self.network.zero_state(self.streams.batch_size)
-            self._states = [zero for _ in self._own_batches]
+            self._carried = [[] for _ in self._own_batches]
         if self.settings.optimizer.schedule != "constant":
             set_rate(self.trainer.optimizers[0], self._scheduled_rate)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self._seed(self._own_batches[batch.part])
         dropout, sparse = self.settings.model.dropout, self.settings.optimizer.sparse_rows
-        x = F.dropout(self.network.embed(batch.inputs, sparse), dropout)  # (time, batch, width)
-        with self._cell_precision():
-            top, states, _ = self.network.run_layers(x, self._states[batch.part], dropout=dropout)
-        self._states[batch.part] = [tuple(x.detach().float() for x in state) for state in states]
+        carried = self._carried[batch.part]
+        top, carried = self.network.top_states(batch.inputs, carried, dropout, sparse)
+        self._carried[batch.part] = [x.detach().float() for x in carried]
         features = self.network.features(top).flatten(0, 1)
         decoder = readout_of(self.network).decoder
         if batch.candidates is None:
@@ -122,7 +116,7 @@ class LanguageModelling(pl.LightningModule):
         else:
             loss = sampled_loss(features, decoder, batch.targets, batch.candidates, sparse)
         self._recent_loss.update(loss.detach())
-        if batch.part == len(self._states) - 1:
+        if batch.part == len(self._carried) - 1:
             self.progress.step += 1
             self._log_training()
         return loss
@@ -142,19 +136,6 @@ class LanguageModelling(pl.LightningModule):
         else:
             torch.default_generator.manual_seed(seed)
 
-    def _cell_precision(self) -> AbstractContextManager[Any]:
-        """Keep the cells out of mixed precision where it would harm them.
-
-        oneDNN's LSTM fails on a CPU that lacks the format. cuDNN's runs in float16 whichever
-        format is asked for, and small gradients vanish there unless the loss is scaled.
-        """
-        kind = self.device.type
-        if not torch.is_autocast_enabled(kind):
-            return nullcontext()
-        scaled = self._scaler is not None
-        suits = scaled if kind == "cuda" else has_bfloat16(self.device) and not scaled
-        return nullcontext() if suits else torch.autocast(kind, enabled=False)
-
     def _log_training(self) -> None:
         """`train_loss` is the mean since the last row. Reading it waits for a GPU."""
         progress, recent = self.progress, self._recent_loss
@@ -173,7 +154,8 @@ class LanguageModelling(pl.LightningModule):
     # Validation
 
     def val_dataloader(self) -> Windows:
-        return Windows(self.corpus.valid.ids, self.global_rank, self.trainer.world_size)
+        ids, context = self.corpus.valid.ids, self.network.max_context
+        return Windows(ids, context, self.global_rank, self.trainer.world_size)
 
     def on_validation_epoch_start(self) -> None:
         self.check_weights()
@@ -239,7 +221,7 @@ class LanguageModelling(pl.LightningModule):
     def own_state(self) -> dict[str, Any]:
         """What this process's next step depends on, besides the weights and `shared_state`."""
         return {
-            "states": [[x.cpu() for x in state] for states in self._states for state in states],
+            "carried": [[x.cpu() for x in carried] for carried in self._carried],
             "loss_total": float(self._recent_loss.total),
             "loss_count": int(self._recent_loss.count),
         }
@@ -250,12 +232,10 @@ class LanguageModelling(pl.LightningModule):
         parts = {"optimizer": optimizer, "scheduler": self._scheduler, "scaler": self._scaler}
         return {name: part for name, part in parts.items() if part is not None}
 
-    def restore(self, own: dict[str, Any]) -> None:
-        states = [tuple(x.to(self.device) for x in state) for state in own["states"]]
-        layers = len(self.network.cells)
-        self._states = [states[first : first + layers] for first in range(0, len(states), layers)]
-        self._recent_loss.total += own["loss_total"]
-        self._recent_loss.count += own["loss_count"]
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._carried = [[x.to(self.device) for x in carried] for carried in saved["carried"]]
+        self._recent_loss.total += saved["loss_total"]
+        self._recent_loss.count += saved["loss_count"]
 
     @property
     def _own_batches(self) -> range:

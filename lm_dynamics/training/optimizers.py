@@ -9,7 +9,8 @@ from torch.optim.adamw import adamw
 from torch.optim.lr_scheduler import LRScheduler
 
 from lm_dynamics.errors import SettingError
-from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.models.protocol import readout_of
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.settings import OptimizerSettings
 from lm_dynamics.training.trainer import build
@@ -62,10 +63,10 @@ class RowAdamW(torch.optim.AdamW):
 
 
 def make_optimizer(
-    network: RecurrentNetwork, settings: OptimizerSettings, fused: bool = True
+    network: Trainable, settings: OptimizerSettings, fused: bool = True
 ) -> torch.optim.Optimizer:
     """Each group's learning rate is the schedule's rate times the group's `scale`."""
-    tables = {layer.weight for layer in (network.embedding, network.decoder) if layer is not None}
+    tables = {layer.weight for layer in (network.embedding, readout_of(network).decoder) if layer}
     weights, decay = list(network.parameters()), settings.weight_decay
     kinds = [
         ([w for w in weights if w in tables], settings.embedding_rate, decay),

@@ -15,8 +15,7 @@ from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.measures.ngram import ngram_loss
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import readout_of
-from lm_dynamics.models.recurrent.cells import State
-from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.text.corpus import Corpus
 
 _SHORTEST_STREAM = 5000  # long enough that starting from a zero state barely raises the loss
@@ -48,7 +47,7 @@ class MeanLoss(Metric):
 class Window(NamedTuple):
     inputs: Tensor  # (time, streams)
     targets: Tensor
-    counted: Tensor  # false where the last stream runs past the end of the split
+    counted: Tensor  # false past the end of the split, and for tokens that are only context
 
 
 @dataclass(frozen=True)
@@ -59,19 +58,27 @@ class Windows:
     """
 
     ids: NDArray[np.integer]
+    context: int | None  # the network's longest, if it carries no state
     rank: int = 0
     world_size: int = 1
 
     def __len__(self) -> int:
-        return math.ceil(self._shape[1] / _WINDOW)
+        return math.ceil(self._shape[1] / self._stride)
 
     def __iter__(self) -> Iterator[Window]:
         streams, length = self._shape
         starts = np.arange(streams)[self.rank :: self.world_size] * length
-        for offset in range(0, length, _WINDOW):
-            places = starts + np.arange(offset - 1, min(offset + _WINDOW, length))[:, None]
+        overlap = self.context - self._stride if self.context else 0
+        for offset in range(0, length, self._stride):
+            times = np.arange(max(offset - overlap, 0) - 1, min(offset + self._stride, length))
+            places = starts + times[:, None]
             window = torch.from_numpy(self.ids[places % len(self.ids)].astype(np.int64))
-            yield Window(window[:-1], window[1:], torch.from_numpy(places[1:] < len(self.ids)))
+            counted = (places < len(self.ids)) & (times >= offset)[:, None]
+            yield Window(window[:-1], window[1:], torch.from_numpy(counted[1:]))
+
+    @property
+    def _stride(self) -> int:
+        return max(self.context // 2, 1) if self.context else _WINDOW
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -82,9 +89,9 @@ class Windows:
 class SplitLoss:
     """Nats per token under the full softmax, over windows that are added in order."""
 
-    def __init__(self, network: RecurrentNetwork, over_processes: bool = False) -> None:
+    def __init__(self, network: Trainable, over_processes: bool = False) -> None:
         self._network = network
-        self._states: list[State] | None = None
+        self._carried: list[Tensor] = []
         self._packed: dict[Tensor, Tensor] = {}
         self._mean = MeanLoss(sync=over_processes).to(float64_device(network.device))
         self._mean.update(torch.empty(0))  # a process may be left without a stream
@@ -93,7 +100,7 @@ class SplitLoss:
         inputs, targets, counted = (part.to(self._network.device) for part in window)
         if inputs.numel():
             with measuring(self._network, self._packed):
-                top, self._states = self._network(inputs, self._states)
+                top, self._carried = self._network.top_states(inputs, self._carried)
                 scores = readout_of(self._network).log_probabilities(top, targets)
             self._mean.update(-scores[counted])
 
@@ -101,10 +108,10 @@ class SplitLoss:
         return float(self._mean.compute())
 
 
-def split_loss(network: RecurrentNetwork, ids: NDArray[np.integer]) -> float:
+def split_loss(network: Trainable, ids: NDArray[np.integer]) -> float:
     """Nats per token over every token of `ids`, in this process alone."""
     loss = SplitLoss(network)
-    for window in Windows(ids):
+    for window in Windows(ids, network.max_context):
         loss.add(window)
     return loss.compute()
 

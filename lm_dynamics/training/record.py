@@ -13,14 +13,14 @@ from lm_dynamics.errors import collected_warnings
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.prediction import lead_of
-from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.probes.interface import Probe
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.probes.suite import ProbeSuite
 from lm_dynamics.store.metrics import History, Row, rows_table
 from lm_dynamics.store.outputs import SAMPLES
-from lm_dynamics.store.summary import Stopwatch
-from lm_dynamics.store.tables import write_table
+from lm_dynamics.store.summary import FORMAT_VERSION, Stopwatch
+from lm_dynamics.store.tables import upgrade_folder, write_table
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
 
@@ -39,6 +39,8 @@ class RunRecord:
     """`summary` is what summary.json holds; its `warnings` and `seconds` are kept up to date."""
 
     def __init__(self, folder: Path, summary: dict[str, Any]) -> None:
+        upgrade_folder(folder)
+        summary["format_version"] = FORMAT_VERSION  # a resumed run's summary may be older
         self.folder, self.summary = folder, summary
         self.checkpoints = folder / "checkpoints"
         self.warnings: list[str] = summary.setdefault("warnings", [])
@@ -85,7 +87,7 @@ class RunRecord:
     def snapshot(self, model: LanguageModel) -> None:
         """Save `model` under the step of its origin, and probe it."""
         step = model.origin.step or 0
-        if isinstance(model.network, RecurrentNetwork):
+        if isinstance(model.network, Trainable):
             self.save(model, f"step-{step:06}.ckpt")
         else:
             with self.watch("checkpoints"):

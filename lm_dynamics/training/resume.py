@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-import torch
+from typing import Any
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import CheckpointError, SettingError
@@ -34,16 +32,6 @@ class Progress:
     @property
     def finished(self) -> bool:
         return self.stopped or self.step == self.max_steps
-
-    @classmethod
-    def restored(cls, saved: dict[str, Any]) -> Self:
-        if "plateau_loss" in saved:
-            return cls(**saved)
-        # In older checkpoints, only validations at the fixed interval counted as best.
-        progress = cls(**saved, plateau_loss=saved["best_loss"])
-        if progress.step == progress.max_steps and progress.valid_loss is not None:
-            progress.note_validation(progress.valid_loss)
-        return progress
 
     def note_validation(self, loss: float) -> None:
         self.valid_loss = loss
@@ -94,18 +82,17 @@ def saved_run(folder: Path) -> SavedRun | None:
         _check_never_began(folder)
         return None
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = native.read(path)
     except Exception as error:  # damage shows as almost any kind
         raise CheckpointError(
             f"{path} is damaged, so the run cannot be resumed.\nRestore it, or choose another out=."
         ) from error
-    model = native.from_content(content, path)
-    if "resume" not in content:
+    model, saved = native.opened(content, path)
+    if saved is None:
         raise CheckpointError(
             f"{path} holds no optimiser state, so the run cannot be resumed.\nChoose another out=."
         )
-    saved = content["resume"]
-    progress = Progress.restored(saved["progress"])
+    progress = Progress(**saved["progress"])
     return SavedRun(model, saved["settings"], progress, saved["summary"], saved["state"])
 
 

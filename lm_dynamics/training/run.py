@@ -16,9 +16,9 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.errors import SettingError, collected_warnings
+from lm_dynamics.models.families import REGISTRIES
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.recurrent.cells import CELLS, Cell
-from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.probes.settings import forget_unreached, probe_steps
 from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.store.summary import provenance
@@ -64,7 +64,7 @@ class TrainingRun:
         # Only a Trainer knows this process's place in a cluster, and its device.
         located = make_trainer(settings.trainer, device)
         self.is_first, self._device = located.is_global_zero, located.strategy.root_device
-        self._given, self.callbacks = callbacks, [*make_callbacks(settings), *callbacks]
+        self._passed, self.callbacks = callbacks, [*make_callbacks(settings), *callbacks]
         self.stop, self.folder = StopRequest(), out
         self.record: RunRecord | None = None
         self._claim: FolderLock | None = None
@@ -172,7 +172,7 @@ class TrainingRun:
             loggers = [*loggers, FolderLogger(between, start)]
             torch.manual_seed(settings.seed + 2**31)  # for weights that a callback draws
         epoch = module.streams.steps_per_epoch
-        others = partial(_run_of_another_process, settings, self._given, dict(CELLS))
+        others = partial(_run_of_another_process, settings, self._passed, REGISTRIES)
         with other_processes(settings.trainer, others), suppress(SIGTERMException):
             trainer = make_trainer(
                 settings.trainer,
@@ -211,12 +211,13 @@ class TrainingRun:
         }
 
     def _test_loss(self, model: LanguageModel) -> float:
-        assert isinstance(model.network, RecurrentNetwork)
+        assert isinstance(model.network, Trainable)
         return split_loss(model.network.to(self._device), self.corpus.test.ids)
 
 
 def _run_of_another_process(
-    settings: TrainSettings, callbacks: Sequence[pl.Callback], cells: dict[str, type[Cell]]
+    settings: TrainSettings, callbacks: Sequence[pl.Callback], classes: Sequence[dict[str, Any]]
 ) -> TrainingRun:
-    CELLS.update(cells)  # the user's script may define some
+    for registry, entries in zip(REGISTRIES, classes, strict=True):
+        registry.update(entries)
     return TrainingRun(settings, callbacks=callbacks)

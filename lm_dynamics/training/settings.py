@@ -20,6 +20,7 @@ from pydantic import (
 
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.errors import SettingError
+from lm_dynamics.models.settings import BelowOne, ModelSettings
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
@@ -27,7 +28,6 @@ from lm_dynamics.text.settings import DataSettings
 MOST_STEPS = 10**12
 WORKING_FOLDER = "working_folder"  # the entry of summary.json that relative paths count from
 Share = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # At 20, a GRU does not train.
@@ -80,32 +80,6 @@ class OpenSettings(Settings):
             if not self.accepts(name):
                 raise ValueError(self.unknown(name))
         return self
-
-
-class ModelSettings(Settings):
-    section: ClassVar[str] = "model"
-
-    cell: str = "lstm"
-    """`lstm`, `gru`, `rnn_tanh` or `rnn_relu`."""
-    level: Literal["word", "char", "subword"] = "word"
-    """Whether a token is a `word` or a `char`. Only a model to fine-tune brings `subword`."""
-    hidden_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 200
-    """Units in each layer, or a list with one width for each, bottom first."""
-    num_layers: Annotated[int, Field(gt=0, le=10_000)] = 2
-    """The depth, unless `hidden_size` is a list."""
-    embedding_size: PositiveInt | None = None
-    """By default, the top layer's width."""
-    embedding_gain: PositiveFloat = 1.0
-    """Multiplies the embedding's first weights, which are uniform in ±0.1."""
-    tied: bool = True
-    """Share the embedding with the decoder. If their widths differ, a projection joins them."""
-    dropout: BelowOne = 0.2
-    """Dropout on the embedding and on every layer's output."""
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        size = self.hidden_size
-        return size if isinstance(size, tuple) else (size,) * self.num_layers
 
 
 class OptimizerSettings(OpenSettings):

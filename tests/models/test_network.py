@@ -29,7 +29,7 @@ def test_step_by_step_states_equal_those_of_a_pytorch_stack(cell):
     with measuring(network):
         sites = [site for site in network.sites if site.layer >= 0]
         kept = network.run_layers(x, network.zero_state(3), stepwise=True, keep=sites).kept
-        torch.testing.assert_close(network.run(x)[0][-1], stack(x)[0])
+        torch.testing.assert_close(network.run_layers(x, network.zero_state(3)).top, stack(x)[0])
         for time in range(len(x)):
             last = stack(x[: time + 1])[1]
             expected = {"hidden": last[0], "cell": last[1]} if cell == "lstm" else {"hidden": last}

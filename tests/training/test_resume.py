@@ -5,9 +5,9 @@ import pytorch_lightning as pl
 import torch
 
 from lm_dynamics import Results, load
-from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.checkpoints import native
+from lm_dynamics.errors import CheckpointError, SettingError, StorageError
 from lm_dynamics.training.module import LanguageModelling
-from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.run import TrainingRun
 
 # Short epochs, and enough validations for the classic recipe to cut its rate.
@@ -135,6 +135,18 @@ def test_the_final_validation_never_drives_the_plateau_rule(train, tmp_path, mon
 
 def test_a_checkpoint_without_a_plateau_loss_takes_its_best_and_lets_its_end_win():
     saved = {"max_steps": 19, "precision": "32", "valid_loss": 2, "best_loss": 3, "best_step": 10}
-    ended, midway = (Progress.restored(saved | {"step": step}) for step in (19, 15))
-    assert (ended.plateau_loss, ended.best_loss, ended.best_step) == (3, 2, 19)
-    assert (midway.plateau_loss, midway.best_loss, midway.best_step) == (3, 3, 10)
+    old = {"format_version": 1, "architecture": {"widths": (2,)}}
+    for step, expected in ((19, [3, 2, 19]), (15, [3, 3, 10])):
+        resume = {"progress": saved | {"step": step}, "state": None}
+        progress = native.upgrade(old | {"resume": resume})["resume"]["progress"]
+        assert [progress[key] for key in ("plateau_loss", "best_loss", "best_step")] == expected
+
+
+def test_a_last_checkpoint_with_a_damaged_weight_is_not_resumed(train, tmp_path):
+    brief = ["probes=none", "probes.steps=[]", "resume=true"]
+    path = train(tmp_path, *brief, "trainer.max_steps=1") / "checkpoints" / "last.ckpt"
+    data = bytearray(path.read_bytes())
+    data[data.index(load(path).network.decoder.weight.detach().numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(CheckpointError, match="damaged"):
+        train(tmp_path, *brief, "trainer.max_steps=2")

@@ -106,10 +106,10 @@ class FusedCell(Cell):
     @property
     def is_fused(self) -> bool:
         """False for a subclass that changes `step` or `project`, as the module then differs."""
-        own = type(self)
-        built_in = next(base for base in own.__mro__ if "fused" in vars(base))
+        kind = type(self)
+        built_in = next(base for base in kind.__mro__ if "fused" in vars(base))
         return all(
-            getattr(own, name) is getattr(built_in, name) for name in ("step", "project", "recur")
+            getattr(kind, name) is getattr(built_in, name) for name in ("step", "project", "recur")
         )
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:

@@ -1,25 +1,25 @@
 """An embedding, a stack of cells and an optional decoder. Inside, time is the first axis."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_dynamics.errors import CheckpointError
 from lm_dynamics.models.arithmetic import measured, measuring, strict_float32
+from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.protocol import (
     EMBEDDING,
     Ablation,
     Chunk,
     Hold,
     Ids,
-    Network,
     Readout,
     Rows,
     Site,
@@ -29,7 +29,8 @@ from lm_dynamics.models.protocol import (
 from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
 from lm_dynamics.models.recurrent.trees import read_tree
 from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
-from lm_dynamics.models.settings import GateActivation
+from lm_dynamics.models.settings import GateActivation, ModelSettings
+from lm_dynamics.models.trainable import Config, Trainable
 from lm_dynamics.models.trees import Tree, padded
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
@@ -42,7 +43,7 @@ _SCORED_ROWS = 1024  # read side by side
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(Config):
     """The shape of a recurrent network, as checkpoints store it."""
 
     cell: str
@@ -55,6 +56,26 @@ class Architecture:
     proj_sizes: tuple[int, ...] = ()  # of each LSTM layer, or 0, if any layer has a `proj_size`
     gate_activation: GateActivation = "sigmoid"
     reset_after: bool = True  # whether a GRU's reset gate comes after its recurrent matrix
+
+    @staticmethod
+    def kinds() -> Collection[str]:
+        return CELLS
+
+    @classmethod
+    def of(cls, settings: ModelSettings, vocabulary_size: int) -> Self:
+        top, tied = settings.widths[-1], settings.tied
+        embedding = settings.embedding_size or top
+        projection = embedding if tied and embedding != top else None
+        return cls(settings.cell, vocabulary_size, embedding, settings.widths, tied, projection)
+
+    def settings(self) -> dict[str, Any]:
+        size = self.widths[0] if len(set(self.widths)) == 1 else self.widths
+        layers = {"cell": self.cell, "hidden_size": size, "num_layers": len(self.widths)}
+        return layers | {"embedding_size": self.embedding_size, "tied": self.tied}
+
+    @property
+    def kept_per_token(self) -> int:
+        return sum(self.widths) * (len(getattr(CELLS[self.cell], "blocks", ())) + 2)
 
     @property
     def output_sizes(self) -> tuple[int, ...]:
@@ -127,12 +148,13 @@ class Pass(NamedTuple):
     kept: dict[Site, Tensor]  # (time, batch, width)
 
 
-class RecurrentNetwork(Network):
+class RecurrentNetwork(Trainable):
+    family, config_class = "recurrent", Architecture
+    architecture: Architecture
     cells: Sequence[Cell]
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture = shape = architecture
+        super().__init__(shape := architecture)
         size, embedded, top = shape.vocabulary_size, shape.embedding_size, shape.output_sizes[-1]
         cell = CELLS[shape.cell]
         self.embedding = nn.Embedding(size, embedded) if embedded else None
@@ -155,28 +177,7 @@ class RecurrentNetwork(Network):
         self.outputs = [EMBEDDING] if embedded else []
         self.outputs += [Site(layer, cell.state_names[0]) for layer in range(len(self.cells))]
 
-    @classmethod
-    def from_seed(cls, architecture: Architecture, seed: int) -> Self:
-        """Fresh weights on the CPU. The global generator is left as it was."""
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-            torch.default_generator.manual_seed(seed)
-            return cls(architecture).float().eval()
-
-    @classmethod
-    def from_weights(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> Self:
-        """A network that holds float32 copies of `weights`. A missing bias is zero."""
-        network = cls.from_seed(architecture, seed=0)
-        zeros = {k: torch.zeros_like(v) for k, v in network.state_dict().items() if "bias" in k}
-        try:
-            network.load_state_dict({**zeros, **weights})
-        except RuntimeError as error:
-            raise CheckpointError(
-                f"the weights do not fit a {architecture.describe()}: {error}\n"
-                "The file is damaged: fetch or save it again."
-            ) from error
-        return network
-
-    # Running the layers. Training calls these too.
+    # Running the layers.
 
     def zero_state(self, batch: int) -> list[State]:
         weight = next(self.parameters())
@@ -199,13 +200,15 @@ class RecurrentNetwork(Network):
         """(time, batch) -> the top layer's output (time, batch, width), and every layer's state."""
         return self.run_layers(self.embed(ids), states or self.zero_state(ids.shape[1]))[:2]
 
-    def run(
-        self, inputs: Tensor, states: Sequence[State] | None = None
-    ) -> tuple[list[Tensor], list[State]]:
-        """Embedded (time, batch, input) -> every layer's output and state, with gradients."""
-        sites = [site for site in self.outputs if site != EMBEDDING]
-        found = self.run_layers(inputs, states or self.zero_state(inputs.shape[1]), keep=sites)
-        return [found.kept[site] for site in sites], found.states
+    def top_states(
+        self, ids: Tensor, carried: list[Tensor], dropout: float = 0.0, sparse: bool = False
+    ) -> tuple[Tensor, list[Tensor]]:
+        parts = len(self.state_names)
+        states = [tuple(carried[n : n + parts]) for n in range(0, len(carried), parts)]
+        x = F.dropout(self.embed(ids, sparse), dropout)
+        with _cell_precision(ids.device):
+            done = self.run_layers(x, states or self.zero_state(ids.shape[1]), dropout=dropout)
+        return done.top, [part for state in done.states for part in state]
 
     def run_layers(
         self,
@@ -264,12 +267,6 @@ class RecurrentNetwork(Network):
         projection = self.projection if narrowing is None else _joined(narrowing, self.projection)
         return Readout(self.outputs[-1], projection, self.decoder)
 
-    def describe(self) -> str:
-        return self.architecture.describe()
-
-    def untrained(self, seed: int) -> Self:
-        return self.from_seed(self.architecture, seed).to(self.device)
-
     def gate_weights(self, layer: int) -> dict[str, Tensor]:
         return self.cells[layer].gate_weights()
 
@@ -312,17 +309,17 @@ class RecurrentNetwork(Network):
             return self.run_layers(x[None], states, projected=True, stepwise=True, keep=sites)
 
         # Longest first, so that like lengths share a batch, and so do the uses of one context.
-        own = [tuple(context) for context in contexts]
-        order = sorted(range(len(own)), key=lambda row: (-len(own[row]), own[row]))
+        texts = [tuple(context) for context in contexts]
+        order = sorted(range(len(texts)), key=lambda row: (-len(texts[row]), texts[row]))
         size = 512 if self.device.type == "cpu" else 8192
         for batch in (order[n : n + size] for n in range(0, len(order), size)):
             distinct = {
-                context: n for n, context in enumerate(dict.fromkeys(own[r] for r in batch))
+                context: n for n, context in enumerate(dict.fromkeys(texts[r] for r in batch))
             }
-            rows, uses = self._tensor(batch), self._tensor([distinct[own[row]] for row in batch])
+            rows, uses = self._tensor(batch), self._tensor([distinct[texts[row]] for row in batch])
             states = _repeated(start, 0)
             # The contexts all end together. A shorter one joins later, so there is no padding.
-            for position in range(-len(own[batch[0]]), 0):
+            for position in range(-len(texts[batch[0]]), 0):
                 ids = [context[position] for context in distinct if len(context) >= -position]
                 if joining := len(ids) - len(states[0][0]):
                     pairs = zip(states, _repeated(start, joining), strict=True)
@@ -359,14 +356,14 @@ class RecurrentNetwork(Network):
                 _, firsts, uses = np.unique(np.take(which, batch), True, True)
                 ids = self._padded([rows[row] for row in batch[firsts]])
                 silenced = self._silenced([ablate[r] for r in batch] if ablate else [], held or {})
-                own, used = self._tensor(batch), self._tensor(uses)
+                places, used = self._tensor(batch), self._tensor(uses)
                 asked, position = wanted[batch].T.to(self.device), 0
                 for top in self._predicting(ids, used, start, silenced):
                     time, row = asked[position : position + len(top)].nonzero(as_tuple=True)
                     if len(row):
                         targets = ids[position + time, used[row]]
-                        found = readout.log_probabilities(top[time, row], targets)
-                        scores[own[row], position + time] = found
+                        log_p = readout.log_probabilities(top[time, row], targets)
+                        scores[places[row], position + time] = log_p
                     position += len(top)
         return scores
 
@@ -433,6 +430,19 @@ class RecurrentNetwork(Network):
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
 
+def _cell_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Keep the cells out of mixed precision where it would harm them.
+
+    oneDNN's LSTM fails on a CPU that lacks the format. cuDNN's runs in float16 whichever format is
+    asked for, and small gradients vanish there unless the loss is scaled, as it is for float16.
+    """
+    if not torch.is_autocast_enabled(device.type):
+        return nullcontext()
+    scaled = torch.get_autocast_dtype(device.type) == torch.float16
+    suits = scaled if device.type == "cuda" else has_bfloat16(device) and not scaled
+    return nullcontext() if suits else torch.autocast(device.type, enabled=False)
+
+
 def _joined(first: Tensor, then: nn.Linear | None) -> nn.Linear:
     """The one linear map that does both."""
     joined = nn.Linear(first.shape[1], len(first if then is None else then.weight), device="meta")
@@ -451,10 +461,10 @@ def _unroll(
     for x in inputs:
         state, gates = cell.step(x, state)
         state = _silence(state, mask)
-        found = dict(zip(cell.state_names, state, strict=True)) | gates
+        values = dict(zip(cell.state_names, state, strict=True)) | gates
         if PROJECTED in names:
-            found.setdefault(PROJECTED, cell.passed_on(state[0]))
-        steps.append([found[name] for name in names])
+            values.setdefault(PROJECTED, cell.passed_on(state[0]))
+        steps.append([values[name] for name in names])
     by_name = zip(names, zip(*steps, strict=True), strict=True)
     return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
 
