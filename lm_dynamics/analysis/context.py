@@ -4,12 +4,13 @@ Each passage ends in a few targets, whose loss after the whole passage is the ba
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.optimize import isotonic_regression
 
 from lm_dynamics.analysis.features.labels import Indices, RunningText
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
@@ -24,6 +25,7 @@ _FEWEST_PASSAGES = 8
 _TOKENS_PER_PASSAGE = 100  # of the text, at least: passages may share context, but never targets
 _FEWEST_TARGETS = 32
 _SMALL_COST = math.log(1.01)  # 1% in perplexity
+_COSTS = ["loss_increase", "ci_low", "ci_high"]
 
 
 class Condition(NamedTuple):
@@ -85,14 +87,18 @@ class Context(Stage):
         # These read a whole passage for each block, so they get one block of a third of them.
         enough = [n for n in distances if wanted // 3 * block_size(n, _TARGETS) >= _FEWEST_TARGETS]
         some = max(count // 3, _FEWEST_PASSAGES)
-        for name, far in (("shuffled", None), ("replaced", others[:some])):
-            self.conditions += [
-                _disturbed(name, passages[:some], far, size, n, rng) for n in enough
-            ]
+        self._replaced = {
+            n: _disturbed("replaced", passages[:some], others[:some], size, n, rng)
+            for n in distances
+        }
+        self.conditions += [
+            _disturbed("shuffled", passages[:some], None, size, n, rng) for n in enough
+        ]
+        self.conditions += [self._replaced[n] for n in enough]
         if enough != distances:
             job.note(
-                "To save time, context was not shuffled or replaced at the shortest distances. "
-                f"For all of them, set analysis.context_passages={_PASSAGES}."
+                "To save time, context was not shuffled at the shortest distances, and replaced "
+                f"only as a control. For all of them, set analysis.context_passages={_PASSAGES}."
             )
         job.summary["context"] = {"passages": count, "targets": count * size, "tokens": history}
 
@@ -100,21 +106,36 @@ class Context(Stage):
         if not self.conditions:
             return {}
         is_whole = job.is_last or job.plan.settings.context_over_training == "all"
-        conditions = [c for c in self.conditions if is_whole or c.manipulation in ("", "cut")]
         with job.timed("context"):
-            intact, *losses = _losses(job.model, conditions)
-            rows = pd.DataFrame(
-                row
-                for condition, loss in zip(conditions[1:], losses, strict=True)
-                for row in self._rows(condition, loss - intact[condition.targets.ravel()])
+            intact = _losses(job.model, self.conditions[0])
+            measured: dict[tuple[str, int], list[dict[str, Any]]] = {}
+
+            def cost(condition: Condition) -> list[float]:
+                """Its rise in loss over all targets, and the ends of that rise's interval."""
+                if (key := condition[:2]) not in measured:
+                    rise = _losses(job.model, condition) - intact[condition.targets.ravel()]
+                    measured[key] = list(self._rows(condition, rise))
+                return [measured[key][0][column] for column in _COSTS]
+
+            cuts = {c.distance: cost(c) for c in self.conditions if c.manipulation == "cut"}
+            for condition in self.conditions[1:] if is_whole else ():
+                cost(condition)
+            # No context can be worth more than the model's whole lead over a uniform guess.
+            lead = math.log(len(job.model.vocabulary)) - intact.mean()
+            worth = _worth(
+                pd.DataFrame(cuts, _COSTS).T.clip(upper=lead), lambda n: cost(self._replaced[n])
             )
-        cut = rows[(rows["manipulation"] == "cut") & (rows["group"] == "all")]
-        columns = {"effective_context": "loss_increase", "ci_low": "ci_low", "ci_high": "ci_high"}
-        least = {name: cut["distance"][cut[of] < _SMALL_COST].min() for name, of in columns.items()}
+        reach = {
+            "effective_context": _crossing(worth["loss_increase"]),
+            "ci_low": _crossing(worth["ci_low"], is_power_law=True),
+            "ci_high": _crossing(worth["ci_high"]),
+        }
         if job.is_last:
-            job.summary["context"]["effective_context"] = least["effective_context"]
-        effective = pd.DataFrame([least | {"loss": intact.mean()}], dtype=float)
-        return {outputs.CONTEXT: rows, outputs.EFFECTIVE_CONTEXT: effective}
+            job.summary["context"]["effective_context"] = reach["effective_context"]
+        return {
+            outputs.CONTEXT: pd.DataFrame(row for rows in measured.values() for row in rows),
+            outputs.EFFECTIVE_CONTEXT: pd.DataFrame([reach | {"loss": intact.mean()}], dtype=float),
+        }
 
     def _rows(self, condition: Condition, rise: NDArray[np.float64]) -> Iterator[dict[str, Any]]:
         targets = condition.targets.ravel()
@@ -130,6 +151,38 @@ class Context(Stage):
                     "ci_high": high,
                     "targets": int(own.sum()),
                 }
+
+
+def _worth(cuts: pd.DataFrame, replacing: Callable[[int], list[float]]) -> pd.DataFrame:
+    """The costs of cutting, by distance, held to what replacing the same context can cost.
+
+    Cutting also costs a model the time to settle from its zero state, and replacing does not. That
+    is measured from the longest distance that may matter, down to one that clearly does.
+    """
+    worth = cuts.copy()
+    for distance in cuts.index[cuts["ci_high"] >= _SMALL_COST][::-1]:
+        mean, _, most = replacing(distance)
+        worth.loc[distance] = np.minimum(cuts.loc[distance], [most, mean, most])
+        if worth["ci_low"][distance] >= _SMALL_COST:
+            break
+    return worth
+
+
+def _crossing(costs: pd.Series, is_power_law: bool = False) -> float:
+    """The whole distance from which a falling curve through these costs is under 1%. NaN if none.
+
+    Between two distances it is straight in log distance. A power law falls sooner, and at once if
+    the next cost is nothing, so it suits a lower bound.
+    """
+    falling = isotonic_regression(costs, increasing=False).x
+    if falling[-1] >= _SMALL_COST:
+        return math.nan
+    if not (after := int(np.argmax(falling < _SMALL_COST))):
+        return float(costs.index[0])
+    levels = np.array([falling[after - 1], _SMALL_COST, falling[after]])
+    above, goal, below = np.log(levels.clip(np.finfo(float).tiny)) if is_power_law else levels
+    near, far = costs.index[after - 1 : after + 1]
+    return float(math.floor(near * (far / near) ** ((above - goal) / (above - below))) + 1)
 
 
 def _cut(passages: Indices, size: int, distance: int) -> Condition:
@@ -154,12 +207,12 @@ def _disturbed(
     return Condition(name, distance, rows, size * np.arange(len(rows))[:, None] + np.arange(block))
 
 
-def _losses(model: LanguageModel, conditions: Sequence[Condition]) -> Iterator[NDArray[np.float64]]:
-    """Of each condition's targets, in nats."""
-    for _, _, rows, targets in conditions:
-        at = np.arange(rows.shape[1])[-targets.shape[1] :]
-        scores = model.network.score(rows, [at] * len(rows), model.codec.start)
-        yield -scores[:, at].cpu().double().numpy().ravel()
+def _losses(model: LanguageModel, condition: Condition) -> NDArray[np.float64]:
+    """Of its targets, in nats."""
+    rows = condition.rows
+    at = np.arange(rows.shape[1])[-condition.targets.shape[1] :]
+    scores = model.network.score(rows, [at] * len(rows), model.codec.start)
+    return -scores[:, at].cpu().double().numpy().ravel()
 
 
 def _groups(job: Job, tokens: Indices) -> dict[str, NDArray[np.bool_]]:

@@ -7,6 +7,7 @@ from math import nan
 
 import pandas as pd
 
+from lm_dynamics.claims.gains import readout_gain
 from lm_dynamics.claims.rules import Gate, Measured
 from lm_dynamics.store.metrics import READOUT
 from lm_dynamics.store.outputs import PAIRS, SUMMARY
@@ -69,29 +70,32 @@ def _agreement_gate(name: str, where: str, kind: PairKind) -> Gate:
         return Measured(curve.iloc[-1], 0.5) if len(curve := agreement(run, kind)) else None
 
     asks = f"agreement {where} at {LEARNED:.0%} or more"
-    return Gate(name, asks, measure, lambda accuracy, _: accuracy >= LEARNED)
+    return Gate(name, asks, measure, lambda _, accuracy: accuracy.value >= LEARNED)
 
 
 NGRAM = Gate(
     "gate-ngram",
     "a test perplexity under an n-gram model's",
     _against_ngram,
-    lambda own, ngram: own < ngram,
+    lambda _, perplexity: perplexity.value < perplexity.control,
 )
 RATE_CUT = Gate(
-    "gate-cut", "a cut of the rate before the last probe", _first_cut, lambda cut, last: cut < last
+    "gate-cut",
+    "a cut of the rate before the last probe",
+    _first_cut,
+    lambda _, cut: cut.value < cut.control,
 )
 TOPIC = Gate(
     "gate-topic",
-    "a topic read-out above step 0's",
+    "a topic read-out clearly above step 0's",
     _topic_gain,
-    lambda last, first: last > first,
+    lambda run, _: readout_gain(run, "topic").clear,
 )
 LONG_UNITS = Gate(
     "gate-long",
     f"a share of long units {LEAST_LONG:g} above an untrained model's",
     _long_units,
-    lambda own, untrained: own - untrained >= LEAST_LONG - 1e-9,  # 2 of 200 units is enough
+    lambda _, share: share.value - share.control >= LEAST_LONG - 1e-9,  # 2 of 200 units is enough
 )
 SIMPLE_AGREEMENT = _agreement_gate("gate-simple", "with an adjacent subject", SIMPLE)
 DISTRACTED_AGREEMENT = _agreement_gate("gate-distractor", "across a distractor", DISTRACTED)

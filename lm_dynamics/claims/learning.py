@@ -10,11 +10,20 @@ from math import log2, nan
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.claims.gains import (
+    CORRELATION,
+    FIXED_RANK,
+    LEAST_GAIN,
+    Gain,
+    peak_step,
+    rise,
+    similarity_rise,
+    to_peak,
+)
 from lm_dynamics.claims.gates import RATE_CUT, TOPIC, has_plateau_rule
 from lm_dynamics.claims.rules import Above, ClaimPart, Measured, Statistic, Within, less_control
 from lm_dynamics.store.results import Results
 
-LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
 _EARLY, _LATE = (0.05, 0.25), (0.5, 1)  # stretches of a run
 _LATE_PROBES = 3
 
@@ -26,10 +35,6 @@ def at(curve: pd.Series, step: float) -> float:
 
 def last_step(curve: pd.Series) -> float:
     return float(curve.index[-1])
-
-
-def peak_step(curve: pd.Series) -> int:
-    return int(curve.index[int(curve.argmax())])
 
 
 def gain(curve: pd.Series, step: float) -> float:
@@ -64,19 +69,7 @@ def late_rise(curve: pd.Series) -> float:
     return float(np.polyfit(late.index, late, 1)[0] * (1 - _LATE[0]) * end)
 
 
-def steps_to_gain(curve: pd.Series, share: float = 0.9) -> float:
-    """When it has made `share` of its rise to its peak. NaN if it hardly rises."""
-    gains = curve.to_numpy(float) - curve.iloc[0]
-    if gains.max() <= LEAST_GAIN:
-        return nan
-    goal = share * gains.max()
-    after = int(np.argmax(gains >= goal))
-    around = slice(after - 1, after + 1)
-    return float(np.interp(goal, gains[around], curve.index[around]))
-
-
 Number = Callable[[pd.Series], float]
-_CORRELATION, _FIXED_RANK = "gradient_frequency_correlation", "fixed_rank_cca"
 _OTHER_MEASURES = {"svcca": "SVCCA", "pwcca": "PWCCA", "cka": "CKA"}
 _ROWS, _UNTRAINED = "the decoder rows", "untrained taggers"
 _BEST_CONTROL = "the larger of the untrained and misaligned controls"
@@ -107,18 +100,24 @@ def _relative_rise(curve: pd.Series) -> float:
 
 
 def _peak(run: Results, group: str) -> Measured | None:
-    if (curve := _curve(run, _CORRELATION, group)) is None:
+    if (curve := _curve(run, CORRELATION, group)) is None:
         return None
-    rows = _curve(run, _CORRELATION, group, "decoder_row")
+    rows = _curve(run, CORRELATION, group, "decoder_row")
     return Measured(curve.max(), nan if rows is None else at(rows, peak_step(curve)))
 
 
 def _order(run: Results, metric: str, first: str, second: str, control: str) -> Measured | None:
+    """A similarity curve is dated only if it rises more than its controls do."""
+
+    def risen(group: str, control: str) -> Gain:
+        if control or metric == CORRELATION:
+            return rise(to_peak(run.top_curve(metric, group, control)))
+        return similarity_rise(run, group, metric)
+
     def doublings(control: str) -> float | None:
-        one, other = (_curve(run, metric, group, control) for group in (first, second))
-        if one is None or other is None:
+        if any(_curve(run, metric, group, control) is None for group in (first, second)):
             return None
-        return log2(steps_to_gain(other) / steps_to_gain(one))
+        return log2(risen(second, control).reached() / risen(first, control).reached())
 
     real, controlled = doublings(""), doublings(control)
     return None if real is None else Measured(real, nan if controlled is None else controlled)
@@ -139,7 +138,7 @@ def _pos_beyond_controls(run: Results, metric: str) -> Measured | None:
 
 
 def _peak_before_cut(run: Results) -> Measured | None:
-    curve, cuts = _curve(run, _FIXED_RANK, "pos"), run.curve("rate_cut")
+    curve, cuts = _curve(run, FIXED_RANK, "pos"), run.curve("rate_cut")
     if curve is None or (cuts.empty and not has_plateau_rule(run)):
         return None
     if cuts.empty:
@@ -159,7 +158,7 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
             _UNTRAINED,
             published,
             given=(check,),
-            gates=(RATE_CUT,),
+            gates=(RATE_CUT, TOPIC),
         ),
         ClaimPart(
             check,
@@ -218,7 +217,7 @@ _CONCENTRATION = [
     ClaimPart(
         "S1a",
         "ρ of gradient concentration with frequency, mean over training",
-        _of(mean_over_training, _CORRELATION, "all"),
+        _of(mean_over_training, CORRELATION, "all"),
         Above(0, 0.1),
         _ROWS,
         "positive",
@@ -235,14 +234,14 @@ _CONCENTRATION = [
     ClaimPart(
         "S1-last",
         "last ρ with frequency, all words",
-        _of(lambda curve: curve.iloc[-1], _CORRELATION, "all"),
+        _of(lambda curve: curve.iloc[-1], CORRELATION, "all"),
         Above(0, 0.1),
         _ROWS,
     ),
     ClaimPart(
         "S2a",
         "early gain of ρ, closed classes",
-        _of(early_gain, _CORRELATION, "closed"),
+        _of(early_gain, CORRELATION, "closed"),
         Above(0, 0.1),
         _ROWS,
         "rises early",
@@ -250,7 +249,7 @@ _CONCENTRATION = [
     ClaimPart(
         "S2b",
         "late mean of ρ less its early mean, closed classes",
-        _of(early_to_late, _CORRELATION, "closed"),
+        _of(early_to_late, CORRELATION, "closed"),
         Within(0.1),
         _ROWS,
         "levels off",
@@ -259,7 +258,7 @@ _CONCENTRATION = [
     ClaimPart(
         "S2c",
         "late rise of ρ, open classes",
-        _of(late_rise, _CORRELATION, "open"),
+        _of(late_rise, CORRELATION, "open"),
         Above(0, 0.05),
         _ROWS,
         "keeps rising",
@@ -269,35 +268,35 @@ _CONCENTRATION = [
     ClaimPart(
         "S2-order",
         "log2 of open classes' tokens over closed ones', to 90% of the gain in ρ",
-        partial(_order, metric=_CORRELATION, first="closed", second="open", control="decoder_row"),
+        partial(_order, metric=CORRELATION, first="closed", second="open", control="decoder_row"),
         Above(0, 0.5),
         _ROWS,
         given=("S2-peak-closed", "S2-peak-open"),
     ),
 ]
 _SIMILARITY = [
-    *_pos_first("S3a", _FIXED_RANK, "fixed-rank CCA", "POS first"),
+    *_pos_first("S3a", FIXED_RANK, "fixed-rank CCA", "POS first"),
     ClaimPart(
         "S3b",
         "share of the run by which the POS peak precedes the first cut of the rate",
         _peak_before_cut,
         Above(0, 0),
         published="peaks before the cut",
-        given=(f"S3-gain-{_FIXED_RANK}",),
+        given=(f"S3-gain-{FIXED_RANK}",),
         gates=(RATE_CUT,),
     ),
     ClaimPart(
         "S3c",
         "fall of fixed-rank CCA with the POS tagger, peak to last",
-        _of(lambda curve: curve.max() - curve.iloc[-1], _FIXED_RANK, "pos", "untrained"),
+        _of(lambda curve: curve.max() - curve.iloc[-1], FIXED_RANK, "pos", "untrained"),
         Above(0, LEAST_GAIN),
         _UNTRAINED,
         "slips",
-        given=(f"S3-gain-{_FIXED_RANK}",),
+        given=(f"S3-gain-{FIXED_RANK}",),
         gates=(RATE_CUT,),
     ),
     *(part for m, label in _OTHER_MEASURES.items() for part in _pos_first(f"S3-{m}", m, label)),
-    *_topic_rises("S4a", _FIXED_RANK, "fixed-rank CCA", "keeps rising"),
+    *_topic_rises("S4a", FIXED_RANK, "fixed-rank CCA", "keeps rising"),
     *(part for m, label in _OTHER_MEASURES.items() for part in _topic_rises(f"S4-{m}", m, label)),
 ]
 PARTS = [*_CONCENTRATION, *_SIMILARITY]

@@ -5,16 +5,22 @@ A slow unit is a long one, in the studied layer.
 
 from collections.abc import Callable
 from functools import partial
-from math import inf, log2, nan
+from math import log2, nan
 
-import numpy as np
 import pandas as pd
 
 from lm_dynamics.claims import gates
-from lm_dynamics.claims.learning import LEAST_GAIN
+from lm_dynamics.claims.gains import (
+    FIXED_RANK,
+    Gain,
+    context_gain,
+    readout_gain,
+    rise,
+    similarity_rise,
+)
 from lm_dynamics.claims.rules import ClaimPart, Gate, Measured, Sign
 from lm_dynamics.measures.statistics import correlate
-from lm_dynamics.store.outputs import EFFECTIVE_CONTEXT, OVER_TRAINING_LAYERS, UNIT_EFFECTS, UNITS
+from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS, UNIT_EFFECTS, UNITS
 from lm_dynamics.store.results import Results
 
 QUESTIONS = {
@@ -35,30 +41,15 @@ def slow_share(run: Results) -> pd.Series:
 
 def effective_context(run: Results) -> pd.Series:
     """Infinite where no distance that was tried is enough."""
-    return (
-        run.rows(EFFECTIVE_CONTEXT).set_index("step")["effective_context"].sort_index().fillna(inf)
-    )
+    return context_gain(run).curve
 
 
 def topic_similarity(run: Results) -> pd.Series:
-    return run.top_curve("fixed_rank_cca", "topic")
+    return run.top_curve(FIXED_RANK, "topic")
 
 
 simple_agreement = partial(gates.agreement, kind=gates.SIMPLE)
 distracted_agreement = partial(gates.agreement, kind=gates.DISTRACTED)
-
-
-def onset(curve: pd.Series, least: float = 0) -> float:
-    """The step from which it keeps half of its gain, first step to last; NaN without a gain.
-
-    An early peak that passes does not count: activations collapse for a while early in training.
-    """
-    gains = curve.to_numpy(float) - curve.iloc[0]
-    if gains[-1] <= least:
-        return nan
-    before = int(np.flatnonzero(gains < gains[-1] / 2)[-1])
-    around = slice(before, before + 2)
-    return float(np.interp(gains[-1] / 2, gains[around], curve.index[around]))
 
 
 def _from_the_start(run: Results, *courses: Course) -> list[pd.Series]:
@@ -68,11 +59,14 @@ def _from_the_start(run: Results, *courses: Course) -> list[pd.Series]:
     return curves if whole else []
 
 
-def _after_slow_units(run: Results, course: Course, least: float) -> Measured | None:
-    if not (curves := _from_the_start(run, slow_share, course)):
+def _after_slow_units(
+    run: Results, course: Course, gain: Callable[[Results], Gain]
+) -> Measured | None:
+    """An onset is the step from which a measure keeps half of its gain."""
+    if not _from_the_start(run, slow_share, course):
         return None
-    slow = onset(curves[0])
-    return Measured(log2(onset(curves[1], least) / slow), slow)
+    slow = rise(slow_share(run), 0).reached(0.5)
+    return Measured(log2(gain(run).reached(0.5) / slow), slow)
 
 
 def unit_dependence(run: Results, task: str | None = None) -> pd.DataFrame:
@@ -114,15 +108,17 @@ def _context_with_share(run: Results, by_change: bool) -> Measured | None:
     return Measured(correlate(both.iloc[:, 0], both.iloc[:, 1]).r)
 
 
-def _order(name: str, what: str, course: Course, least: float, *gate: Gate) -> ClaimPart:
+def _order(
+    name: str, what: str, course: Course, gain: Callable[[Results], Gain], gate: Gate
+) -> ClaimPart:
     return ClaimPart(
         name,
         f"log2 of the onset of {what} over that of slow units",
-        partial(_after_slow_units, course=course, least=least),
+        partial(_after_slow_units, course=course, gain=gain),
         Sign(0.5, "slow units first", "slow units later", "at the same time"),
         "the step of the slow units' onset",
-        gates=(gates.LONG_UNITS, *gate),
-        undefined="no gain",
+        gates=(gates.LONG_UNITS, gate),
+        undefined="no clear gain",
     )
 
 
@@ -132,13 +128,33 @@ _PERCENTILE = "mean percentile in area, less a half, of the"
 _HARMFUL = f"{_PERCENTILE} {_MOST_HARMFUL} units whose silencing most lowers the margin"
 PARTS = [
     _order(
-        "Q1a", "agreement across a distractor", distracted_agreement, 0, gates.DISTRACTED_AGREEMENT
+        "Q1a",
+        "agreement across a distractor",
+        distracted_agreement,
+        lambda run: rise(distracted_agreement(run), 0),
+        gates.DISTRACTED_AGREEMENT,
     ),
     _order(
-        "Q1b", "agreement with an adjacent subject", simple_agreement, 0, gates.SIMPLE_AGREEMENT
+        "Q1b",
+        "agreement with an adjacent subject",
+        simple_agreement,
+        lambda run: rise(simple_agreement(run), 0),
+        gates.SIMPLE_AGREEMENT,
     ),
-    _order("Q2a", "the topic read-out", gates.topic_readout, 0, gates.TOPIC),
-    _order("Q2b", "fixed-rank CCA with the topic tagger", topic_similarity, LEAST_GAIN),
+    _order(
+        "Q2a",
+        "the topic read-out",
+        gates.topic_readout,
+        partial(readout_gain, group="topic"),
+        gates.TOPIC,
+    ),
+    _order(
+        "Q2b",
+        "fixed-rank CCA with the topic tagger",
+        topic_similarity,
+        partial(similarity_rise, tagger="topic"),
+        gates.TOPIC,
+    ),
     ClaimPart(
         "Q3a",
         _HARMFUL,

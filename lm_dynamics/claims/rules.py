@@ -129,8 +129,7 @@ class Gate:
     name: str
     asks: str
     measure: Statistic
-    is_met: Callable[[float, float], bool]
-    """Given the value and the control."""
+    is_met: Callable[[Results, Measured], bool]
 
 
 @dataclass(frozen=True)

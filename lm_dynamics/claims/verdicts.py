@@ -53,7 +53,7 @@ def run_statistics(run: Results) -> pd.DataFrame:
     """`kind, part, value, control, z, unmet`, for each part and gate that this folder speaks to."""
     kind = kind_of(run)
     reached = {name: found for name, gate in GATES.items() if (found := gate.measure(run))}
-    unmet = [name for name, found in reached.items() if not GATES[name].is_met(*found)]
+    unmet = [name for name, found in reached.items() if not GATES[name].is_met(run, found)]
 
     def first_unmet(part: ClaimPart) -> str:
         gates = part.gates if part.is_check else (NGRAM, *part.gates)

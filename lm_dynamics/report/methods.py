@@ -111,7 +111,9 @@ def _probes(results: Results) -> Iterator[str]:
         yield (
             f"Ridge read-outs of {listed(map(tagger_name, labels))} were scored on held-out "
             "passages, beside the commonest label and labels permuted by word type "
-            f"(Hewitt & Liang, 2019){', or for topic by passage' * ('topic' in labels)}."
+            f"(Hewitt & Liang, 2019){', or for topic by passage' * ('topic' in labels)}. A label "
+            "counted as learned if its read-out led step 0 and the commonest label by two points "
+            "and two standard errors, and gained two points more than that of permuted labels."
         )
     if (taggers or labels) and (source := results.fact("probes", "pos_source")):
         yield f"POS labels came from {source}."
@@ -235,8 +237,10 @@ def _context(results: Results) -> Iterator[str]:
         yield (
             f"{f'On {count(passages)} passages, we' if passages else 'We'} took the rise in loss "
             f"when the context beyond {count(min(distances))} to {count(max(distances))} "
-            f"{results.token_name} was {ways} (Khandelwal et al., 2018); the effective context is "
-            "the least of these distances at which cutting raised perplexity by under 1%."
+            f"{results.token_name} was {ways} (Khandelwal et al., 2018). The effective context is "
+            "the distance, interpolated between these, beyond which cutting raised perplexity by "
+            "under 1%. That cost was held to the upper bound of the cost of replacing, so that "
+            "settling from a zero state did not count."
         )
 
 

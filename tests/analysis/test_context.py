@@ -53,17 +53,62 @@ def measure(make_job, small):
 @pytest.mark.parametrize("k", [1, 2, 5, 10, 20, 50])
 def test_a_model_that_sees_only_k_tokens_has_effective_context_k(measure, k):
     results = measure(sees_only(k), echoing(k))
-    assert results.effective_context.effective_context.tolist() == [k]
+    ((reach, low, high),) = results.effective_context[
+        ["effective_context", "ci_low", "ci_high"]
+    ].values
+    assert reach == high == k and 0.4 * k <= low <= k
     rows = results.context
     assert rows[rows.distance >= k].loss_increase.abs().max() < 1e-5
     assert (rows.query(f"distance < {k} and manipulation == 'cut'").ci_low > 0.2).all()
-    assert findings(results)[0].startswith(f"The model's effective context is {k} word")
+    said = f"effective context is {k} words" if k > 1 else "no clear use of context beyond 1 word"
+    assert said in findings(results)[0]
+
+
+def test_the_interval_holds_a_context_that_lies_between_two_distances(measure):
+    reach = measure(sees_only(7), echoing(7)).effective_context.iloc[0]
+    assert 5 < reach.ci_low <= 7 <= reach.ci_high <= 10
+
+
+def settling(step=None):
+    """It reads nothing. Its one unit climbs from zero, and then gives each word its share."""
+    model = sees_only(1, step)
+    with torch.no_grad():
+        rnn = model.network.cells[0].rnn
+        rnn.weight_ih_l0.zero_(), rnn.weight_hh_l0.fill_(1), rnn.bias_ih_l0.fill_(0.05)
+        model.network.decoder.weight[:, 0] = torch.tensor([0, 0, -16.0])
+        model.network.decoder.bias[2] = 4
+    return model
+
+
+def test_settling_from_a_zero_state_is_not_context(measure):
+    results = measure(settling(step=9), echoing(5), [settling(step=3)])
+    cuts = results.context.query("manipulation == 'cut' and distance == 5")
+    assert (cuts.ci_low > 0.05).all()
+    assert results.effective_context.effective_context.tolist() == [1, 1]
+    assert findings(results) == ["The model makes no clear use of context beyond 1 word."]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_weights_that_heed_the_context_do_not_use_it(measure, toy_documents, lively, seed):
+    model = lively(seed=seed)
+    results = measure(model, toy_documents[:2], context_distances=[1, 2, 5, 10])
+    assert results.effective_context[["effective_context", "ci_high"]].values.tolist() == [[1, 1]]
+
+
+def test_a_small_change_in_the_model_makes_a_small_change_in_its_effective_context(measure):
+    reaches, documents = [], echoing(15)
+    for weight in (0.008, 0.016, 0.024):  # what lies 15 words back is worth 0.7%, 1.4% and 2.1%
+        model = sees_only(15)
+        model.network.decoder.weight.data[:2, -1] = torch.tensor([weight, -weight])
+        results = measure(model, documents, context_distances=[5, 10, 20])
+        reaches.append(results.summary["context"]["effective_context"])
+    assert reaches[0] == 5 and 10 < reaches[1] < reaches[2] < 20
 
 
 def test_other_distances_find_any_k_and_too_short_ones_say_so(measure):
     found = measure(sees_only(7), echoing(7), context_distances=range(1, 10))
     assert found.summary["context"]["effective_context"] == 7
-    found = measure(sees_only(7), echoing(7), context_distances=3)
+    found = measure(sees_only(7), echoing(7), context_distances=[2, 3])
     assert findings(found)[0].startswith("The model uses more than 3 words")
     unsure = found.tables | {"effective_context.csv": found.effective_context.assign(ci_low=3)}
     assert "at least 3 words" in findings(Results(unsure))[0]
@@ -80,7 +125,7 @@ def test_a_series_gives_the_effective_context_at_each_step(measure):
         [9, 5],
     ]
     assert results.context.groupby("step").manipulation.nunique().tolist() == [1, 3]
-    assert findings(results)[-1].endswith("reaches its final 5 at step 9.")
+    assert findings(results)[-1].endswith("90% of its gain by step 9.")
     everything = measure(sees_only(5, step=9), echoing(5), [blind], context_over_training="all")
     assert everything.context.groupby("step").manipulation.nunique().tolist() == [3, 3]
 

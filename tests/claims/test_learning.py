@@ -88,15 +88,17 @@ def test_the_peak_is_not_judged_against_a_cut_that_never_came(judged, trained):
         assert (verdicts["S3b"], verdicts["S3a"]) == expected
 
 
-def test_pos_does_not_come_before_a_topic_that_is_never_learned(judged, trained):
-    row = judged([trained(s, {(RANK, "topic", ""): {0: 0.1}}) for s in range(3)]).loc["S3a"]
+@pytest.mark.parametrize(
+    "topic", [{(RANK, "topic", ""): {0: 0.1}}, {(RANK, "topic", "untrained"): {0: 0.1, 1000: 0.3}}]
+)
+def test_pos_does_not_come_before_a_topic_that_is_never_learned(judged, trained, topic):
+    row = judged([trained(s, topic) for s in range(3)]).loc["S3a"]
     assert (row["verdict"], row["reason"]) == ("inconclusive", "undefined in 3 of 3 runs")
 
 
 def test_pos_first_is_not_supported_without_its_controls(judged, trained):
     row = judged([trained(s, {(RANK, "pos", "untrained"): None}) for s in range(3)]).loc["S3a"]
-    assert row["verdict"] == "inconclusive"
-    assert row["reason"] == "S3-gain-fixed_rank_cca is inconclusive"
+    assert (row["verdict"], row["reason"]) == ("inconclusive", "undefined in 3 of 3 runs")
 
 
 def test_an_unfinished_run_is_not_measured(judged, trained):

@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 
 from lm_dynamics.claims import questions
+from lm_dynamics.claims.gains import rise
 from lm_dynamics.claims.rules import NOT_TESTABLE, Sign, jointly
 from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.measures.statistics import Estimate
 from lm_dynamics.report.comparison import claim_tables, read_comparison
+from lm_dynamics.report.topics import readouts, timeline
 from lm_dynamics.store import outputs
-from lm_dynamics.store.metrics import READOUT
+from lm_dynamics.store.metrics import READOUT, READOUT_ERROR
 from lm_dynamics.store.results import Results
 from lm_dynamics.store.tables import write_tables
 from tests.claims.conftest import STEPS, analysis_tables, training_tables, whole
@@ -22,6 +24,10 @@ SERIES = {
     "distracted": {0: 0.5, 700: 0.5, 900: 0.8},
     "readout": {0: 0.2, 100: 0.1, 300: 0.2, 500: 0.3},
     "similarity": {100: 0.1, 300: 0.3},
+    "permuted": {0: 0.1},
+    "error": {0: 0.005},
+    "untrained": {0: 0.35},
+    "misaligned": {0: 0.05},
     "context": {100: 1, 300: 50},
     "harmful": range(90, 100),  # of 100 units, whose area rises with their number
     "perplexity": 100,
@@ -46,8 +52,15 @@ def series(seed, **changes):
         for step, accuracy in zip(STEPS, accuracies, strict=True)
     ]
     metrics = [
-        {"step": step, "metric": metric, "layer": 1, "group": "topic", "control": "", "value": v}
-        for metric, name in ((READOUT, "readout"), ("fixed_rank_cca", "similarity"))
+        {"step": step, "metric": metric, "layer": 1, "group": "topic", "control": c, "value": v}
+        for metric, c, name in (
+            (READOUT, "", "readout"),
+            (READOUT, "permuted", "permuted"),
+            (READOUT_ERROR, "", "error"),
+            ("fixed_rank_cca", "", "similarity"),
+            ("fixed_rank_cca", "untrained", "untrained"),
+            ("fixed_rank_cca", "misaligned", "misaligned"),
+        )
         for step, v in zip(STEPS, curve(name), strict=True)
     ]
     units = pd.DataFrame({"layer": 1, "unit": range(100), "area": np.arange(100) / 100})
@@ -96,6 +109,7 @@ def test_planted_answers_are_found(judged):
         ("Q3a", {"harmful": range(4, 100, 10)}, "no different"),
         ("Q4a", {"context": {100: 50, 300: 1}}, "it shrinks"),
         ("Q2b", {"similarity": {0: 0.1, 1000: 0.11}}, "inconclusive"),
+        ("Q2b", {"untrained": {100: 0.1, 300: 0.3}}, "inconclusive"),
     ],
 )
 def test_contrary_series_give_other_answers(judged, part, changes, answer):
@@ -111,7 +125,7 @@ def test_two_things_that_grow_at_different_times_do_not_change_together(judged):
 
 def test_an_early_peak_that_passes_is_no_onset():
     curve = pd.Series([0, 0.9, 0.1, 0.1, 0.5], [0, 10, 20, 100, 200])
-    assert questions.onset(curve) == pytest.approx(137.5)
+    assert (rise(curve).reached(0.5), rise(curve).step) == (pytest.approx(137.5), 200)
 
 
 def test_a_context_beyond_every_distance_is_the_longest():
@@ -133,7 +147,7 @@ def test_a_question_favours_no_direction(found, answer):
     [
         ({"distracted": {0: 0.5, 1000: 0.59}}, "Q1a Q3b"),
         ({"simple": {0: 0.5, 1000: 0.59}}, "Q1b Q3a Q3c"),
-        ({"readout": {0: 0.2, 100: 0.1, 1000: 0.19}}, "Q2a S4a"),
+        ({"readout": {0: 0.2, 100: 0.1, 1000: 0.19}}, "Q2a Q2b S4a"),
         ({"long": 0.0}, "C2b C4a C5b C6a C6b C7b C7d C8b Q1a Q1b Q2a Q2b Q4a Q4b"),
     ],
 )
@@ -141,6 +155,23 @@ def test_one_seed_short_of_a_gate_makes_only_its_parts_untestable(judged, short,
     rows = judged([series(0), series(1, **short), series(2)]).query("verdict == @NOT_TESTABLE")
     assert sorted(rows.index) == untestable.split()
     assert rows["reason"].str.endswith("which 1 of 3 runs did not reach").all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_learned"),
+    [
+        ({}, True),
+        ({"readout": {0: 0.054, 1000: 0.06}}, False),
+        ({"error": {0: 0.05}}, False),
+        ({"permuted": {0: 0.2, 1000: 0.3}}, False),
+    ],
+)
+def test_the_topic_gate_and_the_runs_own_report_give_one_answer(changes, is_learned):
+    run = Results(series(0, **changes))
+    gate = run_statistics(run).set_index("part").loc["gate-topic"]
+    (course,) = (each for each in timeline.courses(run) if each.name == "topic read-out")
+    said = "90% of its gain by step 500" in readouts.findings(run)[0]
+    assert (gate["unmet"] == "", course.step == 500, said) == (is_learned,) * 3
 
 
 def test_nothing_is_tested_on_a_model_that_an_ngram_model_beats():

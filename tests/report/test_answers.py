@@ -58,16 +58,17 @@ def test_the_timeline_orders_the_measures_and_names_ties_and_flat_ones(made_up):
         ("fixed_rank_cca", 1, "topic"): by_step(0.2, 0.2, 0.21, 0.2),
     }
     for tagger in ("pos", "next_pos", "topic"):
-        curves["fixed_rank_cca", 1, tagger, "misaligned"] = by_step(*[0.05] * 4)
+        for control in ("misaligned", "untrained"):
+            curves["fixed_rank_cca", 1, tagger, control] = by_step(*[0.05] * 4)
     results = Results(made_up(curves))
     assert timeline.findings(results) == [
         "The measures make 90% of their gain in this order: POS similarity by step 10; training "
         "loss and next POS similarity by step 100; minimal pairs by step 1,000. There is no clear "
-        "gain over training in topic similarity."
+        "gain, over the first step and the controls, in topic similarity."
     ]
     (ax,) = timeline.timeline.draw(results).axes
     assert [line.get_xdata()[0] for line in ax.lines[1::2]] == [10, 100, 100, 1000]
-    assert ax.texts[0].get_text() == "POS similarity: 0.20 → 0.50 → 0.30"
+    assert ax.texts[0].get_text() == "POS similarity: 0.20 → 0.50 → 0.30 (untrained tagger 0.05)"
 
 
 def test_the_timeline_has_the_step_at_which_a_single_unit_turns_slow():

@@ -1,10 +1,11 @@
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from lm_dynamics.report.answers import answers
-from lm_dynamics.report.topics import ablation, timescales
+from lm_dynamics.report.topics import ablation, timescales, two_models
 from lm_dynamics.report.writing import findings
 from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
 from lm_dynamics.store.results import Results
@@ -17,7 +18,7 @@ def said(tables):
     return " ".join(findings(tables))
 
 
-def similarity(tagger, values, untrained=(0.3,) * 4, chance=0.05):
+def similarity(tagger, values, untrained=(0.15,) * 4, chance=0.05):
     curves = {"": values, "untrained": untrained, "misaligned": (chance,) * 4}
     return {
         ("fixed_rank_cca", 1, tagger, control): dict(zip(STEPS, curve, strict=True))
@@ -45,16 +46,20 @@ def test_the_order_of_pos_and_topic_follows_the_curves(made_up):
     text = said(made_up(similarity("pos", EARLY) | similarity("topic", LATE)))
     assert "POS comes first" in text
     assert "by step 10 for POS, and by step 1,000 for topic" in text
-    assert "need not be about the labels" not in text
     assert "Topic comes first" in said(
         made_up(similarity("pos", LATE) | similarity("topic", EARLY))
     )
 
 
 @pytest.mark.parametrize(
-    "topic", [similarity("topic", (0.2,) * 4), similarity("topic", LATE, chance=0.2)]
+    "topic",
+    [
+        similarity("topic", (0.2,) * 4),
+        similarity("topic", LATE, chance=0.2),
+        similarity("topic", LATE, untrained=(0, 0, 0.05, 0.1)),
+    ],
 )
-def test_no_order_is_claimed_for_a_curve_that_is_flat_or_at_chance(made_up, topic):
+def test_no_order_is_claimed_for_a_curve_that_is_flat_or_like_a_control(made_up, topic):
     text = said(made_up(similarity("pos", EARLY) | topic))
     assert "cannot say" in text and text.count("no clear gain from training") == 1
     assert "comes first" not in text
@@ -97,20 +102,84 @@ def test_one_sentence_gives_the_order_from_read_outs_and_similarity(
     assert not re.search("comes first|cannot say", " ".join(found))
 
 
-def test_a_read_out_is_not_called_learned_without_step_0_and_a_gain_in_word_identity_is_flagged(
+def test_a_read_out_is_not_called_learned_without_step_0_or_if_permuted_labels_gain_as_much(
     made_up,
 ):
     curves = readout("pos", EARLY, permuted=EARLY) | readout("topic", LATE)
-    assert said(made_up(curves)).count("word identity alone") == 1
+    assert "Topic is learned by step 1,000, and POS is not learned" in said(made_up(curves))
     later = {key: {s: v for s, v in curve.items() if s} for key, curve in curves.items()}
     assert "40% of POS labels right" in said(made_up(later)) and "learned" not in said(
         made_up(later)
     )
 
 
-def test_a_rise_that_the_untrained_control_shares_is_flagged(made_up):
-    text = said(made_up(similarity("pos", EARLY, untrained=EARLY) | similarity("topic", LATE)))
-    assert "For POS the untrained control gains" in text
+def test_similarity_that_stays_under_the_untrained_tagger_is_not_called_a_gain(made_up):
+    curves = similarity("pos", EARLY) | similarity("topic", LATE, untrained=(0.3,) * 4)
+    text = said(made_up(curves | readout("pos", EARLY) | readout("topic", FALLING)))
+    assert "Similarity to the taggers agrees" in text and "does not pass the untrained" in text
+    assert re.search(r"no clear gain[^.]* topic similarity", text)
+
+
+def correlations(rho, rows):
+    curves = {(RHO, 1, group): dict(enumerate(rho)) for group in ("all", "open")}
+    curves |= {
+        (f"{RHO}_types", *key[1:]): dict.fromkeys(curve, 1000) for key, curve in curves.items()
+    }
+    curves |= {(RHO, 1, "all", "decoder_row"): dict(enumerate(rows))}
+    return curves | {("train_loss",): {0: 9, 1: 5}}
+
+
+def test_the_highest_of_many_chance_correlations_is_no_finding(made_up):
+    for noise in np.random.default_rng(0).normal(0, 1000**-0.5, (10, 20)):
+        text = said(made_up(correlations(noise, 0 * noise)))
+        assert not re.search("rises with|falls with|highest at|correlation by step", text)
+
+
+@pytest.mark.parametrize(
+    ("rho", "rows", "is_correlated", "is_clear"),
+    [
+        ((0, 0.4), (0, 0), True, True),
+        ((0, 0.4), (0, 0.4), True, False),
+        ((0.4, 0.4), (0, 0), False, False),
+    ],
+)
+def test_a_correlation_must_beat_step_0_and_the_decoders_rows(
+    made_up, rho, rows, is_correlated, is_clear
+):
+    text = said(made_up(correlations(rho, rows)))
+    assert ("rises with" in text) == is_correlated
+    assert ("may explain it" in text) == (is_correlated and not is_clear)
+    assert ("frequency correlation by step 1" in text) == is_clear
+
+
+def test_an_early_peak_that_passes_does_not_date_a_read_out(made_up):
+    curves = readout("pos", (0.2, 0.6, 0.3, 0.6)) | readout("topic", FLAT)
+    assert "POS is learned by step 1,000" in said(made_up(curves))
+
+
+def likeness(values, chance=0.05):
+    rows = pd.DataFrame({"step": STEPS, "value": values, "control": ""})
+    rows = pd.concat([rows, rows.assign(value=chance, control="misaligned")])
+    return rows.assign(layer=0, other_layer=0, metric="fixed_rank_cca")
+
+
+@pytest.mark.parametrize(
+    ("values", "phrase"),
+    [
+        ((0.3, 0.5, 0.95, 1), "final selves by step 100"),
+        ((1, 1, 1, 1), "already their final selves"),
+        ((0.3, 0.31, 0.3, 1), "had not come 90%"),
+    ],
+)
+def test_layers_settle_only_if_they_change_and_do_so_before_the_last_step(values, phrase):
+    (sentence,) = two_models.SETTLING.findings(Results({"self_similarity.csv": likeness(values)}))
+    assert phrase in sentence
+
+
+@pytest.mark.parametrize(("chance", "is_alike"), [(0.05, True), (0.3, False)])
+def test_two_models_are_alike_only_above_chance(chance, is_alike):
+    results = Results({"similarity.csv": likeness([0.3] * 4, chance)})
+    assert ("is most like" in two_models.SECTION.findings(results)[0]) == is_alike
 
 
 def test_an_svcca_peak_that_comes_with_a_collapse_is_flagged(made_up):

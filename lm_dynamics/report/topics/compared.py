@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.claims.gains import CORRELATION
 from lm_dynamics.report import look
 from lm_dynamics.report.comparison import (
     KINDS,
@@ -21,7 +22,7 @@ from lm_dynamics.report.comparison import (
 )
 from lm_dynamics.report.drawing import control_keys, draw_curve, drawn_times, studied_units
 from lm_dynamics.report.page import Listing, Section, plot
-from lm_dynamics.report.topics.concentration import CLASSES, CORRELATION
+from lm_dynamics.report.topics.concentration import CLASSES
 from lm_dynamics.report.topics.custom import curve_name, own_curves
 from lm_dynamics.report.topics.learning import AXIS_LABELS
 from lm_dynamics.report.topics.over_training import layer_course

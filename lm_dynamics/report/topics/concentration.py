@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.claims.learning import peak_step
+from lm_dynamics.claims.gains import CORRELATION, correlation_signs, peak_step
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
     across_layers,
@@ -23,7 +23,6 @@ from lm_dynamics.report.wording import capitalised, count, known, layer_name, nu
 from lm_dynamics.store.outputs import WORDS
 from lm_dynamics.store.results import Results
 
-CORRELATION = "gradient_frequency_correlation"
 CLASSES = {"all": "all words", "open": "open class", "closed": "closed class"}
 _COLOURS = {"all": look.INK, "open": look.BLUE, "closed": look.RED}
 _PARTS = {"char": "characters", "subword": "tokens"}  # a word's value is a mean over these
@@ -237,26 +236,31 @@ def findings(results: Results) -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
+def _explained(signs: pd.DataFrame, step: int) -> str:
+    return ", which may explain it" * bool(signs["correlated"][step] != signs["clear"][step])
+
+
 def _correlation(results: Results, layer: int) -> str:
     rho = results.curve(CORRELATION, layer, "all")
     types = results.curve(f"{CORRELATION}_types", layer, "all")
-    low, high = _interval(rho, types)
-    step = rho.index[-1]
-    verdict = "shows no clear correlation with"
-    if low[step] > 0 or high[step] < 0:
-        verdict = "rises with" if rho[step] > 0 else "falls with"
+    signs, step, peak = correlation_signs(results), rho.index[-1], peak_step(rho)
+    verdicts = {1: "rises with", 0: "shows no clear correlation with", -1: "falls with"}
     sentence = (
-        f"{capitalised(at_step(results, step))}, gradient concentration {verdict} the predicted "
-        "word's frequency "
-        f"({_rho(results)} = {signed(rho[step])}, {count(types.get(step))} types)"
+        f"{capitalised(at_step(results, step))}, gradient concentration "
+        f"{verdicts[int(signs['correlated'][step])]} the predicted word's frequency "
+        f"({_rho(results)} = {signed(rho[step])}, {count(types.get(step))} types"
+        + f"; {signed(rho.iloc[0])} at step {count(rho.index[0])}" * (len(rho) > 1)
+        + ")"
     )
     control = results.curve(CORRELATION, layer, "all", "decoder_row")
     if step in control:
         sentence += f"; the decoder's rows alone give {signed(control[step])}"
-    peak = peak_step(rho)
-    if low[peak] > max(0, high[step]):
-        rows = f" (decoder rows: {signed(control[peak])})" if peak in control else ""
-        sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}{rows}"
+        sentence += _explained(signs, step)
+    low, high = _interval(rho, types)
+    if signs["correlated"][peak] > 0 and low[peak] > high[step]:
+        sentence += f". It was highest at step {count(peak)}, at {signed(rho[peak])}"
+        if peak in control:
+            sentence += f" (decoder rows: {signed(control[peak])}{_explained(signs, peak)})"
     if step in (read := results.curve(f"input_{CORRELATION}", layer, "all")):
         verb = "ends at" if has_steps(results) else "is"
         sentence += f". For the word read it {verb} {signed(read[step])}"
@@ -270,9 +274,13 @@ def _classes(results: Results, layer: int) -> str:
         if len(rho) > 1:
             types = results.curve(f"{CORRELATION}_types", layer, group).max()
             rows = results.curve(CORRELATION, layer, group, "decoder_row").get(rho.index[-1])
+            peak = peak_step(rho)
+            course = "never clearly rises"
+            if correlation_signs(results, group)["correlated"][peak] > 0:
+                course = f"is highest at step {count(peak)} ({signed(rho.max())})"
             parts.append(
-                f"among {count(types)} {group}-class types the correlation is highest at step "
-                f"{count(peak_step(rho))} ({signed(rho.max())}) and ends at {signed(rho.iloc[-1])}"
+                f"among {count(types)} {group}-class types the correlation {course} and ends at "
+                f"{signed(rho.iloc[-1])}"
                 + ("" if rows is None else f" (decoder rows: {signed(rows)})")
             )
     return capitalised("; ".join(parts)) + "." if parts else ""

@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.claims.gains import context_gain
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, step_axis
 from lm_dynamics.report.page import Section, plot
@@ -32,9 +33,16 @@ def _tokens(results: Results, n: float) -> str:
     return f"{count(n)} {results.token_name.removesuffix('s' * bool(n == 1))}"
 
 
+def uses_context(results: Results) -> bool:
+    """Whether the last snapshot clearly needs more than the shortest distance that was tried."""
+    return not _effective(results)["ci_low"].iloc[-1] <= _last(results, "cut").index[0]
+
+
 def findings(results: Results) -> list[str]:
-    if _last(results, "cut").empty or _effective(results).empty:
+    if (cut := _last(results, "cut")).empty or _effective(results).empty:
         return []
+    if not uses_context(results):
+        return [f"The model makes no clear use of context beyond {_tokens(results, cut.index[0])}."]
     sentences = [_reach(results), _word_order(results), _classes(results), _growth(results)]
     return [sentence for sentence in sentences if sentence]
 
@@ -53,14 +61,17 @@ def _reach(results: Results) -> str:
             f"The model uses more than {longest} of context: cutting it there still raises "
             f"perplexity by {rise}."
         )
-    sentence = f"The model's effective context is {_tokens(results, reach)}"
-    if known(low := last["ci_low"]) and low != last["ci_high"]:
-        high = f"to {count(last['ci_high'])}" if known(last["ci_high"]) else "or more"
-        sentence += f" (95% interval {count(low)} {high})"
-    sentence += ": cutting it there raises perplexity by under 1%"
-    if len(shorter := cost[cost.index < reach]):
-        sentence += f", and at {count(shorter.index[-1])} by {number(shorter.iloc[-1], '.1%')}"
-    return sentence + "."
+    return (
+        f"The model's effective context is {_tokens(results, reach)}{_interval(last)}: what lies "
+        "further back is worth under 1% in perplexity."
+    )
+
+
+def _interval(reach: pd.Series) -> str:
+    if not known(low := reach["ci_low"]) or low == reach["ci_high"]:
+        return ""
+    high = f"to {count(reach['ci_high'])}" if known(reach["ci_high"]) else "or more"
+    return f" (95% interval {count(low)} {high})"
 
 
 def _rises(near: int, *curves: pd.DataFrame) -> tuple[int, list[str]] | None:
@@ -93,17 +104,15 @@ def _classes(results: Results) -> str:
 
 
 def _growth(results: Results) -> str:
-    reach = _effective(results)["effective_context"]
-    if len(reach) < 2 or not known(reach.iloc[0], reach.iloc[-1]):
+    rows, gain = _effective(results), context_gain(results)
+    if len(rows) < 2 or not known(first := rows["effective_context"].iloc[0]):
         return ""
-    # A barely trained model can spike for one snapshot, only because it starts from a zero state.
-    has_settled = ~(reach < reach.iloc[-1] / 2)[::-1].cummax()[::-1]
-    first = reach.index[has_settled & ~(reach < reach.iloc[-1])][0]
-    start = f"The effective context is {_tokens(results, reach.iloc[0])}"
-    start += f" at step {count(reach.index[0])}"
-    if reach.iloc[0] >= reach.iloc[-1]:
-        return f"{start}, and ends no longer than that."
-    return f"{start}, and reaches its final {count(reach.iloc[-1])} at step {count(first)}."
+    start = f"The effective context is {_tokens(results, first)} at step {count(rows.index[0])}"
+    if not gain.clear:
+        return f"{start}, and does not end clearly longer than that."
+    if gain.step is None:
+        return f"{start}, and ends beyond the longest distance that was tried."
+    return f"{start}, and has made 90% of its gain by step {count(gain.step)}."
 
 
 def _distance_axis(ax: Axes, results: Results, which: str, label: str) -> None:
@@ -150,8 +159,9 @@ def context_use(results: Results) -> Figure | None:
 
 @plot(
     "Context use over training",
-    "The effective context is the least distance at which cutting raises perplexity by under 1%. "
-    "It is not drawn where no distance is enough. The same targets are scored at every step.",
+    "The effective context is the distance beyond which context is worth under 1% in perplexity, "
+    "with its 95% interval. It is not drawn where no distance is enough. Early in training, the "
+    "cost of cutting can be that of settling from a zero state, which does not count as context.",
 )
 def context_over_training(results: Results) -> Figure | None:
     effective, cut = _effective(results), results.rows(CONTEXT, manipulation="cut", group="all")

@@ -6,28 +6,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.claims.learning import LEAST_GAIN
+from lm_dynamics.claims.gains import readout_gain, similarity_gain
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import at_step, control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.drawing import at_step, control_keys, draw_curve, step_axis
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.page import Section, plot
-from lm_dynamics.report.topics.taggers import has_readout_order, similarity_step
+from lm_dynamics.report.topics.taggers import has_readout_order
 from lm_dynamics.report.wording import capitalised, count, layer_name, percent, tagger_name
 from lm_dynamics.store.metrics import EMBEDDING, READOUT, READOUT_ERROR
 from lm_dynamics.store.results import Results
-
-
-def learned_by(results: Results, group: str) -> int | None:
-    """The step by which the top layer's read-out has made 90% of its gain, if it ends with one.
-
-    A gain is a lead over both step 0 and the commonest label, of two standard errors or more.
-    """
-    curve, errors = results.top_curve(READOUT, group), results.top_curve(READOUT_ERROR, group)
-    if len(curve) < 2 or 0 not in curve:
-        return None
-    baseline = max([curve[0], *results.top_curve(READOUT, group, "majority")])
-    error = math.hypot(*(errors.get(step, math.inf) for step in (0, curve.index[-1])))
-    return step_of_gain(curve) if curve.iloc[-1] - baseline > max(2 * error, LEAST_GAIN) else None
 
 
 def findings(results: Results) -> list[str]:
@@ -37,8 +24,8 @@ def findings(results: Results) -> list[str]:
 
 
 def _order(results: Results) -> str:
-    pos, topic = (learned_by(results, group) for group in ("pos", "topic"))
-    like_pos, like_topic = (similarity_step(results, group) for group in ("pos", "topic"))
+    pos, topic = (readout_gain(results, group).step for group in ("pos", "topic"))
+    like_pos, like_topic = (similarity_gain(results, group).step for group in ("pos", "topic"))
     if pos and topic:
         verdict = f"POS is learned by step {count(pos)}, and topic by step {count(topic)}"
     elif pos or topic:
@@ -60,7 +47,7 @@ def _order(results: Results) -> str:
     like = [f"by step {count(step)}" if step else "at no step" for step in (like_pos, like_topic)]
     return (
         f"{sentence} Similarity to the taggers is a less direct measure, and differs: it has "
-        f"clearly risen {like[0]} for POS, and {like[1]} for topic."
+        f"a clear gain over its controls {like[0]} for POS, and {like[1]} for topic."
     )
 
 
@@ -86,13 +73,9 @@ def _accuracy(results: Results, group: str) -> str:
     )
     if not last or 0 not in curve:
         return sentence
-    if not (step := learned_by(results, group)):
-        return f"{sentence} That is no clear gain from training."
-    sentence += f" It had made 90% of its gain by step {count(step)}."
-    lead = curve - results.top_curve(READOUT, group, "permuted")
-    if group != "topic" and lead[last] - lead[0] <= LEAST_GAIN:
-        sentence += " The permuted labels gain as much, so the gain may be in word identity alone."
-    return sentence
+    if (step := readout_gain(results, group).step) is None:
+        return f"{sentence} That is no clear gain over step 0 and these controls."
+    return f"{sentence} It had made 90% of its gain by step {count(step)}."
 
 
 @plot(

@@ -4,7 +4,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.claims.learning import LEAST_GAIN, peak_step
+from lm_dynamics.claims.gains import (
+    FIXED_RANK,
+    LEAST_GAIN,
+    peak_step,
+    similarity_gain,
+    similarity_rise,
+)
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
     across_layers,
@@ -12,7 +18,6 @@ from lm_dynamics.report.drawing import (
     control_keys,
     draw_curve,
     step_axis,
-    step_of_gain,
 )
 from lm_dynamics.report.layers import drawn_layers, is_deep, layer_axis, which_layers
 from lm_dynamics.report.page import Listing, Section, plot
@@ -30,7 +35,6 @@ from lm_dynamics.report.wording import (
 from lm_dynamics.store.metrics import EMBEDDING, READOUT
 from lm_dynamics.store.results import Results
 
-FIXED_RANK = "fixed_rank_cca"
 CONTROLS = ("untrained", "misaligned", "shuffled")
 
 
@@ -53,26 +57,6 @@ def top_controls(results: Results, metric: str, tagger: str) -> dict[str, pd.Ser
     """The top layer's control curves."""
     curves = {control: results.top_curve(metric, tagger, control) for control in CONTROLS}
     return {control: curve for control, curve in curves.items() if not curve.empty}
-
-
-def _above_chance(results: Results, tagger: str, step: int) -> bool:
-    chance = top_controls(results, FIXED_RANK, tagger).get("misaligned", pd.Series()).get(step)
-    return chance is not None and results.top_curve(FIXED_RANK, tagger)[step] - chance > LEAST_GAIN
-
-
-def _outgrows_control(results: Results, tagger: str) -> bool:
-    """Whether the curve, up to its peak, gains more than it does against an untrained tagger."""
-    curve = results.top_curve(FIXED_RANK, tagger)
-    lead = curve - top_controls(results, FIXED_RANK, tagger).get("untrained", float("nan"))
-    return bool(lead[peak_step(curve)] - lead.iloc[0] > LEAST_GAIN)
-
-
-def similarity_step(results: Results, tagger: str) -> int | None:
-    """The step by which similarity has made 90% of its gain, if it clearly rises above chance."""
-    curve = results.top_curve(FIXED_RANK, tagger)
-    if len(curve) < 2 or curve.max() - curve.iloc[0] <= LEAST_GAIN:
-        return None
-    return step_of_gain(curve) if _above_chance(results, tagger, peak_step(curve)) else None
 
 
 def has_readout_order(results: Results) -> bool:
@@ -105,15 +89,19 @@ def _similarity(results: Results, tagger: str) -> str:
         course += number(curve[last])
     controls = {name: c.get(last) for name, c in top_controls(results, FIXED_RANK, tagger).items()}
     if known(chance := controls.get("misaligned"), untrained := controls.get("untrained")):
-        standing = "above" if _above_chance(results, tagger, last) else "not clearly above"
         course += (
-            f", {standing} chance ({number(chance)}); against an untrained tagger it is "
-            f"{number(untrained)}"
+            f", against {number(untrained)} for an untrained tagger and {number(chance)} by chance"
         )
     opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
-    is_flat = len(curve) > 1 and similarity_step(results, tagger) is None
-    flat = " That is no clear gain from training." * is_flat
-    return f"{opening} {course}.{flat}{_weak_tagger(results, tagger)}"
+    verdict = ""
+    if len(curve) > 1 and not similarity_gain(results, tagger).clear:
+        verdict = " That is no clear gain from training."
+        if similarity_rise(results, tagger).clear:
+            verdict = (
+                " It rises more than those controls do, but does not pass the untrained tagger, "
+                "so alone it is no evidence of learning the labels."
+            )
+    return f"{opening} {course}.{verdict}{_weak_tagger(results, tagger)}"
 
 
 def _weak_tagger(results: Results, tagger: str) -> str:
@@ -133,24 +121,20 @@ def _order(results: Results) -> str:
     curves = {tagger: results.top_curve(FIXED_RANK, tagger) for tagger in ("pos", "topic")}
     if min(map(len, curves.values())) < 2 or has_readout_order(results):
         return ""
-    if flat := [tagger_name(t) for t in curves if similarity_step(results, t) is None]:
+    steps = {tagger: similarity_gain(results, tagger).step for tagger in curves}
+    pos, topic = steps.values()
+    if pos is None or topic is None:
+        flat = listed(tagger_name(tagger) for tagger, step in steps.items() if step is None)
         return (
             "This run cannot say whether POS or topic is learned first: similarity to "
-            f"{listed(flat)} shows no clear gain over training."
+            f"{flat} shows no clear gain over its controls."
         )
-    pos, topic = map(step_of_gain, curves.values())
     order = "POS comes first" if pos < topic else "Topic comes first"
-    sentence = (
+    return (
         f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
         "the top layer's similarity to the taggers has made 90% of its gain by step "
         f"{count(pos)} for POS, and by step {count(topic)} for topic."
     )
-    if shared := [tagger_name(t) for t in curves if not _outgrows_control(results, t)]:
-        sentence += (
-            f" For {listed(shared)} the untrained control gains about as much or more, so that "
-            "rise need not be about the labels."
-        )
-    return sentence
 
 
 def _collapse(results: Results) -> str:

@@ -12,15 +12,20 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.claims.learning import LEAST_GAIN
+from lm_dynamics.claims.gains import (
+    CORRELATION,
+    FIXED_RANK,
+    Gain,
+    context_gain,
+    correlation_gain,
+    readout_gain,
+    rise,
+    similarity_gain,
+)
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import step_of_gain
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.topics import pairs
-from lm_dynamics.report.topics.concentration import CORRELATION
 from lm_dynamics.report.topics.over_training import layer_course
-from lm_dynamics.report.topics.readouts import learned_by
-from lm_dynamics.report.topics.taggers import FIXED_RANK, similarity_step
 from lm_dynamics.report.wording import (
     MISSING,
     capitalised,
@@ -47,7 +52,7 @@ class Course:
 
     name: str
     curve: pd.Series
-    gains: bool
+    gain: Gain
     form: Callable[[Any], str] = number
     control: tuple[str, Any] = ("", None)
     """Its name, and its value at the last step."""
@@ -60,7 +65,11 @@ class Course:
 
     @property
     def step(self) -> int | None:
-        return step_of_gain(self.rising) if self.gains else None
+        return self.gain.step
+
+    @property
+    def gains(self) -> bool:
+        return self.step is not None
 
     @property
     def values(self) -> str:
@@ -76,9 +85,9 @@ class Course:
     @property
     def label(self) -> str:
         label = f"{capitalised(self.name[-_LONGEST_NAME:])}: {self.values}"
-        if not self.gains:
-            return f"{label}, no clear gain"
-        return label + f" ({self.against})" * bool(self.against)
+        return (
+            label + f" ({self.against})" * bool(self.against) + ", no clear gain" * (not self.gains)
+        )
 
 
 def courses(results: Results) -> list[Course]:
@@ -96,61 +105,48 @@ def _last(curve: pd.Series) -> float | None:
     return curve.iloc[-1] if len(curve) else None
 
 
-def _gain(curve: pd.Series) -> float:
-    """From the first step to the last."""
-    return curve.iloc[-1] - curve.iloc[0] if len(curve) else 0
-
-
 def _loss(results: Results) -> Iterator[Course]:
     held_out = results.rows(EFFECTIVE_CONTEXT, "loss").set_index("step")["loss"].sort_index()
     training = results.curve("train_loss")
     name, loss = ("training loss", training) if len(training) else ("loss on the text", held_out)
-    yield Course(name, loss, -_gain(loss) > _LEAST_IN_LOSS, sign=-1)
+    yield Course(name, loss, rise(-loss, _LEAST_IN_LOSS), sign=-1)
 
 
 def _labels(results: Results) -> Iterator[Course]:
     for group in results.metric_groups(READOUT):
         control = "commonest label", _last(results.top_curve(READOUT, group, "majority"))
-        curve, gains = results.top_curve(READOUT, group), learned_by(results, group) is not None
+        curve, gain = results.top_curve(READOUT, group), readout_gain(results, group)
         if 0 in curve:  # its gain is judged against the untrained model
-            yield Course(f"{tagger_name(group)} read-out", curve, gains, percent, control)
+            yield Course(f"{tagger_name(group)} read-out", curve, gain, percent, control)
     for group in results.metric_groups(FIXED_RANK):
         control = "untrained tagger", _last(results.top_curve(FIXED_RANK, group, "untrained"))
-        curve, step = results.top_curve(FIXED_RANK, group), similarity_step(results, group)
-        yield Course(f"{tagger_name(group)} similarity", curve, step is not None, number, control)
+        curve, gain = results.top_curve(FIXED_RANK, group), similarity_gain(results, group)
+        yield Course(f"{tagger_name(group)} similarity", curve, gain, number, control)
 
 
 def _concentration(results: Results) -> Iterator[Course]:
-    rho, types = (results.top_curve(CORRELATION + part, "all") for part in ("", "_types"))
-    if len(rho) and len(types):
-        error = (2 / max(1, types.min() - 3)) ** 0.5  # of a difference between two correlations
-        control = "decoder rows", _last(results.top_curve(CORRELATION, "all", "decoder_row"))
-        gains = rho.max() - rho.iloc[0] > 2 * error
-        yield Course("frequency correlation", rho, gains, signed, control)
+    rho = results.top_curve(CORRELATION, "all")
+    control = "decoder rows", _last(results.top_curve(CORRELATION, "all", "decoder_row"))
+    yield Course("frequency correlation", rho, correlation_gain(results), signed, control)
 
 
 def _pairs(results: Results) -> Iterator[Course]:
     if not (curves := pairs.accuracy_curves(results)).empty:
         accuracy = curves["all"]
-        gains = _gain(accuracy) >= pairs.LEARNED
-        yield Course("minimal pairs", accuracy, gains, percent, ("chance", 0.5))
+        gain = rise(accuracy, pairs.LEARNED)
+        yield Course("minimal pairs", accuracy, gain, percent, ("chance", 0.5))
 
 
 def _memory(results: Results) -> Iterator[Course]:
     area = layer_course(results, "mean_area", results.studied_layer)
-    gains = len(area) > 0 and area.max() - area.iloc[0] > LEAST_GAIN
-    yield Course(f"mean area of layer {results.studied_layer}", area, gains)
+    yield Course(f"mean area of layer {results.studied_layer}", area, rise(area))
     # The mean hides a few slow units. Each step has its own largest, so there is no hindsight.
     units = results.rows(OVER_TRAINING, "area", layer=results.studied_layer)
     largest = units.groupby("step")["area"].max()
     control = "mean", _last(area)
-    yield Course(
-        "largest area of a unit", largest, _gain(largest) > _LEAST_IN_AREA, number, control
-    )
-    rows = results.rows(EFFECTIVE_CONTEXT).set_index("step").sort_index()
-    if len(rows) and rows["effective_context"].notna().all():
-        gains = bool(rows["ci_low"].iloc[-1] > rows["ci_high"].iloc[0])
-        yield Course("effective context", rows["effective_context"], gains, count)
+    yield Course("largest area of a unit", largest, rise(largest, _LEAST_IN_AREA), number, control)
+    if np.isfinite((context := context_gain(results)).curve).all():
+        yield Course("effective context", context.curve, context, count)
 
 
 def findings(results: Results) -> list[str]:
@@ -164,17 +160,17 @@ def findings(results: Results) -> list[str]:
     order = "; ".join(f"{names} by step {count(step)}" for step, names in by_step.items())
     sentences = [
         order and f"The measures make 90% of their gain in this order: {order}.",
-        flat and f"There is no clear gain over training in {flat}.",
+        flat and f"There is no clear gain, over the first step and the controls, in {flat}.",
     ]
     return [" ".join(filter(None, sentences))]
 
 
 @plot(
     "Every measure over training",
-    "Each curve is scaled to its own range, with better upwards. Its dot is the first step with "
-    "90% of the gain. The numbers are its first and last values, with any clear peak between, and "
-    "its control at the end. Similarity is to a tagger, the frequency correlation is that of "
-    "gradient concentration, and area is how much of its context a unit keeps.",
+    "Each curve is scaled to its own range, with better upwards. Its dot is the step from which "
+    "it keeps 90% of the gain. The numbers are its first and last values, with any clear peak "
+    "between, and its control at the end. Similarity is to a tagger, the frequency correlation is "
+    "that of gradient concentration, and area is how much of its context a unit keeps.",
 )
 def timeline(results: Results) -> Figure | None:
     found = courses(results)

@@ -6,8 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from lm_dynamics.claims.gains import FIXED_RANK, LEAST_GAIN, rise
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.page import Section, plot
 from lm_dynamics.report.wording import (
@@ -124,16 +125,18 @@ def self_similarity(results: Results) -> Figure | None:
 
 
 def _closest(results: Results) -> list[str]:
-    matrix = _matrix(results, "fixed_rank_cca")
+    matrix = _matrix(results, FIXED_RANK)
     if matrix.empty:
         return []
     top = matrix.iloc[-1]
-    chance = _matrix(results, "fixed_rank_cca", "misaligned").reindex_like(matrix).iloc[-1]
+    chance = _matrix(results, FIXED_RANK, "misaligned").reindex_like(matrix).iloc[-1]
     closest = int(matrix.columns[int(top.argmax())])
     about = [results.fact("compare"), results.fact("compare_model", "architecture")]
     other = "; ".join(part for part in about if part)
+    is_clear = top.max() - chance[closest] > LEAST_GAIN
+    likeness = "most like" if is_clear else "not clearly like any layer, not even"
     return [
-        f"This model's top layer is most like the other's {layer_name(closest)}: "
+        f"This model's top layer is {likeness} the other's {layer_name(closest)}: "
         f"fixed-rank CCA is {number(top.max())}, against {number(chance[closest])} by chance."
         + f" The other model is {other}."
         * bool(other)
@@ -141,17 +144,27 @@ def _closest(results: Results) -> list[str]:
 
 
 def _settling(results: Results) -> list[str]:
-    steps = [
-        f"{count(step_of_gain(course[''].dropna()))} ({layer_name(layer)})"
-        for layer in drawn_layers(results, results.distinct(SELF_SIMILARITY, "layer"))
-        if len(course := _course(results, SELF_SIMILARITY, "fixed_rank_cca", (layer, layer))) > 1
-    ]
-    if not steps:
-        return []
-    return [
+    """Every layer is its final self at the last step, so only an earlier step is a finding."""
+    settled, unchanged, unsettled = [], [], []
+    for layer in drawn_layers(results, results.distinct(SELF_SIMILARITY, "layer")):
+        course = _course(results, SELF_SIMILARITY, FIXED_RANK, (layer, layer))
+        if "" not in course or len(curve := course[""].dropna()) < 2:
+            continue
+        if (step := rise(curve).step) is None:
+            unchanged.append(layer_name(layer))
+        elif step == curve.index[-1]:
+            unsettled.append(layer_name(layer))
+        else:
+            settled.append(f"{count(step)} ({layer_name(layer)})")
+    sentences = {
         "In fixed-rank CCA, the layers have come 90% of the way from the first checkpoint to "
-        f"their final selves by step {listed(steps)}."
-    ]
+        "their final selves by step {}.": settled,
+        "In fixed-rank CCA, these had not come 90% of the way to their final selves before the "
+        "last checkpoint: {}.": unsettled,
+        "In fixed-rank CCA, these were already their final selves at the first "
+        "checkpoint: {}.": unchanged,
+    }
+    return [sentence.format(listed(parts)) for sentence, parts in sentences.items() if parts]
 
 
 SETTLING = Section("How the layers settle", [self_similarity], _settling, headlines=0)

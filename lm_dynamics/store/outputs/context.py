@@ -28,12 +28,12 @@ EFFECTIVE_CONTEXT = Table(
         Column(
             "effective_context",
             float,
-            "the least distance at which cutting raises perplexity by under 1%",
+            "the distance beyond which context is worth under 1% in perplexity, interpolated",
         ),
         Column(
             "ci_low",
             float,
-            "the least distance at which the lower end of that cost's 95% interval is under 1%",
+            "the same for the lower end of that worth's 95% interval",
         ),
         Column("ci_high", float, "the same for its upper end"),
         Column("loss", float, "the targets' mean loss with their context intact, in nats"),
