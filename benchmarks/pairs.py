@@ -121,7 +121,7 @@ def minicons(data):
     for own in tokens:
         starts = [n for n, (token, _) in enumerate(own) if n == 1 or token.startswith("Ġ")]
         bits += np.add.reduceat([value for _, value in own], starts).tolist()
-    agree(model.surprisal(sentences[:32])["surprisal"], bits)
+    agree(model.surprisal(sentences[:32], boundary=False)["surprisal"], bits)
 
 
 if __name__ == "__main__":

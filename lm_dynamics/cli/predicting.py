@@ -1,5 +1,6 @@
 """The commands that ask a trained model for text, a text's perplexity or its words' surprisal."""
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -40,9 +41,13 @@ class PerplexitySettings(_ModelSettings):
 
 class SurprisalSettings(_ModelSettings):
     text: str | None = None
-    """A text with a sentence on each line, a CSV or TSV file, or a sentence itself."""
+    """A text with a sentence on each line, a CSV, TSV or JSON Lines file, or a sentence itself."""
     column: str | None = None
-    """The heading of the sentences in a sheet. By default, `sentence` or `text`."""
+    """The heading of a table's text. By default `sentence` or `text`, or with `group`, `word`."""
+    group: str | tuple[str, ...] = ()
+    """For a table with a word to a row: the column, or columns, whose value a text's rows share."""
+    boundary: bool = True
+    """Whether a subword model's surprisal includes that the word ends. If not, a plain sum."""
     encoding: str | None = None
     """The file's encoding, if it is detected wrongly."""
     silenced: dict[int, tuple[int, ...]] = Field(default_factory=dict)
@@ -57,6 +62,8 @@ def _opened(settings: _ModelSettings) -> "LanguageModel":
     from lm_dynamics.checkpoints.loading import load
     from lm_dynamics.models.hardware import choose_device
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may have any character
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     overrides = settings.load.model_dump(exclude_defaults=True)
     model = load(settings.checkpoint, settings.vocab, **overrides)
     model.network.to(choose_device(settings.accelerator))
@@ -84,25 +91,27 @@ def _surprisal(settings: SurprisalSettings, _command: str) -> None:
 
     from lm_dynamics.models.prediction import names_a_path
     from lm_dynamics.store.folders import atomic_write
-    from lm_dynamics.text.items import read_items
+    from lm_dynamics.store.tables import write_csv
+    from lm_dynamics.text.items import Items, read_items
 
     out = Path(settings.out).expanduser() if settings.out else None
     if out and out.exists():
         raise SettingError(f"{out} exists already.\nName a new file: out=FILE.csv")
-    sentences, others = [settings.text], pd.DataFrame(index=[0])
-    if settings.column or names_a_path(settings.text):
-        sentences, others = read_items(settings.text, settings.column, settings.encoding)
-    if not any(map(str.strip, sentences)):
+    items = Items([settings.text], pd.DataFrame(index=[0]))
+    group = [settings.group] if isinstance(settings.group, str) else settings.group
+    if settings.column or group or names_a_path(settings.text):
+        items = read_items(settings.text, settings.column, settings.encoding, group)
+    if not any(map(str.strip, items.sentences)):
         raise DataError(f"{settings.text!r} holds no sentence.\nName a text that does.")
-    words = _opened(settings).surprisal(sentences, settings.silenced)
-    others = others.iloc[words["sentence"].tolist()].reset_index(drop=True)
-    table = pd.concat([words, others.rename(columns={n: f"{n}_given" for n in words})], axis=1)
+    model = _opened(settings)
+    words = model.surprisal(items.sentences, settings.silenced, boundary=settings.boundary)
+    table = items.beside(words)
     if out is None:
-        table.to_csv(sys.stdout, index=False, lineterminator="\n")
+        write_csv(table, sys.stdout)
         return
     with atomic_write(out) as temporary:
-        table.to_csv(temporary, index=False, lineterminator="\n")
-    print(f"Surprisal of {len(words):,} words, of which {words['unknown'].sum():,} unknown: {out}")
+        write_csv(table, temporary)
+    print(f"Surprisal of {len(table):,} words, of which {table['unknown'].sum():,} unknown: {out}")
 
 
 GENERATE = Command("generate", GenerateSettings, _generate)

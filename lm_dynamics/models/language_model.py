@@ -85,15 +85,20 @@ class LanguageModel:
 
     @own_products()
     def surprisal(
-        self, sentences: Iterable[str], silenced: Mapping[int, Iterable[int]] | None = None
+        self,
+        sentences: Iterable[str],
+        silenced: Mapping[int, Iterable[int]] | None = None,
+        *,
+        boundary: bool = True,
     ) -> pd.DataFrame:
-        """A row for each word as it was written: sentence, index, word, surprisal and unknown.
+        """A row for each word as written: sentence, index, word, surprisal, unknown and tokens.
 
         Surprisal is in bits, and NaN for an unknown word. Each sentence is read on its own, after
-        the model's sentence start. Sentences and their words count from 0.
+        the model's sentence start. Sentences and their words count from 0. A subword model's value
+        includes that the word ends there; `boundary=False` gives the plain sum over its tokens.
         """
         ablation = checked_units(self.network, silenced)
-        return surprisal.word_surprisals(self.network, self.codec, sentences, ablation)
+        return surprisal.word_surprisals(self.network, self.codec, sentences, ablation, boundary)
 
     def perplexity(self, text: str | Path) -> float:
         """For each of this model's tokens, over a string or anything that `data.path` takes."""

@@ -1,20 +1,30 @@
-"""Tables of text as spreadsheets save them and people type them: CSV, TSV and the like."""
+"""Tables of text as programs save them and people type them: CSV, TSV, JSON and JSON Lines."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Literal, Self
+
+import regex
 
 from lm_dynamics.errors import DataError
-from lm_dynamics.text.formats.files import File
+from lm_dynamics.text.formats.files import SMALL_FILE_BYTES, File
 
-DELIMITERS = "\t;,|"
-_PLAIN_SPACE = re.compile(r"\s+", re.ASCII)  # a no-break space may be part of a token
+_DELIMITERS = "\t;,|"
+_FIRST_LINES, _LONGEST_LINE = 100, 2000  # where headings are looked for
+_QUOTED_CELL = re.compile(r'(?<![^\t\n]) *+"(?:[^"\t]|"")*+"(?![^\t\n])')
+_VISIBLE = re.compile(r"\S")
+_NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
+_UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+)
 
-Item = TypeVar("Item")
+Record = tuple[str, dict[Any, Any]]
+"""A place, as in "Line 3 of FILE", and the fields there."""
 
 
 @dataclass(frozen=True)
@@ -29,56 +39,91 @@ class Sheet:
     @classmethod
     def find(cls, path: str | Path, text: str, wanted: Callable[[list[str]], bool]) -> Self | None:
         """The rows under the first line whose cells are the `wanted` headings, if there is one."""
-        for number, line in enumerate(text.split("\n"), start=1):
-            cuts = {d: cells for d in DELIMITERS if wanted(cells := cells_of(line, d))}
-            if cuts:  # a line such as ",sentence" passes for one heading, too
-                delimiter = max(cuts, key=lambda d: len(cuts[d]))
-                return cls(path, text, delimiter, cuts[delimiter], number)
+        sniffer = csv.Sniffer()
+        sniffer.preferred = list(_DELIMITERS)
+        for number, line in enumerate(text.split("\n", _FIRST_LINES)[:_FIRST_LINES], start=1):
+            try:
+                delimiter = sniffer.sniff(line[:_LONGEST_LINE], _DELIMITERS).delimiter
+            except csv.Error:  # it has one column
+                delimiter = "\t"
+            cells = next(csv.reader([line[:_LONGEST_LINE]], _Dialect, delimiter=delimiter))
+            if wanted(headings := [" ".join(cell.split()) for cell in cells]):
+                return cls(path, text, delimiter, headings, number)
         return None
 
-    def read(self, parse: Callable[[str, list[str]], Item]) -> list[Item]:
-        """`parse` of each row's place, as in "Line 3 of FILE", and its cell under each heading."""
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        """Each row's place and its cell under each heading, without the white space around it."""
+        *above, body = (self.text + "\n").split("\n", self.start)
+        # Tabs need no quoting, so a quotation mark is text unless the whole file is quoted as a
+        # program would quote it.
+        is_typed = '"' not in "".join(above[-1:]) and '"' in _QUOTED_CELL.sub("", body)
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
+        if self.delimiter == "\t" and is_typed:
+            quoting = csv.QUOTE_NONE
+        csv.field_size_limit(max(csv.field_size_limit(), SMALL_FILE_BYTES))
+        options: Any = {"delimiter": self.delimiter, "quoting": quoting, "strict": True}
+        reader, width = csv.reader(io.StringIO(body), _Dialect, **options), len(self.headings)
+        place = f"Line {self.start + 1:,} of {self.path}"
         try:
-            return [parse(*row) for row in self._rows(quoted=True)]
-        except (csv.Error, DataError) as error:
-            if self.delimiter != "\t" and isinstance(error, DataError):
-                raise
-        # In a file that was typed by hand, quotation marks are part of the text.
-        return [parse(*row) for row in self._rows(quoted=False)]
+            for written in reader:
+                cells = [cell.strip() for cell in written]
+                self._check(place, cells)
+                if any(cells):
+                    yield place, (cells + [""] * width)[:width]
+                place = f"Line {self.start + reader.line_num + 1:,} of {self.path}"
+        except csv.Error:
+            raise DataError(
+                f"{place} has a cell that opens with a quotation mark and does not end with one.\n"
+                "Put double quotes around the whole cell, and double each one inside it."
+            ) from None
 
-    def _rows(self, quoted: bool) -> Iterator[tuple[str, list[str]]]:
-        lines, width = self.text.split("\n")[self.start :], len(self.headings)
-        rows: Iterator[tuple[int, list[str]]]
-        if quoted:
-            stream = io.StringIO("\n".join(lines))
-            reader = csv.reader(
-                stream, delimiter=self.delimiter, strict=True, skipinitialspace=True
+    def records(self) -> list[Record]:
+        return [(place, dict(zip(self.headings, row, strict=True))) for place, row in self.rows()]
+
+    def _check(self, place: str, cells: list[str]) -> None:
+        if any(cells[len(self.headings) :]):
+            cure = "Put double quotes around text that holds the delimiter."
+            if self.delimiter == "\t":
+                cure = "Give every column a heading, and take any tab out of the text."
+            raise DataError(f"{place} has more cells than there are columns.\n{cure}")
+        is_list = len(self.headings) == 1 and File(Path(self.path)).suffix != ".csv"
+        if is_list and "\n" in "".join(cells):
+            raise DataError(
+                f"{place} opens a quotation that a later line closes, so they may be one row or "
+                "several.\nIf they are one, name the file .csv. If not, add a column of numbers."
             )
-            rows = ((reader.line_num, cells) for cells in reader)
+
+
+class _Dialect(csv.excel):
+    skipinitialspace = True
+
+
+def is_json(path: str | Path, text: str) -> bool:
+    suffix = File(Path(path)).suffix
+    return suffix in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
+
+
+def json_rows(path: str | Path, text: str) -> list[Record]:
+    """The objects of a JSON array or of JSON Lines, whether indented or not."""
+    rows, decoder = [], json.JSONDecoder(strict=False)
+    line, counted, end = 1, 0, 0
+    while start := _VISIBLE.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except (ValueError, RecursionError) as error:
+            raise DataError(
+                f"Line {getattr(error, 'lineno', line):,} of {path} is not JSON "
+                f"({getattr(error, 'msg', 'too large')}).\nCorrect it there, or just before."
+            ) from None
+        if isinstance(value, list):
+            rows += [(f"Item {n:,} of {path}", item) for n, item in enumerate(value, start=1)]
         else:
-            rows = enumerate((line.split(self.delimiter) for line in lines), start=1)
-        for number, written in rows:
-            place, cells = f"Line {self.start + number:,} of {self.path}", list(map(tidy, written))
-            if any(cells[width:]):
-                raise DataError(
-                    f"{place} has more cells than there are columns. Put double quotes "
-                    "around text that holds the delimiter, or save the sheet with tabs."
-                )
-            if any(cells):
-                yield place, (cells + [""] * width)[:width]
-
-
-def cells_of(line: str, delimiter: str) -> list[str]:
-    """The cells of one line."""
-    try:
-        cells = next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
-    except csv.Error:
-        cells = line.split(delimiter)
-    return list(map(tidy, cells))
-
-
-def tidy(cell: str) -> str:
-    return _PLAIN_SPACE.sub(" ", cell).strip()
+            rows.append((f"Line {line:,} of {path}", value))
+    for place, fields in rows:
+        if not isinstance(fields, dict):
+            raise DataError(f"{place} is not an object.\nWrite each row as one, with named fields.")
+    return rows
 
 
 def plain_name(heading: str) -> str:
@@ -86,8 +131,17 @@ def plain_name(heading: str) -> str:
     return re.sub(r"[\W_]+", " ", heading).strip().lower()
 
 
-def is_json_lines(path: str | Path, text: str) -> bool:
-    return bool(re.match(r'\s*\[?\s*\{\s*"', text)) or File(Path(path)).suffix in (
-        ".jsonl",
-        ".ndjson",
-    )
+def is_word(cell: str) -> bool:
+    """Whether it is one word. In a script without spaces it could be a sentence, so it is not."""
+    return len(cell.split()) == 1 and not _UNSPACED.search(cell)
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d+)?", cell))
+
+
+def spaced(text: str, following: str) -> str:
+    """`text`, with a space at its end if one belongs between it and what follows."""
+    has_space = not text[-1:].strip() or not following[:1].strip()
+    needs_none = _NEEDS_NO_SPACE.match(following) or _UNSPACED.match(following[:1])
+    return text if has_space or needs_none else text + " "

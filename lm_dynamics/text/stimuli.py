@@ -1,18 +1,13 @@
 """The user's own pairs of context and shared text, from a sheet or from JSON Lines."""
 
-import io
-import re
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lm_dynamics.errors import DataError
 from lm_dynamics.text.formats.files import read_decoded
-from lm_dynamics.text.formats.records import json_objects
-from lm_dynamics.text.sheets import Sheet, is_json_lines, plain_name
+from lm_dynamics.text.sheets import Sheet, is_json, json_rows, plain_name, spaced
 
-_NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
 _FEWEST_WORDS = 3
 """A first row is a pair, and not a row of headings, if both cells have this many words."""
 
@@ -29,9 +24,8 @@ class Stimulus:
 def read_stimuli(path: str | Path, encoding: str | None = None) -> list[Stimulus]:
     """The pairs in a TSV, CSV or JSON Lines file with the fields `context` and `shared`."""
     text = read_decoded(path, encoding)
-    if is_json_lines(path, text):
-        records = json_objects(io.StringIO(text), str(path))
-        stimuli = [_from_record(record, place) for place, record in records]
+    if is_json(path, text):
+        stimuli = [_from_record(record, place) for place, record in json_rows(path, text)]
     else:
         stimuli = _from_sheet(text, path)
     if not stimuli:
@@ -49,17 +43,12 @@ def _from_record(record: dict[str, Any], place: str) -> Stimulus:
             f"{place} needs text in `context` and `shared` and, if it has `random_contexts`, "
             "a list of texts there."
         )
-    context, shared = record["context"], record["shared"]
-
-    def spaced(text: str) -> str:
-        return text + " " if shared[0].isspace() else _spaced(text, shared)
-
-    return Stimulus(spaced(context), shared.lstrip(), tuple(map(spaced, randoms)))
-
-
-def _spaced(context: str, shared: str) -> str:
-    joined = context[-1].isspace() or _NEEDS_NO_SPACE.match(shared)
-    return context if joined else context + " "
+    shared = record["shared"]
+    context, *others = (
+        text + " " if shared[0].isspace() else spaced(text, shared)
+        for text in (record["context"], *randoms)
+    )
+    return Stimulus(context, shared.lstrip(), tuple(others))
 
 
 def _from_sheet(text: str, path: str | Path) -> list[Stimulus]:
@@ -72,7 +61,8 @@ def _from_sheet(text: str, path: str | Path) -> list[Stimulus]:
                 "above the pairs, with tabs, commas or semicolons between the columns."
             )
         sheet = Sheet(path, text, "\t", ["context", "shared"])
-    return sheet.read(partial(_from_row, list(map(_heading, sheet.headings))))
+    headings = list(map(_heading, sheet.headings))
+    return [_from_row(headings, place, cells) for place, cells in sheet.rows()]
 
 
 def _heading(cell: str) -> str:
@@ -87,8 +77,8 @@ def _from_row(headings: list[str], place: str, cells: list[str]) -> Stimulus:
             f"{place} lacks its `context` or its `shared` text. Fill in both, or delete the row."
         )
     randoms = [
-        _spaced(cell, named["shared"])
+        spaced(cell, named["shared"])
         for heading, cell in zip(headings, cells, strict=True)
         if heading.startswith("random") and cell
     ]
-    return Stimulus(_spaced(named["context"], named["shared"]), named["shared"], tuple(randoms))
+    return Stimulus(spaced(named["context"], named["shared"]), named["shared"], tuple(randoms))

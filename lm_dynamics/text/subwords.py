@@ -20,7 +20,7 @@ NO_BREAK = "\u00a0\u2007\u202f"
 """The spaces that lie inside a word, as in a long number."""
 _SPACE = re.compile(rf"[^\S{NO_BREAK}]")
 # How SentencePiece spells a space, and byte-level BPE a space, a tab and the two line endings.
-_SPACE_MARKS = dict.fromkeys(map(ord, "\u2581\u0120\u0109\u010a\u010d"), " ")
+_SPACE_MARKS = str.maketrans("\u2581\u0120\u0109\u010a\u010d", "  \t\n\r")
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,8 +34,6 @@ class SubwordTokenizer(Tokenizer):
     level: Level = "subword"
     definition: str = ""
     """The text of its tokenizer.json."""
-    start_token: str | None = None
-    """What the model reads before anything else: its BOS token, or else its EOS token."""
     end_token: str | None = None
     """What a recurrent model reads where `eos` says, if that is not a newline."""
 
@@ -119,21 +117,25 @@ class SubwordTokenizer(Tokenizer):
         return [token for token, _ in self.located("a")] == self.spell_word("a")
 
     @cached_property
-    def spaced_ids(self) -> list[int]:
-        """The tokens that start with white space. There are none if no token holds the space."""
+    def spaced_ids(self) -> tuple[list[int], list[int]] | None:
+        """The subwords that start with a space, and the other tokens that start with white space.
+
+        None if no token holds the space before a word.
+        """
         ids = list(self._bare.get_vocab().values())
         word = self._bare.encode("a", add_special_tokens=False).ids
         if self._bare.decoder is None:
             texts = [self._bare.id_to_token(i).translate(_SPACE_MARKS) for i in ids]
         else:  # after a word, since a decoder may drop the space that starts a text
-            length = len(self._bare.decode(word))
-            texts = [text[length:] for text in self._bare.decode_batch([[*word, i] for i in ids])]
-        spaced = {i for i, text in zip(ids, texts, strict=True) if _SPACE.match(text)}
-        marks_words = any(self._bare.token_to_id(t) in spaced for t in self.spell_word("a"))
-        return sorted(spaced) if marks_words else []
-
-    def start(self) -> list[str]:
-        return [] if self.start_token is None else [self.start_token]
+            rows = [word, *([*word, i] for i in ids)]
+            alone, *texts = self._bare.decode_batch(rows, skip_special_tokens=False)
+            texts = [text.removeprefix(alone) for text in texts]
+        starts = {i: text[0] for i, text in zip(ids, texts, strict=True) if _SPACE.match(text)}
+        if not any(self._bare.token_to_id(token) in starts for token in self.spell_word("a")):
+            return None
+        added = self._bare.get_added_tokens_decoder()
+        spaced = {i for i, start in starts.items() if start == " " and i not in added}
+        return sorted(spaced), sorted(starts.keys() - spaced)
 
     def ending(self, sentence: Sentence) -> list[str]:
         if not super().ending(sentence):

@@ -180,7 +180,7 @@ def test_an_untrained_twin_follows_its_seed_and_spares_the_global_generator(mode
 PAIRS = [
     ("The farmer saw the river", "The farmer saw the house"),
     ("The farmer saw the river.", "The farmer built a river."),
-    ("The farmer saw the old horse", "The farmer saw"),
+    ("The farmer saw the old horse", "The farmer left"),
     ("A baker left", "The baker left"),
     ("The horse left", "The horse left"),
     ("The farmer saw the garden", "The farmer saw the river"),
@@ -212,7 +212,8 @@ def test_pairs_and_words_are_scored_as_each_sentence_alone_is(model, silenced):
     scores = slowly(model.network, ids_of(model, PAIRS[1][0]), (), silenced)[1]
     ends = [len(ids_of(model, " ".join(words[: n + 1]))) - 1 for n in range(len(words))]
     bits = [-float(part.sum()) / np.log(2) for part in scores.tensor_split(ends[:-1])]
-    rows = model.surprisal(["A baker", PAIRS[1][0]], silenced).query("sentence == 1")
+    rows = model.surprisal(["A baker", PAIRS[1][0]], silenced, boundary=False)
+    rows = rows.query("sentence == 1")
     assert rows.word.tolist() == words
     np.testing.assert_allclose(rows.surprisal, bits, atol=1e-4, rtol=0)
 

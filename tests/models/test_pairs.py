@@ -53,10 +53,13 @@ def test_a_character_model_reads_the_space_that_tells_a_word_from_a_longer_one(m
     np.testing.assert_allclose(found, [bits[:2].sum(), bits[2:].sum()], atol=1e-4)
 
 
-def test_a_sentence_that_begins_the_other_is_warned_of(make_model):
+@pytest.mark.parametrize("level", ["word", "char"])
+def test_a_pair_in_which_one_sentence_begins_the_other_is_skipped(make_model, level):
+    pairs = [("The farmer", "The farmer saw"), ("The farmer saw", "The farmer"), PAIR]
     with collected_warnings() as warnings:
-        lm_dynamics.minimal_pairs(make_model(), [("The farmer", "The farmer saw"), PAIR])
-    assert warnings[0].startswith("In 1 of the 2 pairs")
+        table = lm_dynamics.minimal_pairs(make_model(level=level), pairs)
+    assert table.correct.isna().tolist() == [True, True, False]
+    assert "beginning" in table.skipped[0] and "full stop" in warnings[0]
 
 
 def test_a_unit_is_held_at_its_mean_over_the_good_sentences(make_model):
@@ -90,7 +93,7 @@ def test_neurons_of_a_model_that_caps_its_logits_are_swept_as_they_are_ablated(m
 def test_a_sentence_beyond_the_context_is_skipped_as_a_pair_and_read_in_windows_as_words(make_hf):
     model, long = lm_dynamics.load(*make_hf(max_position_embeddings=16)), " ".join([PAIR[0]] * 6)
     assert "context of 16" in lm_dynamics.minimal_pairs(model, [(long, PAIR[1])]).skipped[0]
-    bits = model.surprisal([long]).surprisal.sum(skipna=False)
+    bits = model.surprisal([long], boundary=False).surprisal.sum(skipna=False)
     assert 2 ** (bits / len(model.tokenize(long))) == pytest.approx(model.perplexity(long), 1e-4)
 
 
@@ -160,7 +163,7 @@ def test_the_command_keeps_the_users_columns_as_they_were_written(command, train
     found = pd.read_csv(out, dtype={"Item": str}, keep_default_na=False, na_values=[""])
     expected = lm_dynamics.load(path).surprisal(["The farmer, left.", "A zebra"], {1: [3]})
     pd.testing.assert_frame_equal(found[list(expected)], expected, check_dtype=False)
-    assert found.iloc[[0, -1], 5:].to_dict("list") == {
+    assert found.iloc[[0, -1], 6:].to_dict("list") == {
         "Item": ["007", "NA"],
         "word_given": ["1,5", "x"],
     }

@@ -64,8 +64,6 @@ def test_two_columns_without_headings_are_good_and_bad_with_a_warning(tmp_path):
     ("text", "doubt"),
     [
         (f"condition,good,bad\npl,{C},{D}\n,{C},{D}", "only some pairs name their condition"),
-        (f"task,good,bad\nVerbs,{C},{D}\nverbs,{C},{D}", "'Verbs' and 'verbs' are taken for two"),
-        ("prefix,good,bad\nThe boys,run,runs", "does not read the column 'prefix'"),
         (f"task,condition,good,bad\na,pl,{C},{D}\nb,,{C},{D}", None),
     ],
 )
@@ -82,13 +80,87 @@ def test_a_likely_slip_in_a_sheet_is_warned_of(tmp_path, text, doubt):
         ("from_pandas.csv", f',sentence\n0,"{A}"\n1,{C}\n'),
         ("empty_columns.csv", f"sentence;;\n{A};;\n{C};;\n"),
         ("one_column.csv", f"sentence\n{A}\n{C}\n"),
+        ("one_quoted.csv", f'sentence\n"{A}"\n{C}\n'),
         ("from_excel.txt", f"item\tsentence\n1\t{A}\n2\t{C}\n"),
         ("lines.txt", f"{A}\n\n{C}\n"),
+        ("commas.txt", f'item,sentence\n1,"{A}"\n2,{C}\n'),
+        ("numbered.tsv", f"sentence\ttext\n1\t{A}\n2\t{C}\n"),
+        ("a.jsonl", "\n".join(json.dumps({"id": [1], "sentence": s}) for s in (A, C))),
+        ("a.json", json.dumps([{"text": A}, {"text": C, "n": None}], indent=1)),
     ],
 )
 def test_sentences_for_surprisal_take_nothing_from_other_columns(tmp_path, name, text):
     (tmp_path / name).write_text(text, "utf-8")
-    assert read_items(tmp_path / name)[0] == [A, C]
+    assert read_items(tmp_path / name).sentences == [A, C]
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ('id\tsentence\n1\t"Go on.\n2\tI will."\n', ['"Go on.', 'I will."']),
+        ('sentence\tid\n"Go on.\t1\nI will."\t2\n', ['"Go on.', 'I will."']),
+        ('id\tsentence\n1\t"Go on."\n2\tI said "no".\n', ['"Go on."', 'I said "no".']),
+        ('id\tsentence\n1\t"A: Go.\nB:  ""No"""\n', ['A: Go.\nB:  "No"']),
+        ("id\tstimulus\tlist\n1\t猫が寝た。\ta\n2\t犬が来た。\ta\n", ["猫が寝た。", "犬が来た。"]),
+    ],
+)
+def test_each_row_of_a_file_with_tabs_is_read_as_it_was_written(write, text, sentences):
+    column = "stimulus" if "stimulus" in text else None
+    assert read_items(write("a.tsv", text), column).sentences == sentences
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cure"),
+    [
+        ("sentence\tword\n1\tThe\n1\tboys", {}, "group="),
+        ("sentence\tword\ns1\tThe\ns1\tboys", {}, "group="),
+        ("item\ttext\n1\tThe\n1\tboys", {}, "group="),
+        ("sentence\trt\n1\t300\n2\t250", {}, "holds numbers.*column="),
+        ("item\tword\n1\tThe\n\tboys", {"group": ["item"]}, "Line 3 .*Fill it in"),
+        ("item\tword\n1\tThe", {"group": ["story"]}, "item, word.*group="),
+        ("item\tword\n" + "1\tThe\n1\tboys\n1\trun\n" * 2, {"group": ["item"]}, "several times"),
+        ('sentence\n"Go on.\nI will."', {}, "Line 2 .* one row or several"),
+        ('{"sentence": ["The", "boys"]}', {}, "one string"),
+        ('{"line": "The boys"}', {}, "line.*column="),
+    ],
+)
+def test_a_table_that_would_be_scored_as_something_else_is_refused(write, text, options, cure):
+    with pytest.raises(DataError, match=f"(?s){cure}"):
+        read_items(write("a.tsv", text), **options)
+
+
+KEYS = [("The keys are here .", "The keys is here ."), ("The key is here .", "The key are here .")]
+(E, F), (G, H) = KEYS
+LAYOUTS = {
+    "CLAMS": f"True\t{E}\nFalse\t{F}\nTrue\t{G}\nFalse\t{H}\n",
+    "labels": f"Sentence,Grammatical\n{F},0\n{E},1\n{G},1\n{H},0\n",
+    "labels and ids": f"item;label;text\n1;good;{E}\n2;good;{G}\n1;bad;{F}\n2;bad;{H}\n",
+    "Gulordava": "form\tclass\ttype\tprefix\tsent\n"
+    "are here .\tcorrect\toriginal\tThe keys\tx y\nis here .\twrong\toriginal\tThe keys\tx y\n"
+    "is here .\tcorrect\toriginal\tThe key\tx y\nare here .\twrong\toriginal\tThe key\tx y\n",
+    "Zorro": f"{F}\n{E}\n{H}\n{G}\n",
+    "good first": f"good\nbad\n{E}\n{F}\n\n{G}\n{H}\n",
+    "starred lines": f"{E}\n*{F}\n{G}\n*{H}\n",
+    "starred cells": f"good,bad\n{E},*{F}\n{G},*{H}\n",
+    "prefix": "prefix,good,bad,suffix\nThe keys,are,is,here .\nThe key,is,are,here .\n",
+    "prefix again": f"prefix,good,bad\nThe keys,{E},{F}\nThe key,{G},{H}\n",
+    "beginning": "sentence,correct,wrong\nThe keys,are here .,is here .\n"
+    "The key,is here .,are here .\n",
+    "blank": "sentence,correct,wrong\nThe keys ___ here .,are,is\nThe key [MASK] here .,is,are\n",
+    "numbered": f"sentence,good,bad\n1,{E},{F}\ns2,{G},{H}\n",
+    "indented": json.dumps([{"good": g, "bad": b} for g, b in KEYS], indent=2),
+    "indented lines": "\n".join(json.dumps({"good": g, "bad": b}, indent=2) for g, b in KEYS),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_common_layout_gives_whole_sentences(write, layout):
+    assert [(p.good, p.bad) for p in read_pairs(write("a.txt", LAYOUTS[layout]))] == KEYS
+
+
+def test_one_condition_in_two_spellings_is_one_condition():
+    rows = [{"condition": name, "good": C, "bad": D} for name in ("Plural", "plural.", "Aa", "aa")]
+    assert [pair.condition for pair in read_pairs(rows)] == ["Plural", "Plural", "Aa", "aa"]
 
 
 @pytest.mark.parametrize(
@@ -99,8 +171,17 @@ def test_sentences_for_surprisal_take_nothing_from_other_columns(tmp_path, name,
         (f"good,bad\n{C},{D}\n{C},\n", "Line 3 .* lacks its `good` or its `bad`"),
         (f"good,bad\n{A},{B}\n", "Line 2 .* more cells"),
         ("good,bad,good\na,b,c\n", "two columns of one name"),
-        (f"{C}\tpl\tcorrect\t1\n{D}\tpl\twrong\t2\n", "Line 1 .* one `wrong` line"),
+        (FILES["own.txt"].replace("wrong\t007", "wrong\t7"), "Line 1 .* one `wrong` line"),
         (f"{C}\tpl\tcorrect\t1\n{D}\tpl\twrog\t1\n", "Line 2 .* neither"),
+        ("good\tbad\nTrue\tthe cook sings\nFalse\tthe cook sing", "labels.*`label` and `sentence`"),
+        (f"True\t{C}\nTrue\t{A}\nFalse\t{D}\nFalse\t{B}", "Line 1 .* one `wrong` line"),
+        (f"{C}\n{D}\n", "take turns"),
+        ("start,good,bad\nThe boys,run,runs", "'start'.*`prefix`"),
+        ("sentence,good,bad\nThe boys run home.,run,runs", "Line 2 .*___"),
+        (f"context,good,bad\nlong,{C},{D}", "`condition` or `prefix`"),
+        (f"good\tbad\n{C}\t{D}\tx", "Line 2 .*every column a heading"),
+        (f'good,bad\n"Go" {C},{D}', "Line 2 .*double each"),
+        ('{"first": "a b", "second": "a c"}', "first, second.*Rename"),
         ('{"sentence_good": "a", "sentence_bad": 3}', "Line 1 .* lacks"),
     ],
 )

@@ -32,6 +32,7 @@ SAVED = {
         delimiter=";",
     ).encode("cp1252"),
     "other columns": sheet([["id", "shared", "context"], *([7, b, f"{a} "] for a, b in PAIRS)]),
+    "json": json.dumps([{"context": a, "shared": b} for a, b in PAIRS], indent=2),
     "json lines": "\n\n".join(json.dumps({"context": a, "shared": b}) for a, b in PAIRS),
 }
 
@@ -64,12 +65,9 @@ def test_a_faulty_stimuli_file_is_refused_with_its_cause(saved, message, write):
         read_stimuli(write("a.tsv", saved))
 
 
-@pytest.mark.parametrize(
-    ("first", "message"), [("// my pairs", "Line 1 of .* not JSON"), ("[", "starts an array")]
-)
-def test_a_faulty_json_lines_file_is_told_what_is_wrong_with_its_json(first, message, write):
-    with pytest.raises(DataError, match=message):
-        read_stimuli(write("a.jsonl", f"{first}\n{SAVED['json lines']}"))
+def test_a_faulty_json_lines_file_is_told_what_is_wrong_with_its_json(write):
+    with pytest.raises(DataError, match=r"Line 1 of .* not JSON"):
+        read_stimuli(write("a.jsonl", f"// my pairs\n{SAVED['json lines']}"))
 
 
 def test_the_published_stimuli_are_77_pairs_joined_by_and(shared_data):
