@@ -10,10 +10,11 @@ import pandas as pd
 
 from lm_dynamics.claims.gates import GATES
 from lm_dynamics.claims.verdicts import judge, run_statistics
+from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.report.wording import listed
 from lm_dynamics.store.outputs import STATISTICS
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import Tables, flattened
+from lm_dynamics.store.tables import Tables, flattened, read_tables
 
 KINDS = {"training": "runs", "analysis": "analyses"}
 """The kinds of folder, each with its plural in sentences."""
@@ -68,7 +69,7 @@ class Comparison:
                 messages = list(run.fact("warnings") or [])
                 if run.kind == "training" and not run.training_finished:
                     status = run.fact("status")
-                    messages.append(f"not finished ({status}); a pooled curve ends where it does.")
+                    messages.append(f"not finished ({status}).")
                 for message in messages:
                     folders.setdefault(message, []).append(name)
         return [f"{listed(names)}: {message}" for message, names in folders.items()]
@@ -84,7 +85,8 @@ def read_comparison(
     """`labels` names each folder's model, in place of the settings that tell it apart."""
     unique = {folder.resolve(): folder for folder in folders}
     names = _short_names(list(unique))
-    runs = {names[path]: Results.read(folder) for path, folder in unique.items()}
+    stored = without_paths([read_tables(folder.expanduser()) for folder in unique.values()])
+    runs = {names[p]: Results(tables, unique[p]) for p, tables in zip(unique, stored, strict=True)}
     given = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
     return Comparison([p for kind in KINDS for p in _pools(runs, kind, given)])
 
@@ -130,6 +132,10 @@ def _settings(run: Results, name: str) -> dict[str, str]:
         # If its training is known, only the checkpoint's name within its run matters.
         within_run = source.name if source.suffix == ".ckpt" else "all"
         settings["checkpoint"] = within_run if "seed" in trained_with else str(source)
+    elif not run.training_finished:  # it would cut short the curve of the finished seeds
+        settings["status"] = run.fact("status")
+    if data_hash := run.fact("data_hash"):  # one path may have held different texts
+        settings["data_hash"] = data_hash
     return settings
 
 
@@ -160,7 +166,7 @@ def _short_names(paths: list[Path]) -> dict[Path, str]:
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return {path: str(PurePath(*path.parts[-depth:])) for path in paths}
+    return {path: str(PurePath(*path.parts[1:][-depth:])) for path in paths}
 
 
 def claim_tables(comparison: Comparison) -> Tables:

@@ -43,7 +43,10 @@ class LoggerSettings(Settings):
     """`auto` logs online if there is a login and `WANDB_MODE` allows it, and offline otherwise."""
 
     log_checkpoints: bool = False
-    """Also upload checkpoints, as versions of one artifact."""
+    """Also upload checkpoints, which hold the vocabulary, as versions of one artifact."""
+
+    log_text: bool = False
+    """Also upload the corpus's words and passages, in the report, its figures and the tables."""
 
 
 class WandbLog:
@@ -114,7 +117,7 @@ class WandbLog:
         with self._surviving("log the results"):
             from lm_dynamics.report.wandb_results import log_results
 
-            log_results(run, self._folder)
+            log_results(run, self._folder, self._settings.log_text, self._sent)
         with self._surviving("finish"):
             run.finish(exit_code=exit_code)
 
@@ -155,6 +158,7 @@ class WandbLog:
             reinit="create_new",  # neither joins nor ends a run that the process already has
             settings=wandb.Settings(
                 console="off",
+                save_code=False,  # or an account's default would send the repository's changes
                 # The system monitor can ask a cloud's metadata address: offline means no request.
                 x_disable_stats=not online,
                 x_disable_machine_info=not online,

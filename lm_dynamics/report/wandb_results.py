@@ -1,13 +1,15 @@
 """A finished folder's numbers, tables, histograms, figures and report, as W&B takes them."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
 import wandb
 
 from lm_dynamics.report.dashboard import STEP, history_rows, metric_key
-from lm_dynamics.report.writing import FIGURES, REPORT
+from lm_dynamics.report.privacy import without_text
+from lm_dynamics.report.writing import FIGURES, REPORT, draw_report
 from lm_dynamics.store.outputs import (
     ABLATION,
     CONDITION_COMPARISON,
@@ -25,27 +27,31 @@ from lm_dynamics.store.outputs import (
     pair_groups,
 )
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import flattened, plain
+from lm_dynamics.store.tables import flattened, plain, read_tables
 
 _TABLES = (UNITS, LAYERS, CORRELATIONS, CONDITION_COMPARISON, ABLATION, SIMILARITY, SELF_SIMILARITY)
 _UNIT_MEASURES = ("half_time", "area", "strong_projections")
 _LAYER_MEASURES = ("share_long", "mean_area", "final_r_area", "strong_projections", "controllers")
 
 
-def log_results(run: wandb.Run, folder: Path) -> None:
-    results = Results.read(folder)
+def log_results(run: wandb.Run, folder: Path, with_text: bool, last_sent: int) -> None:
+    """W&B already holds the steps up to `last_sent`."""
+    tables = read_tables(folder) if with_text else without_text(read_tables(folder))
+    results = Results(tables)
     if results.kind == "analysis":
-        _log_series(run, results)
+        _log_series(run, results, last_sent)
     run.summary.update(_headlines(results))
     media = {**_tables(results), **_histograms(results.rows(UNITS), "histograms")}
-    for path in sorted((folder / FIGURES).glob("*.png")):
-        media[f"figures/{path.stem}"] = wandb.Image(str(path))
-    if (folder / REPORT).is_file():
-        media["report/page"] = wandb.Html(str(folder / REPORT), inject=False)
-    run.log(media)
+    with TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        if (folder / REPORT).is_file():
+            page = folder / REPORT if with_text else draw_report(tables, folder, Path(temporary))
+            for path in sorted((page.parent / FIGURES).glob("*.png")):
+                media[f"figures/{path.stem}"] = wandb.Image(str(path))
+            media["report/page"] = wandb.Html(str(page), inject=False)
+        run.log(media)
 
 
-def _log_series(run: wandb.Run, results: Results) -> None:
+def _log_series(run: wandb.Run, results: Results, last_sent: int) -> None:
     """What an analysis measured at each checkpoint. A training run logs its curves as it goes."""
     entries = {row[STEP]: row for row in history_rows(results.rows(METRICS))}
     for row in results.rows(OVER_TRAINING_LAYERS).to_dict("records"):
@@ -58,7 +64,8 @@ def _log_series(run: wandb.Run, results: Results) -> None:
         accuracies = {metric_key("pair_accuracy", group=g): v for g, v in pair_groups(rows).items()}
         entries.setdefault(step, {STEP: step}).update(accuracies)
     for step, entry in sorted(entries.items()):
-        run.log({**entry, **_histograms(results.rows(OVER_TRAINING, step=step), "timescales")})
+        if step > last_sent:
+            run.log({**entry, **_histograms(results.rows(OVER_TRAINING, step=step), "timescales")})
 
 
 def _headlines(results: Results) -> dict[str, Any]:

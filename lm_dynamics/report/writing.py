@@ -23,6 +23,7 @@ from lm_dynamics.report.page import (
     find_in_sections,
     render_page,
 )
+from lm_dynamics.report.privacy import with_short_paths, without_paths
 from lm_dynamics.report.saving import save, save_figures
 from lm_dynamics.report.topics import (
     ablation,
@@ -120,13 +121,13 @@ def sections_of(results: Results) -> list[Section[Results]]:
 
 def draw_figures(tables: Tables) -> dict[str, Figure]:
     """The figures of a training run or an analysis, by name. Nothing is written."""
-    results = Results(tables)
+    results = Results(without_paths([tables])[0])
     return draw_sections(sections_of(results), results)
 
 
 def findings(tables: Tables) -> list[str]:
     """The findings of a training run or an analysis, with the headlines first."""
-    results = Results(tables)
+    results = Results(without_paths([tables])[0])
     return find_in_sections(sections_of(results), results, answers(results))
 
 
@@ -140,7 +141,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
 
 def draw_report(tables: Tables, folder: Path, out: Path | None = None) -> Path:
     """Write the report of `folder`, whose `tables` include those of the claims."""
-    results = Results(tables)
+    results = Results(without_paths([tables])[0])
     return _write(out or folder, _frame(results, folder), sections_of(results), results)
 
 
@@ -157,13 +158,14 @@ def write_comparison(
     comparison = replace(comparison, tables=claim_tables(comparison))
     write_tables(out, comparison.tables)
     runs = runs_of(comparison.pools)
+    *named, target = with_short_paths([*map(str, folders), str(out)])
     frame = Frame(
         title=f"Comparison of {len(runs)} folders",
         subtitle="; ".join(dict.fromkeys(pool.label for pool in comparison.pools)),
         warnings=comparison.warnings(),
         commands=[
             *(command for run in runs if (command := run.fact("command"))),
-            shlex.join(["lm-report", *map(str, folders), f"out={out}"]),
+            shlex.join(["lm-report", *named, f"out={target}"]),
         ],
         answers=comparison_answers(comparison),
     )

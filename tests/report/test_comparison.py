@@ -117,15 +117,18 @@ def test_a_different_ruler_is_warned_of(analysis, change, warning):
 def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, prose):
     folders = [
         run("a", 1, valid_perplexity=110),
-        run("b", 2, valid_perplexity=130, status="interrupted"),
+        run("b", 2, valid_perplexity=130),
+        run("e", 3, status="interrupted"),
         run("c", 1, "gru", valid_perplexity=150),
         analysis("d", "model.pt"),
     ]
     text = prose(write_comparison(folders, tmp_path / "out"))
     assert "For model.cell=lstm (2 runs), validation perplexity is 120 (110 to 130)." in text
-    assert "optimizer.lr 20 5" in text
-    assert "The runs are labelled by model.cell, but also differ in optimizer.lr." in text
-    assert "b: not finished (interrupted)" in text
+    assert "optimizer.lr 20 20 5" in text
+    assert (
+        "The runs are labelled by model.cell and status, but also differ in optimizer.lr." in text
+    )
+    assert "e: not finished (interrupted)" in text
     assert {path.stem for path in (tmp_path / "out" / "figures").glob("*.pdf")} == {
         *("compared_learning", "compared_timescales", "compared_over_training")
     }

@@ -1,5 +1,7 @@
 """The real client, offline. What it would upload is read back from its own log."""
 
+import base64
+import gzip
 import json
 import logging
 import os
@@ -12,15 +14,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import wandb
+from matplotlib.text import Text
 from wandb.proto.wandb_internal_pb2 import Record
 
 from lm_dynamics import Results
 from lm_dynamics.errors import StorageError, collected_warnings
-from lm_dynamics.report import dashboard
+from lm_dynamics.report import dashboard, writing
 from lm_dynamics.report.dashboard import metric_key
 from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
 from lm_dynamics.store.tables import write_tables
-from tests.conftest import ROOT
+from tests.conftest import LITTLE_FUNCTION, NOUNS, ROOT
 
 BLOCK, HEADER = 32768, 7
 
@@ -82,10 +85,10 @@ def history(folder):
     return [values(record.item) for record in read_back(folder, "history")]
 
 
-def log_folder(folder, tables, kind):
+def log_folder(folder, tables, kind, **settings):
     write_tables(folder, tables)
     with collected_warnings() as warnings:
-        run = start(folder, kind)
+        run = start(folder, kind, **settings)
         if kind == "training":
             run.log_metrics(tables["metrics.csv"])
         run.finish()
@@ -103,7 +106,7 @@ def logged_analysis(series, mapped_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("analysis")
     for name in ("figures", "report.html"):
         (folder / name).symlink_to(mapped_folder / name)
-    return log_folder(folder, series, "analysis")
+    return log_folder(folder, series, "analysis", log_text=True)
 
 
 def test_every_metric_is_logged_in_its_section_against_the_training_step(logged_training, training):
@@ -227,12 +230,53 @@ def test_a_dashboard_that_cannot_be_saved_says_how_to_log_in(monkeypatch):
         dashboard.create_dashboard("team", "project")
 
 
-def test_the_commands_log_an_analysis_in_the_group_of_its_run(command, tiny, tmp_path):
-    run, out = tmp_path / "run", tmp_path / "analysis"
-    assert command("train", *tiny, "probes=none", "logger=wandb", f"out={run}")[0] == 0
-    small = ["analysis=timescales", "analysis.trials=10", "analysis.random_contexts=2"]
-    best = f"checkpoint={run / 'checkpoints' / 'best.ckpt'}"
-    assert command("analyze", best, *small, "logger=wandb", f"out={out}")[0] == 0
+def uploaded(folder):
+    """All that `wandb sync` would send, with the explorer's data unpacked."""
+    (run,) = folder.glob("wandb/offline-run-*")
+    sent = [record.SerializeToString() for record in records(next(run.glob("*.wandb")))]
+    sent += [path.read_bytes() for path in run.glob("files/**/*.*") if path.suffix != ".png"]
+    packed = re.findall(rb'"(H4sI[\w+/=]+)"', b"".join(sent))
+    return b"".join([*sent, *(gzip.decompress(base64.b64decode(each)) for each in packed)])
+
+
+def test_no_word_of_the_corpus_is_uploaded_and_no_page_holds_a_path(
+    command, tiny, toy_text, tmp_path, monkeypatch
+):
+    labels = []
+
+    def read_labels(figures, _):
+        labels.extend(text.get_text() for _, figure in figures for text in figure.findobj(Text))
+        return {}
+
+    monkeypatch.setattr(writing, "save_figures", read_labels)
+    home = tmp_path / "ann lee"
+    (corpus := home / "corpus").mkdir(parents=True)
+    for path in toy_text.iterdir():
+        marked = re.sub("|".join(NOUNS), r"zqx\g<0>", path.read_text())
+        (corpus / path.name).write_text(marked)
+    run, out = home / "run", home / "analysis"
+    small = ["analysis.trials=10", "analysis.random_contexts=2", "analysis.passages=0"]
+    small += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
+    best, monitored = run / "checkpoints" / "best.ckpt", writing.draw_report
+
+    def draw(*arguments):
+        labels.clear()  # so that those of the last report, the uploaded one, remain
+        return monitored(*arguments)
+
+    monkeypatch.setattr("lm_dynamics.report.wandb_results.draw_report", draw, raising=False)
+    for folder, name, settings in (
+        (run, "train", [*tiny, f"data.path={corpus}", "probes.taggers=[]"]),
+        (out, "analyze", [f"checkpoint={best}", f"text={corpus}", f"compare={best}", *small]),
+    ):
+        status, _, said = command(name, *settings, "logger=wandb", f"out={folder}")
+        assert status == 0 and "W&B could not" not in said
+        sent, page = uploaded(folder), (folder / "report.html").read_text()
+        assert b"<!doctype html>" in sent and b"zqx" not in sent
+        assert labels and "zqx" not in "".join(labels)
+        assert "zqx" in page and str(tmp_path) not in page and "ann lee" not in page
+    labels.clear()
+    page = writing.write_comparison([run, out], home / "both").read_text() + "".join(labels)
+    assert str(tmp_path) not in page and "ann lee" not in page
     trained, analysed = (read_back(folder, "run")[0] for folder in (run, out))
     assert analysed.run_group == trained.run_group == trained.run_id != analysed.run_id
     assert any("train_loss" in key for row in read_back(run, "history") for key in values(row.item))
