@@ -27,7 +27,7 @@ def run(checkpoint, text, repeats=50, trials=100):
     model = load(checkpoint)
     plan = make_plan(model, AnalysisSettings(trials=None), seed=0)
     material = Material(read_text(text, model.tokenizer), Training(model), plan)
-    calibration = calibrate(model.network, material.text.sample, material.text.warmup, plan.state)
+    calibration = calibrate(model.network, material.text, plan.state)
     population = measure_curves(calibration, material.conditions.main.trials, plan.onset)
     truth, size = fit_units(population, plan)["half_time"], len(material.conditions.main.trials)
     covered = []

@@ -109,7 +109,7 @@ def run(data=DATA, width=650, trials=77, sampled_trials=1):
     documents = read_text(data / NOVEL, model.tokenizer)
     plan = make_plan(model, AnalysisSettings(trials=trials), seed=0)
     material = Material(documents, Training(model), plan)
-    calibration = calibrate(model.network, material.text.sample, material.text.warmup, "cell")
+    calibration = calibrate(model.network, material.text, "cell")
     chosen = material.conditions.main.trials
     with torch.no_grad():
         start = model.network(torch.tensor(calibration.warmup)[:, None])[1]

@@ -44,7 +44,7 @@ def run(data=DATA, name=MODEL, trials=20, warmup=100):
     plan = make_plan(model, settings, seed=0)
     material = Material(read_text(data / NOVEL, model.tokenizer), Training(model), plan)
     text, chosen = material.text, material.conditions.main.trials
-    calibration = calibrate(model.network, text.sample, text.warmup, "block")
+    calibration = calibrate(model.network, text, "block")
     before = matrix_rate()
     curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
     peak = (before + matrix_rate()) / 2

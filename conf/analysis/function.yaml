@@ -6,5 +6,4 @@ untrained: false
 resamples: 0
 connectivity: false
 feature_words: 32768
-context_passages: 128
 context_over_training: all

@@ -5,5 +5,6 @@ known_words_only: true
 max_perplexity: 200
 z: 5
 count_slower_than_window: false
+find_counters: false
 scored_share: 1
 ranking_tokens: null

@@ -32,6 +32,7 @@ class Text:
     encoded: EncodedText
     plan: Plan
     start: NDArray[np.int64]  # the model's start token, if it has one
+    lead: "Text | None" = None  # another text, whose warm-up this one is read after
     _activities: WeakKeyDictionary[Network, dict[Site, Activity]] = field(
         default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
     )
@@ -47,6 +48,8 @@ class Text:
     @cached_property
     def warmup(self) -> NDArray[np.int64]:
         """What is read before every trial and passage. It ends a sentence, as they start one."""
+        if self.lead is not None:
+            return self.lead.warmup
         ids, offsets = self.encoded.ids, self.encoded.sentence_offsets
         length = min(self.plan.warmup, len(ids))
         end = self.plan.rng("warmup").choice(offsets[offsets >= length])

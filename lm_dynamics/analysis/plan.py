@@ -51,18 +51,13 @@ def make_plan(model: LanguageModel, settings: AnalysisSettings, seed: int) -> Pl
         shared=settings.shared_characters if by_character else settings.shared_words,
         random_contexts=settings.random_contexts or (25 if by_character else 30),
         long_from=settings.long_from or (11 if by_character else 7),
-        state=settings.site or settings.state or network.state_names[-1],
+        state=settings.site or network.state_names[-1],
         layer=len(network.widths) - 1 if settings.layer is None else settings.layer,
         warmup=settings.warmup,
     )
-    if settings.state not in (None, plan.state):
-        raise SettingError(
-            f"analysis.site={settings.site} and analysis.state={settings.state} differ, but are "
-            "two names for one setting.\nGive one of them."
-        )
     if plan.state not in network.state_names:
         raise SettingError(
-            f"analysis.{'site' if settings.site else 'state'}={plan.state} cannot be used: "
+            f"analysis.site={plan.state} cannot be used: "
             f"a {network.kind} has no such state.\n"
             f"Leave it out, or choose from: {', '.join(network.state_names)}."
         )

@@ -72,8 +72,6 @@ class _MapSettings(Settings):
     site: str | None = None
     """What to map in each layer: `hidden` or `cell` in a recurrent model, `block` or `mlp` in a
     transformer. null means `block`, an LSTM's `cell`, and the last state of any other cell."""
-    state: str | None = None
-    """Another name for `site`."""
     normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000
     """Tokens of the text that give each unit's mean, deviation and mean gate."""
     resamples: Annotated[int, Field(ge=0, le=10**6)] = 200
@@ -82,6 +80,8 @@ class _MapSettings(Settings):
     """The shortest timescale that counts as long; null means 7 words or 11 characters."""
     count_slower_than_window: bool = True
     """Count an excluded unit that is slower than the window as long, and as the slowest."""
+    find_counters: bool = True
+    """Check long units on contexts of equal length. Those that fail are counters, and not long."""
 
     connectivity: bool = True
     """Find strong projections, controllers and integrators, and draw the MDS map."""

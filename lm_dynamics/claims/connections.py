@@ -62,7 +62,7 @@ def _slower_targets(run: Results) -> Measured | None:
     if len(tied) < 2:
         return _slower_than_layer(run, ("most_projecting", "target_timescales"))
     short = _entry(run, "layer_timescales", "share_short")
-    speeds = targets.loc[targets["speed"] != "", "speed"]
+    speeds = targets.loc[targets["slow_rank"].notna(), "speed"]
     return Measured(short - (speeds == "short").mean(), 1 - short)
 
 
@@ -107,8 +107,6 @@ def _ablated(run: Results, groups: tuple[str, ...], tokens: str) -> dict[str, An
 def _outranks_random(run: Results, groups: tuple[str, ...], tokens: str) -> Measured | None:
     if (row := _ablated(run, groups, tokens)) is None:
         return None
-    if row and "fixed_groups" not in row:
-        return None  # an older folder, whose groups were ranked among matched ones only
     if not row.get("fixed_groups", 0) >= ROUND:
         return Measured()
     return Measured(1 - (row["fixed_rank"] - 1) / row["fixed_groups"], 0.5)
@@ -118,7 +116,7 @@ def _outranks_matched(run: Results, groups: tuple[str, ...], tokens: str) -> Mea
     if (row := _ablated(run, groups, tokens)) is None:
         return None
     # Less than a round of groups can only fail a group, so the runs with a value would be biased.
-    if row.get("verdict", INCONCLUSIVE) == INCONCLUSIVE or row["matched_groups"] < ROUND:
+    if row.get("matched_verdict", INCONCLUSIVE) == INCONCLUSIVE or row["matched_groups"] < ROUND:
         return Measured()
     return Measured(1 - (row["rank"] - 1) / row["matched_groups"], 0.5)
 

@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pandas as pd
 
-from lm_dynamics.claims.gates import LEAST_LONG, LONG_UNITS
+from lm_dynamics.claims.gates import LEAST_LONG, LONG_UNITS, NGRAM
 from lm_dynamics.claims.rules import (
     CHAR_LSTM,
     GRUS,
@@ -22,8 +22,15 @@ from lm_dynamics.store.outputs import CONDITION_COMPARISON, CONDITIONS, LAYERS
 from lm_dynamics.store.results import Results
 
 _MAPPED = (*LSTMS, NOT_RECURRENT)  # a GRU has a claim of its own
+_LEAST_ORDER_GAIN = 0.1  # nats a token
 _UNTRAINED = "an untrained model"
 _CHANCE_MAP = "an untrained model's map against the main one"
+
+
+def has_learned(run: Results) -> bool:
+    """False if the model makes no use of the order of tokens. Its map then shows no learning."""
+    gain = run.fact("order_gain")
+    return gain is None or bool(gain >= _LEAST_ORDER_GAIN)
 
 
 def _onset_gap(run: Results) -> Measured | None:
@@ -75,7 +82,7 @@ def _reset(run: Results) -> Measured | None:
     both = [_units(run, condition) for condition in ("sentence", run.fact("condition"))]
     if both[0].empty or run.fact("condition") == "sentence":
         return None
-    counted = (units.dropna(subset="slow_rank") for units in both)
+    counted = (units[units["speed"] != ""] for units in both)
     return Measured(*((units["timescale"] <= 1).mean() for units in counted))
 
 
@@ -119,6 +126,7 @@ def _same_map(
             _CHANCE_MAP,
             {WORD_LSTM: published} if part == name else "",
             _MAPPED,
+            gates=() if part == name else (NGRAM,),  # an untrained model's map is stable too
         )
         for measure, part in by_measure.items()
     ]

@@ -1,6 +1,7 @@
 """Strong projections, the graph of the largest weights with its core, and the MDS map of units.
 
-`weights` is always one layer's hidden-to-gate matrices: (gates, target, source).
+`weights` is always one layer's hidden-to-gate matrices: (gates, target, source). `among` marks
+the (target, source) places that a shuffle may fill; by default all.
 """
 
 import warnings
@@ -15,6 +16,7 @@ from sklearn.metrics import euclidean_distances
 
 Weights = NDArray[np.float64]
 Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 def outgoing_z(weights: Weights, join_gates: bool) -> Weights:
@@ -56,27 +58,34 @@ def core_numbers(edges: Integers, units: int) -> Integers:
 
 
 def shuffled_cores(
-    weights: Weights, count: int, shuffles: int, rng: np.random.Generator
+    weights: Weights, count: int, shuffles: int, rng: np.random.Generator, among: Mask | bool = True
 ) -> list[int]:
     """The main core's k after each of `shuffles` permutations of the weights."""
     # All that a permutation does to the graph is to put the largest weights in random places.
-    places = (rng.choice(weights.size, count, replace=False) for _ in range(shuffles))
+    free = np.flatnonzero(np.broadcast_to(among, weights.shape))
+    places = (rng.choice(free, count, replace=False) for _ in range(shuffles))
     return [int(core_numbers(_edges(p, weights.shape), weights.shape[2]).max()) for p in places]
 
 
 def shuffled_product_cores(
-    first: Weights, second: Weights, count: int, shuffles: int, rng: np.random.Generator
+    first: Weights,
+    second: Weights,
+    count: int,
+    shuffles: int,
+    rng: np.random.Generator,
+    among: Mask | bool = True,
 ) -> list[int]:
     """The same for weights that are `first @ second`, with each factor permuted.
 
     Even a product of random matrices has large rows and columns, which make a denser core.
     """
-    cores = []
+    shape = (*first.shape[:2], second.shape[1])
+    mask, cores = np.broadcast_to(among, shape), []
+    free, factors = np.flatnonzero(mask), (first[:, mask[0].any(1)], second[:, mask[0].any(0)])
     for _ in range(shuffles):
-        a, b = (rng.permuted(factor.astype(np.float32)) for factor in (first, second))
-        sizes = np.abs(a @ b)
-        largest = np.argpartition(-sizes, count, axis=None)[:count]
-        cores.append(int(core_numbers(_edges(largest, sizes.shape), sizes.shape[2]).max()))
+        a, b = (rng.permuted(factor.astype(np.float32)) for factor in factors)
+        largest = np.argpartition(-np.abs(a @ b), count, axis=None)[:count] if count else free[:0]
+        cores.append(int(core_numbers(_edges(free[largest], shape), shape[2]).max()))
     return cores
 
 
@@ -96,7 +105,7 @@ def mds(vectors: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
 
     The points are centred, and rotated to their principal axes.
     """
-    if not np.ptp(vectors, axis=0).any():
+    if (vectors == vectors[:1]).all():
         return np.zeros((len(vectors), 2)), 0.0
     distances = euclidean_distances(vectors)
     # From random points the search often ends in a poor local minimum, so it starts from PCA.

@@ -1,8 +1,8 @@
 """The groups of units that an ablated group is compared with, and the verdicts on its rank.
 
 A rank is an exact test only if the group itself could have been one of the draws. So the groups
-that it is ranked among are drawn from all of the layer's units, its own included. Drawn from the
-other units alone, they scatter too little, and a group with no special effect looks extreme.
+that it is ranked among are drawn from all of the layer's live units, its own included. Drawn from
+the other units alone, they scatter too little, and a group with no special effect looks extreme.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ Norms = NDArray[np.float64]
 
 VERDICT_GROUPS = 99  # among so many, a verdict is that of a rank from 1 to 5
 ROUND = 20  # matched groups that are read at once; fewer cannot show any rank to be unusual
-INCONCLUSIVE = "inconclusive"
+INCONCLUSIVE, NO_HARM = "inconclusive", "no clear harm"
 _BAND = 10  # units of neighbouring norm that may stand in for each other
 _CLOSE_GAP = 0.25  # standard deviations of the layer's norms
 _MOST_OVERLAP = 0.5
@@ -70,14 +70,17 @@ def match_of(group: Group, matched: Sequence[Group], norms: Norms) -> Match:
     return Match(float(theirs.mean() / own) if own > 0 else np.nan, gap, overlap, is_close)
 
 
-def verdict(rank: float, groups: int, kind: str) -> str:
+def verdict(rank: float, groups: int, kind: str, harms: bool = True) -> str:
     """On a group of which `rank - 1` among `groups` of some `kind` did at least as much harm.
 
     Fewer than 99 groups settle it only if the rest, whatever they did, could not make it pass.
+    Some group always ranks first, so a low rank counts only if the group `harms` the model.
     """
     if rank > ALPHA * (max(groups, VERDICT_GROUPS) + 1):
         return f"no more than {kind} groups"
-    return f"hurts more than {kind} groups" if groups >= VERDICT_GROUPS else INCONCLUSIVE
+    if groups < VERDICT_GROUPS:
+        return INCONCLUSIVE
+    return f"hurts more than {kind} groups" if harms else NO_HARM
 
 
 def _group(units: NDArray[np.int64]) -> Group:

@@ -57,14 +57,16 @@ def area_and_retained(curves: Array, onset: int) -> tuple[Array, Array]:
     return curves[:, onset:].mean(1) / before, curves[:, -1] / before
 
 
-def layer_means_by_trial(by_trial: NDArray[np.float32], onset: int) -> tuple[Array, Array]:
-    """Each trial's part in a layer's mean area and mean retained, by the delta method.
+def layer_means_by_trial(
+    by_trial: NDArray[np.float32], onset: int, kept: NDArray[np.bool_] | bool = True
+) -> tuple[Array, Array]:
+    """Each trial's part in the `kept` units' mean area and mean retained, by the delta method.
 
     The mean over trials is the layer's own, and the standard error over trials is that of the
     layer's mean. (trials, units, positions) -> two of (trials,).
     """
     ratios = area_and_retained(by_trial.mean(0, dtype=np.float64), onset)
-    if not (units := np.isfinite(ratios[0])).any():
+    if not (units := np.isfinite(ratios[0]) & kept).any():
         return np.full(len(by_trial), np.nan), np.full(len(by_trial), np.nan)
     before, *after = (
         part.mean(2, dtype=np.float64)[:, units]

@@ -63,7 +63,7 @@ def test_the_statistics_follow_from_the_draws(analyse, lively):
         assert row.rank == 1 + (matched.delta_p <= row.subset_delta_p).sum()
         assert row.fixed_rank == 1 + (fixed.delta_p <= row.subset_delta_p).sum()
         assert (row.rank_p, row.fixed_p) == (row.rank / 10, row.fixed_rank / 100)
-        assert row.fixed_verdict.startswith("hurts" if row.fixed_rank <= 5 else "no more")
+        assert row.verdict.startswith("no more") == (row.fixed_rank > 5)
 
 
 def test_a_sample_holds_every_final_token_and_gives_the_mean_over_all_tokens(lively, toy_documents):
@@ -83,13 +83,15 @@ def test_a_sample_holds_every_final_token_and_gives_the_mean_over_all_tokens(liv
 
 @pytest.fixture(scope="module")
 def knowing(lively, toy_documents):
-    """Units 0 to 3 are always on, and together give each word its frequency."""
+    """Units 0 to 3 are always nearly on, and together give each word its frequency."""
 
     def make(width):
         model = lively(widths=(width,))
         counts = np.bincount(model.codec.encode(toy_documents).ids, minlength=len(model.vocabulary))
         with torch.no_grad():
-            model.network.cells[0].rnn.bias_ih_l0.view(4, width)[:, :4] = 20
+            model.network.cells[0].rnn.bias_ih_l0.view(4, width)[:, :4] = torch.tensor(
+                [20, -20, 20, 3]
+            )[:, None]
             recurrent = model.network.cells[0].rnn.weight_hh_l0.view(4, width, width)
             recurrent.copy_(recurrent[..., :1].clone())  # every unit has the same outgoing norm
             model.network.decoder.weight.mul_(0.002)[:, :4] = torch.tensor(
@@ -107,17 +109,24 @@ def test_a_planted_group_gets_both_verdicts_and_an_idle_one_neither(analyse, kno
         analyse(model, ablate=units, enabled=False, **default)["ablation.csv"].iloc[0]
         for units in ([0, 1, 2, 3], [10, 14, 21, 30])
     )
-    assert (planted.fixed_rank, planted.fixed_verdict) == (1, "hurts more than random groups")
-    assert (planted.matched_groups, planted.verdict) == (99, "hurts more than matched groups")
-    assert idle.fixed_verdict == "no more than random groups"
-    assert idle.matched_groups < 99 and idle.verdict != "hurts more than matched groups"
+    assert (planted.fixed_rank, planted.verdict) == (1, "hurts more than random groups")
+    assert (planted.matched_groups, planted.matched_verdict) == (
+        99,
+        "hurts more than matched groups",
+    )
+    assert idle.verdict == "no more than random groups"
+    assert idle.matched_groups < 99 and idle.matched_verdict != "hurts more than matched groups"
 
 
-def test_a_character_model_that_reads_a_space_before_a_full_stop_is_told_so(analyse, lively):
+@pytest.mark.parametrize("spaces", ["between_words", "original"])
+def test_a_character_models_final_token_is_the_last_letter(lively, spaces):
     model = lively(level="char")
-    model = replace(model, tokenizer=replace(model.tokenizer, spaces="between_words"))
-    notes = analyse(model, ablate=[1], passage_tokens=400)["summary.json"]["notes"]
-    assert any("a space before every full stop" in note for note in notes)
+    model = replace(model, tokenizer=replace(model.tokenizer, spaces=spaces))
+    ids = model.codec.encode(
+        parse_text("The farmer saw a horse. A doctor left.", model.tokenizer)
+    ).ids
+    final = token_weights(model, ids[None], 1, np.random.default_rng(0))["final"][0]
+    assert model.vocabulary.decode(ids[final > 0]) == ["e", "t"]
 
 
 @pytest.mark.filterwarnings("error")

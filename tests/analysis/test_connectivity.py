@@ -17,7 +17,8 @@ def test_gaussian_weights_have_a_core_but_no_controllers(make_model, small, seed
     model = make_model(widths=(width,))
     recurrent_weights(model).normal_(generator=torch.Generator().manual_seed(seed))
     plan = make_plan(model, small(), seed)
-    wiring = wire(model.network, 0, choose_z(model.network, plan), join_gates=False)
+    dead = np.zeros(width, bool)
+    wiring = wire(model.network, 0, choose_z(model.network, plan, dead), False, dead)
     roles = find_roles(wiring, unit_columns(wiring).assign(slow_rank=np.nan), plan)
     assert wiring.z == 3
     assert roles.core["size"] > 0
@@ -51,7 +52,7 @@ def test_z_is_the_highest_with_a_projection_for_every_four_units(
 ):
     model = make_model(widths=(40,))
     recurrent_weights(model)[0, :strong] = 9
-    assert choose_z(model.network, make_plan(model, small(z=given), 0)) == z
+    assert choose_z(model.network, make_plan(model, small(z=given), 0), np.zeros(40, bool)) == z
 
 
 def test_an_untrained_model_has_no_projections_and_says_so(analyse, make_model):

@@ -11,7 +11,7 @@ SHORT_WINDOW = {"context_words": 4, "shared_words": 6}
     ("cell", "level", "settings"),
     [
         ("lstm", "word", {"warmup": 0}),
-        ("lstm", "word", {"warmup": 5, "state": "hidden", **SHORT_WINDOW}),
+        ("lstm", "word", {"warmup": 5, "site": "hidden", **SHORT_WINDOW}),
         ("gru", "word", {"warmup": 5, "condition": "sentence", **SHORT_WINDOW}),
         ("rnn_tanh", "word", {"warmup": 0, "condition": "position", **SHORT_WINDOW}),
         ("gru", "char", {"warmup": 0, "random_contexts": 1}),
@@ -23,7 +23,7 @@ def test_batched_curves_equal_a_token_at_a_time_loop(
     model = lively(cell, (7, 5), level)
     tables = analyse(model, **{"random_contexts": 2} | settings)
     curves, (warmup,) = tables["curves.npz"], tables["warmup.jsonl"]
-    window, state = len(curves["positions"]), 0 if "state" in settings else -1
+    window, state = len(curves["positions"]), 0 if "site" in settings else -1
     difference, correlation = [[], []], [[], []]
     for trial in tables["trials.jsonl"].itertuples():
         contexts = [trial.context, *trial.random_contexts]
@@ -73,7 +73,7 @@ def test_a_dead_unit_is_excluded_and_spoils_no_other(analyse, lively):
             weight[2 * 8 + 3] = 0
     tables = analyse(model, resamples=10)
     assert tables["units.csv"].query("excluded != ''")[["unit", "excluded"]].values.tolist() == [
-        [3, "no difference before the onset"]
+        [3, "dead"]
     ]
     assert np.isfinite(tables["curves.npz"]["correlation_0"]).all()
 

@@ -74,7 +74,7 @@ def test_random_products_have_the_cores_of_shuffled_factors_and_not_of_shuffled_
     rng, found = np.random.default_rng(0), []
     for seed in range(6):
         network = make_model("projected_lstm", widths=(64,), seed=seed).network
-        wiring = wire(network, 0, 1, join_gates=False)
+        wiring = wire(network, 0, 1, False, np.zeros(network.widths[0], bool))
         entries = shuffled_cores(wiring.weights, wiring.pairs, 3, rng)
         found.append(
             [core_numbers(wiring.edges, 64).max(), *wiring.shuffled_cores(3, rng), *entries]
@@ -87,7 +87,7 @@ def test_a_core_planted_through_the_projection_beats_shuffled_factors(make_model
     network = make_model("projected_lstm", widths=(128,)).network
     rnn = network.cells[0].rnn
     rnn.weight_hr_l0.data[0, :8], rnn.weight_hh_l0.data[:8, 0] = 1, 1
-    wiring = wire(network, 0, 3, join_gates=False)
+    wiring = wire(network, 0, 3, False, np.zeros(network.widths[0], bool))
     cores = core_numbers(wiring.edges, 128)
     assert (cores[:8] == cores.max()).all()
     assert cores.max() > max(wiring.shuffled_cores(19, np.random.default_rng(0)))

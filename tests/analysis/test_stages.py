@@ -124,7 +124,7 @@ def test_a_further_condition_with_too_few_trials_is_skipped_with_its_counts(anal
 
 @pytest.mark.parametrize(
     "settings",
-    [{"ablate": [8]}, {"layer": 2}, {"state": "cell"}, {"condition": "stimuli"}, {"trials": 9}],
+    [{"ablate": [8]}, {"layer": 2}, {"site": "cell"}, {"condition": "stimuli"}, {"trials": 9}],
 )
 def test_a_setting_that_cannot_be_met_is_refused_by_name(analyse, make_model, settings):
     with pytest.raises(SettingError, match=f"analysis.{next(iter(settings))}"):

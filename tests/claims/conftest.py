@@ -150,7 +150,7 @@ def analysis_tables(seed, **changes):
     ablations = [
         {"group": group, "tokens": tokens}
         | dict.fromkeys(["rank", "fixed_rank"], rank if tokens == hurt else 50)
-        | {"matched_groups": m["matched_groups"], "verdict": m["ablation_verdict"]}
+        | {"matched_groups": m["matched_groups"], "matched_verdict": m["ablation_verdict"]}
         | {"cohens_d": about(m["d"] * d)}
         for group, rank, hurt, ds in (
             ("controller", m["controller_rank"], "all", (-4.85, 0.67)),
@@ -183,7 +183,7 @@ def analysis_tables(seed, **changes):
         **whole(outputs.CONDITIONS, pd.concat(conditions)),
         **whole(outputs.CORRELATIONS, correlations),
         outputs.ABLATION.file: pd.DataFrame(ablations)
-        .reindex(columns=[*outputs.ABLATION.names, "fixed_rank"])
+        .reindex(columns=outputs.ABLATION.names)
         .assign(fixed_groups=m["fixed_groups"]),
     }
 

@@ -31,7 +31,7 @@ def test_the_answers_lead_the_findings_and_none_is_said_twice(mapped, series, tr
 def test_every_positive_ablation_is_among_the_answers_of_a_crowded_page(series, mapped):
     def harm(hurts):
         verdicts = ["hurts more than random groups" if h else "no more" for h in hurts]
-        rows = mapped["ablation.csv"].assign(verdict="inconclusive", fixed_verdict=verdicts)
+        rows = mapped["ablation.csv"].assign(matched_verdict="inconclusive", verdict=verdicts)
         found = answers(Results(series | {"ablation.csv": rows}))
         return [s for answer in found if "Ablation" in answer.sections for s in answer.sentences]
 

@@ -105,6 +105,8 @@ def test_a_rise_with_depth_is_a_finding_only_if_the_control_lacks_it(
         own = 0.1 + slope * n + noise * signs * (-1) ** (n == 0) - 0.001 * np.sign(slope - 0.03)
         tables["curves.npz"][f"area_{n}"] = own
         tables["condition_curves.npz"][f"untrained_area_{n}"] = np.full(10, 0.1 + 0.03 * n)
+    assert "no sign of learning" in depth.findings(Results(tables))[0]  # its weights are random
+    tables["summary.json"]["order_gain"] = 1
     first, second, _ = depth.findings(Results(tables))
     assert rise in first and gaps in second
     del tables["condition_curves.npz"]

@@ -220,11 +220,11 @@ def ablated(table):
 
 
 def test_an_ablation_with_few_groups_is_inconclusive(mapped):
-    table = mapped["ablation.csv"].assign(rank=[4, 3, 2, 1], verdict="inconclusive")
-    released = table.loc[:, :"verdict"]  # it had no fixed random groups
-    for sentence, others in zip(ablated(released), ["None", 1, 2, 3], strict=True):
+    table = mapped["ablation.csv"].assign(rank=[4, 3, 2, 1], matched_verdict="inconclusive")
+    unranked = table.assign(fixed_rank=None, verdict="inconclusive", is_matched=True)
+    for sentence, others in zip(ablated(unranked), ["None", 1, 2, 3], strict=True):
         assert f" {others} of 4 groups with weights as large did as much harm, but a" in sentence
-    few = table.assign(fixed_groups=9, fixed_rank=1, fixed_verdict="inconclusive")
+    few = table.assign(fixed_groups=9, fixed_rank=1, verdict="inconclusive")
     assert "None of 9 groups of that size did as much harm, but a verdict" in ablated(few)[0]
 
 
@@ -244,11 +244,11 @@ HURTS, NO_MORE = "hurts more than {} groups", "no more than {} groups"
 )
 def test_an_ablation_answers_both_questions(mapped, random, matched, first, second):
     table = mapped["ablation.csv"].assign(
-        fixed_rank=1, fixed_verdict=random.format("random"), is_matched=matched != "inconclusive"
+        fixed_rank=1, verdict=random.format("random"), is_matched=matched != "inconclusive"
     )
-    sentence = ablated(table.assign(matched_groups=99, rank=3, verdict=matched.format("matched")))[
-        0
-    ]
+    sentence = ablated(
+        table.assign(matched_groups=99, rank=3, matched_verdict=matched.format("matched"))
+    )[0]
     assert first in sentence and (second in sentence if second else "weight" not in sentence)
 
 
@@ -278,14 +278,30 @@ def test_a_perplexity_is_tied_to_the_weights_that_gave_it(made_up):
     assert finished.endswith("best.ckpt, from step 5, has 70 and 60.")
 
 
-@pytest.mark.parametrize(("null", "shared"), [((0.6, 0.2), True), ((0.2, 0.6), False)])
-def test_an_order_of_layers_that_an_untrained_model_shares_is_flagged(mapped, null, shared):
+@pytest.mark.parametrize(
+    ("null", "gain", "is_claimed"),
+    [((0.6, 0.2), 1, False), ((0.2, 0.6), 1, True), ((0.2, 0.6), 0, False)],
+)
+def test_an_order_of_layers_is_claimed_only_beyond_an_untrained_models(
+    mapped, null, gain, is_claimed
+):
     layers = mapped["layers.csv"].query("condition in ('conjunction', 'untrained')")
     r = pd.Series([0.7, 0.4, *null], layers.index)
     layers = layers.assign(onset_r=r, onset_r_low=r - 0.01, onset_r_high=r + 0.01)
-    sentence = timescales.findings(Results(mapped | {"layers.csv": layers}))[1]
-    assert sentence.startswith("Higher layers depend more")
-    assert ("the same order" in sentence) == shared
+    summary = mapped["summary.json"] | {"order_gain": gain}
+    results = Results(mapped | {"layers.csv": layers, "summary.json": summary})
+    assert timescales.findings(results)[1].startswith("Higher layers depend more") == is_claimed
+
+
+def test_an_ablations_means_are_of_the_tokens_that_gave_its_rank(mapped):
+    means = {
+        "delta_p": -0.01,
+        "random_delta_p": -0.02,
+        "subset_delta_p": -0.04,
+        "fixed_delta_p": -0.03,
+    }
+    for sentence in ablated(mapped["ablation.csv"].assign(**means)):
+        assert re.findall(r"−\d", sentence) == ["−4", "−3"]
 
 
 def test_one_checkpoint_is_not_called_unsettled():

@@ -11,6 +11,7 @@ from lm_dynamics.analysis.passages import Passages
 from lm_dynamics.analysis.pipeline import Job
 from lm_dynamics.analysis.timescales.cuts import FULL_STOPS
 from lm_dynamics.measures.control_groups import Group
+from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.progress import with_progress
@@ -71,6 +72,13 @@ class Scorer:
             row[:] = weights @ (np.exp(after) - np.exp(before)), weights @ (after - before)
         return found
 
+    def mean_log_probability(self, units: Group) -> float:
+        """Over all tokens of every passage, with `units` silenced."""
+        readings = [(passage, units) for passage in self.having("all")]
+        self.read(readings, "Ablating the whole layer")
+        means = [self._weights["all"][n, self._at[n]] @ self._scores[n, units] for n, _ in readings]
+        return estimate(means).mean
+
 
 def token_weights(
     model: LanguageModel, passages: Passages, share: float, rng: np.random.Generator
@@ -82,7 +90,9 @@ def token_weights(
     known = passages != model.vocabulary.unknown_id
     known[:, 0] = False
     final = np.zeros_like(known)
-    final[:, :-1] = np.isin(passages[:, 1:], _full_stops(model, np.unique(passages)))
+    # A character model of tokenised text reads a space between the last letter and the stop.
+    ahead = 1 + (model.codec.by_character and model.tokenizer.spaces == "between_words")
+    final[:, :-ahead] = np.isin(passages[:, ahead:], _full_stops(model, np.unique(passages)))
     final &= known
     counts = final.astype(np.float64)
     for row, others in zip(counts, map(np.flatnonzero, known & ~final), strict=True):

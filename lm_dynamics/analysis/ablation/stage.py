@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lm_dynamics.analysis.ablation.scoring import Reading, Scorer
 from lm_dynamics.analysis.passages import Passages
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
-from lm_dynamics.analysis.timescales.curves import calibrate
 from lm_dynamics.measures.control_groups import (
     INCONCLUSIVE,
     ROUND,
@@ -32,6 +32,7 @@ from lm_dynamics.store import outputs
 log = logging.getLogger(__name__)
 
 _SLOWEST = 10  # as many units as there are integrators at most
+_LEAST_GAIN = 0.05  # nats a token; untrained models reach 0.02 by chance
 _KINDS = ("all", "final")
 
 
@@ -87,15 +88,14 @@ def _held_values(job: Job, site: Site) -> torch.Tensor:
     network, text = job.model.network, job.material.text
     if job.held_at == "zero":
         return torch.zeros(network.sites[site], device=network.device)
-    if site.name == job.plan.state and (mapped := job.tables.get(outputs.CURVES.file)):
-        return torch.from_numpy(mapped[f"mean_{site.layer}"]).to(network.device)
-    return calibrate(network, text.sample, text.warmup, site.name).mean[site]
+    return text.activity(network, [site])[site].mean.float().to(network.device)
 
 
 def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Given:
     model, plan, settings = job.model, job.plan, job.plan.settings
     site = model.network.ablated_site(Site(plan.layer, plan.state))
-    width, norms = model.network.sites[site], model.network.outgoing_norms(plan.layer)
+    dead = job.material.text.dead(model.network, site)
+    live, norms = np.flatnonzero(~dead), model.network.outgoing_norms(plan.layer)
     held, tenth = {site: _held_values(job, site)}, passages[: ceil(len(passages) / 10)]
     if settings.ranking_tokens:
         tenth = tenth[:, : max(2, settings.ranking_tokens // len(tenth))]
@@ -104,8 +104,17 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
     def scorers(share: float) -> tuple[Scorer, Scorer]:
         return Scorer(job, held, passages, share), Scorer(job, held, tenth, share)
 
+    gains = _gains(job, scorers(settings.scored_share)[1], len(dead))
+    # A trained model can lose little without a site that other paths bypass, such as one MLP.
+    least = _LEAST_GAIN if site in model.network.outputs else 0
+    is_useful = gains["model_gain"] >= _LEAST_GAIN and gains["layer_gain"] > least
+    if not is_useful:
+        job.note(
+            f"Layer {plan.layer} does not clearly help the model to predict the passages, as in an "
+            "untrained model, so no group of its units is said to matter."
+        )
     tests = [
-        _Test(job, name, tuple(units), width, norms, *scorers(_scored_share(job, name)))
+        _Test(job, name, tuple(units), live, norms, is_useful, *scorers(_scored_share(job, name)))
         for name, units in groups.items()
     ]
     for scorer in dict.fromkeys(test.whole for test in tests):
@@ -115,16 +124,13 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
         test.rank()
     if not tests[0].whole.having("final"):
         job.note("The passages hold no full stop after a known token, so there is no final token.")
-    elif model.codec.by_character and model.tokenizer.spaces == "between_words":
-        job.note(
-            "This model reads a space before every full stop, so the final tokens are mostly "
-            "those spaces: they test only whether it knows that the last word has ended."
-        )
     job.summary["ablation"] = {
         "layer": plan.layer,
         "passages": len(passages),
         "passage_tokens": passages.shape[1],
         "groups": groups,
+        "dead": int(dead.sum()),
+        **gains,
         "held_at": job.held_at,
         "ranking_passages": len(tenth),
         "ranking_tokens": tenth.shape[1],
@@ -138,20 +144,33 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
     }
 
 
+def _gains(job: Job, scorer: Scorer, width: int) -> dict[str, float]:
+    """In nats a token, over a uniform guess and over the model with the whole layer silenced."""
+    without, intact = map(scorer.mean_log_probability, (tuple(range(width)), ()))
+    return {
+        "model_gain": intact + np.log(len(job.model.vocabulary)),
+        "layer_gain": intact - without,
+    }
+
+
 def _scored_share(job: Job, group: str) -> float:
     return 1.0 if group == "named" else job.plan.settings.scored_share
 
 
 class _Test:
-    """One group: its effect on the `whole` passages, and its ranks on a `part` of them."""
+    """One group: its effect on the `whole` passages, and its ranks on a `part` of them.
+
+    It is compared with groups of as many `live` units as it has.
+    """
 
     def __init__(
         self,
         job: Job,
         name: str,
         units: Group,
-        width: int,
+        live: NDArray[np.int64],
         norms: Norms | None,
+        is_useful: bool,
         whole: Scorer,
         part: Scorer,
     ) -> None:
@@ -159,27 +178,37 @@ class _Test:
         self._units, self._norms, self._layer = units, norms, job.plan.layer
         settings, count = job.plan.settings, len(whole.passages)
         self.own = [(passage, units) for passage in range(count)]
-        self.fresh = list(enumerate(other_groups(units, width, count, job.rng(f"random {name}"))))
+        self._is_useful, self._is_close = is_useful, False
         self._fixed: list[Group] = []
         self._matched: list[Group] = []
         self._spare: list[Group] = []
-        self._is_close = False
-        if not self.fresh:
-            job.note(f"The group `{name}` is over half of its layer, so it has no random baseline.")
+        places = tuple(np.flatnonzero(np.isin(live, units)).tolist())  # among the live units
+
+        def as_units(groups: Sequence[Group]) -> list[Group]:
+            return [tuple(live[list(group)].tolist()) for group in groups]
+
+        fresh = other_groups(places, len(live), count, job.rng(f"random {name}")) if places else []
+        self.fresh = list(enumerate(as_units(fresh)))
+        if not fresh:
+            why = "is over half of its layer's live units" if places else "has only dead units"
+            job.note(f"The group `{name}` {why}, so it has no random baseline.")
             return
-        rng = job.rng(f"groups of {len(units)}")  # so groups of one size share their readings
-        self._fixed = random_groups(len(units), width, settings.random_groups, rng)
+        rng = job.rng(f"groups of {len(places)}")  # so groups of one size share their readings
+        self._fixed = as_units(random_groups(len(places), len(live), settings.random_groups, rng))
         if norms is not None and (first := settings.matched_groups):
             most = max(first, VERDICT_GROUPS)
-            drawn = matched_groups(units, norms, most, job.rng(f"matched {name}"))
-            self._matched, self._is_close = drawn[:first], match_of(units, drawn, norms).is_close
-            self._spare = drawn[first:] if first >= ROUND and self._is_close else []
+            drawn = matched_groups(places, norms[live], most, job.rng(f"matched {name}"))
+            self._match = lambda count: match_of(places, drawn[:count], norms[live])
+            self._matched, self._is_close = as_units(drawn[:first]), self._match(most).is_close
+            self._spare = as_units(drawn[first:]) if first >= ROUND and self._is_close else []
 
     def rank(self) -> None:
         """Further matched groups are read only for as long as they can change a verdict."""
         self._read([self._units, *self._fixed, *self._matched])
         kinds = [tokens for tokens in _KINDS if self._part.having(tokens)]
-        while self._spare and any(self._among_matched(k)["verdict"] == INCONCLUSIVE for k in kinds):
+        while self._spare and any(
+            self._among_matched(k)["matched_verdict"] == INCONCLUSIVE for k in kinds
+        ):
             self._matched, self._spare = self._matched + self._spare[:ROUND], self._spare[ROUND:]
             self._read(self._matched)
 
@@ -237,14 +266,14 @@ class _Test:
             "fixed_delta_p": mean,
             "fixed_rank": rank,
             "fixed_p": rank / (groups + 1),
-            "fixed_verdict": verdict(rank, groups, "random"),
+            "verdict": verdict(rank, groups, "random", self._harms(tokens, self.fresh)),
         }
 
     def _among_matched(self, tokens: str) -> dict[str, Any]:
         groups, rank, mean = self._standing(self._matched, tokens)
         ratio = gap = overlap = np.nan
-        if groups and self._norms is not None:
-            ratio, gap, overlap, _ = match_of(self._units, self._matched, self._norms)
+        if groups:
+            ratio, gap, overlap, _ = self._match(len(self._matched))
         is_close = bool(groups) and self._is_close
         return {
             "matched_groups": groups,
@@ -255,8 +284,15 @@ class _Test:
             "norm_gap": gap,
             "overlap": overlap,
             "is_matched": is_close,
-            "verdict": verdict(rank, groups, "matched") if is_close else INCONCLUSIVE,
+            "matched_verdict": verdict(rank, groups, "matched", self._harms(tokens))
+            if is_close
+            else INCONCLUSIVE,
         }
+
+    def _harms(self, tokens: str, baseline: Sequence[Reading] = ()) -> bool:
+        """Whether, on all passages, the group does harm, and more than the `baseline` does."""
+        change, usual = (self._by_passage(each, tokens)[1][:, 0] for each in (self.own, baseline))
+        return self._is_useful and bool(change.sum() < min(0, usual.sum()))
 
     def _standing(self, groups: Sequence[Group], tokens: str) -> tuple[int, float, float]:
         """How many `groups` have an effect, the group's rank among them, and their mean effect."""

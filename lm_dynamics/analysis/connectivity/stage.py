@@ -17,8 +17,9 @@ from lm_dynamics.analysis.connectivity.wiring import (
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.analysis.plan import Plan
 from lm_dynamics.analysis.timescales.fits import describe_units
-from lm_dynamics.measures.connectivity import mds
+from lm_dynamics.measures.connectivity import Mask, mds
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
+from lm_dynamics.models.protocol import Site
 from lm_dynamics.store import outputs
 
 _SHUFFLES = 99
@@ -41,16 +42,19 @@ class Connectivity(Stage):
     every_snapshot, remembers = True, False
 
     def prepare(self, job: Job) -> None:
-        self._z = choose_z(job.model.network, job.plan)
+        self._z = choose_z(job.model.network, job.plan, _dead(job, job.plan.layer))
 
     def run(self, job: Job) -> Given:
         plan, network, units = job.plan, job.model.network, job.tables[outputs.UNITS.file]
         studied, layers = units["layer"] == plan.layer, range(len(network.widths))
         with job.timed("connectivity"):
-            wirings = [wire(network, n, self._z, plan.settings.join_gates) for n in layers]
+            wirings = [
+                wire(network, n, self._z, plan.settings.join_gates, _dead(job, n)) for n in layers
+            ]
             units = units.assign(**pd.concat(map(unit_columns, wirings), ignore_index=True))
-            wiring, own = wirings[plan.layer], units[studied].set_index("unit")
-            roles = find_roles(wiring, own, plan)
+            wiring = wirings[plan.layer]
+            live = units[studied].set_index("unit")[wiring.live]
+            roles = find_roles(wiring, live, plan)
         units.loc[studied & units["unit"].isin(roles.controllers), "role"] = "controller"
         units.loc[studied & units["unit"].isin(roles.integrators), "role"] = "integrator"
         given = {outputs.UNITS: units}
@@ -60,12 +64,18 @@ class Connectivity(Stage):
             job.summary["connectivity"] = {"core": roles.core}
             return given
         with job.timed("mds"):
-            points, stress = mds(wiring.outgoing)
-        units.loc[studied, ["map_x", "map_y"]] = points
+            points, stress = mds(wiring.outgoing[wiring.live])
+        units.loc[units.index[studied][wiring.live], ["map_x", "map_y"]] = points
         _note_missing_roles(roles, wiring, plan)
-        summary = _summarise(roles, wiring, own, plan) | {"mds_stress": stress}
+        summary = _summarise(roles, wiring, live, plan) | {"mds_stress": stress}
         job.summary.update(z=self._z, connectivity=summary)
         return given | connection_tables(wirings, plan.layer, roles.controllers)
+
+
+def _dead(job: Job, layer: int) -> Mask:
+    """A gate reads a unit's output, so that is what must vary."""
+    network = job.model.network
+    return job.material.text.dead(network, network.ablated_site(Site(layer, job.plan.state)))
 
 
 @dataclass(frozen=True)
@@ -78,8 +88,8 @@ class Roles:
 
 
 def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
-    """`units` is the studied layer's part of units.csv, indexed by unit."""
-    k = int(units["core_number"].max())
+    """`units` holds the rows of units.csv for the studied layer's live units, indexed by unit."""
+    k = int(max(units["core_number"], default=0))
     core = units.index[units["core_number"] == k].tolist() if k else []
     null = wiring.shuffled_cores(_SHUFFLES, plan.rng("core"))
     p = rank_p(k, null)
@@ -89,8 +99,10 @@ def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
     distances = others["distance_from_centre"]
     test = _distance_test(distances, slowest, -1, plan)
     found = {"k": k, "size": len(core), "p": p, "null_k": null}
-    if test is not None and test["p"] < ALPHA:
-        central = distances.loc[slowest].nsmallest(_INTEGRATORS).index.tolist()
+    # The slowest units of an untrained model are short, and integrate nothing.
+    lasting = [unit for unit in slowest if others.at[unit, "speed"] != "short"]
+    if lasting and test is not None and test["p"] < ALPHA:
+        central = distances.loc[lasting].nsmallest(_INTEGRATORS).index.tolist()
         return Roles(controllers, sorted(central), [], found, test)
     return Roles(controllers, [], sorted(slowest[:_INTEGRATORS]), found, test)
 
@@ -99,6 +111,7 @@ def _summarise(roles: Roles, wiring: Wiring, units: pd.DataFrame, plan: Plan) ->
     controllers, distances = roles.controllers, units["distance_from_centre"]
     return {
         "layer": wiring.layer,
+        "dead": int((~wiring.live).sum()),
         "gates": list(wiring.gates),
         "z": wiring.z,
         "z_chosen": plan.settings.z is None,
@@ -133,6 +146,8 @@ def _note_missing_roles(roles: Roles, wiring: Wiring, plan: Plan) -> None:
         )
     if test is None:
         plan.note(f"{layer} has no integrators: it has too few units with a timescale to test.")
+    elif not roles.integrators and test["p"] < ALPHA:
+        plan.note(f"{layer} has no integrators: even its slowest units are short.")
     elif not roles.integrators:
         plan.note(
             f"{layer} has no integrators: its {len(test['units'])} slowest units are no more "

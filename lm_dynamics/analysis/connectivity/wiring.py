@@ -23,20 +23,27 @@ _LISTED = 5  # connections of each unit, each way
 
 @dataclass(frozen=True)
 class Wiring:
-    """One layer's connections at one threshold."""
+    """One layer's connections at one threshold. Weights to and from dead units are taken as 0."""
 
     layer: int
     gates: tuple[str, ...]
     weights: connectivity.Weights  # (gates, target, source)
     scores: connectivity.Weights  # the same as z-scores
     z: float
+    live: connectivity.Mask  # (units,)
     factors: tuple[connectivity.Weights, ...] = ()  # if the weights are a product of two
 
     def shuffled_cores(self, shuffles: int, rng: np.random.Generator) -> list[int]:
+        null = self.pairs, shuffles, rng, np.outer(self.live, self.sources)
         if not self.factors:
-            return connectivity.shuffled_cores(self.weights, self.pairs, shuffles, rng)
+            return connectivity.shuffled_cores(self.weights, *null)
         first, second = self.factors
-        return connectivity.shuffled_product_cores(first, second, self.pairs, shuffles, rng)
+        return connectivity.shuffled_product_cores(first, second, *null)
+
+    @cached_property
+    def sources(self) -> connectivity.Mask:
+        """The units that have any weight to project with."""
+        return np.asarray(self.weights.any((0, 1)))
 
     @cached_property
     def strong(self) -> NDArray[np.bool_]:
@@ -78,46 +85,50 @@ class Wiring:
         )
 
 
-def wire(network: Network, layer: int, z: float, join_gates: bool) -> Wiring:
-    gates = network.gate_weights(layer)
+def wire(
+    network: Network, layer: int, z: float, join_gates: bool, dead: connectivity.Mask
+) -> Wiring:
+    gates, live = network.gate_weights(layer), ~dead
     weights = torch.stack(list(gates.values())).detach().cpu().double().numpy()
+    weights = np.where(np.outer(live, live), weights, 0.0)
     factors = tuple(factor.cpu().double().numpy() for factor in network.gate_factors(layer) or ())
-    scores = connectivity.outgoing_z(weights, join_gates)
-    return Wiring(layer, tuple(gates), weights, scores, z, factors)
+    scores = np.zeros_like(weights)
+    if live.any():
+        scores[:, live] = connectivity.outgoing_z(weights[:, live], join_gates)
+    return Wiring(layer, tuple(gates), weights, scores, z, live, factors)
 
 
-def choose_z(network: Network, plan: Plan) -> float:
+def choose_z(network: Network, plan: Plan, dead: connectivity.Mask) -> float:
     """The user's threshold, or the highest that leaves the studied layer enough to study."""
     if plan.settings.z is not None:
         return plan.settings.z
-    wiring, width = (
-        wire(network, plan.layer, 0, plan.settings.join_gates),
-        network.widths[plan.layer],
-    )
+    wiring, width = wire(network, plan.layer, 0, plan.settings.join_gates, dead), (~dead).sum()
     enough = [z for z in THRESHOLDS if wiring.counts(z).sum() * _UNITS_PER_PROJECTION >= width]
     return float(max(enough, default=min(THRESHOLDS)))
 
 
 def unit_columns(wiring: Wiring) -> pd.DataFrame:
     """What one layer's weights add to units.csv."""
-    outgoing = wiring.outgoing
+    outgoing = np.where(wiring.live[:, None], wiring.outgoing, np.nan)
+    centre = wiring.outgoing.sum(0) / max(1, wiring.live.sum())
     return pd.DataFrame(
         {
             "strong_projections": wiring.counts(wiring.z),
             "core_number": connectivity.core_numbers(wiring.edges, len(outgoing)),
             **{f"strong_projections_z{z}": wiring.counts(z) for z in THRESHOLDS},
             "outgoing_norm": np.linalg.norm(outgoing, axis=1),
-            "distance_from_centre": np.linalg.norm(outgoing - outgoing.mean(0), axis=1),
+            "distance_from_centre": np.linalg.norm(outgoing - centre, axis=1),
         }
     )
 
 
 def counts_against_chance(wiring: Wiring, join_gates: bool) -> list[dict[str, Any]]:
+    weights = wiring.weights[:, wiring.live][..., wiring.sources]
     return [
         {
             "z": z,
             "count": int(wiring.counts(z).sum()),
-            "chance": connectivity.chance_count(wiring.weights, z, join_gates),
+            "chance": connectivity.chance_count(weights, z, join_gates),
         }
         for z in sorted({*map(float, THRESHOLDS), wiring.z})
     ]
@@ -131,7 +142,7 @@ def connection_tables(
     studied = wirings[layer]
     profile = np.zeros_like(studied.strong)
     if (unit := studied.most_projecting()) is not None:
-        profile[:, :, unit] = True
+        profile[:, :, unit] = studied.live
     return {
         outputs.PROJECTIONS: pd.concat(
             [w.table(w.strong.nonzero()) for w in wirings], ignore_index=True

@@ -8,14 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lm_dynamics.analysis.passages import Passages
+from lm_dynamics.analysis.activity import ROUNDING
+from lm_dynamics.analysis.passages import Text
 from lm_dynamics.analysis.timescales.trials import Tokens, Trial
 from lm_dynamics.errors import DataError
-from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, Site, gathered
 from lm_dynamics.progress import with_progress
 
-_ROUNDING = 1e-6  # a unit that varies by less than this share of its mean is constant
 # Trials are read in groups that have at most this many intact states. A large group repays only a
 # model without positions, whose trials share their random contexts.
 _INTACT_VALUES, _FEW_INTACT_VALUES = 2**24, 2**21
@@ -28,11 +27,11 @@ class Calibration:
     network: Network
     warmup: Ids
     mean: dict[Site, Tensor]
-    deviation: dict[Site, Tensor]  # 0 for a constant unit
+    deviation: dict[Site, Tensor]  # 0 for a dead unit
     gate_timescales: NDArray[np.float64]  # of all layers' units, in order
 
     def z_scores(self, site: Site, values: Tensor) -> Tensor:
-        """A constant unit is always 0."""
+        """A dead unit is always 0."""
         deviation = self.deviation[site]
         return (values - self.mean[site]).mul_(torch.where(deviation > 0, 1 / deviation, 0.0))
 
@@ -43,6 +42,8 @@ class Curves:
 
     difference: NDArray[np.float32]  # (trials, units, positions)
     correlation: NDArray[np.float32]  # (trials, positions)
+    dead: NDArray[np.bool_] | bool = False  # (units,)
+    counts: NDArray[np.bool_] | bool = False  # (units,): such a unit, if long, is a counter
 
     def mean(self) -> NDArray[np.float64]:
         return self.difference.mean(0, dtype=np.float64)
@@ -51,34 +52,24 @@ class Curves:
         return self.difference.std(0, ddof=1) / np.sqrt(len(self.difference))
 
 
-def calibrate(network: Network, passages: Passages, warmup: Ids, state: str) -> Calibration:
-    """Measure the site `state` of every layer, and the memory gate, over `passages`."""
+def calibrate(network: Network, text: Text, state: str) -> Calibration:
+    """The scale of the site `state` of every layer, and its memory gate, on the text's sample."""
     sites, gates = ([s for s in network.sites if s.name == n] for n in (state, network.memory_gate))
-    device = float64_device(network.device)
-    sums = {
-        s: torch.zeros(2, network.sites[s], dtype=torch.float64, device=device)
-        for s in sites + gates
-    }
-    for chunk in network.activations(passages, sites + gates, prefix=warmup):
-        for site, values in chunk.values.items():
-            values = values.to(device).double()
-            sums[site] += torch.stack([values.sum(0), values.square().sum(0)])
-    means, deviations = {}, {}
+    activity, means, deviations = text.activity(network, sites + gates), {}, {}
     for site in sites:
-        mean, square = moments = sums[site] / passages.size
-        if not moments.isfinite().all():
+        mean, deviation, dead = activity[site]
+        if not deviation.isfinite().all():
             raise DataError(
                 "this model's states overflow on the text, so its units have no timescales.\n"
                 "Analyse a checkpoint from before its training diverged."
             )
-        deviation = (square - mean**2).clamp(min=0).sqrt()
-        deviation = torch.where(deviation > _ROUNDING * mean.abs(), deviation, 0.0)
+        deviation = deviation.masked_fill(torch.as_tensor(dead, device=deviation.device), 0)
         means[site], deviations[site] = (x.float().to(network.device) for x in (mean, deviation))
     timescales = np.full(sum(network.sites[site] for site in sites), np.nan)
     if gates:  # Mahto et al.'s -1 / ln(mean gate)
-        found = -1 / (torch.cat([sums[gate][0] for gate in gates]) / passages.size).log()
-        timescales = torch.where(found.isfinite(), found, torch.nan).cpu().numpy()
-    return Calibration(network, warmup, means, deviations, timescales)
+        by_gate = -1 / torch.cat([activity[gate].mean for gate in gates]).log()
+        timescales = torch.where(by_gate.isfinite(), by_gate, torch.nan).cpu().numpy()
+    return Calibration(network, text.warmup, means, deviations, timescales)
 
 
 def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
@@ -88,10 +79,11 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
     positions = onset + len(trials[0].shared)
     curves = [
         Curves(
-            np.empty((positions, len(trials), len(mean)), np.float32).transpose(1, 2, 0),
+            np.empty((positions, len(trials), len(deviation)), np.float32).transpose(1, 2, 0),
             np.empty((positions, len(trials)), np.float32).T,
+            dead=(deviation == 0).cpu().numpy(),
         )
-        for mean in calibration.mean.values()
+        for deviation in calibration.deviation.values()
     ]
     most = _FEW_INTACT_VALUES if calibration.network.has_positions else _INTACT_VALUES
     size = max(1, most // (positions * sum(map(len, calibration.mean.values()))))
@@ -110,7 +102,7 @@ def _check_positions(calibration: Calibration, trials: Sequence[Trial]) -> None:
         rows = contexts, [trial.shared] * len(contexts)
         read = calibration.network.continuations(*rows, [EMBEDDING], 0, calibration.warmup[:1])
         inputs = gathered(read)[EMBEDDING].view(len(contexts), -1)
-        if (inputs - inputs[0]).abs().max() > _ROUNDING * inputs[0].abs().max():
+        if (inputs - inputs[0]).abs().max() > ROUNDING * inputs[0].abs().max():
             raise DataError(
                 "what this model's first block reads in the shared segment depends on the context, "
                 "so a difference in its units need not be memory.\n"
@@ -138,9 +130,10 @@ def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> li
         intact[site][places] = z
     difference = {site: torch.zeros_like(z) for site, z in intact.items()}
     correlation = {site: z.new_zeros(len(z)) for site, z in intact.items()}
+    live = {s: slice(None) if d.all() else d > 0 for s, d in calibration.deviation.items()}
     for site, places, z in read([trial.random_contexts for trial in trials]):
         true = intact[site].index_select(0, places)
-        correlation[site].index_add_(0, places, _pearson(true, z))
+        correlation[site].index_add_(0, places, _pearson(true[:, live[site]], z[:, live[site]]))
         difference[site].index_add_(0, places, true.sub_(z).abs_())
     counts = intact[sites[0]].new_tensor([len(trial.random_contexts) for trial in trials])
     return [

@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from lm_dynamics.analysis.plan import SHORT_BELOW, Plan
 from lm_dynamics.analysis.timescales.curves import Curves
 from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals
 from lm_dynamics.measures.statistics import correlate, estimate
 
+DEAD, COUNTER = "dead", "counter"
 MEASURES = ("half_time", "area")
 """Two maps are compared in the fitted half-time, and in the area, which needs no fit."""
 
 
 def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     """One fit for every unit of every layer. The intervals are left empty."""
-    layers = [_ranked(fit_timescales(layer.mean(), plan.onset), plan) for layer in curves]
+    layers = [_classified(layer, plan) for layer in curves]
     units = pd.concat([u.assign(layer=n) for n, u in enumerate(layers)], ignore_index=True)
     return units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
 
@@ -41,8 +43,8 @@ def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.
 
 
 def describe_units(units: pd.DataFrame) -> dict[str, Any]:
-    """How slow some units are, taken together."""
-    speeds = units.loc[units["speed"] != "", "speed"]
+    """How slow some units are, taken together. The shares are of those that have a rank."""
+    speeds = units.loc[units["slow_rank"].notna(), "speed"]
     return {
         "units": len(units),
         "mean_half_time": float(units["half_time"].mean()),
@@ -66,8 +68,9 @@ def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[
             }
 
 
-def _ranked(units: pd.DataFrame, plan: Plan) -> pd.DataFrame:
-    """Adds `speed` and `slow_rank`."""
+def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
+    """One layer's fits, with `speed` and `slow_rank`. Dead units and counters have no measures."""
+    units = fit_timescales(curves.mean(), plan.onset)
     # The fit fails on the very slowest units, and leaving them out would bias every share.
     beyond = (units["excluded"] != "") & units["slower_than_window"]
     slowness = units["half_time"].mask(beyond & plan.settings.count_slower_than_window, np.inf)
@@ -76,36 +79,45 @@ def _ranked(units: pd.DataFrame, plan: Plan) -> pd.DataFrame:
         ["short", "medium", "long"],
         "",
     )
-    counted = units.assign(slowness=slowness).dropna(subset="slowness")
+    is_counter = (speed == "long") & curves.counts
+    speed = np.where(is_counter, COUNTER, speed)
+    units["excluded"] = np.where(
+        is_counter, COUNTER, np.where(curves.dead, DEAD, units["excluded"])
+    )
+    units.loc[is_counter, ["timescale", "half_time", "area", "retained"]] = np.nan
+    units.loc[is_counter, "slower_than_window"] = False
+    counted = units.assign(slowness=slowness.mask(is_counter)).dropna(subset="slowness")
     order = counted.sort_values(["slowness", "area"], ascending=False).index
     return units.assign(speed=speed, slow_rank=pd.Series(np.arange(1.0, len(order) + 1), order))
 
 
 def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any]:
     counted, fitted = units[units["speed"] != ""], units[units["excluded"] == ""]
-    together, onset = describe_units(units), estimate(curves.correlation[:, plan.onset])
+    onset = estimate(curves.correlation[:, plan.onset])
     return {
         "trials": len(curves.difference),
         "units": len(units),
+        "dead": int((units["excluded"] == DEAD).sum()),
+        "counters": int((units["excluded"] == COUNTER).sum()),
         "fitted": len(fitted),
         "slower_than_window": int(units["slower_than_window"].sum()),
         "counted": len(counted),
-        "share_short": together["share_short"],
-        "share_long": together["share_long"],
+        "share_short": (counted["speed"] == "short").mean(),
+        "share_long": (counted["speed"] == "long").mean(),
         "share_zero": (counted["timescale"] == 0).mean(),
         "median_half_time": fitted["half_time"].median(),
-        "mean_area": together["mean_area"],
+        "mean_area": units["area"].mean(),
         "median_r_squared": fitted["r_squared"].median(),
         "onset_r": onset.mean,
         "onset_r_low": onset.low,
         "onset_r_high": onset.high,
-        **_reliability(curves, plan),
+        **_reliability(curves, units["area"].notna().to_numpy(), plan),
     }
 
 
-def _reliability(curves: Curves, plan: Plan) -> dict[str, float]:
+def _reliability(curves: Curves, kept: NDArray[np.bool_], plan: Plan) -> dict[str, float]:
     if not plan.settings.resamples:
         return {f"reliability_{measure}": np.nan for measure in MEASURES}
     # Alternate trials, because they are in order of how many unknown words they hold.
     even, odd = (fit_timescales(curves.difference[n::2].mean(0), plan.onset) for n in (0, 1))
-    return {f"reliability_{m}": correlate(even[m], odd[m]).r for m in MEASURES}
+    return {f"reliability_{m}": correlate(even[m][kept], odd[m][kept]).r for m in MEASURES}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import pandas as pd
 import torch
 
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
-from lm_dynamics.analysis.plan import SHORT_BELOW
+from lm_dynamics.analysis.plan import SHORT_BELOW, Plan
 from lm_dynamics.analysis.timescales.conditions import SECOND_TEXT
+from lm_dynamics.analysis.timescales.counters import with_counting
 from lm_dynamics.analysis.timescales.curves import Calibration, Curves, calibrate, measure_curves
 from lm_dynamics.analysis.timescales.fits import compare_maps, fit_units, layer_rows, with_intervals
 from lm_dynamics.analysis.timescales.trials import Trial
@@ -24,6 +26,7 @@ from lm_dynamics.text.subwords import SubwordTokenizer
 log = logging.getLogger(__name__)
 
 _SHOWN_WINDOWS = 8  # the length of the passage that the report shows, in shared segments
+_ORDER_PASSAGES, _ORDER_TOKENS = 10, 100
 
 
 class Timescales(Stage):
@@ -44,9 +47,9 @@ class Timescales(Stage):
         if job.is_last:
             log.info("Mapping timescales on %d %s trials", len(trials), name)
         with job.timed("normalisation"):
-            calibration = calibrate(job.model.network, text.sample, text.warmup, plan.state)
+            calibration = calibrate(job.model.network, text, plan.state)
         with job.timed("map"):
-            curves = measure_curves(calibration, trials, plan.onset)
+            curves = _checked_curves(calibration, trials, plan)
             fitted = fit_units(curves, plan)
         with job.timed("intervals"):
             fits = {name: with_intervals(fitted, curves, plan)}
@@ -63,15 +66,19 @@ class Timescales(Stage):
         if not job.is_last:
             return tables | {outputs.LAYERS: _stacked(layers)}
 
-        main, arrays = _main_tables(job, calibration, curves), dict[str, Any]()
+        main, arrays = _main_tables(job, calibration, curves, fitted), dict[str, Any]()
+        counting = [layer.counts for layer in curves]
         del curves  # only one condition's trials are in memory at a time
         with job.timed("conditions"):
             for other, scale, their_trials in _other_conditions(job, calibration):
-                found = measure_curves(scale, their_trials, plan.onset)
-                fits[other] = with_intervals(fit_units(found, plan), found, plan)
-                layers[other] = layer_rows(fits[other], found, plan)
-                arrays |= _curve_arrays(found, plan.onset, prefix=f"{other}_")
-                del found
+                curves = _checked_curves(scale, their_trials, plan)
+                if scale.network is calibration.network:  # equal lengths alone would hide a counter
+                    pairs = zip(curves, counting, strict=True)
+                    curves = [replace(c, counts=c.counts | counts) for c, counts in pairs]
+                fits[other] = with_intervals(fit_units(curves, plan), curves, plan)
+                layers[other] = layer_rows(fits[other], curves, plan)
+                arrays |= _curve_arrays(curves, fits[other], plan.onset, prefix=f"{other}_")
+                del curves
         tables |= {outputs.CONDITIONS: _stacked(fits), outputs.LAYERS: _stacked(layers)}
         if arrays:
             tables[outputs.CONDITION_CURVES] = arrays
@@ -89,6 +96,8 @@ class Correlations(Stage):
     def run(self, job: Job) -> Given:
         units = job.tables[outputs.UNITS.file]
         counts = [name for name in units if name.startswith("strong_projections")]
+        # A unit whose output is dead has no connections to count, whatever its cell does.
+        units = units.assign(**{c: units[c].where(units["outgoing_norm"].notna()) for c in counts})
         rows = [
             {"layer": layer, "x": x, "y": y, **correlate(part[x], part[y])._asdict()}
             for layer, part in units.groupby("layer")
@@ -99,17 +108,40 @@ class Correlations(Stage):
         return {outputs.CORRELATIONS: rows}
 
 
+def _checked_curves(calibration: Calibration, trials: Sequence[Trial], plan: Plan) -> list[Curves]:
+    curves = measure_curves(calibration, trials, plan.onset)
+    if not plan.settings.find_counters:
+        return curves
+    return with_counting(curves, calibration, trials, plan)
+
+
 def _other_conditions(
     job: Job, main: Calibration
 ) -> Iterator[tuple[str, Calibration, list[Trial]]]:
     network, text, state = main.network, job.material.text, job.plan.state
     for each, named in job.material.conditions.others:
-        scale = main if each is text else calibrate(network, each.sample, text.warmup, state)
+        scale = main if each is text else calibrate(network, replace(each, lead=text), state)
         yield from ((name, scale, trials) for name, trials in named.items())
     if job.plan.settings.untrained:
         job.summary["untrained_seed"] = seed = job.plan.seed + _own_seed(job.model)
-        scale = calibrate(network.untrained(seed), text.sample, text.warmup, state)
+        scale = calibrate(network.untrained(seed), text, state)
         yield "untrained", scale, job.material.conditions.main.trials
+
+
+def _order_gain(job: Job) -> float | None:
+    """Nats a token by which the model does better on the text than shuffled, or than a guess.
+
+    Two untrained maps differ clearly over trials, so only this tells that a model has learned.
+    """
+    network, text = job.model.network, job.material.text
+    if network.readout is None:
+        return None
+    passages = text.sample[:_ORDER_PASSAGES, :_ORDER_TOKENS]
+    intact, shuffled = (
+        float(network.score(rows, prefix=text.warmup).nanmean())
+        for rows in (passages, job.rng("order").permuted(passages, axis=1))
+    )
+    return intact - max(shuffled, -float(np.log(len(job.model.vocabulary))))
 
 
 def _own_seed(model: LanguageModel) -> int:
@@ -132,13 +164,16 @@ def _comparisons(fits: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
             yield {"condition": name, "reference": reference, **row}
 
 
-def _curve_arrays(curves: Sequence[Curves], onset: int, prefix: str = "") -> dict[str, Any]:
+def _curve_arrays(
+    curves: Sequence[Curves], units: pd.DataFrame, onset: int, prefix: str = ""
+) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     for number, layer in enumerate(curves):
         arrays[f"{prefix}difference_{number}"] = layer.mean()
         arrays[f"{prefix}error_{number}"] = layer.error()
         arrays[f"{prefix}correlation_{number}"] = layer.correlation
-        area, retained = layer_means_by_trial(layer.difference, onset)
+        kept = units.loc[units["layer"] == number, "area"].notna().to_numpy()
+        area, retained = layer_means_by_trial(layer.difference, onset, kept)
         arrays |= {f"{prefix}area_{number}": area, f"{prefix}retained_{number}": retained}
     return arrays
 
@@ -159,10 +194,15 @@ def _on_passage(job: Job, calibration: Calibration) -> tuple[Any, dict[str, Any]
     return passage, shown
 
 
-def _main_tables(job: Job, calibration: Calibration, curves: Sequence[Curves]) -> dict[Any, Any]:
+def _main_tables(
+    job: Job, calibration: Calibration, curves: Sequence[Curves], units: pd.DataFrame
+) -> dict[Any, Any]:
     """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
     plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
-    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_curve_arrays(curves, plan.onset)}
+    arrays = {
+        "positions": np.arange(-plan.onset, plan.shared),
+        **_curve_arrays(curves, units, plan.onset),
+    }
     for site, mean in calibration.mean.items():
         arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
         arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
@@ -208,6 +248,7 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         warmup_tokens=len(text.warmup),
         normalisation_tokens=text.sample.size,
         resamples=plan.settings.resamples,
+        order_gain=_order_gain(job),
         layers=main.to_dict("records"),
         z=None,  # until connectivity chooses one
     )

@@ -205,8 +205,8 @@ class Selector:
             drawn = rng.choice(len(pool), min(wanted + 1, len(pool)), replace=False)
             others = [pool[n][1] for n in drawn if pool[n][0] != candidate.context][:wanted]
         # Each must join the shared segment as the true context does.
-        joined = (ending_in_space(context, pair.context.spaces[-1]) for context in others)
-        return pair._replace(random_contexts=tuple(joined))
+        joining = (ending_in_space(context, pair.context.spaces[-1]) for context in others)
+        return pair._replace(random_contexts=tuple(joining))
 
     def _trial(self, pair: Pair) -> Trial:
         true, others = self._ids(pair.context), list(map(self._ids, pair.random_contexts))
@@ -215,7 +215,7 @@ class Selector:
                 self._look_up(self.model.tokenizer.spell(c, True)) for c in pair.random_contexts
             ]
             others = [
-                own[-len(true) :] if len(own) >= len(true) else _joined(inner, number, len(true))
+                own[-len(true) :] if len(own) >= len(true) else joined(inner, number, len(true))
                 for number, own in enumerate(others)
             ]
         context, shared, *fed = map(self._fed, (true, self._shared_ids(pair), *others))
@@ -234,7 +234,9 @@ class Selector:
         if not isinstance(tokenizer := self.model.tokenizer, SubwordTokenizer):
             return False
         read = self.model.vocabulary.decode(self.warmup[len(tokenizer.start()) :])
-        return bool(read) and not tokenizer.detokenize(read).endswith("\n")
+        return (
+            not tokenizer.detokenize(read).endswith("\n") if read else tokenizer.spaced_after(None)
+        )
 
     def _shared_ids(self, pair: Pair) -> Tokens:
         tokenizer, shared = self.model.tokenizer, pair.shared
@@ -260,7 +262,7 @@ class Selector:
         return dict(zip(sentences, scores.nanmean(1).neg().exp().tolist(), strict=True))
 
 
-def _joined(contexts: list[Tokens], last: int, length: int) -> Tokens:
+def joined(contexts: list[Tokens], last: int, length: int) -> Tokens:
     """The final `length` tokens of the contexts up to number `last`, going round if need be."""
     earlier = [*contexts[last + 1 :], *contexts[: last + 1]]
     backwards = cycle(token for context in reversed(earlier) for token in reversed(context))

@@ -60,7 +60,7 @@ function readRanges(text, width) {
 }
 
 const isOfKind = (unit, kind) =>
-  !kind || [unit.role, unit.speed, unit.excluded && "excluded", unit.tracks && "selective", unit.confirmed && "confirmed"].includes(kind);
+  !kind || [unit.role, unit.speed, unit.excluded, unit.excluded && "excluded", unit.tracks && "selective", unit.confirmed && "confirmed"].includes(kind);
 
 // Units that are too slow to fit come before every half-time, in order of area.
 function inOrder(a, b) {
@@ -171,11 +171,11 @@ function drawMap(layer, chosen, step) {
   // The dots are slow to draw, so a new selection changes only the shapes.
   const key = [view.layer, step, listed.map((unit) => unit.unit).sort()].join();
   if (key !== mapped.key) {
-    const ranked = listed.filter((u) => u.speed).sort((a, b) => b.slow_rank - a.slow_rank);
+    const ranked = listed.filter((u) => u.slow_rank != null).sort((a, b) => b.slow_rank - a.slow_rank);
     const cmax = unitsAt(layer, step).reduce((most, u) => Math.max(most, u.half_time ?? 0), 1);
     const colorbar = { title: { text: `Half-time (${data.tokenName})`, side: "right" }, thickness: 10, outlinewidth: 0 };
     const color = ranked.map((u) => u.half_time ?? cmax);
-    mapped = { key, traces: [dots(listed.filter((u) => !u.speed), { color: "#C4C4C4" }), dots(ranked, { color, colorscale: "Viridis", cmin: 0, cmax, colorbar })] };
+    mapped = { key, traces: [dots(listed.filter((u) => u.slow_rank == null), { color: "#C4C4C4" }), dots(ranked, { color, colorscale: "Viridis", cmin: 0, cmax, colorbar })] };
   }
   const span = (i) => {
     const values = unitsAt(layer, step).map((unit) => placeOf(unit)[i]).filter((value) => value != null).sort((a, b) => a - b);

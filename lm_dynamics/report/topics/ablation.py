@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.measures.control_groups import INCONCLUSIVE, VERDICT_GROUPS
+from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, VERDICT_GROUPS
 from lm_dynamics.report import look
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import (
@@ -51,6 +51,8 @@ def _is_held_at_mean(results: Results) -> bool:
 
 def _remark(results: Results) -> str:
     held = "A silenced unit is held at its mean over the text. " * _is_held_at_mean(results)
+    if dead := results.fact("ablation", "dead"):
+        held += f"No random group holds any of the layer's {counted(dead, 'dead unit')}. "
     if results.rows(ABLATION, "rank").empty and results.rows(ABLATION, "fixed_rank").empty:
         return f"{held}Almost any fixed group differs from this baseline, so there is no verdict."
     return f"{held}Almost any fixed group differs from this baseline, so judge by the ranks."
@@ -150,15 +152,15 @@ def _tests(results: Results) -> list[dict[Any, Any]]:
     """What the user asked about comes first, then any positive result, then the nearest to one."""
 
     def order(row: dict[Any, Any]) -> tuple[bool, bool, Any]:
-        rank = next(r for r in (row.get("fixed_rank"), row["rank"], np.inf) if known(r))
-        return row["group"] != "named", not _hurts(row), rank
+        rank = next(r for r in (row["fixed_rank"], row["rank"], np.inf) if known(r))
+        return row["group"] != "named", not is_clear(row), rank
 
     return sorted(results.rows(ABLATION, "delta_p").to_dict("records"), key=order)
 
 
 def notable(results: Results) -> int:
     """How many of the first findings are positive, or about the units that the user named."""
-    return sum(_hurts(row) or row["group"] == "named" for row in _tests(results))
+    return sum(is_clear(row) or row["group"] == "named" for row in _tests(results))
 
 
 def findings(results: Results) -> list[str]:
@@ -177,19 +179,30 @@ def the_rest(results: Results, said: int) -> list[str]:
     return [f"No unusual harm was shown for {', or for '.join(parts)}."] if parts else []
 
 
-def _hurts(row: dict[Any, Any], columns: Sequence[str] = ("fixed_verdict", "verdict")) -> bool:
-    return any(str(row.get(name)).startswith("hurts") for name in columns)
+def is_clear(row: dict[Any, Any], columns: Sequence[str] = ("verdict", "matched_verdict")) -> bool:
+    """Whether the harm is clear against the groups that these verdicts are about."""
+    return any(row[name].startswith("hurts") for name in columns)
 
 
 def _effect(row: dict[Any, Any], at_mean: bool) -> str:
+    """Means that stand beside a rank are of the tokens that gave the rank."""
     scored = {"all": "the true token", "final": "a sentence's last token"}[row["tokens"]]
     group = counted(row["size"], ablated_name(row["group"]).removesuffix("s"))
     action = f"Holding the {group} at the mean" if at_mean else f"Silencing the {group}"
-    change = f"{_points(row['delta_p'])} percentage points"
-    sentence = f"{action} changes the probability of {scored} by {change}"
-    if known(row["random_delta_p"]):
-        sentence += f", against {_points(row['random_delta_p'])} for the average random group"
-    return sentence + "."
+    change, usual, where = (
+        row["delta_p"],
+        row["random_delta_p"],
+        counted(int(row["passages"]), "passage"),
+    )
+    if known(row["subset_delta_p"]):
+        change, usual = row["subset_delta_p"], row["fixed_delta_p"]
+        where = f"the {counted(int(row['matched_passages']), 'passage')} on which groups are ranked"
+    sentence = (
+        f"{action} changes the probability of {scored} by {_points(change)} percentage points"
+    )
+    if known(usual):
+        sentence += f", against {_points(usual)} for the average random group"
+    return f"{sentence} (in {where})."
 
 
 def _standing(rank: Any, groups: int, kind: str) -> str:
@@ -198,31 +211,35 @@ def _standing(rank: Any, groups: int, kind: str) -> str:
 
 
 def _among_random(row: dict[Any, Any]) -> str:
-    if not known(rank := row.get("fixed_rank")):
+    if not known(rank := row["fixed_rank"]):
         return ""
     standing = _standing(rank, row["fixed_groups"], "of that size")
-    if row["fixed_verdict"] == INCONCLUSIVE:
+    if row["verdict"] == INCONCLUSIVE:
         return f" {capitalised(standing)}, but a verdict needs {VERDICT_GROUPS}."
-    if _hurts(row, ["fixed_verdict"]):
+    if row["verdict"] == NO_HARM:
+        return f" {capitalised(standing)}, but the other controls show no clear harm."
+    if is_clear(row, ["verdict"]):
         return f" That stands out: {standing}."
     return f" That is within the range of random groups: {standing}."
 
 
 def _among_matched(row: dict[Any, Any]) -> str:
-    is_ranked = known(row.get("fixed_rank"))
+    is_ranked = known(row["fixed_rank"])
     if not known(row["rank"]):
         return "" if is_ranked else " No fixed groups were run, so this is inconclusive."
     standing = _standing(row["rank"], row["matched_groups"], "with weights as large")
-    is_ordinary = is_ranked and row["fixed_verdict"].startswith("no more")
-    if _hurts(row, ["verdict"]):
+    is_ordinary = is_ranked and row["verdict"].startswith("no ")
+    if is_clear(row, ["matched_verdict"]):
         if is_ordinary:
             return f" For the size of its weights, though, the harm is unusual: {standing}."
         return f" The size of its weights does not explain it: {standing}."
-    if is_ordinary:  # there is no effect for the weights to explain
+    if (
+        is_ordinary or row["matched_verdict"] == NO_HARM
+    ):  # there is no effect for the weights to explain
         return ""
-    if row["verdict"] != INCONCLUSIVE:
+    if row["matched_verdict"] != INCONCLUSIVE:
         return f" The size of its weights may explain it: {standing}."
-    if row.get("is_matched", row["matched_groups"] < VERDICT_GROUPS):
+    if row["is_matched"]:
         return f" {capitalised(standing)}, but a verdict needs {VERDICT_GROUPS} (analysis=full)."
     return " The effect cannot be told apart from weight size: no other group matches it."
 
@@ -241,11 +258,11 @@ def ablation_table(results: Results) -> Listing:
             "Δ log P": number(row["delta_log_p"], "+.3f"),
             "Cohen's d": signed(row["cohens_d"]),
             "t test": p_value(row["p"]) if known(row["p"]) else MISSING,
-            "rank, random": _rank(row.get("fixed_rank"), row.get("fixed_groups")),
-            "verdict": row.get("fixed_verdict", MISSING),
+            "rank, random": _rank(row["fixed_rank"], row["fixed_groups"]),
+            "verdict": row["verdict"] if known(row["fixed_rank"]) else MISSING,
             "rank, matched": _rank(row["rank"], row["matched_groups"]),
             "norm ratio": number(row["norm_ratio"]),
-            "beyond weight size": row["verdict"] if known(row["rank"]) else MISSING,
+            "beyond weight size": row["matched_verdict"] if known(row["rank"]) else MISSING,
         }
         for row in results.rows(ABLATION, "delta_p").to_dict("records")
     ]

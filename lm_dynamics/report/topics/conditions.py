@@ -60,7 +60,10 @@ def conditions_half_time(results: Results) -> Figure | None:
     return _against_main(results, "half_time", half_time_label(results))
 
 
-@plot("Areas, condition against condition", "The same without a fit, so over all units.")
+@plot(
+    "Areas, condition against condition",
+    "The same without a fit, so with the units that have none.",
+)
 def conditions_area(results: Results) -> Figure | None:
     return _against_main(results, "area", "Area")
 

@@ -11,6 +11,7 @@ from matplotlib.patches import FancyArrowPatch
 from matplotlib.ticker import MaxNLocator
 
 from lm_dynamics.claims.connections import most_projecting
+from lm_dynamics.claims.timescales import has_learned
 from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
@@ -90,7 +91,17 @@ def _counts(found: dict[str, Any]) -> str:
         f"At z = {found['z']:g}{' (chosen from the data)' * found['z_chosen']}, the layer has "
         f"{counted(found['strong_projections'], 'strong projection')}"
         + (f"; Gaussian weights would give {expected[0]}." if chance else ".")
+        + (
+            f" That leaves out its {counted(dead, 'dead unit')}."
+            if (dead := found.get("dead"))
+            else ""
+        )
     )
+
+
+def is_related(results: Results, row: dict[Any, Any]) -> bool:
+    """Whether a row of correlations.csv is clear. One untrained model in twenty has p < .05."""
+    return bool(row["p"] < ALPHA) and has_learned(results)
 
 
 def _projections_by_timescale(results: Results) -> str:
@@ -100,7 +111,7 @@ def _projections_by_timescale(results: Results) -> str:
         return ""
     measure = "timescale" if fitted else "area"
     opening = f"The number of strong projections shows no clear relation to {measure}"
-    if row["p"] < ALPHA:
+    if is_related(results, row):
         slower = "Slower units" if fitted else "Units of larger area"
         opening = f"{slower} have {'more' if row['r'] > 0 else 'fewer'} strong projections"
     sentence = f"{opening} ({correlation(row)}, {p_value(row['p'])})."
@@ -136,6 +147,8 @@ def _tie(results: Results) -> str:
 def _integrators(found: dict[str, Any]) -> str:
     if not (test := found["integrator_test"]):
         return "There are no integrators: too few units, or too few with a timescale, to test."
+    if not found["integrators"] and test["p"] < ALPHA:
+        return "There are no integrators: even the slowest units are short."
     if not found["integrators"]:
         return (
             "There are no integrators: the slowest units are not clearly more central "

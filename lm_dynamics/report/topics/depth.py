@@ -9,6 +9,7 @@ from itertools import groupby
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.claims.timescales import has_learned
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve
@@ -60,20 +61,24 @@ def memory_by_depth(results: Results) -> Figure | None:
     return look.with_legend(figure)
 
 
-def _side(found: Estimate, least: float) -> int:
-    """1 if it is clearly above zero, -1 if clearly below, and otherwise 0."""
-    if abs(found.mean) < least:
+def _side(results: Results, found: Estimate, least: float) -> int:
+    """1 if a lead over the control is clearly above zero, -1 if clearly below, and otherwise 0."""
+    if abs(found.mean) < least or not has_learned(results):
         return 0
     return int(found.low > 0) - int(found.high < 0)
 
 
 def findings(results: Results) -> list[str]:
     own, null = by_trial(results, "area"), by_trial(results, "area", untrained=True)
-    sentences = [_rise(own, null), _gaps(own, null), _retained(results)] if len(own) else []
+    sentences = (
+        [_rise(results, own, null), _gaps(results, own, null), _retained(results)]
+        if len(own)
+        else []
+    )
     return [sentence for sentence in sentences if sentence]
 
 
-def _rise(own: pd.DataFrame, null: pd.DataFrame) -> str:
+def _rise(results: Results, own: pd.DataFrame, null: pd.DataFrame) -> str:
     bottom, top = own.columns[0], own.columns[-1]
     if bottom == top:
         return ""
@@ -91,7 +96,7 @@ def _rise(own: pd.DataFrame, null: pd.DataFrame) -> str:
         1: "is greater than the control's",
         -1: "is smaller than the control's",
         0: "does not clearly differ from the control's, so it is no sign of learning",
-    }[_side(excess, _LEAST_RISE)]
+    }[_side(results, excess, _LEAST_RISE)]
     return (
         f"{sentence}, and in an untrained model from {number(null[bottom].mean())} to "
         f"{number(null[top].mean())}. The gain with depth {verdict} (difference "
@@ -99,11 +104,13 @@ def _rise(own: pd.DataFrame, null: pd.DataFrame) -> str:
     )
 
 
-def _gaps(own: pd.DataFrame, null: pd.DataFrame) -> str:
+def _gaps(results: Results, own: pd.DataFrame, null: pd.DataFrame) -> str:
     if null.empty:
         return ""
     gaps = (own - null).dropna(axis=1)
-    sides = {int(layer): _side(estimate(gaps[layer]), _LEAST_GAP) for layer in gaps.columns}
+    sides = {
+        int(layer): _side(results, estimate(gaps[layer]), _LEAST_GAP) for layer in gaps.columns
+    }
     parts = [
         f"{word} in {_ranges(layers)}"
         for side, word in ((1, "larger"), (-1, "smaller"))

@@ -137,8 +137,14 @@ def _long_units(results: Results) -> str:
     if len(share) < 2:
         return ""
     name = layer_name(results.studied_layer)
+    counters, aside = layer_course(results, "counters", results.studied_layer), ""
+    if counters.any():
+        aside = (
+            f" Units that only count tokens are not called long: at step "
+            f"{count(counters.idxmax())} it has {count(counters.max())}."
+        )
     if not share.any():
-        return f"At none of {len(share)} checkpoints does {name} have a long unit."
+        return f"At none of {len(share)} checkpoints does {name} have a long unit.{aside}"
     first, last = (f"{percent(share.iloc[i])} at step {count(share.index[i])}" for i in (0, -1))
     sentence = f"The share of long units in {name} goes from {first} to {last}"
     if share.max() > max(share.iloc[0], share.iloc[-1]):
@@ -146,7 +152,7 @@ def _long_units(results: Results) -> str:
         sentence += f", and is highest at step {count(peak)} ({percent(share.max())})"
         if slower := _outlasting(results, results.studied_layer).get(peak):
             sentence += f", when {percent(slower)} are slower than the window"
-    return sentence + "."
+    return f"{sentence}.{aside}"
 
 
 def _settled(results: Results) -> str:

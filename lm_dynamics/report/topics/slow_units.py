@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.claims.timescales import has_learned
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, position_axis, step_axis, studied_units
@@ -24,6 +25,7 @@ from lm_dynamics.store.outputs import CONDITIONS, CURVES, OVER_TRAINING
 from lm_dynamics.store.results import Results
 
 _NAMED, _LISTED = 3, 10
+_LEAST_LEAD = 0.1  # in area; the slowest units of two untrained models differ by up to this
 
 Unit = dict[Any, Any]
 """A row of units.csv."""
@@ -42,6 +44,17 @@ def long_since(results: Results, unit: Unit) -> int | None:
     """The snapshot from which the unit is long at every one, to the last."""
     is_long = _course(results, unit)["speed"] == "long"
     return holds_since(is_long.index, is_long)
+
+
+def is_slowness_learned(results: Results) -> bool | None:
+    """Whether the slowest units outlast all of an untrained model's. None if none was mapped."""
+    null = results.rows(CONDITIONS, "area", condition="untrained", layer=results.studied_layer)
+    if not has_learned(results):
+        return False
+    if null.empty:
+        return None
+    areas = (unit["area"] for unit in slowest(results))
+    return any(area >= null["area"].max() + _LEAST_LEAD for area in areas)
 
 
 def findings(results: Results) -> list[str]:
@@ -87,6 +100,8 @@ def _named(results: Results, units: list[Unit]) -> str:
             )
         )
     beside = f" For comparison, {', and '.join(controls)}." if controls else ""
+    if is_slowness_learned(results) is False:
+        beside += " That is no clear sign of learning."
     return f"The slowest {opening} {names}.{_tie(results)}{beside}"
 
 
@@ -141,7 +156,14 @@ def slowest_units(results: Results) -> Figure | None:
     figure, (ax,) = look.panels(size=(3.3, 1.7))
     for i, unit in enumerate(units):
         ax.plot(x, curves[unit["unit"]], color=look.colour(i), label=f"unit {unit['unit']}")
-    ax.plot(x, np.nanmedian(curves, 0), "--", color=look.INK, lw=0.9, label="layer's median")
+    ax.plot(
+        x,
+        np.median(curves[studied_units(results, "area")["unit"]], 0),
+        "--",
+        color=look.INK,
+        lw=0.9,
+        label="layer's median",
+    )
     ax.set_ylabel("Relative difference")
     look.from_zero(ax)
     position_axis(ax, results)

@@ -10,6 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from lm_dynamics.claims.timescales import has_learned
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import (
     half_time_label,
@@ -38,6 +39,7 @@ from lm_dynamics.store.outputs import CONDITION_CURVES, CONDITIONS, CURVES, LAYE
 from lm_dynamics.store.results import Results
 
 _RELIABLE = 0.7  # a split-half r below this is flagged
+_LEAST_GAP = 0.05  # in r at the onset, beyond the untrained model's gap between layers
 
 
 def main_layers(results: Results) -> list[dict[Any, Any]]:
@@ -53,6 +55,7 @@ def findings(results: Results) -> list[str]:
         layer_order(results),
         _reliability(layer),
         _gates(results),
+        _left_out(results),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -60,7 +63,8 @@ def findings(results: Results) -> list[str]:
 def _shares(results: Results, layer: dict[str, Any]) -> str:
     name = layer_name(layer["layer"])
     if not layer["counted"]:
-        return f"None of the {count(layer['units'])} units of {name} has a timescale."
+        dead = f": {count(layer['dead'])} are dead" * (layer["dead"] > 0)
+        return f"None of the {count(layer['units'])} units of {name} has a timescale{dead}."
     sentence = (
         f"In {name}, {percent(layer['share_short'])} of units have a timescale under "
         f"{results.fact('short_below')} {results.token_name} and {percent(layer['share_long'])} "
@@ -72,6 +76,8 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
             f" An untrained model of the same shape gives {percent(null['share_short'])} and "
             f"{percent(null['share_long'])}."
         )
+    if kinds := _dead_and_counters(layer):
+        sentence += f" The layer has {kinds}."
     if slower := layer["slower_than_window"]:
         sentence += (
             f" In {counted(slower, 'unit')}, over half of the context's effect outlasts the window."
@@ -79,27 +85,55 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
     return sentence
 
 
+def _dead_and_counters(layer: dict[str, Any]) -> str:
+    nouns = {"dead": "dead unit", "counters": "counter"}
+    kinds = [counted(int(layer[name]), noun) for name, noun in nouns.items() if layer[name] > 0]
+    return " and ".join(kinds)
+
+
+def _left_out(results: Results) -> str:
+    layers = pd.DataFrame(main_layers(results))
+    if not (kinds := _dead_and_counters(layers[["dead", "counters"]].sum().to_dict())):
+        return ""
+    return (
+        f"The model has {kinds} in all. A dead unit is constant on the text, and is in no share "
+        "or test. A counter seems long only when contexts differ in length, and is not called long."
+    )
+
+
+def learned_order(results: Results) -> int:
+    """1 if higher layers depend more on context, clearly beyond the control; -1 if less."""
+    layers = main_layers(results)
+    null = results.rows(LAYERS, "onset_r", condition="untrained")["onset_r"].tolist()
+    if len(null) != len(layers) or not has_learned(results):
+        return 0
+    excess = layers[0]["onset_r"] - layers[-1]["onset_r"] - (null[0] - null[-1])
+    # The gaps of two untrained models differ by about 0.6 over the root of their width.
+    least = max(_LEAST_GAP, 1.2 / np.sqrt(min(layer["units"] for layer in layers)))
+    if excess >= least and all(b["onset_r_high"] < a["onset_r_low"] for a, b in pairwise(layers)):
+        return 1
+    is_rising = all(b["onset_r_low"] > a["onset_r_high"] for a, b in pairwise(layers))
+    return -int(is_rising and excess <= -least)
+
+
 def layer_order(results: Results) -> str:
     layers = [row for row in main_layers(results) if known(row["onset_r_low"], row["onset_r_high"])]
     if len(layers) < 2 or is_deep(results) or not results.is_recurrent:  # see depth.py
         return ""
-    if all(upper["onset_r_high"] < lower["onset_r_low"] for lower, upper in pairwise(layers)):
-        opening = "Higher layers depend more on context"
-    elif all(upper["onset_r_low"] > lower["onset_r_high"] for lower, upper in pairwise(layers)):
-        opening = "Higher layers depend less on context"
-    else:
-        opening = "The layers are in no clear order of dependence on context"
     values = listed(f"{number(row['onset_r'])} in {layer_name(row['layer'])}" for row in layers)
-    sentence = (
-        f"{opening}: at the first shared token, the states after the true and a random context "
-        f"correlate at {values}"
+    measured = f"the states after the true and a random context correlate at {values}"
+    null = results.rows(LAYERS, "onset_r", condition="untrained")["onset_r"]
+    if len(null) != len(layers):
+        return f"At the first shared token, {measured}. There is no untrained control."
+    opening = {
+        1: "Higher layers depend more on context",
+        -1: "Higher layers depend less on context",
+        0: "The layers show no learned order of dependence on context",
+    }[learned_order(results)]
+    return (
+        f"{opening}: at the first shared token, {measured}. An untrained model gives "
+        f"{listed(map(number, null))}."
     )
-    null = results.rows(LAYERS, "onset_r", condition="untrained")
-    if len(null) == len(layers):
-        same = (np.diff(null["onset_r"]) * np.diff([row["onset_r"] for row in layers]) > 0).all()
-        remark = "shows the same order, with" if same else "gives"
-        sentence += f". An untrained model {remark} {listed(map(number, null['onset_r']))}"
-    return sentence + "."
 
 
 def _reliability(layer: dict[str, Any]) -> str:
@@ -129,6 +163,8 @@ def layer_table(results: Results) -> Listing:
         {
             "layer": str(row["layer"]),
             "units": count(row["units"]),
+            "dead": count(row["dead"]),
+            "counters": count(row["counters"]),
             "fitted": count(row["fitted"]),
             "slower than the window": count(row["slower_than_window"]),
             "short": percent(row["share_short"]),
@@ -171,7 +207,7 @@ def timescale_distribution(results: Results) -> Figure | None:
     edges = np.arange(max(longest, results.fact("long_from") or 0) + 2) - 0.5
     figure, axes = look.panels(len(layers), size=(2.3, 1.6))
     for ax, layer in zip(axes, layers, strict=True):
-        units = results.rows(UNITS, "slow_rank", layer=layer)
+        units = _counted(results.rows(UNITS, layer=layer))
         ax.stairs(_histogram(units, edges), edges, fill=True, color=look.BLUE, label="this model")
         ticks = np.arange(0, len(edges) - 1, 1 + len(edges) // 6)
         ax.set_xticks(ticks)
@@ -181,13 +217,17 @@ def timescale_distribution(results: Results) -> Figure | None:
                 apart, beyond, 1, fc="white", ec=look.BLUE, hatch="//////", label="too slow to fit"
             )
             ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
-        null = results.rows(CONDITIONS, "slow_rank", condition="untrained", layer=layer)
+        null = _counted(results.rows(CONDITIONS, condition="untrained", layer=layer))
         if not null.empty:
             ax.stairs(_histogram(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
         ax.set(title=capitalised(layer_name(layer)), ylabel="Share of units")
         ax.set_xlabel(f"Timescale ({results.token_name})")
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     return look.with_legend(figure)
+
+
+def _counted(units: pd.DataFrame) -> pd.DataFrame:
+    return units[units["speed"] != ""]
 
 
 def _histogram(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:

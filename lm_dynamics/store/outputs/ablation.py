@@ -46,35 +46,28 @@ ABLATION = Table(
             "their mean absolute difference, in standard deviations of the layer's norms",
         ),
         Column(
+            "matched_verdict",
+            str,
+            "whether the effect is more than the size of its weights explains: `hurts more than matched groups`, `no more than matched groups`, `no clear harm` or `inconclusive`",
+        ),
+        Column(
+            "overlap", float, "the mean share of a matched group's units that are the group's own"
+        ),
+        Column(
+            "is_matched",
+            bool,
+            "false if the group cannot be told apart from the size of its weights",
+        ),
+        Column("outgoing_norm", float, "the mean over the group's units"),
+        Column("scored_tokens", int, "how many tokens `delta_p` was taken on"),
+        Column("fixed_groups", int, "how many fixed random groups of the same size were read"),
+        Column("fixed_delta_p", float, "their mean `delta_p`"),
+        Column("fixed_rank", int, "1 if the group hurts more than every one of them"),
+        Column("fixed_p", float, "`fixed_rank / (fixed_groups + 1)`"),
+        Column(
             "verdict",
             str,
-            "whether the effect is more than the size of its weights explains: `hurts more than matched groups`, `no more than matched groups` or `inconclusive`",
-        ),
-        *(
-            Column(name, kind, meaning, optional=True)
-            for name, kind, meaning in [
-                (
-                    "overlap",
-                    float,
-                    "the mean share of a matched group's units that are the group's own",
-                ),
-                (
-                    "is_matched",
-                    bool,
-                    "false if the group cannot be told apart from the size of its weights",
-                ),
-                ("outgoing_norm", float, "the mean over the group's units"),
-                ("scored_tokens", int, "how many tokens `delta_p` was taken on"),
-                ("fixed_groups", int, "how many fixed random groups of the same size were read"),
-                ("fixed_delta_p", float, "their mean `delta_p`"),
-                ("fixed_rank", int, "1 if the group hurts more than every one of them"),
-                ("fixed_p", float, "`fixed_rank / (fixed_groups + 1)`"),
-                (
-                    "fixed_verdict",
-                    str,
-                    "whether the group matters more than others of its size: `hurts more than random groups`, `no more than random groups` or `inconclusive`",
-                ),
-            ]
+            "whether the group matters more than others of its size: `hurts more than random groups`, `no more than random groups`, `no clear harm` (it ranks low, but all the passages do not bear that out, or its layer does not help the model) or `inconclusive`",
         ),
     ],
 )
@@ -92,6 +85,6 @@ ABLATION_DRAWS = Table(
         _DELTA_P,
         _DELTA_LOG_P,
         Column("units", str, "the silenced units, separated by spaces"),
-        Column("outgoing_norm", float, "their mean outgoing norm", optional=True),
+        Column("outgoing_norm", float, "their mean outgoing norm"),
     ],
 )

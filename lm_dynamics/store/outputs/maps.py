@@ -12,14 +12,18 @@ _TIMESCALE = [
         "half_time", float, "where the fitted curve has fallen by half; empty for an excluded unit"
     ),
     *interval("half_time", "ci_"),
-    Column("area", float, "the mean difference from position 0 on, over the mean before the onset"),
+    Column(
+        "area",
+        float,
+        "the mean difference from position 0 on, over the mean before the onset; empty, like `retained`, for a dead unit or a counter",
+    ),
     Column(
         "retained", float, "the difference at the last position, over the mean before the onset"
     ),
     Column(
         "excluded",
         str,
-        "empty, `no difference before the onset`, `fit rises` or `cannot be fitted`",
+        "empty, `dead`, `counter`, `no difference before the onset`, `fit rises` or `cannot be fitted`",
     ),
 ]
 _FIT = [
@@ -35,8 +39,16 @@ _FIT = [
 ]
 _SPEED = [
     Column("slower_than_window", bool, "whether `retained` is over 0.5"),
-    Column("speed", str, "`short`, `medium`, `long`, or empty for a unit that no share counts"),
-    Column("slow_rank", float, "1 for a layer's slowest unit; empty where `speed` is"),
+    Column(
+        "speed",
+        str,
+        "`short`, `medium`, `long`, `counter`, or empty for a unit that no share counts",
+    ),
+    Column(
+        "slow_rank",
+        float,
+        "1 for a layer's slowest unit; empty for a counter, and where `speed` is",
+    ),
     Column("failed_refits", float, "the share of the resampled curves that gave no half-time"),
 ]
 UNITS = Table(
@@ -59,7 +71,11 @@ UNITS = Table(
             "-1 / ln(mean forget or update gate); empty without such a gate, or if it is stuck at 1",
         ),
         *(Column(f"strong_projections_z{z}", int, f"the count at z = {z}") for z in (3, 4, 5)),
-        Column("outgoing_norm", float, "the length of its outgoing weight vector"),
+        Column(
+            "outgoing_norm",
+            float,
+            "the length of its outgoing weight vector; empty if its output is dead",
+        ),
         Column(
             "distance_from_centre", float, "the distance of that vector from the layer's mean one"
         ),
@@ -67,24 +83,26 @@ UNITS = Table(
 )
 CURVES = Table(
     "curves.npz",
-    "The main condition's curves, for each layer L. `positions` is the window. `difference_L` and `error_L`, (units, positions), are the mean absolute difference in z-scores and its standard error over trials. `correlation_L`, (trials, positions), is r across units between the intact and a random run, averaged over a trial's random contexts; it is NaN where a state is the same in every unit. `area_L` and `retained_L`, (trials,), are each trial's part in the layer's mean `area` and `retained`, by the delta method: their mean is the layer's, and their standard error is that of the layer's mean. `mean_L` and `deviation_L` are what the states were z-scored with; a deviation of 0 marks a constant unit.",
+    "The main condition's curves, for each layer L. `positions` is the window. `difference_L` and `error_L`, (units, positions), are the mean absolute difference in z-scores and its standard error over trials. `correlation_L`, (trials, positions), is r across live units between the intact and a random run, averaged over a trial's random contexts; it is NaN where a state is the same in every unit. `area_L` and `retained_L`, (trials,), are each trial's part in the layer's mean `area` and `retained`, by the delta method: their mean is the layer's, and their standard error is that of the layer's mean. `mean_L` and `deviation_L` are what the states were z-scored with; a deviation of 0 marks a dead unit.",
 )
 _LAYER_MAP = [
     LAYER,
     Column("trials", int, "the number of trials"),
     Column("units", int, "the number of units"),
-    Column("fitted", int, "how many of them have a half-time"),
+    Column("dead", int, "how many of them are constant on the text"),
+    Column("counters", int, "how many seem long only because they count tokens"),
+    Column("fitted", int, "how many have a half-time"),
     Column("slower_than_window", int, "how many are slower than the window"),
     Column(
         "counted",
         int,
-        "how many the shares are taken over: the fitted ones, and excluded ones that are slower than the window",
+        "how many the shares are taken over: the fitted ones, counters, and excluded ones that are slower than the window",
     ),
     Column("share_short", float, "the share of short units"),
     Column("share_long", float, "the share of long units"),
     Column("share_zero", float, "the share with a timescale of 0"),
     Column("median_half_time", float, "over the fitted units"),
-    Column("mean_area", float, "over all units"),
+    Column("mean_area", float, "over all units that have one"),
     Column("median_r_squared", float, "over the fitted units"),
     Column("onset_r", float, "the layer's correlation curve at position 0, as a mean over trials"),
     *interval("onset_r", "onset_r_"),
@@ -111,7 +129,9 @@ CORRELATIONS = Table(
     [
         LAYER,
         Column("x", str, "`gate_timescale`, `outgoing_norm`, or a count of strong projections"),
-        Column("y", str, "`timescale` (the fitted units) or `area` (all units)"),
+        Column(
+            "y", str, "`timescale` (the fitted units) or `area` (all but dead units and counters)"
+        ),
         *_CORRELATION,
     ],
 )
