@@ -93,7 +93,8 @@ def test_any_model_gets_one_row_a_unit_and_no_global_state_changes(
     expected = [[layer, unit] for layer, width in enumerate(widths) for unit in range(width)]
     assert units[["layer", "unit"]].values.tolist() == expected
     assert (units.timescale.isna() == (units.excluded != "")).all()
-    assert (units.map_x.notna() == (units.layer == len(widths) - 1)).all()
+    is_mapped = (units.layer == len(widths) - 1) & (units.excluded != "dead")
+    assert (units.map_x.notna() == is_mapped).all()
     assert torch.equal(before[0], torch.get_rng_state())
     assert (before[1] == np.random.get_state()[1]).all()  # noqa: NPY002
 
