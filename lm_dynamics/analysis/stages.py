@@ -35,6 +35,7 @@ def choose_stages(
     mapped, connected = settings.enabled, settings.enabled and settings.connectivity
     usual = ("pairs", "features", "context") if mapped else ()
     function = set[str](usual if settings.function is None else settings.function)
+    scored = Pairs(pairs)
     built_in = [
         is_series and Marks(),
         probes,
@@ -44,8 +45,8 @@ def choose_stages(
         connected and Connectivity(),
         mapped and Correlations(),
         (connected or bool(settings.ablate)) and Ablation(),
-        bool(pairs or {"pairs", "effects"} & function) and Pairs(pairs),
-        "effects" in function and Effects(pairs),
+        bool(pairs or {"pairs", "effects"} & function) and scored,
+        "effects" in function and Effects(scored),
         "features" in function and Features(similarity),
         "context" in function and Context(),
         mapped and is_series and OverTraining(),

@@ -1,4 +1,4 @@
-"""How closely units follow features of the text, against labels shifted by whole passages.
+"""How closely units follow features of the text, against shifted labels and untrained units.
 
 An *effect* is Spearman's correlation for a graded feature, and 2 AUC - 1 for a binary one.
 """
@@ -9,9 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import special, stats
 from torch import Tensor
 
+from lm_dynamics.measures.statistics import ALPHA
+
+Floats = NDArray[np.float64]
+
 _SCALE_QUANTILE = 0.9
+_NEARLY_ONE = 1 - 1e-6
 _RESOLUTION, _SMALLEST_STATE = 2**-20, 0.01
 MARGIN = 0.03
 """By how much an effect must beat the shifted ones. A unit that only counts tokens is nearly the
@@ -52,6 +58,7 @@ def without_word_means(values: Tensor, types: Tensor) -> Tensor:
 class Effects(NamedTuple):
     own: Tensor  # (units, features)
     largest: Tensor  # (shifts, features): in size, over the units; shift 0 is the real pairing
+    error: Tensor  # the standard error of `own`, with passages as the trials
 
 
 class Labels:
@@ -66,6 +73,8 @@ class Labels:
         self._deviations = ranks.std(0, correction=0)
         # A binary feature's two ranks are 1/2 apart, so this weighs the classes' mean ranks by 2.
         weights = ranks / torch.where(self._binary, self._deviations**2, self._deviations)
+        self._weights = self._by_passage(weights)
+        self._variances = self._by_passage((ranks / self._deviations) ** 2).mean(1, keepdim=True)
         self._spectra = [
             self._spectrum(each).conj().resolve_conj() / len(ranks)
             for each in (weights, without_word_means(weights, types))
@@ -87,12 +96,27 @@ class Labels:
             # A product of spectra gives every circular shift for the price of two.
             shifted = torch.fft.irfft(self._spectrum(view).mT @ labels, self._passages, dim=0)
             effects = (shifted / scale).clamp(-1, 1)
-            found.append(Effects(effects[0].clone(), effects.abs().amax(1)))
+            found.append(
+                Effects(
+                    effects[0].clone(), effects.abs().amax(1), self._error(view, deviations, scale)
+                )
+            )
         correlations = found[0].own * torch.where(self._binary, self._deviations / deviations, 1.0)
         return correlations.clamp(-1, 1), found
 
+    def _error(self, ranks: Tensor, deviations: Tensor, scale: Tensor) -> Tensor:
+        """By the delta method: an effect is a covariance, over one variance or two deviations."""
+        ranks = self._by_passage(ranks)
+        parts = ranks.mT @ self._weights / ranks.shape[1] / scale  # (passages, units, features)
+        variances = ranks.square().mean(1)[..., None] / deviations**2
+        divisors = torch.where(self._binary, self._variances, (self._variances + variances) / 2)
+        return (parts - parts.mean(0) * divisors).std(0).div(self._passages**0.5)
+
+    def _by_passage(self, values: Tensor) -> Tensor:
+        return values.reshape(self._passages, -1, values.shape[1])
+
     def _spectrum(self, values: Tensor) -> Tensor:
-        return torch.fft.rfft(values.reshape(self._passages, -1, values.shape[1]), dim=0)
+        return torch.fft.rfft(self._by_passage(values), dim=0)
 
 
 def joint_control(largest: Tensor) -> Tensor:
@@ -104,3 +128,16 @@ def joint_control(largest: Tensor) -> Tensor:
     """
     scale = largest.quantile(_SCALE_QUANTILE, dim=0).clamp(min=MARGIN)
     return (largest[1:] / scale).max() * scale + MARGIN
+
+
+def untrained_control(effects: Floats, is_binary: bool, tests: int) -> float:
+    """The effect that an untrained model reaches in none of so many tests, 19 times in 20.
+
+    Random weights pass on the current word and the recent ones, so some unit of a wide layer
+    follows nearly any feature. The `effects` of some untrained units are taken for a normal sample
+    about 0, as the classes' separation d' or as Fisher's z.
+    """
+    sizes = np.abs(effects).clip(max=_NEARLY_ONE)
+    scaled = special.erfinv(sizes) if is_binary else np.arctanh(sizes)
+    bound = np.sqrt(np.mean(scaled**2)) * stats.t.isf(ALPHA / 2 / tests, len(sizes))
+    return float(max(special.erf(bound) if is_binary else np.tanh(bound), np.abs(effects).max()))

@@ -1,5 +1,6 @@
 """Networks that are built by hand, so that the units which carry number are known."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from lm_dynamics.analysis.pairs import sweep
 from lm_dynamics.analysis.pairs.effects import Effects
 from lm_dynamics.analysis.pairs.stage import Pairs
 from lm_dynamics.analysis.pipeline import run_stages
+from lm_dynamics.claims.pairs import pair_curves
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.pairs import PairSet, Silencing
 from lm_dynamics.models.protocol import Site
@@ -84,7 +86,7 @@ def run(make_job, small, toy_documents):
     def run(model, earlier=(), source=None, **settings):
         job = make_job(model, toy_documents[:1], small(**settings))
         job = replace(job, steps=[m.origin.step for m in (*earlier, model)] if earlier else ())
-        tables = run_stages([Pairs(source), Effects(source)], job, earlier)
+        tables = run_stages([pairs := Pairs(source), Effects(pairs)], job, earlier)
         tables["summary.json"]["kind"] = "analysis"
         return Results(tables)
 
@@ -132,9 +134,69 @@ def test_networks_without_a_number_unit_have_none_confirmed():
     sample = sweep.Sample.of(PairSet.read(None, build()).pairs, np.random.default_rng(0))
     units = {Site(layer, "hidden"): list(range(WIDTH)) for layer in (0, 1)}
     models = [build(seed, range(WIDTH * (seed % 2))) for seed in range(20)]
-    tables = [sweep.sweep(model.network, sample, units, Silencing({}), 0.1) for model in models]
+    tasks = {task for task, _ in sample.cells}
+    tables = [sweep.sweep(m.network, sample, units, Silencing({}), 0.1, tasks) for m in models]
     assert sum(table.confirmed.any() for table in tables) <= 1
     assert all(table.above_chance.all() for table in tables[1::2])
+
+
+def pairs_like_anaphors():
+    """Four in five want "says", and the others "say", whatever stands in between."""
+    middles = ["often", "never", *(f"{p} the {n}" for p in OTHERS[4:6] for n in OTHERS[6:])]
+    rows = [
+        (f"The {noun}{s} {middle} {good}", f"The {noun}{s} {middle} {bad}")
+        for noun in SUBJECTS
+        for s, good, bad, some in (("", "says", "say", middles), ("s", "say", "says", middles[:3]))
+        for middle in some
+    ]
+    return pd.DataFrame(rows, columns=["good", "bad"])
+
+
+@torch.no_grad()
+def prefer(model, by=30.0, offset=0.25):
+    """Unit 2 of the top layer is always about half on, and adds to the forms that end in -s."""
+    network = model.network
+    ih, hh, *biases = (w.view(4, WIDTH, -1) for w in network.cells[1].rnn.all_weights[0])
+    for weight in (hh, *biases):
+        weight[:, 2] = 0
+    ih[:3, 2], biases[0][:, 2, 0] = 0, torch.tensor([9.0, -9, 9, 1])
+    ih[3, 2] /= 20
+    for verb in VERBS:
+        network.decoder.weight[WORDS.index(f"{verb}s"), 2] = by
+        network.decoder.bias[WORDS.index(verb)] += by * offset
+    return model
+
+
+def test_a_fixed_preference_is_no_finding_and_confirms_no_unit(run):
+    earlier, last = prefer(build(carriers=()), -30), prefer(build(carriers=(), step=10))
+    results = run(last, [earlier], pairs_like_anaphors())
+    assert results.pairs.accuracy.tolist() == pytest.approx([3 / 13, 10 / 13])
+    assert not confirmed(results) and not results.unit_effects.above_chance.any()
+    assert results.pairs.control.tolist() == pytest.approx([3 / 13, 10 / 13])
+    assert not re.search("rise|clearly above the", " ".join(results.findings()))
+
+
+def test_a_number_unit_is_found_on_pairs_that_reuse_one_word(run):
+    results = run(build(), source=pairs_like_anaphors())
+    (row,) = results.pairs.itertuples()
+    assert (row.accuracy, row.control) == pytest.approx((1, (10 / 13) ** 2 + (3 / 13) ** 2))
+    assert row.accuracy > row.threshold and results.unit_effects.above_chance.all()
+
+
+def test_a_unit_that_only_shifts_a_preference_is_not_confirmed_in_a_model_that_has_learned(run):
+    results = run(prefer(build(), 20, offset=np.tanh(1) / (1 + np.exp(-1))))  # which cancels it
+    assert results.unit_effects.query("layer == 1 and unit == 2").chosen.any()
+    assert (1, 2) not in confirmed(results)
+
+
+def test_dead_units_are_not_swept(run):
+    model = build()
+    with torch.no_grad():
+        for weight in model.network.cells[1].rnn.all_weights[0][:2]:
+            weight.view(4, WIDTH, -1)[:, 6:] = 0
+    results = run(model)
+    assert set(results.unit_effects.query("layer == 1").unit) == set(range(6))
+    assert confirmed(results) == {(1, NUMBER_UNIT)}
 
 
 def test_the_trace_holds_the_subjects_number_from_the_subject_on(planted):
@@ -154,7 +216,7 @@ def test_the_report_names_the_unit_and_the_step_at_which_it_appears(planted):
     findings = " ".join(planted.findings())
     assert "Silencing unit 5 of layer 1 lowers" in findings
     assert "from step 10 on, and were not shown to at step 0" in findings
-    assert "against 50% by chance" in findings
+    assert "in every task, and has been in some task since step 10" in findings
     drawn = {"pair_accuracy", "pairs_over_training", "unit_effects", "unit_traces", "unit_patches"}
     assert set(planted.figures()) == drawn | {"effects_over_training"}
 
@@ -165,7 +227,7 @@ def test_a_sweep_over_its_budget_says_so_and_still_finds_the_unit(run, monkeypat
     results = run(build(), effect_budget=1e-9, ablate_to=held_at)
     assert results.unit_effects.groupby("layer").unit.nunique().tolist() == [3, 3]
     assert confirmed(results) == {(1, NUMBER_UNIT)}
-    assert any("6 of the 24 units" in note for note in results.summary["notes"])
+    assert any("6 of the 24 live units" in note for note in results.summary["notes"])
 
 
 @pytest.mark.parametrize("site", ["block", "mlp"])
@@ -182,7 +244,8 @@ def test_the_gradient_predicts_the_harm_of_a_small_change_in_a_transformer(make_
 
 def test_the_probe_gives_the_accuracies_of_the_table(planted):
     model, rows = build(carriers=()), planted.pairs.query("step == 0")
-    found = {row.group: row.value for row in PairProbe("agreement", model, None)(model, None)}
+    metrics = PairProbe("agreement", model, None)(model, None)
+    found = {row.group: row.value for row in metrics if not row.control}
     assert [found[f"{r.task}/{r.condition}"] for r in rows.itertuples()] == rows.accuracy.tolist()
     assert found["all"] == pytest.approx(rows.groupby("task").accuracy.mean().mean())
 
@@ -210,4 +273,7 @@ def test_pairs_are_scored_alike_in_training_and_afterwards(train, tmp_path):
     later = lm_dynamics.analyze(folder, preset="none", pairs=path, probes={"enabled": False}).pairs
     pd.testing.assert_series_equal(live, later.set_index("step").accuracy, check_names=False)
     assert later.step.tolist() == [0, 5, 30]
+    for column in ("control", "threshold"):
+        curve = pair_curves(Results.read(folder), column)["order"]
+        assert curve.tolist() == pytest.approx(later[column].tolist())
     assert "minimal pairs is" in " ".join(Results.read(folder).findings())

@@ -19,6 +19,7 @@ from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.report.topics.features import findings
+from lm_dynamics.store.outputs import UNIT_FEATURES
 from lm_dynamics.store.results import Results
 from lm_dynamics.text.formats.labelled import read_treebank
 from lm_dynamics.text.reading import parse_text
@@ -81,17 +82,45 @@ def planted(measure):
 def test_exactly_the_planted_quote_unit_is_found(planted):
     rows = planted.unit_features.query("feature == 'inside_quotes' and selective")
     assert rows[["unit", "score", "beyond_word"]].values.tolist() == [[QUOTE_UNIT, 1.0, True]]
-    assert set(planted.unit_features.query("selective").unit) == {QUOTE_UNIT, WORD_UNIT}
+    assert set(planted.unit_features.query("selective").unit) == {QUOTE_UNIT}
     assert list(rows)[:6] == ["layer", "unit", "feature", "score", "control", "selective"]
     assert re.match(
         r"The most selective unit, unit 3 .* inside quotes \(AUC 1.00, ", findings(planted)[0]
     )
 
 
-def test_networks_that_track_nothing_have_no_selective_unit(measure):
-    found = [measure(hand_built(False, seed), quoting_text(seed, 150)) for seed in range(20)]
-    assert sum(each.unit_features.selective.any() for each in found) <= 1
-    assert findings(found[0]) == ["No unit passed the control for any of 4 features."]
+def test_networks_that_only_drift_have_no_selective_unit(measure):
+    found = [measure(hand_built(False, seed), quoting_text(seed, 150)) for seed in range(4)]
+    assert not any(each.rows(UNIT_FEATURES, selective=True).size for each in found)
+
+
+def untrained(cell, seed, width=32):
+    network = RecurrentNetwork.from_seed(Architecture(cell, len(TOKENS), 16, (width,)), seed)
+    return LanguageModel(network, Vocabulary(TOKENS), Tokenizer())
+
+
+@pytest.mark.parametrize(("cell", "seed"), [("lstm", 0), ("lstm", 1), ("gru", 2)])
+def test_an_untrained_model_has_no_selective_unit_though_its_units_follow_words(
+    measure, cell, seed
+):
+    results = measure(untrained(cell, seed), quoting_text(seed, 150))
+    assert results.unit_features.query("feature == 'word_length'").score.max() > 0.3
+    assert findings(results) == ["No unit passed the control for any of 4 features."]
+
+
+def test_dead_units_have_no_features(measure):
+    model = untrained("lstm", 0)
+    with torch.no_grad():  # all but eight still pass on a trace of the word
+        for weight in model.network.cells[0].rnn.all_weights[0][:2]:
+            weight.view(4, 32, -1)[:, 8:] *= 1e-5
+    results = measure(model, quoting_text(0, 150))
+    assert set(results.unit_features.unit) == set(results.unit_passages.unit) == set(range(8))
+
+
+def test_a_score_must_beat_its_control_by_more_than_its_own_noise(planted):
+    rows = planted.unit_features
+    assert (rows.selective == (rows.ci_low > rows.control)).all()
+    assert (rows.ci_low <= rows.score).all() and (rows.score <= rows.ci_high).all()
 
 
 def with_slowest(results, unit):
@@ -106,8 +135,10 @@ def test_the_first_finding_says_what_the_slowest_unit_tracks(planted):
         r"\(AUC 1.00, control 0.\d\d\)\.",
         with_slowest(planted, QUOTE_UNIT),
     )
-    assert with_slowest(planted, WORD_UNIT).endswith("only reflects the current word.")
-    assert "unit 0, passed the control for none of 4 features" in with_slowest(planted, 0)
+    # Among so few words, untrained units follow the length of a word as closely.
+    assert "unit 1, passed the control for none of 4 features" in with_slowest(planted, WORD_UNIT)
+    passed = Results({"unit_features.csv": planted.unit_features.assign(selective=True)})
+    assert with_slowest(passed, WORD_UNIT).endswith("only reflects the current word.")
 
 
 def test_the_slowest_units_other_features_are_named_if_they_are_more_than_the_word(planted):
@@ -122,7 +153,7 @@ def test_the_slowest_units_other_features_are_named_if_they_are_more_than_the_wo
 
 def test_a_unit_that_marks_one_word_has_nothing_left_without_word_means(planted):
     rows = planted.unit_features.query(f"unit == {WORD_UNIT}").set_index("feature")
-    assert rows.selective["word_length"] and not rows.beyond_word.any()
+    assert rows.score["word_length"] > 0.5 and not rows.beyond_word.any()
     assert rows.within_word.to_numpy() == pytest.approx((rows.measure == "auc") / 2, abs=1e-3)
 
 
@@ -269,4 +300,4 @@ def test_what_cannot_be_measured_gets_a_note(planted, measure):
     short = measure(hand_built(), quoting_text(sentences=20))
     assert list(short) == ["summary"] and "were not measured" in short.summary["notes"][0]
     endless = parse_text(" ".join(random.Random(0).choices(WORDS, k=1500)), Tokenizer())
-    assert measure(hand_built(), endless).unit_features.selective.any()
+    assert measure(hand_built(), endless).unit_features.score.max() > 0.5

@@ -28,8 +28,8 @@ def test_only_pairs_that_change_count_in_the_test_of_harm():
 
 def test_a_preference_for_one_answer_does_not_beat_chance():
     right, wrong, half = np.ones(200, bool), np.zeros(50, bool), np.arange(200) % 2 == 0
-    assert effects.beats_chance([right, wrong], 0.1, 1) == [False, False]
-    assert effects.beats_chance([right, half], 0.1, 1) == [True, False]
+    assert effects.beats_chance([right, wrong], 0.1) == [False, False]
+    assert effects.beats_chance([right, half], 0.1) == [True, False]
 
 
 def test_a_unit_stands_out_only_if_most_do_less_harm():

@@ -82,3 +82,16 @@ def test_an_interval_over_equal_passages_is_students_over_their_means():
     found = passage_estimate(values.ravel(), np.arange(9).repeat(5))
     assert found == pytest.approx((values.mean(), *expected))
     assert np.isnan(passage_estimate([1, 2], [0, 0]).low)
+
+
+def test_an_effects_standard_error_is_its_spread_over_samples():
+    rng, effects, errors = np.random.default_rng(0), [], []
+    for _ in range(60):
+        slow, noise = rng.normal(size=(2, 256)).repeat(4, axis=1)  # slow, so words are no trials
+        values, types = np.stack([slow, slow > 1]), torch.zeros(1024, dtype=torch.long)
+        (found,) = Labels(values, [False, True], types, 64).compare(
+            (slow / 2 + noise)[None], False
+        )[1]
+        effects.append(found.own[0].numpy())
+        errors.append(found.error[0].numpy())
+    assert np.mean(errors, 0) == pytest.approx(np.std(effects, 0), rel=0.25)

@@ -145,7 +145,7 @@ def _function(units, features, top, steps, rng):
     score = np.where(planted, 0.9, rng.uniform(0, 0.1, len(every)))
     scores = {"score": score, "correlation": score, "strength": score, "within_word": score}
     scored = every.assign(**scores, control=0.2, selective=planted, beyond_word=planted)
-    scored = scored.assign(measure="spearman")
+    scored = scored.assign(measure="spearman", ci_low=score, ci_high=score)
     effects = every[every["feature"] == features[1]].assign(confirmed=planted)
     effects = effects.assign(change=-0.4 * effects["confirmed"], task="<i>nounpp", condition="SP")
     effects = effects.assign(accuracy=0.9 + effects["change"], above_chance=True, p=0.001, z=-3.0)

@@ -22,7 +22,8 @@ class FeatureSettings(Settings):
     """The most passages on which context use is measured, each with 16 targets. null means 96, or
     24 for a model of over 5 million parameters."""
     context_over_training: Literal["cut", "all"] = "cut"
-    """What is done to the context at the earlier snapshots of a series. The last gets all three."""
+    """What is done to the context at the earlier snapshots of a series: `cut` replaces it only as a
+    control. The last gets all three."""
 
     @field_validator("context_distances", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """What each unit tracks, and from which snapshot on."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -14,7 +15,8 @@ from lm_dynamics.analysis.features.labels import RunningText, Values, label_feat
 from lm_dynamics.analysis.features.sample import PASSAGES, SHORTEST, Family, Sample
 from lm_dynamics.analysis.pipeline import Given, Job, Stage
 from lm_dynamics.errors import DataError, warn
-from lm_dynamics.measures.selectivity import joint_control
+from lm_dynamics.measures.selectivity import joint_control, untrained_control
+from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.probes.settings import ProbeSettings
 from lm_dynamics.store import outputs
@@ -29,6 +31,8 @@ _EXAMPLES, _WORDS_BEFORE, _WORDS_AFTER = 3, 14, 4
 _MOST_QUOTED_UNITS = 1500
 _SLOWEST, _STRONGEST = 10, 3  # followed over training: units of a layer, and of each feature in it
 _SHARP_AUC = 0.9
+_INTERVAL = 2  # standard errors either way, for 95% from 64 passages
+_UNTRAINED_UNITS, _MOST_UNTRAINED_UNITS = 32, 256  # of a layer; a narrow one takes several models
 _PAIR = ["layer", "unit", "feature"]
 
 
@@ -41,6 +45,7 @@ class Features(Stage):
         self._samples: list[tuple[Sample, list[Family]]] = []
         self._sources: dict[str, str] = {}  # by feature, the text that it is measured on
         self._earlier: dict[int, pd.DataFrame] = {}
+        self._untrained: dict[tuple[int, str], float] = {}  # a control, by layer and feature
 
     def prepare(self, job: Job) -> None:
         with job.timed("features"):
@@ -131,13 +136,22 @@ class Features(Stage):
         if not self._samples:
             return {}
         with job.timed("features"):
-            rows, extremes = self._measure(job)
             if not job.is_last:
-                self._earlier[job.step] = rows[["score", "control", "selective", "correlation"]]
+                scores = outputs.FEATURE_SCORES
+                self._earlier[job.step] = job.kept(
+                    "features", lambda: self._measure(job)[0][scores]
+                )
+                return {}
+            rows, extremes = self._measure(job)
+            if (rows := rows[~rows.pop("is_dead")]).empty:
+                job.note("Unit features were not measured, as all units are dead.")
                 return {}
             order = _by_interest(rows, job.tables.get(outputs.UNITS.file))
             quoted = _quoted(self._samples[0][0], extremes, order.head(_MOST_QUOTED_UNITS))
-            given = {outputs.UNIT_FEATURES: rows, outputs.UNIT_PASSAGES: quoted}
+            given = {
+                outputs.UNIT_FEATURES: rows.reset_index(drop=True),
+                outputs.UNIT_PASSAGES: quoted,
+            }
             if job.steps:
                 followed = _followed(rows, order)
                 given[outputs.FEATURES_OVER_TRAINING] = pd.concat(
@@ -146,17 +160,44 @@ class Features(Stage):
                 )
             return given
 
+    def _untrained_controls(self, job: Job) -> dict[tuple[int, str], float]:
+        """They depend on the model's shape alone, so a series needs them once."""
+        network, parts = job.model.network, []
+        widths = [width for site, width in network.sites.items() if site.name == job.plan.state]
+        models = -(-_UNTRAINED_UNITS // min(widths))
+        for seed in job.rng("untrained features").integers(2**31, size=models).tolist():
+            untrained = replace(job.model, network=network.untrained(seed))
+            for sample, families in self._samples:
+                for site, states in _layers(untrained, job.plan.state, sample):
+                    some = states[:, :_MOST_UNTRAINED_UNITS]
+                    parts += [
+                        _compare(some, f, False)[0].assign(layer=site.layer) for f in families
+                    ]
+        tests = sum(widths) * len(self._sources)
+        return {
+            (layer, feature): untrained_control(
+                own["effect"].to_numpy(float), measure == "auc", tests
+            )
+            for (layer, feature, measure), own in pd.concat(parts).groupby(
+                ["layer", "feature", "measure"]
+            )
+        }
+
     def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[tuple[Tensor, Tensor]]]]:
         """The rows of unit_features.csv, and by layer what `_extremes` gives."""
+        self._untrained = self._untrained or self._untrained_controls(job)
         parts, largest, extremes = [], list[Tensor](), {}
         for sample, families in self._samples:
-            for site, states in _layers(job, sample):
+            for site, states in _layers(job.model, job.plan.state, sample):
+                is_dead = job.material.text.dead(job.model.network, site)
+                states[:, is_dead] = 0
                 if job.is_last and site.layer not in extremes:
                     extremes[site.layer] = _extremes(states)
                 for family in families:
                     rows, most = _compare(states, family, job.is_last)
                     first = sum(each.shape[2] for each in largest)
-                    parts.append(rows.assign(layer=site.layer, family=rows["family"] + first))
+                    rows = rows.assign(layer=site.layer, is_dead=is_dead[rows["unit"]])
+                    parts.append(rows.assign(family=rows["family"] + first))
                     largest.append(most)
         rows = pd.concat(parts).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
         families_of, is_auc = rows.pop("family").to_numpy(), rows["measure"] == "auc"
@@ -165,9 +206,15 @@ class Features(Stage):
             return np.where(is_auc, (1 + effect) / 2, effect).astype(np.float64).round(6)
 
         controls = [joint_control(each).numpy()[families_of] for each in torch.cat(largest, dim=2)]
-        effect = rows.pop("effect")
-        rows = rows.assign(score=score(effect.abs()), control=score(controls[0].clip(max=1)))
-        rows["selective"] = rows["score"] > rows["control"]
+        untrained = [
+            self._untrained[key] for key in zip(rows["layer"], rows["feature"], strict=True)
+        ]
+        effect, control = rows.pop("effect"), np.maximum(controls[0], untrained).clip(max=1)
+        half = _INTERVAL * rows.pop("error")
+        low, high = effect.abs() - half, (effect.abs() + half).clip(upper=1)
+        rows = rows.assign(score=score(effect.abs()), ci_low=score(low), ci_high=score(high))
+        rows["control"] = score(control)
+        rows["selective"] = rows["ci_low"] > rows["control"]
         rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
         if job.is_last:
             is_sharp = is_auc & (rows["score"] >= _SHARP_AUC)
@@ -180,11 +227,11 @@ class Features(Stage):
         return rows, extremes
 
 
-def _layers(job: Job, sample: Sample) -> Iterator[tuple[Site, Tensor]]:
-    widths = {s: n for s, n in job.model.network.sites.items() if s.name == job.plan.state}
+def _layers(model: LanguageModel, state: str, sample: Sample) -> Iterator[tuple[Site, Tensor]]:
+    widths = {s: n for s, n in model.network.sites.items() if s.name == state}
     sites, size = list(widths), max(1, _MOST_STATES // (max(widths.values()) * sample.places.size))
     for first in range(0, len(sites), size):
-        states = sample.states(job.model, sites[first : first + size])
+        states = sample.states(model, sites[first : first + size])
         for site in list(states):
             yield site, states.pop(site).nan_to_num_()
 
@@ -201,6 +248,7 @@ def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame
         "feature": np.array(family.names, object)[features],
         "measure": np.where(family.binary, "auc", "spearman").astype(object)[features],
         "correlation": torch.cat(correlations).flatten().numpy(),
+        "error": torch.cat([each[0].error for each in effects]).flatten().numpy(),
     }
     largest = []
     for name, parts in zip(("effect", "within"), zip(*effects, strict=True), strict=False):

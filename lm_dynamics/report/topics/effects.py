@@ -75,8 +75,8 @@ def _is_held_at_mean(results: Results) -> bool:
 def _remark(results: Results) -> str:
     remark = "A silenced unit is held at its mean. " * _is_held_at_mean(results)
     if results.rows(UNIT_EFFECTS, above_chance=True).empty:
-        return f"{remark}The model beats chance in no condition, so these changes say little."
-    return f"{remark}Only the conditions in which the model beats chance count."
+        return f"{remark}The model beats its control in no task, so these changes say little."
+    return f"{remark}Only the conditions in which the model beats chance and its control count."
 
 
 @plot(
@@ -204,7 +204,7 @@ def findings(results: Results) -> list[str]:
     if not rows["above_chance"].any():
         return [
             f"Not one of the {swept} tested can be said to serve the minimal pairs, as the intact "
-            "model is not clearly above chance on any task."
+            "model is not clearly above both chance and its control on any task."
         ]
     if not (units := _strongest(results)):
         worst = -100 * rows.loc[rows["above_chance"], "change"].min()
@@ -250,13 +250,18 @@ def _onset(results: Results, unit: Unit) -> str:
     )
 
 
+def _flips_clearly(row: pd.Series) -> bool:
+    """Whether a row of unit_patches.csv lies above its control, or above 0 if it has none."""
+    return bool(row["flipped"] > 0 and row["ci_low"] > np.nan_to_num(row["control"]))
+
+
 def _flips(results: Results, unit: Unit) -> str:
     if (rows := _of(results, UNIT_PATCHES, unit)).empty:
         return ""
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
     action = f"Patching {_name(unit)} from a sentence that calls for the other answer"
-    if not best["flipped"]:
-        return f"{action} flips no answer on the pairs “{cell_name(unit)}”."
+    if not _flips_clearly(best):
+        return f"{action} is not shown to flip more answers than other units do."
     return (
         f"{action} flips {percent(best['flipped'])} of the answers where it does most, which is "
         f"{counted(-best['position'], 'word')} before the difference, against "

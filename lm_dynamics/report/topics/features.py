@@ -149,9 +149,8 @@ def _totals(results: Results) -> str:
         "those also without each word's mean."
     )
     if rate := results.fact("features", "false_positive_rate"):
-        sentence += (
-            f" If none followed any feature, any would pass {number(rate, '.1%')} of the time."
-        )
+        chance = number(rate, ".1%")
+        sentence += f" If none followed any feature, any would pass at most {chance} of the time."
     return sentence
 
 
@@ -207,7 +206,7 @@ def passage_table(results: Results) -> Listing:
 @plot(
     "Each unit against each feature",
     "One column for each unit of the studied layer, slowest first if timescales were mapped. A "
-    "square is coloured only where the unit beats the shifted control.",
+    "square is coloured only where the unit beats shifted labels and an untrained model.",
 )
 def unit_features(results: Results) -> Figure | None:
     rows = results.rows(UNIT_FEATURES, layer=results.studied_layer)

@@ -8,19 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from lm_dynamics.claims.gains import Gain
+from lm_dynamics.claims.pairs import against_control, clear_since, clear_tasks, pair_curves
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis, step_of_gain
+from lm_dynamics.report.drawing import draw_curve, step_axis
 from lm_dynamics.report.page import Listing, Section, plot
-from lm_dynamics.report.wording import MISSING, count, counted, known, percent
-from lm_dynamics.store.outputs import NO_CONDITION, PAIRS, pair_groups
+from lm_dynamics.report.wording import MISSING, count, counted, known, listed, percent
+from lm_dynamics.store.outputs import NO_CONDITION, PAIRS
 from lm_dynamics.store.results import Results
 
-_METRIC = "pair_accuracy"
 _COLOURS = [shade for shade in look.PALETTE if shade != look.INK]
 _MOST_PANELS = 6
 _MOST_ROWS = 80
 _LONGEST_NAME = 48
-LEARNED = 0.1  # a smaller gain over training is given no step
+_MOST_NAMED = 3
+LEARNED = 0.1  # what a lead that was clear from the start must gain, to be given a step
 
 
 def cell_name(row: dict[Any, Any]) -> str:
@@ -41,12 +43,16 @@ def _last(results: Results, *filled: str) -> pd.DataFrame:
     return results.rows(PAIRS, *filled, step=max(results.distinct(PAIRS, "step"), default=0))
 
 
-def accuracy_curves(results: Results) -> pd.DataFrame:
-    """Steps by groups: from pairs.csv, or else from what the probe recorded."""
-    if (rows := results.rows(PAIRS, "accuracy")).empty:
-        groups = results.metric_groups(_METRIC)
-        return pd.DataFrame({group: results.curve(_METRIC, group=group) for group in groups})
-    return pd.DataFrame({step: pair_groups(own) for step, own in rows.groupby("step")}).T
+accuracy_curves = pair_curves
+
+
+def rise_step(results: Results) -> int | None:
+    """The step by which the lead over the control made nine tenths of a clear rise."""
+    if (rows := against_control(results)).empty:
+        return None
+    lead = rows["accuracy"] - rows["control"]
+    has_risen = not rows["clear"].iloc[0] or lead.iloc[-1] - lead.iloc[0] >= LEARNED
+    return Gain(lead, bool(rows["clear"].iloc[-1] and has_risen)).step
 
 
 def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
@@ -59,8 +65,9 @@ def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
 
 @plot(
     "Accuracy by task and condition",
-    "The share of pairs in which the good sentence is the likelier, with its 95% interval. A model "
-    "that only prefers one form of a word is high in one condition and as low in its opposite.",
+    "The share of pairs in which the good sentence is the likelier, with its 95% interval. The "
+    "control is what the model's own preference between the differing words scores without "
+    "context.",
     remark=lambda results: (
         f"Only the first {_MOST_ROWS} are drawn." * (len(_last(results, "accuracy")) > _MOST_ROWS)
     ),
@@ -75,7 +82,8 @@ def pair_accuracy(results: Results) -> Figure | None:
     y = np.arange(len(rows))
     ax.axvline(0.5, color=look.GREY, linewidth=0.8, linestyle="--", label="chance")
     ax.hlines(y, rows["ci_low"], rows["ci_high"], color=look.BLUE, linewidth=1)
-    ax.plot(rows["accuracy"], y, "o", color=look.BLUE, ms=3.5)
+    ax.plot(rows["control"], y, "|", color=look.INK, ms=6, label="control")
+    ax.plot(rows["accuracy"], y, "o", color=look.BLUE, ms=3.5, label="accuracy")
     ax.set_yticks(y, names)
     ax.set(xlim=(-0.03, 1.06), ylim=(len(rows) - 0.4, -0.6), xlabel="Accuracy")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
@@ -85,10 +93,11 @@ def pair_accuracy(results: Results) -> Figure | None:
 
 @plot(
     "Minimal pairs over training",
-    "The black line is the mean of the others. Chance is the dashed line at 50%.",
+    "The black line is the mean of the coloured or thin ones. Its control is what the model's own "
+    "preference between the differing words scores without context.",
 )
 def pairs_over_training(results: Results) -> Figure | None:
-    if len(curves := accuracy_curves(results)) < 2:
+    if len(curves := pair_curves(results)) < 2:
         return None
     tasks = _tasks(curves)
     if len(tasks) > _MOST_PANELS or not any(tasks.values()):
@@ -96,7 +105,8 @@ def pairs_over_training(results: Results) -> Figure | None:
     figure, axes = look.panels(len(tasks), size=(4.2 if len(tasks) == 1 else 1.9, 1.6))
     shades: dict[str, str] = {}
     for ax, (task, groups) in zip(axes, tasks.items(), strict=True):
-        ax.axhline(0.5, color=look.GREY, linewidth=0.8, linestyle="--")
+        control = against_control(results, task)["control"]
+        ax.plot(control, color=look.GREY, linewidth=0.8, linestyle="--", label="control")
         for group in groups:
             if len(groups) > _MOST_PANELS:
                 ax.plot(curves[group], color=look.GREY, linewidth=0.5, alpha=0.6)
@@ -112,18 +122,23 @@ def pairs_over_training(results: Results) -> Figure | None:
 
 
 def findings(results: Results) -> list[str]:
-    if (curves := accuracy_curves(results)).empty:
+    if (curves := pair_curves(results)).empty:
         return []
     about = results.fact("pairs") or results.fact("probes", "pairs") or {}
     kind = "built-in agreement pair" if about.get("built_in") else "minimal pair"
     which = counted(about["pairs"], kind) if "pairs" in about else f"the {kind}s"
-    mean, last = curves["all"], curves.iloc[-1]
-    sentence = f"Accuracy on {which} is {percent(mean.iloc[-1])}, against 50% by chance"
-    if len(mean) > 1:
-        sentence += f" and {percent(mean.iloc[0])} at step {count(mean.index[0])}"
-        if mean.iloc[-1] - mean.iloc[0] >= LEARNED:
-            sentence += f"; nine tenths of its rise came by step {count(step_of_gain(mean))}"
-    sentences = [f"{sentence}."]
+    rows, last = against_control(results), curves.iloc[-1]
+    sentence = (
+        f"Accuracy on {which} is {percent(last['all'])}, against "
+        f"{percent(rows['control'].iloc[-1])} for the model's own preference without context"
+    )
+    if len(rows) > 1:
+        sentence += f" and {percent(rows['accuracy'].iloc[0])} at step {count(rows.index[0])}"
+    if (since := clear_since(results)) is None:
+        return [f"{sentence}, so the model is not shown to choose by context."]
+    if (step := rise_step(results)) is not None:
+        sentence += f"; nine tenths of its rise over that control came by step {count(step)}"
+    sentences = [f"{sentence}.", _where_clear(results, since if len(rows) > 1 else None)]
     cells = last[[group for task, own in _tasks(curves).items() for group in own or [task]]]
     if len(cells) > 1 and cells.min() < cells.max():
         sentences.append(
@@ -134,7 +149,23 @@ def findings(results: Results) -> list[str]:
     return sentences
 
 
+def _where_clear(results: Results, since: int | None) -> str:
+    is_clear, sentence = clear_tasks(results).iloc[-1], "It is clearly above the control"
+    if is_clear.all():
+        sentence += " in every task" * (len(is_clear) > 1)
+    else:
+        sentence += f" in {count(is_clear.sum())} of the {counted(len(is_clear), 'task')}"
+        if len(others := is_clear.index[~is_clear]) <= _MOST_NAMED:
+            sentence += f" (not in {listed(list(others))})"
+    if since is not None:
+        sentence += (
+            f", and has been{' in some task' * (len(is_clear) > 1)} since step {count(since)}"
+        )
+    return f"{sentence}."
+
+
 def pairs_table(results: Results) -> Listing:
+    is_clear = clear_tasks(results).tail(1).any()
     rows = [
         {
             "task": row["task"],
@@ -145,6 +176,8 @@ def pairs_table(results: Results) -> Listing:
             "95% interval": f"{percent(row['ci_low'])} to {percent(row['ci_high'])}"
             if known(row["accuracy"])
             else MISSING,
+            "control": percent(row["control"]),
+            "task above its control": "clearly" if is_clear.get(row["task"]) else "not shown",
         }
         for row in _last(results).to_dict("records")
     ]

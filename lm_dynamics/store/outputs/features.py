@@ -1,6 +1,6 @@
 """The tables on unit features."""
 
-from lm_dynamics.store.outputs.columns import LAYER, STEP, UNIT
+from lm_dynamics.store.outputs.columns import LAYER, STEP, UNIT, interval
 from lm_dynamics.store.schema import Column, Table
 
 _FEATURE = Column("feature", str, "such as `inside_quotes`, `sentence_position` or `pos=NOUN`")
@@ -13,15 +13,16 @@ _SCORES = [
     Column(
         "control",
         float,
-        "the score to beat: at least the highest that any unit of the layer gets with the labels shifted by whole passages",
+        "the score to beat: the higher of what any unit of the layer gets with the labels shifted by whole passages, and of what an untrained layer's units reach",
     ),
-    Column("selective", bool, "whether `score` is over `control`"),
+    Column("selective", bool, "whether `ci_low` is over `control`"),
     Column("correlation", float, "Spearman's, with its sign, for either kind of feature"),
+    *interval("score", "ci_"),
 ]
 FEATURE_SCORES = [column.name for column in _SCORES]
 UNIT_FEATURES = Table(
     "unit_features.csv",
-    "How closely each unit's mapped state follows each feature of the text.",
+    "How closely each live unit's mapped state follows each feature of the text.",
     [
         LAYER,
         UNIT,
