@@ -71,12 +71,6 @@ def control_keys(ax: Axes, controls: list[str]) -> None:
         look.key(ax, f"control: {control.replace('_', ' ')}", linestyle=line, linewidth=0.9)
 
 
-def step_of_gain(curve: pd.Series, share: float = 0.9) -> int:
-    """The first measured step by which a curve has made `share` of its rise to its peak."""
-    start = curve.iloc[0]
-    return int(curve.index[curve >= start + share * (curve.max() - start)][0])
-
-
 def studied_units(results: Results, *filled: str) -> pd.DataFrame:
     return results.rows(UNITS, *filled, layer=results.studied_layer)
 

@@ -176,7 +176,7 @@ def test_a_fixed_preference_is_no_finding_and_confirms_no_unit(run):
     assert not re.search("rise|clearly above the", " ".join(results.findings()))
 
 
-def test_a_number_unit_is_found_on_pairs_that_reuse_one_word(run):
+def test_a_model_that_has_learned_is_clear_on_pairs_that_reuse_one_word(run):
     results = run(build(), source=pairs_like_anaphors())
     (row,) = results.pairs.itertuples()
     assert (row.accuracy, row.control) == pytest.approx((1, (10 / 13) ** 2 + (3 / 13) ** 2))

@@ -68,7 +68,9 @@ def appears_at(results: Results, row: dict[Any, Any]) -> int | None:
 
 def _scores(row: dict[Any, Any]) -> str:
     measure = "AUC" if row["measure"] == "auc" else "rank correlation"
-    return f"{measure} {number(row['score'])}, control {number(row['control'])}"
+    scores = f"{measure} {number(row['score'])}, control {number(row['control'])}"
+    is_within_noise = row["score"] > row["control"] and not row["selective"]
+    return scores + ", which is within its interval" * is_within_noise
 
 
 def _word_share(row: dict[Any, Any]) -> str:
