@@ -30,6 +30,7 @@ from lm_dynamics.store.summary import provenance
 from lm_dynamics.store.tables import read_table, write_table
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.text.sources import find_source
 from lm_dynamics.training.record import Mirror, RunRecord
 
 _LOG_EVERY = 10
@@ -101,6 +102,11 @@ class Recorder:
         began = read_table(path).get("data_hash") if path.exists() else None
         corpus = _corpus_of(model, self._data, began)
         self._data_hash = corpus.fingerprint
+        if all(part.split is None for part in find_source(self._data.path).parts):
+            warn(
+                "The corpus does not come split, so the text that the probes hold out may be text "
+                "that your loop trains on. Pass a folder with your train, valid and test files."
+            )
         summary = self._earlier_summary(out, architecture) or provenance("training", None)
         kept = summary.setdefault("warnings", [])
         forget_unreached(kept)

@@ -104,7 +104,7 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
     base = source if adapter is None else _base_of(adapter, source)
     model = _pretrained(base)
     state = _json(source / "trainer_state.json")
-    if "data_hash" in state and getattr(model.config, "rescale_every", 0):
+    if "data_hash" in state and getattr(model.config, "rescale_every", False):
         model.base_model.layers_are_rescaled = True  # as release 0.1.0 saved an RWKV's snapshots
     if adapter is not None:
         _add_adapter(model, adapter, source)
@@ -163,7 +163,7 @@ def _adapter_of(source: Path) -> Any:
     with _explained(f"its {_ADAPTER} cannot be read"):
         with missing_extra("hf", "An adapter"):
             from peft import PeftConfig
-        adapter = PeftConfig.from_pretrained(name, **where)
+        adapter: Any = PeftConfig.from_pretrained(name, **where)
     if adapter.is_prompt_learning or adapter.peft_type == "XLORA":
         raise CheckpointError(f"its adapter does more than change its weights.\n{MERGE_CURE}")
     adapter.megatron_config = None  # with it, PEFT would import a module that the file names

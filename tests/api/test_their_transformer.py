@@ -90,6 +90,7 @@ def test_a_full_disk_is_a_warning_and_leaves_no_half_of_a_snapshot(
         recorder.step()
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint-0"]
     assert "No space left" in Results.read(tmp_path).summary["warnings"][-1]
+    assert "does not come split" in " ".join(Results.read(tmp_path).summary["warnings"])
 
 
 def test_the_examples_callback_leaves_the_trainer_unchanged_and_resumes_with_it(

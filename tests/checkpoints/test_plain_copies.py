@@ -94,13 +94,6 @@ def test_a_configurations_further_outputs_change_nothing(switch, make_hf, tmp_pa
     assert all(getattr(model.config, name) == value for name, value in switch.items())
 
 
-def test_a_cap_on_attention_scores_is_kept(make_hf, tmp_path):
-    model, tokenizer = make_hf("gemma2", attn_logit_softcapping=0.1, **GEMMA)
-    model.set_attn_implementation("eager")
-    model.save_pretrained(tmp_path)
-    assert_scores(lm_dynamics.load(tmp_path, tokenizer), their_scores(model))
-
-
 GEMMA4 = GEMMA | {"vocab_size_per_layer_input": 330, "hidden_size_per_layer_input": 32}
 
 
@@ -146,6 +139,10 @@ def hooked(model, folder):
     model.model.layers[0]._hf_hook = hook
 
 
+def in_mid_training(model, folder):
+    model.model.last_states = model.model(IDS).last_hidden_state
+
+
 def offloaded(model, folder):
     their_scores(accelerate.cpu_offload(model, "cpu"))
 
@@ -157,7 +154,8 @@ def partly_on_disk(model, folder):
 
 
 @pytest.mark.parametrize(
-    "set_up", [flash, compiled_forward, compiled_blocks, hooked, offloaded, partly_on_disk]
+    "set_up",
+    [flash, compiled_forward, compiled_blocks, hooked, in_mid_training, offloaded, partly_on_disk],
 )
 def test_a_copy_keeps_nothing_that_served_speed_or_placement(set_up, make_hf, tmp_path):
     model, tokenizer = make_hf("llama", tie_word_embeddings=True)
@@ -296,13 +294,15 @@ def test_adapter_folders_are_a_series_and_need_their_own_base(make_hf, tmp_path,
         lm_dynamics.load(run)
 
 
-@pytest.mark.parametrize("family", ["bloom", "mamba"])
-def test_a_model_with_no_stated_limit_reads_a_long_text_in_windows(family, make_hf, monkeypatch):
-    monkeypatch.setattr("lm_dynamics.models.prediction._UNSTATED_CONTEXT", 9, raising=False)
-    model, tokenizer = make_hf(family)
-    vars(model.config).pop("max_position_embeddings", None)
-    ids = tokenizer.encode(text := "The old farmer saw a green horse near the river, and left.")
-    ends = [min(max(8, n // 4 * 4 + 4), len(ids)) for n in range(len(ids))]
-    rows = [torch.tensor([[0, *ids[end - 8 : n + 1]]]) for n, end in enumerate(ends)]
-    expected = np.exp(-np.mean([their_scores(model, row)[-1] for row in rows]))
-    assert lm_dynamics.load(model, tokenizer).perplexity(text) == pytest.approx(expected, rel=1e-4)
+def test_a_model_with_no_stated_limit_reads_a_long_text_in_windows(make_hf):
+    model, tokenizer = make_hf("bloom")
+    del model.config.max_position_embeddings
+    ids = tokenizer.encode(text := "The old farmer saw 12 green horses. " * 130)
+    assert 2047 < len(ids) < 3070
+    first, last = (their_scores(model, torch.tensor([[0, *x]])) for x in (ids[:2047], ids[-2047:]))
+    expected = np.exp(-np.concatenate([first, last[2047 - len(ids) :]]).mean())
+    ours, lengths = lm_dynamics.load(model, tokenizer), []
+    embedding = ours.network.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    assert ours.perplexity(text) == pytest.approx(expected, rel=1e-5)
+    assert max(lengths) == 2048

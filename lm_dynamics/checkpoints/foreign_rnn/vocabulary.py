@@ -133,9 +133,9 @@ class _Matcher:
 def check_padding(vocabulary: Vocabulary) -> None:
     """For a model that skips the token with id 0, which ours would read."""
     if not re.search("pad|mask|unused|^$", first := vocabulary.tokens[0], re.IGNORECASE):
-        warn(
+        raise CheckpointError(
             f"the model skips the token with id 0 (mask_zero), and we do not. That is {first!r} in "
-            f"this vocabulary, which does not look like padding. {_CURE}"
+            f"this vocabulary, which does not look like padding.\n{_CURE}"
         )
 
 

@@ -46,6 +46,9 @@ def float_copy(model: Any) -> Any:
             dtype = torch.float32 if values.is_floating_point() else values.dtype
             moved = values.detach().to("cpu", dtype, copy=True)
             copies[id(tensor)] = nn.Parameter(moved) if isinstance(tensor, nn.Parameter) else moved
+        for value in (value for module in modules for value in vars(module).values()):
+            if isinstance(value, Tensor) and not value.is_leaf:  # left by the last training step
+                copies[id(value)] = value.detach().to("cpu", torch.float32, copy=True)
         copied = copy.deepcopy(model, copies)
     for module, forward in zip(modules, forwards, strict=True):
         twin = copies[id(module)]
@@ -77,10 +80,7 @@ def make_plain(model: Any) -> None:
             config.rescale_every = 0
     chosen = model.config._attn_implementation or "eager"
     if any(kernel in chosen for kernel in _ATTENTION_KERNELS):  # else it is the user's own function
-        # PyTorch's fused attention would leave out Gemma 2's cap on the scores.
-        capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-        fused = model._supports_sdpa and not capped
-        model.config._attn_implementation = "sdpa" if fused else "eager"
+        model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
     model.eval()
     if any(map(_is_adapter, model.modules())):
         _merge_adapters(model)

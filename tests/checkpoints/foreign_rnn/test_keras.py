@@ -127,9 +127,9 @@ def test_a_setting_cannot_contradict_the_file(files):
         load(files / NEW / "lstm_hard.keras", TOKENS, gate_activation="sigmoid")
 
 
-def test_a_word_at_the_id_that_keras_masks_is_said(files, words, warnings):
-    load(files / NEW / "functional.keras", words)
-    assert "mask_zero" in warnings[0]
+def test_a_word_at_the_id_that_keras_masks_is_refused(files, words):
+    with pytest.raises(CheckpointError, match=r"mask_zero.*\n.*vocab="):
+        load(files / NEW / "functional.keras", words)
 
 
 @pytest.mark.parametrize(("version", "cause"), [("1.2.2", "Keras 1"), ("2.2.4-tf", "TensorFlow 1")])
