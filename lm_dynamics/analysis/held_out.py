@@ -45,21 +45,29 @@ class PastRun:
     def held_out(self) -> HeldOut:
         return HeldOut.load(self.folder / "probes")
 
-    def overlaps(self, corpus: Corpus) -> bool:
-        """Whether the corpus holds this run's text, however it is stored and split."""
-        if corpus.fingerprint == self.data_hash:
+    def corpus(self, named: Corpus, path: str | None) -> Corpus | None:
+        """The text at `path` as this run read it, in the `named` corpus's tokens, if it is that."""
+        level = named.tokenizer.level
+        vocabulary = None if self.made_vocabulary else named.vocabulary
+        tokenizer = None if self.made_vocabulary else named.tokenizer
+        for encoding in dict.fromkeys([named.settings.encoding, self.data.encoding]):
+            data = self.data.model_copy(update={"path": path, "encoding": encoding})
+            with suppress(DataError):
+                corpus = prepare_corpus(data, level, vocabulary, tokenizer, self.data_hash)
+                if corpus.fingerprint == self.data_hash:
+                    return corpus
+        return None
+
+    def overlaps(self, named: Corpus) -> bool:
+        """Whether a corpus holds this run's text, however it is stored and split."""
+        if named.fingerprint == self.data_hash or _holds(named, self.held_out.documents):
             return True
-        codec = Codec(corpus.tokenizer, corpus.vocabulary)
-        splits = [s.ids.view(np.uint8).data for s in (corpus.train, corpus.valid, corpus.test)]
-        excerpts, present = _excerpts(self.held_out.documents), 0
-        for excerpt in excerpts:
-            with suppress(DataError):  # a token that the vocabulary lacks is not in the corpus
-                text = codec.encode([Document((excerpt,))])
-                ids = text.ids[text.word_starts[0] : text.word_ends[-1]]
-                if np.count_nonzero(ids == corpus.vocabulary.unknown_id) < len(ids) / 2:
-                    written = re.escape(ids.astype(corpus.train.ids.dtype).tobytes())
-                    present += any(re.search(written, split) for split in splits)
-        return present > _OVERLAP * len(excerpts)
+        # A part of the run's folder, such as train.txt, may hold none of its held-out text.
+        path = located(named.settings.path)
+        if path is None or self.corpus_path not in path.parents:
+            return False
+        whole = self.corpus(named, str(self.corpus_path))
+        return whole is not None and _holds(whole, named.held_out().documents)
 
 
 def past_runs(model: LanguageModel) -> Iterator[PastRun]:
@@ -77,7 +85,7 @@ def past_runs(model: LanguageModel) -> Iterator[PastRun]:
 def held_out_of(corpus: Corpus, model: LanguageModel) -> HeldOut:
     """The corpus's held-out text or, if a run trained the model on it, what that run held out."""
     if run := _run_on(corpus, model):
-        log.info("This is the corpus of %s, so that run's held-out text is used.", run.folder)
+        log.info("%s was trained on this corpus, so its held-out text is used.", run.folder)
         seed = corpus.settings.model_dump(include={"seed"}, exclude_unset=True)
         return replace(run.held_out, **seed)  # which still decides what the probes draw
     return corpus.held_out()
@@ -88,15 +96,10 @@ def split_as_trained(corpus: Corpus, model: LanguageModel) -> Corpus:
     run = None if corpus.comes_split else _run_on(corpus, model)
     if run is None or run.data_hash == corpus.fingerprint:
         return corpus
-    path, tokenizer = corpus.settings.path, model.tokenizer
-    tokens = (None, None) if run.made_vocabulary else (model.vocabulary, tokenizer)
-    for encoding in dict.fromkeys([corpus.settings.encoding, run.data.encoding]):
-        data = run.data.model_copy(update={"path": path, "encoding": encoding})
-        with suppress(DataError):
-            again = prepare_corpus(data, tokenizer.level, *tokens, run.data_hash)
-            if again.fingerprint == run.data_hash:
-                log.info("This is the corpus of %s, so that run's split is used.", run.folder)
-                return again
+    path = corpus.settings.path
+    if again := run.corpus(corpus, path):
+        log.info("This is the corpus of %s, so that run's split is used.", run.folder)
+        return again
     raise SettingError(
         f"{path or 'the sample corpus'} holds text that {run.folder} was trained on, but it "
         "is not that run's corpus, so a new split would hold out text that the model knows.\n"
@@ -146,6 +149,21 @@ def _holds_every_token(corpus: Corpus, model: LanguageModel) -> bool:
     is_present = corpus.token_counts > 0
     is_present[corpus.valid.ids] = is_present[corpus.test.ids] = True
     return set(np.flatnonzero(~is_present).tolist()) <= {corpus.vocabulary.unknown_id}
+
+
+def _holds(corpus: Corpus, documents: Sequence[Document]) -> bool:
+    """Whether enough excerpts of the documents occur in the corpus, in any of its splits."""
+    codec = Codec(corpus.tokenizer, corpus.vocabulary)
+    splits = [split.ids.view(np.uint8).data for split in (corpus.train, corpus.valid, corpus.test)]
+    excerpts, present = _excerpts(documents), 0
+    for excerpt in excerpts:
+        with suppress(DataError):  # a token that the vocabulary lacks is not in the corpus
+            text = codec.encode([Document((excerpt,))])
+            ids = text.ids[text.word_starts[0] : text.word_ends[-1]]
+            if np.count_nonzero(ids == corpus.vocabulary.unknown_id) < len(ids) / 2:
+                written = re.escape(ids.astype(corpus.train.ids.dtype).tobytes())
+                present += any(re.search(written, split) for split in splits)
+    return present > _OVERLAP * len(excerpts)
 
 
 def _excerpts(documents: Sequence[Document]) -> list[Sentence]:

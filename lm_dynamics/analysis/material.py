@@ -83,11 +83,11 @@ class Material:
 
     def documents_for(self, other: LanguageModel) -> Sequence[Document]:
         """The documents, less any held-out text that a second model was trained on."""
-        runs, training = list(past_runs(other)), self.training
+        training, ours = self.training, list(past_runs(self.training.model))
+        runs = [run for run in past_runs(other) if run not in ours]
         if not runs or not training.held_out:
             return self.documents
-        run = next(past_runs(training.model), None)
-        corpus = located(training.data.path) or (run.corpus_path if run else None)
+        corpus = located(training.data.path) or (ours[0].corpus_path if ours else None)
         return unseen_by(runs, self.documents, training.held_out, corpus)
 
     def read(self, source: str) -> Text:

@@ -63,6 +63,11 @@ def test_an_analysis_of_the_runs_corpus_reads_what_the_run_held_out(first, corpu
     assert names(material.documents) == held_out(first)
 
 
+def test_a_file_that_the_run_trained_on_gives_no_held_out_text_of_its_own(first, toy_text):
+    trained = min(path for path in toy_text.iterdir() if path.name not in held_out(first))
+    assert names(analysed(last(first), trained).documents) == held_out(first)
+
+
 def test_another_corpus_gives_its_own_held_out_text(first, toy_text, tmp_path):
     for path in sorted(toy_text.iterdir())[:10]:
         (tmp_path / f"other-{path.name}").write_text(path.read_text().replace(" the ", " the old "))
