@@ -154,11 +154,11 @@ def _check_is_text(cells: pd.Series, others: pd.DataFrame, path: object, is_grou
     if is_grouped or len(cells) < 2:
         return
     if heading in _WORDS:
-        are_words = (cells.str.split().str.len() == 1).mean() >= _MOSTLY
+        are_words = cells.map(lambda cell: len(cell.split()) == 1).mean() >= _MOSTLY
     else:  # one-word sentences are rare, but are taken at their heading's word
         has_words = any(plain_name(str(name)) in _WORDS for name in others)
         may_group = heading != "sentence" and (others.nunique() < len(cells)).any()
-        are_words = (has_words or may_group) and cells.map(is_word).mean() >= _MOSTLY
+        are_words = bool(has_words or may_group) and cells.map(is_word).mean() >= _MOSTLY
     if are_words:
         raise DataError(
             f"{path} has a word to a row, and each would be read with no context.\nAdd {_GROUP}. "

@@ -16,7 +16,8 @@ from lm_dynamics.text.formats.files import SMALL_FILE_BYTES, File
 
 _DELIMITERS = "\t;,|"
 _FIRST_LINES, _LONGEST_LINE = 100, 2000  # where headings are looked for
-_QUOTED_CELL = re.compile(r'(?<![^\t\n]) *+"(?:[^"\t]|"")*+"(?![^\t\n])')
+# One that held both a tab and a line break would be two rows that open and close a quotation.
+_QUOTED_CELL = re.compile(r'(?<![^\t\n]) *+"(?:(?:[^"\t]|"")*+|(?:[^"\n]|"")*+)"(?![^\t\n])')
 _VISIBLE = re.compile(r"\S")
 _NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
 _UNSPACED = regex.compile(
@@ -86,6 +87,11 @@ class Sheet:
             if self.delimiter == "\t":
                 cure = "Give every column a heading, and take any tab out of the text."
             raise DataError(f"{place} has more cells than there are columns.\n{cure}")
+        if len(cells) < len(self.headings) and self.delimiter == "\t" and "\t" in "".join(cells):
+            raise DataError(
+                f"{place} opens a quotation in one cell and closes it in another.\n"
+                "Put double quotes around each of those cells, and double each one inside it."
+            )
         is_list = len(self.headings) == 1 and File(Path(self.path)).suffix != ".csv"
         if is_list and "\n" in "".join(cells):
             raise DataError(

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import lm_dynamics
+from lm_dynamics.errors import collected_warnings
 
 TEXTS = ["The farmer saw a quokka.", "A: What fell?\nB:  10\u00a0000\tcups", " the river", "old"]
 WORDS = ["The", '"old', "farmer", 'left"', "A", "baker", "saw"]
@@ -76,6 +77,16 @@ def test_a_word_is_as_likely_as_the_text_up_to_its_end_makes_it(kind, boundary, 
     pd.testing.assert_frame_equal(words[list(expected)], expected, atol=1e-4, rtol=0)
 
 
+def test_a_tokenizer_without_a_decoder_has_the_same_boundaries(byte_level):
+    from tokenizers import Tokenizer
+
+    network, tokenizer = byte_level
+    definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"decoder": None}
+    bare = lm_dynamics.load(network, Tokenizer.from_str(json.dumps(definition)))
+    expected = slowly(*byte_level, TEXTS[0], True).surprisal
+    np.testing.assert_allclose(bare.surprisal(TEXTS[:1]).surprisal, expected, atol=1e-4)
+
+
 def test_windows_move_a_boundary_between_words_and_lose_none(make_hf):
     model = lm_dynamics.load(*make_hf(max_position_embeddings=16))
     text = " ".join([TEXTS[0]] * 5)
@@ -100,6 +111,12 @@ def test_a_pair_is_read_with_its_own_white_space(byte_level, tmp_path):
     for source in ([pair], tmp_path / "a.csv"):
         scores = lm_dynamics.minimal_pairs(model, source)[["good", "bad"]]
         np.testing.assert_allclose(scores.iloc[0], expected, atol=1e-3)
+
+
+def test_a_pair_that_differs_in_its_white_space_is_warned_of(byte_level):
+    with collected_warnings() as warnings:
+        lm_dynamics.minimal_pairs(lm_dynamics.load(*byte_level), [("A\u00a0baker", "A bakers")])
+    assert any("white space" in warning for warning in warnings)
 
 
 def test_running_text_starts_as_a_llama_style_tokenizer_starts_it(llama_style, tmp_path):
