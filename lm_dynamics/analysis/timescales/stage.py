@@ -49,8 +49,7 @@ class Timescales(Stage):
         with job.timed("normalisation"):
             calibration = calibrate(job.model.network, text, plan.state)
         with job.timed("map"):
-            curves = _checked_curves(calibration, trials, plan)
-            fitted = fit_units(curves, plan)
+            curves, fitted = _map(calibration, trials, plan)
         with job.timed("intervals"):
             fits = {name: with_intervals(fitted, curves, plan)}
             layers = {name: layer_rows(fits[name], curves, plan)}
@@ -71,11 +70,10 @@ class Timescales(Stage):
         del curves  # only one condition's trials are in memory at a time
         with job.timed("conditions"):
             for other, scale, their_trials in _other_conditions(job, calibration):
-                curves = _checked_curves(scale, their_trials, plan)
-                if scale.network is calibration.network:  # equal lengths alone would hide a counter
-                    pairs = zip(curves, counting, strict=True)
-                    curves = [replace(c, counts=c.counts | counts) for c, counts in pairs]
-                fits[other] = with_intervals(fit_units(curves, plan), curves, plan)
+                # A condition of equal lengths would hide a counter that the main one found.
+                known = counting if scale.network is calibration.network else []
+                curves, fitted = _map(scale, their_trials, plan, known)
+                fits[other] = with_intervals(fitted, curves, plan)
                 layers[other] = layer_rows(fits[other], curves, plan)
                 arrays |= _curve_arrays(curves, fits[other], plan.onset, prefix=f"{other}_")
                 del curves
@@ -108,11 +106,20 @@ class Correlations(Stage):
         return {outputs.CORRELATIONS: rows}
 
 
-def _checked_curves(calibration: Calibration, trials: Sequence[Trial], plan: Plan) -> list[Curves]:
+def _map(
+    calibration: Calibration, trials: Sequence[Trial], plan: Plan, counting: Sequence[Any] = ()
+) -> tuple[list[Curves], pd.DataFrame]:
+    """One condition's curves and fits. `counting` marks, by layer, units known to count tokens."""
     curves = measure_curves(calibration, trials, plan.onset)
-    if not plan.settings.find_counters:
-        return curves
-    return with_counting(curves, calibration, trials, plan)
+    units = fit_units(curves, plan)
+    if not (plan.settings.find_counters and (is_long := units["speed"] == "long").any()):
+        return curves, units
+    curves = with_counting(curves, calibration, trials, plan)
+    for layer, counts in enumerate(counting):
+        curves[layer] = replace(curves[layer], counts=curves[layer].counts | counts)
+    if np.hstack([layer.counts for layer in curves])[is_long].any():
+        units = fit_units(curves, plan)
+    return curves, units
 
 
 def _other_conditions(

@@ -85,7 +85,7 @@ def _shares(results: Results, layer: dict[str, Any]) -> str:
     return sentence
 
 
-def _dead_and_counters(layer: dict[str, Any]) -> str:
+def _dead_and_counters(layer: dict[Any, Any]) -> str:
     nouns = {"dead": "dead unit", "counters": "counter"}
     kinds = [counted(int(layer[name]), noun) for name, noun in nouns.items() if layer[name] > 0]
     return " and ".join(kinds)
