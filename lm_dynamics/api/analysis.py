@@ -74,12 +74,15 @@ def analyze(
         raise SettingError(
             f"text is a {type(text).__name__}.\nPass a path, or the text as one string."
         )
-    if isinstance(settings.get("analysis"), str):  # as the command spells it
-        preset = settings.pop("analysis")
+    if "analysis" in settings:
+        raise SettingError(
+            "analysis= is not an argument.\n"
+            "Name a preset with preset=, and give its settings by their own names."
+        )
     vocab = settings.pop("vocab", None)
     literal = text if isinstance(text, str) and _is_the_text_itself(text) else None
     whole = {key: settings.pop(key) for key in AnalyzeSettings.model_fields if key in settings}
-    whole["analysis"] = analysis_preset(preset) | whole.get("analysis", {}) | settings
+    whole["analysis"] = analysis_preset(preset) | settings
     paths = {"checkpoint": model, "vocab": vocab, "compare": compare, "out": out}
     paths["text"] = None if literal else text
     whole |= {key: value for key, value in paths.items() if isinstance(value, str | Path)}

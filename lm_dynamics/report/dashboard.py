@@ -63,8 +63,8 @@ CURVES = {
         for tagger in ("pos", "next_pos", "topic")
     },
     "Minimal pairs": {
-        "Accuracy by task": metric_key("pair_accuracy") + "/[^/]+",
-        "Accuracy by condition": metric_key("pair_accuracy") + "/[^/]+/.+",
+        "Accuracy by task": metric_key("pair_accuracy") + "/[^/]+(/control_context_free)?",
+        "Accuracy by condition": metric_key("pair_accuracy") + "/[^/]+/(?!control_)[^/]+",
     },
     "Timescales over training": {
         "Share of long units": f"timescales/share_long{_LAYERS}",

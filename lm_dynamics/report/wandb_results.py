@@ -18,6 +18,8 @@ from lm_dynamics.store.outputs import (
     METRICS,
     OVER_TRAINING,
     OVER_TRAINING_LAYERS,
+    PAIR_ACCURACY,
+    PAIR_CONTROLS,
     PAIRS,
     SELF_SIMILARITY,
     SIMILARITY,
@@ -61,7 +63,12 @@ def _log_series(run: wandb.Run, results: Results, last_sent: int) -> None:
                 entry[f"timescales/{measure}/layer_{row['layer']}"] = row[measure]
     for step, rows in results.rows(PAIRS, "accuracy").groupby(STEP):
         # If the run's probe scored pairs too, this analysis's are the ones that were asked for.
-        accuracies = {metric_key("pair_accuracy", group=g): v for g, v in pair_groups(rows).items()}
+        accuracies = {
+            metric_key(PAIR_ACCURACY, group=group, control=control): value
+            for column, control in PAIR_CONTROLS.items()
+            if column in rows
+            for group, value in pair_groups(rows, column).items()
+        }
         entries.setdefault(step, {STEP: step}).update(accuracies)
     for step, entry in sorted(entries.items()):
         if step > last_sent:

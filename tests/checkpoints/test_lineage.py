@@ -87,9 +87,7 @@ def test_an_analysis_and_its_report_name_a_copy_and_another_runs_snapshot(
         model.network.load_state_dict(runs[1e-5, seed][step])
         native.save(model, tmp_path / f"step{step}.ckpt")
     shutil.copy(tmp_path / "step60.ckpt", tmp_path / "step30.ckpt")
-    results = analyze(
-        tmp_path, toy_text / "story-00.txt", tmp_path / "out", analysis={"enabled": False}
-    )
+    results = analyze(tmp_path, toy_text / "story-00.txt", tmp_path / "out", enabled=False)
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     for said in (page, " ".join(results.summary["warnings"])):
         assert "step30.ckpt (step 30) and step60.ckpt (step 60) have identical weights" in said

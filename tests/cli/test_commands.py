@@ -68,7 +68,7 @@ def test_the_library_gives_the_commands_tables_and_writes_nothing(
 def test_the_analysis_of_a_run_carries_its_cuts_and_extensions(train, tmp_path):
     often = ["probes=none", "trainer.validate_every=2", "resume=true"]
     live = Results.read(train(train(tmp_path, *often), *often, "trainer.max_steps=34")).metrics
-    later = lm_dynamics.analyze(tmp_path, analysis="none", probes={"taggers": []}).metrics
+    later = lm_dynamics.analyze(tmp_path, preset="none", probes={"taggers": []}).metrics
     marks = [table.query("metric in ['rate_cut', 'phase']") for table in (live, later)]
     assert set(marks[0].metric) == {"rate_cut", "phase"} and later.step.is_monotonic_increasing
     assert (
