@@ -13,7 +13,8 @@ import torch
 
 from benchmarks.baselines import WARM_UP
 from benchmarks.processes import alone
-from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.api.composing import Grammar
+from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.training.run import TrainingRun

@@ -1,31 +1,32 @@
-"""Saying how far a long piece of work has got, in lines that suit a terminal and a log alike."""
+"""Saying how far a long piece of work has got: a bar in a terminal, and otherwise lines of log."""
 
 import logging
+import sys
 from collections.abc import Iterable, Iterator
-from time import monotonic
-from typing import TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 Item = TypeVar("Item")
 
+log = logging.getLogger("lm_dynamics")
 _SECONDS_BETWEEN = 10
+_TO_LOG = SimpleNamespace(write=lambda text: text.strip() and log.info("%s", text.strip()))
+
+
+def progress_bar(count: int, work: str, **options: Any) -> Any:
+    if not sys.stderr.isatty():
+        options |= {"file": _TO_LOG, "ncols": 0, "mininterval": 3 * _SECONDS_BETWEEN}
+        options["position"] = 0  # or nested work would write codes that move the cursor
+    return tqdm(total=count, desc=work, miniters=1, **options)
 
 
 def with_progress(items: Iterable[Item], count: int, work: str) -> Iterator[Item]:
     """`items`, which take about equally long. Work that is soon done says nothing."""
-    start = said = monotonic()
-    done = 0
-    for item in items:  # `enumerate` would keep it, and it may be a whole model
-        yield item
-        del item
-        done += 1  # noqa: SIM113
-        if done < count and (now := monotonic()) - said >= _SECONDS_BETWEEN:
-            said, left = now, (now - start) * (count - done) / done
-            logging.getLogger("lm_dynamics").info(
-                "%s: %.0f%% done, about %s left", work, 100 * done / count, _duration(left)
-            )
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    quiet = not log.isEnabledFor(logging.INFO)
+    with progress_bar(count, work, delay=_SECONDS_BETWEEN, leave=False, disable=quiet) as bar:
+        for item in items:  # tqdm's own loop would keep it, and it may be a whole model
+            yield item
+            del item
+            bar.update()

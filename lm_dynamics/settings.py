@@ -1,5 +1,6 @@
 """The base of every group of settings. Each field is an override, and holds its only default."""
 
+from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar
@@ -15,9 +16,11 @@ from pydantic import (
 
 from lm_dynamics.errors import SettingError
 
+Key = tuple[str, ...]
 
-def _as_targets(given: Any) -> list[Any]:
-    entries = given if isinstance(given, list | tuple) else [given]
+
+def _as_targets(value: Any) -> list[Any]:
+    entries = _items(value)
     entries = [{"_target_": entry} if isinstance(entry, str) else entry for entry in entries]
     if not all(isinstance(e, dict) and isinstance(e.get("_target_"), str) for e in entries):
         raise ValueError("each entry needs a _target_, such as my_file.py:name")
@@ -50,11 +53,11 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _numbers_are_usable(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    def _numbers_are_usable(cls, typed: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         """Pydantic alone would accept true as 1, and integers too large for an array."""
-        value = validate(given)
+        value = validate(typed)
         numbers = [each for each in _items(value) if type(each) in (int, float)]
-        if numbers and any(isinstance(each, bool) for each in _items(given)):
+        if numbers and any(isinstance(each, bool) for each in _items(typed)):
             raise ValueError("it should be a number, not true or false")
         if any(isinstance(each, int) and each >= 2**64 for each in numbers):
             raise ValueError("it is too large")
@@ -70,8 +73,8 @@ class Settings(BaseModel):
         if key not in cls.model_fields:
             return cls.unknown(key)
         # A field with several allowed types fails once for each. Report the one that was meant.
-        own = [problem for problem in problems if problem["loc"][:1] == (key,)]
-        meant = min(own, key=lambda problem: problem["type"].endswith("_type"))
+        failures = [problem for problem in problems if problem["loc"][:1] == (key,)]
+        meant = min(failures, key=lambda problem: problem["type"].endswith("_type"))
         reason = meant["msg"].replace("Input should", "it should").removeprefix("Value error, ")
         meaning = " ".join((cls.model_fields[key].description or "").split())
         name = cls._override(key)
@@ -102,6 +105,35 @@ def plain_values(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return str(value) if isinstance(value, PurePath) else value
+
+
+def leaves(
+    values: dict[str, Any], above: Key = (), empty: bool = False
+) -> Iterator[tuple[Key, Any]]:
+    """Each value that is not a dict, under the names that lead to it. `empty` counts `{}` too."""
+    for name, value in values.items():
+        if isinstance(value, dict) and (value or not empty):
+            yield from leaves(value, (*above, name), empty)
+        else:
+            yield (*above, name), value
+
+
+def flattened(values: dict[str, Any], empty: bool = True) -> dict[str, Any]:
+    """The leaves, under the dotted names that override them."""
+    return {".".join(map(str, key)): value for key, value in leaves(values, empty=empty)}
+
+
+def nested(values: dict[Key, Any]) -> dict[str, Any]:
+    """The reverse of `leaves`."""
+    whole: dict[str, Any] = {}
+    for (*above, name), value in values.items():
+        within = whole
+        for part in above:
+            if not isinstance(within.get(part), dict):
+                within[part] = {}
+            within = within[part]
+        within[name] = value
+    return whole
 
 
 def _items(value: Any) -> list[Any]:

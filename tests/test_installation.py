@@ -6,8 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import requests
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,7 +21,21 @@ def test_gensim_is_required_only_where_it_has_a_wheel(python, has_wheel):
 
 def test_requests_accepts_the_installed_chardet():
     """If it does not, every import of requests warns. `make test-oldest` checks the floors."""
-    assert requests.check_compatibility(version("urllib3"), version("chardet"), None) is None
+    subprocess.run([sys.executable, "-W", "error", "-c", "import requests"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("library", "private"), [("hydra-core", "hydra._internal"), ("pytorch-lightning", "fit_loop")]
+)
+def test_private_names_are_used_in_one_module_and_of_one_minor_version(library, private):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (allowed,) = (
+        r.specifier for r in map(Requirement, project["dependencies"]) if r.name == library
+    )
+    major, minor = Version(version(library)).release[:2]
+    assert version(library) in allowed and f"{major}.{minor + 1}" not in allowed
+    (user,) = (p for p in (ROOT / "lm_dynamics").rglob("*.py") if private in p.read_text("utf-8"))
+    assert user.stem.endswith("_internals")
 
 
 def test_the_docker_base_is_an_argument_whose_documented_values_have_the_pinned_pytorch():

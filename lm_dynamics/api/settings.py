@@ -1,4 +1,4 @@
-"""The settings of an analysis, and the presets in conf/ for callers who do not use Hydra."""
+"""The settings of an analysis, and its presets in conf/."""
 
 from pathlib import Path
 from typing import Any, Literal

@@ -10,31 +10,30 @@ from typing import Any
 import pandas as pd
 import pytorch_lightning as pl
 import torch
-import yaml
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 
+from lm_dynamics.api.composing import Grammar
+from lm_dynamics.api.hydra_internals import hydra_kept
 from lm_dynamics.api.settings import CONF
 from lm_dynamics.api.training_settings import (
     TrainCommandSettings,
     TrainLoggerSettings,
     inherited,
-    leaves,
-    nested,
     resumed_settings,
 )
 from lm_dynamics.errors import (
     LMDynamicsError,
-    SettingError,
     StorageError,
     collected_warnings,
     missing_extra,
 )
+from lm_dynamics.probes.user_code import build
 from lm_dynamics.randomness import random_streams_kept
 from lm_dynamics.report import writing
 from lm_dynamics.report.dashboard import history_rows
 from lm_dynamics.report.wandb_log import WandbLog
-from lm_dynamics.settings import plain_values
+from lm_dynamics.settings import leaves, nested, plain_values
 from lm_dynamics.store import outputs
 from lm_dynamics.store.metrics import PROBE_METRICS
 from lm_dynamics.store.results import Results
@@ -43,7 +42,6 @@ from lm_dynamics.training.callbacks import ProgressLine
 from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.run import TrainingRun
 from lm_dynamics.training.signals import Stopped
-from lm_dynamics.training.trainer import build
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +67,8 @@ def train(out: str | Path | None = None, **settings: Any) -> Results:
     """
     callbacks = _live(settings, "callbacks", pl.Callback)
     loggers = _live(settings, "logger", Logger)
-    given, decided = _with_presets(plain_values(settings | {"out": out}))
-    stored = inherited(resumed_settings(given), given, decided)
-    checked = TrainCommandSettings(**nested(stored | dict(leaves(given))))
     with random_streams_kept(), _denormals_flushed():
+        checked = _composed(plain_values(settings | {"out": out}))
         run = run_training(checked, None, callbacks, loggers)
     if not run.finished or run.stop.signal:
         cure = f"To go on: lm_dynamics.train({str(run.folder)!r}, resume=True)"
@@ -95,7 +91,7 @@ def run_training(
     with closing(TrainingRun(settings, command, callbacks)) as run:
         own_bar = any(isinstance(each, ProgressBar) for each in run.callbacks)
         shown = not own_bar and "enable_progress_bar" not in settings.trainer.arguments
-        watchers = [ProgressLine(run.module, run.probe_steps)] * shown
+        watchers = [ProgressLine(run.module)] * shown
         if run.record:
             loggers = [*_loggers(settings.logger, run.record.folder, run.progress.step), *loggers]
             _fit_and_report(run, run.record, settings.logger, watchers, loggers)
@@ -173,45 +169,26 @@ class _Mirrors:
 
 def _live(settings: dict[str, Any], name: str, kind: type[Any]) -> list[Any]:
     """Take the objects that `settings` holds under `name` out of it."""
-    given = settings.get(name)
-    objects = list(given) if isinstance(given, list | tuple) else [given]
+    value = settings.get(name)
+    objects = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(each, kind) for each in objects):
         return []
     del settings[name]
     return objects
 
 
-def _with_presets(settings: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """The values with each preset written out, and the names that those presets decide."""
-    groups = {"experiment", *TrainCommandSettings.model_fields} & {p.name for p in CONF.iterdir()}
-    named = {k: v for k, v in settings.items() if k in groups and isinstance(v, str)}
-    own = {k: v for k, v in settings.items() if k not in named}
-    experiment = _preset("experiment", named.pop("experiment")) if "experiment" in named else {}
-    for line in experiment.pop("defaults", []):
-        for group, name in line.items():
-            named.setdefault(group.removeprefix("override /"), name)
-    presets = [_preset(group, name) for group, name in named.items()]
-    decided = {
-        ".".join(key)
-        for group in named
-        for path in (CONF / group).glob("*.yaml")
-        for key, _ in leaves(_preset(group, path.stem))
-    }
-    return nested(
-        dict(leaf for part in (*presets, experiment, own) for leaf in leaves(part))
-    ), decided
-
-
-def _preset(group: str, name: str) -> dict[str, Any]:
-    files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
-    if name not in files:
-        hint = ' For your own text, use data={"path": PATH}.' if group == "data" else ""
-        raise SettingError(
-            f"{group}={name} is not a preset.\nChoose from: {', '.join(files)}.{hint}"
-        )
-    text = files[name].read_text("utf-8")
-    values = yaml.safe_load(text) or {}
-    return values if text.startswith("# @package _global_") else {group: values}
+@hydra_kept()
+def _composed(settings: dict[str, Any]) -> TrainCommandSettings:
+    """The values replace those of the presets, and both replace those of a run that is resumed."""
+    grammar, lines = Grammar("train", TrainCommandSettings), []
+    for group in ("experiment", *TrainCommandSettings.model_fields):
+        if isinstance(settings.get(group), str) and (CONF / group).is_dir():
+            grammar.check_preset(group, settings[group])
+            lines.append(f"{group}={settings.pop(group)}")
+    values = nested(dict([*leaves(grammar.values(lines) if lines else {}), *leaves(settings)]))
+    if stored := resumed_settings(values):
+        values = nested(inherited(stored, values, grammar.decided(lines)) | dict(leaves(values)))
+    return TrainCommandSettings(**values)
 
 
 @contextmanager

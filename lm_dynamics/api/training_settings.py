@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,16 +10,14 @@ from pydantic import model_validator
 
 from lm_dynamics.errors import SettingError
 from lm_dynamics.report.wandb_log import LoggerSettings
+from lm_dynamics.settings import Key, flattened, leaves, nested
 from lm_dynamics.training.settings import (
     WORKING_FOLDER,
     OpenSettings,
     TrainSettings,
-    flat,
     may_change,
     relocated,
 )
-
-Key = tuple[str, ...]
 
 
 class TrainLoggerSettings(OpenSettings, LoggerSettings):
@@ -44,7 +42,7 @@ class TrainCommandSettings(TrainSettings):
 
     @model_validator(mode="after")
     def _can_be_stored(self) -> Self:
-        for key, value in flat(self.model_dump()):
+        for key, value in flattened(self.model_dump()).items():
             try:
                 json.dumps(value)
             except TypeError:
@@ -65,37 +63,34 @@ def stored_settings(folder: Path) -> dict[str, Any]:
         read_table(path) if path.is_file() else {}
         for path in (folder / "config.yaml", folder / "summary.json")
     )
-    stored: dict[str, Any] = {}
-    for key, value in flat(config if isinstance(config, dict) else {}):
-        group, dot, name = key.partition(".")
-        value = relocated(key, value, summary.get(WORKING_FOLDER))
-        (stored.setdefault(group, {}) if dot else stored)[name if dot else key] = value
-    return stored
+    values = leaves(config if isinstance(config, dict) else {}, empty=True)
+    began_in = summary.get(WORKING_FOLDER)
+    return nested({key: relocated(".".join(map(str, key)), v, began_in) for key, v in values})
 
 
-def resumed_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """The stored settings of the run that `given` resumes. Empty if it resumes none."""
-    asked = TrainSettings(**{key: given[key] for key in ("out", "resume") if key in given})
+def resumed_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """The stored settings of the run that `values` resume. Empty if they resume none."""
+    asked = TrainSettings(**{key: values[key] for key in ("out", "resume") if key in values})
     folder = Path(asked.out or "").expanduser()
     if not asked.resume or "trainer" not in (stored := stored_settings(folder)):
         return {}
     if not (folder / "checkpoints" / "last.ckpt").exists():
         # Nothing is trained yet, so another run may take the folder, and then inherits nothing.
-        was = dict(flat(stored))
-        changed = {key for key, value in flat(given) if was.get(key) != value}
+        was = flattened(stored)
+        changed = {key for key, v in flattened(values, empty=False).items() if was.get(key) != v}
         if "data.path" in changed or not all(map(may_change, changed)):
             return {}
     return stored
 
 
 def inherited(
-    stored: dict[str, Any], given: dict[str, Any], decided: Collection[str] = ()
+    stored: dict[str, Any], values: dict[str, Any], decided: Collection[str] = ()
 ) -> dict[Key, Any]:
-    """The stored values that neither `given` nor the `decided` names replace.
+    """The stored values that neither `values` nor the `decided` names replace.
 
     A run folder may come from anyone, so it never chooses code to run.
     """
-    taken = {key for key, _ in leaves(given)} | {tuple(name.split(".")) for name in decided}
+    taken = {key for key, _ in leaves(values)} | {tuple(name.split(".")) for name in decided}
     if ("trainer", "max_epochs") in taken:  # the stored number of steps would win over it
         taken.add(("trainer", "max_steps"))
     kept = {
@@ -111,28 +106,6 @@ def inherited(
             f"only if you name them.\nIf you trust them, add {overrides}"
         )
     return kept
-
-
-def leaves(values: dict[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Each value that is not a dict, under the names that lead to it."""
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from leaves(value, (*above, name))
-        else:
-            yield (*above, name), value
-
-
-def nested(values: dict[Key, Any]) -> dict[str, Any]:
-    """The reverse of `leaves`."""
-    whole: dict[str, Any] = {}
-    for (*above, name), value in values.items():
-        within = whole
-        for part in above:
-            if not isinstance(within.get(part), dict):
-                within[part] = {}
-            within = within[part]
-        within[name] = value
-    return whole
 
 
 def _names_code(value: Any) -> bool:

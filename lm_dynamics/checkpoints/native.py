@@ -39,6 +39,7 @@ def to_content(model: LanguageModel) -> dict[str, Any]:
         "vocabulary": list(model.vocabulary.tokens),
         "unknown": model.vocabulary.unknown,
         "tokenizer": model.tokenizer.stored(),
+        "start": model.tokenizer.start_choice,
         "step": model.origin.step,
         "tokens": model.origin.tokens,
         "data_hash": model.origin.data_hash,
@@ -121,6 +122,7 @@ def opened(content: Mapping[str, Any], path: Path) -> tuple[LanguageModel, dict[
         else:
             tokenizer = Tokenizer(**content["tokenizer"])
             vocabulary = Vocabulary(content["vocabulary"], content["unknown"])
+        tokenizer = tokenizer.starting_with(content.get("start"))
         network = family.from_weights(architecture, content["state_dict"])
         origin = Origin(path, FORMAT, *progress, seed=content.get("seed"))
         return LanguageModel(network, vocabulary, tokenizer, origin), content.get("resume")

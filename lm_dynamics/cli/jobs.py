@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from lm_dynamics.api.composing import Grammar, explained, put, resolved
+from lm_dynamics.api.hydra_internals import Hydra
 from lm_dynamics.api.training_settings import inherited, stored_settings
-from lm_dynamics.cli.overrides import Grammar, explained, put, read_overrides, resolved, spelled
+from lm_dynamics.cli.overrides import spelled
 from lm_dynamics.cli.process import program, set_up_messages
 from lm_dynamics.cli.sweeps import Failure, Sweep, is_grid
 from lm_dynamics.errors import LMDynamicsError, SettingError, TrainingError
 from lm_dynamics.settings import Settings
-from lm_dynamics.training.settings import flat
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ class Command:
     name: str
     settings: type[Settings]
     run: Callable[[Any, str], float | None]
-    """Given the settings and the command line that gave them -> what a sweeper minimises."""
+    """It takes the settings and their command line, and returns what a sweeper minimises."""
     resumed: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    """Given a job's values -> the stored settings of the run that it resumes, if any."""
+    """It takes a job's values, and returns the stored settings of the run that they resume."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,7 +55,7 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
     if (folder := options.config_path) and (folder / "summary.json").exists():
         replayed = _replayed(command, folder, options.config_name)
         grammar = replace(grammar, config_path=None, config_name=None)
-    task = Task(
+    task = JobRunner(
         command, grammar, replayed, f"{program(command.name)} {shlex.join(arguments)}".strip()
     )
     with explained():
@@ -70,8 +70,8 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
         if options.info:
             hydra.show_info(options.info, grammar.primary, lines)
         elif options.cfg in ("hydra", "all"):
-            own = sweep.first_job if sweep else lines
-            hydra.show_cfg(grammar.primary, own, options.cfg, options.package, options.resolve)
+            first = sweep.first_job if sweep else lines
+            hydra.show_cfg(grammar.primary, first, options.cfg, options.package, options.resolve)
         elif options.cfg:
             single = [] if sweep else [hydra.compose_config(grammar.primary, lines, RunMode.RUN)]
             _show([task.shown(job) for job in (sweep.jobs() if sweep else single)], options.package)
@@ -84,7 +84,7 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Task:
+class JobRunner:
     """What Hydra calls for each job, maybe in another process or on another machine."""
 
     command: Command
@@ -98,8 +98,8 @@ class Task:
         if in_sweep:
             set_up_messages()
         try:
-            settings, own = self._settings(config, hydra)
-            for name in own:
+            settings, extra = self._settings(config, hydra)
+            for name in extra:
                 log.info("%s is not a setting, and serves only in interpolations.", name)
             score = self.command.run(
                 settings, self._typed(hydra, settings) if in_sweep else self.typed
@@ -118,10 +118,10 @@ class Task:
         config.hydra.runtime.output_dir = str(Path.cwd())
         HydraConfig.instance().set_config(config)
         try:
-            settings, own = self._settings(config, HydraConfig.get())
+            settings, extra = self._settings(config, HydraConfig.get())
         finally:
             HydraConfig.instance().cfg = None
-        return settings.model_dump(mode="json") | own
+        return settings.model_dump(mode="json") | extra
 
     def _settings(self, config: DictConfig, hydra: Any) -> tuple[Settings, dict[str, Any]]:
         """The checked settings, and the values under names of the user's own."""
@@ -136,7 +136,7 @@ class Task:
         values = resolved(config, defaulted)
         resumed = self.command.resumed(values) if self.command.resumed else {}
         if stored := self.replayed or resumed:
-            kept = inherited(stored, values, self._decided(overrides))
+            kept = inherited(stored, values, self.grammar.decided(overrides))
             kept = {k: v for k, v in kept.items() if resumed or k not in [("out",), ("resume",)]}
             put(config, kept)
             names = [f"{'.'.join(key)}." for key in kept]
@@ -145,25 +145,12 @@ class Task:
         added = {re.split("[.=]", each.lstrip("+"))[0] for each in overrides if each[0] == "+"}
         referred = set(re.findall(r"\$\{(\w+)", OmegaConf.to_yaml(config) + str(hydra)))
         fields = self.command.settings.model_fields
-        own = {
+        extra = {
             name: values.pop(name)
             for name in sorted(values.keys() - fields.keys())
             if name in referred or (name in added and not get_close_matches(name, fields, 1, 0.8))
         }
-        return self.command.settings(**values), own
-
-    def _decided(self, overrides: Sequence[str]) -> set[str]:
-        """The names that `~` removes, and those that tell a chosen preset from its group's others.
-
-        `optimizer=classic` sets nothing, as it holds the defaults, and yet it asks for SGD.
-        """
-        names = {each.partition("=")[0] for each in overrides}
-        return {name[1:] for name in names if name.startswith("~")} | {
-            key
-            for group in names & self.command.settings.model_fields.keys()
-            for choice in self.grammar.choices(group)
-            for key, _ in flat(read_overrides(self.grammar, [f"{group}={choice}"]))
-        }
+        return self.command.settings(**values), extra
 
     def _typed(self, hydra: Any, settings: Any) -> str:
         """The command that runs this job of a sweep alone."""
@@ -174,12 +161,12 @@ class Task:
         ]
         if self.replayed:
             flags += [f"--config-path={self.replayed['out']}", "--config-name=config"]
-        own = [each for each in hydra.overrides.task if not each.startswith("out=")]
-        return f"{program(self.command.name)} {shlex.join([*flags, *own, f'out={settings.out}'])}"
+        lines = [each for each in hydra.overrides.task if not each.startswith("out=")]
+        return f"{program(self.command.name)} {shlex.join([*flags, *lines, f'out={settings.out}'])}"
 
 
 def _folder(hydra: Any, out_is_unset: bool) -> str | None:
-    """The job's folder, where that is for Hydra to say."""
+    """The folder that a sweep or `hydra.run.dir` gives the job. None if `out` decides it."""
     if hydra.runtime.get("sweep_folder"):
         named = Path(hydra.sweep.dir, str(hydra.sweep.subdir))
     elif out_is_unset and hydra.run.dir != ".":

@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 
+from tqdm import tqdm
+
 from lm_dynamics.errors import LMDynamicsError
 from lm_dynamics.training.signals import STOPPING, Stopped, local_rank, under_submitit
 
@@ -28,8 +30,7 @@ class _Plain(logging.Formatter):
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: a progress bar swaps sys.stderr, to print above itself.
-        print(self.format(record), file=sys.stderr, flush=True)
+        tqdm.write(self.format(record), file=sys.stderr)  # above any progress bar
 
 
 def set_up_messages() -> None:

@@ -7,7 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,19 +19,20 @@ import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from lm_dynamics.analysis.settings import HELD_OUT
+from lm_dynamics.api.composing import Grammar
 from lm_dynamics.claims.verdicts import run_statistics
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.studies import STUDIES, Study, StudyName
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import LMDynamicsError, SettingError
 from lm_dynamics.report.writing import write_comparison
-from lm_dynamics.settings import Settings
+from lm_dynamics.settings import Settings, flattened
 from lm_dynamics.store.downloads import resolve
 from lm_dynamics.store.folders import FolderLock
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import flattened, read_table, read_tables, write_table
+from lm_dynamics.store.tables import plain, read_table, read_tables, write_table
 from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
@@ -90,7 +92,9 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Job:
+class Replicate:
+    """One model with one seed: its training, its analysis, or both in turn."""
+
     model: str
     name: str
     calls: list[Call]
@@ -100,7 +104,7 @@ class Job:
         return self.calls[-1].command == TRAIN.name
 
 
-def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Job]:
+def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Replicate]:
     """Every setting of every job is checked here, before the first one starts."""
     study, seeds = _chosen_study(settings, out), dict.fromkeys(settings.seeds)
     trained = study.models | study.variants
@@ -120,9 +124,9 @@ def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Job]:
 
 
 def _chosen_study(settings: ReplicateSettings, out: Path) -> Study:
-    own, begun = settings.models is not None, any(out.glob("runs/lstm_classic-*"))
-    study = STUDIES[settings.study or ("recipes" if own or begun else "full")]
-    study = replace(study, variants={}, pretrained={}) if own else study
+    has_models, begun = settings.models is not None, any(out.glob("runs/lstm_classic-*"))
+    study = STUDIES[settings.study or ("recipes" if has_models or begun else "full")]
+    study = replace(study, variants={}, pretrained={}) if has_models else study
     groups = settings.model_dump(include={"models", "variants", "pretrained"}, exclude_none=True)
     study = replace(study, **groups)
     if twice := sorted(study.models.keys() & study.variants.keys()):
@@ -152,11 +156,11 @@ def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
     return replace(call, arguments=[*call.arguments, f"data.path={settings.corpus}"])
 
 
-def _analysis(settings: ReplicateSettings, own: list[str], *fixed: str) -> Call:
-    """The user's overrides replace the study's `own`, but not those that are `fixed`."""
+def _analysis(settings: ReplicateSettings, defaults: list[str], *fixed: str) -> Call:
+    """The user's overrides replace the `defaults`, but not those that are `fixed`."""
     texts = [f"text={settings.text}", f"analysis.compare_text={HELD_OUT}"]
     return _checked(
-        ANALYZE, [*own, *texts, *_words(settings.analyze), f"analysis.z={settings.z}", *fixed]
+        ANALYZE, [*defaults, *texts, *_words(settings.analyze), f"analysis.z={settings.z}", *fixed]
     )
 
 
@@ -170,7 +174,7 @@ def _checked(command: Command, overrides: list[str]) -> Call:
 
 def _job(
     out: Path, model: str, seed: int, training: Call, analysis: Call | None, study: Study
-) -> Job:
+) -> Replicate:
     name = f"{model}-{seed}"
     run = out / "runs" / name
     arguments = [*training.arguments, f"seed={seed}", "resume=true", f"out={run}"]
@@ -178,19 +182,19 @@ def _job(
     if analysis:
         folder = run.with_name(f"{name}-analysis")
         source = run if study.every_snapshot else run / "checkpoints" / "best.ckpt"
-        arguments = [*analysis.arguments, f"checkpoint={source}", f"out={folder}"]
+        arguments = [*analysis.arguments, "resume=true", f"checkpoint={source}", f"out={folder}"]
         calls.append(Call(analysis.command, folder, arguments, analysis.values))
-    return Job(model, name, calls)
+    return Replicate(model, name, calls)
 
 
 def _pretrained_job(
     settings: ReplicateSettings, out: Path, model: str, checkpoint: str, seed: int
-) -> Job:
-    own = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
-    call = _analysis(settings, own, f"checkpoint={checkpoint}", f"seed={seed}")
+) -> Replicate:
+    defaults = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
+    call = _analysis(settings, defaults, f"checkpoint={checkpoint}", f"seed={seed}")
     folder = out / "runs" / f"{model}-{seed}-analysis"
-    call = replace(call, folder=folder, arguments=[*call.arguments, f"out={folder}"])
-    return Job(model, f"{model}-{seed}", [call])
+    call = replace(call, folder=folder, arguments=[*call.arguments, "resume=true", f"out={folder}"])
+    return Replicate(model, f"{model}-{seed}", [call])
 
 
 def _words(overrides: str) -> list[str]:
@@ -201,19 +205,20 @@ def _words(overrides: str) -> list[str]:
 
 
 _LEDGER = "study.json"
-_POLL_SECONDS = 0.2
 _LOG_LINES = 4
 
 
 class Replication:
     """Runs the jobs. study.json records the settings of each finished call, by its folder."""
 
-    def __init__(self, out: Path, jobs: list[Job], side_by_side: int) -> None:
+    def __init__(self, out: Path, jobs: list[Replicate], side_by_side: int) -> None:
         self.out, self.jobs, self.side_by_side = out, jobs, side_by_side
         self.done = read_table(out / _LEDGER) if (out / _LEDGER).exists() else {}
         for call in (call for job in jobs for call in job.calls):
             self._refuse_if_changed(call)
         write_table(out / _LEDGER, self.done)
+        self._lock, self._stopped = threading.Lock(), False
+        self._processes: list[subprocess.Popen[bytes]] = []
 
     def _refuse_if_changed(self, call: Call) -> None:
         if not call.folder.exists():
@@ -230,49 +235,55 @@ class Replication:
 
     def run(self) -> list[str]:
         """Return the failures. Nothing starts after one, since the next would likely fail too."""
-        waiting = list(self.jobs)
-        failures: list[str] = []
-        running: list[tuple[Job, Call, subprocess.Popen[bytes]]] = []
-        try:
-            while running or (waiting and not failures):
-                while waiting and not failures and len(running) < self.side_by_side:
-                    if call := self._next_call(job := waiting.pop(0)):
-                        running.append((job, call, self._start(job, call)))
-                    elif not self._statistics(job).exists():
-                        self._finish(job)
-                time.sleep(_POLL_SECONDS)
-                for entry in [entry for entry in running if entry[2].poll() is not None]:
-                    running.remove(entry)
-                    job, call, process = entry
-                    if process.returncode:
-                        failures.append(self._failure(call, process.returncode))
-                    else:
-                        self.done[call.folder.name] = call.values
-                        write_table(self.out / _LEDGER, self.done)
-                        waiting.insert(0, job)
-        finally:
-            for _, _, process in running:
-                process.terminate()  # a training run saves first
-            for _, _, process in running:
-                process.wait()
-        return failures
+        with ThreadPoolExecutor(self.side_by_side) as pool:
+            try:
+                ends = as_completed([pool.submit(self._run_job, job) for job in self.jobs])
+                return [failure for end in ends if (failure := end.result())]
+            finally:
+                with self._lock:
+                    self._stopped = True
+                    for process in self._processes:
+                        process.terminate()  # a training run saves first
 
-    def _next_call(self, job: Job) -> Call | None:
+    def _run_job(self, job: Replicate) -> str | None:
+        while call := self._next_call(job):
+            with self._lock:
+                if self._stopped:
+                    return None
+                self._processes.append(process := self._start(job, call))
+            status = process.wait()
+            with self._lock:
+                if status:
+                    self._stopped = True
+                    return self._failure(call, status)
+                self.done[call.folder.name] = call.values
+                write_table(self.out / _LEDGER, self.done)
+        with self._lock:
+            if not self._statistics(job).exists():
+                self._finish(job)
+        return None
+
+    def _next_call(self, job: Replicate) -> Call | None:
         left = (s for s in job.calls if s.folder.name not in self.done or not s.folder.exists())
         return next(left, None)
 
-    def _start(self, job: Job, call: Call) -> subprocess.Popen[bytes]:
+    def _start(self, job: Replicate, call: Call) -> subprocess.Popen[bytes]:
         for outdated in job.calls[job.calls.index(call) :]:
             self.done.pop(outdated.folder.name, None)
         write_table(self.out / _LEDGER, self.done)
         self._statistics(job).unlink(missing_ok=True)
         log.info("%s: %s", call.folder.name, "training" if call.command == "train" else "mapping")
-        if call.command == "analyze" and call.folder.exists():
-            shutil.rmtree(call.folder)  # it is of other weights, or was cut off
+        # An analysis goes on only if it is of the same weights, and began with the same settings.
+        self._log(call).parent.mkdir(exist_ok=True)
+        begun = self._log(call).with_suffix(".json")
+        is_same = begun.is_file() and read_table(begun) == plain(call.values)
+        for outdated in job.calls[job.calls.index(call) + is_same :]:
+            if outdated.command == "analyze" and outdated.folder.exists():
+                shutil.rmtree(outdated.folder)
+        write_table(begun, call.values)
         # An installed command is not a Python script on Windows, so its function is called.
         script = f"import sys; sys.path[:] = {sys.path!r}; import lm_dynamics.cli.main as main"
         threads = {"OMP_NUM_THREADS": str(max(1, joblib.cpu_count() // self.side_by_side))}
-        self._log(call).parent.mkdir(exist_ok=True)
         with self._log(call).open("ab") as file:
             return subprocess.Popen(
                 [sys.executable, "-c", f"{script}; main.{call.command}()", *call.arguments],
@@ -284,7 +295,7 @@ class Replication:
     def _log(self, call: Call) -> Path:
         return self.out / "logs" / f"{call.folder.name}.log"
 
-    def _statistics(self, job: Job) -> Path:
+    def _statistics(self, job: Replicate) -> Path:
         return self.out / "statistics" / f"{job.name}.csv"
 
     def _failure(self, call: Call, status: int) -> str:
@@ -298,7 +309,7 @@ class Replication:
             ]
         )
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: Replicate) -> None:
         tables = [run_statistics(Results(read_tables(call.folder))) for call in job.calls]
         # The analysis of a series repeats the run's probes.
         write_table(self._statistics(job), pd.concat(tables).drop_duplicates("part"))

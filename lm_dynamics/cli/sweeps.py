@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from lm_dynamics.cli.overrides import Grammar, Loader, is_hydras, literal, quoted
+from lm_dynamics.api.composing import Grammar, Loader, is_hydras, literal
+from lm_dynamics.api.hydra_internals import BasicSweeper, Hydra
+from lm_dynamics.cli.overrides import quoted
 from lm_dynamics.errors import LMDynamicsError, SettingError
 from lm_dynamics.store.folders import new_folder, refuse_if_unwritable
 
@@ -70,10 +70,10 @@ class Sweep(Loader):
             check(job)
         root = Path(self._root() or new_folder("sweep")).expanduser()
         refuse_if_unwritable(root)
-        own = [f"hydra.sweep.dir={quoted(str(root))}"]
+        added = [f"hydra.sweep.dir={quoted(str(root))}"]
         if hydra.launcher.get("max_num_timeout") == 0 and "max_num_timeout" not in str(self._lines):
-            own.append(f"hydra.launcher.max_num_timeout={_REQUEUES}")
-        lines = [*self._lines, *own]
+            added.append(f"hydra.launcher.max_num_timeout={_REQUEUES}")
+        lines = [*self._lines, *added]
         batches = Hydra(self._name, self).multirun(hydra.job.config_name, task, lines, False)
         outcomes = [job.return_value for batch in batches or () for job in batch]
         if failed := [each for each in outcomes if isinstance(each, Failure)]:

@@ -7,8 +7,6 @@ device, and carry no gradient.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 from zlib import crc32
@@ -26,8 +24,6 @@ Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
 Ablation = Mapping[int, Sequence[int]]
 """By layer, the units whose output is silenced."""
-
-_sums_exactly: ContextVar[bool] = ContextVar("sums_exactly", default=False)
 
 
 class Site(NamedTuple):
@@ -99,11 +95,7 @@ class Readout:
         scores = []
         for x, target in zip(tokens.chunk(parts), wanted.chunk(parts), strict=True):
             logits = self.logits(x)
-            if _sums_exactly.get():
-                rows = torch.arange(len(x), device=x.device)
-                scores.append(log_softmax_at(logits, rows, target[:, 0]))
-            else:
-                scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
+            scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
         return torch.cat(scores).view(targets.shape)
 
 
@@ -118,16 +110,6 @@ def log_softmax_at(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         return chosen - logits.logsumexp(1)[rows]
     peaks = logits.amax(1)
     return chosen - peaks[rows] - logits.sub_(peaks[:, None]).exp_().sum(1).log()[rows]
-
-
-@contextmanager
-def exact_sums() -> Iterator[None]:
-    """Have `score` use `log_softmax_at`, and not round as `transformers` and our training do."""
-    token = _sums_exactly.set(True)
-    try:
-        yield
-    finally:
-        _sums_exactly.reset(token)
 
 
 class Network(nn.Module, ABC):

@@ -29,7 +29,11 @@ from lm_dynamics.randomness import random_streams_kept
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.metrics import Row
 
-_TARGETS = "Name it as module.name, importable from the working folder, or as file.py:name."
+_NOT_ARGUMENTS = ("_target_", "_partial_")
+_TARGETS = (
+    "Check its arguments, and name it as module.name, importable from the working folder, or as "
+    "file.py:name."
+)
 
 
 class CustomProbe:
@@ -76,19 +80,47 @@ def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageM
 
 def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
     """A class is built with the entry's keyword arguments; a function gets them at each call."""
-    target = entry["_target_"]
-    # Hydra's users write _partial_ beside a function, which is what happens here anyway.
-    keywords = {k: v for k, v in entry.items() if k not in ("_target_", "_partial_")}
+    with _own_randomness(seed, torch.device("cpu")), torch.inference_mode(False):
+        return build(entry, setting, object, _defer=True)
+
+
+def build(
+    entry: Mapping[str, Any],
+    setting: str,
+    kind: type[Any],
+    *first: Any,
+    _defer: bool = False,
+    **offered: Any,
+) -> Any:
+    """Call `entry`'s `_target_` with its arguments, and with any `offered` ones that it takes."""
+    name = str(entry["_target_"])
+    # Hydra's users write _partial_ where a call is deferred, which is decided here.
+    keywords = {k: built(v, setting) for k, v in entry.items() if k not in _NOT_ARGUMENTS}
     try:
-        with _own_randomness(seed, torch.device("cpu")), torch.inference_mode(False):
-            found = resolve_target(target)
-            if inspect.isclass(found):
-                return found(**keywords)
-            return functools.partial(found, **keywords) if keywords else found
+        # The two packages hold the same classes, but a Trainer takes only those of its own.
+        target = resolve_target(name.replace("lightning.pytorch.", "pytorch_lightning.", 1))
+        if _defer and not inspect.isclass(target):
+            return functools.partial(target, **keywords) if keywords else target
+        takes = inspect.signature(target).parameters if offered else ()
+        made = target(*first, **{k: v for k, v in offered.items() if k in takes} | keywords)
     except Exception as error:
         raise SettingError(
-            f"{setting}: {target} could not be loaded: {_described(error)}.\n{_TARGETS}"
+            f"{setting}: {name} could not be loaded: {_described(error)}.\n{_TARGETS}"
         ) from error
+    if not isinstance(made, kind):
+        raise SettingError(
+            f"{setting}: {name} is not a {kind.__name__}.\n"
+            f"Name a subclass of {kind.__module__}.{kind.__name__}."
+        )
+    return made
+
+
+def built(value: Any, setting: str) -> Any:
+    """`value`, with every `_target_` inside it replaced by what that makes."""
+    if isinstance(value, list):
+        return [built(item, setting) for item in value]
+    is_entry = isinstance(value, dict) and "_target_" in value
+    return build(value, setting, object) if is_entry else value
 
 
 def resolve_target(target: str) -> Any:

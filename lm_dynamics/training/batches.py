@@ -130,16 +130,16 @@ class EpochBatches:
     streams: Streams
     sampler: CandidateSampler | None
     seed: int
-    own: range  # which of an update's batches this process reads
+    parts: range  # which of an update's batches this process reads
     current_step: Callable[[], int]
 
     def __len__(self) -> int:
-        return self.streams.steps_per_epoch * len(self.own)
+        return self.streams.steps_per_epoch * len(self.parts)
 
     def __iter__(self) -> Iterator[Batch]:
         first, epoch = self.current_step(), self.streams.steps_per_epoch
         for step in range(first, (first // epoch + 1) * epoch):
-            for part, batch in enumerate(self.own):
+            for part, batch in enumerate(self.parts):
                 rng = np.random.default_rng([self.seed, step, batch])
                 window = self.streams.window(step, batch)
                 yield make_batch(window, self.sampler, rng)._replace(part=part)

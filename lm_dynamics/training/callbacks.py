@@ -1,11 +1,10 @@
 """What a run does between its steps: snapshots, probes, checkpoints and showing its progress."""
 
 import io
-import logging
+import math
 import pickle
 from collections.abc import Collection
 from dataclasses import asdict
-from datetime import timedelta
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -16,19 +15,14 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
 from lm_dynamics.errors import SettingError, warn
+from lm_dynamics.progress import progress_bar
 from lm_dynamics.store.metrics import TRAINING_METRICS, Row
 from lm_dynamics.store.tables import plain
 from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.perplexity import loss_measures, split_loss
 from lm_dynamics.training.signals import StopRequest
-
-log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 class BetweenSteps(pl.Callback):
@@ -154,10 +148,10 @@ class BetweenSteps(pl.Callback):
 
     def _state(self, trainer: pl.Trainer) -> dict[str, Any]:
         """All that the next step depends on besides the weights. Every process must call it."""
-        own = self.module.own_state()
-        ranks = [own] * trainer.world_size
+        local = self.module.own_state()
+        ranks = [local] * trainer.world_size
         if trainer.world_size > 1:
-            dist.all_gather_object(ranks, own)
+            dist.all_gather_object(ranks, local)
         state = {name: part.state_dict() for name, part in self.module.shared_state().items()}
         if "scheduler" in state and not _is_plain("the scheduler", state["scheduler"]):
             del state["scheduler"]
@@ -291,65 +285,29 @@ class WholeUpdates(pl.Callback):
 class ProgressLine(pl.Callback):
     """A bar in a terminal, and a line now and then in a log file."""
 
-    def __init__(self, module: LanguageModelling, probe_steps: Collection[int]) -> None:
-        self._module, self._planned, self._first_step = module, probe_steps, module.progress.step
-        console = Console(stderr=True)
-        self._bar = Progress(
-            BarColumn(bar_width=20),
-            TextColumn("{task.description}"),
-            console=console,
-            disable=not console.is_terminal,
-            refresh_per_second=2,
-        )
-        self._task = self._bar.add_task("", total=module.progress.max_steps)
-        self._began = self._printed = monotonic()
-        self._probing_before = 0.0
+    def __init__(self, module: LanguageModelling) -> None:
+        self._module = module
+        self._bar: Any = None
 
     def on_train_start(self, *_: Any) -> None:
-        self._began, self._probing_before = monotonic(), self._probing_seconds()
-        if not self._bar.disable:
-            self._bar.start()
+        progress = self._module.progress
+        self._bar = progress_bar(progress.max_steps, "Training", initial=progress.step, unit="step")
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        if not self._bar.disable or monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
-            self._show()
+        module, parts = self._module, []
+        if module.latest_loss is not None:
+            parts.append(f"loss {module.latest_loss:.2f}")
+        if (loss := module.progress.valid_loss) is not None:
+            by_character = module.settings.model.level == "char"
+            bits, perplexity = f"bpc {loss / math.log(2):.3f}", f"ppl {math.exp(loss):.1f}"
+            parts.append(f"valid {bits if by_character else perplexity}")
+        self._bar.set_postfix_str(", ".join(parts), refresh=False)
+        self._bar.update(module.progress.step - self._bar.n)
 
     def on_train_end(self, *_: Any) -> None:
-        self._show()
+        self.on_train_batch_end()
         self.on_exception()
 
     def on_exception(self, *_: Any, **__: Any) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-    def _show(self) -> None:
-        progress = self._module.progress
-        parts = [f"step {progress.step:,}/{progress.max_steps:,}"]
-        if (loss := self._module.latest_loss) is not None:
-            parts.append(f"loss {loss:.2f}")
-        if progress.valid_loss is not None:
-            measures = loss_measures("valid", progress.valid_loss, "char")
-            if self._module.settings.model.level == "char":
-                parts.append(f"valid bpc {measures['valid_bits_per_character']:.3f}")
-            else:
-                parts.append(f"valid ppl {measures['valid_perplexity']:.1f}")
-        if not progress.finished and progress.step > self._first_step:
-            parts.append(f"{timedelta(seconds=round(self._seconds_left()))} left")
-        self._printed = monotonic()
-        if self._bar.disable:
-            log.info("  ".join(parts))
-        else:
-            self._bar.update(self._task, completed=progress.step, description="  ".join(parts))
-
-    def _seconds_left(self) -> float:
-        """Most probes come early in a run, so their time is estimated apart from the steps'."""
-        step, last = self._module.progress.step, self._module.progress.max_steps
-        probing = self._probing_seconds() - self._probing_before
-        done = sum(self._first_step < planned < step for planned in self._planned)
-        to_come = sum(planned >= step for planned in self._planned)
-        per_step = (monotonic() - self._began - probing) / (step - self._first_step)
-        return per_step * (last - step) + probing / max(done, 1) * to_come
-
-    def _probing_seconds(self) -> float:
-        record = self._module.record
-        return record.watch.seconds.get("probes", 0.0) if record else 0.0
+        if self._bar is not None:
+            self._bar.close()

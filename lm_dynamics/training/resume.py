@@ -7,9 +7,10 @@ from typing import Any
 from lm_dynamics.checkpoints import native
 from lm_dynamics.errors import CheckpointError, SettingError
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.settings import flattened
 from lm_dynamics.store.folders import refuse_if_used
 from lm_dynamics.store.tables import read_table
-from lm_dynamics.training.settings import WORKING_FOLDER, TrainSettings, flat, may_change, relocated
+from lm_dynamics.training.settings import WORKING_FOLDER, TrainSettings, may_change, relocated
 
 
 @dataclass
@@ -53,8 +54,10 @@ class SavedRun:
 
     def check_continued_by(self, settings: TrainSettings, data_hash: str) -> None:
         """`settings` must have its defaults resolved, as the saved ones have."""
-        before = dict(flat(self.settings.model_dump(mode="json")))
-        now, folder = dict(flat(settings.model_dump(mode="json"))), self.summary.get(WORKING_FOLDER)
+        before, now = (
+            flattened(s.model_dump(mode="json"), empty=False) for s in (self.settings, settings)
+        )
+        folder = self.summary.get(WORKING_FOLDER)
         differences = [
             f"{key} was {was} and is now {now.get(key)}"
             for key, was in (dict.fromkeys(now) | before).items()

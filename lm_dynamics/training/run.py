@@ -27,6 +27,7 @@ from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, StartingWeights, WholeUpdates
 from lm_dynamics.training.devices import check_disk, choose_devices
+from lm_dynamics.training.lightning_internals import skip_to
 from lm_dynamics.training.perplexity import loss_measures, ngram_baseline, split_loss
 from lm_dynamics.training.processes import other_processes
 from lm_dynamics.training.record import RunRecord
@@ -38,7 +39,6 @@ from lm_dynamics.training.trainer import (
     make_callbacks,
     make_trainer,
     place_checkpoints,
-    skip_to,
     warn_of_caveats,
 )
 

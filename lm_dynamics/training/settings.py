@@ -1,6 +1,5 @@
 """Everything that decides a training run."""
 
-from collections.abc import Iterator
 from difflib import get_close_matches
 from math import ceil
 from pathlib import Path
@@ -297,7 +296,7 @@ class TrainSettings(Settings):
 
     def resolved(self, epoch: int) -> Self:
         """With the rate, length and intervals filled in, given the steps of an epoch."""
-        trainer, optimizer, given = self.trainer, self.optimizer, StandIns.of(self.trainer)
+        trainer, optimizer, aliases = self.trainer, self.optimizer, StandIns.of(self.trainer)
         if trainer.max_steps is None and trainer.max_epochs * epoch > MOST_STEPS:
             raise SettingError(
                 f"trainer.max_epochs={trainer.max_epochs:g} is more than {MOST_STEPS:,} steps, at "
@@ -305,22 +304,22 @@ class TrainSettings(Settings):
             )
         steps = ceil(trainer.max_epochs * epoch) if trainer.max_steps is None else trainer.max_steps
         interval = trainer.validate_every or epoch
-        if given.val_check_interval is not None:
-            interval = as_steps(given.val_check_interval, epoch, trainer.accumulate_grad_batches)
-        elif given.check_val_every_n_epoch:
-            interval = given.check_val_every_n_epoch * epoch
+        if aliases.val_check_interval is not None:
+            interval = as_steps(aliases.val_check_interval, epoch, trainer.accumulate_grad_batches)
+        elif aliases.check_val_every_n_epoch:
+            interval = aliases.check_val_every_n_epoch * epoch
         lengths = {
             "max_steps": int(trainer.fast_dev_run) or steps,
             "validate_every": interval,
-            "log_every": given.log_every_n_steps or trainer.log_every,
+            "log_every": aliases.log_every_n_steps or trainer.log_every,
         }
         update: dict[str, Any] = {"learning_rate": optimizer.learning_rate or self._default_rate}
         if target := optimizer.arguments.get("_target_"):
             update["learning_rate"] = optimizer.arguments.get("lr", optimizer.learning_rate)
             if optimizer.name == "classic":
                 update["name"] = str(target).replace(":", ".").rpartition(".")[2]
-        if given.gradient_clip_val is not None:
-            update["clip"] = given.gradient_clip_val or None
+        if aliases.gradient_clip_val is not None:
+            update["clip"] = aliases.gradient_clip_val or None
         if self.scheduler:
             update["schedule"] = "constant"
         return self.changed(trainer=lengths, optimizer=update)
@@ -339,11 +338,8 @@ def as_steps(batches: float, epoch: int, accumulated: int) -> int:
 
 def relocated(key: str, value: Any, folder: str | None) -> Any:
     """A saved setting, with a relative path made absolute if it was meant from another folder."""
-    if key == "probes.labels" and isinstance(value, dict):
-        return {
-            n: f | {"path": relocated("data.path", f["path"], folder)} for n, f in value.items()
-        }
-    if key not in _PATHS or not value or folder is None or Path(folder) == Path.cwd():
+    is_path = key in _PATHS or (key.startswith("probes.labels.") and key.endswith(".path"))
+    if not is_path or not value or folder is None or Path(folder) == Path.cwd():
         return value
     return str(Path(folder, value)) if Path(folder, value).exists() else value
 
@@ -351,12 +347,3 @@ def relocated(key: str, value: Any, folder: str | None) -> Any:
 def may_change(key: str) -> bool:
     """Whether a resumed run may have another value of this setting."""
     return key.startswith(_MAY_CHANGE)
-
-
-def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting under the name of its override."""
-    for key, value in values.items():
-        if isinstance(value, dict) and not prefix:
-            yield from flat(value, f"{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -1,9 +1,8 @@
 """Lightning's Trainer, with the callbacks, loggers and other classes that settings name."""
 
-import inspect
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from lightning_fabric.plugins.environments.cluster_environment import ClusterEnv
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+from pytorch_lightning.strategies import DDPStrategy
 
-from lm_dynamics.errors import LMDynamicsError, SettingError, warn
-from lm_dynamics.probes.user_code import resolve_target
+from lm_dynamics.errors import SettingError, warn
+from lm_dynamics.probes.user_code import build, built
 from lm_dynamics.training.devices import cluster_environment
+from lm_dynamics.training.lightning_internals import trains_in_place
 from lm_dynamics.training.settings import StandIns, TrainerSettings, TrainSettings
 
 _LONGEST_WAIT = timedelta(hours=3)  # the others wait while one process trains taggers or probes
@@ -29,43 +29,6 @@ _CAVEATS = {
     "limit_val_batches": "makes valid_perplexity that of a part of the validation text",
     "overfit_batches": "makes valid_perplexity that of a part of the validation text",
 }
-
-
-def build(
-    entry: Mapping[str, Any], setting: str, kind: type[Any], *first: Any, **offered: Any
-) -> Any:
-    """Call `entry`'s `_target_` with its arguments, and with any `offered` ones that it takes."""
-    name = str(entry["_target_"])
-    try:
-        # The two packages hold the same classes, but a Trainer takes only those of its own.
-        target = resolve_target(name.replace("lightning.pytorch.", "pytorch_lightning.", 1))
-        takes = inspect.signature(target).parameters if offered else ()
-        own = {
-            k: _built(v, setting) for k, v in entry.items() if k not in ("_target_", "_partial_")
-        }
-        made = target(*first, **{k: v for k, v in offered.items() if k in takes} | own)
-    except LMDynamicsError:
-        raise
-    except Exception as error:
-        raise SettingError(
-            f"{setting}: {name} could not be made: {type(error).__name__}: {error}.\n"
-            "Check its arguments, and name it as module.Class or as file.py:Class."
-        ) from error
-    if not isinstance(made, kind):
-        raise SettingError(
-            f"{setting}: {name} is not a {kind.__name__}.\n"
-            f"Name a subclass of {kind.__module__}.{kind.__name__}."
-        )
-    return made
-
-
-def _built(value: Any, setting: str) -> Any:
-    """`value`, with every `_target_` inside it replaced by what that makes."""
-    if isinstance(value, list):
-        return [_built(item, setting) for item in value]
-    return (
-        build(value, setting, object) if isinstance(value, dict) and "_target_" in value else value
-    )
 
 
 def make_callbacks(settings: TrainSettings) -> list[pl.Callback]:
@@ -104,18 +67,18 @@ def make_trainer(
     folder: Path | None = None,
     epochs: int = 1,
 ) -> pl.Trainer:
-    given = {
-        name: _built(value, f"trainer.{name}")
+    arguments = {
+        name: built(value, f"trainer.{name}")
         for name, value in settings.arguments.items()
         if name not in StandIns.model_fields
     }
-    plugins = given.pop("plugins", None) or []
+    plugins = arguments.pop("plugins", None) or []
     plugins = plugins if isinstance(plugins, list) else [plugins]
-    if isinstance(named := given.get("strategy"), str):
+    if isinstance(named := arguments.get("strategy"), str):
         # These differ from ddp only in how they start processes, which `other_processes` does.
-        given["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", named)
-    if settings.world_size > 1 and given.get("strategy", "auto") in ("auto", "ddp"):
-        given["strategy"] = DDPStrategy(timeout=_LONGEST_WAIT)
+        arguments["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", named)
+    if settings.world_size > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
+        arguments["strategy"] = DDPStrategy(timeout=_LONGEST_WAIT)
     accumulated = settings.accumulate_grad_batches
     ours: dict[str, Any] = {
         "accelerator": device.type,
@@ -130,7 +93,7 @@ def make_trainer(
         "limit_val_batches": StandIns.of(settings).overfit_batches or None,
         "num_sanity_val_steps": 0,
         "fast_dev_run": int(settings.fast_dev_run) * accumulated,
-        "log_every_n_steps": 0 if given.get("barebones") else settings.log_every,
+        "log_every_n_steps": 0 if arguments.get("barebones") else settings.log_every,
         "callbacks": list(callbacks),
         "logger": list(loggers) or False,
         "plugins": plugins
@@ -143,40 +106,18 @@ def make_trainer(
         "enable_model_summary": False,
     }
     try:
-        trainer = pl.Trainer(**ours | given)
+        trainer = pl.Trainer(**ours | arguments)
     except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
         raise SettingError(
             f"Lightning refuses these trainer settings: {error}\nChange them, or leave them out."
         ) from error
-    strategy = trainer.strategy
-    in_place = isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
-    if not (in_place or isinstance(strategy, SingleDeviceStrategy)):
+    if not trains_in_place(trainer.strategy):
         raise SettingError(
             "this trainer.strategy shards the weights or trains in copies of the process, so the "
             "run could be neither probed nor resumed exactly.\nChoose ddp or another DDPStrategy "
             "that does not spawn or fork."
         )
     return trainer
-
-
-def skip_to(trainer: pl.Trainer, step: int, steps_per_epoch: int) -> None:
-    """Set Lightning's counters of steps, batches and epochs to those of an unbroken run."""
-    epoch, within = divmod(step, steps_per_epoch)
-    epochs, loop = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop
-    epochs.increment_by(epoch)
-    loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
-    loop.batch_progress.total.increment_by(step * trainer.accumulate_grad_batches)
-    loop.batch_progress.current.increment_by(within * trainer.accumulate_grad_batches)
-    loop._batches_that_stepped = step
-    if within:
-        # This is the state that Lightning saves in on_train_batch_end. From it, Lightning goes on
-        # within the epoch, and does not repeat a validation that fell on that batch.
-        epochs.increment_ready()
-        epochs.increment_started()
-        loop.batch_progress.total.completed -= 1
-        loop.batch_progress.current.completed -= 1
-        loop._batches_that_stepped -= 1
-        trainer.fit_loop.restarting = True
 
 
 def _has(things: Sequence[Any], kind: type[Any]) -> bool:

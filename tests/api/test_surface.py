@@ -1,3 +1,4 @@
+import doctest
 import inspect
 import re
 import subprocess
@@ -35,9 +36,19 @@ assert not unwanted & set(sys.modules)
 
 
 @pytest.mark.parametrize("name", lm_dynamics.__all__)
-def test_every_public_name_has_an_example_and_a_place_in_the_reference(name):
-    assert ">>> " in inspect.getdoc(getattr(lm_dynamics, name))
-    assert re.search(rf"`{name}[`(]", (DOCS / "library.md").read_text())
+def test_the_reference_gives_every_public_name_with_its_real_arguments(name):
+    """test_manual.py runs the docstrings' examples."""
+    reference, public = (DOCS / "library.md").read_text(), getattr(lm_dynamics, name)
+    assert doctest.DocTestParser().get_examples(inspect.getdoc(public))
+    assert re.search(rf"`{name}[`(]", reference)
+    for arguments in re.findall(rf"^#.*?`{name}\((.*?)\)`", reference, re.M):
+        listed = inspect.signature(eval(f"lambda {arguments}: None")).parameters.values()
+        real = inspect.signature(public).parameters
+        for place, argument in enumerate(listed):
+            assert argument.kind == real[argument.name].kind
+            assert argument.default in (argument.empty, real[argument.name].default)
+            if argument.kind == argument.POSITIONAL_OR_KEYWORD:
+                assert list(real)[place] == argument.name
 
 
 def test_an_analysis_changes_no_global_state_and_imports_no_training_framework(trained_run):

@@ -2,6 +2,7 @@
 
 import random
 
+import hydra
 import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping
@@ -50,6 +51,18 @@ def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
     )
     longer = lm_dynamics.train(results.folder, resume=True, trainer={"max_steps": 4})
     assert (longer.summary["steps"], longer.config["model"]["level"]) == (4, "char")
+
+
+def test_presets_are_composed_inside_a_users_own_hydra_application(toy_text, tmp_path):
+    small = {"data": {"path": toy_text}, "model": {"hidden_size": 4}, "probes": "none"}
+    small["trainer"] = SMALL | {"max_steps": 0}
+    with hydra.initialize(version_base="1.2", job_name="theirs"):
+        results = lm_dynamics.train(tmp_path, experiment="wikitext2_quick", **small)
+        assert hydra.compose(return_hydra_config=True).hydra.job.name == "theirs"
+        assert not hydra.version.base_at_least("1.3")
+    assert results.config["optimizer"]["algorithm"] == "adamw"
+    with pytest.raises(LMDynamicsError, match="classic, fast"):
+        lm_dynamics.train(tmp_path / "other", optimizer="quick")
 
 
 def test_the_library_takes_live_callbacks_and_refuses_what_it_cannot_store(toy_text, tmp_path):

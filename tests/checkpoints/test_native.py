@@ -19,6 +19,12 @@ def test_a_checkpoint_alone_gives_the_model_back(make_model, tmp_path, level):
     assert np.array_equal(again.log_probabilities(tokens), model.log_probabilities(tokens))
 
 
+@pytest.mark.parametrize("choice", ["a", "none"])
+def test_a_checkpoint_keeps_the_start_token_that_was_chosen(make_model, tmp_path, choice):
+    native.save(load(make_model(), start_token=choice), tmp_path / "model.ckpt")
+    assert load(tmp_path / "model.ckpt").tokenizer.start_choice == choice
+
+
 def test_a_newer_format_asks_for_an_upgrade(make_model, tmp_path):
     native.save(make_model(), tmp_path / "new.ckpt", {"format_version": native.FORMAT_VERSION + 1})
     with pytest.raises(CheckpointError, match="newer lm-dynamics"):

@@ -6,9 +6,10 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
+from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.settings import CONF
 from lm_dynamics.cli.analyze import ANALYZE
-from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.errors import SettingError
 

@@ -1,7 +1,8 @@
 import pytest
 import yaml
 
-from lm_dynamics.cli.overrides import Grammar, read_overrides
+from lm_dynamics.api.composing import Grammar
+from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.replicate import ReplicateSettings, Replication, plan_jobs
 from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.store.tables import write_table

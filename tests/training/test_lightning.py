@@ -151,6 +151,17 @@ def test_the_test_score_is_of_last_ckpt_whatever_a_callback_does_afterwards(toy_
     assert changed["test_perplexity"] == plain["test_perplexity"]
 
 
+def test_lightnings_counters_go_on_in_a_resumed_run_as_in_an_unbroken_one(train, tmp_path):
+    class Counters(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append((trainer.current_epoch, trainer.global_step, index))
+
+    seen, short = [], [*BARE, "trainer.limit_train_batches=6", "trainer.accumulate_grad_batches=2"]
+    for steps in (3, 4, 7):  # to an epoch's end, and into the next
+        train(tmp_path, *short, f"trainer.max_steps={steps}", "resume=true", watchers=[Counters()])
+    assert seen == [(n // 6, n // 2, n % 6) for n in range(14)]
+
+
 def test_a_users_own_optimiser_makes_the_updates(train, own, tmp_path):
     given = [f"+optimizer._target_={own}:Halving", "trainer.max_steps=3"]
     train(tmp_path, "probes=none", "probes.steps=[0]", *given)
@@ -223,7 +234,7 @@ def test_an_argument_that_breaks_exact_resuming_says_so(train, tmp_path):
         ("trainer.val_check_interval=00:00:01:00", "could not be resumed exactly"),
         ("trainer.strategy=none", "Lightning refuses"),
         ("trainer.detect_anomally=true", "Did you mean trainer.detect_anomaly"),
-        ("+callbacks.a._target_=absent.Class", "callbacks.a: absent.Class could not be made"),
+        ("+callbacks.a._target_=absent.Class", "callbacks.a: absent.Class could not be loaded"),
         ("+callbacks.a._target_=collections.Counter", "is not a Callback"),
         ("+callbacks.a.patience=3", "names no class"),
         ("+scheduler._target_=torch.optim.lr_scheduler.StepLR", "step_size"),
