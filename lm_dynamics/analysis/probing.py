@@ -89,7 +89,7 @@ def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
     metrics, words = training.read(outputs.METRICS), training.read(outputs.WORDS)
     same = all(
         summary.get(key) == plain(suite.summary.get(key))
-        for key in ("fingerprint", "concentration", "pairs")
+        for key in ("fingerprint", "start", "concentration", "pairs")
     )
     if metrics is None or not same or (words is None and "concentration" in summary):
         return {}
@@ -135,7 +135,7 @@ class Comparison(Stage):
         self._other, self._settings = other, settings
 
     def prepare(self, job: Job) -> None:
-        documents = self._other.codec.readable(job.documents, "the text")
+        documents = self._other.codec.readable(job.material.documents_for(self._other), "the text")
         with job.plan.watch("similarity"):
             self._compare = ModelComparison(
                 self._other, job.model, documents, job.plan.seed, self._settings

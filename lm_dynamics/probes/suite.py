@@ -191,6 +191,7 @@ class ProbeSuite:
         probe_set = ProbeSet(passages, warmup, frequencies, tags)
         self.summary |= {
             "fingerprint": text_fingerprint(passages),
+            "start": model.tokenizer.start_choice,
             "passages": len(passages),
             "words": len(words),
             "unknown_words": probe_set.unknown_words(model),

@@ -105,7 +105,9 @@ def ratio(x):
 def by_autograd(model, tokens):
     """For the last token but one of `tokens`, the slow way."""
     network, ids = model.network, torch.tensor(model.vocabulary.encode(tokens))
-    layers = [x[:, 0].detach() for x in network.run(network.embed(ids[:, None]))[0]]
+    sites = network.outputs[1:]
+    kept = network.run_layers(network.embed(ids[:, None]), network.zero_state(1), keep=sites).kept
+    layers = [kept[site][:, 0].detach() for site in sites]
 
     def gradient(step):
         top = layers[-1][step].clone().requires_grad_()

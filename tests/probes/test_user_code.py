@@ -124,14 +124,19 @@ def saliency(model, probe_set):
     assert not any(part.training for part in network.modules())
     with torch.enable_grad():
         inputs = network.embed(torch.arange(9, device=network.device)[:, None])
-        (gradient,) = torch.autograd.grad(network.run(inputs)[0][-1].sum(), inputs)
+        (gradient,) = torch.autograd.grad(
+            network.run_layers(inputs, network.zero_state(1)).top.sum(), inputs
+        )
     return [Row("saliency", gradient.sum())]
 
 
 def saliency_by_differences(model):
     network = copy.deepcopy(model.network).double()
     inputs = network.embed(torch.arange(9)[:, None])
-    above, below = (network.run(inputs + shift)[0][-1].sum().item() for shift in (1e-5, -1e-5))
+    above, below = (
+        network.run_layers(inputs + shift, network.zero_state(1)).top.sum().item()
+        for shift in (1e-5, -1e-5)
+    )
     return (above - below) / 2e-5
 
 
