@@ -67,14 +67,15 @@ def _outgrows(curve: pd.Series, control: pd.Series) -> bool:
 
 
 def readout_gain(run: Results, group: str) -> Gain:
-    """It must lead step 0 and the commonest label, and gain more than permuted labels do."""
+    """It must lead step 0, the commonest label and permuted labels, and gain more than those."""
     curve, errors = run.top_curve(READOUT, group), run.top_curve(READOUT_ERROR, group)
     if len(curve) < 2 or 0 not in curve:
         return Gain(curve, False)
-    baseline = max([curve[0], *run.top_curve(READOUT, group, "majority")])
+    majority, permuted = (run.top_curve(READOUT, group, name) for name in ("majority", "permuted"))
+    baseline = max([curve[0], *majority, *permuted.tail(1)])
     error = hypot(*(errors.get(step, inf) for step in (0, curve.index[-1])))
     leads = bool(curve.iloc[-1] - baseline > max(2 * error, LEAST_GAIN))
-    return Gain(curve, leads and _outgrows(curve, run.top_curve(READOUT, group, "permuted")))
+    return Gain(curve, leads and _outgrows(curve, permuted))
 
 
 def _leads(run: Results, tagger: str, metric: str, control: str) -> bool:

@@ -8,6 +8,7 @@ from math import nan
 import pandas as pd
 
 from lm_dynamics.claims.gains import readout_gain
+from lm_dynamics.claims.pairs import clear_since
 from lm_dynamics.claims.rules import Gate, Measured
 from lm_dynamics.store.metrics import READOUT
 from lm_dynamics.store.outputs import PAIRS, SUMMARY
@@ -69,8 +70,11 @@ def _agreement_gate(name: str, where: str, kind: PairKind) -> Gate:
     def measure(run: Results) -> Measured | None:
         return Measured(curve.iloc[-1], 0.5) if len(curve := agreement(run, kind)) else None
 
+    def is_met(run: Results, accuracy: Measured) -> bool:
+        return accuracy.value >= LEARNED and clear_since(run, kind[0]) is not None
+
     asks = f"agreement {where} at {LEARNED:.0%} or more"
-    return Gate(name, asks, measure, lambda _, accuracy: accuracy.value >= LEARNED)
+    return Gate(name, asks, measure, is_met)
 
 
 NGRAM = Gate(

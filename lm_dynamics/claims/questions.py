@@ -131,14 +131,14 @@ PARTS = [
         "Q1a",
         "agreement across a distractor",
         distracted_agreement,
-        lambda run: rise(distracted_agreement(run), 0),
+        lambda run: rise(distracted_agreement(run)),
         gates.DISTRACTED_AGREEMENT,
     ),
     _order(
         "Q1b",
         "agreement with an adjacent subject",
         simple_agreement,
-        lambda run: rise(simple_agreement(run), 0),
+        lambda run: rise(simple_agreement(run)),
         gates.SIMPLE_AGREEMENT,
     ),
     _order(

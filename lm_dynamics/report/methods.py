@@ -112,8 +112,8 @@ def _probes(results: Results) -> Iterator[str]:
             f"Ridge read-outs of {listed(map(tagger_name, labels))} were scored on held-out "
             "passages, beside the commonest label and labels permuted by word type "
             f"(Hewitt & Liang, 2019){', or for topic by passage' * ('topic' in labels)}. A label "
-            "counted as learned if its read-out led step 0 and the commonest label by two points "
-            "and two standard errors, and gained two points more than that of permuted labels."
+            "counted as learned if its read-out led step 0 and both controls by two points and "
+            "two standard errors, and gained two points more than that of permuted labels."
         )
     if (taggers or labels) and (source := results.fact("probes", "pos_source")):
         yield f"POS labels came from {source}."
@@ -134,6 +134,12 @@ def _timescales(results: Results) -> Iterator[str]:
         * (_setting(results, "analysis", "count_slower_than_window") is not False)
         + ". A unit's area is its mean difference in the shared text over that in the context."
     )
+    yield "Units that were constant on the text were left out of every share and null distribution."
+    if _setting(results, "analysis", "find_counters"):
+        yield (
+            "Long units were checked on contexts of equal length, and those that lost over half of "
+            "their lasting difference were classed as counters, and not as long."
+        )
     if resamples := results.fact("resamples"):
         yield f"Intervals come from {count(resamples)} resamples of the trials."
     if "untrained" in results.fact("conditions"):
@@ -150,8 +156,8 @@ def _connectivity(results: Results) -> Iterator[str]:
         )
         if found["integrator_test"]:
             yield (
-                "The slowest other units counted as integrators if a permutation test put their "
-                "outgoing weights nearer the layer's mean than those of random units."
+                "The slowest other units, unless short, counted as integrators if a permutation "
+                "test put their outgoing weights nearer the layer's mean than random units'."
             )
 
 
@@ -184,7 +190,8 @@ def _ablation(results: Results) -> Iterator[str]:
         yield (
             f"On {passages} of {count(found.get('ranking_tokens', found['passage_tokens']))} "
             f"tokens, each group's harm was ranked among {', and among '.join(controls)} "
-            "(one-sided, at p ≤ 0.05, uncorrected)."
+            "(one-sided, at p ≤ 0.05, uncorrected). A group was said to matter only if it also did "
+            "harm over all passages, in a layer that improved the model's predictions."
         )
 
 
@@ -197,16 +204,21 @@ def _pairs(results: Results) -> Iterator[str]:
         kind = "built-in agreement pair" if pairs.get("built_in") else "minimal pair"
         yield (
             f"We scored {counted(pairs['pairs'], kind)}, each as right if its good sentence was "
-            "the likelier (Linzen et al., 2016)."
+            "the likelier (Linzen et al., 2016). The control was what the model's own preference "
+            "between the differing words scores without their context. A task counted as above it "
+            "if it led by five points and by a one-sided test at 2.5%, corrected for the number of "
+            "tasks, whose standard error allows for pairs that share words."
         )
     if about := results.fact("effects"):
         drop = _setting(results, "analysis", "effect_drop")
         yield (
             f"Each of {counted(about['swept_units'], 'unit')} was held {_held(about)} alone on "
             f"{counted(about['pairs'], 'pair')} (Lakretz et al., 2019). Where the intact model "
-            "beat chance, a unit was chosen on half of the pairs if it was an outlier in its layer"
+            "beat chance and its control, a unit was chosen on half of the pairs if it was an "
+            "outlier in its layer"
             f"{f' and cost {100 * drop:g} points of accuracy' if drop else ''}, and confirmed on "
-            "the other half by McNemar's exact test with Holm's correction."
+            "the other half by McNemar's exact test with Holm's correction, if its effect on the "
+            "margins was more than a shift of that preference."
         )
     if len(results.rows(outputs.UNIT_PATCHES)):
         yield (
@@ -222,8 +234,10 @@ def _features(results: Results) -> Iterator[str]:
     yield (
         f"On {counted(about['passages'], 'passage')}, each unit was scored against "
         f"{counted(len(sources), 'feature')} by AUC or rank correlation (Karpathy et al., 2015). "
-        "It was selective if it beat every unit's score with the labels shifted circularly by "
-        "whole passages, which keeps the chance of any false positive in a snapshot to "
+        "It was selective if the 95% interval of its score lay above what units of an untrained "
+        "model of the same shape reach, and above every unit's score with the labels shifted "
+        "circularly by whole passages, which keeps the chance of any false positive in a snapshot "
+        "to at most "
         f"{number(about['false_positive_rate'], '.1%')}."
     )
     if any(name.startswith("pos=") and text == "the text" for name, text in sources.items()):

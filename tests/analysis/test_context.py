@@ -114,6 +114,17 @@ def test_other_distances_find_any_k_and_too_short_ones_say_so(measure):
     assert "at least 3 words" in findings(Results(unsure))[0]
 
 
+def test_the_default_and_the_function_preset_give_one_effective_context():
+    text = " ".join(np.random.default_rng(0).choice(TOKENS[:2], 20_000))
+    only = {"function": ["context"], "enabled": False, "context_distances": [1, 2, 5]}
+    default, function = (
+        lm_dynamics.analyze(sees_only(2), text, preset=preset, **only)
+        for preset in ("default", "function")
+    )
+    assert default.context.equals(function.context)
+    assert default.effective_context.equals(function.effective_context)
+
+
 def test_a_series_gives_the_effective_context_at_each_step(measure):
     blind = sees_only(5, step=0)
     blind.network.decoder.weight.data.zero_()

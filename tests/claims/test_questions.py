@@ -24,6 +24,7 @@ SERIES = {
     "distracted": {0: 0.5, 700: 0.5, 900: 0.8},
     "readout": {0: 0.2, 100: 0.1, 300: 0.2, 500: 0.3},
     "similarity": {100: 0.1, 300: 0.3},
+    "preference": 0.5,  # what the pairs score without their context
     "permuted": {0: 0.1},
     "error": {0: 0.005},
     "untrained": {0: 0.35},
@@ -42,6 +43,7 @@ def series(seed, **changes):
 
     pairs = [
         {"step": step, "task": task, "condition": condition, "accuracy": accuracy}
+        | {"control": m["preference"], "threshold": m["preference"] + 0.05}
         for task, condition, accuracies in (
             ("simple", "singular", curve("simple") + 0.05),
             ("simple", "plural", curve("simple") - 0.05),
@@ -146,6 +148,7 @@ def test_a_question_favours_no_direction(found, answer):
     ("short", "untestable"),
     [
         ({"distracted": {0: 0.5, 1000: 0.59}}, "Q1a Q3b"),
+        ({"preference": 0.9}, "Q1a Q1b Q3a Q3b Q3c"),
         ({"simple": {0: 0.5, 1000: 0.59}}, "Q1b Q3a Q3c"),
         ({"readout": {0: 0.2, 100: 0.1, 1000: 0.19}}, "Q2a Q2b S4a"),
         ({"long": 0.0}, "C2b C4a C5b C6a C6b C7b C7d C8b Q1a Q1b Q2a Q2b Q4a Q4b"),
@@ -163,7 +166,8 @@ def test_one_seed_short_of_a_gate_makes_only_its_parts_untestable(judged, short,
         ({}, True),
         ({"readout": {0: 0.054, 1000: 0.06}}, False),
         ({"error": {0: 0.05}}, False),
-        ({"permuted": {0: 0.2, 1000: 0.3}}, False),
+        ({"permuted": {0: 0.1, 1000: 0.2}}, False),
+        ({"permuted": {0: 0.4}}, False),
     ],
 )
 def test_the_topic_gate_and_the_runs_own_report_give_one_answer(changes, is_learned):
@@ -179,7 +183,8 @@ def test_nothing_is_tested_on_a_model_that_an_ngram_model_beats():
     tables = judge(pd.concat(run_statistics(Results(r)).assign(model="it") for r in runs), {})
     verdicts = {name: set(tables[f"{name}.csv"]["verdict"]) for name in ("claims", "questions")}
     assert verdicts == {"claims": {NOT_TESTABLE, "not measured"}, "questions": {NOT_TESTABLE}}
-    assert NOT_TESTABLE not in set(tables["checks.csv"]["verdict"])
+    untested = tables["checks.csv"].query("verdict == @NOT_TESTABLE")["part"]
+    assert set(untested) == {"C3-a-area", "C3-b-area", "C5-a-area"}  # true of untrained maps too
     gate = tables["gates.csv"].set_index("gate").loc["gate-ngram"]
     assert gate[["low", "high", "control", "seeds", "reached"]].tolist() == [140, 160, 150, 3, 1]
 

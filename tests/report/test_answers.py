@@ -53,6 +53,9 @@ def test_the_timeline_orders_the_measures_and_names_ties_and_flat_ones(made_up):
     curves = {
         ("train_loss",): by_step(9, 8, 5.1, 5),
         ("pair_accuracy", None, "all"): by_step(0.5, 0.5, 0.6, 0.9),
+        ("pair_accuracy", None, "task"): by_step(0.5, 0.5, 0.6, 0.9),
+        ("pair_accuracy", None, "all", "context_free"): by_step(*[0.5] * 4),
+        ("pair_accuracy", None, "task", "threshold"): by_step(*[0.55] * 4),
         ("fixed_rank_cca", 1, "pos"): by_step(0.2, 0.5, 0.4, 0.3),
         ("fixed_rank_cca", 1, "next_pos"): by_step(0.2, 0.3, 0.5, 0.5),
         ("fixed_rank_cca", 1, "topic"): by_step(0.2, 0.2, 0.21, 0.2),
@@ -77,6 +80,8 @@ def test_the_timeline_has_the_step_at_which_a_single_unit_turns_slow():
     history["area"] = 0.1 + 0.8 * ((history["unit"] == SLOW) & (history["step"] >= 100))
     (course,) = timeline.courses(Results(tables))
     assert (course.step, course.label) == (100, "Largest area of a unit: 0.10 → 0.90")
+    tables["summary.json"]["order_gain"] = 0.0  # as in a series of untrained models
+    assert [course.step for course in timeline.courses(Results(tables))] == [None]
 
 
 def test_a_timeline_on_which_nothing_gains_is_a_sentence(made_up):

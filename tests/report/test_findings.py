@@ -65,7 +65,7 @@ def test_no_order_is_claimed_for_a_curve_that_is_flat_or_like_a_control(made_up,
     assert "comes first" not in text
 
 
-def readout(group, values, error=0.01, permuted=(0.3,) * 4):
+def readout(group, values, error=0.01, permuted=(0.1,) * 4):
     curves = {("readout_accuracy", 1, group, ""): values}
     curves["readout_accuracy", 1, group, "majority"] = (0.11,) * 4
     curves["readout_accuracy", 1, group, "permuted"] = permuted

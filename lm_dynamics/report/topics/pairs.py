@@ -43,9 +43,6 @@ def _last(results: Results, *filled: str) -> pd.DataFrame:
     return results.rows(PAIRS, *filled, step=max(results.distinct(PAIRS, "step"), default=0))
 
 
-accuracy_curves = pair_curves
-
-
 def rise_step(results: Results) -> int | None:
     """The step by which the lead over the control made nine tenths of a clear rise."""
     if (rows := against_control(results)).empty:

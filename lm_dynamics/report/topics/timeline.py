@@ -15,13 +15,15 @@ from matplotlib.figure import Figure
 from lm_dynamics.claims.gains import (
     CORRELATION,
     FIXED_RANK,
-    Gain,
+    LEAST_GAIN,
     context_gain,
     correlation_gain,
     readout_gain,
     rise,
     similarity_gain,
 )
+from lm_dynamics.claims.pairs import against_control
+from lm_dynamics.claims.timescales import has_learned
 from lm_dynamics.report import look
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.topics import pairs
@@ -52,7 +54,8 @@ class Course:
 
     name: str
     curve: pd.Series
-    gain: Gain
+    step: int | None
+    """From which it keeps 90% of its gain. None if that is not clear."""
     form: Callable[[Any], str] = number
     control: tuple[str, Any] = ("", None)
     """Its name, and its value at the last step."""
@@ -62,10 +65,6 @@ class Course:
     @property
     def rising(self) -> pd.Series:
         return self.sign * self.curve
-
-    @property
-    def step(self) -> int | None:
-        return self.gain.step
 
     @property
     def gains(self) -> bool:
@@ -85,9 +84,8 @@ class Course:
     @property
     def label(self) -> str:
         label = f"{capitalised(self.name[-_LONGEST_NAME:])}: {self.values}"
-        return (
-            label + f" ({self.against})" * bool(self.against) + ", no clear gain" * (not self.gains)
-        )
+        label += f" ({self.against})" * bool(self.against)
+        return label if self.gains else f"{label}, no clear gain"
 
 
 def courses(results: Results) -> list[Course]:
@@ -109,7 +107,7 @@ def _loss(results: Results) -> Iterator[Course]:
     held_out = results.rows(EFFECTIVE_CONTEXT, "loss").set_index("step")["loss"].sort_index()
     training = results.curve("train_loss")
     name, loss = ("training loss", training) if len(training) else ("loss on the text", held_out)
-    yield Course(name, loss, rise(-loss, _LEAST_IN_LOSS), sign=-1)
+    yield Course(name, loss, rise(-loss, _LEAST_IN_LOSS).step, sign=-1)
 
 
 def _labels(results: Results) -> Iterator[Course]:
@@ -117,36 +115,39 @@ def _labels(results: Results) -> Iterator[Course]:
         control = "commonest label", _last(results.top_curve(READOUT, group, "majority"))
         curve, gain = results.top_curve(READOUT, group), readout_gain(results, group)
         if 0 in curve:  # its gain is judged against the untrained model
-            yield Course(f"{tagger_name(group)} read-out", curve, gain, percent, control)
+            yield Course(f"{tagger_name(group)} read-out", curve, gain.step, percent, control)
     for group in results.metric_groups(FIXED_RANK):
         control = "untrained tagger", _last(results.top_curve(FIXED_RANK, group, "untrained"))
         curve, gain = results.top_curve(FIXED_RANK, group), similarity_gain(results, group)
-        yield Course(f"{tagger_name(group)} similarity", curve, gain, number, control)
+        yield Course(f"{tagger_name(group)} similarity", curve, gain.step, number, control)
 
 
 def _concentration(results: Results) -> Iterator[Course]:
     rho = results.top_curve(CORRELATION, "all")
     control = "decoder rows", _last(results.top_curve(CORRELATION, "all", "decoder_row"))
-    yield Course("frequency correlation", rho, correlation_gain(results), signed, control)
+    yield Course("frequency correlation", rho, correlation_gain(results).step, signed, control)
 
 
 def _pairs(results: Results) -> Iterator[Course]:
-    if not (curves := pairs.accuracy_curves(results)).empty:
-        accuracy = curves["all"]
-        gain = rise(accuracy, pairs.LEARNED)
-        yield Course("minimal pairs", accuracy, gain, percent, ("chance", 0.5))
+    rows = against_control(results)
+    control = "context-free", _last(rows["control"])
+    yield Course("minimal pairs", rows["accuracy"], pairs.rise_step(results), percent, control)
 
 
 def _memory(results: Results) -> Iterator[Course]:
+    def step(curve: pd.Series, least: float) -> int | None:
+        """The maps of two untrained models can differ by more than `least`."""
+        return rise(curve, least).step if has_learned(results) else None
+
     area = layer_course(results, "mean_area", results.studied_layer)
-    yield Course(f"mean area of layer {results.studied_layer}", area, rise(area))
+    yield Course(f"mean area of layer {results.studied_layer}", area, step(area, LEAST_GAIN))
     # The mean hides a few slow units. Each step has its own largest, so there is no hindsight.
     units = results.rows(OVER_TRAINING, "area", layer=results.studied_layer)
     largest = units.groupby("step")["area"].max()
     control = "mean", _last(area)
-    yield Course("largest area of a unit", largest, rise(largest, _LEAST_IN_AREA), number, control)
+    yield Course("largest area of a unit", largest, step(largest, _LEAST_IN_AREA), number, control)
     if np.isfinite((context := context_gain(results)).curve).all():
-        yield Course("effective context", context.curve, context, count)
+        yield Course("effective context", context.curve, context.step, count)
 
 
 def findings(results: Results) -> list[str]:
