@@ -1,6 +1,7 @@
 """Networks that are built by hand, so that the units which carry number are known."""
 
 import re
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -187,6 +188,16 @@ def test_a_unit_that_only_shifts_a_preference_is_not_confirmed_in_a_model_that_h
     results = run(prefer(build(), 20, offset=np.tanh(1) / (1 + np.exp(-1))))  # which cancels it
     assert results.unit_effects.query("layer == 1 and unit == 2").chosen.any()
     assert (1, 2) not in confirmed(results)
+
+
+@pytest.mark.parametrize("scored", [0, 1])
+def test_a_task_whose_pairs_are_all_skipped_has_no_control(run, scored):
+    rows = [("odd", "The boy sings", "The boy sing"), ("one", "The boy says", "The boy say")]
+    source = pd.DataFrame(rows[: 1 + scored], columns=["task", "good", "bad"])
+    with warnings.catch_warnings(action="ignore"):
+        results = run(build(), source=source)
+    assert results.pairs.control.isna().tolist() == [True, False][: 1 + scored]
+    assert "clearly above" not in " ".join(results.findings())
 
 
 def test_dead_units_are_not_swept(run):
