@@ -7,7 +7,7 @@ of them is the good one.
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -96,7 +96,7 @@ class Design:
         error = max(np.linalg.norm(x) for x in (noise, *(g @ noise for g in self._groupings)))
         return Lead(control, float(self._weights @ (values - control)), float(error))
 
-    def _by_contrast(self, values: Floats, statistic: str) -> Floats:
+    def _by_contrast(self, values: Floats, statistic: Literal["mean", "std"]) -> Floats:
         return pd.Series(values).groupby(self._contrasts).transform(statistic).to_numpy()
 
 

@@ -263,7 +263,7 @@ def test_the_probe_gives_the_accuracies_of_the_table(planted):
 
 def test_a_series_accuracies_and_the_chosen_units_go_to_wandb(planted):
     logged = []
-    wandb_results._log_series(SimpleNamespace(log=logged.append), planted)
+    wandb_results._log_series(SimpleNamespace(log=logged.append), planted, -1)
     found = {entry["step"]: entry["pairs/pair_accuracy/simple/plural"] for entry in logged}
     rows = planted.pairs.query("task == 'simple' and condition == 'plural'")
     assert found == dict(zip(rows.step, rows.accuracy, strict=True))

@@ -87,6 +87,6 @@ def test_a_deep_recurrent_model_is_also_summed_up_by_depth(deep):
     assert set(figures) == {
         *("memory_by_depth", "timescale_distribution", "layer_correlation", "example_units"),
         *("fitted_curves", "sorted_curves", "second_opinions", "slowest_units", "ablation"),
-        *("unit_features", "context_use"),
+        "context_use",
     }
     assert len(figures["sorted_curves"].axes) == 4

@@ -45,7 +45,7 @@ class Features(Stage):
         self._samples: list[tuple[Sample, list[Family]]] = []
         self._sources: dict[str, str] = {}  # by feature, the text that it is measured on
         self._earlier: dict[int, pd.DataFrame] = {}
-        self._untrained: dict[tuple[int, str], float] = {}  # a control, by layer and feature
+        self._untrained: dict[Any, float] = {}  # a control, by layer and feature
 
     def prepare(self, job: Job) -> None:
         with job.timed("features"):
@@ -160,7 +160,7 @@ class Features(Stage):
                 )
             return given
 
-    def _untrained_controls(self, job: Job) -> dict[tuple[int, str], float]:
+    def _untrained_controls(self, job: Job) -> dict[Any, float]:
         """They depend on the model's shape alone, so a series needs them once."""
         network, parts = job.model.network, []
         widths = [width for site, width in network.sites.items() if site.name == job.plan.state]
@@ -190,7 +190,7 @@ class Features(Stage):
         for sample, families in self._samples:
             for site, states in _layers(job.model, job.plan.state, sample):
                 is_dead = job.material.text.dead(job.model.network, site)
-                states[:, is_dead] = 0
+                states[:, torch.from_numpy(is_dead)] = 0
                 if job.is_last and site.layer not in extremes:
                     extremes[site.layer] = _extremes(states)
                 for family in families:
