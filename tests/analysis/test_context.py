@@ -91,6 +91,8 @@ def test_settling_from_a_zero_state_is_not_context(measure):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_weights_that_heed_the_context_do_not_use_it(measure, toy_documents, lively, seed):
     model = lively(seed=seed)
+    for weight in model.network.cells.parameters():
+        weight.data.mul_(4)
     results = measure(model, toy_documents[:2], context_distances=[1, 2, 5, 10])
     assert results.effective_context[["effective_context", "ci_high"]].values.tolist() == [[1, 1]]
 
