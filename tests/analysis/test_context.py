@@ -88,7 +88,7 @@ def test_settling_from_a_zero_state_is_not_context(measure):
     assert findings(results) == ["The model makes no clear use of context beyond 1 word."]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_weights_that_heed_the_context_do_not_use_it(measure, toy_documents, lively, seed):
     model = lively(seed=seed)
     for weight in model.network.cells.parameters():
