@@ -3,7 +3,6 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -12,12 +11,17 @@ Item = TypeVar("Item")
 
 log = logging.getLogger("lm_dynamics")
 _SECONDS_BETWEEN = 10
-_TO_LOG = SimpleNamespace(write=lambda text: text.strip() and log.info("%s", text.strip()))
+
+
+class _ToLog:
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            log.info("%s", line)
 
 
 def progress_bar(count: int, work: str, **options: Any) -> Any:
     if not sys.stderr.isatty():
-        options |= {"file": _TO_LOG, "ncols": 0, "mininterval": 3 * _SECONDS_BETWEEN}
+        options |= {"file": _ToLog(), "ncols": 0, "mininterval": 3 * _SECONDS_BETWEEN}
         options["position"] = 0  # or nested work would write codes that move the cursor
     return tqdm(total=count, desc=work, miniters=1, **options)
 

@@ -16,12 +16,12 @@ from lm_dynamics.api.training_settings import inherited
 from lm_dynamics.errors import CheckpointError, DataError, SettingError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import checksum_of_weights
+from lm_dynamics.settings import flattened
 from lm_dynamics.store.cache import fingerprint
 from lm_dynamics.store.folders import FolderLock, contents, new_folder, refuse_if_used
 from lm_dynamics.store.outputs import CONFIG, SUMMARY
 from lm_dynamics.store.tables import (
     Tables,
-    flattened,
     plain,
     read_table,
     read_tables,

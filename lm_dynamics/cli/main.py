@@ -3,6 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from lm_dynamics.cli.process import importing, program, reporting_errors
@@ -168,58 +170,22 @@ examples:
 """
 
 
-def train() -> None:
-    if not _helped("train", _TRAIN_HELP):
+def _run(module: str, name: str, usage: str) -> None:
+    """Run the `Command` that `module` holds under `name` in capitals."""
+    if not _helped(name, usage):
         with reporting_errors():
             from lm_dynamics.cli.jobs import run_jobs
-            from lm_dynamics.cli.train import TRAIN
 
-            run_jobs(TRAIN, sys.argv[1:])
-
-
-def analyze() -> None:
-    if not _helped("analyze", _ANALYZE_HELP):
-        with reporting_errors():
-            from lm_dynamics.cli.analyze import ANALYZE
-            from lm_dynamics.cli.jobs import run_jobs
-
-            run_jobs(ANALYZE, sys.argv[1:])
+            command = getattr(import_module(f"lm_dynamics.cli.{module}"), name.upper())
+            run_jobs(command, sys.argv[1:])
 
 
-def replicate() -> None:
-    if not _helped("replicate", _REPLICATE_HELP):
-        with reporting_errors():
-            from lm_dynamics.cli.jobs import run_jobs
-            from lm_dynamics.cli.replicate import REPLICATE
-
-            run_jobs(REPLICATE, sys.argv[1:])
-
-
-def generate() -> None:
-    if not _helped("generate", _GENERATE_HELP):
-        with reporting_errors():
-            from lm_dynamics.cli.jobs import run_jobs
-            from lm_dynamics.cli.predicting import GENERATE
-
-            run_jobs(GENERATE, sys.argv[1:])
-
-
-def perplexity() -> None:
-    if not _helped("perplexity", _PERPLEXITY_HELP):
-        with reporting_errors():
-            from lm_dynamics.cli.jobs import run_jobs
-            from lm_dynamics.cli.predicting import PERPLEXITY
-
-            run_jobs(PERPLEXITY, sys.argv[1:])
-
-
-def surprisal() -> None:
-    if not _helped("surprisal", _SURPRISAL_HELP):
-        with reporting_errors():
-            from lm_dynamics.cli.jobs import run_jobs
-            from lm_dynamics.cli.predicting import SURPRISAL
-
-            run_jobs(SURPRISAL, sys.argv[1:])
+train = partial(_run, "train", "train", _TRAIN_HELP)
+analyze = partial(_run, "analyze", "analyze", _ANALYZE_HELP)
+replicate = partial(_run, "replicate", "replicate", _REPLICATE_HELP)
+generate = partial(_run, "predicting", "generate", _GENERATE_HELP)
+perplexity = partial(_run, "predicting", "perplexity", _PERPLEXITY_HELP)
+surprisal = partial(_run, "predicting", "surprisal", _SURPRISAL_HELP)
 
 
 def report() -> None:

@@ -331,8 +331,11 @@ class Replication:
 def _replicate(settings: ReplicateSettings, _command: str) -> None:
     out = Path(settings.out).expanduser()
     jobs = plan_jobs(settings, out)
-    if not all(job.is_variant for job in jobs):
-        _refuse_if_missing(settings.text)
+    # The text is first read after a model has trained, so its path is checked at the start.
+    if not (all(job.is_variant for job in jobs) or resolve(settings.text, "text").exists()):
+        raise SettingError(
+            f"text={settings.text} does not exist.\nName a file or a folder of text."
+        )
     claim = FolderLock(out, reuse=(out / _LEDGER).exists())
     try:
         replication = Replication(out, jobs, settings.jobs)
@@ -342,12 +345,6 @@ def _replicate(settings: ReplicateSettings, _command: str) -> None:
         claim.release()
     if failures:
         raise LMDynamicsError(failures[0])
-
-
-def _refuse_if_missing(text: str) -> None:
-    """The text is first read after a model has trained, so its path is checked at the start."""
-    if not resolve(text, "text").exists():
-        raise SettingError(f"text={text} does not exist.\nName a file or a folder of text.")
 
 
 REPLICATE = Command("replicate", ReplicateSettings, _replicate)

@@ -56,8 +56,8 @@ class CustomProbe:
         self._probe, self._seed = probe, seed
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row | pd.DataFrame]:
-        with users_code(f"probe {self.name}", model, self._seed) as own:
-            returned = self._probe(own, probe_set)
+        with users_code(f"probe {self.name}", model, self._seed) as copied:
+            returned = self._probe(copied, probe_set)
             if isinstance(returned, Iterator):  # a generator runs only now
                 returned = list(returned)
         return checked_rows(returned, self.name)

@@ -12,9 +12,10 @@ from lm_dynamics.claims.gates import GATES
 from lm_dynamics.claims.verdicts import judge, run_statistics
 from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.report.wording import listed
+from lm_dynamics.settings import flattened
 from lm_dynamics.store.outputs import STATISTICS
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import Tables, flattened, read_tables
+from lm_dynamics.store.tables import Tables, read_tables
 
 KINDS = {"training": "runs", "analysis": "analyses"}
 """The kinds of folder, each with its plural in sentences."""

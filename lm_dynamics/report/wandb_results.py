@@ -10,6 +10,7 @@ import wandb
 from lm_dynamics.report.dashboard import STEP, history_rows, metric_key
 from lm_dynamics.report.privacy import without_text
 from lm_dynamics.report.writing import FIGURES, REPORT, draw_report
+from lm_dynamics.settings import flattened
 from lm_dynamics.store.outputs import (
     ABLATION,
     CONDITION_COMPARISON,
@@ -29,7 +30,7 @@ from lm_dynamics.store.outputs import (
     pair_groups,
 )
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import flattened, plain, read_tables
+from lm_dynamics.store.tables import plain, read_tables
 
 _TABLES = (UNITS, LAYERS, CORRELATIONS, CONDITION_COMPARISON, ABLATION, SIMILARITY, SELF_SIMILARITY)
 _UNIT_MEASURES = ("half_time", "area", "strong_projections")

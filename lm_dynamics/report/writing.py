@@ -50,9 +50,10 @@ from lm_dynamics.report.topics import (
     two_models,
 )
 from lm_dynamics.report.wording import figures, known, percent
+from lm_dynamics.settings import flattened
 from lm_dynamics.store.outputs import METRICS, SUMMARY
 from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import Tables, flattened, read_tables, write_tables
+from lm_dynamics.store.tables import Tables, read_tables, write_tables
 
 REPORT = "report.html"
 FIGURES = "figures"

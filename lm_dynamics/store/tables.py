@@ -49,17 +49,6 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under the dotted names that override them."""
-    flat = {}
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            flat.update(flattened(value, f"{prefix}{name}."))
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
 def json_lines(table: pd.DataFrame | list[Any]) -> str:
     rows = table.to_dict("records") if isinstance(table, pd.DataFrame) else table
     return "".join(json.dumps(plain(row)) + "\n" for row in rows)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 from joblib.externals import loky
@@ -41,12 +42,9 @@ def other_processes(settings: TrainerSettings, prepare: Callable[[], Any]) -> It
     if settings.processes == 1 or "LOCAL_RANK" in os.environ or SLURMEnvironment.detect():
         # Under ddp, Lightning gives even a lone process a group and a LOCAL_RANK. A later run that
         # found them would wait for ever for processes that nobody has started.
-        before = dict(os.environ)
-        try:
+        with patch.dict(os.environ):
             yield
             _leave_group()
-        finally:
-            _restore_environment(before)
         return
     meeting = {
         "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
@@ -62,8 +60,7 @@ def other_processes(settings: TrainerSettings, prepare: Callable[[], Any]) -> It
             with suppress(RuntimeError):  # a second failure finds it started
                 last_resort.start()
 
-    with ExitStack() as stack:
-        stack.callback(_restore_environment, dict(os.environ))
+    with patch.dict(os.environ), ExitStack() as stack:
         pools = [
             loky.ProcessPoolExecutor(1, env=meeting | {"LOCAL_RANK": str(rank)})
             for rank in range(1, settings.processes)
@@ -104,8 +101,3 @@ def _fit() -> None:
 def _leave_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _restore_environment(before: dict[str, str]) -> None:
-    os.environ.clear()
-    os.environ.update(before)

@@ -10,10 +10,11 @@ from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step, draw_curve, step_axis
 from lm_dynamics.report.page import Listing, Section, plot
 from lm_dynamics.report.wording import MISSING, capitalised, count, counted, figures, layer_name
+from lm_dynamics.settings import flattened
 from lm_dynamics.store.metrics import CUSTOM, family_of
 from lm_dynamics.store.results import CurveKey, Results
 from lm_dynamics.store.schema import Table
-from lm_dynamics.store.tables import custom_tables, flattened, plain
+from lm_dynamics.store.tables import custom_tables, plain
 
 _MOST_QUOTED = 6
 _MOST_ROWS = 50
