@@ -1,4 +1,5 @@
 import random
+import re
 import shutil
 import signal
 
@@ -61,7 +62,7 @@ def test_the_library_gives_the_commands_tables_and_writes_nothing(
         assert ours[name].to_csv(index=False) == (tmp_path / "out" / f"{name}.csv").read_text()
     pd.testing.assert_frame_equal(ours.claims, saved.claims, check_dtype=False)
     assert np.array_equal(ours.curves["difference_1"], saved.curves["difference_1"])
-    unnamed = [sentence.replace(f"{first}; ", "") for sentence in saved.findings()]
+    unnamed = [re.sub(rf"\S*{first.name}; ", "", sentence) for sentence in saved.findings()]
     assert ours.findings() == unnamed and ours.figures()
 
 
