@@ -99,18 +99,20 @@ def write_table(path: Path, table: Any) -> None:
                 raise ValueError(f"no table is stored as {path.name}")
 
 
-def read_table(path: Path, declared: Sequence[Table] = ALL, version: int = FORMAT_VERSION) -> Any:
-    """The file's content, checked against its declaration if `declared` has one."""
+def read_table(path: Path, declared: Sequence[Table] = ALL) -> Any:
+    """A file in today's format, checked against its declaration if `declared` has one."""
     table = next((table for table in declared if path.match(table.file)), None)
+    return _checked(_parsed(path, table, FORMAT_VERSION), table, path)
+
+
+def _parsed(path: Path, table: Table | None, version: int) -> Any:
     try:
         match path.suffix:
             case ".csv":
-                return _read_csv(path, table, marks_text(version))
+                return _parsed_csv(path, table, marks_text(version))
             case ".jsonl":
                 rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-                if table and table.columns:
-                    return table.checked(pd.DataFrame(rows), path)
-                are_records = not table and all(isinstance(row, dict) for row in rows)
+                are_records = table.columns if table else all(isinstance(r, dict) for r in rows)
                 return pd.DataFrame(rows) if are_records else rows
             case ".json":
                 return json.loads(path.read_bytes())
@@ -125,16 +127,12 @@ def read_table(path: Path, declared: Sequence[Table] = ALL, version: int = FORMA
         ) from error
 
 
-def _read_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFrame:
+def _parsed_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFrame:
     restore = _unmarked if is_marked else lambda cell: cell
     try:
         header = pd.read_csv(path, nrows=0).rename(columns=restore)
     except pd.errors.EmptyDataError:
-        header = pd.DataFrame()
-    if table and (missing := [name for name in table.names if name not in header]):
-        raise table.lacks(missing[0], path)
-    if header.columns.empty:
-        return header
+        return pd.DataFrame()
     text = table.of_type(header, str) if table else []
     rows = pd.read_csv(
         path,
@@ -144,15 +142,24 @@ def _read_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFrame:
         float_precision=_EXACT_FLOATS,
     )
     rows = _with_text(rows, restore)
-    if table:
-        rows = table.checked(rows, path)
-        # pandas reads whole numbers as floats if some cells are empty, and we leave them so.
-        for kind in (float,) if len(rows) else (float, int, bool):
-            rows = rows.astype(dict.fromkeys(table.of_type(rows, kind), kind))
     # Empty text must not stay NaN, or groupby drops its rows. In pandas 2, text has no dtype.
     return rows.fillna(
         {name: "" for name in rows if name in text or infer_dtype(rows[name]) == "string"}
     )
+
+
+def _checked(content: Any, table: Table | None, path: Path) -> Any:
+    if not (table and table.columns):
+        return content
+    if path.suffix != ".csv":
+        return table.checked(content, path)
+    if missing := [name for name in table.names if name not in content]:
+        raise table.lacks(missing[0], path)
+    rows = table.checked(content, path)
+    # pandas reads whole numbers as floats if some cells are empty, and we leave them so.
+    for kind in (float,) if len(rows) else (float, int, bool):
+        rows = rows.astype(dict.fromkeys(table.of_type(rows, kind), kind))
+    return rows
 
 
 def write_tables(folder: Path, tables: Tables) -> None:
@@ -180,14 +187,17 @@ def read_tables(folder: Path) -> Tables:
             f"{folder} is in format {version}, and this release reads up to {FORMAT_VERSION}.\n"
             "Upgrade lm-dynamics."
         )
-    declared = [*ALL, *custom_tables(summary)]
-    paths = dict.fromkeys([*sorted(folder.iterdir()), *(folder / each.file for each in declared)])
+    declared = {table.file: table for table in (*ALL, *custom_tables(summary))}
+    files = dict.fromkeys([*sorted(path.name for path in folder.glob("[!.]*")), *declared])
     tables = {
-        path.relative_to(folder).as_posix(): read_table(path, declared, version)
-        for path in paths
-        if path.is_file() and path.suffix in _SUFFIXES and not path.name.startswith(".")
+        file: _parsed(folder / file, declared.get(file), version)
+        for file in files
+        if (folder / file).is_file() and Path(file).suffix in _SUFFIXES
     }
-    return upgrade(tables, version)
+    return {
+        file: _checked(content, declared.get(file), folder / file)
+        for file, content in upgrade(tables, version).items()
+    }
 
 
 def upgrade_folder(folder: Path) -> None:

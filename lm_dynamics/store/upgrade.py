@@ -1,6 +1,26 @@
-"""All that is known of the earlier formats of folders. Each stored folder passes through here."""
+"""All that is known of the earlier formats of folders. Each stored folder passes through here.
 
+Tables are named by their files, since the declarations are those of today's format.
+"""
+
+from math import nan
 from typing import Any
+
+import pandas as pd
+
+_UNMEASURED = {
+    "ablation.csv": "overlap outgoing_norm scored_tokens fixed_delta_p fixed_rank fixed_p",
+    "ablation_draws.csv": "outgoing_norm",
+    "layers.csv": "dead counters",
+    "over_training_layers.csv": "dead counters",
+    "pairs.csv": "control threshold",
+    "unit_features.csv": "ci_low ci_high",
+    "features_over_training.csv": "ci_low ci_high",
+}
+_WEAKER_CONTROLS = (
+    "Release 0.1 made this analysis. It did not set dead units and counters apart, or hold "
+    "pairs, features and effective context to today's controls. Analyse the model again."
+)
 
 
 def marks_text(version: int) -> bool:
@@ -9,11 +29,38 @@ def marks_text(version: int) -> bool:
 
 
 def upgrade(tables: dict[str, Any], version: int) -> dict[str, Any]:
-    """The tables of a folder in format `version`, by file name, as this release declares them."""
+    """The summary and any other tables of a folder in format `version`, in today's format."""
+    if version > 1:
+        return tables
+    summary = tables["summary.json"]
+    for file, columns in _UNMEASURED.items():
+        if file in tables:
+            tables[file] = _with_defaults(tables[file], dict.fromkeys(columns.split(), nan))
+    if (ablation := tables.get("ablation.csv")) is not None:
+        tables["ablation.csv"] = _with_defaults(
+            ablation.rename(columns={"verdict": "matched_verdict", "fixed_verdict": "verdict"}),
+            {"verdict": "inconclusive", "fixed_groups": 0}
+            | {"is_matched": ablation["matched_groups"] < 99},
+        )
+    if analysis := tables.get("config.yaml", {}).get("analysis"):
+        analysis.update(_site_for_state(analysis), find_counters=False)
+    if summary["kind"] == "analysis":
+        summary["warnings"] = [*summary["warnings"], _WEAKER_CONTROLS]
     return tables
+
+
+def _with_defaults(rows: pd.DataFrame, defaults: dict[str, Any]) -> pd.DataFrame:
+    return rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
+
+
+def _site_for_state(analysis: dict[str, Any]) -> dict[str, Any]:
+    state = analysis.pop("state", None)
+    return {"site": analysis.get("site") or state} if state else {}
 
 
 def upgrade_journal(stored: dict[str, Any]) -> dict[str, Any]:
     """What an unfinished analysis was asked. The stages that format 1 kept are run again."""
     asked = stored.get("about", stored)
+    analysis = asked["settings"].get("analysis", {})
+    analysis.update(_site_for_state(analysis))
     return {name: asked[name] for name in ("settings", "command")}

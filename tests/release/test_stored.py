@@ -23,27 +23,49 @@ pytestmark = pytest.mark.usefixtures("stored")
 MODELS = [(r, path) for r in RELEASES for path in frozen(r, "numbers")["models"]]
 FOLDERS = [(r, folder) for r in RELEASES for folder in frozen(r, "numbers")["figures"]]
 each_release = pytest.mark.parametrize("release", RELEASES)
+RENAMED = {"verdict": "matched_verdict", "fixed_verdict": "verdict"}  # in ablation.csv
 # A curve that falls within one token fixes its half time only to some hundredths of a token, and
 # the logistic's own parameters not at all.
 SUDDEN = 0.1
 # MDS fixes distances, but not orientation.
 UNDETERMINED = ["fit_L", "fit_k", "fit_x0", "fit_d", "map_x", "map_y"]
 # Sentences may be reworded, and these entries describe the machine and the moment.
-NOT_NUMBERS = {"rule", "reason", "control_is", "statistic", "published", "notes", "warnings"}
-OF_THE_MACHINE = {"run_id", "command", "versions", "seconds", "device", "out"}
+NOT_NUMBERS = {
+    "rule",
+    "reason",
+    "control_is",
+    "statistic",
+    "published",
+    "notes",
+    "warnings",
+    "asks",
+}
+OF_THE_MACHINE = {
+    "run_id",
+    "command",
+    "versions",
+    "seconds",
+    "device",
+    "out",
+    "format_version",
+    "working_folder",
+}
 
 
 def assert_holds(new, old, where):
     """All that `old` held is in `new`, which may have gained columns, keys and arrays."""
     if isinstance(old, pd.DataFrame):
-        if "metric" in old:  # the release had no read-outs
-            new = new[~new["metric"].str.startswith("readout_")].reset_index(drop=True)
-        if "part" in old:  # nor gates: one seed was inconclusive, however little it had learned
+        if "metric" in old:  # later releases add read-outs and controls
+            stored = new["metric"].isin(old["metric"]) & new["control"].isin([*old["control"], ""])
+            new = new[stored].reset_index(drop=True)
+        if "part" in old:  # and gates: one seed was inconclusive, however little it had learned
             new = new[new["part"].isin(old["part"])].reset_index(drop=True)
-            new = new.replace({"verdict": {NOT_TESTABLE: INCONCLUSIVE}})
+            new, old = (x.replace({"verdict": {NOT_TESTABLE: INCONCLUSIVE}}) for x in (new, old))
         if "half_time" in old:
             new, old = (x.assign(half_time=x["half_time"].clip(SUDDEN)) for x in (new, old))
-        columns = old.columns.drop([*UNDETERMINED, *NOT_NUMBERS], errors="ignore")
+        columns = old.dropna(axis=1, how="all").columns.drop(
+            [*UNDETERMINED, *NOT_NUMBERS], errors="ignore"
+        )
         pd.testing.assert_frame_equal(
             new[columns], old[columns], check_dtype=False, rtol=5e-3, atol=2e-3, obj=where
         )
@@ -83,10 +105,15 @@ def test_a_stored_checkpoint_gives_its_probabilities_and_states(numbers, path):
 
 
 @pytest.mark.parametrize(("release", "folder"), FOLDERS)
-def test_a_stored_folder_opens_with_every_table_and_column(surface, folder):
-    found = output_surface(folder)
+def test_a_stored_folder_opens_with_every_table_and_cell(surface, folder):
+    opened, results = output_surface(folder), Results.read(folder)
     for table, columns in surface["outputs"].get(folder, {}).items():
-        assert found[table][: len(columns)] == columns
+        assert set(columns) - {"fixed_verdict"} <= set(opened[table])
+    for path in Path(folder).glob("*.csv"):
+        cells = pd.read_csv(path, keep_default_na=False, na_values=[""])
+        cells = cells.rename(columns=RENAMED) if path.stem == "ablation" else cells
+        rows = results[path.stem][cells.columns].replace("", np.nan)
+        pd.testing.assert_frame_equal(rows, cells, check_dtype=False, obj=path.name)
 
 
 @pytest.mark.parametrize(("release", "folder"), FOLDERS)
@@ -125,22 +152,36 @@ def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
     assert status == 0, errors
     old = torch.load("finished/checkpoints/last.ckpt")["state_dict"]
     assert_same_weights("new/checkpoints/last.ckpt", old)
-    assert_holds(dict(Results.read("new")), dict(Results.read("finished")), "finished")
+    stored = {name: table for name, table in Results.read("finished").items() if name != "gates"}
+    assert_holds(dict(Results.read("new")), stored, "finished")  # the topic gate is stricter
 
 
 @pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
 @each_release
-def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, folder):
+def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, release, folder):
     overrides = numbers["commands"]["analyze"][folder].split()
     overrides += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
-    status, _, errors = command("analyze", *overrides, "analysis.scored_share=1", "out=new")
+    overrides += ["analysis.scored_share=1"] * (release == "v1")
+    status, _, errors = command("analyze", *overrides, "analysis.find_counters=false", "out=new")
     assert status == 0, errors
-    assert_holds(*(without_matched(Results.read(each)) for each in ("new", folder)), folder)
+    assert_holds(*(uncorrected(Results.read(each), release) for each in ("new", folder)), folder)
 
 
-def without_matched(results):
-    """The release drew its matched groups in a way that called too many groups significant."""
-    drawn = ["matched_delta_p", "rank", "rank_p", "norm_ratio", "norm_gap"]
-    draws = results.ablation_draws.query("kind in ['group', 'random']").reset_index(drop=True)
-    return dict(results, ablation=results.ablation.drop(columns=drawn), ablation_draws=draws)
+def uncorrected(results, release):
+    """The tables, less the numbers that the changelog says are measured in another way."""
+    tables = {name: table for name, table in results.items() if "context" not in name}
+    tables["summary"] = {key: value for key, value in results.summary.items() if key != "context"}
+    if release == "v2":
+        for name in {"unit_features", "features_over_training"} & tables.keys():
+            tables[name] = tables[name][["layer", "unit", "feature", "score"]]
+        del tables["questions"], tables["gates"]
+        tables.pop("features_over_training", None)  # it follows the selective units
+    rows, draws = results.ablation.drop(columns=["verdict"]), results.ablation_draws
+    if results.summary["level"] == "char":  # the final token was the space before a full stop
+        rows, draws = (each.query("tokens == 'all'") for each in (rows, draws))
+    if release == "v1":  # its matched groups called too many groups significant
+        drawn = ["matched_delta_p", "rank", "rank_p", "norm_ratio", "norm_gap", "is_matched"]
+        rows = rows.drop(columns=[*drawn, "fixed_groups"])
+        draws = draws.query("kind in ['group', 'random']").reset_index(drop=True)
+    return tables | {"ablation": rows, "ablation_draws": draws}

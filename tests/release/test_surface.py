@@ -15,6 +15,7 @@ from tests.release.freeze import flattened, library_surface
 pytestmark = pytest.mark.parametrize("release", RELEASES)
 
 ROOT = Path(__file__).parents[2]
+REMOVED = {"analysis.state"}  # CHANGELOG.md gives the upgrade step
 
 
 def test_every_released_name_takes_its_released_arguments(surface):
@@ -36,7 +37,8 @@ def test_every_released_override_keeps_its_default(surface, command, name):
     status, printed, _ = command(name, "--cfg")
     now = dict(flattened(yaml.safe_load(printed)))
     assert status == 0
-    assert {key: now[key] for key in surface["overrides"][name]} == surface["overrides"][name]
+    released = {k: v for k, v in surface["overrides"][name].items() if k not in REMOVED}
+    assert {key: now[key] for key in released} == released
 
 
 def test_every_released_preset_and_script_is_there(surface):

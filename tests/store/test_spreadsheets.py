@@ -55,7 +55,7 @@ def test_the_metrics_of_a_run_are_marked_and_survive_a_roll_back(tmp_path):
 
 
 def test_a_folder_in_format_1_reads_as_it_was_written_and_can_be_added_to(tmp_path):
-    (tmp_path / "summary.json").write_text(json.dumps({"format_version": 1}))
+    (tmp_path / "summary.json").write_text(json.dumps({"format_version": 1, "kind": "training"}))
     lines = "step,tokens,metric,layer,group,control,value\n1,,m,0,=1+1,,0.1\n1,8,m,,'=1+1,,2.0\n"
     (tmp_path / "metrics.csv").write_text(lines)
     before = Results.read(tmp_path).metrics
