@@ -11,12 +11,12 @@ import json
 
 import numpy as np
 
-from lm_dynamics.analysis.material import Material, Training
-from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.timescales.curves import Curves, calibrate, measure_curves
-from lm_dynamics.analysis.timescales.fits import fit_units, with_intervals
+from lm_dynamics.analyses import AnalysisSettings
+from lm_dynamics.analyses.timescales.curves import Curves, calibrate, measure_curves
+from lm_dynamics.analyses.timescales.fits import fit_units, with_intervals
 from lm_dynamics.checkpoints.loading import load
+from lm_dynamics.pipeline.material import Material, Training
+from lm_dynamics.pipeline.plan import make_plan
 from lm_dynamics.text.reading import read_text
 
 BANDS = {"all": (0, np.inf), "under 1": (0, 1), "1 to 7": (1, 7), "7 or more": (7, np.inf)}

@@ -12,9 +12,9 @@ from time import perf_counter
 
 from playwright.sync_api import sync_playwright
 
+from lm_dynamics.api.results import Results
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Frame, render_page
-from lm_dynamics.store.results import Results
 from tests.report.invented import invented
 
 # From the change to the frame that shows it, in milliseconds.

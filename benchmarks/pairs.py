@@ -18,7 +18,7 @@ from torch import nn
 import lm_dynamics
 from benchmarks.__main__ import row
 from benchmarks.timescale_map import DATA, random_model, timed
-from lm_dynamics.analysis.pairs.sweep import Sample, sweep
+from lm_dynamics.analyses.effects.sweep import Sample, sweep
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.hardware import describe_device

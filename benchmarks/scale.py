@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
 
-from lm_dynamics.store.tables import read_table
+from lm_dynamics.core.tables import read_table
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 

@@ -18,15 +18,15 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import curve_fit
 
-from lm_dynamics.analysis.material import Material, Training
-from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
-from lm_dynamics.analysis.timescales.fits import fit_units
+from lm_dynamics.analyses import AnalysisSettings
+from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
+from lm_dynamics.analyses.timescales.fits import fit_units
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.arithmetic import linear
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.pipeline.material import Material, Training
+from lm_dynamics.pipeline.plan import make_plan
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary

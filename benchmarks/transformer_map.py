@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM
 
 import lm_dynamics
 from benchmarks.timescale_map import DATA, NOVEL, matrix_rate, timed, tokens_in
-from lm_dynamics.analysis.material import Material, Training
-from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.timescales.curves import calibrate, measure_curves
-from lm_dynamics.analysis.timescales.fits import fit_units
+from lm_dynamics.analyses import AnalysisSettings
+from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
+from lm_dynamics.analyses.timescales.fits import fit_units
 from lm_dynamics.cli.process import speed_up_process
+from lm_dynamics.pipeline.material import Material, Training
+from lm_dynamics.pipeline.plan import make_plan
 from lm_dynamics.text.reading import read_text
 
 MODEL = "distilbert/distilgpt2"

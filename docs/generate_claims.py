@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from lm_dynamics.claims.questions import QUESTIONS
-from lm_dynamics.claims.rules import NOT_MEASURED, NOT_TESTABLE, jointly
-from lm_dynamics.claims.verdicts import CLAIMS, SENTENCE_SEEDS, judge
 from lm_dynamics.cli.studies import STUDIES
+from lm_dynamics.core.tables import write_tables
+from lm_dynamics.pipeline.claims import NOT_MEASURED, NOT_TESTABLE, jointly
 from lm_dynamics.report.wording import figures, known, number
-from lm_dynamics.store.tables import write_tables
+from lm_dynamics.study.questions import QUESTIONS
+from lm_dynamics.study.verdicts import CLAIMS, SENTENCE_SEEDS, judge
 
 PAGE = Path(__file__).with_name("claims.md")
 STUDY = PAGE.with_name("study")

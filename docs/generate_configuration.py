@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.replicate import REPLICATE
 from lm_dynamics.cli.train import TRAIN
-from lm_dynamics.settings import Settings
+from lm_dynamics.core.settings import Settings
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- Below this line: written by generate_configuration.py -->\n"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lm_dynamics.store.outputs import ALL
+from lm_dynamics.api.results import TABLES as ALL
 
 PAGE = Path(__file__).with_name("tables.md")
 OPENING = """# Every file and column

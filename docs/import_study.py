@@ -9,11 +9,11 @@ from pathlib import Path
 
 import generate_claims as claims
 
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 from lm_dynamics.report import look
-from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.topics.compared import overlaid, top_panel
-from lm_dynamics.report.topics.questions import compared_dependence, compared_onsets
-from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
+from lm_dynamics.study.compared import overlaid, top_panel
+from lm_dynamics.study.comparison import read_comparison
+from lm_dynamics.study.questions_report import compared_dependence, compared_onsets
 
 FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
 TAGGERS = {"pos": "Top layer against the POS tagger", "topic": "Top layer against the topic tagger"}

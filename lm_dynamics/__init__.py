@@ -7,16 +7,18 @@ it is first used, so that `import lm_dynamics` is instant and analysis never loa
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lm_dynamics.randomness import random_streams_kept
+from lm_dynamics.core.randomness import random_streams_kept
 
 if TYPE_CHECKING:
-    from lm_dynamics.analysis.pipeline import Job, Stage
     from lm_dynamics.api.analysis import analyze
     from lm_dynamics.api.callback import ProbeCallback
     from lm_dynamics.api.recorder import Recorder
+    from lm_dynamics.api.results import Results
     from lm_dynamics.api.training import train
     from lm_dynamics.checkpoints.loading import load
-    from lm_dynamics.errors import LMDynamicsError
+    from lm_dynamics.core.errors import LMDynamicsError
+    from lm_dynamics.core.metrics import Row
+    from lm_dynamics.core.schema import Column, Table
     from lm_dynamics.measures.concentration import concentration
     from lm_dynamics.measures.logistic import fit_timescales
     from lm_dynamics.measures.similarity import svcca
@@ -24,24 +26,22 @@ if TYPE_CHECKING:
     from lm_dynamics.models.pairs import minimal_pairs
     from lm_dynamics.models.patching import patch_pairs
     from lm_dynamics.models.recurrent.cells import Cell
-    from lm_dynamics.probes.probe_set import ProbeSet
-    from lm_dynamics.store.metrics import Row
-    from lm_dynamics.store.results import Results
-    from lm_dynamics.store.schema import Column, Table
+    from lm_dynamics.pipeline.probes.probe_set import ProbeSet
+    from lm_dynamics.pipeline.stages import Job, Stage
 
 _HOMES = {
     "Cell": "models.recurrent.cells",
-    "Column": "store.schema",
-    "Job": "analysis.pipeline",
-    "LMDynamicsError": "errors",
+    "Column": "core.schema",
+    "Job": "pipeline.stages",
+    "LMDynamicsError": "core.errors",
     "LanguageModel": "models.language_model",
     "ProbeCallback": "api.callback",
-    "ProbeSet": "probes.probe_set",
+    "ProbeSet": "pipeline.probes.probe_set",
     "Recorder": "api.recorder",
-    "Results": "store.results",
-    "Row": "store.metrics",
-    "Stage": "analysis.pipeline",
-    "Table": "store.schema",
+    "Results": "api.results",
+    "Row": "core.metrics",
+    "Stage": "pipeline.stages",
+    "Table": "core.schema",
     "analyze": "api.analysis",
     "concentration": "measures.concentration",
     "fit_timescales": "measures.logistic",

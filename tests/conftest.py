@@ -182,9 +182,9 @@ def make_hf(make_subwords):
 
 @pytest.fixture(scope="session")
 def make_job():
-    from lm_dynamics.analysis.material import Material, Training
-    from lm_dynamics.analysis.pipeline import Job
-    from lm_dynamics.analysis.plan import make_plan
+    from lm_dynamics.pipeline.material import Material, Training
+    from lm_dynamics.pipeline.plan import make_plan
+    from lm_dynamics.pipeline.stages import Job
 
     def make(model, documents, settings, seed=0):
         plan = make_plan(model, settings, seed)
@@ -249,7 +249,7 @@ def trained_run(train, tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     for name in ("write_report", "draw_report"):
-        monkeypatch.setattr(f"lm_dynamics.report.writing.{name}", lambda *_: None)
+        monkeypatch.setattr(f"lm_dynamics.api.reports.{name}", lambda *_: None)
 
 
 @pytest.fixture
@@ -290,3 +290,11 @@ def command(capsys, monkeypatch):
     log.setLevel(logging.NOTSET)
     signal.signal(signal.SIGTERM, handler)
     torch.set_flush_denormal(False)
+
+
+def findings_of(tables):
+    """The findings of a folder's tables, as records, in the report's order."""
+    from lm_dynamics.api.results import REPORTED
+    from lm_dynamics.report.writing import contents_of
+
+    return contents_of(tables, REPORTED).findings

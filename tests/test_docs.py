@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

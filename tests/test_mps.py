@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import lm_dynamics
-from lm_dynamics.analysis.pipeline import run_stages
-from lm_dynamics.analysis.settings import AnalysisSettings
-from lm_dynamics.analysis.stages import choose_stages
-from lm_dynamics.probes.user_code import CustomProbe
+from lm_dynamics.analyses import ANALYSES, AnalysisSettings
+from lm_dynamics.pipeline.choosing import choose_stages
+from lm_dynamics.pipeline.stages import run_stages
+from lm_dynamics.pipeline.user_code import CustomProbe
 from lm_dynamics.training.perplexity import split_loss
 
 MPS = torch.device("mps", 0)
@@ -87,7 +87,7 @@ def test_svcca_takes_views_on_mps_and_beside_an_array():
 
 
 def test_a_recorder_gives_the_cpus_numbers_on_mps(make_model, toy_text, tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: None)
     small = {"tagger_steps": 15, "tagger_width": 8, "rank": 4, "words": 1500, "taggers": ["topic"]}
     small |= {"concentration_tokens": 4000, "steps": [0]}
 
@@ -130,7 +130,7 @@ def test_a_study_and_a_perplexity_on_mps_are_the_cpus(make_model, make_job, toy_
 
     def measure():
         job = make_job(model, toy_documents[:2], settings)
-        tables = run_stages(choose_stages(job), job)
+        tables = run_stages(choose_stages(job, ANALYSES), job)
         units = tables["units.csv"].query("layer == 1")
         return [
             *tables["curves.npz"]["difference_1"].flat,

@@ -1,6 +1,6 @@
 import logging
 
-from lm_dynamics.progress import with_progress
+from lm_dynamics.core.progress import with_progress
 
 
 def test_long_work_logs_how_far_it_is_and_short_work_says_nothing(monkeypatch, caplog):

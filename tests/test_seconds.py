@@ -3,9 +3,9 @@
 import pytest
 
 from lm_dynamics import Results, analyze
-from lm_dynamics.analysis.timescales import stage
-from lm_dynamics.probes import suite
-from lm_dynamics.store import summary as store_summary
+from lm_dynamics.analyses.timescales import stage
+from lm_dynamics.core import summary as store_summary
+from lm_dynamics.pipeline.probes import suite
 from lm_dynamics.training import batches, callbacks, module, record
 from tests.conftest import LITTLE_FUNCTION
 

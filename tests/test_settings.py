@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import lm_dynamics
-from lm_dynamics.errors import SettingError
-from lm_dynamics.probes.settings import ProbeSettings
+from lm_dynamics.core.errors import SettingError
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
 
 
 def test_paths_and_numpy_values_mean_the_same_as_plain_ones():
@@ -28,7 +28,7 @@ def test_infinity_and_nan_are_refused_rather_than_read_as_the_default(
 def test_an_infinite_argument_reaches_a_users_probe_and_the_saved_settings(
     make_model, toy_text, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: None)
     (tmp_path / "own.py").write_text(
         "def probe(model, probe_set, limit):\n    return {'metric': 'min', 'value': min(3, limit)}"
     )

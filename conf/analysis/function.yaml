@@ -1,9 +1,8 @@
 # What the units do: minimal pairs, each unit's effect on them, unit features and context use.
 # A quick timescale map goes beside them, if the text has enough trials for one.
-function: [pairs, effects, features, context]
+function: all
 require_map: false
 untrained: false
 resamples: 0
 connectivity: false
 feature_words: 32768
-context_over_training: all

@@ -11,32 +11,34 @@ from typing import Any
 
 from torch import nn
 
-from lm_dynamics.analysis.material import Material, Training
-from lm_dynamics.analysis.pipeline import Job, Stage, prepare_stages, run_stages
-from lm_dynamics.analysis.plan import make_plan
-from lm_dynamics.analysis.probing import choose_probes
-from lm_dynamics.analysis.stages import choose_stages
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
+from lm_dynamics.analyses.timescales.tables import CURVES_OVER_TRAINING
 from lm_dynamics.api.analysis_folder import (
     INTERRUPTED,
     AnalysisFolder,
     checksum_of_model,
     checksum_of_text,
 )
+from lm_dynamics.api.reports import judged
+from lm_dynamics.api.results import REPORTED, Results
 from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.check import check_loaded, sample_loss
 from lm_dynamics.checkpoints.lineage import Lineage
 from lm_dynamics.checkpoints.loading import load, shared_by_two
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
-from lm_dynamics.claims.verdicts import judge_alone
-from lm_dynamics.errors import CheckpointError, SettingError, collected_warnings
+from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
+from lm_dynamics.core.outputs import CONFIG, SUMMARY
+from lm_dynamics.core.summary import Stopwatch, provenance
+from lm_dynamics.core.tables import Files
 from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.probes.interface import Probe
-from lm_dynamics.store import outputs
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.summary import Stopwatch, provenance
-from lm_dynamics.store.tables import Tables
+from lm_dynamics.pipeline.choosing import choose_stages
+from lm_dynamics.pipeline.material import Material, Training
+from lm_dynamics.pipeline.plan import make_plan
+from lm_dynamics.pipeline.probes.interface import Probe
+from lm_dynamics.pipeline.probing import Marks, choose_probes
+from lm_dynamics.pipeline.stages import Job, Stage, prepare_stages, run_stages
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.training.signals import Stopped
@@ -143,9 +145,7 @@ def _analyze(
             series = _Series(source, settings.vocab or vocab, settings)
             other = None if compare is None else series.open(compare, settings.compare_vocab)
             training = Training(series.last, settings.data, run_folder_of(series.last))
-            config, run = (
-                training.read(table) or {} for table in (outputs.CONFIG, outputs.SUMMARY)
-            )
+            config, run = (training.read(table) or {} for table in (CONFIG, SUMMARY))
             model = replace(
                 series.last, origin=replace(series.last.origin, seed=config.get("seed"))
             )
@@ -160,8 +160,10 @@ def _analyze(
         plan = replace(plan, watch=watch, expect=folder.expect)
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
         settings = settings.model_copy(update=resolved)
-        job = Job(model, Material(documents, training, plan), plan, series.steps)
-        stages = choose_stages(job, probes, other, custom_stages, settings.probes, settings.pairs)
+        plan = replace(plan, groups=[settings, settings.probes])
+        job = Job(model, Material(documents, training, plan, other), plan, series.steps)
+        first = [*[Marks()] * bool(series.steps), *filter(None, [probes])]
+        stages = choose_stages(job, REPORTED, first, custom_stages)
         folder.expect("list of stages and probes", [[s.name for s in stages], len(custom_probes)])
         if folder.is_finished:
             prepare_stages(stages, job)  # so that the files that they read are checked too
@@ -189,8 +191,8 @@ def _analyze(
             if folder.is_behind:
                 log.info("Keeping the finished stages")
                 summary |= {"status": "interrupted", "warnings": [INTERRUPTED, *warnings]}
-                if outputs.OVER_TRAINING.file not in (kept := journal.so_far):  # not yet stacked
-                    kept.pop(outputs.CURVES_OVER_TRAINING.file, None)
+                if OVER_TRAINING.file not in (kept := journal.so_far):  # not yet stacked
+                    kept.pop(CURVES_OVER_TRAINING.file, None)
                 kept = _completed(kept, summary, settings)
                 with suppress(KeyboardInterrupt):  # a second one only cuts the report short
                     folder.write(kept, is_finished=False)
@@ -207,12 +209,12 @@ def _test_scores(run: dict[str, Any], step: int | None) -> dict[str, Any] | None
     return {"test_perplexity": scores["test_perplexity"], "ngram": run.get("ngram")}
 
 
-def _completed(tables: Tables, summary: dict[str, Any], settings: AnalyzeSettings) -> Tables:
+def _completed(tables: Files, summary: dict[str, Any], settings: AnalyzeSettings) -> Files:
     tables = tables | {
-        outputs.SUMMARY.file: summary | tables[outputs.SUMMARY.file],
-        outputs.CONFIG.file: settings.model_dump(mode="json"),
+        SUMMARY.file: summary | tables[SUMMARY.file],
+        CONFIG.file: settings.model_dump(mode="json"),
     }
-    return tables | judge_alone(tables)
+    return tables | judged(tables)
 
 
 class _Series:

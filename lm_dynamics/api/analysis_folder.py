@@ -9,25 +9,26 @@ from pathlib import Path
 from typing import Any, Self
 from zlib import crc32
 
-from lm_dynamics.analysis import journal as journals
-from lm_dynamics.analysis.journal import Journal
+from lm_dynamics.api.results import TABLES
 from lm_dynamics.api.settings import AnalyzeSettings
 from lm_dynamics.api.training_settings import inherited
-from lm_dynamics.errors import CheckpointError, DataError, SettingError
-from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import checksum_of_weights
-from lm_dynamics.settings import flattened
-from lm_dynamics.store.cache import fingerprint
-from lm_dynamics.store.folders import FolderLock, contents, new_folder, refuse_if_used
-from lm_dynamics.store.outputs import CONFIG, SUMMARY
-from lm_dynamics.store.tables import (
-    Tables,
+from lm_dynamics.core.cache import fingerprint
+from lm_dynamics.core.errors import CheckpointError, DataError, SettingError
+from lm_dynamics.core.folders import FolderLock, contents, new_folder, refuse_if_used
+from lm_dynamics.core.outputs import CONFIG, SUMMARY
+from lm_dynamics.core.settings import flattened
+from lm_dynamics.core.tables import (
+    Files,
     plain,
     read_table,
     read_tables,
     write_table,
     write_tables,
 )
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import checksum_of_weights
+from lm_dynamics.pipeline import journal as journals
+from lm_dynamics.pipeline.journal import Journal
 from lm_dynamics.text.documents import Document
 from lm_dynamics.training.signals import StopRequest
 
@@ -91,7 +92,7 @@ class AnalysisFolder:
         unfinished, summary = self.path / _UNFINISHED, self.path / SUMMARY.file
         if (unfinished / journals.FILE).is_file():
             self._lock, self._is_new = FolderLock(self.path, reuse=True), False
-            self.journal = Journal.read(unfinished)
+            self.journal = Journal.read(unfinished, TABLES)
             self._entries_at_start = len(self.journal.entries)
             self.settings = _resumed(self.settings, self.journal.asked["settings"], self.path)
         elif summary.is_file() and _is_finished_analysis(read_table(summary)):
@@ -139,9 +140,9 @@ class AnalysisFolder:
             write_table(folder / journals.FILE, self.journal.asked)
         return folder
 
-    def write(self, tables: Tables, is_finished: bool = True) -> Path:
+    def write(self, tables: Files, is_finished: bool = True) -> Path:
         """With the report."""
-        from lm_dynamics.report.writing import draw_report
+        from lm_dynamics.api.reports import draw_report
 
         unfinished = self._open_journal()
         folder, self._is_new = unfinished.parent, False
@@ -149,7 +150,7 @@ class AnalysisFolder:
             # The summary comes last, so that no reader takes half of the tables for all.
             write_tables(folder, {k: v for k, v in tables.items() if k != SUMMARY.file})
             write_table(folder / SUMMARY.file, tables[SUMMARY.file])
-        draw_report(read_tables(folder), folder)
+        draw_report(read_tables(folder, TABLES), folder)
         if is_finished:
             write_table(folder / _BEGAN_WITH, self.journal.asked | {"inputs": self.journal.inputs})
             (unfinished / journals.FILE).unlink()

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.api.recorder import Recorder, status_after
-from lm_dynamics.errors import LMDynamicsError
-from lm_dynamics.probes.interface import Probe
+from lm_dynamics.core.errors import LMDynamicsError
+from lm_dynamics.pipeline.probes.interface import Probe
 from lm_dynamics.report.dashboard import history_rows
 
 # Lightning is published under two names, and each Trainer accepts only its own kind of callback.

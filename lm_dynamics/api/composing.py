@@ -19,8 +19,8 @@ from yaml import YAMLError
 
 from lm_dynamics.api.hydra_internals import PresetLoader
 from lm_dynamics.api.settings import CONF
-from lm_dynamics.errors import SettingError
-from lm_dynamics.settings import Key, Settings, flattened, leaves, nested
+from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.settings import Key, Settings, flattened, leaves, nested
 
 
 @dataclass(frozen=True)

@@ -11,23 +11,23 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
-from lm_dynamics.analysis.material import corpus_in_words
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import DataError, LMDynamicsError, collected_warnings, warn
+from lm_dynamics.core.errors import DataError, LMDynamicsError, collected_warnings, warn
+from lm_dynamics.core.folders import FolderLock, contents, refuse_if_used
+from lm_dynamics.core.metrics import Row
+from lm_dynamics.core.randomness import random_streams_kept
+from lm_dynamics.core.settings import Settings
+from lm_dynamics.core.summary import provenance
+from lm_dynamics.core.tables import read_table, write_table
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.probes.interface import Probe
-from lm_dynamics.probes.settings import (
+from lm_dynamics.pipeline.material import corpus_in_words
+from lm_dynamics.pipeline.probes.interface import Probe
+from lm_dynamics.pipeline.probes.settings import (
     ProbeSettings,
     forget_unreached,
     probe_steps,
     warn_of_unreached,
 )
-from lm_dynamics.randomness import random_streams_kept
-from lm_dynamics.settings import Settings
-from lm_dynamics.store.folders import FolderLock, contents, refuse_if_used
-from lm_dynamics.store.metrics import Row
-from lm_dynamics.store.summary import provenance
-from lm_dynamics.store.tables import read_table, write_table
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import find_source
@@ -179,7 +179,7 @@ class Recorder:
                     warn_of_unreached(self._planned, self._step)
             self._record.summary |= {"status": status, "steps": self._step}
             with self._aside("The report was not written"):
-                from lm_dynamics.report.writing import write_report
+                from lm_dynamics.api.reports import write_report
 
                 self._record.flush()
                 write_report(self._record.folder)

@@ -1,16 +1,17 @@
 """The settings of an analysis, and its presets in conf/."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 from pydantic import NonNegativeInt
 
-from lm_dynamics.analysis.settings import AnalysisSettings
+from lm_dynamics.analyses import ANALYSES, AnalysisSettings
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import SettingError
-from lm_dynamics.probes.settings import ProbeSettings
-from lm_dynamics.settings import Settings
+from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.settings import Settings
+from lm_dynamics.pipeline.analysis import with_parts
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.settings import DataSettings
 
 _PACKAGE = Path(__file__).parent.parent
@@ -26,9 +27,7 @@ def analysis_preset(name: str) -> dict[str, Any]:
     return yaml.safe_load(files[name].read_bytes()) or {}
 
 
-class AnalyzeSettings(Settings):
-    """A whole analysis, as config.yaml holds it."""
-
+class _Inputs(Settings):
     checkpoint: str | None = None
     """A checkpoint, a run folder, a folder or glob of snapshots, a Hugging Face folder,
     `hf:ORG/NAME[@REVISION]`, or the name `gulordava`."""
@@ -38,9 +37,6 @@ class AnalyzeSettings(Settings):
     text: str | None = None
     """The text to map the model on, as `data.path` takes it, or the name `anna_karenina`. By
     default, the run's held-out text."""
-    pairs: str | None = None
-    """Minimal pairs: a file, a folder of them, or the name `blimp`. By default, English agreement
-    pairs made from the model's vocabulary."""
     compare: str | None = None
     """A second checkpoint, whose layers are compared with this one's on the text."""
     compare_vocab: str | None = None
@@ -53,6 +49,17 @@ class AnalyzeSettings(Settings):
     """Decides the trials, passages and resamples. By default `data.seed`, or that of the run."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA if it is present."""
+
+
+if TYPE_CHECKING:
+    _AllInputs = _Inputs
+else:
+    _AllInputs = with_parts(_Inputs, ANALYSES)
+
+
+class AnalyzeSettings(_AllInputs):
+    """A whole analysis, as config.yaml holds it."""
+
     analysis: AnalysisSettings = AnalysisSettings()
     load: LoadSettings = LoadSettings()
     data: DataSettings = DataSettings()

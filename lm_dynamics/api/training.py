@@ -13,8 +13,10 @@ import torch
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 
+from lm_dynamics.api import reports
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.hydra_internals import hydra_kept
+from lm_dynamics.api.results import Results
 from lm_dynamics.api.settings import CONF
 from lm_dynamics.api.training_settings import (
     TrainCommandSettings,
@@ -22,22 +24,20 @@ from lm_dynamics.api.training_settings import (
     inherited,
     resumed_settings,
 )
-from lm_dynamics.errors import (
+from lm_dynamics.core.errors import (
     LMDynamicsError,
     StorageError,
     collected_warnings,
     missing_extra,
 )
-from lm_dynamics.probes.user_code import build
-from lm_dynamics.randomness import random_streams_kept
-from lm_dynamics.report import writing
+from lm_dynamics.core.metrics import PROBE_METRICS
+from lm_dynamics.core.outputs import METRICS
+from lm_dynamics.core.randomness import random_streams_kept
+from lm_dynamics.core.settings import leaves, nested, plain_values
+from lm_dynamics.core.tables import read_table
+from lm_dynamics.pipeline.user_code import build
 from lm_dynamics.report.dashboard import history_rows
 from lm_dynamics.report.wandb_log import WandbLog
-from lm_dynamics.settings import leaves, nested, plain_values
-from lm_dynamics.store import outputs
-from lm_dynamics.store.metrics import PROBE_METRICS
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import read_table
 from lm_dynamics.training.callbacks import ProgressLine
 from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.run import TrainingRun
@@ -115,10 +115,7 @@ def _fit_and_report(
         wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id)
         record.mirror = _Mirrors(wandb, loggers)
         try:
-            if (
-                logger.name == "wandb"
-                and (earlier := record.folder / outputs.METRICS.file).exists()
-            ):
+            if logger.name == "wandb" and (earlier := record.folder / METRICS.file).exists():
                 wandb.log_metrics(read_table(earlier))  # a killed run may not have sent them all
             for each in loggers:
                 each.log_hyperparams(config)
@@ -126,11 +123,11 @@ def _fit_and_report(
                 run.fit(watchers, loggers)
             except LMDynamicsError:
                 with suppress(StorageError):  # the error that stopped the run is the one to tell
-                    writing.write_report(record.folder)
+                    reports.write_report(record.folder)
                 raise
             if run.finished:
                 record.write_samples(run.corpus, run.progress.step)
-            writing.write_report(record.folder)
+            reports.write_report(record.folder)
         finally:
             status = record.summary["status"]
             for each in loggers:  # the last probes come after Lightning's last log

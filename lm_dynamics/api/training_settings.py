@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.settings import Key, flattened, leaves, nested
 from lm_dynamics.report.wandb_log import LoggerSettings
-from lm_dynamics.settings import Key, flattened, leaves, nested
 from lm_dynamics.training.settings import (
     WORKING_FOLDER,
     OpenSettings,
@@ -55,7 +55,7 @@ class TrainCommandSettings(TrainSettings):
 
 def stored_settings(folder: Path) -> dict[str, Any]:
     """A folder's config.yaml, with its paths as seen from here. Empty if there is none."""
-    from lm_dynamics.store.tables import read_table  # here, since it loads pandas
+    from lm_dynamics.core.tables import read_table  # here, since it loads pandas
 
     config: Any
     summary: Any

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.checkpoints import native
-from lm_dynamics.errors import CheckpointError, DataError, warn
+from lm_dynamics.core.errors import CheckpointError, DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import gathered, readout_of
 from lm_dynamics.text.codec import MOST_UNKNOWN

@@ -11,8 +11,8 @@ from safetensors import safe_open
 
 from lm_dynamics.checkpoints import keras_files, native
 from lm_dynamics.checkpoints.pickles import UnsupportedError, read_pickles, read_zip
-from lm_dynamics.errors import CheckpointError, LMDynamicsError, warn
-from lm_dynamics.store.downloads import is_web_page
+from lm_dynamics.core.downloads import is_web_page
+from lm_dynamics.core.errors import CheckpointError, LMDynamicsError, warn
 
 _UNPACK = "is compressed.\nUnpack it and pass the file inside."
 _OTHER_FILES = {

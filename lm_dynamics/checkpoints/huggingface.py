@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from lm_dynamics.checkpoints.start_tokens import starting_plain_text
-from lm_dynamics.errors import CheckpointError, LMDynamicsError, missing_extra, warn
+from lm_dynamics.core.errors import CheckpointError, LMDynamicsError, missing_extra, warn
+from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.huggingface.plain import MERGE_CURE, float_copy, make_plain
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.randomness import random_streams_kept
 from lm_dynamics.text.subwords import SubwordTokenizer
 
 FORMAT = "transformers"

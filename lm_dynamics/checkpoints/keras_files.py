@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.checkpoints.pickles import UnsupportedError
-from lm_dynamics.errors import missing_extra
+from lm_dynamics.core.errors import missing_extra
 
 HDF5_SIGNATURE = b"\x89HDF"
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.checkpoints.series import Snapshot
-from lm_dynamics.errors import warn
+from lm_dynamics.core.errors import warn
 from lm_dynamics.models.language_model import Origin
 
 MAX_ROWS, MAX_UNITS = 256, 96  # what is kept of each matrix

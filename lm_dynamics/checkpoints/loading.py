@@ -31,7 +31,7 @@ from lm_dynamics.checkpoints.keras_files import KerasFile
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.checkpoints.start_tokens import with_start
-from lm_dynamics.errors import CheckpointError, SettingError, warn
+from lm_dynamics.core.errors import CheckpointError, SettingError, warn
 from lm_dynamics.models.language_model import LanguageModel, Origin
 
 MAX_EXPANSION = 16  # tensors may add up to this many times the file's size, as they can share data

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from lm_dynamics.checkpoints.pickles import verify_checksums
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
+from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.models.families import FAMILIES
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.trainable import Trainable
-from lm_dynamics.store.folders import atomic_write
 from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary

@@ -16,9 +16,9 @@ import regex
 
 from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.checkpoints.files import STANDARD_SHARD, is_index, one_file_per_model, read_file
-from lm_dynamics.errors import CheckpointError, warn
+from lm_dynamics.core.downloads import resolve
+from lm_dynamics.core.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.store.downloads import resolve
 
 _KERAS = (".keras", ".h5", ".hdf5")
 SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model", *_KERAS)

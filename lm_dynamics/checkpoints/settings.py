@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
+from lm_dynamics.core.settings import Settings
 from lm_dynamics.models.settings import GateActivation
-from lm_dynamics.settings import Settings
 
 
 class LoadSettings(Settings):

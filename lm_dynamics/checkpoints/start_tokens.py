@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.text.subwords import SubwordTokenizer
 

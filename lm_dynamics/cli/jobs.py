@@ -22,8 +22,8 @@ from lm_dynamics.api.training_settings import inherited, stored_settings
 from lm_dynamics.cli.overrides import spelled
 from lm_dynamics.cli.process import program, set_up_messages
 from lm_dynamics.cli.sweeps import Failure, Sweep, is_grid
-from lm_dynamics.errors import LMDynamicsError, SettingError, TrainingError
-from lm_dynamics.settings import Settings
+from lm_dynamics.core.errors import LMDynamicsError, SettingError, TrainingError
+from lm_dynamics.core.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from lm_dynamics.cli.process import importing, program, reporting_errors
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 
 # In each of these texts, `$0` stands for the command.
 _TRAIN_HELP = """\
@@ -213,8 +213,9 @@ def _helped(name: str, text: str) -> bool:
 
 def _redraw(arguments: Sequence[str]) -> None:
     with importing():
-        from lm_dynamics.report.writing import write_comparison, write_report
-        from lm_dynamics.store.folders import SWEEP_FILES, new_folder
+        from lm_dynamics.api.reports import write_report
+        from lm_dynamics.core.folders import SWEEP_FILES, new_folder
+        from lm_dynamics.study.page import write_comparison
 
     outs = [each.removeprefix("out=") for each in arguments if each.startswith("out=")]
     folders = [Path(each).expanduser() for each in arguments if not each.startswith("out=")]

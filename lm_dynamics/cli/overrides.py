@@ -14,8 +14,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from lm_dynamics.api.composing import Grammar, explained, is_hydras
-from lm_dynamics.errors import SettingError
-from lm_dynamics.settings import Settings, Targets
+from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.settings import Settings, Targets
 from lm_dynamics.training.settings import OpenSettings
 
 _SWEEP_FUNCTION = re.compile(r"(choice|glob|range|sort|shuffle)\(.*\)")

@@ -9,9 +9,9 @@ from pydantic import Field
 
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.errors import DataError, SettingError
+from lm_dynamics.core.errors import DataError, SettingError
+from lm_dynamics.core.settings import Settings
 from lm_dynamics.models.settings import Sampling
-from lm_dynamics.settings import Settings
 from lm_dynamics.text.settings import DataSettings
 
 if TYPE_CHECKING:
@@ -89,9 +89,9 @@ def _surprisal(settings: SurprisalSettings, _command: str) -> None:
         raise SettingError("no text was named.\nAdd text=FILE.")
     import pandas as pd
 
+    from lm_dynamics.core.folders import atomic_write
+    from lm_dynamics.core.tables import write_csv
     from lm_dynamics.models.prediction import names_a_path
-    from lm_dynamics.store.folders import atomic_write
-    from lm_dynamics.store.tables import write_csv
     from lm_dynamics.text.items import Items, read_items
 
     out = Path(settings.out).expanduser() if settings.out else None

@@ -15,7 +15,7 @@ from types import FrameType
 
 from tqdm import tqdm
 
-from lm_dynamics.errors import LMDynamicsError
+from lm_dynamics.core.errors import LMDynamicsError
 from lm_dynamics.training.signals import STOPPING, Stopped, local_rank, under_submitit
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -31,6 +31,9 @@ class _Plain(logging.Formatter):
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record), file=sys.stderr)  # above any progress bar
+
+
+_HEADLINES = 6
 
 
 def set_up_messages() -> None:
@@ -76,10 +79,8 @@ def _exit(message: str, status: int) -> None:
 
 
 def print_summary(findings: Sequence[str], report: Path) -> None:
-    from lm_dynamics.report.page import HEADLINES  # here, since it loads matplotlib
-
     print()
-    for sentence in findings[:HEADLINES]:
+    for sentence in findings[:_HEADLINES]:
         print(f"- {sentence}")
     print(f"\nReport: {report}", flush=True)
 

@@ -18,21 +18,21 @@ import joblib
 import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from lm_dynamics.analysis.settings import HELD_OUT
 from lm_dynamics.api.composing import Grammar
-from lm_dynamics.claims.verdicts import run_statistics
+from lm_dynamics.api.results import Results
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.studies import STUDIES, Study, StudyName
 from lm_dynamics.cli.train import TRAIN
-from lm_dynamics.errors import LMDynamicsError, SettingError
-from lm_dynamics.report.writing import write_comparison
-from lm_dynamics.settings import Settings, flattened
-from lm_dynamics.store.downloads import resolve
-from lm_dynamics.store.folders import FolderLock
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import plain, read_table, read_tables, write_table
+from lm_dynamics.core.downloads import resolve
+from lm_dynamics.core.errors import LMDynamicsError, SettingError
+from lm_dynamics.core.folders import FolderLock
+from lm_dynamics.core.settings import Settings, flattened
+from lm_dynamics.core.tables import plain, read_table, write_table
+from lm_dynamics.pipeline.settings import HELD_OUT
+from lm_dynamics.study.page import write_comparison
+from lm_dynamics.study.verdicts import run_statistics
 from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
@@ -310,7 +310,7 @@ class Replication:
         )
 
     def _finish(self, job: Replicate) -> None:
-        tables = [run_statistics(Results(read_tables(call.folder))) for call in job.calls]
+        tables = [run_statistics(Results.read(call.folder)) for call in job.calls]
         # The analysis of a series repeats the run's probes.
         write_table(self._statistics(job), pd.concat(tables).drop_duplicates("part"))
         finished = sum(self._statistics(each).exists() for each in self.jobs)

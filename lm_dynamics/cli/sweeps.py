@@ -13,8 +13,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from lm_dynamics.api.composing import Grammar, Loader, is_hydras, literal
 from lm_dynamics.api.hydra_internals import BasicSweeper, Hydra
 from lm_dynamics.cli.overrides import quoted
-from lm_dynamics.errors import LMDynamicsError, SettingError
-from lm_dynamics.store.folders import new_folder, refuse_if_unwritable
+from lm_dynamics.core.errors import LMDynamicsError, SettingError
+from lm_dynamics.core.folders import new_folder, refuse_if_unwritable
 
 _REQUEUES = 100  # submitit's default of none would end a job at its first time limit
 

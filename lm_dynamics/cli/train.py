@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from lm_dynamics.api.training_settings import TrainCommandSettings, resumed_settings
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.process import importing, print_summary, program, speed_up_process
-from lm_dynamics.errors import TrainingError
+from lm_dynamics.core.errors import TrainingError
 from lm_dynamics.training.signals import (
     REQUEUE,
     SUBMITIT_REQUEUE,
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 def _train(settings: TrainCommandSettings, command: str) -> float | None:
     with importing():
+        from lm_dynamics.api.results import Results
         from lm_dynamics.api.training import run_training
-        from lm_dynamics.store.results import Results
 
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)

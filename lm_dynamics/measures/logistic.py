@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.measures.least_squares import Array, Logistic, fit_logistic, sigmoid
 
 NO_DIFFERENCE = "no difference before the onset"

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lm_dynamics.errors import DataError, SettingError
+from lm_dynamics.core.errors import DataError, SettingError
 from lm_dynamics.measures.covariance import Directions, covariance
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.models.trainable import Trainable

@@ -2,7 +2,7 @@
 
 import torch
 
-from lm_dynamics.errors import SettingError, warn
+from lm_dynamics.core.errors import SettingError, warn
 
 
 def choose_device(accelerator: str = "auto", card: int = 0, fall_back: bool = True) -> torch.device:

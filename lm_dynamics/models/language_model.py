@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError, warn
+from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models import prediction, surprisal
 from lm_dynamics.models.arithmetic import own_products
 from lm_dynamics.models.protocol import Network, checked_units, gathered

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError, warn
+from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import Ids, Network, readout_of
 from lm_dynamics.models.settings import Sampling

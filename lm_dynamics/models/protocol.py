@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.trees import Tree
 

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lm_dynamics.settings import Settings
+from lm_dynamics.core.settings import Settings
 
 GateActivation = Literal["sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3"]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]

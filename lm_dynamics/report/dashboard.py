@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lm_dynamics.errors import SettingError, StorageError
+from lm_dynamics.core.errors import SettingError, StorageError
+from lm_dynamics.core.metrics import EMBEDDING, family_of
 from lm_dynamics.report.wording import SIMILARITIES, capitalised, tagger_name
-from lm_dynamics.store.metrics import EMBEDDING, family_of
 
 STEP = "step"
 

@@ -8,12 +8,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.analyses.connectivity.tables import (
+    CONNECTIONS,
+    EDGES,
+    PROJECTIONS,
+    PROJECTIONS_OVER_TRAINING,
+)
+from lm_dynamics.analyses.effects.tables import EFFECTS_OVER_TRAINING, UNIT_EFFECTS
+from lm_dynamics.analyses.features.report import CLOSE
+from lm_dynamics.analyses.features.tables import (
+    FEATURES_OVER_TRAINING,
+    UNIT_FEATURES,
+    UNIT_PASSAGES,
+)
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
+from lm_dynamics.analyses.timescales.maps import window_of
+from lm_dynamics.analyses.timescales.tables import (
+    ACTIVATION_TOKENS,
+    ACTIVATIONS,
+    CURVES,
+    CURVES_OVER_TRAINING,
+    UNITS,
+)
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.tables import plain
 from lm_dynamics.report.layers import drawn_layers, site_name
-from lm_dynamics.report.topics.features import CLOSE
 from lm_dynamics.report.wording import listed
-from lm_dynamics.store import outputs
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import plain
 
 _COLUMNS = [
     *("unit", "timescale", "half_time", "ci_low", "ci_high", "area", "retained", "excluded"),
@@ -32,13 +52,13 @@ _MOST_CURVES = 4_000  # units times snapshots whose measured curves and states a
 Parts = dict[str, pd.DataFrame | np.ndarray | None]
 
 
-def explorer_data(results: Results) -> dict[str, Any] | None:
+def explorer_data(results: Tables) -> dict[str, Any] | None:
     """What the explorer's scripts read, or None if there are no units to explore."""
-    units = results.rows(outputs.UNITS)
-    if units.empty or outputs.CURVES not in results:
+    units = results.rows(UNITS)
+    if units.empty or CURVES not in results:
         return None
-    layers = results.distinct(outputs.UNITS, "layer")
-    steps = sorted(results.distinct(outputs.OVER_TRAINING, "step"))
+    layers = results.distinct(UNITS, "layer")
+    steps = sorted(results.distinct(OVER_TRAINING, "step"))
     is_large, few = len(units) > _MOST_DETAILED, list(drawn_layers(results, layers))
     held = few if len(units) > _MOST_UNITS else layers
     followed = few if is_large else held
@@ -47,7 +67,7 @@ def explorer_data(results: Results) -> dict[str, Any] | None:
         limits.append(f"The model is large, so only layers {listed(held)} are shown.")
     if steps and followed != held:
         limits.append(f"Only layers {listed(followed)} are followed over training.")
-    if is_large and (outputs.UNIT_FEATURES in results or outputs.UNIT_EFFECTS in results):
+    if is_large and (UNIT_FEATURES in results or UNIT_EFFECTS in results):
         limits.append(f"Only a unit's {_FEW_ROWS} strongest features and effects are shown.")
     packed = {}
     for layer in held:
@@ -55,30 +75,30 @@ def explorer_data(results: Results) -> dict[str, Any] | None:
         if steps and layer in followed:
             parts |= _by_step(results, layer, steps[-1]) | _curves_by_step(results, layer)
         packed[layer] = _compressed(parts)
-    tokens = results.get(outputs.ACTIVATION_TOKENS)
+    tokens = results.get(ACTIVATION_TOKENS)
     return plain(
         {
             "layers": packed,
             "limits": " ".join(limits),
             "studiedLayer": results.studied_layer,
             "steps": steps,
-            "positions": results.positions,
+            "positions": window_of(results),
             "tokenName": results.token_name,
             "tokenGap": " " if results.fact("level") == "word" else "",
             "tokens": tokens[-1] if tokens else [],  # a subword model's second line is readable
             "site": site_name(results),
             "z": results.fact("z"),
-            "hasFeatures": outputs.UNIT_FEATURES in results,
-            "hasEffects": outputs.UNIT_EFFECTS in results,
+            "hasFeatures": UNIT_FEATURES in results,
+            "hasEffects": UNIT_EFFECTS in results,
         }
     )
 
 
-def _at_the_end(results: Results, layer: int, most_rows: int | None) -> Parts:
-    units = results.rows(outputs.UNITS, layer=layer).sort_values("unit")
-    features = results.rows(outputs.UNIT_FEATURES, layer=layer)
+def _at_the_end(results: Tables, layer: int, most_rows: int | None) -> Parts:
+    units = results.rows(UNITS, layer=layer).sort_values("unit")
+    features = results.rows(UNIT_FEATURES, layer=layer)
     features = features.sort_values(["selective", "strength"], ascending=False, kind="stable")
-    effects = results.rows(outputs.UNIT_EFFECTS, layer=layer)
+    effects = results.rows(UNIT_EFFECTS, layer=layer)
     effects = effects.sort_values(["unit", "confirmed", "change"], ascending=[True, False, True])
     if most_rows:
         features, effects = (rows.groupby("unit").head(most_rows) for rows in (features, effects))
@@ -86,29 +106,29 @@ def _at_the_end(results: Results, layer: int, most_rows: int | None) -> Parts:
         tracks=units["unit"].map(_tracked(features)),
         confirmed=units["unit"].isin(effects.query("confirmed")["unit"]) if len(effects) else None,
     )
-    weights = results.rows(outputs.CONNECTIONS, layer=layer)
+    weights = results.rows(CONNECTIONS, layer=layer)
     weaker = weights[weights["z"].abs() <= (results.fact("z") or 0)]
-    states = results.array(outputs.ACTIVATIONS, f"state_{layer}")
+    states = results.array(ACTIVATIONS, f"state_{layer}")
     is_mapped = units["map_x"].notna().any()
     return {
         "units": units.dropna(axis=1, how="all"),
-        "difference": results.array(outputs.CURVES, f"difference_{layer}"),
-        "error": results.array(outputs.CURVES, f"error_{layer}"),
+        "difference": results.array(CURVES, f"difference_{layer}"),
+        "error": results.array(CURVES, f"error_{layer}"),
         "states": None if states is None else states.T,
         "features": features[[*_FEATURE, "within_word", "beyond_word"]].round(3),
-        "passages": results.rows(outputs.UNIT_PASSAGES, layer=layer).drop(columns="layer"),
+        "passages": results.rows(UNIT_PASSAGES, layer=layer).drop(columns="layer"),
         "effects": effects[[*_EFFECT, "z", "confirmed"]].round(3),
-        "projections": results.rows(outputs.PROJECTIONS, layer=layer)[_PROJECTION].round(2),
+        "projections": results.rows(PROJECTIONS, layer=layer)[_PROJECTION].round(2),
         "connections": weaker[["unit", "direction", "other", "gate", "z"]].round(2),
-        "edges": results.rows(outputs.EDGES, layer=layer)[_PROJECTION[:2]] if is_mapped else None,
+        "edges": results.rows(EDGES, layer=layer)[_PROJECTION[:2]] if is_mapped else None,
     }
 
 
-def _by_step(results: Results, layer: int, last: int) -> Parts:
-    units = results.rows(outputs.OVER_TRAINING, layer=layer).sort_values(["step", "unit"])
-    features = results.rows(outputs.FEATURES_OVER_TRAINING, layer=layer)
-    effects = results.rows(outputs.EFFECTS_OVER_TRAINING, layer=layer)
-    projections = results.rows(outputs.PROJECTIONS_OVER_TRAINING, layer=layer)
+def _by_step(results: Tables, layer: int, last: int) -> Parts:
+    units = results.rows(OVER_TRAINING, layer=layer).sort_values(["step", "unit"])
+    features = results.rows(FEATURES_OVER_TRAINING, layer=layer)
+    effects = results.rows(EFFECTS_OVER_TRAINING, layer=layer)
+    projections = results.rows(PROJECTIONS_OVER_TRAINING, layer=layer)
     return {
         "history": units.loc[units["step"] < last, ["step", *_COLUMNS]].dropna(axis=1, how="all"),
         "medians": units.groupby("step", as_index=False)[["area"]].median(),
@@ -118,15 +138,15 @@ def _by_step(results: Results, layer: int, last: int) -> Parts:
     }
 
 
-def _curves_by_step(results: Results, layer: int) -> Parts:
+def _curves_by_step(results: Tables, layer: int) -> Parts:
     """Rows run by snapshot, and within it over `followed`: units with a role, then the slowest."""
     difference, error, states = (
-        results.array(outputs.CURVES_OVER_TRAINING, f"{name}_{layer}")
+        results.array(CURVES_OVER_TRAINING, f"{name}_{layer}")
         for name in ("difference", "error", "state")
     )
     if difference is None or error is None or states is None or len(difference) < 2:
         return {}
-    units = results.rows(outputs.UNITS, layer=layer)
+    units = results.rows(UNITS, layer=layer)
     units = units.assign(is_plain=units["role"] == "").sort_values(["is_plain", "slow_rank"])
     followed = units[["unit"]].head(_MOST_CURVES // len(difference))
     arrays = {"difference": difference, "error": error, "states": states.swapaxes(1, 2)}

@@ -6,32 +6,32 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from lm_dynamics.core.metrics import EMBEDDING
+from lm_dynamics.core.results import Tables
 from lm_dynamics.report import look
 from lm_dynamics.report.wording import listed
-from lm_dynamics.store.metrics import EMBEDDING
-from lm_dynamics.store.results import Results
 
 MOST_DRAWN = 4
 _BLOCK_SITES = {"block": "block output", "mlp": "MLP activation"}
 
 
-def site_name(results: Results) -> str:
+def site_name(results: Tables) -> str:
     state = results.fact("state")
     return _BLOCK_SITES.get(state, f"{state} state")
 
 
-def depth(results: Results) -> int:
+def depth(results: Tables) -> int:
     """A training run's summary does not give it, but its probes measure every layer."""
     probed = [*results.metric_layers("activation_concentration"), *results.metric_layers("svcca")]
     return len(results.fact("widths") or ()) or 1 + max(probed, default=0)
 
 
-def is_deep(results: Results) -> bool:
+def is_deep(results: Tables) -> bool:
     """Whether it has too many layers for each to get a line or a panel."""
     return depth(results) > MOST_DRAWN
 
 
-def _spread(results: Results) -> list[int]:
+def _spread(results: Tables) -> list[int]:
     """From the bottom to the top. The studied layer replaces the nearest of those between."""
     layers = np.linspace(0, depth(results) - 1, min(depth(results), MOST_DRAWN)).round().astype(int)
     if is_deep(results) and results.studied_layer not in layers:
@@ -39,13 +39,13 @@ def _spread(results: Results) -> list[int]:
     return sorted(layers.tolist())
 
 
-def drawn_layers(results: Results, layers: Iterable[int]) -> dict[int, str]:
+def drawn_layers(results: Tables, layers: Iterable[int]) -> dict[int, str]:
     """Those of `layers` that are drawn, each with the colour that it has in every figure."""
     shades = {EMBEDDING: look.GREY} | {n: look.colour(i) for i, n in enumerate(_spread(results))}
     return {layer: shades[layer] for layer in layers if layer in shades}
 
 
-def which_layers(results: Results) -> str:
+def which_layers(results: Tables) -> str:
     """A remark for the caption of a figure that uses `drawn_layers`."""
     if not is_deep(results):
         return ""

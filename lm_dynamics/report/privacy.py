@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from lm_dynamics.analyses.timescales.tables import ACTIVATION_TOKENS
+from lm_dynamics.api.results import TABLES as ALL
+from lm_dynamics.core.outputs import CONFIG, SUMMARY, WORDS
+from lm_dynamics.core.tables import Files
 from lm_dynamics.report.wording import counted
-from lm_dynamics.store import outputs
-from lm_dynamics.store.tables import Tables
 
 Tree = TypeVar("Tree")
 
@@ -66,29 +68,29 @@ def _mapped(tree: Any, change: Callable[[str], Any]) -> Any:
     return change(tree) if isinstance(tree, str) else tree
 
 
-def without_paths(folders: list[Tables]) -> list[Tables]:
+def without_paths(folders: list[Files]) -> list[Files]:
     """The tables of the folders that one page shows, with short paths in summary and settings."""
-    files = (outputs.SUMMARY.file, outputs.CONFIG.file)
+    files = (SUMMARY.file, CONFIG.file)
     records = with_short_paths([{f: each[f] for f in files if f in each} for each in folders])
     return [tables | record for tables, record in zip(folders, records, strict=True)]
 
 
-def without_text(tables: Tables) -> Tables:
+def without_text(tables: Files) -> Files:
     """The built-in tables of numbers, with each word's position or a dot in its place.
 
     Tokens are kept in JSON Lines and in columns named `word`, and a warning or a note may quote
     some. A user's own table may hold anything.
     """
-    files = {table.file for table in outputs.ALL if not table.file.endswith(".jsonl")}
-    kept = {file: tables[file] for file in tables if file in {*files, outputs.WORDS.file}}
+    files = {table.file for table in ALL if not table.file.endswith(".jsonl")}
+    kept = {file: tables[file] for file in tables if file in {*files, WORDS.file}}
     for file, rows in kept.items():
         if isinstance(rows, pd.DataFrame) and "word" in rows:
             kept[file] = rows.assign(
                 word=rows["position"].astype(str) if "position" in rows else _NO_WORD
             )
-    if lines := tables.get(outputs.ACTIVATION_TOKENS.file):
-        kept[outputs.ACTIVATION_TOKENS.file] = _mapped(lines, lambda _: _NO_WORD)
-    summary = tables[outputs.SUMMARY.file]
+    if lines := tables.get(ACTIVATION_TOKENS.file):
+        kept[ACTIVATION_TOKENS.file] = _mapped(lines, lambda _: _NO_WORD)
+    summary = tables[SUMMARY.file]
     notice = (
         "This copy leaves out words, passages, your own tables, notes and "
         f"{counted(len(summary.get('warnings') or []), 'warning')}, since they may quote the "
@@ -97,4 +99,4 @@ def without_text(tables: Tables) -> Tables:
     summary = summary | {"warnings": [notice], "notes": []}
     if summary.get("probes"):
         summary["probes"] = summary["probes"] | {"skipped": {}}
-    return kept | {outputs.SUMMARY.file: summary}
+    return kept | {SUMMARY.file: summary}

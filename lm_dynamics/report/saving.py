@@ -22,8 +22,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 
+from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.report.look import DPI, house_style
-from lm_dynamics.store.folders import atomic_write
 
 _COMMON = frozenset([*map(chr, range(32, 127)), *"−–…×²·≥≤√ρΔ✓✗→\n"])
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from lm_dynamics.errors import warn
-from lm_dynamics.settings import Settings
+from lm_dynamics.core.errors import warn
+from lm_dynamics.core.settings import Settings
 
 if TYPE_CHECKING:  # commands import this module before they start, so it stays light
     import pandas as pd

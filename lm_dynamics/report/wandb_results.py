@@ -7,30 +7,22 @@ from typing import Any
 import pandas as pd
 import wandb
 
+from lm_dynamics.analyses.ablation.tables import ABLATION
+from lm_dynamics.analyses.effects.tables import UNIT_EFFECTS
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS, pair_groups
+from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITY
+from lm_dynamics.analyses.timescales.maps import layer_row
+from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, CORRELATIONS, LAYERS, UNITS
+from lm_dynamics.api.reports import draw_report
+from lm_dynamics.api.results import TABLES
+from lm_dynamics.core.outputs import METRICS, WORDS
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.settings import flattened
+from lm_dynamics.core.tables import plain, read_tables
 from lm_dynamics.report.dashboard import STEP, history_rows, metric_key
 from lm_dynamics.report.privacy import without_text
-from lm_dynamics.report.writing import FIGURES, REPORT, draw_report
-from lm_dynamics.settings import flattened
-from lm_dynamics.store.outputs import (
-    ABLATION,
-    CONDITION_COMPARISON,
-    CORRELATIONS,
-    LAYERS,
-    METRICS,
-    OVER_TRAINING,
-    OVER_TRAINING_LAYERS,
-    PAIR_ACCURACY,
-    PAIR_CONTROLS,
-    PAIRS,
-    SELF_SIMILARITY,
-    SIMILARITY,
-    UNIT_EFFECTS,
-    UNITS,
-    WORDS,
-    pair_groups,
-)
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import plain, read_tables
+from lm_dynamics.report.writing import FIGURES, REPORT
 
 _TABLES = (UNITS, LAYERS, CORRELATIONS, CONDITION_COMPARISON, ABLATION, SIMILARITY, SELF_SIMILARITY)
 _UNIT_MEASURES = ("half_time", "area", "strong_projections")
@@ -39,8 +31,8 @@ _LAYER_MEASURES = ("share_long", "mean_area", "final_r_area", "strong_projection
 
 def log_results(run: wandb.Run, folder: Path, with_text: bool, last_sent: int) -> None:
     """W&B already holds the steps up to `last_sent`."""
-    tables = read_tables(folder) if with_text else without_text(read_tables(folder))
-    results = Results(tables)
+    tables = read_tables(folder, TABLES) if with_text else without_text(read_tables(folder, TABLES))
+    results = Tables(tables)
     if results.kind == "analysis":
         _log_series(run, results, last_sent)
     run.summary.update(_headlines(results))
@@ -54,7 +46,7 @@ def log_results(run: wandb.Run, folder: Path, with_text: bool, last_sent: int) -
         run.log(media)
 
 
-def _log_series(run: wandb.Run, results: Results, last_sent: int) -> None:
+def _log_series(run: wandb.Run, results: Tables, last_sent: int) -> None:
     """What an analysis measured at each checkpoint. A training run logs its curves as it goes."""
     entries = {row[STEP]: row for row in history_rows(results.rows(METRICS))}
     for row in results.rows(OVER_TRAINING_LAYERS).to_dict("records"):
@@ -76,8 +68,8 @@ def _log_series(run: wandb.Run, results: Results, last_sent: int) -> None:
             run.log({**entry, **_histograms(results.rows(OVER_TRAINING, step=step), "timescales")})
 
 
-def _headlines(results: Results) -> dict[str, Any]:
-    numbers = flattened({**(results.fact() or {}), "studied_layer": results.layer_row()})
+def _headlines(results: Tables) -> dict[str, Any]:
+    numbers = flattened({**(results.fact() or {}), "studied_layer": layer_row(results)})
     return {
         f"results/{name}": value
         for name, value in plain(numbers).items()
@@ -86,7 +78,7 @@ def _headlines(results: Results) -> dict[str, Any]:
     }
 
 
-def _tables(results: Results) -> dict[str, Any]:
+def _tables(results: Tables) -> dict[str, Any]:
     tables = {table.name: results.rows(table) for table in _TABLES}
     tables[PAIRS.name] = results.rows(PAIRS)
     tables[UNIT_EFFECTS.name] = results.rows(UNIT_EFFECTS, chosen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lm_dynamics.store.metrics import EMBEDDING
+from lm_dynamics.core.metrics import EMBEDDING
 
 MISSING = "–"
 SIMILARITIES = {

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError, warn
+from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary

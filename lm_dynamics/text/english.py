@@ -11,8 +11,8 @@ from pathlib import Path
 import regex
 from HanTa.HanoverTagger import HanoverTagger
 
-from lm_dynamics.errors import StorageError
-from lm_dynamics.store.cache import cached_folder, fingerprint
+from lm_dynamics.core.cache import cached_folder, fingerprint
+from lm_dynamics.core.errors import StorageError
 from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.vocabulary import UNKNOWN
@@ -103,3 +103,9 @@ def _universal(word: str, c5: str) -> str:
     if c5 != "POS" and _MARKS.fullmatch(word):
         return "PUNCT"
     return _UNIVERSAL.get(c5, "X")
+
+
+WORD_CLASSES = {
+    **dict.fromkeys(("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB"), "open"),
+    **dict.fromkeys(("ADP", "AUX", "CCONJ", "DET", "PART", "PRON", "SCONJ"), "closed"),
+}

@@ -9,7 +9,7 @@ from typing import Literal
 
 import regex
 
-from lm_dynamics.errors import warn
+from lm_dynamics.core.errors import warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import regex
 
-from lm_dynamics.errors import DataError, warn
+from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.formats.files import NotTextError, open_text, warn_of_guesses

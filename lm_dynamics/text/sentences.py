@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import ABBREVIATIONS, Style, composed, cut, normalise
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import TextLayout

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from lm_dynamics.settings import Settings
+from lm_dynamics.core.settings import Settings
 
 
 class DataSettings(Settings):

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 import regex
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.formats.files import SMALL_FILE_BYTES, File
 
 _DELIMITERS = "\t;,|"

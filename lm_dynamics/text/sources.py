@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from lm_dynamics.errors import DataError, warn
-from lm_dynamics.store.cache import cached_folder, fingerprint
-from lm_dynamics.store.downloads import Kind, resolve
+from lm_dynamics.core.cache import cached_folder, fingerprint
+from lm_dynamics.core.downloads import Kind, resolve
+from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.text.formats.files import File, listed, open_bytes
 
 TRAIN, VALID, TEST = range(3)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.formats.files import read_decoded
 from lm_dynamics.text.sheets import Sheet, is_json, json_rows, plain_name, spaced
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
-from lm_dynamics.errors import CheckpointError, missing_extra
+from lm_dynamics.core.errors import CheckpointError, missing_extra
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.tokenizer import Level, Tokenizer, one_text
 from lm_dynamics.text.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import JOINT_MARKS, Style, cut
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS, detect_layout, paragraph_lines

@@ -8,7 +8,7 @@ import numpy as np
 import regex
 from numpy.typing import ArrayLike, NDArray
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import composed
 
 UNKNOWN = "<unk>"

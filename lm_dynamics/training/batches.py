@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 
 _ROUND_TO = 64  # few distinct shapes, so that each kernel is compiled once
 _FLATTEN = 0.75  # rare words are sampled more often than they occur

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from lm_dynamics.errors import SettingError, warn
-from lm_dynamics.progress import progress_bar
-from lm_dynamics.store.metrics import TRAINING_METRICS, Row
-from lm_dynamics.store.tables import plain
+from lm_dynamics.core.errors import SettingError, warn
+from lm_dynamics.core.metrics import TRAINING_METRICS, Row
+from lm_dynamics.core.progress import progress_bar
+from lm_dynamics.core.tables import plain
 from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.perplexity import loss_measures, split_loss
 from lm_dynamics.training.signals import StopRequest

@@ -12,7 +12,7 @@ from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
-from lm_dynamics.errors import SettingError, StorageError, warn
+from lm_dynamics.core.errors import SettingError, StorageError, warn
 from lm_dynamics.models.hardware import choose_device, has_bfloat16
 from lm_dynamics.models.trainable import Config
 from lm_dynamics.training.settings import TrainerSettings, TrainSettings

@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim.adamw import adamw
 from torch.optim.lr_scheduler import LRScheduler
 
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.trainable import Trainable
-from lm_dynamics.probes.user_code import build
+from lm_dynamics.pipeline.user_code import build
 from lm_dynamics.training.resume import Progress
 from lm_dynamics.training.settings import OptimizerSettings
 

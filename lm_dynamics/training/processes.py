@@ -22,7 +22,7 @@ from joblib.externals import loky
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 
-from lm_dynamics.errors import TrainingError
+from lm_dynamics.core.errors import TrainingError
 from lm_dynamics.training.settings import TrainerSettings
 from lm_dynamics.training.signals import STOPPING
 

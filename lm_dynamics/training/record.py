@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.checkpoints import huggingface, native
-from lm_dynamics.errors import collected_warnings
+from lm_dynamics.core.errors import collected_warnings
+from lm_dynamics.core.metrics import History, Row, rows_table
+from lm_dynamics.core.outputs import SAMPLES
+from lm_dynamics.core.summary import FORMAT_VERSION, Stopwatch
+from lm_dynamics.core.tables import upgrade_folder, write_table
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.models.trainable import Trainable
-from lm_dynamics.probes.interface import Probe
-from lm_dynamics.probes.settings import ProbeSettings
-from lm_dynamics.probes.suite import ProbeSuite
-from lm_dynamics.store.metrics import History, Row, rows_table
-from lm_dynamics.store.outputs import SAMPLES
-from lm_dynamics.store.summary import FORMAT_VERSION, Stopwatch
-from lm_dynamics.store.tables import upgrade_folder, write_table
+from lm_dynamics.pipeline.probes.interface import Probe
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.suite import ProbeSuite
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
 

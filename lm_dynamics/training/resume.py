@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.checkpoints import native
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
+from lm_dynamics.core.folders import refuse_if_used
+from lm_dynamics.core.settings import flattened
+from lm_dynamics.core.tables import read_table
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.settings import flattened
-from lm_dynamics.store.folders import refuse_if_used
-from lm_dynamics.store.tables import read_table
 from lm_dynamics.training.settings import WORKING_FOLDER, TrainSettings, may_change, relocated
 
 

@@ -15,14 +15,14 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import SettingError, collected_warnings
+from lm_dynamics.core.errors import SettingError, collected_warnings
+from lm_dynamics.core.folders import FolderLock, new_folder, refuse_if_used
+from lm_dynamics.core.summary import provenance
+from lm_dynamics.core.tables import write_table
 from lm_dynamics.models.families import REGISTRIES
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.trainable import Trainable
-from lm_dynamics.probes.settings import forget_unreached, probe_steps
-from lm_dynamics.store.folders import FolderLock, new_folder, refuse_if_used
-from lm_dynamics.store.summary import provenance
-from lm_dynamics.store.tables import write_table
+from lm_dynamics.pipeline.probes.settings import forget_unreached, probe_steps
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, StartingWeights, WholeUpdates

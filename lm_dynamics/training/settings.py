@@ -18,10 +18,10 @@ from pydantic import (
 )
 
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.settings import Settings
 from lm_dynamics.models.settings import BelowOne, ModelSettings
-from lm_dynamics.probes.settings import ProbeSettings
-from lm_dynamics.settings import Settings
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.settings import DataSettings
 
 MOST_STEPS = 10**12

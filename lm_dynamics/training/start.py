@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lm_dynamics.analysis.held_out import split_as_trained
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError, warn
+from lm_dynamics.core.errors import CheckpointError, warn
 from lm_dynamics.models.families import family_of
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.settings import ModelSettings
 from lm_dynamics.models.trainable import Trainable
+from lm_dynamics.pipeline.held_out import split_as_trained
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings

@@ -15,8 +15,8 @@ from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.strategies import DDPStrategy
 
-from lm_dynamics.errors import SettingError, warn
-from lm_dynamics.probes.user_code import build, built
+from lm_dynamics.core.errors import SettingError, warn
+from lm_dynamics.pipeline.user_code import build, built
 from lm_dynamics.training.devices import cluster_environment
 from lm_dynamics.training.lightning_internals import trains_in_place
 from lm_dynamics.training.settings import StandIns, TrainerSettings, TrainSettings

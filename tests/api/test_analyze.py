@@ -6,7 +6,7 @@ import torch
 import yaml
 
 import lm_dynamics
-from lm_dynamics.errors import DataError, collected_warnings
+from lm_dynamics.core.errors import DataError, collected_warnings
 from lm_dynamics.text.vocabulary import Vocabulary
 from tests.conftest import LITTLE_FUNCTION
 

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import lm_dynamics
-from lm_dynamics.analysis.ablation.scoring import Scorer
-from lm_dynamics.analysis.ablation.stage import Ablation
-from lm_dynamics.analysis.connectivity.stage import Connectivity
-from lm_dynamics.analysis.journal import Journal
-from lm_dynamics.analysis.pairs.stage import Pairs
-from lm_dynamics.analysis.timescales.stage import Timescales
-from lm_dynamics.errors import DataError, SettingError, StorageError
+from lm_dynamics.analyses.ablation.scoring import Scorer
+from lm_dynamics.analyses.ablation.stage import Ablation
+from lm_dynamics.analyses.connectivity.stage import Connectivity
+from lm_dynamics.analyses.pairs.stage import Pairs
+from lm_dynamics.analyses.timescales.stage import Timescales
+from lm_dynamics.core.errors import DataError, SettingError, StorageError
+from lm_dynamics.core.tables import write_table, write_tables
+from lm_dynamics.pipeline.journal import Journal
 from lm_dynamics.report import writing
-from lm_dynamics.store.tables import write_table, write_tables
 from tests.conftest import LITTLE_FUNCTION, ROOT
 
 SMALL = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 3}

@@ -27,7 +27,7 @@ def words(make_model):
 def no_figures(monkeypatch, request):
     """Drawing is most of these tests' time, so only the one that looks at the report draws it."""
     if "report" not in request.node.name:
-        monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
+        monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: None)
 
 
 def theirs(package, size, halving=False):

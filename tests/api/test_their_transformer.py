@@ -20,7 +20,7 @@ WINDOWS = torch.randint(330, (16, 12), generator=torch.Generator().manual_seed(0
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: None)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: None)
 
 
 class Wrapper(pl.LightningModule):

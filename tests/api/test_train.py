@@ -10,7 +10,7 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, load
-from lm_dynamics.report.topics import learning
+from lm_dynamics.report import training as learning
 from tests.checkpoints.foreign_rnn.test_subwords import trained
 from tests.training.test_run import curve, weights
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import collected_warnings
+from lm_dynamics.core.errors import collected_warnings
 
 WORDS = ["<unk>", "<eos>", "The", *(f"word{i}" for i in range(20))]
 

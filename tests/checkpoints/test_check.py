@@ -6,7 +6,7 @@ import torch
 
 from lm_dynamics.checkpoints import check
 from lm_dynamics.checkpoints.check import check_loaded
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.text.codec import Codec

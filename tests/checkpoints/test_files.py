@@ -21,7 +21,7 @@ from lm_dynamics.checkpoints import native, pickles
 from lm_dynamics.checkpoints.files import read_file
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.pickles import LEGACY_MAGIC
-from lm_dynamics.errors import CheckpointError, LMDynamicsError
+from lm_dynamics.core.errors import CheckpointError, LMDynamicsError
 
 LEGACY = {"_use_new_zipfile_serialization": False}
 

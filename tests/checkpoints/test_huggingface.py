@@ -14,7 +14,7 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics.checkpoints.series import find_series
-from lm_dynamics.errors import CheckpointError, DataError, collected_warnings
+from lm_dynamics.core.errors import CheckpointError, DataError, collected_warnings
 
 TEXT = 'The old farmer said: "A naïve horse crossed 3 bridges."\nThen he left.'
 

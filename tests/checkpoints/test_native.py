@@ -7,7 +7,7 @@ import torch
 
 from lm_dynamics import load
 from lm_dynamics.checkpoints import native
-from lm_dynamics.errors import CheckpointError, StorageError
+from lm_dynamics.core.errors import CheckpointError, StorageError
 
 
 @pytest.mark.parametrize("level", ["word", "char"])

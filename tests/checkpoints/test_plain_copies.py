@@ -12,7 +12,7 @@ import torch
 import lm_dynamics
 from lm_dynamics.checkpoints import huggingface
 from lm_dynamics.checkpoints.series import find_series
-from lm_dynamics.errors import CheckpointError, collected_warnings
+from lm_dynamics.core.errors import CheckpointError, collected_warnings
 from lm_dynamics.models.contrasts import margins
 
 IDS = torch.arange(20, 32)[None]

@@ -8,7 +8,7 @@ import pytest
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.series import find_series, run_folder_of
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.language_model import Origin
 
 

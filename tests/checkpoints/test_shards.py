@@ -7,7 +7,7 @@ from torch import nn
 
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.series import find_series
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 
 STANDARD = "model-0000{}-of-00002.safetensors"
 

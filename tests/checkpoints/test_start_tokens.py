@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 import lm_dynamics
 from lm_dynamics.checkpoints import huggingface
-from lm_dynamics.errors import SettingError, collected_warnings
+from lm_dynamics.core.errors import SettingError, collected_warnings
 
 TEXT = "The farmer saw a horse"
 SPECIAL = ["<s>", "</s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|user|>"]

@@ -99,7 +99,7 @@ def test_a_signal_during_the_final_scoring_loses_nothing(command, tiny, tmp_path
         return 1.0
 
     monkeypatch.setattr("lm_dynamics.training.run.split_loss", signalled)
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     status, out, stderr = command("train", *tiny, "probes=none", f"out={tmp_path}")
     summary = Results.read(tmp_path).summary
     assert status == 143 and "Report:" in out and "complete" in stderr

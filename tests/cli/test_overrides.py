@@ -11,7 +11,7 @@ from lm_dynamics.api.settings import CONF
 from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.train import TRAIN
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 
 TRAINING, ANALYSIS = Grammar("train", TRAIN.settings), Grammar("analyze", ANALYZE.settings)
 PATHS = ["epoch=3-step=100.ckpt", "my runs/a (1).pt", "~/données/é", "a,b", "[x]", "${HOME}", "007"]

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from lm_dynamics import Results, load
-from lm_dynamics.store.tables import read_table
+from lm_dynamics.core.tables import read_table
 from tests.cli.conftest import ANALYSIS
 from tests.cli.forked import Forked
 from tests.conftest import ROOT

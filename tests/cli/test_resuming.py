@@ -23,7 +23,7 @@ def original(train, own, tmp_path_factory):
 @pytest.fixture
 def run(original, tmp_path, monkeypatch):
     """A run that has been moved."""
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     return shutil.copytree(original, tmp_path / "moved")
 
 

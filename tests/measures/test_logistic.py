@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.optimize import brentq, curve_fit
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals, layer_means_by_trial
 
 X = np.arange(-10.0, 25.0)

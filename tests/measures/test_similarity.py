@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lm_dynamics.errors import DataError, SettingError
+from lm_dynamics.core.errors import DataError, SettingError
 from lm_dynamics.measures.covariance import Directions, covariance
 from lm_dynamics.measures.similarity import ViewPair, svcca
 

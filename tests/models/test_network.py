@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from lm_dynamics.errors import DataError, SettingError
+from lm_dynamics.core.errors import DataError, SettingError
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lm_dynamics
-from lm_dynamics.errors import LMDynamicsError, collected_warnings
+from lm_dynamics.core.errors import LMDynamicsError, collected_warnings
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import PairSet, Silencing
 from lm_dynamics.models.protocol import Site, log_softmax_at

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import lm_dynamics
-from lm_dynamics.errors import collected_warnings
+from lm_dynamics.core.errors import collected_warnings
 
 TEXTS = ["The farmer saw a quokka.", "A: What fell?\nB:  10\u00a0000\tcups", " the river", "old"]
 WORDS = ["The", '"old', "farmer", 'left"', "A", "baker", "saw"]

@@ -13,7 +13,7 @@ import torch
 
 import lm_dynamics
 from lm_dynamics import Results
-from lm_dynamics.claims.rules import INCONCLUSIVE, NOT_TESTABLE
+from lm_dynamics.pipeline.claims import INCONCLUSIVE, NOT_TESTABLE
 from tests.conftest import LITTLE_FUNCTION
 from tests.release.conftest import RELEASES, frozen
 from tests.release.freeze import output_surface

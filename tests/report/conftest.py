@@ -12,12 +12,12 @@ from filelock import FileLock
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from lm_dynamics import analyze
+from lm_dynamics.api.reports import write_report
 from lm_dynamics.checkpoints.native import save
+from lm_dynamics.core.metrics import Row, rows_table
+from lm_dynamics.core.tables import read_tables, write_tables
 from lm_dynamics.report.look import house_style
-from lm_dynamics.report.writing import write_report
-from lm_dynamics.store.metrics import Row, rows_table
-from lm_dynamics.store.tables import read_tables, write_tables
-from tests.analysis import test_effects as by_hand
+from tests.analyses.effects import test_stage as by_hand
 
 CORE = [2, 5, 11, 17, 23]
 SMALL = {
@@ -47,7 +47,7 @@ def once(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def analyse(toy_text):
+def analysed_files(toy_text):
     """The real pipeline's tables, by file name, without a report."""
 
     def run(model, text=toy_text / "story-00.txt", **settings):
@@ -72,20 +72,22 @@ def wired_model(make_model):
 
 
 @pytest.fixture(scope="session")
-def mapped(once, analyse, wired_model):
+def mapped(once, analysed_files, wired_model):
     """The tables of one checkpoint with controllers, an ablation and three conditions."""
-    return once("mapped", lambda: analyse(wired_model, z=2.5, conditions=["sentence", "shuffled"]))
+    return once(
+        "mapped", lambda: analysed_files(wired_model, z=2.5, conditions=["sentence", "shuffled"])
+    )
 
 
 @pytest.fixture(scope="session")
-def series(once, analyse, trained_run, wired_model):
+def series(once, analysed_files, trained_run, wired_model):
     """The tables of a whole run: over training, probed again, and against another model."""
     settings = {"compare": wired_model, "passages": 0, "untrained": False}
-    return once("series", lambda: analyse(trained_run, None, **settings))
+    return once("series", lambda: analysed_files(trained_run, None, **settings))
 
 
 @pytest.fixture(scope="session")
-def needed(once, analyse, tmp_path_factory):
+def needed(once, analysed_files, tmp_path_factory):
     """The tables of a series in which, from step 10, one unit carries the subject's number."""
 
     def make():
@@ -96,7 +98,7 @@ def needed(once, analyse, tmp_path_factory):
         (folder / "text.txt").write_text("\n".join(f"The {' '.join(row)}." for row in words))
         settings = {"condition": "position", "passages": 0, "untrained": False, "resamples": 0}
         settings |= {"function": ["effects"], "effect_pairs": 80, "probes": {"enabled": False}}
-        return analyse(folder, folder / "text.txt", **settings)
+        return analysed_files(folder, folder / "text.txt", **settings)
 
     return once("needed", make)
 

@@ -3,7 +3,27 @@
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.store import outputs
+from lm_dynamics.analyses.connectivity.tables import (
+    CONNECTIONS,
+    EDGES,
+    PROJECTIONS,
+    PROJECTIONS_OVER_TRAINING,
+)
+from lm_dynamics.analyses.effects.tables import EFFECTS_OVER_TRAINING, UNIT_EFFECTS
+from lm_dynamics.analyses.features.tables import (
+    FEATURES_OVER_TRAINING,
+    UNIT_FEATURES,
+    UNIT_PASSAGES,
+)
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
+from lm_dynamics.analyses.timescales.tables import (
+    ACTIVATION_TOKENS,
+    ACTIVATIONS,
+    CURVES,
+    CURVES_OVER_TRAINING,
+    UNITS,
+)
+from lm_dynamics.core.outputs import SUMMARY
 
 POSITIONS = np.arange(-10, 25)
 UNFITTED, SLOW, EXCLUDED, CONTROLLERS, INTEGRATOR = (9, 4), 7, 3, (1, 2, 5), 6
@@ -27,7 +47,7 @@ def _units(layer, width, grown, is_recurrent):
     area[list(UNFITTED)] = 0.9, 0.8
     slowness = np.where(area > 0.7, 100 + area, half_time)
     units = table(
-        outputs.UNITS,
+        UNITS,
         layer=layer,
         unit=np.arange(width),
         half_time=half_time,
@@ -59,7 +79,7 @@ def _projections(layer, grown):
     """The controllers tie, each with one to itself. At first only one pair is joined."""
     pairs = [(a, b) for a in CONTROLLERS for b in CONTROLLERS] if grown > 0.5 else [(1, 2)]
     rows = pd.DataFrame([*pairs, (SLOW, 1)], columns=["source", "target"])
-    return table(outputs.PROJECTIONS, rows, layer=layer, gate="forget", weight=0.1, z=-5.5)
+    return table(PROJECTIONS, rows, layer=layer, gate="forget", weight=0.1, z=-5.5)
 
 
 def _curves(units):
@@ -71,13 +91,13 @@ def invented(layers=2, width=12, steps=(), state="cell", level="word", features=
     maps = [_units(n, width, 1, is_recurrent) for n in range(layers)]
     tokens = (TOKENS + ["the", "river"] * 100)[:200]
     tables = {
-        outputs.CURVES: {"positions": POSITIONS},
-        outputs.ACTIVATION_TOKENS: [tokens],
-        outputs.ACTIVATIONS: {
+        CURVES: {"positions": POSITIONS},
+        ACTIVATION_TOKENS: [tokens],
+        ACTIVATIONS: {
             f"state_{n}": rng.normal(size=(len(tokens), width)).astype(np.half)
             for n in range(layers)
         },
-        outputs.SUMMARY: {
+        SUMMARY: {
             "kind": "analysis",
             "level": level,
             "state": state,
@@ -89,7 +109,7 @@ def invented(layers=2, width=12, steps=(), state="cell", level="word", features=
     }
     for n, units in enumerate(maps):
         noise = rng.uniform(0, 0.02, (2, width, len(POSITIONS)))
-        tables[outputs.CURVES] |= {
+        tables[CURVES] |= {
             f"difference_{n}": _curves(units) + noise[0],
             f"error_{n}": noise[1],
         }
@@ -100,13 +120,13 @@ def invented(layers=2, width=12, steps=(), state="cell", level="word", features=
         strong = pd.concat([_projections(n, 1) for n in range(layers)])
         largest = {"unit": 1, "direction": "out", "other": [2, 8], "gate": "input", "z": [-5.5, 2]}
         tables |= {
-            outputs.PROJECTIONS: strong,
-            outputs.EDGES: strong.query("source != target").assign(in_core=True),
-            outputs.CONNECTIONS: table(outputs.CONNECTIONS, layer=top, **largest),
+            PROJECTIONS: strong,
+            EDGES: strong.query("source != target").assign(in_core=True),
+            CONNECTIONS: table(CONNECTIONS, layer=top, **largest),
         }
-    tables[outputs.UNITS] = pd.concat(maps, ignore_index=True)
+    tables[UNITS] = pd.concat(maps, ignore_index=True)
     if features:
-        tables |= _function(tables[outputs.UNITS], features, top, steps, rng)
+        tables |= _function(tables[UNITS], features, top, steps, rng)
     if steps:
         tables |= _series(maps, steps, is_recurrent, tables)
     return {declared.file: content for declared, content in tables.items()}
@@ -120,13 +140,13 @@ def _series(maps, steps, is_recurrent, last):
         for step, share in grown.items()
     } | {steps[-1]: maps}
     curves = np.stack([_curves(each[top]) for each in units.values()])
-    states = last[outputs.ACTIVATIONS][f"state_{top}"]
+    states = last[ACTIVATIONS][f"state_{top}"]
     tables = {
-        outputs.OVER_TRAINING: pd.concat(
+        OVER_TRAINING: pd.concat(
             [pd.concat(each).assign(step=step, tokens=0) for step, each in units.items()],
             ignore_index=True,
         ),
-        outputs.CURVES_OVER_TRAINING: {
+        CURVES_OVER_TRAINING: {
             f"difference_{top}": curves,
             f"error_{top}": 0 * curves,
             f"state_{top}": np.stack([states * share for share in grown.values()]),
@@ -134,7 +154,7 @@ def _series(maps, steps, is_recurrent, last):
     }
     if is_recurrent:
         each = [_projections(top, share).assign(step=step) for step, share in grown.items()]
-        tables[outputs.PROJECTIONS_OVER_TRAINING] = pd.concat(each)
+        tables[PROJECTIONS_OVER_TRAINING] = pd.concat(each)
     return tables
 
 
@@ -151,9 +171,9 @@ def _function(units, features, top, steps, rng):
     effects = effects.assign(accuracy=0.9 + effects["change"], above_chance=True, p=0.001, z=-3.0)
     passage = {"end": "highest", "value": 3.0, "before": "=a ", "word": "</script>", "after": " b"}
     tables = {
-        outputs.UNIT_FEATURES: scored,
-        outputs.UNIT_EFFECTS: table(outputs.UNIT_EFFECTS, effects.drop(columns="feature")),
-        outputs.UNIT_PASSAGES: pd.DataFrame([{"layer": top, "unit": SLOW, **passage}]),
+        UNIT_FEATURES: scored,
+        UNIT_EFFECTS: table(UNIT_EFFECTS, effects.drop(columns="feature")),
+        UNIT_PASSAGES: pd.DataFrame([{"layer": top, "unit": SLOW, **passage}]),
     }
     if steps:
         share = pd.DataFrame({"step": steps, "share": np.linspace(0, 1, len(steps))})
@@ -162,7 +182,7 @@ def _function(units, features, top, steps, rng):
             effects.query("confirmed").merge(share, how="cross").eval("change = change * share")
         )
         tables |= {
-            outputs.FEATURES_OVER_TRAINING: course.eval("selective = score > control"),
-            outputs.EFFECTS_OVER_TRAINING: table(outputs.EFFECTS_OVER_TRAINING, needed),
+            FEATURES_OVER_TRAINING: course.eval("selective = score > control"),
+            EFFECTS_OVER_TRAINING: table(EFFECTS_OVER_TRAINING, needed),
         }
     return tables

@@ -5,12 +5,16 @@ import re
 import pandas as pd
 import pytest
 
-from lm_dynamics.claims import connections
+from lm_dynamics.analyses.connectivity import claims as connections
+from lm_dynamics.analyses.connectivity import report as connectivity
+from lm_dynamics.analyses.over_training import report as over_training
+from lm_dynamics.analyses.timescales import slow_units
+from lm_dynamics.api.results import Results
+from lm_dynamics.report import timeline
 from lm_dynamics.report.answers import answers
 from lm_dynamics.report.methods import methods, references
-from lm_dynamics.report.topics import claims, connectivity, over_training, slow_units, timeline
 from lm_dynamics.report.writing import findings
-from lm_dynamics.store.results import Results
+from lm_dynamics.study import report as claims
 from tests.report.invented import SLOW, UNFITTED, invented
 
 STEPS = (0, 10, 100, 1000)

@@ -3,12 +3,12 @@ from itertools import product
 import pandas as pd
 import pytest
 
-from lm_dynamics.errors import StorageError
-from lm_dynamics.report.comparison import read_comparison
-from lm_dynamics.report.topics import compared
-from lm_dynamics.report.topics.compared import pooled
-from lm_dynamics.report.writing import write_comparison
-from lm_dynamics.store.tables import write_tables
+from lm_dynamics.core.errors import StorageError
+from lm_dynamics.core.tables import write_tables
+from lm_dynamics.study import compared
+from lm_dynamics.study.compared import pooled
+from lm_dynamics.study.comparison import read_comparison
+from lm_dynamics.study.page import write_comparison
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from lm_dynamics.analyses.features import report as features
+from lm_dynamics.api.results import Results
+from lm_dynamics.core.sections import Listing, Section
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, Listing, Section, render_page
-from lm_dynamics.report.topics import features
-from lm_dynamics.store.results import Results
+from lm_dynamics.report.page import Frame, render_page
 from tests.report.invented import CONTROLLERS, EXCLUDED, SLOW, TOKENS, UNFITTED, invented
 
 QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-networking

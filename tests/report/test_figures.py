@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lm_dynamics.analyses.effects import report as effects
+from lm_dynamics.analyses.pairs import report as pairs
+from lm_dynamics.analyses.timescales import slow_units
+from lm_dynamics.analyses.timescales.maps import logistic
+from lm_dynamics.api.results import Results
 from lm_dynamics.measures.logistic import fit_timescales
-from lm_dynamics.report.drawing import logistic
 from lm_dynamics.report.look import rendered
 from lm_dynamics.report.page import draw_sections
-from lm_dynamics.report.topics import effects, pairs, slow_units
 from lm_dynamics.report.writing import draw_figures, sections_of
-from lm_dynamics.store.results import Results
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lm_dynamics.analyses.ablation import report as ablation
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
+from lm_dynamics.analyses.similarity import two_models
+from lm_dynamics.analyses.timescales import report as timescales
+from lm_dynamics.api.results import Results
 from lm_dynamics.report.answers import answers
-from lm_dynamics.report.topics import ablation, timescales, two_models
 from lm_dynamics.report.writing import findings
-from lm_dynamics.store.outputs import OVER_TRAINING_LAYERS
-from lm_dynamics.store.results import Results
 
 RHO = "gradient_frequency_correlation"
 STEPS = (0, 10, 100, 1000)

@@ -3,12 +3,12 @@ import json
 import pandas as pd
 import pytest
 
-from lm_dynamics.report.comparison import read_comparison
+from lm_dynamics.analyses.effects.report import unit_traces
+from lm_dynamics.api.results import TABLES as ALL
+from lm_dynamics.api.results import Results
+from lm_dynamics.core.tables import write_tables
 from lm_dynamics.report.privacy import with_short_paths, without_text
-from lm_dynamics.report.topics.effects import unit_traces
-from lm_dynamics.store import outputs
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import write_tables
+from lm_dynamics.study.comparison import read_comparison
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_absolute_paths_are_cut_to_their_ends_and_nothing_else_is(text, expected
 def test_no_place_that_holds_words_keeps_them():
     summary = {"warnings": ["zqx"], "notes": ["zqx"], "probes": {"skipped": {"pos": "zqx"}}}
     tables = {"summary.json": summary, "mine.csv": pd.DataFrame({"text": ["zqx"]})}
-    for table in outputs.ALL:
+    for table in ALL:
         if "word" in table.names:
             tables[table.file] = pd.DataFrame({"word": ["zqx"]})
         elif table.file.endswith(".jsonl"):

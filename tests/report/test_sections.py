@@ -64,12 +64,12 @@ def test_an_ablation_alone_is_reported_without_a_map(make_model, toy_text, tmp_p
 
 
 @pytest.fixture(scope="module")
-def deep(analyse, make_model):
+def deep(analysed_files, make_model):
     """The map of a model that has many layers, and no gate weights."""
     model = make_model("rnn_relu", widths=(4,) * 6)
     with pytest.MonkeyPatch.context() as patch:  # of the class, since a copy is analysed
         patch.setattr(type(model.network), "gate_weights", lambda self, layer: {})
-        return analyse(model, untrained=False)
+        return analysed_files(model, untrained=False)
 
 
 def test_a_stage_that_the_model_cannot_serve_gives_its_reason_in_its_section(deep):

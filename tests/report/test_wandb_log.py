@@ -18,11 +18,11 @@ from matplotlib.text import Text
 from wandb.proto.wandb_internal_pb2 import Record
 
 from lm_dynamics import Results
-from lm_dynamics.errors import StorageError, collected_warnings
+from lm_dynamics.core.errors import StorageError, collected_warnings
+from lm_dynamics.core.tables import write_tables
 from lm_dynamics.report import dashboard, writing
 from lm_dynamics.report.dashboard import metric_key
 from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
-from lm_dynamics.store.tables import write_tables
 from tests.conftest import LITTLE_FUNCTION, NOUNS, ROOT
 
 BLOCK, HEADER = 32768, 7
@@ -286,7 +286,7 @@ def test_no_word_of_the_corpus_is_uploaded_and_no_page_holds_a_path(
 def test_a_run_that_is_cut_off_and_resumed_holds_each_step_once(
     command, tiny, tmp_path, monkeypatch, ending
 ):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     (tmp_path / "end.py").write_text(
         "import os, pytorch_lightning as pl\n"
         "class End(pl.Callback):\n"

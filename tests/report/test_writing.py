@@ -7,14 +7,17 @@ import pytest
 from fontTools.ttLib import TTFont
 from joblib.externals import loky
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.analyses.connectivity import report as connectivity
+from lm_dynamics.analyses.timescales import slow_units
+from lm_dynamics.api.reports import write_report
+from lm_dynamics.api.results import Results
+from lm_dynamics.core.errors import DataError
+from lm_dynamics.core.sections import Section
+from lm_dynamics.core.tables import write_tables
 from lm_dynamics.report import saving
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, Section, each_figure, render_page
-from lm_dynamics.report.topics import connectivity, slow_units
-from lm_dynamics.report.writing import findings, sections_of, write_report
-from lm_dynamics.store.results import Results
-from lm_dynamics.store.tables import write_tables
+from lm_dynamics.report.page import Frame, each_figure, render_page
+from lm_dynamics.report.writing import findings, sections_of
 from tests.report.invented import invented
 
 LOSS = {("train_loss",): {10: 5.0, 20: 4.0}}
@@ -48,8 +51,10 @@ def test_a_run_interrupted_at_step_zero_gets_plain_statements(made_up, tmp_path,
     assert not (tmp_path / "figures").exists()
 
 
-def test_an_analysis_of_curves_alone_says_what_is_missing(analyse, make_model):
-    results = Results(analyse(make_model("gru", level="char"), preset="timescales", passages=0))
+def test_an_analysis_of_curves_alone_says_what_is_missing(analysed_files, make_model):
+    results = Results(
+        analysed_files(make_model("gru", level="char"), preset="timescales", passages=0)
+    )
     frame = Frame("", "", [], [], explorer=explorer_data(results))
     page = render_page(frame, sections_of(results), results, {})
     assert "Connectivity was not measured." in page

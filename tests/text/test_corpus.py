@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lm_dynamics.errors import DataError, collected_warnings
+from lm_dynamics.core.errors import DataError, collected_warnings
 from lm_dynamics.text import reading, sources
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import HeldOut, blocks, prepare_corpus, preparing

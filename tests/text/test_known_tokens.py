@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import lm_dynamics
-from lm_dynamics.analysis.timescales.cuts import cut_stimuli
 from lm_dynamics.checkpoints import native
-from lm_dynamics.errors import DataError
-from lm_dynamics.probes.tagger import Tagger, feature_values
+from lm_dynamics.core.errors import DataError
+from lm_dynamics.pipeline.cuts import cut_stimuli
+from lm_dynamics.pipeline.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.formats.labelled import read_labelled
 from lm_dynamics.text.reading import parse_text, read_text

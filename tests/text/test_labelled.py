@@ -1,6 +1,6 @@
 import pytest
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text import english
 from lm_dynamics.text.formats.labelled import read_labelled
 from lm_dynamics.text.reading import parse_text

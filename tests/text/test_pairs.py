@@ -4,7 +4,7 @@ import json
 import pandas as pd
 import pytest
 
-from lm_dynamics.errors import DataError, collected_warnings
+from lm_dynamics.core.errors import DataError, collected_warnings
 from lm_dynamics.text.agreement import agreement_pairs
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.items import read_items

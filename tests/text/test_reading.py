@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from lm_dynamics.errors import DataError, collected_warnings
+from lm_dynamics.core.errors import DataError, collected_warnings
 from lm_dynamics.text import reading, sentences
 from lm_dynamics.text.formats import files, records
 from lm_dynamics.text.formats.files import read_decoded

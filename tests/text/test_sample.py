@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text import sources
 
 

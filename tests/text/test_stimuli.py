@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.stimuli import Stimulus, read_stimuli
 
 PAIRS = [

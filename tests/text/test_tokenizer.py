@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.cutting import STYLES
 from lm_dynamics.text.reading import parse_text, read_text

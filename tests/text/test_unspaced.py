@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from lm_dynamics.errors import DataError, collected_warnings
+from lm_dynamics.core.errors import DataError, collected_warnings
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.settings import DataSettings

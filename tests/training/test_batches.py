@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.training.batches import Shuffled, Streams
 
 

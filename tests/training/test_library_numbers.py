@@ -34,7 +34,7 @@ class Theirs(pl.LightningModule):
 
 @pytest.fixture
 def words(make_model, monkeypatch):
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     return list(make_model().vocabulary.tokens)
 
 

@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import LearningRateMonitor
 
 import lm_dynamics
 from lm_dynamics import Results, load
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.training.settings import LIGHTNING_ARGUMENTS, TrainerSettings
 from tests.training.test_resume import Crash, assert_same_run
 from tests.training.test_run import curve, weights
@@ -251,7 +251,7 @@ def test_a_slip_is_refused_before_anything_is_written(start_run, tmp_path, overr
 def test_a_logger_gets_the_numbers_of_metrics_csv(command, tiny, tmp_path, monkeypatch, name):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     other = ["+logger.mine._target_=lightning.pytorch.loggers.CSVLogger", "+logger.mine.name=mine"]
     given = [f"logger={name}", *other, "probes.taggers=[]", "probes.steps=[0,30]"]
     status, _, stderr = command("train", *tiny, *given, f"out={tmp_path}")

@@ -6,7 +6,7 @@ import torch
 
 from lm_dynamics import Results, load
 from lm_dynamics.checkpoints import native
-from lm_dynamics.errors import CheckpointError, SettingError, StorageError
+from lm_dynamics.core.errors import CheckpointError, SettingError, StorageError
 from lm_dynamics.training.module import LanguageModelling
 from lm_dynamics.training.run import TrainingRun
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from lm_dynamics import Results, load
-from lm_dynamics.errors import DataError, SettingError, StorageError, TrainingError
+from lm_dynamics.core.errors import DataError, SettingError, StorageError, TrainingError
 from lm_dynamics.training.optimizers import rate_share
 from lm_dynamics.training.perplexity import split_loss
 from lm_dynamics.training.resume import Progress

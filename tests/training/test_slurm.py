@@ -62,7 +62,7 @@ def test_sigusr1_saves_in_the_runs_folder_and_requeues_a_job_that_would_resume(
     whole, out = train(tmp_path / "whole", *BRIEF), tmp_path / "job"
     slurm(**job)
     monkeypatch.setattr(ProgressLine, "on_train_batch_end", warn_at_step_2)
-    monkeypatch.setattr("lm_dynamics.report.writing.write_report", lambda folder: folder)
+    monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     status, _, stderr = command("train", *tiny, *BRIEF, f"out={out}", f"resume={resume}")
     assert status == 128 + signal.SIGUSR1 and "Step 2 is saved" in stderr
     assert [line for f in tmp_path.glob("asked") for line in f.read_text().splitlines()] == asked

@@ -14,7 +14,7 @@ from torch import Tensor
 from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, join, leaf, parent
 from lm_dynamics.checkpoints.foreign_rnn.layers import Layer, cell_key, role
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 
 _CANDIDATE = "candidate|cand|cellstate|cell|new|g|c"
 _LSTM = {"i": "input|in|i", "f": "forget|f", "g": f"{_CANDIDATE}|u|j", "o": "output|out|o"}

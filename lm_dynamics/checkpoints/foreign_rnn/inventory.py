@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lm_dynamics.checkpoints.pickles import Inert
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 
 MAX_DEPTH = 32
 MAX_NAMES = 100_000

@@ -16,7 +16,7 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import listed
 from lm_dynamics.checkpoints.foreign_rnn.structure import Structure
 from lm_dynamics.checkpoints.keras_files import KerasFile
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.recurrent.network import Architecture
 
 _BLOCKS = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}

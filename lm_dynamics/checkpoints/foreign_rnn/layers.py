@@ -17,7 +17,7 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import (
     parent,
 )
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.settings import GateActivation
 
 GATE_COUNTS = (4, 3, 1)  # row blocks of an LSTM, a GRU and a plain RNN

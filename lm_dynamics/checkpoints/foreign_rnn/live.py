@@ -19,10 +19,10 @@ from lm_dynamics.checkpoints.foreign_rnn.gates import UndecidedError
 from lm_dynamics.checkpoints.foreign_rnn.inventory import take_inventory
 from lm_dynamics.checkpoints.foreign_rnn.structure import find_structure
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
+from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
-from lm_dynamics.randomness import random_streams_kept
 
 STEPS = 5
 TOLERANCE = 2e-3

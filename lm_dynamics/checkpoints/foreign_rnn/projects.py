@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory
-from lm_dynamics.errors import CheckpointError, warn
+from lm_dynamics.core.errors import CheckpointError, warn
 
 _AWD_SPLIT_SOFTMAX = ("1.tail_vectors", "1.tail_bias")
 _FASTAI_EMBEDDING_COPY = re.compile(r"encoder_(dp\.emb|with_dropout\.embed)\.weight$")

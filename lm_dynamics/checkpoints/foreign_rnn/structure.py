@@ -20,7 +20,7 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import (
 )
 from lm_dynamics.checkpoints.foreign_rnn.layers import Stack, find_stacked, make_stack
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 
 # Of torch.nn's modules without weights, these change the numbers that pass through them.

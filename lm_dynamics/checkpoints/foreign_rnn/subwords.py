@@ -8,7 +8,7 @@ from typing import Any
 from lm_dynamics.checkpoints.huggingface import on_hub, subword_tokenizer
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.checkpoints.start_tokens import starting_plain_text
-from lm_dynamics.errors import CheckpointError, SettingError, warn
+from lm_dynamics.core.errors import CheckpointError, SettingError, warn
 from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.vocabulary import EOS, Vocabulary
 

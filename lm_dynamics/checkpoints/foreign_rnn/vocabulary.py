@@ -17,8 +17,8 @@ from lm_dynamics.checkpoints.foreign_rnn.vocabulary_files import (
     read_vocabularies,
 )
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.errors import CheckpointError, SettingError, warn
-from lm_dynamics.store.downloads import resolve
+from lm_dynamics.core.downloads import resolve
+from lm_dynamics.core.errors import CheckpointError, SettingError, warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.tokenizer import NUMBER_MARKS, Ending, Tokenizer
 from lm_dynamics.text.vocabulary import EOS, SPACE_NAMES, Vocabulary

@@ -16,7 +16,7 @@ from torch import nn
 from lm_dynamics.checkpoints.files import read_file, refuse_placeholder
 from lm_dynamics.checkpoints.foreign_rnn.inventory import fields_of
 from lm_dynamics.checkpoints.pickles import Inert
-from lm_dynamics.errors import CheckpointError, DataError
+from lm_dynamics.core.errors import CheckpointError, DataError
 from lm_dynamics.text.formats.files import File, open_text, read_decoded
 from lm_dynamics.text.vocabulary import EOS
 

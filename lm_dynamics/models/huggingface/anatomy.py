@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 
 _TOKENS = 5
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from lm_dynamics.errors import CheckpointError, DataError
+from lm_dynamics.core.errors import CheckpointError, DataError
+from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
 from lm_dynamics.models.huggingface.anatomy import (
     Anatomy,
@@ -38,7 +39,6 @@ from lm_dynamics.models.protocol import (
     readout_of,
 )
 from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.randomness import random_streams_kept
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536

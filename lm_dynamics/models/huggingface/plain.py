@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 
 _OUTPUTS = ("output_hidden_states", "output_router_logits")  # further outputs, never read
 MERGE_CURE = "Use an adapter that can be merged into the weights, such as LoRA."

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from lm_dynamics.errors import SettingError
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.arithmetic import linear
 
 State = tuple[Tensor, ...]

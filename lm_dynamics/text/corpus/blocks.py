@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.layout import TextLayout
 from lm_dynamics.text.reading import DocumentInfo, Piece, segment_pieces
 from lm_dynamics.text.sentences import Segmented

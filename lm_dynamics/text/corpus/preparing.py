@@ -18,8 +18,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError, collected_warnings, warn
-from lm_dynamics.store.cache import cached_folder, fingerprint
+from lm_dynamics.core.cache import cached_folder, fingerprint
+from lm_dynamics.core.errors import DataError, collected_warnings, warn
 from lm_dynamics.text.corpus.blocks import Block, write_blocks
 from lm_dynamics.text.corpus.splits import (
     HELD_OUT_TOKENS,

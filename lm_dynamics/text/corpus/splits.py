@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_dynamics.errors import DataError
-from lm_dynamics.store.folders import atomic_write
+from lm_dynamics.core.errors import DataError
+from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.text.corpus.blocks import Block
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.sources import TEST, TRAIN, VALID

@@ -14,7 +14,7 @@ from typing import IO, Any, TextIO
 
 import chardet
 
-from lm_dynamics.errors import DataError, warn
+from lm_dynamics.core.errors import DataError, warn
 
 ENCODING_SETTING = "data.encoding"
 

@@ -11,8 +11,8 @@ from typing import Any
 import conllu
 from conllu.exceptions import ParseException
 
-from lm_dynamics.errors import DataError
-from lm_dynamics.store.downloads import resolve
+from lm_dynamics.core.downloads import resolve
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import normalise
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.formats.files import read_decoded

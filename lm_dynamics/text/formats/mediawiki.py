@@ -10,7 +10,7 @@ from defusedxml.ElementTree import iterparse
 from mwparserfromhell import nodes
 from mwparserfromhell.wikicode import Wikicode
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.formats import records
 from lm_dynamics.text.formats.files import NotTextError
 from lm_dynamics.text.formats.records import Record

@@ -10,7 +10,7 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, TextIO
 
-from lm_dynamics.errors import DataError
+from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.layout import SAMPLE_CHARACTERS
 from lm_dynamics.text.settings import DataSettings
 

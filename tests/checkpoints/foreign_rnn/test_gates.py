@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 
 V, H = 23, 6
 WORDS = "input_gate forget_gate candidate output_gate"

@@ -14,7 +14,7 @@ import pytest
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.checkpoints.series import find_series
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 
 TOKENS = ["<pad>", *(f"word{i}" for i in range(22))]
 OLD, LAST_2, NEW = "keras-2.2.4", "tf_keras-2.22.0", "keras-3.16.0"

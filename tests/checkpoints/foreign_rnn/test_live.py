@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.text.vocabulary import Vocabulary
 
 

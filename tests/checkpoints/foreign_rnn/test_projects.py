@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.text.tokenizer import Tokenizer
 
 LEGACY = {"_use_new_zipfile_serialization": False}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.recurrent.network import Architecture
 
 V = 23

@@ -10,7 +10,7 @@ from torch import nn
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.text.reading import read_text
 
 TEXT = "The quiet farmer crossed a bridge, and a hunter left."

@@ -11,7 +11,7 @@ from torch import nn
 
 from lm_dynamics import analyze
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError
 
 WORDS = ["[", "<unk>", "<eos>", "the", ",", '"', "1", "1,000", ";", "café", "naïve", "Zoë", "3.5"]
 CHARACTERS = ["<unk>", *'ab1 2\xa0,"é\x85\u2028c']

@@ -1,0 +1,93 @@
+"""The tables of the ablation of groups."""
+
+from lm_dynamics.core.columns import LAYER, interval
+from lm_dynamics.core.schema import Column, Table
+
+_ABLATED = [
+    Column("group", str, "`controller`, `integrator`, `slowest` or `named`"),
+    Column("tokens", str, "which tokens were scored: `all` or `final`"),
+]
+_DELTA_P = Column("delta_p", float, "the ablated minus the intact probability of the true token")
+_DELTA_LOG_P = Column("delta_log_p", float, "the same for its natural logarithm")
+ABLATION = Table(
+    "ablation.csv",
+    "What silencing each group of units costs. Means and intervals are over passages.",
+    [
+        *_ABLATED,
+        _DELTA_P,
+        *interval("delta_p", "ci_"),
+        _DELTA_LOG_P,
+        *interval("delta_log_p", "log_ci_"),
+        LAYER,
+        Column("size", int, "the number of units in the group"),
+        Column("passages", int, "how many passages have such tokens"),
+        Column("random_delta_p", float, "`delta_p` with a fresh random group for each passage"),
+        *interval("random_delta_p", "random_ci_"),
+        Column("random_delta_log_p", float, "`delta_log_p` with those groups"),
+        Column(
+            "t", float, "Student's t of the group against them; negative if the group hurts more"
+        ),
+        Column("p", float, "its two-sided p"),
+        Column("cohens_d", float, "its effect size"),
+        Column("matched_groups", int, "how many norm-matched groups were read"),
+        Column(
+            "matched_passages",
+            int,
+            "on how many passages, the first ones, they and the fixed random groups were read",
+        ),
+        Column("subset_delta_p", float, "the group's `delta_p` on the same tokens as theirs"),
+        Column("matched_delta_p", float, "the matched groups' mean `delta_p`"),
+        Column("rank", int, "1 if the group hurts more than every matched one"),
+        Column("rank_p", float, "`rank / (matched_groups + 1)`"),
+        Column("norm_ratio", float, "the matched groups' mean outgoing norm over the group's"),
+        Column(
+            "norm_gap",
+            float,
+            "their mean absolute difference, in standard deviations of the layer's norms",
+        ),
+        Column(
+            "matched_verdict",
+            str,
+            "whether the effect is more than the size of its weights explains: `hurts more than matched groups`, `no more than matched groups`, `no clear harm` or `inconclusive`",
+        ),
+        Column(
+            "overlap", float, "the mean share of a matched group's units that are the group's own"
+        ),
+        Column(
+            "is_matched",
+            bool,
+            "false if the group cannot be told apart from the size of its weights",
+        ),
+        Column("outgoing_norm", float, "the mean over the group's units"),
+        Column("scored_tokens", int, "how many tokens `delta_p` was taken on"),
+        Column("fixed_groups", int, "how many fixed random groups of the same size were read"),
+        Column("fixed_delta_p", float, "their mean `delta_p`"),
+        Column("fixed_rank", int, "1 if the group hurts more than every one of them"),
+        Column("fixed_p", float, "`fixed_rank / (fixed_groups + 1)`"),
+        Column(
+            "verdict",
+            str,
+            "whether the group matters more than others of its size: `hurts more than random groups`, `no more than random groups`, `no clear harm` (it ranks low, but all the passages do not bear that out, or its layer does not help the model) or `inconclusive`",
+        ),
+    ],
+)
+ABLATION_DRAWS = Table(
+    "ablation_draws.csv",
+    "The values that `ablation.csv` was computed from.",
+    [
+        *_ABLATED,
+        Column("kind", str, "`group`, `random` (fresh for each passage), `matched` or `fixed`"),
+        Column(
+            "draw",
+            int,
+            "a line of `passages.jsonl`, from 0; or the number of a matched or fixed group, whose values are means over its passages",
+        ),
+        _DELTA_P,
+        _DELTA_LOG_P,
+        Column("units", str, "the silenced units, separated by spaces"),
+        Column("outgoing_norm", float, "their mean outgoing norm"),
+    ],
+)
+
+PASSAGES = Table("passages.jsonl", "A line for each ablation passage: the list of its tokens.")
+TABLES = [ABLATION, ABLATION_DRAWS, PASSAGES]

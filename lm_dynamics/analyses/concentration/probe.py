@@ -1,0 +1,323 @@
+"""The concentration of gradients and activations by word type, and how it goes with frequency."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lm_dynamics.core.metrics import Row
+from lm_dynamics.measures.concentration import Values, concentration, frequency_correlation
+from lm_dynamics.models.arithmetic import chunks, linear, measuring
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Network, Readout, readout_of
+from lm_dynamics.pipeline.probes.probe_set import (
+    Indices,
+    Passage,
+    ProbeSet,
+    encode_passage,
+    outputs_at,
+    shuffled,
+)
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.tagger import TrainedTagger
+from lm_dynamics.text.codec import EncodedText
+from lm_dynamics.text.english import WORD_CLASSES
+
+
+class Occurrence(NamedTuple):
+    word: str  # as the text has it
+    document: str
+    sample: int  # its place among all the words read beyond a warm-up
+    tokens: list[int]  # the offsets of its own tokens, with the passages laid end to end
+
+
+@dataclass(frozen=True)
+class WordSample:
+    """A few occurrences each of many word types, across the range of frequency.
+
+    In running text, most of the softmax's cost would go to the commonest few words.
+    """
+
+    ids: list[Indices]  # of each passage that is read
+    types: pd.DataFrame  # word, frequency, tag, word_class, length, occurrences
+    tokens: Indices  # the offset of each measured token, with the passages laid end to end
+    token_types: Indices  # and its row of `types`
+
+
+class WordSampler:
+    """Reads held-out passages in a seeded order, until the budget of tokens is spent."""
+
+    def __init__(
+        self, passages: Sequence[Passage], model: LanguageModel, settings: ProbeSettings, seed: int
+    ) -> None:
+        self._model, self._settings = model, settings
+        self._rng = np.random.default_rng(seed)
+        self._read: list[tuple[Passage, EncodedText]] = []
+        budget = settings.concentration_tokens
+        for passage in shuffled(passages, self._rng):
+            text = encode_passage(passage, model)
+            budget -= len(text.ids)
+            if budget < 0:
+                break
+            self._read.append((passage, text))
+
+    def draw(self, frequencies: Mapping[str, int], pos: TrainedTagger | None) -> WordSample:
+        found: defaultdict[str, list[Occurrence]] = defaultdict(list)
+        for occurrence in self._occurrences():
+            found[self._model.tokenizer.fold(occurrence.word)].append(occurrence)
+        words = self._choose_types(found, frequencies)
+        chosen = [self._choose_occurrences(found[word]) for word in words]
+        tags = self._commonest_tags([found[word] for word in words], pos)
+        lengths = [len(word) for word in words]
+        if self._model.codec.by_subword:
+            lengths = [round(fmean(len(o.tokens) for o in some)) for some in chosen]
+        types = {
+            "word": words,
+            "frequency": [frequencies[word] for word in words],
+            "tag": tags,
+            "word_class": [WORD_CLASSES.get(tag, "") for tag in tags],
+            "length": lengths,
+            "occurrences": [len(occurrences) for occurrences in chosen],
+        }
+        pairs = [(t, row) for row, some in enumerate(chosen) for o in some for t in o.tokens]
+        tokens, token_types = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+        ids = [text.ids for _, text in self._read]
+        return WordSample(ids, pd.DataFrame(types), tokens, token_types)
+
+    def _occurrences(self) -> Iterator[Occurrence]:
+        """The known words beyond the warm-up with tokens of their own, inside their passage."""
+        vocabulary, warmup = self._model.vocabulary, self._settings.warmup
+        not_its_own = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
+        offset = samples = 0
+        for passage, text in self._read:
+            ids = text.ids.tolist()
+            spans = zip(
+                passage.words, text.word_starts.tolist(), text.word_ends.tolist(), strict=True
+            )
+            for sample, (word, start, end) in enumerate(list(spans)[warmup:], samples):
+                own = [offset + i for i in range(start, end) if ids[i] not in not_its_own]
+                is_inside = own and offset < own[0] and own[-1] + 1 < offset + len(ids)
+                if is_inside and vocabulary.unknown_id not in ids[start:end]:
+                    yield Occurrence(word, passage.document, sample, own)
+            offset, samples = offset + len(ids), samples + len(passage.words) - warmup
+
+    def _choose_types(
+        self, found: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
+    ) -> list[str]:
+        """Choose types evenly spaced in rank of training frequency, the commonest first."""
+        fewest = self._settings.min_occurrences
+        words = [w for w, some in found.items() if len(some) >= fewest and frequencies.get(w)]
+        words.sort(key=lambda word: (-frequencies[word], word))
+        ranks = np.linspace(0, len(words) - 1, min(self._settings.types, len(words)))
+        return [words[round(rank)] for rank in ranks]
+
+    def _choose_occurrences(self, occurrences: list[Occurrence]) -> list[Occurrence]:
+        """Choose at random, but one from every document before a second from any."""
+        seen: Counter[str] = Counter()
+        turns = []
+        for index in self._rng.permutation(len(occurrences)).tolist():
+            seen[occurrences[index].document] += 1
+            turns.append((seen[occurrences[index].document], occurrences[index]))
+        turns.sort(key=lambda turn: turn[0])
+        return [occurrence for _, occurrence in turns[: self._settings.max_occurrences]]
+
+    def _commonest_tags(
+        self, types: list[list[Occurrence]], pos: TrainedTagger | None
+    ) -> list[str]:
+        """Words of the labelled text keep their tags from it, and the tagger labels the others."""
+        if pos is None or not types:
+            return [""] * len(types)
+        guesses = pos.tagger.predict([p.words for p, _ in self._read], self._settings.warmup)
+        votes = (
+            Counter(pos.lexicon.get(o.word, guesses[o.sample]) for o in some) for some in types
+        )
+        return [tags.most_common(1)[0][0] for tags in votes]
+
+
+# Steps by words. On a CPU, a tile of logits stays in the cache from one product to the next.
+_CPU_TILE, _GPU_TILE = (512, 4096), (4096, 32_768)
+_BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
+
+
+class _Block(NamedTuple):
+    """Consecutive words of the decoder."""
+
+    first: int
+    rows: Tensor
+    transposed: Tensor
+    bias: Tensor
+
+
+def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """With respect to `top`, the gradients of each step's loss and of its target's logit.
+
+    The second is the target's row of the decoder, as the top layer sees it.
+    """
+    readout = readout_of(network)
+    if readout.is_linear or not len(top):
+        return output_gradients(network, top, targets), decoder_rows(network, targets)
+    parts = chunks(len(top), len(readout.decoder.weight), top.device)
+    with measuring(network), torch.inference_mode(False), torch.enable_grad():
+        pairs = zip(top.chunk(parts), targets.chunk(parts), strict=True)
+        gradients, rows = zip(*(_by_autograd(readout, *pair) for pair in pairs), strict=True)
+    return torch.cat(gradients), torch.cat(rows)
+
+
+def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    x, column = top.clone().requires_grad_(), targets[:, None]
+    logits = readout.logits(x)
+    weights = logits.detach().softmax(dim=1).scatter_(1, column, 0.0)
+    # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
+    weights.scatter_(1, column, -weights.sum(dim=1, keepdim=True))
+    (gradients,) = torch.autograd.grad(logits, x, weights, retain_graph=True)
+    (rows,) = torch.autograd.grad(logits, x, weights.zero_().scatter_(1, column, 1.0))
+    return gradients, rows
+
+
+def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
+    """Wᵀ(p - onehot(target)) for a linear readout. (steps, width), (steps,) -> (steps, width)."""
+    readout = readout_of(network)
+    decoder = readout.decoder
+    if not len(top):
+        return top
+    steps, words = _CPU_TILE if top.is_cpu else _GPU_TILE
+    with measuring(network):
+        bias, gradients = decoder.bias * _BITS, []
+        blocks = [
+            _Block(n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
+            for n, rows in enumerate(decoder.weight.split(words))
+        ]
+        features = readout.features(top) * _BITS
+        for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
+            rows = decoder.weight[wanted]
+            logits = torch.linalg.vecdot(x, rows) + bias[wanted]
+            pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
+            # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
+            gradients.append(pull - share * rows)
+        return _before_projection(readout, torch.cat(gradients))
+
+
+def decoder_rows(network: Network, ids: Tensor) -> Tensor:
+    """Each token's row of the decoder, as the top layer sees it. (tokens,) -> (tokens, width)."""
+    readout = readout_of(network)
+    with measuring(network):
+        return _before_projection(readout, readout.decoder.weight[ids])
+
+
+def _other_words(
+    blocks: list[_Block], x: Tensor, targets: Tensor, target_logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Over every word but the target, the sum of p times its row, and the sum of p."""
+    # Both sums are in units of 2 ** peak, the largest logit so far.
+    peak, weighted, total = target_logits, torch.zeros_like(x), torch.zeros_like(target_logits)
+    for first, rows, transposed, bias in blocks:
+        logits = linear(x, rows, bias)  # (steps, words)
+        column = (targets - first).clamp(0, len(rows) - 1)
+        logits.scatter_add_(1, column, torch.where(column == targets - first, -torch.inf, 0.0))
+        higher = torch.maximum(peak, logits.amax(dim=1, keepdim=True))
+        odds, rescale, peak = logits.sub_(higher).exp2_(), (peak - higher).exp2(), higher
+        total = odds.sum(dim=1, keepdim=True).addcmul_(total, rescale)
+        weighted = linear(odds, transposed).addcmul_(weighted, rescale)
+    whole = total + (target_logits - peak).exp2()
+    return weighted / whole, total / whole
+
+
+def _before_projection(readout: Readout, vectors: Tensor) -> Tensor:
+    return vectors if readout.projection is None else vectors @ readout.projection.weight
+
+
+_FEWEST_TYPES_OF_A_TAG = 20
+
+
+class ConcentrationProbe:
+    """It reads a sample of words of its own, because few types recur often in the probe set."""
+
+    def __init__(self, sample: WordSample) -> None:
+        self._sample = sample
+        self._ids = np.concatenate(sample.ids).astype(np.int64)
+        # The step before a token predicts it, and its own step reads it.
+        self._steps = np.union1d(sample.tokens - 1, sample.tokens)
+        self._predicting = np.searchsorted(self._steps, sample.tokens - 1)
+        self._reading = np.searchsorted(self._steps, sample.tokens)
+        starts = np.cumsum([0, *map(len, sample.ids[:-1])])
+        by_passage = np.split(self._steps, np.searchsorted(self._steps, starts[1:]))
+        self._positions = [steps - start for steps, start in zip(by_passage, starts, strict=True)]
+
+    def __call__(
+        self, model: LanguageModel, probe_set: ProbeSet, /
+    ) -> Iterator[Row | pd.DataFrame]:
+        words = self.words(model)
+        yield words
+        yield from concentration_rows(words, model)
+
+    def words(self, model: LanguageModel) -> pd.DataFrame:
+        """The per-word table, without its `step`."""
+        by_token = pd.DataFrame(self._by_token(model), dtype=np.float64)
+        return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
+
+    def _by_token(self, model: LanguageModel) -> dict[str, Values]:
+        by_step, columns = self._by_step(model), {}
+        if "gradient" in by_step:
+            columns = {
+                "gradient_concentration": by_step["gradient"][self._predicting],
+                "input_gradient_concentration": by_step["gradient"][self._reading],
+                "decoder_row_concentration": by_step["row"][self._predicting],
+            }
+        for layer in range(len(model.network.widths)):
+            columns[f"activation_concentration_{layer}"] = by_step[layer][self._reading]
+        return columns
+
+    def _by_step(self, model: LanguageModel) -> dict[int | str, Values]:
+        """The concentration at each measured step: of each layer, the `gradient` and the `row`."""
+        network, found = model.network, defaultdict[int | str, list[Tensor]](list)
+        targets = torch.as_tensor(self._ids[self._steps + 1], device=network.device)
+        for outputs in outputs_at(model, self._sample.ids, self._positions):
+            top = outputs[len(network.widths) - 1]
+            wanted, targets = targets[: len(top)], targets[len(top) :]
+            for layer, x in outputs.items():
+                found[layer].append(concentration(x))
+            if network.readout is not None:
+                gradients, rows = gradients_and_rows(network, top, wanted)
+                found["gradient"].append(concentration(gradients))
+                found["row"].append(concentration(rows))
+        return {name: torch.cat(values).cpu().numpy() for name, values in found.items()}
+
+
+def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Row]:
+    """The means over types and the correlations with frequency, from the per-word table."""
+    top, by_word = len(model.network.widths) - 1, model.tokenizer.level == "word"
+    columns = {
+        "gradient_concentration": ("gradient", top, ""),
+        "decoder_row_concentration": ("gradient", top, "decoder_row"),
+        "input_gradient_concentration": ("input_gradient", top, ""),
+        **{f"activation_concentration_{n}": ("activation", n, "") for n in range(top + 1)},
+    }
+    for group, types in _groups(words):
+        frequencies = types["frequency"].to_numpy(np.float64)
+        # Frequent words are short, and a word's value is a mean over its characters or subwords.
+        lengths = None if by_word else types["length"].to_numpy(np.float64)
+        for column, (what, layer, control) in columns.items():
+            if column not in types:
+                continue
+            mean = Row(f"{what}_concentration", types[column].mean(), layer, group, control)
+            found = frequency_correlation(types[column].to_numpy(), frequencies, lengths)
+            metric = f"{what}_frequency_correlation"
+            yield mean
+            yield replace(mean, metric=metric, value=found.spearman)
+            yield replace(mean, metric=f"{metric}_pearson", value=found.pearson)
+            yield replace(mean, metric=f"{metric}_types", value=found.types)
+
+
+def _groups(words: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    yield "all", words
+    for column, fewest in (("word_class", 1), ("tag", _FEWEST_TYPES_OF_A_TAG)):
+        for name, types in words.groupby(column):
+            if name and len(types) >= fewest:
+                yield str(name), types

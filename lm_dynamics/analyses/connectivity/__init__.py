@@ -1,0 +1,13 @@
+"""Strong projections, controllers and integrators, after Chien, Zhang & Honey (2021)."""
+
+from lm_dynamics.analyses.connectivity.settings import ConnectivitySettings
+from lm_dynamics.analyses.connectivity.tables import TABLES
+from lm_dynamics.pipeline.analysis import Analysis
+
+ANALYSIS = Analysis(
+    "connectivity",
+    stages=f"{__name__}.stage:stages",
+    sections=f"{__name__}.report:SECTIONS",
+    tables=TABLES,
+    settings=[ConnectivitySettings],
+)

@@ -1,0 +1,238 @@
+"""Each passage ends in a few targets, whose loss after the whole passage is the baseline."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.optimize import isotonic_regression
+
+from lm_dynamics.analyses.context.settings import ContextSettings
+from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
+from lm_dynamics.analyses.features.labels import Indices, RunningText
+from lm_dynamics.measures.passages import passage_estimate
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.text.english import WORD_CLASSES
+
+_TARGETS = 16
+_PASSAGES, _LARGE_MODELS_PASSAGES, _LARGE = 96, 24, 5_000_000  # the last counts parameters
+_FEWEST_PASSAGES = 8
+_TOKENS_PER_PASSAGE = 100  # of the text, at least: passages may share context, but never targets
+_FEWEST_TARGETS = 32
+_SMALL_COST = math.log(1.01)  # 1% in perplexity
+_COSTS = ["loss_increase", "ci_low", "ci_high"]
+
+
+class Disturbance(NamedTuple):
+    """Rows that each end in a block of targets, and those targets' numbers: (rows, block)."""
+
+    manipulation: str
+    distance: int
+    rows: Indices
+    targets: Indices
+
+
+def block_size(distance: int, targets: int) -> int:
+    """How many targets share one reading. The last gets under a quarter more intact context."""
+    return min(2 ** (max(distance // 4, 1).bit_length() - 1), targets)
+
+
+class Context(Stage):
+    needs = ("readout",)
+    gives = (CONTEXT, EFFECTIVE_CONTEXT)
+    every_snapshot, remembers = True, False
+
+    def __init__(self) -> None:
+        self.disturbances: list[Disturbance] = []  # the first is the baseline
+
+    def prepare(self, job: Job) -> None:
+        with job.timed("context"):
+            self._choose(job)
+
+    def _choose(self, job: Job) -> None:
+        settings, network = job.plan.settings_of(ContextSettings), job.model.network
+        ids, asked = job.material.text.encoded.ids, sorted(set(settings.context_distances))
+        is_large = sum(weight.numel() for weight in network.parameters()) > _LARGE
+        wanted = settings.context_passages or (_LARGE_MODELS_PASSAGES if is_large else _PASSAGES)
+        room = len(ids) // 3  # so that another part of the text can replace a passage
+        if network.max_context:
+            room = min(room, network.max_context - len(job.model.codec.start))
+        size = block_size(room, _TARGETS)
+        history = min(asked[-1] + max(asked[-1] // 2, 20), room - size)
+        distances = [n for n in asked if n < history]
+        count = min(wanted, (len(ids) - history) // _TOKENS_PER_PASSAGE)
+        if count < _FEWEST_PASSAGES or not distances:
+            job.note("Context use was not measured: the text or the model's context is too short.")
+            return
+        if distances != asked:
+            job.note(
+                f"Context use stops at a distance of {distances[-1]:,} tokens, since the text or "
+                "the model's context is too short for more."
+            )
+        rng, stride = job.rng("context"), (len(ids) - history) // count
+        starts = stride * np.arange(count) + rng.integers(stride - size + 1, size=count)
+        places = rng.permutation(starts)[:, None] + np.arange(history + size)
+        passages, others = ids[places], ids[(places + len(ids) // 2) % len(ids)]
+        self._passage_of = np.arange(count).repeat(size)
+        self._groups = _groups(job, places[:, history:].ravel())
+        self.disturbances = [
+            Disturbance("", history, passages, np.arange(count * size).reshape(-1, size))
+        ]
+        self.disturbances += [_cut(passages, size, n) for n in distances]
+        # These read a whole passage for each block, so they get one block of a third of them.
+        enough = [n for n in distances if wanted // 3 * block_size(n, _TARGETS) >= _FEWEST_TARGETS]
+        some = max(count // 3, _FEWEST_PASSAGES)
+        self._replaced = {
+            n: _disturbed("replaced", passages[:some], others[:some], size, n, rng)
+            for n in distances
+        }
+        self.disturbances += [
+            _disturbed("shuffled", passages[:some], None, size, n, rng) for n in enough
+        ]
+        self.disturbances += [self._replaced[n] for n in enough]
+        if enough != distances:
+            job.note(
+                "To save time, context was not shuffled at the shortest distances, and replaced "
+                f"only as a control. For all of them, set analysis.context_passages={_PASSAGES}."
+            )
+        self._sample = ContextSummary(passages=count, targets=count * size, tokens=history)
+
+    def run(self, job: Job) -> Given:
+        if not self.disturbances:
+            return {}
+        settings = job.plan.settings_of(ContextSettings)
+        is_whole = job.is_last or settings.context_over_training == "all"
+        with job.timed("context"):
+            intact = _losses(job.model, self.disturbances[0])
+            measured: dict[tuple[str, int], list[dict[str, Any]]] = {}
+
+            def cost(disturbance: Disturbance) -> list[float]:
+                """Its rise in loss over all targets, and the ends of that rise's interval."""
+                if (key := disturbance[:2]) not in measured:
+                    rise = _losses(job.model, disturbance) - intact[disturbance.targets.ravel()]
+                    measured[key] = list(self._rows(disturbance, rise))
+                return [measured[key][0][column] for column in _COSTS]
+
+            cuts = {c.distance: cost(c) for c in self.disturbances if c.manipulation == "cut"}
+            for disturbance in self.disturbances[1:] if is_whole else ():
+                cost(disturbance)
+            # No context can be worth more than the model's whole lead over a uniform guess.
+            lead = math.log(len(job.model.vocabulary)) - intact.mean()
+            worth = _worth(
+                pd.DataFrame(cuts, _COSTS).T.clip(upper=lead), lambda n: cost(self._replaced[n])
+            )
+        reach = {
+            "effective_context": _crossing(worth["loss_increase"]),
+            "ci_low": _crossing(worth["ci_low"], is_power_law=True),
+            "ci_high": _crossing(worth["ci_high"]),
+        }
+        job.record(
+            self._sample.model_copy(update={"effective_context": reach["effective_context"]})
+        )
+        return {
+            CONTEXT: pd.DataFrame(row for rows in measured.values() for row in rows),
+            EFFECTIVE_CONTEXT: pd.DataFrame([reach | {"loss": intact.mean()}], dtype=float),
+        }
+
+    def _rows(
+        self, disturbance: Disturbance, rise: NDArray[np.float64]
+    ) -> Iterator[dict[str, Any]]:
+        targets = disturbance.targets.ravel()
+        for group, members in self._groups.items():
+            if (chosen := members[targets]).any():
+                mean, low, high = passage_estimate(rise[chosen], self._passage_of[targets[chosen]])
+                yield {
+                    "manipulation": disturbance.manipulation,
+                    "distance": disturbance.distance,
+                    "group": group,
+                    "loss_increase": mean,
+                    "ci_low": low,
+                    "ci_high": high,
+                    "targets": int(chosen.sum()),
+                }
+
+
+def _worth(cuts: pd.DataFrame, replacing: Callable[[int], list[float]]) -> pd.DataFrame:
+    """The costs of cutting, by distance, held to what replacing the same context can cost.
+
+    Cutting also costs a model the time to settle from its zero state, and replacing does not. That
+    is measured from the longest distance that may matter, down to one that clearly does.
+    """
+    worth = cuts.copy()
+    for distance in cuts.index[cuts["ci_high"] >= _SMALL_COST][::-1]:
+        mean, _, most = replacing(distance)
+        worth.loc[distance] = np.minimum(cuts.loc[distance], [most, mean, most])
+        if worth["ci_low"][distance] >= _SMALL_COST:
+            break
+    return worth
+
+
+def _crossing(costs: pd.Series, is_power_law: bool = False) -> float:
+    """The whole distance from which a falling curve through these costs is under 1%. NaN if none.
+
+    Between two distances it is straight in log distance. A power law falls sooner, and at once if
+    the next cost is nothing, so it suits a lower bound.
+    """
+    falling = isotonic_regression(costs, increasing=False).x
+    if falling[-1] >= _SMALL_COST:
+        return math.nan
+    if not (after := int(np.argmax(falling < _SMALL_COST))):
+        return float(costs.index[0])
+    levels = np.array([falling[after - 1], _SMALL_COST, falling[after]])
+    above, goal, below = np.log(levels.clip(np.finfo(float).tiny)) if is_power_law else levels
+    near, far = costs.index[after - 1 : after + 1]
+    return float(math.floor(near * (far / near) ** ((above - goal) / (above - below))) + 1)
+
+
+def _cut(passages: Indices, size: int, distance: int) -> Disturbance:
+    block, history = block_size(distance, size), passages.shape[1] - size
+    places = np.arange(history, history + size, block)[:, None] + np.arange(-distance, block)
+    targets = np.arange(len(passages) * size).reshape(-1, block)
+    return Disturbance("cut", distance, passages[:, places].reshape(len(targets), -1), targets)
+
+
+def _disturbed(
+    name: str,
+    passages: Indices,
+    others: Indices | None,
+    size: int,
+    distance: int,
+    rng: np.random.Generator,
+) -> Disturbance:
+    """What lies beyond `distance` is that of the `others`, or without them is shuffled."""
+    block, history = block_size(distance, size), passages.shape[1] - size
+    rows, far = passages[:, : history + block].copy(), history - distance
+    rows[:, :far] = rng.permuted(rows[:, :far], axis=1) if others is None else others[:, :far]
+    return Disturbance(
+        name, distance, rows, size * np.arange(len(rows))[:, None] + np.arange(block)
+    )
+
+
+def _losses(model: LanguageModel, disturbance: Disturbance) -> NDArray[np.float64]:
+    """Of its targets, in nats."""
+    rows = disturbance.rows
+    at = np.arange(rows.shape[1])[-disturbance.targets.shape[1] :]
+    scores = model.network.score(rows, [at] * len(rows), model.codec.start)
+    return -scores[:, at].cpu().double().numpy().ravel()
+
+
+def _groups(job: Job, tokens: Indices) -> dict[str, NDArray[np.bool_]]:
+    """Which of the tokens at these places are in each group. An unknown one is in no word class."""
+    text, groups = job.material.text, {"all": np.ones(len(tokens), bool)}
+    encoded = text.encoded
+    words = np.searchsorted(encoded.word_ends, tokens, "right").clip(max=len(encoded.words) - 1)
+    if (tags := RunningText(text.documents).tags(words)) is None:
+        job.note("Context use is not divided by word class, since the text is not English.")
+        return groups
+    is_word = (encoded.word_starts[words] <= tokens) & (tokens < encoded.word_ends[words])
+    is_word &= encoded.ids[tokens] != job.model.vocabulary.unknown_id
+    classes = np.array([WORD_CLASSES.get(tag, "") for tag in tags])
+    return groups | {name: is_word & (classes == name) for name in ("open", "closed")}
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    if job.plan.asks_for("context"):
+        yield Context()

@@ -1,0 +1,14 @@
+"""The single units that minimal pairs depend on, after Lakretz et al. (2019)."""
+
+from lm_dynamics.analyses.effects.settings import EffectSettings
+from lm_dynamics.analyses.effects.tables import TABLES
+from lm_dynamics.pipeline.analysis import Analysis
+
+ANALYSIS = Analysis(
+    "effects",
+    stages=f"{__name__}.stage:stages",
+    sections=f"{__name__}.report:SECTIONS",
+    tables=TABLES,
+    settings=[EffectSettings],
+    is_function=True,
+)

@@ -1,0 +1,228 @@
+"""Each unit's effect on minimal pairs, and a closer look at the units that are confirmed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lm_dynamics.analyses.effects import sweep
+from lm_dynamics.analyses.effects.tables import (
+    EFFECTS_OVER_TRAINING,
+    UNIT_EFFECTS,
+    UNIT_PATCHES,
+    UNIT_TRACES,
+)
+from lm_dynamics.analyses.pairs.stage import Pairs
+from lm_dynamics.analyses.pairs.tables import PAIRS, pair_groups
+from lm_dynamics.measures.effects import wilson
+from lm_dynamics.measures.statistics import estimate
+from lm_dynamics.models.contrasts import margins
+from lm_dynamics.models.pairs import ReadPair
+from lm_dynamics.models.patching import FURTHEST, find_donors, patched
+from lm_dynamics.models.protocol import Site, gathered
+from lm_dynamics.pipeline.stages import Given, Job, Stage
+
+_MOST_FOLLOWED = 12  # confirmed units, the most harmful first
+_MOST_PATCHED = 100  # pairs of a condition
+_CONTROL_UNITS = 5
+_FEWEST_PAIRS = 20  # of a condition, for its second half to confirm anything
+
+Followed = dict[tuple[Site, int], list[str]]
+"""Some confirmed units, each with the tasks in which it was confirmed."""
+
+
+class Effects(Stage):
+    """The last snapshot is swept first, so that its confirmed units can be followed from step 0."""
+
+    needs = ("readout",)
+    gives = (
+        UNIT_EFFECTS,
+        EFFECTS_OVER_TRAINING,
+        UNIT_TRACES,
+        UNIT_PATCHES,
+    )
+    every_snapshot, remembers = True, False
+
+    def __init__(self, pairs: Pairs) -> None:
+        """`pairs` is an earlier stage of the same analysis."""
+        self._pairs = pairs
+        self._table: pd.DataFrame | None = None
+
+    def prepare(self, job: Job) -> None:
+        self._last, scorer = job, self._pairs.scorer
+        self._whole = sweep.Sample.of(scorer.pairs.scored if scorer else [], job.rng("effects"))
+        if scorer and not self._whole.cells:
+            job.note("No unit was silenced, as no condition has two pairs that can be scored.")
+        with job.timed("effects"):
+            self._live = sweep.live_units(job, self._whole) if self._whole.cells else {}
+        if self._whole.cells and not self._live:
+            job.note("No unit was silenced, as all are dead.")
+
+    def run(self, job: Job) -> Given:
+        if not self._live:
+            return {}
+        if self._table is None:
+            with self._last.timed("effects"):
+                self._table = self._sweep(self._last)
+                self._followed = _followed(self._last, self._table)
+        given: dict[Any, Any] = {UNIT_EFFECTS: self._table} if job.is_last else {}
+        with job.timed("effects"):
+            if self._followed and job.steps:
+                given[EFFECTS_OVER_TRAINING] = list(self._at_step(job))
+            if self._followed and job.is_last:
+                given[UNIT_TRACES] = list(self._traces(job))
+                given[UNIT_PATCHES] = list(self._patches(job, self._table))
+        return given
+
+    def _sweep(self, job: Job) -> pd.DataFrame:
+        network, settings = job.model.network, job.plan.settings
+        self._sample, counts = sweep.affordable(job, self._whole, self._live)
+        held = sweep.silencing(job, self._sample)
+        units = sweep.choose_units(job, self._sample, self._live, counts, held)
+        pairs, offered = len(self._sample.pairs), len(self._whole.pairs)
+        swept, existing = sum(counts.values()), sum(map(len, self._live.values()))
+        if pairs < offered:
+            job.note(
+                f"Units were silenced on {pairs:,} of the {offered:,} different pairs, drawn at "
+                "random. For more, raise analysis.effect_budget and analysis.effect_pairs."
+            )
+        if swept < existing:
+            job.note(
+                f"To keep within analysis.effect_budget={settings.effect_budget:g}, {swept:,} of "
+                f"the {existing:,} live units were silenced: in each layer, half for the harm that "
+                "a gradient predicts, and half at random. analysis.effect_budget=null sweeps all."
+            )
+        if small := sum(len(own) < _FEWEST_PAIRS for own in self._sample.cells.values()):
+            job.note(
+                f"{small:,} of the conditions have under {_FEWEST_PAIRS} different pairs, which "
+                "is seldom enough to confirm a unit."
+            )
+        job.summary["effects"] = {"held_at": job.held_at, "site": next(iter(units)).name}
+        job.summary["effects"] |= {"pairs": pairs, "swept_units": swept, "units": existing}
+        clear = self._clear_tasks(job)
+        return sweep.sweep(network, self._sample, units, held, settings.effect_drop, clear)
+
+    def _clear_tasks(self, job: Job) -> list[str]:
+        """Those that are clearly above their control, on all of their pairs."""
+        if (rows := job.tables.get(PAIRS.file)) is None:  # the last snapshot, out of turn
+            rows = self._pairs.run(job)[PAIRS]
+        accuracy, thresholds = pair_groups(rows), pair_groups(rows, "threshold")
+        return [task for task, threshold in thresholds.items() if accuracy[task] > threshold]
+
+    def _at_step(self, job: Job) -> Iterator[dict[str, Any]]:
+        network, sample = job.model.network, self._sample
+        intact = margins(network, sample.rows)[0]
+        above_chance = sample.above_chance(
+            intact, job.plan.settings.effect_drop, self._clear_tasks(job)
+        )
+        variants = [{site: [unit]} for site, unit in self._followed]
+        silenced = margins(network, sample.rows, sweep.silencing(job, sample).of(network, variants))
+        for cell, own in sample.split(np.vstack([intact, silenced])).items():
+            before, *afters = own[:, own.shape[1] // 2 :]
+            for (site, unit), after, whole in zip(self._followed, afters, silenced, strict=True):
+                yield _place(site, unit, cell) | {
+                    "accuracy": np.mean(after > 0),
+                    "change": np.mean(after > 0) - np.mean(before > 0),
+                    "margin_change": np.mean(after - before),
+                    "above_chance": above_chance[cell],
+                    "p": sample.harm_p(cell, intact, whole),
+                }
+
+    def _cells(self) -> Iterator[tuple[sweep.Cell, list[ReadPair], list[tuple[Site, int]]]]:
+        """Each condition of a task that depends on some units, with its pairs and those units."""
+        for cell, pairs in self._sample.cells.items():
+            if units := [unit for unit, tasks in self._followed.items() if cell[0] in tasks]:
+                yield cell, pairs, units
+
+    def _traces(self, job: Job) -> Iterator[dict[str, Any]]:
+        network = job.model.network
+        for cell, pairs, units in self._cells():
+            # A unit's gates are the other sites of a recurrent layer.
+            sites = {
+                own: [own] if network.has_positions else _alike(network.sites, own)
+                for own, _ in units
+            }
+            rows = [pair.rows[0] for pair in pairs]
+            read = gathered(network.activations(rows, [s for some in sites.values() for s in some]))
+            starts = np.cumsum([0, *map(len, rows)])
+            for position, word, having in _positions(pairs, last=0):
+                at = [starts[n] + pairs[n].read_by(pairs[n].fork + position) for n in having]
+                where = {"position": position, "word": word, "sentences": len(at)}
+                for own, unit in units:
+                    for site in sites[own]:
+                        mean, low, high = estimate(read[site][at, unit].cpu().numpy())
+                        found = {"site": site.name, "mean": mean, "ci_low": low, "ci_high": high}
+                        yield _place(own, unit, cell) | where | found
+
+    def _patches(self, job: Job, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
+        confirmed, rng, controls = table[table["confirmed"]], job.rng("patched units"), []
+        for site in sorted({site for site, _ in self._followed}):
+            taken = confirmed.loc[confirmed["layer"] == site.layer, "unit"]
+            free = np.setdiff1d(self._live[site], taken)
+            controls += [(site, int(unit)) for unit in rng.permutation(free)[:_CONTROL_UNITS]]
+        for cell, pairs, units in self._cells():
+            held_out = pairs[len(pairs) // 2 :]
+            among = [pair for pair in self._whole.pairs if pair.pair.task == cell[0]]
+            if not (donations := find_donors(job.model, held_out, among)[:_MOST_PATCHED]):
+                continue
+            variants = [*units, *(each for each in controls if each[0] in dict(units))]
+            rows = patched(job.model.network, donations, [{s: [u]} for s, u in variants])
+            rows = rows[rows["margin"] > 0]
+            for position, word, _ in _positions(pairs, last=-1):
+                here = rows[rows["position"] == position]
+                for number, (site, unit) in enumerate(units if len(here) else []):
+                    own = here[here["variant"] == number]
+                    others = [n for n, each in enumerate(variants) if each[0] == site]
+                    others = [n for n in others if n >= len(units)]
+                    flipped, low, high = map(float, wilson(own["flipped"].sum(), len(own)))
+                    yield _place(site, unit, cell) | {
+                        "position": position,
+                        "word": word,
+                        "pairs": len(own),
+                        "flipped": flipped,
+                        "ci_low": low,
+                        "ci_high": high,
+                        "margin_change": (own["patched"] - own["margin"]).mean(),
+                        "control": here.loc[here["variant"].isin(others), "flipped"].mean(),
+                    }
+
+
+def _followed(job: Job, table: pd.DataFrame) -> Followed:
+    sites, found = sweep.swept_sites(job), Followed()
+    confirmed = table[table["confirmed"]].sort_values("change", kind="stable")
+    for row in confirmed.to_dict("records"):
+        found.setdefault((sites[row["layer"]], row["unit"]), []).append(row["task"])
+    if len(found) > _MOST_FOLLOWED:
+        job.note(
+            f"Of the {len(found):,} confirmed units, the {_MOST_FOLLOWED} with the largest effects "
+            "were traced, patched and followed over training."
+        )
+    return dict(list(found.items())[:_MOST_FOLLOWED])
+
+
+def _alike(sites: Any, own: Site) -> list[Site]:
+    """The sites of a layer that have a value for each of its units."""
+    alike = [site for site in sites if site.layer == own.layer and site.name != "projected"]
+    return [site for site in alike if sites[site] == sites[own]]
+
+
+def _positions(pairs: list[ReadPair], last: int) -> Iterator[tuple[int, str, list[int]]]:
+    """Each position at which half of the pairs have a word: an example, and those pairs."""
+    example = max(pairs, key=lambda pair: pair.fork)
+    for position in range(-FURTHEST, last + 1):
+        having = [n for n, p in enumerate(pairs) if 0 <= p.fork + position < len(p.good.words)]
+        if 2 * len(having) >= len(pairs):
+            shown = (
+                example if example.fork + position < len(example.good.words) else pairs[having[0]]
+            )
+            yield position, shown.good.words[shown.fork + position], having
+
+
+def _place(site: Site, unit: int, cell: sweep.Cell) -> dict[str, Any]:
+    return {"layer": site.layer, "unit": unit, "task": cell[0], "condition": cell[1]}
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    if job.plan.asks_for("effects", is_usual=False):
+        yield Effects(job.stage(Pairs))

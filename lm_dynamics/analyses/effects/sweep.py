@@ -1,0 +1,274 @@
+"""Silencing each unit in turn: on which pairs, which units if not all, and with what result."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from lm_dynamics.analyses.pairs.probe import design_of
+from lm_dynamics.measures import effects
+from lm_dynamics.measures.preference import Design
+from lm_dynamics.measures.statistics import ALPHA
+from lm_dynamics.models.arithmetic import measuring
+from lm_dynamics.models.contrasts import Contrast, Rows, batches, margins
+from lm_dynamics.models.pairs import ReadPair, Silencing
+from lm_dynamics.models.protocol import Network, Site, readout_of
+from lm_dynamics.models.trees import Index
+from lm_dynamics.pipeline.stages import Job
+
+log = logging.getLogger(__name__)
+
+_FEWEST_PAIRS = 80  # of a condition: the budget takes units away before it goes below this
+_FEWEST_UNITS = 8  # of a layer
+_FAINTEST_DIFFERENCE = 1e-3  # between two sentences, in a unit that is not dead
+_SCREENED_TOKENS = 1024  # at once, since all their activations are kept for the backward pass
+
+Cell = tuple[str, str]
+"""A task and one of its conditions."""
+Units = dict[Site, list[int]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Different pairs of each condition, in random order. The first half of each chooses units."""
+
+    cells: dict[Cell, list[ReadPair]]
+
+    @classmethod
+    def of(cls, pairs: Sequence[ReadPair], rng: np.random.Generator) -> Self:
+        distinct: defaultdict[Cell, dict[Any, ReadPair]] = defaultdict(dict)
+        for pair in pairs:  # one that came twice could be in both halves
+            key = tuple(row.tobytes() for row in pair.rows)
+            distinct[pair.pair.task, pair.pair.condition].setdefault(key, pair)
+        cells = {cell: list(own.values()) for cell, own in distinct.items() if len(own) > 1}
+        return cls(
+            {cell: [own[n] for n in rng.permutation(len(own))] for cell, own in cells.items()}
+        )
+
+    def first(self, count: int) -> Self:
+        return type(self)({cell: own[:count] for cell, own in self.cells.items()})
+
+    @property
+    def pairs(self) -> list[ReadPair]:
+        return [pair for own in self.cells.values() for pair in own]
+
+    @property
+    def rows(self) -> list[Rows]:
+        return [pair.rows for pair in self.pairs]
+
+    def split(self, values: NDArray[Any]) -> dict[Cell, NDArray[Any]]:
+        """(..., pairs), by condition."""
+        ends = np.cumsum([len(own) for own in self.cells.values()])
+        return dict(zip(self.cells, np.split(values, ends[:-1], axis=-1), strict=True))
+
+    def above_chance(
+        self, intact: NDArray[np.float64], by: float, clear: Collection[str]
+    ) -> dict[Cell, bool]:
+        """Given the intact model's margins, and the tasks that are clearly above their control."""
+        right, verdicts = self.split(intact > 0), dict.fromkeys(self.cells, False)
+        for task in clear:
+            if cells := [cell for cell in right if cell[0] == task]:
+                beaten = effects.beats_chance([right[cell] for cell in cells], by)
+                verdicts |= zip(cells, beaten, strict=True)
+        return verdicts
+
+    def harm_p(self, cell: Cell, before: NDArray[np.float64], after: NDArray[np.float64]) -> float:
+        """From all pairs' margins without and with a unit silenced, on the halves that confirm.
+
+        The condition must lose more pairs than it gains. And the task's margins must fall by more
+        than a shift of preference, which harms one form of a word as much as it helps the other.
+        """
+        half = self._places[cell][len(self.cells[cell]) // 2 :]
+        lost = effects.harm_p(before[half] > 0, after[None, half] > 0)[0]
+        held_out, design = self._held_out[cell[0]]
+        return max(float(lost), design.lead((before - after)[held_out]).p)
+
+    @cached_property
+    def _places(self) -> dict[Cell, NDArray[np.int64]]:
+        return self.split(np.arange(len(self.pairs)))
+
+    @cached_property
+    def _held_out(self) -> dict[str, tuple[list[int], Design]]:
+        """By task, the places of the pairs that confirm, and their design."""
+        pairs, places = self.pairs, defaultdict[str, list[int]](list)
+        for (task, _), own in self._places.items():
+            places[task] += own[len(own) // 2 :].tolist()
+        return {task: (own, design_of([pairs[n] for n in own])) for task, own in places.items()}
+
+
+def swept_sites(job: Job) -> list[Site]:
+    network = job.model.network
+    return [network.ablated_site(Site(n, job.plan.state)) for n in range(len(network.widths))]
+
+
+def live_units(job: Job, sample: Sample) -> Units:
+    """Of each swept site that has any. Dead units would make any live one stand out.
+
+    A unit that the text leaves dead may still answer to the words of the pairs.
+    """
+    network, live = job.model.network, Units()
+    rows = [pair.rows[0] for pair in sample.first(_FEWEST_PAIRS).pairs]
+    for site in swept_sites(job):
+        if (dead := job.material.text.dead(network, site)).any():
+            dead = dead & ~_tells_apart(network, rows, site)
+        if not dead.all():
+            live[site] = np.flatnonzero(~dead).tolist()
+    return live
+
+
+def _tells_apart(network: Network, rows: list[Index], site: Site) -> NDArray[np.bool_]:
+    """Whether each unit differs between the rows after as many tokens."""
+    low = torch.full((max(map(len, rows)), network.sites[site]), torch.inf)
+    high = -low
+    for first in range(0, len(rows), _FEWEST_PAIRS):
+        for chunk in network.activations(rows[first : first + _FEWEST_PAIRS], [site]):
+            values = chunk.values[site].cpu()
+            at = chunk.positions.cpu()[:, None].expand_as(values)
+            low = low.scatter_reduce(0, at, values, "amin")
+            high = high.scatter_reduce(0, at, values, "amax")
+    return ((high - low).amax(0) > _FAINTEST_DIFFERENCE).numpy()
+
+
+def silencing(job: Job, sample: Sample) -> Silencing:
+    if job.held_at == "zero":
+        return Silencing({})
+    return Silencing.at_means(job.model, sample.pairs, swept_sites(job))
+
+
+def affordable(job: Job, whole: Sample, live: Units) -> tuple[Sample, dict[Site, int]]:
+    """The pairs that are swept, and how many units of each site."""
+    settings, network = job.plan.settings, job.model.network
+    widths = {site: len(units) for site, units in live.items()}
+    left = 1e12 * (settings.effect_budget or np.inf)
+    count = min(settings.effect_pairs, max(map(len, whole.cells.values())))
+    while True:
+        sample = whole.first(count)
+        costs = _costs(network, sample.rows, list(widths))
+        excess = sum(costs[site] * width for site, width in widths.items()) / left
+        if excess <= 1:
+            return sample, widths
+        if count <= _FEWEST_PAIRS:
+            break
+        count = max(_FEWEST_PAIRS, int(0.95 * count / excess))
+    counts: dict[Site, int] = {}
+    for site in sorted(widths, key=costs.__getitem__):  # what a cheap layer leaves goes to the rest
+        share = left / (len(widths) - len(counts))
+        counts[site] = min(widths[site], max(_FEWEST_UNITS, int(share / costs[site])))
+        left -= counts[site] * costs[site]
+    return sample, {site: counts[site] for site in widths}
+
+
+def _costs(network: Network, rows: list[Rows], sites: list[Site]) -> dict[Site, float]:
+    """About how many operations it takes to silence one unit of each site: two for each weight."""
+    decoder, layers = readout_of(network).decoder.weight, len(network.widths)
+    inner = sum(w.numel() for w in network.parameters() if w.ndim and len(w) != len(decoder))
+    tokens = softmaxes = 0
+    for batch in batches(rows):
+        contrast = Contrast([rows[number] for number in batch])
+        tree, softmaxes = contrast.tree, softmaxes + contrast.softmaxes
+        tokens += sum(map(len, tree.branches[0])) if network.has_positions else len(tree)
+    decoding = softmaxes * decoder.numel() + 100 * len(rows) * decoder.shape[1]
+    # A recurrent layer's own step is run again, and so is a block whose MLP is silenced.
+    own = {
+        site: 0.5 if not network.has_positions else site not in network.outputs for site in sites
+    }
+    above = {site: (layers - 1 - site.layer + own[site]) / layers for site in sites}
+    return {site: 2 * (tokens * inner * above[site] + decoding) for site in sites}
+
+
+def choose_units(
+    job: Job, sample: Sample, live: Units, counts: dict[Site, int], held: Silencing
+) -> Units:
+    """All units if they can be afforded. If not, half by their likely harm and half at random."""
+    network = job.model.network
+    if all(count == len(live[site]) for site, count in counts.items()):
+        return live
+    rng, chosen = job.rng("swept units"), {}
+    for site, harm in likely_harm(network, sample, list(counts), held).items():
+        order = np.array(live[site])[np.argsort(-harm[live[site]], kind="stable")]
+        likeliest = counts[site] // 2
+        others = rng.choice(order[likeliest:], counts[site] - likeliest, replace=False)
+        chosen[site] = sorted([*order[:likeliest].tolist(), *others.tolist()])
+    return chosen
+
+
+def likely_harm(
+    network: Network, sample: Sample, sites: list[Site], held: Silencing
+) -> dict[Site, NDArray[np.float64]]:
+    """To first order, how far silencing each unit lowers the mean margin of its worst condition.
+
+    Only the pairs that choose units are read, so that the others can still confirm them.
+    """
+    worst = {site: np.full(network.sites[site], -np.inf) for site in sites}
+    with torch.inference_mode(False), measuring(network), torch.enable_grad():
+        probe = held.of(network, [dict.fromkeys(sites, ())])
+        shares = [probe.units[site].requires_grad_() for site in sites]
+        for pairs in sample.cells.values():
+            rows = [pair.rows for pair in pairs[: len(pairs) // 2]]
+            harm = {site: np.zeros(network.sites[site]) for site in sites}
+            for batch in batches(rows, _SCREENED_TOKENS):
+                contrast = Contrast([rows[number] for number in batch])
+                good, bad = contrast.scores(network, probe(contrast.tree)).sum((0, 1))
+                if good.requires_grad:  # not if each pair's sentences are read alike
+                    slopes = torch.autograd.grad((bad - good) / len(rows), shares)
+                    for site, slope in zip(sites, slopes, strict=True):
+                        harm[site] += slope[0].cpu().numpy()
+            worst = {site: np.maximum(worst[site], harm[site]) for site in sites}
+    return worst
+
+
+def sweep(
+    network: Network,
+    sample: Sample,
+    units: Units,
+    held: Silencing,
+    drop: float,
+    clear: Collection[str],
+) -> pd.DataFrame:
+    """The rows of unit_effects.csv. Units are chosen only in the `clear` tasks."""
+    intact = margins(network, sample.rows)[0]
+    above_chance = sample.above_chance(intact, drop, clear)
+    before, tables = sample.split(intact), []
+    for site, own in units.items():
+        log.info("Silencing %d units of layer %d on %d pairs", len(own), site.layer, len(intact))
+        silenced = margins(network, sample.rows, held.of(network, [{site: [u]} for u in own]))
+        for cell, after in sample.split(silenced).items():
+            place = {"layer": site.layer, "unit": own, "task": cell[0], "condition": cell[1]}
+            columns, p = (
+                _effects(before[cell], after, above_chance[cell], drop),
+                np.full(len(own), np.nan),
+            )
+            p[columns["chosen"]] = [
+                sample.harm_p(cell, intact, x) for x in silenced[columns["chosen"]]
+            ]
+            tables.append(pd.DataFrame(place | columns | {"p": p}))
+    table = pd.concat(tables).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
+    table.loc[table["chosen"], "p"] = effects.holm(table.loc[table["chosen"], "p"].to_numpy())
+    return table.assign(confirmed=table["p"] <= ALPHA)
+
+
+def _effects(
+    before: NDArray[np.float64], after: NDArray[np.float64], above_chance: bool, drop: float
+) -> dict[str, Any]:
+    """From one condition's margins: (pairs,) intact, and (units, pairs) silenced."""
+    half, gains = len(before) // 2, (after > 0).astype(int) - (before > 0)
+    chosen = effects.stand_out(gains[:, :half].mean(1), drop) & above_chance
+    change, margin_change = gains.mean(1), (after - before).mean(1)
+    return {
+        "accuracy": (after > 0).mean(1),
+        "change": change,
+        "z": effects.z_scores(change),
+        "margin_change": margin_change,
+        "margin_z": effects.z_scores(margin_change),
+        "pairs": len(before),
+        "above_chance": above_chance,
+        "chosen": chosen,
+        "held_out_change": gains[:, half:].mean(1),
+    }

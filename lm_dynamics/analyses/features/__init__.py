@@ -1,0 +1,14 @@
+"""What each unit tracks."""
+
+from lm_dynamics.analyses.features.settings import FeatureSettings
+from lm_dynamics.analyses.features.tables import TABLES
+from lm_dynamics.pipeline.analysis import Analysis
+
+ANALYSIS = Analysis(
+    "features",
+    stages=f"{__name__}.stage:stages",
+    sections=f"{__name__}.report:SECTIONS",
+    tables=TABLES,
+    settings=[FeatureSettings],
+    is_function=True,
+)

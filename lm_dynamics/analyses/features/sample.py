@@ -1,0 +1,116 @@
+"""The passages on which units are compared with features. They are chosen once for a series."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lm_dynamics.analyses.features.labels import Indices, RunningText, Values
+from lm_dynamics.measures.selectivity import Labels
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Site
+from lm_dynamics.text.codec import EncodedText
+
+PASSAGES = 64
+"""Also the number of shifts, so the chance of any false `selective` is 1 in this many."""
+SHORTEST = 16  # words in a passage
+_WARMUP_SHARE = 16  # one word in so many, at a passage's start, is read but not measured
+_FEWEST_WORDS, _FEWEST_PASSAGES = 20, 5  # in which a feature must differ from its commonest value
+
+
+class Family(NamedTuple):
+    """Features that are defined on the same words of a sample."""
+
+    names: list[str]
+    binary: list[bool]
+    words: Indices | slice
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Passages of one length, in the text's order, so that a shift keeps what is slow in both."""
+
+    text: RunningText
+    encoded: list[EncodedText]
+    places: Indices  # (passages, words): the number in the text of each measured word
+
+    @classmethod
+    def of(cls, text: RunningText, model: LanguageModel, words: int) -> Self | None:
+        """None if the text or the model's context is too short.
+
+        A passage starts a sentence outside quotes and brackets, so that the model sees them open.
+        Only if that gives too few passages do they start anywhere.
+        """
+        if len(text.words) < PASSAGES * SHORTEST:
+            return None
+        limit = model.network.max_context
+        room = limit - len(model.codec.start) if limit else np.inf
+        starts = text.sentence_starts[:-1]
+        is_open = np.append(False, text.enclosed.any(0))[starts]
+        is_open[1:] &= ~np.array([s.ends_paragraph for s in text.sentences[:-1]], bool)
+        for allowed in (starts[~is_open], np.arange(len(text.words))):
+            length = int(min(words // PASSAGES, len(text.words) // PASSAGES, room))
+            while length >= SHORTEST:
+                chosen, longest = _spread(allowed, length, len(text.words)), 0
+                if chosen is not None:
+                    encoded = [model.codec.encode(text.stretch(n, n + length)) for n in chosen]
+                    if (longest := max(len(each.ids) for each in encoded)) <= room:
+                        measured = np.arange(length // _WARMUP_SHARE, length)
+                        return cls(text, encoded, chosen[:, None] + measured)
+                length = int(length * min(0.9, room / max(longest, 1)))
+        return None
+
+    def families(self, features: Mapping[str, Values]) -> Iterator[Family]:
+        """Without the features that hardly vary in this sample."""
+        words = pd.Series([self.text.words[n] for n in self.places.ravel()])
+        partial = [name for name, values in features.items() if np.isnan(values).any()]
+        for names in ([n for n in features if n not in partial], *([n] for n in partial)):
+            defined = np.flatnonzero(~np.isnan(features[names[0]])) if names else np.arange(0)
+            defined = defined[: len(defined) // PASSAGES * PASSAGES]
+            if names := [name for name in names if _varies(features[name][defined])]:
+                values = np.stack([features[name][defined] for name in names])
+                binary = [len(np.unique(row)) == 2 for row in values]
+                types = torch.from_numpy(pd.factorize(words[defined])[0])
+                which = slice(None) if len(defined) == len(words) else defined
+                yield Family(names, binary, which, Labels(values, binary, types, PASSAGES))
+
+    def states(self, model: LanguageModel, sites: list[Site]) -> dict[Site, torch.Tensor]:
+        """(measured words, units), on the CPU: the state after each word's last token."""
+        network, size = model.network, self.places.shape[1]
+        lasts = np.stack([np.maximum(each.word_ends[-size:] - 1, 0) for each in self.encoded])
+        # Two words may end in one token. It is read for the first, and copied for the others.
+        stride = int(lasts.max()) + 1
+        keys = (lasts + stride * np.arange(PASSAGES)[:, None]).ravel()
+        found = {site: torch.empty(len(keys), network.sites[site]) for site in sites}
+        rows, at = [each.ids for each in self.encoded], [np.unique(each) for each in lasts]
+        for chunk in network.activations(rows, sites, at, model.codec.start):
+            read = (chunk.rows * stride + chunk.positions).cpu().numpy()
+            for site, x in chunk.values.items():
+                found[site][np.searchsorted(keys, read)] = x.cpu()
+        repeats = np.flatnonzero(np.diff(keys) == 0) + 1
+        for x in found.values():
+            x[repeats] = x[np.searchsorted(keys, keys[repeats])]
+        return found
+
+
+def _spread(allowed: Indices, length: int, words: int) -> Indices | None:
+    """The starts of passages that do not overlap, evenly through the text."""
+    starts, at = [], 0
+    while at < len(allowed) and allowed[at] + length <= words:
+        starts.append(allowed[at])
+        at = int(np.searchsorted(allowed, allowed[at] + length))
+    if len(starts) < PASSAGES:
+        return None
+    return np.array(starts)[np.arange(PASSAGES) * len(starts) // PASSAGES]
+
+
+def _varies(values: Values) -> bool:
+    if not len(values):
+        return False
+    distinct, counts = np.unique(values, return_counts=True)
+    unusual = (values != distinct[counts.argmax()]).reshape(PASSAGES, -1)
+    return bool(unusual.sum() >= _FEWEST_WORDS and unusual.any(1).sum() >= _FEWEST_PASSAGES)

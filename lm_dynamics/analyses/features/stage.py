@@ -1,0 +1,319 @@
+"""What each unit tracks, and from which snapshot on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lm_dynamics.analyses.features.labels import RunningText, Values, label_features
+from lm_dynamics.analyses.features.sample import PASSAGES, SHORTEST, Family, Sample
+from lm_dynamics.analyses.features.tables import (
+    FEATURE_SCORES,
+    FEATURES_OVER_TRAINING,
+    UNIT_FEATURES,
+    UNIT_PASSAGES,
+)
+from lm_dynamics.analyses.timescales.tables import UNITS
+from lm_dynamics.core.downloads import resolve
+from lm_dynamics.core.errors import DataError, warn
+from lm_dynamics.measures.selectivity import joint_control, untrained_control
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Site
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.text.codec import MOST_UNKNOWN
+from lm_dynamics.text.documents import Document
+from lm_dynamics.text.formats.labelled import Annotated, read_labelled, read_treebank
+
+_MOST_STATES = 2**26  # values held at once; if the layers have more, the text is read again
+_RANKED_VALUES = 2**19  # so that a CPU's cache holds them
+_EXAMPLES, _WORDS_BEFORE, _WORDS_AFTER = 3, 14, 4
+_MOST_QUOTED_UNITS = 1500
+_SLOWEST, _STRONGEST = 10, 3  # followed over training: units of a layer, and of each feature in it
+_SHARP_AUC = 0.9
+_INTERVAL = 2  # standard errors either way, for 95% from 64 passages
+_UNTRAINED_UNITS, _MOST_UNTRAINED_UNITS = 32, 256  # of a layer; a narrow one takes several models
+_PAIR = ["layer", "unit", "feature"]
+
+
+class Features(Stage):
+    gives = (UNIT_FEATURES, UNIT_PASSAGES, FEATURES_OVER_TRAINING)
+    every_snapshot = True
+
+    def __init__(self, probes: ProbeSettings) -> None:
+        self._probes = probes
+        self._samples: list[tuple[Sample, list[Family]]] = []
+        self._sources: dict[str, str] = {}  # by feature, the text that it is measured on
+        self._earlier: dict[int, pd.DataFrame] = {}
+        self._untrained: dict[Any, float] = {}  # a control, by layer and feature
+
+    def prepare(self, job: Job) -> None:
+        with job.timed("features"):
+            files = list(self._files(job))
+            text = RunningText(job.material.text.documents)
+            if sample := self._sample(job, text, "the text"):
+                features = text.features(places := sample.places.ravel())
+                if not any(name == "pos" for _, name, _ in files):
+                    if tags := text.tags(places):
+                        features |= label_features("pos", tags)
+                    else:
+                        job.note(
+                            "Unit features leave out parts of speech, since the text is not "
+                            "English. Name a treebank of its language: probes.treebank=FILE.conllu"
+                        )
+                self._add(job, sample, features, "the text")
+            for path, name, sentences in files:
+                job.plan.expect(f"file of {name} labels", crc32(path.read_bytes()))
+                self._add_file(job, path.name, sentences)
+        if self._samples:
+            job.summary["features"] = {
+                "state": job.plan.state,
+                "passages": PASSAGES,
+                "words": self._samples[0][0].places.size,
+                "false_positive_rate": 1 / PASSAGES,
+                "measured_on": self._sources,
+            }
+
+    def _files(self, job: Job) -> Iterator[tuple[Path, str, list[Annotated]]]:
+        probes = self._probes
+        named = {"pos": probes.treebank} | {name: f.path for name, f in probes.labels.items()}
+        for name, source in named.items():
+            if not source:
+                continue
+            path = resolve(source, "treebank")
+            if not path.is_file():
+                if "probes" not in job.summary:  # which has otherwise found the run's own tagger
+                    raise DataError(f"{path} was not found, or is not a file.\nCheck the path.")
+                job.note(f"Unit features leave out the labels of {path.name}, which was not found.")
+            elif name == "pos":
+                yield path, name, read_treebank(path, probes.encoding)
+            else:
+                found = read_labelled(path, probes.labels[name].column, probes.encoding)
+                yield path, name, [(sentence, {name: labels}) for sentence, labels in found]
+
+    def _add_file(self, job: Job, name: str, sentences: Sequence[Annotated]) -> None:
+        try:
+            documents = job.model.codec.readable([Document(tuple(s for s, _ in sentences))], name)
+        except DataError:
+            documents = []
+        text = RunningText(documents)
+        if not (sample := self._sample(job, text, name)):
+            return
+        readable = set(text.sentences)
+        kept = [each for each in sentences if each[0] in readable]
+        features: dict[str, Values] = {}
+        for column in sentences[0][1]:
+            values = np.array([label for _, own in kept for label in own[column]], object)
+            features |= label_features(column, values[sample.places.ravel()].tolist())
+        self._add(job, sample, features, name)
+        if (rate := np.mean([each.unknown_rate for each in sample.encoded])) > MOST_UNKNOWN:
+            warn(f"The model reads {rate:.0%} of {name} as unknown, so its features say little.")
+
+    def _sample(self, job: Job, text: RunningText, name: str) -> Sample | None:
+        sample = Sample.of(text, job.model, job.plan.settings.feature_words)
+        if sample is None:
+            job.note(
+                f"Unit features were not measured on {name}: their control needs {PASSAGES} "
+                f"passages of {SHORTEST} words that the model can read."
+            )
+        return sample
+
+    def _add(self, job: Job, sample: Sample, features: Mapping[str, Values], source: str) -> None:
+        if taken := [name for name in features if name in self._sources]:
+            raise DataError(
+                f"{taken[0]} is already the name of a feature.\n"
+                "Give those labels another name under probes.labels."
+            )
+        if families := list(sample.families(features)):
+            self._samples.append((sample, families))
+        self._sources |= {name: source for family in families for name in family.names}
+        if rare := [name for name in features if name not in self._sources]:
+            job.note(
+                f"These features hardly vary in {source}, and are left out: {', '.join(rare)}."
+            )
+
+    def run(self, job: Job) -> Given:
+        if not self._samples:
+            return {}
+        with job.timed("features"):
+            if not job.is_last:
+                scores = FEATURE_SCORES
+                self._earlier[job.step] = job.kept(
+                    "features", lambda: self._measure(job)[0][scores]
+                )
+                return {}
+            rows, extremes = self._measure(job)
+            if (rows := rows[~rows.pop("is_dead")]).empty:
+                job.note("Unit features were not measured, as all units are dead.")
+                return {}
+            order = _by_interest(rows, job.tables.get(UNITS.file))
+            quoted = _quoted(self._samples[0][0], extremes, order.head(_MOST_QUOTED_UNITS))
+            given = {
+                UNIT_FEATURES: rows.reset_index(drop=True),
+                UNIT_PASSAGES: quoted,
+            }
+            if job.steps:
+                followed = _followed(rows, order)
+                given[FEATURES_OVER_TRAINING] = pd.concat(
+                    followed[_PAIR].join(each[FEATURE_SCORES]).assign(step=step)
+                    for step, each in (self._earlier | {job.step: rows}).items()
+                )
+            return given
+
+    def _untrained_controls(self, job: Job) -> dict[Any, float]:
+        """They depend on the model's shape alone, so a series needs them once."""
+        network, parts = job.model.network, []
+        widths = [width for site, width in network.sites.items() if site.name == job.plan.state]
+        models = -(-_UNTRAINED_UNITS // min(widths))
+        for seed in job.rng("untrained features").integers(2**31, size=models).tolist():
+            untrained = replace(job.model, network=network.untrained(seed))
+            for sample, families in self._samples:
+                for site, states in _layers(untrained, job.plan.state, sample):
+                    some = states[:, :_MOST_UNTRAINED_UNITS]
+                    parts += [
+                        _compare(some, f, False)[0].assign(layer=site.layer) for f in families
+                    ]
+        tests = sum(widths) * len(self._sources)
+        return {
+            (layer, feature): untrained_control(
+                own["effect"].to_numpy(float), measure == "auc", tests
+            )
+            for (layer, feature, measure), own in pd.concat(parts).groupby(
+                ["layer", "feature", "measure"]
+            )
+        }
+
+    def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[tuple[Tensor, Tensor]]]]:
+        """The rows of unit_features.csv, and by layer what `_extremes` gives."""
+        self._untrained = self._untrained or self._untrained_controls(job)
+        parts, largest, extremes = [], list[Tensor](), {}
+        for sample, families in self._samples:
+            for site, states in _layers(job.model, job.plan.state, sample):
+                is_dead = job.material.text.dead(job.model.network, site)
+                states[:, torch.from_numpy(is_dead)] = 0
+                if job.is_last and site.layer not in extremes:
+                    extremes[site.layer] = _extremes(states)
+                for family in families:
+                    rows, most = _compare(states, family, job.is_last)
+                    first = sum(each.shape[2] for each in largest)
+                    rows = rows.assign(layer=site.layer, is_dead=is_dead[rows["unit"]])
+                    parts.append(rows.assign(family=rows["family"] + first))
+                    largest.append(most)
+        rows = pd.concat(parts).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
+        families_of, is_auc = rows.pop("family").to_numpy(), rows["measure"] == "auc"
+
+        def score(effect: Any) -> Any:
+            return np.where(is_auc, (1 + effect) / 2, effect).astype(np.float64).round(6)
+
+        controls = [joint_control(each).numpy()[families_of] for each in torch.cat(largest, dim=2)]
+        untrained = [
+            self._untrained[key] for key in zip(rows["layer"], rows["feature"], strict=True)
+        ]
+        effect, control = rows.pop("effect"), np.maximum(controls[0], untrained).clip(max=1)
+        half = _INTERVAL * rows.pop("error")
+        low, high = effect.abs() - half, (effect.abs() + half).clip(upper=1)
+        rows = rows.assign(score=score(effect.abs()), ci_low=score(low), ci_high=score(high))
+        rows["control"] = score(control)
+        rows["selective"] = rows["ci_low"] > rows["control"]
+        rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
+        if job.is_last:
+            is_sharp = is_auc & (rows["score"] >= _SHARP_AUC)
+            rows["strength"] = (
+                rows["correlation"].abs().mask(is_sharp, 2 * rows["score"] - 1).round(6)
+            )
+            within = rows.pop("within") * np.sign(effect)
+            rows["within_word"] = score(within)
+            rows["beyond_word"] = rows["selective"] & (within > controls[1])
+        return rows, extremes
+
+
+def _layers(model: LanguageModel, state: str, sample: Sample) -> Iterator[tuple[Site, Tensor]]:
+    widths = {s: n for s, n in model.network.sites.items() if s.name == state}
+    sites, size = list(widths), max(1, _MOST_STATES // (max(widths.values()) * sample.places.size))
+    for first in range(0, len(sites), size):
+        states = sample.states(model, sites[first : first + size])
+        for site in list(states):
+            yield site, states.pop(site).nan_to_num_()
+
+
+def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame, Tensor]:
+    """A row for each unit and feature, and the largest effects: (1 or 2, shifts, features)."""
+    some = states.split(max(16, _RANKED_VALUES // len(states)), dim=1)
+    found = [family.labels.compare(x[family.words].T.contiguous().numpy(), within) for x in some]
+    correlations, effects = zip(*found, strict=True)
+    units, features = np.indices((states.shape[1], len(family.names))).reshape(2, -1)
+    columns = {
+        "unit": units,
+        "family": features,
+        "feature": np.array(family.names, object)[features],
+        "measure": np.where(family.binary, "auc", "spearman").astype(object)[features],
+        "correlation": torch.cat(correlations).flatten().numpy(),
+        "error": torch.cat([each[0].error for each in effects]).flatten().numpy(),
+    }
+    largest = []
+    for name, parts in zip(("effect", "within"), zip(*effects, strict=True), strict=False):
+        columns[name] = torch.cat([part.own for part in parts]).flatten().numpy()
+        largest.append(torch.stack([part.largest for part in parts]).amax(0))
+    return pd.DataFrame(columns), torch.stack(largest)
+
+
+def _extremes(states: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each unit's highest and lowest values, no two from one passage, and their words' numbers."""
+    by_passage, found = states.view(PASSAGES, -1, states.shape[1]), []
+    for is_highest, (values, words) in ((True, by_passage.max(1)), (False, by_passage.min(1))):
+        values, passages = values.topk(_EXAMPLES, dim=0, largest=is_highest)
+        found.append((values, passages * by_passage.shape[1] + words.gather(0, passages)))
+    return found
+
+
+def _by_interest(rows: pd.DataFrame, units: pd.DataFrame | None) -> pd.DataFrame:
+    """Each unit's strongest feature. The layers' slowest units come first, then the strongest."""
+    strength = rows["strength"] + rows["selective"]
+    best = rows.loc[strength.sort_values(ascending=False, kind="stable").index]
+    best = best.drop_duplicates(["layer", "unit"]).assign(is_slow=False)
+    if units is not None:
+        slow = units[units["slow_rank"] <= _SLOWEST].set_index(["layer", "unit"]).index
+        best["is_slow"] = best.set_index(["layer", "unit"]).index.isin(slow)
+    return best.sort_values("is_slow", ascending=False, kind="stable")
+
+
+def _followed(rows: pd.DataFrame, order: pd.DataFrame) -> pd.DataFrame:
+    selective = rows[rows["selective"]]
+    ranks = selective["strength"].groupby([rows["layer"], rows["feature"]])
+    strongest = selective.index[ranks.rank("first", ascending=False) <= _STRONGEST]
+    return rows.loc[strongest.union(order.index[order["is_slow"]]).sort_values()]
+
+
+def _quoted(
+    sample: Sample, extremes: Mapping[int, list[tuple[Tensor, Tensor]]], units: pd.DataFrame
+) -> pd.DataFrame:
+    words, places = sample.text.words, sample.places.ravel().tolist()
+    spaces = [
+        " " * (space or (sentence.ends_paragraph and n == len(sentence.words)))
+        for sentence in sample.text.sentences
+        for n, space in enumerate(sentence.spaces, 1)
+    ]
+
+    def written(start: int, stop: int) -> str:
+        return "".join(map(str.__add__, words[start:stop], spaces[start:stop]))
+
+    rows = []
+    for layer, unit in sorted(zip(units["layer"], units["unit"], strict=True)):
+        for end, (values, numbers) in zip(("highest", "lowest"), extremes[layer], strict=True):
+            for value, n in zip(values[:, unit].tolist(), numbers[:, unit].tolist(), strict=True):
+                at = places[n]
+                before = written(max(at - _WORDS_BEFORE, 0), at)
+                after = (spaces[at] + written(at + 1, at + 1 + _WORDS_AFTER)).rstrip()
+                rows.append((layer, unit, end, float(f"{value:.6g}"), before, words[at], after))
+    return pd.DataFrame(rows, columns=UNIT_PASSAGES.names)
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    if job.plan.asks_for("features"):
+        yield Features(job.plan.settings_of(ProbeSettings))

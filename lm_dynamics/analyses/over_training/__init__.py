@@ -1,0 +1,11 @@
+"""When slow units and controllers appear: each snapshot's map beside the last one's."""
+
+from lm_dynamics.analyses.over_training.tables import TABLES
+from lm_dynamics.pipeline.analysis import Analysis
+
+ANALYSIS = Analysis(
+    "over_training",
+    stages=f"{__name__}.stage:stages",
+    sections=f"{__name__}.report:SECTIONS",
+    tables=TABLES,
+)

@@ -1,0 +1,95 @@
+"""When slow units and controllers appear: each snapshot's map, beside the last one's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
+from lm_dynamics.analyses.timescales.fits import MEASURES, compare_maps
+from lm_dynamics.analyses.timescales.tables import CURVES_OVER_TRAINING, LAYERS, UNITS
+from lm_dynamics.measures.statistics import holds_since
+from lm_dynamics.pipeline.stages import Given, Job, Stage
+
+_SETTLED = 0.9  # r with the final map
+
+
+class OverTraining(Stage):
+    needs = (UNITS, LAYERS)
+    gives = (OVER_TRAINING, OVER_TRAINING_LAYERS, CURVES_OVER_TRAINING)
+    every_snapshot = True
+
+    def __init__(self) -> None:
+        self._maps: list[tuple[pd.DataFrame, pd.DataFrame]] = []  # units and layers, by snapshot
+        self._curves: list[dict[str, Any]] = []
+
+    def run(self, job: Job) -> Given:
+        tokens = job.model.origin.tokens
+        when = {"step": job.step, "tokens": np.nan if tokens is None else tokens}
+        units, layers = (job.tables[table.file].assign(**when) for table in self.needs)
+        main = layers[layers["condition"] == job.material.conditions.name]
+        layers = main.drop(columns="condition").set_index("layer")
+        layers["strong_projections"] = units.groupby("layer")["strong_projections"].sum(min_count=1)
+        layers[["core_k", "core_p", "controllers", "final_controllers"]] = np.nan
+        if core := job.summary.get("connectivity", {}).get("core"):
+            found = [core["k"], core["p"], _controls(units).sum()]
+            layers.loc[job.plan.layer, ["core_k", "core_p", "controllers"]] = found
+        self._maps.append((units, layers))
+        self._curves.append(job.tables[CURVES_OVER_TRAINING.file])
+        if not job.is_last:
+            return {}
+
+        for earlier, rows in self._maps:
+            for row in compare_maps(earlier, units):
+                rows.loc[row["layer"], f"final_r_{row['measure']}"] = row["r"]
+            if core:
+                already = _controls(earlier) & _controls(units)
+                rows.loc[job.plan.layer, "final_controllers"] = already.sum()
+        units = pd.concat([each for each, _ in self._maps], ignore_index=True)
+        layers = pd.concat([each for _, each in self._maps]).reset_index()
+        job.summary["over_training"] = {
+            "steps": job.steps,
+            "settled": _settled(layers),
+            "controllers": _joined(units),
+        }
+        curves = {name: _as_half([each[name] for each in self._curves]) for name in self._curves[0]}
+        return {
+            OVER_TRAINING: units,
+            OVER_TRAINING_LAYERS: layers,
+            CURVES_OVER_TRAINING: {"steps": np.array(job.steps), **curves},
+        }
+
+
+def _as_half(arrays: list[Any]) -> Any:
+    largest = np.finfo(np.half).max
+    return np.stack(arrays).clip(-largest, largest).astype(np.half)
+
+
+def _controls(units: pd.DataFrame) -> "pd.Series[bool]":
+    return units["role"] == "controller"
+
+
+def _settled(layers: pd.DataFrame) -> list[dict[str, Any]]:
+    return [
+        {
+            "layer": layer,
+            **{m: holds_since(rows["step"], rows[f"final_r_{m}"] >= _SETTLED) for m in MEASURES},
+        }
+        for layer, rows in layers.groupby("layer")
+    ]
+
+
+def _joined(units: pd.DataFrame) -> list[dict[str, Any]]:
+    """When each of the final controllers first was one, and since when it has stayed one."""
+    found = []
+    for _, rows in units.groupby(["layer", "unit"]):
+        if (controls := _controls(rows)).iloc[-1]:
+            first, since = rows[controls].iloc[0], holds_since(rows["step"], controls)
+            found.append({"unit": first["unit"], "first_step": first["step"], "since_step": since})
+    return found
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    if job.plan.settings.enabled and job.steps:
+        yield OverTraining()

@@ -1,0 +1,35 @@
+"""The tables of each snapshot's map."""
+
+from lm_dynamics.analyses.timescales.tables import (
+    _LAYER_MAP,
+    UNITS,
+)
+from lm_dynamics.core.columns import STEP, TOKENS
+from lm_dynamics.core.schema import Column, Table
+
+OVER_TRAINING = Table(
+    "over_training.csv",
+    "`units.csv` for every snapshot. Only the last has an MDS map.",
+    [STEP, TOKENS, *UNITS.columns],
+)
+OVER_TRAINING_LAYERS = Table(
+    "over_training_layers.csv",
+    "The main condition's rows of `layers.csv` for every snapshot.",
+    [
+        STEP,
+        TOKENS,
+        *_LAYER_MAP,
+        Column("final_r_half_time", float, "r of `half_time` with the last snapshot's"),
+        Column("final_r_area", float, "the same for `area`"),
+        Column("strong_projections", int, "the layer's count, at the last snapshot's z"),
+        Column("core_k", int, "the k of the main core; like the rest, for the studied layer only"),
+        Column("core_p", float, "its p against shuffled weights"),
+        Column("controllers", int, "the number of controllers"),
+        Column(
+            "final_controllers",
+            int,
+            "how many of the last snapshot's controllers are controllers already",
+        ),
+    ],
+)
+TABLES = [OVER_TRAINING, OVER_TRAINING_LAYERS]

@@ -1,0 +1,42 @@
+"""Whether accuracy on minimal pairs is clearly above its control. Every finding asks here."""
+
+import pandas as pd
+
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS, pair_groups
+from lm_dynamics.core.results import Tables
+from lm_dynamics.measures.statistics import holds_since
+
+
+def pair_curves(run: Tables, column: str = "accuracy") -> pd.DataFrame:
+    """A column of pairs.csv as steps by groups, or else what the live probe recorded of it."""
+    if (rows := run.rows(PAIRS, "accuracy")).empty:
+        groups, control = run.metric_groups(PAIR_ACCURACY), PAIR_CONTROLS[column]
+        curves = {group: run.curve(PAIR_ACCURACY, group=group, control=control) for group in groups}
+        return pd.DataFrame({group: curve for group, curve in curves.items() if len(curve)})
+    return pd.DataFrame({step: pair_groups(own, column) for step, own in rows.groupby("step")}).T
+
+
+def clear_tasks(run: Tables) -> pd.DataFrame:
+    """Steps by tasks: whether the task's accuracy is over its threshold."""
+    thresholds = pair_curves(run, "threshold")
+    return pair_curves(run).reindex_like(thresholds) > thresholds
+
+
+def against_control(run: Tables, group: str = "all") -> pd.DataFrame:
+    """By step, the `accuracy` of a task or of all, its `control`, and whether its lead is `clear`.
+
+    That of all is clear if it is positive, and some task's is clear.
+    """
+    nothing, tasks = pd.Series(dtype=float), clear_tasks(run)
+    rows = pd.DataFrame(
+        {name: pair_curves(run, name).get(group, nothing) for name in ("accuracy", "control")}
+    )
+    clear = (tasks if group == "all" else tasks.filter([group])).any(axis=1)
+    leads = rows["accuracy"] > rows["control"]
+    return rows.assign(clear=clear.reindex(rows.index, fill_value=False) & leads)
+
+
+def clear_since(run: Tables, group: str = "all") -> int | None:
+    """The step from which the lead stays clear."""
+    rows = against_control(run, group)
+    return holds_since(rows.index, rows["clear"])

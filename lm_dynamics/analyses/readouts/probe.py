@@ -1,0 +1,111 @@
+"""How well a linear read-out of each layer tells each word's label.
+
+Read-outs are fitted on the first three quarters of the probe set and scored on the passages after
+them. They share the similarity probe's pass over it, and the covariances that it sums.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lm_dynamics.core.metrics import READOUT, READOUT_ERROR, Row
+from lm_dynamics.measures.covariance import RunningCovariance, float64_device
+from lm_dynamics.measures.passages import passage_error
+from lm_dynamics.measures.readout import Ridge
+from lm_dynamics.pipeline.probes.probe_set import ROWS, ProbeSet
+from lm_dynamics.pipeline.probes.tagger import Example
+from lm_dynamics.pipeline.probes.tagger_tasks import (
+    MORE_TEXT,
+    Skipped,
+    permuted_by_passage,
+    permuted_by_type,
+)
+
+_FITTED_SHARE = 0.75
+
+
+class ReadoutLabels:
+    """`labels` gives, by group, each sample's label or None. Each gets a `permuted` control."""
+
+    def __init__(
+        self, labels: Mapping[str, Sequence[str | None]], probe_set: ProbeSet, seed: int
+    ) -> None:
+        sizes = [len(words) - probe_set.warmup for words in probe_set.passages]
+        self.passages = np.arange(len(sizes)).repeat(sizes)
+        self.fitted = int(_FITTED_SHARE * len(self.passages)) // ROWS * ROWS
+        # The passage in which the fitted words end is not scored.
+        self.is_scored = self.passages > self.passages[self.fitted - 1]
+        if not self.fitted or not self.is_scored.any():
+            raise Skipped(f"the probe set is too small to fit and score a read-out. {MORE_TEXT}")
+        spans = list(pairwise(np.cumsum([0, *sizes])))
+        self.codes: dict[tuple[str, str], np.ndarray] = {}  # from 0; -1 where there is no label
+        for group, own in labels.items():
+            examples = [Example(probe_set.words[a:b], own[a:b]) for a, b in spans]
+            permute = permuted_by_passage if group == "topic" else permuted_by_type
+            permuted = [x for e in permute(examples, np.random.default_rng(seed)) for x in e.labels]
+            for control, each in (("", own), ("permuted", permuted)):
+                index = {label: n for n, label in enumerate(sorted(set(filter(None, each))))}
+                codes = np.array([index.get(label or "", -1) for label in each])
+                if (codes[: self.fitted] >= 0).any() and (codes[self.is_scored] >= 0).any():
+                    self.codes[group, control] = codes
+        if not self.codes:
+            raise Skipped(f"too few of the probe set's words have a label. {MORE_TEXT}")
+        # All read-outs are fitted as one, with their labels side by side. Each labelling's first
+        # column collects its unlabelled words, and is never a guess.
+        self.widths = [int(codes.max()) + 2 for codes in self.codes.values()]
+        firsts = np.cumsum([0, *self.widths[:-1]])
+        self.columns = torch.from_numpy(np.stack([*self.codes.values()]) + 1 + firsts[:, None])
+        counts = self.columns[:, : self.fitted].flatten().bincount(minlength=sum(self.widths))
+        self.shares = counts.double() / self.fitted
+
+    @property
+    def summary(self) -> dict[str, int]:
+        return {"fitted_words": self.fitted, "scored_words": int(self.is_scored.sum())}
+
+
+class Readouts:
+    """One snapshot's. It is shown each layer's samples in order, `ROWS` at a time."""
+
+    def __init__(self, labels: ReadoutLabels) -> None:
+        self._labels = labels
+        self._sums: dict[int, Tensor] = {}
+        self._ridges: dict[int, Ridge] = {}
+        self._guesses = defaultdict[int, list[Tensor]](list)
+
+    def see(self, layer: int, x: Tensor, before: RunningCovariance) -> None:
+        """`before` holds all of the layer's samples that came before `x`."""
+        labels, first = self._labels, before.samples
+        x = x.to(float64_device(x.device)).double()
+        if not first:
+            self._sums[layer] = x.new_zeros(sum(labels.widths), x.shape[1])
+        if first < labels.fitted:
+            for columns in labels.columns[:, first : first + len(x)].to(x.device):
+                self._sums[layer].index_add_(0, columns, x)
+            return
+        if first == labels.fitted:
+            sums = self._sums.pop(layer) / first
+            mean, covariance = sums[: labels.widths[0]].sum(0), before.compute().to(x.device)
+            self._ridges[layer] = Ridge.fit(mean, covariance, sums, labels.shares.to(x.device))
+        outputs = self._ridges[layer](x).split(labels.widths, dim=1)
+        self._guesses[layer].append(torch.stack([y[:, 1:].argmax(1) for y in outputs]).cpu())
+        if first + len(x) == len(labels.passages):
+            del self._ridges[layer]
+
+    def rows(self) -> Iterator[Row]:
+        labels = self._labels
+        for layer, parts in self._guesses.items():
+            guesses = torch.cat(parts, dim=1).numpy()
+            for ((group, control), codes), guess in zip(labels.codes.items(), guesses, strict=True):
+                scored = labels.is_scored & (codes >= 0)
+                right = guess[scored[labels.fitted :]] == codes[scored]
+                yield Row(READOUT, right.mean(), layer, group, control)
+                if not control:
+                    commonest = np.bincount(codes[: labels.fitted] + 1)[1:].argmax()
+                    majority = (codes[scored] == commonest).mean()
+                    error = passage_error(right, labels.passages[scored])
+                    yield Row(READOUT, majority, layer, group, "majority")
+                    yield Row(READOUT_ERROR, error, layer, group)

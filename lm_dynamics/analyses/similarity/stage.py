@@ -1,0 +1,56 @@
+"""The stages that compare each snapshot with a second model, and with the last snapshot."""
+
+from collections.abc import Iterator
+
+from lm_dynamics.analyses.similarity.probe import ModelComparison
+from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITY
+from lm_dynamics.core.errors import DataError, warn
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.stages import Given, Job, Stage
+
+
+class Comparison(Stage):
+    """Every layer of each snapshot against every layer of one other model."""
+
+    gives = (SIMILARITY,)
+    every_snapshot, remembers = True, False
+
+    def __init__(self, other: LanguageModel, settings: ProbeSettings) -> None:
+        self._other, self._settings = other, settings
+
+    def prepare(self, job: Job) -> None:
+        documents = self._other.codec.readable(job.material.documents_for(self._other), "the text")
+        with job.plan.watch("similarity"):
+            self._compare = ModelComparison(
+                self._other, job.model, documents, job.plan.seed, self._settings
+            )
+
+    def run(self, job: Job) -> Given:
+        with job.plan.watch("similarity"):
+            return {self.gives[0]: self._compare(job.model)}
+
+
+class SelfSimilarity(Comparison):
+    """Each snapshot against the last. Nobody asks for it, so a short text only gets a warning."""
+
+    gives = (SELF_SIMILARITY,)
+    _is_possible = True
+
+    def prepare(self, job: Job) -> None:
+        try:
+            super().prepare(job)
+        except DataError as error:
+            self._is_possible = False
+            warn(f"The snapshots were not compared with the last: {error}")
+
+    def run(self, job: Job) -> Given:
+        return super().run(job) if self._is_possible else {}
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    settings = job.plan.settings_of(ProbeSettings)
+    if other := job.material.second_model:
+        yield Comparison(other, settings)
+    if job.steps:
+        yield SelfSimilarity(job.model, settings)

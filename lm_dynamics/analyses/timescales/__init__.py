@@ -1,0 +1,13 @@
+"""How long each unit remembers, after Chien, Zhang & Honey (2021)."""
+
+from lm_dynamics.analyses.timescales.settings import TimescaleSettings
+from lm_dynamics.analyses.timescales.tables import TABLES
+from lm_dynamics.pipeline.analysis import Analysis
+
+ANALYSIS = Analysis(
+    "timescales",
+    stages=f"{__name__}.stage:stages",
+    sections=f"{__name__}.sections:SECTIONS",
+    tables=TABLES,
+    settings=[TimescaleSettings],
+)

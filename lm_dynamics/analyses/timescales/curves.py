@@ -1,0 +1,151 @@
+"""How far each unit is from where it would be with the true context, token by token."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lm_dynamics.core.errors import DataError
+from lm_dynamics.core.progress import with_progress
+from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, Site, gathered
+from lm_dynamics.pipeline.activity import ROUNDING
+from lm_dynamics.pipeline.passages import Text
+from lm_dynamics.pipeline.trials import Tokens, Trial
+
+# Trials are read in groups that have at most this many intact states. A large group repays only a
+# model without positions, whose trials share their random contexts.
+_INTACT_VALUES, _FEW_INTACT_VALUES = 2**24, 2**21
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The scale of each mapped unit on a text. Dicts are by site, and their tensors (width,)."""
+
+    network: Network
+    warmup: Ids
+    mean: dict[Site, Tensor]
+    deviation: dict[Site, Tensor]  # 0 for a dead unit
+    gate_timescales: NDArray[np.float64]  # of all layers' units, in order
+
+    def z_scores(self, site: Site, values: Tensor) -> Tensor:
+        """A dead unit is always 0."""
+        deviation = self.deviation[site]
+        return (values - self.mean[site]).mul_(torch.where(deviation > 0, 1 / deviation, 0.0))
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One layer's curves for each trial, averaged over its random contexts."""
+
+    difference: NDArray[np.float32]  # (trials, units, positions)
+    correlation: NDArray[np.float32]  # (trials, positions)
+    dead: NDArray[np.bool_] | bool = False  # (units,)
+    counts: NDArray[np.bool_] | bool = False  # (units,): such a unit, if long, is a counter
+
+    def mean(self) -> NDArray[np.float64]:
+        return self.difference.mean(0, dtype=np.float64)
+
+    def error(self) -> NDArray[np.float64]:
+        return self.difference.std(0, ddof=1) / np.sqrt(len(self.difference))
+
+
+def calibrate(network: Network, text: Text, state: str) -> Calibration:
+    """The scale of the site `state` of every layer, and its memory gate, on the text's sample."""
+    sites, gates = ([s for s in network.sites if s.name == n] for n in (state, network.memory_gate))
+    activity, means, deviations = text.activity(network, sites + gates), {}, {}
+    for site in sites:
+        mean, deviation, dead = activity[site]
+        if not deviation.isfinite().all():
+            raise DataError(
+                "this model's states overflow on the text, so its units have no timescales.\n"
+                "Analyse a checkpoint from before its training diverged."
+            )
+        deviation = deviation.masked_fill(torch.as_tensor(dead, device=deviation.device), 0)
+        means[site], deviations[site] = (x.float().to(network.device) for x in (mean, deviation))
+    timescales = np.full(sum(network.sites[site] for site in sites), np.nan)
+    if gates:  # Mahto et al.'s -1 / ln(mean gate)
+        by_gate = -1 / torch.cat([activity[gate].mean for gate in gates]).log()
+        timescales = torch.where(by_gate.isfinite(), by_gate, torch.nan).cpu().numpy()
+    return Calibration(network, text.warmup, means, deviations, timescales)
+
+
+def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
+    """By layer. Every context must have `onset` tokens or more."""
+    if calibration.network.has_positions:
+        _check_positions(calibration, trials)
+    positions = onset + len(trials[0].shared)
+    curves = [
+        Curves(
+            np.empty((positions, len(trials), len(deviation)), np.float32).transpose(1, 2, 0),
+            np.empty((positions, len(trials)), np.float32).T,
+            dead=(deviation == 0).cpu().numpy(),
+        )
+        for deviation in calibration.deviation.values()
+    ]
+    most = _FEW_INTACT_VALUES if calibration.network.has_positions else _INTACT_VALUES
+    size = max(1, most // (positions * sum(map(len, calibration.mean.values()))))
+    firsts = range(0, len(trials), size)
+    for first in with_progress(firsts, len(firsts), "Reading the trials"):
+        part = slice(first, first + size)
+        for whole, found in zip(curves, _curves(calibration, trials[part], onset), strict=True):
+            whole.difference[part], whole.correlation[part] = found.difference, found.correlation
+    return curves
+
+
+def _check_positions(calibration: Calibration, trials: Sequence[Trial]) -> None:
+    """If the first layer's input differed in the shared segment, that would be read as memory."""
+    for trial in trials:
+        contexts = [trial.context, *trial.random_contexts]
+        rows = contexts, [trial.shared] * len(contexts)
+        read = calibration.network.continuations(*rows, [EMBEDDING], 0, calibration.warmup[:1])
+        inputs = gathered(read)[EMBEDDING].view(len(contexts), -1)
+        if (inputs - inputs[0]).abs().max() > ROUNDING * inputs[0].abs().max():
+            raise DataError(
+                "what this model's first block reads in the shared segment depends on the context, "
+                "so a difference in its units need not be memory.\n"
+                "Use a model whose embedding depends on a token and its position alone."
+            )
+
+
+def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
+    network, sites = calibration.network, list(calibration.mean)
+    shape = (onset + len(trials[0].shared), len(trials))
+
+    def read(contexts: Sequence[Sequence[Tokens]]) -> Iterator[tuple[Site, Tensor, Tensor]]:
+        """Given each trial's contexts: z-scores, and their flat places in (positions, trials)."""
+        numbers = [number for number, own in enumerate(contexts) for _ in own]
+        rows = [context for own in contexts for context in own], [trials[n].shared for n in numbers]
+        trial = torch.tensor(numbers, device=network.device)
+        for chunk in network.continuations(*rows, sites, onset, calibration.warmup):
+            places = (chunk.positions + onset) * len(trials) + trial[chunk.rows]
+            yield from ((s, places, calibration.z_scores(s, x)) for s, x in chunk.values.items())
+
+    intact = {
+        s: mean.new_zeros(shape[0] * shape[1], len(mean)) for s, mean in calibration.mean.items()
+    }
+    for site, places, z in read([(trial.context,) for trial in trials]):
+        intact[site][places] = z
+    difference = {site: torch.zeros_like(z) for site, z in intact.items()}
+    correlation = {site: z.new_zeros(len(z)) for site, z in intact.items()}
+    live = {s: slice(None) if d.all() else d > 0 for s, d in calibration.deviation.items()}
+    for site, places, z in read([trial.random_contexts for trial in trials]):
+        true = intact[site].index_select(0, places)
+        correlation[site].index_add_(0, places, _pearson(true[:, live[site]], z[:, live[site]]))
+        difference[site].index_add_(0, places, true.sub_(z).abs_())
+    counts = intact[sites[0]].new_tensor([len(trial.random_contexts) for trial in trials])
+    return [
+        Curves(
+            difference[site].view(*shape, -1).div_(counts[:, None]).permute(1, 2, 0).cpu().numpy(),
+            (correlation[site].view(shape) / counts).T.cpu().numpy(),
+        )
+        for site in sites
+    ]
+
+
+def _pearson(a: Tensor, b: Tensor) -> Tensor:
+    a, b = a - a.mean(1, keepdim=True), b - b.mean(1, keepdim=True)
+    lengths = torch.linalg.vector_norm(a, dim=1) * torch.linalg.vector_norm(b, dim=1)
+    return (a.mul_(b).sum(1) / lengths).clamp_(-1, 1)

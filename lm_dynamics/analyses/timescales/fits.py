@@ -1,0 +1,123 @@
+"""From one condition's curves to its map: a row for each unit, and one for each layer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lm_dynamics.analyses.timescales.curves import Curves
+from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals
+from lm_dynamics.measures.statistics import correlate, estimate
+from lm_dynamics.pipeline.plan import SHORT_BELOW, Plan
+
+DEAD, COUNTER = "dead", "counter"
+MEASURES = ("half_time", "area")
+"""Two maps are compared in the fitted half-time, and in the area, which needs no fit."""
+
+
+def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
+    """One fit for every unit of every layer. The intervals are left empty."""
+    layers = [_classified(layer, plan) for layer in curves]
+    units = pd.concat([u.assign(layer=n) for n, u in enumerate(layers)], ignore_index=True)
+    return units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
+
+
+def with_intervals(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
+    if not (resamples := plan.settings.resamples):
+        return units
+    rng = plan.rng("resamples")
+    found = [half_time_intervals(c.difference, plan.onset, resamples, rng) for c in curves]
+    low, high, failed = np.concatenate(found, axis=1)
+    low, high = np.where(units["half_time"].notna(), [low, high], np.nan)
+    return units.assign(ci_low=low, ci_high=high, failed_refits=failed)
+
+
+def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
+    """The rows of layers.csv, without `condition`."""
+    return pd.DataFrame(
+        {"layer": number, **_layer_row(units[units["layer"] == number], layer, plan)}
+        for number, layer in enumerate(curves)
+    )
+
+
+def describe_units(units: pd.DataFrame) -> dict[str, Any]:
+    """How slow some units are, taken together. The shares are of those that have a rank."""
+    speeds = units.loc[units["slow_rank"].notna(), "speed"]
+    return {
+        "units": len(units),
+        "mean_half_time": float(units["half_time"].mean()),
+        "mean_area": float(units["area"].mean()),
+        "share_short": float((speeds == "short").mean()),
+        "share_long": float((speeds == "long").mean()),
+    }
+
+
+def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """For each layer and measure, how alike two maps of one architecture are."""
+    for layer, part in units.groupby("layer"):
+        for measure in MEASURES:
+            both = pd.DataFrame({"own": part[measure], "other": reference[measure]}).dropna()
+            yield {
+                "layer": layer,
+                "measure": measure,
+                **correlate(both["own"], both["other"])._asdict(),
+                "mean": both["own"].mean(),
+                "reference_mean": both["other"].mean(),
+            }
+
+
+def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
+    """One layer's fits, with `speed` and `slow_rank`. Dead units and counters have no measures."""
+    units = fit_timescales(curves.mean(), plan.onset)
+    # The fit fails on the very slowest units, and leaving them out would bias every share.
+    beyond = (units["excluded"] != "") & units["slower_than_window"]
+    slowness = units["half_time"].mask(beyond & plan.settings.count_slower_than_window, np.inf)
+    speed = np.select(
+        [slowness < SHORT_BELOW, slowness < plan.long_from, slowness.notna()],
+        ["short", "medium", "long"],
+        "",
+    )
+    is_counter = (speed == "long") & curves.counts
+    speed = np.where(is_counter, COUNTER, speed)
+    units["excluded"] = np.where(
+        is_counter, COUNTER, np.where(curves.dead, DEAD, units["excluded"])
+    )
+    units.loc[is_counter, ["timescale", "half_time", "area", "retained"]] = np.nan
+    units.loc[is_counter, "slower_than_window"] = False
+    counted = units.assign(slowness=slowness.mask(is_counter)).dropna(subset="slowness")
+    order = counted.sort_values(["slowness", "area"], ascending=False).index
+    return units.assign(speed=speed, slow_rank=pd.Series(np.arange(1.0, len(order) + 1), order))
+
+
+def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any]:
+    counted, fitted = units[units["speed"] != ""], units[units["excluded"] == ""]
+    onset = estimate(curves.correlation[:, plan.onset])
+    return {
+        "trials": len(curves.difference),
+        "units": len(units),
+        "dead": int((units["excluded"] == DEAD).sum()),
+        "counters": int((units["excluded"] == COUNTER).sum()),
+        "fitted": len(fitted),
+        "slower_than_window": int(units["slower_than_window"].sum()),
+        "counted": len(counted),
+        "share_short": (counted["speed"] == "short").mean(),
+        "share_long": (counted["speed"] == "long").mean(),
+        "share_zero": (counted["timescale"] == 0).mean(),
+        "median_half_time": fitted["half_time"].median(),
+        "mean_area": units["area"].mean(),
+        "median_r_squared": fitted["r_squared"].median(),
+        "onset_r": onset.mean,
+        "onset_r_low": onset.low,
+        "onset_r_high": onset.high,
+        **_reliability(curves, units["area"].notna().to_numpy(), plan),
+    }
+
+
+def _reliability(curves: Curves, kept: NDArray[np.bool_], plan: Plan) -> dict[str, float]:
+    if not plan.settings.resamples:
+        return {f"reliability_{measure}": np.nan for measure in MEASURES}
+    # Alternate trials, because they are in order of how many unknown words they hold.
+    even, odd = (fit_timescales(curves.difference[n::2].mean(0), plan.onset) for n in (0, 1))
+    return {f"reliability_{m}": correlate(even[m][kept], odd[m][kept]).r for m in MEASURES}

@@ -1,0 +1,48 @@
+"""Looking things up in a finished map."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, UNITS
+from lm_dynamics.core.results import Tables
+
+
+def layer_row(
+    results: Tables, condition: str | None = None, layer: int | None = None
+) -> dict[Any, Any]:
+    """A row of layers.csv: by default, the studied layer's in the main condition."""
+    layer = results.studied_layer if layer is None else layer
+    return results.row(LAYERS, condition=condition or results.fact("condition"), layer=layer)
+
+
+def correlation_row(results: Tables, x: str, y: str, *filled: str) -> dict[Any, Any]:
+    """The studied layer's row of correlations.csv for `x` and `y`."""
+    return results.row(CORRELATIONS, *filled, layer=results.studied_layer, x=x, y=y)
+
+
+def window_of(results: Tables) -> np.ndarray:
+    """The positions of the curves; 0 is the first shared token."""
+    return results[CURVES]["positions"]
+
+
+def studied_units(results: Tables, *filled: str) -> pd.DataFrame:
+    return results.rows(UNITS, *filled, layer=results.studied_layer)
+
+
+def logistic(units: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
+    """Each unit's fit: (units, positions)."""
+    height, k, x0, d = (units[[f"fit_{name}"]].to_numpy(float) for name in ("L", "k", "x0", "d"))
+    return height * expit(k * (positions - x0)) + d
+
+
+def slowness(units: pd.DataFrame) -> pd.Series:
+    """The half-time, and infinity for a unit that is too slow to be fitted."""
+    return units["half_time"].mask(too_slow(units), np.inf)
+
+
+def too_slow(units: pd.DataFrame) -> pd.Series:
+    """Units that have no fit, and count as long because they outlast the window."""
+    return units["half_time"].isna() & (units["speed"] == "long")

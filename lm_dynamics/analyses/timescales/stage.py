@@ -1,0 +1,286 @@
+"""The stages that map every unit's timescale in each condition, and correlate the maps."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lm_dynamics.analyses.timescales.counters import with_counting
+from lm_dynamics.analyses.timescales.curves import Calibration, Curves, calibrate, measure_curves
+from lm_dynamics.analyses.timescales.fits import compare_maps, fit_units, layer_rows, with_intervals
+from lm_dynamics.analyses.timescales.tables import (
+    ACTIVATION_TOKENS,
+    ACTIVATIONS,
+    CONDITION_COMPARISON,
+    CONDITION_CURVES,
+    CONDITIONS,
+    CORRELATIONS,
+    CURVES,
+    CURVES_OVER_TRAINING,
+    LAYERS,
+    STIMULI,
+    TRIALS,
+    UNITS,
+    WARMUP,
+)
+from lm_dynamics.measures.logistic import layer_means_by_trial
+from lm_dynamics.measures.statistics import correlate
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import checksum_of_weights, gathered
+from lm_dynamics.pipeline.conditions import SECOND_TEXT
+from lm_dynamics.pipeline.plan import SHORT_BELOW, Plan
+from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.trials import Trial
+from lm_dynamics.text.subwords import SubwordTokenizer
+
+log = logging.getLogger(__name__)
+
+_SHOWN_WINDOWS = 8  # the length of the passage that the report shows, in shared segments
+_ORDER_PASSAGES, _ORDER_TOKENS = 10, 100
+
+
+class Timescales(Stage):
+    """The main condition on every snapshot, and the other conditions on the last."""
+
+    needs = ("trials",)
+    gives = (
+        *(UNITS, LAYERS, CURVES),
+        *(CONDITIONS, CONDITION_CURVES, CONDITION_COMPARISON),
+        *(TRIALS, STIMULI, WARMUP),
+        *(ACTIVATIONS, ACTIVATION_TOKENS, CURVES_OVER_TRAINING),
+    )
+    every_snapshot, remembers = True, False
+
+    def run(self, job: Job) -> Given:
+        plan, text, conditions = job.plan, job.material.text, job.material.conditions
+        name, trials = conditions.name, conditions.main.trials
+        if job.is_last:
+            log.info("Mapping timescales on %d %s trials", len(trials), name)
+        with job.timed("normalisation"):
+            calibration = calibrate(job.model.network, text, plan.state)
+        with job.timed("map"):
+            curves, fitted = _map(calibration, trials, plan)
+        with job.timed("intervals"):
+            fits = {name: with_intervals(fitted, curves, plan)}
+            layers = {name: layer_rows(fits[name], curves, plan)}
+        units = fits[name].assign(gate_timescale=calibration.gate_timescales, role="")
+        tables: dict[Any, Any] = {UNITS: units.reindex(columns=UNITS.names)}
+        if job.steps:  # this snapshot's part of the file, which OverTraining stacks
+            layer = plan.layer
+            tables[CURVES_OVER_TRAINING] = {
+                f"difference_{layer}": curves[layer].mean(),
+                f"error_{layer}": curves[layer].error(),
+                f"state_{layer}": _on_passage(job, calibration)[1][f"state_{layer}"],
+            }
+        if not job.is_last:
+            return tables | {LAYERS: _stacked(layers)}
+
+        main, arrays = _main_tables(job, calibration, curves, fitted), dict[str, Any]()
+        counting = [layer.counts for layer in curves]
+        del curves  # only one condition's trials are in memory at a time
+        with job.timed("conditions"):
+            for other, scale, their_trials in _other_conditions(job, calibration):
+                # A condition of equal lengths would hide a counter that the main one found.
+                known = counting if scale.network is calibration.network else []
+                curves, fitted = _map(scale, their_trials, plan, known)
+                fits[other] = with_intervals(fitted, curves, plan)
+                layers[other] = layer_rows(fits[other], curves, plan)
+                arrays |= _curve_arrays(curves, fits[other], plan.onset, prefix=f"{other}_")
+                del curves
+        tables |= {CONDITIONS: _stacked(fits), LAYERS: _stacked(layers)}
+        if arrays:
+            tables[CONDITION_CURVES] = arrays
+            tables[CONDITION_COMPARISON] = pd.DataFrame(_comparisons(fits))
+        _summarise(job, tables[LAYERS])
+        return tables | main
+
+
+class Correlations(Stage):
+    """Area stands beside timescale, because the fit leaves out the slowest units."""
+
+    needs = (UNITS,)
+    gives = (CORRELATIONS,)
+
+    def run(self, job: Job) -> Given:
+        units = job.tables[UNITS.file]
+        counts = [name for name in units if name.startswith("strong_projections")]
+        # A unit whose output is dead has no connections to count, whatever its cell does.
+        units = units.assign(**{c: units[c].where(units["outgoing_norm"].notna()) for c in counts})
+        rows = [
+            {"layer": layer, "x": x, "y": y, **correlate(part[x], part[y])._asdict()}
+            for layer, part in units.groupby("layer")
+            for x in ("gate_timescale", *counts, "outgoing_norm")
+            if part[x].notna().any()
+            for y in ("timescale", "area")
+        ]
+        return {CORRELATIONS: rows}
+
+
+def _map(
+    calibration: Calibration, trials: Sequence[Trial], plan: Plan, counting: Sequence[Any] = ()
+) -> tuple[list[Curves], pd.DataFrame]:
+    """One condition's curves and fits. `counting` marks, by layer, units known to count tokens."""
+    curves = measure_curves(calibration, trials, plan.onset)
+    units = fit_units(curves, plan)
+    if not (plan.settings.find_counters and (is_long := units["speed"] == "long").any()):
+        return curves, units
+    curves = with_counting(curves, calibration, trials, plan)
+    for layer, counts in enumerate(counting):
+        curves[layer] = replace(curves[layer], counts=curves[layer].counts | counts)
+    if np.hstack([layer.counts for layer in curves])[is_long].any():
+        units = fit_units(curves, plan)
+    return curves, units
+
+
+def _other_conditions(
+    job: Job, main: Calibration
+) -> Iterator[tuple[str, Calibration, list[Trial]]]:
+    network, text, state = main.network, job.material.text, job.plan.state
+    for each, named in job.material.conditions.others:
+        scale = main if each is text else calibrate(network, replace(each, lead=text), state)
+        yield from ((name, scale, trials) for name, trials in named.items())
+    if job.plan.settings.untrained:
+        job.summary["untrained_seed"] = seed = job.plan.seed + _own_seed(job.model)
+        scale = calibrate(network.untrained(seed), text, state)
+        yield "untrained", scale, job.material.conditions.main.trials
+
+
+def _order_gain(job: Job) -> float | None:
+    """Nats a token by which the model does better on the text than shuffled, or than a guess.
+
+    Two untrained maps differ clearly over trials, so only this tells that a model has learned.
+    """
+    network, text = job.model.network, job.material.text
+    if network.readout is None:
+        return None
+    passages = text.sample[:_ORDER_PASSAGES, :_ORDER_TOKENS]
+    intact, shuffled = (
+        float(network.score(rows, prefix=text.warmup).nanmean())
+        for rows in (passages, job.rng("order").permuted(passages, axis=1))
+    )
+    return intact - max(shuffled, -float(np.log(len(job.model.vocabulary))))
+
+
+def _own_seed(model: LanguageModel) -> int:
+    """It differs between runs, so that the untrained controls of pooled runs are independent."""
+    if model.origin.seed is not None:
+        return model.origin.seed
+    return checksum_of_weights(model.network)
+
+
+def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, names=["condition"]).reset_index(0).reset_index(drop=True)
+
+
+def _comparisons(fits: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+    main, *others = fits
+    pairs = [(name, main) for name in others]
+    pairs += [(name, SECOND_TEXT) for name in others if name.startswith(f"{SECOND_TEXT}_")]
+    for name, reference in pairs:
+        for row in compare_maps(fits[name], fits[reference]):
+            yield {"condition": name, "reference": reference, **row}
+
+
+def _curve_arrays(
+    curves: Sequence[Curves], units: pd.DataFrame, onset: int, prefix: str = ""
+) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for number, layer in enumerate(curves):
+        arrays[f"{prefix}difference_{number}"] = layer.mean()
+        arrays[f"{prefix}error_{number}"] = layer.error()
+        arrays[f"{prefix}correlation_{number}"] = layer.correlation
+        kept = units.loc[units["layer"] == number, "area"].notna().to_numpy()
+        area, retained = layer_means_by_trial(layer.difference, onset, kept)
+        arrays |= {f"{prefix}area_{number}": area, f"{prefix}retained_{number}": retained}
+    return arrays
+
+
+def _on_passage(job: Job, calibration: Calibration) -> tuple[Any, dict[str, Any]]:
+    """A short passage, and every unit's z-scores on it."""
+    plan, text = job.plan, job.material.text
+    passage, largest = text.sample[0, : _SHOWN_WINDOWS * plan.shared], torch.finfo(torch.half).max
+    read = job.model.network.activations([passage], list(calibration.mean), prefix=text.warmup)
+    shown = {
+        f"state_{site.layer}": calibration.z_scores(site, x)
+        .clamp(-largest, largest)
+        .half()
+        .cpu()
+        .numpy()
+        for site, x in gathered(read).items()
+    }
+    return passage, shown
+
+
+def _main_tables(
+    job: Job, calibration: Calibration, curves: Sequence[Curves], units: pd.DataFrame
+) -> dict[Any, Any]:
+    """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
+    plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
+    arrays = {
+        "positions": np.arange(-plan.onset, plan.shared),
+        **_curve_arrays(curves, units, plan.onset),
+    }
+    for site, mean in calibration.mean.items():
+        arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
+        arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
+    passage, shown = _on_passage(job, calibration)
+    main = job.material.conditions.main
+    trials = _trial_rows([list(map(decode, trial.parts())) for trial in main.trials])
+    if job.model.codec.by_subword:
+        ids = _trial_rows([list(map(list, trial.parts())) for trial in main.trials])
+        trials[["context_ids", "shared_ids", "random_context_ids"]] = ids
+        trials["prefix_ids"] = pd.Series([text.warmup.tolist()] * len(trials))
+    return {
+        CURVES: arrays,
+        TRIALS: trials,
+        STIMULI: _trial_rows(main.raw_text()),
+        WARMUP: [decode(text.warmup)],
+        ACTIVATION_TOKENS: _passage_lines(job.model, decode(passage)),
+        ACTIVATIONS: shown,
+    }
+
+
+def _passage_lines(model: LanguageModel, tokens: list[str]) -> list[list[str]]:
+    if isinstance(model.tokenizer, SubwordTokenizer):
+        return [tokens, model.tokenizer.readable(tokens)]
+    return [tokens]
+
+
+def _trial_rows(trials: Sequence[Sequence[Any]]) -> pd.DataFrame:
+    rows = [(context, shared, others) for context, shared, *others in trials]
+    return pd.DataFrame(rows, columns=list(Trial._fields))
+
+
+def _summarise(job: Job, layers: pd.DataFrame) -> None:
+    plan, text, name = job.plan, job.material.text, job.material.conditions.name
+    main = layers[layers["condition"] == name]
+    job.summary.update(
+        state=plan.state,
+        condition=name,
+        conditions=layers["condition"].unique().tolist(),
+        window=[-plan.onset, plan.shared - 1],
+        tokens_per_word=job.material.conditions.main.tokens_per_word(job.model),
+        short_below=SHORT_BELOW,
+        long_from=plan.long_from,
+        warmup_tokens=len(text.warmup),
+        normalisation_tokens=text.sample.size,
+        resamples=plan.settings.resamples,
+        order_gain=_order_gain(job),
+        layers=main.to_dict("records"),
+        z=None,  # until connectivity chooses one
+    )
+    if job.model.network.memory_gate is None and not job.model.network.has_positions:
+        job.note("This model has no forget or update gate, so it has no gate timescales.")
+    for layer in main.query("fitted == 0")["layer"]:
+        job.note(f"No unit of layer {layer} has a timescale: every one was excluded.")
+    if (read := text.sample.size) < 0.9 * plan.settings.normalisation_tokens:
+        job.note(f"The text is short, so each unit was z-scored over only {read:,} tokens.")
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    if job.plan.settings.enabled:
+        yield Timescales()

@@ -1,1 +1,0 @@
-"""Which units project strongly to which, and the controllers and integrators among them."""

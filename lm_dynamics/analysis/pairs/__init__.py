@@ -1,1 +1,0 @@
-"""Minimal pairs, and what single units do for them."""

@@ -1,1 +1,0 @@
-"""Each unit's timescale: for how many tokens a change of context still shows in it."""

@@ -1,1 +1,0 @@
-"""The papers' claims: tables in, statistics and verdicts out. docs/claims.md gives the rules."""

@@ -1,0 +1,1 @@
+"""Tables, findings, settings, errors, progress, folders and downloads."""

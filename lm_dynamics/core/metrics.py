@@ -1,0 +1,129 @@
+"""The rows of metrics.csv, and the writer that adds to it while a model trains."""
+
+import io
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from lm_dynamics.core.folders import atomic_write
+from lm_dynamics.core.outputs import METRICS, WORDS
+from lm_dynamics.core.tables import json_lines, write_csv
+
+EMBEDDING = -1
+"""The `layer` of the embedding, which lies below layer 0."""
+
+READOUT, READOUT_ERROR = "readout_accuracy", "readout_standard_error"
+_VECTORS = ("gradient", "input_gradient", "activation")
+FAMILIES = {
+    "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
+    "validation": (
+        "valid_perplexity",
+        "valid_bits_per_character",
+        "init_corpus_perplexity",
+        "init_corpus_bits_per_character",
+    ),
+    "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
+    "readout": (READOUT, READOUT_ERROR),
+    "pairs": ("pair_accuracy",),
+    "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
+    "frequency": tuple(
+        f"{vector}_frequency_correlation{part}"
+        for vector in _VECTORS
+        for part in ("", "_pearson", "_types")
+    ),
+}
+"""The built-in metrics. Any other comes from a user's probe."""
+TRAINING_METRICS = (*FAMILIES["training"], *FAMILIES["validation"])
+PROBE_METRICS = tuple(m for some in FAMILIES.values() for m in some if m not in TRAINING_METRICS)
+CUSTOM = "custom"
+
+
+def family_of(metric: str) -> str:
+    """The key of FAMILIES that has the metric, or CUSTOM for a user's own."""
+    return next((name for name, metrics in FAMILIES.items() if metric in metrics), CUSTOM)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One measured number. `control` is empty for the real measure.
+
+    >>> lm_dynamics.Row("mean_activation", 0.12, layer=1, group="nouns")
+    Row(metric='mean_activation', value=0.12, layer=1, group='nouns', control='')
+    """
+
+    metric: str
+    value: float
+    layer: int | None = None
+    group: str = ""
+    control: str = ""
+
+
+def rows_table(rows: Iterable[Row], step: int, tokens: int | None) -> pd.DataFrame:
+    """`rows` as metrics.csv holds them. `tokens` is how many the model has trained on, if known."""
+    records = [(step, tokens, r.metric, r.layer, r.group, r.control, float(r.value)) for r in rows]
+    table = pd.DataFrame(records, columns=METRICS.names)
+    return table.astype({"step": "int64", "tokens": "Int64", "layer": "Int64", "value": "float64"})
+
+
+def with_step(table: pd.DataFrame, step: int) -> pd.DataFrame:
+    return table.assign(step=step)[["step", *table.columns]]
+
+
+_HEADER = ",".join(METRICS.names) + "\n"
+# A quoted cell of a CSV may hold a line break.
+_ROW = {".csv": re.compile(r'(?:"[^"]*"|[^\n])+\n?'), ".jsonl": re.compile(r".+\n?")}
+
+
+class History:
+    """Adds to metrics.csv and the per-word table. Metrics wait in memory until `flush`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._metrics, self._words = folder / METRICS.file, folder / WORDS.file
+        self._waiting: list[pd.DataFrame] = []
+
+    def add_metrics(self, table: pd.DataFrame) -> None:
+        self._waiting.append(table)
+
+    def add_words(self, step: int, table: pd.DataFrame) -> None:
+        if len(table):
+            _append(self._words, json_lines(with_step(table, step)))
+
+    def flush(self) -> None:
+        text = io.StringIO()
+        for table in self._waiting:
+            write_csv(table, text, header=False)
+        rows = text.getvalue()
+        if not self._metrics.exists():
+            _append(self._metrics, _HEADER + rows)
+        elif rows:
+            _append(self._metrics, rows)
+        self._waiting.clear()
+
+    def roll_back(self, step: int) -> None:
+        """Delete the rows after `step`, and leave the earlier lines unchanged."""
+        _keep(
+            self._metrics,
+            lambda row: row.strip() == _HEADER.strip() or int(row.partition(",")[0]) <= step,
+        )
+        _keep(self._words, lambda row: json.loads(row)["step"] <= step)
+
+
+def _append(path: Path, text: str) -> None:
+    with atomic_write(path) as temporary:
+        if path.exists():
+            shutil.copyfile(path, temporary)
+        with temporary.open("ab") as file:
+            file.write(text.encode())
+
+
+def _keep(path: Path, wanted: Callable[[str], bool]) -> None:
+    if path.exists():
+        rows = _ROW[path.suffix].findall(path.read_bytes().decode())
+        kept = "".join(filter(wanted, rows))
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(kept.encode())

@@ -1,0 +1,178 @@
+"""A part of a claim: one number from each run, and the rule that judges those numbers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from math import nan
+from typing import NamedTuple
+
+from lm_dynamics.core.results import Tables
+from lm_dynamics.measures.statistics import Estimate
+
+SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
+INCONCLUSIVE, NOT_MEASURED = "inconclusive", "not measured"
+NOT_TESTABLE = "not testable at this size"
+
+
+@dataclass(frozen=True)
+class Above:
+    """The interval must lie above `chance`, and the mean reach `least`.
+
+    `least` is the smallest effect that would count. Without one, an effect of exactly nothing
+    would stay inconclusive for ever.
+    """
+
+    chance: float
+    least: float
+
+    def __call__(self, found: Estimate) -> str:
+        if found.low > self.chance and found.mean >= self.least:
+            return SUPPORTED
+        return NOT_SUPPORTED if found.high < self.least else INCONCLUSIVE
+
+    def __str__(self) -> str:
+        return f"above {self.chance:g}" + f", mean ≥ {self.least:g}" * (self.least != self.chance)
+
+
+@dataclass(frozen=True)
+class Below:
+    """`Above`, in a mirror."""
+
+    chance: float
+    most: float
+
+    def __call__(self, found: Estimate) -> str:
+        return Above(-self.chance, -self.most)(Estimate(-found.mean, -found.high, -found.low))
+
+    def __str__(self) -> str:
+        return f"below {self.chance:g}" + f", mean ≤ {self.most:g}" * (self.most != self.chance)
+
+
+@dataclass(frozen=True)
+class Within:
+    """The interval must lie this near to zero."""
+
+    bound: float
+
+    def __call__(self, found: Estimate) -> str:
+        if -self.bound < found.low and found.high < self.bound:
+            return SUPPORTED
+        outside = found.low > self.bound or found.high < -self.bound
+        return NOT_SUPPORTED if outside else INCONCLUSIVE
+
+    def __str__(self) -> str:
+        return f"within ±{self.bound:g}"
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A question's rule, which favours neither direction. It gives one of three answers."""
+
+    least: float
+    positive: str
+    negative: str
+    neither: str
+
+    def __call__(self, found: Estimate) -> str:
+        rules: dict[str, Rule] = {
+            self.positive: Above(0, self.least),
+            self.negative: Below(0, -self.least),
+            self.neither: Within(self.least),
+        }
+        return next((say for say, rule in rules.items() if rule(found) == SUPPORTED), INCONCLUSIVE)
+
+    def __str__(self) -> str:
+        return f"off 0, mean beyond ±{self.least:g}"
+
+
+Rule = Above | Below | Within | Sign
+
+
+def jointly(verdicts: Iterable[str]) -> str:
+    """The verdict on several things that must all hold."""
+    found = set(verdicts)
+    if NOT_SUPPORTED in found:
+        return NOT_SUPPORTED
+    if found == {SUPPORTED, NOT_TESTABLE}:
+        return NOT_TESTABLE
+    return INCONCLUSIVE if len(found) > 1 else next(iter(found), NOT_MEASURED)
+
+
+WORD_LSTM, CHAR_LSTM, WORD_GRU, CHAR_GRU = "word lstm", "char lstm", "word gru", "char gru"
+LSTMS, GRUS = (WORD_LSTM, CHAR_LSTM), (WORD_GRU, CHAR_GRU)
+NOT_RECURRENT = "not recurrent"
+"""The kind of a transformer or a state-space model."""
+
+
+class Measured(NamedTuple):
+    """NaN if the run was measured but has no such number, as when it has no controllers."""
+
+    value: float = nan
+    control: float = nan
+
+
+Statistic = Callable[[Tables], Measured | None]
+"""None if the folder lacks what it needs."""
+
+
+def less_control(statistic: Statistic) -> Statistic:
+    def measure(run: Tables) -> Measured | None:
+        found = statistic(run)
+        return found and Measured(found.value - found.control, found.control)
+
+    return measure
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Something that a model must reach."""
+
+    name: str
+    asks: str
+    measure: Statistic
+    is_met: Callable[[Tables, Measured], bool]
+
+
+@dataclass(frozen=True)
+class ClaimPart:
+    name: str
+    """Its claim and a letter, such as `S1a`. A check of ours has a word instead: `S1-peak`."""
+    statistic: str
+    measure: Statistic
+    rule: Rule
+    control: str = ""
+    """What the control is."""
+    published: str | Mapping[str, str] = field(default_factory=dict)
+    """For every kind of model, or by kind."""
+    kinds: tuple[str, ...] = ()
+    """The kinds of model that it is about; all, if empty."""
+    given: tuple[str, ...] = ()
+    """Parts that must hold for this one to mean what it says."""
+    needs_z: bool = False
+    against_lstm: bool = False
+    """Whether the number is compared with that of an LSTM that is otherwise the same."""
+    gates: tuple[Gate, ...] = ()
+    """Besides beating an n-gram model, which all but the checks need."""
+    undefined: str = "undefined"
+    """What it means that a run has no value."""
+
+    @property
+    def claim(self) -> str:
+        return self.name[:2]
+
+    @property
+    def is_check(self) -> bool:
+        return "-" in self.name
+
+    def is_about(self, kind: str) -> bool:
+        return not self.kinds or kind in self.kinds
+
+    def published_for(self, kind: str) -> str:
+        return self.published if isinstance(self.published, str) else self.published.get(kind, "")
+
+
+def kind_of(run: Tables) -> str:
+    """Such as `word lstm`, as far as the folder says."""
+    if not run.is_recurrent:
+        return NOT_RECURRENT
+    cell = run.fact("cell") or run.config.get("model", {}).get("cell")
+    return " ".join(filter(None, [run.fact("level"), cell]))

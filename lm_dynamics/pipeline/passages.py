@@ -1,0 +1,96 @@
+"""Stretches of running text: for the warm-up, for each unit's scale, and for ablation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import ceil
+from typing import Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_dynamics.core.errors import DataError
+from lm_dynamics.models.protocol import Network, Site
+from lm_dynamics.pipeline.activity import Activity, measure_activity
+from lm_dynamics.pipeline.plan import Plan
+from lm_dynamics.text.codec import Codec, EncodedText
+from lm_dynamics.text.documents import Document
+
+Passages = NDArray[np.int64]  # (passages, time)
+
+_SAMPLE_PASSAGE = 1000
+_FEWEST_PASSAGES = 10  # a short text gives shorter passages, so as to give this many
+_SHORTEST_PASSAGE = 50
+
+
+@dataclass(frozen=True)
+class Text:
+    """The sentences of a text that a model can read, and their ids."""
+
+    documents: Sequence[Document]
+    encoded: EncodedText
+    plan: Plan
+    start: NDArray[np.int64]  # the model's start token, if it has one
+    lead: "Text | None" = None  # another text, whose warm-up this one is read after
+    _activities: WeakKeyDictionary[Network, dict[Site, Activity]] = field(
+        default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
+    )
+
+    @classmethod
+    def of(cls, documents: Sequence[Document], name: str, codec: Codec, plan: Plan) -> Self:
+        documents = codec.readable(documents, name)
+        encoded = codec.encode(documents)
+        if len(encoded.ids) < 2:
+            raise DataError(f"{name} has fewer than two tokens.\nUse a longer text.")
+        return cls(documents, encoded, plan, codec.start)
+
+    @cached_property
+    def warmup(self) -> NDArray[np.int64]:
+        """What is read before every trial and passage. It ends a sentence, as they start one."""
+        if self.lead is not None:
+            return self.lead.warmup
+        ids, offsets = self.encoded.ids, self.encoded.sentence_offsets
+        length = min(self.plan.warmup, len(ids))
+        end = self.plan.rng("warmup").choice(offsets[offsets >= length])
+        return np.concatenate([self.start, ids[end - length : end]])
+
+    @cached_property
+    def sample(self) -> Passages:
+        """The passages that give each unit's mean and deviation."""
+        wanted = self.plan.settings.normalisation_tokens
+        count = ceil(wanted / min(_SAMPLE_PASSAGE, self.plan.longest_row or wanted))
+        return self.passages(count, wanted // count, "normalisation")
+
+    def activity(self, network: Network, sites: Sequence[Site]) -> dict[Site, Activity]:
+        """Of these sites on the `sample`. A network's site is measured once, for all stages."""
+        measured = self._activities.setdefault(network, {})
+        if any(site not in measured for site in sites):
+            # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.
+            mapped = [site for site in network.sites if site.name == self.plan.state]
+            usual = dict.fromkeys([*sites, *mapped, *map(network.ablated_site, mapped)])
+            missing = [site for site in usual if site not in measured]
+            measured |= measure_activity(network, self.sample, self.warmup, missing)
+        return {site: measured[site] for site in sites}
+
+    def dead(self, network: Network, site: Site) -> NDArray[np.bool_]:
+        """Whether each unit of `site` is constant on this text. No null may count such a unit."""
+        return self.activity(network, [site])[site].dead
+
+    def passages(self, count: int, length: int, purpose: str) -> Passages:
+        """Up to `count` passages in random order. Each starts a sentence, and none overlap."""
+        length = min(length, len(self.encoded.ids), self.plan.longest_row or length)
+        starts = self._starts(length)
+        while len(starts) < min(count, _FEWEST_PASSAGES) and length // 2 >= _SHORTEST_PASSAGE:
+            length //= 2
+            starts = self._starts(length)
+        chosen = self.plan.rng(purpose).permutation(starts)[:count]
+        return self.encoded.ids[chosen[:, None] + np.arange(length)]
+
+    def _starts(self, length: int) -> list[int]:
+        starts: list[int] = []
+        for start in self.encoded.sentence_offsets.tolist():
+            fits = start + length <= len(self.encoded.ids)
+            if fits and (not starts or start >= starts[-1] + length):
+                starts.append(start)
+        return starts

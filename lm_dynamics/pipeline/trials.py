@@ -1,0 +1,279 @@
+"""Trials: a shared segment, its true context and random contexts. And how they are chosen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lm_dynamics.core.cache import fingerprint
+from lm_dynamics.core.errors import DataError, warn
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Ids
+from lm_dynamics.pipeline.cuts import (
+    FULL_STOPS,
+    Candidates,
+    Filter,
+    Pair,
+    ending_in_space,
+)
+from lm_dynamics.pipeline.plan import Plan
+from lm_dynamics.pipeline.settings import FEWEST_TRIALS
+from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.subwords import SubwordTokenizer
+
+Tokens = tuple[int, ...]
+
+_UNKNOWN = -1  # stands for the unknown token's id until a trial is made, since there may be none
+
+
+class Trial(NamedTuple):
+    context: Tokens
+    shared: Tokens
+    random_contexts: tuple[Tokens, ...]
+
+    def parts(self) -> tuple[Tokens, ...]:
+        return (self.context, self.shared, *self.random_contexts)
+
+
+@dataclass(frozen=True)
+class TrialSet:
+    trials: list[Trial]
+    pairs: list[Pair]  # the same trials as words
+    filters: list[Filter]
+
+    def raw_text(self) -> list[list[str]]:
+        return [[s.text for s in (p.context, p.shared, *p.random_contexts)] for p in self.pairs]
+
+    def count_unknown(self, model: LanguageModel) -> tuple[int, int]:
+        """How many tokens of the intact sentences are unknown, and how many there are."""
+        intact = [token for trial in self.trials for token in trial.context + trial.shared]
+        return sum(token == model.vocabulary.unknown_id for token in intact), len(intact)
+
+    def tokens_per_word(self, model: LanguageModel) -> float:
+        """In the shared segments, where a punctuation mark is a word."""
+        words = [
+            w for p in self.pairs for w in model.tokenizer.spell(p.shared, p.context.spaces[-1])
+        ]
+        return sum(map(len, words)) / len(words)
+
+    def summary(self, model: LanguageModel, plan: Plan) -> dict[str, Any]:
+        unknown, tokens = self.count_unknown(model)
+        return {
+            "count": len(self.trials),
+            "random_contexts": max(len(trial.random_contexts) for trial in self.trials),
+            "fingerprint": fingerprint([self.raw_text(), plan.onset, plan.shared]),
+            "unknown_rate": unknown / tokens,
+            "filters": [list(step) for step in self.filters],
+        }
+
+
+class TooFewTrialsError(DataError):
+    """Fatal for a condition that was asked for by name; any other is skipped."""
+
+
+class _Candidate(NamedTuple):
+    pair: Pair
+    context: Tokens
+    shared: Tokens
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.context + self.shared
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Applies the lengths and filters of `plan`. A user's own pairs need only fill the window.
+
+    For a subword model every random choice is made before tokens are counted, so that models with
+    different tokenisers get the same sentences, apart from any that do not fit one of them.
+    """
+
+    model: LanguageModel
+    plan: Plan
+    warmup: Ids
+
+    def select(self, candidates: Candidates, count: int | None, where: str) -> TrialSet:
+        """Up to `count` trials: fewest unknown words first, then in seeded order."""
+        own, filters = candidates.condition == "stimuli", list(candidates.filters)
+        pool = {self._ids(c): c for c in candidates.contexts if self._is_context(c, own)}
+        kept = self._filtered(candidates.pairs, own, filters)
+        kept = [c for c in kept if len(pool) > 1 or self._given_contexts(c.pair)]
+        filters.append(Filter("for which there is a different context", len(kept)))
+        if self.model.codec.by_subword or self.plan.longest_row:
+            fitting = "whose tokens fill the window and fit the model's context"
+            filters.append(Filter(fitting, sum(map(self._fits, kept))))
+        if filters[-1].left < FEWEST_TRIALS:
+            raise TooFewTrialsError(_refusal(candidates.condition, where, filters))
+        rng = self.plan.rng(candidates.condition)
+        if not own:
+            seeded = [kept[n] for n in rng.permutation(len(kept))]
+            kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))
+        choices = list(pool.items())
+        drawn = ((c, self._with_random_contexts(c, choices, rng)) for c in kept)
+        chosen = list(islice((two for two in drawn if self._fits(two[0])), None if own else count))
+        self._warn_of_unused_contexts([candidate.pair for candidate, _ in chosen], where)
+        pairs = [pair for _, pair in chosen]
+        return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
+
+    def _filtered(self, pairs: list[Pair], own: bool, filters: list[Filter]) -> list[_Candidate]:
+        settings, plan = self.plan.settings, self.plan
+        words = (0, 0) if own else (settings.context_words, settings.shared_words)
+        # Most sentences have too few words, which is known without the cost of spelling them.
+        pairs = [p for p in pairs if len(p.context.words) >= words[0]]
+        shared = (self._shared_ids(p) if len(p.shared.words) >= words[1] else () for p in pairs)
+        kept = [_Candidate(p, self._ids(p.context), s) for p, s in zip(pairs, shared, strict=True)]
+        tokens = (1, 1) if self.model.codec.by_subword else (plan.onset, plan.shared)
+
+        def keep(description: str, test: Callable[[_Candidate], bool]) -> None:
+            kept[:] = filter(test, kept)
+            filters.append(Filter(description, len(kept)))
+
+        keep(
+            f"with a context of {self._length('context', own)}",
+            lambda c: len(c.context) >= tokens[0],
+        )
+        keep(
+            f"and a shared segment of {self._length('shared', own)}",
+            lambda c: len(c.shared) >= tokens[1],
+        )
+        if self._known_only(own):
+            keep("with no unknown word (analysis.known_words_only)", lambda c: min(c.tokens) >= 0)
+        if not own:
+            kept[:] = {c.tokens: c for c in kept}.values()
+            filters.append(Filter("that are not repeats", len(kept)))
+        if not own and (limit := settings.max_perplexity) and self._can_score():
+            scores = self._perplexities([c.tokens for c in kept if self._fits(c)])
+            keep(
+                f"with perplexity under {limit:g} (analysis.max_perplexity)",
+                lambda c: scores.get(c.tokens, limit) < limit,
+            )
+        return kept
+
+    def _fits(self, candidate: _Candidate) -> bool:
+        plan, length = self.plan, len(candidate.tokens)
+        fills = len(candidate.context) >= plan.onset and len(candidate.shared) == plan.shared
+        return fills and length <= (plan.longest_row or length)
+
+    def _length(self, part: str, own: bool) -> str:
+        if own and self.model.codec.by_subword:
+            return "a word or more"
+        units = ["words", "characters"] if self.model.codec.by_character else ["words"]
+        names = {unit: f"{part}_{unit}" for unit in (units[-1:] if own else units)}
+        return " and ".join(
+            f"{getattr(self.plan.settings, name)}+ {unit} (analysis.{name})"
+            for unit, name in names.items()
+        )
+
+    def _known_only(self, own: bool) -> bool:
+        asked = self.plan.settings.known_words_only and not own
+        has_no_unknown = self.model.vocabulary.unknown_id is None
+        return asked or (has_no_unknown and not self.model.codec.by_subword)
+
+    def _can_score(self) -> bool:
+        if self.model.network.readout is None:
+            self.plan.note("The model has no decoder, so no sentence was left out for perplexity.")
+        return self.model.network.readout is not None
+
+    def _is_context(self, context: Sentence, own: bool) -> bool:
+        if not own and len(context.words) < self.plan.settings.context_words:
+            return False
+        ids = self._ids(ending_in_space(context, False))
+        fewest = 1 if self.model.network.has_positions else self.plan.onset
+        return len(ids) >= fewest and not (self._known_only(own) and _UNKNOWN in ids)
+
+    def _given_contexts(self, pair: Pair) -> list[Sentence]:
+        return [context for context in pair.random_contexts if self._is_context(context, True)]
+
+    def _warn_of_unused_contexts(self, pairs: list[Pair], where: str) -> None:
+        if lost := sum(len(p.random_contexts) - len(self._given_contexts(p)) for p in pairs):
+            known = " and no unknown word" if self._known_only(own=True) else ""
+            warn(
+                f"{lost:,} of the random contexts in {where} were left out: each needs "
+                f"{self._length('context', own=True)}{known}. A pair that is left with none gets "
+                "other pairs' contexts."
+            )
+
+    def _with_random_contexts(
+        self, candidate: _Candidate, pool: list[tuple[Tokens, Sentence]], rng: np.random.Generator
+    ) -> Pair:
+        pair, wanted = candidate.pair, self.plan.random_contexts
+        if not (others := self._given_contexts(pair)):
+            drawn = rng.choice(len(pool), min(wanted + 1, len(pool)), replace=False)
+            others = [pool[n][1] for n in drawn if pool[n][0] != candidate.context][:wanted]
+        # Each must join the shared segment as the true context does.
+        joining = (ending_in_space(context, pair.context.spaces[-1]) for context in others)
+        return pair._replace(random_contexts=tuple(joining))
+
+    def _trial(self, pair: Pair) -> Trial:
+        true, others = self._ids(pair.context), list(map(self._ids, pair.random_contexts))
+        if self.model.network.has_positions:
+            inner = [
+                self._look_up(self.model.tokenizer.spell(c, True)) for c in pair.random_contexts
+            ]
+            others = [
+                own[-len(true) :] if len(own) >= len(true) else joined(inner, number, len(true))
+                for number, own in enumerate(others)
+            ]
+        context, shared, *fed = map(self._fed, (true, self._shared_ids(pair), *others))
+        return Trial(context, shared, tuple(fed))
+
+    def _fed(self, ids: Tokens) -> Tokens:
+        unknown = self.model.vocabulary.unknown_id
+        return ids if unknown is None else tuple(unknown if i == _UNKNOWN else i for i in ids)
+
+    def _ids(self, fragment: Sentence) -> Tokens:
+        return self._look_up(self.model.tokenizer.spell(fragment, self._follows_text))
+
+    @cached_property
+    def _follows_text(self) -> bool:
+        """Whether a context starts with a space: after a sentence, unless that ends a line."""
+        if not isinstance(tokenizer := self.model.tokenizer, SubwordTokenizer):
+            return False
+        read = self.model.vocabulary.decode(self.warmup[len(tokenizer.start()) :])
+        return (
+            not tokenizer.detokenize(read).endswith("\n") if read else tokenizer.spaced_after(None)
+        )
+
+    def _shared_ids(self, pair: Pair) -> Tokens:
+        tokenizer, shared = self.model.tokenizer, pair.shared
+        if self.model.codec.by_subword:
+            spelled = tokenizer.spell(shared, any(pair.context.spaces[-1:]))
+            return self._look_up(spelled)[: self.plan.shared]
+        words = tokenizer.spell(shared if tokenizer.filters else shared.slice(0, self.plan.shared))
+        if FULL_STOPS.intersection(shared.words[:1]):
+            words[0] += tokenizer.ending(replace(shared, ends_paragraph=False))
+        return self._look_up(words)[: self.plan.shared]
+
+    def _look_up(self, words: list[list[str]]) -> Tokens:
+        vocabulary = self.model.vocabulary
+        ids = vocabulary.find(token for word in words for token in word)
+        return tuple(np.where(ids == vocabulary.unknown_id, _UNKNOWN, ids).tolist())
+
+    def _perplexities(self, sentences: list[Tokens]) -> dict[Tokens, float]:
+        """Each is read after the warm-up, from which its first token is predicted."""
+        if not sentences:
+            return {}
+        rows = [self._fed(sentence) for sentence in sentences]
+        scores = self.model.network.score(rows, [range(len(row)) for row in rows], self.warmup)
+        return dict(zip(sentences, scores.nanmean(1).neg().exp().tolist(), strict=True))
+
+
+def joined(contexts: list[Tokens], last: int, length: int) -> Tokens:
+    """The final `length` tokens of the contexts up to number `last`, going round if need be."""
+    earlier = [*contexts[last + 1 :], *contexts[: last + 1]]
+    backwards = cycle(token for context in reversed(earlier) for token in reversed(context))
+    return tuple(islice(backwards, length))[::-1]
+
+
+def _refusal(condition: str, where: str, filters: list[Filter]) -> str:
+    counts = "".join(f"\n{step.left:>9,} {step.description}" for step in filters)
+    cure = "Add pairs" if condition == "stimuli" else "Use a longer text"
+    return (
+        f"{where} gives {filters[-1].left} trials for the {condition} condition, which needs "
+        f"{FEWEST_TRIALS}. Each filter left:{counts}\n"
+        f"{cure}, or change the setting named where the count falls."
+    )

@@ -1,1 +1,0 @@
-"""What goes to disk: run folders, tables, caches and downloads."""

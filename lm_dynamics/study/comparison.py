@@ -1,0 +1,228 @@
+"""Several folders together: which are seeds of one model, and what tells the models apart."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+import pandas as pd
+
+from lm_dynamics.analyses import ANALYSES
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.settings import flattened
+from lm_dynamics.core.tables import Files, read_tables
+from lm_dynamics.pipeline.analysis import tables_of
+from lm_dynamics.report.privacy import without_paths
+from lm_dynamics.report.wording import listed
+from lm_dynamics.study import STUDY
+from lm_dynamics.study.gates import GATES
+from lm_dynamics.study.tables import STATISTICS
+from lm_dynamics.study.verdicts import judge, run_statistics
+
+KINDS = {"training": "runs", "analysis": "analyses"}
+"""The kinds of folder, each with its plural in sentences."""
+# Settings, and groups of them, that are the seed or that change no number.
+_IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
+# A preset changes many settings at once, so labels prefer these few.
+_PREFERRED = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
+# Entries of summary.json that must agree if folders are to be compared, each with its warning.
+_MUST_AGREE = {
+    ("data_hash",): "were trained on different text or vocabularies: their perplexities",
+    ("probes", "fingerprint"): "were measured on different probe text: their probes",
+    ("probes", "pos_source"): "took their POS labels from different sources: their POS curves",
+    ("trials", "fingerprint"): "were measured on different trials: their timescales",
+    ("level",): "differ in level (words, characters or subwords): their numbers in tokens",
+    ("z",): "use different z (set analysis.z): their projections and controllers",
+}
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Folders of one kind whose settings differ only in seed."""
+
+    kind: str
+    label: str
+    settings: dict[str, str]
+    runs: dict[str, Tables]  # by folder
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pools: list[Pool]
+    tables: Files = field(default_factory=dict)  # on the papers' claims
+
+    def of(self, kind: str) -> list[Pool]:
+        return [pool for pool in self.pools if pool.kind == kind]
+
+    def warnings(self) -> list[str]:
+        """What makes the folders' numbers incomparable, and then each folder's own warnings."""
+        found = []
+        for kind, noun in KINDS.items():
+            runs = {name: run for pool in self.of(kind) for name, run in pool.runs.items()}
+            for path, problem in _MUST_AGREE.items():
+                if len(groups := _grouped({n: run.fact(*path) for n, run in runs.items()})) > 1:
+                    named = " | ".join(", ".join(group) for group in groups)
+                    found.append(f"The {noun} {problem} are not directly comparable ({named}).")
+        return found + self._own_warnings()
+
+    def _own_warnings(self) -> list[str]:
+        folders: dict[str, list[str]] = {}
+        for pool in self.pools:
+            for name, run in pool.runs.items():
+                messages = list(run.fact("warnings") or [])
+                if run.kind == "training" and not run.training_finished:
+                    status = run.fact("status")
+                    messages.append(f"not finished ({status}).")
+                for message in messages:
+                    folders.setdefault(message, []).append(name)
+        return [f"{listed(names)}: {message}" for message, names in folders.items()]
+
+
+def runs_of(pools: Sequence[Pool]) -> list[Tables]:
+    return [run for pool in pools for run in pool.runs.values()]
+
+
+def read_comparison(
+    folders: Sequence[Path], labels: Mapping[Path, str] | None = None
+) -> Comparison:
+    """`labels` names each folder's model, in place of the settings that tell it apart."""
+    unique = {folder.resolve(): folder for folder in folders}
+    names = _short_names(list(unique))
+    stored = without_paths(
+        [
+            read_tables(folder.expanduser(), tables_of([*ANALYSES, STUDY]))
+            for folder in unique.values()
+        ]
+    )
+    runs = {names[p]: Tables(tables, unique[p]) for p, tables in zip(unique, stored, strict=True)}
+    given = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
+    return Comparison([p for kind in KINDS for p in _pools(runs, kind, given)])
+
+
+def differing(settings: Sequence[dict[str, str]]) -> list[str]:
+    """The settings that are not the same in all, with the preferred ones first."""
+    keys = dict.fromkeys(key for one in settings for key in one)
+    ordered = [
+        *(key for key in _PREFERRED if key in keys),
+        *(k for k in keys if k not in _PREFERRED),
+    ]
+    return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
+
+
+def _pools(runs: dict[str, Tables], kind: str, given: dict[str, str]) -> list[Pool]:
+    settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
+    members = _grouped({name: tuple(sorted(one.items())) for name, one in settings.items()})
+    shared = [settings[names[0]] for names in members]
+    keys = enough_to_tell_apart(shared)
+    pools = []
+    for names, one in zip(members, shared, strict=True):
+        label = ", ".join(f"{key}={one[key]}" for key in keys if key in one)
+        if keys and not label and "checkpoint" in one:  # it has none of our training settings
+            label = f"checkpoint={one['checkpoint']}"
+        if len(names) > 1:
+            label = f"{label} ({len(names)} runs)" if label else f"{len(names)} runs"
+        label = given.get(names[0], label or names[0])
+        pools.append(Pool(kind, label, one, {name: runs[name] for name in names}))
+    return pools
+
+
+def _settings(run: Tables, name: str) -> dict[str, str]:
+    """Everything that a folder's numbers depend on, but the seed."""
+    if "seed" not in run.config:
+        return {"folder": name}  # a user's own loop: nothing shows that it is a seed of another
+    trained_with = run.fact("trained_with") or {}
+    merged = flattened(trained_with)
+    # Both commands have data.* and probes.* settings, and neither may hide the other's.
+    merged |= {k + " (analysis)" * (k in merged): v for k, v in flattened(run.config).items()}
+    settings = {k: str(v) for k, v in merged.items() if re.split("[. ]", k)[0] not in _IGNORED}
+    if run.kind == "analysis":
+        source = PurePath(str(run.config.get("checkpoint") or name))
+        # If its training is known, only the checkpoint's name within its run matters.
+        within_run = source.name if source.suffix == ".ckpt" else "all"
+        settings["checkpoint"] = within_run if "seed" in trained_with else str(source)
+    elif not run.training_finished:  # it would cut short the curve of the finished seeds
+        settings["status"] = run.fact("status")
+    if data_hash := run.fact("data_hash"):  # one path may have held different texts
+        settings["data_hash"] = data_hash
+    return settings
+
+
+def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
+    """A few of the differing settings, whose values tell all of `settings` apart."""
+
+    def distinct(keys: list[str]) -> int:
+        return len({tuple(one.get(key) for key in keys) for one in settings})
+
+    chosen: list[str] = []
+    for key in differing(settings):
+        if distinct([*chosen, key]) > distinct(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def _grouped(values: dict[str, Any]) -> list[list[str]]:
+    """The names, grouped by their value. Those that have none are left out."""
+    groups: dict[Any, list[str]] = {}
+    for name, value in values.items():
+        if value is not None:
+            groups.setdefault(value, []).append(name)
+    return list(groups.values())
+
+
+def _short_names(paths: list[Path]) -> dict[Path, str]:
+    """As few trailing parts of the paths as tell them apart."""
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return {path: str(PurePath(*path.parts[1:][-depth:])) for path in paths}
+
+
+def claim_tables(comparison: Comparison) -> Files:
+    """The tables of verdicts, and statistics.csv, from which they follow."""
+    trained = runs_of(comparison.of("training"))
+    probed = {run.fact("run_id") for run in trained if run.fact("probes")}
+    tables = []
+    for pool in comparison.pools:
+        for folder, run in _one_for_each_seed(pool):
+            table = run_statistics(run).assign(model=pool.label, folder=folder, seed=_seed(run))
+            if pool.kind == "analysis" and probed:
+                again = table["part"].str.startswith("S")
+                table.loc[again, "model"] += " (probed afterwards)"
+                table = table[~again] if run.fact("training_run_id") in probed else table
+            tables.append(table)
+    statistics = pd.concat(tables, ignore_index=True)
+    # A run and its analysis may share a label. They then repeat some gates, unless the run's last
+    # weights are not those that were analysed.
+    is_gate, same = statistics["part"].isin(list(GATES)), ["model", "part", "seed"]
+    repeated = is_gate & statistics.duplicated([*same, "value"])
+    statistics.loc[is_gate & statistics.duplicated(same), "model"] += " (as analysed)"
+    statistics = STATISTICS.conform(statistics[~repeated].drop(columns="seed"))
+    return judge(statistics, _lstm_of(comparison)) | {STATISTICS.file: statistics}
+
+
+def _seed(run: Tables) -> int | None:
+    """A transformer or state-space model is not trained here, so its analysis's seed counts."""
+    return (run.training_config if run.is_recurrent else run.config).get("seed")
+
+
+def _one_for_each_seed(pool: Pool) -> list[tuple[str, Tables]]:
+    """A model that was analysed twice counts once, and an unfinished one does not count."""
+    finished = [(folder, run) for folder, run in pool.runs.items() if run.training_finished]
+    by_seed = {_seed(run): (folder, run) for folder, run in finished}
+    return list(by_seed.values()) or list(pool.runs.items())[:1]
+
+
+def _lstm_of(comparison: Comparison) -> dict[str, str]:
+    """For each GRU's label, that of the one LSTM whose settings are otherwise the same.
+
+    The learning rate may differ too, since each cell has its own default.
+    """
+    pools, found = comparison.of("analysis"), {}
+    lstms = [pool for pool in pools if pool.settings.get("model.cell") == "lstm"]
+    for gru in (pool for pool in pools if pool.settings.get("model.cell") == "gru"):
+        for allowed in ({"model.cell", "optimizer.learning_rate"}, {"model.cell"}):
+            alike = [p for p in lstms if set(differing([gru.settings, p.settings])) <= allowed]
+            if len(alike) == 1:
+                found[gru.label] = alike[0].label
+    return found

@@ -1,0 +1,202 @@
+"""The papers' claims and our questions, from each run's statistics to the verdicts.
+
+Intervals are over seeds.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from lm_dynamics.analyses.connectivity import claims as connections
+from lm_dynamics.analyses.timescales import claims as timescales
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.tables import Files
+from lm_dynamics.measures.statistics import estimate, estimate_difference
+from lm_dynamics.pipeline.claims import (
+    INCONCLUSIVE,
+    NOT_MEASURED,
+    NOT_RECURRENT,
+    NOT_TESTABLE,
+    ClaimPart,
+    jointly,
+    kind_of,
+)
+from lm_dynamics.study import learning, questions
+from lm_dynamics.study.gates import GATES, NGRAM
+from lm_dynamics.study.questions import QUESTIONS
+from lm_dynamics.study.tables import CHECKS
+from lm_dynamics.study.tables import CLAIMS as CLAIMS_TABLE
+from lm_dynamics.study.tables import GATES as GATES_TABLE
+from lm_dynamics.study.tables import QUESTIONS as QUESTIONS_TABLE
+
+CLAIMS = {
+    "S1": "Gradient concentration correlates with word frequency, and rises over training",
+    "S2": "That correlation levels off early for closed classes, and keeps rising for open ones",
+    "S3": "Similarity to the POS tagger comes first, peaks before the rate is cut, and slips",
+    "S4": "Similarity to the topic tagger keeps rising",
+    "C1": "Higher layers converge more slowly",
+    "C2": "Long timescales are sparse",
+    "C3": "Timescales hold across texts and split points",
+    "C4": "A full stop resets context",
+    "C5": "Shuffled context gives much the same timescales, but for a few long units",
+    "C6": "Slower units project more, and the most projecting unit targets slower ones",
+    "C7": "A dense core of slower units lies at the map's edge, and integrators at its centre",
+    "C8": "Ablating controllers hurts all tokens, and ablating integrators the final ones",
+    "C9": "A GRU is like the LSTM but for more short units, no C6, and a mixed core",
+}
+PARTS = {
+    part.name: part
+    for claim in CLAIMS | QUESTIONS
+    for part in (*learning.PARTS, *timescales.PARTS, *connections.PARTS, *questions.PARTS)
+    if part.claim == claim
+}
+_UNCHECKED = "unchecked"  # in place of a gate: the weights were not scored against an n-gram model
+
+
+def run_statistics(run: Tables) -> pd.DataFrame:
+    """`kind, part, value, control, z, unmet`, for each part and gate that this folder speaks to."""
+    kind = kind_of(run)
+    reached = {name: found for name, gate in GATES.items() if (found := gate.measure(run))}
+    unmet = [name for name, found in reached.items() if not GATES[name].is_met(run, found)]
+
+    def first_unmet(part: ClaimPart) -> str:
+        gates = part.gates if part.is_check else (NGRAM, *part.gates)
+        unchecked = NGRAM in gates and NGRAM.name not in reached and run.is_recurrent
+        return next((gate.name for gate in gates if gate.name in unmet), _UNCHECKED * unchecked)
+
+    rows = [
+        (kind, part.name, *found, run.fact("z") if part.needs_z else None, first_unmet(part))
+        for part in PARTS.values()
+        if part.is_about(kind) and (found := part.measure(run)) is not None
+    ]
+    rows += [(kind, name, *found, None, name * (name in unmet)) for name, found in reached.items()]
+    table = pd.DataFrame(rows, columns=["kind", "part", "value", "control", "z", "unmet"])
+    return table.astype(dict.fromkeys(["value", "control", "z"], float))
+
+
+FEWEST_SEEDS = 3
+SENTENCE_SEEDS = "seeds vary the sentences, not the model"
+_SHORT_UNITS = "C2a"
+_UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
+
+
+def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
+    """`statistics` is `run_statistics` of one run for each seed, with a `model` column.
+
+    `lstm_of` names, for a GRU, the LSTM that is otherwise the same.
+    """
+    statistics = statistics.fillna({"unmet": ""})
+    is_gate = statistics["part"].isin(list(GATES))
+    seeds = dict(iter(statistics[~is_gate].groupby(["part", "model"], sort=False)))
+    own = {}
+    for (name, model), runs in seeds.items():
+        part = PARTS[str(name)]
+        lstm = seeds.get((_SHORT_UNITS, lstm_of.get(str(model))))
+        if lstm is not None or not part.against_lstm:
+            own[name, model] = _row(part, runs, lstm if part.against_lstm else None)
+    rows = []
+    for part in PARTS.values():
+        measured = [
+            _with_caveat(_given(part, row, own), seeds[key])
+            for key, row in own.items()
+            if key[0] == part.name
+        ]
+        rows += measured or [_described(part, "") | _UNMEASURED]
+    table = pd.DataFrame(rows, columns=CLAIMS_TABLE.names)
+    checks = table["part"].map(lambda name: PARTS[name].is_check)
+    asked, measured_rows = table["claim"].isin(list(QUESTIONS)), table["verdict"] != NOT_MEASURED
+    tables = {
+        CLAIMS_TABLE.file: table[~checks & ~asked],
+        CHECKS.file: table[checks & measured_rows],
+        QUESTIONS_TABLE.file: table[~checks & asked & measured_rows],
+        GATES_TABLE.file: _gate_table(statistics[is_gate]),
+    }
+    return {name: each.reset_index(drop=True) for name, each in tables.items()}
+
+
+def _gate_table(statistics: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        {"model": model, "gate": name, "asks": gate.asks, "control": runs["control"].mean()}
+        | {"value": runs["value"].mean(), "low": runs["value"].min(), "high": runs["value"].max()}
+        | {"seeds": len(runs), "reached": int((runs["unmet"] == "").sum())}
+        for name, gate in GATES.items()
+        for model, runs in statistics[statistics["part"] == name].groupby("model", sort=False)
+    ]
+    return pd.DataFrame(rows, columns=GATES_TABLE.names)
+
+
+def judge_alone(tables: Files) -> Files:
+    """One folder's statistics beside the published values. One seed carries no verdict."""
+    return judge(run_statistics(Tables(tables)).assign(model=""), {})
+
+
+def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
+    return {
+        "claim": part.claim,
+        "part": part.name,
+        "statistic": part.statistic,
+        "published": part.published_for(kind or next(iter(part.kinds), "")),
+        "rule": str(part.rule),
+        "control_is": part.control,
+    }
+
+
+def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
+    usable = runs.dropna(subset="value")
+    if lstm is None:
+        found, control = estimate(usable["value"]), usable["control"].mean()
+        reason, short = _undecidable(part, runs), _untestable(part, runs)
+    else:
+        found, control = estimate_difference(usable["value"], lstm["value"]), lstm["value"].mean()
+        reason = _undecidable(part, runs) or _undecidable(part, lstm)
+        short = _untestable(part, pd.concat([runs, lstm]))
+    return _described(part, runs["kind"].iloc[0]) | {
+        **dict(zip(("value", "ci_low", "ci_high"), found, strict=True)),
+        "control": control,
+        "verdict": NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(found),
+        "model": runs["model"].iloc[0],
+        "seeds": len(usable),
+        "reason": short or reason,
+    }
+
+
+def _with_caveat(row: dict[str, Any], runs: pd.DataFrame) -> dict[str, Any]:
+    """A verdict that rests on less than usual says so."""
+    if row["verdict"] in (INCONCLUSIVE, NOT_TESTABLE):
+        return row
+    caveats = [
+        # Such a model is not trained here, so its seeds are those of its analyses.
+        SENTENCE_SEEDS * (runs["kind"].iloc[0] == NOT_RECURRENT),
+        "not checked against an n-gram model" * bool((runs["unmet"] == _UNCHECKED).any()),
+    ]
+    return row | {"reason": "; ".join(filter(None, [row["reason"], *caveats]))}
+
+
+def _untestable(part: ClaimPart, runs: pd.DataFrame) -> str:
+    """The first gate that some seed has not reached. Dropping that seed would bias the rest."""
+    for gate in (NGRAM, *part.gates):
+        if short := int((runs["unmet"] == gate.name).sum()):
+            return f"it needs {gate.asks}, which {short} of {len(runs)} runs did not reach"
+    return ""
+
+
+def _undecidable(part: ClaimPart, runs: pd.DataFrame) -> str:
+    """Why these seeds cannot carry a verdict, if they cannot."""
+    usable = int(runs["value"].count())
+    if runs["z"].nunique() > 1:
+        return "the seeds differ in z: set analysis.z"
+    if usable < len(runs) and (usable < FEWEST_SEEDS or usable <= len(runs) / 2):
+        return f"{part.undefined} in {len(runs) - usable} of {len(runs)} runs"
+    return f"a verdict needs {FEWEST_SEEDS} seeds" if usable < FEWEST_SEEDS else ""
+
+
+def _given(
+    part: ClaimPart, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]
+) -> dict[str, Any]:
+    """`row`, whose verdict can be no better than those of the parts that it rests on."""
+    for name in () if row["verdict"] == NOT_TESTABLE else part.given:
+        other = own.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
+        if (verdict := jointly([row["verdict"], other])) != row["verdict"]:
+            row = row | {"verdict": verdict, "reason": f"{name} is {other}"}
+    return row

@@ -1,0 +1,82 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lm_dynamics
+from lm_dynamics.analyses.readouts.probe import ReadoutLabels
+from lm_dynamics.core.metrics import Row, rows_table
+from lm_dynamics.pipeline.probes.suite import Measurement
+from lm_dynamics.pipeline.probes.tagger_tasks import Skipped
+
+
+def ridge_guesses(x, labels, fitted):
+    """Least squares on standardised units, with the penalty as further rows."""
+    names, codes = np.unique(labels[:fitted], return_inverse=True)
+    x = (x - x[:fitted].mean(0)) / x[:fitted].std(0)
+    y, width = np.eye(len(names))[codes], x.shape[1]
+    design = np.vstack([x[:fitted], np.sqrt(0.01 * fitted) * np.eye(width)])
+    weights = np.linalg.lstsq(design, np.vstack([y - y.mean(0), np.zeros((width, len(names)))]))[0]
+    return names[(x @ weights + y.mean(0)).argmax(1)]
+
+
+@pytest.mark.parametrize("level", ["word", "char"])
+def test_accuracy_from_sums_is_that_of_least_squares_on_the_states(
+    prepare, make_model, values, level
+):
+    model = make_model(level=level)
+    suite = prepare(model)
+    found, probe_set = values(suite.measure(model).rows), suite.probe_set
+    fitted, scored = suite.summary["readouts"].values()
+    ends = np.cumsum([len(words) - probe_set.warmup for words in probe_set.passages])
+    assert ends[-1] - scored == min(ends[ends >= fitted])
+    for group, labels in (("pos", np.array(probe_set.tags)), ("topic", np.array(probe_set.topics))):
+        for layer, x in probe_set.states(model).items():
+            right = (ridge_guesses(x.double().numpy(), labels, fitted) == labels)[-scored:]
+            assert found["readout_accuracy", layer, group, ""] == pytest.approx(right.mean())
+        names, counts = np.unique(labels[:fitted], return_counts=True)
+        majority = (labels[-scored:] == names[counts.argmax()]).mean()
+        assert found["readout_accuracy", 1, group, "majority"] == pytest.approx(majority)
+
+
+def test_planted_tags_are_read_out_and_permuted_ones_are_not(suite, make_model, toy_tag, values):
+    model = make_model()
+    tags = np.unique(list(map(toy_tag, model.vocabulary.tokens)), return_inverse=True)[1]
+    model.network.embedding.weight.data = torch.eye(7)[tags, :6]
+    found = values(suite.measure(model).rows)
+    assert found["readout_accuracy", -1, "pos", ""] > 0.98
+    assert found["readout_accuracy", -1, "pos", "permuted"] < 0.9
+    assert found["readout_accuracy", -1, "topic", ""] < 0.4
+    errors = [found["readout_standard_error", -1, group, ""] for group in ("pos", "topic")]
+    assert errors[0] < 0.01 < errors[1]
+
+
+def test_recorded_rows_without_read_outs_get_them(suite, make_model, values):
+    rows, words = suite.measure(model := make_model())
+    older = [row for row in rows if not row.metric.startswith("readout")]
+    assert len(older) < len(rows)
+    assert values(suite.measure(model, Measurement(older, words)).rows) == values(rows)
+    assert suite.measure(make_model(seed=1), Measurement(rows, words)).rows == rows
+
+
+def test_labels_that_no_scored_word_has_are_skipped(suite):
+    labels = ["a"] * 10 + [None] * (len(suite.probe_set.words) - 10)
+    with pytest.raises(Skipped, match="have a label"):
+        ReadoutLabels({"x": [None] * len(labels)}, suite.probe_set, 0)
+    assert ("x", "") not in ReadoutLabels({"x": labels}, suite.probe_set, 0).codes
+
+
+def test_a_folder_without_read_outs_gets_them_and_keeps_what_it_recorded(trained_run, tmp_path):
+    folder = shutil.copytree(trained_run, tmp_path / "run")
+    live = lm_dynamics.Results.read(folder).metrics
+    is_readout = live.metric.str.startswith("readout")
+    older = live[~is_readout].assign(value=live.value.mask(live.metric == "cka", 0.125))
+    pairs = rows_table([Row("pair_accuracy", 0.75, group="simple")], 5, 480)
+    pd.concat([older, pairs]).to_csv(folder / "metrics.csv", index=False)
+    found = lm_dynamics.analyze(folder, preset="none").metrics
+    again = found[found.metric.str.startswith("readout")].value
+    assert len(again) and again.tolist() == pytest.approx(live.value[is_readout].tolist())
+    assert set(found.query("metric == 'cka'").value) == {0.125}
+    assert found.query("metric == 'pair_accuracy'").value.tolist() == [0.75]
