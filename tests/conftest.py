@@ -292,9 +292,24 @@ def command(capsys, monkeypatch):
     torch.set_flush_denormal(False)
 
 
-def findings_of(tables):
-    """The findings of a folder's tables, as records, in the report's order."""
+def contents(tables):
+    """What the report of these tables holds: its `sections`, `findings` and `figures()`."""
     from lm_dynamics.api.results import REPORTED
     from lm_dynamics.report.writing import contents_of
 
-    return contents_of(tables, REPORTED).findings
+    return contents_of(tables, REPORTED)
+
+
+def findings(tables, analysis=None):
+    """By measure, the first finding of each, as a record."""
+    chosen = [each for each in contents(tables).findings if analysis in (None, each.analysis)]
+    return {finding.measure: finding for finding in reversed(chosen)}
+
+
+def drawn(tables, plot):
+    """One figure as the report draws it, with its table, or None."""
+    report = contents(tables)
+    sections = [(n, replace(s, plots=[plot] * (plot in s.plots))) for n, s in report.sections]
+    return next(
+        ((figure, rows) for _, rows, figure in replace(report, sections=sections).figures()), None
+    )

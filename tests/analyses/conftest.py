@@ -83,7 +83,7 @@ def read_slowly():
     def read(model, tokens, warmup=(), layer=None, units=(), state=-1):
         network = model.network
         states = [[torch.zeros(1, 1, c.width) for _ in c.state_names] for c in network.cells]
-        mapped, probabilities = [[] for _ in states], []
+        outputs, probabilities = [[] for _ in states], []
         for time, token in enumerate([*warmup, *tokens], -len(warmup)):
             x = network.embedding.weight[model.vocabulary.tokens.index(token)][None, None]
             for number, cell in enumerate(network.cells):
@@ -94,10 +94,10 @@ def read_slowly():
                 parts[:] = new if len(parts) == 2 else [new]
                 parts[0][..., silenced] = 0
                 x = parts[0].clone()
-                mapped[number].append(parts[state][0, 0].numpy().copy())
+                outputs[number].append(parts[state][0, 0].numpy().copy())
             probabilities.append(network.decoder(x)[0, 0].double().softmax(0).numpy())
         skip = len(warmup)
-        return [np.array(rows[skip:]) for rows in mapped], np.array(probabilities[skip:])
+        return [np.array(rows[skip:]) for rows in outputs], np.array(probabilities[skip:])
 
     return read
 
