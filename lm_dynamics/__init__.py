@@ -1,4 +1,4 @@
-"""What a recurrent language model learns when, and how its memory is organised.
+"""What a language model learns when, and how its memory is organised.
 
 The names in `__all__` are the public interface; everything else may change. Each is imported when
 it is first used, so that `import lm_dynamics` is instant and analysis never loads Lightning.
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from lm_dynamics.api.training import train
     from lm_dynamics.checkpoints.loading import load
     from lm_dynamics.core.errors import LMDynamicsError
+    from lm_dynamics.core.findings import Finding
     from lm_dynamics.core.metrics import Row
     from lm_dynamics.core.schema import Column, Table
+    from lm_dynamics.core.sections import Plot, Section
     from lm_dynamics.measures.concentration import concentration
     from lm_dynamics.measures.logistic import fit_timescales
     from lm_dynamics.measures.similarity import svcca
@@ -26,20 +28,25 @@ if TYPE_CHECKING:
     from lm_dynamics.models.pairs import minimal_pairs
     from lm_dynamics.models.patching import patch_pairs
     from lm_dynamics.models.recurrent.cells import Cell
+    from lm_dynamics.pipeline.analysis import Analysis
     from lm_dynamics.pipeline.probes.probe_set import ProbeSet
     from lm_dynamics.pipeline.stages import Job, Stage
 
 _HOMES = {
+    "Analysis": "pipeline.analysis",
     "Cell": "models.recurrent.cells",
     "Column": "core.schema",
+    "Finding": "core.findings",
     "Job": "pipeline.stages",
     "LMDynamicsError": "core.errors",
     "LanguageModel": "models.language_model",
+    "Plot": "core.sections",
     "ProbeCallback": "api.callback",
     "ProbeSet": "pipeline.probes.probe_set",
     "Recorder": "api.recorder",
     "Results": "api.results",
     "Row": "core.metrics",
+    "Section": "core.sections",
     "Stage": "pipeline.stages",
     "Table": "core.schema",
     "analyze": "api.analysis",
@@ -52,16 +59,20 @@ _HOMES = {
     "train": "api.training",
 }
 __all__ = [
+    "Analysis",
     "Cell",
     "Column",
+    "Finding",
     "Job",
     "LMDynamicsError",
     "LanguageModel",
+    "Plot",
     "ProbeCallback",
     "ProbeSet",
     "Recorder",
     "Results",
     "Row",
+    "Section",
     "Stage",
     "Table",
     "analyze",

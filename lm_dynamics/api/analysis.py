@@ -33,7 +33,8 @@ from lm_dynamics.core.summary import Stopwatch, provenance
 from lm_dynamics.core.tables import Files
 from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.pipeline.choosing import choose_stages
+from lm_dynamics.pipeline.analysis import Analysis
+from lm_dynamics.pipeline.choosing import choose_stages, users_analyses
 from lm_dynamics.pipeline.material import Material, Training
 from lm_dynamics.pipeline.plan import make_plan
 from lm_dynamics.pipeline.probes.interface import Probe
@@ -56,7 +57,7 @@ def analyze(
     preset: str = "default",
     compare: Source | None = None,
     custom_probes: Sequence[Probe] = (),
-    custom_stages: Sequence[Stage] = (),
+    custom_stages: Sequence[Stage | Analysis] = (),
     **settings: Any,
 ) -> Results:
     """What analyze.py does. With no `out`, nothing is written.
@@ -108,7 +109,7 @@ def run_analysis(
     text: str | None = None,
     compare: Source | None = None,
     custom_probes: Sequence[Probe] = (),
-    custom_stages: Sequence[Stage] = (),
+    custom_stages: Sequence[Stage | Analysis] = (),
 ) -> Results:
     """A `command` always writes a folder. The later arguments are objects in place of paths."""
     names_model = source is not None or settings.checkpoint is not None
@@ -131,7 +132,7 @@ def _analyze(
     text: str | None,
     compare: Source | None,
     custom_probes: Sequence[Probe],
-    custom_stages: Sequence[Stage],
+    custom_stages: Sequence[Stage | Analysis],
 ) -> Results:
     settings, journal, is_written = folder.settings, folder.journal, folder.is_written
     source = settings.checkpoint if source is None else source
@@ -183,7 +184,7 @@ def _analyze(
         }
         try:
             tables = run_stages(stages, job, series.earlier(job.material), journal)
-            tables = _completed(tables, summary, settings)
+            tables = _completed(tables, summary, settings, stages)
             return Results(tables, folder.write(tables) if is_written else None)
         except KeyboardInterrupt as stop:
             if not (is_written and journal.entries):
@@ -209,12 +210,14 @@ def _test_scores(run: dict[str, Any], step: int | None) -> dict[str, Any] | None
     return {"test_perplexity": scores["test_perplexity"], "ngram": run.get("ngram")}
 
 
-def _completed(tables: Files, summary: dict[str, Any], settings: AnalyzeSettings) -> Files:
+def _completed(
+    tables: Files, summary: dict[str, Any], settings: AnalyzeSettings, stages: Sequence[Stage] = ()
+) -> Files:
     tables = tables | {
         SUMMARY.file: summary | tables[SUMMARY.file],
         CONFIG.file: settings.model_dump(mode="json"),
     }
-    return tables | judged(tables)
+    return tables | judged(tables, users_analyses(stages, tables[SUMMARY.file].get("left_out", ())))
 
 
 class _Series:

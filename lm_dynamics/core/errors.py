@@ -1,9 +1,14 @@
 """Errors and warnings. Every message names the cause and the cure."""
 
+import contextlib
+import importlib
 import logging
+import pkgutil
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 
 class LMDynamicsError(Exception):
@@ -56,19 +61,35 @@ _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", defaul
 def warn(message: str) -> None:
     """Log something that a reader of the results must know, and keep it for the report."""
     collectors = _collectors.get()
-    if not any(message in found for found in collectors):
+    if not any(message in messages for messages in collectors):
         logging.getLogger("lm_dynamics").warning(message)
-    for found in collectors:
-        if message not in found:
-            found.append(message)
+    for messages in collectors:
+        if message not in messages:
+            messages.append(message)
 
 
 @contextmanager
-def collected_warnings(found: list[str] | None = None) -> Iterator[list[str]]:
+def collected_warnings(messages: list[str] | None = None) -> Iterator[list[str]]:
     """Collect the messages that `warn` is given inside the block, each once."""
-    found = [] if found is None else found
-    token = _collectors.set((*_collectors.get(), found))
+    messages = [] if messages is None else messages
+    token = _collectors.set((*_collectors.get(), messages))
     try:
-        yield found
+        yield messages
     finally:
         _collectors.reset(token)
+
+
+def described(error: Exception) -> str:
+    """The error, and the first line of the user's own code on the way to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (
+        str(Path(__file__).parents[1]),
+        contextlib.__file__,
+        pkgutil.__file__,
+        importlib.__file__,
+        "<",
+    )
+    places = [
+        f" ({f.filename}, line {f.lineno})" for f in frames if not f.filename.startswith(ours)
+    ]
+    return f"{type(error).__name__}: {error}{places[0] if places else ''}"

@@ -81,4 +81,8 @@ FINDINGS = Table(
         Column("sentence", str, "as the report has it"),
     ],
 )
-COMMON_TABLES = [SUMMARY, CONFIG, METRICS, FINDINGS, SAMPLES, WORDS]
+CUSTOM_SECTIONS = Table(
+    "custom_sections.jsonl",
+    "A line for each section of your own analyses, with its findings and pictures, so that the report can be drawn again without running your code.",
+)
+COMMON_TABLES = [SUMMARY, CONFIG, METRICS, FINDINGS, SAMPLES, WORDS, CUSTOM_SECTIONS]

@@ -21,15 +21,30 @@ Group = TypeVar("Group", bound=Settings)
 
 @dataclass(frozen=True)
 class Analysis:
-    """All that is particular to one analysis.
+    """All that is particular to one analysis. Yours needs a name, stages and sections.
+
+    >>> class Weights(lm_dynamics.Stage):
+    ...     gives = (lm_dynamics.Table("weights.json", "How many weights the model has."),)
+    ...
+    ...     def run(self, job):
+    ...         count = sum(weight.numel() for weight in job.model.network.parameters())
+    ...         return {self.gives[0]: {"count": count}}
+    >>> def findings(results):
+    ...     count = results.weights["count"]
+    ...     yield lm_dynamics.Finding(f"It has {count} weights.", "weights", count)
+    >>> section = lm_dynamics.Section("Size", findings=findings, question="How large is it?")
+    >>> size = lm_dynamics.Analysis("size", [Weights()], [section])
+    >>> best = "runs/demo/checkpoints/best.ckpt"
+    >>> lm_dynamics.analyze(best, preset="none", custom_stages=[size]).findings()[0]
+    'It has ... weights.'
 
     A part may be given by name, as `module:attribute`. It is then imported when it is needed, so
     that settings are checked without matplotlib, and reports are drawn without torch.
     """
 
     name: str
-    stages: "Callable[[Job], Iterable[Stage]] | str" = lambda _: ()
-    """Gives those of its stages that the job asks for."""
+    stages: "Sequence[Stage] | Callable[[Job], Iterable[Stage]] | str" = ()
+    """Or a function that gives those that the job asks for."""
     sections: "Sequence[Section[Any]] | str" = ()
     """Its part of a folder's report."""
     _: KW_ONLY

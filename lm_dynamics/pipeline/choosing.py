@@ -1,6 +1,6 @@
 """The stages that the settings ask for, in the order in which they run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
@@ -15,28 +15,57 @@ def choose_stages(
     job: Job,
     analyses: Sequence[Analysis],
     first: Sequence[Stage] = (),
-    custom: Sequence[Stage] = (),
+    custom: Sequence[Stage | Analysis] = (),
 ) -> list[Stage]:
+    """Users' own come last: those that the settings name, and then the `custom` ones."""
     job.stages.extend(first)
     for analysis in analyses:
-        job.stages.extend(list(imported(analysis.stages)(job)))
+        job.stages.extend(_stages_of(analysis, job))
     named = [
         load_target(each, "analysis.stages", job.plan.seed) for each in job.plan.settings.stages
     ]
-    users = [_CustomStage(stage) for stage in (*named, *custom)]
-    _check_files([table for stage in users for table in stage.gives], tables_of(analyses))
-    job.stages.extend(users)
+    users = [
+        each if isinstance(each, Analysis) else Analysis("", [each]) for each in (*named, *custom)
+    ]
+    stages = [
+        _CustomStage(stage, each)
+        for each in users
+        for stage in _stages_of(each, job) or [_NoStage()]
+    ]
+    _refuse_repeats("table", [t.name for s in stages for t in s.gives], tables_of(analyses))
+    _refuse_repeats("analysis", [each.name for each in users if each.name], analyses)
+    job.stages.extend(stages)
     return job.stages
+
+
+def users_analyses(stages: Sequence[Stage], left_out: Container[str]) -> list[Analysis]:
+    """Those of users' own that have sections, unless one of their stages was left out."""
+    custom = [stage for stage in stages if isinstance(stage, _CustomStage)]
+    lacking = {stage.analysis.name for stage in custom if stage.name in left_out}
+    analyses = {stage.analysis.name: stage.analysis for stage in custom if stage.analysis.sections}
+    return [analysis for name, analysis in analyses.items() if name not in lacking]
+
+
+def _stages_of(analysis: Analysis, job: Job) -> list[Stage]:
+    stages = imported(analysis.stages)
+    return list(stages(job) if callable(stages) else stages)
+
+
+class _NoStage(Stage):
+    """Stands for an analysis that only reports on others' tables."""
+
+    def run(self, job: Job) -> Given:
+        return {}
 
 
 class _CustomStage(Stage):
     """A user's stage. It gets copies of the model and tables, so it cannot change other results."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, analysis: Analysis) -> None:
         if not isinstance(stage, Stage):
             raise SettingError(
                 f"{stage!r:.80} is not a stage.\n"
-                "Name a subclass of lm_dynamics.Stage, or pass an instance of one."
+                "Give an instance of lm_dynamics.Stage, or an lm_dynamics.Analysis that lists some."
             )
         is_list = all(isinstance(each, list | tuple) for each in (stage.needs, stage.gives))
         if not is_list or not all(isinstance(table, Table) for table in stage.gives):
@@ -44,7 +73,7 @@ class _CustomStage(Stage):
                 f"the `needs` and `gives` of the stage {stage.name} must be lists.\n"
                 "Each item of `gives` is an lm_dynamics.Table."
             )
-        self._stage = stage
+        self._stage, self.analysis = stage, analysis
         self.needs, self.gives = stage.needs, stage.gives
         self.every_snapshot, self.remembers = stage.every_snapshot, stage.remembers
 
@@ -69,13 +98,9 @@ class _CustomStage(Stage):
         return given
 
 
-def _check_files(tables: Sequence[Table], built_in: Sequence[Table]) -> None:
-    """`Results` names a table by its file's stem, so no two may share one."""
-    taken = {table.name for table in built_in}
-    for table in tables:
-        if table.name in taken:
-            raise SettingError(
-                f"a stage gives {table.file}, and there is already a table of that name.\n"
-                "Choose another file name."
-            )
-        taken.add(table.name)
+def _refuse_repeats(kind: str, names: Sequence[str], built_in: Sequence[Table | Analysis]) -> None:
+    taken = {each.name for each in built_in}
+    for name in names:
+        if name in taken:
+            raise SettingError(f"there is already another {kind} named {name}.\nRename yours.")
+        taken.add(name)

@@ -1,6 +1,5 @@
 """Finding a user's probe or stage, and running it where it cannot disturb anything else."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,7 +9,6 @@ import inspect
 import pkgutil
 import random
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +19,7 @@ import pandas as pd
 import torch
 
 from lm_dynamics.core.cache import fingerprint
-from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.errors import SettingError, described
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import strict_float32
@@ -74,7 +72,7 @@ def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageM
                 yield dataclasses.replace(model, network=network)
         except Exception as error:
             raise SettingError(
-                f"the {name} failed with {_described(error)}.\nCorrect it, or leave it out."
+                f"the {name} failed with {described(error)}.\nCorrect it, or leave it out."
             ) from error
 
 
@@ -105,7 +103,7 @@ def build(
         made = target(*first, **{k: v for k, v in offered.items() if k in takes} | keywords)
     except Exception as error:
         raise SettingError(
-            f"{setting}: {name} could not be loaded: {_described(error)}.\n{_TARGETS}"
+            f"{setting}: {name} could not be loaded: {described(error)}.\n{_TARGETS}"
         ) from error
     if not isinstance(made, kind):
         raise SettingError(
@@ -173,19 +171,3 @@ def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
         elif device.type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
         yield
-
-
-def _described(error: Exception) -> str:
-    """The error, and the first line of the user's own code on the way to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = (
-        str(Path(__file__).parents[1]),
-        contextlib.__file__,
-        pkgutil.__file__,
-        importlib.__file__,
-        "<",
-    )
-    places = [
-        f" ({f.filename}, line {f.lineno})" for f in frames if not f.filename.startswith(ours)
-    ]
-    return f"{type(error).__name__}: {error}{places[0] if places else ''}"

@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib.style
@@ -28,7 +29,6 @@ ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
 _LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.72  # inches around a panel
-_LETTER = 0.062  # inches that a character of a legend takes, on average
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _STYLE: dict[str, Any] = {
     "font.size": 8,
@@ -42,6 +42,8 @@ _STYLE: dict[str, Any] = {
     "lines.linewidth": 1.3,
     "lines.markersize": 3,
     "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.handletextpad": 0.5,
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "text.parse_math": False,  # "$" is an ordinary word
 }
@@ -112,22 +114,19 @@ def with_legend(figure: Figure) -> Figure:
     if not entries:
         return figure
     width, height = figure.get_size_inches()
-    room = int((width - 0.7) / _LETTER)
+    room = int(15 * (width - 0.7))  # characters
     labels = [label if len(label) <= room else f"…{label[-room:]}" for label in entries]
-    widths = [0.5 + _LETTER * len(label) for label in labels]
-    rows = 1 if sum(widths) < width else math.ceil(len(entries) / max(1, width // max(widths)))
-    grown = height + 0.1 + 0.17 * rows
+    place = partial(figure.legend, entries.values(), labels, loc="upper center")
+    legend = place(ncols=len(labels))
+    if (box := legend.get_window_extent()).width > figure.bbox.width:
+        texts = [text.get_window_extent().width for text in legend.get_texts()]
+        column = max(texts) + (box.width - sum(texts)) / len(texts)
+        legend.remove()
+        legend = place(ncols=max(1, int(figure.bbox.width // column)))
+    grown = height + legend.get_window_extent().height / figure.dpi + 0.08
     figure.set_size_inches(width, grown)
     margins = figure.subplotpars
     figure.subplots_adjust(bottom=margins.bottom * height / grown, top=margins.top * height / grown)
-    legend = figure.legend(
-        entries.values(),
-        labels,
-        loc="upper center",
-        ncols=math.ceil(len(entries) / rows),
-        columnspacing=1.2,
-        handletextpad=0.5,
-    )
     for line in legend.get_lines():
         line.set(alpha=1, markersize=np.clip(line.get_markersize(), 3.5, 6))
     return figure

@@ -23,7 +23,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 from lm_dynamics.core.folders import atomic_write
-from lm_dynamics.report.look import DPI, house_style
+from lm_dynamics.report.look import DPI, ReportFigure, house_style
 
 _COMMON = frozenset([*map(chr, range(32, 127)), *"−–…×²·≥≤√ρΔ✓✗→\n"])
 
@@ -36,6 +36,15 @@ class Picture:
     pdf: bytes
     inches: tuple[float, float]
     png: bytes = b""
+
+
+class StoredFigure(ReportFigure):
+    """One that a user's code has drawn before. It shows its PNG, and is saved as it was stored."""
+
+    def __init__(self, png: bytes, pdf: bytes) -> None:
+        self.image, self.pdf = Image.open(io.BytesIO(png)).convert("RGB"), pdf
+        super().__init__(figsize=(self.image.width / DPI, self.image.height / DPI))
+        self.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[]).imshow(self.image)
 
 
 def save_figures(figures: Iterable[tuple[str, Figure]], folder: Path) -> dict[str, Picture]:
@@ -138,8 +147,11 @@ def _small_font() -> bytes:
 
 
 def _picture(figure: Figure, font: Path) -> Picture:
-    with house_style():
-        image, pdf = _drawn(figure), _pdf(figure, font)
+    if isinstance(figure, StoredFigure):
+        image, pdf = figure.image, figure.pdf
+    else:
+        with house_style():
+            image, pdf = _drawn(figure), _pdf(figure, font)
     png, webp = io.BytesIO(), io.BytesIO()
     image.save(png, "PNG", dpi=(DPI, DPI), compress_level=3)
     image.save(webp, "WEBP", quality=88, method=0)

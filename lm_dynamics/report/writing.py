@@ -19,6 +19,7 @@ from lm_dynamics.report.page import Frame, render_page
 from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.report.saving import save, save_figures
 from lm_dynamics.report.timeline import timeline_section
+from lm_dynamics.report.users_sections import stored_sections
 from lm_dynamics.report.wording import figures, known, percent
 
 REPORT = "report.html"
@@ -39,6 +40,7 @@ def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]
         ("training", training.SECTION),
         ("timeline", timeline_section([training.SECTION, *(s for _, s in sections)], results)),
         *sections,
+        *stored_sections(results),
         ("custom", custom.PROBES),
         ("custom", custom.tables_section(results)),
     ]
