@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from math import nan
 from typing import NamedTuple
 
+import pandas as pd
+
+from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import Estimate
 
@@ -124,12 +127,29 @@ def less_control(statistic: Statistic) -> Statistic:
 
 @dataclass(frozen=True)
 class Gate:
-    """Something that a model must reach."""
+    """Something that a model must reach. It is left open if a folder cannot speak to it."""
 
     name: str
     asks: str
     measure: Statistic
     is_met: Callable[[Tables, Measured], bool]
+    curve: Callable[[Tables], pd.Series] = lambda _: pd.Series(dtype=float)
+    """What it measures, by step, if a question follows that over training."""
+
+
+def _against_ngram(run: Tables) -> Measured | None:
+    scores = run.fact("trained_to") or run.get(SUMMARY, {})
+    if not (run.training_finished and scores.get("ngram")):
+        return None
+    return Measured(scores["test_perplexity"], scores["ngram"]["test_perplexity"])
+
+
+NGRAM = Gate(
+    "gate-ngram",
+    "a test perplexity under an n-gram model's",
+    _against_ngram,
+    lambda _, perplexity: perplexity.value < perplexity.control,
+)
 
 
 @dataclass(frozen=True)
@@ -145,13 +165,14 @@ class ClaimPart:
     """For every kind of model, or by kind."""
     kinds: tuple[str, ...] = ()
     """The kinds of model that it is about; all, if empty."""
-    given: tuple[str, ...] = ()
+    rests_on: tuple[str, ...] = ()
     """Parts that must hold for this one to mean what it says."""
-    needs_z: bool = False
-    against_lstm: bool = False
-    """Whether the number is compared with that of an LSTM that is otherwise the same."""
-    gates: tuple[Gate, ...] = ()
-    """Besides beating an n-gram model, which all but the checks need."""
+    z: Callable[[Tables], float | None] = lambda _: None
+    """A threshold that the number depends on. Seeds that differ in it give no verdict."""
+    against_lstm: str = ""
+    """The part whose number is subtracted, in an LSTM that is otherwise the same."""
+    gates: tuple[str, ...] = ()
+    """The names of the gates that it needs besides `NGRAM`, which all but the checks need."""
     undefined: str = "undefined"
     """What it means that a run has no value."""
 

@@ -11,9 +11,8 @@ from lm_dynamics.analyses.pairs.control import clear_since
 from lm_dynamics.analyses.pairs.tables import PAIRS
 from lm_dynamics.analyses.timescales.maps import layer_row
 from lm_dynamics.core.metrics import READOUT
-from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import Gate, Measured
+from lm_dynamics.pipeline.claims import NGRAM, Gate, Measured
 from lm_dynamics.report.gains import readout_gain
 
 LEAST_LONG = 0.01  # a share of a layer's units
@@ -30,13 +29,6 @@ def agreement(run: Tables, kind: PairKind) -> pd.Series:
     rows = run.rows(PAIRS, "accuracy", task=task)
     by_step = rows[rows["condition"].isin(conditions)].groupby("step")["accuracy"]
     return by_step.mean()[by_step.count() == len(conditions)]
-
-
-def _against_ngram(run: Tables) -> Measured | None:
-    scores = run.fact("trained_to") or run.get(SUMMARY, {})
-    if not (run.training_finished and scores.get("ngram")):
-        return None
-    return Measured(scores["test_perplexity"], scores["ngram"]["test_perplexity"])
 
 
 def has_plateau_rule(run: Tables) -> bool:
@@ -76,15 +68,9 @@ def _agreement_gate(name: str, where: str, kind: PairKind) -> Gate:
         return accuracy.value >= LEARNED and clear_since(run, kind[0]) is not None
 
     asks = f"agreement {where} at {LEARNED:.0%} or more"
-    return Gate(name, asks, measure, is_met)
+    return Gate(name, asks, measure, is_met, lambda run: agreement(run, kind))
 
 
-NGRAM = Gate(
-    "gate-ngram",
-    "a test perplexity under an n-gram model's",
-    _against_ngram,
-    lambda _, perplexity: perplexity.value < perplexity.control,
-)
 RATE_CUT = Gate(
     "gate-cut",
     "a cut of the rate before the last probe",

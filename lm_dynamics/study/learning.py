@@ -22,7 +22,7 @@ from lm_dynamics.report.gains import (
     similarity_rise,
     to_peak,
 )
-from lm_dynamics.study.gates import RATE_CUT, TOPIC, has_plateau_rule
+from lm_dynamics.study.gates import RATE_CUT, has_plateau_rule
 
 _EARLY, _LATE = (0.05, 0.25), (0.5, 1)  # stretches of a run
 _LATE_PROBES = 3
@@ -157,8 +157,8 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
             Above(0, 0.5),
             _UNTRAINED,
             published,
-            given=(check,),
-            gates=(RATE_CUT, TOPIC),
+            rests_on=(check,),
+            gates=(RATE_CUT.name, "gate-topic"),
         ),
         ClaimPart(
             check,
@@ -180,8 +180,8 @@ def _topic_rises(name: str, metric: str, label: str, published: str = "") -> lis
             Above(0, 0.005),
             _UNTRAINED,
             published,
-            given=(check,),
-            gates=(TOPIC,),
+            rests_on=(check,),
+            gates=("gate-topic",),
         ),
         ClaimPart(
             check,
@@ -208,7 +208,7 @@ def _peak_checks(claim: str, group: str, words: str) -> list[ClaimPart]:
             less_control(partial(_peak, group=group)),
             Above(0, 0.1),
             f"{_ROWS}, at that step",
-            given=(f"{claim}-peak-{group}",),
+            rests_on=(f"{claim}-peak-{group}",),
         ),
     ]
 
@@ -253,7 +253,7 @@ _CONCENTRATION = [
         Within(0.1),
         _ROWS,
         "levels off",
-        given=("S2a",),
+        rests_on=("S2a",),
     ),
     ClaimPart(
         "S2c",
@@ -271,7 +271,7 @@ _CONCENTRATION = [
         partial(_order, metric=CORRELATION, first="closed", second="open", control="decoder_row"),
         Above(0, 0.5),
         _ROWS,
-        given=("S2-peak-closed", "S2-peak-open"),
+        rests_on=("S2-peak-closed", "S2-peak-open"),
     ),
 ]
 _SIMILARITY = [
@@ -282,8 +282,8 @@ _SIMILARITY = [
         _peak_before_cut,
         Above(0, 0),
         published="peaks before the cut",
-        given=(f"S3-gain-{FIXED_RANK}",),
-        gates=(RATE_CUT,),
+        rests_on=(f"S3-gain-{FIXED_RANK}",),
+        gates=(RATE_CUT.name,),
     ),
     ClaimPart(
         "S3c",
@@ -292,8 +292,8 @@ _SIMILARITY = [
         Above(0, LEAST_GAIN),
         _UNTRAINED,
         "slips",
-        given=(f"S3-gain-{FIXED_RANK}",),
-        gates=(RATE_CUT,),
+        rests_on=(f"S3-gain-{FIXED_RANK}",),
+        gates=(RATE_CUT.name,),
     ),
     *(part for m, label in _OTHER_MEASURES.items() for part in _pos_first(f"S3-{m}", m, label)),
     *_topic_rises("S4a", FIXED_RANK, "fixed-rank CCA", "keeps rising"),

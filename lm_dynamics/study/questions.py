@@ -113,7 +113,7 @@ def _order(
         partial(_after_slow_units, course=course, gain=gain),
         Sign(0.5, "slow units first", "slow units later", "at the same time"),
         "the step of the slow units' onset",
-        gates=(gates.LONG_UNITS, gate),
+        gates=(gates.LONG_UNITS.name, gate.name),
         undefined="no clear gain",
     )
 
@@ -156,21 +156,21 @@ PARTS = [
         _HARMFUL,
         partial(_slower_than_rest, choose=most_harmful),
         _SLOWER,
-        gates=(gates.SIMPLE_AGREEMENT,),
+        gates=(gates.SIMPLE_AGREEMENT.name,),
     ),
     ClaimPart(
         "Q3b",
         f"{_HARMFUL} across a noun",
         partial(_slower_than_rest, choose=most_harmful, task=gates.DISTRACTED[0]),
         _SLOWER,
-        gates=(gates.DISTRACTED_AGREEMENT,),
+        gates=(gates.DISTRACTED_AGREEMENT.name,),
     ),
     ClaimPart(
         "Q3c",
         f"{_PERCENTILE} confirmed units",
         partial(_slower_than_rest, choose=_confirmed),
         _SLOWER,
-        gates=(gates.SIMPLE_AGREEMENT,),
+        gates=(gates.SIMPLE_AGREEMENT.name,),
         undefined="no confirmed unit",
     ),
     ClaimPart(
@@ -178,7 +178,7 @@ PARTS = [
         "ρ over snapshots of effective context with the share of slow units",
         partial(_context_with_share, by_change=False),
         _GROWS,
-        gates=(gates.LONG_UNITS,),
+        gates=(gates.LONG_UNITS.name,),
     ),
     ClaimPart(
         "Q4b",
@@ -186,6 +186,6 @@ PARTS = [
         partial(_context_with_share, by_change=True),
         _GROWS,
         undefined="one of them changes alike at every snapshot",
-        gates=(gates.LONG_UNITS,),
+        gates=(gates.LONG_UNITS.name,),
     ),
 ]

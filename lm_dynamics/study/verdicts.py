@@ -8,22 +8,25 @@ from typing import Any
 
 import pandas as pd
 
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.analyses.connectivity import claims as connections
 from lm_dynamics.analyses.timescales import claims as timescales
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.tables import Files
 from lm_dynamics.measures.statistics import estimate, estimate_difference
+from lm_dynamics.pipeline.analysis import imported
 from lm_dynamics.pipeline.claims import (
     INCONCLUSIVE,
+    NGRAM,
     NOT_MEASURED,
     NOT_RECURRENT,
     NOT_TESTABLE,
     ClaimPart,
+    Gate,
     jointly,
     kind_of,
 )
-from lm_dynamics.study import learning, questions
-from lm_dynamics.study.gates import GATES, NGRAM
+from lm_dynamics.study import gates, learning, questions
 from lm_dynamics.study.questions import QUESTIONS
 from lm_dynamics.study.tables import CHECKS
 from lm_dynamics.study.tables import CLAIMS as CLAIMS_TABLE
@@ -45,11 +48,20 @@ CLAIMS = {
     "C8": "Ablating controllers hurts all tokens, and ablating integrators the final ones",
     "C9": "A GRU is like the LSTM but for more short units, no C6, and a mixed core",
 }
+_DECLARED = [
+    *gates.GATES.values(),
+    *learning.PARTS,
+    *timescales.PARTS,
+    *connections.PARTS,
+    *questions.PARTS,
+    *(each for analysis in ANALYSES for each in imported(analysis.claims)),
+]
+GATES = {gate.name: gate for gate in _DECLARED if isinstance(gate, Gate)}
 PARTS = {
     part.name: part
     for claim in CLAIMS | QUESTIONS
-    for part in (*learning.PARTS, *timescales.PARTS, *connections.PARTS, *questions.PARTS)
-    if part.claim == claim
+    for part in _DECLARED
+    if isinstance(part, ClaimPart) and part.claim == claim
 }
 _UNCHECKED = "unchecked"  # in place of a gate: the weights were not scored against an n-gram model
 
@@ -61,12 +73,12 @@ def run_statistics(run: Tables) -> pd.DataFrame:
     unmet = [name for name, found in reached.items() if not GATES[name].is_met(run, found)]
 
     def first_unmet(part: ClaimPart) -> str:
-        gates = part.gates if part.is_check else (NGRAM, *part.gates)
-        unchecked = NGRAM in gates and NGRAM.name not in reached and run.is_recurrent
-        return next((gate.name for gate in gates if gate.name in unmet), _UNCHECKED * unchecked)
+        gates = part.gates if part.is_check else (NGRAM.name, *part.gates)
+        unchecked = NGRAM.name in gates and NGRAM.name not in reached and run.is_recurrent
+        return next((name for name in gates if name in unmet), _UNCHECKED * unchecked)
 
     rows = [
-        (kind, part.name, *found, run.fact("z") if part.needs_z else None, first_unmet(part))
+        (kind, part.name, *found, part.z(run), first_unmet(part))
         for part in PARTS.values()
         if part.is_about(kind) and (found := part.measure(run)) is not None
     ]
@@ -77,7 +89,6 @@ def run_statistics(run: Tables) -> pd.DataFrame:
 
 FEWEST_SEEDS = 3
 SENTENCE_SEEDS = "seeds vary the sentences, not the model"
-_SHORT_UNITS = "C2a"
 _UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 
 
@@ -92,7 +103,7 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
     own = {}
     for (name, model), runs in seeds.items():
         part = PARTS[str(name)]
-        lstm = seeds.get((_SHORT_UNITS, lstm_of.get(str(model))))
+        lstm = seeds.get((part.against_lstm, lstm_of.get(str(model))))
         if lstm is not None or not part.against_lstm:
             own[name, model] = _row(part, runs, lstm if part.against_lstm else None)
     rows = []
@@ -175,7 +186,7 @@ def _with_caveat(row: dict[str, Any], runs: pd.DataFrame) -> dict[str, Any]:
 
 def _untestable(part: ClaimPart, runs: pd.DataFrame) -> str:
     """The first gate that some seed has not reached. Dropping that seed would bias the rest."""
-    for gate in (NGRAM, *part.gates):
+    for gate in (GATES[name] for name in (NGRAM.name, *part.gates)):
         if short := int((runs["unmet"] == gate.name).sum()):
             return f"it needs {gate.asks}, which {short} of {len(runs)} runs did not reach"
     return ""
@@ -195,7 +206,7 @@ def _given(
     part: ClaimPart, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]
 ) -> dict[str, Any]:
     """`row`, whose verdict can be no better than those of the parts that it rests on."""
-    for name in () if row["verdict"] == NOT_TESTABLE else part.given:
+    for name in () if row["verdict"] == NOT_TESTABLE else part.rests_on:
         other = own.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
         if (verdict := jointly([row["verdict"], other])) != row["verdict"]:
             row = row | {"verdict": verdict, "reason": f"{name} is {other}"}

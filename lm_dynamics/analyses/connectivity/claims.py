@@ -25,12 +25,11 @@ from lm_dynamics.pipeline.claims import (
     ClaimPart,
     Measured,
 )
-from lm_dynamics.study.gates import LONG_UNITS
 
 _LAYER, _RANDOM, _CHANCE = "the whole layer", "random groups", "chance"
 _NO_CORE = "no controllers"
-_part = partial(ClaimPart, needs_z=True)
-_on_slow_units = partial(_part, gates=(LONG_UNITS,))
+_part = partial(ClaimPart, z=lambda run: run.fact("z"))
+_on_slow_units = partial(_part, gates=("gate-long",))
 
 
 def _entry(run: Tables, *path: str) -> float:

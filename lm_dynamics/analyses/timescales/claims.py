@@ -127,7 +127,7 @@ def _same_map(
             _CHANCE_MAP,
             {WORD_LSTM: published} if part == name else "",
             _MAPPED,
-            gates=() if part == name else (NGRAM,),  # an untrained model's map is stable too
+            gates=() if part == name else (NGRAM.name,),  # an untrained model's map is stable too
         )
         for measure, part in by_measure.items()
     ]
@@ -162,8 +162,8 @@ PARTS = [
         _UNTRAINED,
         {WORD_LSTM: "0.13", CHAR_LSTM: "under 0.15"},
         _MAPPED,
-        given=("C2-learned",),
-        gates=(LONG_UNITS,),
+        rests_on=("C2-learned",),
+        gates=(LONG_UNITS.name,),
     ),
     ClaimPart(
         "C2-learned",
@@ -187,8 +187,8 @@ PARTS = [
         "the main condition",
         {WORD_LSTM: "most"},
         _MAPPED,
-        given=("C4-reset",),
-        gates=(LONG_UNITS,),
+        rests_on=("C4-reset",),
+        gates=(LONG_UNITS.name,),
     ),
     ClaimPart(
         "C4-reset",
@@ -206,7 +206,7 @@ PARTS = [
         "the same with shuffled context",
         {WORD_LSTM: "a few"},
         _MAPPED,
-        gates=(LONG_UNITS,),
+        gates=(LONG_UNITS.name,),
     ),
     ClaimPart("C9a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, "as in the LSTM", GRUS),
     ClaimPart("C9b", "share of short units", _SHORT, _MOST, _UNTRAINED, "most", GRUS),
@@ -218,8 +218,8 @@ PARTS = [
         _UNTRAINED,
         "few",
         GRUS,
-        given=("C2-learned",),
-        gates=(LONG_UNITS,),
+        rests_on=("C2-learned",),
+        gates=(LONG_UNITS.name,),
     ),
     ClaimPart(
         "C9d",
@@ -229,6 +229,6 @@ PARTS = [
         "an LSTM that is otherwise the same",
         "more than the LSTM",
         GRUS,
-        against_lstm=True,
+        against_lstm="C2a",
     ),
 ]
