@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.outputs import CONFIG, METRICS, SUMMARY
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.summary import Record
+from lm_dynamics.core.summary import About, Record
 from lm_dynamics.core.tables import Files
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -60,6 +59,11 @@ class Tables(Mapping[Any, Any]):
     def config(self) -> dict[str, Any]:
         return self.get(CONFIG) or {}
 
+    @property
+    def about(self) -> About:
+        """The entries of summary.json that belong to no one analysis."""
+        return About.of(self.get(SUMMARY, {}))
+
     def record(self, kind: type[RecordT]) -> RecordT | None:
         """That part of summary.json, if it is there."""
         return kind.within(self.get(SUMMARY, {}))
@@ -80,8 +84,8 @@ class Tables(Mapping[Any, Any]):
     def rows(self, table: Table, /, *filled: str, **equal: Any) -> pd.DataFrame:
         """The rows that have a value in each `filled` column, and match `equal`."""
         if table.file not in self._checked:
-            found = self.tables.get(table.file)
-            self._checked[table.file] = _no_rows(table) if found is None else table.checked(found)
+            stored = self.tables.get(table.file)
+            self._checked[table.file] = _no_rows(table) if stored is None else table.checked(stored)
         rows = self._checked[table.file]
         for name in (name for name in (*filled, *equal) if name not in rows):
             if not any(column.among([name]) for column in table.columns):
@@ -107,20 +111,18 @@ class Tables(Mapping[Any, Any]):
 
     @property
     def kind(self) -> str:
-        return self.fact("kind") or ("analysis" if UNITS in self else "training")
+        return self.about.kind
 
     @property
     def training_config(self) -> dict[str, Any]:
         """The settings of this run, or of the run that the analysed checkpoint came from."""
-        return self.config if self.kind == "training" else self.fact("trained_with") or {}
+        return self.config if self.kind == "training" else self.about.trained_with or {}
 
     @property
     def training_finished(self) -> bool:
         """True unless the folder says otherwise."""
-        return self.fact("status" if self.kind == "training" else "training_status") in (
-            None,
-            "finished",
-        )
+        status = self.about.status if self.kind == "training" else self.about.training_status
+        return status in (None, "finished")
 
     @property
     def is_recurrent(self) -> bool:
@@ -130,11 +132,11 @@ class Tables(Mapping[Any, Any]):
     @property
     def token_name(self) -> str:
         """What positions and timescales are counted in."""
-        return {"word": "words", "char": "characters"}.get(self.fact("level"), "tokens")
+        return {"word": "words", "char": "characters"}.get(self.about.level or "", "tokens")
 
     @property
     def studied_layer(self) -> int:
-        return int(self.fact("layer") or 0)
+        return self.about.layer
 
     @cached_property
     def metric_curves(self) -> dict[CurveKey, pd.Series]:
@@ -167,6 +169,6 @@ class Tables(Mapping[Any, Any]):
 
     def metric_groups(self, metric: str) -> list[str]:
         """The groups of `metric`, the built-in taggers first."""
-        found = {key[2] for key in self.metric_curves if key[0] == metric}
-        first = [tagger for tagger in ("pos", "next_pos", "topic") if tagger in found]
-        return first + sorted(found.difference(first))
+        groups = {key[2] for key in self.metric_curves if key[0] == metric}
+        first = [tagger for tagger in ("pos", "next_pos", "topic") if tagger in groups]
+        return first + sorted(groups.difference(first))

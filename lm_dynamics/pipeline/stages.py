@@ -193,6 +193,7 @@ def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
     """Those that can be run, each having read and checked its input."""
     network, level = last.model.network, last.model.tokenizer.level
     widths = [width for site, width in network.sites.items() if site.name == last.plan.state]
+    last.summary.update(kind="analysis", state=last.plan.state, snapshots=list(last.steps))
     last.summary.update(level=level, cell=network.kind, widths=widths, layer=last.plan.layer)
     if network.max_context:
         last.summary["max_context"] = network.max_context
