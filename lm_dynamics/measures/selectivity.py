@@ -55,10 +55,10 @@ def without_word_means(values: Tensor, types: Tensor) -> Tensor:
     return values - (sums / counts[:, None])[types]
 
 
-class Effects(NamedTuple):
-    own: Tensor  # (units, features)
+class Shifts(NamedTuple):
+    real: Tensor  # (units, features)
     largest: Tensor  # (shifts, features): in size, over the units; shift 0 is the real pairing
-    error: Tensor  # the standard error of `own`, with passages as the trials
+    error: Tensor  # the standard error of `real`, with passages as the trials
 
 
 class Labels:
@@ -80,7 +80,7 @@ class Labels:
             for each in (weights, without_word_means(weights, types))
         ]
 
-    def compare(self, states: NDArray[np.floating], within: bool) -> tuple[Tensor, list[Effects]]:
+    def compare(self, states: NDArray[np.floating], within: bool) -> tuple[Tensor, list[Shifts]]:
         """Of (units, samples): the rank correlations, the effects, and those `within` words.
 
         The last is what remains of each effect when each word's mean rank is taken out.
@@ -91,18 +91,17 @@ class Labels:
         deviations = ranks.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
         scale, by_sample = torch.where(self._binary, 1.0, deviations), ranks.T.contiguous()
         views = [by_sample, *([without_word_means(by_sample, self._types)] if within else [])]
-        found = []
+        shifts = []
         for view, labels in zip(views, self._spectra, strict=False):
             # A product of spectra gives every circular shift for the price of two.
             shifted = torch.fft.irfft(self._spectrum(view).mT @ labels, self._passages, dim=0)
             effects = (shifted / scale).clamp(-1, 1)
-            found.append(
-                Effects(
-                    effects[0].clone(), effects.abs().amax(1), self._error(view, deviations, scale)
-                )
-            )
-        correlations = found[0].own * torch.where(self._binary, self._deviations / deviations, 1.0)
-        return correlations.clamp(-1, 1), found
+            error = self._error(view, deviations, scale)
+            shifts.append(Shifts(effects[0].clone(), effects.abs().amax(1), error))
+        correlations = shifts[0].real * torch.where(
+            self._binary, self._deviations / deviations, 1.0
+        )
+        return correlations.clamp(-1, 1), shifts
 
     def _error(self, ranks: Tensor, deviations: Tensor, scale: Tensor) -> Tensor:
         """By the delta method: an effect is a covariance, over one variance or two deviations."""

@@ -10,7 +10,8 @@ import wandb
 from lm_dynamics.analyses.ablation.tables import ABLATION
 from lm_dynamics.analyses.effects.tables import UNIT_EFFECTS
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
-from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS, pair_groups
+from lm_dynamics.analyses.pairs.control import pair_groups
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS
 from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITY
 from lm_dynamics.analyses.timescales.maps import layer_row
 from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, CORRELATIONS, LAYERS, UNITS

@@ -39,7 +39,7 @@ def test_effects_under_every_shift_are_those_of_scipy():
             for shift in range(7)
         ]
     )
-    assert plain.own.numpy() == pytest.approx(expected[0], abs=1e-5)
+    assert plain.real.numpy() == pytest.approx(expected[0], abs=1e-5)
     assert plain.largest.numpy() == pytest.approx(np.abs(expected).max(1), abs=1e-5)
     for unit, x in enumerate(states):
         spearman = [stats.spearmanr(x, y).statistic for y in labels]
@@ -48,7 +48,7 @@ def test_effects_under_every_shift_are_those_of_scipy():
         rest = ranks - ranks.groupby(types).transform("mean")
         lead = rest[labels[0] == 1].mean() - rest[labels[0] == 0].mean()
         graded = (rest * stats.zscore(stats.rankdata(labels[1]))).mean() / ranks.std(ddof=0)
-        assert within.own[unit].numpy() == pytest.approx([2 * lead / 210, graded], abs=1e-5)
+        assert within.real[unit].numpy() == pytest.approx([2 * lead / 210, graded], abs=1e-5)
 
 
 def slow(rng, rows, size):
@@ -92,6 +92,6 @@ def test_an_effects_standard_error_is_its_spread_over_samples():
         (found,) = Labels(values, [False, True], types, 64).compare(
             (slow / 2 + noise)[None], False
         )[1]
-        effects.append(found.own[0].numpy())
+        effects.append(found.real[0].numpy())
         errors.append(found.error[0].numpy())
     assert np.mean(errors, 0) == pytest.approx(np.std(effects, 0), rel=0.25)

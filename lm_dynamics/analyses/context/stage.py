@@ -11,11 +11,11 @@ from scipy.optimize import isotonic_regression
 
 from lm_dynamics.analyses.context.settings import ContextSettings
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
-from lm_dynamics.analyses.features.labels import Indices, RunningText
 from lm_dynamics.measures.passages import passage_estimate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 from lm_dynamics.text.english import WORD_CLASSES
+from lm_dynamics.text.running import Indices, RunningText
 
 _TARGETS = 16
 _PASSAGES, _LARGE_MODELS_PASSAGES, _LARGE = 96, 24, 5_000_000  # the last counts parameters

@@ -1,7 +1,7 @@
 """The single units that minimal pairs depend on, after Lakretz et al. (2019)."""
 
 from lm_dynamics.analyses.effects.settings import EffectSettings
-from lm_dynamics.analyses.effects.tables import TABLES
+from lm_dynamics.analyses.effects.tables import TABLES, EffectSummary
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -9,6 +9,7 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
     tables=TABLES,
+    records=[EffectSummary],
     settings=[EffectSettings],
     is_function=True,
 )

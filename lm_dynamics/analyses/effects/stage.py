@@ -7,20 +7,23 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.analyses.effects import sweep
+from lm_dynamics.analyses.effects.settings import EffectSettings
 from lm_dynamics.analyses.effects.tables import (
     EFFECTS_OVER_TRAINING,
     UNIT_EFFECTS,
     UNIT_PATCHES,
     UNIT_TRACES,
+    EffectSummary,
 )
+from lm_dynamics.analyses.pairs.control import pair_groups
 from lm_dynamics.analyses.pairs.stage import Pairs
-from lm_dynamics.analyses.pairs.tables import PAIRS, pair_groups
+from lm_dynamics.analyses.pairs.tables import PAIRS
 from lm_dynamics.measures.effects import wilson
 from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import ReadPair
 from lm_dynamics.models.patching import FURTHEST, find_donors, patched
-from lm_dynamics.models.protocol import Site, gathered
+from lm_dynamics.models.protocol import Network, Site, gathered
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 
 _MOST_FOLLOWED = 12  # confirmed units, the most harmful first
@@ -36,12 +39,7 @@ class Effects(Stage):
     """The last snapshot is swept first, so that its confirmed units can be followed from step 0."""
 
     needs = ("readout",)
-    gives = (
-        UNIT_EFFECTS,
-        EFFECTS_OVER_TRAINING,
-        UNIT_TRACES,
-        UNIT_PATCHES,
-    )
+    gives = (UNIT_EFFECTS, EFFECTS_OVER_TRAINING, UNIT_TRACES, UNIT_PATCHES)
     every_snapshot, remembers = True, False
 
     def __init__(self, pairs: Pairs) -> None:
@@ -66,17 +64,17 @@ class Effects(Stage):
             with self._last.timed("effects"):
                 self._table = self._sweep(self._last)
                 self._followed = _followed(self._last, self._table)
-        given: dict[Any, Any] = {UNIT_EFFECTS: self._table} if job.is_last else {}
+        tables: dict[Any, Any] = {UNIT_EFFECTS: self._table} if job.is_last else {}
         with job.timed("effects"):
             if self._followed and job.steps:
-                given[EFFECTS_OVER_TRAINING] = list(self._at_step(job))
+                tables[EFFECTS_OVER_TRAINING] = list(self._at_step(job))
             if self._followed and job.is_last:
-                given[UNIT_TRACES] = list(self._traces(job))
-                given[UNIT_PATCHES] = list(self._patches(job, self._table))
-        return given
+                tables[UNIT_TRACES] = list(self._traces(job))
+                tables[UNIT_PATCHES] = list(self._patches(job, self._table))
+        return tables
 
     def _sweep(self, job: Job) -> pd.DataFrame:
-        network, settings = job.model.network, job.plan.settings
+        network, settings = job.model.network, job.plan.settings_of(EffectSettings)
         self._sample, counts = sweep.affordable(job, self._whole, self._live)
         held = sweep.silencing(job, self._sample)
         units = sweep.choose_units(job, self._sample, self._live, counts, held)
@@ -93,13 +91,13 @@ class Effects(Stage):
                 f"the {existing:,} live units were silenced: in each layer, half for the harm that "
                 "a gradient predicts, and half at random. analysis.effect_budget=null sweeps all."
             )
-        if small := sum(len(own) < _FEWEST_PAIRS for own in self._sample.cells.values()):
+        if small := sum(len(each) < _FEWEST_PAIRS for each in self._sample.cells.values()):
             job.note(
                 f"{small:,} of the conditions have under {_FEWEST_PAIRS} different pairs, which "
                 "is seldom enough to confirm a unit."
             )
-        job.summary["effects"] = {"held_at": job.held_at, "site": next(iter(units)).name}
-        job.summary["effects"] |= {"pairs": pairs, "swept_units": swept, "units": existing}
+        sizes = {"pairs": pairs, "swept_units": swept, "units": existing}
+        job.record(EffectSummary(held_at=job.held_at, site=next(iter(units)).name, **sizes))
         clear = self._clear_tasks(job)
         return sweep.sweep(network, self._sample, units, held, settings.effect_drop, clear)
 
@@ -114,12 +112,12 @@ class Effects(Stage):
         network, sample = job.model.network, self._sample
         intact = margins(network, sample.rows)[0]
         above_chance = sample.above_chance(
-            intact, job.plan.settings.effect_drop, self._clear_tasks(job)
+            intact, job.plan.settings_of(EffectSettings).effect_drop, self._clear_tasks(job)
         )
         variants = [{site: [unit]} for site, unit in self._followed]
         silenced = margins(network, sample.rows, sweep.silencing(job, sample).of(network, variants))
-        for cell, own in sample.split(np.vstack([intact, silenced])).items():
-            before, *afters = own[:, own.shape[1] // 2 :]
+        for cell, both in sample.split(np.vstack([intact, silenced])).items():
+            before, *afters = both[:, both.shape[1] // 2 :]
             for (site, unit), after, whole in zip(self._followed, afters, silenced, strict=True):
                 yield _place(site, unit, cell) | {
                     "accuracy": np.mean(after > 0),
@@ -139,21 +137,18 @@ class Effects(Stage):
         network = job.model.network
         for cell, pairs, units in self._cells():
             # A unit's gates are the other sites of a recurrent layer.
-            sites = {
-                own: [own] if network.has_positions else _alike(network.sites, own)
-                for own, _ in units
-            }
+            sites = {s: [s] if network.has_positions else _alike(network, s) for s, _ in units}
             rows = [pair.rows[0] for pair in pairs]
             read = gathered(network.activations(rows, [s for some in sites.values() for s in some]))
             starts = np.cumsum([0, *map(len, rows)])
             for position, word, having in _positions(pairs, last=0):
                 at = [starts[n] + pairs[n].read_by(pairs[n].fork + position) for n in having]
                 where = {"position": position, "word": word, "sentences": len(at)}
-                for own, unit in units:
-                    for site in sites[own]:
+                for swept, unit in units:
+                    for site in sites[swept]:
                         mean, low, high = estimate(read[site][at, unit].cpu().numpy())
-                        found = {"site": site.name, "mean": mean, "ci_low": low, "ci_high": high}
-                        yield _place(own, unit, cell) | where | found
+                        trace = {"site": site.name, "mean": mean, "ci_low": low, "ci_high": high}
+                        yield _place(swept, unit, cell) | where | trace
 
     def _patches(self, job: Job, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
         confirmed, rng, controls = table[table["confirmed"]], job.rng("patched units"), []
@@ -172,39 +167,39 @@ class Effects(Stage):
             for position, word, _ in _positions(pairs, last=-1):
                 here = rows[rows["position"] == position]
                 for number, (site, unit) in enumerate(units if len(here) else []):
-                    own = here[here["variant"] == number]
+                    trials = here[here["variant"] == number]
                     others = [n for n, each in enumerate(variants) if each[0] == site]
                     others = [n for n in others if n >= len(units)]
-                    flipped, low, high = map(float, wilson(own["flipped"].sum(), len(own)))
+                    flipped, low, high = map(float, wilson(trials["flipped"].sum(), len(trials)))
                     yield _place(site, unit, cell) | {
                         "position": position,
                         "word": word,
-                        "pairs": len(own),
+                        "pairs": len(trials),
                         "flipped": flipped,
                         "ci_low": low,
                         "ci_high": high,
-                        "margin_change": (own["patched"] - own["margin"]).mean(),
+                        "margin_change": (trials["patched"] - trials["margin"]).mean(),
                         "control": here.loc[here["variant"].isin(others), "flipped"].mean(),
                     }
 
 
 def _followed(job: Job, table: pd.DataFrame) -> Followed:
-    sites, found = sweep.swept_sites(job), Followed()
+    sites, followed = sweep.swept_sites(job), Followed()
     confirmed = table[table["confirmed"]].sort_values("change", kind="stable")
     for row in confirmed.to_dict("records"):
-        found.setdefault((sites[row["layer"]], row["unit"]), []).append(row["task"])
-    if len(found) > _MOST_FOLLOWED:
+        followed.setdefault((sites[row["layer"]], row["unit"]), []).append(row["task"])
+    if len(followed) > _MOST_FOLLOWED:
         job.note(
-            f"Of the {len(found):,} confirmed units, the {_MOST_FOLLOWED} with the largest effects "
-            "were traced, patched and followed over training."
+            f"Of the {len(followed):,} confirmed units, the {_MOST_FOLLOWED} with the largest "
+            "effects were traced, patched and followed over training."
         )
-    return dict(list(found.items())[:_MOST_FOLLOWED])
+    return dict(list(followed.items())[:_MOST_FOLLOWED])
 
 
-def _alike(sites: Any, own: Site) -> list[Site]:
+def _alike(network: Network, swept: Site) -> list[Site]:
     """The sites of a layer that have a value for each of its units."""
-    alike = [site for site in sites if site.layer == own.layer and site.name != "projected"]
-    return [site for site in alike if sites[site] == sites[own]]
+    alike = [site for site, width in network.sites.items() if width == network.sites[swept]]
+    return [site for site in alike if site.layer == swept.layer and site.name != "projected"]
 
 
 def _positions(pairs: list[ReadPair], last: int) -> Iterator[tuple[int, str, list[int]]]:
@@ -225,4 +220,6 @@ def _place(site: Site, unit: int, cell: sweep.Cell) -> dict[str, Any]:
 
 def stages(job: Job) -> Iterator[Stage]:
     if job.plan.asks_for("effects", is_usual=False):
-        yield Effects(job.stage(Pairs))
+        if not (scoring := [stage for stage in job.stages if isinstance(stage, Pairs)]):
+            yield from (scoring := [Pairs(None)])
+        yield Effects(*scoring)

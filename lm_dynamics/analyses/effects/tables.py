@@ -1,8 +1,11 @@
 """The tables of units' effects on minimal pairs."""
 
-from lm_dynamics.analyses.pairs.tables import _CELL
+from typing import ClassVar
+
+from lm_dynamics.analyses.pairs.tables import CELL
 from lm_dynamics.core.columns import LAYER, STEP, UNIT, interval
 from lm_dynamics.core.schema import Column, Table
+from lm_dynamics.core.summary import Record
 
 _POSITION = [
     Column("position", int, "in words; 0 is the first word at which a pair's sentences differ"),
@@ -20,7 +23,7 @@ UNIT_EFFECTS = Table(
     [
         LAYER,
         UNIT,
-        *_CELL,
+        *CELL,
         Column("accuracy", float, "with the unit silenced, on both halves of the swept pairs"),
         _CHANGE,
         Column("z", float, "the z-score of `change` among the layer's swept units"),
@@ -49,7 +52,7 @@ EFFECTS_OVER_TRAINING = Table(
         STEP,
         LAYER,
         UNIT,
-        *_CELL,
+        *CELL,
         Column("accuracy", float, "with the unit silenced"),
         _CHANGE,
         _MARGIN,
@@ -63,7 +66,7 @@ UNIT_TRACES = Table(
     [
         LAYER,
         UNIT,
-        *_CELL,
+        *CELL,
         Column("site", str, "a state or a gate, such as `cell` or `forget`"),
         *_POSITION,
         Column("sentences", int, "how many sentences have a word there"),
@@ -77,7 +80,7 @@ UNIT_PATCHES = Table(
     [
         LAYER,
         UNIT,
-        *_CELL,
+        *CELL,
         *_POSITION,
         Column("pairs", int, "how many pairs have such a donor sentence and are right when intact"),
         Column("flipped", float, "the share of those that the patch makes wrong"),
@@ -91,3 +94,18 @@ UNIT_PATCHES = Table(
     ],
 )
 TABLES = [UNIT_EFFECTS, EFFECTS_OVER_TRAINING, UNIT_TRACES, UNIT_PATCHES]
+
+
+class EffectSummary(Record):
+    key: ClassVar[str] = "effects"
+
+    held_at: str
+    """What a silenced unit was held at: `zero` or `mean`."""
+    site: str
+    """The state that was silenced."""
+    pairs: int
+    """On how many pairs each unit was silenced."""
+    swept_units: int
+    """How many units were silenced."""
+    units: int
+    """How many are live."""

@@ -1,7 +1,7 @@
 """What each unit tracks."""
 
 from lm_dynamics.analyses.features.settings import FeatureSettings
-from lm_dynamics.analyses.features.tables import TABLES
+from lm_dynamics.analyses.features.tables import TABLES, FeatureSummary
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -9,6 +9,7 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
     tables=TABLES,
+    records=[FeatureSummary],
     settings=[FeatureSettings],
     is_function=True,
 )

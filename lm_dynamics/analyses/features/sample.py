@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lm_dynamics.analyses.features.labels import Indices, RunningText, Values
+from lm_dynamics.analyses.features.labels import Values
 from lm_dynamics.measures.selectivity import Labels
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.text.codec import EncodedText
+from lm_dynamics.text.running import Indices, RunningText
 
 PASSAGES = 64
 """Also the number of shifts, so the chance of any false `selective` is 1 in this many."""

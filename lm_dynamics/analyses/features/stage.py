@@ -11,13 +11,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lm_dynamics.analyses.features.labels import RunningText, Values, label_features
+from lm_dynamics.analyses.features.labels import Values, label_features, text_features
 from lm_dynamics.analyses.features.sample import PASSAGES, SHORTEST, Family, Sample
+from lm_dynamics.analyses.features.settings import FeatureSettings
 from lm_dynamics.analyses.features.tables import (
     FEATURE_SCORES,
     FEATURES_OVER_TRAINING,
     UNIT_FEATURES,
     UNIT_PASSAGES,
+    FeatureSummary,
 )
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.downloads import resolve
@@ -30,6 +32,7 @@ from lm_dynamics.pipeline.stages import Given, Job, Stage
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.formats.labelled import Annotated, read_labelled, read_treebank
+from lm_dynamics.text.running import RunningText
 
 _MOST_STATES = 2**26  # values held at once; if the layers have more, the text is read again
 _RANKED_VALUES = 2**19  # so that a CPU's cache holds them
@@ -58,7 +61,7 @@ class Features(Stage):
             files = list(self._files(job))
             text = RunningText(job.material.text.documents)
             if sample := self._sample(job, text, "the text"):
-                features = text.features(places := sample.places.ravel())
+                features = text_features(text, places := sample.places.ravel())
                 if not any(name == "pos" for _, name, _ in files):
                     if tags := text.tags(places):
                         features |= label_features("pos", tags)
@@ -72,13 +75,14 @@ class Features(Stage):
                 job.plan.expect(f"file of {name} labels", crc32(path.read_bytes()))
                 self._add_file(job, path.name, sentences)
         if self._samples:
-            job.summary["features"] = {
-                "state": job.plan.state,
-                "passages": PASSAGES,
-                "words": self._samples[0][0].places.size,
-                "false_positive_rate": 1 / PASSAGES,
-                "measured_on": self._sources,
-            }
+            about = FeatureSummary(
+                state=job.plan.state,
+                passages=PASSAGES,
+                words=self._samples[0][0].places.size,
+                false_positive_rate=1 / PASSAGES,
+                measured_on=self._sources,
+            )
+            job.record(about)
 
     def _files(self, job: Job) -> Iterator[tuple[Path, str, list[Annotated]]]:
         probes = self._probes
@@ -94,8 +98,8 @@ class Features(Stage):
             elif name == "pos":
                 yield path, name, read_treebank(path, probes.encoding)
             else:
-                found = read_labelled(path, probes.labels[name].column, probes.encoding)
-                yield path, name, [(sentence, {name: labels}) for sentence, labels in found]
+                sentences = read_labelled(path, probes.labels[name].column, probes.encoding)
+                yield path, name, [(sentence, {name: labels}) for sentence, labels in sentences]
 
     def _add_file(self, job: Job, name: str, sentences: Sequence[Annotated]) -> None:
         try:
@@ -109,14 +113,14 @@ class Features(Stage):
         kept = [each for each in sentences if each[0] in readable]
         features: dict[str, Values] = {}
         for column in sentences[0][1]:
-            values = np.array([label for _, own in kept for label in own[column]], object)
+            values = np.array([label for _, labels in kept for label in labels[column]], object)
             features |= label_features(column, values[sample.places.ravel()].tolist())
         self._add(job, sample, features, name)
         if (rate := np.mean([each.unknown_rate for each in sample.encoded])) > MOST_UNKNOWN:
             warn(f"The model reads {rate:.0%} of {name} as unknown, so its features say little.")
 
     def _sample(self, job: Job, text: RunningText, name: str) -> Sample | None:
-        sample = Sample.of(text, job.model, job.plan.settings.feature_words)
+        sample = Sample.of(text, job.model, job.plan.settings_of(FeatureSettings).feature_words)
         if sample is None:
             job.note(
                 f"Unit features were not measured on {name}: their control needs {PASSAGES} "
@@ -143,10 +147,8 @@ class Features(Stage):
             return {}
         with job.timed("features"):
             if not job.is_last:
-                scores = FEATURE_SCORES
-                self._earlier[job.step] = job.kept(
-                    "features", lambda: self._measure(job)[0][scores]
-                )
+                scores = job.kept("features", lambda: self._measure(job)[0][FEATURE_SCORES])
+                self._earlier[job.step] = scores
                 return {}
             rows, extremes = self._measure(job)
             if (rows := rows[~rows.pop("is_dead")]).empty:
@@ -154,17 +156,14 @@ class Features(Stage):
                 return {}
             order = _by_interest(rows, job.tables.get(UNITS.file))
             quoted = _quoted(self._samples[0][0], extremes, order.head(_MOST_QUOTED_UNITS))
-            given = {
-                UNIT_FEATURES: rows.reset_index(drop=True),
-                UNIT_PASSAGES: quoted,
-            }
+            tables = {UNIT_FEATURES: rows.reset_index(drop=True), UNIT_PASSAGES: quoted}
             if job.steps:
                 followed = _followed(rows, order)
-                given[FEATURES_OVER_TRAINING] = pd.concat(
+                tables[FEATURES_OVER_TRAINING] = pd.concat(
                     followed[_PAIR].join(each[FEATURE_SCORES]).assign(step=step)
                     for step, each in (self._earlier | {job.step: rows}).items()
                 )
-            return given
+            return tables
 
     def _untrained_controls(self, job: Job) -> dict[Any, float]:
         """They depend on the model's shape alone, so a series needs them once."""
@@ -180,13 +179,10 @@ class Features(Stage):
                         _compare(some, f, False)[0].assign(layer=site.layer) for f in families
                     ]
         tests = sum(widths) * len(self._sources)
+        effects = pd.concat(parts).groupby(["layer", "feature", "measure"])["effect"]
         return {
-            (layer, feature): untrained_control(
-                own["effect"].to_numpy(float), measure == "auc", tests
-            )
-            for (layer, feature, measure), own in pd.concat(parts).groupby(
-                ["layer", "feature", "measure"]
-            )
+            (layer, feature): untrained_control(effect.to_numpy(float), measure == "auc", tests)
+            for (layer, feature, measure), effect in effects
         }
 
     def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[tuple[Tensor, Tensor]]]]:
@@ -245,8 +241,8 @@ def _layers(model: LanguageModel, state: str, sample: Sample) -> Iterator[tuple[
 def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame, Tensor]:
     """A row for each unit and feature, and the largest effects: (1 or 2, shifts, features)."""
     some = states.split(max(16, _RANKED_VALUES // len(states)), dim=1)
-    found = [family.labels.compare(x[family.words].T.contiguous().numpy(), within) for x in some]
-    correlations, effects = zip(*found, strict=True)
+    scores = [family.labels.compare(x[family.words].T.contiguous().numpy(), within) for x in some]
+    correlations, effects = zip(*scores, strict=True)
     units, features = np.indices((states.shape[1], len(family.names))).reshape(2, -1)
     columns = {
         "unit": units,
@@ -258,18 +254,18 @@ def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame
     }
     largest = []
     for name, parts in zip(("effect", "within"), zip(*effects, strict=True), strict=False):
-        columns[name] = torch.cat([part.own for part in parts]).flatten().numpy()
+        columns[name] = torch.cat([part.real for part in parts]).flatten().numpy()
         largest.append(torch.stack([part.largest for part in parts]).amax(0))
     return pd.DataFrame(columns), torch.stack(largest)
 
 
 def _extremes(states: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each unit's highest and lowest values, no two from one passage, and their words' numbers."""
-    by_passage, found = states.view(PASSAGES, -1, states.shape[1]), []
+    by_passage, ends = states.view(PASSAGES, -1, states.shape[1]), []
     for is_highest, (values, words) in ((True, by_passage.max(1)), (False, by_passage.min(1))):
         values, passages = values.topk(_EXAMPLES, dim=0, largest=is_highest)
-        found.append((values, passages * by_passage.shape[1] + words.gather(0, passages)))
-    return found
+        ends.append((values, passages * by_passage.shape[1] + words.gather(0, passages)))
+    return ends
 
 
 def _by_interest(rows: pd.DataFrame, units: pd.DataFrame | None) -> pd.DataFrame:

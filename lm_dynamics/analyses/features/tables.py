@@ -1,7 +1,10 @@
 """The tables on unit features."""
 
+from typing import ClassVar
+
 from lm_dynamics.core.columns import LAYER, STEP, UNIT, interval
 from lm_dynamics.core.schema import Column, Table
+from lm_dynamics.core.summary import Record
 
 _FEATURE = Column("feature", str, "such as `inside_quotes`, `sentence_position` or `pos=NOUN`")
 _SCORES = [
@@ -65,3 +68,18 @@ FEATURES_OVER_TRAINING = Table(
     [STEP, LAYER, UNIT, _FEATURE, *_SCORES],
 )
 TABLES = [UNIT_FEATURES, UNIT_PASSAGES, FEATURES_OVER_TRAINING]
+
+
+class FeatureSummary(Record):
+    key: ClassVar[str] = "features"
+
+    state: str
+    """The state that was compared with the features."""
+    passages: int
+    """How many were read of each text."""
+    words: int
+    """How many were scored in the first text."""
+    false_positive_rate: float
+    """The most that the chance of any false `selective` in a snapshot can be."""
+    measured_on: dict[str, str]
+    """For each feature, `the text` or the name of a file."""

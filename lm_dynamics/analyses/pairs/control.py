@@ -2,9 +2,10 @@
 
 import pandas as pd
 
-from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS, pair_groups
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import holds_since
+from lm_dynamics.text.pairs import NO_CONDITION
 
 
 def pair_curves(run: Tables, column: str = "accuracy") -> pd.DataFrame:
@@ -40,3 +41,18 @@ def clear_since(run: Tables, group: str = "all") -> int | None:
     """The step from which the lead stays clear."""
     rows = against_control(run, group)
     return holds_since(rows.index, rows["clear"])
+
+
+def pair_groups(rows: pd.DataFrame, column: str = "accuracy") -> dict[str, float]:
+    """One step of pairs.csv as the groups of `pair_accuracy`: `all`, TASK and TASK/CONDITION.
+
+    A task's conditions count equally, and so do the tasks. Only tasks have a threshold.
+    """
+    rows = rows.dropna(subset="accuracy")
+    tasks = rows.groupby("task", sort=False)[column].mean()
+    groups = {str(task): value for task, value in tasks.items()}
+    if column == "threshold":
+        return groups
+    for row in rows[rows["condition"] != NO_CONDITION].to_dict("records"):
+        groups[f"{row['task']}/{row['condition']}"] = row[column]
+    return groups | {"all": tasks.mean()}

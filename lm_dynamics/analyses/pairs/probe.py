@@ -7,7 +7,8 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, pair_groups
+from lm_dynamics.analyses.pairs.control import pair_groups
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.effects import wilson
 from lm_dynamics.measures.preference import Choice, Design

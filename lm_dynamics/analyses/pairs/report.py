@@ -14,13 +14,14 @@ from lm_dynamics.analyses.pairs.control import (
     clear_tasks,
     pair_curves,
 )
-from lm_dynamics.analyses.pairs.tables import NO_CONDITION, PAIRS
+from lm_dynamics.analyses.pairs.tables import PAIRS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, step_axis
 from lm_dynamics.report.gains import Gain
 from lm_dynamics.report.wording import MISSING, count, counted, known, listed, percent
+from lm_dynamics.text.pairs import NO_CONDITION
 
 _COLOURS = [shade for shade in look.PALETTE if shade != look.INK]
 _MOST_PANELS = 6

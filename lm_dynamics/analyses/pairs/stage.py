@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lm_dynamics.analyses.pairs.probe import PairScorer
 from lm_dynamics.analyses.pairs.settings import PairSettings
-from lm_dynamics.analyses.pairs.tables import PAIRS
+from lm_dynamics.analyses.pairs.tables import PAIRS, PairSummary
 from lm_dynamics.core.errors import warn
 from lm_dynamics.models.pairs import PairSet, TooFewWordsError
 from lm_dynamics.pipeline.stages import Given, Job, Stage
@@ -31,14 +31,14 @@ class Pairs(Stage):
             return
         job.plan.expect("set of minimal pairs", [each.pair for each in pairs.pairs])
         self.scorer = PairScorer(pairs)
-        job.summary["pairs"] = about = pairs.summary
+        job.record(about := PairSummary(**pairs.summary))
         if skipped := [pair.skipped for pair in pairs.pairs if pair.skipped]:
             sentence = (
                 f"{len(skipped):,} of the {len(pairs.pairs):,} minimal pairs were skipped "
                 f"(the first: {skipped[0]})."
             )
-            (warn if len(skipped) > about["pairs"] else job.note)(sentence)
-        if unknown := about["with_unknown_words"]:
+            (warn if len(skipped) > about.pairs else job.note)(sentence)
+        if unknown := about.with_unknown_words:
             job.note(f"{unknown:,} of the scored pairs have an unknown word in both sentences.")
 
     def run(self, job: Job) -> Given:
@@ -49,6 +49,5 @@ class Pairs(Stage):
 
 
 def stages(job: Job) -> Iterator[Stage]:
-    source, asks_for = job.plan.settings_of(PairSettings).pairs, job.plan.asks_for
-    if source or asks_for("pairs") or asks_for("effects", is_usual=False):
+    if (source := job.plan.settings_of(PairSettings).pairs) or job.plan.asks_for("pairs"):
         yield Pairs(source)

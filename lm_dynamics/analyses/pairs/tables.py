@@ -1,25 +1,25 @@
 """The tables on minimal pairs."""
 
-import pandas as pd
+from typing import ClassVar
 
 from lm_dynamics.core.columns import STEP, interval
 from lm_dynamics.core.schema import Column, Table
+from lm_dynamics.core.summary import Record
 
-NO_CONDITION = "all"
 PAIR_ACCURACY = "pair_accuracy"
 PAIR_CONTROLS = {"accuracy": "", "control": "context_free", "threshold": "threshold"}
 """Columns of pairs.csv, each with its `control` in that metric's rows of metrics.csv."""
 
-_CELL = [
+CELL = [
     Column("task", str, "what the pairs test; by default, the name of their file"),
-    Column("condition", str, f"a kind of pair within the task, or `{NO_CONDITION}`"),
+    Column("condition", str, "a kind of pair within the task, or `all`"),
 ]
 PAIRS = Table(
     "pairs.csv",
     "Accuracy on minimal pairs, for each snapshot, task and condition. Intervals are Wilson's.",
     [
         STEP,
-        *_CELL,
+        *CELL,
         Column("pairs", int, "how many pairs were scored"),
         Column("skipped", int, "how many others were not, as when a differing word is unknown"),
         Column(
@@ -39,20 +39,17 @@ PAIRS = Table(
     ],
 )
 
-
-def pair_groups(rows: pd.DataFrame, column: str = "accuracy") -> dict[str, float]:
-    """One step of pairs.csv as the groups of `pair_accuracy`: `all`, TASK and TASK/CONDITION.
-
-    A task's conditions count equally, and so do the tasks. Only tasks have a threshold.
-    """
-    rows = rows.dropna(subset="accuracy")
-    tasks = rows.groupby("task", sort=False)[column].mean()
-    groups = {str(task): value for task, value in tasks.items()}
-    if column == "threshold":
-        return groups
-    for row in rows[rows["condition"] != NO_CONDITION].to_dict("records"):
-        groups[f"{row['task']}/{row['condition']}"] = row[column]
-    return groups | {"all": tasks.mean()}
-
-
 TABLES = [PAIRS]
+
+
+class PairSummary(Record):
+    key: ClassVar[str] = "pairs"
+
+    built_in: bool
+    """Whether they are the built-in agreement pairs."""
+    pairs: int
+    """How many were scored."""
+    skipped: int
+    """How many others were not."""
+    with_unknown_words: int
+    """How many of those scored have an unknown word in both sentences."""

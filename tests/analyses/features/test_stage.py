@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import lm_dynamics
-from lm_dynamics.analyses.features.labels import RunningText, label_features
+from lm_dynamics.analyses.features.labels import label_features, text_features
 from lm_dynamics.analyses.features.report import findings
 from lm_dynamics.analyses.features.sample import Sample
 from lm_dynamics.analyses.features.stage import Features
@@ -24,6 +24,7 @@ from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.text.formats.labelled import read_treebank
 from lm_dynamics.text.reading import parse_text
+from lm_dynamics.text.running import RunningText
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
@@ -224,7 +225,7 @@ def test_quotes_and_brackets_are_open_from_their_marks_until_the_paragraph_ends(
 
 def test_positions_count_words_from_each_start(toy_documents):
     text = RunningText(toy_documents[:2])
-    found = text.features(np.arange(len(text.words)))
+    found = text_features(text, np.arange(len(text.words)))
     sentences = [s.words for document in toy_documents[:2] for s in document.sentences]
     assert found["sentence_position"].tolist() == [n for s in sentences for n in range(len(s))]
     sizes = [sum(len(s.words) for s in document.sentences) for document in toy_documents[:2]]
