@@ -1,7 +1,7 @@
 """What silencing a group of units costs, after Chien, Zhang & Honey (2021)."""
 
 from lm_dynamics.analyses.ablation.settings import AblationSettings
-from lm_dynamics.analyses.ablation.tables import TABLES
+from lm_dynamics.analyses.ablation.tables import TABLES, AblationSummary
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -9,5 +9,6 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
     tables=TABLES,
+    records=[AblationSummary],
     settings=[AblationSettings],
 )

@@ -1,8 +1,18 @@
-"""The tables of the ablation of groups."""
+"""The tables of the ablation of groups, and its part of the summary."""
+
+from typing import ClassVar
 
 from lm_dynamics.core.columns import LAYER, interval
 from lm_dynamics.core.schema import Column, Table
+from lm_dynamics.core.summary import Record
 
+GROUP_NAMES = {
+    "controller": "controllers",
+    "integrator": "integrators",
+    "slowest": "slowest units",
+    "named": "named units",
+}
+SCORED = {"all": "all tokens", "final": "sentence-final tokens"}
 _ABLATED = [
     Column("group", str, "`controller`, `integrator`, `slowest` or `named`"),
     Column("tokens", str, "which tokens were scored: `all` or `final`"),
@@ -91,3 +101,28 @@ ABLATION_DRAWS = Table(
 
 PASSAGES = Table("passages.jsonl", "A line for each ablation passage: the list of its tokens.")
 TABLES = [ABLATION, ABLATION_DRAWS, PASSAGES]
+
+
+class AblationSummary(Record):
+    key: ClassVar[str] = "ablation"
+
+    layer: int
+    """The layer whose units were silenced."""
+    passages: int
+    """How many were read."""
+    passage_tokens: int
+    """The length of each."""
+    groups: dict[str, list[int]]
+    """The units of each group, by its name."""
+    dead: int | None = None
+    """How many of the layer's units are dead, and so in no random group."""
+    model_gain: float | None = None
+    """Nats a token by which the model beats a uniform guess."""
+    layer_gain: float | None = None
+    """Nats a token by which it beats itself with the whole layer silenced."""
+    held_at: str | None = None
+    """What a silenced unit was held at: `zero` or `mean`."""
+    ranking_passages: int | None = None
+    """On how many passages the groups were ranked."""
+    ranking_tokens: int | None = None
+    """The length of each of those."""

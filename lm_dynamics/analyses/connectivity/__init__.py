@@ -1,7 +1,7 @@
 """Strong projections, controllers and integrators, after Chien, Zhang & Honey (2021)."""
 
 from lm_dynamics.analyses.connectivity.settings import ConnectivitySettings
-from lm_dynamics.analyses.connectivity.tables import TABLES
+from lm_dynamics.analyses.connectivity.tables import TABLES, ConnectivitySummary, Threshold
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -9,5 +9,6 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
     tables=TABLES,
+    records=[Threshold, ConnectivitySummary],
     settings=[ConnectivitySettings],
 )

@@ -1,8 +1,6 @@
 """The connectivity stage, which names controllers and integrators only if they beat chance."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +12,12 @@ from lm_dynamics.analyses.connectivity.tables import (
     PROFILE,
     PROJECTIONS,
     PROJECTIONS_OVER_TRAINING,
+    ConnectivitySummary,
+    Core,
+    DistanceTest,
+    GroupTimescales,
+    MostProjecting,
+    Threshold,
 )
 from lm_dynamics.analyses.connectivity.wiring import (
     Wiring,
@@ -23,7 +27,6 @@ from lm_dynamics.analyses.connectivity.wiring import (
     unit_columns,
     wire,
 )
-from lm_dynamics.analyses.timescales.fits import describe_units
 from lm_dynamics.analyses.timescales.stage import Correlations
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.measures.connectivity import Mask, mds
@@ -41,14 +44,7 @@ class Connectivity(Stage):
     """Fills in the columns of units.csv on connections and roles, at the last snapshot's z."""
 
     needs = ("gate_weights", UNITS)
-    gives = (
-        UNITS,
-        PROJECTIONS,
-        EDGES,
-        PROFILE,
-        CONNECTIONS,
-        PROJECTIONS_OVER_TRAINING,
-    )
+    gives = (UNITS, PROJECTIONS, EDGES, PROFILE, CONNECTIONS, PROJECTIONS_OVER_TRAINING)
     every_snapshot, remembers = True, False
 
     def prepare(self, job: Job) -> None:
@@ -57,29 +53,29 @@ class Connectivity(Stage):
     def run(self, job: Job) -> Given:
         plan, network, units = job.plan, job.model.network, job.tables[UNITS.file]
         studied, layers = units["layer"] == plan.layer, range(len(network.widths))
+        join_gates = plan.settings_of(ConnectivitySettings).join_gates
         with job.timed("connectivity"):
-            wirings = [
-                wire(network, n, self._z, plan.settings.join_gates, _dead(job, n)) for n in layers
-            ]
+            wirings = [wire(network, n, self._z, join_gates, _dead(job, n)) for n in layers]
             units = units.assign(**pd.concat(map(unit_columns, wirings), ignore_index=True))
             wiring = wirings[plan.layer]
             live = units[studied].set_index("unit")[wiring.live]
-            roles = find_roles(wiring, live, plan)
-        units.loc[studied & units["unit"].isin(roles.controllers), "role"] = "controller"
-        units.loc[studied & units["unit"].isin(roles.integrators), "role"] = "integrator"
-        given = {UNITS: units}
+            about = summarise(wiring, live, plan)
+        units.loc[studied & units["unit"].isin(about.controllers), "role"] = "controller"
+        units.loc[studied & units["unit"].isin(about.integrators), "role"] = "integrator"
+        tables = {UNITS: units}
         if job.steps:
-            given[PROJECTIONS_OVER_TRAINING] = wiring.table(wiring.strong.nonzero())
-        if not job.is_last:
-            job.summary["connectivity"] = {"core": roles.core}
-            return given
-        with job.timed("mds"):
-            points, stress = mds(wiring.outgoing[wiring.live])
-        units.loc[units.index[studied][wiring.live], ["map_x", "map_y"]] = points
-        _note_missing_roles(roles, wiring, plan)
-        summary = _summarise(roles, wiring, live, plan) | {"mds_stress": stress}
-        job.summary.update(z=self._z, connectivity=summary)
-        return given | connection_tables(wirings, plan.layer, roles.controllers)
+            tables[PROJECTIONS_OVER_TRAINING] = wiring.table(wiring.strong.nonzero())
+        if job.is_last:
+            with job.timed("mds"):
+                points, about.mds_stress = mds(wiring.outgoing[wiring.live])
+            units.loc[units.index[studied][wiring.live], ["map_x", "map_y"]] = points
+            about.periphery_test = _distance_test(live, about.controllers, +1, plan)
+            tables |= connection_tables(wirings, plan.layer, about.controllers)
+            for lack in _missing_roles(about):
+                job.note(f"Layer {plan.layer} has no {lack}.")
+        job.record(Threshold(z=self._z))
+        job.record(about)
+        return tables
 
 
 def _dead(job: Job, layer: int) -> Mask:
@@ -88,113 +84,102 @@ def _dead(job: Job, layer: int) -> Mask:
     return job.material.text.dead(network, network.ablated_site(Site(layer, job.plan.state)))
 
 
-@dataclass(frozen=True)
-class Roles:
-    controllers: list[int]
-    integrators: list[int]
-    slowest: list[int]  # stand in for integrators in the ablation when there are none
-    core: dict[str, Any]
-    integrator_test: dict[str, Any] | None
-
-
-def find_roles(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> Roles:
+def summarise(wiring: Wiring, units: pd.DataFrame, plan: Plan) -> ConnectivitySummary:
     """`units` holds the rows of units.csv for the studied layer's live units, indexed by unit."""
-    k = int(max(units["core_number"], default=0))
-    core = units.index[units["core_number"] == k].tolist() if k else []
+    k, settings = int(max(units["core_number"], default=0)), plan.settings_of(ConnectivitySettings)
+    members = units.index[units["core_number"] == k].tolist() if k else []
     null = wiring.shuffled_cores(_SHUFFLES, plan.rng("core"))
-    p = rank_p(k, null)
-    controllers = core if p <= ALPHA else []
+    core = Core(k=k, size=len(members), p=rank_p(k, null), null_k=null)
+    controllers = members if core.p <= ALPHA else []
     others = units.drop(index=controllers)
     slowest = others["slow_rank"].dropna().nsmallest(_CANDIDATES).index.tolist()
-    distances = others["distance_from_centre"]
-    test = _distance_test(distances, slowest, -1, plan)
-    found = {"k": k, "size": len(core), "p": p, "null_k": null}
+    test = _distance_test(others, slowest, -1, plan)
     # The slowest units of an untrained model are short, and integrate nothing.
-    lasting = [unit for unit in slowest if others.at[unit, "speed"] != "short"]
-    if lasting and test is not None and test["p"] < ALPHA:
-        central = distances.loc[lasting].nsmallest(_INTEGRATORS).index.tolist()
-        return Roles(controllers, sorted(central), [], found, test)
-    return Roles(controllers, [], sorted(slowest[:_INTEGRATORS]), found, test)
+    lasting = others.loc[slowest if test and test.p < ALPHA else []].query("speed != 'short'")
+    integrators = sorted(lasting["distance_from_centre"].nsmallest(_INTEGRATORS).index.tolist())
+    return ConnectivitySummary(
+        layer=wiring.layer,
+        dead=int((~wiring.live).sum()),
+        gates=list(wiring.gates),
+        z=wiring.z,
+        z_chosen=settings.z is None,
+        counts=counts_against_chance(wiring, settings.join_gates),
+        strong_projections=int(wiring.strong.sum()),
+        pairs=wiring.pairs,
+        edges=wiring.edges.shape[1],
+        core=core,
+        controllers=controllers,
+        integrators=integrators,
+        slowest=[] if integrators else sorted(slowest[:_INTEGRATORS]),
+        controller_timescales=_timescales(units.loc[controllers]) if controllers else None,
+        layer_timescales=_timescales(units),
+        integrator_test=test,
+        distance_norm_r=correlate(units["distance_from_centre"], units["outgoing_norm"]).r,
+        most_projecting=_most_projecting(wiring, units),
+    )
 
 
-def _summarise(roles: Roles, wiring: Wiring, units: pd.DataFrame, plan: Plan) -> dict[str, Any]:
-    controllers, distances = roles.controllers, units["distance_from_centre"]
-    return {
-        "layer": wiring.layer,
-        "dead": int((~wiring.live).sum()),
-        "gates": list(wiring.gates),
-        "z": wiring.z,
-        "z_chosen": plan.settings.z is None,
-        "counts": counts_against_chance(wiring, plan.settings.join_gates),
-        "strong_projections": int(wiring.strong.sum()),
-        "pairs": wiring.pairs,
-        "edges": wiring.edges.shape[1],
-        "core": roles.core,
-        "controllers": controllers,
-        "integrators": roles.integrators,
-        "slowest": roles.slowest,
-        "controller_timescales": describe_units(units.loc[controllers]) if controllers else None,
-        "layer_timescales": describe_units(units),
-        "periphery_test": _distance_test(distances, controllers, +1, plan),
-        "integrator_test": roles.integrator_test,
-        "distance_norm_r": correlate(distances, units["outgoing_norm"]).r,
-        "most_projecting": _most_projecting(wiring, units),
-    }
+def _timescales(units: pd.DataFrame) -> GroupTimescales:
+    speeds = units.loc[units["slow_rank"].notna(), "speed"]
+    return GroupTimescales(
+        units=len(units),
+        mean_half_time=units["half_time"].mean(),
+        mean_area=units["area"].mean(),
+        share_short=(speeds == "short").mean(),
+        share_long=(speeds == "long").mean(),
+    )
 
 
-def _note_missing_roles(roles: Roles, wiring: Wiring, plan: Plan) -> None:
-    layer, core, test = f"Layer {wiring.layer}", roles.core, roles.integrator_test
-    if not wiring.pairs:
-        plan.note(
-            f"{layer} has no strong projections between units at z = {wiring.z:g}, "
-            "so it has no graph and no controllers."
+def _missing_roles(about: ConnectivitySummary) -> Iterator[str]:
+    core, test = about.core, about.integrator_test
+    if not about.pairs:
+        yield (
+            f"strong projections between units at z = {about.z:g}, "
+            "so it has no graph and no controllers"
         )
-    elif not roles.controllers:
-        plan.note(
-            f"{layer} has no controllers: its main core (k = {core['k']}) is no denser than "
-            f"those of shuffled weights (p = {core['p']:.2f})."
+    elif not about.controllers:
+        yield (
+            f"controllers: its main core (k = {core.k}) is no denser than those of shuffled "
+            f"weights (p = {core.p:.2f})"
         )
     if test is None:
-        plan.note(f"{layer} has no integrators: it has too few units with a timescale to test.")
-    elif not roles.integrators and test["p"] < ALPHA:
-        plan.note(f"{layer} has no integrators: even its slowest units are short.")
-    elif not roles.integrators:
-        plan.note(
-            f"{layer} has no integrators: its {len(test['units'])} slowest units are no more "
-            f"central than others (p = {test['p']:.2f})."
+        yield "integrators: it has too few units with a timescale to test"
+    elif test.p >= ALPHA:
+        yield (
+            f"integrators: its {len(test.units)} slowest units are no more central than others "
+            f"(p = {test.p:.2f})"
         )
+    elif not about.integrators:
+        yield "integrators: even its slowest units are short"
 
 
 def _distance_test(
-    distances: "pd.Series[float]", group: list[int], side: int, plan: Plan
-) -> dict[str, Any] | None:
+    units: pd.DataFrame, group: list[int], side: int, plan: Plan
+) -> DistanceTest | None:
     """Does `group` lie further out (`side` +1), or further in (-1), than random groups?"""
-    if not 0 < len(group) < len(distances):
+    if not 0 < len(group) < len(units):
         return None
     # Rounded, so that the order of a sum cannot break a tie between equal distances.
-    values, rng = distances.to_numpy(np.float32).astype(np.float64), plan.rng("distance")
-    observed = values[distances.index.isin(group)].sum()
+    values = units["distance_from_centre"].to_numpy(np.float32).astype(np.float64)
+    observed, rng = values[units.index.isin(group)].sum(), plan.rng("distance")
     null = [rng.choice(values, len(group), replace=False).sum() for _ in range(_PERMUTATIONS)]
-    return {
-        "units": group,
-        "mean_distance": float(observed / len(group)),
-        "chance_distance": float(values.mean()),
-        "p": rank_p(side * observed, side * np.array(null)),
-    }
+    p = rank_p(side * observed, side * np.array(null))
+    mean = observed / len(group)
+    return DistanceTest(units=group, mean_distance=mean, chance_distance=values.mean(), p=p)
 
 
-def _most_projecting(wiring: Wiring, units: pd.DataFrame) -> dict[str, Any] | None:
+def _most_projecting(wiring: Wiring, units: pd.DataFrame) -> MostProjecting | None:
     if (unit := wiring.most_projecting()) is None:
         return None
     strong = wiring.strong[:, :, unit]
     targets = np.flatnonzero(strong.any(0)).tolist()
-    return {
-        "unit": unit,
-        "count": int(strong.sum()),
-        "tied": np.flatnonzero(wiring.counts(wiring.z) == strong.sum()).tolist(),
-        "targets": targets,
-        "target_timescales": describe_units(units.loc[targets]),
-    }
+    return MostProjecting(
+        unit=unit,
+        count=int(strong.sum()),
+        tied=np.flatnonzero(wiring.counts(wiring.z) == strong.sum()).tolist(),
+        targets=targets,
+        target_timescales=_timescales(units.loc[targets]),
+    )
 
 
 def stages(job: Job) -> Iterator[Stage]:

@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 
-from lm_dynamics.analyses.connectivity.tables import CONNECTIONS, EDGES, PROFILE, PROJECTIONS
+from lm_dynamics.analyses.connectivity.settings import ConnectivitySettings
+from lm_dynamics.analyses.connectivity.tables import (
+    CONNECTIONS,
+    EDGES,
+    PROFILE,
+    PROJECTIONS,
+    StrongCount,
+)
 from lm_dynamics.core.schema import Table
 from lm_dynamics.measures import connectivity
+from lm_dynamics.measures.connectivity import Integers, Mask, Weights, chance_count
 from lm_dynamics.models.protocol import Network
 from lm_dynamics.pipeline.plan import Plan
 
@@ -27,11 +33,11 @@ class Wiring:
 
     layer: int
     gates: tuple[str, ...]
-    weights: connectivity.Weights  # (gates, target, source)
-    scores: connectivity.Weights  # the same as z-scores
+    weights: Weights  # (gates, target, source)
+    scores: Weights  # the same as z-scores
     z: float
-    live: connectivity.Mask  # (units,)
-    factors: tuple[connectivity.Weights, ...] = ()  # if the weights are a product of two
+    live: Mask  # (units,)
+    factors: tuple[Weights, ...] = ()  # if the weights are a product of two
 
     def shuffled_cores(self, shuffles: int, rng: np.random.Generator) -> list[int]:
         null = self.pairs, shuffles, rng, np.outer(self.live, self.sources)
@@ -41,12 +47,12 @@ class Wiring:
         return connectivity.shuffled_product_cores(first, second, *null)
 
     @cached_property
-    def sources(self) -> connectivity.Mask:
+    def sources(self) -> Mask:
         """The units that have any weight to project with."""
         return np.asarray(self.weights.any((0, 1)))
 
     @cached_property
-    def strong(self) -> NDArray[np.bool_]:
+    def strong(self) -> Mask:
         return np.abs(self.scores) > self.z
 
     @cached_property
@@ -54,23 +60,21 @@ class Wiring:
         return connectivity.distinct_pairs(self.strong)
 
     @cached_property
-    def edges(self) -> connectivity.Integers:
+    def edges(self) -> Integers:
         return connectivity.largest_edges(self.weights, self.pairs)
 
     @property
-    def outgoing(self) -> connectivity.Weights:
+    def outgoing(self) -> Weights:
         """(source, gates * target)."""
         return self.weights.reshape(-1, self.weights.shape[2]).T
 
-    def counts(self, z: float) -> connectivity.Integers:
+    def counts(self, z: float) -> Integers:
         return (np.abs(self.scores) > z).sum((0, 1))
 
     def most_projecting(self) -> int | None:
         return int(self.counts(self.z).argmax()) if self.strong.any() else None
 
-    def table(
-        self, places: Sequence[connectivity.Integers] | connectivity.Integers
-    ) -> pd.DataFrame:
+    def table(self, places: Sequence[Integers] | Integers) -> pd.DataFrame:
         """A row for each weight at `places`: its gate, target and source indices."""
         gate, target, source = places
         return pd.DataFrame(
@@ -85,9 +89,7 @@ class Wiring:
         )
 
 
-def wire(
-    network: Network, layer: int, z: float, join_gates: bool, dead: connectivity.Mask
-) -> Wiring:
+def wire(network: Network, layer: int, z: float, join_gates: bool, dead: Mask) -> Wiring:
     gates, live = network.gate_weights(layer), ~dead
     weights = torch.stack(list(gates.values())).detach().cpu().double().numpy()
     weights = np.where(np.outer(live, live), weights, 0.0)
@@ -98,11 +100,11 @@ def wire(
     return Wiring(layer, tuple(gates), weights, scores, z, live, factors)
 
 
-def choose_z(network: Network, plan: Plan, dead: connectivity.Mask) -> float:
+def choose_z(network: Network, plan: Plan, dead: Mask) -> float:
     """The user's threshold, or the highest that leaves the studied layer enough to study."""
-    if plan.settings.z is not None:
-        return plan.settings.z
-    wiring, width = wire(network, plan.layer, 0, plan.settings.join_gates, dead), (~dead).sum()
+    if (settings := plan.settings_of(ConnectivitySettings)).z is not None:
+        return settings.z
+    wiring, width = wire(network, plan.layer, 0, settings.join_gates, dead), (~dead).sum()
     enough = [z for z in THRESHOLDS if wiring.counts(z).sum() * _UNITS_PER_PROJECTION >= width]
     return float(max(enough, default=min(THRESHOLDS)))
 
@@ -122,14 +124,10 @@ def unit_columns(wiring: Wiring) -> pd.DataFrame:
     )
 
 
-def counts_against_chance(wiring: Wiring, join_gates: bool) -> list[dict[str, Any]]:
+def counts_against_chance(wiring: Wiring, join_gates: bool) -> list[StrongCount]:
     weights = wiring.weights[:, wiring.live][..., wiring.sources]
     return [
-        {
-            "z": z,
-            "count": int(wiring.counts(z).sum()),
-            "chance": connectivity.chance_count(weights, z, join_gates),
-        }
+        StrongCount(z=z, count=wiring.counts(z).sum(), chance=chance_count(weights, z, join_gates))
         for z in sorted({*map(float, THRESHOLDS), wiring.z})
     ]
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lm_dynamics.analyses.connectivity.stage import find_roles
+from lm_dynamics.analyses.connectivity.stage import summarise
 from lm_dynamics.analyses.connectivity.wiring import choose_z, unit_columns, wire
 from lm_dynamics.pipeline.plan import make_plan
 
@@ -19,9 +19,10 @@ def test_gaussian_weights_have_a_core_but_no_controllers(make_model, small, seed
     plan = make_plan(model, small(), seed)
     dead = np.zeros(width, bool)
     wiring = wire(model.network, 0, choose_z(model.network, plan, dead), False, dead)
-    roles = find_roles(wiring, unit_columns(wiring).assign(slow_rank=np.nan), plan)
+    unmapped = dict.fromkeys(["slow_rank", "half_time", "area"], np.nan)
+    roles = summarise(wiring, unit_columns(wiring).assign(speed="", **unmapped), plan)
     assert wiring.z == 3
-    assert roles.core["size"] > 0
+    assert roles.core.size > 0
     assert roles.controllers == []
 
 
@@ -46,13 +47,13 @@ def test_a_source_is_a_column_of_the_gates_that_count(analyse, make_model, cell,
     assert listed.other.agg(list).to_dict() == {"out": targets, "in": [3] * len(gates)}
 
 
-@pytest.mark.parametrize(("strong", "given", "z"), [(10, None, 5), (9, None, 3), (10, 3.5, 3.5)])
+@pytest.mark.parametrize(("strong", "asked", "z"), [(10, None, 5), (9, None, 3), (10, 3.5, 3.5)])
 def test_z_is_the_highest_with_a_projection_for_every_four_units(
-    make_model, small, strong, given, z
+    make_model, small, strong, asked, z
 ):
     model = make_model(widths=(40,))
     recurrent_weights(model)[0, :strong] = 9
-    assert choose_z(model.network, make_plan(model, small(z=given), 0), np.zeros(40, bool)) == z
+    assert choose_z(model.network, make_plan(model, small(z=asked), 0), np.zeros(40, bool)) == z
 
 
 def test_an_untrained_model_has_no_projections_and_says_so(analyse, make_model):
