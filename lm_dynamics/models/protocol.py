@@ -127,6 +127,8 @@ class Network(nn.Module, ABC):
     """The site of each layer that gives the share of its old state that a unit keeps."""
     max_context: int | None = None
     """The most tokens that a row and its prefix may have together."""
+    is_recurrent: bool = True
+    """Whether it is an RNN. A transformer or a state-space model is not."""
     has_positions: bool = False
     """Whether a token's place in its row may change its activations, whatever came before it."""
     ablates_to: Literal["zero", "mean"] = "zero"

@@ -87,6 +87,7 @@ class ModelReadout(Readout):
 class HuggingFaceNetwork(Network):
     """Layer L is the output of block L, before any final norm. Layer -1 is what block 0 reads."""
 
+    is_recurrent = False
     has_positions = True  # a state-space model has none, but equal lengths do it no harm
     ablates_to = "mean"
 
