@@ -45,9 +45,9 @@ def test_training_time_is_optimisation_alone(takes, train, tmp_path):
 
 def test_the_maps_time_is_the_main_conditions_curves_and_fits(takes, make_model, toy_text):
     takes(1, stage, "measure_curves")
-    takes(2, stage, "fit_units")
+    takes(2, stage.fits, "fit_units")
     takes(100, stage, "calibrate")
-    takes(1000, stage, "with_intervals")
+    takes(1000, stage.fits, "with_intervals")
     small = {"trials": 12, "passages": 0, "resamples": 5, "normalisation_tokens": 1000}
     small |= LITTLE_FUNCTION
     seconds = analyze(make_model(), toy_text, untrained=True, **small).summary["seconds"]

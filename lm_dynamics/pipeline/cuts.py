@@ -15,7 +15,7 @@ FULL_STOPS = frozenset(".。।")
 _NO_SPACE_BEFORE = _COMMAS | FULL_STOPS | frozenset(";:!?)]")
 
 
-class Pair(NamedTuple):
+class Cut(NamedTuple):
     context: Sentence
     shared: Sentence
     random_contexts: tuple[Sentence, ...] = ()  # only if the user gave them
@@ -31,7 +31,7 @@ class Filter(NamedTuple):
 @dataclass(frozen=True)
 class Candidates:
     condition: str
-    pairs: list[Pair]
+    pairs: list[Cut]
     contexts: list[Sentence]  # what random contexts are drawn from
     filters: list[Filter]
 
@@ -58,7 +58,7 @@ def cut_text(
 def cut_stimuli(stimuli: Sequence[Stimulus], tokenizer: Tokenizer) -> Candidates:
     cut = tokenizer.sentence
     pairs = [
-        Pair(cut(s.context), cut(s.shared), tuple(map(cut, s.random_contexts))) for s in stimuli
+        Cut(cut(s.context), cut(s.shared), tuple(map(cut, s.random_contexts))) for s in stimuli
     ]
     contexts = [pair.context for pair in pairs]
     return Candidates("stimuli", pairs, contexts, [Filter("pairs", len(pairs))])
@@ -68,11 +68,11 @@ def ending_in_space(fragment: Sentence, space: bool) -> Sentence:
     return replace(fragment, spaces=(*fragment.spaces[:-1], space)[: len(fragment.words)])
 
 
-def _split(sentence: Sentence, index: int) -> Pair:
-    return Pair(sentence.slice(0, index), replace(sentence.slice(index), ends_paragraph=False))
+def _split(sentence: Sentence, index: int) -> Cut:
+    return Cut(sentence.slice(0, index), replace(sentence.slice(index), ends_paragraph=False))
 
 
-def _at_conjunction(sentence: Sentence, conjunction: tuple[str, ...]) -> Pair | None:
+def _at_conjunction(sentence: Sentence, conjunction: tuple[str, ...]) -> Cut | None:
     words = sentence.words
     for index, word in enumerate(words):
         if word in _COMMAS and words[index + 1 : index + 1 + len(conjunction)] == conjunction:
@@ -80,7 +80,7 @@ def _at_conjunction(sentence: Sentence, conjunction: tuple[str, ...]) -> Pair | 
     return None
 
 
-def _at_position(sentence: Sentence, index: int) -> Pair | None:
+def _at_position(sentence: Sentence, index: int) -> Cut | None:
     """None inside a written word such as "do|n't", whose end would fit no other context."""
     if len(sentence.words) <= index:
         return None
@@ -88,9 +88,9 @@ def _at_position(sentence: Sentence, index: int) -> Pair | None:
     return _split(sentence, index) if between_words else None
 
 
-def _at_full_stop(first: Sentence, second: Sentence) -> Pair:
+def _at_full_stop(first: Sentence, second: Sentence) -> Cut:
     stop = first.words[-1]
     # No space follows a paragraph's last stop, but the next sentence needs one in most scripts.
     space = first.spaces[-1] or stop != "。"
     shared = Sentence((stop, *second.words), (space, *second.spaces), tokenized=second.tokenized)
-    return Pair(first.slice(0, len(first.words) - 1), shared)
+    return Cut(first.slice(0, len(first.words) - 1), shared)

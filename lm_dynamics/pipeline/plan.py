@@ -11,10 +11,8 @@ from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.settings import Settings
 from lm_dynamics.core.summary import Stopwatch
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import Site
 from lm_dynamics.pipeline.settings import PipelineSettings
 
-SHORT_BELOW = 3
 Group = TypeVar("Group", bound=Settings)
 
 
@@ -25,7 +23,7 @@ class Plan:
     onset: int  # positions before the shared segment
     shared: int  # positions in it
     random_contexts: int
-    long_from: int
+    by_character: bool
     state: str
     layer: int
     warmup: int  # tokens, without the model's start token
@@ -34,7 +32,7 @@ class Plan:
     """The other groups of settings."""
     notes: list[str] = field(default_factory=list)
     watch: Stopwatch = field(default_factory=Stopwatch)
-    expect: Callable[[str, object], None] = lambda _name, _found: None
+    expect: Callable[[str, object], None] = lambda _name, _input: None
     """Is told of each input as it is read, and stops a resumed analysis if one has changed."""
 
     def settings_of(self, part: type[Group]) -> Group:
@@ -67,7 +65,7 @@ def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Pl
         onset=settings.context_characters if by_character else settings.context_words,
         shared=settings.shared_characters if by_character else settings.shared_words,
         random_contexts=settings.random_contexts or (25 if by_character else 30),
-        long_from=settings.long_from or (11 if by_character else 7),
+        by_character=by_character,
         state=settings.site or network.state_names[-1],
         layer=len(network.widths) - 1 if settings.layer is None else settings.layer,
         warmup=settings.warmup,
@@ -82,12 +80,6 @@ def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Pl
         raise SettingError(
             f"analysis.layer={plan.layer} cannot be used: the top layer is "
             f"{len(network.widths) - 1}.\nCount layers from 0."
-        )
-    width = network.sites[network.ablated_site(Site(plan.layer, plan.state))]
-    if (last := max(settings.ablate, default=0)) >= width:
-        raise SettingError(
-            f"analysis.ablate names unit {last}, but layer {plan.layer} has units 0 to "
-            f"{width - 1}.\nCount units from 0 within a layer, and choose it with analysis.layer=."
         )
     if settings.condition == "stimuli" and settings.stimuli is None:
         raise SettingError(

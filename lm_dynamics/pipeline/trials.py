@@ -15,8 +15,8 @@ from lm_dynamics.models.protocol import Ids
 from lm_dynamics.pipeline.cuts import (
     FULL_STOPS,
     Candidates,
+    Cut,
     Filter,
-    Pair,
     ending_in_space,
 )
 from lm_dynamics.pipeline.plan import Plan
@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class TrialSet:
     trials: list[Trial]
-    pairs: list[Pair]  # the same trials as words
+    pairs: list[Cut]  # the same trials as words
     filters: list[Filter]
 
     def raw_text(self) -> list[list[str]]:
@@ -75,7 +75,7 @@ class TooFewTrialsError(DataError):
 
 
 class _Candidate(NamedTuple):
-    pair: Pair
+    pair: Cut
     context: Tokens
     shared: Tokens
 
@@ -119,7 +119,7 @@ class Selector:
         pairs = [pair for _, pair in chosen]
         return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
 
-    def _filtered(self, pairs: list[Pair], own: bool, filters: list[Filter]) -> list[_Candidate]:
+    def _filtered(self, pairs: list[Cut], own: bool, filters: list[Filter]) -> list[_Candidate]:
         settings, plan = self.plan.settings, self.plan
         words = (0, 0) if own else (settings.context_words, settings.shared_words)
         # Most sentences have too few words, which is known without the cost of spelling them.
@@ -185,10 +185,10 @@ class Selector:
         fewest = 1 if self.model.network.has_positions else self.plan.onset
         return len(ids) >= fewest and not (self._known_only(own) and _UNKNOWN in ids)
 
-    def _given_contexts(self, pair: Pair) -> list[Sentence]:
+    def _given_contexts(self, pair: Cut) -> list[Sentence]:
         return [context for context in pair.random_contexts if self._is_context(context, True)]
 
-    def _warn_of_unused_contexts(self, pairs: list[Pair], where: str) -> None:
+    def _warn_of_unused_contexts(self, pairs: list[Cut], where: str) -> None:
         if lost := sum(len(p.random_contexts) - len(self._given_contexts(p)) for p in pairs):
             known = " and no unknown word" if self._known_only(own=True) else ""
             warn(
@@ -199,7 +199,7 @@ class Selector:
 
     def _with_random_contexts(
         self, candidate: _Candidate, pool: list[tuple[Tokens, Sentence]], rng: np.random.Generator
-    ) -> Pair:
+    ) -> Cut:
         pair, wanted = candidate.pair, self.plan.random_contexts
         if not (others := self._given_contexts(pair)):
             drawn = rng.choice(len(pool), min(wanted + 1, len(pool)), replace=False)
@@ -208,7 +208,7 @@ class Selector:
         joining = (ending_in_space(context, pair.context.spaces[-1]) for context in others)
         return pair._replace(random_contexts=tuple(joining))
 
-    def _trial(self, pair: Pair) -> Trial:
+    def _trial(self, pair: Cut) -> Trial:
         true, others = self._ids(pair.context), list(map(self._ids, pair.random_contexts))
         if self.model.network.has_positions:
             inner = [
@@ -238,7 +238,7 @@ class Selector:
             not tokenizer.detokenize(read).endswith("\n") if read else tokenizer.spaced_after(None)
         )
 
-    def _shared_ids(self, pair: Pair) -> Tokens:
+    def _shared_ids(self, pair: Cut) -> Tokens:
         tokenizer, shared = self.model.tokenizer, pair.shared
         if self.model.codec.by_subword:
             spelled = tokenizer.spell(shared, any(pair.context.spaces[-1:]))

@@ -11,7 +11,7 @@ from lm_dynamics.analyses.ablation import report as ablation
 from lm_dynamics.analyses.connectivity import report as connectivity
 from lm_dynamics.analyses.timescales import depth
 from lm_dynamics.analyses.timescales import report as timescales
-from lm_dynamics.analyses.timescales.claims import has_learned
+from lm_dynamics.analyses.timescales.maps import has_learned
 
 LIVE = [1, 6, 7, 12, 19, 20, 26, 31]
 DEAD = sorted(set(range(32)) - set(LIVE))

@@ -27,8 +27,8 @@ from lm_dynamics.analyses.connectivity.wiring import (
     unit_columns,
     wire,
 )
-from lm_dynamics.analyses.timescales.stage import Correlations
-from lm_dynamics.analyses.timescales.tables import UNITS
+from lm_dynamics.analyses.timescales.fits import correlations
+from lm_dynamics.analyses.timescales.tables import CORRELATIONS, UNITS
 from lm_dynamics.measures.connectivity import Mask, mds
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
 from lm_dynamics.models.protocol import Site
@@ -44,7 +44,15 @@ class Connectivity(Stage):
     """Fills in the columns of units.csv on connections and roles, at the last snapshot's z."""
 
     needs = ("gate_weights", UNITS)
-    gives = (UNITS, PROJECTIONS, EDGES, PROFILE, CONNECTIONS, PROJECTIONS_OVER_TRAINING)
+    gives = (
+        UNITS,
+        CORRELATIONS,
+        PROJECTIONS,
+        EDGES,
+        PROFILE,
+        CONNECTIONS,
+        PROJECTIONS_OVER_TRAINING,
+    )
     every_snapshot, remembers = True, False
 
     def prepare(self, job: Job) -> None:
@@ -71,6 +79,7 @@ class Connectivity(Stage):
             units.loc[units.index[studied][wiring.live], ["map_x", "map_y"]] = points
             about.periphery_test = _distance_test(live, about.controllers, +1, plan)
             tables |= connection_tables(wirings, plan.layer, about.controllers)
+            tables[CORRELATIONS] = correlations(units)
             for lack in _missing_roles(about):
                 job.note(f"Layer {plan.layer} has no {lack}.")
         job.record(Threshold(z=self._z))
@@ -185,5 +194,3 @@ def _most_projecting(wiring: Wiring, units: pd.DataFrame) -> MostProjecting | No
 def stages(job: Job) -> Iterator[Stage]:
     if job.plan.settings.enabled and job.plan.settings_of(ConnectivitySettings).connectivity:
         yield Connectivity()
-    if job.plan.settings.enabled:
-        yield Correlations()

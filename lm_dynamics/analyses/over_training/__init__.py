@@ -1,6 +1,6 @@
 """When slow units and controllers appear: each snapshot's map beside the last one's."""
 
-from lm_dynamics.analyses.over_training.tables import TABLES
+from lm_dynamics.analyses.over_training.tables import TABLES, SeriesSummary
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -8,4 +8,5 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
     tables=TABLES,
+    records=[SeriesSummary],
 )

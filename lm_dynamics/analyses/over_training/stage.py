@@ -6,9 +6,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
-from lm_dynamics.analyses.timescales.fits import MEASURES, compare_maps
-from lm_dynamics.analyses.timescales.tables import CURVES_OVER_TRAINING, LAYERS, UNITS
+from lm_dynamics.analyses.over_training.tables import (
+    OVER_TRAINING,
+    OVER_TRAINING_LAYERS,
+    Joined,
+    SeriesSummary,
+    Settled,
+)
+from lm_dynamics.analyses.timescales.fits import compare_maps
+from lm_dynamics.analyses.timescales.tables import (
+    ACTIVATIONS,
+    CURVES,
+    CURVES_OVER_TRAINING,
+    LAYERS,
+    UNITS,
+)
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 
@@ -33,11 +45,11 @@ class OverTraining(Stage):
         layers["strong_projections"] = units.groupby("layer")["strong_projections"].sum(min_count=1)
         layers[["core_k", "core_p", "controllers", "final_controllers"]] = np.nan
         if core := job.summary.get("connectivity", {}).get("core"):
-            found = [core["k"], core["p"], _controls(units).sum()]
-            layers.loc[job.plan.layer, ["core_k", "core_p", "controllers"]] = found
+            of_core = [core["k"], core["p"], _controls(units).sum()]
+            layers.loc[job.plan.layer, ["core_k", "core_p", "controllers"]] = of_core
         self._maps.append((units, layers))
-        self._curves.append(job.tables[CURVES_OVER_TRAINING.file])
         if not job.is_last:
+            self._curves.append(job.tables[CURVES_OVER_TRAINING.file])
             return {}
 
         for earlier, rows in self._maps:
@@ -48,12 +60,14 @@ class OverTraining(Stage):
                 rows.loc[job.plan.layer, "final_controllers"] = already.sum()
         units = pd.concat([each for each, _ in self._maps], ignore_index=True)
         layers = pd.concat([each for _, each in self._maps]).reset_index()
-        job.summary["over_training"] = {
-            "steps": job.steps,
-            "settled": _settled(layers),
-            "controllers": _joined(units),
-        }
-        curves = {name: _as_half([each[name] for each in self._curves]) for name in self._curves[0]}
+        job.record(
+            SeriesSummary(
+                steps=list(job.steps), settled=_settled(layers), controllers=_joined(units)
+            )
+        )
+        arrays = [*self._curves, job.tables[CURVES.file] | job.tables[ACTIVATIONS.file]]
+        names = (f"{kind}_{job.plan.layer}" for kind in ("difference", "error", "state"))
+        curves = {name: _as_half([each[name] for each in arrays]) for name in names}
         return {
             OVER_TRAINING: units,
             OVER_TRAINING_LAYERS: layers,
@@ -70,24 +84,23 @@ def _controls(units: pd.DataFrame) -> "pd.Series[bool]":
     return units["role"] == "controller"
 
 
-def _settled(layers: pd.DataFrame) -> list[dict[str, Any]]:
+def _settled(layers: pd.DataFrame) -> list[Settled]:
+    def since(rows: pd.DataFrame, measure: str) -> int | None:
+        return holds_since(rows["step"], rows[f"final_r_{measure}"] >= _SETTLED)
+
     return [
-        {
-            "layer": layer,
-            **{m: holds_since(rows["step"], rows[f"final_r_{m}"] >= _SETTLED) for m in MEASURES},
-        }
+        Settled(layer=layer, half_time=since(rows, "half_time"), area=since(rows, "area"))
         for layer, rows in layers.groupby("layer")
     ]
 
 
-def _joined(units: pd.DataFrame) -> list[dict[str, Any]]:
-    """When each of the final controllers first was one, and since when it has stayed one."""
-    found = []
+def _joined(units: pd.DataFrame) -> list[Joined]:
+    joined = []
     for _, rows in units.groupby(["layer", "unit"]):
         if (controls := _controls(rows)).iloc[-1]:
             first, since = rows[controls].iloc[0], holds_since(rows["step"], controls)
-            found.append({"unit": first["unit"], "first_step": first["step"], "since_step": since})
-    return found
+            joined.append(Joined(unit=first["unit"], first_step=first["step"], since_step=since))
+    return joined
 
 
 def stages(job: Job) -> Iterator[Stage]:

@@ -1,11 +1,11 @@
 """The tables of each snapshot's map."""
 
-from lm_dynamics.analyses.timescales.tables import (
-    _LAYER_MAP,
-    UNITS,
-)
+from typing import ClassVar
+
+from lm_dynamics.analyses.timescales.tables import LAYER_MAP, UNITS
 from lm_dynamics.core.columns import STEP, TOKENS
 from lm_dynamics.core.schema import Column, Table
+from lm_dynamics.core.summary import Record
 
 OVER_TRAINING = Table(
     "over_training.csv",
@@ -18,7 +18,7 @@ OVER_TRAINING_LAYERS = Table(
     [
         STEP,
         TOKENS,
-        *_LAYER_MAP,
+        *LAYER_MAP,
         Column("final_r_half_time", float, "r of `half_time` with the last snapshot's"),
         Column("final_r_area", float, "the same for `area`"),
         Column("strong_projections", int, "the layer's count, at the last snapshot's z"),
@@ -33,3 +33,33 @@ OVER_TRAINING_LAYERS = Table(
     ],
 )
 TABLES = [OVER_TRAINING, OVER_TRAINING_LAYERS]
+
+
+class Settled(Record):
+    layer: int
+    """Counted from 0."""
+    half_time: int | None
+    """The step from which half-times stay at r of 0.9 or more with the final map: the last step if
+    none before it does, and `null` if r is undefined."""
+    area: int | None
+    """The same for areas."""
+
+
+class Joined(Record):
+    unit: int
+    """A controller of the last snapshot."""
+    first_step: int
+    """The first at which it was one."""
+    since_step: int
+    """The step from which it stayed one."""
+
+
+class SeriesSummary(Record):
+    key: ClassVar[str] = "over_training"
+
+    steps: list[int]
+    """Those of the snapshots."""
+    settled: list[Settled]
+    """When each layer's map settled."""
+    controllers: list[Joined]
+    """When each final controller joined the core."""

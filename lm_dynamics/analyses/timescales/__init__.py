@@ -1,7 +1,7 @@
 """How long each unit remembers, after Chien, Zhang & Honey (2021)."""
 
 from lm_dynamics.analyses.timescales.settings import TimescaleSettings
-from lm_dynamics.analyses.timescales.tables import TABLES
+from lm_dynamics.analyses.timescales.tables import TABLES, MapSummary
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -9,5 +9,6 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.sections:SECTIONS",
     tables=TABLES,
+    records=[MapSummary],
     settings=[TimescaleSettings],
 )

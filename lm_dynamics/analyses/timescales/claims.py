@@ -23,15 +23,8 @@ from lm_dynamics.pipeline.claims import (
 from lm_dynamics.study.gates import LEAST_LONG, LONG_UNITS, NGRAM
 
 _MAPPED = (*LSTMS, NOT_RECURRENT)  # a GRU has a claim of its own
-_LEAST_ORDER_GAIN = 0.1  # nats a token
 _UNTRAINED = "an untrained model"
 _CHANCE_MAP = "an untrained model's map against the main one"
-
-
-def has_learned(run: Tables) -> bool:
-    """False if the model makes no use of the order of tokens. Its map then shows no learning."""
-    gain = run.fact("order_gain")
-    return gain is None or bool(gain >= _LEAST_ORDER_GAIN)
 
 
 def _onset_gap(run: Tables) -> Measured | None:

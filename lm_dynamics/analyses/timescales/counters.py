@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import ceil
 
 from lm_dynamics.analyses.timescales.curves import Calibration, Curves, measure_curves
+from lm_dynamics.analyses.timescales.fits import long_from
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.pipeline.trials import Trial, joined
 
@@ -22,7 +23,7 @@ def with_counting(
         count = ceil(_CONTEXTS / len(trials))
         evened = [_of_equal_length(trial, count) for trial in trials[:_CONTEXTS]]
         equal = measure_curves(calibration, evened, plan.onset)
-    late, marked = slice(plan.onset + min(plan.long_from, plan.shared - 1), None), []
+    late, marked = slice(plan.onset + min(long_from(plan), plan.shared - 1), None), []
     for layer, control in zip(curves, (each.mean() for each in equal), strict=True):
         fades = control[:, late].mean(1) < _LEAST_KEPT * layer.mean()[:, late].mean(1)
         ignores_words = control[:, : plan.onset].mean(1) < _LEAST_DIFFERENCE

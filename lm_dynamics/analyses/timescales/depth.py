@@ -9,8 +9,7 @@ from itertools import groupby
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales.claims import has_learned
-from lm_dynamics.analyses.timescales.maps import window_of
+from lm_dynamics.analyses.timescales.maps import has_learned, window_of
 from lm_dynamics.analyses.timescales.tables import CONDITION_CURVES, CURVES, UNITS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot

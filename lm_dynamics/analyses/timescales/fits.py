@@ -8,13 +8,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lm_dynamics.analyses.timescales.curves import Curves
+from lm_dynamics.analyses.timescales.settings import TimescaleSettings
 from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals
 from lm_dynamics.measures.statistics import correlate, estimate
-from lm_dynamics.pipeline.plan import SHORT_BELOW, Plan
+from lm_dynamics.pipeline.plan import Plan
 
+SHORT_BELOW = 3
 DEAD, COUNTER = "dead", "counter"
 MEASURES = ("half_time", "area")
 """Two maps are compared in the fitted half-time, and in the area, which needs no fit."""
+
+
+def long_from(plan: Plan) -> int:
+    """The lowest timescale of a long unit."""
+    return plan.settings_of(TimescaleSettings).long_from or (11 if plan.by_character else 7)
 
 
 def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
@@ -25,11 +32,11 @@ def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
 
 
 def with_intervals(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
-    if not (resamples := plan.settings.resamples):
+    if not (resamples := plan.settings_of(TimescaleSettings).resamples):
         return units
     rng = plan.rng("resamples")
-    found = [half_time_intervals(c.difference, plan.onset, resamples, rng) for c in curves]
-    low, high, failed = np.concatenate(found, axis=1)
+    ends = [half_time_intervals(c.difference, plan.onset, resamples, rng) for c in curves]
+    low, high, failed = np.concatenate(ends, axis=1)
     low, high = np.where(units["half_time"].notna(), [low, high], np.nan)
     return units.assign(ci_low=low, ci_high=high, failed_refits=failed)
 
@@ -58,14 +65,28 @@ def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[
     """For each layer and measure, how alike two maps of one architecture are."""
     for layer, part in units.groupby("layer"):
         for measure in MEASURES:
-            both = pd.DataFrame({"own": part[measure], "other": reference[measure]}).dropna()
+            both = pd.DataFrame({"these": part[measure], "other": reference[measure]}).dropna()
             yield {
                 "layer": layer,
                 "measure": measure,
-                **correlate(both["own"], both["other"])._asdict(),
-                "mean": both["own"].mean(),
+                **correlate(both["these"], both["other"])._asdict(),
+                "mean": both["these"].mean(),
                 "reference_mean": both["other"].mean(),
             }
+
+
+def correlations(units: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows of correlations.csv. Area is beside timescale, since the slowest have no fit."""
+    counts = [name for name in units.columns if name.startswith("strong_projections")]
+    # A unit whose output is dead has no connections to count, whatever its cell does.
+    units = units.assign(**{c: units[c].where(units["outgoing_norm"].notna()) for c in counts})
+    return [
+        {"layer": layer, "x": x, "y": y, **correlate(part[x], part[y])._asdict()}
+        for layer, part in units.groupby("layer")
+        for x in ("gate_timescale", *counts, "outgoing_norm")
+        if part[x].notna().any()
+        for y in ("timescale", "area")
+    ]
 
 
 def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
@@ -73,9 +94,10 @@ def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
     units = fit_timescales(curves.mean(), plan.onset)
     # The fit fails on the very slowest units, and leaving them out would bias every share.
     beyond = (units["excluded"] != "") & units["slower_than_window"]
-    slowness = units["half_time"].mask(beyond & plan.settings.count_slower_than_window, np.inf)
+    beyond &= plan.settings_of(TimescaleSettings).count_slower_than_window
+    slowness = units["half_time"].mask(beyond, np.inf)
     speed = np.select(
-        [slowness < SHORT_BELOW, slowness < plan.long_from, slowness.notna()],
+        [slowness < SHORT_BELOW, slowness < long_from(plan), slowness.notna()],
         ["short", "medium", "long"],
         "",
     )
@@ -116,7 +138,7 @@ def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any
 
 
 def _reliability(curves: Curves, kept: NDArray[np.bool_], plan: Plan) -> dict[str, float]:
-    if not plan.settings.resamples:
+    if not plan.settings_of(TimescaleSettings).resamples:
         return {f"reliability_{measure}": np.nan for measure in MEASURES}
     # Alternate trials, because they are in order of how many unknown words they hold.
     even, odd = (fit_timescales(curves.difference[n::2].mean(0), plan.onset) for n in (0, 1))

@@ -6,8 +6,21 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, UNITS
+from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, UNITS, MapSummary
 from lm_dynamics.core.results import Tables
+
+_LEAST_ORDER_GAIN = 0.1  # nats a token
+
+
+def main_condition(results: Tables) -> str:
+    """Empty if there is no map."""
+    return about.condition if (about := results.record(MapSummary)) else ""
+
+
+def has_learned(results: Tables) -> bool:
+    """False if the model makes no use of the order of tokens. Its map then shows no learning."""
+    about = results.record(MapSummary)
+    return not about or about.order_gain is None or about.order_gain >= _LEAST_ORDER_GAIN
 
 
 def layer_row(
@@ -15,7 +28,7 @@ def layer_row(
 ) -> dict[Any, Any]:
     """A row of layers.csv: by default, the studied layer's in the main condition."""
     layer = results.studied_layer if layer is None else layer
-    return results.row(LAYERS, condition=condition or results.fact("condition"), layer=layer)
+    return results.row(LAYERS, condition=condition or main_condition(results), layer=layer)
 
 
 def correlation_row(results: Tables, x: str, y: str, *filled: str) -> dict[Any, Any]:

@@ -10,7 +10,6 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.timescales.claims import has_learned
 from lm_dynamics.analyses.timescales.drawing import (
     half_time_label,
     position_axis,
@@ -20,6 +19,7 @@ from lm_dynamics.analyses.timescales.drawing import (
 )
 from lm_dynamics.analyses.timescales.maps import (
     correlation_row,
+    has_learned,
     layer_row,
     logistic,
     studied_units,

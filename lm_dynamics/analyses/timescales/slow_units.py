@@ -7,9 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
-from lm_dynamics.analyses.timescales.claims import has_learned
 from lm_dynamics.analyses.timescales.drawing import position_axis
-from lm_dynamics.analyses.timescales.maps import layer_row, studied_units, window_of
+from lm_dynamics.analyses.timescales.maps import has_learned, layer_row, studied_units, window_of
 from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot

@@ -1,4 +1,4 @@
-"""The stages that map every unit's timescale in each condition, and correlate the maps."""
+"""The stage that maps every unit's timescale in each condition."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,30 +9,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from lm_dynamics.analyses.timescales import fits, tables
 from lm_dynamics.analyses.timescales.counters import with_counting
 from lm_dynamics.analyses.timescales.curves import Calibration, Curves, calibrate, measure_curves
-from lm_dynamics.analyses.timescales.fits import compare_maps, fit_units, layer_rows, with_intervals
-from lm_dynamics.analyses.timescales.tables import (
-    ACTIVATION_TOKENS,
-    ACTIVATIONS,
-    CONDITION_COMPARISON,
-    CONDITION_CURVES,
-    CONDITIONS,
-    CORRELATIONS,
-    CURVES,
-    CURVES_OVER_TRAINING,
-    LAYERS,
-    STIMULI,
-    TRIALS,
-    UNITS,
-    WARMUP,
-)
+from lm_dynamics.analyses.timescales.settings import TimescaleSettings
 from lm_dynamics.measures.logistic import layer_means_by_trial
-from lm_dynamics.measures.statistics import correlate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import checksum_of_weights, gathered
 from lm_dynamics.pipeline.conditions import SECOND_TEXT
-from lm_dynamics.pipeline.plan import SHORT_BELOW, Plan
+from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 from lm_dynamics.pipeline.trials import Trial
 from lm_dynamics.text.subwords import SubwordTokenizer
@@ -47,12 +32,7 @@ class Timescales(Stage):
     """The main condition on every snapshot, and the other conditions on the last."""
 
     needs = ("trials",)
-    gives = (
-        *(UNITS, LAYERS, CURVES),
-        *(CONDITIONS, CONDITION_CURVES, CONDITION_COMPARISON),
-        *(TRIALS, STIMULI, WARMUP),
-        *(ACTIVATIONS, ACTIVATION_TOKENS, CURVES_OVER_TRAINING),
-    )
+    gives = tables.TABLES
     every_snapshot, remembers = True, False
 
     def run(self, job: Job) -> Given:
@@ -65,21 +45,21 @@ class Timescales(Stage):
         with job.timed("map"):
             curves, fitted = _map(calibration, trials, plan)
         with job.timed("intervals"):
-            fits = {name: with_intervals(fitted, curves, plan)}
-            layers = {name: layer_rows(fits[name], curves, plan)}
-        units = fits[name].assign(gate_timescale=calibration.gate_timescales, role="")
-        tables: dict[Any, Any] = {UNITS: units.reindex(columns=UNITS.names)}
-        if job.steps:  # this snapshot's part of the file, which OverTraining stacks
-            layer = plan.layer
-            tables[CURVES_OVER_TRAINING] = {
-                f"difference_{layer}": curves[layer].mean(),
-                f"error_{layer}": curves[layer].error(),
-                f"state_{layer}": _on_passage(job, calibration)[1][f"state_{layer}"],
-            }
+            maps = {name: fits.with_intervals(fitted, curves, plan)}
+            layers = {name: fits.layer_rows(maps[name], curves, plan)}
+        units = maps[name].assign(gate_timescale=calibration.gate_timescales, role="")
+        units = units.reindex(columns=tables.UNITS.names)
         if not job.is_last:
-            return tables | {LAYERS: _stacked(layers)}
+            n = plan.layer
+            part = {f"difference_{n}": curves[n].mean(), f"error_{n}": curves[n].error()}
+            part[f"state_{n}"] = _on_passage(job, calibration)[1][f"state_{n}"]
+            return {
+                tables.UNITS: units,
+                tables.LAYERS: _stacked(layers),
+                tables.CURVES_OVER_TRAINING: part,  # to be stacked with the other snapshots'
+            }
 
-        main, arrays = _main_tables(job, calibration, curves, fitted), dict[str, Any]()
+        written, arrays = _main_tables(job, calibration, curves, fitted), dict[str, Any]()
         counting = [layer.counts for layer in curves]
         del curves  # only one condition's trials are in memory at a time
         with job.timed("conditions"):
@@ -87,37 +67,17 @@ class Timescales(Stage):
                 # A condition of equal lengths would hide a counter that the main one found.
                 known = counting if scale.network is calibration.network else []
                 curves, fitted = _map(scale, their_trials, plan, known)
-                fits[other] = with_intervals(fitted, curves, plan)
-                layers[other] = layer_rows(fits[other], curves, plan)
-                arrays |= _curve_arrays(curves, fits[other], plan.onset, prefix=f"{other}_")
+                maps[other] = fits.with_intervals(fitted, curves, plan)
+                layers[other] = fits.layer_rows(maps[other], curves, plan)
+                arrays |= _curve_arrays(curves, maps[other], plan.onset, prefix=f"{other}_")
                 del curves
-        tables |= {CONDITIONS: _stacked(fits), LAYERS: _stacked(layers)}
+        written |= {tables.UNITS: units, tables.CORRELATIONS: fits.correlations(units)}
+        written |= {tables.CONDITIONS: _stacked(maps), tables.LAYERS: _stacked(layers)}
         if arrays:
-            tables[CONDITION_CURVES] = arrays
-            tables[CONDITION_COMPARISON] = pd.DataFrame(_comparisons(fits))
-        _summarise(job, tables[LAYERS])
-        return tables | main
-
-
-class Correlations(Stage):
-    """Area stands beside timescale, because the fit leaves out the slowest units."""
-
-    needs = (UNITS,)
-    gives = (CORRELATIONS,)
-
-    def run(self, job: Job) -> Given:
-        units = job.tables[UNITS.file]
-        counts = [name for name in units if name.startswith("strong_projections")]
-        # A unit whose output is dead has no connections to count, whatever its cell does.
-        units = units.assign(**{c: units[c].where(units["outgoing_norm"].notna()) for c in counts})
-        rows = [
-            {"layer": layer, "x": x, "y": y, **correlate(part[x], part[y])._asdict()}
-            for layer, part in units.groupby("layer")
-            for x in ("gate_timescale", *counts, "outgoing_norm")
-            if part[x].notna().any()
-            for y in ("timescale", "area")
-        ]
-        return {CORRELATIONS: rows}
+            written[tables.CONDITION_CURVES] = arrays
+            written[tables.CONDITION_COMPARISON] = pd.DataFrame(_comparisons(maps))
+        _summarise(job, written[tables.LAYERS])
+        return written
 
 
 def _map(
@@ -125,14 +85,15 @@ def _map(
 ) -> tuple[list[Curves], pd.DataFrame]:
     """One condition's curves and fits. `counting` marks, by layer, units known to count tokens."""
     curves = measure_curves(calibration, trials, plan.onset)
-    units = fit_units(curves, plan)
-    if not (plan.settings.find_counters and (is_long := units["speed"] == "long").any()):
+    units = fits.fit_units(curves, plan)
+    is_long = units["speed"] == "long"
+    if not (plan.settings_of(TimescaleSettings).find_counters and is_long.any()):
         return curves, units
     curves = with_counting(curves, calibration, trials, plan)
     for layer, counts in enumerate(counting):
         curves[layer] = replace(curves[layer], counts=curves[layer].counts | counts)
     if np.hstack([layer.counts for layer in curves])[is_long].any():
-        units = fit_units(curves, plan)
+        units = fits.fit_units(curves, plan)
     return curves, units
 
 
@@ -143,8 +104,7 @@ def _other_conditions(
     for each, named in job.material.conditions.others:
         scale = main if each is text else calibrate(network, replace(each, lead=text), state)
         yield from ((name, scale, trials) for name, trials in named.items())
-    if job.plan.settings.untrained:
-        job.summary["untrained_seed"] = seed = job.plan.seed + _own_seed(job.model)
+    if (seed := _untrained_seed(job)) is not None:
         scale = calibrate(network.untrained(seed), text, state)
         yield "untrained", scale, job.material.conditions.main.trials
 
@@ -165,23 +125,24 @@ def _order_gain(job: Job) -> float | None:
     return intact - max(shuffled, -float(np.log(len(job.model.vocabulary))))
 
 
-def _own_seed(model: LanguageModel) -> int:
+def _untrained_seed(job: Job) -> int | None:
     """It differs between runs, so that the untrained controls of pooled runs are independent."""
-    if model.origin.seed is not None:
-        return model.origin.seed
-    return checksum_of_weights(model.network)
+    if not job.plan.settings_of(TimescaleSettings).untrained:
+        return None
+    seed = job.model.origin.seed
+    return job.plan.seed + (checksum_of_weights(job.model.network) if seed is None else seed)
 
 
-def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(tables, names=["condition"]).reset_index(0).reset_index(drop=True)
+def _stacked(by_condition: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(by_condition, names=["condition"]).reset_index(0).reset_index(drop=True)
 
 
-def _comparisons(fits: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
-    main, *others = fits
+def _comparisons(maps: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+    main, *others = maps
     pairs = [(name, main) for name in others]
     pairs += [(name, SECOND_TEXT) for name in others if name.startswith(f"{SECOND_TEXT}_")]
     for name, reference in pairs:
-        for row in compare_maps(fits[name], fits[reference]):
+        for row in fits.compare_maps(maps[name], maps[reference]):
             yield {"condition": name, "reference": reference, **row}
 
 
@@ -235,12 +196,12 @@ def _main_tables(
         trials[["context_ids", "shared_ids", "random_context_ids"]] = ids
         trials["prefix_ids"] = pd.Series([text.warmup.tolist()] * len(trials))
     return {
-        CURVES: arrays,
-        TRIALS: trials,
-        STIMULI: _trial_rows(main.raw_text()),
-        WARMUP: [decode(text.warmup)],
-        ACTIVATION_TOKENS: _passage_lines(job.model, decode(passage)),
-        ACTIVATIONS: shown,
+        tables.CURVES: arrays,
+        tables.TRIALS: trials,
+        tables.STIMULI: _trial_rows(main.raw_text()),
+        tables.WARMUP: [decode(text.warmup)],
+        tables.ACTIVATION_TOKENS: _passage_lines(job.model, decode(passage)),
+        tables.ACTIVATIONS: shown,
     }
 
 
@@ -258,21 +219,22 @@ def _trial_rows(trials: Sequence[Sequence[Any]]) -> pd.DataFrame:
 def _summarise(job: Job, layers: pd.DataFrame) -> None:
     plan, text, name = job.plan, job.material.text, job.material.conditions.name
     main = layers[layers["condition"] == name]
-    job.summary.update(
-        state=plan.state,
+    settings = plan.settings_of(TimescaleSettings)
+    summary = tables.MapSummary(
         condition=name,
         conditions=layers["condition"].unique().tolist(),
-        window=[-plan.onset, plan.shared - 1],
+        window=(-plan.onset, plan.shared - 1),
         tokens_per_word=job.material.conditions.main.tokens_per_word(job.model),
-        short_below=SHORT_BELOW,
-        long_from=plan.long_from,
+        short_below=fits.SHORT_BELOW,
+        long_from=fits.long_from(plan),
         warmup_tokens=len(text.warmup),
         normalisation_tokens=text.sample.size,
-        resamples=plan.settings.resamples,
+        resamples=settings.resamples,
         order_gain=_order_gain(job),
+        untrained_seed=_untrained_seed(job),
         layers=main.to_dict("records"),
-        z=None,  # until connectivity chooses one
     )
+    job.record(summary)
     if job.model.network.memory_gate is None and not job.model.network.has_positions:
         job.note("This model has no forget or update gate, so it has no gate timescales.")
     for layer in main.query("fitted == 0")["layer"]:

@@ -1,7 +1,8 @@
-"""The timescale map, what was read for it, connectivity, and all of that by step."""
+"""The timescale map, and what was read for it."""
 
 from lm_dynamics.core.columns import LAYER, UNIT, interval
 from lm_dynamics.core.schema import Column, Table
+from lm_dynamics.core.summary import Record
 
 _CONDITION = Column("condition", str, "the condition; the main one comes first")
 _TIMESCALE = [
@@ -85,7 +86,7 @@ CURVES = Table(
     "curves.npz",
     "The main condition's curves, for each layer L. `positions` is the window. `difference_L` and `error_L`, (units, positions), are the mean absolute difference in z-scores and its standard error over trials. `correlation_L`, (trials, positions), is r across live units between the intact and a random run, averaged over a trial's random contexts; it is NaN where a state is the same in every unit. `area_L` and `retained_L`, (trials,), are each trial's part in the layer's mean `area` and `retained`, by the delta method: their mean is the layer's, and their standard error is that of the layer's mean. `mean_L` and `deviation_L` are what the states were z-scored with; a deviation of 0 marks a dead unit.",
 )
-_LAYER_MAP = [
+LAYER_MAP = [
     LAYER,
     Column("trials", int, "the number of trials"),
     Column("units", int, "the number of units"),
@@ -113,7 +114,7 @@ _LAYER_MAP = [
     ),
     Column("reliability_area", float, "the same for `area`"),
 ]
-LAYERS = Table("layers.csv", "A row for each condition and layer.", [_CONDITION, *_LAYER_MAP])
+LAYERS = Table("layers.csv", "A row for each condition and layer.", [_CONDITION, *LAYER_MAP])
 _CORRELATION = [
     Column("n", int, "how many units have both values"),
     Column(
@@ -204,28 +205,41 @@ ACTIVATIONS = Table(
     "activations.npz",
     "`state_L`, (tokens, units): layer L's z-scored state after each token of that passage, in float16.",
 )
-
-# Connectivity
-
-
-# A series of snapshots
-
 CURVES_OVER_TRAINING = Table(
     "curves_over_training.npz",
     "`steps`, and for the studied layer L, `difference_L` and `error_L` of `curves.npz` and `state_L` of `activations.npz`, in float16 with a first axis of snapshots.",
 )
 TABLES = [
-    UNITS,
-    CURVES,
-    LAYERS,
-    CORRELATIONS,
-    CONDITIONS,
-    CONDITION_COMPARISON,
-    CONDITION_CURVES,
-    TRIALS,
-    STIMULI,
-    WARMUP,
-    ACTIVATION_TOKENS,
-    ACTIVATIONS,
-    CURVES_OVER_TRAINING,
+    *(UNITS, CURVES, LAYERS, CORRELATIONS, CONDITIONS, CONDITION_COMPARISON, CONDITION_CURVES),
+    *(TRIALS, STIMULI, WARMUP, ACTIVATION_TOKENS, ACTIVATIONS, CURVES_OVER_TRAINING),
 ]
+
+
+class MapSummary(Record):
+    condition: str
+    """The main condition."""
+    conditions: list[str]
+    """Every condition that was run, the main one first."""
+    window: tuple[int, int]
+    """The first and last position."""
+    tokens_per_word: float | None = None
+    """In the shared segments, where a punctuation mark counts as a word."""
+    short_below: int
+    """A unit with a lower timescale is short."""
+    long_from: int
+    """The lowest timescale of a long unit."""
+    warmup_tokens: int
+    """How many tokens were read before every trial and passage."""
+    normalisation_tokens: int
+    """How many tokens each unit was z-scored over."""
+    resamples: int
+    """The refits behind each unit's interval."""
+    order_gain: float | None = None
+    """Nats a token by which the model does better on the text than on the same tokens shuffled, or
+    than a uniform guess. Under 0.1, nothing in the map is called learned."""
+    untrained_seed: int | None = None
+    """The seed of the untrained control's weights."""
+    layers: list[dict[str, str | int | float | None]]
+    """The main condition's rows of `layers.csv`."""
+    z: float | None = None
+    """The threshold of a strong projection; `null` without connectivity."""
