@@ -1,0 +1,57 @@
+"""An analysis is its folder and its line in the list, and nothing more."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from lm_dynamics import Results
+from tests.conftest import ROOT
+
+# With each, those that need its tables.
+DELETED = [
+    ["context"],
+    *(
+        pytest.param(names, marks=pytest.mark.slow)
+        for names in (
+            ["features"],
+            ["pairs", "effects"],
+            ["connectivity", "ablation"],
+            ["over_training", "concentration"],
+            ["similarity", "readouts"],
+        )
+    ),
+]
+COMMANDS = """
+import sys
+from lm_dynamics.cli import main
+from lm_dynamics.report import writing
+
+writing.save_figures = lambda figures, _: dict(figures) and {}
+small = "analysis.trials=10 analysis.random_contexts=2 analysis.normalisation_tokens=500"
+for name, arguments in [
+    ("train", [*sys.argv[1:], "probes.steps=[0,30]", "out=run"]),
+    ("analyze", ["checkpoint=run", *small.split(), "analysis.resamples=5", "out=analysis"]),
+    ("report", ["run", "analysis", "out=both"]),
+]:
+    sys.argv = [name, *arguments]
+    getattr(main, name)()
+"""
+
+
+@pytest.mark.parametrize("names", DELETED, ids="+".join)
+def test_without_an_analysis_both_commands_and_the_reports_still_work(names, tiny, tmp_path):
+    for folder in ("lm_dynamics", "conf"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns(*names))
+    listing = tmp_path / "lm_dynamics" / "analyses" / "__init__.py"
+    lines = listing.read_text().splitlines(keepends=True)
+    listing.write_text("".join(line for line in lines if line.strip(' ",\n') not in names))
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-c", COMMANDS, *tiny], cwd=tmp_path, env=environment, check=True
+    )
+    heard = set(Results.read(tmp_path / "analysis")["findings"]["analysis"])
+    assert "timescales" in heard and not heard.intersection(names)
+    assert (tmp_path / "both" / "report.html").is_file()
