@@ -36,3 +36,4 @@ nav:
       - Every column: tables.md
       - Performance: performance.md
       - Architecture: architecture.md
+      - Changelog: CHANGELOG.md

@@ -10,7 +10,12 @@ ROOT = Path(__file__).parents[1]
 
 def on_files(files, config):
     files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
-    for path in [ROOT / "LICENSE", ROOT / "CITATION.cff", *ROOT.glob("examples/*.*")]:
+    for path in [
+        ROOT / "LICENSE",
+        ROOT / "CITATION.cff",
+        ROOT / "CHANGELOG.md",
+        *ROOT.glob("examples/*.*"),
+    ]:
         name = path.relative_to(ROOT).as_posix()
         files.append(File.generated(config, name, abs_src_path=str(path)))
     return files

@@ -7,7 +7,7 @@ import pytest
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", [path.name for path in sorted(ROOT.glob("docs/generate_*.py"))])

@@ -1,13 +1,19 @@
 """How training went: loss, perplexity and the learning rate."""
 
+from collections.abc import Iterator
+from math import nan
+
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.outputs import SAMPLES
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.summary import About
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.drawing import draw_curve, facets, metric_rows, step_axis
+from lm_dynamics.report.gains import loss_course
 from lm_dynamics.report.wording import count, counted, figures, known, listed, number
 
 AXIS_LABELS = {
@@ -24,27 +30,29 @@ _OPENINGS = {
 }
 
 
+def _curves(results: Tables) -> pd.DataFrame:
+    rows = metric_rows(results, *AXIS_LABELS)[["metric", "step", "value"]]
+    in_bits = (rows["metric"] == "valid_bits_per_character").any()
+    return rows[rows["metric"] != "valid_perplexity"] if in_bits else rows
+
+
 @plot(
+    _curves,
     "Loss and perplexity",
     "Lower is better. The training loss is taken with dropout on, and under a sampled softmax if "
     "the recipe has one; validation is exact. Grey lines mark cuts of the learning rate.",
 )
-def learning_curves(results: Tables) -> Figure | None:
-    metrics = [metric for metric in AXIS_LABELS if not results.curve(metric).empty]
-    if "valid_bits_per_character" in metrics:
-        metrics = [metric for metric in metrics if metric != "valid_perplexity"]
-    if not metrics:
-        return None
-    figure, axes = look.panels(len(metrics))
-    cuts = results.curve("rate_cut")
-    for ax, metric in zip(axes, metrics, strict=True):
-        draw_curve(ax, results.curve(metric), look.BLUE)
-        if metric.endswith("_perplexity") or (metric == "learning_rate" and len(cuts) > 1):
+def learning_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "metric")
+    for ax, metric, curve in panels:
+        draw_curve(ax, curve.set_index("step")["value"], look.BLUE)
+        is_rate = metric == "learning_rate"
+        if metric.endswith("_perplexity") or (is_rate and len(labels.curve("rate_cut")) > 1):
             look.log_scale(ax, "y")
-        elif metric == "learning_rate":
+        elif is_rate:
             look.from_zero(ax)
         ax.set_ylabel(AXIS_LABELS[metric])
-        step_axis(ax, results, linear=True)
+        step_axis(ax, labels, linear=True)
     return look.with_legend(figure)
 
 
@@ -56,57 +64,63 @@ def samples(results: Tables) -> Listing:
     return Listing("What the model writes", cells, [caption] * (not rows.empty))
 
 
-def findings(results: Tables) -> list[str]:
-    sentences = [_progress(results) + _scores(results) + _best(results)]
-    cuts = results.curve("rate_cut")
-    if not cuts.empty:
-        steps = listed(map(count, cuts.index))
-        sentences.append(
-            f"The learning rate was cut at step{'s' * (len(cuts) > 1)} {steps}, "
-            f"to {figures(cuts.iloc[-1])} in the end."
+def findings(results: Tables) -> Iterator[Finding]:
+    about, valid = results.about, results.curve("valid_perplexity")
+    scores, perplexity = _scores(about, valid)
+    sentence = _progress(results) + scores + _best(about)
+    yield Finding(sentence, "perplexity", perplexity, lead=Lead.USUAL)
+    if len(valid) > 1:
+        step, first = int(valid.index[0]), valid.iloc[0]
+        sentence = f"At step {step:,}, its validation perplexity was {figures(first)}."
+        yield Finding(sentence, "first_perplexity", first, step=step, lead=Lead.SPARE)
+    if len(cuts := results.curve("rate_cut")):
+        sentence = (
+            f"The learning rate was cut at step{'s' * (len(cuts) > 1)} "
+            f"{listed(map(count, cuts.index))}, to {figures(cuts.iloc[-1])} in the end."
         )
-    if (ngram := results.fact("ngram")) and results.training_finished:
-        sentences.append(
-            f"A {ngram['order']}-gram model of {count(ngram['training_tokens'])} training tokens "
-            f"has a perplexity of {figures(ngram['test_perplexity'])} on the test split."
+        yield Finding(sentence, "learning_rate", cuts.iloc[-1], step=int(cuts.index[-1]))
+    if (ngram := about.ngram) and ngram.test_perplexity and results.training_finished:
+        sentence = (
+            f"A {ngram.order}-gram model of {count(ngram.training_tokens)} training tokens has a "
+            f"perplexity of {figures(ngram.test_perplexity)} on the test split."
         )
-    return sentences
+        yield Finding(sentence, "ngram_perplexity", ngram.test_perplexity)
 
 
 def _progress(results: Tables) -> str:
-    opening = _OPENINGS.get(results.fact("status"), "The model trained for")
-    steps, tokens = results.fact("steps"), results.fact("tokens")
-    if not known(steps):
+    about = results.about
+    if (steps := about.steps) is None:
         steps = max((int(curve.index[-1]) for curve in results.metric_curves.values()), default=0)
-    seen = f" ({count(tokens)} tokens)" if tokens else ""
+    seen = f" ({count(about.tokens)} tokens)" if about.tokens else ""
+    opening = _OPENINGS.get(about.status or "", "The model trained for")
     return f"{opening} {counted(steps, 'step')}{seen}."
 
 
-def _scores(results: Tables) -> str:
-    scores = []
+def _scores(about: About, valid: pd.Series) -> tuple[str, float]:
+    """A sentence, and the first perplexity that it gives."""
+    splits = {
+        "validation": (about.valid_perplexity, about.valid_bits_per_character),
+        "test": (about.test_perplexity, about.test_bits_per_character),
+    }
+    scores = [
+        f"{figures(ppl)}{f' ({number(bits)} bits per character)' * known(bits)} on the {name} split"
+        for name, (ppl, bits) in splits.items()
+        if known(ppl)
+    ]
     # An unfinished run's summary holds scores of earlier weights than its last.
-    finished = results.fact("status") not in _OPENINGS
-    for split, name in (("valid", "validation"), ("test", "test")):
-        perplexity = results.fact(f"{split}_perplexity")
-        bits = results.fact(f"{split}_bits_per_character")
-        if finished and known(perplexity):
-            in_bits = f" ({number(bits)} bits per character)" if known(bits) else ""
-            scores.append(f"{figures(perplexity)}{in_bits} on the {name} split")
-    if scores:
-        return f" Its perplexity is {listed(scores)}."
-    curve = results.curve("valid_perplexity")
-    if curve.empty:
-        return ""
-    last = f"{figures(curve.iloc[-1])}, at step {count(curve.index[-1])}"
-    return f" Its last validation perplexity was {last}."
+    if scores and about.status not in _OPENINGS:
+        return f" Its perplexity is {listed(scores)}.", about.valid_perplexity or nan
+    if valid.empty:
+        return "", nan
+    last = f"{figures(valid.iloc[-1])}, at step {count(valid.index[-1])}"
+    return f" Its last validation perplexity was {last}.", valid.iloc[-1]
 
 
-def _best(results: Tables) -> str:
-    best = results.fact("best")
-    if results.fact("status") != "finished" or not best or best["step"] == results.fact("steps"):
+def _best(about: About) -> str:
+    if about.status != "finished" or not (best := about.best) or best.step == about.steps:
         return ""
-    valid, test = (figures(best.get(f"{split}_perplexity")) for split in ("valid", "test"))
-    return f" best.ckpt, from step {count(best['step'])}, has {valid} and {test}."
+    valid, test = figures(best.valid_perplexity), figures(best.test_perplexity)
+    return f" best.ckpt, from step {count(best.step)}, has {valid} and {test}."
 
 
 SECTION = Section(
@@ -114,6 +128,8 @@ SECTION = Section(
     [learning_curves],
     findings,
     [samples],
-    absent="No loss or perplexity was recorded.",
+    question="How well does it predict?",
+    courses=lambda results: [loss_course("training loss", results.curve("train_loss"))],
     kinds=("training",),
+    absent="No loss or perplexity was recorded.",
 )

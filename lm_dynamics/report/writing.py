@@ -29,7 +29,7 @@ FIGURES = "figures"
 def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]:
     """The sections of a folder's report: the report's own, and those of the analyses."""
     results = Tables(without_paths([tables])[0])
-    left_out = dict(results.fact("left_out") or {})
+    left_out = dict(results.about.left_out)
     sections = [
         # If an analysis was left out, its first section says why.
         (each.name, replace(section, absent=left_out.pop(each.name, section.absent)))
@@ -79,25 +79,19 @@ def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
 
 def _frame(contents: Contents[Tables], folder: Path) -> Frame:
     results, (paragraph, references) = contents.subject, contents.methods()
-    warnings = results.fact("warnings") or []
-    skipped = (results.fact("probes", "skipped") or {}).values()
-    notes = [*(results.fact("notes") or []), *skipped]
-    said = [*warnings, *(section.absent for _, section in contents.sections)]
-    machine = {name: results.fact(name) for name in ("device", "precision", "data_hash")}
-    seconds = flattened(results.fact("seconds") or {})
+    about = results.about
+    said = [*about.warnings, *(section.absent for _, section in contents.sections)]
+    machine = about.model_dump(include={"device", "precision", "data_hash"}, exclude_none=True)
     return Frame(
         title=f"{results.kind.capitalize()}: {folder.resolve().name}",
         subtitle=_about_model(results),
-        warnings=warnings,
-        commands=[command] if (command := results.fact("command")) else [],
-        notes=[note for note in notes if not any(note in each for each in said)],
+        warnings=about.warnings,
+        commands=[about.command] if about.command else [],
+        notes=[note for note in about.notes if not any(note in each for each in said)],
         records={
             "Settings": flattened(results.config),
-            "Versions and hardware": {
-                **(results.fact("versions") or {}),
-                **{name: value for name, value in machine.items() if value is not None},
-            },
-            "Seconds by phase": {phase: figures(value) for phase, value in seconds.items()},
+            "Versions and hardware": about.versions | machine,
+            "Seconds by phase": {phase: figures(value) for phase, value in about.seconds.items()},
         },
         explorer=explorer_data(results),
         methods=" ".join(filter(None, [*model_methods(results), paragraph, *software(results)])),
@@ -106,14 +100,12 @@ def _frame(contents: Contents[Tables], folder: Path) -> Frame:
 
 
 def _about_model(results: Tables) -> str:
-    model = results.fact("model") or {}
-    about = [results.fact("architecture") or model.get("architecture")]
-    if results.kind == "analysis":
-        about += [
-            f"{key}={value}" for key in ("checkpoint", "text") if (value := results.config.get(key))
-        ]
-    if known(real := model.get("perplexity"), shuffled := model.get("shuffled_perplexity")):
-        about.append(f"perplexity {figures(real)} on the text ({figures(shuffled)} shuffled)")
-    if known(unknown := model.get("unknown_rate")):
-        about.append(f"{percent(unknown)} unknown tokens")
-    return " · ".join(part for part in about if part)
+    parts = [results.about.architecture]
+    if model := results.about.model:
+        config = results.config
+        parts += [f"{key}={config[key]}" for key in ("checkpoint", "text") if config.get(key)]
+        if known(real := model.perplexity, shuffled := model.shuffled_perplexity):
+            parts.append(f"perplexity {figures(real)} on the text ({figures(shuffled)} shuffled)")
+        if known(model.unknown_rate):
+            parts.append(f"{percent(model.unknown_rate)} unknown tokens")
+    return " · ".join(filter(None, parts))
