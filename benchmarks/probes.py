@@ -11,10 +11,10 @@ import time
 import pandas as pd
 import torch
 
+from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.pipeline.probes.suite import ProbeSuite
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
@@ -46,8 +46,8 @@ def main():
     print(f"{shape.describe()}; {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as empty:
         os.environ["LM_DYNAMICS_CACHE"] = empty
-        timed("prepare, training the taggers", lambda: ProbeSuite.prepare(*arguments))
-        suite = timed("prepare, taggers cached", lambda: ProbeSuite.prepare(*arguments))
+        timed("prepare, training the taggers", lambda: ProbeSuite(ANALYSES, *arguments))
+        suite = timed("prepare, taggers cached", lambda: ProbeSuite(ANALYSES, *arguments))
     for name in ("first step", "later step"):
         timed(name, lambda: suite.measure(model))
     print(pd.DataFrame(suite.summary.pop("taggers")).to_string())

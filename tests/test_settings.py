@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import lm_dynamics
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 
 
 def test_paths_and_numpy_values_mean_the_same_as_plain_ones():

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import field_validator
 
 from lm_dynamics.pipeline.analysis import Analysis, with_parts
+from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.settings import PipelineSettings
 
 # In the order in which they run and are reported. Each follows those whose tables it needs.
@@ -26,8 +27,14 @@ ANALYSES: list[Analysis] = [import_module(f"{__name__}.{name}").ANALYSIS for nam
 
 if TYPE_CHECKING:
     _Parts = PipelineSettings
+    _ProbeParts = SuiteSettings
 else:
     _Parts = with_parts(PipelineSettings, ANALYSES)
+    _ProbeParts = with_parts(SuiteSettings, ANALYSES)
+
+
+class ProbeSettings(_ProbeParts):
+    """What is measured during training, when, and on how much text."""
 
 
 class AnalysisSettings(_Parts):

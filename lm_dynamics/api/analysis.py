@@ -151,7 +151,9 @@ def _analyze(
                 series.last, origin=replace(series.last.origin, seed=config.get("seed"))
             )
             documents = model.codec.readable(_read(text, settings, training), "the text")
-            probes = choose_probes(settings.probes, custom_probes, training, bool(series.steps))
+            probes = choose_probes(
+                REPORTED, settings.probes, custom_probes, training, bool(series.steps)
+            )
         folder.expect("model", [checksum_of_model(model), *series.steps])
         folder.expect("second model", other and checksum_of_model(other))
         folder.expect("text", checksum_of_text(documents))

@@ -11,6 +11,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.core.errors import DataError, LMDynamicsError, collected_warnings, warn
 from lm_dynamics.core.folders import FolderLock, contents, refuse_if_used
@@ -23,7 +24,6 @@ from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.pipeline.material import corpus_in_words
 from lm_dynamics.pipeline.probes.interface import Probe
 from lm_dynamics.pipeline.probes.settings import (
-    ProbeSettings,
     forget_unreached,
     probe_steps,
     warn_of_unreached,

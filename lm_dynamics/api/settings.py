@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import yaml
 from pydantic import NonNegativeInt
 
-from lm_dynamics.analyses import ANALYSES, AnalysisSettings
+from lm_dynamics.analyses import ANALYSES, AnalysisSettings, ProbeSettings
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.settings import Settings
 from lm_dynamics.pipeline.analysis import with_parts
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.settings import DataSettings
 
 _PACKAGE = Path(__file__).parent.parent

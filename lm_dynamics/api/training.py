@@ -13,6 +13,7 @@ import torch
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api import reports
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.hydra_internals import hydra_kept
@@ -30,7 +31,6 @@ from lm_dynamics.core.errors import (
     collected_warnings,
     missing_extra,
 )
-from lm_dynamics.core.metrics import PROBE_METRICS
 from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.settings import leaves, nested, plain_values
@@ -45,7 +45,8 @@ from lm_dynamics.training.signals import Stopped
 
 log = logging.getLogger(__name__)
 
-_OF_SNAPSHOTS = (*PROBE_METRICS, "init_corpus_perplexity")
+_OF_SNAPSHOTS = ["init_corpus_perplexity"]
+_OF_SNAPSHOTS += [metric for each in ANALYSES if each.probe for metric in each.probe.metrics]
 
 
 def train(out: str | Path | None = None, **settings: Any) -> Results:

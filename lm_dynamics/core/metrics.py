@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from lm_dynamics.core.folders import atomic_write
-from lm_dynamics.core.outputs import METRICS, WORDS
+from lm_dynamics.core.outputs import METRICS, TRAINING_FAMILIES, WORDS
 from lm_dynamics.core.tables import json_lines, write_csv
 
 EMBEDDING = -1
@@ -20,13 +20,7 @@ EMBEDDING = -1
 READOUT, READOUT_ERROR = "readout_accuracy", "readout_standard_error"
 _VECTORS = ("gradient", "input_gradient", "activation")
 FAMILIES = {
-    "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
-    "validation": (
-        "valid_perplexity",
-        "valid_bits_per_character",
-        "init_corpus_perplexity",
-        "init_corpus_bits_per_character",
-    ),
+    **TRAINING_FAMILIES,
     "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
     "readout": (READOUT, READOUT_ERROR),
     "pairs": ("pair_accuracy",),
@@ -38,8 +32,7 @@ FAMILIES = {
     ),
 }
 """The built-in metrics. Any other comes from a user's probe."""
-TRAINING_METRICS = (*FAMILIES["training"], *FAMILIES["validation"])
-PROBE_METRICS = tuple(m for some in FAMILIES.values() for m in some if m not in TRAINING_METRICS)
+TRAINING_METRICS = tuple(metric for metrics in TRAINING_FAMILIES.values() for metric in metrics)
 CUSTOM = "custom"
 
 

@@ -19,6 +19,16 @@ METRICS = Table(
         Column("value", float, "the number"),
     ],
 )
+TRAINING_FAMILIES = {
+    "training": ("train_loss", "learning_rate", "rate_cut", "phase"),
+    "validation": (
+        "valid_perplexity",
+        "valid_bits_per_character",
+        "init_corpus_perplexity",
+        "init_corpus_bits_per_character",
+    ),
+}
+"""The metrics that training itself records."""
 SAMPLES = Table(
     "samples.jsonl",
     "Text drawn from an early, a middle and the last snapshot of a finished run.",

@@ -1,11 +1,12 @@
 """What an analysis declares. The pipeline, the report and the docs know nothing else of it."""
 
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lm_dynamics.core.outputs import COMMON_TABLES
+from lm_dynamics.core.outputs import COMMON_TABLES, TRAINING_FAMILIES
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.settings import Settings
 from lm_dynamics.core.summary import Record
@@ -13,10 +14,35 @@ from lm_dynamics.core.summary import Record
 if TYPE_CHECKING:
     from lm_dynamics.core.sections import Section
     from lm_dynamics.pipeline.claims import ClaimPart, Gate
+    from lm_dynamics.pipeline.probes.interface import Probe
+    from lm_dynamics.pipeline.probes.shared import Probing
     from lm_dynamics.pipeline.stages import Job, Stage
 
 Part = TypeVar("Part")
 Group = TypeVar("Group", bound=Settings)
+
+
+@dataclass(frozen=True)
+class LiveProbe:
+    """What an analysis adds to metrics.csv at each probed step of a run or a series."""
+
+    name: str
+    """As a warning calls it, if it is skipped."""
+    prepare: "Callable[[Probing], Probe | None] | str"
+    """Gives the probe, or None if it is not wanted. It raises `Skipped` if it would mislead."""
+    families: Mapping[str, Sequence[str]]
+    """Its metrics, under the names that begin their keys in W&B."""
+    _: KW_ONLY
+    place: float = inf
+    """Probes are prepared and run in this order, and then in that of the analyses."""
+    controls: Sequence[str] = ()
+    """A step that a run recorded without one of these is measured again."""
+    gives_words: bool = False
+    """Whether it gives the lines of probes/words.jsonl."""
+
+    @property
+    def metrics(self) -> list[str]:
+        return [metric for metrics in self.families.values() for metric in metrics]
 
 
 @dataclass(frozen=True)
@@ -48,6 +74,7 @@ class Analysis:
     sections: "Sequence[Section[Any]] | str" = ()
     """Its part of a folder's report."""
     _: KW_ONLY
+    probe: LiveProbe | None = None
     tables: Sequence[Table] = ()
     records: Sequence[type[Record]] = ()
     """Its parts of summary.json."""
@@ -68,6 +95,12 @@ def imported(part: Part | str) -> Part:
 def tables_of(analyses: Iterable[Analysis]) -> list[Table]:
     """Every table that a folder may hold."""
     return [*COMMON_TABLES, *(table for analysis in analyses for table in analysis.tables)]
+
+
+def metric_families(analyses: Iterable[Analysis]) -> dict[str, str]:
+    """The family of each built-in metric. Any other metric comes from a user's probe."""
+    tables = [TRAINING_FAMILIES, *(each.probe.families for each in analyses if each.probe)]
+    return {metric: name for table in tables for name in table for metric in table[name]}
 
 
 def with_parts(shared: type[Group], analyses: Iterable[Analysis]) -> type[Group]:

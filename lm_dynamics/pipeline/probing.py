@@ -1,4 +1,4 @@
-"""The stages that probe each snapshot after training, and compare it with another model."""
+"""The stages that give each snapshot, after training, the rows that training would have."""
 
 import logging
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ import pandas as pd
 
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.core.metrics import FAMILIES, PROBE_METRICS, Row, rows_table
+from lm_dynamics.core.metrics import Row, rows_table
 from lm_dynamics.core.outputs import CONFIG, METRICS, SUMMARY, WORDS
 from lm_dynamics.core.tables import plain
+from lm_dynamics.pipeline.analysis import Analysis
 from lm_dynamics.pipeline.material import Training
 from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.probes.suite import Measurement, ProbeSuite
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 
@@ -20,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def choose_probes(
-    chosen: ProbeSettings, custom: Sequence[Probe], training: Training, is_series: bool
+    analyses: Sequence[Analysis],
+    chosen: SuiteSettings,
+    custom: Sequence[Probe],
+    training: Training,
+    is_series: bool,
 ) -> "Probes | None":
     """With the run's own settings, and those that the user has `chosen` on top of them."""
     asked = chosen.model_dump(exclude_unset=True)
@@ -34,7 +39,7 @@ def choose_probes(
                 "probes need the model's corpus, for word frequencies and topics.\n"
                 "Add data.path=FILE_OR_FOLDER."
             )
-        log.info("Add data.path= (their corpus) to get concentration and SVCCA as well.")
+        log.info("Add data.path= (their corpus) to probe the snapshots as well.")
         return None
     trained = (training.read(CONFIG) or {}).get("probes", {})
     # A run folder may come from anyone, so it never chooses code to run.
@@ -48,7 +53,7 @@ def choose_probes(
             "Say where it is with probes.treebank=FILE, or add probes=none."
         )
     reuse = set(asked) <= {"custom"} and not training.data.path
-    return Probes(ProbeSettings(**trained | asked | {"enabled": True}), custom, reuse)
+    return Probes(analyses, type(chosen)(**trained | asked | {"enabled": True}), custom, reuse)
 
 
 class Probes(Stage):
@@ -57,8 +62,14 @@ class Probes(Stage):
     gives = (METRICS, WORDS)
     every_snapshot = True
 
-    def __init__(self, settings: ProbeSettings, custom: Sequence[Probe], reuse: bool) -> None:
-        self.settings, self._custom, self._reuse = settings, custom, reuse
+    def __init__(
+        self,
+        analyses: Sequence[Analysis],
+        settings: SuiteSettings,
+        custom: Sequence[Probe],
+        reuse: bool,
+    ) -> None:
+        self.settings, self._analyses, self._custom, self._reuse = settings, analyses, custom, reuse
         self.remembers = bool(custom or settings.custom)  # a user's probe may
 
     def prepare(self, job: Job) -> None:
@@ -66,8 +77,14 @@ class Probes(Stage):
         assert training.held_out is not None
         taggers = training.folder and training.folder / "probes"
         with job.plan.watch("probes"):
-            self._suite = ProbeSuite.prepare(
-                training.held_out, job.model, self.settings, None, self._custom, reuse=taggers
+            self._suite = ProbeSuite(
+                self._analyses,
+                training.held_out,
+                job.model,
+                self.settings,
+                None,
+                self._custom,
+                reuse=taggers,
             )
             self._recorded = _recorded(training, self._suite) if self._reuse else {}
         job.plan.expect("text of the probes", self._suite.summary.get("fingerprint"))
@@ -82,26 +99,30 @@ class Probes(Stage):
 
 
 def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
-    """By step, what the run's built-in probes gave, if they read the text that `suite` reads."""
+    """By step, what the run's built-in probes gave, if that is all that `suite`'s would give."""
     summary = (training.read(SUMMARY) or {}).get("probes", {})
     metrics, words = training.read(METRICS), training.read(WORDS)
-    same = all(
-        summary.get(key) == plain(suite.summary.get(key))
-        for key in ("fingerprint", "start", "concentration", "pairs")
-    )
-    if metrics is None or not same or (words is None and "concentration" in summary):
+    keys = ("fingerprint", "start", *suite.records)
+    if metrics is None or any(summary.get(key) != plain(suite.summary[key]) for key in keys):
         return {}
+    probes = [live for live, _ in suite.built_in]
+    metrics = metrics[metrics["metric"].isin([name for live in probes for name in live.metrics])]
+    # A user's probe may have used the name of a metric of layers, without a layer.
+    has_layer = metrics["layer"].notna()
+    metrics = metrics[has_layer == has_layer.groupby(metrics["metric"]).transform("any")]
     tables = {} if words is None else dict(iter(words.groupby("step")))
     recorded = {}
-    is_built_in = metrics["metric"].isin(PROBE_METRICS) & metrics["layer"].notna()
-    for step, rows in metrics[is_built_in | metrics["metric"].isin(FAMILIES["pairs"])].groupby(
-        "step"
-    ):
-        found = [
+    for step, table in metrics.groupby("step"):
+        rows = [
             Row(r.metric, r.value, None if pd.isna(r.layer) else int(r.layer), r.group, r.control)
-            for r in rows.itertuples()
+            for r in table.itertuples()
         ]
-        recorded[step] = Measurement(found, tables.get(step, pd.DataFrame()))
+        if all(
+            {"", *live.controls} <= {row.control for row in rows if row.metric in live.metrics}
+            and (step in tables or not live.gives_words)
+            for live in probes
+        ):
+            recorded[step] = Measurement(rows, tables.get(step, pd.DataFrame()))
     return recorded
 
 

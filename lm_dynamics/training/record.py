@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.checkpoints import huggingface, native
 from lm_dynamics.core.errors import collected_warnings
 from lm_dynamics.core.metrics import History, Row, rows_table
@@ -19,7 +20,6 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.pipeline.probes.suite import ProbeSuite
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
@@ -71,8 +71,8 @@ class RunRecord:
             held_out.save(self.folder / "probes")
         if settings.enabled:
             with self.watch("probes"), collected_warnings(self.warnings):
-                self._suite = ProbeSuite.prepare(
-                    held_out, model, settings, self.folder / "probes", extra
+                self._suite = ProbeSuite(
+                    ANALYSES, held_out, model, settings, self.folder / "probes", extra
                 )
             self.watch.move(self._suite.tagger_seconds, "probes", "taggers")
             self.summary["probes"] = self._suite.summary

@@ -17,11 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.settings import Settings
 from lm_dynamics.models.settings import BelowOne, ModelSettings
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.settings import DataSettings
 
 MOST_STEPS = 10**12

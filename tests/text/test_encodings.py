@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.checkpoints.foreign_rnn.vocabulary_files import read_vocabularies
 from lm_dynamics.core.errors import DataError, collected_warnings
-from lm_dynamics.pipeline.probes.settings import LabelFile, ProbeSettings
+from lm_dynamics.pipeline.probes.settings import LabelFile
 from lm_dynamics.pipeline.probes.tagger_tasks import file_task
 from lm_dynamics.text import corpus
 from lm_dynamics.text.formats.files import read_decoded

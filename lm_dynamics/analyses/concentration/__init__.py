@@ -1,8 +1,15 @@
 """How few units carry a word's gradient and activations, after Saphra & Lopez (2018)."""
 
-from lm_dynamics.pipeline.analysis import Analysis
+from lm_dynamics.analyses.concentration.settings import ConcentrationSettings
+from lm_dynamics.analyses.concentration.tables import FAMILIES, ConcentrationSummary
+from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 
 ANALYSIS = Analysis(
     "concentration",
     sections=f"{__name__}.report:SECTIONS",
+    probe=LiveProbe(
+        "concentration", f"{__name__}.probe:prepare", FAMILIES, place=1, gives_words=True
+    ),
+    records=[ConcentrationSummary],
+    settings=[ConcentrationSettings],
 )

@@ -12,6 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lm_dynamics.analyses.concentration.settings import ConcentrationSettings
+from lm_dynamics.analyses.concentration.tables import ConcentrationSummary
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.concentration import Values, concentration, frequency_correlation
 from lm_dynamics.models.arithmetic import chunks, linear, measuring
@@ -25,8 +27,9 @@ from lm_dynamics.pipeline.probes.probe_set import (
     outputs_at,
     shuffled,
 )
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.shared import Probing
 from lm_dynamics.pipeline.probes.tagger import TrainedTagger
+from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 from lm_dynamics.text.codec import EncodedText
 from lm_dynamics.text.english import WORD_CLASSES
 
@@ -55,9 +58,14 @@ class WordSampler:
     """Reads held-out passages in a seeded order, until the budget of tokens is spent."""
 
     def __init__(
-        self, passages: Sequence[Passage], model: LanguageModel, settings: ProbeSettings, seed: int
+        self,
+        passages: Sequence[Passage],
+        model: LanguageModel,
+        settings: ConcentrationSettings,
+        warmup: int,
+        seed: int,
     ) -> None:
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._warmup = model, settings, warmup
         self._rng = np.random.default_rng(seed)
         self._read: list[tuple[Passage, EncodedText]] = []
         budget = settings.concentration_tokens
@@ -69,12 +77,12 @@ class WordSampler:
             self._read.append((passage, text))
 
     def draw(self, frequencies: Mapping[str, int], pos: TrainedTagger | None) -> WordSample:
-        found: defaultdict[str, list[Occurrence]] = defaultdict(list)
+        by_type: defaultdict[str, list[Occurrence]] = defaultdict(list)
         for occurrence in self._occurrences():
-            found[self._model.tokenizer.fold(occurrence.word)].append(occurrence)
-        words = self._choose_types(found, frequencies)
-        chosen = [self._choose_occurrences(found[word]) for word in words]
-        tags = self._commonest_tags([found[word] for word in words], pos)
+            by_type[self._model.tokenizer.fold(occurrence.word)].append(occurrence)
+        words = self._choose_types(by_type, frequencies)
+        chosen = [self._choose_occurrences(by_type[word]) for word in words]
+        tags = self._commonest_tags([by_type[word] for word in words], pos)
         lengths = [len(word) for word in words]
         if self._model.codec.by_subword:
             lengths = [round(fmean(len(o.tokens) for o in some)) for some in chosen]
@@ -93,8 +101,8 @@ class WordSampler:
 
     def _occurrences(self) -> Iterator[Occurrence]:
         """The known words beyond the warm-up with tokens of their own, inside their passage."""
-        vocabulary, warmup = self._model.vocabulary, self._settings.warmup
-        not_its_own = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
+        vocabulary, warmup = self._model.vocabulary, self._warmup
+        between_words = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
         offset = samples = 0
         for passage, text in self._read:
             ids = text.ids.tolist()
@@ -102,18 +110,18 @@ class WordSampler:
                 passage.words, text.word_starts.tolist(), text.word_ends.tolist(), strict=True
             )
             for sample, (word, start, end) in enumerate(list(spans)[warmup:], samples):
-                own = [offset + i for i in range(start, end) if ids[i] not in not_its_own]
-                is_inside = own and offset < own[0] and own[-1] + 1 < offset + len(ids)
+                tokens = [offset + i for i in range(start, end) if ids[i] not in between_words]
+                is_inside = tokens and offset < tokens[0] and tokens[-1] + 1 < offset + len(ids)
                 if is_inside and vocabulary.unknown_id not in ids[start:end]:
-                    yield Occurrence(word, passage.document, sample, own)
+                    yield Occurrence(word, passage.document, sample, tokens)
             offset, samples = offset + len(ids), samples + len(passage.words) - warmup
 
     def _choose_types(
-        self, found: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
+        self, by_type: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
     ) -> list[str]:
         """Choose types evenly spaced in rank of training frequency, the commonest first."""
         fewest = self._settings.min_occurrences
-        words = [w for w, some in found.items() if len(some) >= fewest and frequencies.get(w)]
+        words = [w for w, some in by_type.items() if len(some) >= fewest and frequencies.get(w)]
         words.sort(key=lambda word: (-frequencies[word], word))
         ranks = np.linspace(0, len(words) - 1, min(self._settings.types, len(words)))
         return [words[round(rank)] for rank in ranks]
@@ -134,7 +142,7 @@ class WordSampler:
         """Words of the labelled text keep their tags from it, and the tagger labels the others."""
         if pos is None or not types:
             return [""] * len(types)
-        guesses = pos.tagger.predict([p.words for p, _ in self._read], self._settings.warmup)
+        guesses = pos.tagger.predict([p.words for p, _ in self._read], self._warmup)
         votes = (
             Counter(pos.lexicon.get(o.word, guesses[o.sample]) for o in some) for some in types
         )
@@ -233,7 +241,25 @@ def _before_projection(readout: Readout, vectors: Tensor) -> Tensor:
     return vectors if readout.projection is None else vectors @ readout.projection.weight
 
 
-_FEWEST_TYPES_OF_A_TAG = 20
+_FEWEST_TYPES, _FEWEST_TYPES_OF_A_TAG = 5, 20
+
+
+def prepare(job: Probing) -> "ConcentrationProbe":
+    settings, pos = job.settings_of(ConcentrationSettings), job.taggers.get(("pos", ""))
+    passages, fitted = job.fitted([*job.text.training, *job.text.reserved])
+    sampler = WordSampler(passages, job.model, settings, fitted.warmup, job.seed)
+    sample = sampler.draw(job.held_out.word_counts, pos)
+    if (types := len(sample.types)) < _FEWEST_TYPES:
+        raise Skipped(
+            f"only {types} of the model's words occur {settings.min_occurrences} times in the "
+            f"held-out text that was read. {MORE_TEXT} Or lower probes.min_occurrences."
+        )
+    if job.model.network.readout is None:
+        reason = "the model has no decoder, so it has no loss. Load it with its output layer."
+        job.skip("gradient", reason)
+    tokens, occurrences = sum(map(len, sample.ids)), int(sample.types["occurrences"].sum())
+    job.record(ConcentrationSummary(tokens=tokens, types=types, occurrences=occurrences))
+    return ConcentrationProbe(sample)
 
 
 class ConcentrationProbe:
@@ -276,18 +302,18 @@ class ConcentrationProbe:
 
     def _by_step(self, model: LanguageModel) -> dict[int | str, Values]:
         """The concentration at each measured step: of each layer, the `gradient` and the `row`."""
-        network, found = model.network, defaultdict[int | str, list[Tensor]](list)
+        network, parts = model.network, defaultdict[int | str, list[Tensor]](list)
         targets = torch.as_tensor(self._ids[self._steps + 1], device=network.device)
         for outputs in outputs_at(model, self._sample.ids, self._positions):
             top = outputs[len(network.widths) - 1]
             wanted, targets = targets[: len(top)], targets[len(top) :]
             for layer, x in outputs.items():
-                found[layer].append(concentration(x))
+                parts[layer].append(concentration(x))
             if network.readout is not None:
                 gradients, rows = gradients_and_rows(network, top, wanted)
-                found["gradient"].append(concentration(gradients))
-                found["row"].append(concentration(rows))
-        return {name: torch.cat(values).cpu().numpy() for name, values in found.items()}
+                parts["gradient"].append(concentration(gradients))
+                parts["row"].append(concentration(rows))
+        return {name: torch.cat(values).cpu().numpy() for name, values in parts.items()}
 
 
 def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Row]:
@@ -307,12 +333,12 @@ def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Ro
             if column not in types:
                 continue
             mean = Row(f"{what}_concentration", types[column].mean(), layer, group, control)
-            found = frequency_correlation(types[column].to_numpy(), frequencies, lengths)
+            rho = frequency_correlation(types[column].to_numpy(), frequencies, lengths)
             metric = f"{what}_frequency_correlation"
             yield mean
-            yield replace(mean, metric=metric, value=found.spearman)
-            yield replace(mean, metric=f"{metric}_pearson", value=found.pearson)
-            yield replace(mean, metric=f"{metric}_types", value=found.types)
+            yield replace(mean, metric=metric, value=rho.spearman)
+            yield replace(mean, metric=f"{metric}_pearson", value=rho.pearson)
+            yield replace(mean, metric=f"{metric}_types", value=rho.types)
 
 
 def _groups(words: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:

@@ -27,7 +27,7 @@ from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.measures.selectivity import joint_control, untrained_control
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Site
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.documents import Document
@@ -49,7 +49,7 @@ class Features(Stage):
     gives = (UNIT_FEATURES, UNIT_PASSAGES, FEATURES_OVER_TRAINING)
     every_snapshot = True
 
-    def __init__(self, probes: ProbeSettings) -> None:
+    def __init__(self, probes: SuiteSettings) -> None:
         self._probes = probes
         self._samples: list[tuple[Sample, list[Family]]] = []
         self._sources: dict[str, str] = {}  # by feature, the text that it is measured on
@@ -312,4 +312,4 @@ def _quoted(
 
 def stages(job: Job) -> Iterator[Stage]:
     if job.plan.asks_for("features"):
-        yield Features(job.plan.settings_of(ProbeSettings))
+        yield Features(job.plan.settings_of(SuiteSettings))

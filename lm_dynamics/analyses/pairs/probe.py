@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.analyses.pairs.control import pair_groups
-from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS
+from lm_dynamics.analyses.pairs.settings import PairProbeSettings
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, ProbedPairs
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.effects import wilson
 from lm_dynamics.measures.preference import Choice, Design
@@ -18,6 +19,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.pairs import PairSet, ReadPair, TooFewWordsError
 from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.pipeline.probes.probe_set import ProbeSet
+from lm_dynamics.pipeline.probes.shared import Probing
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped
 
 _NEIGHBOURS = (-3, -2, -1, 1)  # in words from the first that differs
@@ -99,3 +101,11 @@ class PairProbe:
             for column, control in PAIR_CONTROLS.items()
             for group, value in pair_groups(rows, column).items()
         ]
+
+
+def prepare(job: Probing) -> PairProbe | None:
+    if not (source := job.settings_of(PairProbeSettings).pairs):
+        return None
+    probe = PairProbe(source, job.model, job.settings.encoding)
+    job.record(ProbedPairs(**probe.summary))
+    return probe

@@ -5,6 +5,7 @@ from typing import ClassVar
 from lm_dynamics.core.columns import STEP, interval
 from lm_dynamics.core.schema import Column, Table
 from lm_dynamics.core.summary import Record
+from lm_dynamics.pipeline.probes.summary import ProbeRecord
 
 PAIR_ACCURACY = "pair_accuracy"
 PAIR_CONTROLS = {"accuracy": "", "control": "context_free", "threshold": "threshold"}
@@ -53,3 +54,7 @@ class PairSummary(Record):
     """How many others were not."""
     with_unknown_words: int
     """How many of those scored have an unknown word in both sentences."""
+
+
+class ProbedPairs(ProbeRecord, PairSummary):
+    key: ClassVar[str] = "probes.pairs"

@@ -4,7 +4,6 @@ Read-outs are fitted on the first three quarters of the probe set and scored on 
 them. They share the similarity probe's pass over it, and the covariances that it sums.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
@@ -12,11 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm_dynamics.core.metrics import READOUT, READOUT_ERROR, Row
+from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR, ReadoutSummary
+from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.covariance import RunningCovariance, float64_device
 from lm_dynamics.measures.passages import passage_error
 from lm_dynamics.measures.readout import Ridge
+from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes.probe_set import ROWS, ProbeSet
+from lm_dynamics.pipeline.probes.shared import Probing
 from lm_dynamics.pipeline.probes.tagger import Example
 from lm_dynamics.pipeline.probes.tagger_tasks import (
     MORE_TEXT,
@@ -43,11 +45,11 @@ class ReadoutLabels:
             raise Skipped(f"the probe set is too small to fit and score a read-out. {MORE_TEXT}")
         spans = list(pairwise(np.cumsum([0, *sizes])))
         self.codes: dict[tuple[str, str], np.ndarray] = {}  # from 0; -1 where there is no label
-        for group, own in labels.items():
-            examples = [Example(probe_set.words[a:b], own[a:b]) for a, b in spans]
+        for group, real in labels.items():
+            examples = [Example(probe_set.words[a:b], real[a:b]) for a, b in spans]
             permute = permuted_by_passage if group == "topic" else permuted_by_type
             permuted = [x for e in permute(examples, np.random.default_rng(seed)) for x in e.labels]
-            for control, each in (("", own), ("permuted", permuted)):
+            for control, each in (("", real), ("permuted", permuted)):
                 index = {label: n for n, label in enumerate(sorted(set(filter(None, each))))}
                 codes = np.array([index.get(label or "", -1) for label in each])
                 if (codes[: self.fitted] >= 0).any() and (codes[self.is_scored] >= 0).any():
@@ -62,19 +64,15 @@ class ReadoutLabels:
         counts = self.columns[:, : self.fitted].flatten().bincount(minlength=sum(self.widths))
         self.shares = counts.double() / self.fitted
 
-    @property
-    def summary(self) -> dict[str, int]:
-        return {"fitted_words": self.fitted, "scored_words": int(self.is_scored.sum())}
-
 
 class Readouts:
-    """One snapshot's. It is shown each layer's samples in order, `ROWS` at a time."""
+    """It gives the rows of the snapshot whose samples it was last shown."""
 
     def __init__(self, labels: ReadoutLabels) -> None:
         self._labels = labels
         self._sums: dict[int, Tensor] = {}
         self._ridges: dict[int, Ridge] = {}
-        self._guesses = defaultdict[int, list[Tensor]](list)
+        self._guesses: dict[int, list[Tensor]] = {}
 
     def see(self, layer: int, x: Tensor, before: RunningCovariance) -> None:
         """`before` holds all of the layer's samples that came before `x`."""
@@ -82,6 +80,7 @@ class Readouts:
         x = x.to(float64_device(x.device)).double()
         if not first:
             self._sums[layer] = x.new_zeros(sum(labels.widths), x.shape[1])
+            self._guesses[layer] = []
         if first < labels.fitted:
             for columns in labels.columns[:, first : first + len(x)].to(x.device):
                 self._sums[layer].index_add_(0, columns, x)
@@ -95,9 +94,9 @@ class Readouts:
         if first + len(x) == len(labels.passages):
             del self._ridges[layer]
 
-    def rows(self) -> Iterator[Row]:
-        labels = self._labels
-        for layer, parts in self._guesses.items():
+    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Iterator[Row]:
+        labels, seen, self._guesses = self._labels, self._guesses, {}
+        for layer, parts in seen.items():
             guesses = torch.cat(parts, dim=1).numpy()
             for ((group, control), codes), guess in zip(labels.codes.items(), guesses, strict=True):
                 scored = labels.is_scored & (codes >= 0)
@@ -109,3 +108,25 @@ class Readouts:
                     error = passage_error(right, labels.passages[scored])
                     yield Row(READOUT, majority, layer, group, "majority")
                     yield Row(READOUT_ERROR, error, layer, group)
+
+
+def prepare(job: Probing) -> Readouts | None:
+    """Topics are the text's own. Other labels are their taggers', but for `next_pos`."""
+    if job.watchers is None:
+        return None
+    probe_set, by_group = job.probe_set, dict[str, Sequence[str | None]]()
+    for name in job.summary.taggers:
+        tagger = job.taggers[name, ""].tagger
+        if name == "topic":
+            known = set(tagger.labels)
+            by_group[name] = [topic if topic in known else None for topic in probe_set.topics]
+        elif name == "pos":
+            by_group[name] = probe_set.tags
+        elif name != "next_pos":
+            by_group[name] = tagger.predict(probe_set.passages, probe_set.warmup)
+    if not by_group:
+        return None
+    labels = ReadoutLabels(by_group, probe_set, job.seed)
+    job.record(ReadoutSummary(fitted_words=labels.fitted, scored_words=labels.is_scored.sum()))
+    job.watchers.append((readouts := Readouts(labels)).see)
+    return readouts

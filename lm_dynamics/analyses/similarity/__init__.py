@@ -1,11 +1,19 @@
 """How much each layer resembles a tagger, a second model, or its own final self."""
 
-from lm_dynamics.analyses.similarity.tables import TABLES
-from lm_dynamics.pipeline.analysis import Analysis
+from lm_dynamics.analyses.similarity.settings import SimilaritySettings
+from lm_dynamics.analyses.similarity.tables import DIRECTIONS, SIMILARITIES, TABLES
+from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 
 ANALYSIS = Analysis(
     "similarity",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    probe=LiveProbe(
+        "similarity",
+        f"{__name__}.probe:prepare",
+        {"similarity": [*SIMILARITIES, DIRECTIONS]},
+        place=2,
+    ),
     tables=TABLES,
+    settings=[SimilaritySettings],
 )

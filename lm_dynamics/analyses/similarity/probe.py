@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,14 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lm_dynamics.analyses.readouts.probe import ReadoutLabels, Readouts
-from lm_dynamics.analyses.similarity.tables import SIMILARITY
+from lm_dynamics.analyses.similarity.settings import SimilaritySettings
+from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, SIMILARITY
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.core.metrics import Row
-from lm_dynamics.measures.covariance import (
-    Directions,
-    RunningCovariance,
-)
+from lm_dynamics.measures.covariance import Directions, RunningCovariance
 from lm_dynamics.measures.similarity import ViewPair
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network
@@ -29,9 +27,13 @@ from lm_dynamics.pipeline.probes.probe_set import (
     fit_to_context,
     output_widths,
     shuffled,
+    widest_view,
 )
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.settings import SuiteSettings
+from lm_dynamics.pipeline.probes.shared import Probing, Watcher
+from lm_dynamics.pipeline.probes.summary import TaggerScores
 from lm_dynamics.pipeline.probes.tagger import Tagger
+from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 from lm_dynamics.text.documents import Document
 
 Name = TypeVar("Name", bound=Hashable)
@@ -40,7 +42,7 @@ Views = Mapping[Name, Tensor]
 Source = TypeVar("Source", bound=Hashable)
 """A tagger's name, or another model's layer. A view is named by its source and its control."""
 
-_CONTROLS = ("", "untrained", "misaligned", "shuffled")
+_MOSTLY_UNKNOWN = 0.5
 _FEW_WORDS_PER_UNIT = 20
 _TAGGED_PASSAGES = 128  # read by the taggers at once
 _MOST_SUMS = 2**26  # float64 numbers; if a comparison needs more, it reads the text several times
@@ -70,7 +72,7 @@ class References(Generic[Source]):
         read: Callable[[Container[Source]], Iterable[Views[tuple[Source, str]]]],
         sources: Sequence[Source],
         probe_set: ProbeSet,
-        settings: ProbeSettings,
+        settings: SimilaritySettings,
         is_held: bool,
     ) -> None:
         held = list(read(sources)) if is_held else []
@@ -83,58 +85,55 @@ class References(Generic[Source]):
             for (source, control), y in batch.items():
                 sums[source, control].update(y, y)
                 if not control:
-                    self._last[source] = torch.cat([self._last.get(source, y[:0]), y])[
-                        -shift:
-                    ].clone()
-        found = {name: Directions.of(sums.pop(name).compute()) for name in list(sums)}
-        found |= {(source, "misaligned"): found[source, ""] for source in sources}
-        self.directions = {
-            (s, c): found[s, c] for s in sources for c in _CONTROLS if (s, c) in found
-        }
+                    latest = torch.cat([self._last.get(source, y[:0]), y])
+                    self._last[source] = latest[-shift:].clone()
+        views = {name: Directions.of(sums.pop(name).compute()) for name in list(sums)}
+        views |= {(source, "misaligned"): views[source, ""] for source in sources}
+        self.directions = {n: views[n] for n in product(sources, ("", *CONTROLS)) if n in views}
 
     def compare(
         self,
         model: LanguageModel,
         most_sums: int,
         same_layers_only: bool = False,
-        readouts: Readouts | None = None,
+        watchers: Sequence[Watcher] = (),
     ) -> Iterator[LayerSimilarity[Source]]:
         """Score each layer against the views. Only sums are kept, for as many layers as fit."""
         names: dict[int, tuple[tuple[Source, str], ...]] = {}
         sums = 0
         for layer, width in output_widths(model.network).items():
-            own = tuple(
-                name for name in self.directions if name[0] == layer or not same_layers_only
-            )
-            size = width * (width + sum(self._widths(own)))
+            some = tuple(n for n in self.directions if n[0] == layer or not same_layers_only)
+            size = width * (width + sum(self._widths(some)))
             if names and sums + size > most_sums:
-                yield from self._compare(model, names, readouts)
+                yield from self._compare(model, names, watchers)
                 names, sums = {}, 0
-            names[layer], sums = own, sums + size
-        yield from self._compare(model, names, readouts)
+            names[layer], sums = some, sums + size
+        yield from self._compare(model, names, watchers)
 
     def _compare(
         self,
         model: LanguageModel,
         names: Mapping[int, tuple[tuple[Source, str], ...]],
-        readouts: Readouts | None,
+        watchers: Sequence[Watcher],
     ) -> Iterator[LayerSimilarity[Source]]:
         sums = {layer: (RunningCovariance(), RunningCovariance()) for layer in names}
         views = self._views({source for some in names.values() for source, _ in some})
         for xs, ys in zip(_rebatched(self._probe_set.batches(model, names)), views, strict=True):
             # One product with the views side by side is faster than one with each.
             joined = {some: torch.cat([ys[n] for n in some], 1) for some in set(names.values())}
-            for layer, (own, cross) in sums.items():
-                if readouts:
-                    readouts.see(layer, xs[layer], own)
-                own.update(xs[layer], xs[layer])
+            for layer, (within, cross) in sums.items():
+                for watch in watchers:
+                    watch(layer, xs[layer], within)
+                within.update(xs[layer], xs[layer])
                 cross.update(xs[layer], joined[names[layer]])
         for layer, some in names.items():
-            own, cross = sums.pop(layer)
-            directions = Directions.of(own.compute())
+            within, cross = sums.pop(layer)
+            directions = Directions.of(within.compute())
             blocks = cross.compute().split(self._widths(some), dim=1)
             scores = {
-                name: self._scores(ViewPair(directions, self.directions[name], block, own.samples))
+                name: self._scores(
+                    ViewPair(directions, self.directions[name], block, within.samples)
+                )
                 for name, block in zip(some, blocks, strict=True)
             }
             yield LayerSimilarity(layer, directions, scores)
@@ -199,10 +198,6 @@ def _most_samples(probe_set: ProbeSet) -> int:
     return max(map(len, probe_set.passages), default=0) - probe_set.warmup
 
 
-def widest_view(network: Network) -> int:
-    return max(output_widths(network).values())
-
-
 def shortage(probe_set: ProbeSet, units: int, other_units: int) -> str | None:
     """Why the probe set is too small to compare such views, or None. It warns if barely enough."""
     samples, widest = len(probe_set.words), max(units, other_units)
@@ -223,18 +218,14 @@ def shortage(probe_set: ProbeSet, units: int, other_units: int) -> str | None:
 
 
 class SimilarityProbe:
-    """`taggers` is keyed by group and control: ("pos", ""), and ("pos", "shuffled") if wanted.
-
-    With `labels`, it also fits their linear read-outs in the same pass.
-    """
+    """`taggers` is keyed by group and control: ("pos", ""), and ("pos", "shuffled") if wanted."""
 
     def __init__(
         self,
         taggers: Mapping[tuple[str, str], Tagger],
         probe_set: ProbeSet,
-        settings: ProbeSettings,
+        settings: SimilaritySettings,
         network: Network,
-        labels: ReadoutLabels | None = None,
     ) -> None:
         groups = [group for group, control in taggers if not control]
         readers = {**taggers, **{(g, "untrained"): taggers[g, ""].untrained() for g in groups}}
@@ -246,22 +237,47 @@ class SimilarityProbe:
 
         is_held = _can_hold(network, sum(each.width for each in readers.values()), probe_set)
         self._references = References(read, groups, probe_set, settings, is_held)
-        self._settings, self._labels = settings, labels
+        self._settings, self.watchers = settings, list[Watcher]()
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Iterator[Row]:
-        readouts = Readouts(self._labels) if self._labels else None
-        for found in self._references.compare(model, _most_sums(model.network), readouts=readouts):
-            kept = found.directions.holding(self._settings.variance)
-            yield Row("svcca_directions", kept, found.layer)
-            for (group, control), scores in found.scores.items():
+        layers = self._references.compare(model, _most_sums(model.network), watchers=self.watchers)
+        for layer, directions, by_view in layers:
+            yield Row(DIRECTIONS, directions.holding(self._settings.variance), layer)
+            for (group, control), scores in by_view.items():
                 for metric, value in scores.items():
-                    yield Row(metric, value, found.layer, group, control)
-        if readouts:
-            yield from readouts.rows()
+                    yield Row(metric, value, layer, group, control)
 
     def tagger_directions(self, group: str) -> int:
         """How many directions of this tagger SVCCA keeps."""
         return self._references.directions[group, ""].holding(self._settings.variance)
+
+
+def prepare(job: Probing) -> SimilarityProbe | None:
+    if not (taggers := {key: each.tagger for key, each in job.taggers.items()}):
+        return None
+    probe_set, network = job.probe_set, job.model.network
+    if reason := shortage(probe_set, widest_view(network), job.settings.tagger_width):
+        raise Skipped(f"{reason} {'Raise probes.words.' if job.settings.words else MORE_TEXT}")
+    probe = SimilarityProbe(taggers, probe_set, job.settings_of(SimilaritySettings), network)
+    job.watchers = probe.watchers
+    for name, about in job.summary.taggers.items():
+        about.unknown_rate = taggers[name, ""].unknown_rate(probe_set.words)
+        about.svcca_directions = probe.tagger_directions(name)
+        _warn_if_weak(name, about)
+    return probe
+
+
+def _warn_if_weak(name: str, about: TaggerScores) -> None:
+    if (about.unknown_rate or 0) > _MOSTLY_UNKNOWN:
+        warn(
+            f"The {name} tagger has never seen {about.unknown_rate:.0%} of the probe set's "
+            f"words (labels: {about.source}). Give it more text, in the corpus's language."
+        )
+    if (about.accuracy or 0) <= (about.majority_baseline or 0):
+        warn(
+            f"The {name} tagger ({about.accuracy:.0%} right) does no better than always giving "
+            "the commonest label, so similarity to it says little. Give it more labelled text."
+        )
 
 
 class ModelComparison:
@@ -276,7 +292,8 @@ class ModelComparison:
         model: LanguageModel,
         documents: Sequence[Document],
         seed: int,
-        settings: ProbeSettings,
+        settings: SuiteSettings,
+        measures: SimilaritySettings,
     ) -> None:
         widths = widest_view(model.network), widest_view(other.network)
         cut = [p for document in documents for p in cut_passages(document, settings)]
@@ -301,14 +318,15 @@ class ModelComparison:
         # Against all layers, each further reading would run the whole of the other model again.
         self._most_sums = _most_sums(network) if self._same_layers_only else _MOST_SUMS
         is_held = _can_hold(network, units, probe_set)
-        self._references = References(read, list(layers), probe_set, settings, is_held)
+        self._references = References(read, list(layers), probe_set, measures, is_held)
 
     def __call__(self, model: LanguageModel) -> pd.DataFrame:
         """A row for each `layer` of `model`, `other_layer`, metric and control."""
+        layers = self._references.compare(model, self._most_sums, self._same_layers_only)
         rows = [
-            (found.layer, other_layer, metric, control, value)
-            for found in self._references.compare(model, self._most_sums, self._same_layers_only)
-            for (other_layer, control), scores in found.scores.items()
+            (layer, other_layer, metric, control, value)
+            for layer, _, by_view in layers
+            for (other_layer, control), scores in by_view.items()
             for metric, value in scores.items()
         ]
         return pd.DataFrame(rows, columns=SIMILARITY.names[1:]).dropna(ignore_index=True)

@@ -1,7 +1,11 @@
-"""The tables of one model's layers against another's."""
+"""The measures of similarity, and the tables of one model's layers against another's."""
 
 from lm_dynamics.core.columns import CONTROL_NAME, LAYER, STEP
 from lm_dynamics.core.schema import Column, Table
+
+FIXED_RANK, DIRECTIONS = "fixed_rank_cca", "svcca_directions"
+SIMILARITIES = {FIXED_RANK: "fixed-rank CCA", "svcca": "SVCCA", "pwcca": "PWCCA", "cka": "CKA"}
+CONTROLS = ("untrained", "misaligned", "shuffled")
 
 _SIMILARITY = [
     STEP,

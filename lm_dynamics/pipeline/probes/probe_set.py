@@ -14,7 +14,7 @@ from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network, gathered
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.text.codec import Codec, EncodedText
 from lm_dynamics.text.documents import Document, Sentence
 
@@ -51,14 +51,14 @@ class Division:
     reserved: list[Passage]  # tests them; the probe set is the first of these
 
 
-def cut_passages(document: Document, settings: ProbeSettings) -> list[Passage]:
+def cut_passages(document: Document, settings: SuiteSettings) -> list[Passage]:
     """The document's passages, in order. A remainder no longer than the warm-up is dropped."""
     pieces = _pieces(document.sentences, settings.passage_words)
     passages = (Passage(piece, document.name, document.topic) for piece in pieces)
     return [passage for passage in passages if len(passage.words) > settings.warmup]
 
 
-def divide(documents: Iterable[Document], settings: ProbeSettings, seed: int) -> Division:
+def divide(documents: Iterable[Document], settings: SuiteSettings, seed: int) -> Division:
     """Reserve a quarter of every document, in contiguous blocks."""
     rng = np.random.default_rng(seed)
     training, reserved = [], []
@@ -74,7 +74,7 @@ def divide(documents: Iterable[Document], settings: ProbeSettings, seed: int) ->
 
 
 def choose_probe_passages(
-    candidates: Sequence[Passage], widest: int, settings: ProbeSettings
+    candidates: Sequence[Passage], widest: int, settings: SuiteSettings
 ) -> list[Passage]:
     """The first of the shuffled `candidates` that are enough for a layer of `widest` units.
 
@@ -120,8 +120,8 @@ def encode_passage(passage: Passage, model: LanguageModel) -> EncodedText:
 
 
 def fit_to_context(
-    passages: Sequence[Passage], models: Sequence[LanguageModel], settings: ProbeSettings, seed: int
-) -> tuple[Sequence[Passage], ProbeSettings]:
+    passages: Sequence[Passage], models: Sequence[LanguageModel], settings: SuiteSettings, seed: int
+) -> tuple[Sequence[Passage], SuiteSettings]:
     """Divide the passages that some model cannot read whole, and shorten the warm-up in proportion.
 
     If any is divided they are all shuffled again, so that neighbours are still unrelated.
@@ -148,6 +148,10 @@ def fit_to_context(
 def output_widths(network: Network) -> dict[int, int]:
     """By layer, with the embedding as layer -1."""
     return {site.layer: network.sites[site] for site in network.outputs}
+
+
+def widest_view(network: Network) -> int:
+    return max(output_widths(network).values())
 
 
 def outputs_at(

@@ -23,8 +23,8 @@ class LabelFile(Settings):
     """Of a CoNLL-U file: a column (`xpos`, `deprel`) or a feature (`Number`, `Case`)."""
 
 
-class ProbeSettings(Settings):
-    """What is measured during training, when, and on how much text."""
+class SuiteSettings(Settings):
+    """The settings that probes share. Each analysis adds those of its own probe."""
 
     section: ClassVar[str] = "probes"
 
@@ -39,9 +39,6 @@ class ProbeSettings(Settings):
     """The built-in taggers to compare with. `pos` also sorts words into open and closed classes."""
     labels: dict[str, LabelFile] = Field(default_factory=dict)
     """Further taggers, by name: `{ner: ner.tsv}` or `{case: {path: de.conllu, column: Case}}`."""
-    pairs: str | None = None
-    """Minimal pairs to score at each probed step: a file, a folder of them, `blimp`, or `agreement`
-    for the built-in English ones."""
     encoding: str | None = None
     """The encoding of the treebank and label files, if it is detected wrongly."""
     shuffled: bool = False
@@ -56,18 +53,6 @@ class ProbeSettings(Settings):
     words: PositiveInt | None = None
     """The size of the probe set. By default 100 words for each unit of the widest layer, and at
     least 20,000."""
-    variance: Annotated[float, Field(gt=0, le=1)] = 0.99
-    """The share of each view's variance that SVCCA keeps."""
-    rank: PositiveInt = 32
-    """The directions of each view that fixed-rank CCA keeps."""
-    concentration_tokens: PositiveInt = 100_000
-    """The most held-out tokens read to find the words whose concentration is measured."""
-    types: PositiveInt = 1500
-    """The most word types whose concentration is measured."""
-    min_occurrences: PositiveInt = 5
-    """A type seen less often in that text is not measured."""
-    max_occurrences: PositiveInt = 8
-    """The most occurrences of a type that are measured."""
     topics: Annotated[int, Field(ge=2)] = 100
     """The topic tagger tells apart this many of the longest documents (or topics)."""
     tagger_width: Annotated[int, Field(gt=0, le=10_000)] = 64
@@ -97,15 +82,13 @@ class ProbeSettings(Settings):
     def _lengths_agree(self) -> Self:
         if self.warmup >= self.passage_words:
             raise ValueError("probes.warmup must be less than probes.passage_words")
-        if self.min_occurrences > self.max_occurrences:
-            raise ValueError("probes.min_occurrences must not exceed probes.max_occurrences")
         return self
 
 
 _UNREACHED = "probes.steps goes beyond the end of the run"
 
 
-def probe_steps(max_steps: int, settings: ProbeSettings) -> list[int]:
+def probe_steps(max_steps: int, settings: SuiteSettings) -> list[int]:
     """Step 0, log-spaced steps through the first tenth of the run, then every tenth.
 
     The early steps show what is learned first, and the late ones show what keeps changing.

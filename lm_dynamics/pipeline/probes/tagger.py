@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_dynamics.models.arithmetic import measuring, strict_float32
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 
 Words = Sequence[str]
@@ -125,7 +125,7 @@ class TrainedTagger:
     scores: dict[str, float]
 
 
-def train_tagger(examples: Examples, settings: ProbeSettings, seed: int) -> TrainedTagger:
+def train_tagger(examples: Examples, settings: SuiteSettings, seed: int) -> TrainedTagger:
     """The result depends on the arguments alone, whatever gradient mode the caller is in."""
     features = feature_values(word for example in examples.training for word in example.words)
     labels = sorted({label for _, label in _labelled(examples.training)})

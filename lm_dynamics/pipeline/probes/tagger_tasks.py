@@ -21,7 +21,7 @@ from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError, StorageError, warn
 from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.pipeline.probes.probe_set import Division, Passage, take_words, text_fingerprint
-from lm_dynamics.pipeline.probes.settings import LabelFile, ProbeSettings
+from lm_dynamics.pipeline.probes.settings import LabelFile, SuiteSettings
 from lm_dynamics.pipeline.probes.tagger import (
     Example,
     Examples,
@@ -56,7 +56,7 @@ class Task:
     shuffled: bool = False
 
 
-def file_task(file: LabelFile, kind: str, settings: ProbeSettings, seed: int) -> Task:
+def file_task(file: LabelFile, kind: str, settings: SuiteSettings, seed: int) -> Task:
     """A treebank or other labelled file, cut into passages; a tenth of them is the test."""
     path = resolve(file.path, "treebank")
 
@@ -107,10 +107,10 @@ def hanta_task(documents: Sequence[Document], text: Division) -> Task:
 
 def topic_task(text: Division, most: int) -> Task:
     """Label each word with its topic, or else its document. Only the `most` longest are used."""
-    given = any(passage.topic for passage in text.training)
+    has_topics = any(passage.topic for passage in text.training)
 
     def topic(passage: Passage) -> str | None:
-        return passage.topic if given else passage.document
+        return passage.topic if has_topics else passage.document
 
     lengths: Counter[str | None] = Counter()
     for passage in (*text.training, *text.reserved):
@@ -118,11 +118,11 @@ def topic_task(text: Division, most: int) -> Task:
     on_both_sides = set(map(topic, text.training)) & set(map(topic, text.reserved))
     topics = [name for name, _ in lengths.most_common() if name and name in on_both_sides][:most]
     # Two unlabelled documents may be no more than the validation and test files.
-    if len(topics) < (2 if given else 3):
+    if len(topics) < (2 if has_topics else 3):
         raise Skipped(
-            f"the held-out text has too few {'topics' if given else 'documents'} of any length "
-            f"({len(topics)}) to tell topics apart. Give a folder of many documents, mark their "
-            "breaks with data.document_separator=, or use JSON Lines with a topic field."
+            f"the held-out text has too few {'topics' if has_topics else 'documents'} of any "
+            f"length ({len(topics)}) to tell topics apart. Give a folder of many documents, mark "
+            "their breaks with data.document_separator=, or use JSON Lines with a topic field."
         )
     training, reserved = (
         [p for p in side if topic(p) in topics] for side in (text.training, text.reserved)
@@ -134,7 +134,7 @@ def topic_task(text: Division, most: int) -> Task:
         )
     )
     content = fingerprint([[(e.words, e.labels[0]) for e in side] for side in examples])
-    source = "the corpus's topics" if given else "documents"
+    source = "the corpus's topics" if has_topics else "documents"
     return Task(source, content, lambda: examples, labels_passages=True)
 
 
@@ -174,7 +174,7 @@ def permuted_by_type(examples: list[Example], rng: np.random.Generator) -> list[
 def permuted_by_passage(examples: list[Example], rng: np.random.Generator) -> list[Example]:
     donors = (examples[index] for index in rng.permutation(len(examples)))
     pairs = zip(examples, donors, strict=True)
-    return [Example(own.words, [donor.labels[0]] * len(own.words)) for own, donor in pairs]
+    return [Example(words, [donor.labels[0]] * len(words)) for (words, _), donor in pairs]
 
 
 _RECIPE = 2  # raise it with any change to what a tagger is, or to how it is trained
@@ -185,7 +185,7 @@ _SETTINGS = {"passage_words", "warmup", "tagger_width", "tagger_steps"}
 class TaggerStore:
     """A tagger is trained once: it is looked for in the run's folder, then in the shared cache."""
 
-    settings: ProbeSettings
+    settings: SuiteSettings
     seed: int
     folder: Path | None = None  # a run's probes/: read, and given a copy of every tagger
     reuse: Path | None = None  # another run's probes/: only read

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.analyses.concentration.probe import (
     ConcentrationProbe,
     WordSampler,
@@ -16,13 +17,12 @@ from lm_dynamics.analyses.concentration.probe import (
 )
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.pipeline.probes.probe_set import Passage, cut_passages
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.tokenizer import Tokenizer
 
 
 def draw(texts, model, frequencies):
     passages = [Passage((Tokenizer().sentence(text),), name, None) for name, text in texts]
-    return WordSampler(passages, model, ProbeSettings(warmup=1), 0).draw(frequencies, None)
+    return WordSampler(passages, model, ProbeSettings(), 1, 0).draw(frequencies, None)
 
 
 def test_only_known_words_seen_five_times_and_in_training_are_sampled(make_model):
@@ -45,7 +45,7 @@ def test_types_span_the_range_of_frequency_within_the_budget_of_tokens(held_out,
     def sample(types):
         settings = ProbeSettings(types=types, concentration_tokens=3000)
         passages = [p for d in held_out.documents for p in cut_passages(d, settings)]
-        return WordSampler(passages, model, settings, 0).draw(held_out.word_counts, None)
+        return WordSampler(passages, model, settings, 16, 0).draw(held_out.word_counts, None)
 
     few, every = sample(3), list(sample(999).types["word"])
     assert list(few.types["word"]) == [every[0], every[round((len(every) - 1) / 2)], every[-1]]
@@ -130,7 +130,7 @@ def test_the_per_word_table_equals_autograd_a_token_at_a_time(
     monkeypatch.setattr("lm_dynamics.pipeline.probes.probe_set._BATCH_TOKENS", batch_tokens)
     model = make_model(cell, level=level)
     passages = [Passage((Tokenizer().sentence(text),), text, None) for text in TEXTS]
-    sampler = WordSampler(passages, model, ProbeSettings(warmup=1, min_occurrences=2), 0)
+    sampler = WordSampler(passages, model, ProbeSettings(min_occurrences=2), 1, 0)
     probe = ConcentrationProbe(sampler.draw({"river": 9, "left": 4}, None))
 
     prefixes = []

@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 
 import lm_dynamics
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.analyses.features.labels import label_features, text_features
 from lm_dynamics.analyses.features.report import findings
 from lm_dynamics.analyses.features.sample import Sample
@@ -20,7 +21,6 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.text.formats.labelled import read_treebank
 from lm_dynamics.text.reading import parse_text

@@ -1,14 +1,11 @@
 import shutil
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 import lm_dynamics
 from lm_dynamics.analyses.readouts.probe import ReadoutLabels
-from lm_dynamics.core.metrics import Row, rows_table
-from lm_dynamics.pipeline.probes.suite import Measurement
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped
 
 
@@ -53,14 +50,6 @@ def test_planted_tags_are_read_out_and_permuted_ones_are_not(suite, make_model, 
     assert errors[0] < 0.01 < errors[1]
 
 
-def test_recorded_rows_without_read_outs_get_them(suite, make_model, values):
-    rows, words = suite.measure(model := make_model())
-    older = [row for row in rows if not row.metric.startswith("readout")]
-    assert len(older) < len(rows)
-    assert values(suite.measure(model, Measurement(older, words)).rows) == values(rows)
-    assert suite.measure(make_model(seed=1), Measurement(rows, words)).rows == rows
-
-
 def test_labels_that_no_scored_word_has_are_skipped(suite):
     labels = ["a"] * 10 + [None] * (len(suite.probe_set.words) - 10)
     with pytest.raises(Skipped, match="have a label"):
@@ -68,15 +57,17 @@ def test_labels_that_no_scored_word_has_are_skipped(suite):
     assert ("x", "") not in ReadoutLabels({"x": labels}, suite.probe_set, 0).codes
 
 
-def test_a_folder_without_read_outs_gets_them_and_keeps_what_it_recorded(trained_run, tmp_path):
+def test_a_recorded_step_without_read_outs_is_measured_again(trained_run, tmp_path):
     folder = shutil.copytree(trained_run, tmp_path / "run")
     live = lm_dynamics.Results.read(folder).metrics
-    is_readout = live.metric.str.startswith("readout")
-    older = live[~is_readout].assign(value=live.value.mask(live.metric == "cka", 0.125))
-    pairs = rows_table([Row("pair_accuracy", 0.75, group="simple")], 5, 480)
-    pd.concat([older, pairs]).to_csv(folder / "metrics.csv", index=False)
-    found = lm_dynamics.analyze(folder, preset="none").metrics
-    again = found[found.metric.str.startswith("readout")].value
-    assert len(again) and again.tolist() == pytest.approx(live.value[is_readout].tolist())
-    assert set(found.query("metric == 'cka'").value) == {0.125}
-    assert found.query("metric == 'pair_accuracy'").value.tolist() == [0.75]
+    planted = live.assign(value=live.value.mask(live.metric == "cka", 0.125))
+    is_lost = live.metric.str.startswith("readout") & (live.step == 5)
+    planted[~is_lost].to_csv(folder / "metrics.csv", index=False)
+    again = lm_dynamics.analyze(folder, preset="none")
+    assert again.summary["probes"]["recorded_steps"] == [0, 30]
+    assert set(again.metrics.query("metric == 'cka' and step != 5").value) == {0.125}
+    at_5 = "step == 5 and layer.notna()"
+    assert is_lost.any()
+    assert again.metrics.query(at_5).value.tolist() == pytest.approx(
+        live.query(at_5).value.tolist(), abs=1e-5
+    )

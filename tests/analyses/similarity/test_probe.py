@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 import torch
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.analyses.similarity.probe import ModelComparison, SimilarityProbe
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.measures.similarity import svcca
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.pipeline.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ def test_misalignment_pairs_no_passage_with_itself_and_loses_no_sample(suite):
 
 
 def compare_models(a, b, documents, seed):
-    return ModelComparison(b, a, documents, seed, ProbeSettings())(a)
+    return ModelComparison(b, a, documents, seed, *[ProbeSettings()] * 2)(a)
 
 
 def scores(table, control=""):
@@ -117,7 +117,7 @@ def test_a_character_model_is_aligned_with_a_word_model_by_word(make_model, held
 
 def test_a_series_gives_what_single_comparisons_give(make_model, held_out):
     other, documents = make_model(seed=9), held_out.documents[:2]
-    comparison = ModelComparison(other, make_model(), documents, 0, ProbeSettings())
+    comparison = ModelComparison(other, make_model(), documents, 0, *[ProbeSettings()] * 2)
     for model in (make_model(seed=1), make_model(seed=2)):
         found = comparison(model)
         assert scores(found).shape == (3 * (1 + len(model.network.cells)), 4)
@@ -140,7 +140,7 @@ def test_streamed_comparisons_equal_svcca_of_whole_views(make_model, held_out, m
         monkeypatch.setattr(f"lm_dynamics.analyses.similarity.probe.{limit}", 1)
     model, other = make_model(), make_model("gru", widths=(5,), seed=3)
     other.network.has_positions = True
-    comparison = ModelComparison(other, model, held_out.documents[:2], 0, ProbeSettings())
+    comparison = ModelComparison(other, model, held_out.documents[:2], 0, *[ProbeSettings()] * 2)
     probe_set, found = comparison.probe_set, comparison(model).query("metric == 'svcca'")
     mine, theirs = probe_set.states(model), probe_set.states(other)
     assert len(found) == 3 * 2 * 2
@@ -156,7 +156,9 @@ def test_a_large_models_snapshots_are_compared_layer_with_same_layer(
     last, earlier = make_model(), make_model(seed=1)
 
     def against_last(model):
-        return ModelComparison(last, model, held_out.documents[:2], 0, ProbeSettings())(earlier)
+        return ModelComparison(last, model, held_out.documents[:2], 0, *[ProbeSettings()] * 2)(
+            earlier
+        )
 
     whole = against_last(last)
     monkeypatch.setattr("lm_dynamics.analyses.similarity.probe._MOST_PAIRED_UNITS", 1)

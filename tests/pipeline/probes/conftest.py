@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.pipeline.probes.suite import ProbeSuite
 from lm_dynamics.text.corpus import HeldOut
 
@@ -60,7 +60,7 @@ def make_settings(treebank):
 def prepare(held_out, make_model, make_settings):
     def make(model=None, text=None, folder=None, extra=(), reuse=None, **changes):
         model, settings = model or make_model(), make_settings(**changes)
-        return ProbeSuite.prepare(text or held_out, model, settings, folder, extra, reuse=reuse)
+        return ProbeSuite(ANALYSES, text or held_out, model, settings, folder, extra, reuse=reuse)
 
     return make
 

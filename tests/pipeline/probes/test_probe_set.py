@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.pipeline.probes.probe_set import (
     Passage,
@@ -14,7 +15,6 @@ from lm_dynamics.pipeline.probes.probe_set import (
     encode_passage,
     fit_to_context,
 )
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.tokenizer import Tokenizer
 

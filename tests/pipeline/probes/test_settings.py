@@ -1,7 +1,8 @@
 import pytest
 
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.pipeline.probes.settings import LabelFile, ProbeSettings, probe_steps
+from lm_dynamics.pipeline.probes.settings import LabelFile, probe_steps
 
 
 def test_short_forms_mean_the_same_as_long_ones_and_survive_being_saved():

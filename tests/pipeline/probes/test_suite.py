@@ -198,7 +198,7 @@ def test_the_built_in_probes_give_the_same_when_run_as_a_users_own(suite, prepar
     model = make_model()
     own = prepare(taggers=[], min_occurrences=9999, max_occurrences=9999)
     assert own.measure(model).rows == []
-    probes = [probe for _, probe in suite._built_in]
+    probes = [probe for _, probe in suite.built_in]
     own = prepare(taggers=[], min_occurrences=9999, max_occurrences=9999, extra=probes)
     found, expected = own.measure(model), suite.measure(model)
     assert found.rows == expected.rows and len(found.words) > 5

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.pipeline.probes.tagger import (
     Example,
     Examples,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lm_dynamics import load, svcca
+from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.analyses.concentration.probe import (
     ConcentrationProbe,
     WordSampler,
@@ -15,7 +16,6 @@ from lm_dynamics.analyses.concentration.probe import (
 )
 from lm_dynamics.analyses.similarity.probe import ModelComparison
 from lm_dynamics.pipeline.probes.probe_set import Passage, ProbeSet
-from lm_dynamics.pipeline.probes.settings import ProbeSettings
 from lm_dynamics.text.tokenizer import Tokenizer
 
 FAMILIES = ["gpt2", "gpt_neox", "llama", "mamba"]
@@ -57,7 +57,9 @@ def test_the_per_word_table_equals_autograd_through_the_whole_model(make_hf, fam
     model = load(with_uneven_norms(module), tokenizer)
     texts = ["The river saw a quay, and left.", "A horse.", "The old quay left."]
     settings = ProbeSettings(warmup=1, min_occurrences=2)
-    sample = WordSampler(list(map(passage_of, texts)), model, settings, 0).draw({"quay": 9}, None)
+    sample = WordSampler(list(map(passage_of, texts)), model, settings, 1, 0).draw(
+        {"quay": 9}, None
+    )
     with torch.inference_mode():  # as during a Trainer's validation
         found = ConcentrationProbe(sample).words(model).iloc[0]
 
@@ -146,7 +148,7 @@ def test_models_of_other_architectures_and_tokenisers_are_aligned_by_word(
     model = load(*make_hf(max_position_embeddings=100))
     model.network.model.transformer.wpe.weight.data.zero_()
     other = make_model() if other == "lstm" else load(*make_hf(other, tokens=600))
-    comparison = ModelComparison(other, model, held_out.documents[:2], 0, ProbeSettings())
+    comparison = ModelComparison(other, model, held_out.documents[:2], 0, *[ProbeSettings()] * 2)
     found = comparison(model).query("metric == 'svcca' and layer == -1 and other_layer == -1")
     aligned, chance = found.set_index("control").loc[["", "misaligned"], "value"]
     assert aligned > chance + 0.3
