@@ -137,6 +137,17 @@ class Gate:
     """What it measures, by step, if a question follows that over training."""
 
 
+@dataclass(frozen=True)
+class Followed:
+    """A measure that a question follows over training."""
+
+    name: str
+    curve: Callable[[Tables], pd.Series]
+    """By step. It is empty if the folder lacks it."""
+    onset: Callable[[Tables], float]
+    """The step from which it keeps half of its gain, or NaN if that gain is not clear."""
+
+
 def _against_ngram(run: Tables) -> Measured | None:
     scores = run.fact("trained_to") or run.get(SUMMARY, {})
     if not (run.training_finished and scores.get("ngram")):
