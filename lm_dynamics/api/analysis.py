@@ -11,8 +11,6 @@ from typing import Any
 
 from torch import nn
 
-from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
-from lm_dynamics.analyses.timescales.tables import CURVES_OVER_TRAINING
 from lm_dynamics.api.analysis_folder import (
     INTERRUPTED,
     AnalysisFolder,
@@ -29,7 +27,7 @@ from lm_dynamics.checkpoints.loading import load, shared_by_two
 from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
 from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
 from lm_dynamics.core.outputs import CONFIG, SUMMARY
-from lm_dynamics.core.summary import Stopwatch, provenance
+from lm_dynamics.core.summary import About, Stopwatch, TrainedTo, provenance
 from lm_dynamics.core.tables import Files
 from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
@@ -139,14 +137,14 @@ def _analyze(
     compare = settings.compare if compare is None else compare
     if source is None:
         raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
-    summary = provenance("analysis", journal.asked["command"])
+    about = provenance("analysis", journal.asked["command"])
     watch = Stopwatch(journal.seconds)
     with collected_warnings(journal.warnings) as warnings:
         with watch("load"), shared_by_two(settings.load, compare is not None):
             series = _Series(source, settings.vocab or vocab, settings)
             other = None if compare is None else series.open(compare, settings.compare_vocab)
             training = Training(series.last, settings.data, run_folder_of(series.last))
-            config, run = (training.read(table) or {} for table in (CONFIG, SUMMARY))
+            config, run = training.read(CONFIG) or {}, About.of(training.read(SUMMARY) or {})
             model = replace(
                 series.last, origin=replace(series.last.origin, seed=config.get("seed"))
             )
@@ -158,7 +156,7 @@ def _analyze(
         folder.expect("second model", other and checksum_of_model(other))
         folder.expect("text", checksum_of_text(documents))
         if not folder.is_finished:
-            folder.expect("version of lm-dynamics", summary["versions"].get("lm-dynamics"))
+            folder.expect("version of lm-dynamics", about.versions.get("lm-dynamics"))
         plan = make_plan(model, settings.analysis, _seed(settings, config))
         plan = replace(plan, watch=watch, expect=folder.expect)
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
@@ -172,51 +170,42 @@ def _analyze(
             prepare_stages(stages, job)  # so that the files that they read are checked too
             return _stored(folder)
         with watch("check"):
-            summary["model"] = check_loaded(model, documents)
+            about.model = check_loaded(model, documents)
             if other:
-                summary["compare_model"] = check_loaded(other, documents)
-        summary |= {
-            "compare": settings.compare,
-            "warnings": warnings,
-            "device": describe_device(model.network.device),
-            "trained_with": config or None,
-            "trained_to": _test_scores(run, model.origin.step),
-            "training_status": run.get("status"),
-            "training_run_id": run.get("run_id"),
-        }
+                about.compare_model = check_loaded(other, documents)
+        about.compare, about.device = settings.compare, describe_device(model.network.device)
+        about.trained_with, about.trained_to = config or None, _test_scores(run, model.origin.step)
+        about.training_status, about.training_run_id = run.status, run.run_id
+        about.warnings = warnings
         try:
             tables = run_stages(stages, job, series.earlier(job.material), journal)
-            tables = _completed(tables, summary, settings, stages)
+            tables = _completed(tables, about, settings, stages)
             return Results(tables, folder.write(tables) if is_written else None)
         except KeyboardInterrupt as stop:
             if not (is_written and journal.entries):
                 raise
             if folder.is_behind:
                 log.info("Keeping the finished stages")
-                summary |= {"status": "interrupted", "warnings": [INTERRUPTED, *warnings]}
-                if OVER_TRAINING.file not in (kept := journal.so_far):  # not yet stacked
-                    kept.pop(CURVES_OVER_TRAINING.file, None)
-                kept = _completed(kept, summary, settings)
+                about.status, about.warnings = "interrupted", [INTERRUPTED, *warnings]
+                kept = _completed(journal.so_far, about, settings)
                 with suppress(KeyboardInterrupt):  # a second one only cuts the report short
                     folder.write(kept, is_finished=False)
             raise Stopped(getattr(stop, "number", SIGINT), folder.how_to_resume()) from None
 
 
-def _test_scores(run: dict[str, Any], step: int | None) -> dict[str, Any] | None:
-    """From a run's summary. Only its last and its best weights were scored on the test split."""
-    by_step = {run.get("best", {}).get("step"): run.get("best"), run.get("steps"): run}
-    if run.get("status") != "finished" or "test_perplexity" not in (
-        scores := by_step.get(step) or {}
-    ):
+def _test_scores(run: About, step: int | None) -> TrainedTo | None:
+    """Only a finished run's last and best weights were scored on the test split."""
+    scores = {run.best and run.best.step: run.best, run.steps: run}.get(step)
+    if run.status != "finished" or scores is None or scores.test_perplexity is None:
         return None
-    return {"test_perplexity": scores["test_perplexity"], "ngram": run.get("ngram")}
+    return TrainedTo(test_perplexity=scores.test_perplexity, ngram=run.ngram)
 
 
 def _completed(
-    tables: Files, summary: dict[str, Any], settings: AnalyzeSettings, stages: Sequence[Stage] = ()
+    tables: Files, about: About, settings: AnalyzeSettings, stages: Sequence[Stage] = ()
 ) -> Files:
     tables = tables | {
-        SUMMARY.file: summary | tables[SUMMARY.file],
+        SUMMARY.file: about.entries() | tables[SUMMARY.file],
         CONFIG.file: settings.model_dump(mode="json"),
     }
     return tables | judged(tables, users_analyses(stages, tables[SUMMARY.file].get("left_out", ())))
@@ -228,11 +217,11 @@ class _Series:
     def __init__(self, source: Source, vocab: Any, settings: AnalyzeSettings) -> None:
         self._vocab, self._overrides = vocab, settings.load.model_dump(exclude_unset=True)
         self._device = choose_device(settings.accelerator)
-        found = find_series(source) if isinstance(source, str | Path) else []
-        self._snapshots = found if len(found) > 1 else []
+        snapshots = find_series(source) if isinstance(source, str | Path) else []
+        self._snapshots = snapshots if len(snapshots) > 1 else []
         self._lineage = Lineage()
         self.steps = [snapshot.step for snapshot in self._snapshots]
-        self.last = self._snapshot(found[-1]) if self.steps else self.open(source, vocab)
+        self.last = self._snapshot(snapshots[-1]) if self.steps else self.open(source, vocab)
 
     def open(self, source: Source, vocab: Any) -> LanguageModel:
         model = load(source, vocab, **self._overrides)

@@ -20,11 +20,14 @@ from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import (
     Files,
     plain,
+    read_about,
+    read_stored,
     read_table,
     read_tables,
     write_table,
     write_tables,
 )
+from lm_dynamics.core.upgrade import upgrade_journal
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import checksum_of_weights
 from lm_dynamics.pipeline import journal as journals
@@ -89,20 +92,20 @@ class AnalysisFolder:
     def _resume(self) -> None:
         if self.path is None:
             raise SettingError("resume=true needs the folder to go on in.\nAdd out=FOLDER.")
-        unfinished, summary = self.path / _UNFINISHED, self.path / SUMMARY.file
+        unfinished = self.path / _UNFINISHED
         if (unfinished / journals.FILE).is_file():
             self._lock, self._is_new = FolderLock(self.path, reuse=True), False
             self.journal = Journal.read(unfinished, TABLES)
             self._entries_at_start = len(self.journal.entries)
             self.settings = _resumed(self.settings, self.journal.asked["settings"], self.path)
-        elif summary.is_file() and _is_finished_analysis(read_table(summary)):
+        elif (about := read_about(self.path)).kind == "analysis" and about.status != "interrupted":
             self.is_finished = True
             if self._names_model and (self.path / _BEGAN_WITH).is_file():
-                began = read_table(self.path / _BEGAN_WITH)
+                began = upgrade_journal(read_table(self.path / _BEGAN_WITH))
                 self.journal.inputs = began["inputs"]
                 self.settings = _resumed(self.settings, began["settings"], self.path)
             else:
-                _refuse_changes(self.settings, read_table(self.path / CONFIG.file), self.path)
+                _refuse_changes(self.settings, read_stored(self.path, CONFIG), self.path)
         elif contents(self.path) == [unfinished] and not contents(unfinished):
             self._lock = FolderLock(self.path, reuse=True)  # killed as it began to write
         else:
@@ -160,10 +163,6 @@ class AnalysisFolder:
     def how_to_resume(self) -> str:
         out = shlex.quote(str(self.path))
         return f"The finished stages are in {self.path}.\nTo go on, run with out={out} resume=true"
-
-
-def _is_finished_analysis(summary: dict[str, Any]) -> bool:
-    return summary.get("kind") == "analysis" and summary.get("status") != "interrupted"
 
 
 def _resumed(settings: AnalyzeSettings, asked: dict[str, Any], folder: Path) -> AnalyzeSettings:

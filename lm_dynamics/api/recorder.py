@@ -16,10 +16,11 @@ from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.core.errors import DataError, LMDynamicsError, collected_warnings, warn
 from lm_dynamics.core.folders import FolderLock, contents, refuse_if_used
 from lm_dynamics.core.metrics import Row
+from lm_dynamics.core.outputs import CONFIG, SUMMARY
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.settings import Settings
-from lm_dynamics.core.summary import provenance
-from lm_dynamics.core.tables import read_table, write_table
+from lm_dynamics.core.summary import About, provenance
+from lm_dynamics.core.tables import read_about, read_stored, write_table
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.pipeline.material import corpus_in_words
 from lm_dynamics.pipeline.probes.interface import Probe
@@ -98,16 +99,20 @@ class Recorder:
     ) -> None:
         model = load(self._module, self._vocab, **self._overrides)
         self._codec, architecture = model.codec, model.network.describe()
-        path = out / "summary.json"
-        began = read_table(path).get("data_hash") if path.exists() else None
-        corpus = _corpus_of(model, self._data, began)
+        earlier = read_about(out)
+        corpus = _corpus_of(model, self._data, earlier.data_hash)
         self._data_hash = corpus.fingerprint
         if all(part.split is None for part in find_source(self._data.path).parts):
             warn(
                 "The corpus does not come split, so the text that the probes hold out may be text "
                 "that your loop trains on. Pass a folder with your train, valid and test files."
             )
-        summary = self._earlier_summary(out, architecture) or provenance("training", None)
+        summary = provenance("training", None).entries()
+        if self._step and contents(out):
+            began_with = earlier.data_hash, earlier.architecture
+            if earlier.resumable or began_with != (self._data_hash, architecture):
+                refuse_if_used(out, ": it is not an earlier part of this run")
+            summary = read_stored(out, SUMMARY) or summary
         kept = summary.setdefault("warnings", [])
         forget_unreached(kept)
         kept += [each for each in warnings if each not in kept]
@@ -123,22 +128,12 @@ class Recorder:
                 "data": self._data.model_dump(),
                 "probes": self._probes.model_dump(),
             }
-            write_table(out / "config.yaml", config)
+            write_table(out / CONFIG.file, config)
             if not record.snapshots():
                 record.snapshot(model)
         except BaseException:
             self._claim.abandon()
             raise
-
-    def _earlier_summary(self, out: Path, architecture: str) -> dict[str, Any] | None:
-        if self._step == 0 or not contents(out):
-            return None
-        path = out / "summary.json"
-        summary: dict[str, Any] = read_table(path) if path.exists() else {}
-        ours = (self._data_hash, architecture, None)
-        if tuple(map(summary.get, ("data_hash", "architecture", "resumable"))) != ours:
-            refuse_if_used(out, ": it is not an earlier part of this run")
-        return summary
 
     def step(
         self,
@@ -177,7 +172,7 @@ class Recorder:
             if status == "finished" and self._probes.steps:  # the loop may have ended early
                 with collected_warnings(self._record.warnings):
                     warn_of_unreached(self._planned, self._step)
-            self._record.summary |= {"status": status, "steps": self._step}
+            self._record.note(About(status=status, steps=self._step))
             with self._aside("The report was not written"):
                 from lm_dynamics.api.reports import write_report
 

@@ -34,7 +34,7 @@ from lm_dynamics.core.errors import (
 from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.settings import leaves, nested, plain_values
-from lm_dynamics.core.tables import read_table
+from lm_dynamics.core.tables import read_stored
 from lm_dynamics.pipeline.user_code import build
 from lm_dynamics.report.dashboard import history_rows
 from lm_dynamics.report.wandb_log import WandbLog
@@ -90,8 +90,8 @@ def run_training(
         with missing_extra("tensorboard", "logger=tensorboard"):
             import tensorboard  # noqa: F401
     with closing(TrainingRun(settings, command, callbacks)) as run:
-        own_bar = any(isinstance(each, ProgressBar) for each in run.callbacks)
-        shown = not own_bar and "enable_progress_bar" not in settings.trainer.arguments
+        has_bar = any(isinstance(each, ProgressBar) for each in run.callbacks)
+        shown = not has_bar and "enable_progress_bar" not in settings.trainer.arguments
         watchers = [ProgressLine(run.module)] * shown
         if run.record:
             loggers = [*_loggers(settings.logger, run.record.folder, run.progress.step), *loggers]
@@ -108,16 +108,17 @@ def _fit_and_report(
     watchers: Sequence[pl.Callback],
     loggers: Sequence[Logger],
 ) -> None:
-    about, run_id = record.summary["architecture"], record.summary["run_id"]
+    architecture, run_id = record.about.architecture, record.about.run_id or ""
     verb = f"Resuming at step {run.progress.step:,}:" if run.progress.step else "Training"
-    log.info("%s %s, in %s", verb, about, record.folder)
+    log.info("%s %s, in %s", verb, architecture, record.folder)
     config = run.module.settings.model_dump(mode="json")
     with collected_warnings(record.warnings):
         wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id)
         record.mirror = _Mirrors(wandb, loggers)
         try:
-            if logger.name == "wandb" and (earlier := record.folder / METRICS.file).exists():
-                wandb.log_metrics(read_table(earlier))  # a killed run may not have sent them all
+            earlier = read_stored(record.folder, METRICS) if logger.name == "wandb" else None
+            if earlier is not None:
+                wandb.log_metrics(earlier)  # a killed run may not have sent them all
             for each in loggers:
                 each.log_hyperparams(config)
             try:
@@ -130,7 +131,7 @@ def _fit_and_report(
                 record.write_samples(run.corpus, run.progress.step)
             reports.write_report(record.folder)
         finally:
-            status = record.summary["status"]
+            status = record.about.status
             for each in loggers:  # the last probes come after Lightning's last log
                 each.finalize("success" if status == "finished" else "failed")
             wandb.finish(int(status != "finished"), step_is_whole=status != "failed")

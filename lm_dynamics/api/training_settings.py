@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.outputs import CONFIG
 from lm_dynamics.core.settings import Key, flattened, leaves, nested
 from lm_dynamics.report.wandb_log import LoggerSettings
 from lm_dynamics.training.settings import (
-    WORKING_FOLDER,
     OpenSettings,
     TrainSettings,
     may_change,
@@ -55,16 +55,10 @@ class TrainCommandSettings(TrainSettings):
 
 def stored_settings(folder: Path) -> dict[str, Any]:
     """A folder's config.yaml, with its paths as seen from here. Empty if there is none."""
-    from lm_dynamics.core.tables import read_table  # here, since it loads pandas
+    from lm_dynamics.core.tables import read_about, read_stored  # here, since it loads pandas
 
-    config: Any
-    summary: Any
-    config, summary = (
-        read_table(path) if path.is_file() else {}
-        for path in (folder / "config.yaml", folder / "summary.json")
-    )
+    config, began_in = read_stored(folder, CONFIG), read_about(folder).working_folder
     values = leaves(config if isinstance(config, dict) else {}, empty=True)
-    began_in = summary.get(WORKING_FOLDER)
     return nested({key: relocated(".".join(map(str, key)), v, began_in) for key, v in values})
 
 

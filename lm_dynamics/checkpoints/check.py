@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.core.errors import CheckpointError, DataError, warn
+from lm_dynamics.core.summary import LoadCheck, ModelFacts
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import gathered, readout_of
 from lm_dynamics.text.codec import MOST_UNKNOWN
@@ -27,7 +27,30 @@ PASSAGE_TOKENS = 250
 LEAST_GAIN = 1.25  # any trained model's shuffled perplexity is this many times its real one
 
 
-def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[str, Any]:
+def model_facts(model: LanguageModel, state: str | None = None) -> ModelFacts:
+    """What summary.json says of a model. `state` is the site to study, if not the default one."""
+    network = model.network
+    state = state or network.state_names[-1]
+    facts = ModelFacts(
+        architecture=network.describe(),
+        level=model.tokenizer.level,
+        cell=network.kind,
+        recurrent=network.is_recurrent,
+        sites=list(network.state_names),
+        state=state,
+        widths=[width for site, width in network.sites.items() if site.name == state],
+        parameters=_parameters(model),
+    )
+    if network.max_context:
+        facts.max_context = network.max_context
+    return facts
+
+
+def _parameters(model: LanguageModel) -> int:
+    return sum(weight.numel() for weight in model.network.parameters())
+
+
+def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> LoadCheck:
     """Log and return the architecture, the unknown rate, and perplexity in order and shuffled."""
     text = model.codec.encode(model.codec.readable(documents, "the text"))
     if len(text.ids) < 2:
@@ -42,16 +65,16 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
             "little about real language. Use a text closer to its training data, or check vocab=, "
             "load.lowercase= and load.level=."
         )
-    checked: dict[str, Any] = {
-        "architecture": architecture,
-        "format": model.origin.format,
-        "tokenizer": {k: v for k, v in asdict(model.tokenizer).items() if k != "definition"},
-        "unknown_rate": float(text.unknown_rate),
-        "unknown_tokens": unknown,
-        "perplexity": None,
-        "shuffled_perplexity": None,
-        "tokens": 0,
-    }
+    checked = LoadCheck(
+        architecture=architecture,
+        format=model.origin.format,
+        tokenizer={k: v for k, v in asdict(model.tokenizer).items() if k != "definition"},
+        unknown_rate=text.unknown_rate,
+        unknown_tokens=unknown,
+        perplexity=None,
+        shuffled_perplexity=None,
+        tokens=0,
+    )
     if model.network.readout is None:
         warn(
             "the model has no decoder, so perplexity, ablation and gradients are skipped, and "
@@ -59,7 +82,9 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> dict[st
             "load.decoder=tied."
         )
         return checked
-    return checked | _check_order(model, _sample(text.ids, model))
+    scores = _check_order(model, _sample(text.ids, model))
+    checked.perplexity, checked.shuffled_perplexity, checked.tokens = scores
+    return checked
 
 
 def sample_loss(model: LanguageModel, ids: NDArray[np.int64]) -> float:
@@ -71,8 +96,7 @@ def _sample(
     ids: NDArray[np.int64], model: LanguageModel, tokens: int = SAMPLE_TOKENS
 ) -> torch.Tensor:
     """Passages spread evenly over the text: (time, passages)."""
-    parameters = sum(weight.numel() for weight in model.network.parameters())
-    share = min(1.0, FULL_SAMPLE_PARAMETERS / parameters)
+    share = min(1.0, FULL_SAMPLE_PARAMETERS / _parameters(model))
     wanted = max(FEWEST_SAMPLE_TOKENS, int(tokens * share))
     length = min(PASSAGE_TOKENS + 1, len(ids))
     if limit := model.network.max_context:
@@ -82,7 +106,8 @@ def _sample(
     return torch.from_numpy(ids[np.arange(length)[:, None] + starts])
 
 
-def _check_order(model: LanguageModel, ids: torch.Tensor) -> dict[str, Any]:
+def _check_order(model: LanguageModel, ids: torch.Tensor) -> tuple[float, float, int]:
+    """The perplexity in order and shuffled, and how many tokens were scored."""
     order = torch.randperm(ids.numel(), generator=torch.Generator().manual_seed(0))
     real = _losses(model, ids)
     perplexity = _perplexity(real)
@@ -107,7 +132,7 @@ def _check_order(model: LanguageModel, ids: torch.Tensor) -> dict[str, Any]:
         )
     elif not is_ours and model.tokenizer.level == "word":
         _check_endings(model, ids)
-    return {"perplexity": perplexity, "shuffled_perplexity": shuffled, "tokens": real.numel()}
+    return perplexity, shuffled, real.numel()
 
 
 def _losses(model: LanguageModel, ids: torch.Tensor) -> torch.Tensor:

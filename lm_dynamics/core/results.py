@@ -126,8 +126,8 @@ class Tables(Mapping[Any, Any]):
 
     @property
     def is_recurrent(self) -> bool:
-        """False for the map of a transformer or a state-space model."""
-        return self.fact("state") not in ("block", "mlp")
+        """False for a transformer or a state-space model."""
+        return self.about.recurrent
 
     @property
     def token_name(self) -> str:

@@ -105,7 +105,7 @@ class ModelFacts(_Gradual):
     parameters: int | None = None
     """How many weights the model has."""
     max_context: int | None = None
-    """The most tokens that the model reads at once; `null` if it has no limit."""
+    """The most tokens that the model reads at once; absent if it has no limit."""
 
 
 class Scores(_Gradual):
@@ -224,27 +224,25 @@ class AnalysisFacts(_Gradual):
     """The test scores, if these are the last or the best weights of a finished run."""
     custom_tables: list[dict[str, Any]] = []
     """The declarations of the tables that [your own stages](library.md#stage-and-job) gave."""
-    custom_sections: list[dict[str, Any]] = []
-    """The sections that your own analyses add to the report."""
 
 
 class About(AnalysisFacts, RunFacts, ModelFacts, Provenance):
     """All of summary.json that belongs to no one analysis. An absent entry has its default."""
 
 
-def provenance(kind: Literal["training", "analysis"], command: str | None) -> dict[str, Any]:
+def provenance(kind: Literal["training", "analysis"], command: str | None) -> About:
     """The first entries of a new folder's summary."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):  # a checkout runs without being installed
             versions[package] = version(package)
-    return Provenance(
+    return About(
         kind=kind,
         format_version=FORMAT_VERSION,
         run_id=uuid4().hex[:12],
         command=command,
         versions=versions,
-    ).entries()
+    )
 
 
 class Stopwatch:

@@ -19,7 +19,7 @@ from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.core.outputs import COMMON_TABLES, SUMMARY
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.settings import plain_values
-from lm_dynamics.core.summary import FORMAT_VERSION
+from lm_dynamics.core.summary import FORMAT_VERSION, About
 from lm_dynamics.core.upgrade import marks_text, upgrade
 
 Files = dict[str, Any]
@@ -181,33 +181,51 @@ def read_tables(folder: Path, built_in: Sequence[Table] = COMMON_TABLES) -> File
             + " To finish this analysis, use resume=true."
             * (folder / "unfinished").is_dir()
         )
-    summary = read_table(folder / SUMMARY.file)
+    summary = read_stored(folder, SUMMARY)
+    declared = {table.file: table for table in (*built_in, *custom_tables(summary))}
+    files = [*sorted(path.name for path in folder.glob("[!.]*")), *declared]
+    return _upgraded(folder, {file: declared.get(file) for file in files})
+
+
+def read_stored(folder: Path, table: Table) -> Any:
+    """One table of a folder, whichever release wrote it. None if it is not there."""
+    if not (folder / table.file).is_file():
+        return None
+    return _upgraded(folder, {table.file: table})[table.file]
+
+
+def read_about(folder: Path) -> About:
+    """The common entries of a folder's summary. Without one of ours, all have their defaults."""
+    summary = read_stored(folder, SUMMARY) or {}
+    return About.of(summary if "format_version" in summary else {})
+
+
+def _upgraded(folder: Path, declared: dict[str, Table | None]) -> Files:
+    """The summary, and those of these files that are tables, in today's format."""
+    summary = read_table(folder / SUMMARY.file) if (folder / SUMMARY.file).is_file() else {}
     if (version := summary.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
         raise DataError(
             f"{folder} is in format {version}, and this release reads up to {FORMAT_VERSION}.\n"
             "Upgrade lm-dynamics."
         )
-    declared = {table.file: table for table in (*built_in, *custom_tables(summary))}
-    files = dict.fromkeys([*sorted(path.name for path in folder.glob("[!.]*")), *declared])
     tables = {
-        file: _parsed(folder / file, declared.get(file), version)
-        for file in files
+        file: _parsed(folder / file, table, version)
+        for file, table in declared.items()
         if (folder / file).is_file() and Path(file).suffix in _SUFFIXES
     }
     return {
         file: _checked(content, declared.get(file), folder / file)
-        for file, content in upgrade(tables, version).items()
+        for file, content in upgrade(tables | {SUMMARY.file: summary}).items()
     }
 
 
 def upgrade_folder(folder: Path) -> None:
     """Store a folder's own tables in this release's format, before rows are added to them."""
-    path = folder / SUMMARY.file
-    if not path.is_file() or read_table(path).get("format_version") in (None, FORMAT_VERSION):
+    if read_about(folder).format_version == FORMAT_VERSION:
         return
     tables = read_tables(folder)
     # The summary goes first: if we are killed after it, no text can be marked twice.
-    write_table(path, tables[SUMMARY.file] | {"format_version": FORMAT_VERSION})
+    write_table(folder / SUMMARY.file, tables[SUMMARY.file] | {"format_version": FORMAT_VERSION})
     for table in COMMON_TABLES:
         if table.file.endswith(".csv") and (rows := tables.get(table.file)) is not None:
             whole = dict.fromkeys(table.of_type(rows, int), "Int64")

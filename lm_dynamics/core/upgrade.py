@@ -3,6 +3,7 @@
 Tables are named by their files, since the declarations are those of today's format.
 """
 
+import re
 from math import nan
 from typing import Any
 
@@ -17,6 +18,7 @@ _UNMEASURED = {
     "unit_features.csv": "ci_low ci_high",
     "features_over_training.csv": "ci_low ci_high",
 }
+_SHAPE = re.compile(r"((?P<depth>\d{1,4}) x )?(?P<widths>\d+(-\d+)*) (?P<cell>[^,]+),")
 _WEAKER_CONTROLS = (
     "Release 0.1 made this analysis. It did not set dead units and counters apart, or hold "
     "pairs, features and effective context to today's controls. Analyse the model again."
@@ -28,11 +30,13 @@ def marks_text(version: int) -> bool:
     return version > 1
 
 
-def upgrade(tables: dict[str, Any], version: int) -> dict[str, Any]:
-    """The summary and any other tables of a folder in format `version`, in today's format."""
-    if version > 1:
-        return tables
+def upgrade(tables: dict[str, Any]) -> dict[str, Any]:
+    """The summary and any other tables of a stored folder, in today's format."""
     summary = tables["summary.json"]
+    if "format_version" in summary and "recurrent" not in summary:
+        summary = tables["summary.json"] = _unstated(summary) | summary
+    if summary.get("format_version") != 1:
+        return tables
     for file, columns in _UNMEASURED.items():
         if file in tables:
             tables[file] = _with_defaults(tables[file], dict.fromkeys(columns.split(), nan))
@@ -49,6 +53,24 @@ def upgrade(tables: dict[str, Any], version: int) -> dict[str, Any]:
     return tables
 
 
+def _unstated(summary: dict[str, Any]) -> dict[str, Any]:
+    """What an earlier summary says of its model only in words, and of its snapshots elsewhere."""
+    architecture = summary.get("architecture") or summary.get("model", {}).get("architecture")
+    if not (shape := _SHAPE.match(architecture or "")):
+        return {}
+    is_recurrent = not architecture.endswith("million parameters")
+    cell = shape["cell"].lower().replace("-", "_") if is_recurrent else shape["cell"]
+    facts = {
+        "architecture": architecture,
+        "cell": cell,
+        "recurrent": is_recurrent,
+        "state": ("cell" if cell == "lstm" else "hidden") if is_recurrent else "block",
+        "widths": [*map(int, shape["widths"].split("-"))] * int(shape["depth"] or 1),
+    }
+    series = summary.get("over_training")
+    return facts | ({"snapshots": series["steps"]} if series else {})
+
+
 def _with_defaults(rows: pd.DataFrame, defaults: dict[str, Any]) -> pd.DataFrame:
     return rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
 
@@ -59,8 +81,9 @@ def _site_for_state(analysis: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_journal(stored: dict[str, Any]) -> dict[str, Any]:
-    """What an unfinished analysis was asked. The stages that format 1 kept are run again."""
-    asked = stored.get("about", stored)
-    analysis = asked["settings"].get("analysis", {})
+    """What an analysis was asked. The stages that an unfinished one of format 1 kept are redone."""
+    if nested := stored.get("about"):
+        stored = {name: nested[name] for name in ("settings", "command")}
+    analysis = stored["settings"].get("analysis", {})
     analysis.update(_site_for_state(analysis))
-    return {name: asked[name] for name in ("settings", "command")}
+    return stored

@@ -13,7 +13,8 @@ import numpy as np
 
 from lm_dynamics.checkpoints.series import run_folder_of
 from lm_dynamics.core.errors import DataError, SettingError, warn
-from lm_dynamics.core.tables import read_table
+from lm_dynamics.core.outputs import CONFIG, SUMMARY
+from lm_dynamics.core.tables import read_about, read_stored
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus, HeldOut, prepare_corpus
@@ -35,7 +36,7 @@ class PastRun:
 
     folder: Path
     data: DataSettings
-    data_hash: str
+    data_hash: str | None
     corpus_path: Path | None
     """Where its corpus was. None for the sample corpus."""
     made_vocabulary: bool
@@ -75,10 +76,10 @@ def past_runs(model: LanguageModel) -> Iterator[PastRun]:
     folder, visited = run_folder_of(model), set()
     while folder and folder not in visited and _is_run(folder):
         visited.add(folder)
-        config, summary = (read_table(folder / name) for name in ("config.yaml", "summary.json"))
-        data, start = DataSettings(**config["data"]), Path(summary.get("working_folder", ""))
+        config, about = read_stored(folder, CONFIG), read_about(folder)
+        data, start = DataSettings(**config["data"]), Path(about.working_folder or "")
         init, corpus = located(config.get("init"), start), located(data.path, start)
-        yield PastRun(folder, data, summary["data_hash"], corpus, "model" in config and not init)
+        yield PastRun(folder, data, about.data_hash, corpus, "model" in config and not init)
         folder = next(filter(_is_run, [init, *init.parents[:2]]), None) if init else None
 
 
@@ -180,7 +181,7 @@ def located(path: str | None, start: Path = Path()) -> Path | None:
 
 
 def _is_run(folder: Path) -> bool:
-    names = ("config.yaml", "summary.json", f"probes/{HELD_OUT_FILE}")
+    names = (CONFIG.file, SUMMARY.file, f"probes/{HELD_OUT_FILE}")
     return all((folder / name).is_file() for name in names)
 
 

@@ -10,7 +10,7 @@ from zlib import crc32
 from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import SettingError, warn
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.tables import read_table
+from lm_dynamics.core.tables import read_stored
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.conditions import Conditions, choose_conditions
 from lm_dynamics.pipeline.held_out import held_out_of, located, past_runs, unseen_by
@@ -43,8 +43,7 @@ class Training:
 
     def read(self, table: Table) -> Any:
         """A table of the run, or None."""
-        path = self.folder and self.folder / table.file
-        return read_table(path) if path and path.exists() else None
+        return read_stored(self.folder, table) if self.folder else None
 
     @cached_property
     def held_out(self) -> HeldOut | None:

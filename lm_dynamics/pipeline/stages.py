@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.checkpoints.check import model_facts
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.summary import Record
+from lm_dynamics.core.summary import About, Record
 from lm_dynamics.core.tables import Files, plain
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.journal import Entry, Journal
@@ -53,8 +54,8 @@ class Job:
     ...         job.note(f"{len(slow)} units are long at step {job.step}.")
     ...         return {}
     >>> best = "runs/demo/checkpoints/best.ckpt"
-    >>> found = lm_dynamics.analyze(best, preset="timescales", trials=10, custom_stages=[Slow()])
-    >>> found.summary["notes"][-1]
+    >>> results = lm_dynamics.analyze(best, preset="timescales", trials=10, custom_stages=[Slow()])
+    >>> results.summary["notes"][-1]
     '... units are long at step ...'
     """
 
@@ -184,19 +185,15 @@ def run_stages(
         _run(stages, last, by_step, journal)
     finally:
         joined = {t.file: pd.concat(rows, ignore_index=True) for t, rows in by_step.items()}
-        summary = last.summary | {"notes": last.plan.notes, "seconds": last.plan.watch.seconds}
-        journal.so_far = last.tables | joined | {SUMMARY.file: plain(summary)}
+        last.record(About(notes=last.plan.notes, seconds=last.plan.watch.seconds))
+        journal.so_far = last.tables | joined | {SUMMARY.file: plain(last.summary)}
     return journal.so_far
 
 
 def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
     """Those that can be run, each having read and checked its input."""
-    network, level = last.model.network, last.model.tokenizer.level
-    widths = [width for site, width in network.sites.items() if site.name == last.plan.state]
-    last.summary.update(kind="analysis", state=last.plan.state, snapshots=list(last.steps))
-    last.summary.update(level=level, cell=network.kind, widths=widths, layer=last.plan.layer)
-    if network.max_context:
-        last.summary["max_context"] = network.max_context
+    last.record(model_facts(last.model, last.plan.state))
+    last.record(About(kind="analysis", layer=last.plan.layer, snapshots=list(last.steps)))
     stages = [stage for stage in stages if _is_served(stage, last)]
     if any("trials" in stage.needs for stage in stages) and (lack := _choose_trials(last)):
         for stage in (stage for stage in stages if "trials" in stage.needs):
@@ -211,7 +208,7 @@ def _choose_trials(job: Job) -> str | None:
     """Why there are none, if the settings let the analysis go on without them."""
     try:
         with job.timed("trials"):
-            job.summary["trials"] = job.material.conditions.main.summary(job.model, job.plan)
+            job.record(About(trials=job.material.conditions.main.summary(job.model, job.plan)))
     except TooFewTrialsError:
         if job.plan.settings.require_map:
             raise
@@ -221,7 +218,7 @@ def _choose_trials(job: Job) -> str | None:
 
 def _leave_out(stage: Stage, job: Job, reason: str) -> None:
     sentence = f"The {stage.name} stage was left out: {reason}."
-    job.summary.setdefault("left_out", {})[stage.name] = sentence
+    job.record(About(left_out=About.of(job.summary).left_out | {stage.name: sentence}))
     job.note(sentence)
 
 

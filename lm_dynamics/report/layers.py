@@ -16,14 +16,14 @@ _BLOCK_SITES = {"block": "block output", "mlp": "MLP activation"}
 
 
 def site_name(results: Tables) -> str:
-    state = results.fact("state")
+    state = results.about.state or ""
     return _BLOCK_SITES.get(state, f"{state} state")
 
 
 def depth(results: Tables) -> int:
     """A training run's summary does not give it, but its probes measure every layer."""
     probed = [*results.metric_layers("activation_concentration"), *results.metric_layers("svcca")]
-    return len(results.fact("widths") or ()) or 1 + max(probed, default=0)
+    return len(results.about.widths) or 1 + max(probed, default=0)
 
 
 def is_deep(results: Tables) -> bool:

@@ -3,21 +3,17 @@
 from collections.abc import Iterator
 
 from lm_dynamics.core.results import Tables
-from lm_dynamics.report.wording import (
-    counted,
-    listed,
-)
+from lm_dynamics.report.wording import counted, listed
 
 _ALGORITHMS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
 
 def model_methods(results: Tables) -> Iterator[str]:
-    architecture = results.fact("architecture") or results.fact("model", "architecture")
-    model = "a language model" + (f" ({architecture})" if architecture else "")
+    about = results.about
+    model = "a language model" + (f" ({about.architecture})" if about.architecture else "")
     config = results.training_config
-    if results.kind == "analysis" and results.fact("model"):
-        steps = results.fact("over_training", "steps")
-        snapshots = f"{counted(len(steps), 'snapshot')} of " if steps else ""
+    if about.model:
+        snapshots = f"{counted(len(about.snapshots), 'snapshot')} of " if about.snapshots else ""
         text = results.config.get("text") or ("its held-out text" if config else "the given text")
         yield f"We analysed {snapshots}{model} on {text}."
         model = "it"
@@ -27,7 +23,7 @@ def model_methods(results: Tables) -> Iterator[str]:
     if earlier := config.get("init"):
         model += f", starting from {earlier},"
     corpus = f" on {config['data'].get('path') or 'the sample corpus'}"
-    length = f" for {counted(steps, 'step')}" if (steps := results.fact("steps")) else ""
+    length = f" for {counted(about.steps, 'step')}" if about.steps else ""
     batches = f"batches of {trainer['batch_size']} sequences of {trainer['sequence_length']} tokens"
     if (gathered := trainer.get("accumulate_grad_batches", 1)) > 1:
         batches += f" ({gathered} to a step)"
@@ -44,7 +40,7 @@ def model_methods(results: Tables) -> Iterator[str]:
 
 
 def software(results: Tables) -> Iterator[str]:
-    versions = results.fact("versions") or {}
+    versions = results.about.versions
     names = {"lm-dynamics": "lm-dynamics", "torch": "PyTorch"}
     if used := [f"{name} {versions[key]}" for key, name in names.items() if key in versions]:
         yield f"We used {listed(used)}."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
+from lm_dynamics.core.summary import NgramScores
 from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.measures.ngram import ngram_loss
 from lm_dynamics.models.arithmetic import measuring
@@ -116,14 +117,15 @@ def split_loss(network: Trainable, ids: NDArray[np.integer]) -> float:
     return loss.compute()
 
 
-def ngram_baseline(corpus: Corpus) -> dict[str, float]:
+def ngram_baseline(corpus: Corpus) -> NgramScores:
     """What a model of word or subword pairs, or of five characters, scores on the test split."""
     level, train = corpus.tokenizer.level, corpus.train.ids[:_NGRAM_TOKENS]
     order = 5 if level == "char" else 2
     parts = np.array_split(corpus.test.ids, math.ceil(len(corpus.test.ids) / _NGRAM_TOKENS))
     losses = [ngram_loss(train, part, order, len(corpus.vocabulary)) for part in parts]
     loss = float(np.average(losses, weights=[len(part) for part in parts]))
-    return {"order": order, "training_tokens": len(train), **loss_measures("test", loss, level)}
+    counted = {"order": order, "training_tokens": len(train)}
+    return NgramScores.of(counted | loss_measures("test", loss, level))
 
 
 def loss_measures(split: str, loss: float, level: str) -> dict[str, float]:

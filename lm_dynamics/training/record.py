@@ -10,10 +10,11 @@ import pandas as pd
 
 from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.checkpoints import huggingface, native
+from lm_dynamics.checkpoints.check import model_facts
 from lm_dynamics.core.errors import collected_warnings
 from lm_dynamics.core.metrics import History, Row, rows_table
-from lm_dynamics.core.outputs import SAMPLES
-from lm_dynamics.core.summary import FORMAT_VERSION, Stopwatch
+from lm_dynamics.core.outputs import SAMPLES, SUMMARY
+from lm_dynamics.core.summary import FORMAT_VERSION, About, Record, Stopwatch
 from lm_dynamics.core.tables import upgrade_folder, write_table
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
@@ -40,7 +41,6 @@ class RunRecord:
 
     def __init__(self, folder: Path, summary: dict[str, Any]) -> None:
         upgrade_folder(folder)
-        summary["format_version"] = FORMAT_VERSION  # a resumed run's summary may be older
         self.folder, self.summary = folder, summary
         self.checkpoints = folder / "checkpoints"
         self.warnings: list[str] = summary.setdefault("warnings", [])
@@ -48,6 +48,14 @@ class RunRecord:
         self.mirror: Mirror | None = None
         self._history = History(folder)
         self._suite: ProbeSuite | None = None
+
+    @property
+    def about(self) -> About:
+        return About.of(self.summary)
+
+    def note(self, record: Record) -> None:
+        """Add to the summary, which `flush` writes."""
+        self.summary.update(record.entries())
 
     def prepare(
         self,
@@ -57,15 +65,10 @@ class RunRecord:
         extra: Sequence[Probe] = (),
     ) -> None:
         """Keep the held-out text, so that the run outlives its corpus, and train the taggers."""
-        self.summary |= {
-            "status": "running",
-            "device": describe_device(model.network.device),
-            "data_hash": corpus.fingerprint,
-            "architecture": model.network.describe(),
-            "level": model.tokenizer.level,
-            "parameters": sum(weight.numel() for weight in model.network.parameters()),
-        }
-        write_table(self.folder / "summary.json", self.summary)
+        self.note(About(format_version=FORMAT_VERSION, status="running"))
+        self.note(About(device=describe_device(model.network.device), data_hash=corpus.fingerprint))
+        self.note(model_facts(model))
+        write_table(self.folder / SUMMARY.file, self.summary)
         with self.watch("data"):
             held_out = corpus.held_out()
             held_out.save(self.folder / "probes")
@@ -80,7 +83,7 @@ class RunRecord:
     def log(self, rows: Iterable[Row], step: int, tokens: int | None) -> None:
         table = rows_table(rows, step, tokens)
         self._history.add_metrics(table)
-        self.summary |= {"steps": step, "tokens": tokens}
+        self.note(About(steps=step, tokens=tokens))
         if self.mirror:
             self.mirror.log_metrics(table)
 
@@ -123,7 +126,7 @@ class RunRecord:
 
     def flush(self) -> None:
         self._history.flush()
-        write_table(self.folder / "summary.json", self.summary)
+        write_table(self.folder / SUMMARY.file, self.summary)
 
     def snapshots(self) -> dict[int, Path]:
         paths = [*self.checkpoints.glob("step-*.ckpt"), *self.checkpoints.glob("checkpoint-*")]

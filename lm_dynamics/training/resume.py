@@ -7,10 +7,13 @@ from typing import Any
 from lm_dynamics.checkpoints import native
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.core.folders import refuse_if_used
+from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.settings import flattened
-from lm_dynamics.core.tables import read_table
+from lm_dynamics.core.summary import About
+from lm_dynamics.core.tables import read_about
+from lm_dynamics.core.upgrade import upgrade
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.training.settings import WORKING_FOLDER, TrainSettings, may_change, relocated
+from lm_dynamics.training.settings import TrainSettings, may_change, relocated
 
 
 @dataclass
@@ -57,7 +60,7 @@ class SavedRun:
         before, now = (
             flattened(s.model_dump(mode="json"), empty=False) for s in (self.settings, settings)
         )
-        folder = self.summary.get(WORKING_FOLDER)
+        folder = About.of(self.summary).working_folder
         differences = [
             f"{key} was {was} and is now {now.get(key)}"
             for key, was in (dict.fromkeys(now) | before).items()
@@ -96,7 +99,8 @@ def saved_run(folder: Path) -> SavedRun | None:
             f"{path} holds no optimiser state, so the run cannot be resumed.\nChoose another out=."
         )
     progress = Progress(**saved["progress"])
-    return SavedRun(model, saved["settings"], progress, saved["summary"], saved["state"])
+    summary = upgrade({SUMMARY.file: saved["summary"]})[SUMMARY.file]
+    return SavedRun(model, saved["settings"], progress, summary, saved["state"])
 
 
 def extend(progress: Progress, max_steps: int) -> bool:
@@ -115,8 +119,6 @@ def extend(progress: Progress, max_steps: int) -> bool:
 
 def _check_never_began(folder: Path) -> None:
     """Starting afresh removes the folder's rows, which is safe only if it never left step 0."""
-    summary = folder / "summary.json"
-    ours = summary.is_file() and read_table(summary).get("resumable")
     trained = {path.name for path in folder.glob("checkpoints/*.ckpt")} - {"step-000000.ckpt"}
-    if trained or not ours:
+    if trained or not read_about(folder).resumable:
         refuse_if_used(folder, ": there is no checkpoints/last.ckpt to resume from")

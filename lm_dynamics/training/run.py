@@ -17,7 +17,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.core.errors import SettingError, collected_warnings
 from lm_dynamics.core.folders import FolderLock, new_folder, refuse_if_used
-from lm_dynamics.core.summary import provenance
+from lm_dynamics.core.summary import About, BestScores, Scores, provenance
 from lm_dynamics.core.tables import write_table
 from lm_dynamics.models.families import REGISTRIES
 from lm_dynamics.models.language_model import LanguageModel
@@ -32,7 +32,7 @@ from lm_dynamics.training.perplexity import loss_measures, ngram_baseline, split
 from lm_dynamics.training.processes import other_processes
 from lm_dynamics.training.record import RunRecord
 from lm_dynamics.training.resume import extend, saved_run
-from lm_dynamics.training.settings import WORKING_FOLDER, TrainSettings
+from lm_dynamics.training.settings import TrainSettings
 from lm_dynamics.training.signals import StopRequest
 from lm_dynamics.training.start import corpus_for, make_module, model_to_fine_tune
 from lm_dynamics.training.trainer import (
@@ -92,7 +92,7 @@ class TrainingRun:
     ) -> dict[str, Any]:
         """Read the corpus and make or restore the module. Gives the summary so far."""
         self._saved = saved = saved_run(out) if out and settings.resume else None
-        summary = saved.summary if saved else provenance("training", command)
+        summary = saved.summary if saved else provenance("training", command).entries()
         warnings = summary.setdefault("warnings", [])
         forget_unreached(warnings)
         warnings += [each for each in self._early_warnings if each not in warnings]
@@ -112,7 +112,8 @@ class TrainingRun:
         self.progress = self.module.progress
         if extend(self.progress, self.module.settings.trainer.max_steps or 0):
             # Each phase has its own schedule, so only all the commands in turn repeat the run.
-            summary["command"] = " && ".join(filter(None, [summary["command"], command])) or None
+            commands = filter(None, [About.of(summary).command, command])
+            summary |= About(command=" && ".join(commands) or None).entries()
         with collected_warnings(warnings):
             self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
         return summary
@@ -122,9 +123,10 @@ class TrainingRun:
         settings = module.settings = module.settings.model_copy(update={"out": str(folder)})
         snapshots = sum(planned > step for planned in self.probe_steps)
         check_disk(folder, module.network.architecture, settings, snapshots)
-        self.summary |= {"precision": self.progress.precision, "resumable": True}
-        self.summary[WORKING_FOLDER] = str(Path.cwd())
         record = RunRecord(folder, self.summary)
+        record.note(
+            About(precision=self.progress.precision, resumable=True, working_folder=str(Path.cwd()))
+        )
         record.watch.add("data", self._data_seconds)
         module.network.to(self._device)
         record.prepare(self.corpus, module.model, settings.probes)
@@ -145,8 +147,8 @@ class TrainingRun:
                     self._score(record)
                 status = "finished" if self.finished else "interrupted"
             finally:
-                reached = {"steps": self.progress.step, "tokens": self.module.tokens}
-                self.summary |= {"status": status, **reached}
+                reached = About(status=status, steps=self.progress.step, tokens=self.module.tokens)
+                self.summary |= reached.entries()
                 if record:
                     record.flush()
 
@@ -195,20 +197,17 @@ class TrainingRun:
         """The last weights and the best. Until then, the latest validation is of other weights."""
         progress, level = self.progress, self.module.settings.model.level
         assert progress.valid_loss is not None and progress.best_loss is not None
-        record.summary |= loss_measures("valid", progress.valid_loss, level)
+        record.note(Scores(**loss_measures("valid", progress.valid_loss, level)))
         with record.watch("test"):
             # A callback may have changed the live weights after last.ckpt was written.
             last = load(record.checkpoints / "last.ckpt") if self.callbacks else self.module.model
             test = self._test_loss(last)
-            record.summary |= loss_measures("test", test, level)
-            record.summary["ngram"] = ngram_baseline(self.corpus)
+            record.note(Scores(**loss_measures("test", test, level)))
+            record.note(About(ngram=ngram_baseline(self.corpus)))
             if progress.best_step != progress.step:
                 test = self._test_loss(load(record.checkpoints / "best.ckpt"))
-        record.summary["best"] = {
-            "step": progress.best_step,
-            **loss_measures("valid", progress.best_loss, level),
-            **loss_measures("test", test, level),
-        }
+        best = {"step": progress.best_step, **loss_measures("valid", progress.best_loss, level)}
+        record.note(About(best=BestScores.of(best | loss_measures("test", test, level))))
 
     def _test_loss(self, model: LanguageModel) -> float:
         assert isinstance(model.network, Trainable)

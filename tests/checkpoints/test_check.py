@@ -45,9 +45,9 @@ def test_a_rightly_loaded_model_shows_its_perplexity_and_no_warning(
 ):
     model, perplexity = bigram(eos)
     checked = check_loaded(model, toy_documents)
-    assert checked["perplexity"] == pytest.approx(perplexity, rel=0.02)
-    assert checked["shuffled_perplexity"] > 10 * perplexity
-    assert (checked["tokens"], checked["unknown_rate"], warnings) == (20_000, 0.0, [])
+    assert checked.perplexity == pytest.approx(perplexity, rel=0.02)
+    assert checked.shuffled_perplexity > 10 * perplexity
+    assert (checked.tokens, checked.unknown_rate, warnings) == (20_000, 0.0, [])
 
 
 def test_a_vocabulary_off_by_one_gets_the_warning(bigram, toy_documents, warnings):
@@ -82,18 +82,18 @@ def test_a_large_model_reads_a_smaller_sample(make_model, toy_documents, monkeyp
     model = make_model()
     parameters = sum(weight.numel() for weight in model.network.parameters())
     monkeypatch.setattr(check, "FULL_SAMPLE_PARAMETERS", parameters / 4)
-    assert check_loaded(model, toy_documents)["tokens"] == 5_000
+    assert check_loaded(model, toy_documents).tokens == 5_000
 
 
 def test_many_unknown_words_get_a_warning(make_model, warnings):
     model = make_model()
     checked = check_loaded(model, parse_text("The zebra saw a yak quickly.", model.tokenizer))
-    assert (checked["unknown_tokens"], checked["unknown_rate"], checked["tokens"]) == (3, 3 / 8, 7)
+    assert (checked.unknown_tokens, checked.unknown_rate, checked.tokens) == (3, 3 / 8, 7)
     assert "38% of this text as unknown" in warnings[0]
 
 
 def test_a_model_without_a_decoder_says_what_is_skipped(make_model, toy_documents, warnings):
     model = make_model()
     network = RecurrentNetwork.from_seed(replace(model.network.architecture, decoder=False), 0)
-    assert check_loaded(replace(model, network=network), toy_documents)["perplexity"] is None
+    assert check_loaded(replace(model, network=network), toy_documents).perplexity is None
     assert "no decoder" in warnings[0]

@@ -24,7 +24,7 @@ def cells(path):
 
 def store(folder, words, heading="word"):
     table = Table("mine.csv", "", [Column(heading, str, ""), Column("value", float, "")])
-    summary = provenance("analysis", None) | {"custom_tables": [table.describe()]}
+    summary = provenance("analysis", None).entries() | {"custom_tables": [table.describe()]}
     rows = pd.DataFrame({heading: words, "value": -1.5})
     tables.write_tables(folder, {"summary.json": summary, table.file: rows})
     return rows
@@ -44,7 +44,7 @@ def test_every_short_string_comes_back_unchanged(tmp_path, heading):
 
 
 def test_the_metrics_of_a_run_are_marked_and_survive_a_roll_back(tmp_path):
-    tables.write_table(tmp_path / "summary.json", provenance("training", None))
+    tables.write_table(tmp_path / "summary.json", provenance("training", None).entries())
     history, groups = History(tmp_path), ["=1+1", "'=1+1", 'two\n"lines"', "-"]
     for step in (1, 2):
         history.add_metrics(rows_table([Row("@m", -1.0, -1, g) for g in groups], step, None))

@@ -4,19 +4,24 @@ freeze.py made the files in v1/ and v2/. They are never made again.
 The tolerances allow for another CPU.
 """
 
+import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 import lm_dynamics
 from lm_dynamics import Results
+from lm_dynamics.checkpoints.check import model_facts
+from lm_dynamics.core.summary import FORMAT_VERSION
 from lm_dynamics.pipeline.claims import INCONCLUSIVE, NOT_TESTABLE
 from tests.conftest import LITTLE_FUNCTION
 from tests.release.conftest import RELEASES, frozen
-from tests.release.freeze import output_surface
+from tests.release.freeze import flattened, output_surface
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -119,6 +124,51 @@ def test_a_stored_folder_opens_with_every_table_and_cell(surface, folder):
 @pytest.mark.parametrize(("release", "folder"), FOLDERS)
 def test_a_stored_folder_still_gives_each_of_its_figures(numbers, folder):
     assert set(numbers["figures"][folder]) <= set(Results.read(folder).figures())
+
+
+@pytest.mark.parametrize(("release", "folder"), FOLDERS)
+def test_a_stored_folder_states_the_facts_of_its_model(folder):
+    about, config = Results.read(folder).about, Results.read(folder).config
+    model = lm_dynamics.load(config["checkpoint"] if about.kind == "analysis" else folder)
+    facts = {"architecture", "level", "cell", "recurrent", "state", "widths"}
+    assert about.model_dump(include=facts) == model_facts(model).model_dump(include=facts)
+    assert about.recurrent == ("transformer" not in folder)
+
+
+@pytest.mark.parametrize(("name", "folder"), [("analyze", "analysis"), ("train", "finished")])
+@each_release
+def test_stored_settings_are_replayed(command, name, folder):
+    path = Path(folder, "config.yaml")
+    path.write_text(path.read_text().replace("  state: null", "  state: hidden"))
+    stored = dict(flattened(yaml.safe_load(path.read_text())))
+    status, printed, errors = command(name, "-cp", folder, "--config-name", "config", "--cfg")
+    assert status == 0, errors
+    replayed = dict(flattened(yaml.safe_load(printed)))
+    if name == "analyze":
+        assert stored.pop("analysis.state") == "hidden"
+        stored["analysis.site"] = "hidden"
+    assert {key: replayed[key] for key in stored} == stored | {"out": None}
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize("release", ["v2"])
+def test_a_stored_interrupted_analysis_is_finished(command, monkeypatch):
+    class Interrupt(lm_dynamics.Stage):
+        def run(self, job):
+            return {}
+
+    monkeypatch.setattr(sys.modules["__main__"], "Interrupt", Interrupt, raising=False)
+    folder = Path("interrupted_analysis")
+    before = Results.read(folder)
+    named = "analysis.stages=__main__.Interrupt"
+    status, _, errors = command("analyze", f"out={folder}", "resume=true", named)
+    assert status == 0, errors
+    after = Results.read(folder)
+    assert (before.about.status, after.about.status) == ("interrupted", None)
+    assert json.loads((folder / "summary.json").read_text())["format_version"] == FORMAT_VERSION
+    assert not (folder / "unfinished").exists()
+    for name in ("trials", "curves", "metrics", "self_similarity"):
+        assert_holds(after[name], before[name], name)
 
 
 @each_release
