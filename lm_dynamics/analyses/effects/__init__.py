@@ -12,4 +12,5 @@ ANALYSIS = Analysis(
     records=[EffectSummary],
     settings=[EffectSettings],
     is_function=True,
+    claims=f"{__name__}.claims:PARTS",
 )

@@ -1,5 +1,8 @@
 """Single units' effects on minimal pairs: which units, how slow they are, and since when."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,17 +16,19 @@ from lm_dynamics.analyses.effects.tables import (
     UNIT_EFFECTS,
     UNIT_PATCHES,
     UNIT_TRACES,
+    EffectSummary,
 )
 from lm_dynamics.analyses.pairs.report import accuracy_axis, cell_name, shortened
 from lm_dynamics.analyses.timescales.drawing import half_time_label
 from lm_dynamics.analyses.timescales.maps import slowness
 from lm_dynamics.analyses.timescales.tables import UNITS
+from lm_dynamics.core.findings import WHAT_UNITS_DO, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.measures.statistics import ALPHA, holds_since
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.drawing import draw_curve, facets, step_axis
 from lm_dynamics.report.layers import layer_axis
 from lm_dynamics.report.wording import count, counted, number, p_value, percent, signed
 
@@ -32,46 +37,45 @@ _MOST_LABELLED = 8
 _LABEL_ROOM = np.array([0.12, 0.06])  # as shares of the two axes
 _MOST_LISTED = 50
 _UNIT = ["layer", "unit"]
+_PLACE = [*_UNIT, "task", "condition"]
+_CONFIRMED = Lead.NEEDED
 
 Unit = dict[Any, Any]
 """A row of unit_effects.csv."""
 
 
+def _with_half_times(results: Tables, rows: pd.DataFrame) -> pd.DataFrame:
+    """A unit's is infinite if it outlasts the window, and NaN if it has no fit."""
+    units = results.rows(UNITS).set_index(_UNIT)
+    return rows.join(slowness(units).rename("half_time"), _UNIT)
+
+
 def _confirmed(results: Tables) -> pd.DataFrame:
-    return results.rows(UNIT_EFFECTS, confirmed=True).sort_values("change", kind="stable")
+    rows = results.rows(UNIT_EFFECTS, confirmed=True).sort_values("change", kind="stable")
+    return _with_half_times(results, rows)
 
 
-def _strongest(results: Tables) -> list[Unit]:
+def _strongest(results: Tables) -> pd.DataFrame:
     """The first few confirmed units, each in the condition that it matters most to."""
-    return _confirmed(results).drop_duplicates(_UNIT).head(_MOST_SHOWN).to_dict("records")
+    return _confirmed(results).drop_duplicates(_UNIT).head(_MOST_SHOWN)
 
 
-def _longest(results: Tables, table: Table) -> list[tuple[Unit, pd.DataFrame]]:
+def _in_longest_task(table: Table, results: Tables) -> pd.DataFrame:
     """Those units' rows in a table by word, each for its task with the most words."""
-    found = []
-    for unit in _strongest(results):
-        if not (rows := results.rows(table, layer=unit["layer"], unit=unit["unit"])).empty:
-            task = rows["task"].iloc[rows["position"].argmin()]
-            found.append((unit | {"task": task}, rows[rows["task"] == task]))
-    return found
+    rows = _strongest(results)[_UNIT].merge(results.rows(table))
+    return rows.merge(rows.loc[rows.groupby(_UNIT)["position"].idxmin(), [*_UNIT, "task"]])
 
 
 def _of(results: Tables, table: Table, unit: Unit) -> pd.DataFrame:
-    return results.rows(table, **{key: unit[key] for key in (*_UNIT, "task", "condition")})
+    return results.rows(table, **{key: unit[key] for key in _PLACE})
 
 
 def _name(unit: Unit) -> str:
     return f"unit {unit['unit']} of layer {unit['layer']}"
 
 
-def _half_times(results: Tables) -> dict[Any, float]:
-    """By layer and unit: infinite if it outlasts the window, and NaN if it has no fit."""
-    units = results.rows(UNITS)
-    return dict(zip(zip(units["layer"], units["unit"], strict=True), slowness(units), strict=True))
-
-
 def _is_held_at_mean(results: Tables) -> bool:
-    return bool(results.fact("effects", "held_at") == "mean")
+    return (about := results.record(EffectSummary)) is not None and about.held_at == "mean"
 
 
 def _remark(results: Tables) -> str:
@@ -81,24 +85,28 @@ def _remark(results: Tables) -> str:
     return f"{remark}Only the conditions in which the model beats chance and its control count."
 
 
+def _worst_changes(results: Tables) -> pd.DataFrame:
+    rows = results.rows(UNIT_EFFECTS)
+    rows = rows[rows["above_chance"]] if rows["above_chance"].any() else rows
+    units = rows.groupby(_UNIT, as_index=False).agg({"change": "min", "confirmed": "any"})
+    return _with_half_times(results, units) if len(results.rows(UNITS)) else units
+
+
 @plot(
+    _worst_changes,
     "The effect of silencing each unit",
     "Each dot is one unit, in the condition whose accuracy it lowers most. Red units were chosen "
     "on one half of the pairs and confirmed on the other. Labels give layer:unit.",
     remark=_remark,
 )
-def unit_effects(results: Tables) -> Figure | None:
-    if (rows := results.rows(UNIT_EFFECTS)).empty:
-        return None
-    rows = rows[rows["above_chance"]] if rows["above_chance"].any() else rows
-    units = rows.groupby(_UNIT).agg(change=("change", "min"), confirmed=("confirmed", "any"))
+def unit_effects(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(4.2, 2.0))
-    units = units.assign(x=_placed(ax, results, units.index), y=100 * units["change"])
-    others, found = units[~units["confirmed"]], units[units["confirmed"]].sort_values("y")
+    units = rows.assign(x=_placed(ax, rows, labels), y=100 * rows["change"])
+    others, red = units[~units["confirmed"]], units[units["confirmed"]].sort_values("y")
     ax.plot(others["x"], others["y"], "o", color="#777777", ms=2.6, mew=0, alpha=0.6)
-    ax.plot(found["x"], found["y"], "D", color=look.RED, ms=4, mew=0)
+    ax.plot(red["x"], red["y"], "D", color=look.RED, ms=4, mew=0)
     room, labelled = _LABEL_ROOM * np.ptp(units[["x", "y"]].to_numpy(), axis=0), np.empty((0, 2))
-    for row in found.head(_MOST_LABELLED).reset_index().to_dict("records"):
+    for row in red.head(_MOST_LABELLED).to_dict("records"):
         label, place = f"{row['layer']}:{row['unit']}", (row["x"], row["y"])
         if not (np.abs(labelled - place) <= room).all(1).any():
             ax.annotate(label, place, (4, 0), textcoords="offset points", fontsize=7, va="center")
@@ -110,13 +118,13 @@ def unit_effects(results: Tables) -> Figure | None:
     return figure
 
 
-def _placed(ax: Axes, results: Tables, units: pd.Index) -> np.ndarray:
+def _placed(ax: Axes, units: pd.DataFrame, labels: Tables) -> np.ndarray:
     """Each unit's place on the x-axis: by its half-time if there is a map, and else by layer."""
     spread = np.arange(len(units)) * 0.618 % 1 - 0.5
-    if not (half_times := _half_times(results)):
+    if "half_time" not in units:
         layer_axis(ax)
-        return units.get_level_values("layer").to_numpy() + 0.5 * spread
-    x = np.array([half_times.get(unit, np.nan) for unit in units])
+        return units["layer"].to_numpy(float) + 0.5 * spread
+    x = units["half_time"].to_numpy(float, copy=True)
     end = max(2, x[np.isfinite(x)].max(initial=0))
     marks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(0, end)
     ticks = {tick: look.short(tick) for tick in marks if tick <= end}
@@ -124,16 +132,25 @@ def _placed(ax: Axes, results: Tables, units: pd.Index) -> np.ndarray:
         if apart.any():
             x[apart], ticks[end * place] = end * (place + 0.06 * spread[apart]), name
     ax.set_xticks(list(ticks), list(ticks.values()))
-    ax.set_xlabel(half_time_label(results))
+    ax.set_xlabel(half_time_label(labels))
     return x
+
+
+def _title(rows: pd.DataFrame, pairs: str, longest: int) -> str:
+    return f"{rows['layer'].iloc[0]}:{rows['unit'].iloc[0]}, {shortened(pairs, longest)}"
+
+
+def _unit_panels(rows: pd.DataFrame) -> tuple[Figure, list[tuple[Axes, Any, pd.DataFrame]]]:
+    return facets(rows, _UNIT, size=(3.2 if rows.groupby(_UNIT).ngroups == 1 else 1.9, 1.5))
 
 
 def _by_word(ax: Axes, rows: pd.DataFrame, value: str, shades: dict[str, str]) -> None:
     """A line and a band for each condition, over the words of an example."""
-    for condition, own in rows.groupby("condition", sort=False):
+    for condition, line in rows.groupby("condition", sort=False):
         shade = shades.setdefault(str(condition), look.colour(len(shades)))
-        ax.plot(own["position"], own[value], "o-", color=shade, label=shortened(str(condition)))
-        look.band(ax, own["position"], own["ci_low"], own["ci_high"], shade)
+        ax.plot(line["position"], line[value], "o-", color=shade, label=shortened(str(condition)))
+        look.band(ax, line["position"], line["ci_low"], line["ci_high"], shade)
+    ax.set_title(_title(rows, rows["task"].iloc[0], 22))
     words = rows.drop_duplicates("position")
     labels = [shortened(word, 9) for word in words["word"]]
     ax.set_xticks(words["position"], labels, rotation=40, ha="right", rotation_mode="anchor")
@@ -141,145 +158,171 @@ def _by_word(ax: Axes, rows: pd.DataFrame, value: str, shades: dict[str, str]) -
 
 
 @plot(
+    partial(_in_longest_task, UNIT_TRACES),
     "The confirmed units, word by word",
     "The mean state and gates after each word of the good sentences, with 95% intervals. The words "
     "are those of one example, and the last is the one at which the pair differs.",
 )
-def unit_traces(results: Tables) -> Figure | None:
-    traced = _longest(results, UNIT_TRACES)
-    if not (sites := results.distinct(UNIT_TRACES, "site")):
-        return None
-    figure, axes = look.panels(len(traced) * len(sites), 3, size=(1.8, 1.05))
+def unit_traces(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, [*_UNIT, "site"], columns=3, size=(1.8, 1.05))
     shades: dict[str, str] = {}
-    drawn = [(unit, rows, site) for unit, rows in traced for site in sites]
-    for ax, (unit, rows, site) in zip(axes, drawn, strict=True):
-        _by_word(ax, rows[rows["site"] == site], "mean", shades)
-        ax.set(title=f"{unit['layer']}:{unit['unit']}, {shortened(unit['task'], 22)}", ylabel=site)
+    for ax, (*_, site), part in panels:
+        _by_word(ax, part, "mean", shades)
+        ax.set_ylabel(site)
         ax.yaxis.set_major_formatter(look.short)
     return look.with_legend(figure)
 
 
 @plot(
+    partial(_in_longest_task, UNIT_PATCHES),
     "Patching one unit after one word",
     "The unit is given its value from a sentence that calls for the other answer, such as one "
     "whose subject has the other number. A line rises where the unit alone carries the answer. "
     "The dashed line is the same for random other units of its layer.",
 )
-def unit_patches(results: Tables) -> Figure | None:
-    if not (patched := _longest(results, UNIT_PATCHES)):
-        return None
-    figure, axes = look.panels(len(patched), size=(3.2 if len(patched) == 1 else 1.9, 1.5))
+def unit_patches(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = _unit_panels(rows)
     shades: dict[str, str] = {}
-    for ax, (unit, rows) in zip(axes, patched, strict=True):
-        _by_word(ax, rows, "flipped", shades)
-        control = rows.groupby("position")["control"].mean()
+    for ax, _, part in panels:
+        _by_word(ax, part, "flipped", shades)
+        control = part.groupby("position")["control"].mean()
         draw_curve(ax, control, look.INK, "random", label="other units")
         accuracy_axis(ax, "Answers flipped")
-        ax.set_title(f"{unit['layer']}:{unit['unit']}, {shortened(unit['task'], 22)}")
     return look.with_legend(figure)
 
 
+def _over_training(results: Tables) -> pd.DataFrame:
+    rows = _strongest(results)[_PLACE].merge(results.rows(EFFECTS_OVER_TRAINING))
+    intact = rows["accuracy"] - rows["change"]
+    return rows[[*_PLACE, "step"]].assign(intact=intact, silenced=rows["accuracy"])
+
+
 @plot(
+    _over_training,
     "When the units take on their part",
     "Accuracy in the unit's strongest condition at each snapshot, on the pairs that did not choose "
     "it. The lines part when the model comes to depend on the unit.",
 )
-def effects_over_training(results: Tables) -> Figure | None:
-    if results.rows(EFFECTS_OVER_TRAINING).empty:
-        return None
-    units = _strongest(results)
-    figure, axes = look.panels(len(units), size=(3.2 if len(units) == 1 else 1.9, 1.5))
-    for ax, unit in zip(axes, units, strict=True):
-        rows = _of(results, EFFECTS_OVER_TRAINING, unit).set_index("step")
-        draw_curve(ax, rows["accuracy"] - rows["change"], look.INK, label="intact")
-        draw_curve(ax, rows["accuracy"], look.RED, label="with the unit silenced")
-        ax.set_title(f"{unit['layer']}:{unit['unit']}, {shortened(cell_name(unit), 26)}")
+def effects_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = _unit_panels(rows.set_index("step"))
+    for ax, _, part in panels:
+        draw_curve(ax, part["intact"], look.INK, label="intact")
+        draw_curve(ax, part["silenced"], look.RED, label="with the unit silenced")
+        ax.set_title(_title(part, cell_name(part.iloc[0].to_dict()), 26))
         accuracy_axis(ax)
-        step_axis(ax, results)
+        step_axis(ax, labels)
     return look.with_legend(figure)
 
 
-def findings(results: Tables) -> list[str]:
+def findings(results: Tables) -> Iterator[Finding | None]:
     if (rows := results.rows(UNIT_EFFECTS)).empty:
-        return []
-    swept = counted(len(rows.drop_duplicates(_UNIT)), "unit")
+        return
+    swept, confirmed = (len(each.drop_duplicates(_UNIT)) for each in (rows, _confirmed(results)))
+    tested = f"the {counted(swept, 'unit')} tested"
     if not rows["above_chance"].any():
-        return [
-            f"Not one of the {swept} tested can be said to serve the minimal pairs, as the intact "
+        sentence = (
+            f"Not one of {tested} can be said to serve the minimal pairs, as the intact "
             "model is not clearly above both chance and its control on any task."
-        ]
-    if not (units := _strongest(results)):
+        )
+    elif not confirmed:
         worst = -100 * rows.loc[rows["above_chance"], "change"].min()
-        return [
-            f"The minimal pairs depend on no single one of the {swept} tested: the largest loss of "
+        sentence = (
+            f"The minimal pairs depend on no single one of {tested}: the largest loss of "
             f"accuracy is {number(worst, 'z.0f')} points, and none was confirmed on held-out pairs."
-        ]
-    found = len(_confirmed(results).drop_duplicates(_UNIT))
-    sentences = [_effect(results, unit) for unit in units]
-    sentences.insert(
-        1, f"Of the {swept} tested, {found:,} {'were' if found > 1 else 'was'} confirmed."
-    )
-    for describe in (_onset, _flips):
-        sentences += filter(None, (describe(results, unit) for unit in units))
-    return sentences
+        )
+    else:
+        sentence = f"Of {tested}, {confirmed:,} {'were' if confirmed > 1 else 'was'} confirmed."
+    lead, clear = _CONFIRMED if confirmed else Lead.NEEDED, confirmed > 0
+    total = Finding(sentence, "confirmed_units", confirmed, sample=swept, clear=clear, lead=lead)
+    units = _strongest(results).to_dict("records")
+    effects = [_effect(results, unit) for unit in units]
+    onsets = list(filter(None, (_onset(results, unit) for unit in units)))
+    yield from (replace(first, lead=lead, figure="unit_effects") for first in effects[:1])
+    yield from (total, *effects[1:], *(replace(first, lead=lead) for first in onsets[:1]))
+    yield from (*onsets[1:], *(_flips(results, unit) for unit in units))
 
 
-def _effect(results: Tables, unit: Unit) -> str:
-    half_time = _half_times(results).get((unit["layer"], unit["unit"]), np.nan)
-    name = _name(unit) + " (slower than the window)" * (half_time == np.inf)
-    if np.isfinite(half_time):
-        name += f" (half-time {number(half_time, '.1f')} {results.token_name})"
+def _about(unit: Unit, clear: bool = True) -> Callable[..., Finding]:
+    return partial(Finding, units=[(unit["layer"], unit["unit"])], clear=clear)
+
+
+def _effect(results: Tables, unit: Unit) -> Finding:
+    name = _name(unit) + " (slower than the window)" * (unit["half_time"] == np.inf)
+    if np.isfinite(unit["half_time"]):
+        name += f" (half-time {number(unit['half_time'], '.1f')} {results.token_name})"
     action = f"Holding {name} at its mean" if _is_held_at_mean(results) else f"Silencing {name}"
     layer = results.rows(UNIT_EFFECTS, **{key: unit[key] for key in ("layer", "task", "condition")})
-    return (
+    accuracy, median = unit["accuracy"], layer["accuracy"].median()
+    sentence = (
         f"{action} lowers accuracy on the pairs “{cell_name(unit)}” from "
-        f"{percent(unit['accuracy'] - unit['change'])} to {percent(unit['accuracy'])}, against "
-        f"{percent(layer['accuracy'].median())} for the layer's median unit "
-        f"({p_value(unit['p'])} on held-out pairs)."
+        f"{percent(accuracy - unit['change'])} to {percent(accuracy)}, against {percent(median)} "
+        f"for the layer's median unit ({p_value(unit['p'])} on held-out pairs)."
+    )
+    return _about(unit)(
+        sentence, "accuracy_without_unit", accuracy, control=median, sample=unit["pairs"]
     )
 
 
-def _onset(results: Tables, unit: Unit) -> str:
+def _onset(results: Tables, unit: Unit) -> Finding | None:
     rows = _of(results, EFFECTS_OVER_TRAINING, unit)
-    depends = rows["above_chance"] & (rows["p"] <= ALPHA)
-    if (since := holds_since(rows["step"], depends)) is None:
-        return ""
+    if (since := holds_since(rows["step"], rows["above_chance"] & (rows["p"] <= ALPHA))) is None:
+        return None
     before = rows.loc[rows["step"] < since, "step"]
-    return f"The pairs depend on {_name(unit)} from step {count(since)} on" + (
+    sentence = f"The pairs depend on {_name(unit)} from step {count(since)} on" + (
         f", and were not shown to at step {count(before.max())}."
         if len(before)
         else ", which is the first snapshot."
     )
+    return _about(unit)(sentence, "onset_of_dependence", since, step=since)
 
 
-def _flips_clearly(row: pd.Series) -> bool:
-    """Whether a row of unit_patches.csv lies above its control, or above 0 if it has none."""
-    return bool(row["flipped"] > 0 and row["ci_low"] > np.nan_to_num(row["control"]))
-
-
-def _flips(results: Tables, unit: Unit) -> str:
+def _flips(results: Tables, unit: Unit) -> Finding | None:
+    """It is clear if its interval lies above its control, or above 0 if it has none."""
     if (rows := _of(results, UNIT_PATCHES, unit)).empty:
-        return ""
+        return None
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
-    action = f"Patching {_name(unit)} from a sentence that calls for the other answer"
-    if not _flips_clearly(best):
-        return f"{action} is not shown to flip more answers than other units do."
-    return (
-        f"{action} flips {percent(best['flipped'])} of the answers where it does most, which is "
+    flipped, low, high, control, pairs = best[["flipped", "ci_low", "ci_high", "control", "pairs"]]
+    sentence = f"Patching {_name(unit)} from a sentence that calls for the other answer " + (
+        f"flips {percent(flipped)} of the answers where it does most, which is "
         f"{counted(-best['position'], 'word')} before the difference, against "
-        f"{percent(best['control'])} for other units."
+        f"{percent(control)} for other units."
+        if (clear := bool(flipped > 0 and low > np.nan_to_num(control)))
+        else "is not shown to flip more answers than other units do."
+    )
+    return _about(unit, clear)(
+        sentence, "flipped", flipped, low, high, control=control, sample=pairs
     )
 
 
+def methods(results: Tables) -> Iterator[str]:
+    if about := results.record(EffectSummary):
+        drop = results.config.get("analysis", {}).get("effect_drop")
+        yield (
+            f"Each of {counted(about.swept_units, 'unit')} was held at "
+            f"{'the mean' if about.held_at == 'mean' else 'zero'} alone on "
+            f"{counted(about.pairs, 'pair')} (Lakretz et al., 2019). Where the intact model "
+            "beat chance and its control, a unit was chosen on half of the pairs if it was an "
+            "outlier in its layer"
+            f"{f' and cost {100 * drop:g} points of accuracy' if drop else ''}, and confirmed on "
+            "the other half by McNemar's exact test with Holm's correction, if its effect on the "
+            "margins was more than a shift of that preference."
+        )
+    if len(results.rows(UNIT_PATCHES)):
+        yield (
+            "Confirmed units were patched, one word at a time, from sentences that call for the "
+            "other answer, with unconfirmed units as the control."
+        )
+
+
 def confirmed_table(results: Tables) -> Listing:
-    half_times, confirmed = _half_times(results), _confirmed(results)
+    confirmed = _confirmed(results)
     rows = [
         {
             "layer": count(row["layer"]),
             "unit": str(row["unit"]),
             "half-time": "longer"
-            if (half_time := half_times.get((row["layer"], row["unit"]), np.nan)) == np.inf
-            else number(half_time, ".1f"),
+            if np.isinf(row["half_time"])
+            else number(row["half_time"], ".1f"),
             "pairs": cell_name(row),
             "intact": percent(row["accuracy"] - row["change"]),
             "silenced": percent(row["accuracy"]),
@@ -292,10 +335,17 @@ def confirmed_table(results: Tables) -> Listing:
     return Listing("Confirmed units", pd.DataFrame(rows), more)
 
 
-SECTION = Section(
-    "Units that the pairs depend on",
-    [unit_effects, unit_traces, unit_patches, effects_over_training],
-    findings,
-    [confirmed_table],
-)
-SECTIONS = [SECTION]
+SECTIONS = [
+    Section(
+        "Units that the pairs depend on",
+        [unit_effects, unit_traces, unit_patches, effects_over_training],
+        findings,
+        [confirmed_table],
+        question=WHAT_UNITS_DO,
+        methods=methods,
+        references=[
+            "Lakretz, Kruszewski, Desbordes, Hupkes, Dehaene and Baroni (2019). The Emergence of "
+            "Number and Syntax Units in LSTM Language Models. arXiv:1903.07435."
+        ],
+    )
+]

@@ -1,5 +1,7 @@
 """What each unit tracks."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +12,29 @@ from lm_dynamics.analyses.features.tables import (
     FEATURES_OVER_TRAINING,
     UNIT_FEATURES,
     UNIT_PASSAGES,
+    FeatureSummary,
 )
 from lm_dynamics.analyses.timescales.maps import studied_units
+from lm_dynamics.core.findings import WHAT_UNITS_DO, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
-from lm_dynamics.report.wording import count, counted, layer_name, listed, number, signed
+from lm_dynamics.report.drawing import draw_curve, facets, step_axis
+from lm_dynamics.report.wording import (
+    capitalised,
+    count,
+    counted,
+    layer_name,
+    listed,
+    number,
+    signed,
+)
 
 CLOSE = 0.3
 """A selective unit is said to track a feature from this `strength` on."""
-_LISTED, _DRAWN, _MOST_FEATURES = 10, 4, 40
+_LEADING, _LISTED, _DRAWN, _MOST_FEATURES = 2, 10, 4, 40
+_PAIR = ["layer", "unit", "feature"]
 _NAMES = {
     "inside_quotes": "being inside quotes",
     "inside_brackets": "being inside brackets",
@@ -60,7 +73,7 @@ def _leaders(results: Tables) -> pd.DataFrame:
 
 
 def _course(results: Tables, row: dict[Any, Any]) -> pd.DataFrame:
-    same = {name: row[name] for name in ("layer", "unit", "feature")}
+    same = {name: row[name] for name in _PAIR}
     return results.rows(FEATURES_OVER_TRAINING, **same).set_index("step").sort_index()
 
 
@@ -78,6 +91,10 @@ def _scores(row: dict[Any, Any]) -> str:
     return scores + ", which is within its interval" * is_within_noise
 
 
+def _scored(row: dict[Any, Any]) -> str:
+    return f"{feature_name(row['feature'])} ({_scores(row)})"
+
+
 def _word_share(row: dict[Any, Any]) -> str:
     """How much of the score the current word accounts for: `all`, `most`, or empty."""
     chance = 0.5 if row["measure"] == "auc" else 0.0
@@ -88,11 +105,8 @@ def _word_share(row: dict[Any, Any]) -> str:
 
 def _tracks(results: Tables, row: dict[Any, Any]) -> str:
     """The rest of a sentence whose subject is a selective unit."""
-    what = f"{feature_name(row['feature'])} ({_scores(row)})"
-    is_close = row["strength"] >= CLOSE
-    sentence = (
-        f"tracks {what}" if is_close else f"tracks nothing closely, but weakly follows {what}"
-    )
+    verb = "tracks" if row["strength"] >= CLOSE else "tracks nothing closely, but weakly follows"
+    sentence = f"{verb} {_scored(row)}"
     if row["feature"] in _OF_THE_WORD:
         sentence += ", which only reflects the current word"
     elif share := _word_share(row):
@@ -102,9 +116,8 @@ def _tracks(results: Tables, row: dict[Any, Any]) -> str:
         )
     if (step := appears_at(results, row)) is not None:
         is_first = step == _course(results, row).index[0]
-        sentence += (
-            f". It {'already does so at' if is_first else 'has done so since'} step {count(step)}"
-        )
+        when = "already does so at" if is_first else "has done so since"
+        sentence += f". It {when} step {count(step)}"
     return sentence + "."
 
 
@@ -112,38 +125,46 @@ def _besides(results: Tables, row: dict[Any, Any]) -> str:
     """The unit's next features that are more than the word. A rare one has little `strength`."""
     rows = results.rows(UNIT_FEATURES, layer=row["layer"], unit=row["unit"], beyond_word=True)
     others = [
-        f"{feature_name(other['feature'])} ({_scores(other)})"
+        _scored(other)
         for other in _ranked(rows).to_dict("records")
         if other["feature"] != row["feature"] and not _word_share(other)
     ]
     return f" It also passes the control for {listed(others[:2])}." if others else ""
 
 
-def findings(results: Tables) -> list[str]:
-    rows = results.rows(UNIT_FEATURES)
-    if rows.empty:
-        return []
-    sentences, tried = [], counted(rows["feature"].nunique(), "feature")
+def findings(results: Tables) -> Iterator[Finding]:
+    for n, finding in enumerate(_findings(results) if len(results.rows(UNIT_FEATURES)) else ()):
+        lead = Lead.NEEDED if n < _LEADING else None
+        yield replace(finding, lead=lead, figure="features_over_training")
+
+
+def _findings(results: Tables) -> Iterator[Finding]:
+    tried = counted(results.rows(UNIT_FEATURES)["feature"].nunique(), "feature")
     for row in _slowest(results, 1).to_dict("records"):
-        opening = f"The slowest unit of {layer_name(row['layer'])}, unit {row['unit']},"
-        if row["selective"]:
-            sentences.append(f"{opening} {_tracks(results, row)}{_besides(results, row)}")
-        else:
-            sentences.append(
-                f"{opening} passed the control for none of {tried}; its closest is "
-                f"{feature_name(row['feature'])} ({_scores(row)})."
-            )
-    if (leaders := _leaders(results).to_dict("records")) == []:
-        return [*sentences, f"No unit passed the control for any of {tried}."]
-    beyond = [row for row in leaders if not _word_share(row) and row["strength"] >= CLOSE]
-    for n, row in enumerate([leaders[0], *[each for each in beyond if each != leaders[0]][:3]]):
-        unit = f"nit {row['unit']} of {layer_name(row['layer'])}"
-        opening = f"U{unit}" if n else f"The most selective unit, u{unit},"
-        sentences.append(f"{opening} {_tracks(results, row)}")
-    return [*sentences, _totals(results)]
+        sentence = f"The slowest unit of {layer_name(row['layer'])}, unit {row['unit']}, " + (
+            _tracks(results, row) + _besides(results, row)
+            if row["selective"]
+            else f"passed the control for none of {tried}; its closest is {_scored(row)}."
+        )
+        yield _of_unit(results, row, sentence, "feature_of_slowest_unit")
+    leaders = _leaders(results).to_dict("records")
+    beyond = [row for row in leaders[1:] if not _word_share(row) and row["strength"] >= CLOSE]
+    for n, row in enumerate(leaders[:1] + beyond[:3]):
+        unit = f"unit {row['unit']} of {layer_name(row['layer'])}"
+        opening = capitalised(unit) if n else f"The most selective unit, {unit},"
+        yield _of_unit(results, row, f"{opening} {_tracks(results, row)}", "feature_of_unit")
+    yield _totals(results, tried)
 
 
-def _totals(results: Tables) -> str:
+def _of_unit(results: Tables, row: dict[Any, Any], sentence: str, measure: str) -> Finding:
+    score, clear = (row[name] for name in ("score", "ci_low", "ci_high")), bool(row["selective"])
+    step, units = appears_at(results, row) if clear else None, [(row["layer"], row["unit"])]
+    return Finding(
+        sentence, measure, *score, control=row["control"], clear=clear, step=step, units=units
+    )
+
+
+def _totals(results: Tables, tried: str) -> Finding:
     rows = results.rows(UNIT_FEATURES)
     close = rows["selective"] & (rows["strength"] >= CLOSE)
     every, selective, closely, beyond = (
@@ -155,47 +176,56 @@ def _totals(results: Tables) -> str:
         f"{count(closely)} with a strength of {CLOSE} or more, and {count(beyond)} of "
         "those also without each word's mean."
     )
-    if rate := results.fact("features", "false_positive_rate"):
-        chance = number(rate, ".1%")
+    if not selective:
+        sentence = f"No unit passed the control for any of {tried}."
+    elif about := results.record(FeatureSummary):
+        chance = number(about.false_positive_rate, ".1%")
         sentence += f" If none followed any feature, any would pass at most {chance} of the time."
-    return sentence
+    return Finding(sentence, "selective_units", selective, sample=every, clear=selective > 0)
+
+
+def _is_model_labelled(results: Tables) -> bool:
+    sources = about.measured_on if (about := results.record(FeatureSummary)) else {}
+    return any(name.startswith("pos=") and text == "the text" for name, text in sources.items())
+
+
+def methods(results: Tables) -> Iterator[str]:
+    if about := results.record(FeatureSummary):
+        yield (
+            f"On {counted(about.passages, 'passage')}, each unit was scored against "
+            f"{counted(len(about.measured_on), 'feature')} by AUC or rank correlation (Karpathy et "
+            "al., 2015). It was selective if the 95% interval of its score lay above what units of "
+            "an untrained model of the same shape reach, and above every unit's score with the "
+            "labels shifted circularly by whole passages, which keeps the chance of any false "
+            f"positive in a snapshot to at most {number(about.false_positive_rate, '.1%')}."
+        )
+    if _is_model_labelled(results):
+        yield "Parts of speech among the features were model-labelled, by HanTa."
 
 
 def _cells(results: Tables, rows: pd.DataFrame) -> pd.DataFrame:
-    cells = []
-    for row in rows.to_dict("records"):
-        share = {"all": "the word only", "most": "mostly the word", "": "more than the word"}
-        cells.append(
-            {
-                "layer": row["layer"],
-                "unit": row["unit"],
-                "feature": row["feature"],
-                "score": _scores(row),
-                "correlation": signed(row["correlation"]),
-                "reflects": share[_word_share(row)] if row["selective"] else "not selective",
-            }
-        )
-        if FEATURES_OVER_TRAINING.name in results:
-            cells[-1]["since step"] = count(appears_at(results, row))
-    return pd.DataFrame(cells)
+    records = rows.to_dict("records")
+    shares = {"all": "the word only", "most": "mostly the word", "": "more than the word"}
+    cells = rows[_PAIR].assign(
+        score=list(map(_scores, records)),
+        correlation=rows["correlation"].map(signed),
+        reflects=[shares[_word_share(r)] if r["selective"] else "not selective" for r in records],
+    )
+    if FEATURES_OVER_TRAINING in results:
+        cells["since step"] = [count(appears_at(results, row)) for row in records]
+    return cells
 
 
 def slow_table(results: Tables) -> Listing:
-    rows = _slowest(results, _LISTED)
-    return Listing(
-        "The strongest feature of the slowest units, slowest first", _cells(results, rows)
-    )
+    cells = _cells(results, _slowest(results, _LISTED))
+    return Listing("The strongest feature of the slowest units, slowest first", cells)
 
 
 def feature_table(results: Tables) -> Listing:
-    rows, sources = _leaders(results), results.fact("features", "measured_on") or {}
-    caption = []
-    if lacking := [
-        f for f in results.distinct(UNIT_FEATURES, "feature") if f not in set(rows["feature"])
-    ]:
-        caption.append(f"No unit is selective for {listed(lacking)}.")
-    if any(name.startswith("pos=") and source == "the text" for name, source in sources.items()):
-        caption.append("Parts of speech are model-labelled, by HanTa.")
+    rows, features = _leaders(results), results.distinct(UNIT_FEATURES, "feature")
+    caption = ["Parts of speech are model-labelled, by HanTa."] * _is_model_labelled(results)
+    if lacking := [name for name in features if name not in set(rows["feature"])]:
+        caption.insert(0, f"No unit is selective for {listed(lacking)}.")
     return Listing("The strongest selective unit for each feature", _cells(results, rows), caption)
 
 
@@ -210,81 +240,84 @@ def passage_table(results: Tables) -> Listing:
     return Listing("Where those units are highest and lowest", cells, caption)
 
 
+def _correlations(results: Tables) -> pd.DataFrame | None:
+    """Of the studied layer's units, the slowest first. They are empty where not selective."""
+    rows = results.rows(UNIT_FEATURES, layer=results.studied_layer)
+    if not rows["selective"].any():
+        return None
+    ranks = rows["unit"].map(studied_units(results).set_index("unit")["slow_rank"])
+    shown = rows["correlation"].where(rows["selective"])
+    strongest = shown.abs().groupby(rows["feature"]).max().fillna(0).nlargest(_MOST_FEATURES).index
+    rows = rows[["unit", "feature"]].assign(correlation=shown, slow_rank=ranks)
+    return rows[rows["feature"].isin(strongest)].sort_values(["slow_rank", "unit"])
+
+
 @plot(
+    _correlations,
     "Each unit against each feature",
     "One column for each unit of the studied layer, slowest first if timescales were mapped. A "
     "square is coloured only where the unit beats shifted labels and an untrained model.",
 )
-def unit_features(results: Tables) -> Figure | None:
-    rows = results.rows(UNIT_FEATURES, layer=results.studied_layer)
-    if rows.empty or not rows["selective"].any():
-        return None
-    rows = rows.assign(shown=rows["correlation"].where(rows["selective"]))
-    table = rows.pivot(index="feature", columns="unit", values="shown")
-    strongest = table.abs().max(axis=1).fillna(0).nlargest(_MOST_FEATURES).index
-    ranks = studied_units(results).set_index("unit")["slow_rank"].reindex(table.columns)
-    table = table.loc[
-        [name for name in rows["feature"].unique() if name in strongest],
-        ranks.sort_values(kind="stable").index,
-    ]
+def unit_features(rows: pd.DataFrame, labels: Tables) -> Figure:
+    table = rows.pivot(index="feature", columns="unit", values="correlation")
+    table = table.loc[rows["feature"].unique(), rows["unit"].unique()]
     figure, (ax,) = look.panels(size=(5.4, max(0.125 * len(table), 1.2)), bar=True)
     figure.subplots_adjust(left=1.5 / figure.get_figwidth())
     extent = (0.5, table.shape[1] + 0.5, len(table) - 0.5, -0.5)
-    image = ax.imshow(
-        table.to_numpy(float),
-        "RdBu_r",
-        aspect="auto",
-        interpolation="none",
-        vmin=-1,
-        vmax=1,
-        extent=extent,
-    )
+    style: dict[str, Any] = {"aspect": "auto", "interpolation": "none", "vmin": -1, "vmax": 1}
+    image = ax.imshow(table.to_numpy(float), "RdBu_r", extent=extent, **style)
     names = [name if len(name) <= 17 else f"{name[:16]}…" for name in table.index]
     ax.set_yticks(range(len(table)), names, fontsize=6.5)
-    ends = ["slow", "fast"] if ranks.notna().any() else list(map(str, table.columns[[0, -1]]))
+    ends = ["slow", "fast"] if rows["slow_rank"].count() else list(map(str, table.columns[[0, -1]]))
     ax.set_xticks([1, table.shape[1]], ends)  # ranks would be taken for the units' numbers
-    ax.set(title=f"Layer {results.studied_layer}", xlabel="Units", ylabel="Feature")
+    ax.set(title=f"Layer {labels.studied_layer}", xlabel="Units", ylabel="Feature")
     look.colour_bar(ax, image, "Rank correlation")
     return figure
 
 
+def _over_training(results: Tables) -> pd.DataFrame:
+    """Each correlation is turned so that the last snapshot's is positive."""
+    slowest = _slowest(results, _DRAWN).assign(panel="The slowest units")
+    leaders = _leaders(results).head(_DRAWN).assign(panel="The most selective units")
+    units = pd.concat(each[["panel", *_PAIR, "correlation"]] for each in (slowest, leaders))
+    steps = results.rows(FEATURES_OVER_TRAINING)[[*_PAIR, "step", "correlation", "selective"]]
+    rows = units.merge(steps.sort_values("step"), on=_PAIR, suffixes=("_last", ""))
+    rows["correlation"] *= np.sign(rows.pop("correlation_last"))
+    return rows
+
+
 @plot(
+    _over_training,
     "When units take on their features",
     "Each unit is followed on the feature that it has at the last snapshot. A filled dot beats "
     "that snapshot's control, and an open one does not.",
 )
-def features_over_training(results: Tables) -> Figure | None:
-    panels = {
-        "The slowest units": _slowest(results, _DRAWN),
-        "The most selective units": _leaders(results).head(_DRAWN),
-    }
-    panels = {title: rows for title, rows in panels.items() if len(rows)}
-    if not panels or results.rows(FEATURES_OVER_TRAINING).empty:
-        return None
-    figure, axes = look.panels(len(panels), size=(2.7, 1.7))
+def features_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows.set_index("step"), "panel", size=(2.7, 1.7))
     shades: dict[str, str] = {}
-    for ax, (title, rows) in zip(axes, panels.items(), strict=True):
-        for row in rows.to_dict("records"):
-            label = f"{layer_name(row['layer'])}, unit {row['unit']}: {row['feature']}"
-            shade, course = (
-                shades.setdefault(label, look.colour(len(shades))),
-                _course(results, row),
-            )
-            curve = course["correlation"] * np.sign(row["correlation"])
+    for ax, title, part in panels:
+        for (layer, unit, feature), course in part.groupby(_PAIR, sort=False):
+            label = f"{layer_name(layer)}, unit {unit}: {feature}"
+            shade, curve = shades.setdefault(label, look.colour(len(shades))), course["correlation"]
             draw_curve(ax, curve, shade, label=label)
-            ax.plot(
-                curve[~course["selective"].astype(bool)], "o", color=shade, mfc="white", mew=0.6
-            )
+            ax.plot(curve[~course["selective"]], "o", color=shade, mfc="white", mew=0.6)
         look.zero_line(ax)
         ax.set(title=title, ylabel="Rank correlation, final sign")
-        step_axis(ax, results)
+        step_axis(ax, labels)
     return look.with_legend(figure)
 
 
-SECTION = Section(
-    "What units track",
-    [unit_features, features_over_training],
-    findings,
-    [slow_table, passage_table, feature_table],
-)
-SECTIONS = [SECTION]
+SECTIONS = [
+    Section(
+        "What units track",
+        [unit_features, features_over_training],
+        findings,
+        [slow_table, passage_table, feature_table],
+        question=WHAT_UNITS_DO,
+        methods=methods,
+        references=[
+            "Karpathy, Johnson and Fei-Fei (2015). Visualizing and Understanding Recurrent "
+            "Networks. arXiv:1506.02078."
+        ],
+    )
+]

@@ -25,4 +25,5 @@ ANALYSIS = Analysis(
     records=[PairSummary, ProbedPairs],
     settings=[PairSettings, PairProbeSettings],
     is_function=True,
+    claims=f"{__name__}.claims:PARTS",
 )

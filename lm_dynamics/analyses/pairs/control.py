@@ -14,7 +14,7 @@ def pair_curves(run: Tables, column: str = "accuracy") -> pd.DataFrame:
         groups, control = run.metric_groups(PAIR_ACCURACY), PAIR_CONTROLS[column]
         curves = {group: run.curve(PAIR_ACCURACY, group=group, control=control) for group in groups}
         return pd.DataFrame({group: curve for group, curve in curves.items() if len(curve)})
-    return pd.DataFrame({step: pair_groups(own, column) for step, own in rows.groupby("step")}).T
+    return pd.DataFrame({step: pair_groups(at, column) for step, at in rows.groupby("step")}).T
 
 
 def clear_tasks(run: Tables) -> pd.DataFrame:

@@ -1,6 +1,8 @@
 """Accuracy on minimal pairs: by condition, and over training."""
 
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -8,17 +10,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.pairs.control import (
-    against_control,
-    clear_since,
-    clear_tasks,
-    pair_curves,
-)
-from lm_dynamics.analyses.pairs.tables import PAIRS
+from lm_dynamics.analyses.pairs.control import against_control, clear_tasks, pair_curves
+from lm_dynamics.analyses.pairs.tables import PAIRS, PairSummary
+from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.summary import Record
+from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.drawing import draw_curve, facets, step_axis
 from lm_dynamics.report.gains import Gain
 from lm_dynamics.report.wording import MISSING, count, counted, known, listed, percent
 from lm_dynamics.text.pairs import NO_CONDITION
@@ -28,7 +28,21 @@ _MOST_PANELS = 6
 _MOST_ROWS = 80
 _LONGEST_NAME = 48
 _MOST_NAMED = 3
-LEARNED = 0.1  # what a lead that was clear from the start must gain, to be given a step
+_LEAST_RISE = 0.1  # what a lead that was clear from the start must gain, to be given a step
+
+
+class _ProbedPairs(Record):
+    key: ClassVar[str] = "probes"
+    pairs: PairSummary | None = None
+
+
+def _about(results: Tables) -> PairSummary | None:
+    """The pairs of the analysis, or else those of the live probe."""
+    return results.record(PairSummary) or (results.record(_ProbedPairs) or _ProbedPairs()).pairs
+
+
+def _scored(about: PairSummary) -> str:
+    return counted(about.pairs, "built-in agreement pair" if about.built_in else "minimal pair")
 
 
 def cell_name(row: dict[Any, Any]) -> str:
@@ -49,24 +63,29 @@ def _last(results: Tables, *filled: str) -> pd.DataFrame:
     return results.rows(PAIRS, *filled, step=max(results.distinct(PAIRS, "step"), default=0))
 
 
-def rise_step(results: Tables) -> int | None:
+def _rise_step(rows: pd.DataFrame) -> int | None:
     """The step by which the lead over the control made nine tenths of a clear rise."""
-    if (rows := against_control(results)).empty:
-        return None
     lead = rows["accuracy"] - rows["control"]
-    has_risen = not rows["clear"].iloc[0] or lead.iloc[-1] - lead.iloc[0] >= LEARNED
+    has_risen = not rows["clear"].iloc[0] or lead.iloc[-1] - lead.iloc[0] >= _LEAST_RISE
     return Gain(lead, bool(rows["clear"].iloc[-1] and has_risen)).step
+
+
+def courses(results: Tables) -> Iterator[Course]:
+    if len(rows := against_control(results)):
+        control = "context-free", rows["control"].iloc[-1]
+        yield Course("minimal pairs", rows["accuracy"], _rise_step(rows), percent, control)
 
 
 def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
     """Each task's group, with those of its conditions."""
     groups = [group for group in curves.columns if group != "all"]
     inner = {task: [g for g in groups if g.startswith(f"{task}/")] for task in groups}
-    conditions = {group for own in inner.values() for group in own}
-    return {task: own for task, own in inner.items() if task not in conditions}
+    conditions = set().union(*inner.values())
+    return {task: inner[task] for task in groups if task not in conditions}
 
 
 @plot(
+    lambda results: _last(results, "accuracy").head(_MOST_ROWS).drop(columns="threshold"),
     "Accuracy by task and condition",
     "The share of pairs in which the good sentence is the likelier, with its 95% interval. The "
     "control is what the model's own preference between the differing words scores without "
@@ -75,9 +94,7 @@ def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
         f"Only the first {_MOST_ROWS} are drawn." * (len(_last(results, "accuracy")) > _MOST_ROWS)
     ),
 )
-def pair_accuracy(results: Tables) -> Figure | None:
-    if (rows := _last(results, "accuracy").head(_MOST_ROWS)).empty:
-        return None
+def pair_accuracy(rows: pd.DataFrame, labels: Tables) -> Figure:
     names = [shortened(cell_name(row)) for row in rows.to_dict("records")]
     room = 0.066 * max(map(len, names))  # inches
     figure, (ax,) = look.panels(size=(2.6 + room, 0.3 + 0.16 * len(rows)))
@@ -88,83 +105,107 @@ def pair_accuracy(results: Tables) -> Figure | None:
     ax.plot(rows["control"], y, "|", color=look.INK, ms=6, label="control")
     ax.plot(rows["accuracy"], y, "o", color=look.BLUE, ms=3.5, label="accuracy")
     ax.set_yticks(y, names)
-    ax.set(xlim=(-0.03, 1.06), ylim=(len(rows) - 0.4, -0.6), xlabel="Accuracy")
+    ax.set(xlim=(-0.03, 1.06), ylim=(len(rows) - 0.4, -0.6), xlabel="Accuracy", ylabel="Pairs")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    ax.set_ylabel("Pairs")
     return look.with_legend(figure)
 
 
-@plot(
-    "Minimal pairs over training",
-    "The black line is the mean of the coloured or thin ones. Its control is what the model's own "
-    "preference between the differing words scores without context.",
-)
-def pairs_over_training(results: Tables) -> Figure | None:
+def _by_step(results: Tables) -> pd.DataFrame | None:
+    """The curves of each task and its conditions, or of `all` and its tasks if those are many."""
     if len(curves := pair_curves(results)) < 2:
         return None
     tasks = _tasks(curves)
     if len(tasks) > _MOST_PANELS or not any(tasks.values()):
         tasks = {"all": list(tasks)}
-    figure, axes = look.panels(len(tasks), size=(4.2 if len(tasks) == 1 else 1.9, 1.6))
+    groups = [(task, group) for task in tasks for group in (*tasks[task], task)]
+    controls = pair_curves(results, "control").reindex_like(curves)
+    rows = pd.DataFrame({"accuracy": curves.unstack(), "control": controls.unstack()})
+    rows = rows.rename_axis(["group", "step"]).reset_index()
+    return pd.DataFrame(groups, columns=["task", "group"]).merge(rows)
+
+
+@plot(
+    _by_step,
+    "Minimal pairs over training",
+    "The black line is the mean of the coloured or thin ones. Its control is what the model's own "
+    "preference between the differing words scores without context.",
+)
+def pairs_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "task", size=(4.2 if rows["task"].nunique() == 1 else 1.9, 1.6))
     shades: dict[str, str] = {}
-    for ax, (task, groups) in zip(axes, tasks.items(), strict=True):
-        control = against_control(results, task)["control"]
-        ax.plot(control, color=look.GREY, linewidth=0.8, linestyle="--", label="control")
-        for group in groups:
-            if len(groups) > _MOST_PANELS:
-                ax.plot(curves[group], color=look.GREY, linewidth=0.5, alpha=0.6)
+    for ax, task, part in panels:
+        curves = dict(list(part.set_index("step").groupby("group", sort=False)))
+        mean = curves.pop(task)
+        ax.plot(mean["control"], color=look.GREY, linewidth=0.8, linestyle="--", label="control")
+        for group, curve in curves.items():
+            if len(curves) > _MOST_PANELS:
+                ax.plot(curve["accuracy"], color=look.GREY, linewidth=0.5, alpha=0.6)
             else:
                 name = group.removeprefix(f"{task}/")
                 shade = shades.setdefault(name, _COLOURS[len(shades) % len(_COLOURS)])
-                draw_curve(ax, curves[group], shade, label=shortened(name))
-        draw_curve(ax, curves[task], look.INK, label="mean")
+                draw_curve(ax, curve["accuracy"], shade, label=shortened(name))
+        draw_curve(ax, mean["accuracy"], look.INK, label="mean")
         ax.set_title("All tasks" if task == "all" else shortened(task, 28))
         accuracy_axis(ax)
-        step_axis(ax, results)
+        step_axis(ax, labels)
     return look.with_legend(figure)
 
 
-def findings(results: Tables) -> list[str]:
-    if (curves := pair_curves(results)).empty:
-        return []
-    about = results.fact("pairs") or results.fact("probes", "pairs") or {}
-    kind = "built-in agreement pair" if about.get("built_in") else "minimal pair"
-    which = counted(about["pairs"], kind) if "pairs" in about else f"the {kind}s"
-    rows, last = against_control(results), curves.iloc[-1]
+def findings(results: Tables) -> Iterator[Finding]:
+    if (rows := against_control(results)).empty:
+        return
+    about, since = _about(results), holds_since(rows.index, rows["clear"])
+    accuracy, control = rows[["accuracy", "control"]].iloc[-1]
     sentence = (
-        f"Accuracy on {which} is {percent(last['all'])}, against "
-        f"{percent(rows['control'].iloc[-1])} for the model's own preference without context"
+        f"Accuracy on {_scored(about) if about else 'the minimal pairs'} is {percent(accuracy)}, "
+        f"against {percent(control)} for the model's own preference without context"
     )
     if len(rows) > 1:
         sentence += f" and {percent(rows['accuracy'].iloc[0])} at step {count(rows.index[0])}"
-    if (since := clear_since(results)) is None:
-        return [f"{sentence}, so the model is not shown to choose by context."]
-    if (step := rise_step(results)) is not None:
+    if (step := _rise_step(rows)) is not None:
         sentence += f"; nine tenths of its rise over that control came by step {count(step)}"
-    sentences = [f"{sentence}.", _where_clear(results, since if len(rows) > 1 else None)]
-    cells = last[[group for task, own in _tasks(curves).items() for group in own or [task]]]
-    if len(cells) > 1 and cells.min() < cells.max():
-        sentences.append(
+    sentence += ", so the model is not shown to choose by context." if since is None else "."
+    lead = Lead.SPARE if PAIRS in results and about and about.built_in else Lead.NEEDED
+    said = partial(Finding, lead=lead if results.kind == "analysis" else Lead.USUAL)
+    said = partial(said, clear=since is not None, sample=about.pairs if about else np.nan)
+    yield said(sentence, "pair_accuracy", accuracy, control=control, step=step)
+    if since is None:
+        return
+    is_clear, since = clear_tasks(results).iloc[-1], since if len(rows) > 1 else None
+    yield said(_where_clear(is_clear, since), "clear_tasks", is_clear.sum(), step=since)
+    curves = pair_curves(results)
+    cells = curves.iloc[-1][[g for task, inner in _tasks(curves).items() for g in inner or [task]]]
+    if cells.min() < cells.max():
+        sentence = (
             f"It is highest on {cells.idxmax()} ({percent(cells.max())}) and lowest on "
             f"{cells.idxmin()} ({percent(cells.min())}). Conditions count equally within a task, "
             "and so do tasks."
         )
-    return sentences
+        yield Finding(sentence, "range_of_accuracy", cells.max() - cells.min())
 
 
-def _where_clear(results: Tables, since: int | None) -> str:
-    is_clear, sentence = clear_tasks(results).iloc[-1], "It is clearly above the control"
+def _where_clear(is_clear: pd.Series, since: int | None) -> str:
+    sentence, are_several = "It is clearly above the control", len(is_clear) > 1
     if is_clear.all():
-        sentence += " in every task" * (len(is_clear) > 1)
+        sentence += " in every task" * are_several
     else:
         sentence += f" in {count(is_clear.sum())} of the {counted(len(is_clear), 'task')}"
         if len(others := is_clear.index[~is_clear]) <= _MOST_NAMED:
-            sentence += f" (not in {listed(list(others))})"
+            sentence += f" (not in {listed(others)})"
     if since is not None:
-        sentence += (
-            f", and has been{' in some task' * (len(is_clear) > 1)} since step {count(since)}"
-        )
+        sentence += f", and has been{' in some task' * are_several} since step {count(since)}"
     return f"{sentence}."
+
+
+def methods(results: Tables) -> Iterator[str]:
+    if about := _about(results):
+        yield (
+            f"We scored {_scored(about)}, each as right if its good sentence was "
+            "the likelier (Linzen et al., 2016). The control was what the model's own preference "
+            "between the differing words scores without their context. A task counted as above it "
+            "if it led by five points and by a one-sided test at 2.5%, corrected for the number of "
+            "tasks, whose standard error allows for pairs that share words."
+        )
 
 
 def pairs_table(results: Tables) -> Listing:
@@ -187,11 +228,19 @@ def pairs_table(results: Tables) -> Listing:
     return Listing("Accuracy in each condition", pd.DataFrame(rows))
 
 
-SECTION = Section(
-    "Minimal pairs",
-    [pair_accuracy, pairs_over_training],
-    findings,
-    [pairs_table],
-    kinds=("training", "analysis"),
-)
-SECTIONS = [SECTION]
+SECTIONS = [
+    Section(
+        "Minimal pairs",
+        [pair_accuracy, pairs_over_training],
+        findings,
+        [pairs_table],
+        question="Does it prefer grammatical sentences?",
+        methods=methods,
+        references=[
+            "Linzen, Dupoux and Goldberg (2016). Assessing the Ability of LSTMs to Learn "
+            "Syntax-Sensitive Dependencies. TACL 4, 521–535."
+        ],
+        courses=courses,
+        kinds=("training", "analysis"),
+    )
+]
