@@ -15,8 +15,8 @@ _UNMEASURED = {
     "layers.csv": "dead counters",
     "over_training_layers.csv": "dead counters",
     "pairs.csv": "control threshold",
-    "unit_features.csv": "ci_low ci_high",
-    "features_over_training.csv": "ci_low ci_high",
+    "unit_features.csv": "score_low score_high",
+    "features_over_training.csv": "score_low score_high",
 }
 _SHAPE = re.compile(r"((?P<depth>\d{1,4}) x )?(?P<widths>\d+(-\d+)*) (?P<cell>[^,]+),")
 _WEAKER_CONTROLS = (

@@ -157,7 +157,10 @@ def _findings(results: Tables) -> Iterator[Finding]:
 
 
 def _of_unit(results: Tables, row: dict[Any, Any], sentence: str, measure: str) -> Finding:
-    score, clear = (row[name] for name in ("score", "ci_low", "ci_high")), bool(row["selective"])
+    score, clear = (
+        (row[name] for name in ("score", "score_low", "score_high")),
+        bool(row["selective"]),
+    )
     step, units = appears_at(results, row) if clear else None, [(row["layer"], row["unit"])]
     return Finding(
         sentence, measure, *score, control=row["control"], clear=clear, step=step, units=units

@@ -214,9 +214,9 @@ class Features(Stage):
         effect, control = rows.pop("effect"), np.maximum(controls[0], untrained).clip(max=1)
         half = _INTERVAL * rows.pop("error")
         low, high = effect.abs() - half, (effect.abs() + half).clip(upper=1)
-        rows = rows.assign(score=score(effect.abs()), ci_low=score(low), ci_high=score(high))
+        rows = rows.assign(score=score(effect.abs()), score_low=score(low), score_high=score(high))
         rows["control"] = score(control)
-        rows["selective"] = rows["ci_low"] > rows["control"]
+        rows["selective"] = rows["score_low"] > rows["control"]
         rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
         if job.is_last:
             is_sharp = is_auc & (rows["score"] >= _SHARP_AUC)

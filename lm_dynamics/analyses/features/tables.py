@@ -18,9 +18,9 @@ _SCORES = [
         float,
         "the score to beat: the higher of what any unit of the layer gets with the labels shifted by whole passages, and of what an untrained layer's units reach",
     ),
-    Column("selective", bool, "whether `ci_low` is over `control`"),
+    Column("selective", bool, "whether `score_low` is over `control`"),
     Column("correlation", float, "Spearman's, with its sign, for either kind of feature"),
-    *interval("score", "ci_"),
+    *interval("score", "score_"),
 ]
 FEATURE_SCORES = [column.name for column in _SCORES]
 UNIT_FEATURES = Table(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from lm_dynamics.analyses.pairs.control import against_control, clear_tasks, pair_curves
-from lm_dynamics.analyses.pairs.tables import PAIRS, PairSummary
+from lm_dynamics.analyses.pairs.tables import PAIRS, PairSummary, ProbedPairs
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
-from lm_dynamics.core.summary import Record
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
@@ -31,14 +30,9 @@ _MOST_NAMED = 3
 _LEAST_RISE = 0.1  # what a lead that was clear from the start must gain, to be given a step
 
 
-class _ProbedPairs(Record):
-    key: ClassVar[str] = "probes"
-    pairs: PairSummary | None = None
-
-
 def _about(results: Tables) -> PairSummary | None:
     """The pairs of the analysis, or else those of the live probe."""
-    return results.record(PairSummary) or (results.record(_ProbedPairs) or _ProbedPairs()).pairs
+    return results.record(PairSummary) or results.record(ProbedPairs)
 
 
 def _scored(about: PairSummary) -> str:

@@ -121,8 +121,8 @@ def test_dead_units_have_no_features(measure):
 
 def test_a_score_must_beat_its_control_by_more_than_its_own_noise(planted):
     rows = planted.unit_features
-    assert (rows.selective == (rows.ci_low > rows.control)).all()
-    assert (rows.ci_low <= rows.score).all() and (rows.score <= rows.ci_high).all()
+    assert (rows.selective == (rows.score_low > rows.control)).all()
+    assert (rows.score_low <= rows.score).all() and (rows.score <= rows.score_high).all()
 
 
 def with_slowest(results, unit):
