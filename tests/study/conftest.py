@@ -126,7 +126,12 @@ def analysis_tables(seed, **changes):
         return None if short is None else {"share_short": about(short), "share_long": about(long)}
 
     def distance(ratio):
-        return ratio and {"mean_distance": 2 * about(ratio), "chance_distance": 2}
+        test = {"units": [1, 2], "chance_distance": 2, "p": 0.5}
+        return ratio and test | {"mean_distance": 2 * about(ratio)}
+
+    def group(short, long=0.1):
+        sizes = {"units": 0 if short is None else 5, "mean_half_time": 1, "mean_area": 0.1}
+        return sizes | (shares(short, long) or {"share_short": None, "share_long": None})
 
     layers = [
         {"condition": "conjunction", "layer": 0, "onset_r": about(m["onset"][0]), **shares(1, 0)},
@@ -166,20 +171,33 @@ def analysis_tables(seed, **changes):
         for tokens, d in zip(("all", "final"), ds, strict=True)
     ]
     connectivity = {
-        "core": {"k": m["k"], "null_k": [1, 2, 2, 3]},
-        "layer_timescales": shares(m["short"], m["long"]),
-        "controller_timescales": shares(m["core_short"], m["core_long"]),
-        "most_projecting": {"target_timescales": shares(m["targets_short"])},
+        **dict.fromkeys(["layer", "strong_projections", "pairs", "edges"], 1),
+        **{key: [] for key in ("gates", "counts", "controllers", "integrators", "slowest")},
+        "z": m["z"],
+        "z_chosen": False,
+        "core": {"k": m["k"], "null_k": [1, 2, 2, 3], "size": 5, "p": 0.2},
+        "layer_timescales": group(m["short"], m["long"]),
+        "controller_timescales": group(m["core_short"], m["core_long"]),
+        "most_projecting": {"unit": 0, "count": 5, "targets": []}
+        | {"target_timescales": group(m["targets_short"])},
         "periphery_test": distance(m["core_distance"]),
         "integrator_test": distance(m["slow_distance"]),
     }
     summary = {key: m[key] for key in ("cell", "level", "z")} | {
         "kind": "analysis",
         "condition": "conjunction",
+        "conditions": ["conjunction", "untrained"],
+        "window": [-10, 24],
+        "short_below": 3,
+        "long_from": 7,
+        "warmup_tokens": 100,
+        "normalisation_tokens": 2000,
+        "layers": [],
+        "widths": [100, 100],
         "layer": 1,
         "resamples": 200,
         "connectivity": connectivity,
-        "ablation": {"layer": 1},
+        "ablation": {"layer": 1, "passages": 4, "passage_tokens": 100, "groups": {}},
         "trained_with": {"seed": seed, "model": {"cell": m["cell"]}},
     }
     return {
@@ -214,13 +232,13 @@ def judged():
 
     def run(runs, lstm=(), claim=None):
         """With a `claim`, only its parts are measured, and those that they rest on."""
-        own = [part for part in PARTS.values() if claim in (None, part.claim)]
-        names = {"C2a", *(name for part in own for name in (part.name, *part.given))}
+        parts = [part for part in PARTS.values() if claim in (None, part.claim)]
+        names = {"C2a", *(name for part in parts for name in (part.name, *part.rests_on))}
         with patch.dict(PARTS, {n: part for n, part in PARTS.items() if n in names}, clear=True):
             tables = [run_statistics(Results(each)).assign(model="it") for each in runs]
         tables += [each.assign(model="other") for each in lstm]
-        found = judge(pd.concat(tables), {"it": "other"})
-        rows = pd.concat(table for table in found.values() if "part" in table)
+        verdicts = judge(pd.concat(tables), {"it": "other"})
+        rows = pd.concat(table for table in verdicts.values() if "part" in table)
         return rows[rows["model"] != "other"].set_index("part")
 
     return run

@@ -214,7 +214,7 @@ def test_a_transformers_seeds_are_those_of_its_analyses(tmp_path):
     folders = [tmp_path / str(seed) for seed in range(3)]
     for seed, folder in enumerate(folders):
         tables = analysis_tables(seed)
-        tables["summary.json"] |= {"state": "block", "level": "subword", "trained_with": None}
+        tables["summary.json"] |= {"recurrent": False, "level": "subword", "trained_with": None}
         tables["config.yaml"] = {"seed": seed, "checkpoint": "hf:some/model"}
         layers = tables["layers.csv"]
         layers.loc[layers["condition"] == "untrained", "share_long"] = 1  # attention never forgets
