@@ -53,15 +53,15 @@ def shuffled_trials(trials: list[Trial], plan: Plan) -> list[Trial]:
 
 def _stimuli(selector: Selector, path: str, encoding: str | None) -> TrialSet:
     stimuli = read_stimuli(path, encoding)
-    found = selector.select(cut_stimuli(stimuli, selector.model.tokenizer), None, path)
-    selector.plan.expect("set of stimuli", found.trials)
-    if len(found.trials) < len(stimuli):
-        counts = "; ".join(f"{step.left} {step.description}" for step in found.filters)
-        warn(f"{len(stimuli) - len(found.trials)} of the pairs in {path} were left out: {counts}.")
-    unknown, tokens = found.count_unknown(selector.model)
+    chosen = selector.select(cut_stimuli(stimuli, selector.model.tokenizer), None, path)
+    selector.plan.expect("set of stimuli", chosen.trials)
+    if len(chosen.trials) < len(stimuli):
+        counts = "; ".join(f"{step.left} {step.description}" for step in chosen.filters)
+        warn(f"{len(stimuli) - len(chosen.trials)} of the pairs in {path} were left out: {counts}.")
+    unknown, tokens = chosen.count_unknown(selector.model)
     if unknown:
         warn(f"{unknown:,} of the {tokens:,} tokens of the pairs in {path} are read as unknown.")
-    return found
+    return chosen
 
 
 def _main(selector: Selector, text: Text, stimuli: TrialSet | None) -> tuple[str, TrialSet]:
@@ -69,7 +69,7 @@ def _main(selector: Selector, text: Text, stimuli: TrialSet | None) -> tuple[str
     if stimuli is not None and settings.condition == "stimuli":
         return "stimuli", stimuli
     try:
-        found = _select(selector, text, settings.condition, settings.trials, "the text")
+        chosen = _select(selector, text, settings.condition, settings.trials, "the text")
     except TooFewTrialsError:
         if stimuli is None:
             raise
@@ -78,22 +78,22 @@ def _main(selector: Selector, text: Text, stimuli: TrialSet | None) -> tuple[str
             "stimuli are the main condition. To ask for that, set analysis.condition=stimuli."
         )
         return "stimuli", stimuli
-    return settings.condition, found
+    return settings.condition, chosen
 
 
 def _further(
     selector: Selector, text: Text, condition: str, main: TrialSet, count: int | None, where: str
 ) -> dict[str, list[Trial]]:
-    found: dict[str, list[Trial]] = {}
+    further: dict[str, list[Trial]] = {}
     for name in selector.plan.settings.conditions:
         if name == "shuffled":
-            found[name] = shuffled_trials(main.trials, selector.plan)
+            further[name] = shuffled_trials(main.trials, selector.plan)
         elif name != condition:
             try:
-                found[name] = _select(selector, text, name, count, where).trials
+                further[name] = _select(selector, text, name, count, where).trials
             except TooFewTrialsError as error:
                 warn(f"A condition was skipped: {error}")
-    return found
+    return further
 
 
 def _select(
@@ -101,9 +101,9 @@ def _select(
 ) -> TrialSet:
     plan = selector.plan
     candidates = cut_text(condition, text.documents, selector.model.tokenizer, plan.settings)
-    found = selector.select(candidates, count, where)
-    if count is not None and len(found.trials) < count:
-        plan.note(f"Only {len(found.trials)} {condition} trials of {count} were found in {where}.")
-    if (fewest := min(len(t.random_contexts) for t in found.trials)) < plan.random_contexts:
+    chosen = selector.select(candidates, count, where)
+    if count is not None and len(chosen.trials) < count:
+        plan.note(f"Only {len(chosen.trials)} {condition} trials of {count} were found in {where}.")
+    if (fewest := min(len(t.random_contexts) for t in chosen.trials)) < plan.random_contexts:
         plan.note(f"The {condition} trials of {where} have as few as {fewest} random contexts.")
-    return found
+    return chosen

@@ -12,13 +12,7 @@ from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Ids
-from lm_dynamics.pipeline.cuts import (
-    FULL_STOPS,
-    Candidates,
-    Cut,
-    Filter,
-    ending_in_space,
-)
+from lm_dynamics.pipeline.cuts import FULL_STOPS, Candidates, Cut, Filter, ending_in_space
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.pipeline.settings import FEWEST_TRIALS
 from lm_dynamics.text.documents import Sentence
@@ -98,10 +92,10 @@ class Selector:
 
     def select(self, candidates: Candidates, count: int | None, where: str) -> TrialSet:
         """Up to `count` trials: fewest unknown words first, then in seeded order."""
-        own, filters = candidates.condition == "stimuli", list(candidates.filters)
-        pool = {self._ids(c): c for c in candidates.contexts if self._is_context(c, own)}
-        kept = self._filtered(candidates.pairs, own, filters)
-        kept = [c for c in kept if len(pool) > 1 or self._given_contexts(c.pair)]
+        by_user, filters = candidates.condition == "stimuli", list(candidates.filters)
+        pool = {self._ids(c): c for c in candidates.contexts if self._is_context(c, by_user)}
+        kept = self._filtered(candidates.pairs, by_user, filters)
+        kept = [c for c in kept if len(pool) > 1 or self._users_contexts(c.pair)]
         filters.append(Filter("for which there is a different context", len(kept)))
         if self.model.codec.by_subword or self.plan.longest_row:
             fitting = "whose tokens fill the window and fit the model's context"
@@ -109,19 +103,21 @@ class Selector:
         if filters[-1].left < FEWEST_TRIALS:
             raise TooFewTrialsError(_refusal(candidates.condition, where, filters))
         rng = self.plan.rng(candidates.condition)
-        if not own:
+        if not by_user:
             seeded = [kept[n] for n in rng.permutation(len(kept))]
             kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))
         choices = list(pool.items())
         drawn = ((c, self._with_random_contexts(c, choices, rng)) for c in kept)
-        chosen = list(islice((two for two in drawn if self._fits(two[0])), None if own else count))
+        chosen = list(
+            islice((two for two in drawn if self._fits(two[0])), None if by_user else count)
+        )
         self._warn_of_unused_contexts([candidate.pair for candidate, _ in chosen], where)
         pairs = [pair for _, pair in chosen]
         return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
 
-    def _filtered(self, pairs: list[Cut], own: bool, filters: list[Filter]) -> list[_Candidate]:
+    def _filtered(self, pairs: list[Cut], by_user: bool, filters: list[Filter]) -> list[_Candidate]:
         settings, plan = self.plan.settings, self.plan
-        words = (0, 0) if own else (settings.context_words, settings.shared_words)
+        words = (0, 0) if by_user else (settings.context_words, settings.shared_words)
         # Most sentences have too few words, which is known without the cost of spelling them.
         pairs = [p for p in pairs if len(p.context.words) >= words[0]]
         shared = (self._shared_ids(p) if len(p.shared.words) >= words[1] else () for p in pairs)
@@ -133,19 +129,19 @@ class Selector:
             filters.append(Filter(description, len(kept)))
 
         keep(
-            f"with a context of {self._length('context', own)}",
+            f"with a context of {self._length('context', by_user)}",
             lambda c: len(c.context) >= tokens[0],
         )
         keep(
-            f"and a shared segment of {self._length('shared', own)}",
+            f"and a shared segment of {self._length('shared', by_user)}",
             lambda c: len(c.shared) >= tokens[1],
         )
-        if self._known_only(own):
+        if self._known_only(by_user):
             keep("with no unknown word (analysis.known_words_only)", lambda c: min(c.tokens) >= 0)
-        if not own:
+        if not by_user:
             kept[:] = {c.tokens: c for c in kept}.values()
             filters.append(Filter("that are not repeats", len(kept)))
-        if not own and (limit := settings.max_perplexity) and self._can_score():
+        if not by_user and (limit := settings.max_perplexity) and self._can_score():
             scores = self._perplexities([c.tokens for c in kept if self._fits(c)])
             keep(
                 f"with perplexity under {limit:g} (analysis.max_perplexity)",
@@ -158,18 +154,18 @@ class Selector:
         fills = len(candidate.context) >= plan.onset and len(candidate.shared) == plan.shared
         return fills and length <= (plan.longest_row or length)
 
-    def _length(self, part: str, own: bool) -> str:
-        if own and self.model.codec.by_subword:
+    def _length(self, part: str, by_user: bool) -> str:
+        if by_user and self.model.codec.by_subword:
             return "a word or more"
         units = ["words", "characters"] if self.model.codec.by_character else ["words"]
-        names = {unit: f"{part}_{unit}" for unit in (units[-1:] if own else units)}
+        names = {unit: f"{part}_{unit}" for unit in (units[-1:] if by_user else units)}
         return " and ".join(
             f"{getattr(self.plan.settings, name)}+ {unit} (analysis.{name})"
             for unit, name in names.items()
         )
 
-    def _known_only(self, own: bool) -> bool:
-        asked = self.plan.settings.known_words_only and not own
+    def _known_only(self, by_user: bool) -> bool:
+        asked = self.plan.settings.known_words_only and not by_user
         has_no_unknown = self.model.vocabulary.unknown_id is None
         return asked or (has_no_unknown and not self.model.codec.by_subword)
 
@@ -178,30 +174,30 @@ class Selector:
             self.plan.note("The model has no decoder, so no sentence was left out for perplexity.")
         return self.model.network.readout is not None
 
-    def _is_context(self, context: Sentence, own: bool) -> bool:
-        if not own and len(context.words) < self.plan.settings.context_words:
+    def _is_context(self, context: Sentence, by_user: bool) -> bool:
+        if not by_user and len(context.words) < self.plan.settings.context_words:
             return False
         ids = self._ids(ending_in_space(context, False))
         fewest = 1 if self.model.network.has_positions else self.plan.onset
-        return len(ids) >= fewest and not (self._known_only(own) and _UNKNOWN in ids)
+        return len(ids) >= fewest and not (self._known_only(by_user) and _UNKNOWN in ids)
 
-    def _given_contexts(self, pair: Cut) -> list[Sentence]:
+    def _users_contexts(self, pair: Cut) -> list[Sentence]:
         return [context for context in pair.random_contexts if self._is_context(context, True)]
 
     def _warn_of_unused_contexts(self, pairs: list[Cut], where: str) -> None:
-        if lost := sum(len(p.random_contexts) - len(self._given_contexts(p)) for p in pairs):
-            known = " and no unknown word" if self._known_only(own=True) else ""
+        if lost := sum(len(p.random_contexts) - len(self._users_contexts(p)) for p in pairs):
+            known = " and no unknown word" if self._known_only(by_user=True) else ""
             warn(
                 f"{lost:,} of the random contexts in {where} were left out: each needs "
-                f"{self._length('context', own=True)}{known}. A pair that is left with none gets "
-                "other pairs' contexts."
+                f"{self._length('context', by_user=True)}{known}. A pair that is left with none "
+                "gets other pairs' contexts."
             )
 
     def _with_random_contexts(
         self, candidate: _Candidate, pool: list[tuple[Tokens, Sentence]], rng: np.random.Generator
     ) -> Cut:
         pair, wanted = candidate.pair, self.plan.random_contexts
-        if not (others := self._given_contexts(pair)):
+        if not (others := self._users_contexts(pair)):
             drawn = rng.choice(len(pool), min(wanted + 1, len(pool)), replace=False)
             others = [pool[n][1] for n in drawn if pool[n][0] != candidate.context][:wanted]
         # Each must join the shared segment as the true context does.
@@ -215,8 +211,8 @@ class Selector:
                 self._look_up(self.model.tokenizer.spell(c, True)) for c in pair.random_contexts
             ]
             others = [
-                own[-len(true) :] if len(own) >= len(true) else joined(inner, number, len(true))
-                for number, own in enumerate(others)
+                ids[-len(true) :] if len(ids) >= len(true) else joined(inner, number, len(true))
+                for number, ids in enumerate(others)
             ]
         context, shared, *fed = map(self._fed, (true, self._shared_ids(pair), *others))
         return Trial(context, shared, tuple(fed))

@@ -1,27 +1,64 @@
 """When slow units and controllers appear, over a series of checkpoints."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
-from lm_dynamics.analyses.timescales.drawing import timescale_bar, timescale_colours
-from lm_dynamics.analyses.timescales.maps import slowness
+from lm_dynamics.analyses.over_training.tables import (
+    OVER_TRAINING,
+    OVER_TRAINING_LAYERS,
+    SeriesSummary,
+)
+from lm_dynamics.analyses.timescales import drawing
+from lm_dynamics.analyses.timescales.maps import has_learned, slowness
+from lm_dynamics.analyses.timescales.slow_units import LISTED, MEDIAN, NAMED, question, slowest
+from lm_dynamics.analyses.timescales.tables import MapSummary
+from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Section, plot
+from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
+from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
+from lm_dynamics.report.gains import rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
-from lm_dynamics.report.wording import count, counted, known, layer_name, percent, signed
+from lm_dynamics.report.wording import (
+    capitalised,
+    count,
+    counted,
+    layer_name,
+    listed,
+    percent,
+    signed,
+)
+
+_LEAST_IN_AREA = 0.1
+_LABELS = {
+    "share_long": "Share of long units",
+    "mean_area": "Mean area",
+    "final_r_area": "Area against the final map (r)",
+}
 
 
-def layer_course(results: Tables, column: str, layer: int) -> pd.Series:
-    """One column of over_training_layers.csv for a layer, by step."""
-    return (
-        results.rows(OVER_TRAINING_LAYERS, column, layer=layer)
-        .set_index("step")[column]
-        .sort_index()
-    )
+def layer_course(results: Tables, column: str, layer: int | None = None) -> pd.Series:
+    """One column of over_training_layers.csv by step, for the studied layer by default."""
+    layer = results.studied_layer if layer is None else layer
+    rows = results.rows(OVER_TRAINING_LAYERS, column, layer=layer)
+    return rows.set_index("step")[column].sort_index()
+
+
+def _by_unit(results: Tables, column: str) -> pd.DataFrame:
+    """(steps, units), of the studied layer."""
+    rows = results.rows(OVER_TRAINING, layer=results.studied_layer)
+    return rows.pivot(index="step", columns="unit", values=column)
+
+
+def _long_since(results: Tables, n: int = NAMED) -> dict[int, int | None]:
+    """For the slowest units, the snapshot from which each is long at every one, to the last."""
+    is_long = _by_unit(results, "speed") == "long"
+    units = [unit["unit"] for unit in slowest(results, n)] if len(is_long) > 1 else []
+    return {unit: holds_since(is_long.index, is_long[unit]) for unit in units}
 
 
 def _outlasting(results: Tables, layer: int) -> pd.Series:
@@ -32,115 +69,176 @@ def _outlasting(results: Tables, layer: int) -> pd.Series:
     return (slower / all_counted.where(all_counted > 0)).dropna()
 
 
+def _layer_courses(results: Tables) -> pd.DataFrame | None:
+    parts = {}
+    for column in (c for c in _LABELS if results.rows(OVER_TRAINING_LAYERS, c)[c].any()):
+        for layer in drawn_layers(results, results.distinct(OVER_TRAINING_LAYERS, "layer")):
+            parts[column, layer, ""] = layer_course(results, column, layer)
+            if column == "share_long":
+                parts[column, layer, "slower than the window"] = _outlasting(results, layer)
+    rows = {key: curve.reset_index(name="value") for key, curve in parts.items()}
+    return drawing.stacked(rows, "measure", "layer", "control")
+
+
 @plot(
+    _layer_courses,
     "Timescales over training",
     "The same trials at every checkpoint. Dashed, if any unit is long, are the units that keep "
     "over half of their difference to the window's end: their half-times say little. On the right, "
     "the map has settled once its correlation with the final one stays near 1.",
     remark=which_layers,
 )
-def timescales_over_training(results: Tables) -> Figure | None:
-    labels = {
-        "share_long": "Share of long units",
-        "mean_area": "Mean area",
-        "final_r_area": "Area against the final map (r)",
-    }
-    columns = [name for name in labels if results.rows(OVER_TRAINING_LAYERS, name)[name].any()]
-    if not columns:
-        return None
-    figure, axes = look.panels(len(columns))
-    layers = drawn_layers(results, results.distinct(OVER_TRAINING_LAYERS, "layer"))
-    for ax, column in zip(axes, columns, strict=True):
-        for layer, shade in layers.items():
-            course = layer_course(results, column, layer)
-            draw_curve(ax, course, shade, label=layer_name(layer))
-            if column == "share_long":
-                draw_curve(ax, _outlasting(results, layer), shade, "window")
-        if column == "share_long":
+def timescales_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "measure")
+    for ax, measure, part in panels:
+        draw_curves(ax, part, "layer", drawn_layers(labels, part["layer"]).__getitem__, layer_name)
+        if measure == "share_long":
             look.key(ax, "slower than the window", linestyle="--", linewidth=0.9)
             ax.set_ylim(-0.002, max(0.05, ax.get_ylim()[1]))
             ax.yaxis.set_major_formatter(PercentFormatter(1))
-        ax.set_ylabel(labels[column])
-        step_axis(ax, results)
+        ax.set_ylabel(_LABELS[measure])
+        step_axis(ax, labels)
     return look.with_legend(figure)
 
 
+def _slowest_areas(results: Tables) -> pd.DataFrame | None:
+    areas, parts = _by_unit(results, "area"), {}
+    for unit, step in _long_since(results).items():
+        parts[f"unit {unit}"] = (
+            areas[unit].reset_index(name="area").assign(stays_long=areas.index == step)
+        )
+    if parts:
+        parts[MEDIAN] = (
+            areas.median(axis=1).dropna().reset_index(name="area").assign(stays_long=False)
+        )
+    return drawing.stacked(parts, "curve")
+
+
 @plot(
+    _slowest_areas,
+    "The slowest units over training",
+    "A unit's area is the share of a changed context's effect that remains, on average, through "
+    "the shared text. A ring marks the snapshot from which the unit stays long.",
+)
+def slowest_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, (ax,) = look.panels(size=(3.3, 1.7))
+    for n, (name, curve) in enumerate(rows.set_index("step").groupby("curve", sort=False)):
+        shade, control = (look.INK, "median") if name == MEDIAN else (look.colour(n), "")
+        draw_curve(ax, curve["area"], shade, control, label=name)
+        ax.plot(curve["area"][curve["stays_long"]], "o", color=shade, mfc="none", ms=7)
+    ax.set_ylabel("Area")
+    look.from_zero(ax)
+    step_axis(ax, labels)
+    return look.with_legend(figure)
+
+
+def _half_times(results: Tables) -> pd.DataFrame | None:
+    """The last step's rows come first, from the slowest unit down."""
+    rows = results.rows(OVER_TRAINING, layer=results.studied_layer)
+    rows = rows.sort_values(["step", "slow_rank"], ascending=[False, True])
+    return rows[["step", "unit", "half_time", "speed"]] if slowness(rows).notna().any() else None
+
+
+@plot(
+    _half_times,
     "Each unit over training",
     "One row for each unit of the studied layer, in order of its final half-time, and one column "
     "for each checkpoint, so time is not to scale. Grey means no timescale at that step.",
-    "No unit has a timescale at any checkpoint.",
+    absent="No unit has a timescale at any checkpoint.",
 )
-def units_over_training(results: Tables) -> Figure | None:
-    units = results.rows(OVER_TRAINING, layer=results.studied_layer)
-    if slowness(units).isna().all():
-        return None
-    table = units.assign(slowness=slowness(units)).pivot(
+def units_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    table = rows.assign(slowness=slowness(rows)).pivot(
         index="unit", columns="step", values="slowness"
     )
-    final = units[units["step"] == table.columns[-1]].sort_values("slow_rank")
-    table = table.loc[final["unit"]]
-    colours = timescale_colours(table)
+    table = table.loc[rows["unit"].unique()]
+    colours = drawing.timescale_colours(table)
     figure, (ax,) = look.panels(size=(4.4, 2.2), bar=True)
     extent = (0, table.shape[1], len(table) + 0.5, 0.5)
     # As bytes, since NumPy warns when it converts floats that were sent to the second process.
     shades = colours.to_rgba(table.to_numpy(float), bytes=True)
     ax.imshow(shades, aspect="auto", interpolation="none", extent=extent)
     look.column_ticks(ax, table.columns, most=9)
-    ax.set(title=f"Layer {results.studied_layer}", ylabel="Units, by final half-time")
+    ax.set(title=f"Layer {labels.studied_layer}", ylabel="Units, by final half-time")
     look.rank_ticks(ax, table.index)
-    timescale_bar(ax, colours, results, units)
+    drawing.timescale_bar(ax, colours, labels, rows)
     return figure
 
 
+def _core(results: Tables) -> pd.DataFrame | None:
+    rows = results.rows(OVER_TRAINING_LAYERS, "controllers", layer=results.studied_layer)
+    rows = rows[["step", "strong_projections", "controllers", "final_controllers"]]
+    return rows.sort_values("step") if rows["strong_projections"].any() else None
+
+
 @plot(
+    _core,
     "The core over training",
     "All checkpoints use the last one's z.",
-    "No checkpoint has a strong projection, or connectivity was not measured.",
-    lambda results: (
+    remark=lambda results: (
         "Where the two lines on the right part, the core holds units that later leave it."
-        if layer_course(results, "controllers", results.studied_layer).any()
+        if layer_course(results, "controllers").any()
         else "No checkpoint has controllers."
     ),
 )
-def core_over_training(results: Tables) -> Figure | None:
-    layer = results.studied_layer
-    controllers = layer_course(results, "controllers", layer)
-    strong = layer_course(results, "strong_projections", layer)
-    if controllers.empty or not strong.any():
-        return None
-    figure, axes = look.panels(1 + bool(controllers.any()), size=(2.5, 1.6))
-    draw_curve(axes[0], strong, look.INK)
+def core_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    rows = rows.set_index("step")
+    figure, axes = look.panels(1 + bool(rows["controllers"].any()), size=(2.5, 1.6))
+    draw_curve(axes[0], rows["strong_projections"], look.INK)
     for ax in axes[1:]:
-        draw_curve(ax, controllers, look.BLUE, label="controllers at that step")
-        final = layer_course(results, "final_controllers", layer)
-        draw_curve(ax, final, look.RED, label="of those, controllers at the end")
+        draw_curve(ax, rows["controllers"], look.BLUE, label="controllers at that step")
+        draw_curve(
+            ax, rows["final_controllers"], look.RED, label="of those, controllers at the end"
+        )
     for ax, label in zip(axes, ("Strong projections", "Units"), strict=False):
         top = max(1, ax.get_ylim()[1])
         ax.set(ylabel=label, ylim=(-0.03 * top, top))
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-        step_axis(ax, results)
+        step_axis(ax, labels)
     return look.with_legend(figure)
 
 
-def findings(results: Tables) -> list[str]:
-    sentences = [_long_units(results), _settled(results), _joined(results)]
-    return [sentence for sentence in sentences if sentence]
+def findings(results: Tables) -> Iterator[Finding | None]:
+    yield from (_appeared(results), _long_units(results))
+    if series := results.record(SeriesSummary):
+        yield from (_settled(results, series), _joined(series))
 
 
-def _long_units(results: Tables) -> str:
-    share = layer_course(results, "share_long", results.studied_layer)
-    if len(share) < 2:
-        return ""
+def _appeared(results: Tables) -> Finding | None:
+    """Its value is how many of the slowest units end long, and its step the earliest of theirs."""
+    if not (since := _long_since(results)) or not (about := results.record(MapSummary)):
+        return None
+    first, *_, last = sorted(results.distinct(OVER_TRAINING, "step"))
+    long, parts = f"long (a timescale of {about.long_from} or more)", list[str]()
+    steps = sorted(step for step in since.values() if step is not None)
+    when = {first: " (the first snapshot)", last: " (only the last snapshot)"}
+    for step in dict.fromkeys(steps):
+        some = [unit for unit in since if since[unit] == step]
+        stay = f"stay{'s' * (len(some) == 1)} {long} " * (not parts)
+        parts.append(f"{_units(some)} {stay}from step {count(step)}{when.get(step, '')}")
+    if rest := [unit for unit in since if since[unit] is None]:
+        parts.append(f"{_units(rest)} {'is' if len(rest) == 1 else 'are'} not long")
+    none = f"None of them is {long} at the last snapshot, step {count(last)}."
+    return Finding(
+        capitalised("; ".join(parts)) + "." if steps else none,
+        "slowest_that_stay_long",
+        len(steps),
+        sample=len(since),
+        step=min(steps, default=None),
+        units=[(results.studied_layer, unit) for unit in since],
+        question=question(results),
+        lead=Lead.NEEDED,
+        figure=slowest_over_training.name,
+    )
+
+
+def _units(numbers: list[int]) -> str:
+    return f"unit{'s' * (len(numbers) > 1)} {listed(numbers)}"
+
+
+def _long_units(results: Tables) -> Finding | None:
+    if len(share := layer_course(results, "share_long")) < 2:
+        return None
     name = layer_name(results.studied_layer)
-    counters, aside = layer_course(results, "counters", results.studied_layer), ""
-    if counters.any():
-        aside = (
-            f" Units that only count tokens are not called long: at step "
-            f"{count(counters.idxmax())} it has {count(counters.max())}."
-        )
-    if not share.any():
-        return f"At none of {len(share)} checkpoints does {name} have a long unit.{aside}"
     first, last = (f"{percent(share.iloc[i])} at step {count(share.index[i])}" for i in (0, -1))
     sentence = f"The share of long units in {name} goes from {first} to {last}"
     if share.max() > max(share.iloc[0], share.iloc[-1]):
@@ -148,37 +246,74 @@ def _long_units(results: Tables) -> str:
         sentence += f", and is highest at step {count(peak)} ({percent(share.max())})"
         if slower := _outlasting(results, results.studied_layer).get(peak):
             sentence += f", when {percent(slower)} are slower than the window"
-    return f"{sentence}.{aside}"
+    if not share.any():
+        sentence = f"At none of {len(share)} checkpoints does {name} have a long unit"
+    if (counters := layer_course(results, "counters")).any():
+        sentence += (
+            f". Units that only count tokens are not called long: at step "
+            f"{count(counters.idxmax())} it has {count(counters.max())}"
+        )
+    return Finding(f"{sentence}.", "final_share_long", share.iloc[-1], control=share.iloc[0])
 
 
-def _settled(results: Tables) -> str:
-    settled = results.fact("over_training", "settled") or []
-    steps = [row["area"] for row in settled if row["layer"] == results.studied_layer]
-    r = layer_course(results, "final_r_area", results.studied_layer)
-    if not steps or not known(steps[0]) or len(r) < 2:
-        return ""
-    if steps[0] == r.index[-1]:
-        return (
+def _settled(results: Tables, series: SeriesSummary) -> Finding | None:
+    step = next((row.area for row in series.settled if row.layer == results.studied_layer), None)
+    if step is None or len(r := layer_course(results, "final_r_area")) < 2:
+        return None
+    if step == r.index[-1]:
+        sentence = (
             f"The map of areas has not settled: at step {count(r.index[-2])} it still correlates "
             f"with the final one at only r = {signed(r.iloc[-2])}."
         )
-    return f"From step {count(steps[0])} on, the map of areas is at r ≥ 0.9 with the final one."
+        return Finding(sentence, "r_with_final_map", r.iloc[-2])
+    sentence = f"From step {count(step)} on, the map of areas is at r ≥ 0.9 with the final one."
+    return Finding(sentence, "r_with_final_map", r[r.index >= step].min(), step=step)
 
 
-def _joined(results: Tables) -> str:
-    if not (controllers := results.fact("over_training", "controllers")):
-        return ""
-    since = [row["since_step"] for row in controllers]
+def _joined(series: SeriesSummary) -> Finding | None:
+    if not (since := [row.since_step for row in series.controllers]):
+        return None
     first, last = count(min(since)), count(max(since))
     when = f"at step {first}" if first == last else f"between steps {first} and {last}"
-    if min(since) == results.fact("over_training", "steps")[-1]:
-        return f"No final controller was in the core at the checkpoint before step {last}."
-    return f"The final {counted(len(since), 'controller')} joined the core for good {when}."
+    sentence = f"The final {counted(len(since), 'controller')} joined the core for good {when}."
+    if min(since) == series.steps[-1]:
+        sentence = f"No final controller was in the core at the checkpoint before step {last}."
+    return Finding(sentence, "final_controllers", len(since), step=max(since))
 
 
-SECTION = Section(
-    "Over training",
-    [timescales_over_training, units_over_training, core_over_training],
-    findings,
-)
-SECTIONS = [SECTION]
+def long_table(results: Tables) -> Listing:
+    rows = [(str(unit), count(step)) for unit, step in _long_since(results, LISTED).items()]
+    return Listing("The slowest units", pd.DataFrame(rows, columns=["unit", "long from step"]))
+
+
+def lack_of_core(results: Tables) -> Listing:
+    """It stands in for that figure, but only where the model could have had a core."""
+    lacks = results.is_recurrent and OVER_TRAINING_LAYERS in results and _core(results) is None
+    reason = "No checkpoint has a strong projection, or connectivity was not measured."
+    return Listing(core_over_training.title, pd.DataFrame(), [reason] * lacks)
+
+
+def courses(results: Tables) -> Iterator[Course]:
+    # The mean hides a few slow units. Each step has its own largest, so there is no hindsight.
+    mean, largest = (
+        layer_course(results, "mean_area"),
+        _by_unit(results, "area").max(axis=1).dropna(),
+    )
+    steps = rise(mean).step, rise(largest, _LEAST_IN_AREA).step
+    if not has_learned(results):  # two untrained models' maps can differ by more than those gains
+        steps = None, None
+    yield Course(f"mean area of layer {results.studied_layer}", mean, steps[0])
+    control = "mean", mean.iloc[-1] if len(mean) else None
+    yield Course("largest area of a unit", largest, steps[1], control=control)
+
+
+SECTIONS = [
+    Section(
+        "Over training",
+        [timescales_over_training, slowest_over_training, units_over_training, core_over_training],
+        findings,
+        [long_table, lack_of_core],
+        question="When do slow units and controllers appear?",
+        courses=courses,
+    )
+]

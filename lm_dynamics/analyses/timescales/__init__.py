@@ -7,8 +7,9 @@ from lm_dynamics.pipeline.analysis import Analysis
 ANALYSIS = Analysis(
     "timescales",
     stages=f"{__name__}.stage:stages",
-    sections=f"{__name__}.sections:SECTIONS",
+    sections=f"{__name__}.report:SECTIONS",
     tables=TABLES,
     records=[MapSummary],
     settings=[TimescaleSettings],
+    claims=f"{__name__}.claims:PARTS",
 )

@@ -1,28 +1,32 @@
 """Chien, Zhang & Honey's claims on timescales: C1 to C5, and C9 as far as it is about them."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import inf, nan
 
 import pandas as pd
 
-from lm_dynamics.analyses.timescales.maps import layer_row
-from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, CONDITIONS, LAYERS
+from lm_dynamics.analyses.timescales.maps import condition_units, layer_row, main_condition
+from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, LAYERS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline.claims import (
     CHAR_LSTM,
     GRUS,
     LSTMS,
+    NGRAM,
     NOT_RECURRENT,
     WORD_LSTM,
     Above,
     Below,
     ClaimPart,
+    Gate,
     Measured,
     less_control,
 )
-from lm_dynamics.study.gates import LEAST_LONG, LONG_UNITS, NGRAM
 
 _MAPPED = (*LSTMS, NOT_RECURRENT)  # a GRU has a claim of its own
+LEAST_LONG = 0.01  # a share of a layer's units
 _UNTRAINED = "an untrained model"
 _CHANCE_MAP = "an untrained model's map against the main one"
 
@@ -45,55 +49,49 @@ def _share(run: Tables, column: str) -> Measured | None:
 
 
 def _long_beyond_untrained(run: Tables) -> Measured | None:
-    """An untrained transformer's curves are flat after the onset, so its share is left out."""
-    if (found := _share(run, "share_long")) is None:
-        return None
-    return (
-        Measured(found.value - found.control, found.control)
-        if run.is_recurrent
-        else Measured(found.value)
-    )
+    """An untrained transformer's curves are flat after the onset, so its share is no floor."""
+    if run.is_recurrent:
+        return less_control(_LONG)(run)
+    return (share := _LONG(run)) and Measured(share.value)
 
 
 def _agreement(run: Tables, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
     """r between the first pair of conditions that was run. None stands for the main condition."""
 
     def r(condition: str, reference: str | None) -> float | None:
-        where = {"condition": condition, "reference": reference or run.fact("condition")}
+        where = {"condition": condition, "reference": reference or main_condition(run)}
         row = run.row(CONDITION_COMPARISON, layer=run.studied_layer, measure=measure, **where)
         return row.get("r")
 
-    found = [value for pair in pairs if (value := r(*pair)) is not None]
+    values = [value for pair in pairs if (value := r(*pair)) is not None]
     chance = r("untrained", None)
-    return Measured(found[0], nan if chance is None else chance) if found else None
+    return Measured(values[0], nan if chance is None else chance) if values else None
 
 
-def _units(run: Tables, condition: str) -> pd.DataFrame:
-    return run.rows(CONDITIONS, condition=condition, layer=run.studied_layer)
+def _after_stop(run: Tables, statistic: Callable[[pd.DataFrame], float]) -> Measured | None:
+    """The control is the same statistic in the main condition."""
+    after, main = (condition_units(run, name) for name in ("sentence", main_condition(run)))
+    if after.empty or main_condition(run) == "sentence":
+        return None
+    return Measured(statistic(after), statistic(main))
 
 
 def _reset(run: Tables) -> Measured | None:
-    both = [_units(run, condition) for condition in ("sentence", run.fact("condition"))]
-    if both[0].empty or run.fact("condition") == "sentence":
-        return None
-    counted = (units[units["speed"] != ""] for units in both)
-    return Measured(*((units["timescale"] <= 1).mean() for units in counted))
+    return _after_stop(run, lambda units: (units.query("speed != ''")["timescale"] <= 1).mean())
 
 
 def _fall_in_area(run: Tables) -> Measured | None:
-    if _reset(run) is None:
-        return None
-    after_stop, main = (_units(run, c)["area"].mean() for c in ("sentence", run.fact("condition")))
-    return Measured(1 - after_stop / main)
+    area = _after_stop(run, lambda units: units["area"].mean())
+    return area and Measured(1 - area.value / area.control)
 
 
 def _slower_when_replaced(run: Tables) -> Measured | None:
     """Counted both ways, since a unit that is picked for being long in one map is likely to be
     shorter in the other."""
-    replaced, shuffled = (_units(run, c) for c in (run.fact("condition"), "shuffled"))
-    if shuffled.empty or not run.fact("resamples"):
+    names, about = (main_condition(run), "shuffled"), run.record(MapSummary)
+    replaced, shuffled = (condition_units(run, name).set_index("unit") for name in names)
+    if shuffled.empty or not (about and about.resamples):
         return None
-    replaced, shuffled = replaced.set_index("unit"), shuffled.set_index("unit")
 
     def bound(units: pd.DataFrame, side: str) -> pd.Series:
         too_slow_to_fit = (units["speed"] == "long") & units["timescale"].isna()
@@ -128,9 +126,39 @@ def _same_map(
 
 _GAP = "r at the onset, bottom layer less top"
 _SHORT, _LONG = (partial(_share, column=f"share_{speed}") for speed in ("short", "long"))
-_MOST, _FEW = Above(0.5, 0.5), Below(0.25, 0.25)
-PARTS = [
-    ClaimPart("C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, _MAPPED),
+_MOST = Above(0.5, 0.5)
+LONG_UNITS = Gate(
+    "gate-long",
+    f"a share of long units {LEAST_LONG:g} above an untrained model's",
+    lambda run: _LONG(run) if run.is_recurrent and layer_row(run, "untrained") else None,
+    lambda _, share: share.value - share.control >= LEAST_LONG - 1e-9,  # 2 of 200 units is enough
+)
+_HIERARCHY = ClaimPart(
+    "C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, _MAPPED
+)
+_MOST_ARE_SHORT = ClaimPart(
+    "C2a",
+    "share of short units",
+    _SHORT,
+    _MOST,
+    _UNTRAINED,
+    {WORD_LSTM: "0.70", CHAR_LSTM: "0.63"},
+    _MAPPED,
+)
+_FEW_ARE_LONG = ClaimPart(
+    "C2b",
+    "share of long units",
+    _LONG,
+    Below(0.25, 0.25),
+    _UNTRAINED,
+    {WORD_LSTM: "0.13", CHAR_LSTM: "under 0.15"},
+    _MAPPED,
+    rests_on=("C2-learned",),
+    gates=(LONG_UNITS.name,),
+)
+PARTS: list[ClaimPart | Gate] = [
+    LONG_UNITS,
+    _HIERARCHY,
     ClaimPart(
         "C1-learned",
         f"{_GAP}, less the control's",
@@ -138,26 +166,8 @@ PARTS = [
         Above(0, 0.05),
         _UNTRAINED,
     ),
-    ClaimPart(
-        "C2a",
-        "share of short units",
-        _SHORT,
-        _MOST,
-        _UNTRAINED,
-        {WORD_LSTM: "0.70", CHAR_LSTM: "0.63"},
-        _MAPPED,
-    ),
-    ClaimPart(
-        "C2b",
-        "share of long units",
-        _LONG,
-        _FEW,
-        _UNTRAINED,
-        {WORD_LSTM: "0.13", CHAR_LSTM: "under 0.15"},
-        _MAPPED,
-        rests_on=("C2-learned",),
-        gates=(LONG_UNITS.name,),
-    ),
+    _MOST_ARE_SHORT,
+    _FEW_ARE_LONG,
     ClaimPart(
         "C2-learned",
         "share of long units, in a recurrent model less the control's",
@@ -201,19 +211,9 @@ PARTS = [
         _MAPPED,
         gates=(LONG_UNITS.name,),
     ),
-    ClaimPart("C9a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, "as in the LSTM", GRUS),
-    ClaimPart("C9b", "share of short units", _SHORT, _MOST, _UNTRAINED, "most", GRUS),
-    ClaimPart(
-        "C9c",
-        "share of long units",
-        _LONG,
-        _FEW,
-        _UNTRAINED,
-        "few",
-        GRUS,
-        rests_on=("C2-learned",),
-        gates=(LONG_UNITS.name,),
-    ),
+    replace(_HIERARCHY, name="C9a", published="as in the LSTM", kinds=GRUS),
+    replace(_MOST_ARE_SHORT, name="C9b", published="most", kinds=GRUS),
+    replace(_FEW_ARE_LONG, name="C9c", published="few", kinds=GRUS),
     ClaimPart(
         "C9d",
         "share of short units, less the control",

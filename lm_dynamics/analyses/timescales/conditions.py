@@ -1,20 +1,25 @@
 """Each condition against the main one, unit by unit."""
 
+from collections.abc import Iterator
+from functools import partial
+from math import nan
+
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales.drawing import half_time_label, position_axis, scatter_units
-from lm_dynamics.analyses.timescales.maps import layer_row, studied_units
-from lm_dynamics.analyses.timescales.report import draw_layer_curve
-from lm_dynamics.analyses.timescales.tables import (
-    CONDITION_COMPARISON,
-    CONDITION_CURVES,
-    CONDITIONS,
-    CURVES,
+from lm_dynamics.analyses.timescales import drawing
+from lm_dynamics.analyses.timescales.maps import (
+    condition_units,
+    layer_row,
+    main_condition,
+    studied_units,
 )
+from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, CONDITIONS
+from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.report import look
+from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.wording import (
     condition_name,
     count,
@@ -28,106 +33,111 @@ from lm_dynamics.report.wording import (
 
 def _others(results: Tables) -> list[str]:
     names = results.distinct(CONDITIONS, "condition")
-    return [name for name in names if name != results.fact("condition")]
+    return [name for name in names if name != main_condition(results)]
 
 
 def _comparison(results: Tables, condition: str, measure: str) -> dict[str, float]:
-    where = {"reference": results.fact("condition"), "layer": results.studied_layer}
+    where = {"reference": main_condition(results), "layer": results.studied_layer}
     return results.row(CONDITION_COMPARISON, "r", condition=condition, measure=measure, **where)
 
 
-def _against_main(results: Tables, measure: str, label: str) -> Figure | None:
-    main, pairs = studied_units(results, measure), {}
-    for name in [] if main.empty else _others(results):
-        other = results.rows(CONDITIONS, measure, condition=name, layer=results.studied_layer)
-        both = main.merge(other[["unit", measure]], on="unit", suffixes=("", "_other"))
-        if not both.empty:
-            pairs[name] = both
-    if not pairs:
-        return None
-    figure, axes = look.panels(len(pairs), size=(1.9, 1.9))
-    for ax, (name, both) in zip(axes, pairs.items(), strict=True):
-        scatter_units(ax, both, measure, f"{measure}_other")
-        top = both[[measure, f"{measure}_other"]].to_numpy().max() or 1.0
+def _beside_main(results: Tables, measure: str) -> pd.DataFrame | None:
+    main = studied_units(results, measure)[["unit", "role", measure]]
+    parts = {
+        name: main.merge(
+            condition_units(results, name, measure)[["unit", measure]],
+            on="unit",
+            suffixes=("_main", ""),
+        ).assign(r=_comparison(results, name, measure).get("r", nan))
+        for name in _others(results)
+    }
+    return drawing.stacked(parts, "condition")
+
+
+def _against_main(rows: pd.DataFrame, labels: Tables, measure: str, label: str) -> Figure:
+    figure, panels = facets(rows, "condition", size=(1.9, 1.9))
+    for ax, name, units in panels:
+        drawing.scatter_units(ax, units, f"{measure}_main", measure)
+        top = units[[f"{measure}_main", measure]].to_numpy().max() or 1.0
         ax.plot([0, top], [0, top], color=look.GREY, linewidth=0.6, zorder=0)
-        if row := _comparison(results, name, measure):
-            ax.text(0.04, 0.97, f"r = {signed(row['r'])}", transform=ax.transAxes, va="top")
-        ax.set_title(f"Layer {results.studied_layer}, {condition_name(name)}")
-        ax.set(xlabel=f"{label}, {condition_name(results.fact('condition'))}", ylabel=label)
+        if known(r := units["r"].iloc[0]):
+            ax.text(0.04, 0.97, f"r = {signed(r)}", transform=ax.transAxes, va="top")
+        ax.set_title(f"Layer {labels.studied_layer}, {condition_name(name)}")
+        ax.set(xlabel=f"{label}, {condition_name(main_condition(labels))}", ylabel=label)
     return look.with_legend(figure)
 
 
 @plot(
+    partial(_beside_main, measure="half_time"),
     "Half-times, condition against condition",
     "Each dot is a unit of the studied layer. Below the diagonal, it forgets sooner than in the "
     "main condition.",
 )
-def conditions_half_time(results: Tables) -> Figure | None:
-    return _against_main(results, "half_time", half_time_label(results))
+def conditions_half_time(rows: pd.DataFrame, labels: Tables) -> Figure:
+    return _against_main(rows, labels, "half_time", drawing.half_time_label(labels))
 
 
 @plot(
+    partial(_beside_main, measure="area"),
     "Areas, condition against condition",
     "The same without a fit, so with the units that have none.",
 )
-def conditions_area(results: Tables) -> Figure | None:
-    return _against_main(results, "area", "Area")
+def conditions_area(rows: pd.DataFrame, labels: Tables) -> Figure:
+    return _against_main(rows, labels, "area", "Area")
+
+
+def _layer_curves(results: Tables) -> pd.DataFrame | None:
+    if set(_others(results)) <= {
+        "untrained"
+    }:  # the first figure of the layers has the untrained model
+        return None
+    names, layer = results.distinct(CONDITIONS, "condition"), results.studied_layer
+    return drawing.stacked({c: drawing.layer_curve(results, layer, c) for c in names}, "condition")
 
 
 @plot(
+    _layer_curves,
     "The studied layer in each condition",
     "A curve that jumps towards 1 at the onset means that the boundary resets the context. Bands "
     "are 95% intervals over trials.",
 )
-def conditions_layer_correlation(results: Tables) -> Figure | None:
-    layer, others = results.studied_layer, _others(results)
-    if not set(others) - {"untrained"}:  # the first figure of the layers has that one
-        return None
-    curves = {results.fact("condition"): results.array(CURVES, f"correlation_{layer}")}
-    for name in others:
-        curves[name] = results.array(CONDITION_CURVES, f"{name}_correlation_{layer}")
-    drawn = {name: r for name, r in curves.items() if r is not None}
-    if not drawn or CURVES not in results:
-        return None
+def conditions_layer_correlation(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(4.2, 2.0))
+    names = rows["condition"].unique()
     # A condition keeps its colour on the second text.
-    bases = [
-        name.replace("second_text", "").strip("_") or results.fact("condition") for name in drawn
-    ]
-    for base, (name, r) in zip(bases, drawn.items(), strict=True):
+    bases = [name.replace("second_text", "").strip("_") or main_condition(labels) for name in names]
+    for name, base in zip(names, bases, strict=True):
         shade = look.GREY if name == "untrained" else look.colour(bases.index(base))
-        draw_layer_curve(ax, results, r, shade, condition_name(name))
-        ax.lines[-1].set_linestyle("-" if name == base else "--")
+        style = {"label": condition_name(name), "linestyle": "-" if name == base else "--"}
+        drawing.draw_layer_curve(ax, rows[rows["condition"] == name], shade, **style)
     ax.set_ylabel("Intact against other context (r)")
-    position_axis(ax, results)
+    drawing.position_axis(ax, rows["position"], labels)
     return look.with_legend(figure)
 
 
-def findings(results: Tables) -> list[str]:
-    sentences, main = [], layer_row(results)
-    for name in _others(results):
+def findings(results: Tables) -> Iterator[Finding]:
+    """The untrained model is a condition too, but it is the other findings' control."""
+    main = layer_row(results)
+    names = [c for c in _others(results) if c != "untrained" and main and layer_row(results, c)]
+    for n, name in enumerate(names):
         row, layer = _comparison(results, name, "half_time"), layer_row(results, name)
-        if name == "untrained" or not (layer and main):
-            continue
-        if not row:
-            sentences.append(
-                f"The {condition_name(name)} condition cannot be correlated with the main one: "
-                "too few units have half-times that vary in both."
-            )
-            continue
         sentence = (
             f"In the {condition_name(name)} condition the mean half-time is "
             f"{number(row['mean'], '.1f')} {results.token_name}, against "
             f"{number(row['reference_mean'], '.1f')} in the main one, and the two maps "
             f"correlate at r = {signed(row['r'])} ({counted(int(row['n']), 'unit')})."
+            if row
+            else f"The {condition_name(name)} condition cannot be correlated with the main one: "
+            "too few units have half-times that vary in both."
         )
-        if name.endswith("sentence") and known(layer["share_zero"], main["share_zero"]):
+        if row and name.endswith("sentence") and known(layer["share_zero"], main["share_zero"]):
             sentence += (
                 f" After a full stop {percent(layer['share_zero'])} of units have timescale 0, "
                 f"against {percent(main['share_zero'])}."
             )
-        sentences.append(sentence)
-    return sentences
+        r, low, high, units = (row.get(column, nan) for column in ("r", "ci_low", "ci_high", "n"))
+        lead = Lead.SPARE if n < 2 else None
+        yield Finding(sentence, f"r_with_{name}", r, low, high, sample=units, lead=lead)
 
 
 def condition_table(results: Tables) -> Listing:
@@ -143,7 +153,7 @@ def condition_table(results: Tables) -> Listing:
             "r with main, half-time": signed(_comparison(results, name, "half_time").get("r")),
             "r with main, area": signed(_comparison(results, name, "area").get("r")),
         }
-        for name in [results.fact("condition"), *_others(results)]
+        for name in [main_condition(results), *_others(results)]
         if _others(results) and (layer := layer_row(results, name))
     ]
     return Listing(f"Layer {results.studied_layer} in each condition", pd.DataFrame(rows))
@@ -154,5 +164,6 @@ SECTION = Section(
     [conditions_half_time, conditions_area, conditions_layer_correlation],
     findings,
     [condition_table],
+    question="Do the timescales hold in other conditions?",
     absent="No further condition was run.",
 )

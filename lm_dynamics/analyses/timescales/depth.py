@@ -4,121 +4,128 @@ Attention never forgets outright, and the effect of context can grow with depth 
 transformer too. So this rests on the numbers that need no fit, and on their control.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
+from math import nan
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales.maps import has_learned, window_of
-from lm_dynamics.analyses.timescales.tables import CONDITION_CURVES, CURVES, UNITS
+from lm_dynamics.analyses.timescales.maps import array_of, has_learned, window_of
+from lm_dynamics.analyses.timescales.tables import UNITS, MapSummary
+from lm_dynamics.core.findings import HOW_FAR, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve
+from lm_dynamics.report.drawing import draw_curve, facets
 from lm_dynamics.report.layers import is_deep, layer_axis
-from lm_dynamics.report.wording import known, listed, number, signed
+from lm_dynamics.report.wording import listed, number, signed
 
 _LEAST_GAP = 0.02  # a layer's smaller lead over the control is not called one
 _LEAST_RISE = 0.05  # the same for the change from the bottom layer to the top
-_LABELS = {"area": "Mean area", "retained": "Mean retained"}
 
 
-def by_trial(results: Tables, measure: str, untrained: bool = False) -> pd.DataFrame:
+def is_summed_up(results: Tables) -> bool:
+    return is_deep(results) or not results.is_recurrent
+
+
+def by_trial(results: Tables, measure: str, control: str = "") -> pd.DataFrame:
     """(trials, layers). A column's mean is the layer's, and its spread gives the interval."""
-    table, prefix = (CONDITION_CURVES, "untrained_") if untrained else (CURVES, "")
-    layers = (
-        results.distinct(UNITS, "layer") if is_deep(results) or not results.is_recurrent else []
-    )
-    found = {layer: results.array(table, f"{prefix}{measure}_{layer}") for layer in layers}
-    return pd.DataFrame({n: x for n, x in found.items() if x is not None}).dropna(axis=1)
+    layers = results.distinct(UNITS, "layer") if is_summed_up(results) else []
+    means = {layer: array_of(results, f"{measure}_{layer}", control) for layer in layers}
+    return pd.DataFrame({n: x for n, x in means.items() if x is not None}).dropna(axis=1)
 
 
-def _estimates(trials: pd.DataFrame) -> pd.DataFrame:
-    rows = [estimate(trials[layer]) for layer in trials]
-    return pd.DataFrame(rows, index=trials.columns, columns=Estimate._fields)
+def _means(results: Tables) -> pd.DataFrame:
+    rows = [
+        (measure, control, layer, *estimate(trials))
+        for measure in ("area", "retained")
+        for control in ("", "untrained")
+        for layer, trials in by_trial(results, measure, control).items()
+    ]
+    return pd.DataFrame(rows, columns=["measure", "control", "layer", "mean", "ci_low", "ci_high"])
 
 
 @plot(
+    _means,
     "Area and retained in each layer",
     "After a change of context, area is the share of a unit's difference that remains on average "
     "through the shared segment, and retained is the share at its end. Each is a mean over the "
     "layer's units, and bands are 95% intervals over trials. Only the gap to an untrained model "
     "shows what was learned.",
 )
-def memory_by_depth(results: Tables) -> Figure | None:
-    if by_trial(results, "area").empty:
-        return None
-    figure, axes = look.panels(2, size=(2.8, 1.9))
-    for ax, (measure, label) in zip(axes, _LABELS.items(), strict=True):
-        for control, shade in (("", look.BLUE), ("untrained", look.ORANGE)):
-            found = _estimates(by_trial(results, measure, bool(control))).astype(float)
-            draw_curve(ax, found["mean"], shade, control, label=control or "this model")
-            look.band(ax, found.index, found["low"], found["high"], shade)
-        ax.set_ylabel(label)
+def memory_by_depth(rows: pd.DataFrame, _: Tables) -> Figure:
+    figure, panels = facets(rows, "measure", size=(2.8, 1.9))
+    for ax, measure, part in panels:
+        for control, means in part.set_index("layer").groupby("control"):
+            shade = look.ORANGE if control else look.BLUE
+            draw_curve(ax, means["mean"], shade, str(control), label=control or "this model")
+            look.band(ax, means.index, means["ci_low"], means["ci_high"], shade)
+        ax.set_ylabel(f"Mean {measure}")
         look.from_zero(ax)
         layer_axis(ax)
     return look.with_legend(figure)
 
 
-def _side(results: Tables, found: Estimate, least: float) -> int:
+def _side(results: Tables, lead: Estimate, least: float) -> int:
     """1 if a lead over the control is clearly above zero, -1 if clearly below, and otherwise 0."""
-    if abs(found.mean) < least or not has_learned(results):
+    if abs(lead.mean) < least or not has_learned(results):
         return 0
-    return int(found.low > 0) - int(found.high < 0)
+    return int(lead.low > 0) - int(lead.high < 0)
 
 
-def findings(results: Tables) -> list[str]:
-    own, null = by_trial(results, "area"), by_trial(results, "area", untrained=True)
-    sentences = (
-        [_rise(results, own, null), _gaps(results, own, null), _retained(results)]
-        if len(own)
-        else []
-    )
-    return [sentence for sentence in sentences if sentence]
+def findings(results: Tables) -> Iterator[Finding]:
+    areas, null = by_trial(results, "area"), by_trial(results, "area", "untrained")
+    if areas.shape[1] > 1:
+        yield _rise(results, areas, null)
+    if len(null):
+        yield _gaps(results, (areas - null).dropna(axis=1))
+    if len(areas):
+        yield _retained(results)
 
 
-def _rise(results: Tables, own: pd.DataFrame, null: pd.DataFrame) -> str:
-    bottom, top = own.columns[0], own.columns[-1]
-    if bottom == top:
-        return ""
+def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
+    """Its value is the gain from the bottom layer to the top, less the control's."""
+    bottom, top = areas.columns[[0, -1]]
+    finding = partial(Finding, measure="excess_gain_with_depth", sample=len(areas), lead=Lead.USUAL)
     sentence = (
-        f"Mean area goes from {number(own[bottom].mean())} in layer {bottom} to "
-        f"{number(own[top].mean())} in layer {top}"
+        f"Mean area goes from {number(areas[bottom].mean())} in layer {bottom} to "
+        f"{number(areas[top].mean())} in layer {top}"
     )
     if bottom not in null or top not in null:
-        return (
+        return finding(
             f"{sentence}. With no untrained control, that says nothing of what was learned: "
             "add analysis.untrained=true."
         )
-    excess = estimate((own[top] - own[bottom]) - (null[top] - null[bottom]))
+    mean, low, high = excess = estimate(areas[top] - areas[bottom] - (null[top] - null[bottom]))
     verdict = {
         1: "is greater than the control's",
         -1: "is smaller than the control's",
         0: "does not clearly differ from the control's, so it is no sign of learning",
-    }[_side(results, excess, _LEAST_RISE)]
-    return (
-        f"{sentence}, and in an untrained model from {number(null[bottom].mean())} to "
+    }[side := _side(results, excess, _LEAST_RISE)]
+    sentence += (
+        f", and in an untrained model from {number(null[bottom].mean())} to "
         f"{number(null[top].mean())}. The gain with depth {verdict} (difference "
-        f"{signed(excess.mean)}, 95% interval {signed(excess.low)} to {signed(excess.high)})."
+        f"{signed(mean)}, 95% interval {signed(low)} to {signed(high)})."
     )
+    return finding(sentence, value=mean, ci_low=low, ci_high=high, control=0, clear=side != 0)
 
 
-def _gaps(results: Tables, own: pd.DataFrame, null: pd.DataFrame) -> str:
-    if null.empty:
-        return ""
-    gaps = (own - null).dropna(axis=1)
-    sides = {
-        int(layer): _side(results, estimate(gaps[layer]), _LEAST_GAP) for layer in gaps.columns
-    }
-    parts = [
+def _gaps(results: Tables, gaps: pd.DataFrame) -> Finding:
+    sides = pd.Series({n: _side(results, estimate(gaps[n]), _LEAST_GAP) for n in gaps}, dtype=int)
+    parts = ", and ".join(
         f"{word} in {_ranges(layers)}"
         for side, word in ((1, "larger"), (-1, "smaller"))
-        if (layers := [layer for layer in sides if sides[layer] == side])
-    ]
-    if not parts:
-        return "In no layer does the mean area clearly differ from the untrained model's."
-    return f"Against the untrained model, mean area is {', and '.join(parts)}."
+        if (layers := sides.index[sides == side].tolist())
+    )
+    sentence = "In no layer does the mean area clearly differ from the untrained model's."
+    sentence = f"Against the untrained model, mean area is {parts}." if parts else sentence
+    differing = sides.abs().sum()
+    return Finding(
+        sentence, "layers_unlike_untrained", differing, sample=len(sides), clear=bool(parts)
+    )
 
 
 def _ranges(layers: list[int]) -> str:
@@ -130,26 +137,27 @@ def _ranges(layers: list[int]) -> str:
     return f"layer{'s' * (len(layers) > 1)} {listed(parts)}"
 
 
-def _retained(results: Tables) -> str:
-    own, null = (by_trial(results, "retained", untrained).mean() for untrained in (False, True))
-    top, window = own.index[-1], window_of(results)[-1] + 1
+def _retained(results: Tables) -> Finding:
+    means, null = (by_trial(results, "retained", control).mean() for control in ("", "untrained"))
+    top, window, about = means.index[-1], window_of(results)[-1] + 1, results.record(MapSummary)
     length = f"{window} shared {results.token_name}"
-    if results.token_name != "words" and known(per_word := results.fact("tokens_per_word")):
-        length += f" (about {window / per_word:.0f} words)"
+    if results.token_name != "words" and about and about.tokens_per_word:
+        length += f" (about {window / about.tokens_per_word:.0f} words)"
     control = f", against {number(null[top])} untrained" if top in null else ""
-    return f"After {length}, layer {top} retains {number(own[top])} of the difference{control}."
+    sentence = (
+        f"After {length}, layer {top} retains {number(means[top])} of the difference{control}."
+    )
+    return Finding(sentence, "retained_in_top_layer", means[top], control=null.get(top, nan))
 
 
 def depth_table(results: Tables) -> Listing:
     columns = {
-        f"{measure}{', untrained' * untrained}": trials.mean().map(lambda x: number(x, ".3f"))
-        for measure in _LABELS
-        for untrained in (False, True)
-        if not (trials := by_trial(results, measure, untrained)).empty
+        ", ".join(filter(None, names)): rows["mean"].map(lambda x: number(x, ".3f"))
+        for names, rows in _means(results).set_index("layer").groupby(["measure", "control"])
     }
     return Listing(
         "Means over each layer's units", pd.DataFrame(columns).reset_index(names="layer")
     )
 
 
-SECTION = Section("Memory by depth", [memory_by_depth], findings, [depth_table])
+SECTION = Section("Memory by depth", [memory_by_depth], findings, [depth_table], question=HOW_FAR)

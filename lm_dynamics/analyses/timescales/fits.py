@@ -49,18 +49,6 @@ def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.
     )
 
 
-def describe_units(units: pd.DataFrame) -> dict[str, Any]:
-    """How slow some units are, taken together. The shares are of those that have a rank."""
-    speeds = units.loc[units["slow_rank"].notna(), "speed"]
-    return {
-        "units": len(units),
-        "mean_half_time": float(units["half_time"].mean()),
-        "mean_area": float(units["area"].mean()),
-        "share_short": float((speeds == "short").mean()),
-        "share_long": float((speeds == "long").mean()),
-    }
-
-
 def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[str, Any]]:
     """For each layer and measure, how alike two maps of one architecture are."""
     for layer, part in units.groupby("layer"):

@@ -6,7 +6,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, UNITS, MapSummary
+from lm_dynamics.analyses.timescales.tables import (
+    CONDITION_CURVES,
+    CONDITIONS,
+    CORRELATIONS,
+    CURVES,
+    LAYERS,
+    UNITS,
+    MapSummary,
+)
 from lm_dynamics.core.results import Tables
 
 _LEAST_ORDER_GAIN = 0.1  # nats a token
@@ -43,6 +51,18 @@ def window_of(results: Tables) -> np.ndarray:
 
 def studied_units(results: Tables, *filled: str) -> pd.DataFrame:
     return results.rows(UNITS, *filled, layer=results.studied_layer)
+
+
+def condition_units(results: Tables, condition: str, *filled: str) -> pd.DataFrame:
+    """The studied layer's rows of conditions.csv."""
+    return results.rows(CONDITIONS, *filled, condition=condition, layer=results.studied_layer)
+
+
+def array_of(results: Tables, name: str, condition: str = "") -> np.ndarray | None:
+    """An array of curves.npz, or the same for a further condition."""
+    if CURVES not in results or condition in ("", main_condition(results)):
+        return results.array(CURVES, name)
+    return results.array(CONDITION_CURVES, f"{condition}_{name}")
 
 
 def logistic(units: pd.DataFrame, positions: np.ndarray) -> np.ndarray:

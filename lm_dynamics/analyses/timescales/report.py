@@ -1,44 +1,26 @@
-"""The map of timescales: how fast each layer and each unit forgets its context."""
+"""The findings and methods of the map, and the report's sections on timescales."""
 
+from collections.abc import Iterator
 from itertools import pairwise
+from math import nan
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.timescales.drawing import (
-    half_time_label,
-    position_axis,
-    scatter_units,
-    timescale_bar,
-    timescale_colours,
-)
+from lm_dynamics.analyses.timescales import conditions, depth, figures, slow_units
 from lm_dynamics.analyses.timescales.maps import (
     correlation_row,
     has_learned,
     layer_row,
-    logistic,
-    studied_units,
-    too_slow,
-    window_of,
+    main_condition,
 )
-from lm_dynamics.analyses.timescales.tables import (
-    CONDITION_CURVES,
-    CONDITIONS,
-    CURVES,
-    LAYERS,
-    UNITS,
-)
+from lm_dynamics.analyses.timescales.tables import LAYERS, MapSummary
+from lm_dynamics.core.findings import HOW_FAR, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
-from lm_dynamics.report import look
-from lm_dynamics.report.layers import drawn_layers, is_deep, which_layers
+from lm_dynamics.core.sections import Listing, Section
+from lm_dynamics.report.layers import site_name
 from lm_dynamics.report.wording import (
-    capitalised,
     count,
     counted,
     known,
@@ -53,36 +35,23 @@ _RELIABLE = 0.7  # a split-half r below this is flagged
 _LEAST_GAP = 0.05  # in r at the onset, beyond the untrained model's gap between layers
 
 
-def main_layers(results: Tables) -> list[dict[Any, Any]]:
-    """The main condition's rows of layers.csv."""
-    return results.rows(LAYERS, condition=results.fact("condition")).to_dict("records")
+def findings(results: Tables) -> Iterator[Finding | None]:
+    if (about := results.record(MapSummary)) and (layer := layer_row(results)):
+        layers = results.rows(LAYERS, condition=about.condition)
+        yield _layer_order(results, layers.dropna(subset=["onset_r_low", "onset_r_high"]))
+        yield _shares(results, about, layer)
+        yield from (_reliability(layer), _gates(results), _left_out(layers))
 
 
-def findings(results: Tables) -> list[str]:
-    if not (layer := layer_row(results)):
-        return []
-    sentences = [
-        _shares(results, layer),
-        layer_order(results),
-        _reliability(layer),
-        _gates(results),
-        _left_out(results),
-    ]
-    return [sentence for sentence in sentences if sentence]
-
-
-def _shares(results: Tables, layer: dict[str, Any]) -> str:
-    name = layer_name(layer["layer"])
-    if not layer["counted"]:
-        dead = f": {count(layer['dead'])} are dead" * (layer["dead"] > 0)
-        return f"None of the {count(layer['units'])} units of {name} has a timescale{dead}."
+def _shares(results: Tables, about: MapSummary, layer: dict[str, Any]) -> Finding:
+    name, null = layer_name(layer["layer"]), layer_row(results, "untrained")
     sentence = (
         f"In {name}, {percent(layer['share_short'])} of units have a timescale under "
-        f"{results.fact('short_below')} {results.token_name} and {percent(layer['share_long'])} "
-        f"one of {results.fact('long_from')} or more ({count(layer['counted'])} of "
+        f"{about.short_below} {results.token_name} and {percent(layer['share_long'])} "
+        f"one of {about.long_from} or more ({count(layer['counted'])} of "
         f"{count(layer['units'])} units counted, {counted(layer['trials'], 'trial')})."
     )
-    if (null := layer_row(results, "untrained")) and null["counted"]:
+    if null.get("counted"):
         sentence += (
             f" An untrained model of the same shape gives {percent(null['share_short'])} and "
             f"{percent(null['share_long'])}."
@@ -93,7 +62,18 @@ def _shares(results: Tables, layer: dict[str, Any]) -> str:
         sentence += (
             f" In {counted(slower, 'unit')}, over half of the context's effect outlasts the window."
         )
-    return sentence
+    if not layer["counted"]:
+        dead = f": {count(layer['dead'])} are dead" * (layer["dead"] > 0)
+        sentence = f"None of the {count(layer['units'])} units of {name} has a timescale{dead}."
+    return Finding(
+        sentence,
+        "share_long",
+        layer["share_long"],
+        control=null.get("share_long", nan),
+        sample=layer["counted"],
+        question=slow_units.question(results),
+        lead=Lead.USUAL,
+    )
 
 
 def _dead_and_counters(layer: dict[Any, Any]) -> str:
@@ -102,71 +82,80 @@ def _dead_and_counters(layer: dict[Any, Any]) -> str:
     return " and ".join(kinds)
 
 
-def _left_out(results: Tables) -> str:
-    layers = pd.DataFrame(main_layers(results))
-    if not (kinds := _dead_and_counters(layers[["dead", "counters"]].sum().to_dict())):
-        return ""
-    return (
+def _left_out(layers: pd.DataFrame) -> Finding | None:
+    totals = layers[["dead", "counters"]].sum()
+    if not (kinds := _dead_and_counters(totals.to_dict())):
+        return None
+    sentence = (
         f"The model has {kinds} in all. A dead unit is constant on the text, and is in no share "
         "or test. A counter seems long only when contexts differ in length, and is not called long."
     )
+    return Finding(sentence, "dead_units_and_counters", totals.sum(), sample=layers["units"].sum())
 
 
-def learned_order(results: Tables) -> int:
-    """1 if higher layers depend more on context, clearly beyond the control; -1 if less."""
-    layers = main_layers(results)
+def _layer_order(results: Tables, layers: pd.DataFrame) -> Finding | None:
+    """Its value is r at the onset in the bottom layer, less that in the top one."""
+    if len(layers) < 2 or depth.is_summed_up(results):
+        return None
+    rows = layers.to_dict("records")
     null = results.rows(LAYERS, "onset_r", condition="untrained")["onset_r"].tolist()
-    if len(null) != len(layers) or not has_learned(results):
-        return 0
-    excess = layers[0]["onset_r"] - layers[-1]["onset_r"] - (null[0] - null[-1])
+    values = listed(f"{number(row['onset_r'])} in {layer_name(row['layer'])}" for row in rows)
+    measured = f"the states after the true and a random context correlate at {values}"
+    gap, control, order = rows[0]["onset_r"] - rows[-1]["onset_r"], nan, ""
+    sentence = f"At the first shared token, {measured}. There is no untrained control."
+    if len(null) == len(rows):
+        control = null[0] - null[-1]
+        order = _order(rows, gap - control) if has_learned(results) else ""
+        opening = "The layers show no learned order of dependence on context"
+        opening = f"Higher layers depend {order} on context" if order else opening
+        sentence = (
+            f"{opening}: at the first shared token, {measured}. An untrained model gives "
+            f"{listed(map(number, null))}."
+        )
+    leading: dict[str, Any] = {
+        "question": HOW_FAR,
+        "lead": Lead.SPARE,
+        "figure": "layer_correlation",
+    }
+    return Finding(sentence, "onset_gap", gap, control=control, clear=bool(order), **leading)
+
+
+def _order(layers: list[dict[Any, Any]], excess: float) -> str:
+    """Whether each layer depends clearly `more` on context than the one below, or `less`."""
     # The gaps of two untrained models differ by about 0.6 over the root of their width.
     least = max(_LEAST_GAP, 1.2 / np.sqrt(min(layer["units"] for layer in layers)))
     if excess >= least and all(b["onset_r_high"] < a["onset_r_low"] for a, b in pairwise(layers)):
-        return 1
+        return "more"
     is_rising = all(b["onset_r_low"] > a["onset_r_high"] for a, b in pairwise(layers))
-    return -int(is_rising and excess <= -least)
+    return "less" if is_rising and excess <= -least else ""
 
 
-def layer_order(results: Tables) -> str:
-    layers = [row for row in main_layers(results) if known(row["onset_r_low"], row["onset_r_high"])]
-    if len(layers) < 2 or is_deep(results) or not results.is_recurrent:  # see depth.py
-        return ""
-    values = listed(f"{number(row['onset_r'])} in {layer_name(row['layer'])}" for row in layers)
-    measured = f"the states after the true and a random context correlate at {values}"
-    null = results.rows(LAYERS, "onset_r", condition="untrained")["onset_r"]
-    if len(null) != len(layers):
-        return f"At the first shared token, {measured}. There is no untrained control."
-    opening = {
-        1: "Higher layers depend more on context",
-        -1: "Higher layers depend less on context",
-        0: "The layers show no learned order of dependence on context",
-    }[learned_order(results)]
-    return (
-        f"{opening}: at the first shared token, {measured}. An untrained model gives "
-        f"{listed(map(number, null))}."
-    )
-
-
-def _reliability(layer: dict[str, Any]) -> str:
+def _reliability(layer: dict[str, Any]) -> Finding | None:
     half_time, area = layer["reliability_half_time"], layer["reliability_area"]
     if not known(half_time, area):
-        return ""
+        return None
     doubt = " Single units' half-times are therefore noisy: raise analysis.trials."
-    return (
+    sentence = (
         f"Two halves of the trials give maps that agree at r = {signed(half_time)} in half-time "
         f"and {signed(area)} in area.{doubt if half_time < _RELIABLE else ''}"
     )
+    return Finding(sentence, "reliability_half_time", half_time, sample=layer["trials"])
 
 
-def _gates(results: Tables) -> str:
-    agreements = [
-        f"{signed(row['spearman'])} with the measured {y} ({counted(int(row['n']), 'unit')})"
-        for y in ("timescale", "area")
-        if (row := correlation_row(results, "gate_timescale", y, "spearman"))
+def _gates(results: Tables) -> Finding | None:
+    rows = [
+        correlation_row(results, "gate_timescale", y, "spearman") for y in ("timescale", "area")
     ]
-    if not agreements:
-        return ""
-    return f"The timescale read from the gates has a rank correlation of {listed(agreements)}."
+    if not (rows := [row for row in rows if row]):
+        return None
+    agreements = listed(
+        f"{signed(row['spearman'])} with the measured {row['y']} ({counted(int(row['n']), 'unit')})"
+        for row in rows
+    )
+    sentence = f"The timescale read from the gates has a rank correlation of {agreements}."
+    return Finding(
+        sentence, f"gates_against_{rows[0]['y']}", rows[0]["spearman"], sample=rows[0]["n"]
+    )
 
 
 def layer_table(results: Tables) -> Listing:
@@ -185,222 +174,48 @@ def layer_table(results: Tables) -> Listing:
             "median R²": number(row["median_r_squared"]),
             "split-half r": signed(row["reliability_half_time"]),
         }
-        for row in main_layers(results)
+        for row in results.rows(LAYERS, condition=main_condition(results)).to_dict("records")
     ]
     return Listing("Each layer's map", pd.DataFrame(rows))
 
 
-_NO_FITS = "No unit's curve could be fitted."
-_DIFFERENCE = "Difference (z-scores)"
-
-
-def draw_layer_curve(ax: Axes, results: Tables, r: np.ndarray, shade: str, label: str) -> None:
-    """The mean of `r` (trials, positions), with its 95% interval over trials."""
-    trials = pd.DataFrame(r)
-    mean, half = trials.mean(), 1.96 * trials.sem()
-    ax.plot(window_of(results), mean, color=shade, label=label)
-    look.band(ax, window_of(results), mean - half, mean + half, shade)
-
-
-@plot(
-    "The timescale distribution",
-    "A unit's timescale is how many tokens its difference takes to fall halfway, rounded down. "
-    "The outline is an untrained model of the same shape; a hatched bar at the right holds units "
-    "too slow to fit.",
-    _NO_FITS,
-    which_layers,
-)
-def timescale_distribution(results: Tables) -> Figure | None:
-    if not (layers := drawn_layers(results, results.distinct(UNITS, "layer", "slow_rank"))):
-        return None
-    untrained = results.rows(CONDITIONS, "timescale", condition="untrained")
-    longest = max([*results.distinct(UNITS, "timescale"), *untrained["timescale"]], default=0)
-    edges = np.arange(max(longest, results.fact("long_from") or 0) + 2) - 0.5
-    figure, axes = look.panels(len(layers), size=(2.3, 1.6))
-    for ax, layer in zip(axes, layers, strict=True):
-        units = _counted(results.rows(UNITS, layer=layer))
-        ax.stairs(_histogram(units, edges), edges, fill=True, color=look.BLUE, label="this model")
-        ticks = np.arange(0, len(edges) - 1, 1 + len(edges) // 6)
-        ax.set_xticks(ticks)
-        if beyond := too_slow(units).mean():
-            apart = edges[-1] + 1 + len(edges) / 10
-            ax.bar(
-                apart, beyond, 1, fc="white", ec=look.BLUE, hatch="//////", label="too slow to fit"
-            )
-            ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
-        null = _counted(results.rows(CONDITIONS, condition="untrained", layer=layer))
-        if not null.empty:
-            ax.stairs(_histogram(null, edges), edges, color=look.ORANGE, lw=1.1, label="untrained")
-        ax.set(title=capitalised(layer_name(layer)), ylabel="Share of units")
-        ax.set_xlabel(f"Timescale ({results.token_name})")
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
-    return look.with_legend(figure)
-
-
-def _counted(units: pd.DataFrame) -> pd.DataFrame:
-    return units[units["speed"] != ""]
-
-
-def _histogram(units: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
-    return np.histogram(units["timescale"].dropna(), edges)[0] / len(units)
-
-
-@plot(
-    "How each layer converges",
-    "Two runs read different contexts and then, from position 0, the same tokens. The later a "
-    "layer's correlation nears 1, the longer it holds context. Bands are 95% intervals over "
-    "trials.",
-    remark=which_layers,
-)
-def layer_correlation(results: Tables) -> Figure | None:
-    layers = drawn_layers(results, results.distinct(UNITS, "layer"))
-    curves = {layer: results.array(CURVES, f"correlation_{layer}") for layer in layers}
-    drawn = {layer: r for layer, r in curves.items() if r is not None and np.isfinite(r).any()}
-    if not drawn:
-        return None
-    figure, (ax,) = look.panels(size=(3.4, 1.9))
-    for layer, r in drawn.items():
-        draw_layer_curve(ax, results, r, layers[layer], layer_name(layer))
-        null = results.array(CONDITION_CURVES, f"untrained_correlation_{layer}")
-        if null is not None:
-            mean = pd.DataFrame(null).mean()
-            ax.plot(window_of(results), mean, "--", color=layers[layer], lw=0.9)
-    if results.array(CONDITION_CURVES, "untrained_correlation_0") is not None:
-        look.key(ax, "untrained", linestyle="--", linewidth=0.9)
-    ax.set_ylabel("Intact against random context (r)")
-    position_axis(ax, results)
-    return look.with_legend(figure)
-
-
-@plot(
-    "Example units",
-    "The units at the 10th, 50th and 90th percentile of half-time, and the slowest fitted one. "
-    "The half-time is where the fit has fallen halfway from position 0 to the window's end.",
-    _NO_FITS,
-)
-def example_units(results: Tables) -> Figure | None:
-    units, layer = studied_units(results, "half_time"), results.studied_layer
-    difference = results.array(CURVES, f"difference_{layer}")
-    error = results.array(CURVES, f"error_{layer}")
-    if units.empty or difference is None or error is None:
-        return None
-    ranks = sorted({round(share * (len(units) - 1)) for share in (0.1, 0.5, 0.9, 1)})
-    chosen = units.sort_values("half_time").iloc[ranks]
-    figure, axes = look.panels(len(chosen), columns=2, size=(2.5, 1.4))
-    x = window_of(results)
-    fine = np.linspace(x[0], x[-1], 200)
-    for ax, unit, fit in zip(axes, chosen.to_dict("records"), logistic(chosen, fine), strict=True):
-        y, half = difference[unit["unit"]], 1.96 * error[unit["unit"]]
-        ax.plot(x, y, "o", color=look.BLUE, ms=2.2, mew=0, label="measured (95% band)")
-        look.band(ax, x, y - half, y + half, look.BLUE)
-        ax.plot(fine, fit, color=look.INK, linewidth=1, label="logistic fit")
-        ax.axvline(unit["half_time"], color=look.RED, linewidth=1, label="half-time")
-        title = f"Unit {unit['unit']}: half-time {number(unit['half_time'], '.1f')}"
-        if known(low := unit["ci_low"], high := unit["ci_high"]):
-            ax.axvspan(low, high, color=look.RED, alpha=0.18, linewidth=0)
-            title += f" ({number(low, '.1f')} to {number(high, '.1f')})"
-        ax.set(title=title, ylabel=_DIFFERENCE, ylim=(0, None))
-        position_axis(ax, results)
-    return look.with_legend(figure)
-
-
-@plot(
-    "All fitted curves",
-    "One line for each unit that could be fitted, coloured by its half-time. Slow units are drawn "
-    "on top.",
-    _NO_FITS,
-    which_layers,
-)
-def fitted_curves(results: Tables) -> Figure | None:
-    layers = drawn_layers(results, results.distinct(UNITS, "layer", "half_time"))
-    if not layers or CURVES not in results:
-        return None
-    colours = timescale_colours(results.rows(UNITS, "half_time")["half_time"])
-    x = np.linspace(window_of(results)[0], window_of(results)[-1], 2 * len(window_of(results)))
-    figure, axes = look.panels(len(layers), size=(2.3, 1.8), bar=True)
-    for ax, layer in zip(axes, layers, strict=True):
-        units = results.rows(UNITS, "half_time", layer=layer).sort_values("half_time")
-        lines = [np.column_stack([x, y]) for y in logistic(units, x)]
-        shades = colours.to_rgba(units["half_time"].to_numpy(), alpha=0.75)
-        ax.add_collection(LineCollection(lines, colors=shades, linewidths=0.5))
-        ax.autoscale_view()
-        ax.set(title=capitalised(layer_name(layer)), ylabel=f"Fitted {_DIFFERENCE.lower()}")
-        ax.set_ylim(bottom=0)
-        position_axis(ax, results)
-    timescale_bar(axes[-1], colours, results, units)
-    return figure
-
-
-@plot(
-    "Every unit's curve",
-    "One row for each unit that has a timescale or outlasts the window, the slowest at the top. "
-    "Each is over its mean before the onset, and stays bright while the unit remembers.",
-    _NO_FITS,
-    which_layers,
-)
-def sorted_curves(results: Tables) -> Figure | None:
-    layers = drawn_layers(results, results.distinct(UNITS, "layer", "slow_rank"))
-    if not layers or CURVES not in results:
-        return None
-    x = window_of(results)
-    figure, axes = look.panels(len(layers), size=(2.3, 2.0), bar=True)
-    for ax, layer in zip(axes, layers, strict=True):
-        order = results.rows(UNITS, "slow_rank", layer=layer).sort_values("slow_rank")["unit"]
-        curves = results[CURVES][f"difference_{layer}"][order]  # (units, positions)
-        image = ax.imshow(
-            curves / curves[:, x < 0].mean(1, keepdims=True),
-            cmap="magma",
-            vmin=0,
-            vmax=1.2,
-            aspect="auto",
-            interpolation="none",
-            extent=(x[0] - 0.5, x[-1] + 0.5, len(order) + 0.5, 0.5),
+def methods(results: Tables) -> Iterator[str]:
+    if not (about := results.record(MapSummary)) or not (trials := results.about.trials):
+        return
+    settings, tokens = results.config.get("analysis") or {}, results.token_name
+    unfitted = ", or if it is too slow to fit" * settings.get("count_slower_than_window", True)
+    yield (
+        f"We mapped the timescales of each layer's {site_name(results)} (Chien et al., 2021) on "
+        f"{counted(trials.count, 'trial')} of the {about.condition} condition. In each, the same "
+        f"{about.window[1] + 1} {tokens} were read after the true context and after "
+        f"{counted(trials.random_contexts or 0, 'random one')}. A logistic curve was fitted to "
+        "each unit's mean absolute difference in z-scores; its half-time is where the fit has "
+        f"fallen halfway, and a unit is long from {about.long_from} {tokens} on{unfitted}. A "
+        "unit's area is its mean difference in the shared text over that in the context. Units "
+        "that were constant on the text were left out of every share and null distribution."
+    )
+    if settings.get("find_counters"):
+        yield (
+            "Long units were checked on contexts of equal length, and those that lost over half of "
+            "their lasting difference were classed as counters, and not as long."
         )
-        ax.set(title=capitalised(layer_name(layer)), ylabel="Units")
-        look.rank_ticks(ax, order)
-        position_axis(ax, results)
-    look.colour_bar(axes[-1], image, "Relative difference")
-    return figure
+    if about.resamples:
+        yield f"Intervals come from {count(about.resamples)} resamples of the trials."
+    if "untrained" in about.conditions:
+        yield "An untrained model of the same shape was the control."
 
 
-def _gate_remark(results: Tables) -> str:
-    if studied_units(results, "gate_timescale").empty:
-        return ""
-    return "The gate timescale, −1 / ln(mean gate), needs no trials."
-
-
-@plot(
-    "Other measures against the half-time",
-    "A unit's area is its mean difference after the onset over that before: it needs no fit, and "
-    "sees a slow tail that the half-time can miss. Each dot is a fitted unit of the studied layer.",
-    remark=_gate_remark,
-)
-def second_opinions(results: Tables) -> Figure | None:
-    labels = {"area": "Area", "gate_timescale": f"Gate timescale ({results.token_name})"}
-    found = [y for y in labels if not studied_units(results, "half_time", y).empty]
-    if not found:
-        return None
-    figure, axes = look.panels(len(found), size=(2.3, 1.8))
-    for ax, y in zip(axes, found, strict=True):
-        scatter_units(ax, studied_units(results, "half_time", y), "half_time", y)
-        ax.set(xlabel=half_time_label(results), ylabel=labels[y])
-        ax.set_title(capitalised(layer_name(results.studied_layer)))
-        if y == "gate_timescale":
-            look.log_scale(ax, "y")
-    return look.with_legend(figure)
-
-
-SECTION = Section(
+_MAP = Section(
     "Timescales",
-    [
-        timescale_distribution,
-        layer_correlation,
-        example_units,
-        fitted_curves,
-        sorted_curves,
-        second_opinions,
-    ],
+    figures.PLOTS,
     findings,
     [layer_table],
+    question=slow_units.WHICH,
+    methods=methods,
+    references=[
+        "Chien, Zhang and Honey (2021). Mapping the Timescale Organization of Neural Language "
+        "Models. arXiv:2012.06717."
+    ],
     absent="No timescales were measured.",
 )
+SECTIONS = [depth.SECTION, _MAP, slow_units.SECTION, conditions.SECTION]

@@ -1,70 +1,41 @@
-"""Which units are the slowest, and the step at which each became long."""
+"""Which units are the slowest."""
 
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
-from lm_dynamics.analyses.timescales.drawing import position_axis
-from lm_dynamics.analyses.timescales.maps import has_learned, layer_row, studied_units, window_of
-from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES
+from lm_dynamics.analyses.timescales import drawing
+from lm_dynamics.analyses.timescales.maps import (
+    condition_units,
+    has_learned,
+    layer_row,
+    studied_units,
+    window_of,
+)
+from lm_dynamics.analyses.timescales.tables import CURVES
+from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
-from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curve, step_axis
-from lm_dynamics.report.wording import (
-    MISSING,
-    capitalised,
-    count,
-    known,
-    layer_name,
-    listed,
-    number,
-    percent,
-)
+from lm_dynamics.report.wording import MISSING, count, known, layer_name, listed, number, percent
 
-_NAMED, _LISTED = 3, 10
+WHICH = "Which units are slow?"
+MEDIAN = "layer's median"
+NAMED, LISTED = 3, 10
 _LEAST_LEAD = 0.1  # in area; the slowest units of two untrained models differ by up to this
 
 Unit = dict[Any, Any]
 """A row of units.csv."""
 
 
-def slowest(results: Tables, n: int = _NAMED) -> list[Unit]:
+def slowest(results: Tables, n: int = NAMED) -> list[Unit]:
     return studied_units(results, "slow_rank").nsmallest(n, "slow_rank").to_dict("records")
 
 
-def _course(results: Tables, unit: Unit) -> pd.DataFrame:
-    rows = results.rows(OVER_TRAINING, layer=unit["layer"], unit=unit["unit"])
-    return rows.set_index("step").sort_index()
-
-
-def long_since(results: Tables, unit: Unit) -> int | None:
-    """The snapshot from which the unit is long at every one, to the last."""
-    is_long = _course(results, unit)["speed"] == "long"
-    return holds_since(is_long.index, is_long)
-
-
-def is_slowness_learned(results: Tables) -> bool | None:
-    """Whether the slowest units outlast all of an untrained model's. None if none was mapped."""
-    null = results.rows(CONDITIONS, "area", condition="untrained", layer=results.studied_layer)
-    if not has_learned(results):
-        return False
-    if null.empty:
-        return None
-    areas = (unit["area"] for unit in slowest(results))
-    return any(area >= null["area"].max() + _LEAST_LEAD for area in areas)
-
-
-def findings(results: Tables) -> list[str]:
-    if not (units := slowest(results)):
-        return []
-    return [
-        sentence for sentence in (_named(results, units), _appeared(results, units)) if sentence
-    ]
+def question(results: Tables) -> str:
+    return "Which units are slow, and since when?" if len(results.about.snapshots) > 1 else WHICH
 
 
 def _speed(results: Tables, unit: Unit) -> str:
@@ -75,7 +46,33 @@ def _speed(results: Tables, unit: Unit) -> str:
     return half_time + f", though {left}" * bool(unit["slower_than_window"])
 
 
-def glossary(results: Tables) -> str:
+def findings(results: Tables) -> Iterator[Finding]:
+    """It is clear if the area of one of the slowest units passes all of an untrained model's."""
+    if not (units := slowest(results)):
+        return
+    names = listed(f"{unit['unit']} ({_speed(results, unit)})" for unit in units)
+    layer = layer_name(results.studied_layer)
+    opening = f"units of {layer} are" if len(units) > 1 else f"unit of {layer} is"
+    sentence = f"The slowest {opening} {names}.{_tie(results)}{_controls(results)}"
+    area = max(unit["area"] for unit in units)
+    control = condition_units(results, "untrained")["area"].max()
+    clear = has_learned(results) and bool(area >= control + _LEAST_LEAD)
+    if not clear and (known(control) or not has_learned(results)):
+        sentence += " That is no clear sign of learning."
+    yield Finding(
+        sentence,
+        "area_of_slowest",
+        area,
+        control=control,
+        clear=clear,
+        units=[(unit["layer"], unit["unit"]) for unit in units],
+        question=question(results),
+        lead=Lead.NEEDED,
+        terms=_terms(results) if CURVES in results else "",
+    )
+
+
+def _terms(results: Tables) -> str:
     return (
         f"The window is the {window_of(results)[-1] + 1} {results.token_name} after a change of "
         "context. By its half-time a unit has forgotten half of what it forgets in the window. Its "
@@ -83,28 +80,16 @@ def glossary(results: Tables) -> str:
     )
 
 
-def _named(results: Tables, units: list[Unit]) -> str:
-    names = listed(f"{unit['unit']} ({_speed(results, unit)})" for unit in units)
-    layer = layer_name(results.studied_layer)
-    opening = f"units of {layer} are" if len(units) > 1 else f"unit of {layer} is"
+def _controls(results: Tables) -> str:
     controls = []
     if known(median := layer_row(results).get("median_half_time")):
         controls.append(f"the layer's median half-time is {number(median, '.1f')}")
-    null = results.row(CONDITIONS, condition="untrained", layer=results.studied_layer, slow_rank=1)
-    if null:
-        reach = null["half_time"]
-        controls.append(
-            "an untrained model's slowest unit "
-            + (
-                f"has a half-time of {number(reach, '.1f')}"
-                if known(reach)
-                else "is too slow to fit"
-            )
+    for reach in condition_units(results, "untrained").query("slow_rank == 1")["half_time"]:
+        speed = (
+            f"has a half-time of {number(reach, '.1f')}" if known(reach) else "is too slow to fit"
         )
-    beside = f" For comparison, {', and '.join(controls)}." if controls else ""
-    if is_slowness_learned(results) is False:
-        beside += " That is no clear sign of learning."
-    return f"The slowest {opening} {names}.{_tie(results)}{beside}"
+        controls.append(f"an untrained model's slowest unit {speed}")
+    return f" For comparison, {', and '.join(controls)}." if controls else ""
 
 
 def _tie(results: Tables) -> str:
@@ -118,80 +103,31 @@ def _tie(results: Tables) -> str:
     return ""
 
 
-def _appeared(results: Tables, units: list[Unit]) -> str:
-    steps = sorted(results.distinct(OVER_TRAINING, "step"))
-    if len(steps) < 2:
-        return ""
-    long = f"long (a timescale of {results.fact('long_from')} or more)"
-    by_step: dict[int, list[int]] = {}
-    for unit in units:
-        if (step := long_since(results, unit)) is not None:
-            by_step.setdefault(step, []).append(unit["unit"])
-    if not by_step:
-        return f"None of them is {long} at the last snapshot, step {count(steps[-1])}."
-    parts: list[str] = []
-    for step, some in sorted(by_step.items()):
-        when = {steps[0]: " (the first snapshot)", steps[-1]: " (only the last snapshot)"}
-        stay = f"stay{'s' * (len(some) == 1)} {long} " * (not parts)
-        parts.append(f"{_units(some)} {stay}from step {count(step)}{when.get(step, '')}")
-    if rest := [unit["unit"] for unit in units if long_since(results, unit) is None]:
-        parts.append(f"{_units(rest)} {'is' if len(rest) == 1 else 'are'} not long")
-    return capitalised("; ".join(parts)) + "."
-
-
-def _units(numbers: list[int]) -> str:
-    return f"unit{'s' * (len(numbers) > 1)} {listed(numbers)}"
+def _curves(results: Tables) -> pd.DataFrame | None:
+    every = drawing.relative_curves(results, studied_units(results, "area"))
+    if every is None or not (units := [unit["unit"] for unit in slowest(results)]):
+        return None
+    curves = every.pivot(index="position", columns="unit", values="relative_difference")
+    chosen = curves[units].add_prefix("unit ").assign(**{MEDIAN: curves.median(axis=1)})
+    return chosen.melt(
+        var_name="curve", value_name="relative_difference", ignore_index=False
+    ).reset_index()
 
 
 @plot(
+    _curves,
     "The slowest units",
     "The difference that a change of context leaves in each unit, over its mean before the onset. "
     "From position 0 on, the two runs read the same text.",
 )
-def slowest_units(results: Tables) -> Figure | None:
-    difference = results.array(CURVES, f"difference_{results.studied_layer}")
-    if difference is None or not (units := slowest(results)):
-        return None
-    x = window_of(results)
-    before = difference[:, x < 0].mean(1, keepdims=True)
-    curves = difference / np.where(before > 0, before, np.nan)
+def slowest_units(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(3.3, 1.7))
-    for i, unit in enumerate(units):
-        ax.plot(x, curves[unit["unit"]], color=look.colour(i), label=f"unit {unit['unit']}")
-    ax.plot(
-        x,
-        np.median(curves[studied_units(results, "area")["unit"]], 0),
-        "--",
-        color=look.INK,
-        lw=0.9,
-        label="layer's median",
-    )
+    for n, (name, curve) in enumerate(rows.groupby("curve", sort=False)):
+        style = {"c": look.INK, "ls": "--", "lw": 0.9} if name == MEDIAN else {"c": look.colour(n)}
+        ax.plot(curve["position"], curve["relative_difference"], label=name, **style)
     ax.set_ylabel("Relative difference")
     look.from_zero(ax)
-    position_axis(ax, results)
-    return look.with_legend(figure)
-
-
-@plot(
-    "The slowest units over training",
-    "A unit's area is the share of a changed context's effect that remains, on average, through "
-    "the shared text. A ring marks the snapshot from which the unit stays long.",
-)
-def slowest_over_training(results: Tables) -> Figure | None:
-    layer = results.rows(OVER_TRAINING, "area", layer=results.studied_layer)
-    if layer["step"].nunique() < 2 or not (units := slowest(results)):
-        return None
-    figure, (ax,) = look.panels(size=(3.3, 1.7))
-    for i, unit in enumerate(units):
-        area = _course(results, unit)["area"]
-        draw_curve(ax, area, look.colour(i), label=f"unit {unit['unit']}")
-        if (step := long_since(results, unit)) is not None:
-            ax.plot(step, area[step], "o", color=look.colour(i), mfc="none", ms=7)
-    median = layer.groupby("step")["area"].median()
-    draw_curve(ax, median, look.INK, "median", label="layer's median")
-    ax.set_ylabel("Area")
-    look.from_zero(ax)
-    step_axis(ax, results)
+    drawing.position_axis(ax, rows["position"], labels)
     return look.with_legend(figure)
 
 
@@ -206,10 +142,9 @@ def slow_table(results: Tables) -> Listing:
             "area": number(unit["area"]),
             "retained": number(unit["retained"]),
         }
-        | ({"long from step": count(long_since(results, unit))} if OVER_TRAINING in results else {})
-        for unit in slowest(results, _LISTED)
+        for unit in slowest(results, LISTED)
     ]
     return Listing(f"The slowest units of {layer_name(results.studied_layer)}", pd.DataFrame(rows))
 
 
-SECTION = Section("Slow units", [slowest_units, slowest_over_training], findings, [slow_table])
+SECTION = Section("Slow units", [slowest_units], findings, [slow_table], question=WHICH)
