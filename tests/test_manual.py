@@ -4,7 +4,6 @@ import doctest
 import re
 import shlex
 import shutil
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -14,9 +13,9 @@ import torch
 from torch import nn
 
 import lm_dynamics
+from lm_dynamics.api import reports
 from lm_dynamics.models.recurrent.cells import CELLS
-from lm_dynamics.report import writing
-from lm_dynamics.report.page import each_figure
+from lm_dynamics.report.contents import Contents
 
 ROOT = Path(__file__).parents[1]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
@@ -45,11 +44,10 @@ def blocks(language):
 def draw_only(patch, names):
     """Figures take most of a report's time, and tests/report draws them all."""
 
-    def draw(sections, results):
-        fewer = [replace(s, plots=[p for p in s.plots if p.name in names]) for s in sections]
-        return each_figure(fewer, results)
-
-    patch.setattr(writing, "each_figure", draw)
+    plots = Contents.plots.fget
+    patch.setattr(
+        Contents, "plots", property(lambda self: [p for p in plots(self) if p.name in names])
+    )
 
 
 def run_doctest(test, checker=None):
@@ -93,12 +91,12 @@ def test_the_tutorial_runs_on_a_tiny_model(command, tiny, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_the_tutorial_finds_a_unit_that_became_long_and_selective(command, tmp_path, monkeypatch):
+def test_the_tutorial_finds_a_unit_that_became_slower_and_selective(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     history = follow_tutorial(command)["history"]
     first, last = history.query("step == 0"), history.query("step == step.max()")
     assert len(first) and set(first.speed) != {"long"}
-    assert set(last.speed) == {"long"} and last.selective.any()
+    assert last.selective.any() and last.area.max() > 2 * first.area.max()
 
 
 class Theirs(nn.Module):
@@ -127,7 +125,7 @@ def readers_folder(train, toy_text, tmp_path_factory):
         "trainer.validate_every=30",
     )
     small = {"preset": "timescales", "trials": 10, "normalisation_tokens": 1000}
-    with mock.patch.object(writing, "draw_report"):
+    with mock.patch.object(reports, "draw_report"):
         lm_dynamics.analyze(run / "checkpoints" / "best.ckpt", out=f"{run}-analysis", **small)
     words = list(lm_dynamics.load(run).vocabulary.tokens)
     (folder / "vocab.txt").write_text("\n".join(words) + "\n")

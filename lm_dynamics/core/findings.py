@@ -19,6 +19,7 @@ WHAT_UNITS_DO = "What do units do?"
 class Lead(IntEnum):
     """How much a finding deserves one of the few places at the top of a report."""
 
+    FIRST = -1  # a rare result, which opens its answer
     NEEDED = 0  # a positive result, or what the user asked for
     USUAL = 1
     SPARE = 2

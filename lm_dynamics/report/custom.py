@@ -1,31 +1,40 @@
 """What users' own code measured: the metrics of their probes, and the tables of their stages."""
 
+from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.core.metrics import CUSTOM, family_of
+from lm_dynamics.core.findings import Finding, Lead
+from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import CurveKey, Tables
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import Listing, Plot, Section
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import custom_tables, plain
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import at_step, draw_curve, step_axis
+from lm_dynamics.report.drawing import (
+    at_step,
+    control_keys,
+    draw_curves,
+    facets,
+    metric_rows,
+    step_axis,
+)
 from lm_dynamics.report.wording import MISSING, capitalised, count, counted, figures, layer_name
 
-_MOST_QUOTED = 6
+_MOST_QUOTED, _MOST_LEADING = 6, 2
 _MOST_ROWS = 50
 _LONGEST_CELL = 200
 
 
-def own_curves(results: Tables) -> dict[str, list[CurveKey]]:
+def own_curves(results: Tables, built_in: Container[str]) -> dict[str, list[CurveKey]]:
     """The curves of each metric that is not built in."""
     curves: dict[str, list[CurveKey]] = {}
     for key in results.metric_curves:
-        if family_of(key[0]) == CUSTOM:
+        if key[0] not in built_in:
             curves.setdefault(key[0], []).append(key)
     return curves
 
@@ -36,45 +45,57 @@ def curve_name(key: CurveKey) -> str:
     return ", ".join(part for part in parts if part)
 
 
-@plot(
-    "Your metrics over training",
-    "One panel for each metric. Broken lines are the probe's own controls.",
-)
-def own_probes(results: Tables) -> Figure | None:
-    if not (metrics := own_curves(results)):
-        return None
+def _rows(built_in: Container[str], results: Tables) -> pd.DataFrame:
+    return metric_rows(results, *own_curves(results, built_in))
+
+
+def _draw(rows: pd.DataFrame, labels: Tables) -> Figure:
+    keys = [
+        ("", None if pd.isna(n) else n, group, "")
+        for n, group in zip(rows["layer"], rows["group"], strict=True)
+    ]
+    rows = rows.assign(curve=list(map(curve_name, keys)))
     # One legend serves all panels, so a layer and group keep their colour throughout.
-    series = list(dict.fromkeys(key[1:3] for keys in metrics.values() for key in keys))
-    figure, axes = look.panels(len(metrics), size=(4.6 if len(metrics) == 1 else 2.6, 1.6))
-    for ax, (metric, keys) in zip(axes, metrics.items(), strict=True):
-        for key in keys:
-            shade = look.colour(series.index(key[1:3]))
-            draw_curve(ax, results.metric_curves[key], shade, key[3], label=curve_name(key))
+    colours = {name: look.colour(n) for n, name in enumerate(rows["curve"].unique())}
+    figure, panels = facets(
+        rows, "metric", size=(4.6 if rows["metric"].nunique() == 1 else 2.6, 1.6)
+    )
+    for ax, metric, curves in panels:
+        draw_curves(ax, curves, "curve", colours.__getitem__)
+        control_keys(ax, [control for control in curves["control"].unique() if control])
         ax.set(title=metric, ylabel="Value")
         ax.yaxis.set_major_formatter(look.short)
-        step_axis(ax, results)
+        step_axis(ax, labels)
     return look.with_legend(figure)
 
 
-def findings(results: Tables) -> list[str]:
-    sentences = []
-    for metric, keys in own_curves(results).items():
+def _findings(built_in: Container[str], results: Tables) -> Iterator[Finding]:
+    for number, (metric, keys) in enumerate(own_curves(results, built_in).items()):
         step = max(results.metric_curves[key].index[-1] for key in keys)
-        values = [
-            figures(results.metric_curves[key][step])
-            + (f" ({name})" if (name := curve_name(key)) else "")
-            for key in keys
-            if step in results.metric_curves[key]
-        ]
+        last = {curve_name(key): results.metric_curves[key].get(step) for key in keys}
+        last = {name: value for name, value in last.items() if value is not None}
+        values = [figures(value) + f" ({name})" * bool(name) for name, value in last.items()]
         more = f" and {len(values) - _MOST_QUOTED} more" if len(values) > _MOST_QUOTED else ""
-        sentences.append(
-            f"{capitalised(at_step(results, step))}, {metric} is "
-            f"{', '.join(values[:_MOST_QUOTED])}{more}."
-        )
-    return sentences
+        when, quoted = capitalised(at_step(results, step)), ", ".join(values[:_MOST_QUOTED])
+        lead = Lead.SPARE if number < _MOST_LEADING else None
+        first = next(iter(last.values()))
+        yield Finding(f"{when}, {metric} is {quoted}{more}.", metric, first, step=step, lead=lead)
 
 
-PROBES = Section("Your probes", [own_probes], findings, kinds=("training", "analysis"))
+def probes_section(built_in: Container[str]) -> Section[Tables]:
+    """On the metrics that are not among the `built_in` ones."""
+    reading = "One panel for each metric. Broken lines are the probe's own controls."
+    return Section(
+        "Your probes",
+        [
+            Plot(
+                "own_probes", "Your metrics over training", reading, partial(_rows, built_in), _draw
+            )
+        ],
+        partial(_findings, built_in),
+        question="What did your probes find?",
+        kinds=("training", "analysis"),
+    )
 
 
 def _cell(value: Any) -> str:
@@ -111,9 +132,8 @@ def _listing(results: Tables, table: Table) -> Listing:
 
 def tables_section(results: Tables) -> Section[Tables]:
     """It is drawn from the declarations in summary.json, so no user's code is imported."""
-    tables = [table for table in custom_tables(results.fact() or {}) if table in results]
+    tables = [table for table in custom_tables(results.get(SUMMARY, {})) if table in results]
     return Section(
         "Your tables",
-        findings=lambda _: [f"{table.file}: {table.about}" for table in tables],
         listings=[partial(_listing, table=table) for table in tables],
     )

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import Files, write_table
-from lm_dynamics.pipeline.analysis import Analysis, imported
+from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
+from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report import custom, training
 from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
@@ -41,7 +42,7 @@ def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]
         ("timeline", timeline_section([training.SECTION, *(s for _, s in sections)], results)),
         *sections,
         *stored_sections(results),
-        ("custom", custom.PROBES),
+        ("custom", custom.probes_section(metric_families(analyses))),
         ("custom", custom.tables_section(results)),
     ]
     shown = [
@@ -80,6 +81,7 @@ def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
 def _frame(contents: Contents[Tables], folder: Path) -> Frame:
     results, (paragraph, references) = contents.subject, contents.methods()
     about = results.about
+    skipped = (results.record(ProbeSummary) or ProbeSummary()).skipped.values()
     said = [*about.warnings, *(section.absent for _, section in contents.sections)]
     machine = about.model_dump(include={"device", "precision", "data_hash"}, exclude_none=True)
     return Frame(
@@ -87,7 +89,7 @@ def _frame(contents: Contents[Tables], folder: Path) -> Frame:
         subtitle=_about_model(results),
         warnings=about.warnings,
         commands=[about.command] if about.command else [],
-        notes=[note for note in about.notes if not any(note in each for each in said)],
+        notes=[note for note in (*about.notes, *skipped) if not any(note in each for each in said)],
         records={
             "Settings": flattened(results.config),
             "Versions and hardware": about.versions | machine,

@@ -37,6 +37,13 @@ def test_every_command_of_the_manual_is_understood(stored, command):
         assert status == 0, (match[0], errors)
 
 
+def test_the_tutorial_still_merges_two_tables_on_step_layer_and_unit(stored):
+    results = lm_dynamics.Results.read("analysis")
+    assert ".merge(results.features_over_training)" in "".join(code("tutorial.md", "pycon"))
+    shared = results.over_training.columns.intersection(results.features_over_training.columns)
+    assert list(shared) == ["step", "layer", "unit"]
+
+
 @pytest.mark.slow
 def test_the_examples_run(stored, monkeypatch):
     monkeypatch.chdir("programs")
