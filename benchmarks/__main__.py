@@ -62,16 +62,16 @@ class Bench:
             )
 
     def map(self):
-        found = alone("timescale_map.run", self.data)
-        row("curves and fits", found["seconds"], found["baseline_seconds"], "150x")
-        print(f"  {found['share_of_matrix_rate']:.0%} of the matrix-multiply rate")
-        print(f"  the curves differ by at most {found['largest_difference']:.1e}")
+        timings = alone("timescale_map.run", self.data)
+        row("curves and fits", timings["seconds"], timings["baseline_seconds"], "150x")
+        print(f"  {timings['share_of_matrix_rate']:.0%} of the matrix-multiply rate")
+        print(f"  the curves differ by at most {timings['largest_difference']:.1e}")
 
     def transformer(self):
-        found = alone("transformer_map.run", self.data)
-        row("distilgpt2's curves and fits", found["seconds"], found["baseline_seconds"], "3x")
-        print(f"  {found['share_of_matrix_rate']:.0%} of the matrix-multiply rate (target 70%)")
-        print(f"  the curves differ by at most {found['largest_difference']:.1e}")
+        timings = alone("transformer_map.run", self.data)
+        row("distilgpt2's curves and fits", timings["seconds"], timings["baseline_seconds"], "3x")
+        print(f"  {timings['share_of_matrix_rate']:.0%} of the matrix-multiply rate (target 70%)")
+        print(f"  the curves differ by at most {timings['largest_difference']:.1e}")
 
     def _steps(self, name, baseline, overrides, steps, target):
         for precision in self.precisions:
@@ -82,7 +82,9 @@ class Bench:
                 for _ in range(self.rounds)
             ]
             row(f"{name}, {precision}", *map(median, zip(*pairs, strict=True)), target)
-            print(f"  by round: {', '.join(f'{theirs / own:.2f}x' for own, theirs in pairs)}")
+            print(
+                f"  by round: {', '.join(f'{theirs / seconds:.2f}x' for seconds, theirs in pairs)}"
+            )
 
     def _to_perplexity(self, race, precision, overrides):
         chosen = [f"experiment={race.experiment}", self.wikitext, f"trainer.precision={precision}"]

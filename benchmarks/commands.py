@@ -51,8 +51,8 @@ class Side:
     def analysis(self):
         save_large_model(model := self.folder / "large.pt")
         vocabulary = self.data / "published" / "gulordava_vocab.txt"
-        given = f"checkpoint={model}", f"vocab={vocabulary}", f"text={self.data / NOVEL}"
-        return self._run("analyze.py", "large", *given)
+        overrides = f"checkpoint={model}", f"vocab={vocabulary}", f"text={self.data / NOVEL}"
+        return self._run("analyze.py", "large", *overrides)
 
     def demo(self):
         """What `make run` does after the install."""
@@ -71,11 +71,13 @@ class Side:
 
     def _run(self, script, out, *overrides):
         path = os.pathsep.join(map(str, [self.code, SAMPLE]))
-        own = {"PYTHONPATH": path, "LM_DYNAMICS_CACHE": str(self.folder / "cache")}
+        variables = {"PYTHONPATH": path, "LM_DYNAMICS_CACHE": str(self.folder / "cache")}
         command = [sys.executable, self.code / script, *overrides, f"out={self.folder / out}"]
         with (log := self.folder / f"{out}.log").open("wb") as file:
             start = perf_counter()
-            process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | own)
+            process = subprocess.Popen(
+                command, stdout=file, stderr=file, env=os.environ | variables
+            )
             _, status, usage = os.wait4(process.pid, 0)
             seconds, process.returncode = perf_counter() - start, status
         if status:

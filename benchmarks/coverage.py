@@ -36,13 +36,13 @@ def run(checkpoint, text, repeats=50, trials=100):
         units = with_intervals(fit_units(curves, plan), curves, plan)
         inside = truth.between(units["ci_low"], units["ci_high"])
         covered.append(np.where(units["ci_low"].notna(), inside, np.nan))
-    found = {"model": repr(model), "population": size, "trials": trials, "repeats": repeats}
+    summary = {"model": repr(model), "population": size, "trials": trials, "repeats": repeats}
     for name, (low, high) in BANDS.items():
         if (band := truth.between(low, high, inclusive="left")).any():
             shares = np.nanmean(np.array(covered)[:, band], axis=1)
             error = shares.std(ddof=1) / np.sqrt(repeats)
-            found[name] = {"units": int(band.sum()), "coverage": shares.mean(), "error": error}
-    return found
+            summary[name] = {"units": int(band.sum()), "coverage": shares.mean(), "error": error}
+    return summary
 
 
 if __name__ == "__main__":

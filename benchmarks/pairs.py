@@ -18,11 +18,12 @@ from torch import nn
 import lm_dynamics
 from benchmarks.__main__ import row
 from benchmarks.timescale_map import DATA, random_model, timed
-from lm_dynamics.analyses.effects.sweep import Sample, sweep
+from lm_dynamics.analyses.effects.sweep import SweptPairs, sweep
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.hardware import describe_device
-from lm_dynamics.models.pairs import PairSet, Silencing
+from lm_dynamics.models.pairs import PairSet
+from lm_dynamics.models.units import holding
 from lm_dynamics.text.pairs import read_pairs
 
 WIDTH = 650
@@ -34,8 +35,8 @@ def some(path, step):
     return [pair._asdict() for pair in read_pairs(path)[::step]]
 
 
-def agree(found, expected):
-    difference = float(np.abs(np.asarray(found) - np.asarray(expected)).max())
+def agree(scores, expected):
+    difference = float(np.abs(np.asarray(scores) - np.asarray(expected)).max())
     print(f"  the scores differ by at most {difference:.1e}")
     if not difference <= 1e-4:
         raise AssertionError("the baseline computes something else")
@@ -71,28 +72,28 @@ def scoring(data):
         "BLiMP, every 12th pair": some(data / "pairs" / "blimp", 12),
     }
     for name, pairs in sets.items():
-        found, ours = timed(lambda pairs=pairs: lm_dynamics.minimal_pairs(model, pairs))
+        scores, ours = timed(lambda pairs=pairs: lm_dynamics.minimal_pairs(model, pairs))
         scored = PairSet.read(pairs, model).scored
         step = len(scored) // 40
         rows = [torch.from_numpy(ids) for pair in scored[::step] for ids in pair.rows]
         expected, seconds = timed(lambda rows=rows: [one_sentence(model.network, r) for r in rows])
         row(f"{name}, {len(scored):,} pairs", ours, seconds * 2 * len(scored) / len(rows), "10x")
-        agree(found[["good", "bad"]].dropna().to_numpy()[::step].ravel(), expected)
+        agree(scores[["good", "bad"]].dropna().to_numpy()[::step].ravel(), expected)
 
 
 def unit_sweep(data):
     model = random_model(data, WIDTH)
     network, pairs = model.network, PairSet.read(data / "pairs" / "lakretz" / "nounpp.txt", model)
-    sample = Sample.of(pairs.scored, np.random.default_rng(0)).first(150)
+    sample = SweptPairs.of(pairs.scored, np.random.default_rng(0)).first(150)
     sites = [site for site in network.outputs if site.layer >= 0]
-    units = {site: list(range(WIDTH)) for site in sites}
-    table, ours = timed(lambda: sweep(network, sample, units, Silencing({}), 0.1))
+    units = {network.space(site): list(range(WIDTH)) for site in sites}
+    table, ours = timed(lambda: sweep(network, sample, units, holding, 0.1, clear=()))
     ids = torch.from_numpy(np.array(sample.rows)).flatten(0, 1).T
     expected, seconds = timed(lambda: [one_unit(network, ids, site.layer, 7) for site in sites])
     row(f"{2 * WIDTH:,} units on {len(sample.rows)} pairs", ours, seconds * WIDTH, "30x")
     intact = margins(network, sample.rows).mean()
-    found = table.query("unit == 7").groupby("layer")["margin_change"].mean() + intact
-    agree(found, [float((each[::2] - each[1::2]).mean()) for each in expected])
+    scores = table.query("unit == 7").groupby("layer")["margin_change"].mean() + intact
+    agree(scores, [float((each[::2] - each[1::2]).mean()) for each in expected])
 
 
 def minicons(data):
@@ -110,17 +111,17 @@ def minicons(data):
         summed = {"reduction": lambda x: x.sum(0).item(), "bos_token": True}
         return [score for batch in batches for score in theirs.sequence_score(batch, **summed)]
 
-    found, ours = timed(lambda: lm_dynamics.minimal_pairs(model, pairs))
+    scores, ours = timed(lambda: lm_dynamics.minimal_pairs(model, pairs))
     by_size = {size: timed(lambda size=size: in_batches(size)) for size in BATCH_SIZES}
-    print("minicons:", ", ".join(f"{own[1]:.1f} s by {size}" for size, own in by_size.items()))
+    print("minicons:", ", ".join(f"{each[1]:.1f} s by {size}" for size, each in by_size.items()))
     size = min(by_size, key=lambda size: by_size[size][1])
     row(f"distilgpt2, {len(pairs)} pairs; minicons by {size}", ours, by_size[size][1], "1x")
-    agree(found[["good", "bad"]].to_numpy().ravel(), by_size[size][0])
+    agree(scores[["good", "bad"]].to_numpy().ravel(), by_size[size][0])
     tokens = theirs.token_score(sentences[:32], surprisal=True, base_two=True, bos_token=True)
     bits = []
-    for own in tokens:
-        starts = [n for n, (token, _) in enumerate(own) if n == 1 or token.startswith("Ġ")]
-        bits += np.add.reduceat([value for _, value in own], starts).tolist()
+    for each in tokens:
+        starts = [n for n, (token, _) in enumerate(each) if n == 1 or token.startswith("Ġ")]
+        bits += np.add.reduceat([value for _, value in each], starts).tolist()
     agree(model.surprisal(sentences[:32], boundary=False)["surprisal"], bits)
 
 

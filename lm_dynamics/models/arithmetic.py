@@ -50,10 +50,10 @@ def _has_onednn() -> bool:
     """Those two operators are private, so they are used only if they give a known answer."""
     x = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
     try:
-        found = [_onednn_linear(x, weight, x[:, 1].clone()) for weight in (x, _pack(x))]
+        products = [_onednn_linear(x, weight, x[:, 1].clone()) for weight in (x, _pack(x))]
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return all(each.tolist() == [[6, 18], [15, 54]] for each in found)
+    return all(each.tolist() == [[6, 18], [15, 54]] for each in products)
 
 
 class FastProducts(TorchFunctionMode):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from lm_dynamics.models import prediction, surprisal
 from lm_dynamics.models.arithmetic import own_products
 from lm_dynamics.models.protocol import Network, checked_units, gathered
 from lm_dynamics.models.settings import Sampling
+from lm_dynamics.models.units import holding
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
@@ -28,6 +30,7 @@ class Origin:
     tokens: int | None = None  # how many it had trained on
     data_hash: str | None = None
     seed: int | None = None  # of its training
+    data: dict[str, Any] | None = None  # the `data` settings that split its corpus, less the path
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,8 +74,8 @@ class LanguageModel:
         `silenced` lists, by layer, units whose output is held at 0 at every step. A word that
         the vocabulary lacks is read and scored as the unknown token, with a warning.
         """
-        ablation = checked_units(self.network, silenced)
-        return self.network.score([self._ids(tokens)], ablate=[ablation])[0, 1:].cpu().numpy()
+        held = holding([checked_units(self.network, silenced)])
+        return self.network.score([self._ids(tokens)], interventions=held)[0, 1:].cpu().numpy()
 
     @own_products()
     def states(self, tokens: Sequence[str]) -> list[dict[str, NDArray[np.float32]]]:
@@ -97,8 +100,8 @@ class LanguageModel:
         the model's sentence start. Sentences and their words count from 0. A subword model's value
         includes that the word ends there; `boundary=False` gives the plain sum over its tokens.
         """
-        ablation = checked_units(self.network, silenced)
-        return surprisal.word_surprisals(self.network, self.codec, sentences, ablation, boundary)
+        units = checked_units(self.network, silenced)
+        return surprisal.word_surprisals(self.network, self.codec, sentences, units, boundary)
 
     def perplexity(self, text: str | Path) -> float:
         """For each of this model's tokens, over a string or anything that `data.path` takes."""

@@ -68,20 +68,20 @@ def windows(first: int, length: int, size: int) -> list[tuple[int, int]]:
 def next_token(network: Network, codec: Codec, prompt: str) -> "pd.Series[float]":
     logits = _predictor(network, codec)(_ids_of_prompt(codec, prompt))
     tokens = pd.Index(codec.vocabulary.tokens, name="token")
-    found = pd.Series(_softmax(logits[: len(tokens)]), tokens, name="probability")
-    return found.sort_values(ascending=False, kind="stable")
+    probabilities = pd.Series(_softmax(logits[: len(tokens)]), tokens, name="probability")
+    return probabilities.sort_values(ascending=False, kind="stable")
 
 
 def generate(network: Network, codec: Codec, prompt: str, sampling: Sampling) -> str:
     predict, rng = _predictor(network, codec), np.random.default_rng(sampling.seed)
-    given, drawn = _ids_of_prompt(codec, prompt), list[int]()
+    prompt_ids, drawn = _ids_of_prompt(codec, prompt), list[int]()
     for _ in range(sampling.tokens):
-        logits = predict(drawn[-1:] or given)[: len(codec.vocabulary)]
+        logits = predict(drawn[-1:] or prompt_ids)[: len(codec.vocabulary)]
         if sampling.temperature:
             drawn.append(int(rng.choice(len(logits), p=_softmax(logits, sampling.temperature))))
         else:
             drawn.append(int(logits.argmax()))
-    return _continued(codec, prompt, given, drawn)
+    return _continued(codec, prompt, prompt_ids, drawn)
 
 
 def _predictor(network: Network, codec: Codec) -> Callable[[Ids], NDArray[np.float64]]:
@@ -180,10 +180,12 @@ def _as_written(codec: Codec, text: str) -> NDArray[np.int64]:
     return codec.vocabulary.encode(token for token, _ in codec.tokenizer.located(text))
 
 
-def _continued(codec: Codec, prompt: str, given: Ids, drawn: Sequence[int]) -> str:
+def _continued(codec: Codec, prompt: str, prompt_ids: Ids, drawn: Sequence[int]) -> str:
     tokenizer, decode = codec.tokenizer, codec.vocabulary.decode
     if isinstance(tokenizer, SubwordTokenizer):
-        before, whole = (tokenizer.detokenize(decode(ids)) for ids in (given, [*given, *drawn]))
+        before, whole = (
+            tokenizer.detokenize(decode(ids)) for ids in (prompt_ids, [*prompt_ids, *drawn])
+        )
         return prompt + whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
     parts = [prompt]
     for token in decode(drawn):

@@ -19,11 +19,10 @@ from torch import Tensor, nn
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.trees import Tree
+from lm_dynamics.models.units import Intervention, Units, UnitSpace
 
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
-Ablation = Mapping[int, Sequence[int]]
-"""By layer, the units whose output is silenced."""
 
 
 class Site(NamedTuple):
@@ -42,23 +41,6 @@ class Chunk(NamedTuple):
     rows: Tensor  # (n,)
     positions: Tensor  # (n,)
     values: dict[Site, Tensor]  # (n, width)
-
-
-class Hold(NamedTuple):
-    """Units of one site that are held at given values in a `Tree`, in several variants at once."""
-
-    site: Site
-    units: Tensor  # (variants, width): 1 for a unit that is held, 0 for one that is free
-    nodes: Tensor  # (variants, nodes): whether they are held at that node
-    values: Tensor  # (nodes, width)
-
-    def applied(self, x: Tensor, variants: Tensor, nodes: Tensor) -> Tensor:
-        """`variants` and `nodes` broadcast to the leading axes of `x`, and say what each entry is.
-
-        Gradients reach `units`, so one backward pass estimates the effect of holding each.
-        """
-        share = self.units[variants] * self.nodes[variants, nodes, None]
-        return torch.lerp(x, self.values[nodes], share)
 
 
 @dataclass(frozen=True)
@@ -157,15 +139,12 @@ class Network(nn.Module, ABC):
         rows: Rows,
         at: Rows | None = None,
         prefix: Ids = (),
-        ablate: Sequence[Ablation] | None = None,
-        held: Mapping[Site, Tensor] | None = None,
+        interventions: Sequence[Intervention] = (),
     ) -> Tensor:
         """Each token's natural log-probability given those before it: (rows, longest row).
 
         The positions `at` of each row are scored, by default all but the first. The rest are NaN.
-        `ablate` has an entry for each row. Its units are those of a layer's output, held at 0,
-        unless `held` names that layer's `ablated_site` with a value for each of its units. The
-        prefix is read intact.
+        Each of the `interventions` has a variant for each row. The prefix is read intact.
         """
 
     def continuations(
@@ -185,13 +164,15 @@ class Network(nn.Module, ABC):
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
 
-    def read_tree(self, tree: Tree, wanted: Tensor, holds: Sequence[Hold] = ()) -> Iterator[Tensor]:
+    def read_tree(
+        self, tree: Tree, wanted: Tensor, interventions: Sequence[Intervention] = ()
+    ) -> Iterator[Tensor]:
         """The top output at the `wanted` nodes, a few variants at a time: (variants, nodes, width).
 
-        With no `holds` there is one variant. The caller turns on `measuring`, and may want
+        With no `interventions` there is one variant. The caller turns on `measuring`, and may want
         gradients. This one reads whole rows and holds nothing; a kind of model may do better.
         """
-        if holds:
+        if interventions:
             raise CheckpointError(
                 f"a {self.kind} cannot hold its units while it reads minimal pairs.\n"
                 "Give its class a `read_tree` method that can."
@@ -226,6 +207,10 @@ class Network(nn.Module, ABC):
         copied = self.untrained(seed=0).cpu()
         copied.load_state_dict(self.state_dict())
         return copied
+
+    def space(self, site: Site) -> UnitSpace:
+        """The units of a site: by default, one for each dimension."""
+        return UnitSpace(site, self.sites[site])
 
     def ablated_site(self, mapped: Site) -> Site:
         """Where the units of a mapped site are ablated: by default, at their layer's output."""
@@ -279,10 +264,8 @@ def checksum_of_weights(network: Network, start: int = 0) -> int:
     return start
 
 
-def checked_units(
-    network: Network, units: Mapping[int, Iterable[int]] | None
-) -> dict[int, list[int]]:
-    """A user's units by layer, if they all exist."""
+def checked_units(network: Network, units: Mapping[int, Iterable[int]] | None) -> Units:
+    """A user's units by layer, if they all exist, as those of the layers' outputs."""
     widths = network.widths
     try:
         listed = {layer: list(some) for layer, some in (units or {}).items()}
@@ -296,7 +279,7 @@ def checked_units(
                 f"units {some} of layer {layer} do not all exist: the widths are {widths}.\n"
                 "Count layers and units from 0."
             )
-    return listed
+    return {network.space(s): listed[s.layer] for s in network.outputs if listed.get(s.layer)}
 
 
 def chosen_positions(rows: Rows, at: Rows | None, first: int) -> Tensor:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.models.protocol import Network, Site
+from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.activity import Activity, measure_activity
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.text.codec import Codec, EncodedText
@@ -33,7 +34,7 @@ class Text:
     plan: Plan
     start: NDArray[np.int64]  # the model's start token, if it has one
     lead: "Text | None" = None  # another text, whose warm-up this one is read after
-    _activities: WeakKeyDictionary[Network, dict[Site, Activity]] = field(
+    _activities: WeakKeyDictionary[Network, dict[UnitSpace, Activity]] = field(
         default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
     )
 
@@ -62,20 +63,23 @@ class Text:
         count = ceil(wanted / min(_SAMPLE_PASSAGE, self.plan.longest_row or wanted))
         return self.passages(count, wanted // count, "normalisation")
 
-    def activity(self, network: Network, sites: Sequence[Site]) -> dict[Site, Activity]:
-        """Of these sites on the `sample`. A network's site is measured once, for all stages."""
+    def activity(self, network: Network, spaces: Sequence[UnitSpace]) -> dict[UnitSpace, Activity]:
+        """Of these spaces on the `sample`. Each is measured once for a network, for all stages."""
+        if spaces and isinstance(spaces[0], Site):  # SHIM
+            return {s: self.activity(network, [network.space(s)])[network.space(s)] for s in spaces}
         measured = self._activities.setdefault(network, {})
-        if any(site not in measured for site in sites):
+        if any(space not in measured for space in spaces):
             # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.
             mapped = [site for site in network.sites if site.name == self.plan.state]
-            usual = dict.fromkeys([*sites, *mapped, *map(network.ablated_site, mapped)])
-            missing = [site for site in usual if site not in measured]
+            usual = map(network.space, [*mapped, *map(network.ablated_site, mapped)])
+            missing = [space for space in (*spaces, *usual) if space not in measured]
             measured |= measure_activity(network, self.sample, self.warmup, missing)
-        return {site: measured[site] for site in sites}
+        return {space: measured[space] for space in spaces}
 
     def dead(self, network: Network, site: Site) -> NDArray[np.bool_]:
         """Whether each unit of `site` is constant on this text. No null may count such a unit."""
-        return self.activity(network, [site])[site].dead
+        space = network.space(site)
+        return self.activity(network, [space])[space].dead
 
     def passages(self, count: int, length: int, purpose: str) -> Passages:
         """Up to `count` passages in random order. Each starts a sentence, and none overlap."""

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +10,14 @@ import torch
 from torch import nn
 
 import lm_dynamics
+from lm_dynamics.analyses.timescales.curves import calibrate_spaces, measure_curves
 from lm_dynamics.models.contrasts import margins
-from lm_dynamics.models.pairs import PairSet, Silencing
-from lm_dynamics.models.protocol import Network, Site, gathered
+from lm_dynamics.models.pairs import PairSet, holding_at_means
+from lm_dynamics.models.patching import find_donors, patched
+from lm_dynamics.models.protocol import Network, Site, checked_units, gathered
+from lm_dynamics.models.units import Directions, Intervention, UnitSpace, holding
+from lm_dynamics.pipeline.activity import measure_activity
+from lm_dynamics.pipeline.trials import Trial
 from tests.conftest import LITTLE_FUNCTION
 
 SMALL = {
@@ -44,16 +50,15 @@ class LayerNormLSTM(lm_dynamics.Cell):
         return (o.sigmoid() * self.cell_norm(cell).tanh(), cell), {"forget": f.sigmoid()}
 
 
-def recurrent_reading(network, ids, silenced, intact):
+def recurrent_reading(network, ids, edit, intact):
     """One token a call, through PyTorch's own module where the cell has one."""
     states = [[torch.zeros(1, c.width) for _ in c.state_names] for c in network.cells]
     outputs, logits = {layer: [] for layer in range(-1, len(states))}, []
     for time, token in enumerate(ids):
         outputs[-1].append(x := network.embedding.weight[token][None])
         for layer, (cell, state) in enumerate(zip(network.cells, states, strict=True)):
-            units = silenced.get(layer, []) if time >= intact else []
-            state[0] = state[0].clone()
-            state[0][:, units] = 0
+            if time == intact:  # the starting state
+                state[0] = edit(layer, -1, state[0][0])[None]
             if (narrowing := cell.narrowing) is not None:  # a plain LSTM of low rank
                 ih, hh, *biases, _ = cell.rnn.all_weights[0]
                 state[:] = torch.lstm_cell(x, state, ih, hh @ narrowing, *biases)
@@ -63,14 +68,15 @@ def recurrent_reading(network, ids, silenced, intact):
                 state[:] = [part[0] for part in (after if len(state) == 2 else [after])]
             else:
                 state[:] = cell.step(cell.project(x), tuple(state))[0]
-            state[0][:, units] = 0
+            if time >= intact:
+                state[0] = edit(layer, time - intact, state[0][0])[None]
             outputs[layer].append(state[0])
             x = state[0] if narrowing is None else state[0] @ narrowing.T
         logits.append(network.decoder(x))
     return {layer: torch.cat(xs) for layer, xs in outputs.items()}, torch.cat(logits)
 
 
-def plain_reading(network, ids, silenced, intact):
+def plain_reading(network, ids, edit, intact):
     """One forward pass of `transformers`, with the blocks found by their usual names."""
     base, outputs = network.model.base_model, {}
     blocks = base.h if network.kind == "gpt2" else base.layers
@@ -78,7 +84,8 @@ def plain_reading(network, ids, silenced, intact):
     def watch(layer, block, inputs, output):
         outputs.setdefault(-1, inputs[0][0])
         outputs[layer] = (output if isinstance(output, torch.Tensor) else output[0])[0]
-        outputs[layer][intact:, silenced.get(layer, [])] = 0
+        for position, x in enumerate(outputs[layer][intact:]):
+            x.copy_(edit(layer, position, x))
 
     with ExitStack() as stack:
         for layer, block in enumerate(blocks):
@@ -87,11 +94,18 @@ def plain_reading(network, ids, silenced, intact):
 
 
 @torch.no_grad()
-def slowly(network, row, prefix=(), silenced=None):
-    """Each layer's output after each token of `row`, and the scores of all but the first."""
+def slowly(network, row, prefix=(), silenced=None, edit=None):
+    """Each layer's output after each token of `row`, and the scores of all but the first.
+
+    `edit(layer, position, x)` gives what takes the place of an output.
+    """
+
+    def silence(layer, position, x):
+        return x.index_fill(0, torch.tensor((silenced or {}).get(layer, []), dtype=int), 0)
+
     ids = [*prefix, *row]
     reading = recurrent_reading if network.kind in RECURRENT else plain_reading
-    outputs, logits = reading(network, ids, silenced or {}, len(prefix))
+    outputs, logits = reading(network, ids, edit or silence, len(prefix))
     scores = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]]
     return {layer: x[len(prefix) :] for layer, x in outputs.items()}, scores[len(prefix) :]
 
@@ -142,7 +156,8 @@ def test_chosen_positions_are_those_of_the_whole_reading_at_every_site(model):
 def test_each_row_is_scored_with_its_own_units_silenced(model, prefix):
     first, second = random_rows(9, 5)
     rows, ablate = [first, first, second, first], [{}, {0: [1, 2]}, {1: [0]}, {0: [3], 1: [4, 7]}]
-    found = model.network.score(rows, prefix=prefix, ablate=ablate)
+    held = holding([checked_units(model.network, units) for units in ablate])
+    found = model.network.score(rows, prefix=prefix, interventions=held)
     for scores, row, silenced in zip(found, rows, ablate, strict=True):
         close(scores[1 : len(row)], slowly(model.network, row, prefix, silenced)[1])
         assert scores[0].isnan()
@@ -226,7 +241,7 @@ def test_units_that_are_swept_side_by_side_give_the_margins_of_each_alone(
     network, units = model.network, [0, 3, 5, 6, 7]
     rows = [pair.rows for pair in PairSet.read(PAIRS, model).pairs]
     site = network.ablated_site(Site(layer, network.state_names[-1]))
-    found = margins(network, rows, Silencing({}).of(network, [{site: [u]} for u in units]))
+    found = margins(network, rows, holding([{network.space(site): [u]} for u in units]))
     for number in (1, 4):
         expected = -np.diff(slow_totals(model, {layer: [units[number]]}))[:, 0]
         np.testing.assert_allclose(found[number], expected, atol=1e-4, rtol=0)
@@ -239,13 +254,125 @@ def test_patching_every_unit_of_the_top_layer_gives_the_donors_answer(model):
     found = lm_dynamics.patch_pairs(model, pairs, {1: range(model.network.widths[1])})
     assert found.word.tolist() == ["The", "old", "farmer"] * 2
     assert found.patched[3] == pytest.approx(found.margin[3], abs=1e-4)  # the same "The"
-    for donor, patched in zip(donors, found.query("position == -1").patched, strict=True):
+    for donor, margin in zip(donors, found.query("position == -1").patched, strict=True):
         start, expected = len(ids_of(model, "The old farmer")), []
         for sentence in sentences:  # the donor predicts the first token, and no later one
             own = ids_of(model, sentence)
             first = slowly(model.network, [*ids_of(model, donor), own[start]])[1][-1]
             expected.append(float(first + slowly(model.network, own)[1][start:].sum()))
-        assert patched == pytest.approx(expected[0] - expected[1], abs=1e-4)
+        assert margin == pytest.approx(expected[0] - expected[1], abs=1e-4)
+
+
+class Plain:
+    """A space's units the long way: as rows of a square basis, which is solved for each change."""
+
+    def __init__(self, network, layer, kind):
+        site, width = network.outputs[layer + 1], network.widths[layer]
+        self.layer, self.basis = layer, torch.eye(width).double()
+        self.space = UnitSpace(site, width // 2, size=2)
+        if kind == "directions":  # five oblique ones, and then all that is orthogonal to them
+            vectors = torch.randn(5, width, generator=torch.Generator().manual_seed(layer))
+            self.basis = torch.cat([vectors, torch.linalg.svd(vectors).Vh[5:]]).double()
+            self.space = Directions(site, vectors)
+
+    def read(self, outputs):
+        """(tokens, units, size)."""
+        count, size = self.space.count, self.space.size
+        coordinates = outputs[self.layer].double() @ self.basis[: count * size].T
+        return coordinates.float().view(-1, count, size)
+
+    def edit(self, units, value_at):
+        """`value_at(position)` gives all units' coordinates, or None where nothing is held."""
+
+        def edit(layer, position, x):
+            if layer != self.layer or (values := value_at(position)) is None:
+                return x
+            coordinates, size = self.basis @ x.double(), self.space.size
+            for unit in units:
+                coordinates[unit * size : (unit + 1) * size] = values.view(-1, size)[unit]
+            return torch.linalg.solve(self.basis, coordinates).float()
+
+        return edit
+
+
+def over_spaces(test):
+    test = pytest.mark.parametrize("model", ["lstm", "gpt2"], indirect=True)(test)
+    test = pytest.mark.parametrize("kind", ["slices", "directions"])(test)
+    return pytest.mark.parametrize("layer", [0, 1])(test)
+
+
+@over_spaces
+def test_slices_and_directions_are_held_at_a_value_or_at_chosen_positions(model, layer, kind):
+    network, plain, prefix = model.network, Plain(model.network, layer, kind), (5, 9)
+    row, *donors = random_rows(7, 7, 7, 7)
+    variants = [[1], [0, 3], [1]]
+    values = torch.stack([plain.read(slowly(network, each)[0]).flatten(1) for each in donors])
+    where = torch.tensor([[n in at for n in range(7)] for at in ([2, 3], [0, 5], [4])])
+    (everywhere,) = holding([{plain.space: u} for u in variants], {plain.space: values[0, 0]})
+    donated = Intervention(plain.space, everywhere.units, values, where=where)
+    for intervention, value_at in (
+        (everywhere, lambda n, position: values[0, 0]),
+        (donated, lambda n, at: values[n, at] if at >= 0 and where[n, at] else None),
+    ):
+        scores = network.score([row] * 3, None, prefix, [intervention])[:, 1:]
+        for number, units in enumerate(variants):
+            edit = plain.edit(units, partial(value_at, number))
+            close(scores[number], slowly(network, row, prefix, edit=edit)[1])
+        assert (scores - slowly(network, row, prefix)[1]).abs().amax(1).min() > 1e-3
+
+
+@over_spaces
+def test_slices_and_directions_are_swept_at_their_means_and_patched(model, layer, kind):
+    network, plain = model.network, Plain(model.network, layer, kind)
+    pair = {"good": "The old farmer saw a horse", "bad": "The old farmer left"}
+    pair["donor"] = "A young horse"
+    (read,) = pairs = PairSet.read([pair], model).pairs
+    good, bad = (row.tolist() for row in read.rows)
+
+    def margin(edit):
+        first, second = (slowly(network, row, edit=edit)[1].sum() for row in (good, bad))
+        return float(first - second)
+
+    mean, start = plain.read(slowly(network, good)[0])[1:].mean(0), len(model.codec.start)
+    hold = holding_at_means(model, pairs, [plain.space])
+    swept = margins(network, [read.rows], hold([{plain.space: [unit]} for unit in range(3)]))
+    expected = [margin(plain.edit([u], lambda at: mean if at >= start else None)) for u in range(3)]
+    np.testing.assert_allclose(swept[:, 0], expected, atol=2e-4, rtol=0)
+
+    if kind == "directions" or not network.is_recurrent:  # an LSTM's slice has its cell patched too
+        donor = plain.read(slowly(network, ids_of(model, pair["donor"]))[0])[-1]
+        last = len(ids_of(model, "The old farmer")) - 1
+        rows = patched(network, find_donors(model, pairs, pairs), [{plain.space: [0, 2]}])
+        expected = margin(plain.edit([0, 2], lambda at: donor if at == last else None))
+        assert rows.patched.iloc[-1] == pytest.approx(expected, abs=2e-4)
+        assert abs(expected - rows.margin.iloc[-1]) > 1e-3
+
+
+@over_spaces
+def test_slices_and_directions_have_an_activity_and_a_curve(model, layer, kind):
+    network, plain, warmup = model.network, Plain(model.network, layer, kind), [5, 9]
+    passages = np.array(random_rows(12, 12))
+    activity = measure_activity(network, passages, warmup, [plain.space])
+    values = torch.cat([plain.read(slowly(network, row, warmup)[0]) for row in passages.tolist()])
+    deviation = (values - values.mean(0)).square().sum(2).mean(0).sqrt()
+    close(activity[plain.space].mean.float(), values.mean(0).flatten())
+    close(activity[plain.space].deviation.float(), deviation)
+    assert activity[plain.space].dead.tolist() == [False] * plain.space.count
+
+    context, shared, *others = map(tuple, random_rows(4, 3, 4, 4, seed=2))
+    text = SimpleNamespace(warmup=warmup, activity=lambda *_: activity)
+    calibration = calibrate_spaces(network, text, [plain.space])
+    (curves,) = measure_curves(calibration, [Trial(context, shared, tuple(others))], onset=2)
+    true, *rest = (
+        plain.read(slowly(network, c + shared, warmup)[0])[2:] for c in (context, *others)
+    )
+    expected = sum((true - each).norm(dim=2) for each in rest) / 2 / deviation
+    close(torch.from_numpy(curves.difference[0]).T, expected)
+
+
+def test_directions_that_are_not_independent_are_refused():
+    with pytest.raises(ValueError, match="independent"):
+        Directions(Site(0, "hidden"), torch.tensor([[1.0, 2, 0], [2, 4, 0]]))
 
 
 def test_it_is_mapped_and_ablated(model, toy_text):

@@ -11,8 +11,9 @@ import torch
 import lm_dynamics
 from lm_dynamics.core.errors import LMDynamicsError, collected_warnings
 from lm_dynamics.models.contrasts import margins
-from lm_dynamics.models.pairs import PairSet, Silencing
+from lm_dynamics.models.pairs import PairSet
 from lm_dynamics.models.protocol import Site, log_softmax_at
+from lm_dynamics.models.units import holding
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
@@ -82,11 +83,13 @@ def test_neurons_of_a_model_that_caps_its_logits_are_swept_as_they_are_ablated(m
     shape = {"head_dim": 8, "num_key_value_heads": 2, "final_logit_softcapping": 2.0}
     model = lm_dynamics.load(*make_hf("gemma2", **shape))
     network, rows = model.network, PairSet.read([PAIR], model).pairs[0].rows
-    for site in (Site(0, "mlp"), Site(1, "mlp")):
-        held = {site: torch.full((24,), 0.7)}
-        found = margins(network, [rows], Silencing({}, held).of(network, [{site: [4]}, {}]))
+    for space in map(network.space, [Site(0, "mlp"), Site(1, "mlp")]):
+        values = {space: torch.full((24,), 0.7)}
+        found = margins(network, [rows], holding([{space: [4]}, {}], values))
         for margin, units in zip(found[:, 0], ([4], []), strict=True):
-            good, bad = network.score(rows, None, (), [{site.layer: units}] * 2, held).nansum(1)
+            good, bad = network.score(rows, None, (), holding([{space: units}] * 2, values)).nansum(
+                1
+            )
             assert margin == pytest.approx(float(good - bad), abs=1e-4)
 
 

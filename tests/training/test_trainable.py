@@ -76,7 +76,7 @@ class Convolution(Trainable):
             values = {HIDDEN: self._read(rows[number], prefix)[places + 1]}
             yield Chunk(torch.full_like(places, number), places, values)
 
-    def score(self, rows, at=None, prefix=(), ablate=None, held=None):
+    def score(self, rows, at=None, prefix=(), interventions=()):
         wanted = chosen_positions(rows, at, 1)
         scores = torch.full(wanted.shape, torch.nan)
         for number, row in enumerate(rows):

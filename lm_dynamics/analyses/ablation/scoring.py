@@ -1,17 +1,16 @@
 """The change in the true token's probability when some units are silenced, by passage."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import ceil
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.control_groups import Group
 from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import Site
+from lm_dynamics.models.units import UnitSpace, holding
 from lm_dynamics.pipeline.cuts import FULL_STOPS
 from lm_dynamics.pipeline.passages import Passages
 from lm_dynamics.pipeline.stages import Job
@@ -30,10 +29,13 @@ class Scorer:
     All final tokens are scored, and a `share` of the others.
     """
 
-    def __init__(
-        self, job: Job, held: Mapping[Site, torch.Tensor], passages: Passages, share: float
-    ) -> None:
-        self._job, self._held, self.passages = job, held, passages
+    def __init__(self, job: Job, space: UnitSpace, passages: Passages, share: float) -> None:
+        space = job.model.network.space(*space) if isinstance(space, dict) else space  # SHIM
+        self._job, self._space, self.passages = job, space, passages
+        self._means = {}
+        if job.held_at == "mean":
+            activity = job.material.text.activity(job.model.network, [space])
+            self._means[space] = activity[space].mean.float()
         self._weights = token_weights(job.model, passages, share, job.rng("scored tokens"))
         self._at = [np.flatnonzero(row) for row in self._weights["all"]]
         self._scores: dict[Reading, NDArray[np.float64]] = {}
@@ -57,20 +59,19 @@ class Scorer:
                 [self.passages[passage] for passage, _ in some],
                 at,
                 job.material.text.warmup,
-                [{job.plan.layer: units} for _, units in some],
-                self._held,
+                holding([{self._space: units} for _, units in some], self._means),
             )
             for reading, row, places in zip(some, scores.cpu().numpy(), at, strict=True):
                 self._scores[reading] = row[places].astype(np.float64)
 
     def changes(self, readings: Sequence[Reading], tokens: str) -> NDArray[np.float64]:
         """Of each reading, the mean change in probability and in log-probability: (readings, 2)."""
-        found = np.empty((len(readings), 2))
-        for row, (passage, units) in zip(found, readings, strict=True):
+        changes = np.empty((len(readings), 2))
+        for row, (passage, units) in zip(changes, readings, strict=True):
             before, after = self._scores[passage, ()], self._scores[passage, units]
             weights = self._weights[tokens][passage, self._at[passage]]
             row[:] = weights @ (np.exp(after) - np.exp(before)), weights @ (after - before)
-        return found
+        return changes
 
     def mean_log_probability(self, units: Group) -> float:
         """Over all tokens of every passage, with `units` silenced."""

@@ -23,7 +23,8 @@ from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import ReadPair
 from lm_dynamics.models.patching import FURTHEST, find_donors, patched
-from lm_dynamics.models.protocol import Network, Site, gathered
+from lm_dynamics.models.protocol import Network, gathered
+from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 
 _MOST_FOLLOWED = 12  # confirmed units, the most harmful first
@@ -31,7 +32,7 @@ _MOST_PATCHED = 100  # pairs of a condition
 _CONTROL_UNITS = 5
 _FEWEST_PAIRS = 20  # of a condition, for its second half to confirm anything
 
-Followed = dict[tuple[Site, int], list[str]]
+Followed = dict[tuple[UnitSpace, int], list[str]]
 """Some confirmed units, each with the tasks in which it was confirmed."""
 
 
@@ -49,7 +50,7 @@ class Effects(Stage):
 
     def prepare(self, job: Job) -> None:
         self._last, scorer = job, self._pairs.scorer
-        self._whole = sweep.Sample.of(scorer.pairs.scored if scorer else [], job.rng("effects"))
+        self._whole = sweep.SweptPairs.of(scorer.pairs.scored if scorer else [], job.rng("effects"))
         if scorer and not self._whole.cells:
             job.note("No unit was silenced, as no condition has two pairs that can be scored.")
         with job.timed("effects"):
@@ -76,8 +77,8 @@ class Effects(Stage):
     def _sweep(self, job: Job) -> pd.DataFrame:
         network, settings = job.model.network, job.plan.settings_of(EffectSettings)
         self._sample, counts = sweep.affordable(job, self._whole, self._live)
-        held = sweep.silencing(job, self._sample)
-        units = sweep.choose_units(job, self._sample, self._live, counts, held)
+        hold = sweep.silencing(job, self._sample)
+        units = sweep.choose_units(job, self._sample, self._live, counts, hold)
         pairs, offered = len(self._sample.pairs), len(self._whole.pairs)
         swept, existing = sum(counts.values()), sum(map(len, self._live.values()))
         if pairs < offered:
@@ -97,9 +98,9 @@ class Effects(Stage):
                 "is seldom enough to confirm a unit."
             )
         sizes = {"pairs": pairs, "swept_units": swept, "units": existing}
-        job.record(EffectSummary(held_at=job.held_at, site=next(iter(units)).name, **sizes))
+        job.record(EffectSummary(held_at=job.held_at, site=next(iter(units)).site.name, **sizes))
         clear = self._clear_tasks(job)
-        return sweep.sweep(network, self._sample, units, held, settings.effect_drop, clear)
+        return sweep.sweep(network, self._sample, units, hold, settings.effect_drop, clear)
 
     def _clear_tasks(self, job: Job) -> list[str]:
         """Those that are clearly above their control, on all of their pairs."""
@@ -114,12 +115,12 @@ class Effects(Stage):
         above_chance = sample.above_chance(
             intact, job.plan.settings_of(EffectSettings).effect_drop, self._clear_tasks(job)
         )
-        variants = [{site: [unit]} for site, unit in self._followed]
-        silenced = margins(network, sample.rows, sweep.silencing(job, sample).of(network, variants))
+        variants = [{space: [unit]} for space, unit in self._followed]
+        silenced = margins(network, sample.rows, sweep.silencing(job, sample)(variants))
         for cell, both in sample.split(np.vstack([intact, silenced])).items():
             before, *afters = both[:, both.shape[1] // 2 :]
-            for (site, unit), after, whole in zip(self._followed, afters, silenced, strict=True):
-                yield _place(site, unit, cell) | {
+            for (space, unit), after, whole in zip(self._followed, afters, silenced, strict=True):
+                yield _place(space, unit, cell) | {
                     "accuracy": np.mean(after > 0),
                     "change": np.mean(after > 0) - np.mean(before > 0),
                     "margin_change": np.mean(after - before),
@@ -127,7 +128,7 @@ class Effects(Stage):
                     "p": sample.harm_p(cell, intact, whole),
                 }
 
-    def _cells(self) -> Iterator[tuple[sweep.Cell, list[ReadPair], list[tuple[Site, int]]]]:
+    def _cells(self) -> Iterator[tuple[sweep.Cell, list[ReadPair], list[tuple[UnitSpace, int]]]]:
         """Each condition of a task that depends on some units, with its pairs and those units."""
         for cell, pairs in self._sample.cells.items():
             if units := [unit for unit, tasks in self._followed.items() if cell[0] in tasks]:
@@ -137,25 +138,27 @@ class Effects(Stage):
         network = job.model.network
         for cell, pairs, units in self._cells():
             # A unit's gates are the other sites of a recurrent layer.
-            sites = {s: [s] if network.has_positions else _alike(network, s) for s, _ in units}
+            spaces = {s: [s] if network.has_positions else _alike(network, s) for s, _ in units}
             rows = [pair.rows[0] for pair in pairs]
-            read = gathered(network.activations(rows, [s for some in sites.values() for s in some]))
+            traced = {space for some in spaces.values() for space in some}
+            read = gathered(network.activations(rows, [space.site for space in traced]))
+            values = {s: s.by_unit(s.coordinates(read[s.site])).cpu().numpy() for s in traced}
             starts = np.cumsum([0, *map(len, rows)])
             for position, word, having in _positions(pairs, last=0):
                 at = [starts[n] + pairs[n].read_by(pairs[n].fork + position) for n in having]
                 where = {"position": position, "word": word, "sentences": len(at)}
                 for swept, unit in units:
-                    for site in sites[swept]:
-                        mean, low, high = estimate(read[site][at, unit].cpu().numpy())
-                        trace = {"site": site.name, "mean": mean, "ci_low": low, "ci_high": high}
-                        yield _place(swept, unit, cell) | where | trace
+                    for space in spaces[swept]:
+                        mean, low, high = estimate(values[space][at, unit])
+                        trace = {"mean": mean, "ci_low": low, "ci_high": high}
+                        yield _place(swept, unit, cell) | where | {"site": space.site.name} | trace
 
     def _patches(self, job: Job, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
         confirmed, rng, controls = table[table["confirmed"]], job.rng("patched units"), []
-        for site in sorted({site for site, _ in self._followed}):
-            taken = confirmed.loc[confirmed["layer"] == site.layer, "unit"]
-            free = np.setdiff1d(self._live[site], taken)
-            controls += [(site, int(unit)) for unit in rng.permutation(free)[:_CONTROL_UNITS]]
+        for space in sorted({space for space, _ in self._followed}, key=lambda s: s.site):
+            taken = confirmed.loc[confirmed["layer"] == space.site.layer, "unit"]
+            free = np.setdiff1d(self._live[space], taken)
+            controls += [(space, int(unit)) for unit in rng.permutation(free)[:_CONTROL_UNITS]]
         for cell, pairs, units in self._cells():
             held_out = pairs[len(pairs) // 2 :]
             among = [pair for pair in self._whole.pairs if pair.pair.task == cell[0]]
@@ -166,12 +169,12 @@ class Effects(Stage):
             rows = rows[rows["margin"] > 0]
             for position, word, _ in _positions(pairs, last=-1):
                 here = rows[rows["position"] == position]
-                for number, (site, unit) in enumerate(units if len(here) else []):
+                for number, (space, unit) in enumerate(units if len(here) else []):
                     trials = here[here["variant"] == number]
-                    others = [n for n, each in enumerate(variants) if each[0] == site]
+                    others = [n for n, each in enumerate(variants) if each[0] == space]
                     others = [n for n in others if n >= len(units)]
                     flipped, low, high = map(float, wilson(trials["flipped"].sum(), len(trials)))
-                    yield _place(site, unit, cell) | {
+                    yield _place(space, unit, cell) | {
                         "position": position,
                         "word": word,
                         "pairs": len(trials),
@@ -184,10 +187,10 @@ class Effects(Stage):
 
 
 def _followed(job: Job, table: pd.DataFrame) -> Followed:
-    sites, followed = sweep.swept_sites(job), Followed()
+    spaces, followed = sweep.swept_spaces(job), Followed()
     confirmed = table[table["confirmed"]].sort_values("change", kind="stable")
     for row in confirmed.to_dict("records"):
-        followed.setdefault((sites[row["layer"]], row["unit"]), []).append(row["task"])
+        followed.setdefault((spaces[row["layer"]], row["unit"]), []).append(row["task"])
     if len(followed) > _MOST_FOLLOWED:
         job.note(
             f"Of the {len(followed):,} confirmed units, the {_MOST_FOLLOWED} with the largest "
@@ -196,10 +199,12 @@ def _followed(job: Job, table: pd.DataFrame) -> Followed:
     return dict(list(followed.items())[:_MOST_FOLLOWED])
 
 
-def _alike(network: Network, swept: Site) -> list[Site]:
-    """The sites of a layer that have a value for each of its units."""
-    alike = [site for site, width in network.sites.items() if width == network.sites[swept]]
-    return [site for site in alike if site.layer == swept.layer and site.name != "projected"]
+def _alike(network: Network, swept: UnitSpace) -> list[UnitSpace]:
+    """`swept`, and the other sites of its layer that have a value for each of its units."""
+    layer = swept.site.layer
+    sites = [site for site in network.sites if site.layer == layer and site.name != "projected"]
+    spaces = [space for space in map(network.space, sites) if space.count == swept.count]
+    return spaces if swept in spaces else [swept]
 
 
 def _positions(pairs: list[ReadPair], last: int) -> Iterator[tuple[int, str, list[int]]]:
@@ -214,8 +219,8 @@ def _positions(pairs: list[ReadPair], last: int) -> Iterator[tuple[int, str, lis
             yield position, shown.good.words[shown.fork + position], having
 
 
-def _place(site: Site, unit: int, cell: sweep.Cell) -> dict[str, Any]:
-    return {"layer": site.layer, "unit": unit, "task": cell[0], "condition": cell[1]}
+def _place(space: UnitSpace, unit: int, cell: sweep.Cell) -> dict[str, Any]:
+    return {"layer": space.site.layer, "unit": unit, "task": cell[0], "condition": cell[1]}
 
 
 def stages(job: Job) -> Iterator[Stage]:

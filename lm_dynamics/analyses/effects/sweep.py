@@ -12,15 +12,17 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from lm_dynamics.analyses.effects.settings import EffectSettings
 from lm_dynamics.analyses.pairs.probe import design_of
 from lm_dynamics.measures import effects
 from lm_dynamics.measures.preference import Design
 from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.models.arithmetic import measuring
-from lm_dynamics.models.contrasts import Contrast, Rows, batches, margins
-from lm_dynamics.models.pairs import ReadPair, Silencing
+from lm_dynamics.models.contrasts import PairTree, Rows, batches, margins
+from lm_dynamics.models.pairs import ReadPair, holding_at_means
 from lm_dynamics.models.protocol import Network, Site, readout_of
 from lm_dynamics.models.trees import Index
+from lm_dynamics.models.units import Holding, UnitSpace, holding
 from lm_dynamics.pipeline.stages import Job
 
 log = logging.getLogger(__name__)
@@ -32,11 +34,11 @@ _SCREENED_TOKENS = 1024  # at once, since all their activations are kept for the
 
 Cell = tuple[str, str]
 """A task and one of its conditions."""
-Units = dict[Site, list[int]]
+SweptUnits = dict[UnitSpace, list[int]]
 
 
 @dataclass(frozen=True)
-class Sample:
+class SweptPairs:
     """Different pairs of each condition, in random order. The first half of each chooses units."""
 
     cells: dict[Cell, list[ReadPair]]
@@ -47,17 +49,15 @@ class Sample:
         for pair in pairs:  # one that came twice could be in both halves
             key = tuple(row.tobytes() for row in pair.rows)
             distinct[pair.pair.task, pair.pair.condition].setdefault(key, pair)
-        cells = {cell: list(own.values()) for cell, own in distinct.items() if len(own) > 1}
-        return cls(
-            {cell: [own[n] for n in rng.permutation(len(own))] for cell, own in cells.items()}
-        )
+        cells = {cell: list(some.values()) for cell, some in distinct.items() if len(some) > 1}
+        return cls({c: [some[n] for n in rng.permutation(len(some))] for c, some in cells.items()})
 
     def first(self, count: int) -> Self:
-        return type(self)({cell: own[:count] for cell, own in self.cells.items()})
+        return type(self)({cell: pairs[:count] for cell, pairs in self.cells.items()})
 
     @property
     def pairs(self) -> list[ReadPair]:
-        return [pair for own in self.cells.values() for pair in own]
+        return [pair for pairs in self.cells.values() for pair in pairs]
 
     @property
     def rows(self) -> list[Rows]:
@@ -65,7 +65,7 @@ class Sample:
 
     def split(self, values: NDArray[Any]) -> dict[Cell, NDArray[Any]]:
         """(..., pairs), by condition."""
-        ends = np.cumsum([len(own) for own in self.cells.values()])
+        ends = np.cumsum([len(pairs) for pairs in self.cells.values()])
         return dict(zip(self.cells, np.split(values, ends[:-1], axis=-1), strict=True))
 
     def above_chance(
@@ -98,156 +98,169 @@ class Sample:
     def _held_out(self) -> dict[str, tuple[list[int], Design]]:
         """By task, the places of the pairs that confirm, and their design."""
         pairs, places = self.pairs, defaultdict[str, list[int]](list)
-        for (task, _), own in self._places.items():
-            places[task] += own[len(own) // 2 :].tolist()
-        return {task: (own, design_of([pairs[n] for n in own])) for task, own in places.items()}
+        for (task, _), numbers in self._places.items():
+            places[task] += numbers[len(numbers) // 2 :].tolist()
+        return {
+            task: (numbers, design_of([pairs[n] for n in numbers]))
+            for task, numbers in places.items()
+        }
 
 
-def swept_sites(job: Job) -> list[Site]:
+def swept_spaces(job: Job) -> list[UnitSpace]:
     network = job.model.network
-    return [network.ablated_site(Site(n, job.plan.state)) for n in range(len(network.widths))]
+    mapped = [Site(layer, job.plan.state) for layer in range(len(network.widths))]
+    return [network.space(network.ablated_site(site)) for site in mapped]
 
 
-def live_units(job: Job, sample: Sample) -> Units:
-    """Of each swept site that has any. Dead units would make any live one stand out.
+def live_units(job: Job, sample: SweptPairs) -> SweptUnits:
+    """Of each swept space that has any. Dead units would make any live one stand out.
 
     A unit that the text leaves dead may still answer to the words of the pairs.
     """
-    network, live = job.model.network, Units()
+    network, live = job.model.network, SweptUnits()
     rows = [pair.rows[0] for pair in sample.first(_FEWEST_PAIRS).pairs]
-    for site in swept_sites(job):
-        if (dead := job.material.text.dead(network, site)).any():
-            dead = dead & ~_tells_apart(network, rows, site)
+    for space in swept_spaces(job):
+        if (dead := job.material.text.activity(network, [space])[space].dead).any():
+            dead = dead & ~_tells_apart(network, rows, space)
         if not dead.all():
-            live[site] = np.flatnonzero(~dead).tolist()
+            live[space] = np.flatnonzero(~dead).tolist()
     return live
 
 
-def _tells_apart(network: Network, rows: list[Index], site: Site) -> NDArray[np.bool_]:
+def _tells_apart(network: Network, rows: list[Index], space: UnitSpace) -> NDArray[np.bool_]:
     """Whether each unit differs between the rows after as many tokens."""
-    low = torch.full((max(map(len, rows)), network.sites[site]), torch.inf)
+    low = torch.full((max(map(len, rows)), space.count * space.size), torch.inf)
     high = -low
     for first in range(0, len(rows), _FEWEST_PAIRS):
-        for chunk in network.activations(rows[first : first + _FEWEST_PAIRS], [site]):
-            values = chunk.values[site].cpu()
+        for chunk in network.activations(rows[first : first + _FEWEST_PAIRS], [space.site]):
+            values = space.coordinates(chunk.values[space.site]).cpu()
             at = chunk.positions.cpu()[:, None].expand_as(values)
             low = low.scatter_reduce(0, at, values, "amin")
             high = high.scatter_reduce(0, at, values, "amax")
-    return ((high - low).amax(0) > _FAINTEST_DIFFERENCE).numpy()
+    return (space.by_unit((high - low).amax(0)) > _FAINTEST_DIFFERENCE).numpy()
 
 
-def silencing(job: Job, sample: Sample) -> Silencing:
+def silencing(job: Job, sample: SweptPairs) -> Holding:
     if job.held_at == "zero":
-        return Silencing({})
-    return Silencing.at_means(job.model, sample.pairs, swept_sites(job))
+        return holding
+    return holding_at_means(job.model, sample.pairs, swept_spaces(job))
 
 
-def affordable(job: Job, whole: Sample, live: Units) -> tuple[Sample, dict[Site, int]]:
-    """The pairs that are swept, and how many units of each site."""
-    settings, network = job.plan.settings, job.model.network
-    widths = {site: len(units) for site, units in live.items()}
+def affordable(
+    job: Job, whole: SweptPairs, live: SweptUnits
+) -> tuple[SweptPairs, dict[UnitSpace, int]]:
+    """The pairs that are swept, and how many units of each space."""
+    settings, network = job.plan.settings_of(EffectSettings), job.model.network
+    widths = {space: len(units) for space, units in live.items()}
     left = 1e12 * (settings.effect_budget or np.inf)
     count = min(settings.effect_pairs, max(map(len, whole.cells.values())))
     while True:
         sample = whole.first(count)
         costs = _costs(network, sample.rows, list(widths))
-        excess = sum(costs[site] * width for site, width in widths.items()) / left
+        excess = sum(costs[space] * width for space, width in widths.items()) / left
         if excess <= 1:
             return sample, widths
         if count <= _FEWEST_PAIRS:
             break
         count = max(_FEWEST_PAIRS, int(0.95 * count / excess))
-    counts: dict[Site, int] = {}
-    for site in sorted(widths, key=costs.__getitem__):  # what a cheap layer leaves goes to the rest
+    counts: dict[UnitSpace, int] = {}
+    for space in sorted(
+        widths, key=costs.__getitem__
+    ):  # what a cheap layer leaves goes to the rest
         share = left / (len(widths) - len(counts))
-        counts[site] = min(widths[site], max(_FEWEST_UNITS, int(share / costs[site])))
-        left -= counts[site] * costs[site]
-    return sample, {site: counts[site] for site in widths}
+        counts[space] = min(widths[space], max(_FEWEST_UNITS, int(share / costs[space])))
+        left -= counts[space] * costs[space]
+    return sample, {space: counts[space] for space in widths}
 
 
-def _costs(network: Network, rows: list[Rows], sites: list[Site]) -> dict[Site, float]:
-    """About how many operations it takes to silence one unit of each site: two for each weight."""
+def _costs(network: Network, rows: list[Rows], spaces: list[UnitSpace]) -> dict[UnitSpace, float]:
+    """About how many operations it takes to silence one unit of each space: two for each weight."""
     decoder, layers = readout_of(network).decoder.weight, len(network.widths)
     inner = sum(w.numel() for w in network.parameters() if w.ndim and len(w) != len(decoder))
     tokens = softmaxes = 0
     for batch in batches(rows):
-        contrast = Contrast([rows[number] for number in batch])
-        tree, softmaxes = contrast.tree, softmaxes + contrast.softmaxes
+        some = PairTree([rows[number] for number in batch])
+        tree, softmaxes = some.tree, softmaxes + some.softmaxes
         tokens += sum(map(len, tree.branches[0])) if network.has_positions else len(tree)
     decoding = softmaxes * decoder.numel() + 100 * len(rows) * decoder.shape[1]
     # A recurrent layer's own step is run again, and so is a block whose MLP is silenced.
-    own = {
-        site: 0.5 if not network.has_positions else site not in network.outputs for site in sites
-    }
-    above = {site: (layers - 1 - site.layer + own[site]) / layers for site in sites}
-    return {site: 2 * (tokens * inner * above[site] + decoding) for site in sites}
+    above = {}
+    for space in spaces:
+        rerun = space.site not in network.outputs if network.has_positions else 0.5
+        above[space] = (layers - 1 - space.site.layer + rerun) / layers
+    return {space: 2 * (tokens * inner * above[space] + decoding) for space in spaces}
 
 
 def choose_units(
-    job: Job, sample: Sample, live: Units, counts: dict[Site, int], held: Silencing
-) -> Units:
+    job: Job, sample: SweptPairs, live: SweptUnits, counts: dict[UnitSpace, int], hold: Holding
+) -> SweptUnits:
     """All units if they can be afforded. If not, half by their likely harm and half at random."""
     network = job.model.network
-    if all(count == len(live[site]) for site, count in counts.items()):
+    if all(count == len(live[space]) for space, count in counts.items()):
         return live
     rng, chosen = job.rng("swept units"), {}
-    for site, harm in likely_harm(network, sample, list(counts), held).items():
-        order = np.array(live[site])[np.argsort(-harm[live[site]], kind="stable")]
-        likeliest = counts[site] // 2
-        others = rng.choice(order[likeliest:], counts[site] - likeliest, replace=False)
-        chosen[site] = sorted([*order[:likeliest].tolist(), *others.tolist()])
+    for space, harm in likely_harm(network, sample, list(counts), hold).items():
+        order = np.array(live[space])[np.argsort(-harm[live[space]], kind="stable")]
+        likeliest = counts[space] // 2
+        others = rng.choice(order[likeliest:], counts[space] - likeliest, replace=False)
+        chosen[space] = sorted([*order[:likeliest].tolist(), *others.tolist()])
     return chosen
 
 
 def likely_harm(
-    network: Network, sample: Sample, sites: list[Site], held: Silencing
-) -> dict[Site, NDArray[np.float64]]:
+    network: Network, sample: SweptPairs, spaces: list[UnitSpace], hold: Holding
+) -> dict[UnitSpace, NDArray[np.float64]]:
     """To first order, how far silencing each unit lowers the mean margin of its worst condition.
 
     Only the pairs that choose units are read, so that the others can still confirm them.
     """
-    worst = {site: np.full(network.sites[site], -np.inf) for site in sites}
+    worst = {space: np.full(space.count, -np.inf) for space in spaces}
     with torch.inference_mode(False), measuring(network), torch.enable_grad():
-        probe = held.of(network, [dict.fromkeys(sites, ())])
-        shares = [probe.units[site].requires_grad_() for site in sites]
+        probe = hold([dict.fromkeys(spaces, ())])
+        shares = [each.units.requires_grad_() for each in probe]
         for pairs in sample.cells.values():
             rows = [pair.rows for pair in pairs[: len(pairs) // 2]]
-            harm = {site: np.zeros(network.sites[site]) for site in sites}
+            harm = {space: np.zeros(space.count) for space in spaces}
             for batch in batches(rows, _SCREENED_TOKENS):
-                contrast = Contrast([rows[number] for number in batch])
-                good, bad = contrast.scores(network, probe(contrast.tree)).sum((0, 1))
+                good, bad = PairTree([rows[n] for n in batch]).scores(network, probe).sum((0, 1))
                 if good.requires_grad:  # not if each pair's sentences are read alike
                     slopes = torch.autograd.grad((bad - good) / len(rows), shares)
-                    for site, slope in zip(sites, slopes, strict=True):
-                        harm[site] += slope[0].cpu().numpy()
-            worst = {site: np.maximum(worst[site], harm[site]) for site in sites}
+                    for space, slope in zip(spaces, slopes, strict=True):
+                        harm[space] += slope[0].numpy()
+            worst = {space: np.maximum(worst[space], harm[space]) for space in spaces}
     return worst
 
 
 def sweep(
     network: Network,
-    sample: Sample,
-    units: Units,
-    held: Silencing,
+    sample: SweptPairs,
+    units: SweptUnits,
+    hold: Holding,
     drop: float,
     clear: Collection[str],
 ) -> pd.DataFrame:
-    """The rows of unit_effects.csv. Units are chosen only in the `clear` tasks."""
+    """The rows of unit_effects.csv. SweptUnits are chosen only in the `clear` tasks."""
     intact = margins(network, sample.rows)[0]
     above_chance = sample.above_chance(intact, drop, clear)
     before, tables = sample.split(intact), []
-    for site, own in units.items():
-        log.info("Silencing %d units of layer %d on %d pairs", len(own), site.layer, len(intact))
-        silenced = margins(network, sample.rows, held.of(network, [{site: [u]} for u in own]))
+    for space, numbers in units.items():
+        log.info(
+            "Silencing %d units of layer %d on %d pairs",
+            len(numbers),
+            space.site.layer,
+            len(intact),
+        )
+        silenced = margins(network, sample.rows, hold([{space: [u]} for u in numbers]))
         for cell, after in sample.split(silenced).items():
-            place = {"layer": site.layer, "unit": own, "task": cell[0], "condition": cell[1]}
-            columns, p = (
-                _effects(before[cell], after, above_chance[cell], drop),
-                np.full(len(own), np.nan),
-            )
-            p[columns["chosen"]] = [
-                sample.harm_p(cell, intact, x) for x in silenced[columns["chosen"]]
-            ]
+            place = {
+                "layer": space.site.layer,
+                "unit": numbers,
+                "task": cell[0],
+                "condition": cell[1],
+            }
+            columns = _effects(before[cell], after, above_chance[cell], drop)
+            chosen, p = columns["chosen"], np.full(len(numbers), np.nan)
+            p[chosen] = [sample.harm_p(cell, intact, x) for x in silenced[chosen]]
             tables.append(pd.DataFrame(place | columns | {"p": p}))
     table = pd.concat(tables).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
     table.loc[table["chosen"], "p"] = effects.holm(table.loc[table["chosen"], "p"].to_numpy())

@@ -86,16 +86,18 @@ class Sample:
         # Two words may end in one token. It is read for the first, and copied for the others.
         stride = int(lasts.max()) + 1
         keys = (lasts + stride * np.arange(PASSAGES)[:, None]).ravel()
-        found = {site: torch.empty(len(keys), network.sites[site]) for site in sites}
+        spaces = {site: network.space(site) for site in sites}
+        states = {site: torch.empty(len(keys), space.count) for site, space in spaces.items()}
         rows, at = [each.ids for each in self.encoded], [np.unique(each) for each in lasts]
         for chunk in network.activations(rows, sites, at, model.codec.start):
             read = (chunk.rows * stride + chunk.positions).cpu().numpy()
-            for site, x in chunk.values.items():
-                found[site][np.searchsorted(keys, read)] = x.cpu()
+            for site, space in spaces.items():
+                values = space.by_unit(space.coordinates(chunk.values[site]))
+                states[site][np.searchsorted(keys, read)] = values.cpu()
         repeats = np.flatnonzero(np.diff(keys) == 0) + 1
-        for x in found.values():
+        for x in states.values():
             x[repeats] = x[np.searchsorted(keys, keys[repeats])]
-        return found
+        return states
 
 
 def _spread(allowed: Indices, length: int, words: int) -> Indices | None:

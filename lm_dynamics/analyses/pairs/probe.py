@@ -14,7 +14,7 @@ from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.effects import wilson
 from lm_dynamics.measures.preference import Choice, Design
 from lm_dynamics.models.arithmetic import measuring
-from lm_dynamics.models.contrasts import Contrast, margins
+from lm_dynamics.models.contrasts import PairTree, margins
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.pairs import PairSet, ReadPair, TooFewWordsError
 from lm_dynamics.models.protocol import Network, readout_of
@@ -70,7 +70,7 @@ class PairScorer:
 def _unigram_margins(network: Network, pairs: Sequence[ReadPair]) -> NDArray[np.float64]:
     """The pairs' margins if the model gave its mean logits over their sentences at every token."""
     some = pairs[:: -(-len(pairs) // _UNIGRAM_PAIRS)]
-    tree = Contrast([pair.rows for pair in some]).tree
+    tree = PairTree([pair.rows for pair in some]).tree
     nodes = torch.arange(0, len(tree), -(-len(tree) // _UNIGRAM_CONTEXTS), device=network.device)
     with measuring(network):
         (tops,) = network.read_tree(tree, nodes)

@@ -11,6 +11,7 @@ from torch import Tensor
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, Site, gathered
+from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.activity import ROUNDING
 from lm_dynamics.pipeline.passages import Text
 from lm_dynamics.pipeline.trials import Tokens, Trial
@@ -22,18 +23,20 @@ _INTACT_VALUES, _FEW_INTACT_VALUES = 2**24, 2**21
 
 @dataclass(frozen=True)
 class Calibration:
-    """The scale of each mapped unit on a text. Dicts are by site, and their tensors (width,)."""
+    """The scale of each mapped unit on a text. Each layer has one site."""
 
     network: Network
     warmup: Ids
-    mean: dict[Site, Tensor]
-    deviation: dict[Site, Tensor]  # 0 for a dead unit
+    spaces: dict[Site, UnitSpace]
+    mean: dict[Site, Tensor]  # (coordinates,)
+    deviation: dict[Site, Tensor]  # (units,), and 0 for a dead unit
     gate_timescales: NDArray[np.float64]  # of all layers' units, in order
 
-    def z_scores(self, site: Site, values: Tensor) -> Tensor:
-        """A dead unit is always 0."""
-        deviation = self.deviation[site]
-        return (values - self.mean[site]).mul_(torch.where(deviation > 0, 1 / deviation, 0.0))
+    def z_scores(self, site: Site, x: Tensor) -> Tensor:
+        """The coordinates of the site's activations `x`. A dead unit's are always 0."""
+        space, deviation = self.spaces[site], self.deviation[site]
+        scale = space.by_coordinate(torch.where(deviation > 0, 1 / deviation, 0.0))
+        return (space.coordinates(x) - self.mean[site]).mul_(scale)
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,20 @@ class Curves:
 
 def calibrate(network: Network, text: Text, state: str) -> Calibration:
     """The scale of the site `state` of every layer, and its memory gate, on the text's sample."""
-    sites, gates = ([s for s in network.sites if s.name == n] for n in (state, network.memory_gate))
-    activity, means, deviations = text.activity(network, sites + gates), {}, {}
-    for site in sites:
-        mean, deviation, dead = activity[site]
+    spaces, gates = (
+        [network.space(site) for site in network.sites if site.name == name]
+        for name in (state, network.memory_gate)
+    )
+    return calibrate_spaces(network, text, spaces, gates)
+
+
+def calibrate_spaces(
+    network: Network, text: Text, spaces: Sequence[UnitSpace], gates: Sequence[UnitSpace] = ()
+) -> Calibration:
+    activity, means, deviations = text.activity(network, [*spaces, *gates]), {}, {}
+    by_site = {space.site: space for space in spaces}
+    for site, space in by_site.items():
+        mean, deviation, dead = activity[space]
         if not deviation.isfinite().all():
             raise DataError(
                 "this model's states overflow on the text, so its units have no timescales.\n"
@@ -65,11 +78,11 @@ def calibrate(network: Network, text: Text, state: str) -> Calibration:
             )
         deviation = deviation.masked_fill(torch.as_tensor(dead, device=deviation.device), 0)
         means[site], deviations[site] = (x.float().to(network.device) for x in (mean, deviation))
-    timescales = np.full(sum(network.sites[site] for site in sites), np.nan)
+    timescales = np.full(sum(space.count for space in spaces), np.nan)
     if gates:  # Mahto et al.'s -1 / ln(mean gate)
         by_gate = -1 / torch.cat([activity[gate].mean for gate in gates]).log()
         timescales = torch.where(by_gate.isfinite(), by_gate, torch.nan).cpu().numpy()
-    return Calibration(network, text.warmup, means, deviations, timescales)
+    return Calibration(network, text.warmup, by_site, means, deviations, timescales)
 
 
 def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
@@ -90,8 +103,8 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
     firsts = range(0, len(trials), size)
     for first in with_progress(firsts, len(firsts), "Reading the trials"):
         part = slice(first, first + size)
-        for whole, found in zip(curves, _curves(calibration, trials[part], onset), strict=True):
-            whole.difference[part], whole.correlation[part] = found.difference, found.correlation
+        for whole, some in zip(curves, _curves(calibration, trials[part], onset), strict=True):
+            whole.difference[part], whole.correlation[part] = some.difference, some.correlation
     return curves
 
 
@@ -111,13 +124,16 @@ def _check_positions(calibration: Calibration, trials: Sequence[Trial]) -> None:
 
 
 def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
-    network, sites = calibration.network, list(calibration.mean)
+    network, spaces, sites = calibration.network, calibration.spaces, list(calibration.spaces)
     shape = (onset + len(trials[0].shared), len(trials))
 
     def read(contexts: Sequence[Sequence[Tokens]]) -> Iterator[tuple[Site, Tensor, Tensor]]:
         """Given each trial's contexts: z-scores, and their flat places in (positions, trials)."""
-        numbers = [number for number, own in enumerate(contexts) for _ in own]
-        rows = [context for own in contexts for context in own], [trials[n].shared for n in numbers]
+        numbers = [number for number, some in enumerate(contexts) for _ in some]
+        rows = (
+            [context for some in contexts for context in some],
+            [trials[n].shared for n in numbers],
+        )
         trial = torch.tensor(numbers, device=network.device)
         for chunk in network.continuations(*rows, sites, onset, calibration.warmup):
             places = (chunk.positions + onset) * len(trials) + trial[chunk.rows]
@@ -128,13 +144,14 @@ def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> li
     }
     for site, places, z in read([(trial.context,) for trial in trials]):
         intact[site][places] = z
-    difference = {site: torch.zeros_like(z) for site, z in intact.items()}
+    difference = {site: z.new_zeros(len(z), spaces[site].count) for site, z in intact.items()}
     correlation = {site: z.new_zeros(len(z)) for site, z in intact.items()}
-    live = {s: slice(None) if d.all() else d > 0 for s, d in calibration.deviation.items()}
+    deviations = {s: spaces[s].by_coordinate(d) for s, d in calibration.deviation.items()}
+    live = {s: slice(None) if d.all() else d > 0 for s, d in deviations.items()}
     for site, places, z in read([trial.random_contexts for trial in trials]):
         true = intact[site].index_select(0, places)
         correlation[site].index_add_(0, places, _pearson(true[:, live[site]], z[:, live[site]]))
-        difference[site].index_add_(0, places, true.sub_(z).abs_())
+        difference[site].index_add_(0, places, spaces[site].by_unit(true.sub_(z)).abs_())
     counts = intact[sites[0]].new_tensor([len(trial.random_contexts) for trial in trials])
     return [
         Curves(

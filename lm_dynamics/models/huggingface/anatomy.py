@@ -39,7 +39,7 @@ def hidden(values: Any) -> Any:
     return values[0] if isinstance(values, tuple | list) else values
 
 
-def given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def block_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The hidden states that a module is called with."""
     return args[0] if args else kwargs.get("hidden_states")
 
@@ -51,7 +51,7 @@ def find_anatomy(model: Any) -> Anatomy:
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     with _recording(member for each in lists for member in each) as calls:
         model.base_model(input_ids=ids, use_cache=False)
-    stacks = [found for each in lists if (found := _as_stack(each, calls))]
+    stacks = [stack for each in lists if (stack := _as_stack(each, calls))]
     if not stacks:
         raise CheckpointError(
             "no stack of blocks was found in it, each run once on all the tokens.\n"
@@ -84,23 +84,23 @@ def bypassed(
 @contextmanager
 def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Have a module run `forward` in place of its own."""
-    own = vars(module)
+    attributes = vars(module)
     with ExitStack() as stack:
-        if "forward" in own:
-            stack.callback(own.__setitem__, "forward", own["forward"])
+        if "forward" in attributes:
+            stack.callback(attributes.__setitem__, "forward", attributes["forward"])
         else:
-            stack.callback(own.pop, "forward")
-        own["forward"] = forward
+            stack.callback(attributes.pop, "forward")
+        attributes["forward"] = forward
         yield
 
 
 def _as_stack(members: nn.ModuleList, calls: list[_Call]) -> list[_Call]:
     """The members' calls, if each ran once, in order, and all read and gave one shape."""
-    own = [call for call in calls if any(call.module is member for member in members)]
-    ends = [x for call in own for x in (given(call.args, call.kwargs), hidden(call.output))]
+    stack = [call for call in calls if any(call.module is member for member in members)]
+    ends = [x for call in stack for x in (block_input(call.args, call.kwargs), hidden(call.output))]
     shapes = {x.shape if isinstance(x, Tensor) else () for x in ends}
-    in_order = [call.module for call in own] == list(members) and len(set(members)) == len(own)
-    return own if in_order and [shape[:-1] for shape in shapes] == [(1, _TOKENS)] else []
+    in_order = [call.module for call in stack] == list(members) and len(set(members)) == len(stack)
+    return stack if in_order and [shape[:-1] for shape in shapes] == [(1, _TOKENS)] else []
 
 
 def _refuse_acausal(model: Any, ids: Tensor, top: _Call) -> None:

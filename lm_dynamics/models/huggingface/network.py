@@ -1,7 +1,7 @@
 """A `transformers` model as a `Network`. Hooks read and ablate its own forward pass."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,18 +18,16 @@ from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
 from lm_dynamics.models.huggingface.anatomy import (
     Anatomy,
+    block_input,
     bypassed,
     find_anatomy,
-    given,
     hidden,
     replaced,
 )
 from lm_dynamics.models.huggingface.plain import float_copy
 from lm_dynamics.models.protocol import (
     EMBEDDING,
-    Ablation,
     Chunk,
-    Hold,
     Ids,
     Network,
     Readout,
@@ -39,6 +37,7 @@ from lm_dynamics.models.protocol import (
     readout_of,
 )
 from lm_dynamics.models.trees import Tree, padded
+from lm_dynamics.models.units import Intervention
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
@@ -150,12 +149,12 @@ class HuggingFaceNetwork(Network):
         wanted, start = chosen_positions(rows, at, 0).to(self.device), self._after(prefix, rows)
 
         def read(batch: list[int]) -> Chunk:
-            found = self._forward([rows[row] for row in batch], sites, start)
-            own, length = self._tensor(batch), max(len(rows[row]) for row in batch)
-            row, time = wanted[own, :length].nonzero(as_tuple=True)
+            outputs = self._forward([rows[row] for row in batch], sites, start)
+            numbers, length = self._tensor(batch), max(len(rows[row]) for row in batch)
+            row, time = wanted[numbers, :length].nonzero(as_tuple=True)
             index = row * (len(start.fed) + length) + len(start.fed) + time
-            values = {site: found[site].flatten(0, 1).index_select(0, index) for site in sites}
-            return Chunk(own[row], time, values)
+            values = {site: outputs[site].flatten(0, 1).index_select(0, index) for site in sites}
+            return Chunk(numbers[row], time, values)
 
         yield from self._in_batches(rows, start, read)
 
@@ -164,48 +163,36 @@ class HuggingFaceNetwork(Network):
         rows: Rows,
         at: Rows | None = None,
         prefix: Ids = (),
-        ablate: Sequence[Ablation] | None = None,
-        held: Mapping[Site, Tensor] | None = None,
+        interventions: Sequence[Intervention] = (),
     ) -> Tensor:
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1).to(self.device)
-        ablate, held = ablate or [{}] * len(rows), held or {}
-        sites = {site.layer: site for site in (*self.outputs, *held)}
-        # Rows that differ only in which of the top block's units they ablate are read once.
-        below = [
-            {
-                n: tuple(units)
-                for n, units in each.items()
-                if len(units) and sites[n] != readout.site
-            }
-            for each in ablate
-        ]
+        # Rows that differ only in what is held at the top block's output are read once.
+        at_top = [each for each in interventions if each.space.site == readout.site]
+        below = [each for each in interventions if each.space.site != readout.site]
         copies: dict[Any, list[int]] = {}
         for number, row in enumerate(rows):
-            key = np.asarray(row, np.int64).tobytes(), frozenset(below[number].items())
-            copies.setdefault(key, []).append(number)
+            units = [
+                e.units[number].cpu().numpy().tobytes() if e.is_uniform else number for e in below
+            ]
+            copies.setdefault((np.asarray(row, np.int64).tobytes(), *units), []).append(number)
         groups = list(copies.values())
         distinct = [rows[group[0]] for group in groups]
         scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
 
-        def holding(layer: int, ablations: Sequence[Ablation], first: int) -> Edit:
-            site = sites[layer]
-            mask = torch.zeros(len(ablations), 1, self.sites[site], dtype=torch.bool)
-            for row, ablation in enumerate(ablations):
-                mask[row, 0, list(ablation.get(layer, ()))] = True
-            return partial(_hold, mask.to(self.device), held.get(site, 0.0), first)
-
         def read(batch: list[int]) -> None:
-            own, fed = [below[groups[n][0]] for n in batch], len(start.fed)
-            edits = {sites[layer]: holding(layer, own, fed) for layer in set().union(*own)}
+            firsts, fed = self._tensor([groups[n][0] for n in batch]), len(start.fed)
+            edits = [
+                (each.space.site, partial(_after_prefix, each.of(firsts), fed)) for each in below
+            ]
             tops = self._forward([distinct[n] for n in batch], [readout.site], start, edits)
             for n, top in zip(batch, tops[readout.site], strict=True):
                 for row in groups[n]:
-                    ablated = top
-                    if sites[readout.site.layer] == readout.site:
-                        ablated = holding(readout.site.layer, [ablate[row]], fed)(top[None])[0]
+                    ablated = top[None]
+                    for each in at_top:
+                        ablated = _after_prefix(each.of(self._tensor([row])), fed, ablated)
                     time = wanted[row].nonzero()[:, 0]
                     time = time[time + fed > 0]  # nothing predicts the very first token
-                    pending.append((row, time, ablated[time + fed - 1]))
+                    pending.append((row, time, ablated[0, time + fed - 1]))
                     if sum(len(part[1]) for part in pending) >= _CPU_TOKENS:
                         decode()
             decode()
@@ -214,9 +201,9 @@ class HuggingFaceNetwork(Network):
             """The decoder's weights are read once for many rows."""
             if sum(len(time) for _, time, _ in pending):
                 targets = torch.cat([self._tensor(rows[row])[time] for row, time, _ in pending])
-                found = readout.log_probabilities(torch.cat([x for *_, x in pending]), targets)
+                log_p = readout.log_probabilities(torch.cat([x for *_, x in pending]), targets)
                 numbers = torch.cat([torch.full_like(time, row) for row, time, _ in pending])
-                scores[numbers, torch.cat([time for _, time, _ in pending])] = found
+                scores[numbers, torch.cat([time for _, time, _ in pending])] = log_p
             pending.clear()
 
         pending: list[tuple[int, Tensor, Tensor]] = []
@@ -225,30 +212,40 @@ class HuggingFaceNetwork(Network):
             list(self._in_batches(distinct, start, read))
         return scores
 
-    def read_tree(self, tree: Tree, wanted: Tensor, holds: Sequence[Hold] = ()) -> Iterator[Tensor]:
-        """Each branch is a row for each variant. The blocks below the lowest hold run only once."""
-        if not holds:
+    def read_tree(
+        self, tree: Tree, wanted: Tensor, interventions: Sequence[Intervention] = ()
+    ) -> Iterator[Tensor]:
+        """Each branch is a row for each variant. The blocks below all interventions run once."""
+        if not interventions:
             yield from super().read_tree(tree, wanted)
             return
         top, (paths, owned) = self.outputs[-1], tree.branches
-        skipped = min(hold.site.layer + (hold.site in self.outputs) for hold in holds)
+        sites, depths = [each.space.site for each in interventions], self._tensor(tree.depths)
+        skipped = min(site.layer + (site in self.outputs) for site in sites)
         skipped *= self._can_skip(skipped)
         below = self.at_nodes(tree, self.outputs[skipped])
 
+        def edit(each: Intervention, variants: Tensor, nodes: Tensor) -> Edit:
+            return partial(each.of(variants).applied, positions=depths[nodes], nodes=nodes)
+
         def read(variants: Tensor, tops: Tensor, batch: list[int]) -> None:
-            variant, branches = np.divmod(batch, len(paths))
-            nodes = self._tensor(padded([paths[n] for n in branches], 0))
-            index = {"variants": variants[self._tensor(variant), None], "nodes": nodes}
-            edits = {hold.site: partial(hold.applied, **index) for hold in holds}
+            numbers, branches = np.divmod(batch, len(paths))
+            variant, nodes = (
+                self._tensor(numbers),
+                self._tensor(padded([paths[n] for n in branches], 0)),
+            )
+            edits = [
+                (each.space.site, edit(each, variants[variant], nodes)) for each in interventions
+            ]
             with bypassed(self.model, self.anatomy, below[nodes], skipped):
                 rows = [tree.tokens[paths[n]] for n in branches]
-                found = self._forward(rows, [top], _NO_PREFIX, edits)[top]
+                outputs = self._forward(rows, [top], _NO_PREFIX, edits)[top]
             row, time = self._tensor(padded([owned[n] for n in branches], 0).nonzero())
-            tops[self._tensor(variant)[row], nodes[row, time]] = found[row, time]
+            tops[variant[row], nodes[row, time]] = outputs[row, time]
 
-        for variants in tree.variants(len(holds[0].units), self.device):
-            if [hold.site for hold in holds] == [top] and skipped:
-                yield holds[0].applied(below[wanted], variants[:, None], wanted)
+        for variants in tree.variants(len(interventions[0].units), self.device):
+            if sites == [top] and skipped:
+                yield edit(interventions[0], variants, wanted)(below[wanted])
                 continue
             tops = below.new_zeros(len(variants), *below.shape)
             list(self._in_batches(paths * len(variants), _NO_PREFIX, partial(read, variants, tops)))
@@ -290,7 +287,7 @@ class HuggingFaceNetwork(Network):
         rows: Rows,
         sites: Sequence[Site],
         start: _Prefix,
-        edits: Mapping[Site, Edit] | None = None,
+        edits: Sequence[tuple[Site, Edit]] = (),
     ) -> dict[Site, Tensor]:
         """Each site's (rows, fed prefix + longest row, width), with no later block or decoder run.
 
@@ -299,29 +296,29 @@ class HuggingFaceNetwork(Network):
         ids = np.zeros((len(rows), len(start.fed) + max(map(len, rows))), np.int64)
         for number, row in enumerate(rows):
             ids[number, : len(start.fed) + len(row)] = np.concatenate([start.fed, row])
-        found: dict[Site, Tensor] = {}
+        outputs: dict[Site, Tensor] = {}
 
         def visit(site: Site, x: Tensor) -> Tensor:
             values = x.reshape(*ids.shape, -1)  # some MLPs work on the tokens of all rows as one
-            if edits and site in edits:
-                values = edits[site](values)
+            for edit in (edit for edited, edit in edits if edited == site):
+                values = edit(values)
             if site in sites:
-                found[site] = values
-                if len(found) == len(set(sites)):
+                outputs[site] = values
+                if len(outputs) == len(set(sites)):
                     raise _EnoughError
             return values.reshape(x.shape)
 
         with ExitStack() as stack, suppress(_EnoughError), FastProducts():
-            for site in {*sites, *(edits or ())}:
+            for site in {*sites, *dict(edits)}:
                 stack.enter_context(self._hook(site, partial(visit, site)))
             self.model.base_model(
                 input_ids=self._tensor(ids), use_cache=bool(start.cached), **start.cached
             )
-        return found
+        return outputs
 
     def _hook(self, site: Site, visit: Edit) -> Any:
         def before_first_block(module: nn.Module, args: Any, kwargs: Any) -> None:
-            visit(given(args, kwargs))
+            visit(block_input(args, kwargs))
 
         def after_block(module: nn.Module, args: Any, output: Any) -> Any:
             x = visit(hidden(output))
@@ -353,10 +350,10 @@ class HuggingFaceNetwork(Network):
         short, top = _Prefix(whole.fed[-1:], cached), self.outputs[-1]
         expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
         try:
-            found = self._forward([longest, longest], [top], short)[top]
+            actual = self._forward([longest, longest], [top], short)[top]
         except RuntimeError:  # this model keeps more in its cache than `_shared` provides
             return whole
-        return short if _close(found, expected) else whole
+        return short if _close(actual, expected) else whole
 
     def _check_readout(self) -> None:
         ids, readout = [2, 3, 4, 5], readout_of(self)
@@ -374,10 +371,10 @@ class HuggingFaceNetwork(Network):
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
 
 
-def _hold(mask: Tensor, value: Tensor | float, first: int, x: Tensor) -> Tensor:
-    """From position `first` on, set each row's masked units to `value`. x: (rows, time, width)."""
-    after = torch.arange(x.shape[1], device=x.device)[:, None] >= first
-    return torch.where(mask & after, value, x)
+def _after_prefix(intervention: Intervention, fed: int, x: Tensor) -> Tensor:
+    """The first `fed` tokens stay intact. x: (rows, time, width)."""
+    positions = torch.arange(x.shape[1] - fed, device=x.device)
+    return torch.cat([x[:, :fed], intervention.applied(x[:, fed:], positions)], 1)
 
 
 def _is_key_value(cache: Any) -> bool:
@@ -397,7 +394,7 @@ def _shared(cache: Any) -> Any:
     return cache
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
+def _close(actual: Tensor, expected: Tensor) -> bool:
     """Whether each vector is within rounding of its expected value."""
-    errors = torch.linalg.vector_norm(found - expected, dim=-1)
+    errors = torch.linalg.vector_norm(actual - expected, dim=-1)
     return bool((errors <= 2e-5 * torch.linalg.vector_norm(expected, dim=-1)).all())

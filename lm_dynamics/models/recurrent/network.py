@@ -1,9 +1,9 @@
 """An embedding, a stack of cells and an optional decoder. Inside, time is the first axis."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +16,7 @@ from lm_dynamics.models.arithmetic import measured, measuring, strict_float32
 from lm_dynamics.models.hardware import has_bfloat16
 from lm_dynamics.models.protocol import (
     EMBEDDING,
-    Ablation,
     Chunk,
-    Hold,
     Ids,
     Readout,
     Rows,
@@ -32,6 +30,7 @@ from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
 from lm_dynamics.models.settings import GateActivation, ModelSettings
 from lm_dynamics.models.trainable import Config, Trainable
 from lm_dynamics.models.trees import Tree, padded
+from lm_dynamics.models.units import Intervention
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
 
@@ -133,13 +132,6 @@ class Architecture(Config):
         return ", ".join(parts)
 
 
-class Silenced(NamedTuple):
-    """Which units of one layer's output each row ablates, and the value that each is held at."""
-
-    mask: Tensor  # (batch, width)
-    value: Tensor | float  # (width,)
-
-
 class Pass(NamedTuple):
     """What some layers made of a stretch of tokens."""
 
@@ -219,26 +211,27 @@ class RecurrentNetwork(Trainable):
         projected: bool = False,
         stepwise: bool = False,
         keep: Collection[Site] = (),
-        silenced: Mapping[int, Silenced] | None = None,
+        interventions: Sequence[Intervention] = (),
+        position: int = 0,
         dropout: float = 0.0,
     ) -> Pass:
         """Run one layer for each of `states`, from layer `first` up, on (time, batch, input).
 
         `projected` says that `x` has already been through that layer's `project`. Only `stepwise`
-        can `keep` other sites than the outputs.
+        can `keep` other sites than the outputs. `position` is where in its row `x` begins.
         """
         last, kept = [], dict[Site, Tensor]()
         for layer, state in enumerate(states, first):
-            cell, mask = self.cells[layer], (silenced or {}).get(layer)
+            cell, here = self.cells[layer], _in_layer(interventions, layer)
             output, is_projected = cell.state_names[0], projected and layer == first
             names = {site.name for site in keep if site.layer == layer}
             is_fused = isinstance(cell, FusedCell) and cell.is_fused
-            if is_fused and not (stepwise or is_projected) and mask is None:
+            if is_fused and not (stepwise or is_projected) and not here:
                 x, state = cell(x, state)
                 trace = {output: x}
             else:
                 x = x if is_projected else cell.project(x)
-                trace, state = _unroll(cell, x, state, {output, *names}, mask)
+                trace, state = _unroll(cell, x, state, {output, *names}, here, position)
             kept |= {Site(layer, name): trace[name] for name in names}
             is_top = layer == len(self.cells) - 1  # whose output is passed on by `features`
             x = F.dropout(trace[output] if is_top else cell.passed_on(trace[output]), dropout)
@@ -339,8 +332,7 @@ class RecurrentNetwork(Trainable):
         rows: Rows,
         at: Rows | None = None,
         prefix: Ids = (),
-        ablate: Sequence[Ablation] | None = None,
-        held: Mapping[Site, Tensor] | None = None,
+        interventions: Sequence[Intervention] = (),
     ) -> Tensor:
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1)
         # Ablation reads one row many times over. Its copies go side by side, to share their work.
@@ -355,10 +347,10 @@ class RecurrentNetwork(Trainable):
             for batch in np.array_split(np.argsort(which, kind="stable"), batches):
                 _, firsts, uses = np.unique(np.take(which, batch), True, True)
                 ids = self._padded([rows[row] for row in batch[firsts]])
-                silenced = self._silenced([ablate[r] for r in batch] if ablate else [], held or {})
                 places, used = self._tensor(batch), self._tensor(uses)
+                chosen = [each.of(places) for each in interventions]
                 asked, position = wanted[batch].T.to(self.device), 0
-                for top in self._predicting(ids, used, start, silenced):
+                for top in self._predicting(ids, used, start, chosen):
                     time, row = asked[position : position + len(top)].nonzero(as_tuple=True)
                     if len(row):
                         targets = ids[position + time, used[row]]
@@ -367,8 +359,10 @@ class RecurrentNetwork(Trainable):
                     position += len(top)
         return scores
 
-    def read_tree(self, tree: Tree, wanted: Tensor, holds: Sequence[Hold] = ()) -> Iterator[Tensor]:
-        return read_tree(self.cells, self.embed, tree, wanted, holds)
+    def read_tree(
+        self, tree: Tree, wanted: Tensor, interventions: Sequence[Intervention] = ()
+    ) -> Iterator[Tensor]:
+        return read_tree(self.cells, self.embed, tree, wanted, interventions)
 
     def patched_sites(self, ablated: Site) -> list[Site]:
         return [Site(ablated.layer, name) for name in self.state_names]
@@ -386,37 +380,30 @@ class RecurrentNetwork(Trainable):
         return top_after
 
     def _predicting(
-        self, ids: Tensor, uses: Tensor, start: list[State], silenced: Mapping[int, Silenced]
+        self, ids: Tensor, uses: Tensor, start: list[State], interventions: Sequence[Intervention]
     ) -> Iterator[Tensor]:
         """The top outputs that predict `ids[:, uses]`, some steps at a time: (time, uses, width).
 
         What lies below the lowest ablated layer is the same for all uses of a row, and runs once.
+        Units that are held alike at every position are held in the starting state too.
         """
-        lowest = min(silenced, default=len(self.cells))
-        below = _repeated(start[:lowest], ids.shape[1])
-        above = _repeated(start[lowest:], len(uses))
-        yield _silence(_repeated(start, len(uses))[-1], silenced.get(len(start) - 1))[0][None]
-        window = max(1, (_ABLATED_TOKENS if silenced else _FUSED_TOKENS) // ids.shape[1])
+        lowest = min((each.space.site.layer for each in interventions), default=len(self.cells))
+        uniform = [each for each in interventions if each.is_uniform]
+        states = [
+            _held(self.cells[layer], state, _in_layer(uniform, layer), 0)
+            for layer, state in enumerate(_repeated(start, len(uses)))
+        ]
+        yield states[-1][0][None]
+        below, above, position = _repeated(start[:lowest], ids.shape[1]), states[lowest:], 0
+        window = max(1, (_ABLATED_TOKENS if interventions else _FUSED_TOKENS) // ids.shape[1])
         steps = max(1, _STEPPED_TOKENS // len(uses))
+        run = partial(self.run_layers, projected=True, interventions=interventions)
         for first in range(0, len(ids) - 1, window):
             x, below, _ = self.run_layers(self.embed(ids[:-1][first : first + window]), below)
-            for some in (self.cells[lowest].project(x) if silenced else x).split(steps):
-                top, above, _ = self.run_layers(
-                    some[:, uses], above, lowest, projected=True, silenced=silenced
-                )
+            for some in (self.cells[lowest].project(x) if interventions else x).split(steps):
+                top, above, _ = run(some[:, uses], above, lowest, position=position)
+                position += len(some)
                 yield top
-
-    def _silenced(
-        self, ablate: Sequence[Ablation], held: Mapping[Site, Tensor]
-    ) -> dict[int, Silenced]:
-        """For each layer that any row ablates."""
-        masks, values = {}, {site.layer: value for site, value in held.items()}
-        for layer in {layer for ablation in ablate for layer in ablation}:
-            mask = np.zeros((len(ablate), self.cells[layer].width), dtype=bool)
-            for row, ablation in enumerate(ablate):
-                mask[row, list(ablation.get(layer, ()))] = True
-            masks[layer] = Silenced(torch.from_numpy(mask).to(self.device), values.get(layer, 0.0))
-        return masks
 
     def _after(self, prefix: Ids) -> list[State]:
         """The states of a batch of one."""
@@ -454,13 +441,18 @@ def _joined(first: Tensor, then: nn.Linear | None) -> nn.Linear:
 
 
 def _unroll(
-    cell: Cell, inputs: Tensor, state: State, names: set[str], mask: Silenced | None
+    cell: Cell,
+    inputs: Tensor,
+    state: State,
+    names: set[str],
+    interventions: Sequence[Intervention],
+    first: int,
 ) -> tuple[dict[str, Tensor], State]:
     """Step through projected `inputs`, keeping the states and gates that `names` lists."""
-    state, steps = _silence(state, mask), []
-    for x in inputs:
+    steps = []
+    for position, x in enumerate(inputs, first):
         state, gates = cell.step(x, state)
-        state = _silence(state, mask)
+        state = _held(cell, state, interventions, position)
         values = dict(zip(cell.state_names, state, strict=True)) | gates
         if PROJECTED in names:
             values.setdefault(PROJECTED, cell.passed_on(state[0]))
@@ -469,11 +461,18 @@ def _unroll(
     return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
 
 
-def _silence(state: State, units: Silenced | None) -> State:
-    """Hold the units' output at its value. Their other states, such as an LSTM's cell, stay."""
-    if units is None:
-        return state
-    return torch.where(units.mask, units.value, state[0]), *state[1:]
+def _in_layer(interventions: Sequence[Intervention], layer: int) -> list[Intervention]:
+    return [each for each in interventions if each.space.site.layer == layer]
+
+
+def _held(cell: Cell, state: State, interventions: Sequence[Intervention], position: int) -> State:
+    """Only the named part changes: holding an LSTM's output leaves its cell as it is."""
+    parts = list(state)
+    for each in interventions:
+        part = cell.state_names.index(each.space.site.name)
+        positions = torch.full((1,), position, device=parts[part].device)
+        parts[part] = each.applied(parts[part][:, None], positions)[:, 0]
+    return tuple(parts)
 
 
 def _repeated(states: Sequence[State], batch: int) -> list[State]:

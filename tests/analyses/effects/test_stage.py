@@ -18,9 +18,10 @@ from lm_dynamics.analyses.pairs.probe import PairProbe
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.api.results import Results
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.models.pairs import PairSet, Silencing
+from lm_dynamics.models.pairs import PairSet, holding_at_means
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.models.units import UnitSpace, holding
 from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.report import wandb_results
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -132,11 +133,11 @@ def test_a_units_accuracy_is_what_the_library_gives_without_it(planted):
 
 def test_networks_without_a_number_unit_have_none_confirmed():
     """Half know nothing of number, and half spread it over the whole of their top layer."""
-    sample = sweep.Sample.of(PairSet.read(None, build()).pairs, np.random.default_rng(0))
-    units = {Site(layer, "hidden"): list(range(WIDTH)) for layer in (0, 1)}
+    sample = sweep.SweptPairs.of(PairSet.read(None, build()).pairs, np.random.default_rng(0))
+    units = {UnitSpace(Site(layer, "hidden"), WIDTH): list(range(WIDTH)) for layer in (0, 1)}
     models = [build(seed, range(WIDTH * (seed % 2))) for seed in range(20)]
     tasks = {task for task, _ in sample.cells}
-    tables = [sweep.sweep(m.network, sample, units, Silencing({}), 0.1, tasks) for m in models]
+    tables = [sweep.sweep(m.network, sample, units, holding, 0.1, tasks) for m in models]
     assert sum(table.confirmed.any() for table in tables) <= 1
     assert all(table.above_chance.all() for table in tables[1::2])
 
@@ -243,13 +244,15 @@ def test_a_sweep_over_its_budget_says_so_and_still_finds_the_unit(run, monkeypat
 
 @pytest.mark.parametrize("site", ["block", "mlp"])
 def test_the_gradient_predicts_the_harm_of_a_small_change_in_a_transformer(make_hf, site):
-    model, sites = lm_dynamics.load(*make_hf()), [Site(0, site), Site(1, site)]
+    model = lm_dynamics.load(*make_hf())
+    spaces = [model.network.space(Site(layer, site)) for layer in (0, 1)]
     pairs = PairSet.read([("The farmer saw", "The farmer left")] * 2, model).pairs
-    sample, network = sweep.Sample({("task", "all"): pairs}), model.network
-    held = Silencing.at_means(model, pairs, sites)
-    for own, harm in sweep.likely_harm(network, sample, sites, held).items():
-        units = {own: torch.eye(len(harm))[[harm.argmax()]] * torch.tensor([[-0.01], [0.01]])}
-        below, above = sweep.margins(network, sample.rows, replace(held, units=units))[:, 0]
+    sample, network = sweep.SweptPairs({("task", "all"): pairs}), model.network
+    hold = holding_at_means(model, pairs, spaces)
+    for space, harm in sweep.likely_harm(network, sample, spaces, hold).items():
+        (whole,) = hold([{space: [harm.argmax()]}])
+        slight = replace(whole, units=whole.units * torch.tensor([[-0.01], [0.01]]))
+        below, above = sweep.margins(network, sample.rows, [slight])[:, 0]
         assert (below - above) / 0.02 == pytest.approx(harm.max(), rel=0.02)
 
 

@@ -1,0 +1,139 @@
+"""What counts as a unit of a site, and how units are held at chosen values."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lm_dynamics.models.protocol import Site
+
+
+@dataclass(frozen=True)
+class UnitSpace:
+    """A site's activations as `count` units, each a slice of `size` dimensions, such as a head's.
+
+    A unit has `size` coordinates. Those of all units lie side by side on one axis.
+    """
+
+    site: "Site"
+    count: int
+    size: int = 1
+
+    def coordinates(self, x: Tensor) -> Tensor:
+        """(..., the site's width) -> (..., coordinates)."""
+        return x
+
+    def moved(self, x: Tensor, values: Tensor, share: Tensor) -> Tensor:
+        """`x`, with each coordinate moved that `share` of the way to its value."""
+        return torch.lerp(x, values, share)
+
+    def by_unit(self, coordinates: Tensor) -> Tensor:
+        """(..., units): each unit's one coordinate, or the length of its slice."""
+        if self.size == 1:
+            return coordinates
+        return coordinates.unflatten(-1, (self.count, self.size)).norm(dim=-1)
+
+    def by_coordinate(self, units: Tensor) -> Tensor:
+        """(..., units) -> (..., coordinates)."""
+        return units if self.size == 1 else units.repeat_interleave(self.size, -1)
+
+
+class Directions(UnitSpace):
+    """A unit is the activations' product with one of the independent `vectors`: (units, width).
+
+    They need not be orthogonal. Moving one's coordinate changes no other's, nor anything that is
+    orthogonal to them all.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, site: "Site", vectors: Tensor) -> None:
+        super().__init__(site, len(vectors))
+        exact = vectors.cpu().double()
+        if torch.linalg.matrix_rank(exact) < len(exact):
+            raise ValueError("the directions are not independent, so none can be held alone")
+        self._read, self._write = vectors.T, torch.linalg.pinv(exact).T.float()
+
+    def coordinates(self, x: Tensor) -> Tensor:
+        return x @ self._read.to(x)
+
+    def moved(self, x: Tensor, values: Tensor, share: Tensor) -> Tensor:
+        return x + ((values - self.coordinates(x)) * share) @ self._write.to(x)
+
+
+Units = Mapping[UnitSpace, Iterable[int]]
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """Some units of one space are held at chosen values, in several variants of a network at once.
+
+    In `Network.score` each row is a variant, and its *places* are its positions. In `read_tree`
+    every variant reads the whole tree, and the places are the nodes.
+    """
+
+    space: UnitSpace
+    units: Tensor
+    """(variants, units): 1 for a held unit and 0 for a free one. Gradients reach it, so one
+    backward pass estimates the effect of holding each."""
+    values: Tensor
+    """The coordinates that they get: (coordinates,) for zero or a mean, and for a donor's either
+    (places, coordinates) or (variants, places, coordinates)."""
+    start: int = 0
+    """How many tokens of a row are read before any unit is held."""
+    where: Tensor | None = None
+    """(variants, places): whether they are held there. By default they are everywhere."""
+
+    def __post_init__(self) -> None:
+        if self.space.site.layer < 0:
+            raise ValueError("the embedding's units cannot be held")
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it does the same at every place."""
+        return self.values.ndim == 1 and not self.start and self.where is None
+
+    def of(self, variants: Tensor) -> Self:
+        """Those variants, on their device."""
+
+        def chosen(x: Tensor) -> Tensor:
+            return x.to(variants.device).index_select(0, variants)
+
+        values = chosen(self.values) if self.values.ndim == 3 else self.values.to(variants.device)
+        where = None if self.where is None else chosen(self.where)
+        return replace(self, units=chosen(self.units), values=values, where=where)
+
+    def applied(self, x: Tensor, positions: Tensor, nodes: Tensor | None = None) -> Tensor:
+        """x: (variants, n, width). `positions` and a tree's `nodes`: (n,) or (variants, n)."""
+        share, values = self.space.by_coordinate(self.units)[:, None], self.values
+        if self.is_uniform:
+            return self.space.moved(x, values, share)
+        share = share * (positions >= self.start)[..., None]
+        places = positions if nodes is None else nodes
+        variants = torch.arange(len(share), device=x.device)[:, None]
+        if self.where is not None:
+            share = share * self.where[variants, places, None]
+        if values.ndim > 1:
+            values = values[places] if values.ndim == 2 else values[variants, places]
+        return self.space.moved(x, values, share)
+
+
+Holding = Callable[[Sequence[Units]], list[Intervention]]
+"""`holding`, with its other arguments chosen."""
+
+
+def holding(
+    variants: Sequence[Units], values: Mapping[UnitSpace, Tensor] | None = None, start: int = 0
+) -> list[Intervention]:
+    """One for each space that a variant names. Units are held at their `values`, or else at 0."""
+    interventions = []
+    for space in dict.fromkeys(space for units in variants for space in units):
+        mask = torch.zeros(len(variants), space.count)
+        for number, units in enumerate(variants):
+            mask[number, list(units.get(space, ()))] = 1
+        held_at = values[space] if values else torch.zeros(space.count * space.size)
+        interventions.append(Intervention(space, mask, held_at, start))
+    return interventions
