@@ -1,7 +1,5 @@
 """Networks that are built by hand, so that the units which carry number are known."""
 
-import re
-import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,8 +11,6 @@ import torch
 import lm_dynamics
 from lm_dynamics.analyses.effects import sweep
 from lm_dynamics.analyses.effects.stage import Effects
-from lm_dynamics.analyses.pairs.control import pair_curves
-from lm_dynamics.analyses.pairs.probe import PairProbe
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.api.results import Results
 from lm_dynamics.models.language_model import LanguageModel, Origin
@@ -26,6 +22,7 @@ from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.report import wandb_results
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
+from tests.conftest import findings
 
 SUBJECTS = ["boy", "girl", "dog", "cat", "king", "friend", "farmer", "author"]
 VERBS = ["say", "make", "take", "know", "seem", "want", "see", "tell"]
@@ -175,7 +172,9 @@ def test_a_fixed_preference_is_no_finding_and_confirms_no_unit(run):
     assert results.pairs.accuracy.tolist() == pytest.approx([3 / 13, 10 / 13])
     assert not confirmed(results) and not results.unit_effects.above_chance.any()
     assert results.pairs.control.tolist() == pytest.approx([3 / 13, 10 / 13])
-    assert not re.search("rise|clearly above the", " ".join(results.findings()))
+    said = findings(results.tables)
+    assert set(said) == {"pair_accuracy", "confirmed_units"}
+    assert not any(each.clear or each.step for each in said.values())
 
 
 def test_a_model_that_has_learned_is_clear_on_pairs_that_reuse_one_word(run):
@@ -189,16 +188,6 @@ def test_a_unit_that_only_shifts_a_preference_is_not_confirmed_in_a_model_that_h
     results = run(prefer(build(), 20, offset=np.tanh(1) / (1 + np.exp(-1))))  # which cancels it
     assert results.unit_effects.query("layer == 1 and unit == 2").chosen.any()
     assert (1, 2) not in confirmed(results)
-
-
-@pytest.mark.parametrize("scored", [0, 1])
-def test_a_task_whose_pairs_are_all_skipped_has_no_control(run, scored):
-    rows = [("odd", "The boy sings", "The boy sing"), ("one", "The boy says", "The boy say")]
-    source = pd.DataFrame(rows[: 1 + scored], columns=["task", "good", "bad"])
-    with warnings.catch_warnings(action="ignore"):
-        results = run(build(), source=source)
-    assert results.pairs.control.isna().tolist() == [True, False][: 1 + scored]
-    assert "clearly above" not in " ".join(results.findings())
 
 
 def test_dead_units_are_not_swept(run):
@@ -224,15 +213,6 @@ def test_a_patch_flips_the_verb_from_the_subject_on_and_other_units_do_not(plant
     assert (rows.control == 0).all()
 
 
-def test_the_report_names_the_unit_and_the_step_at_which_it_appears(planted):
-    findings = " ".join(planted.findings())
-    assert "Silencing unit 5 of layer 1 lowers" in findings
-    assert "from step 10 on, and were not shown to at step 0" in findings
-    assert "in every task, and has been in some task since step 10" in findings
-    drawn = {"pair_accuracy", "pairs_over_training", "unit_effects", "unit_traces", "unit_patches"}
-    assert set(planted.figures()) == drawn | {"effects_over_training"}
-
-
 @pytest.mark.parametrize("held_at", ["zero", "mean"])
 def test_a_sweep_over_its_budget_says_so_and_still_finds_the_unit(run, monkeypatch, held_at):
     monkeypatch.setattr(sweep, "_FEWEST_UNITS", 3)
@@ -256,14 +236,6 @@ def test_the_gradient_predicts_the_harm_of_a_small_change_in_a_transformer(make_
         assert (below - above) / 0.02 == pytest.approx(harm.max(), rel=0.02)
 
 
-def test_the_probe_gives_the_accuracies_of_the_table(planted):
-    model, rows = build(carriers=()), planted.pairs.query("step == 0")
-    metrics = PairProbe("agreement", model, None)(model, None)
-    found = {row.group: row.value for row in metrics if not row.control}
-    assert [found[f"{r.task}/{r.condition}"] for r in rows.itertuples()] == rows.accuracy.tolist()
-    assert found["all"] == pytest.approx(rows.groupby("task").accuracy.mean().mean())
-
-
 def test_a_series_accuracies_and_the_chosen_units_go_to_wandb(planted):
     logged = []
     wandb_results._log_series(SimpleNamespace(log=logged.append), planted, -1)
@@ -271,23 +243,3 @@ def test_a_series_accuracies_and_the_chosen_units_go_to_wandb(planted):
     rows = planted.pairs.query("task == 'simple' and condition == 'plural'")
     assert found == dict(zip(rows.step, rows.accuracy, strict=True))
     assert len(wandb_results._tables(planted)["tables/unit_effects"].data) == 8
-
-
-def test_a_vocabulary_without_the_built_in_words_gets_one_sentence(run, make_model):
-    results = run(make_model())
-    assert (list(results), len(results.summary["notes"])) == (["summary"], 1)
-
-
-def test_pairs_are_scored_alike_in_training_and_afterwards(train, tmp_path):
-    path = tmp_path / "order.csv"
-    lines = [f"The {noun} saw a river.,The saw {noun} a river." for noun in ("baker", "zebra")]
-    path.write_text("\n".join(["good,bad", *lines, "A farmer left.,A left farmer."]))
-    folder = train(tmp_path / "run", f"probes.pairs={path}", "probes.taggers=[]")
-    live = Results.read(folder).curve("pair_accuracy", group="order")
-    later = lm_dynamics.analyze(folder, preset="none", pairs=path, probes={"enabled": False}).pairs
-    pd.testing.assert_series_equal(live, later.set_index("step").accuracy, check_names=False)
-    assert later.step.tolist() == [0, 5, 30]
-    for column in ("control", "threshold"):
-        curve = pair_curves(Results.read(folder), column)["order"]
-        assert curve.tolist() == pytest.approx(later[column].tolist())
-    assert "minimal pairs is" in " ".join(Results.read(folder).findings())

@@ -1,5 +1,4 @@
 import random
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +10,11 @@ from scipy import stats
 import lm_dynamics
 from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.analyses.features.labels import label_features, text_features
-from lm_dynamics.analyses.features.report import findings
+from lm_dynamics.analyses.features.report import features_over_training, unit_features
 from lm_dynamics.analyses.features.sample import Sample
 from lm_dynamics.analyses.features.stage import Features
-from lm_dynamics.analyses.features.tables import UNIT_FEATURES
+from lm_dynamics.analyses.features.tables import FEATURES_OVER_TRAINING, UNIT_FEATURES
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.errors import DataError
@@ -27,6 +27,7 @@ from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.running import RunningText
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
+from tests.conftest import drawn, findings
 
 WORDS = ["ka", "mi", "lo", "tuna", "peri", "sola", "vendo", "rilasa"]
 TOKENS = ["<unk>", "<eos>", '"', ".", *WORDS]
@@ -71,6 +72,7 @@ def measure(make_job, small):
     def run(model, documents, earlier=(), **probes):
         job = make_job(model, documents, small(enabled=False))
         job = replace(job, steps=[m.origin.step for m in (*earlier, model) if earlier])
+        job.summary["kind"] = "analysis"
         return Results(run_stages([Features(ProbeSettings(**probes))], job, earlier))
 
     return run
@@ -86,14 +88,15 @@ def test_exactly_the_planted_quote_unit_is_found(planted):
     assert rows[["unit", "score", "beyond_word"]].values.tolist() == [[QUOTE_UNIT, 1.0, True]]
     assert set(planted.unit_features.query("selective").unit) == {QUOTE_UNIT}
     assert list(rows)[:6] == ["layer", "unit", "feature", "score", "control", "selective"]
-    assert re.match(
-        r"The most selective unit, unit 3 .* inside quotes \(AUC 1.00, ", findings(planted)[0]
-    )
+    best = findings(planted.tables)["feature_of_unit"]
+    assert (best.units, best.value, best.clear) == ([(0, QUOTE_UNIT)], 1, True)
+    assert best.control == rows.control.item()
+    assert f"inside quotes (AUC 1.00, control {best.control:.2f})" in best.sentence
 
 
 def test_networks_that_only_drift_have_no_selective_unit(measure):
-    found = [measure(hand_built(False, seed), quoting_text(seed, 150)) for seed in range(4)]
-    assert not any(each.rows(UNIT_FEATURES, selective=True).size for each in found)
+    measured = [measure(hand_built(False, seed), quoting_text(seed, 150)) for seed in range(4)]
+    assert not any(each.rows(UNIT_FEATURES, selective=True).size for each in measured)
 
 
 def untrained(cell, seed, width=32):
@@ -107,7 +110,9 @@ def test_an_untrained_model_has_no_selective_unit_though_its_units_follow_words(
 ):
     results = measure(untrained(cell, seed), quoting_text(seed, 150))
     assert results.unit_features.query("feature == 'word_length'").score.max() > 0.3
-    assert findings(results) == ["No unit passed the control for any of 4 features."]
+    (total,) = findings(results.tables).values()
+    assert (total.measure, total.value, total.clear) == ("selective_units", 0, False)
+    assert drawn(results.tables, unit_features) is None
 
 
 def test_dead_units_have_no_features(measure):
@@ -125,22 +130,28 @@ def test_a_score_must_beat_its_control_by_more_than_its_own_noise(planted):
     assert (rows.score_low <= rows.score).all() and (rows.score <= rows.score_high).all()
 
 
-def with_slowest(results, unit):
+def with_slowest(results, unit, features=None):
+    """The tables, with a map in which that unit is the slowest."""
     units = pd.DataFrame({"layer": [0], "unit": unit, "slow_rank": 1.0})
-    units = units.reindex(columns=UNITS.names)
-    return findings(Results(results.tables | {"units.csv": units}))[0]
+    features = results.unit_features if features is None else features
+    return results.tables | {
+        "units.csv": units.reindex(columns=UNITS.names),
+        UNIT_FEATURES.file: features,
+    }
 
 
-def test_the_first_finding_says_what_the_slowest_unit_tracks(planted):
-    assert re.fullmatch(
-        r"The slowest unit of layer 0, unit 3, tracks being inside quotes "
-        r"\(AUC 1.00, control 0.\d\d\)\.",
-        with_slowest(planted, QUOTE_UNIT),
-    )
+def of_slowest(*arguments):
+    return findings(with_slowest(*arguments), "features")["feature_of_slowest_unit"]
+
+
+def test_a_leading_finding_says_what_the_slowest_unit_tracks(planted):
+    quoting, marking = of_slowest(planted, QUOTE_UNIT), of_slowest(planted, WORD_UNIT)
+    assert (quoting.units, quoting.value, quoting.clear) == ([(0, QUOTE_UNIT)], 1, True)
+    assert quoting.lead is not None and "current word" not in quoting.sentence
     # Among so few words, untrained units follow the length of a word as closely.
-    assert "unit 1, passed the control for none of 4 features" in with_slowest(planted, WORD_UNIT)
-    passed = Results({"unit_features.csv": planted.unit_features.assign(selective=True)})
-    assert with_slowest(passed, WORD_UNIT).endswith("only reflects the current word.")
+    assert (marking.units, marking.clear) == ([(0, WORD_UNIT)], False)
+    passed = planted.unit_features.assign(selective=True)
+    assert "current word" in of_slowest(planted, WORD_UNIT, passed).sentence
 
 
 def test_the_slowest_units_other_features_are_named_if_they_are_more_than_the_word(planted):
@@ -148,9 +159,23 @@ def test_the_slowest_units_other_features_are_named_if_they_are_more_than_the_wo
     quoting = rows.query(f"unit == {QUOTE_UNIT} and feature == 'inside_quotes'")
     rare = quoting.assign(feature="inside_brackets", score=0.85, strength=0.1)
     of_the_word = rare.assign(feature="pos=DET", within_word=0.55)
-    more = Results(planted.tables | {"unit_features.csv": pd.concat([rows, rare, of_the_word])})
-    besides = with_slowest(more, QUOTE_UNIT).split(" It also passes the control for ")[1]
-    assert re.fullmatch(r"being inside brackets \(AUC 0.85, control 0.\d\d\)\.", besides)
+    sentence = of_slowest(planted, QUOTE_UNIT, pd.concat([rows, rare, of_the_word])).sentence
+    assert "brackets" in sentence and "0.85" in sentence and "DET" not in sentence
+
+
+def test_the_heat_map_starts_with_the_slowest_unit_and_colours_only_what_is_selective(planted):
+    figure, rows = drawn(with_slowest(planted, QUOTE_UNIT), unit_features)
+    selective = planted.unit_features.query("selective")
+    assert rows.unit.iloc[0] == QUOTE_UNIT and len(rows) == len(planted.unit_features)
+    assert rows.correlation.dropna().tolist() == selective.correlation.tolist()
+    coloured = figure.axes[0].images[0].get_array()
+    assert coloured[:, 0].compressed().tolist() == selective.correlation.tolist()
+
+
+def test_a_series_features_share_only_their_place_with_its_timescales():
+    """So that a plain merge of the two tables joins on nothing else."""
+    shared = set(FEATURES_OVER_TRAINING.names) & set(OVER_TRAINING.names)
+    assert shared == {"step", "layer", "unit"}
 
 
 def test_a_unit_that_marks_one_word_has_nothing_left_without_word_means(planted):
@@ -175,7 +200,11 @@ def test_a_series_gives_the_step_at_which_a_function_appears(measure):
     results = measure(last, quoting_text(), earlier)
     rows = results.features_over_training.query("feature == 'inside_quotes'")
     assert rows[["step", "selective"]].values.tolist() == [[s, s >= 20] for s in (0, 10, 20, 30)]
-    assert findings(results)[0].endswith("It has done so since step 20.")
+    assert findings(results.tables)["feature_of_unit"].step == 20
+    _, shown = drawn(results.tables, features_over_training)
+    assert shown.query("feature == 'inside_quotes'").correlation.tolist() == pytest.approx(
+        (rows.correlation * np.sign(rows.correlation.iloc[-1])).tolist()
+    )
 
 
 @pytest.mark.parametrize("kind", ["word", "char", "subword"])
@@ -203,8 +232,8 @@ def test_scores_equal_a_plain_loop_over_passages(
     )
     marks = np.isin(words, [",", "."])
     auc = stats.mannwhitneyu(states[marks], states[~marks]).statistic / marks.sum() / (~marks).sum()
-    found = rows.query("feature == 'pos=PUNCT'").score.to_numpy()
-    assert found == pytest.approx(np.maximum(auc, 1 - auc), abs=1e-3)
+    measured = rows.query("feature == 'pos=PUNCT'").score.to_numpy()
+    assert measured == pytest.approx(np.maximum(auc, 1 - auc), abs=1e-3)
 
 
 def test_words_that_end_in_one_token_share_its_state(lively, toy_documents):
@@ -225,11 +254,11 @@ def test_quotes_and_brackets_are_open_from_their_marks_until_the_paragraph_ends(
 
 def test_positions_count_words_from_each_start(toy_documents):
     text = RunningText(toy_documents[:2])
-    found = text_features(text, np.arange(len(text.words)))
+    measured = text_features(text, np.arange(len(text.words)))
     sentences = [s.words for document in toy_documents[:2] for s in document.sentences]
-    assert found["sentence_position"].tolist() == [n for s in sentences for n in range(len(s))]
+    assert measured["sentence_position"].tolist() == [n for s in sentences for n in range(len(s))]
     sizes = [sum(len(s.words) for s in document.sentences) for document in toy_documents[:2]]
-    assert found["document_position"].tolist() == [n for size in sizes for n in range(size)]
+    assert measured["document_position"].tolist() == [n for size in sizes for n in range(size)]
 
 
 @pytest.mark.parametrize(
