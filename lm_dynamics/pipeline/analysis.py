@@ -86,6 +86,10 @@ class Analysis:
     """Its part of a comparison of folders."""
     claims: "Sequence[ClaimPart | Gate] | str" = ()
     """What the study can judge from its tables."""
+    explorer: str = ""
+    """The name of its `UnitView`: its part of the unit explorer."""
+    logged: str = ""
+    """The name of its `Logged`: what W&B gets of it."""
 
 
 def imported(part: Part | str) -> Part:

@@ -1,19 +1,56 @@
-"""The names that metrics have in W&B, and the workspace whose panels find them by name."""
+"""What an analysis logs to W&B, the keys of metrics, and the workspace that finds them by key."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from lm_dynamics.core.errors import SettingError, StorageError
-from lm_dynamics.core.metrics import EMBEDDING, family_of
-from lm_dynamics.report.wording import SIMILARITIES, capitalised, tagger_name
+from lm_dynamics.core.metrics import EMBEDDING
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.schema import Table
+from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
+
+if TYPE_CHECKING:
+    from wandb_workspaces.workspaces import Workspace
 
 STEP = "step"
+ANY_LAYER = r"/layer_\d+(/control_\w+)?"
 
 
-def metric_key(metric: str, layer: float | None = None, group: str = "", control: str = "") -> str:
+@dataclass(frozen=True)
+class Logged:
+    """What W&B gets of an analysis, beside its figures and its part of metrics.csv."""
+
+    tables: Sequence[Table] = ()
+    only: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the logged rows of those tables have."""
+    histograms: Sequence[tuple[Table, str, Sequence[str]]] = ()
+    """A table, the start of its keys, and columns. It gets one for each layer, and each step."""
+    series: Callable[[Tables], Iterable[tuple[int, str, float]]] = lambda _: ()
+    """The step, key and value of each point of its curves."""
+    numbers: Callable[[Tables], dict[str, Any]] = lambda _: {}
+    """What joins the numbers of summary.json."""
+    curves: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By section of the dashboard, each panel's title and the pattern of the keys that it draws."""
+    panels: Sequence[str] = ()
+    """The keys of its figures and tables that the dashboard shows."""
+
+
+def _unpassed() -> list[Analysis]:  # UNCONVERTED: until every caller passes the list
+    return imported("lm_dynamics.api.results:REPORTED")
+
+
+def logged_by(analyses: Iterable[Analysis]) -> list[Logged]:
+    return [imported(analysis.logged) for analysis in analyses if analysis.logged]
+
+
+def metric_key(
+    family: str, metric: str, layer: float | None = None, group: str = "", control: str = ""
+) -> str:
     """For example `similarity/svcca/pos/layer_1`, or `.../layer_1/control_untrained`."""
-    parts = [family_of(metric), metric, group]
+    parts = [family, metric, group]
     if layer is not None and not pd.isna(layer):
         parts.append("embedding" if layer == EMBEDDING else f"layer_{int(layer)}")
     if control:
@@ -21,71 +58,29 @@ def metric_key(metric: str, layer: float | None = None, group: str = "", control
     return "/".join(part for part in parts if part)
 
 
-def history_rows(metrics: pd.DataFrame) -> list[dict[str, Any]]:
+def history_rows(metrics: pd.DataFrame, analyses: Iterable[Analysis] = ()) -> list[dict[str, Any]]:
     """Rows shaped as metrics.csv, as one entry of W&B's history for each step."""
+    families = metric_families(analyses or _unpassed())
     entries: dict[int, dict[str, Any]] = {}
     for row in metrics.to_dict("records"):
         entry = entries.setdefault(row[STEP], {STEP: row[STEP]})
         if pd.notna(row["tokens"]):
             entry["tokens"] = int(row["tokens"])
         if pd.notna(row["value"]):
-            key = metric_key(row["metric"], row["layer"], row["group"], row["control"])
+            family = families.get(row["metric"], "custom")
+            key = metric_key(family, row["metric"], row["layer"], row["group"], row["control"])
             entry[key] = row["value"]
     return [entries[step] for step in sorted(entries)]
 
 
-if TYPE_CHECKING:
-    from wandb_workspaces.workspaces import Workspace
-
-_LAYERS = r"/layer_\d+(/control_\w+)?"
-_CLASSES = "/(all|open|closed)"
-
-# By section, each panel's title and the pattern of the keys that it draws.
-CURVES = {
-    "Training": {
-        "Training loss": metric_key("train_loss"),
-        "Validation": "validation/.*",
-        "Learning rate": metric_key("learning_rate"),
-    },
-    "Concentration": {
-        title: metric_key(metric) + _CLASSES + _LAYERS
-        for metric, title in {
-            "gradient_frequency_correlation": "Gradient against frequency, word predicted",
-            "input_gradient_frequency_correlation": "Gradient against frequency, word read",
-            "activation_frequency_correlation": "Activations against frequency",
-            "gradient_concentration": "Gradient concentration",
-            "activation_concentration": "Activation concentration",
-        }.items()
-    },
-    "Similarity to the taggers": {
-        capitalised(f"{name}, {tagger_name(tagger)}"): metric_key(metric, group=tagger) + _LAYERS
-        for metric, name in SIMILARITIES.items()
-        for tagger in ("pos", "next_pos", "topic")
-    },
-    "Minimal pairs": {
-        "Accuracy by task": metric_key("pair_accuracy") + "/[^/]+(/control_context_free)?",
-        "Accuracy by condition": metric_key("pair_accuracy") + "/[^/]+/(?!control_)[^/]+",
-    },
-    "Timescales over training": {
-        "Share of long units": f"timescales/share_long{_LAYERS}",
-        "Mean area": f"timescales/mean_area{_LAYERS}",
-        "Against the final map": f"timescales/final_r_area{_LAYERS}",
-        "Controllers": f"timescales/controllers{_LAYERS}",
-    },
-    "Your probes": {"Your metrics": "custom/.*"},
+_TRAINING = {
+    "Training loss": "training/train_loss",
+    "Validation": "validation/.*",
+    "Learning rate": "training/learning_rate",
 }
-MEDIA = (
-    "figures/frequency_correlation",
-    "figures/fixed_rank_cca",
-    "figures/timescale_distribution",
-    "figures/mds_map",
-    "figures/ablation_matched",
-    "report/page",
-)
-TABLES = ("tables/units", "tables/ablation", "tables/words")
 
 
-def build_dashboard(entity: str, project: str) -> "Workspace":
+def build_dashboard(entity: str, project: str, analyses: Iterable[Analysis]) -> "Workspace":
     """The workspace, not yet saved. This needs no login and no network."""
     try:
         import wandb_workspaces.reports.v2.interface as panels
@@ -94,24 +89,30 @@ def build_dashboard(entity: str, project: str) -> "Workspace":
         raise SettingError(
             "the dashboard needs wandb-workspaces.\nInstall it: pip install wandb-workspaces"
         ) from error
+    declared = logged_by(analyses)
+    curves = {name: patterns for each in declared for name, patterns in each.curves.items()}
+    curves = {"Training": _TRAINING, **curves, "Your probes": {"Your metrics": "custom/.*"}}
     contents: dict[str, list[Any]] = {
-        name: [panels.LinePlot(title=t, x=STEP, metric_regex=f"^{p}$") for t, p in curves.items()]
-        for name, curves in CURVES.items()
+        name: [panels.LinePlot(title=t, x=STEP, metric_regex=f"^{p}$") for t, p in patterns.items()]
+        for name, patterns in curves.items()
     }
-    contents["Figures and report"] = [panels.MediaBrowser(media_keys=[key]) for key in MEDIA]
-    contents["Tables"] = [panels.WeavePanelSummaryTable(table_name=key) for key in TABLES]
+    keys = [*(key for each in declared for key in each.panels), "report/page"]
+    tables = [key for key in keys if key.startswith("tables/")]
+    media = [panels.MediaBrowser(media_keys=[key]) for key in keys if key not in tables]
+    contents["Figures and report"] = media
+    contents["Tables"] = [panels.WeavePanelSummaryTable(table_name=key) for key in tables]
     return workspaces.Workspace(
         entity=entity,
         project=project,
         name="lm-dynamics",
-        sections=[workspaces.Section(name, own, is_open=True) for name, own in contents.items()],
+        sections=[workspaces.Section(name, contents[name], is_open=True) for name in contents],
         settings=workspaces.WorkspaceSettings(x_axis=STEP, group_by_prefix="first"),
     )
 
 
-def create_dashboard(entity: str, project: str) -> str:
+def create_dashboard(entity: str, project: str, analyses: Iterable[Analysis] = ()) -> str:
     """Save the workspace as a new view of a W&B project, and return its address."""
-    workspace = build_dashboard(entity, project)
+    workspace = build_dashboard(entity, project, analyses or _unpassed())
     try:
         return workspace.save().url
     except Exception as error:  # the client raises many unrelated kinds

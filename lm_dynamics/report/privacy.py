@@ -3,15 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pandas as pd
-
-from lm_dynamics.analyses.timescales.tables import ACTIVATION_TOKENS
-from lm_dynamics.api.results import TABLES as ALL
-from lm_dynamics.core.outputs import CONFIG, SUMMARY, WORDS
+from lm_dynamics.core.outputs import CONFIG, CUSTOM_SECTIONS, FINDINGS, SUMMARY, WORDS
+from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import Files
 from lm_dynamics.report.wording import counted
 
@@ -75,24 +72,26 @@ def without_paths(folders: list[Files]) -> list[Files]:
     return [tables | record for tables, record in zip(folders, records, strict=True)]
 
 
-def without_text(tables: Files) -> Files:
+def without_text(tables: Files, built_in: Iterable[Table]) -> Files:
     """The built-in tables of numbers, with each word's position or a dot in its place.
 
-    Tokens are kept in JSON Lines and in columns named `word`, and a warning or a note may quote
-    some. A user's own table may hold anything.
+    Tokens are kept in JSON Lines and in columns named `word`, and a finding, a warning or a note
+    may quote some. What a user's own code gave may hold anything.
     """
-    files = {table.file for table in ALL if not table.file.endswith(".jsonl")}
-    kept = {file: tables[file] for file in tables if file in {*files, WORDS.file}}
-    for file, rows in kept.items():
-        if isinstance(rows, pd.DataFrame) and "word" in rows:
-            kept[file] = rows.assign(
-                word=rows["position"].astype(str) if "position" in rows else _NO_WORD
-            )
-    if lines := tables.get(ACTIVATION_TOKENS.file):
-        kept[ACTIVATION_TOKENS.file] = _mapped(lines, lambda _: _NO_WORD)
+    kept = {}
+    for table in built_in:
+        if (content := tables.get(table.file)) is None or table in (FINDINGS, CUSTOM_SECTIONS):
+            continue
+        if "word" in table.names:
+            words = content["position"].astype(str) if "position" in content else _NO_WORD
+            content = content.assign(word=words)
+        if not table.file.endswith(".jsonl") or table == WORDS:
+            kept[table.file] = content
+        elif not table.columns:  # lines of tokens, under which the explorer paints states
+            kept[table.file] = [[_NO_WORD] * len(line) for line in content]
     summary = tables[SUMMARY.file]
     notice = (
-        "This copy leaves out words, passages, your own tables, notes and "
+        "This copy leaves out words, passages, your own tables and analyses, notes and "
         f"{counted(len(summary.get('warnings') or []), 'warning')}, since they may quote the "
         "corpus. The report in the folder has them all, and logger.log_text=true uploads it."
     )

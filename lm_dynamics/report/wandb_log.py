@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -15,6 +15,8 @@ from lm_dynamics.core.settings import Settings
 if TYPE_CHECKING:  # commands import this module before they start, so it stays light
     import pandas as pd
     import wandb
+
+    from lm_dynamics.pipeline.analysis import Analysis
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +65,9 @@ class WandbLog:
         kind: str,
         run_id: str,
         group: str,
+        analyses: "Sequence[Analysis]" = (),
     ) -> None:
-        self._settings = settings
+        self._settings, self._analyses = settings, analyses
         self._folder = Path(folder)
         self._run: wandb.Run | None = None
         self._warned: set[str] = set()
@@ -86,7 +89,7 @@ class WandbLog:
         with self._surviving("log metrics"):
             from lm_dynamics.report.dashboard import history_rows
 
-            for row in history_rows(metrics):
+            for row in history_rows(metrics, self._analyses):
                 if row["step"] > self._waiting.get("step", row["step"]):
                     self._send(self._run)
                 if row["step"] > self._sent:
@@ -117,7 +120,7 @@ class WandbLog:
         with self._surviving("log the results"):
             from lm_dynamics.report.wandb_results import log_results
 
-            log_results(run, self._folder, self._settings.log_text, self._sent)
+            log_results(run, self._folder, self._analyses, self._settings.log_text, self._sent)
         with self._surviving("finish"):
             run.finish(exit_code=exit_code)
 

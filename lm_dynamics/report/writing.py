@@ -58,7 +58,7 @@ def write_page(
 ) -> Path:
     """The report of `folder`, in that folder or in `out`."""
     contents = contents_of(tables, analyses)
-    return write_contents(out or folder, _frame(contents, folder), contents)
+    return write_contents(out or folder, _frame(contents, analyses, folder), contents)
 
 
 def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
@@ -78,7 +78,7 @@ def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
     return out / REPORT
 
 
-def _frame(contents: Contents[Tables], folder: Path) -> Frame:
+def _frame(contents: Contents[Tables], analyses: Sequence[Analysis], folder: Path) -> Frame:
     results, (paragraph, references) = contents.subject, contents.methods()
     about = results.about
     skipped = (results.record(ProbeSummary) or ProbeSummary()).skipped.values()
@@ -95,7 +95,7 @@ def _frame(contents: Contents[Tables], folder: Path) -> Frame:
             "Versions and hardware": about.versions | machine,
             "Seconds by phase": {phase: figures(value) for phase, value in about.seconds.items()},
         },
-        explorer=explorer_data(results),
+        explorer=explorer_data(results, analyses),
         methods=" ".join(filter(None, [*model_methods(results), paragraph, *software(results)])),
         references=references,
     )

@@ -34,10 +34,10 @@ SMALL = {
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """What `make` returns, made by whichever of the side-by-side test processes asks first."""
-    own = tmp_path_factory.getbasetemp()
+    base = tmp_path_factory.getbasetemp()
 
     def get(name, make):
-        path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"{name}.pickle"
+        path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"{name}.pickle"
         with FileLock(f"{path}.lock"):
             if not path.exists():
                 path.write_bytes(pickle.dumps(make()))
@@ -137,7 +137,9 @@ def made_up():
             for step, value in curve.items()
         ]
         metrics = pd.concat(rows or [rows_table([], 0, 0)], ignore_index=True)
-        return {"metrics.csv": metrics, "summary.json": {"kind": "training", **summary}}
+        depth = 1 + max([0, *metrics["layer"].dropna()])
+        summary = {"kind": "training", "widths": [8] * depth, **summary}
+        return {"metrics.csv": metrics, "summary.json": summary}
 
     return make
 

@@ -30,10 +30,21 @@ UNFITTED, SLOW, EXCLUDED, CONTROLLERS, INTEGRATOR = (9, 4), 7, 3, (1, 2, 5), 6
 """The two that are too slow to fit have falling areas. SLOW is long from the third step on."""
 TOKENS = ["<unk>", "</script>", "<!--", "<img src=x onerror=alert(1)>", "=1+1", "null", "時間"]
 FEATURES = ["inside_quotes", "<b>label</b>", "=cmd"]
+MAP = {
+    "condition": "conjunction",
+    "conditions": ["conjunction", "untrained"],
+    "window": [-10, 24],
+    "short_below": 3,
+    "long_from": 7,
+    "warmup_tokens": 100,
+    "normalisation_tokens": 2000,
+    "resamples": 10,
+    "layers": [],
+}
 
 
 def table(declared, rows=None, **columns):
-    """The declared columns that are not given are empty."""
+    """The declared columns that are left out are empty."""
     rows = pd.DataFrame(columns) if rows is None else rows.assign(**columns)
     blank = {c.name: {str: "", bool: False}.get(c.type, np.nan) for c in declared.columns}
     return rows.assign(**{name: blank[name] for name in declared.names if name not in rows})
@@ -102,7 +113,9 @@ def invented(layers=2, width=12, steps=(), state="cell", level="word", features=
             "level": level,
             "state": state,
             "layer": top,
-            "long_from": 7,
+            "recurrent": is_recurrent,
+            "snapshots": list(steps),
+            **MAP,
             "widths": [width] * layers,
             "z": 5 if is_recurrent else None,
         },
@@ -165,7 +178,7 @@ def _function(units, features, top, steps, rng):
     score = np.where(planted, 0.9, rng.uniform(0, 0.1, len(every)))
     scores = {"score": score, "correlation": score, "strength": score, "within_word": score}
     scored = every.assign(**scores, control=0.2, selective=planted, beyond_word=planted)
-    scored = scored.assign(measure="spearman", ci_low=score, ci_high=score)
+    scored = scored.assign(measure="spearman", score_low=score, score_high=score)
     effects = every[every["feature"] == features[1]].assign(confirmed=planted)
     effects = effects.assign(change=-0.4 * effects["confirmed"], task="<i>nounpp", condition="SP")
     effects = effects.assign(accuracy=0.9 + effects["change"], above_chance=True, p=0.001, z=-3.0)

@@ -11,11 +11,14 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from lm_dynamics.analyses.features import report as features
+from lm_dynamics import Column, Table
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.sections import Listing, Section
+from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Frame, render_page
+from tests.conftest import contents
 from tests.report.invented import CONTROLLERS, EXCLUDED, SLOW, TOKENS, UNFITTED, invented
 
 QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -29,6 +32,26 @@ TABLES["transformer"]["unit_features.csv"].loc[
     lambda rows: (rows["unit"] == UNFITTED[0]) & (rows["feature"] != "inside_quotes"),
     ["selective", "measure", "score", "correlation", "strength"],
 ] = [(True, "spearman", 0.5, 0.5, 0.5), (True, "auc", 0.99, 0.1, 0.98)] * 6
+TABLES |= {"no features": TABLES["series"], "no connectivity": TABLES["series"]}
+COSTS = Table(
+    "costs.csv",
+    "<b>Mine</b>",
+    [
+        Column(name, kind, "")
+        for name, kind in {"layer": int, "unit": int, 'a "<i>': str, "p": float, "n": int}.items()
+    ],
+)
+
+
+def with_costs(tables, **columns):
+    summary = tables["summary.json"] | {"custom_tables": [COSTS.describe()]}
+    rows = pd.DataFrame(dict(zip(COSTS.names, columns.values(), strict=True)))
+    return tables | {"summary.json": summary, COSTS.file: rows}
+
+
+TABLES["characters"] = with_costs(
+    TABLES["characters"], layer=0, unit=SLOW, text=TOKENS[:4], p=[1.5e-9, 2, 3, np.nan], n=1234567
+)
 CELLS = pd.DataFrame(
     {"word": TOKENS, "ρ": "−0.25", "a long heading": "x" * 40, "verdict": "supported"}
 )
@@ -54,21 +77,23 @@ def opener(browser, needed, tmp_path_factory):
     def tab(on_phone):
         page = browser.new_context(offline=True, **PHONE if on_phone else {}).new_page()
         page.set_default_timeout(20_000)
-        page.on("request", lambda sent: is_own(sent) or problems.append(sent.url))
+        page.on("request", lambda sent: is_local(sent) or problems.append(sent.url))
         page.on("console", lambda said: said.type == "error" and problems.append(said.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("dialog", lambda dialog: problems.append(dialog.message))
         return page
 
-    def is_own(request):
+    def is_local(request):
         return request.url.startswith(("data:", "blob:", *opened[-1:]))
 
     def open_once(source, on_phone):
         path, page = folder / f"{source}.html" if source in tables else source, tab(on_phone)
         if not path.exists():
-            frame = Frame("", "", [], [], explorer=explorer_data(Results(tables[source])))
-            sections = [Section("Words", listings=[lambda _: Listing("Words", CELLS)])]
-            path.write_text(render_page(frame, sections, None, {}), "utf-8")
+            analyses = [each for each in ANALYSES if source != f"no {each.name}"]
+            frame = Frame("", "", [], [], explorer=explorer_data(Results(tables[source]), analyses))
+            section = Section("Words", listings=[lambda _: Listing("Words", CELLS)])
+            page_text = render_page(frame, Contents([("words", section)], None, None), {})
+            path.write_text(page_text, "utf-8")
         opened.append(path.as_uri())
         if not page.url.startswith(path.as_uri()):
             page.goto(path.as_uri())
@@ -95,8 +120,8 @@ def show(opener):
         return settled(page)
 
     yield at
-    found, problems[:] = list(problems), []
-    assert found == []
+    caused, problems[:] = list(problems), []
+    assert caused == []
 
 
 def settled(page):
@@ -179,7 +204,7 @@ def test_a_real_number_unit_is_needed_from_the_step_at_which_it_was_planted(show
     assert {row[1] for row in cells(page, "effects")} == {"confirmed"}
     page.fill("#step-control", "0")
     assert {row[1] for row in cells(page, "effects")} == {"model at chance"}
-    # The step's measured curve gives the area that the analysis found at that step.
+    # The step's measured curve gives the area that the analysis measured at that step.
     unit = needed["over_training.csv"].query("step == 0 and layer == 1 and unit == 5").iloc[0]
     curve = np.array(traces(page, "curve")[2]["y"])
     assert curve[10:].mean() / curve[:10].mean() == pytest.approx(unit["area"], abs=0.005)
@@ -356,8 +381,8 @@ def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
     """A rare feature has a high AUC, though its correlation is low."""
     page = show("transformer", f"unit={UNFITTED[0]}")
     assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:nth-child(3)")
-    said = features.findings(Results(TABLES["transformer"]))[0]
-    assert f"unit 9, tracks the label {cells(page, 'features')[0][0]} (AUC" in said
+    naming = [f for f in contents(TABLES["transformer"]).findings if (5, 9) in f.units]
+    assert any(cells(page, "features")[0][0] in finding.sentence for finding in naming)
 
 
 def test_the_list_is_one_tab_stop_that_arrows_move_in_and_a_sort_keeps_the_focus(show):
@@ -397,6 +422,34 @@ def test_a_character_model_is_counted_in_characters_and_its_tokens_stay_text(sho
     assert page.is_hidden("text=What it tracks")
     page.click(f'#unit-list tr[data-unit="{EXCLUDED}"]')
     assert settled(page).inner_text("#unit-facts").startswith("No timescale (fit rises)")
+
+
+def test_a_users_table_of_units_reaches_their_pages_as_text(show):
+    page = show("characters", f"unit={SLOW}")
+    page.click("#unit-parts summary:has-text('costs.csv')")
+    assert "<b>Mine</b>" in page.inner_text("#unit-parts details")
+    header, *rows = csv_rows(page, "#unit-parts details .download")
+    assert header == COSTS.names[2:] and [row[0] for row in rows] == TOKENS[:4]
+    assert [row[1:] for row in rows[::3]] == [["1.5e-09", "1234567"], ["", "1234567"]]
+    assert show("characters", "unit=0").is_hidden("#unit-parts details")
+
+
+def test_a_users_table_that_is_too_large_is_cut_and_the_page_says_so():
+    tables, rng = invented(width=100, features=()), np.random.default_rng(0)
+    text = [rng.bytes(150).hex() for _ in range(30_000)]
+    large = with_costs(tables, layer=1, unit=np.arange(30_000) % 100, text=text, p=0.5, n=1)
+    plain, cut = (explorer_data(Results(each), ANALYSES) for each in (tables, large))
+    assert 5e5 < len(cut["layers"]["1"]) - len(plain["layers"]["1"]) < 2e6
+    assert "costs.csv" in cut["limits"] and not plain["limits"]
+
+
+@pytest.mark.parametrize(
+    ("absent", "words"), [("features", "track|highest"), ("connectivity", "connection|role|MDS")]
+)
+def test_an_analysis_that_is_not_listed_leaves_no_trace_in_the_explorer(show, absent, words):
+    page = show(f"no {absent}", f"unit={SLOW}&step=1000")
+    assert not re.search(words, page.text_content("#explorer"))
+    assert page.is_visible("#unit-curve") and cells(page, "effects")[0][1] == "confirmed"
 
 
 def test_on_a_phone_labels_are_legible_verdicts_on_screen_and_the_map_scrolls(show, mapped_folder):

@@ -3,12 +3,11 @@ import json
 import pandas as pd
 import pytest
 
-from lm_dynamics.analyses.effects.report import unit_traces
 from lm_dynamics.api.results import TABLES as ALL
-from lm_dynamics.api.results import Results
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.report.privacy import with_short_paths, without_text
 from lm_dynamics.study.comparison import read_comparison
+from tests.conftest import contents, drawn
 
 
 @pytest.mark.parametrize(
@@ -33,18 +32,21 @@ def test_absolute_paths_are_cut_to_their_ends_and_nothing_else_is(text, expected
 def test_no_place_that_holds_words_keeps_them():
     summary = {"warnings": ["zqx"], "notes": ["zqx"], "probes": {"skipped": {"pos": "zqx"}}}
     tables = {"summary.json": summary, "mine.csv": pd.DataFrame({"text": ["zqx"]})}
+    tables["findings.csv"] = pd.DataFrame({"sentence": ["zqx"]})
     for table in ALL:
         if "word" in table.names:
             tables[table.file] = pd.DataFrame({"word": ["zqx"]})
         elif table.file.endswith(".jsonl"):
             tables[table.file] = [["zqx"]]
-    assert "zqx" not in json.dumps(without_text(tables), default=pd.DataFrame.to_csv)
-    assert "unit_traces.csv" in without_text(tables)
+    kept = without_text(tables, ALL)
+    assert "zqx" not in json.dumps(kept, default=pd.DataFrame.to_csv)
+    assert "unit_traces.csv" in kept and "custom_sections.jsonl" not in kept
 
 
 def test_a_trace_without_its_words_is_drawn_over_their_positions(needed):
-    figure = unit_traces.draw(Results(without_text(needed)))
-    ax = figure.axes[-1]
+    tables = without_text(needed, ALL)
+    plot = next(plot for plot in contents(tables).plots if plot.name == "unit_traces")
+    ax = drawn(tables, plot)[0].axes[-1]
     assert [int(label.get_text()) for label in ax.get_xticklabels()] == list(ax.get_xticks()) != []
 
 

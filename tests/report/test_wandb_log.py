@@ -18,11 +18,13 @@ from matplotlib.text import Text
 from wandb.proto.wandb_internal_pb2 import Record
 
 from lm_dynamics import Results
+from lm_dynamics.api.results import REPORTED
 from lm_dynamics.core.errors import StorageError, collected_warnings
 from lm_dynamics.core.tables import write_tables
+from lm_dynamics.pipeline.analysis import metric_families
 from lm_dynamics.report import dashboard, writing
-from lm_dynamics.report.dashboard import metric_key
 from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
+from lm_dynamics.study.page import write_comparison
 from tests.conftest import LITTLE_FUNCTION, NOUNS, ROOT
 
 BLOCK, HEADER = 32768, 7
@@ -54,7 +56,12 @@ def requests(tmp_path_factory):
 
 def start(folder, kind="training", run_id="abc", **settings):
     settings = LoggerSettings(name="wandb", **settings)
-    return WandbLog(settings, folder, {"model": {"cell": "gru"}}, kind, run_id, "family")
+    return WandbLog(settings, folder, {"model": {"cell": "gru"}}, kind, run_id, "family", REPORTED)
+
+
+def key_of(row):
+    family = metric_families(REPORTED)[row.metric]
+    return dashboard.metric_key(family, row.metric, row.layer, row.group, row.control)
 
 
 def records(path):
@@ -109,12 +116,24 @@ def logged_analysis(series, mapped_folder, tmp_path_factory):
     return log_folder(folder, series, "analysis", log_text=True)
 
 
+@pytest.fixture(scope="module")
+def logged_pairs(needed, tmp_path_factory):
+    return log_folder(tmp_path_factory.mktemp("pairs"), needed, "analysis")
+
+
+def test_a_series_logs_its_accuracies_and_the_effects_of_the_chosen_units(logged_pairs, needed):
+    *steps, last = history(logged_pairs)
+    accuracies = {row["step"]: row["pairs/pair_accuracy/simple/plural"] for row in steps}
+    rows = needed["pairs.csv"].query("task == 'simple' and condition == 'plural'")
+    assert accuracies == dict(zip(rows["step"], rows["accuracy"], strict=True))
+    effects = needed["unit_effects.csv"]
+    assert 0 < last["tables/unit_effects.nrows"] == effects["chosen"].sum() < len(effects)
+
+
 def test_every_metric_is_logged_in_its_section_against_the_training_step(logged_training, training):
     logged = {(row.get("step"), k): v for row in history(logged_training) for k, v in row.items()}
     for row in training["metrics.csv"].itertuples():
-        key = metric_key(row.metric, row.layer, row.group, row.control)
-        assert logged[row.step, key] == row.value
-        assert not key.startswith("custom/")
+        assert logged[row.step, key_of(row)] == row.value
     assert (30, "similarity/svcca/pos/layer_1/control_untrained") in logged
     axes = {metric.glob_name: metric.step_metric for metric in read_back(logged_training, "metric")}
     assert axes["*"] == "step"
@@ -171,8 +190,8 @@ def test_checkpoints_are_artifacts_on_request(made_up, tmp_path, asked):
     run = start(tmp_path, log_checkpoints=asked)
     run.log_checkpoint(tmp_path / "best.ckpt")
     run.finish()
-    found = [(a.type, a.manifest.contents[0].path) for a in read_back(tmp_path, "artifact")]
-    assert found == [("model", "best.ckpt")] * asked
+    logged = [(a.type, a.manifest.contents[0].path) for a in read_back(tmp_path, "artifact")]
+    assert logged == [("model", "best.ckpt")] * asked
 
 
 def refuse(*_, **__):
@@ -209,25 +228,27 @@ def test_with_a_login_but_no_service_it_falls_back_to_offline(made_up, tmp_path,
 
 
 def test_without_the_logger_nothing_is_written(tmp_path):
-    WandbLog(LoggerSettings(), tmp_path, {}, "training", "abc", "abc").finish()
+    WandbLog(LoggerSettings(), tmp_path, {}, "training", "abc", "abc", REPORTED).finish()
     assert list(tmp_path.iterdir()) == []
 
 
-def test_every_curve_of_the_dashboard_is_one_that_gets_logged(logged_training, logged_analysis):
-    keys = {key for f in (logged_training, logged_analysis) for row in history(f) for key in row}
-    workspace = dashboard.build_dashboard("team", "project")
+def test_every_curve_of_the_dashboard_is_one_that_gets_logged(
+    logged_training, logged_analysis, logged_pairs
+):
+    folders = (logged_training, logged_analysis, logged_pairs)
+    keys = {key for folder in folders for row in history(folder) for key in row}
+    workspace = dashboard.build_dashboard("team", "project", REPORTED)
     patterns = [getattr(p, "metric_regex", "") for s in workspace.sections for p in s.panels]
     assert sum(map(bool, patterns)) > 20
-    keys |= {metric_key("pair_accuracy", group=group) for group in ("all", "simple/plural")}
     for pattern in patterns:
-        assert any(re.match(pattern, key) for key in [*keys, metric_key("mine")]), pattern
+        assert any(re.match(pattern, key) for key in [*keys, "custom/mine"]), pattern
     assert "svcca/pos" in workspace._to_model().model_dump_json()  # what saving would send
 
 
 def test_a_dashboard_that_cannot_be_saved_says_how_to_log_in(monkeypatch):
     monkeypatch.setattr("wandb_workspaces.workspaces.Workspace.save", refuse)
     with pytest.raises(StorageError, match="wandb login"):
-        dashboard.create_dashboard("team", "project")
+        dashboard.create_dashboard("team", "project", REPORTED)
 
 
 def uploaded(folder):
@@ -239,12 +260,28 @@ def uploaded(folder):
     return b"".join([*sent, *(gzip.decompress(base64.b64decode(each)) for each in packed)])
 
 
+QUOTING = """
+from lm_dynamics import Analysis, Column, Finding, Section, Stage, Table
+
+class Quote(Stage):
+    columns = [Column("layer", int, ""), Column("unit", int, ""), Column("text", str, "")]
+    gives = (Table("quotes.csv", "It holds zqx.", columns),)
+
+    def run(self, job):
+        return {self.gives[0]: {"layer": [0], "unit": [0], "text": ["zqx"]}}
+
+section = Section("On zqx", findings=lambda _: [Finding("zqx is quoted.")])
+ANALYSIS = Analysis("quoting", [Quote()], [section])
+"""
+
+
 def test_no_word_of_the_corpus_is_uploaded_and_no_page_holds_a_path(
     command, tiny, toy_text, tmp_path, monkeypatch
 ):
     labels = []
 
     def read_labels(figures, _):
+        labels.clear()  # so that those of the last report, the uploaded one, remain
         labels.extend(text.get_text() for _, figure in figures for text in figure.findobj(Text))
         return {}
 
@@ -257,13 +294,9 @@ def test_no_word_of_the_corpus_is_uploaded_and_no_page_holds_a_path(
     run, out = home / "run", home / "analysis"
     small = ["analysis.trials=10", "analysis.random_contexts=2", "analysis.passages=0"]
     small += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
-    best, monitored = run / "checkpoints" / "best.ckpt", writing.draw_report
-
-    def draw(*arguments):
-        labels.clear()  # so that those of the last report, the uploaded one, remain
-        return monitored(*arguments)
-
-    monkeypatch.setattr("lm_dynamics.report.wandb_results.draw_report", draw, raising=False)
+    (home / "quoting.py").write_text(QUOTING)
+    small += [f"analysis.stages='{home}/quoting.py:ANALYSIS'"]
+    best = run / "checkpoints" / "best.ckpt"
     for folder, name, settings in (
         (run, "train", [*tiny, f"data.path={corpus}", "probes.taggers=[]"]),
         (out, "analyze", [f"checkpoint={best}", f"text={corpus}", f"compare={best}", *small]),
@@ -274,8 +307,8 @@ def test_no_word_of_the_corpus_is_uploaded_and_no_page_holds_a_path(
         assert b"<!doctype html>" in sent and b"zqx" not in sent
         assert labels and "zqx" not in "".join(labels)
         assert "zqx" in page and str(tmp_path) not in page and "ann lee" not in page
-    labels.clear()
-    page = writing.write_comparison([run, out], home / "both").read_text() + "".join(labels)
+    assert "zqx is quoted" in page and "zqx is quoted" in (out / "findings.csv").read_text()
+    page = write_comparison([run, out], home / "both").read_text() + "".join(labels)
     assert str(tmp_path) not in page and "ann lee" not in page
     trained, analysed = (read_back(folder, "run")[0] for folder in (run, out))
     assert analysed.run_group == trained.run_group == trained.run_id != analysed.run_id
@@ -295,17 +328,16 @@ def test_a_run_that_is_cut_off_and_resumed_holds_each_step_once(
         f"            {'os.kill(os.getpid(), 9)' if ending == 'kill' else 'raise MemoryError'}\n"
     )
     out, end = tmp_path / "run", f"+callbacks.end._target_={tmp_path}/end.py:End"
-    given = [*tiny, "probes.taggers=[]", "trainer.log_every=1", "logger=wandb", f"out={out}"]
+    overrides = [*tiny, "probes.taggers=[]", "trainer.log_every=1", "logger=wandb", f"out={out}"]
     if ending == "kill":
         alone = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
-        killed = subprocess.run([sys.executable, ROOT / "train.py", *given, end], env=alone)
+        killed = subprocess.run([sys.executable, ROOT / "train.py", *overrides, end], env=alone)
         assert killed.returncode == -9
     else:
         with pytest.raises(MemoryError):
-            command("train", *given, end)
+            command("train", *overrides, end)
     assert command("train", f"out={out}", "resume=true", "~callbacks.end")[0] == 0
     entries = [entry for entry in history(out) if "step" in entry]
     assert [entry["step"] for entry in entries] == list(range(31))
     for row in Results.read(out).metrics.dropna(subset="value").itertuples():
-        key = metric_key(row.metric, row.layer, row.group, row.control)
-        assert entries[row.step][key] == pytest.approx(row.value)
+        assert entries[row.step][key_of(row)] == pytest.approx(row.value)

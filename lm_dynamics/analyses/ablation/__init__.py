@@ -8,6 +8,7 @@ ANALYSIS = Analysis(
     "ablation",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    logged=f"{__name__}.logged:LOGGED",
     tables=TABLES,
     records=[AblationSummary],
     settings=[AblationSettings],

@@ -7,6 +7,7 @@ from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 ANALYSIS = Analysis(
     "concentration",
     sections=f"{__name__}.report:SECTIONS",
+    logged=f"{__name__}.logged:LOGGED",
     probe=LiveProbe(
         "concentration", f"{__name__}.probe:prepare", FAMILIES, place=1, gives_words=True
     ),

@@ -8,6 +8,7 @@ ANALYSIS = Analysis(
     "features",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    explorer=f"{__name__}.explorer:VIEW",
     tables=TABLES,
     records=[FeatureSummary],
     settings=[FeatureSettings],

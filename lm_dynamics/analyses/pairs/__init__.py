@@ -14,6 +14,7 @@ ANALYSIS = Analysis(
     "pairs",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    logged=f"{__name__}.logged:LOGGED",
     probe=LiveProbe(
         "pairs",
         f"{__name__}.probe:prepare",

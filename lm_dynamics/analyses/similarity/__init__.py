@@ -8,6 +8,7 @@ ANALYSIS = Analysis(
     "similarity",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    logged=f"{__name__}.logged:LOGGED",
     probe=LiveProbe(
         "similarity",
         f"{__name__}.probe:prepare",

@@ -8,6 +8,8 @@ ANALYSIS = Analysis(
     "timescales",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    explorer=f"{__name__}.explorer:VIEW",
+    logged=f"{__name__}.logged:LOGGED",
     tables=TABLES,
     records=[MapSummary],
     settings=[TimescaleSettings],

@@ -17,7 +17,11 @@ const opened = new Map();
 function openLayer(number) {
   if (!opened.has(number)) {
     const stream = new Blob([bytesOf(data.layers[number])]).stream();
-    opened.set(number, new Response(stream.pipeThrough(new DecompressionStream("gzip"))).json());
+    opened.set(number, new Response(stream.pipeThrough(new DecompressionStream("gzip"))).json().then((layer) => {
+      Object.assign(layer, { at: new Map(), inTheEnd: {} });
+      for (const part of parts) part.open?.(layer);
+      return layer;
+    }));
   }
   return opened.get(number);
 }
@@ -31,39 +35,26 @@ function rowsOf(columns = {}, key, value) {
   return rows;
 }
 
-// At every step, `tracks` and `confirmed` say what a unit does in the end.
 function unitsAt(layer, step) {
-  layer.at ??= new Map();
   if (!layer.at.has(step)) {
-    const withFate = (row) => ({ ...row, tracks: layer.units.tracks?.[row.unit], confirmed: layer.units.confirmed?.[row.unit] });
-    layer.at.set(step, step === lastStep ? rowsOf(layer.units) : rowsOf(layer.history, "step", step).map(withFate));
+    const units = step === lastStep ? rowsOf(layer.units) : rowsOf(layer.history, "step", step);
+    for (const [name, valueOf] of Object.entries(layer.inTheEnd)) units.forEach((row) => (row[name] = valueOf(row.unit)));
+    layer.at.set(step, units);
   }
   return layer.at.get(step);
-}
-
-// One unit's row of an array that was packed a byte a value, or null if the page lacks it.
-function unpack(layer, name, unit, step) {
-  const packed = step === lastStep ? layer[name] : layer[`${name}_by_step`];
-  const place = step === lastStep ? unit : (layer.followed?.unit ?? []).indexOf(unit);
-  if (!packed || place < 0) return null;
-  const row = step === lastStep ? place : data.steps.indexOf(step) * layer.followed.unit.length + place;
-  packed.decoded ??= bytesOf(packed.bytes);
-  const levels = packed.decoded.subarray(row * packed.length, (row + 1) * packed.length);
-  return Array.from(levels, (level) => packed.low[row] + packed.step[row] * level);
 }
 
 const shown = (value, digits = 2) =>
   value == null ? "–" : typeof value === "number" ? value.toFixed(digits).replace(/^-(?=[0.]+$)/, "") : value;
 const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-const isTooSlow = (unit) => unit.half_time == null && unit.speed === "long";
-const halfTime = (unit) => (isTooSlow(unit) ? "too slow to fit" : shown(unit.half_time));
 const atStep = (step) => (step == null ? "" : ` at step ${step.toLocaleString("en")}`);
 
 // ---- Tables
 
 const button = (label, onclick, more) => element("button", { type: "button", onclick, ...more }, label);
 const download = (format, onclick) => button(format, onclick, { className: "download", ariaLabel: `Download as ${format}` });
-const note = (...parts) => element("p", { className: "quiet" }, ...parts);
+const note = (...pieces) => element("p", { className: "quiet" }, ...pieces);
+const quiet = (id) => element("p", { id, className: "quiet" });
 
 function listing(name, headings, rows) {
   const line = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
@@ -105,6 +96,7 @@ function chart(id, name, traces, layout, { rows, onPoint }) {
     download("CSV", () => saveCsv(plot.fileName, plot.rows()))));
 }
 
+const chartSpace = (id) => element("div", { hidden: true }, element("div", { id, className: "chart" }));
 const hideChart = (id) => (byId(id).parentNode.hidden = true);
 
 const WIDTH = 560, HEIGHT = 360, SHARPNESS = 5;

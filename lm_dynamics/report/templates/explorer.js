@@ -1,12 +1,7 @@
-// The explorer's view, and its list and map. The address holds the view, and all else follows it.
-const DEFAULTS = { layer: data.studiedLayer, unit: null, step: lastStep, show: "", units: "", sort: "-half_time" };
-const COLUMNS = [
-  ["unit", "unit", 0], ["half_time", "half-time"], // a phone has room for these and the next two
-  ...(data.hasFeatures ? [["tracks", lastStep == null ? "tracks" : "tracks in the end"]] : []),
-  ...(data.z == null ? [] : [["role", "role"]]),
-  ["area", "area", 3], ["retained", "retained"], ["r_squared", "R²"],
-  ...(data.z == null ? [] : [["strong_projections", "strong", 0], ["core_number", "core", 0]]),
-];
+// The explorer's view and its list. The address holds the view, and all else follows it.
+const COLUMNS = [{ name: "unit", digits: 0, isAscending: true }, ...gathered("columns")]; // a phone has room for four
+const KINDS = [{ name: "", label: "all units", has: () => true }, ...gathered("kinds")];
+const DEFAULTS = { layer: data.studiedLayer, unit: null, step: lastStep, show: "", units: "", sort: `-${COLUMNS[1].name}` };
 const ROW_HEIGHT = 26, MOST_ROWS = 160; // only so many rows are on the page at once
 const list = byId("unit-list"), grid = list.querySelector("table");
 let view = DEFAULTS, listed = [];
@@ -15,16 +10,16 @@ let view = DEFAULTS, listed = [];
 
 // Whatever an address gets wrong falls back to its default.
 function readView() {
-  const given = new URLSearchParams(address().view);
-  const number = (key) => (/^\d+$/.test(given.get(key)) ? Number(given.get(key)) : null);
+  const asked = new URLSearchParams(address().view);
+  const number = (key) => (/^\d+$/.test(asked.get(key)) ? Number(asked.get(key)) : null);
   const among = (key, value, allowed) => (allowed.includes(value) ? value : DEFAULTS[key]);
   return {
     layer: among("layer", number("layer"), Object.keys(data.layers).map(Number)),
     unit: number("unit"),
     step: among("step", number("step"), data.steps),
-    show: among("show", given.get("show"), [...byId("kind-filter").options].map((option) => option.value)),
-    units: given.get("units") ?? "",
-    sort: among("sort", given.get("sort"), COLUMNS.flatMap(([name]) => [name, `-${name}`])),
+    show: among("show", asked.get("show"), KINDS.map((kind) => kind.name)),
+    units: asked.get("units") ?? "",
+    sort: among("sort", asked.get("sort"), COLUMNS.flatMap(({ name }) => [name, `-${name}`])),
   };
 }
 
@@ -51,21 +46,17 @@ async function follow(unit) {
 
 // "3, 17, 20-25" as [from, to] pairs, or what is wrong with it.
 function readRanges(text, width) {
-  const parts = text.normalize("NFKC").replace(/\s*(?:[-–—−]|\bto\b)\s*/g, "-").split(/[\s,;]+/).filter(Boolean);
-  const ranges = parts.map((part) => part.match(/^(\d+)(?:-(\d+))?$/)).map((found) => found && [+found[1], +(found[2] ?? found[1])]);
+  const pieces = text.normalize("NFKC").replace(/\s*(?:[-–—−]|\bto\b)\s*/g, "-").split(/[\s,;]+/).filter(Boolean);
+  const ranges = pieces.map((piece) => piece.match(/^(\d+)(?:-(\d+))?$/)).map((ends) => ends && [+ends[1], +(ends[2] ?? ends[1])]);
   const wrong = ranges.findIndex((range) => !range || range[0] > range[1]);
-  if (wrong >= 0) return { problem: `"${parts[wrong]}" is not a unit or a range. Type, for example, 3, 17, 20-25.` };
+  if (wrong >= 0) return { problem: `"${pieces[wrong]}" is not a unit or a range. Type, for example, 3, 17, 20-25.` };
   const beyond = ranges.find(([from]) => from >= width);
   return beyond ? { problem: `There is no unit ${beyond[0]}: this layer has units 0 to ${width - 1}.` } : { ranges };
 }
 
-const isOfKind = (unit, kind) =>
-  !kind || [unit.role, unit.speed, unit.excluded, unit.excluded && "excluded", unit.tracks && "selective", unit.confirmed && "confirmed"].includes(kind);
-
-// Units that are too slow to fit come before every half-time, in order of area.
 function inOrder(a, b) {
-  const name = view.sort.replace("-", "");
-  const [x, y] = [a, b].map((unit) => (name === "half_time" && isTooSlow(unit) ? 1e6 + unit.area : unit[name] === "" ? null : unit[name]));
+  const { name, sortBy } = COLUMNS.find((column) => column.name === view.sort.replace("-", ""));
+  const [x, y] = [a, b].map((unit) => (sortBy ? sortBy(unit) : unit[name] === "" ? null : unit[name]));
   if (x == null || y == null) return (x == null) - (y == null); // missing values go last
   return (x < y ? -1 : x > y ? 1 : 0) * (view.sort.startsWith("-") ? -1 : 1);
 }
@@ -80,7 +71,7 @@ async function draw(isRefiltered = false) {
   const step = layer.history ? view.step : lastStep, units = unitsAt(layer, step);
   const { ranges, problem } = readRanges(view.units, units.length);
   const named = problem ? [] : units.filter((u) => !ranges.length || ranges.some(([from, to]) => from <= u.unit && u.unit <= to));
-  const matches = named.filter((unit) => isOfKind(unit, view.show)).sort(inOrder);
+  const matches = named.filter(KINDS.find((kind) => kind.name === view.show).has).sort(inOrder);
   let unit = units[view.unit];
   if (!unit || (isRefiltered && !matches.includes(unit))) unit = matches[0] ?? (named.length === 1 ? named[0] : null);
   view.unit = unit?.unit ?? null;
@@ -92,8 +83,9 @@ async function draw(isRefiltered = false) {
   byId("unit-filter").ariaInvalid = String(Boolean(problem));
   drawControls(layer, step);
   drawList();
-  drawMap(layer, unit, step);
-  drawUnit({ view, layer, unit, step });
+  const at = { view, layer, unit, step };
+  for (const part of parts) part.drawMap?.(at);
+  drawUnit(at);
   byId("explorer").ariaBusy = "false";
   return true;
 }
@@ -127,7 +119,7 @@ const firstRowFor = (scroll) => Math.max(0, Math.min(listed.length - MOST_ROWS, 
 function drawRows(scroll) {
   firstRow = firstRowFor(scroll);
   const rows = listed.slice(firstRow, firstRow + MOST_ROWS).map((unit, i) => {
-    const cells = COLUMNS.map(([name, , digits]) => element("td", {}, name === "half_time" ? halfTime(unit) : shown(unit[name], digits)));
+    const cells = COLUMNS.map(({ name, digits, cell }) => element("td", {}, cell ? cell(unit) : shown(unit[name], digits)));
     const row = element("tr", { id: `row-${unit.unit}`, ariaRowIndex: firstRow + i + 2, ariaSelected: String(unit.unit === view.unit) }, ...cells);
     row.dataset.unit = unit.unit;
     return row;
@@ -148,64 +140,14 @@ function moveInList(event) {
 
 const listRows = (names) => [names, ...listed.map((unit) => names.map((name) => unit[name]))];
 
-// ---- The map. Only the studied layer has an MDS map; the others are spread out by area and retained.
-
-let mapped = {};
-function drawMap(layer, chosen, step) {
-  const last = unitsAt(layer, lastStep), isMds = "map_x" in layer.units;
-  const placeOf = (unit) => (isMds ? [last[unit.unit].map_x, last[unit.unit].map_y] : [unit.area, unit.retained]);
-  const edges = isMds && step === lastStep ? rowsOf(layer.edges) : [];
-  const lines = (some, color, width) => some.length ? [{
-    type: "path", layer: "below", line: { color, width },
-    path: some.map((edge) => `M${placeOf(last[edge.source])}L${placeOf(last[edge.target])}`).join(""),
-  }] : [];
-  const dots = (some, marker) => ({
-    x: some.map((u) => placeOf(u)[0]), y: some.map((u) => placeOf(u)[1]), customdata: some.map((u) => u.unit),
-    text: some.map((u) => `unit ${u.unit}, half-time ${halfTime(u)} ${u.role ?? ""}`), mode: "markers", hoverinfo: "text",
-    marker: {
-      size: some.map((u) => (u.role ? 12 : listed.length > 700 ? 5 : 7)),
-      symbol: some.map((u) => ({ controller: "triangle-up", integrator: "square" })[u.role] ?? "circle"),
-      opacity: 1, line: { width: 0.5, color: GREY }, ...marker,
-    },
-  });
-  // The dots are slow to draw, so a new selection changes only the shapes.
-  const key = [view.layer, step, listed.map((unit) => unit.unit).sort()].join();
-  if (key !== mapped.key) {
-    const ranked = listed.filter((u) => u.slow_rank != null).sort((a, b) => b.slow_rank - a.slow_rank);
-    const cmax = unitsAt(layer, step).reduce((most, u) => Math.max(most, u.half_time ?? 0), 1);
-    const colorbar = { title: { text: `Half-time (${data.tokenName})`, side: "right" }, thickness: 10, outlinewidth: 0 };
-    const color = ranked.map((u) => u.half_time ?? cmax);
-    mapped = { key, traces: [dots(listed.filter((u) => u.slow_rank == null), { color: "#C4C4C4" }), dots(ranked, { color, colorscale: "Viridis", cmin: 0, cmax, colorbar })] };
-  }
-  const span = (i) => {
-    const values = unitsAt(layer, step).map((unit) => placeOf(unit)[i]).filter((value) => value != null).sort((a, b) => a - b);
-    const margin = 0.06 * (values.at(-1) - values[0] || 1);
-    return { range: [values[0] - margin, values.at(-1) + margin] };
-  };
-  const [xanchor, yanchor] = chosen ? placeOf(chosen) : [];
-  const ring = { type: "circle", xsizemode: "pixel", ysizemode: "pixel", xanchor, yanchor, x0: -10, x1: 10, y0: -10, y1: 10, line: { color: RED } };
-  const own = edges.filter((edge) => [edge.source, edge.target].includes(view.unit));
-  const titles = isMds ? ["MDS dimension 1", "MDS dimension 2"] : ["Area", "Retained"];
-  chart("unit-map", `layer-${view.layer}-map`, mapped.traces, {
-    xaxis: axis(titles[0], span(0)), yaxis: axis(titles[1], span(1)), showlegend: false, uirevision: `${view.layer} ${step}`,
-    shapes: [...lines(edges, "rgba(140,148,157,0.3)", 0.7), ...lines(own, RED, 1.2), ...(xanchor == null ? [] : [ring])],
-    dragmode: matchMedia("(any-pointer: coarse)").matches ? false : "zoom",
-  }, {
-    rows: () => [["unit", ...titles], ...listed.map((unit) => [unit.unit, ...placeOf(unit)])],
-    onPoint: (point) => change({ unit: point.customdata }),
-  });
-  byId("map-key").textContent = [
-    isMds && `Units with similar outgoing weights${atStep(lastStep)} lie close together.`,
-    edges.length && "Lines are the layer's largest weights, which make the graph of the core; the selected unit's are orange.",
-    listed.some((unit) => unit.role) && "Triangles are controllers, and squares integrators.",
-    "Grey dots have no timescale, and units too slow to fit have the top colour.",
-  ].filter(Boolean).join(" ");
-}
-
 // ---- The controls
 
-grid.tHead.rows[0].append(...COLUMNS.map(([name, label]) => {
-  const [first, second] = ["unit", "role", "tracks"].includes(name) ? [name, `-${name}`] : [`-${name}`, name];
+byId("explorer-about").textContent = parts.map((part) => part.about).filter(Boolean).join(" ");
+byId("kind-filter").append(...KINDS.map(({ name, label = name }) => element("option", { value: name }, label)));
+byId("unit-parts").append(...gathered("boxes").map(({ title, content, isWide }) =>
+  element("div", { className: isWide ? "part whole" : "part" }, ...(title ? [element("h4", {}, title)] : []), ...content)));
+grid.tHead.rows[0].append(...COLUMNS.map(({ name, label = name, isAscending }) => {
+  const [first, second] = isAscending ? [name, `-${name}`] : [`-${name}`, name];
   const heading = element("th", {}, button(label, () => change({ sort: view.sort === first ? second : first })));
   heading.dataset.name = name;
   return heading;

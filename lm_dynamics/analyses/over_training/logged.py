@@ -1,0 +1,29 @@
+"""What W&B gets of each snapshot's map."""
+
+from collections.abc import Iterator
+
+from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
+from lm_dynamics.analyses.timescales.logged import UNIT_MEASURES
+from lm_dynamics.core.results import Tables
+from lm_dynamics.report.dashboard import ANY_LAYER, Logged, metric_key
+
+_PANELS = {
+    "share_long": "Share of long units",
+    "mean_area": "Mean area",
+    "final_r_area": "Against the final map",
+    "controllers": "Controllers",
+}
+_CURVES = {title: f"timescales/{measure}{ANY_LAYER}" for measure, title in _PANELS.items()}
+
+
+def _series(results: Tables) -> Iterator[tuple[int, str, float]]:
+    for measure in (*_PANELS, "strong_projections"):
+        for row in results.rows(OVER_TRAINING_LAYERS, measure).to_dict("records"):
+            yield row["step"], metric_key("timescales", measure, row["layer"]), row[measure]
+
+
+LOGGED = Logged(
+    histograms=[(OVER_TRAINING, "timescales", UNIT_MEASURES)],
+    series=_series,
+    curves={"Timescales over training": _CURVES},
+)
