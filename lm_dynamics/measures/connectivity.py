@@ -29,14 +29,14 @@ def outgoing_z(weights: Weights, join_gates: bool) -> Weights:
 
 def chance_count(weights: Weights, z: float, join_gates: bool) -> float:
     """How many strong projections Gaussian weights of this shape have on average."""
-    n = _sample_size(weights, join_gates)
+    n = weights.shape[1] * (len(weights) if join_gates else 1)
     if n < 3:
         return 0.0
     # A weight is part of its own mean and deviation, so its z has thinner tails than a Gaussian.
     return float(weights.size * stats.beta.sf(z**2 * n / (n - 1) ** 2, 0.5, (n - 2) / 2))
 
 
-def distinct_pairs(strong: NDArray[np.bool_]) -> int:
+def distinct_pairs(strong: Mask) -> int:
     """K: the source-target pairs that a strong projection joins, self-pairs left out."""
     joined = strong.any(0)
     return int(joined.sum() - np.trace(joined))
@@ -87,10 +87,6 @@ def shuffled_product_cores(
         largest = np.argpartition(-np.abs(a @ b), count, axis=None)[:count] if count else free[:0]
         cores.append(int(core_numbers(_edges(free[largest], shape), shape[2]).max()))
     return cores
-
-
-def _sample_size(weights: Weights, join_gates: bool) -> int:
-    return int(weights.shape[1] * (len(weights) if join_gates else 1))
 
 
 def _edges(places: Integers, shape: tuple[int, ...]) -> Integers:

@@ -62,12 +62,12 @@ class Match(NamedTuple):
 
 def match_of(group: Group, matched: Sequence[Group], norms: Norms) -> Match:
     drawn = np.array(matched)
-    own, theirs = norms[list(group)].mean(), norms[drawn].mean(1)
-    gap = float(np.abs(theirs - own).mean() / norms.std()) if np.ptp(norms) > 0 else 0.0
+    norm, theirs = norms[list(group)].mean(), norms[drawn].mean(1)
+    gap = float(np.abs(theirs - norm).mean() / norms.std()) if np.ptp(norms) > 0 else 0.0
     overlap = float(np.isin(drawn, group).mean())
-    outweighs = gap > 0 and rank_p(own, theirs) <= ALPHA
+    outweighs = gap > 0 and rank_p(norm, theirs) <= ALPHA
     is_close = gap <= _CLOSE_GAP and overlap <= _MOST_OVERLAP and not outweighs
-    return Match(float(theirs.mean() / own) if own > 0 else np.nan, gap, overlap, is_close)
+    return Match(float(theirs.mean() / norm) if norm > 0 else np.nan, gap, overlap, is_close)
 
 
 def verdict(rank: float, groups: int, kind: str, harms: bool = True) -> str:

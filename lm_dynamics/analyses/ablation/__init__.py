@@ -12,4 +12,5 @@ ANALYSIS = Analysis(
     tables=TABLES,
     records=[AblationSummary],
     settings=[AblationSettings],
+    claims=f"{__name__}.claims:PARTS",
 )

@@ -1,7 +1,7 @@
 """The stage that silences groups of units, and ranks each among random and matched ones."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from math import ceil
 from typing import Any
@@ -12,8 +12,17 @@ from numpy.typing import NDArray
 
 from lm_dynamics.analyses.ablation.scoring import Reading, Scorer
 from lm_dynamics.analyses.ablation.settings import AblationSettings
-from lm_dynamics.analyses.ablation.tables import ABLATION, ABLATION_DRAWS, PASSAGES
+from lm_dynamics.analyses.ablation.tables import (
+    ABLATION,
+    ABLATION_DRAWS,
+    PASSAGES,
+    SCORED,
+    AblationSummary,
+)
+from lm_dynamics.analyses.connectivity.settings import ConnectivitySettings
+from lm_dynamics.analyses.connectivity.tables import ConnectivitySummary
 from lm_dynamics.analyses.timescales.tables import UNITS
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.measures.control_groups import (
     INCONCLUSIVE,
     ROUND,
@@ -35,7 +44,6 @@ log = logging.getLogger(__name__)
 
 _SLOWEST = 10  # as many units as there are integrators at most
 _LEAST_GAIN = 0.05  # nats a token; untrained models reach 0.02 by chance
-_KINDS = ("all", "final")
 
 
 class Ablation(Stage):
@@ -45,13 +53,20 @@ class Ablation(Stage):
     gives = (ABLATION, ABLATION_DRAWS, PASSAGES)
 
     def prepare(self, job: Job) -> None:
-        settings, material = job.plan.settings, job.material
+        settings, material = job.plan.settings_of(AblationSettings), job.material
+        width = job.model.network.sites[_site(job)]
+        if (last := max(settings.ablate, default=0)) >= width:
+            raise SettingError(
+                f"analysis.ablate names unit {last}, but layer {job.plan.layer} has units 0 to "
+                f"{width - 1}.\nCount units from 0 within the layer that analysis.layer= chooses."
+            )
         source = settings.ablation_text
         text = material.text if source is None else material.read(source)
         self._passages = text.passages(settings.passages, settings.passage_tokens, "passages")
 
     def run(self, job: Job) -> Given:
-        settings, groups, passages = job.plan.settings, _groups(job), self._passages
+        settings = job.plan.settings_of(AblationSettings)
+        groups, passages = _groups(job), self._passages
         count, length = passages.shape
         if settings.passages == 0:
             job.note("Nothing was ablated, because analysis.passages is 0.")
@@ -73,15 +88,20 @@ class Ablation(Stage):
         return {}
 
 
+def _site(job: Job) -> Site:
+    return job.model.network.ablated_site(Site(job.plan.layer, job.plan.state))
+
+
 def _groups(job: Job) -> dict[str, list[int]]:
-    settings, groups = job.plan.settings, {}
-    if roles := job.summary.get("connectivity"):
-        groups = {"controller": roles["controllers"], "integrator": roles["integrators"]}
-        groups["slowest"] = roles["slowest"]
-    elif settings.connectivity and UNITS.file in job.tables:  # the model has none
-        units = job.tables[UNITS.file].query(f"layer == {job.plan.layer}")
+    plan, groups = job.plan, {}
+    if roles := ConnectivitySummary.within(job.summary):
+        groups = {"controller": roles.controllers, "integrator": roles.integrators}
+        groups["slowest"] = roles.slowest
+    elif plan.settings_of(ConnectivitySettings).connectivity and UNITS.file in job.tables:
+        # The model has no recurrent weights, so its map alone names a group.
+        units = job.tables[UNITS.file].query(f"layer == {plan.layer}")
         groups["slowest"] = sorted(units.loc[units["slow_rank"] <= _SLOWEST, "unit"].tolist())
-    groups["named"] = sorted(set(settings.ablate))
+    groups["named"] = sorted(set(plan.settings_of(AblationSettings).ablate))
     return {name: units for name, units in groups.items() if units}
 
 
@@ -93,9 +113,9 @@ def _held_values(job: Job, site: Site) -> torch.Tensor:
     return text.activity(network, [site])[site].mean.float().to(network.device)
 
 
-def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Given:
-    model, plan, settings = job.model, job.plan, job.plan.settings
-    site = model.network.ablated_site(Site(plan.layer, plan.state))
+def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Given:
+    model, plan, settings = job.model, job.plan, job.plan.settings_of(AblationSettings)
+    site = _site(job)
     dead = job.material.text.dead(model.network, site)
     live, norms = np.flatnonzero(~dead), model.network.outgoing_norms(plan.layer)
     held, tenth = {site: _held_values(job, site)}, passages[: ceil(len(passages) / 10)]
@@ -106,39 +126,44 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
     def scorers(share: float) -> tuple[Scorer, Scorer]:
         return Scorer(job, held, passages, share), Scorer(job, held, tenth, share)
 
-    gains = _gains(job, scorers(settings.scored_share)[1], len(dead))
+    sampled = scorers(settings.scored_share)[1]
+    without, intact = map(sampled.mean_log_probability, (tuple(range(len(dead))), ()))
+    model_gain, layer_gain = intact + np.log(len(model.vocabulary)), intact - without
     # A trained model can lose little without a site that other paths bypass, such as one MLP.
     least = _LEAST_GAIN if site in model.network.outputs else 0
-    is_useful = gains["model_gain"] >= _LEAST_GAIN and gains["layer_gain"] > least
+    is_useful = bool(model_gain >= _LEAST_GAIN and layer_gain > least)
     if not is_useful:
         job.note(
             f"Layer {plan.layer} does not clearly help the model to predict the passages, as in an "
             "untrained model, so no group of its units is said to matter."
         )
+    shares = dict.fromkeys(groups, settings.scored_share) | {"named": 1.0}
     tests = [
-        _Test(job, name, tuple(units), live, norms, is_useful, *scorers(_scored_share(job, name)))
+        _GroupTest(job, name, tuple(units), live, norms, is_useful, *scorers(shares[name]))
         for name, units in groups.items()
     ]
     for scorer in dict.fromkeys(test.whole for test in tests):
-        together = [each for t in tests if t.whole is scorer for each in (*t.own, *t.fresh)]
+        together = [each for t in tests if t.whole is scorer for each in (*t.readings, *t.fresh)]
         scorer.read(together, "Ablating the groups")
     for test in tests:
         test.rank()
     if not tests[0].whole.having("final"):
         job.note("The passages hold no full stop after a known token, so there is no final token.")
-    job.summary["ablation"] = {
-        "layer": plan.layer,
-        "passages": len(passages),
-        "passage_tokens": passages.shape[1],
-        "groups": groups,
-        "dead": int(dead.sum()),
-        **gains,
-        "held_at": job.held_at,
-        "ranking_passages": len(tenth),
-        "ranking_tokens": tenth.shape[1],
-    }
+    about = AblationSummary(
+        layer=plan.layer,
+        passages=len(passages),
+        passage_tokens=passages.shape[1],
+        groups=groups,
+        dead=dead.sum(),
+        model_gain=model_gain,
+        layer_gain=layer_gain,
+        held_at=job.held_at,
+        ranking_passages=len(tenth),
+        ranking_tokens=tenth.shape[1],
+    )
+    job.record(about)
     tests.sort(key=lambda test: test.name)
-    parts = [(test, tokens) for test in tests for tokens in _KINDS if test.whole.having(tokens)]
+    parts = [(test, tokens) for test in tests for tokens in SCORED if test.whole.having(tokens)]
     return {
         ABLATION: [test.row(tokens) for test, tokens in parts],
         ABLATION_DRAWS: [row for test, tokens in parts for row in test.draws(tokens)],
@@ -146,20 +171,7 @@ def _ablate(job: Job, groups: Mapping[str, list[int]], passages: Passages) -> Gi
     }
 
 
-def _gains(job: Job, scorer: Scorer, width: int) -> dict[str, float]:
-    """In nats a token, over a uniform guess and over the model with the whole layer silenced."""
-    without, intact = map(scorer.mean_log_probability, (tuple(range(width)), ()))
-    return {
-        "model_gain": intact + np.log(len(job.model.vocabulary)),
-        "layer_gain": intact - without,
-    }
-
-
-def _scored_share(job: Job, group: str) -> float:
-    return 1.0 if group == "named" else job.plan.settings.scored_share
-
-
-class _Test:
+class _GroupTest:
     """One group: its effect on the `whole` passages, and its ranks on a `part` of them.
 
     It is compared with groups of as many `live` units as it has.
@@ -178,8 +190,8 @@ class _Test:
     ) -> None:
         self.name, self.whole, self._part = name, whole, part
         self._units, self._norms, self._layer = units, norms, job.plan.layer
-        settings, count = job.plan.settings, len(whole.passages)
-        self.own = [(passage, units) for passage in range(count)]
+        settings, count = job.plan.settings_of(AblationSettings), len(whole.passages)
+        self.readings = [(passage, units) for passage in range(count)]
         self._is_useful, self._is_close = is_useful, False
         self._fixed: list[Group] = []
         self._matched: list[Group] = []
@@ -207,7 +219,7 @@ class _Test:
     def rank(self) -> None:
         """Further matched groups are read only for as long as they can change a verdict."""
         self._read([self._units, *self._fixed, *self._matched])
-        kinds = [tokens for tokens in _KINDS if self._part.having(tokens)]
+        kinds = [tokens for tokens in SCORED if self._part.having(tokens)]
         while self._spare and any(
             self._among_matched(k)["matched_verdict"] == INCONCLUSIVE for k in kinds
         ):
@@ -215,7 +227,7 @@ class _Test:
             self._read(self._matched)
 
     def row(self, tokens: str) -> dict[str, Any]:
-        own, fresh = (self._by_passage(each, tokens)[1].T for each in (self.own, self.fresh))
+        change, fresh = (self._by_passage(r, tokens)[1].T for r in (self.readings, self.fresh))
 
         def interval(values: Any, mean: str, prefix: str) -> dict[str, float]:
             names = (mean, f"{prefix}ci_low", f"{prefix}ci_high")
@@ -225,16 +237,16 @@ class _Test:
         return {
             "group": self.name,
             "tokens": tokens,
-            **interval(own[0], "delta_p", ""),
-            **interval(own[1], "delta_log_p", "log_"),
+            **interval(change[0], "delta_p", ""),
+            **interval(change[1], "delta_log_p", "log_"),
             "layer": self._layer,
             "size": len(self._units),
-            "passages": own.shape[1],
+            "passages": change.shape[1],
             "scored_tokens": self.whole.scored(tokens),
             "outgoing_norm": self._norm(self._units),
             **interval(fresh[0], "random_delta_p", "random_"),
             "random_delta_log_p": estimate(fresh[1]).mean,
-            **contrast(own[0], fresh[0])._asdict(),
+            **contrast(change[0], fresh[0])._asdict(),
             "matched_passages": len(self._part.having(tokens)) if ranked else 0,
             "subset_delta_p": estimate(self._effects(ranked, tokens)[:, 0]).mean,
             **self._among_random(tokens),
@@ -242,13 +254,13 @@ class _Test:
         }
 
     def draws(self, tokens: str) -> Iterator[dict[str, Any]]:
-        found = {
-            "group": self._by_passage(self.own, tokens),
+        kinds = {
+            "group": self._by_passage(self.readings, tokens),
             "random": self._by_passage(self.fresh, tokens),
             "matched": (list(enumerate(self._matched)), self._effects(self._matched, tokens)),
             "fixed": (list(enumerate(self._fixed)), self._effects(self._fixed, tokens)),
         }
-        for kind, (numbered, changes) in found.items():
+        for kind, (numbered, changes) in kinds.items():
             for (draw, units), (delta_p, delta_log_p) in zip(numbered, changes, strict=False):
                 yield {
                     "group": self.name,
@@ -273,10 +285,9 @@ class _Test:
 
     def _among_matched(self, tokens: str) -> dict[str, Any]:
         groups, rank, mean = self._standing(self._matched, tokens)
-        ratio = gap = overlap = np.nan
-        if groups:
-            ratio, gap, overlap, _ = self._match(len(self._matched))
+        ratio, gap, overlap = self._match(len(self._matched))[:3] if groups else [np.nan] * 3
         is_close = bool(groups) and self._is_close
+        judged = verdict(rank, groups, "matched", self._harms(tokens)) if is_close else INCONCLUSIVE
         return {
             "matched_groups": groups,
             "matched_delta_p": mean,
@@ -286,22 +297,22 @@ class _Test:
             "norm_gap": gap,
             "overlap": overlap,
             "is_matched": is_close,
-            "matched_verdict": verdict(rank, groups, "matched", self._harms(tokens))
-            if is_close
-            else INCONCLUSIVE,
+            "matched_verdict": judged,
         }
 
     def _harms(self, tokens: str, baseline: Sequence[Reading] = ()) -> bool:
         """Whether, on all passages, the group does harm, and more than the `baseline` does."""
-        change, usual = (self._by_passage(each, tokens)[1][:, 0] for each in (self.own, baseline))
+        change, usual = (
+            self._by_passage(each, tokens)[1][:, 0] for each in (self.readings, baseline)
+        )
         return self._is_useful and bool(change.sum() < min(0, usual.sum()))
 
     def _standing(self, groups: Sequence[Group], tokens: str) -> tuple[int, float, float]:
         """How many `groups` have an effect, the group's rank among them, and their mean effect."""
         if not len(theirs := self._effects(groups, tokens)[:, 0]):
             return 0, np.nan, np.nan
-        own = self._effects([self._units], tokens)[0, 0]
-        return len(theirs), 1 + (theirs <= own).sum(), theirs.mean()
+        effect = self._effects([self._units], tokens)[0, 0]
+        return len(theirs), 1 + (theirs <= effect).sum(), theirs.mean()
 
     def _read(self, groups: Sequence[Group]) -> None:
         readings = ((n, units) for n in range(len(self._part.passages)) for units in groups)
@@ -310,8 +321,8 @@ class _Test:
     def _effects(self, groups: Sequence[Group], tokens: str) -> Any:
         """Each group's mean changes over the ranking passages: (groups, 2), or no rows."""
         passages = self._part.having(tokens)
-        found = [self._part.changes([(n, units) for n in passages], tokens) for units in groups]
-        return np.array([each.mean(0) for each in found if passages]).reshape(-1, 2)
+        changes = [self._part.changes([(n, units) for n in passages], tokens) for units in groups]
+        return np.array([each.mean(0) for each in changes if passages]).reshape(-1, 2)
 
     def _by_passage(self, readings: Sequence[Reading], tokens: str) -> tuple[list[Reading], Any]:
         having = set(self.whole.having(tokens))

@@ -1,7 +1,7 @@
 """Strong projections, controllers and integrators, after Chien, Zhang & Honey (2021)."""
 
 from lm_dynamics.analyses.connectivity.settings import ConnectivitySettings
-from lm_dynamics.analyses.connectivity.tables import TABLES, ConnectivitySummary, Threshold
+from lm_dynamics.analyses.connectivity.tables import TABLES, ConnectivitySummary
 from lm_dynamics.pipeline.analysis import Analysis
 
 ANALYSIS = Analysis(
@@ -11,6 +11,7 @@ ANALYSIS = Analysis(
     explorer=f"{__name__}.explorer:VIEW",
     logged=f"{__name__}.logged:LOGGED",
     tables=TABLES,
-    records=[Threshold, ConnectivitySummary],
+    records=[ConnectivitySummary],
     settings=[ConnectivitySettings],
+    claims=f"{__name__}.claims:PARTS",
 )

@@ -17,7 +17,6 @@ from lm_dynamics.analyses.connectivity.tables import (
     DistanceTest,
     GroupTimescales,
     MostProjecting,
-    Threshold,
 )
 from lm_dynamics.analyses.connectivity.wiring import (
     Wiring,
@@ -82,7 +81,7 @@ class Connectivity(Stage):
             tables[CORRELATIONS] = correlations(units)
             for lack in _missing_roles(about):
                 job.note(f"Layer {plan.layer} has no {lack}.")
-        job.record(Threshold(z=self._z))
+        job.summary["z"] = self._z  # which the map leaves empty
         job.record(about)
         return tables
 

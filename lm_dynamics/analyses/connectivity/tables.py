@@ -156,8 +156,3 @@ class ConnectivitySummary(Record):
     """`null` if there is no strong projection."""
     mds_stress: float | None = None
     """Kruskal's stress of the map."""
-
-
-class Threshold(Record):
-    z: float | None = None
-    """The threshold of a strong projection; `null` without connectivity."""
