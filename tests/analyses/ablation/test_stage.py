@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from lm_dynamics.analyses.ablation.scoring import token_weights
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.vocabulary import Vocabulary
 
@@ -26,8 +27,8 @@ def test_ablation_equals_a_token_at_a_time_loop(
     assert any("<unk>" in passage for passage in passages)
 
     def probabilities(tokens, units):
-        found = read_slowly(model, tokens, read_first, layer, units)[1]
-        return found[np.arange(len(tokens) - 1), model.vocabulary.encode(tokens[1:])]
+        read = read_slowly(model, tokens, read_first, layer, units)[1]
+        return read[np.arange(len(tokens) - 1), model.vocabulary.encode(tokens[1:])]
 
     intact = [probabilities(tokens, ()) for tokens in passages]
     draws = tables["ablation_draws.csv"]
@@ -51,15 +52,21 @@ def test_the_statistics_follow_from_the_draws(analyse, lively):
     assert tables["ablation.csv"].tokens.tolist() == ["all", "final"]
     for row in tables["ablation.csv"].itertuples():
         draws = tables["ablation_draws.csv"].query("tokens == @row.tokens")
-        own, fresh, matched, fixed = (
+        group, fresh, matched, fixed = (
             draws[draws.kind == kind] for kind in ("group", "random", "matched", "fixed")
         )
-        assert [*map(len, (own, fresh, matched, fixed)), row.matched_passages] == [12, 12, 9, 99, 2]
+        assert [*map(len, (group, fresh, matched, fixed)), row.matched_passages] == [
+            12,
+            12,
+            9,
+            99,
+            2,
+        ]
         assert not {"3", "17"} & set(" ".join(fresh.units).split())
-        assert row.delta_p == pytest.approx(own.delta_p.mean())
+        assert row.delta_p == pytest.approx(group.delta_p.mean())
         assert row.random_delta_p == pytest.approx(fresh.delta_p.mean())
-        assert row.t == pytest.approx(stats.ttest_ind(own.delta_p, fresh.delta_p).statistic)
-        assert row.subset_delta_p == pytest.approx(own.delta_p[:2].mean(), abs=1e-8)
+        assert row.t == pytest.approx(stats.ttest_ind(group.delta_p, fresh.delta_p).statistic)
+        assert row.subset_delta_p == pytest.approx(group.delta_p[:2].mean(), abs=1e-8)
         assert row.rank == 1 + (matched.delta_p <= row.subset_delta_p).sum()
         assert row.fixed_rank == 1 + (fixed.delta_p <= row.subset_delta_p).sum()
         assert (row.rank_p, row.fixed_p) == (row.rank / 10, row.fixed_rank / 100)
@@ -161,3 +168,10 @@ def test_a_text_too_short_for_a_map_still_has_its_named_units_ablated(analyse, l
     documents = parse_text("The farmer saw the river. " * 40, model.tokenizer)
     tables = analyse(model, documents, require_map=False, connectivity=True, ablate=[1])
     assert "units.csv" not in tables and set(tables["ablation.csv"].group) == {"named"}
+
+
+def test_a_unit_that_the_layer_lacks_is_refused(analyse, lively):
+    with pytest.raises(
+        SettingError, match=r"(?s)unit 9, but layer 1 has units 0 to 8.*analysis\.layer"
+    ):
+        analyse(lively(widths=(12, 9)), ablate=[1, 9])
