@@ -200,9 +200,10 @@ def dashboard() -> None:
     parser.add_argument("project", help="what logger.project was for the runs")
     arguments = parser.parse_args()
     with reporting_errors():
+        from lm_dynamics.analyses import ANALYSES
         from lm_dynamics.report.dashboard import create_dashboard
 
-        print(create_dashboard(arguments.entity, arguments.project))
+        print(create_dashboard(arguments.entity, arguments.project, ANALYSES))
 
 
 def _helped(name: str, text: str) -> bool:
