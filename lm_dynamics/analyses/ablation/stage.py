@@ -7,7 +7,6 @@ from math import ceil
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.analyses.ablation.scoring import Reading, Scorer
@@ -37,6 +36,7 @@ from lm_dynamics.measures.control_groups import (
 )
 from lm_dynamics.measures.statistics import contrast, estimate
 from lm_dynamics.models.protocol import Site
+from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.passages import Passages
 from lm_dynamics.pipeline.stages import Given, Job, Stage
 
@@ -54,8 +54,7 @@ class Ablation(Stage):
 
     def prepare(self, job: Job) -> None:
         settings, material = job.plan.settings_of(AblationSettings), job.material
-        width = job.model.network.sites[_site(job)]
-        if (last := max(settings.ablate, default=0)) >= width:
+        if (last := max(settings.ablate, default=0)) >= (width := _space(job).count):
             raise SettingError(
                 f"analysis.ablate names unit {last}, but layer {job.plan.layer} has units 0 to "
                 f"{width - 1}.\nCount units from 0 within the layer that analysis.layer= chooses."
@@ -88,8 +87,9 @@ class Ablation(Stage):
         return {}
 
 
-def _site(job: Job) -> Site:
-    return job.model.network.ablated_site(Site(job.plan.layer, job.plan.state))
+def _space(job: Job) -> UnitSpace:
+    network = job.model.network
+    return network.space(network.ablated_site(Site(job.plan.layer, job.plan.state)))
 
 
 def _groups(job: Job) -> dict[str, list[int]]:
@@ -105,32 +105,23 @@ def _groups(job: Job) -> dict[str, list[int]]:
     return {name: units for name, units in groups.items() if units}
 
 
-def _held_values(job: Job, site: Site) -> torch.Tensor:
-    """The value that each unit of `site` is held at while it is ablated."""
-    network, text = job.model.network, job.material.text
-    if job.held_at == "zero":
-        return torch.zeros(network.sites[site], device=network.device)
-    return text.activity(network, [site])[site].mean.float().to(network.device)
-
-
 def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Given:
     model, plan, settings = job.model, job.plan, job.plan.settings_of(AblationSettings)
-    site = _site(job)
-    dead = job.material.text.dead(model.network, site)
+    space, tenth = _space(job), passages[: ceil(len(passages) / 10)]
+    dead = job.material.text.activity(model.network, [space])[space].dead
     live, norms = np.flatnonzero(~dead), model.network.outgoing_norms(plan.layer)
-    held, tenth = {site: _held_values(job, site)}, passages[: ceil(len(passages) / 10)]
     if settings.ranking_tokens:
         tenth = tenth[:, : max(2, settings.ranking_tokens // len(tenth))]
 
     @cache
     def scorers(share: float) -> tuple[Scorer, Scorer]:
-        return Scorer(job, held, passages, share), Scorer(job, held, tenth, share)
+        return Scorer(job, space, passages, share), Scorer(job, space, tenth, share)
 
     sampled = scorers(settings.scored_share)[1]
     without, intact = map(sampled.mean_log_probability, (tuple(range(len(dead))), ()))
     model_gain, layer_gain = intact + np.log(len(model.vocabulary)), intact - without
     # A trained model can lose little without a site that other paths bypass, such as one MLP.
-    least = _LEAST_GAIN if site in model.network.outputs else 0
+    least = _LEAST_GAIN if space.site in model.network.outputs else 0
     is_useful = bool(model_gain >= _LEAST_GAIN and layer_gain > least)
     if not is_useful:
         job.note(

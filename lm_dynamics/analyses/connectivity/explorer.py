@@ -3,7 +3,6 @@
 import pandas as pd
 
 from lm_dynamics.analyses.connectivity import tables
-from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report.explorer import UnitView
 
@@ -11,7 +10,7 @@ _PROJECTION = ["source", "target", "gate", "z"]
 
 
 def _z(results: Tables) -> float | None:
-    return tables.Threshold.of(results[SUMMARY]).z
+    return about.z if (about := results.record(tables.ConnectivitySummary)) else None
 
 
 def _not_strong(weights: pd.DataFrame, results: Tables) -> pd.DataFrame:
