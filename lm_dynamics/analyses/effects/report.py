@@ -38,7 +38,6 @@ _LABEL_ROOM = np.array([0.12, 0.06])  # as shares of the two axes
 _MOST_LISTED = 50
 _UNIT = ["layer", "unit"]
 _PLACE = [*_UNIT, "task", "condition"]
-_CONFIRMED = Lead.NEEDED
 
 Unit = dict[Any, Any]
 """A row of unit_effects.csv."""
@@ -232,7 +231,7 @@ def findings(results: Tables) -> Iterator[Finding | None]:
         )
     else:
         sentence = f"Of {tested}, {confirmed:,} {'were' if confirmed > 1 else 'was'} confirmed."
-    lead, clear = _CONFIRMED if confirmed else Lead.NEEDED, confirmed > 0
+    lead, clear = Lead.FIRST if confirmed else Lead.NEEDED, confirmed > 0
     total = Finding(sentence, "confirmed_units", confirmed, sample=swept, clear=clear, lead=lead)
     units = _strongest(results).to_dict("records")
     effects = [_effect(results, unit) for unit in units]

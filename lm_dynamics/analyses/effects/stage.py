@@ -32,9 +32,6 @@ _MOST_PATCHED = 100  # pairs of a condition
 _CONTROL_UNITS = 5
 _FEWEST_PAIRS = 20  # of a condition, for its second half to confirm anything
 
-Followed = dict[tuple[UnitSpace, int], list[str]]
-"""Some confirmed units, each with the tasks in which it was confirmed."""
-
 
 class Effects(Stage):
     """The last snapshot is swept first, so that its confirmed units can be followed from step 0."""
@@ -112,9 +109,8 @@ class Effects(Stage):
     def _at_step(self, job: Job) -> Iterator[dict[str, Any]]:
         network, sample = job.model.network, self._sample
         intact = margins(network, sample.rows)[0]
-        above_chance = sample.above_chance(
-            intact, job.plan.settings_of(EffectSettings).effect_drop, self._clear_tasks(job)
-        )
+        drop = job.plan.settings_of(EffectSettings).effect_drop
+        above_chance = sample.above_chance(intact, drop, self._clear_tasks(job))
         variants = [{space: [unit]} for space, unit in self._followed]
         silenced = margins(network, sample.rows, sweep.silencing(job, sample)(variants))
         for cell, both in sample.split(np.vstack([intact, silenced])).items():
@@ -171,8 +167,7 @@ class Effects(Stage):
                 here = rows[rows["position"] == position]
                 for number, (space, unit) in enumerate(units if len(here) else []):
                     trials = here[here["variant"] == number]
-                    others = [n for n, each in enumerate(variants) if each[0] == space]
-                    others = [n for n in others if n >= len(units)]
+                    alike = [n for n in range(len(units), len(variants)) if variants[n][0] == space]
                     flipped, low, high = map(float, wilson(trials["flipped"].sum(), len(trials)))
                     yield _place(space, unit, cell) | {
                         "position": position,
@@ -182,12 +177,13 @@ class Effects(Stage):
                         "ci_low": low,
                         "ci_high": high,
                         "margin_change": (trials["patched"] - trials["margin"]).mean(),
-                        "control": here.loc[here["variant"].isin(others), "flipped"].mean(),
+                        "control": here.loc[here["variant"].isin(alike), "flipped"].mean(),
                     }
 
 
-def _followed(job: Job, table: pd.DataFrame) -> Followed:
-    spaces, followed = sweep.swept_spaces(job), Followed()
+def _followed(job: Job, table: pd.DataFrame) -> dict[tuple[UnitSpace, int], list[str]]:
+    """Some confirmed units, each with the tasks in which it was confirmed."""
+    spaces, followed = sweep.swept_spaces(job), dict[tuple[UnitSpace, int], list[str]]()
     confirmed = table[table["confirmed"]].sort_values("change", kind="stable")
     for row in confirmed.to_dict("records"):
         followed.setdefault((spaces[row["layer"]], row["unit"]), []).append(row["task"])
@@ -209,13 +205,11 @@ def _alike(network: Network, swept: UnitSpace) -> list[UnitSpace]:
 
 def _positions(pairs: list[ReadPair], last: int) -> Iterator[tuple[int, str, list[int]]]:
     """Each position at which half of the pairs have a word: an example, and those pairs."""
-    example = max(pairs, key=lambda pair: pair.fork)
+    latest = max(pairs, key=lambda pair: pair.fork)
     for position in range(-FURTHEST, last + 1):
         having = [n for n, p in enumerate(pairs) if 0 <= p.fork + position < len(p.good.words)]
         if 2 * len(having) >= len(pairs):
-            shown = (
-                example if example.fork + position < len(example.good.words) else pairs[having[0]]
-            )
+            shown = latest if latest.fork + position < len(latest.good.words) else pairs[having[0]]
             yield position, shown.good.words[shown.fork + position], having
 
 

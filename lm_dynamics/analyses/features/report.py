@@ -300,7 +300,7 @@ def features_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     shades: dict[str, str] = {}
     for ax, title, part in panels:
         for (layer, unit, feature), course in part.groupby(_PAIR, sort=False):
-            label = f"{layer_name(layer)}, unit {unit}: {feature}"
+            label = f"layer {layer}, unit {unit}: {feature}"
             shade, curve = shades.setdefault(label, look.colour(len(shades))), course["correlation"]
             draw_curve(ax, curve, shade, label=label)
             ax.plot(curve[~course["selective"]], "o", color=shade, mfc="white", mew=0.6)

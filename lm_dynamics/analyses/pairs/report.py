@@ -78,8 +78,12 @@ def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
     return {task: inner[task] for task in groups if task not in conditions}
 
 
+def _drawn(results: Tables) -> pd.DataFrame:
+    return _last(results, "accuracy").head(_MOST_ROWS).drop(columns="threshold")
+
+
 @plot(
-    lambda results: _last(results, "accuracy").head(_MOST_ROWS).drop(columns="threshold"),
+    _drawn,
     "Accuracy by task and condition",
     "The share of pairs in which the good sentence is the likelier, with its 95% interval. The "
     "control is what the model's own preference between the differing words scores without "
@@ -135,7 +139,7 @@ def pairs_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
             if len(curves) > _MOST_PANELS:
                 ax.plot(curve["accuracy"], color=look.GREY, linewidth=0.5, alpha=0.6)
             else:
-                name = group.removeprefix(f"{task}/")
+                name = str(group).removeprefix(f"{task}/")
                 shade = shades.setdefault(name, _COLOURS[len(shades) % len(_COLOURS)])
                 draw_curve(ax, curve["accuracy"], shade, label=shortened(name))
         draw_curve(ax, mean["accuracy"], look.INK, label="mean")

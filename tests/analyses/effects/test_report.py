@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 
+from lm_dynamics import Results
 from lm_dynamics.analyses.effects.report import SECTIONS
 from lm_dynamics.core.findings import WHAT_UNITS_DO, answers
 from tests.conftest import contents, drawn, findings
@@ -54,3 +55,14 @@ def test_the_figures_hold_the_planted_unit(needed, legible):
         pd.testing.assert_frame_equal(rows, longest)
     assert course.step.tolist() == [0, 10]
     assert course.intact.iloc[-1] == pytest.approx(1) and course.silenced.iloc[-1] <= 0.5
+
+
+def test_several_confirmed_units_are_shown_with_the_strongest_first(needed):
+    tables = dict(needed)
+    for name in ("unit_effects", "unit_traces", "unit_patches", "effects_over_training"):
+        rows = needed[f"{name}.csv"].query("layer == 1 and unit == 5")
+        weaker = rows.assign(layer=0, change=rows.get("change", 0) / 2)[rows.columns]
+        tables[f"{name}.csv"] = pd.concat([weaker.query("task != 'attractor'"), rows])
+    for plot in SECTIONS[0].plots[1:]:
+        shown = plot.table(Results(tables)).drop_duplicates(["layer", "unit", "task"])
+        assert shown.layer.tolist() == [1, 0]

@@ -13,6 +13,7 @@ from lm_dynamics.analyses.effects import sweep
 from lm_dynamics.analyses.effects.stage import Effects
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.api.results import Results
+from lm_dynamics.core.findings import WHAT_UNITS_DO, answers
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.pairs import PairSet, holding_at_means
 from lm_dynamics.models.protocol import Site
@@ -22,7 +23,7 @@ from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.report import wandb_results
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
-from tests.conftest import findings
+from tests.conftest import contents, findings
 
 SUBJECTS = ["boy", "girl", "dog", "cat", "king", "friend", "farmer", "author"]
 VERBS = ["say", "make", "take", "know", "seem", "want", "see", "tell"]
@@ -117,6 +118,9 @@ def test_an_analysis_finds_exactly_the_number_unit_and_the_quote_unit_of_one_net
     quoting = results.unit_features.query("feature == 'inside_quotes' and selective")
     assert quoting[["layer", "unit", "score"]].to_numpy().tolist() == [[0, QUOTE_UNIT, 1]]
     assert confirmed(results) == {(1, NUMBER_UNIT)}
+    leading = answers(contents(results.tables).findings)[WHAT_UNITS_DO]
+    named = [unit for finding in leading for unit in finding.units]
+    assert named[:2] == [(1, NUMBER_UNIT), (0, QUOTE_UNIT)]
 
 
 def test_a_units_accuracy_is_what_the_library_gives_without_it(planted):
