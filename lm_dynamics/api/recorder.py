@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -101,7 +102,7 @@ class Recorder:
         self._codec, architecture = model.codec, model.network.describe()
         earlier = read_about(out)
         corpus = _corpus_of(model, self._data, earlier.data_hash)
-        self._data_hash = corpus.fingerprint
+        self._origin = Origin(data_hash=corpus.fingerprint, data=corpus.recipe)
         if all(part.split is None for part in find_source(self._data.path).parts):
             warn(
                 "The corpus does not come split, so the text that the probes hold out may be text "
@@ -110,7 +111,7 @@ class Recorder:
         summary = provenance("training", None).entries()
         if self._step and contents(out):
             began_with = earlier.data_hash, earlier.architecture
-            if earlier.resumable or began_with != (self._data_hash, architecture):
+            if earlier.resumable or began_with != (corpus.fingerprint, architecture):
                 refuse_if_used(out, ": it is not an earlier part of this run")
             summary = read_stored(out, SUMMARY) or summary
         kept = summary.setdefault("warnings", [])
@@ -198,7 +199,7 @@ class Recorder:
         device, *others = {weight.device for weight in self._module.parameters()}
         if not others and device.type != "meta":
             copy.network.to(device)
-        origin = Origin(step=self._step, tokens=self._tokens, data_hash=self._data_hash)
+        origin = replace(self._origin, step=self._step, tokens=self._tokens)
         return LanguageModel(copy.network, self._codec.vocabulary, self._codec.tokenizer, origin)
 
     def _snapshot(self) -> None:

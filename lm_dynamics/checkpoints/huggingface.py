@@ -57,17 +57,17 @@ def weights_file(folder: Path) -> Path | None:
 def revisions(source: str) -> dict[str, str]:
     """For `hf:ORG/NAME@A,B` or `hf:ORG/NAME@step*`, each revision and its own source."""
     name, _, listed = source.partition("@")
-    found = [revision.strip() for revision in listed.split(",")]
-    if any("*" in revision for revision in found):
+    asked = [revision.strip() for revision in listed.split(",")]
+    if any("*" in revision for revision in asked):
         _transformers()
         from huggingface_hub import list_repo_refs
 
         with _explained(f"the revisions of {name} cannot be listed"):
             refs = list_repo_refs(name.removeprefix(HUB))
         names = [ref.name for ref in (*refs.branches, *refs.tags)]
-        if not (found := [each for pattern in found for each in matching(names, pattern)]):
+        if not (asked := [each for pattern in asked for each in matching(names, pattern)]):
             raise CheckpointError(f"no revision of {name} matches {listed}.\nCheck the pattern.")
-    return {revision: f"{name}@{revision}" if revision else name for revision in found}
+    return {revision: f"{name}@{revision}" if revision else name for revision in asked}
 
 
 def inside(module: nn.Module) -> Any:
@@ -89,8 +89,8 @@ def from_module(module: nn.Module, vocab: Any) -> LanguageModel:
         raise CheckpointError("it needs its tokenizer.\nPass that too: vocab=tokenizer")
     if any(hasattr(each, "prompt_encoder") for each in module.modules()):
         raise CheckpointError(f"its adapter is a learned prompt.\n{MERGE_CURE}")
-    own = set(model.parameters())
-    if outside := [name for name, weight in module.named_parameters() if weight not in own]:
+    weights = set(model.parameters())
+    if outside := [name for name, weight in module.named_parameters() if weight not in weights]:
         warn(
             f"Only the {type(model).__name__} in {type(module).__name__} is measured. The weights "
             f"outside it, such as {outside[0]}, take no part."
@@ -345,12 +345,14 @@ def _read_tokenizer(source: str | Path) -> Any:
                 from tokenizers import Tokenizer
             return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         name, where = _located(path)
-        found = _transformers().AutoTokenizer.from_pretrained(
+        pretrained = _transformers().AutoTokenizer.from_pretrained(
             name, trust_remote_code=False, **where
         )
-    if len(found) <= len(found.all_special_tokens):  # made up from the configuration alone
+    if len(pretrained) <= len(
+        pretrained.all_special_tokens
+    ):  # made up from the configuration alone
         raise CheckpointError(f"{source} has no tokenizer.\nName one: vocab=FOLDER or hf:ORG/NAME")
-    return found
+    return pretrained
 
 
 def _located(source: Path) -> tuple[str, dict[str, Any]]:
@@ -395,7 +397,7 @@ def _explained(failure: str, cure: str = _CHECK) -> Iterator[None]:
 
 def _json(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
-    return found if isinstance(found, dict) else {}
+    return content if isinstance(content, dict) else {}

@@ -53,15 +53,15 @@ def read_archive(path: Path) -> KerasFile:
 
 def read_hdf5(path: Path) -> KerasFile:
     """A whole model, or weights alone, or those of a `.keras` file that has been unpacked."""
-    found, beside = _read(path, path), [path.with_name(_CONFIG), path.with_name(_METADATA)]
+    keras_file, beside = _read(path, path), [path.with_name(_CONFIG), path.with_name(_METADATA)]
     if path.name == _WEIGHTS and all(file.is_file() for file in beside):
-        return _described(found, *(file.read_bytes() for file in beside))
-    return found
+        return _described(keras_file, *(file.read_bytes() for file in beside))
+    return keras_file
 
 
-def _described(found: KerasFile, config: bytes, metadata: bytes) -> KerasFile:
+def _described(keras_file: KerasFile, config: bytes, metadata: bytes) -> KerasFile:
     version = json.loads(metadata)["keras_version"]
-    return KerasFile(found.layers, found.by_class, version, json.loads(config))
+    return KerasFile(keras_file.layers, keras_file.by_class, version, json.loads(config))
 
 
 def _read(source: Path | io.BytesIO, path: Path) -> KerasFile:

@@ -96,10 +96,10 @@ class Lineage:
         losses = [self.losses[snapshot] for snapshot in order]
         return [
             (snapshot, before, after)
-            for snapshot, before, own, after in zip(
+            for snapshot, before, current, after in zip(
                 order[1:], losses, losses[1:], losses[2:], strict=False
             )
-            if not min(before, after) - FAR_LOSS <= own <= max(before, after) + FAR_LOSS
+            if not min(before, after) - FAR_LOSS <= current <= max(before, after) + FAR_LOSS
         ]
 
     def warn(self) -> None:

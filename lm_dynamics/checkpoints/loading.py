@@ -162,7 +162,7 @@ def _foreign(
 
     size = structure.architecture.vocabulary_size
     vocabulary, tokenizer = find_conventions(
-        name, size, project, settings, given=vocab, content=content, path=path
+        name, size, project, settings, source=vocab, content=content, path=path
     )
     if structure.masks_zero:
         check_padding(vocabulary)
@@ -174,16 +174,16 @@ def _foreign(
 def _from_torch(
     content: Any, path: Path | None, chosen: LoadSettings, file_size: int
 ) -> tuple[Project, LoadSettings, Structure]:
-    found = take_inventory(content)
+    inventory = take_inventory(content)
     if path:
-        _refuse_expansion(found, file_size)
-    project = project_of(found)
-    settings = _merged(project.settings(found), chosen)
+        _refuse_expansion(inventory, file_size)
+    project = project_of(inventory)
+    settings = _merged(project.settings(inventory), chosen)
     if path is None and settings.verify:
         settings = decided(content, settings)
-        structure = _confirmed(content, find_structure(found, settings), settings)
+        structure = _confirmed(content, find_structure(inventory, settings), settings)
     else:
-        structure = find_structure(found, settings)
+        structure = find_structure(inventory, settings)
     if structure.doubts:
         raise unexplained(structure.doubts, structure.architecture)
     return project, settings, structure

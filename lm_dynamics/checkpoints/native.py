@@ -44,6 +44,7 @@ def to_content(model: LanguageModel) -> dict[str, Any]:
         "tokens": model.origin.tokens,
         "data_hash": model.origin.data_hash,
         "seed": model.origin.seed,
+        "data": model.origin.data,
     }
 
 
@@ -124,7 +125,7 @@ def opened(content: Mapping[str, Any], path: Path) -> tuple[LanguageModel, dict[
             vocabulary = Vocabulary(content["vocabulary"], content["unknown"])
         tokenizer = tokenizer.starting_with(content.get("start"))
         network = family.from_weights(architecture, content["state_dict"])
-        origin = Origin(path, FORMAT, *progress, seed=content.get("seed"))
+        origin = Origin(path, FORMAT, *progress, seed=content.get("seed"), data=content.get("data"))
         return LanguageModel(network, vocabulary, tokenizer, origin), content.get("resume")
     except (LookupError, TypeError, ValueError) as error:
         raise CheckpointError(

@@ -176,9 +176,9 @@ class _Interpreter:
         if kind == "collections.defaultdict":
             return {}
         if kind in _MAPPINGS:
-            given = args[0] if args else ()
-            self.count(len(given))  # one long list can be passed again and again
-            return _mapping(given.items() if isinstance(given, dict) else given)
+            items = args[0] if args else ()
+            self.count(len(items))  # one long list can be passed again and again
+            return _mapping(items.items() if isinstance(items, dict) else items)
         if kind == "_codecs.encode":  # how protocol 2 writes bytes
             self.count(len(args[0]) // 100)
             return str.encode(args[0], "latin-1")

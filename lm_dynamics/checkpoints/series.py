@@ -115,11 +115,11 @@ def _our_series(folder: Path) -> list[Snapshot]:
 
 def _saved_series(path: Path) -> list[Snapshot]:
     """The numbered folders of `save_pretrained` in a folder or glob, or else that folder."""
-    own = path.is_dir() and huggingface.saved_folder(path)
+    saved_here = path.is_dir() and huggingface.saved_folder(path)
     listed = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
     numbered = sorted(each for each in listed if each.is_dir() and _numbers(each.name))
     saved = [folder for folder in numbered if huggingface.saved_folder(folder)]
-    if own and len(saved) < 2:
+    if saved_here and len(saved) < 2:
         return _by_name([path], path)
     if not saved:
         return []
@@ -128,7 +128,7 @@ def _saved_series(path: Path) -> list[Snapshot]:
             warn(
                 f"{folder} lacks its weights or its config.json, so it was left out of the series."
             )
-    if own:
+    if saved_here:
         warn(
             f"The numbered folders in {path} are read as a series, without the model that is saved "
             f"beside them. To analyse that one, name its file: checkpoint={path / 'config.json'}"
@@ -145,15 +145,15 @@ def _checkpoint_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        if found := _files_in(path):
-            return found
+        if matches := _files_in(path):
+            return matches
         raise CheckpointError(
             f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
             "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
         )
     # Path.glob takes no absolute pattern.
-    if found := _files_among(map(Path, glob.glob(str(path)))):  # noqa: PTH207
-        return found
+    if matches := _files_among(map(Path, glob.glob(str(path)))):  # noqa: PTH207
+        return matches
     raise CheckpointError(
         f"there is no checkpoint at {path}.\n"
         "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."

@@ -139,8 +139,8 @@ def _download(remote: Remote, target: Path) -> None:
     # Without a checksum, a proxy's login page would be cached for good.
     if target.stat().st_size == 0 or is_web_page(target):
         raise StorageError(f"{url} sent a web page or nothing in place of the file.\n{cure}")
-    if remote.sha256 and (found := pooch.file_hash(str(target))) != remote.sha256:
-        cause = f"{url} has the wrong checksum: SHA-256 {found}, not {remote.sha256}."
+    if remote.sha256 and (digest := pooch.file_hash(str(target))) != remote.sha256:
+        cause = f"{url} has the wrong checksum: SHA-256 {digest}, not {remote.sha256}."
         raise StorageError(f"{cause}\n{cure}")
 
 

@@ -60,9 +60,9 @@ def refuse_if_unwritable(folder: Path) -> None:
 def refuse_if_used(folder: Path, cure: str = "") -> None:
     """Also if it cannot be written, which is better learnt before the work than after it."""
     refuse_if_unwritable(folder)
-    if found := contents(folder):
+    if used := contents(folder):
         raise StorageError(
-            f"{folder} is not empty (it holds {found[0].name}), and nothing is ever overwritten.\n"
+            f"{folder} is not empty (it holds {used[0].name}), and nothing is ever overwritten.\n"
             f"Choose another out={cure}."
         )
 

@@ -81,8 +81,10 @@ class Provenance(_Gradual):
     """Every warning that was printed."""
     seconds: dict[str, float] = {}
     """By phase. A run has `data`, `taggers`, `train` (optimisation alone), `validation`, `probes`,
-    `checkpoints` and `test`. An analysis has `load`, `check`, `trials`, one or more phases for each
-    stage, and `over_training` for the earlier snapshots."""
+    `checkpoints` and `test`. An analysis has `load`, `check`, `probes`, `similarity`, `trials`,
+    `normalisation`, `map` (the main condition's curves and fits), `intervals`, `conditions`,
+    `connectivity`, `mds`, `ablation`, `pairs`, `effects`, `features` and `context`, and
+    `over_training` for the earlier snapshots."""
 
 
 class ModelFacts(_Gradual):

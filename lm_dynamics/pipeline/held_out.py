@@ -87,15 +87,18 @@ def held_out_of(corpus: Corpus, model: LanguageModel) -> HeldOut:
     """The corpus's held-out text or, if a run trained the model on it, what that run held out."""
     if run := _run_on(corpus, model):
         log.info("%s was trained on this corpus, so its held-out text is used.", run.folder)
-        seed = corpus.settings.model_dump(include={"seed"}, exclude_unset=True)
-        return replace(run.held_out, **seed)  # which still decides what the probes draw
-    return corpus.held_out()
+    held_out = run.held_out if run else _split_as_stored(corpus, model).held_out()
+    seed = corpus.settings.model_dump(include={"seed"}, exclude_unset=True)
+    return replace(held_out, **seed)  # which still decides what the probes draw
 
 
 def split_as_trained(corpus: Corpus, model: LanguageModel) -> Corpus:
     """The corpus again with the split of the run that trained the model on it, if one did."""
-    run = None if corpus.comes_split else _run_on(corpus, model)
-    if run is None or run.data_hash == corpus.fingerprint:
+    if corpus.comes_split:
+        return corpus
+    if (run := _run_on(corpus, model)) is None:
+        return _split_as_stored(corpus, model)
+    if run.data_hash == corpus.fingerprint:
         return corpus
     path = corpus.settings.path
     if again := run.corpus(corpus, path):
@@ -131,16 +134,31 @@ def unseen_by(
 
 
 def _run_on(corpus: Corpus, model: LanguageModel) -> PastRun | None:
-    runs = list(past_runs(model))
-    run = next((run for run in runs if run.overlaps(corpus)), None)
-    is_unplaced = not runs and model.origin.data_hash not in (None, corpus.fingerprint)
-    if is_unplaced and _holds_every_token(corpus, model):
+    return next((run for run in past_runs(model) if run.overlaps(corpus)), None)
+
+
+def _split_as_stored(corpus: Corpus, model: LanguageModel) -> Corpus:
+    """For a checkpoint outside its run: its own corpus again, with the split that it stores."""
+    origin = model.origin
+    if origin.data_hash in (None, corpus.fingerprint) or any(past_runs(model)):
+        return corpus
+    if origin.data and origin.data != corpus.recipe:
+        named, tokenizer = corpus.settings, corpus.tokenizer
+        stored = DataSettings(**origin.data)
+        place = {"path": named.path, "encoding": named.encoding or stored.encoding}
+        data = stored.model_copy(update=place)
+        with suppress(DataError):
+            again = prepare_corpus(data, tokenizer.level, corpus.vocabulary, tokenizer)
+            if again.fingerprint == origin.data_hash:
+                log.info("The model was trained on this corpus, so its run's split is used.")
+                return again
+    if _holds_every_token(corpus, model):
         warn(
             f"{corpus.settings.path or 'The sample corpus'} may be what the model was trained on, "
             "with another split, so its held-out text may have been trained on. Name the "
             "checkpoint inside its run's folder, or give that run's data.seed and data.split."
         )
-    return run
+    return corpus
 
 
 def _holds_every_token(corpus: Corpus, model: LanguageModel) -> bool:

@@ -16,7 +16,7 @@ from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.summary import About, Record
+from lm_dynamics.core.summary import About, Record, TrialCounts
 from lm_dynamics.core.tables import Files, plain
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.journal import Entry, Journal
@@ -208,7 +208,8 @@ def _choose_trials(job: Job) -> str | None:
     """Why there are none, if the settings let the analysis go on without them."""
     try:
         with job.timed("trials"):
-            job.record(About(trials=job.material.conditions.main.summary(job.model, job.plan)))
+            counts = job.material.conditions.main.summary(job.model, job.plan)
+        job.record(About(trials=TrialCounts.model_validate(counts)))
     except TooFewTrialsError:
         if job.plan.settings.require_map:
             raise

@@ -35,17 +35,17 @@ def agreement_pairs(codec: Codec) -> list[Pair]:
     read = WordReader(codec)
 
     def spelled(word: str) -> list[str] | None:
-        found = read(f"the {word}", spaced=True)
-        own = [token for token, n in zip(found.tokens, found.owners, strict=True) if n == 1]
-        return None if found.unknown.any() or not own else own
+        phrase = read(f"the {word}", spaced=True)
+        pieces = [token for token, n in zip(phrase.tokens, phrase.owners, strict=True) if n == 1]
+        return None if phrase.unknown.any() or not pieces else pieces
 
     def known(words: list[Forms], are_compared: bool = False) -> list[Forms]:
         usable, whole = [], []
         for forms in words:
-            tokens = [own for own in map(spelled, forms) if own]
+            tokens = [pieces for pieces in map(spelled, forms) if pieces]
             if len(tokens) == len(forms) and not (are_compared and is_nested(*tokens)):
                 usable.append(forms)
-                whole += [forms] * all(len(own) == 1 for own in tokens)
+                whole += [forms] * all(len(pieces) == 1 for pieces in tokens)
         return (whole if len(whole) >= _ENOUGH_WHOLE else usable)[:_MOST_WORDS]
 
     nouns, places = known(_forms(_NOUNS)), known(_forms(_PLACES))

@@ -90,7 +90,7 @@ def normalise(text: str) -> str:
     """The text with composed accents, straight quotation marks and no invisible characters."""
     if text.isascii() and text.isprintable():
         return text
-    return composed(_FOLDABLE.sub(lambda found: _FOLDED[found[0]], text))
+    return composed(_FOLDABLE.sub(lambda match: _FOLDED[match[0]], text))
 
 
 def composed(text: str) -> str:

@@ -53,8 +53,8 @@ def is_english(documents: Iterable[Document]) -> bool:
     """Whether English function words are as common in the text as they are in English."""
     words = (w for d in documents for s in d.sentences for w in s.words if w.isalpha())
     sample = list(islice(words, _SAMPLE_WORDS))
-    found = sum(bool(_FUNCTION_WORDS.fullmatch(word)) for word in sample)
-    return found > _ENGLISH_SHARE * len(sample)
+    function_words = sum(bool(_FUNCTION_WORDS.fullmatch(word)) for word in sample)
+    return function_words > _ENGLISH_SHARE * len(sample)
 
 
 def tag(sentences: Iterable[Sentence]) -> list[tuple[str, ...]]:

@@ -35,9 +35,13 @@ class Items:
         return pd.concat([words, others.rename(columns={n: f"{n}_given" for n in words})], axis=1)
 
 
+def _in_reading_order(parts: pd.DataFrame) -> pd.DataFrame:
+    return parts.drop_duplicates(["sentence", "index"]).sort_values(["sentence", "index"])
+
+
 def _by_row(words: pd.DataFrame, parts: pd.DataFrame) -> pd.DataFrame:
     """A row may hold several words, such as a region of a sentence, and then has their sum."""
-    read = parts.drop_duplicates(["sentence", "index"]).sort_values(["sentence", "index"])
+    read = _in_reading_order(parts)
     row_ends, word_ends = (
         np.cumsum([len("".join(word.split())) for word in table["word"]]) for table in (read, words)
     )
@@ -71,14 +75,13 @@ def read_items(
     table = table.reset_index(drop=True)
     cells = table.iloc[:, number]
     kept = [n for n, name in enumerate(table) if n != number and (name or any(table.iloc[:, n]))]
-    _check_is_text(cells, table.iloc[:, kept], path, is_grouped=bool(keys))
+    others = table.iloc[:, kept]
+    _check_is_text(cells, others, path, is_grouped=bool(keys))
     if not keys:
-        return Items(cells.tolist(), table.iloc[:, kept])
+        return Items(cells.tolist(), others)
     parts = _parts(table, cells, keys, path)
-    read = parts.drop_duplicates(["sentence", "index"]).sort_values(["sentence", "index"])
-    return Items(
-        read.groupby("sentence")["word"].agg(" ".join).tolist(), table.iloc[:, kept], parts
-    )
+    texts = _in_reading_order(parts).groupby("sentence")["word"].agg(" ".join)
+    return Items(texts.tolist(), others, parts)
 
 
 def _table(
@@ -117,7 +120,7 @@ def _named(table: pd.DataFrame, name: str) -> list[int]:
 
 
 def _usual(table: pd.DataFrame, keys: list[int]) -> list[int]:
-    """The columns that may hold the text. A `sentence` of numbers gives way to any other."""
+    """The columns that may hold the text. One that holds only numbers is the last choice."""
     words, sentences = (
         [n for name in names for n in _named(table, name) if n not in keys]
         for names in (_WORDS, _SENTENCES)
@@ -155,7 +158,7 @@ def _check_is_text(cells: pd.Series, others: pd.DataFrame, path: object, is_grou
         return
     if heading in _WORDS:
         are_words = cells.map(lambda cell: len(cell.split()) == 1).mean() >= _MOSTLY
-    else:  # one-word sentences are rare, but are taken at their heading's word
+    else:  # under the heading `sentence`, single words are sentences unless a column holds words
         has_words = any(plain_name(str(name)) in _WORDS for name in others)
         may_group = heading != "sentence" and (others.nunique() < len(cells)).any()
         are_words = bool(has_words or may_group) and cells.map(is_word).mean() >= _MOSTLY
@@ -182,7 +185,7 @@ def _parts(table: pd.DataFrame, words: pd.Series, keys: list[int], path: object)
                 return ranked
     runs = parts.groupby(texts.diff().ne(0).cumsum()).agg({"sentence": "first", "word": " ".join})
     cure = "Add a column `position`, or name all that tell texts apart: 'group=[participant,item]'"
-    # A text that is the same few words over and over is found again early in its own double.
+    # If a text repeats itself, it occurs in `text * 2` before the second copy begins.
     whole = parts.groupby("sentence")["word"].agg(" ".join) + " "
     if any(2 < text[: (text * 2).find(text, 1)].count(" ") < text.count(" ") for text in whole):
         raise DataError(

@@ -50,8 +50,8 @@ class Lossless:
             return words  # as in "Levin,": every stretch of the run has been tried
         if (spans := locate_words(run, style)) is None:
             return words
-        found = self._restored(run, words, spans)
-        return tuple(part for word in found for part in self._unless_spaced(word))
+        restored = self._restored(run, words, spans)
+        return tuple(part for word in restored for part in self._unless_spaced(word))
 
     def composed(self, token: str) -> tuple[str, ...]:
         """The words of one run of tokenised text."""
@@ -91,7 +91,7 @@ class Lossless:
         known = list(map(self._knows, words))
         start = 0
         while start < len(words):
-            found, end = [words[start]], start + 1
+            pieces, end = [words[start]], start + 1
             furthest = min(len(words), start + (1 if self.by_character else _MOST_PARTS))
             for stop in range(furthest, start, -1):
                 if all(known[start:stop]):
@@ -99,11 +99,11 @@ class Lossless:
                 written = run[spans[start][0] : spans[stop - 1][1]]
                 if whole := self._respelled(written, normalise):
                     if not self._same_ids(words[start:stop], whole):
-                        found, end = [whole], stop
+                        pieces, end = [whole], stop
                     break
                 if stop == start + 1 and self._are_known_marks(written):
-                    found = list(written)
-            yield from found
+                    pieces = list(written)
+            yield from pieces
             start = end
 
     def _are_known_marks(self, written: str) -> bool:

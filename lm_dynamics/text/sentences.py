@@ -69,10 +69,10 @@ def segment(
     closed: list[bool] = []
     owners: list[int] = []
     for owner, text in enumerate(texts):
-        found = text.split("\n")
-        for number, line in enumerate(found, start=1):
+        segments = text.split("\n")
+        for number, line in enumerate(segments, start=1):
             packed = b"".join(map(lexicon.__getitem__, runs(line)))
-            has_newline = number < len(found)
+            has_newline = number < len(segments)
             if packed or (has_newline and layout.tokenized):
                 lines.append(packed)
                 closed.append(has_newline)
@@ -208,8 +208,8 @@ def _ends_sentence(
     cased = np.bincount(paragraphs, kinds == _Kind.UPPER)[paragraphs] > 0
     marks = np.isin(kinds, [_Kind.STOP, _Kind.EXCLAMATION, _Kind.UNSPACED_STOP, _Kind.COMMA])
     goes_on = (lower & cased) | closers | marks
-    found: NDArray[np.bool_] = ends & ~_next(goes_on)
-    return found
+    is_end: NDArray[np.bool_] = ends & ~_next(goes_on)
+    return is_end
 
 
 def _kind(word: str) -> int:

@@ -24,7 +24,7 @@ _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 )
 
-Record = tuple[str, dict[Any, Any]]
+Fields = tuple[str, dict[Any, Any]]
 """A place, as in "Line 3 of FILE", and the fields there."""
 
 
@@ -40,13 +40,8 @@ class Sheet:
     @classmethod
     def find(cls, path: str | Path, text: str, wanted: Callable[[list[str]], bool]) -> Self | None:
         """The rows under the first line whose cells are the `wanted` headings, if there is one."""
-        sniffer = csv.Sniffer()
-        sniffer.preferred = list(_DELIMITERS)
         for number, line in enumerate(text.split("\n", _FIRST_LINES)[:_FIRST_LINES], start=1):
-            try:
-                delimiter = sniffer.sniff(line[:_LONGEST_LINE], _DELIMITERS).delimiter
-            except csv.Error:  # it has one column
-                delimiter = "\t"
+            delimiter = delimiter_of(line[:_LONGEST_LINE]) or "\t"
             cells = next(csv.reader([line[:_LONGEST_LINE]], _Dialect, delimiter=delimiter))
             if wanted(headings := [" ".join(cell.split()) for cell in cells]):
                 return cls(path, text, delimiter, headings, number)
@@ -78,7 +73,7 @@ class Sheet:
                 "Put double quotes around the whole cell, and double each one inside it."
             ) from None
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[Fields]:
         return [(place, dict(zip(self.headings, row, strict=True))) for place, row in self.rows()]
 
     def _check(self, place: str, cells: list[str]) -> None:
@@ -104,12 +99,22 @@ class _Dialect(csv.excel):
     skipinitialspace = True
 
 
+def delimiter_of(line: str, delimiters: str = _DELIMITERS) -> str | None:
+    """The one of `delimiters` that divides the line. None if it has one column."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(delimiters)
+    try:
+        return sniffer.sniff(line, delimiters).delimiter
+    except csv.Error:
+        return None
+
+
 def is_json(path: str | Path, text: str) -> bool:
     suffix = File(Path(path)).suffix
     return suffix in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
-def json_rows(path: str | Path, text: str) -> list[Record]:
+def json_rows(path: str | Path, text: str) -> list[Fields]:
     """The objects of a JSON array or of JSON Lines, whether indented or not."""
     rows, decoder = [], json.JSONDecoder(strict=False)
     line, counted, end = 1, 0, 0

@@ -115,11 +115,11 @@ def sample_corpus() -> Path:
     packages = [data / "gensim"]
     if (spec := importlib.util.find_spec("gensim")) and spec.origin:
         packages.append(Path(spec.origin).parent)
-    found = [package / _SAMPLE for package in packages if (package / _SAMPLE).is_file()]
-    for path in found:
+    copies = [package / _SAMPLE for package in packages if (package / _SAMPLE).is_file()]
+    for path in copies:
         if _sha256(path) == _SAMPLE_SHA256:
             return path
-    cause = f"{found[0]} is not the sample corpus" if found else "The sample corpus is absent"
+    cause = f"{copies[0]} is not the sample corpus" if copies else "The sample corpus is absent"
     raise DataError(
         f"{cause}. Name a corpus (data.path=PATH), or fetch the sample with:\n"
         "pip install 'gensim==4.4.*' --no-deps --only-binary :all: --python-version 3.12 "

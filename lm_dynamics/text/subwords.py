@@ -151,12 +151,12 @@ class SubwordTokenizer(Tokenizer):
     def _located(self, text: str, leads: tuple[str, ...] = _LEADS) -> list[tuple[str, int]]:
         """The tokens of a fragment of running text, each with the offset at which it starts."""
         for lead in leads:
-            found = self._bare.encode(lead + text, add_special_tokens=False)
-            if not any(start < len(lead) < end for start, end in found.offsets):
+            encoded = self._bare.encode(lead + text, add_special_tokens=False)
+            if not any(start < len(lead) < end for start, end in encoded.offsets):
                 break
         return [
             (self._bare.id_to_token(i), start - len(lead))
-            for i, (start, end) in zip(found.ids, found.offsets, strict=True)
+            for i, (start, end) in zip(encoded.ids, encoded.offsets, strict=True)
             if end > len(lead) or not lead
         ]
 

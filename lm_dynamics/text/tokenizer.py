@@ -95,9 +95,9 @@ class Tokenizer:
         spaces: list[bool] = []
         lossless = self.lossless
         for run in lossless.runs(text) if lossless else text.split():
-            if found := (lossless.cut if lossless else cut)(run, self.style):
-                words += found
-                spaces += [False] * (len(found) - 1) + [True]
+            if pieces := (lossless.cut if lossless else cut)(run, self.style):
+                words += pieces
+                spaces += [False] * (len(pieces) - 1) + [True]
         if words:
             spaces[-1] = text[-1].isspace()
         return Sentence(tuple(words), tuple(spaces))

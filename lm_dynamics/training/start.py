@@ -70,7 +70,9 @@ def make_module(
         settings = _with_own_rate(settings, saved.model)
         saved.check_continued_by(settings, corpus.fingerprint)
         return LanguageModelling(saved.model, settings, corpus, streams, saved.progress)
-    origin = Origin(format=native.FORMAT, data_hash=corpus.fingerprint, seed=settings.seed)
+    origin = Origin(
+        format=native.FORMAT, data_hash=corpus.fingerprint, seed=settings.seed, data=corpus.recipe
+    )
     if init:
         check_memory(_trainable(init).architecture, settings, device)
         model = replace(init, origin=origin)

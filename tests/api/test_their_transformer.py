@@ -53,6 +53,9 @@ def test_a_wrapped_model_trains_as_it_would_and_its_run_is_a_series(make_hf, toy
     again = lm_dynamics.analyze(tmp_path, toy_text / "story-00.txt", preset="none", probes=SMALL)
     live = Results.read(tmp_path).metrics.dropna(subset="layer", ignore_index=True)
     assert again.summary["probes"]["recorded_steps"] == [] and "svcca" in set(live.metric)
+    for about in (again.about, Results.read(tmp_path).about):  # neither has a map
+        assert (about.recurrent, about.cell, about.widths) == (False, "gpt2", [16, 16])
+    assert again.about.snapshots == [0, 2, 4]
     pd.testing.assert_frame_equal(again.metrics, live, check_dtype=False)
     own = again.self_similarity.query("layer == other_layer == 1 and metric == 'cka'")
     first, middle, last = own.query("control == ''").value

@@ -179,9 +179,7 @@ def test_analyses_are_swept(command, trained_run, tmp_path, plugins):
     given = [f"checkpoint={steps}", "analysis=none", f"out={tmp_path / 's'}"]
     status, _, stderr = command("analyze", "-m", *plugins, *given)
     assert status == 0, stderr
-    scores = [
-        Results.read(p.parent).fact("model", "perplexity") for p in tmp_path.glob("s/*/*.html")
-    ]
+    scores = [Results.read(p.parent).about.model.perplexity for p in tmp_path.glob("s/*/*.html")]
     assert len(set(scores)) == 2
     for path in tmp_path.glob("s/optimization_results.yaml"):
         assert yaml.safe_load(path.read_text())["best_value"] == min(scores)

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 import lm_dynamics
 from lm_dynamics import Results
@@ -102,9 +103,19 @@ def test_fine_tuning_on_the_runs_corpus_and_more_is_refused(first, train, grown,
         train(tmp_path / "tuned", *BRIEF, f"init={last(first)}", f"data.path={grown}")
 
 
-def test_a_checkpoint_outside_its_run_warns_of_a_split_that_is_not_its_own(first, moved, tmp_path):
+def test_a_checkpoint_outside_its_run_keeps_the_runs_split(first, train, moved, tmp_path):
+    copy = shutil.copy(last(first), tmp_path)
     with collected_warnings() as warnings:
-        analysed(shutil.copy(last(first), tmp_path), moved)
+        assert names(analysed(copy, moved).documents) == held_out(first)
+    assert not any("data.seed" in warning for warning in warnings)
+    tuned = train(tmp_path / "tuned", *BRIEF, f"init={copy}", f"data.path={moved}")
+    assert held_out(tuned) == held_out(first)
+
+
+def test_a_checkpoint_that_stores_no_split_warns_of_one_that_is_not_its_own(first, moved, tmp_path):
+    torch.save(torch.load(last(first)) | {"data": None}, tmp_path / "bare.ckpt")
+    with collected_warnings() as warnings:
+        assert names(analysed(tmp_path / "bare.ckpt", moved).documents) != held_out(first)
     assert any("data.seed" in warning for warning in warnings)
 
 

@@ -62,17 +62,17 @@ class _Choices:
         return bool(answer)
 
 
-def find_by_gate(found: Inventory, settings: LoadSettings) -> list[Layer]:
+def find_by_gate(inventory: Inventory, settings: LoadSettings) -> list[Layer]:
     """The layers that have a matrix for each gate, with those stacked as PyTorch stacks them."""
     groups: dict[tuple[str, ...], dict[str, Tensor]] = {}
-    for name, tensor in found.tensors.items():
+    for name, tensor in inventory.tensors.items():
         groups.setdefault(cell_key(name), {})[name] = tensor
     choices = _Choices(settings)
     layers = [
         layer
         for tensors in groups.values()
         for gates in (_LSTM, _GRU)
-        if (layer := _layer(list(_families(tensors, gates)), found, choices))
+        if (layer := _layer(list(_families(tensors, gates)), inventory, choices))
     ]
     if layers and choices.open:
         error = UndecidedError(
@@ -102,14 +102,14 @@ def _families(tensors: dict[str, Tensor], gates: dict[str, str]) -> Iterator[_Fa
             yield _Family(names, shape, before + after)
 
 
-def _layer(families: list[_Family], found: Inventory, choices: _Choices) -> Layer | None:
+def _layer(families: list[_Family], inventory: Inventory, choices: _Choices) -> Layer | None:
     matrices = [family for family in families if len(family.shape) == 2]
     square = [family for family in matrices if family.shape[0] == family.shape[1]]
     if len(matrices) == 1 and not square:
-        parts = _side_by_side(matrices[0], found, choices)
+        parts = _side_by_side(matrices[0], inventory, choices)
     elif len(matrices) == 2 and square:
         matrices = _input_first(matrices, choices)
-        parts = _apart(matrices[0], matrices[1], found, choices)
+        parts = _apart(matrices[0], matrices[1], inventory, choices)
     else:
         return None
     ih, hh, transposed = parts
@@ -122,13 +122,15 @@ def _layer(families: list[_Family], found: Inventory, choices: _Choices) -> Laye
     loose.sort(key=lambda family: family.reads_state)
     if count == 3 and len(loose) == 2 and loose[0].reads_state == loose[1].reads_state:
         return None  # a GRU's reset gate scales only one of the two
-    own = [[join(parent(n), "bias") * (leaf(n) == "weight") for n in f.names] for f in matrices]
+    bias_names = [
+        [join(parent(n), "bias") * (leaf(n) == "weight") for n in f.names] for f in matrices
+    ]
     biases = [
-        *zip(("bias_ih", "bias_hh"), own, strict=False),
+        *zip(("bias_ih", "bias_hh"), bias_names, strict=False),
         *((part, f.names) for part, f in zip(("bias_ih", "bias_hh"), loose, strict=False)),
     ]
     for part, names in biases:
-        used = {n: b for n in names if (b := found.tensors.get(n)) is not None}
+        used = {n: b for n in names if (b := inventory.tensors.get(n)) is not None}
         used = {name: bias for name, bias in used.items() if bias.shape == (width,)}
         stacked = torch.cat([used.get(name, ih.new_zeros(width)).float() for name in names])
         weights[part] = weights.get(part, 0) + stacked
@@ -164,23 +166,23 @@ def _input_first(pair: list[_Family], choices: _Choices) -> list[_Family]:
 
 
 def _apart(
-    inputs: _Family, state: _Family, found: Inventory, choices: _Choices
+    inputs: _Family, state: _Family, inventory: Inventory, choices: _Choices
 ) -> tuple[Tensor, Tensor, bool]:
     """The stacked weights for the input and for the state, and whether they are for `x @ W`."""
     if inputs.shape != state.shape and _is_bare(inputs):
         transposed = inputs.shape[0] != state.shape[0]
     else:
         transposed = (_is_bare(inputs) or _is_bare(state)) and choices.ask("transposed")
-    ih, hh = (_stacked(f, found, transposed and _is_bare(f)) for f in (inputs, state))
+    ih, hh = (_stacked(f, inventory, transposed and _is_bare(f)) for f in (inputs, state))
     return ih, hh, transposed
 
 
 def _side_by_side(
-    family: _Family, found: Inventory, choices: _Choices
+    family: _Family, inventory: Inventory, choices: _Choices
 ) -> tuple[Tensor, Tensor, bool]:
     """The same, from one matrix a gate that reads the input and the state together."""
     transposed = _is_bare(family) and family.shape[0] > family.shape[1]
-    both, width = _stacked(family, found, transposed), min(family.shape)
+    both, width = _stacked(family, inventory, transposed), min(family.shape)
     if choices.ask("state_first", f"{family.names[0]} reads [state, input], false for the reverse"):
         both = both.roll(-width, dims=1)
     return both[:, :-width], both[:, -width:], transposed
@@ -191,6 +193,6 @@ def _is_bare(family: _Family) -> bool:
     return leaf(family.names[0]) != "weight"
 
 
-def _stacked(family: _Family, found: Inventory, transposed: bool) -> Tensor:
-    matrices = [found.tensors[name] for name in family.names]
+def _stacked(family: _Family, inventory: Inventory, transposed: bool) -> Tensor:
+    matrices = [inventory.tensors[name] for name in family.names]
     return torch.cat([matrix.T if transposed else matrix for matrix in matrices])

@@ -48,11 +48,11 @@ class Inventory:
 def take_inventory(content: Any) -> Inventory:
     walk = _Walk()
     walk.visit(content, "", ())
-    tensors = walk.found.tensors
+    tensors = walk.inventory.tensors
     # Weight dropout keeps the real matrix as `_raw`, beside an old copy with some weights zeroed.
     for name in [name for name in tensors if name.endswith("_raw")]:
         tensors[name.removesuffix("_raw")] = tensors.pop(name)
-    return walk.found
+    return walk.inventory
 
 
 def join(*parts: str) -> str:
@@ -104,7 +104,7 @@ def _kind(module: nn.Module | Inert) -> str:
 
 @dataclass
 class _Walk:
-    found: Inventory = field(default_factory=Inventory)
+    inventory: Inventory = field(default_factory=Inventory)
     seen: set[int] = field(default_factory=set)
     names: int = 0
 
@@ -139,10 +139,10 @@ class _Walk:
     def visit_module(self, module: Any, path: str, ancestors: tuple[int, ...]) -> None:
         fields = fields_of(module)
         self.count(len(fields))
-        self.found.modules[path] = _kind(module)
+        self.inventory.modules[path] = _kind(module)
         self.add_values(fields, path)
         self.add_tensors(fields_of(fields.get("_parameters")), path)
-        self.found.buffers.update(self.add_tensors(fields_of(fields.get("_buffers")), path))
+        self.inventory.buffers.update(self.add_tensors(fields_of(fields.get("_buffers")), path))
         children = list(fields_of(fields["_modules"]).items())
         for key, item in fields.items():  # layers kept in a plain list, unknown to PyTorch
             if isinstance(item, list) and item and _is_module(item[0]):
@@ -158,17 +158,17 @@ class _Walk:
             name = self.name(path, key)
             tensor = _as_tensor(item, name)
             if tensor is not None and tensor.is_floating_point() and tensor.numel():
-                self.found.tensors[name] = tensor.detach()
+                self.inventory.tensors[name] = tensor.detach()
                 added.append(name)
         return added
 
     def add_values(self, fields: Mapping[Any, Any], path: str) -> None:
         # A mapping this large is a vocabulary or a log, and holds no hyper-parameters.
-        if len(fields) > 500 or len(self.found.values) > MAX_NAMES:
+        if len(fields) > 500 or len(self.inventory.values) > MAX_NAMES:
             return
         for key, item in fields.items():
             if isinstance(key, str) and isinstance(item, str | int | float):
-                self.found.values[join(path, key[:200])] = item
+                self.inventory.values[join(path, key[:200])] = item
 
     def count(self, names: int) -> None:
         """Limit the walk, since nested modules that share parts have exponentially many names."""
@@ -202,34 +202,36 @@ def _as_tensor(value: Any, name: str) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def select_model(found: Inventory, settings: LoadSettings) -> Inventory:
-    """`found` without other models, running averages, scores and what the user ignores."""
-    found = _keep(found, lambda name: not _is_ignored(name, settings))
+def select_model(inventory: Inventory, settings: LoadSettings) -> Inventory:
+    """`inventory` without other models, running averages, scores and what the user ignores."""
+    inventory = _keep(inventory, lambda name: not _is_ignored(name, settings))
     if settings.weights is not None:
         prefix = unwrapped(settings.weights)
-        if not any(is_under(name, prefix) for name in found.tensors):
-            keys = dict.fromkeys(name.partition(".")[0] for name in found.tensors)
+        if not any(is_under(name, prefix) for name in inventory.tensors):
+            keys = dict.fromkeys(name.partition(".")[0] for name in inventory.tensors)
             raise CheckpointError(
                 f"it has no weights under load.weights={settings.weights}.\n"
                 f"Its weights are under: {listed(keys, 8)}"
             )
-        found = _keep(found, lambda name: is_under(name, prefix))
-    if not found.tensors:
+        inventory = _keep(inventory, lambda name: is_under(name, prefix))
+    if not inventory.tensors:
         raise CheckpointError("it holds no weights.\nPass a saved model or its state dict.")
     # A loss's class weights and running totals are vectors. A matrix there takes part in the model.
-    scores = {name for name, t in found.tensors.items() if t.ndim < 2 and _is_score(name, found)}
-    return _one_model(_without_averages(_keep(found, lambda name: name not in scores)))
+    scores = {
+        name for name, t in inventory.tensors.items() if t.ndim < 2 and _is_score(name, inventory)
+    }
+    return _one_model(_without_averages(_keep(inventory, lambda name: name not in scores)))
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
 
 
-def _keep(found: Inventory, wanted: Callable[[str], bool]) -> Inventory:
+def _keep(inventory: Inventory, wanted: Callable[[str], bool]) -> Inventory:
     return replace(
-        found,
-        tensors={name: tensor for name, tensor in found.tensors.items() if wanted(name)},
-        modules={name: kind for name, kind in found.modules.items() if wanted(name)},
+        inventory,
+        tensors={name: tensor for name, tensor in inventory.tensors.items() if wanted(name)},
+        modules={name: kind for name, kind in inventory.modules.items() if wanted(name)},
     )
 
 
@@ -237,36 +239,40 @@ def _is_ignored(name: str, settings: LoadSettings) -> bool:
     return any(is_under(name, pattern) or fnmatchcase(name, pattern) for pattern in settings.ignore)
 
 
-def _is_score(name: str, found: Inventory) -> bool:
+def _is_score(name: str, inventory: Inventory) -> bool:
     """Whether this belongs to a loss or a metric. A parent named `best_loss` does not count."""
     if name.endswith("bias") or "bias_" in name:
         return False
-    if parent(name) and any(f"{parent(name)}.{key}" in found.tensors for key in _RUNNING_TOTALS):
+    if parent(name) and any(
+        f"{parent(name)}.{key}" in inventory.tensors for key in _RUNNING_TOTALS
+    ):
         return True
-    own = ".".join(name.split(".")[-2:])
-    return bool(_SCORES.search(own)) or found.modules.get(parent(name), "").endswith("Loss")
+    last_parts = ".".join(name.split(".")[-2:])
+    return bool(_SCORES.search(last_parts)) or inventory.modules.get(parent(name), "").endswith(
+        "Loss"
+    )
 
 
-def _without_averages(found: Inventory) -> Inventory:
-    averaged = [name for name in found.tensors if _AVERAGED.search(name)]
-    trained = _keep(found, lambda name: not _AVERAGED.search(name))
+def _without_averages(inventory: Inventory) -> Inventory:
+    averaged = [name for name in inventory.tensors if _AVERAGED.search(name)]
+    trained = _keep(inventory, lambda name: not _AVERAGED.search(name))
     if not averaged or not any(tensor.ndim == 2 for tensor in trained.tensors.values()):
-        return found
-    if not found.modules:
+        return inventory
+    if not inventory.modules:
         log.info("Using the trained weights; load.weights= picks the average (%s).", averaged[0])
     return trained
 
 
-def _one_model(found: Inventory) -> Inventory:
+def _one_model(inventory: Inventory) -> Inventory:
     """Refuse to choose between whole models of one shape, unless their weights are the same."""
     groups: dict[tuple[tuple[str, torch.Size], ...], list[str]] = {}
-    subtrees = _subtrees(found)
+    subtrees = _subtrees(inventory)
     for prefix, members in subtrees.items():
         if _is_whole_model(members):
             shapes = tuple(sorted((name, tensor.shape) for name, tensor in members.items()))
             groups.setdefault(shapes, []).append(prefix)
     # Whole models account for every matrix. Repeated blocks of one model leave out its embedding.
-    matrices = sum(tensor.ndim == 2 for tensor in found.tensors.values())
+    matrices = sum(tensor.ndim == 2 for tensor in inventory.tensors.values())
     models = next(
         (
             prefixes
@@ -276,7 +282,7 @@ def _one_model(found: Inventory) -> Inventory:
         [],
     )
     if len(models) < 2:
-        return found
+        return inventory
     first, *others = models
     for name, tensor in subtrees[first].items():
         if not all(same_values(tensor, subtrees[other][name]) for other in others):
@@ -284,12 +290,12 @@ def _one_model(found: Inventory) -> Inventory:
                 f"it holds {len(models)} different models: {listed(models)}.\n"
                 f"Choose one: load.weights={first}"
             )
-    return _keep(found, lambda name: not any(is_under(name, other) for other in others))
+    return _keep(inventory, lambda name: not any(is_under(name, other) for other in others))
 
 
-def _subtrees(found: Inventory) -> dict[str, dict[str, Tensor]]:
+def _subtrees(inventory: Inventory) -> dict[str, dict[str, Tensor]]:
     subtrees: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in found.tensors.items():
+    for name, tensor in inventory.tensors.items():
         prefix = name
         while prefix := parent(prefix):
             subtrees.setdefault(prefix, {})[name.removeprefix(prefix)] = tensor

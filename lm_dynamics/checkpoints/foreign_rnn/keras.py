@@ -284,13 +284,13 @@ def _form(layer: _Layer, version: str, settings: LoadSettings) -> dict[str, Any]
         raise CheckpointError(f"{layer} reads backwards (go_backwards).\nUse a forward model.")
     is_plain = layer.kind == "SimpleRNN"
     activation, gates = (layer.config.get(k) for k in ("activation", "recurrent_activation"))
-    for found, known in (
+    for named, known in (
         (activation, (None, "tanh", "relu" if is_plain else None)),
         (gates, (None, "sigmoid", "hard_sigmoid")),
     ):
-        if found not in known:
+        if named not in known:
             raise CheckpointError(
-                f"{layer} has the activation {found!s:.80}, which we do not compute.\n"
+                f"{layer} has the activation {named!s:.80}, which we do not compute.\n"
                 "Only tanh with sigmoid or hard sigmoid gates can be analysed."
             )
     if is_plain:

@@ -83,15 +83,15 @@ class Stack:
     reset_after: bool
 
 
-def find_stacked(found: Inventory, settings: LoadSettings) -> list[Layer]:
+def find_stacked(inventory: Inventory, settings: LoadSettings) -> list[Layer]:
     """The layers whose matrices stack all their gates."""
-    return list(_torch_layers(found)) or find_home_made(found, bool(settings.state_first))
+    return list(_torch_layers(inventory)) or find_home_made(inventory, bool(settings.state_first))
 
 
-def make_stack(layers: list[Layer], found: Inventory, settings: LoadSettings) -> Stack:
+def make_stack(layers: list[Layer], inventory: Inventory, settings: LoadSettings) -> Stack:
     """The recurrent layers from bottom to top, with their gates in PyTorch's order."""
     if not layers:
-        shapes = (f"{name} {tuple(tensor.shape)}" for name, tensor in found.tensors.items())
+        shapes = (f"{name} {tuple(tensor.shape)}" for name, tensor in inventory.tensors.items())
         raise CheckpointError(
             f"no recurrent layer was found among {listed(shapes, 8)}.\nA layer is an nn.LSTM, "
             "nn.GRU or nn.RNN, one of their cells, or a cell whose matrices stack all its gates "
@@ -104,14 +104,14 @@ def make_stack(layers: list[Layer], found: Inventory, settings: LoadSettings) ->
             "that the language model does not use."
         )
     assumptions: list[str] = []
-    layers = _in_order(_without_aliases(layers, found), settings, assumptions)
+    layers = _in_order(_without_aliases(layers, inventory), settings, assumptions)
     layers = _with_torch_gates(layers, settings, assumptions)
     if settings.state_first is None and (guesses := [x.guess for x in layers if x.guess]):
         assumptions.append(
             f"{guesses[0]}. Confirm that with load.state_first=false, or swap them with true."
         )
     cell = {4: "lstm", 3: "gru"}.get(layers[0].blocks)
-    cell = cell or f"rnn_{_nonlinearity(layers, found, settings, assumptions)}"
+    cell = cell or f"rnn_{_nonlinearity(layers, inventory, settings, assumptions)}"
     if cell == "gru" and settings.update_keeps is False:
         layers = list(map(_with_update_reversed, layers))
     gates = settings.gate_activation or "sigmoid"
@@ -128,31 +128,33 @@ def make_stack(layers: list[Layer], found: Inventory, settings: LoadSettings) ->
     return Stack(cell, layers, assumptions, gates, cell != "gru" or reset_after is not False)
 
 
-def _torch_layers(found: Inventory) -> Iterator[Layer]:
-    for match in filter(None, map(_TORCH_NAME.fullmatch, found.tensors)):
+def _torch_layers(inventory: Inventory) -> Iterator[Layer]:
+    for match in filter(None, map(_TORCH_NAME.fullmatch, inventory.tensors)):
         module, number = match[1] or "", match[2] or ""
         parts = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
         names = {part: join(module, part + number) for part in parts}
-        sources = {part: name for part, name in names.items() if name in found.tensors}
-        weights = {part: found.tensors[name] for part, name in sources.items()}
-        kind = found.modules.get(module, "torch.nn.")
+        sources = {part: name for part, name in names.items() if name in inventory.tensors}
+        weights = {part: inventory.tensors[name] for part, name in sources.items()}
+        kind = inventory.modules.get(module, "torch.nn.")
         # A subclass of nn.LSTM has a `mode`. Anything else may only have borrowed the names.
-        own = not kind.startswith("torch.nn.") and join(module, "mode") not in found.values
-        layer = Layer(match[0], module, weights, tuple(sources.values()), home_made=own)
+        is_home_made = (
+            not kind.startswith("torch.nn.") and join(module, "mode") not in inventory.values
+        )
+        layer = Layer(match[0], module, weights, tuple(sources.values()), home_made=is_home_made)
         if not layer.is_sound():
             continue
         # PyTorch's cells have two biases or none, so one with a single `bias` is home-made.
-        if len(weights) == 2 and join(module, "bias") in found.tensors:
-            layer = with_biases(replace(layer, home_made=True), found)
+        if len(weights) == 2 and join(module, "bias") in inventory.tensors:
+            layer = with_biases(replace(layer, home_made=True), inventory)
         yield layer
 
 
-def _without_aliases(layers: list[Layer], found: Inventory) -> list[Layer]:
+def _without_aliases(layers: list[Layer], inventory: Inventory) -> list[Layer]:
     """Drop a layer's second name, unless it is numbered like `cells.1`: then it runs twice."""
     first: dict[tuple[int, ...], Layer] = {}
     kept = []
     for layer in layers:
-        place = tuple(found.tensors[name].data_ptr() for name in layer.sources[:2])
+        place = tuple(inventory.tensors[name].data_ptr() for name in layer.sources[:2])
         if _pattern(first.setdefault(place, layer).name) == _pattern(layer.name):
             kept.append(layer)
     return kept
@@ -205,10 +207,10 @@ def _with_torch_gates(
             )
         return layers
     if settings.gate_order is None:
-        if ours and (own := [layer for layer in layers if layer.home_made]):
+        if ours and (home_made := [layer for layer in layers if layer.home_made]):
             assumptions.append(
-                f"{own[0].name} belongs to a home-made cell, which was taken to follow PyTorch's "
-                f"{'LSTM' if blocks == 4 else 'GRU'} equations, with gates in the "
+                f"{home_made[0].name} belongs to a home-made cell, which was taken to follow "
+                f"PyTorch's {'LSTM' if blocks == 4 else 'GRU'} equations, with gates in the "
                 f"order {ours}. Confirm or change that with load.gate_order={ours}."
             )
         return layers
@@ -236,15 +238,15 @@ def _with_update_reversed(layer: Layer) -> Layer:
 
 
 def _nonlinearity(
-    layers: list[Layer], found: Inventory, settings: LoadSettings, assumptions: list[str]
+    layers: list[Layer], inventory: Inventory, settings: LoadSettings, assumptions: list[str]
 ) -> str:
     if settings.nonlinearity:
         return settings.nonlinearity
     keys = [join(layer.module, key) for layer in layers for key in ("mode", "nonlinearity")]
-    recorded = [found.values[key] for key in keys if key in found.values]
+    recorded = [inventory.values[key] for key in keys if key in inventory.values]
     # Beside a state dict, the script's arguments may have been saved.
     recorded = recorded or [
-        v for k in ("nonlinearity", "rnn_type", "model") for v in found.named(k)
+        v for k in ("nonlinearity", "rnn_type", "model") for v in inventory.named(k)
     ]
     kinds = {str(value).lower().removeprefix("rnn_") for value in recorded} & {"tanh", "relu"}
     if len(kinds) > 1:
@@ -272,20 +274,22 @@ def _described(layers: list[Layer]) -> str:
     return listed(f"{x.name}: {x.input_size} -> {x.blocks} x {x.width}" for x in layers)
 
 
-def find_home_made(found: Inventory, state_first: bool) -> list[Layer]:
+def find_home_made(inventory: Inventory, state_first: bool) -> list[Layer]:
     """Hand-written cells, recognised by their shapes."""
     groups: dict[tuple[str, ...], list[str]] = {}
-    for name, tensor in found.tensors.items():
-        if tensor.ndim in (1, 2) and not _is_end(name, found):
+    for name, tensor in inventory.tensors.items():
+        if tensor.ndim in (1, 2) and not _is_end(name, inventory):
             groups.setdefault(cell_key(name), []).append(name)
-    pairs = [layer for names in groups.values() if (layer := _paired(names, found, state_first))]
+    pairs = [
+        layer for names in groups.values() if (layer := _paired(names, inventory, state_first))
+    ]
     # With 1, 3 or 4 times as many tokens as units, embedding and decoder are shaped like a cell.
     named = [layer for layer in pairs if _state_signs(layer.name) > 0]
-    return named or pairs or _joined(found, state_first)
+    return named or pairs or _joined(inventory, state_first)
 
 
-def _is_end(name: str, found: Inventory) -> bool:
-    is_embedding = found.modules.get(parent(name), "").endswith("Embedding")
+def _is_end(name: str, inventory: Inventory) -> bool:
+    is_embedding = inventory.modules.get(parent(name), "").endswith("Embedding")
     return is_embedding or bool(_END.search(role(name)))
 
 
@@ -309,13 +313,13 @@ def cell_key(name: str) -> tuple[str, ...]:
     return (parent(_stem(name)), *numbers)
 
 
-def _paired(names: list[str], found: Inventory, state_first: bool) -> Layer | None:
+def _paired(names: list[str], inventory: Inventory, state_first: bool) -> Layer | None:
     """The layer that two of these matrices make, stored as in nn.Linear or for `x @ W`."""
     for transposed in (False, True):
         matrices = {
-            name: found.tensors[name].T if transposed else found.tensors[name]
+            name: inventory.tensors[name].T if transposed else inventory.tensors[name]
             for name in names
-            if found.tensors[name].ndim == 2 and not (transposed and name.endswith(".weight"))
+            if inventory.tensors[name].ndim == 2 and not (transposed and name.endswith(".weight"))
         }
         heights: dict[int, list[str]] = {}
         for name, matrix in matrices.items():
@@ -331,7 +335,7 @@ def _paired(names: list[str], found: Inventory, state_first: bool) -> Layer | No
                     continue
                 guessed = first == second and matrices[ih].shape == matrices[hh].shape
                 guess = f"{ih} was taken to read the input, and {hh} the state" if guessed else ""
-                return with_biases(replace(layer, guess=guess), found)
+                return with_biases(replace(layer, guess=guess), inventory)
     return None
 
 
@@ -340,9 +344,9 @@ def _is_square_transposed(layer: Layer) -> bool:
     return layer.input_size == layer.width and not layer.name.endswith(".weight")
 
 
-def _joined(found: Inventory, state_first: bool) -> list[Layer]:
+def _joined(inventory: Inventory, state_first: bool) -> list[Layer]:
     """LSTM layers that apply one nn.Linear to the input and the state side by side."""
-    matrices = {name: tensor for name, tensor in found.tensors.items() if tensor.ndim == 2}
+    matrices = {name: tensor for name, tensor in inventory.tensors.items() if tensor.ndim == 2}
     splits = {
         name: (matrix.shape[1] - len(matrix) // 4, len(matrix) // 4)  # input size, width
         for name, matrix in matrices.items()
@@ -354,32 +358,34 @@ def _joined(found: Inventory, state_first: bool) -> list[Layer]:
     above = ends | {inputs for inputs, _ in splits.values()}
     layers = []
     for name, (inputs, width) in splits.items():
-        if inputs in below and width in above and not _is_end(name, found):
+        if inputs in below and width in above and not _is_end(name, inventory):
             columns = matrices[name].roll(-width, dims=1) if state_first else matrices[name]
             ih, hh = columns.split([inputs, width], dim=1)
             weights = {"weight_ih": ih, "weight_hh": hh}
             guess = f"{name} was taken to read the input, then the state"
             layer = Layer(name, parent(name.removesuffix(".weight")), weights, (name,), True, guess)
-            layers.append(with_biases(layer, found))
+            layers.append(with_biases(layer, inventory))
     return layers
 
 
-def with_biases(layer: Layer, found: Inventory) -> Layer:
+def with_biases(layer: Layer, inventory: Inventory) -> Layer:
     """Add each nn.Linear's own bias, or else the cell's loose vectors of the right length."""
     rows = (len(layer.weights["weight_hh"]),)
-    own = [join(parent(name), "bias") if leaf(name) == "weight" else "" for name in layer.sources]
-    biases = dict(zip(("bias_ih", "bias_hh"), own, strict=False))
-    biases = {part: name for part, name in biases.items() if name in found.tensors}
+    bias_names = [
+        join(parent(name), "bias") if leaf(name) == "weight" else "" for name in layer.sources
+    ]
+    biases = dict(zip(("bias_ih", "bias_hh"), bias_names, strict=False))
+    biases = {part: name for part, name in biases.items() if name in inventory.tensors}
     if not biases:
         loose = [
             name
-            for name, tensor in found.tensors.items()
+            for name, tensor in inventory.tensors.items()
             if parent(name) == layer.module
             and tensor.shape == rows
             and leaf(name).lower().startswith("b")
         ]
         loose.sort(key=lambda name: bool(_RECURRENT.search(leaf(name))))
         biases = dict(zip(("bias_ih", "bias_hh"), loose, strict=False)) if len(loose) < 3 else {}
-    biases = {part: name for part, name in biases.items() if found.tensors[name].shape == rows}
-    weights = layer.weights | {part: found.tensors[name] for part, name in biases.items()}
+    biases = {part: name for part, name in biases.items() if inventory.tensors[name].shape == rows}
+    weights = layer.weights | {part: inventory.tensors[name] for part, name in biases.items()}
     return replace(layer, weights=weights, sources=(*layer.sources, *biases.values()))

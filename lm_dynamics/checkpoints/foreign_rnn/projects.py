@@ -22,9 +22,9 @@ class Project:
     """Turns the tokens in the project's vocabulary file into the model's tokens, by id."""
 
 
-def _awd_lstm(found: Inventory) -> dict[str, Any]:
+def _awd_lstm(inventory: Inventory) -> dict[str, Any]:
     """With a large vocabulary, awd-lstm-lm keeps part of the decoder in its criterion."""
-    if _AWD_SPLIT_SOFTMAX[0] not in found.tensors:
+    if _AWD_SPLIT_SOFTMAX[0] not in inventory.tensors:
         return {}
     warn(
         "this model's softmax is split by word frequency (tail_vectors), which we do not compute, "
@@ -33,25 +33,28 @@ def _awd_lstm(found: Inventory) -> dict[str, Any]:
     return {"decoder": "none", "ignore": _AWD_SPLIT_SOFTMAX}
 
 
-def _fastai(found: Inventory) -> dict[str, Any]:
+def _fastai(inventory: Inventory) -> dict[str, Any]:
     # Embedding dropout holds the embedding again, which would pass for a tied decoder in a file
     # of the encoder alone. Line breaks are ordinary tokens in fastai's text.
-    return {"ignore": tuple(filter(_FASTAI_EMBEDDING_COPY.search, found.tensors)), "eos": "none"}
+    return {
+        "ignore": tuple(filter(_FASTAI_EMBEDDING_COPY.search, inventory.tensors)),
+        "eos": "none",
+    }
 
 
-def _flair(found: Inventory) -> dict[str, Any]:
-    if not all(found.named("is_forward_lm")):
+def _flair(inventory: Inventory) -> dict[str, Any]:
+    if not all(inventory.named("is_forward_lm")):
         raise CheckpointError(
             "it is a backward model (is_forward_lm is false), which reads text reversed.\n"
             "Use the forward model of the pair."
         )
     settings: dict[str, Any] = {"level": "char"}
-    if decoders := [name for name in found.tensors if name.endswith("decoder.weight")]:
+    if decoders := [name for name in inventory.tensors if name.endswith("decoder.weight")]:
         settings["decoder"] = decoders[0]  # `proj` feeds it with no activation between them
     else:
         settings |= {"decoder": "none", "ignore": ("proj.*", "*.proj.*")}
     # A line break is the default end token anyway, and not every dictionary has one.
-    if delimiters := [text for text in found.named("document_delimiter") if text != "\n"]:
+    if delimiters := [text for text in inventory.named("document_delimiter") if text != "\n"]:
         settings["eos_token"] = str(delimiters[0])
     return settings
 
@@ -83,6 +86,6 @@ PROJECTS = (
 )
 
 
-def project_of(found: Inventory) -> Project:
+def project_of(inventory: Inventory) -> Project:
     """The first project that recognises the checkpoint."""
-    return next(project for project in PROJECTS if project.recognises(found))
+    return next(project for project in PROJECTS if project.recognises(inventory))

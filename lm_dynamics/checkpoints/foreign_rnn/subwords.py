@@ -51,8 +51,10 @@ def subword_conventions(
             f"the model embeds {size:,} tokens, and the tokenizer has {spare:,} fewer. Unless the "
             "embedding was padded to a round size, pass the model's own tokenizer: vocab=PATH"
         )
-    if given := [key for key in _FOR_WORDS.split() if getattr(settings, key) is not None]:
-        warn(f"load.{given[0]} was not used, as a subword tokenizer decides that. Leave it out.")
+    if for_words := [key for key in _FOR_WORDS.split() if getattr(settings, key) is not None]:
+        warn(
+            f"load.{for_words[0]} was not used, as a subword tokenizer decides that. Leave it out."
+        )
 
     start = None if settings.start_token else tokenizer.start_token
     end = settings.eos_token or tokenizer.end_token

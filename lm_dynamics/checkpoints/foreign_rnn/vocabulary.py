@@ -40,29 +40,29 @@ def find_conventions(
     project: Project,
     settings: LoadSettings,
     *,
-    given: VocabularySource | None,
+    source: VocabularySource | None,
     content: Any,
     path: Path | None,
 ) -> tuple[Vocabulary, Tokenizer]:
     """The vocabulary of `size` tokens, either given or saved with the model, and its tokeniser."""
-    if isinstance(given, Vocabulary) and len(given) == size:
-        _refuse_subwords(given.tokens)
-        return given, _infer_tokenizer(given, TokenList([]), settings)
-    if is_subword_tokenizer(given):
-        return subword_conventions(given, size, settings)
+    if isinstance(source, Vocabulary) and len(source) == size:
+        _refuse_subwords(source.tokens)
+        return source, _infer_tokenizer(source, TokenList([]), settings)
+    if is_subword_tokenizer(source):
+        return subword_conventions(source, size, settings)
     matcher = _Matcher(model_name, size, project, settings.vocab_encoding)
     try:
-        found = matcher.saved(content, path) if given is None else matcher.given(given)
-        _refuse_subwords(found.tokens)
+        token_list = matcher.saved(content, path) if source is None else matcher.given(source)
+        _refuse_subwords(token_list.tokens)
     except CheckpointError:
-        if given is not None or path is None or not is_subword_tokenizer(path.parent):
+        if source is not None or path is None or not is_subword_tokenizer(path.parent):
             raise
         log.info("Using the tokenizer.json beside the checkpoint.")
         return subword_conventions(path.with_name("tokenizer.json"), size, settings)
-    if found.assumption:
-        warn(found.assumption)
-    vocabulary = _make_vocabulary(found, settings)
-    return vocabulary, _infer_tokenizer(vocabulary, found, settings)
+    if token_list.assumption:
+        warn(token_list.assumption)
+    vocabulary = _make_vocabulary(token_list, settings)
+    return vocabulary, _infer_tokenizer(vocabulary, token_list, settings)
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,15 @@ class _Matcher:
     def given(self, source: VocabularySource) -> TokenList:
         name = str(source) if isinstance(source, str | Path) else "the vocabulary"
         others = []
-        for found in self._lists(source):
-            if fitting := self._fitting(found):
+        for token_list in self._lists(source):
+            if fitting := self._fitting(token_list):
                 return fitting
-            others.append(found)
-        if resized := [new for found in others if (new := found.resized(self.size))]:
+            others.append(token_list)
+        if resized := [new for token_list in others if (new := token_list.resized(self.size))]:
             return resized[0]
-        if not (sizes := [len(found.tokens) for found in others if not found.assumption]):
+        if not (
+            sizes := [len(token_list.tokens) for token_list in others if not token_list.assumption]
+        ):
             raise CheckpointError(
                 f"{name} holds no list of tokens, and no map between tokens and consecutive ids "
                 f"(counts do not give the order).\n{_CURE}"
@@ -111,7 +113,7 @@ class _Matcher:
             if beside.is_file():
                 log.info("Using the vocabulary beside the checkpoint: %s", beside)
                 return self.given(beside)
-        if len(resized := _distinct(found.resized(self.size) for found in lists)) == 1:
+        if len(resized := _distinct(token_list.resized(self.size) for token_list in lists)) == 1:
             return resized[0]
         raise CheckpointError(
             f"{self.model_name} embeds {self.size:,} tokens, but does not say which.\n{_CURE} "
@@ -125,9 +127,11 @@ class _Matcher:
             return [TokenList(list(source.tokens))]
         return find_stored(source.tolist() if hasattr(source, "tolist") else source)
 
-    def _fitting(self, found: TokenList) -> TokenList | None:
-        forms = (found.tokens, self.project.by_id(found.tokens))
-        return next((replace(found, tokens=form) for form in forms if len(form) == self.size), None)
+    def _fitting(self, token_list: TokenList) -> TokenList | None:
+        forms = (token_list.tokens, self.project.by_id(token_list.tokens))
+        return next(
+            (replace(token_list, tokens=form) for form in forms if len(form) == self.size), None
+        )
 
 
 def check_padding(vocabulary: Vocabulary) -> None:
@@ -140,12 +144,14 @@ def check_padding(vocabulary: Vocabulary) -> None:
 
 
 def _distinct(lists: Iterable[TokenList | None]) -> list[TokenList]:
-    return list({tuple(found.tokens): found for found in lists if found}.values())
+    return list(
+        {tuple(token_list.tokens): token_list for token_list in lists if token_list}.values()
+    )
 
 
-def _make_vocabulary(found: TokenList, settings: LoadSettings) -> Vocabulary:
+def _make_vocabulary(token_list: TokenList, settings: LoadSettings) -> Vocabulary:
     """The vocabulary with its tokens spelled as our text readers spell them."""
-    tokens = found.tokens
+    tokens = token_list.tokens
     known = set(tokens)
     space = _named(tokens, settings.space_token, SPACE_NAMES, "space_token")
     spelled = []
@@ -153,14 +159,16 @@ def _make_vocabulary(found: TokenList, settings: LoadSettings) -> Vocabulary:
         usual = " " if token == space else unicodedata.normalize("NFC", token)
         spelled.append(token if usual in known else usual)
     unknown = _named(
-        spelled, settings.unknown_token or found.unknown, UNKNOWN_NAMES, "unknown_token"
+        spelled, settings.unknown_token or token_list.unknown, UNKNOWN_NAMES, "unknown_token"
     )
     # A bare UNK marks unknown words, though "unk" and "Unk" may be words.
     unknown = unknown or ("UNK" if "UNK" in known else None)
     return Vocabulary(_without_repeats(spelled), unknown)
 
 
-def _infer_tokenizer(vocabulary: Vocabulary, found: TokenList, settings: LoadSettings) -> Tokenizer:
+def _infer_tokenizer(
+    vocabulary: Vocabulary, token_list: TokenList, settings: LoadSettings
+) -> Tokenizer:
     """The settings that are given, and for the rest what the vocabulary suggests."""
     ordinary = [
         token
@@ -187,19 +195,23 @@ def _infer_tokenizer(vocabulary: Vocabulary, found: TokenList, settings: LoadSet
         eos=settings.eos or ("none" if eos_token is None else eos),
         eos_token=eos_token or EOS,
         style=style,
-        filters=_filters(vocabulary, ordinary, found, settings) if level == "word" else "",
+        filters=_filters(vocabulary, ordinary, token_list, settings) if level == "word" else "",
     )
 
 
 def _filters(
-    vocabulary: Vocabulary, words: list[str], found: TokenList, settings: LoadSettings
+    vocabulary: Vocabulary, words: list[str], token_list: TokenList, settings: LoadSettings
 ) -> str:
     """The characters that were removed from the training text, as Keras's tokenizer does."""
     if settings.punctuation is not None:
-        return "" if settings.punctuation else found.filters or KERAS_FILTERS
-    if found.filters is not None:
-        return found.filters
-    if found.is_keras and not vocabulary.unknown and set(KERAS_FILTERS).isdisjoint("".join(words)):
+        return "" if settings.punctuation else token_list.filters or KERAS_FILTERS
+    if token_list.filters is not None:
+        return token_list.filters
+    if (
+        token_list.is_keras
+        and not vocabulary.unknown
+        and set(KERAS_FILTERS).isdisjoint("".join(words))
+    ):
         warn(
             "the vocabulary has no punctuation and no unknown token, so punctuation is dropped "
             "from the text, as Keras's tokenizer does. Confirm that with load.punctuation=false."
@@ -225,8 +237,8 @@ def _named(tokens: Sequence[str], chosen: str | None, usual: Sequence[str], key:
                 f"load.{key}={chosen} is not in the vocabulary.\nCheck its spelling."
             )
         return chosen
-    found = [token for token in tokens if token.lower() in usual]
-    return min(found, key=lambda t: (usual.index(t.lower()), t not in usual), default=None)
+    matches = [token for token in tokens if token.lower() in usual]
+    return min(matches, key=lambda t: (usual.index(t.lower()), t not in usual), default=None)
 
 
 def _without_repeats(tokens: list[str]) -> list[str]:

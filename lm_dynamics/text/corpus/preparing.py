@@ -14,6 +14,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +27,8 @@ from lm_dynamics.text.corpus.splits import (
     LEFT_OUT,
     NAMES,
     HeldOut,
-    Plan,
     Split,
+    SplitPlan,
     SplitWriter,
     find_originals,
     plan_with_copies,
@@ -93,6 +94,11 @@ class Corpus:
     settings: DataSettings
     comes_split: bool
     """Whether it has validation and test files of its own."""
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The settings that read and split it, wherever it lies."""
+        return self.settings.model_dump(exclude={"path"})
 
     def held_out(self) -> HeldOut:
         """The validation and test text as words, for probes and analysis."""
@@ -175,7 +181,7 @@ class _PlannedBlocks:
     """The blocks on disk, each with the split of each of its sentences."""
 
     paths: list[Path]
-    plan: Plan
+    plan: SplitPlan
 
     def __iter__(self) -> Iterator[tuple[Block, NDArray[np.int8]]]:
         start = 0
@@ -242,7 +248,7 @@ def _tokenizer(request: CorpusRequest, layout: TextLayout) -> Tokenizer:
 def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
     by_paragraph = request.settings.split == "paragraph"
     paths: list[Path] = []
-    starts, given, numbers = [], [], []
+    starts, preset, numbers = [], [], []
     tokens, words, document = 0, 0, -1
     for path in written:
         block = Block.load(path)
@@ -255,7 +261,7 @@ def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
         splits = np.array([info.split or TRAIN for info in block.documents], np.int8)
         paths.append(path)
         starts.append(tokens + block.offsets[:-1][opens])
-        given.append(splits[block.text.texts[opens]])
+        preset.append(splits[block.text.texts[opens]])
         numbers.append(block.document_numbers[opens])
         tokens += len(block.tokens)
         words += len(block.text.words)
@@ -265,28 +271,28 @@ def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
 
     sizes = np.diff(np.concatenate([*starts, [tokens]]))
     originals = {} if request.legacy else find_originals(map(Block.load, paths))
-    plan = _plan(sizes, np.concatenate(given), np.concatenate(numbers), originals, request)
+    plan = _plan(sizes, np.concatenate(preset), np.concatenate(numbers), originals, request)
     return _PlannedBlocks(paths, plan)
 
 
 def _plan(
     sizes: NDArray[np.int64],
-    given: NDArray[np.int8],
+    preset: NDArray[np.int8],
     documents: NDArray[np.int64],
     originals: dict[int, int],
     request: CorpusRequest,
-) -> Plan:
+) -> SplitPlan:
     settings = request.settings
     copied = np.array([originals.get(number, number) for number in documents.tolist()], np.int64)
-    if TRAIN in given and TRAIN not in given[copied == documents]:
+    if TRAIN in preset and TRAIN not in preset[copied == documents]:
         raise DataError(
             f"The training text of {request.source.path} is the same as its held-out text. Give "
             "each split a text of its own, or name the training file alone to have it split."
         )
-    plan = plan_with_copies(sizes, given, documents, copied, settings.seed)
+    plan = plan_with_copies(sizes, preset, documents, copied, settings.seed)
     if left_out := int(np.diff(plan.starts, append=sizes.sum())[plan.splits == LEFT_OUT].sum()):
         warn(f"Left out {left_out:,} tokens of the corpus, which are copies of held-out documents.")
-    missing = [NAMES[split] for split in (VALID, TEST) if split not in given]
+    missing = [NAMES[split] for split in (VALID, TEST) if split not in preset]
     if len(missing) == 1:
         warn(f"The corpus comes without {missing[0]} text: some of its train text is used for it.")
     elif plan.cuts_a_unit and np.count_nonzero(copied == documents) > 1:
@@ -342,11 +348,11 @@ def _nonzero_counts(types: list[str], indices: NDArray[np.integer]) -> dict[str,
 
 def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
     """The validation text and then the test text, up to `HELD_OUT_TOKENS` words of each."""
-    found: dict[int, list[tuple[tuple[DocumentInfo, int], Sentence]]] = {VALID: [], TEST: []}
-    words = dict.fromkeys(found, 0)
+    by_split: dict[int, list[tuple[tuple[DocumentInfo, int], Sentence]]] = {VALID: [], TEST: []}
+    words = dict.fromkeys(by_split, 0)
     passed = 0
     for block, splits in blocks:
-        for split, sentences in found.items():
+        for split, sentences in by_split.items():
             for index in np.flatnonzero(splits == split).tolist():
                 if words[split] >= HELD_OUT_TOKENS:
                     break
@@ -358,7 +364,7 @@ def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
         passed += len(splits)
     documents = (
         Document(tuple(s for _, s in stretch if s.words), info.topic, info.name)
-        for sentences in found.values()
+        for sentences in by_split.values()
         for (info, _), stretch in groupby(sentences, itemgetter(0))
     )
     return [document for document in documents if document.sentences]
@@ -367,15 +373,15 @@ def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
 def _check_lengths(writers: Sequence[SplitWriter], source: Source) -> None:
     sizes = [int(writer.counts.sum()) for writer in writers]
     if any(sizes[split] < fewest for split, fewest in _FEWEST_TOKENS.items()):
-        given = (
+        gives = (
             f"it gives {sizes[TRAIN]:,} tokens to train on, {sizes[VALID]:,} to validate on and "
             f"{sizes[TEST]:,} to test on"
         )
         if sum(sizes) >= _AMPLE_TOKENS and all(part.split is None for part in source.parts):
             raise DataError(
-                f"{source.path} has too few sentence ends to be split at: {given}. Break it into "
+                f"{source.path} has too few sentence ends to be split at: {gives}. Break it into "
                 "lines, and keep their ends: data.lines=paragraphs"
             )
         raise DataError(
-            f"{source.path} is too short: {given}. Use a longer text, of many thousands of words."
+            f"{source.path} is too short: {gives}. Use a longer text, of many thousands of words."
         )

@@ -38,7 +38,7 @@ HELD_OUT_FILE = "held_out.json"
 
 
 @dataclass(frozen=True)
-class Plan:
+class SplitPlan:
     """The corpus as consecutive stretches of tokens, each in one split."""
 
     starts: NDArray[np.int64]  # (stretches,)
@@ -57,22 +57,22 @@ class Plan:
         return np.where(first == last, first, TRAIN).astype(np.int8)
 
 
-def plan_splits(sizes: NDArray[np.int64], given: NDArray[np.int8], seed: int) -> Plan:
+def plan_splits(sizes: NDArray[np.int64], preset: NDArray[np.int8], seed: int) -> SplitPlan:
     """Assign units (documents or paragraphs) of these `sizes` to splits, whole where possible.
 
-    `given` holds each unit's split so far. A held-out split that has no unit yet is filled from the
+    `preset` has each unit's split so far. A held-out split that has no unit yet is filled from the
     training units, in an order drawn from `seed`. Where whole units cannot give it half its share,
     the end of the longest training unit makes up the rest.
     """
-    splits = given.copy()
+    splits = preset.copy()
     ends = np.cumsum(sizes)
     starts = ends - sizes
     order = np.random.default_rng(seed).permutation(len(sizes))
     cuts: list[tuple[int, int]] = []
     for split, share in SHARES.items():
-        if (given == split).any():
+        if (preset == split).any():
             continue
-        wanted = min(int(share * sizes[given != LEFT_OUT].sum()), HELD_OUT_TOKENS)
+        wanted = min(int(share * sizes[preset != LEFT_OUT].sum()), HELD_OUT_TOKENS)
         uncut = (splits == TRAIN) & (ends - starts == sizes)
         chosen = _whole_units(sizes, order[uncut[order]], wanted)
         splits[chosen] = split
@@ -88,21 +88,21 @@ def plan_splits(sizes: NDArray[np.int64], given: NDArray[np.int8], seed: int) ->
     starts = np.concatenate([starts, cut_starts])
     by_start = np.argsort(starts, kind="stable")
     splits = np.concatenate([splits, cut_splits.astype(np.int8)])
-    return Plan(starts[by_start], splits[by_start], bool(cuts))
+    return SplitPlan(starts[by_start], splits[by_start], bool(cuts))
 
 
 def plan_with_copies(
     sizes: NDArray[np.int64],
-    given: NDArray[np.int8],
+    preset: NDArray[np.int8],
     documents: NDArray[np.int64],
     originals: NDArray[np.int64],
     seed: int,
-) -> Plan:
+) -> SplitPlan:
     """`plan_splits`, with each unit's document and the document that this is a copy of, or itself.
 
     A copy of a document that is wholly trained on is trained on too. Any other is left out.
     """
-    plan = plan_splits(sizes, np.where(documents == originals, given, np.int8(LEFT_OUT)), seed)
+    plan = plan_splits(sizes, np.where(documents == originals, preset, np.int8(LEFT_OUT)), seed)
     units = np.searchsorted(np.cumsum(sizes) - sizes, plan.starts, side="right") - 1
     held_out = documents[units[np.isin(plan.splits, (VALID, TEST))]]
     is_trained = (plan.splits == LEFT_OUT) & ~np.isin(originals[units], held_out)

@@ -16,11 +16,12 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import normalise
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.formats.files import read_decoded
+from lm_dynamics.text.sheets import delimiter_of
 
 Labelled = tuple[Sentence, tuple[str, ...]]
 Annotated = tuple[Sentence, dict[str, tuple[str, ...]]]
 """A sentence with several labellings, by name."""
-Row = tuple[int, list[str]]
+Line = tuple[int, list[str]]
 
 ABSENT = "_"
 ENCODING_SETTING = "probes.encoding"
@@ -206,7 +207,9 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
         for number, line in enumerate(text.split("\n"), start=1)
         if not _METADATA.match(line)
     ]
-    delimiter = _delimiter([line for _, line in lines if line])
+    # The words are masked, since they may be quotation marks.
+    typical = mode([_CELL.sub("x", line[:_LONGEST_LINE]) for _, line in lines if line] or [""])
+    delimiter = delimiter_of(typical, _DELIMITERS)
     rows = [(number, _cells(line, delimiter)) for number, line in lines]
     rows = [(n, [cell for cell in cells if cell]) for n, cells in _named_columns(rows, column)]
 
@@ -226,20 +229,6 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
     ]
 
 
-def _delimiter(lines: list[str]) -> str | None:
-    """The delimiter of a typical line, or None if it is divided by spaces.
-
-    The words are masked first, since they may be quotation marks.
-    """
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    typical = mode([_CELL.sub("x", line[:_LONGEST_LINE]) for line in lines] or [""])
-    try:
-        return sniffer.sniff(typical, _DELIMITERS).delimiter
-    except csv.Error:
-        return None
-
-
 def _cells(line: str, delimiter: str | None) -> list[str]:
     if delimiter is None:
         return line.split()
@@ -250,7 +239,7 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _named_columns(rows: list[Row], column: str) -> list[Row]:
+def _named_columns(rows: list[Line], column: str) -> list[Line]:
     """The word and the label of each row below the headings, if there are headings."""
     for start, (_, cells) in enumerate(rows[:_TITLE_ROWS], start=1):
         names = [cell.lower() for cell in cells]
