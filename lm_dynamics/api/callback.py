@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.recorder import Recorder, status_after
 from lm_dynamics.core.errors import LMDynamicsError
 from lm_dynamics.pipeline.probes.interface import Probe
@@ -133,7 +134,7 @@ class _Loggers:
         self._loggers = trainer.loggers
 
     def log_metrics(self, metrics: pd.DataFrame) -> None:
-        for row in history_rows(metrics):
+        for row in history_rows(metrics, ANALYSES):
             step = row.pop("step")
             values = {f"lm_dynamics/{key}": value for key, value in row.items()}
             for logger in self._loggers:

@@ -17,7 +17,7 @@ from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api import reports
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.hydra_internals import hydra_kept
-from lm_dynamics.api.results import Results
+from lm_dynamics.api.results import REPORTED, Results
 from lm_dynamics.api.settings import CONF
 from lm_dynamics.api.training_settings import (
     TrainCommandSettings,
@@ -113,7 +113,7 @@ def _fit_and_report(
     log.info("%s %s, in %s", verb, architecture, record.folder)
     config = run.module.settings.model_dump(mode="json")
     with collected_warnings(record.warnings):
-        wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id)
+        wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id, REPORTED)
         record.mirror = _Mirrors(wandb, loggers)
         try:
             earlier = read_stored(record.folder, METRICS) if logger.name == "wandb" else None
@@ -157,7 +157,7 @@ class _Mirrors:
     def log_metrics(self, metrics: pd.DataFrame) -> None:
         self._wandb.log_metrics(metrics)
         if self._loggers and metrics["metric"].isin(_OF_SNAPSHOTS).any():
-            for row in history_rows(metrics):
+            for row in history_rows(metrics, ANALYSES):
                 step = row.pop("step")
                 for logger in self._loggers:
                     logger.log_metrics(row, step=step)

@@ -48,6 +48,8 @@ def upgrade(tables: dict[str, Any]) -> dict[str, Any]:
         )
     if analysis := tables.get("config.yaml", {}).get("analysis"):
         analysis.update(_site_for_state(analysis), find_counters=False)
+    if ablated := summary.get("ablation"):
+        ablated.setdefault("ranking_tokens", ablated["passage_tokens"])
     if summary["kind"] == "analysis":
         summary["warnings"] = [*summary["warnings"], _WEAKER_CONTROLS]
     return tables
