@@ -16,29 +16,7 @@ from lm_dynamics.core.tables import json_lines, write_csv
 
 EMBEDDING = -1
 """The `layer` of the embedding, which lies below layer 0."""
-
-READOUT, READOUT_ERROR = "readout_accuracy", "readout_standard_error"
-_VECTORS = ("gradient", "input_gradient", "activation")
-FAMILIES = {
-    **TRAINING_FAMILIES,
-    "similarity": ("svcca", "fixed_rank_cca", "pwcca", "cka", "svcca_directions"),
-    "readout": (READOUT, READOUT_ERROR),
-    "pairs": ("pair_accuracy",),
-    "concentration": tuple(f"{vector}_concentration" for vector in _VECTORS),
-    "frequency": tuple(
-        f"{vector}_frequency_correlation{part}"
-        for vector in _VECTORS
-        for part in ("", "_pearson", "_types")
-    ),
-}
-"""The built-in metrics. Any other comes from a user's probe."""
 TRAINING_METRICS = tuple(metric for metrics in TRAINING_FAMILIES.values() for metric in metrics)
-CUSTOM = "custom"
-
-
-def family_of(metric: str) -> str:
-    """The key of FAMILIES that has the metric, or CUSTOM for a user's own."""
-    return next((name for name, metrics in FAMILIES.items() if metric in metrics), CUSTOM)
 
 
 @dataclass(frozen=True)

@@ -82,13 +82,6 @@ def at_step(results: Tables, step: int) -> str:
     return f"at step {count(step)}" if has_steps(results) else "in this checkpoint"
 
 
-def across_layers(results: Tables, metric: str, group: str, control: str = "") -> pd.Series:
-    """By layer, the values at the last step at which the top layer has one."""
-    last = results.top_curve(metric, group).index.max()
-    curves = {n: results.curve(metric, n, group, control) for n in results.metric_layers(metric)}
-    return pd.Series({n: curve[last] for n, curve in curves.items() if last in curve}, dtype=float)
-
-
 def drawn_times(ax: Axes) -> np.ndarray:
     return np.concatenate([[], *(np.asarray(line.get_xdata(), float) for line in ax.lines)])
 

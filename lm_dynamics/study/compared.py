@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.ablation.tables import ABLATION
-from lm_dynamics.analyses.concentration.report import CLASSES
+from lm_dynamics.analyses.concentration.tables import CLASSES, CORRELATION
 from lm_dynamics.analyses.over_training.report import layer_course
 from lm_dynamics.analyses.timescales.maps import (
     correlation_row,
@@ -25,7 +25,6 @@ from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.custom import curve_name, own_curves
 from lm_dynamics.report.drawing import control_keys, draw_curve, drawn_times
-from lm_dynamics.report.gains import CORRELATION
 from lm_dynamics.report.training import AXIS_LABELS
 from lm_dynamics.report.wording import (
     MISSING,

@@ -9,11 +9,11 @@ import pandas as pd
 
 from lm_dynamics.analyses.pairs.control import clear_since
 from lm_dynamics.analyses.pairs.tables import PAIRS
+from lm_dynamics.analyses.readouts.claims import readout_gain
+from lm_dynamics.analyses.readouts.tables import READOUT
 from lm_dynamics.analyses.timescales.maps import layer_row
-from lm_dynamics.core.metrics import READOUT
 from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline.claims import NGRAM, Gate, Measured
-from lm_dynamics.report.gains import readout_gain
 
 LEAST_LONG = 0.01  # a share of a layer's units
 LEARNED = 0.6  # accuracy on minimal pairs, where chance is a half

@@ -12,11 +12,14 @@ import pandas as pd
 from lm_dynamics.analyses.context.report import context_gain
 from lm_dynamics.analyses.effects.tables import UNIT_EFFECTS
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
+from lm_dynamics.analyses.readouts.claims import readout_gain
+from lm_dynamics.analyses.similarity.claims import similarity_rise
+from lm_dynamics.analyses.similarity.tables import FIXED_RANK
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import correlate
 from lm_dynamics.pipeline.claims import ClaimPart, Gate, Measured, Sign
-from lm_dynamics.report.gains import FIXED_RANK, Gain, readout_gain, rise, similarity_rise
+from lm_dynamics.report.gains import Gain, rise
 from lm_dynamics.study import gates
 
 QUESTIONS = {

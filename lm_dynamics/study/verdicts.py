@@ -26,7 +26,7 @@ from lm_dynamics.pipeline.claims import (
     jointly,
     kind_of,
 )
-from lm_dynamics.study import gates, learning, questions
+from lm_dynamics.study import gates, questions
 from lm_dynamics.study.questions import QUESTIONS
 from lm_dynamics.study.tables import CHECKS
 from lm_dynamics.study.tables import CLAIMS as CLAIMS_TABLE
@@ -50,7 +50,6 @@ CLAIMS = {
 }
 _DECLARED = [
     *gates.GATES.values(),
-    *learning.PARTS,
     *timescales.PARTS,
     *connections.PARTS,
     *questions.PARTS,

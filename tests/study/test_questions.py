@@ -9,9 +9,9 @@ from lm_dynamics.analyses.effects.tables import UNIT_EFFECTS
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 from lm_dynamics.analyses.pairs.tables import PAIRS
 from lm_dynamics.analyses.readouts import report as readouts
+from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.api.results import Results
-from lm_dynamics.core.metrics import READOUT, READOUT_ERROR
 from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.measures.statistics import Estimate

@@ -13,4 +13,5 @@ ANALYSIS = Analysis(
     ),
     records=[ConcentrationSummary],
     settings=[ConcentrationSettings],
+    claims=f"{__name__}.claims:PARTS",
 )

@@ -10,4 +10,5 @@ ANALYSIS = Analysis(
         "readout", f"{__name__}.probe:prepare", {"readout": [READOUT, READOUT_ERROR]}, place=3
     ),
     records=[ReadoutSummary],
+    claims=f"{__name__}.claims:PARTS",
 )

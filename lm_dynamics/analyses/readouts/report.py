@@ -1,63 +1,43 @@
-"""Linear read-outs over training, and what they and the taggers say about what is learned first."""
+"""Linear read-outs over training."""
 
-import math
+from collections.abc import Iterator
+from math import nan
 
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.similarity.report import has_readout_order
-from lm_dynamics.core.metrics import EMBEDDING, READOUT, READOUT_ERROR
+from lm_dynamics.analyses.readouts.claims import readout_gain
+from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR, ReadoutSummary, tagger_name
+from lm_dynamics.core.findings import Course, Finding
+from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Section, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import at_step, control_keys, draw_curve, step_axis
-from lm_dynamics.report.gains import readout_gain, similarity_gain
-from lm_dynamics.report.layers import drawn_layers, which_layers
-from lm_dynamics.report.wording import capitalised, count, layer_name, percent, tagger_name
+from lm_dynamics.report.drawing import (
+    at_step,
+    control_keys,
+    facets,
+)
+from lm_dynamics.report.gains import last_value
+from lm_dynamics.report.layers import which_layers
+from lm_dynamics.report.probe_curves import by_step, curve_rows, draw_layers
+from lm_dynamics.report.wording import (
+    capitalised,
+    count,
+    known,
+    listed,
+    percent,
+)
 
 
-def findings(results: Tables) -> list[str]:
-    groups = [g for g in results.metric_groups(READOUT) if not results.top_curve(READOUT, g).empty]
-    order = [_order(results)] if has_readout_order(results) else []
-    return order + [_accuracy(results, group) for group in groups]
+def findings(results: Tables) -> Iterator[Finding]:
+    for group in results.metric_groups(READOUT):
+        if len(results.top_curve(READOUT, group)):
+            yield _accuracy(results, group)
 
 
-def _order(results: Tables) -> str:
-    pos, topic = (readout_gain(results, group).step for group in ("pos", "topic"))
-    like_pos, like_topic = (similarity_gain(results, group).step for group in ("pos", "topic"))
-    if pos and topic:
-        verdict = f"POS is learned by step {count(pos)}, and topic by step {count(topic)}"
-    elif pos or topic:
-        first, other = ("POS", "topic") if pos else ("Topic", "POS")
-        verdict = (
-            f"{first} is learned by step {count(pos or topic)}, and {other} is not learned yet"
-        )
-    else:
-        verdict = "Neither POS nor topic is learned yet"
-    courses = (
-        f"from {percent(curve.iloc[0])} to {percent(curve.iloc[-1])}"
-        for curve in (results.top_curve(READOUT, group) for group in ("pos", "topic"))
-    )
-    sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
-    sentence = sentence.format(verdict, *courses)
-    same_gains = (bool(pos), bool(topic)) == (bool(like_pos), bool(like_topic))
-    if same_gains and _first(pos, topic) == _first(like_pos, like_topic):
-        return f"{sentence} Similarity to the taggers agrees."
-    like = [f"by step {count(step)}" if step else "at no step" for step in (like_pos, like_topic)]
-    return (
-        f"{sentence} Similarity to the taggers is a less direct measure, and differs: it has "
-        f"a clear gain over its controls {like[0]} for POS, and {like[1]} for topic."
-    )
-
-
-def _first(pos: int | None, topic: int | None) -> int:
-    """-1 if POS comes first, 1 if topic does, and 0 if neither."""
-    first, second = pos or math.inf, topic or math.inf
-    return (first > second) - (first < second)
-
-
-def _accuracy(results: Tables, group: str) -> str:
+def _accuracy(results: Tables, group: str) -> Finding:
     curve = results.top_curve(READOUT, group)
     last = curve.index[-1]
     controls = {
@@ -71,41 +51,86 @@ def _accuracy(results: Tables, group: str) -> str:
         f"A linear read-out of the top layer gets {percent(curve[last])} of {tagger_name(group)} "
         f"labels right {at_step(results, last)}{f' ({beside})' if beside else ''}."
     )
-    if not last or 0 not in curve:
-        return sentence
-    if (step := readout_gain(results, group).step) is None:
-        return f"{sentence} That is no clear gain over step 0 and these controls."
-    return f"{sentence} It had made 90% of its gain by step {count(step)}."
+    if step := readout_gain(results, group).step:
+        sentence += f" It had made 90% of its gain by step {count(step)}."
+    elif last and 0 in curve:
+        sentence += " That is no clear gain over step 0 and these controls."
+    margin = 2 * results.top_curve(READOUT_ERROR, group).get(last, nan)
+    del controls["from the embedding"]  # which is trained too, so a gain need not beat it
+    about = results.record(ReadoutSummary)
+    return Finding(
+        sentence,
+        f"{group}_readout",
+        curve[last],
+        curve[last] - margin,
+        curve[last] + margin,
+        control=max(filter(known, controls.values()), default=nan),
+        sample=about.scored_words if about else nan,
+        clear=bool(step),
+        step=step,
+    )
+
+
+def courses(results: Tables) -> Iterator[Course]:
+    for group in results.metric_groups(READOUT):
+        control = "commonest label", last_value(results.top_curve(READOUT, group, "majority"))
+        if 0 in (gain := readout_gain(results, group)).curve:  # it is judged against step 0
+            yield Course(f"{tagger_name(group)} read-out", gain.curve, gain.step, percent, control)
+
+
+def methods(results: Tables) -> Iterator[str]:
+    if labels := results.metric_groups(READOUT):
+        yield (
+            f"Ridge read-outs of {listed(map(tagger_name, labels))} were scored on held-out "
+            "passages, beside the commonest label and labels permuted by word type "
+            f"(Hewitt & Liang, 2019){', or for topic by passage' * ('topic' in labels)}. A label "
+            "counted as learned if its read-out led step 0 and both controls by two points and "
+            "two standard errors, and gained two points more than that of permuted labels."
+        )
+
+
+def _accuracies(results: Tables) -> pd.DataFrame:
+    keys = ["step", "layer", "group", "control"]
+    errors = curve_rows(results, READOUT_ERROR).set_index(keys)["value"].rename("error")
+    rows = by_step(results, READOUT).join(errors, keys)
+    margin = 2 * rows.pop("error")
+    return rows.assign(ci_low=rows["value"] - margin, ci_high=rows["value"] + margin)
 
 
 @plot(
+    _accuracies,
     "Linear read-outs against their controls",
     "The accuracy of a ridge classifier on passages that it was not fitted on, with two standard "
     "errors. Step 0 is the untrained model, which can be a strong baseline. Labels are permuted "
     "by word, which shows what word identity alone gives, or for topic by passage.",
     remark=which_layers,
 )
-def readouts(results: Tables) -> Figure | None:
-    if not (groups := results.metric_groups(READOUT)):
-        return None
-    figure, axes = look.panels(len(groups), size=(2.3, 1.6))
-    for ax, group in zip(axes, groups, strict=True):
-        for layer, shade in drawn_layers(results, results.metric_layers(READOUT)).items():
-            curve = results.curve(READOUT, layer, group)
-            margin: pd.Series = 2 * results.curve(READOUT_ERROR, layer, group).reindex(curve.index)
-            look.band(ax, curve.index, curve - margin, curve + margin, shade)
-            draw_curve(ax, curve, shade, label=layer_name(layer))
-            draw_curve(ax, results.curve(READOUT, layer, group, "permuted"), shade, "permuted")
-        majority = results.top_curve(READOUT, group, "majority")
-        for share in majority[:1]:
+def readouts(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "group", size=(2.3, 1.6))
+    for ax, group, part in panels:
+        is_majority = part["control"] == "majority"
+        draw_layers(ax, part[~is_majority], labels, "Read-out accuracy")
+        for share in part["value"][is_majority].head(1):
             ax.axhline(share, color=look.INK, linestyle=":", linewidth=0.9, label="commonest label")
         control_keys(ax, ["permuted"])
-        ax.set(title=capitalised(tagger_name(group)), ylabel="Read-out accuracy")
+        ax.set_title(capitalised(tagger_name(group)))
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         look.from_zero(ax)
-        step_axis(ax, results)
     return look.with_legend(figure)
 
 
-SECTION = Section("Linear read-outs", [readouts], findings, kinds=("training", "analysis"))
-SECTIONS = [SECTION]
+SECTIONS = [
+    Section(
+        "Linear read-outs",
+        [readouts],
+        findings,
+        question="Which labels can be read out of the model?",
+        methods=methods,
+        references=[
+            "Hewitt and Liang (2019). Designing and Interpreting Probes with Control Tasks. "
+            "arXiv:1909.03368."
+        ],
+        courses=courses,
+        kinds=("training", "analysis"),
+    )
+]

@@ -7,6 +7,10 @@ from lm_dynamics.pipeline.probes.summary import ProbeRecord
 READOUT, READOUT_ERROR = "readout_accuracy", "readout_standard_error"
 
 
+def tagger_name(group: str) -> str:
+    return {"pos": "POS", "next_pos": "next POS"}.get(group, group)
+
+
 class ReadoutSummary(ProbeRecord):
     key: ClassVar[str] = "probes.readouts"
 

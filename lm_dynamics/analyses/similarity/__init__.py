@@ -17,4 +17,5 @@ ANALYSIS = Analysis(
     ),
     tables=TABLES,
     settings=[SimilaritySettings],
+    claims=f"{__name__}.claims:PARTS",
 )

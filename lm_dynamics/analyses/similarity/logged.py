@@ -1,8 +1,9 @@
 """What W&B gets of similarity."""
 
+from lm_dynamics.analyses.readouts.tables import tagger_name
 from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITIES, SIMILARITY
 from lm_dynamics.report.dashboard import ANY_LAYER, Logged
-from lm_dynamics.report.wording import capitalised, tagger_name
+from lm_dynamics.report.wording import capitalised
 
 _CURVES = {
     capitalised(f"{name}, {tagger_name(tagger)}"): f"similarity/{metric}/{tagger}{ANY_LAYER}"

@@ -1,85 +1,68 @@
-"""How much each layer resembles the taggers, over training and against the controls."""
+"""What similarity to the taggers shows, and whether POS or topic is learned first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import inf, nan
 
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.similarity import two_models
-from lm_dynamics.core.metrics import EMBEDDING, READOUT
+from lm_dynamics.analyses.readouts.claims import readout_gain
+from lm_dynamics.analyses.readouts.tables import READOUT, tagger_name
+from lm_dynamics.analyses.similarity import figures, two_models
+from lm_dynamics.analyses.similarity.claims import similarity_gain, similarity_rise
+from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, FIXED_RANK
+from lm_dynamics.core.findings import LEARNED_WHEN, Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
-from lm_dynamics.report import look
+from lm_dynamics.core.sections import Listing, Section
+from lm_dynamics.pipeline.probes.summary import ProbeSummary, TaggerScores
 from lm_dynamics.report.drawing import (
-    across_layers,
     at_step,
-    control_keys,
-    draw_curve,
-    step_axis,
 )
-from lm_dynamics.report.gains import (
-    FIXED_RANK,
-    LEAST_GAIN,
-    peak_step,
-    similarity_gain,
-    similarity_rise,
-)
-from lm_dynamics.report.layers import drawn_layers, is_deep, layer_axis, which_layers
+from lm_dynamics.report.gains import LEAST_GAIN, last_value, peak_step
 from lm_dynamics.report.wording import (
-    SIMILARITIES,
-    capitalised,
     count,
     known,
-    layer_name,
     listed,
     number,
     percent,
-    tagger_name,
 )
 
-CONTROLS = ("untrained", "misaligned", "shuffled")
+
+def _probes(results: Tables) -> ProbeSummary:
+    return results.record(ProbeSummary) or ProbeSummary()
 
 
 def tagger_table(results: Tables) -> Listing:
     rows = [
         {
             "tagger": tagger_name(name),
-            "labels from": tagger.get("source") or "",
-            "accuracy": number(tagger.get("accuracy"), ".1%"),
-            "commonest label": number(tagger.get("majority_baseline"), ".1%"),
-            "each word's commonest": number(tagger.get("per_word_baseline"), ".1%"),
-            "unknown words": number(tagger.get("unknown_rate"), ".1%"),
+            "labels from": tagger.source,
+            "accuracy": number(tagger.accuracy, ".1%"),
+            "commonest label": number(tagger.majority_baseline, ".1%"),
+            "each word's commonest": number(tagger.per_word_baseline, ".1%"),
+            "unknown words": number(tagger.unknown_rate, ".1%"),
         }
-        for name, tagger in (results.fact("probes", "taggers") or {}).items()
+        for name, tagger in _probes(results).taggers.items()
     ]
     return Listing("The taggers' held-out accuracy, beside two baselines", pd.DataFrame(rows))
 
 
-def top_controls(results: Tables, metric: str, tagger: str) -> dict[str, pd.Series]:
-    """The top layer's control curves."""
-    curves = {control: results.top_curve(metric, tagger, control) for control in CONTROLS}
-    return {control: curve for control, curve in curves.items() if not curve.empty}
-
-
-def has_readout_order(results: Tables) -> bool:
-    """Whether the read-outs' section gives the order of POS and topic, in place of this one."""
-    curves = [results.top_curve(READOUT, group) for group in ("pos", "topic")]
-    return all(len(curve) > 1 and 0 in curve for curve in curves)
-
-
-def findings(results: Tables) -> list[str]:
-    taggers = [
-        t for t in results.metric_groups(FIXED_RANK) if not results.top_curve(FIXED_RANK, t).empty
-    ]
+def findings(results: Tables) -> Iterator[Finding | None]:
+    curves = {
+        tagger: results.top_curve(FIXED_RANK, tagger)
+        for tagger in results.metric_groups(FIXED_RANK)
+    }
+    taggers = [tagger for tagger, curve in curves.items() if len(curve)]
     taggers.sort(key=lambda tagger: tagger == "next_pos")  # it mostly repeats POS
-    sentences = [
-        _order(results) if {"pos", "topic"} <= set(taggers) else "",
-        *(_similarity(results, tagger) for tagger in taggers),
-        _collapse(results),
-    ]
-    return [sentence for sentence in sentences if sentence]
+    said = [_similarity(results, tagger) for tagger in taggers]
+    if order := _order(results):
+        said.insert(0, order)
+    if order or any(len(curve) > 1 for curve in curves.values()):
+        said[0] = replace(said[0], question=LEARNED_WHEN, lead=Lead.USUAL, figure="timeline")
+    yield from (*said, _collapse(results))
 
 
-def _similarity(results: Tables, tagger: str) -> str:
+def _similarity(results: Tables, tagger: str) -> Finding:
     curve = results.top_curve(FIXED_RANK, tagger)
     last = curve.index[-1]
     course = f"is {number(curve[last])} {at_step(results, last)}"
@@ -88,29 +71,39 @@ def _similarity(results: Tables, tagger: str) -> str:
         slips = curve.max() - max(curve.iloc[0], curve[last]) > LEAST_GAIN
         course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
         course += number(curve[last])
-    controls = {name: c.get(last) for name, c in top_controls(results, FIXED_RANK, tagger).items()}
-    if known(chance := controls.get("misaligned"), untrained := controls.get("untrained")):
+    untrained, chance = (
+        results.top_curve(FIXED_RANK, tagger, name).get(last, nan) for name in CONTROLS[:2]
+    )
+    if known(untrained, chance):
         course += (
             f", against {number(untrained)} for an untrained tagger and {number(chance)} by chance"
         )
     opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
-    verdict = ""
-    if len(curve) > 1 and not similarity_gain(results, tagger).clear:
+    gain, verdict = similarity_gain(results, tagger), ""
+    if len(curve) > 1 and not gain.clear:
         verdict = " That is no clear gain from training."
         if similarity_rise(results, tagger).clear:
             verdict = (
                 " It rises more than those controls do, but does not pass the untrained tagger, "
                 "so alone it is no evidence of learning the labels."
             )
-    return f"{opening} {course}.{verdict}{_weak_tagger(results, tagger)}"
+    return Finding(
+        f"{opening} {course}.{verdict}{_weak_tagger(results, tagger)}",
+        f"{tagger}_similarity",
+        curve[last],
+        control=untrained,
+        sample=_probes(results).words or nan,
+        clear=gain.clear,
+        step=gain.step,
+    )
 
 
 def _weak_tagger(results: Tables, tagger: str) -> str:
-    scores = results.fact("probes", "taggers", tagger) or {}
-    accuracy = scores.get("accuracy")
+    scores = _probes(results).taggers.get(tagger, TaggerScores())
+    accuracy = scores.accuracy
     for baseline, guess in (
-        (scores.get("majority_baseline"), "always guessing the commonest label"),
-        (scores.get("per_word_baseline"), "giving each word its commonest label"),
+        (scores.majority_baseline, "always guessing the commonest label"),
+        (scores.per_word_baseline, "giving each word its commonest label"),
     ):
         if accuracy is not None and baseline is not None and accuracy <= baseline:
             against = f"{percent(accuracy)} against {percent(baseline)}"
@@ -118,186 +111,133 @@ def _weak_tagger(results: Tables, tagger: str) -> str:
     return ""
 
 
-def _order(results: Tables) -> str:
-    curves = {tagger: results.top_curve(FIXED_RANK, tagger) for tagger in ("pos", "topic")}
-    if min(map(len, curves.values())) < 2 or has_readout_order(results):
-        return ""
-    steps = {tagger: similarity_gain(results, tagger).step for tagger in curves}
+def _order(results: Tables) -> Finding | None:
+    """Read-outs give it if they can, since they are the more direct measure."""
+    both = ("pos", "topic")
+    if all(len(curve := results.top_curve(READOUT, group)) > 1 and 0 in curve for group in both):
+        return _order_by_readouts(results)
+    if any(len(results.top_curve(FIXED_RANK, tagger)) < 2 for tagger in both):
+        return None
+    steps = {tagger: similarity_gain(results, tagger).step for tagger in both}
     pos, topic = steps.values()
     if pos is None or topic is None:
         flat = listed(tagger_name(tagger) for tagger, step in steps.items() if step is None)
-        return (
+        sentence = (
             "This run cannot say whether POS or topic is learned first: similarity to "
             f"{flat} shows no clear gain over its controls."
         )
+        return Finding(sentence, "steps_from_pos_to_topic")
     order = "POS comes first" if pos < topic else "Topic comes first"
-    return (
+    sentence = (
         f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
         "the top layer's similarity to the taggers has made 90% of its gain by step "
         f"{count(pos)} for POS, and by step {count(topic)} for topic."
     )
+    return _ordered(sentence, pos, topic)
 
 
-def _collapse(results: Tables) -> str:
+def _ordered(sentence: str, pos: int | None, topic: int | None) -> Finding:
+    """It is dated to the first of the two that is learned."""
+    step, lag = min(filter(None, (pos, topic)), default=None), (topic or nan) - (pos or nan)
+    return Finding(sentence, "steps_from_pos_to_topic", lag, clear=bool(step), step=step)
+
+
+def _order_by_readouts(results: Tables) -> Finding:
+    pos, topic = (readout_gain(results, group).step for group in ("pos", "topic"))
+    like_pos, like_topic = (similarity_gain(results, group).step for group in ("pos", "topic"))
+    if pos and topic:
+        verdict = f"POS is learned by step {count(pos)}, and topic by step {count(topic)}"
+    elif pos or topic:
+        first, other = ("POS", "topic") if pos else ("Topic", "POS")
+        verdict = (
+            f"{first} is learned by step {count(pos or topic)}, and {other} is not learned yet"
+        )
+    else:
+        verdict = "Neither POS nor topic is learned yet"
+    courses = (
+        f"from {percent(curve.iloc[0])} to {percent(curve.iloc[-1])}"
+        for curve in (results.top_curve(READOUT, group) for group in ("pos", "topic"))
+    )
+    sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
+    sentence = sentence.format(verdict, *courses)
+    same_gains = (bool(pos), bool(topic)) == (bool(like_pos), bool(like_topic))
+    if same_gains and _first(pos, topic) == _first(like_pos, like_topic):
+        return _ordered(f"{sentence} Similarity to the taggers agrees.", pos, topic)
+    like = [f"by step {count(step)}" if step else "at no step" for step in (like_pos, like_topic)]
+    sentence += (
+        " Similarity to the taggers is a less direct measure, and differs: it has "
+        f"a clear gain over its controls {like[0]} for POS, and {like[1]} for topic."
+    )
+    return _ordered(sentence, pos, topic)
+
+
+def _first(pos: int | None, topic: int | None) -> int:
+    """-1 if POS comes first, 1 if topic does, and 0 if neither."""
+    first, second = pos or inf, topic or inf
+    return (first > second) - (first < second)
+
+
+def _collapse(results: Tables) -> Finding | None:
     layer = results.top_layer("svcca")
-    raw, directions = results.curve("svcca", layer, "pos"), results.curve("svcca_directions", layer)
+    raw, directions = results.curve("svcca", layer, "pos"), results.curve(DIRECTIONS, layer)
     if raw.empty or directions.empty or directions.min() >= directions.iloc[-1] / 2:
-        return ""
+        return None
     step = peak_step(-directions)
     if not (raw - raw.iloc[0]).get(step, 0) > LEAST_GAIN:
-        return ""
+        return None
     untrained = results.curve("svcca", layer, "pos", "untrained").get(step)
-    return (
+    sentence = (
         f"At step {count(step)} SVCCA keeps only {count(directions.min())} of the top layer's "
         f"directions, against {count(directions.iloc[-1])} at the end. Its raised score for the "
         f"POS tagger there ({number(raw[step])}; untrained tagger {number(untrained)}) is no "
         "evidence of learning POS."
     )
+    kept = directions.min()
+    return Finding(sentence, "fewest_directions", kept, control=directions.iloc[-1], step=step)
 
 
-def _draw_layers(ax: Axes, results: Tables, metric: str, tagger: str, controls: bool) -> None:
-    for layer, shade in drawn_layers(results, results.metric_layers(metric)).items():
-        if controls and layer == EMBEDDING:
-            continue
-        draw_curve(ax, results.curve(metric, layer, tagger), shade, label=layer_name(layer))
-        for control in CONTROLS if controls else ():
-            draw_curve(ax, results.curve(metric, layer, tagger, control), shade, control)
-    if controls:
-        control_keys(ax, list(top_controls(results, metric, tagger)))
-    ax.set_title(capitalised(f"{tagger_name(tagger)} tagger"))
-    ax.set_ylabel(capitalised(SIMILARITIES[metric]))
-    look.from_zero(ax)
-    step_axis(ax, results)
+def courses(results: Tables) -> Iterator[Course]:
+    for group in results.metric_groups(FIXED_RANK):
+        control = "untrained tagger", last_value(results.top_curve(FIXED_RANK, group, "untrained"))
+        curve, gain = results.top_curve(FIXED_RANK, group), similarity_gain(results, group)
+        yield Course(f"{tagger_name(group)} similarity", curve, gain.step, control=control)
 
 
-def _by_tagger(results: Tables, metrics: list[str], controls: bool = True) -> Figure | None:
-    found = [(metric, tagger) for metric in metrics for tagger in results.metric_groups(metric)]
-    if not found:
-        return None
-    figure, axes = look.panels(len(found), columns=min(4, len(results.metric_groups(found[0][0]))))
-    for ax, (metric, tagger) in zip(axes, found, strict=True):
-        _draw_layers(ax, results, metric, tagger, controls)
-    return look.with_legend(figure)
+def methods(results: Tables) -> Iterator[str]:
+    if taggers := results.metric_groups("svcca"):
+        about, rank = _probes(results), (results.config.get("probes") or {}).get("rank")
+        yield (
+            f"On {count(about.words)} held-out words, we compared each layer "
+            f"with LSTM taggers for {listed(map(tagger_name, taggers))} (Saphra & Lopez, 2018) by "
+            "SVCCA (Raghu et al., 2017), PWCCA (Morcos et al., 2018), linear CKA "
+            f"(Kornblith et al., 2019) and CCA over {rank or 'a fixed number of'} directions, with "
+            "untrained taggers and misaligned passages as controls."
+        )
+        if about.pos_source:
+            yield f"POS labels came from {about.pos_source}."
 
 
-@plot(
-    "Similarity by depth",
-    "The embedding and every layer, at the last probe. Misaligned passages give chance, and an "
-    "untrained tagger shows what word identity alone gives. A few large units can decide SVCCA and "
-    "CKA, so trust a pattern more if all the measures show it.",
-)
-def similarity_by_depth(results: Tables) -> Figure | None:
-    taggers = results.metric_groups(FIXED_RANK)
-    if not taggers or not is_deep(results):
-        return None
-    figure, axes = look.panels(len(SIMILARITIES), size=(2.6, 1.6))
-    for ax, (metric, name) in zip(axes, SIMILARITIES.items(), strict=True):
-        for i, tagger in enumerate(taggers):
-            for control in ("", *CONTROLS):
-                curve = across_layers(results, metric, tagger, control)
-                label = "" if control else f"{tagger_name(tagger)} tagger"
-                draw_curve(ax, curve, look.colour(i + 2), control, label=label)
-        ax.set_ylabel(capitalised(name))
-        look.from_zero(ax)
-        layer_axis(ax)
-    control_keys(axes[-1], list(top_controls(results, FIXED_RANK, taggers[0])))
-    return look.with_legend(figure)
-
-
-@plot(
-    "Fixed-rank CCA against its controls",
-    "Similarity over the same number of directions at every step. Misaligned passages give chance. "
-    "An untrained tagger shows what word identity alone gives: a rise that it shares need not be "
-    "about the labels.",
-    remark=which_layers,
-)
-def fixed_rank_cca(results: Tables) -> Figure | None:
-    return _by_tagger(results, [FIXED_RANK])
-
-
-@plot(
-    "SVCCA",
-    "The mean canonical correlation between a layer and each tagger's hidden state. It depends on "
-    "how many directions are kept, so read it with its controls below.",
-    remark=which_layers,
-)
-def svcca(results: Tables) -> Figure | None:
-    return _by_tagger(results, ["svcca"], controls=False)
-
-
-@plot(
-    "SVCCA divided by its maximum",
-    "As Saphra and Lopez plot it: the curve that reaches 1 first is the one that peaks first. "
-    "Steps are linear here, to show the later part of training.",
-    remark=which_layers,
-)
-def svcca_normalised(results: Tables) -> Figure | None:
-    layers = [n for n in drawn_layers(results, results.metric_layers("svcca")) if n != EMBEDDING]
-    if not layers:
-        return None
-    figure, axes = look.panels(len(layers), size=(2.3, 1.6))
-    for ax, layer in zip(axes, layers, strict=True):
-        for i, tagger in enumerate(results.metric_groups("svcca")):
-            curve = results.curve("svcca", layer, tagger)
-            label = f"{tagger_name(tagger)} tagger"
-            draw_curve(ax, curve / curve.max(), look.colour(i + 2), label=label)
-        ax.set(title=capitalised(layer_name(layer)), ylabel="SVCCA / its maximum")
-        step_axis(ax, results, linear=True)
-    return look.with_legend(figure)
-
-
-@plot(
-    "SVCCA against its controls",
-    "A jump that the untrained control shares comes from the layer's activations, not from the "
-    "labels.",
-    remark=which_layers,
-)
-def svcca_controls(results: Tables) -> Figure | None:
-    return _by_tagger(results, ["svcca"])
-
-
-@plot(
-    "Directions that SVCCA keeps",
-    "When activations collapse to a few directions, SVCCA rises against any tagger.",
-    remark=which_layers,
-)
-def svcca_directions(results: Tables) -> Figure | None:
-    if not (layers := results.metric_layers("svcca_directions")):
-        return None
-    figure, (ax,) = look.panels(size=(3.0, 1.6))
-    for layer, shade in drawn_layers(results, layers).items():
-        curve = results.curve("svcca_directions", layer)
-        draw_curve(ax, curve, shade, label=layer_name(layer))
-    ax.set_ylabel("Principal directions kept")
-    look.from_zero(ax)
-    step_axis(ax, results)
-    return look.with_legend(figure)
-
-
-@plot(
-    "PWCCA and CKA",
-    "Two more measures of the same states. Both give most weight to the directions of most "
-    "variance; trust a pattern more if all the measures show it.",
-    remark=which_layers,
-)
-def pwcca_and_cka(results: Tables) -> Figure | None:
-    return _by_tagger(results, ["pwcca", "cka"])
-
-
-SECTION = Section(
-    "Similarity to the taggers",
-    [
-        similarity_by_depth,
-        fixed_rank_cca,
-        svcca,
-        svcca_normalised,
-        svcca_controls,
-        svcca_directions,
-        pwcca_and_cka,
-    ],
-    findings,
-    [tagger_table],
-    absent="Similarity to taggers was not measured.",
-    kinds=("training", "analysis"),
-)
-SECTIONS = [SECTION, two_models.SETTLING, two_models.SECTION]
+SECTIONS = [
+    Section(
+        "Similarity to the taggers",
+        figures.PLOTS,
+        findings,
+        [tagger_table],
+        question="Do the layers come to resemble the taggers?",
+        methods=methods,
+        references=[
+            "Kornblith, Norouzi, Lee and Hinton (2019). Similarity of Neural Network "
+            "Representations Revisited. arXiv:1905.00414.",
+            "Morcos, Raghu and Bengio (2018). Insights on Representational Similarity in Neural "
+            "Networks with Canonical Correlation. arXiv:1806.05759.",
+            "Raghu, Gilmer, Yosinski and Sohl-Dickstein (2017). SVCCA: Singular Vector Canonical "
+            "Correlation Analysis for Deep Learning Dynamics and Interpretability. "
+            "arXiv:1706.05806.",
+            "Saphra and Lopez (2018). Language Models Learn POS First.",
+        ],
+        courses=courses,
+        absent="Similarity to taggers was not measured.",
+        kinds=("training", "analysis"),
+    ),
+    *two_models.SECTIONS,
+]

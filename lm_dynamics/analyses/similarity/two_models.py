@@ -1,22 +1,34 @@
 """A model's layers against another model's, and against their own final selves."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITY
+from lm_dynamics.analyses.similarity.tables import (
+    FIXED_RANK,
+    SELF_SIMILARITY,
+    SIMILARITIES,
+    SIMILARITY,
+)
+from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import Section, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import control_keys, draw_curve, step_axis
-from lm_dynamics.report.gains import FIXED_RANK, LEAST_GAIN, rise
+from lm_dynamics.report.drawing import (
+    control_keys,
+    facets,
+)
+from lm_dynamics.report.gains import LEAST_GAIN, rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
+from lm_dynamics.report.probe_curves import draw_layers
 from lm_dynamics.report.wording import (
-    SIMILARITIES,
     capitalised,
     count,
     layer_name,
@@ -27,49 +39,49 @@ from lm_dynamics.report.wording import (
 _MOST_NUMBERED = 8  # rows or columns of a matrix whose cells show their numbers
 
 
-def _metrics(results: Tables, table: Table) -> list[str]:
-    return [metric for metric in SIMILARITIES if metric in results.distinct(table, "metric")]
+def _rows(results: Tables, table: Table) -> pd.DataFrame:
+    rows = results.rows(table, "value").sort_values("step", kind="stable")
+    places = {metric: n for n, metric in enumerate(SIMILARITIES)}
+    return rows.sort_values("metric", key=lambda names: names.map(places), kind="stable")
 
 
-def _matrix(results: Tables, metric: str, control: str = "") -> pd.DataFrame:
-    """The last checkpoint's layers (rows) against the other model's (columns)."""
-    rows = results.rows(SIMILARITY, "value", metric=metric, control=control)
-    if rows["step"].notna().any():
-        rows = rows[rows["step"] == rows["step"].max()]
-    return rows.pivot(index="layer", columns="other_layer", values="value")
+def _at_last(results: Tables) -> pd.DataFrame:
+    rows = _rows(results, SIMILARITY)
+    return rows[rows["step"].isna() | (rows["step"] == rows["step"].max())]
 
 
-def _course(results: Tables, table: Table, metric: str, layers: tuple[int, int]) -> pd.DataFrame:
-    """One pair of layers: a row for each step, a column for each control."""
-    where = {"metric": metric, "layer": layers[0], "other_layer": layers[1]}
-    rows = results.rows(table, "step", "value", **where)
-    return rows.pivot(index="step", columns="control", values="value")
+def _matrices(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """This model's layers (rows) against the other's (columns), and the same by chance."""
+    real, chance = (
+        rows[rows["control"] == name].pivot(index="layer", columns="other_layer", values="value")
+        for name in ("", "misaligned")
+    )
+    return real, chance.reindex_like(real)
 
 
 @plot(
+    _at_last,
     "Layer against layer",
     "Both models read the same words. In brackets is chance: the same measure with the passages "
     "paired wrongly.",
 )
-def model_similarity(results: Tables) -> Figure | None:
-    if not (metrics := _metrics(results, SIMILARITY)):
-        return None
-    rows, columns = _matrix(results, metrics[0]).shape
-    size = (max(2.1, 0.42 * columns), max(1.7, 0.3 * rows))  # room for the numbers in each cell
-    if max(rows, columns) > _MOST_NUMBERED:
-        size = (2.5, 2.2)
-    figure, axes = look.panels(len(metrics), columns=2, size=size, bar=True)
-    for ax, metric in zip(axes, metrics, strict=True):
-        image = _draw_matrix(ax, _matrix(results, metric), _matrix(results, metric, "misaligned"))
-        most = number(_matrix(results, metric, "misaligned").max(axis=None))
-        remark = f" (chance: at most {most})" * (max(rows, columns) > _MOST_NUMBERED)
+def model_similarity(rows: pd.DataFrame, labels: Tables) -> Figure:
+    height, width = rows["layer"].nunique(), rows["other_layer"].nunique()
+    is_large = max(height, width) > _MOST_NUMBERED
+    # A small matrix needs room for the numbers in each cell.
+    size = (2.5, 2.2) if is_large else (max(2.1, 0.42 * width), max(1.7, 0.3 * height))
+    figure, panels = facets(rows, "metric", columns=2, size=size, bar=True)
+    for ax, metric, part in panels:
+        matrix, chance = _matrices(part)
+        image = _draw_matrix(ax, matrix, chance)
+        remark = f" (chance: at most {number(chance.max(axis=None))})" * is_large
         ax.set_title(capitalised(SIMILARITIES[metric]) + remark)
-    look.colour_bar(axes[min(1, len(axes) - 1)], image, "Similarity")
+    look.colour_bar(figure.axes[:2][-1], image, "Similarity")
     return figure
 
 
 def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesImage:
-    values, control = matrix.to_numpy(float), chance.reindex_like(matrix).to_numpy(float)
+    values, control = matrix.to_numpy(float), chance.to_numpy(float)
     image = ax.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
     for (y, x), value in np.ndenumerate(values) if max(values.shape) <= _MOST_NUMBERED else ():
         text = f"{number(value)}\n({number(control[y, x])})"
@@ -83,91 +95,102 @@ def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesIm
     return image
 
 
-def _over_steps(results: Tables, table: Table, pairs: list[tuple[int, int]]) -> Figure | None:
-    metrics = _metrics(results, table)
-    if not metrics or len(results.distinct(table, "step")) < 2:
-        return None
-    figure, axes = look.panels(len(metrics), columns=2, size=(2.5, 1.5))
-    shades = drawn_layers(results, [layer for layer, _ in pairs])
-    for ax, metric in zip(axes, metrics, strict=True):
-        for pair in (pair for pair in pairs if pair[0] in shades):
-            for control, curve in _course(results, table, metric, pair).items():
-                label = "" if control else layer_name(pair[0])
-                draw_curve(ax, curve.dropna(), shades[pair[0]], str(control), label=label)
+def _by_step(results: Tables, table: Table) -> pd.DataFrame:
+    """Each drawn layer against the other model's top layer, or against its final self."""
+    rows = _rows(results, table)
+    other = rows["other_layer"].max() if table is SIMILARITY else rows["layer"]
+    drawn = list(drawn_layers(results, rows["layer"].unique()))
+    rows = rows[(rows["other_layer"] == other) & rows["layer"].isin(drawn)]
+    return rows if rows["step"].nunique() > 1 else rows[:0]
+
+
+def _over_steps(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "metric", columns=2, size=(2.5, 1.5))
+    for ax, metric, part in panels:
+        draw_layers(ax, part, labels, capitalised(SIMILARITIES[metric]))
         control_keys(ax, ["misaligned"])
-        ax.set(ylabel=capitalised(SIMILARITIES[metric]))
-        look.from_zero(ax)
-        step_axis(ax, results)
     return look.with_legend(figure)
 
 
 @plot(
+    partial(_by_step, table=SIMILARITY),
     "Against the other model, over training",
     "Each layer against the other model's top layer.",
     remark=which_layers,
 )
-def model_similarity_over_training(results: Tables) -> Figure | None:
-    top = max(results.distinct(SIMILARITY, "other_layer"), default=0)
-    return _over_steps(
-        results, SIMILARITY, [(n, top) for n in results.distinct(SIMILARITY, "layer")]
-    )
+def model_similarity_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
+    return _over_steps(rows, labels)
 
 
 @plot(
+    partial(_by_step, table=SELF_SIMILARITY),
     "Each layer against its final self",
     "Every curve ends at 1 by construction; the earlier it rises, the sooner that layer settled.",
     remark=which_layers,
 )
-def self_similarity(results: Tables) -> Figure | None:
-    return _over_steps(
-        results, SELF_SIMILARITY, [(n, n) for n in results.distinct(SELF_SIMILARITY, "layer")]
-    )
+def self_similarity(rows: pd.DataFrame, labels: Tables) -> Figure:
+    return _over_steps(rows, labels)
 
 
-def _closest(results: Tables) -> list[str]:
-    matrix = _matrix(results, FIXED_RANK)
+def _closest(results: Tables) -> Iterator[Finding]:
+    rows, about = _at_last(results), results.about
+    matrix, by_chance = _matrices(rows[rows["metric"] == FIXED_RANK])
     if matrix.empty:
-        return []
-    top = matrix.iloc[-1]
-    chance = _matrix(results, FIXED_RANK, "misaligned").reindex_like(matrix).iloc[-1]
-    closest = int(matrix.columns[int(top.argmax())])
-    about = [results.fact("compare"), results.fact("compare_model", "architecture")]
-    other = "; ".join(part for part in about if part)
-    is_clear = top.max() - chance[closest] > LEAST_GAIN
-    likeness = "most like" if is_clear else "not clearly like any layer, not even"
-    return [
+        return
+    closest = matrix.columns[int(matrix.iloc[-1].argmax())]
+    value, chance = matrix[closest].iloc[-1], by_chance[closest].iloc[-1]
+    likeness = (
+        "most like" if value - chance > LEAST_GAIN else "not clearly like any layer, not even"
+    )
+    sentence = (
         f"This model's top layer is {likeness} the other's {layer_name(closest)}: "
-        f"fixed-rank CCA is {number(top.max())}, against {number(chance[closest])} by chance."
-        + f" The other model is {other}."
-        * bool(other)
-    ]
+        f"fixed-rank CCA is {number(value)}, against {number(chance)} by chance."
+    )
+    names = [about.compare, about.compare_model.architecture if about.compare_model else None]
+    if other := "; ".join(filter(None, names)):
+        sentence += f" The other model is {other}."
+    # It is never `clear`: untrained models are alike too, since they read the same words.
+    yield Finding(sentence, "model_similarity", value, control=chance, lead=Lead.NEEDED)
 
 
-def _settling(results: Tables) -> list[str]:
+def _settling(results: Tables) -> Iterator[Finding]:
     """Every layer is its final self at the last step, so only an earlier step is a finding."""
-    settled, unchanged, unsettled = [], [], []
-    for layer in drawn_layers(results, results.distinct(SELF_SIMILARITY, "layer")):
-        course = _course(results, SELF_SIMILARITY, FIXED_RANK, (layer, layer))
-        if "" not in course or len(curve := course[""].dropna()) < 2:
-            continue
-        if (step := rise(curve).step) is None:
-            unchanged.append(layer_name(layer))
-        elif step == curve.index[-1]:
-            unsettled.append(layer_name(layer))
-        else:
-            settled.append(f"{count(step)} ({layer_name(layer)})")
-    sentences = {
-        "In fixed-rank CCA, the layers have come 90% of the way from the first checkpoint to "
-        "their final selves by step {}.": settled,
-        "In fixed-rank CCA, these had not come 90% of the way to their final selves before the "
-        "last checkpoint: {}.": unsettled,
-        "In fixed-rank CCA, these were already their final selves at the first "
-        "checkpoint: {}.": unchanged,
+    rows = _by_step(results, SELF_SIMILARITY)
+    rows = rows[(rows["metric"] == FIXED_RANK) & (rows["control"] == "")]
+    curves = {
+        layer_name(part["layer"].iloc[0]): part.set_index("step")["value"]
+        for _, part in rows.groupby("layer")
     }
-    return [sentence.format(listed(parts)) for sentence, parts in sentences.items() if parts]
+    steps = {name: rise(curve).step for name, curve in curves.items() if len(curve) > 1}
+    unchanged = [name for name, step in steps.items() if step is None]
+    unsettled = [name for name, step in steps.items() if step == curves[name].index[-1]]
+    if settled := {name: step for name, step in steps.items() if step and name not in unsettled}:
+        sentence = (
+            "In fixed-rank CCA, the layers have come 90% of the way from the first checkpoint to "
+            "their final selves by step {}."
+        ).format(listed(f"{count(step)} ({name})" for name, step in settled.items()))
+        yield Finding(sentence, "settled_layers", len(settled), step=max(settled.values()))
+    for measure, names, state in (
+        (
+            "unsettled_layers",
+            unsettled,
+            "had not come 90% of the way to their final selves before the last",
+        ),
+        ("unchanged_layers", unchanged, "were already their final selves at the first"),
+    ):
+        if names:
+            sentence = f"In fixed-rank CCA, these {state} checkpoint: {listed(names)}."
+            yield Finding(sentence, measure, len(names))
 
 
-SETTLING = Section("How the layers settle", [self_similarity], _settling)
-SECTION = Section(
-    "Similarity between models", [model_similarity, model_similarity_over_training], _closest
-)
+SECTIONS = [
+    Section(
+        "How the layers settle", [self_similarity], _settling, question="When do the layers settle?"
+    ),
+    Section(
+        "Similarity between models",
+        [model_similarity, model_similarity_over_training],
+        _closest,
+        question="How alike are the two models?",
+    ),
+]

@@ -194,8 +194,8 @@ class ProbeSet:
     ...     chosen = [word.istitle() for word in probe_set.words]
     ...     for layer, states in probe_set.states(model).items():
     ...         yield lm_dynamics.Row("on_capitals", states[chosen].abs().mean(), layer)
-    >>> found = lm_dynamics.analyze("runs/demo", preset="none", custom_probes=[on_capitals])
-    >>> "on_capitals" in set(found.metrics.metric)
+    >>> results = lm_dynamics.analyze("runs/demo", preset="none", custom_probes=[on_capitals])
+    >>> "on_capitals" in set(results.metrics.metric)
     True
     """
 

@@ -2,34 +2,18 @@ from math import log2
 
 import pytest
 
-from lm_dynamics.study.learning import PARTS
+from lm_dynamics.analyses.similarity.claims import PARTS
+from lm_dynamics.pipeline.claims import ClaimPart
 
-RHO, RANK = "gradient_frequency_correlation", "fixed_rank_cca"
-FLAT, FADING = {0: 0.0}, {0: 0, 100: 0.7, 1000: 0.05}
+NAMES = [part.name for part in PARTS if isinstance(part, ClaimPart)]
+RANK = "fixed_rank_cca"
 SLOW, QUICK = {0: 0.2, 1000: 0.5}, {0: 0.1, 30: 0.3}
 MEASURES = {"S3a": RANK, "S3-svcca": "svcca", "S3-pwcca": "pwcca", "S3-cka": "cka"}
 FAILURES = [
-    ("S1a", {(RHO, "all", ""): FLAT}),
-    ("S1a", {(RHO, "all", ""): {0: 0, 10: 0.8, 60: 0.8, 100: 0}}),  # many probes, but few steps
-    ("S1b", {("gradient_concentration", "all", ""): {0: 0.11, 100: 0.2, 1000: 0.1}}),
-    ("S1-last", {(RHO, "all", ""): FADING}),
-    ("S2a", {(RHO, "closed", ""): {0: 0, 500: 0, 1000: 0.6}}),
-    ("S2b", {(RHO, "closed", ""): FADING}),
-    ("S2b", {(RHO, "closed", ""): {0: 0, 60: 0.3, 1000: 0.7}}),
-    ("S2b", {(RHO, "closed", ""): FLAT}),  # level, but it never rose
-    ("S2c", {(RHO, "open", ""): {0: 0, 400: 0.6}}),
-    ("S2-order", {(RHO, "open", ""): {0: 0, 30: 0.6}}),
-    ("S2-order", {(RHO, "open", ""): FLAT}),
     ("S3b", {(RANK, "pos", ""): {0: 0.2, 700: 0.5, 1000: 0.4}}),
     ("S3c", {(RANK, "pos", ""): {0: 0.2, 100: 0.5}}),
     ("S3c", {(RANK, "pos", ""): {0: 0.5, 1000: 0.2}}),  # it only ever falls
 ]
-for claim, group in (("S1", "all"), ("S2", "closed"), ("S2", "open")):
-    FAILURES += [
-        (f"{claim}-peak-{group}", {(RHO, group, ""): {0: 0, 100: 0.1}}),
-        (f"{claim}-rows-{group}", {(RHO, group, ""): FLAT, (RHO, group, "decoder_row"): {0: -0.3}}),
-        (f"{claim}-rows-{group}", {(RHO, group, "decoder_row"): {0: 0, 30: 0.6}}),
-    ]
 for first, metric in MEASURES.items():
     rising = first.replace("S3", "S4")
     FAILURES += [
@@ -45,9 +29,7 @@ for first, metric in MEASURES.items():
 
 def test_curves_like_the_papers_support_every_part(judged, trained):
     verdicts = judged([trained(seed) for seed in range(3)])["verdict"]
-    assert {part.name: verdicts[part.name] for part in PARTS} == {
-        p.name: "supported" for p in PARTS
-    }
+    assert set(verdicts[NAMES]) == {"supported"}
     assert set(verdicts[verdicts.index.str.startswith("C")]) == {"not measured"}
 
 
@@ -58,18 +40,12 @@ def test_curves_that_contradict_a_part_fail_it(judged, trained, part, curves):
 
 
 def test_every_part_has_a_case_that_fails():
-    assert {part for part, _ in FAILURES} == {part.name for part in PARTS}
+    assert {part for part, _ in FAILURES} == set(NAMES)
 
 
 def test_the_statistics_are_those_worked_out_by_hand(judged, trained):
     values = judged([trained(0, noise=0)])["value"]
     expected = {
-        "S1a": 0.3,
-        "S1b": 0.13 / 0.11 - 1,
-        "S2a": 0.5 - (0.5 - 0.5 * 55 / 60) * 10 / 200,  # steps 50 to 250; the first ten are lower
-        "S2b": (0.5 - 0.5 * 55 / 60) * 10 / 200,
-        "S2c": 0.3,
-        "S2-order": log2(900 / 54),
         "S3a": log2(900 / 90),
         "S3b": 0.401,
         "S3c": 0.1,
@@ -99,8 +75,3 @@ def test_pos_does_not_come_before_a_topic_that_is_never_learned(judged, trained,
 def test_pos_first_is_not_supported_without_its_controls(judged, trained):
     row = judged([trained(s, {(RANK, "pos", "untrained"): None}) for s in range(3)]).loc["S3a"]
     assert (row["verdict"], row["reason"]) == ("inconclusive", "undefined in 3 of 3 runs")
-
-
-def test_an_unfinished_run_is_not_measured(judged, trained):
-    rows = judged([trained(0), trained(1), trained(2, status="interrupted")])
-    assert (rows["seeds"]["S1a"], rows["verdict"]["S1a"]) == (2, "inconclusive")

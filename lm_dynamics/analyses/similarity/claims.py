@@ -1,0 +1,186 @@
+"""When similarity to a tagger has gained, and Saphra & Lopez's claims S3 and S4."""
+
+from functools import partial
+from math import nan
+
+import numpy as np
+
+from lm_dynamics.analyses.readouts.claims import TOPIC
+from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES
+from lm_dynamics.core.results import Tables
+from lm_dynamics.pipeline.claims import (
+    Above,
+    ClaimPart,
+    Followed,
+    Gate,
+    Measured,
+)
+from lm_dynamics.pipeline.curve_claims import (
+    Number,
+    at,
+    late_rise,
+    order_of,
+    statistic_of,
+    whole_curve,
+)
+from lm_dynamics.report.gains import LEAST_GAIN, Gain, outgrows, peak_step, rise, to_peak
+
+_OTHER_MEASURES = {metric: name for metric, name in SIMILARITIES.items() if metric != FIXED_RANK}
+_UNTRAINED = "untrained taggers"
+_BEST_CONTROL = "the larger of the untrained and misaligned controls"
+
+
+def _leads(run: Tables, tagger: str, metric: str, control: str) -> bool:
+    """Whether similarity, at its peak, lies above this control."""
+    curve = run.top_curve(metric, tagger)
+    level = run.top_curve(metric, tagger, control).get(peak_step(curve), nan)
+    return bool(curve.max() - level > LEAST_GAIN)
+
+
+def similarity_rise(run: Tables, tagger: str, metric: str = FIXED_RANK) -> Gain:
+    """Whether the curve rises to a peak above chance, and by more than either control does.
+
+    That is all that the paper claims of it. It takes `similarity_gain` to call it learning.
+    """
+    curve = to_peak(run.top_curve(metric, tagger))
+    controls = (run.top_curve(metric, tagger, name) for name in ("untrained", "misaligned"))
+    rises = rise(curve).clear and all(outgrows(curve, control) for control in controls)
+    return Gain(curve, rises and _leads(run, tagger, metric, "misaligned"))
+
+
+def similarity_gain(run: Tables, tagger: str) -> Gain:
+    """A rise after which the layer is more like the tagger than like an untrained one."""
+    risen = similarity_rise(run, tagger)
+    return Gain(risen.curve, risen.clear and _leads(run, tagger, FIXED_RANK, "untrained"))
+
+
+def _has_plateau_rule(run: Tables) -> bool:
+    return bool(run.training_config.get("optimizer", {}).get("schedule") == "plateau")
+
+
+def _first_cut(run: Tables) -> Measured | None:
+    """Against the last probed step: a later cut has no curve to be compared with."""
+    layered = (curve for key, curve in run.metric_curves.items() if key[1] is not None)
+    probed = {step for curve in layered for step in curve.index}
+    if not _has_plateau_rule(run) or len(probed) < 2:
+        return None
+    return Measured(min(run.curve("rate_cut").index, default=nan), max(probed))
+
+
+RATE_CUT = Gate(
+    "gate-cut",
+    "a cut of the rate before the last probe",
+    _first_cut,
+    lambda _, cut: cut.value < cut.control,
+)
+
+
+def _reached(metric: str, run: Tables, tagger: str, control: str) -> float:
+    """A real curve is dated only if it rises more than its controls do."""
+    if control:
+        return rise(to_peak(run.top_curve(metric, tagger, control))).reached()
+    return similarity_rise(run, tagger, metric).reached()
+
+
+def _beyond_controls(run: Tables, metric: str, tagger: str, number: Number) -> Measured | None:
+    if (curve := whole_curve(run, metric, tagger)) is None:
+        return None
+    controls = (whole_curve(run, metric, tagger, name) for name in ("untrained", "misaligned"))
+    larger = float(np.max([nan if control is None else number(control) for control in controls]))
+    return Measured(number(curve) - larger, larger)
+
+
+def _pos_beyond_controls(run: Tables, metric: str) -> Measured | None:
+    if (curve := whole_curve(run, metric, "pos")) is None:
+        return None
+    peak = peak_step(curve)
+    return _beyond_controls(run, metric, "pos", lambda each: at(each, peak) - at(each, 0))
+
+
+def _peak_before_cut(run: Tables) -> Measured | None:
+    curve, cuts = whole_curve(run, FIXED_RANK, "pos"), run.curve("rate_cut")
+    if curve is None or (cuts.empty and not _has_plateau_rule(run)):
+        return None
+    if cuts.empty:
+        return Measured()
+    first_slower_step = cuts.index[0] + 1
+    return Measured((first_slower_step - peak_step(curve)) / curve.index[-1])
+
+
+def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
+    check = f"S3-gain-{metric}"
+    return [
+        ClaimPart(
+            name,
+            f"log2 of topic's tokens over POS's, to 90% of the gain in {label}",
+            order_of(metric, ("pos", "topic"), "untrained", partial(_reached, metric)),
+            Above(0, 0.5),
+            _UNTRAINED,
+            published,
+            rests_on=(check,),
+            gates=(RATE_CUT.name, TOPIC.name),
+        ),
+        ClaimPart(
+            check,
+            f"POS gain in {label} up to its peak, less the control's",
+            partial(_pos_beyond_controls, metric=metric),
+            Above(0, LEAST_GAIN),
+            _BEST_CONTROL,
+        ),
+    ]
+
+
+def _topic_rises(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
+    check = f"S4-rise-{metric}"
+    return [
+        ClaimPart(
+            name,
+            f"late rise of {label} with the topic tagger",
+            statistic_of(late_rise, metric, "topic", "untrained"),
+            Above(0, 0.005),
+            _UNTRAINED,
+            published,
+            rests_on=(check,),
+            gates=(TOPIC.name,),
+        ),
+        ClaimPart(
+            check,
+            f"late rise of {label} with the topic tagger, less the control's",
+            partial(_beyond_controls, metric=metric, tagger="topic", number=late_rise),
+            Above(0, 0.0025),
+            _BEST_CONTROL,
+        ),
+    ]
+
+
+PARTS: list[ClaimPart | Gate | Followed] = [
+    RATE_CUT,
+    Followed(
+        "topic similarity",
+        lambda run: run.top_curve(FIXED_RANK, "topic"),
+        lambda run: similarity_rise(run, "topic").reached(0.5),
+    ),
+    *_pos_first("S3a", FIXED_RANK, "fixed-rank CCA", "POS first"),
+    ClaimPart(
+        "S3b",
+        "share of the run by which the POS peak precedes the first cut of the rate",
+        _peak_before_cut,
+        Above(0, 0),
+        published="peaks before the cut",
+        rests_on=(f"S3-gain-{FIXED_RANK}",),
+        gates=(RATE_CUT.name,),
+    ),
+    ClaimPart(
+        "S3c",
+        "fall of fixed-rank CCA with the POS tagger, peak to last",
+        statistic_of(lambda curve: curve.max() - curve.iloc[-1], FIXED_RANK, "pos", "untrained"),
+        Above(0, LEAST_GAIN),
+        _UNTRAINED,
+        "slips",
+        rests_on=(f"S3-gain-{FIXED_RANK}",),
+        gates=(RATE_CUT.name,),
+    ),
+    *(part for m, label in _OTHER_MEASURES.items() for part in _pos_first(f"S3-{m}", m, label)),
+    *_topic_rises("S4a", FIXED_RANK, "fixed-rank CCA", "keeps rising"),
+    *(part for m, label in _OTHER_MEASURES.items() for part in _topic_rises(f"S4-{m}", m, label)),
+]

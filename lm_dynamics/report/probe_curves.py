@@ -1,0 +1,53 @@
+"""The rows of metrics.csv that a probe's figures show, by step or by depth."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from lm_dynamics.core.outputs import METRICS
+from lm_dynamics.core.results import Tables
+from lm_dynamics.report import look
+from lm_dynamics.report.drawing import draw_curves, metric_rows, step_axis
+from lm_dynamics.report.layers import drawn_layers, is_deep
+from lm_dynamics.report.wording import layer_name
+
+
+def curve_rows(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd.DataFrame:
+    """Those of `groups`, or of all, in order of metric, group, layer and step."""
+    groups = list(groups) or results.metric_groups(metrics[0])
+    rows = metric_rows(results, *metrics)
+    rows = rows[rows["group"].isin(groups) & rows["layer"].notna()].astype({"layer": int})
+    for column, order in {"layer": None, "group": groups, "metric": metrics}.items():
+        places = rows[column] if order is None else rows[column].map(order.index)
+        rows = rows.iloc[places.argsort(kind="stable")]
+    return rows.reset_index(drop=True)
+
+
+def by_step(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd.DataFrame:
+    """The layers that are drawn. One snapshot of a deep model is shown only by depth."""
+    rows = curve_rows(results, *metrics, groups=groups)
+    if (
+        results.kind == "analysis"
+        and is_deep(results)
+        and results.rows(METRICS)["step"].nunique() == 1
+    ):
+        return rows[:0]
+    return rows[rows["layer"].isin(list(drawn_layers(results, rows["layer"].unique())))]
+
+
+def by_depth(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd.DataFrame:
+    """Every layer of a deep model, at the last step at which the top one has a value."""
+    rows = curve_rows(results, *metrics, groups=groups)
+    last = rows["step"][rows["layer"] == rows["layer"].max()].max()
+    return rows[rows["step"] == last] if is_deep(results) else rows[:0]
+
+
+def draw_layers(ax: Axes, rows: pd.DataFrame, labels: Tables, ylabel: str) -> None:
+    """A curve over training for each layer, on an axis from zero."""
+    draw_curves(
+        ax, rows, "layer", drawn_layers(labels, rows["layer"].unique()).__getitem__, layer_name
+    )
+    ax.set_ylabel(ylabel)
+    look.from_zero(ax)
+    step_axis(ax, labels)

@@ -1,0 +1,1 @@
+from tests.study.conftest import judged, trained  # noqa: F401
