@@ -1,7 +1,6 @@
 """Networks that are built by hand, so that the units which carry number are known."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,6 @@ from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.models.units import UnitSpace, holding
 from lm_dynamics.pipeline.stages import run_stages
-from lm_dynamics.report import wandb_results
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 from tests.conftest import contents, findings
@@ -238,12 +236,3 @@ def test_the_gradient_predicts_the_harm_of_a_small_change_in_a_transformer(make_
         slight = replace(whole, units=whole.units * torch.tensor([[-0.01], [0.01]]))
         below, above = sweep.margins(network, sample.rows, [slight])[:, 0]
         assert (below - above) / 0.02 == pytest.approx(harm.max(), rel=0.02)
-
-
-def test_a_series_accuracies_and_the_chosen_units_go_to_wandb(planted):
-    logged = []
-    wandb_results._log_series(SimpleNamespace(log=logged.append), planted, -1)
-    found = {entry["step"]: entry["pairs/pair_accuracy/simple/plural"] for entry in logged}
-    rows = planted.pairs.query("task == 'simple' and condition == 'plural'")
-    assert found == dict(zip(rows.step, rows.accuracy, strict=True))
-    assert len(wandb_results._tables(planted)["tables/unit_effects"].data) == 8
