@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +12,7 @@ from lm_dynamics.core.settings import Settings
 from lm_dynamics.core.summary import Record
 
 if TYPE_CHECKING:
+    from lm_dynamics.core.results import Tables
     from lm_dynamics.core.sections import Section
     from lm_dynamics.pipeline.claims import ClaimPart, Gate
     from lm_dynamics.pipeline.probes.interface import Probe
@@ -43,6 +44,25 @@ class LiveProbe:
     @property
     def metrics(self) -> list[str]:
         return [metric for metrics in self.families.values() for metric in metrics]
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What W&B gets of an analysis, beside its figures and its part of metrics.csv."""
+
+    tables: Sequence[Table] = ()
+    only: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the logged rows of those tables have."""
+    histograms: Sequence[tuple[Table, str, Sequence[str]]] = ()
+    """A table, the start of its keys, and columns. It gets one for each layer, and each step."""
+    series: "Callable[[Tables], Iterable[tuple[int, str, float]]]" = lambda _: ()
+    """The step, key and value of each point of its curves."""
+    numbers: "Callable[[Tables], dict[str, Any]]" = lambda _: {}
+    """What joins the numbers of summary.json."""
+    curves: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By section of the dashboard, each panel's title and the pattern of the keys that it draws."""
+    panels: Sequence[str] = ()
+    """The keys of its figures and tables that the dashboard shows."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +108,8 @@ class Analysis:
     """What the study can judge from its tables."""
     explorer: str = ""
     """The name of its `UnitView`: its part of the unit explorer."""
-    logged: str = ""
-    """The name of its `Logged`: what W&B gets of it."""
+    logged: Logged | str = field(default_factory=Logged)
+    """What W&B gets of it."""
 
 
 def imported(part: Part | str) -> Part:

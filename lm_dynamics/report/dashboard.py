@@ -1,16 +1,13 @@
-"""What an analysis logs to W&B, the keys of metrics, and the workspace that finds them by key."""
+"""The keys that metrics have in W&B, and the workspace whose panels find them by key."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from lm_dynamics.core.errors import SettingError, StorageError
 from lm_dynamics.core.metrics import EMBEDDING
-from lm_dynamics.core.results import Tables
-from lm_dynamics.core.schema import Table
-from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
+from lm_dynamics.pipeline.analysis import Analysis, Logged, imported, metric_families
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
@@ -19,31 +16,8 @@ STEP = "step"
 ANY_LAYER = r"/layer_\d+(/control_\w+)?"
 
 
-@dataclass(frozen=True)
-class Logged:
-    """What W&B gets of an analysis, beside its figures and its part of metrics.csv."""
-
-    tables: Sequence[Table] = ()
-    only: Mapping[str, Any] = field(default_factory=dict)
-    """The values that the logged rows of those tables have."""
-    histograms: Sequence[tuple[Table, str, Sequence[str]]] = ()
-    """A table, the start of its keys, and columns. It gets one for each layer, and each step."""
-    series: Callable[[Tables], Iterable[tuple[int, str, float]]] = lambda _: ()
-    """The step, key and value of each point of its curves."""
-    numbers: Callable[[Tables], dict[str, Any]] = lambda _: {}
-    """What joins the numbers of summary.json."""
-    curves: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By section of the dashboard, each panel's title and the pattern of the keys that it draws."""
-    panels: Sequence[str] = ()
-    """The keys of its figures and tables that the dashboard shows."""
-
-
-def _unpassed() -> list[Analysis]:  # UNCONVERTED: until every caller passes the list
-    return imported("lm_dynamics.api.results:REPORTED")
-
-
 def logged_by(analyses: Iterable[Analysis]) -> list[Logged]:
-    return [imported(analysis.logged) for analysis in analyses if analysis.logged]
+    return [imported(analysis.logged) for analysis in analyses]
 
 
 def metric_key(
@@ -58,9 +32,9 @@ def metric_key(
     return "/".join(part for part in parts if part)
 
 
-def history_rows(metrics: pd.DataFrame, analyses: Iterable[Analysis] = ()) -> list[dict[str, Any]]:
+def history_rows(metrics: pd.DataFrame, analyses: Iterable[Analysis]) -> list[dict[str, Any]]:
     """Rows shaped as metrics.csv, as one entry of W&B's history for each step."""
-    families = metric_families(analyses or _unpassed())
+    families = metric_families(analyses)
     entries: dict[int, dict[str, Any]] = {}
     for row in metrics.to_dict("records"):
         entry = entries.setdefault(row[STEP], {STEP: row[STEP]})
@@ -110,9 +84,9 @@ def build_dashboard(entity: str, project: str, analyses: Iterable[Analysis]) -> 
     )
 
 
-def create_dashboard(entity: str, project: str, analyses: Iterable[Analysis] = ()) -> str:
+def create_dashboard(entity: str, project: str, analyses: Iterable[Analysis]) -> str:
     """Save the workspace as a new view of a W&B project, and return its address."""
-    workspace = build_dashboard(entity, project, analyses or _unpassed())
+    workspace = build_dashboard(entity, project, analyses)
     try:
         return workspace.save().url
     except Exception as error:  # the client raises many unrelated kinds

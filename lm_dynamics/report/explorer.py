@@ -24,7 +24,7 @@ _MOST_UNITS = 60_000  # of a model with more, only the layers that figures draw 
 _MOST_DETAILED = 6_000  # of one with more, only those are followed over training
 _FEW_ROWS = 3  # and a unit keeps this many rows of a ranked table
 _MOST_TEXT = 2_000_000  # characters, shared by the tables that no part shows
-_MOST_ROWS, _LONGEST_CELL = 200, 200  # of such a table, on one unit's page
+_MOST_ROWS, _LONGEST_CELL = 1000, 200  # of such a table, on one unit's page
 
 LayerData = dict[str, pd.DataFrame | np.ndarray | None]
 
@@ -117,7 +117,8 @@ def _as_text(table: Table, rows: pd.DataFrame, room: int) -> pd.DataFrame:
     needed = sizes.groupby(place).sum().head(_MOST_ROWS).cumsum()
     rows = rows[place < (needed <= room).sum()].copy()
     for name in cells:
-        text = rows[name].map(forms.get(name, str), na_action="ignore").fillna(MISSING)
+        form, is_empty = forms.get(name, str), rows[name].isna()
+        text = (MISSING if e else form(cell) for cell, e in zip(rows[name], is_empty, strict=True))
         rows[name] = [c if len(c) <= _LONGEST_CELL else c[:_LONGEST_CELL] + "…" for c in text]
     return rows
 

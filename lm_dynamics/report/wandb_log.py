@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from lm_dynamics.core.errors import warn
 from lm_dynamics.core.settings import Settings
+from lm_dynamics.pipeline.analysis import Analysis
 
 if TYPE_CHECKING:  # commands import this module before they start, so it stays light
     import pandas as pd
     import wandb
-
-    from lm_dynamics.pipeline.analysis import Analysis
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ class WandbLog:
         kind: str,
         run_id: str,
         group: str,
-        analyses: "Sequence[Analysis]" = (),
+        analyses: Sequence[Analysis],
     ) -> None:
         self._settings, self._analyses = settings, analyses
         self._folder = Path(folder)

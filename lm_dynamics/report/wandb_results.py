@@ -12,8 +12,8 @@ from lm_dynamics.core.outputs import METRICS, SUMMARY, WORDS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import plain, read_tables
-from lm_dynamics.pipeline.analysis import Analysis, tables_of
-from lm_dynamics.report.dashboard import STEP, Logged, _unpassed, history_rows, logged_by
+from lm_dynamics.pipeline.analysis import Analysis, Logged, tables_of
+from lm_dynamics.report.dashboard import STEP, history_rows, logged_by
 from lm_dynamics.report.privacy import without_text
 from lm_dynamics.report.writing import FIGURES, REPORT, write_page
 
@@ -22,7 +22,6 @@ def log_results(
     run: wandb.Run, folder: Path, analyses: Sequence[Analysis], with_text: bool, last_sent: int
 ) -> None:
     """W&B already holds the steps up to `last_sent`."""
-    analyses = analyses or _unpassed()
     tables = read_tables(folder, tables_of(analyses))
     tables = tables if with_text else without_text(tables, tables_of(analyses))
     results, declared = Tables(tables), logged_by(analyses)

@@ -1,6 +1,7 @@
 """The dashboard's panels on concentration."""
 
-from lm_dynamics.report.dashboard import ANY_LAYER, Logged
+from lm_dynamics.pipeline.analysis import Logged
+from lm_dynamics.report.dashboard import ANY_LAYER
 
 _KEYS = {
     "Gradient against frequency, word predicted": "frequency/gradient_frequency_correlation",

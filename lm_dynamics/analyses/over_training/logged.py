@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING, OVER_TRAINING_LAYERS
 from lm_dynamics.analyses.timescales.logged import UNIT_MEASURES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.report.dashboard import ANY_LAYER, Logged, metric_key
+from lm_dynamics.pipeline.analysis import Logged
+from lm_dynamics.report.dashboard import ANY_LAYER, metric_key
 
 _PANELS = {
     "share_long": "Share of long units",

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from lm_dynamics.analyses.pairs.control import pair_groups
 from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS
 from lm_dynamics.core.results import Tables
-from lm_dynamics.report.dashboard import Logged, metric_key
+from lm_dynamics.pipeline.analysis import Logged
+from lm_dynamics.report.dashboard import metric_key
 
 _CURVES = {
     "Accuracy by task": f"pairs/{PAIR_ACCURACY}/[^/]+(/control_context_free)?",

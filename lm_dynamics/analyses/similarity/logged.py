@@ -2,7 +2,8 @@
 
 from lm_dynamics.analyses.readouts.tables import tagger_name
 from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITIES, SIMILARITY
-from lm_dynamics.report.dashboard import ANY_LAYER, Logged
+from lm_dynamics.pipeline.analysis import Logged
+from lm_dynamics.report.dashboard import ANY_LAYER
 from lm_dynamics.report.wording import capitalised
 
 _CURVES = {

@@ -2,7 +2,7 @@
 
 from lm_dynamics.analyses.timescales import tables
 from lm_dynamics.analyses.timescales.maps import layer_row
-from lm_dynamics.report.dashboard import Logged
+from lm_dynamics.pipeline.analysis import Logged
 
 UNIT_MEASURES = ("half_time", "area", "strong_projections")
 LOGGED = Logged(
