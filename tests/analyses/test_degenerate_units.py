@@ -1,24 +1,15 @@
 """Dead units, counters and untrained weights give no finding about memory or connections."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
 
 from lm_dynamics import Results, load
-from lm_dynamics.analyses.ablation import report as ablation
-from lm_dynamics.analyses.connectivity import report as connectivity
-from lm_dynamics.analyses.timescales import depth
-from lm_dynamics.analyses.timescales import report as timescales
 from lm_dynamics.analyses.timescales.maps import has_learned
+from tests.conftest import contents
 
 LIVE = [1, 6, 7, 12, 19, 20, 26, 31]
 DEAD = sorted(set(range(32)) - set(LIVE))
-CLAIMS = (
-    "Higher layers depend|than the control's|mean area is (larger|smaller)|units have (more|fewer)"
-    "|denser than chance \\(.*p = .0[1-5]|more central than|stands out|is unusual|does not explain"
-)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +45,8 @@ def test_live_units_among_dead_ones_are_wired_as_if_they_were_alone(analyse, mos
         assert units.query("excluded == 'dead'").unit.tolist() == DEAD
         assert tables["correlations.csv"].n.max() == 8
         assert (tables["layers.csv"].dead[0], summary["dead"]) == (24, 24)
-    assert "24 dead units" in timescales.findings(Results(tables))[0]
+    said = [each for each in contents(tables).findings if "24 dead units" in each.sentence]
+    assert {finding.analysis for finding in said} == {"timescales", "connectivity"}
 
 
 def test_a_group_is_ranked_among_as_many_live_units_even_without_a_map(analyse, mostly_dead):
@@ -84,7 +76,7 @@ def test_units_that_only_settle_from_their_first_state_are_dead(analyse, make_mo
     )
     assert tables["units.csv"].half_time.isna().all()
     assert set(tables["units.csv"].excluded) == {"dead"}
-    assert not re.search(CLAIMS, said(tables))
+    assert not clear_findings(tables)
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +112,8 @@ def test_the_papers_method_calls_counters_long(analyse, counting):
     assert analyse(counting, find_counters=False)["units.csv"].speed[:2].tolist() == ["long"] * 2
 
 
-def said(tables):
-    topics = (timescales, depth, connectivity, ablation)
-    return " ".join(sentence for topic in topics for sentence in topic.findings(Results(tables)))
+def clear_findings(tables):
+    return [finding for finding in contents(tables).findings if finding.clear]
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "gpt2"])
@@ -130,7 +121,7 @@ def test_an_untrained_model_gets_no_finding(analyse, make_model, make_hf, kind):
     for seed in range(3):
         model = load(*make_hf(seed=seed)) if kind == "gpt2" else make_model(kind, seed=seed)
         tables = analyse(model, untrained=True, connectivity=True, z=1.5, passages=0)
-        assert not re.search(CLAIMS, said(tables))
+        assert not clear_findings(tables)
 
 
 def test_the_most_harmful_units_of_an_untrained_model_do_not_matter(analyse, make_model):
@@ -140,7 +131,7 @@ def test_the_most_harmful_units_of_an_untrained_model_do_not_matter(analyse, mak
     tables = analyse(model, ablate=worst, **few)
     row = tables["ablation.csv"].iloc[0]
     assert row.fixed_rank <= 5 and row.delta_p < 0
-    assert row.verdict == "no clear harm" and not re.search(CLAIMS, said(tables))
+    assert row.verdict == "no clear harm" and not clear_findings(tables)
 
 
 def test_short_units_are_no_integrators_however_central(analyse, plant):

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from lm_dynamics.analyses.connectivity import tables
+from lm_dynamics.analyses.timescales.tables import MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report.explorer import UnitView
 
@@ -10,7 +11,7 @@ _PROJECTION = ["source", "target", "gate", "z"]
 
 
 def _z(results: Tables) -> float | None:
-    return about.z if (about := results.record(tables.ConnectivitySummary)) else None
+    return about.z if (about := results.record(MapSummary)) else None
 
 
 def _not_strong(weights: pd.DataFrame, results: Tables) -> pd.DataFrame:
