@@ -94,8 +94,7 @@ def _slower_when_replaced(run: Tables) -> Measured | None:
         return None
 
     def bound(units: pd.DataFrame, side: str) -> pd.Series:
-        too_slow_to_fit = (units["speed"] == "long") & units["timescale"].isna()
-        return units[side].mask(too_slow_to_fit, inf)
+        return units[side].mask((units["speed"] == "long") & units["timescale"].isna(), inf)
 
     def slower(one: pd.DataFrame, other: pd.DataFrame) -> float:
         apart = bound(one, "ci_low") > bound(other, "ci_high")

@@ -162,10 +162,7 @@ def layer_table(results: Tables) -> Listing:
     rows = [
         {
             "layer": str(row["layer"]),
-            "units": count(row["units"]),
-            "dead": count(row["dead"]),
-            "counters": count(row["counters"]),
-            "fitted": count(row["fitted"]),
+            **{name: count(row[name]) for name in ("units", "dead", "counters", "fitted")},
             "slower than the window": count(row["slower_than_window"]),
             "short": percent(row["share_short"]),
             "long": percent(row["share_long"]),

@@ -14,7 +14,6 @@ from lm_dynamics.analyses.timescales.counters import with_counting
 from lm_dynamics.analyses.timescales.curves import Calibration, Curves, calibrate, measure_curves
 from lm_dynamics.analyses.timescales.settings import TimescaleSettings
 from lm_dynamics.measures.logistic import layer_means_by_trial
-from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import checksum_of_weights, gathered
 from lm_dynamics.pipeline.conditions import SECOND_TEXT
 from lm_dynamics.pipeline.plan import Plan
@@ -189,7 +188,9 @@ def _main_tables(
         arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
         arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
     passage, shown = _on_passage(job, calibration)
-    main = job.material.conditions.main
+    main, lines = job.material.conditions.main, [decode(passage)]
+    if isinstance(job.model.tokenizer, SubwordTokenizer):
+        lines.append(job.model.tokenizer.readable(lines[0]))
     trials = _trial_rows([list(map(decode, trial.parts())) for trial in main.trials])
     if job.model.codec.by_subword:
         ids = _trial_rows([list(map(list, trial.parts())) for trial in main.trials])
@@ -200,15 +201,9 @@ def _main_tables(
         tables.TRIALS: trials,
         tables.STIMULI: _trial_rows(main.raw_text()),
         tables.WARMUP: [decode(text.warmup)],
-        tables.ACTIVATION_TOKENS: _passage_lines(job.model, decode(passage)),
+        tables.ACTIVATION_TOKENS: lines,
         tables.ACTIVATIONS: shown,
     }
-
-
-def _passage_lines(model: LanguageModel, tokens: list[str]) -> list[list[str]]:
-    if isinstance(model.tokenizer, SubwordTokenizer):
-        return [tokens, model.tokenizer.readable(tokens)]
-    return [tokens]
 
 
 def _trial_rows(trials: Sequence[Sequence[Any]]) -> pd.DataFrame:

@@ -41,9 +41,9 @@ def tables(series, models):
 
 
 def test_it_is_found_when_the_map_settles_and_the_controllers_join(tables):
-    found, layers = tables["summary.json"]["over_training"], tables["over_training_layers.csv"]
-    assert found["settled"] == [{"layer": 0, "half_time": 20, "area": 20}]
-    assert found["controllers"] == [{"unit": u, "first_step": 10, "since_step": 30} for u in CORE]
+    about, layers = tables["summary.json"]["over_training"], tables["over_training_layers.csv"]
+    assert about["settled"] == [{"layer": 0, "half_time": 20, "area": 20}]
+    assert about["controllers"] == [{"unit": u, "first_step": 10, "since_step": 30} for u in CORE]
     assert layers.final_controllers.tolist() == [0, 6, 0, 6]
     assert (layers.share_long > 0).tolist() == [False, False, True, True]
 
@@ -60,6 +60,14 @@ def test_a_series_of_one_needs_no_connectivity(series, make_model):
     tables = series({7: make_model()})
     assert tables["over_training.csv"].step.tolist() == [7] * 16
     assert tables["over_training_layers.csv"].strong_projections.isna().tolist() == [True] * 2
+
+
+def test_the_last_snapshots_curves_are_stacked_after_the_others(tables):
+    stacked = tables["curves_over_training.npz"]
+    assert stacked["steps"].tolist() == [0, 10, 20, 30] and len(stacked["state_0"]) == 4
+    np.testing.assert_allclose(
+        stacked["difference_0"][-1], tables["curves.npz"]["difference_0"], atol=2e-3
+    )
 
 
 def test_snapshots_of_different_models_are_refused(make_model, toy_text, tmp_path):
