@@ -9,11 +9,9 @@ import pandas as pd
 from lm_dynamics.analyses.over_training.tables import (
     OVER_TRAINING,
     OVER_TRAINING_LAYERS,
-    Joined,
     SeriesSummary,
-    Settled,
 )
-from lm_dynamics.analyses.timescales.fits import compare_maps
+from lm_dynamics.analyses.timescales.fits import MEASURES, compare_maps
 from lm_dynamics.analyses.timescales.tables import (
     ACTIVATIONS,
     CURVES,
@@ -60,11 +58,8 @@ class OverTraining(Stage):
                 rows.loc[job.plan.layer, "final_controllers"] = already.sum()
         units = pd.concat([each for each, _ in self._maps], ignore_index=True)
         layers = pd.concat([each for _, each in self._maps]).reset_index()
-        job.record(
-            SeriesSummary(
-                steps=list(job.steps), settled=_settled(layers), controllers=_joined(units)
-            )
-        )
+        series = {"steps": job.steps, "settled": _settled(layers), "controllers": _joined(units)}
+        job.record(SeriesSummary.model_validate(series))
         arrays = [*self._curves, job.tables[CURVES.file] | job.tables[ACTIVATIONS.file]]
         names = (f"{kind}_{job.plan.layer}" for kind in ("difference", "error", "state"))
         curves = {name: _as_half([each[name] for each in arrays]) for name in names}
@@ -84,23 +79,17 @@ def _controls(units: pd.DataFrame) -> "pd.Series[bool]":
     return units["role"] == "controller"
 
 
-def _settled(layers: pd.DataFrame) -> list[Settled]:
-    def since(rows: pd.DataFrame, measure: str) -> int | None:
-        return holds_since(rows["step"], rows[f"final_r_{measure}"] >= _SETTLED)
-
-    return [
-        Settled(layer=layer, half_time=since(rows, "half_time"), area=since(rows, "area"))
-        for layer, rows in layers.groupby("layer")
-    ]
+def _settled(layers: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for layer, rows in layers.groupby("layer"):
+        since = {m: holds_since(rows["step"], rows[f"final_r_{m}"] >= _SETTLED) for m in MEASURES}
+        yield {"layer": layer, **since}
 
 
-def _joined(units: pd.DataFrame) -> list[Joined]:
-    joined = []
+def _joined(units: pd.DataFrame) -> Iterator[dict[str, Any]]:
     for _, rows in units.groupby(["layer", "unit"]):
         if (controls := _controls(rows)).iloc[-1]:
             first, since = rows[controls].iloc[0], holds_since(rows["step"], controls)
-            joined.append(Joined(unit=first["unit"], first_step=first["step"], since_step=since))
-    return joined
+            yield {"unit": first["unit"], "first_step": first["step"], "since_step": since}
 
 
 def stages(job: Job) -> Iterator[Stage]:

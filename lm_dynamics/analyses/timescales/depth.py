@@ -151,9 +151,10 @@ def _retained(results: Tables) -> Finding:
 
 
 def depth_table(results: Tables) -> Listing:
+    means = _means(results).set_index("layer")
     columns = {
-        ", ".join(filter(None, names)): rows["mean"].map(lambda x: number(x, ".3f"))
-        for names, rows in _means(results).set_index("layer").groupby(["measure", "control"])
+        f"{measure}{', untrained' * bool(control)}": rows["mean"].map(lambda x: number(x, ".3f"))
+        for (measure, control), rows in means.groupby(["measure", "control"])
     }
     return Listing(
         "Means over each layer's units", pd.DataFrame(columns).reset_index(names="layer")

@@ -15,7 +15,7 @@ from lm_dynamics.pipeline.plan import Plan
 
 SHORT_BELOW = 3
 DEAD, COUNTER = "dead", "counter"
-_MEASURES = ("half_time", "area")
+MEASURES = ("half_time", "area")
 """Two maps are compared in the fitted half-time, and in the area, which needs no fit."""
 
 
@@ -52,7 +52,7 @@ def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.
 def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[str, Any]]:
     """For each layer and measure, how alike two maps of one architecture are."""
     for layer, part in units.groupby("layer"):
-        for measure in _MEASURES:
+        for measure in MEASURES:
             both = pd.DataFrame({"these": part[measure], "other": reference[measure]}).dropna()
             yield {
                 "layer": layer,
@@ -127,7 +127,7 @@ def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any
 
 def _reliability(curves: Curves, kept: NDArray[np.bool_], plan: Plan) -> dict[str, float]:
     if not plan.settings_of(TimescaleSettings).resamples:
-        return {f"reliability_{measure}": np.nan for measure in _MEASURES}
+        return {f"reliability_{measure}": np.nan for measure in MEASURES}
     # Alternate trials, because they are in order of how many unknown words they hold.
     even, odd = (fit_timescales(curves.difference[n::2].mean(0), plan.onset) for n in (0, 1))
-    return {f"reliability_{m}": correlate(even[m][kept], odd[m][kept]).r for m in _MEASURES}
+    return {f"reliability_{m}": correlate(even[m][kept], odd[m][kept]).r for m in MEASURES}

@@ -13,6 +13,7 @@ from lm_dynamics.analyses.timescales import fits, tables
 from lm_dynamics.analyses.timescales.counters import with_counting
 from lm_dynamics.analyses.timescales.curves import Calibration, Curves, calibrate, measure_curves
 from lm_dynamics.analyses.timescales.settings import TimescaleSettings
+from lm_dynamics.core.tables import plain
 from lm_dynamics.measures.logistic import layer_means_by_trial
 from lm_dynamics.models.protocol import checksum_of_weights, gathered
 from lm_dynamics.pipeline.conditions import SECOND_TEXT
@@ -227,7 +228,7 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         resamples=settings.resamples,
         order_gain=_order_gain(job),
         untrained_seed=_untrained_seed(job),
-        layers=main.to_dict("records"),
+        layers=plain(main.to_dict("records")),
     )
     job.record(summary)
     if job.model.network.memory_gate is None and not job.model.network.has_positions:

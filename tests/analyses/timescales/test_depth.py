@@ -48,7 +48,7 @@ def test_the_summary_by_depth_comes_first_and_holds_the_tables_means(transformer
 def test_four_layers_are_drawn_with_the_studied_one_among_them(figures, legible):
     titles = [ax.get_title("left") for ax in figures["sorted_curves"].axes]
     assert titles == ["Layer 0", "Layer 4", "Layer 5", "Layer 8"]
-    assert max(figure.get_figwidth() for figure in figures.values()) < 9
+    assert not [name for name, figure in figures.items() if figure.get_figwidth() >= 9]
     assert "fixed_rank_cca" not in figures  # one step would be drawn as single dots
     legible(figures)
 
@@ -65,9 +65,8 @@ def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figure
     page = render_page(Frame("", "", [], []), contents(transformer), pictures)
     (tmp_path / "page.html").write_text(page, "utf-8")
     text = prose(tmp_path / "page.html")
-    assert not re.findall(
-        r"\b(?:gate|cell|controller|integrator|projection|connection|nan|None)", text
-    )
+    lacks = r".{0,50}\b(?:gate|cell|controller|integrator|projection|connection|nan|None)"
+    assert not re.findall(lacks, text)
     assert "Of the 9 layers, only 0, 4, 5 and 8 are drawn." in text and "at the mean" in text
     assert "it needs recurrent weights" in text and "step 0" not in text.lower()
     assert (
