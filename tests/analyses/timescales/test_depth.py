@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from lm_dynamics import Results, load
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.analyses.timescales.figures import sorted_curves
 from lm_dynamics.report import explorer
 from lm_dynamics.report.page import Frame, render_page
@@ -66,9 +67,10 @@ def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figure
     (tmp_path / "page.html").write_text(page, "utf-8")
     text = prose(tmp_path / "page.html")
     lacks = r".{0,50}\b(?:gate|cell|controller|integrator|projection|connection|nan|None)"
-    assert not re.findall(lacks, text)
+    reason = results.about.left_out["connectivity"]
+    assert not re.findall(lacks, text.replace(reason, ""))
     assert "Of the 9 layers, only 0, 4, 5 and 8 are drawn." in text and "at the mean" in text
-    assert "it needs recurrent weights" in text and "step 0" not in text.lower()
+    assert reason in text and "step 0" not in text.lower()
     assert (
         {"C1", "C2"} <= set(results.claims.query("seeds > 0").claim) <= {f"C{n}" for n in "12345"}
     )
@@ -109,13 +111,13 @@ def test_a_deep_recurrent_model_is_also_summed_up_by_depth(analysed_files, make_
 def test_the_explorer_shows_subwords_as_text_and_leaves_out_layers_of_a_large_model(
     transformer, toy_text, monkeypatch
 ):
-    data = explorer.explorer_data(Results(transformer))
+    data = explorer.explorer_data(Results(transformer), ANALYSES)
     tokens = transformer["activation_tokens.jsonl"][0]
     assert "Ġthe" in tokens and len(data["tokens"]) == len(tokens) and len(data["layers"]) == LAYERS
     story = (toy_text / "story-00.txt").read_text().replace("\n\n", "\n")
     assert data["tokenGap"].join(data["tokens"]).strip() in story
     monkeypatch.setattr(explorer, "_MOST_UNITS", 100)
-    data = explorer.explorer_data(Results(transformer))
+    data = explorer.explorer_data(Results(transformer), ANALYSES)
     assert list(data["layers"]) == ["0", "4", "5", "8"] and "only layers 0, 4, 5" in data["limits"]
 
 
