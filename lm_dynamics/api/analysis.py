@@ -277,7 +277,7 @@ def _read(text: str | None, settings: AnalyzeSettings, training: Training) -> Se
 
 
 def _seed(settings: AnalyzeSettings, config: dict[str, Any]) -> int:
-    """It is never the training seed, so runs that differ only in that get the same trials."""
+    """By default `data.seed`, so that runs with different training seeds get the same trials."""
     if settings.seed is not None:
         return settings.seed
     data = config.get("data", {}) | settings.data.model_dump(exclude_unset=True)

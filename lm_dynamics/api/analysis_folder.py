@@ -48,7 +48,7 @@ INTERRUPTED = (
 
 
 class AnalysisFolder:
-    """It keeps each stage as that finishes. An error in the settings or input leaves nothing."""
+    """Stores each stage's results as they are ready. Bad settings or input leave no folder."""
 
     def __init__(self, settings: AnalyzeSettings, command: str | None, names_model: bool) -> None:
         """A `command` always writes a folder."""
@@ -126,7 +126,7 @@ class AnalysisFolder:
             )
 
     def _claim(self) -> Path:
-        """Without an `out`, a new folder."""
+        """Lock `out` or, if there is none, a new folder under runs/."""
         if self._lock is None:
             path = self.path or Path("runs")
             self._made = [each for each in (path, *path.parents) if not each.exists()]
@@ -144,7 +144,7 @@ class AnalysisFolder:
         return folder
 
     def write(self, tables: Files, is_finished: bool = True) -> Path:
-        """With the report."""
+        """Write the tables and their report."""
         from lm_dynamics.api.reports import draw_report
 
         unfinished = self._open_journal()

@@ -45,7 +45,7 @@ class Grammar:
         return Loader(self)
 
     def choices(self, group: str) -> list[str]:
-        """The presets that `group=` can name. None, if it is not a group of this command."""
+        """The presets that `group=` can name. Empty if this command has no such group."""
         options = set(self.loader.options(group))
         if group in self.settings.model_fields or (group, self.name) == ("experiment", "train"):
             return sorted(options)

@@ -195,7 +195,7 @@ class Recorder:
         return self._placed(load(self._module, vocab, **self._overrides))
 
     def _placed(self, copy: LanguageModel) -> LanguageModel:
-        """At the module's step, and on its device, unless no one device holds all of it."""
+        """Label the copy with this step, and move it to the module's device if it has just one."""
         device, *others = {weight.device for weight in self._module.parameters()}
         if not others and device.type != "meta":
             copy.network.to(device)

@@ -178,7 +178,7 @@ def _live(settings: dict[str, Any], name: str, kind: type[Any]) -> list[Any]:
 
 @hydra_kept()
 def _composed(settings: dict[str, Any]) -> TrainCommandSettings:
-    """The values replace those of the presets, and both replace those of a run that is resumed."""
+    """The checked settings. Values override presets, and both override a resumed run's."""
     grammar, lines = Grammar("train", TrainCommandSettings), []
     for group in ("experiment", *TrainCommandSettings.model_fields):
         if isinstance(settings.get(group), str) and (CONF / group).is_dir():
@@ -192,7 +192,7 @@ def _composed(settings: dict[str, Any]) -> TrainCommandSettings:
 
 @contextmanager
 def _denormals_flushed() -> Iterator[None]:
-    """As the command has it, so that both give the same weights."""
+    """Flush denormal floats to zero as train.py does, so that both give the same weights."""
     before = not torch.tensor(2.0**-126, dtype=torch.float32, device="cpu") / 2
     torch.set_flush_denormal(True)
     try:

@@ -316,7 +316,7 @@ def _refuse_unsuitable(config: dict[str, Any]) -> None:
 
 
 def _own_tokenizer(source: Path, base: Path) -> Path:
-    """It may lie beside the Trainer's `checkpoint-N` folders, or with an adapter's `base`."""
+    """The saved tokenizer, which may lie beside `checkpoint-N` folders or with the `base`."""
     beside = [source.parent] * source.name.startswith("checkpoint-")
     for place in (source, *beside, base):
         if (on_hub(place) and place == base) or _has_tokenizer(place):

@@ -21,9 +21,7 @@ def site_name(results: Tables) -> str:
 
 
 def depth(results: Tables) -> int:
-    """A training run's summary does not give it, but its probes measure every layer."""
-    probed = [*results.metric_layers("activation_concentration"), *results.metric_layers("svcca")]
-    return len(results.about.widths) or 1 + max(probed, default=0)
+    return len(results.about.widths)
 
 
 def is_deep(results: Tables) -> bool:

@@ -109,7 +109,7 @@ class RunRecord:
             self.mirror.log_checkpoint(self.checkpoints / name)
 
     def write_samples(self, corpus: Corpus, last: int) -> None:
-        """Each seed is used at each step, so that only the weights differ."""
+        """Draw text from three snapshots, with the same seeds so that only the weights differ."""
         snapshots = self.snapshots() | {last: self.checkpoints / "last.ckpt"}
         steps = sorted(step for step in snapshots if step) or [0]
         # Snapshots crowd at the start of a run, where a model changes fastest.

@@ -118,7 +118,7 @@ def extend(progress: Progress, max_steps: int) -> bool:
 
 
 def _check_never_began(folder: Path) -> None:
-    """Starting afresh removes the folder's rows, which is safe only if it never left step 0."""
+    """Refuse a folder that has left step 0, since starting afresh would remove its rows."""
     trained = {path.name for path in folder.glob("checkpoints/*.ckpt")} - {"step-000000.ckpt"}
     if trained or not read_about(folder).resumable:
         refuse_if_used(folder, ": there is no checkpoints/last.ckpt to resume from")

@@ -194,7 +194,7 @@ class TrainingRun:
                 ) from error
 
     def _score(self, record: RunRecord) -> None:
-        """The last weights and the best. Until then, the latest validation is of other weights."""
+        """Record the scores of the last and the best weights, once the run has finished."""
         progress, level = self.progress, self.module.settings.model.level
         assert progress.valid_loss is not None and progress.best_loss is not None
         record.note(Scores(**loss_measures("valid", progress.valid_loss, level)))

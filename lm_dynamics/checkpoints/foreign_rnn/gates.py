@@ -180,7 +180,7 @@ def _apart(
 def _side_by_side(
     family: _Family, inventory: Inventory, choices: _Choices
 ) -> tuple[Tensor, Tensor, bool]:
-    """The same, from one matrix a gate that reads the input and the state together."""
+    """As `_apart`, where each gate has one matrix that reads the input and the state together."""
     transposed = _is_bare(family) and family.shape[0] > family.shape[1]
     both, width = _stacked(family, inventory, transposed), min(family.shape)
     if choices.ask("state_first", f"{family.names[0]} reads [state, input], false for the reverse"):
@@ -189,7 +189,7 @@ def _side_by_side(
 
 
 def _is_bare(family: _Family) -> bool:
-    """Not an nn.Linear, so it may be applied from either side."""
+    """Whether it is no nn.Linear's weight, and so may be applied from either side."""
     return leaf(family.names[0]) != "weight"
 
 

@@ -108,7 +108,7 @@ def _described(file: KerasFile) -> list[_Layer]:
 
 
 def _filed(name: str) -> str:
-    """The same for `SimpleRNN_0` and for `simple_rnn`, where the first of that class is filed."""
+    """A layer's name in a form that is the same for `SimpleRNN_0` and for `simple_rnn`."""
     return name.removesuffix("_0").replace("_", "").lower()
 
 

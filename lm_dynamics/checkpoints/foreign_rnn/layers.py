@@ -232,7 +232,7 @@ def _with_torch_gates(
 
 
 def _with_update_reversed(layer: Layer) -> Layer:
-    """sigmoid(-x) is 1 - sigmoid(x)."""
+    """Negate the update gate's weights, since sigmoid(-x) is 1 - sigmoid(x)."""
     thirds = {part: weight.chunk(3) for part, weight in layer.weights.items()}
     return replace(layer, weights={k: torch.cat([r, -z, n]) for k, (r, z, n) in thirds.items()})
 

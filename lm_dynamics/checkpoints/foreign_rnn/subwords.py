@@ -43,7 +43,7 @@ def _read(source: Any) -> SubwordTokenizer:
 def subword_conventions(
     source: Any, size: int, settings: LoadSettings
 ) -> tuple[Vocabulary, SubwordTokenizer]:
-    """For a model that embeds `size` tokens."""
+    """The vocabulary and subword tokeniser of a model that embeds `size` tokens."""
     tokenizer = _read(source)
     vocabulary = tokenizer.vocabulary(size)
     if spare := sum(token.startswith("<unused ") for token in vocabulary.tokens):
