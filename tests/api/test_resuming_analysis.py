@@ -13,10 +13,11 @@ from lm_dynamics.analyses.ablation.stage import Ablation
 from lm_dynamics.analyses.connectivity.stage import Connectivity
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.analyses.timescales.stage import Timescales
+from lm_dynamics.api import reports
+from lm_dynamics.api.results import TABLES
 from lm_dynamics.core.errors import DataError, SettingError, StorageError
 from lm_dynamics.core.tables import write_table, write_tables
 from lm_dynamics.pipeline.journal import Journal
-from lm_dynamics.report import writing
 from tests.conftest import LITTLE_FUNCTION, ROOT
 
 SMALL = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 3}
@@ -90,7 +91,7 @@ def test_the_command_reports_what_had_finished_and_says_how_to_go_on(
         status, _, said = command("analyze", f"checkpoint={checkpoint}", *settings, f"out={out}")
     assert status == 130 and f"out={out} resume=true" in said
     assert "This analysis was interrupted" in (out / "report.html").read_text()
-    monkeypatch.setattr(writing, "draw_report", lambda *_: None)
+    monkeypatch.setattr(reports, "draw_report", lambda *_: None)
 
     with pytest.raises(StorageError, match="finish that analysis with resume=true"):
         lm_dynamics.analyze(checkpoint, out=out)
@@ -253,7 +254,8 @@ def test_a_second_signal_loses_nothing_and_the_folder_does_not_choose_code_to_ru
     monkeypatch.setattr("lm_dynamics.api.analysis_folder.write_tables", signalled)
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
         lm_dynamics.analyze(**given, **own, accelerator="cpu")
-    assert Journal.read(given["out"] / "unfinished").asked["settings"]["accelerator"] == "cpu"
+    journal = Journal.read(given["out"] / "unfinished", TABLES)
+    assert journal.asked["settings"]["accelerator"] == "cpu"
     assert lm_dynamics.Results.read(given["out"]).summary["status"] == "interrupted"
     with pytest.raises(SettingError, match=r"If you trust them, add .*analysis\.stages="):
         lm_dynamics.analyze(**given, resume=True)

@@ -30,7 +30,7 @@ def test_each_table_is_an_attribute_and_an_item_by_name_file_or_declaration():
 
 
 def test_no_member_of_results_hides_a_declared_table():
-    assert {table.name for table in ALL} & set(dir(Results)) == {"config"}
+    assert {table.name for table in ALL} & set(dir(Results)) == {"config", "findings"}
 
 
 def test_control_is_a_name_in_the_metrics_and_a_number_in_the_claims():
