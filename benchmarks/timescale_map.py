@@ -3,7 +3,7 @@
     python benchmarks/timescale_map.py [--width 650] [--trials 77]
 
 The model has random weights and Gulordava et al.'s 50,001 words; the text is Anna Karenina.
-The baseline is timed on a sample of trials and units, and multiplied up by tokens and by units.
+The baseline is timed on one trial and a sample of units, and multiplied up.
 """
 
 import argparse
@@ -39,9 +39,8 @@ SAMPLED_UNITS = 100
 def random_model(data, width):
     speed_up_process()  # as analyze.py does; the baseline gets it too
     words = (data / "published" / "gulordava_vocab.txt").read_text("utf-8").rstrip("\n").split("\n")
-    network = RecurrentNetwork.from_seed(
-        Architecture("lstm", len(words), width, (width, width)), seed=0
-    )
+    shape = Architecture("lstm", len(words), width, (width, width))
+    network = RecurrentNetwork.from_seed(shape, seed=0)
     return LanguageModel(network, Vocabulary(words), Tokenizer(eos="sentence", style="gulordava"))
 
 
@@ -103,41 +102,49 @@ def operations(trials, width):
     return (sum(map(len, contexts)) + shared) * 3 * 2 * 4 * width**2
 
 
-def run(data=DATA, width=650, trials=77, sampled_trials=1):
-    """Seconds of ours and of the baseline, their ratio, and how far their curves differ."""
+class TimedMap:
+    """A model's curves on the novel and their fits, with the seconds that each took."""
+
+    def __init__(self, model, data, **settings):
+        self.plan = plan = make_plan(model, AnalysisSettings(**settings), seed=0)
+        material = Material(read_text(data / NOVEL, model.tokenizer), Training(model), plan)
+        self.calibration = scale = calibrate(model.network, material.text, plan.state)
+        self.trials, before = material.conditions.main.trials, matrix_rate()
+        self.curves, self.reading = timed(lambda: measure_curves(scale, self.trials, plan.onset))
+        self.peak = (before + matrix_rate()) / 2
+        _, self.fitting = timed(lambda: fit_units(self.curves, plan))
+        self.seconds = self.reading + self.fitting
+
+    def against(self, baseline, errors, tolerance, rate):
+        """Seconds of ours and of the baseline, their ratio, and how far their curves differ."""
+        if not (difference := float(np.abs(errors).max())) <= tolerance:
+            raise AssertionError(f"the curves differ from the baseline's by {difference:.1e}")
+        return {
+            "seconds": self.seconds,
+            "fit_seconds": self.fitting,
+            "baseline_seconds": baseline,
+            "ratio": baseline / self.seconds,
+            "gigaflops": rate / 1e9,
+            "share_of_matrix_rate": rate / self.peak,
+            "largest_difference": difference,
+            "threads": torch.get_num_threads(),
+        }
+
+
+def run(data=DATA, width=650, trials=77):
     model = random_model(data, width)
-    documents = read_text(data / NOVEL, model.tokenizer)
-    plan = make_plan(model, AnalysisSettings(trials=trials), seed=0)
-    material = Material(documents, Training(model), plan)
-    calibration = calibrate(model.network, material.text, "cell")
-    chosen = material.conditions.main.trials
+    ours = TimedMap(model, data, trials=trials)
     with torch.no_grad():
-        start = model.network(torch.tensor(calibration.warmup)[:, None])[1]
-    before = matrix_rate()
-    curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
-    peak = (before + matrix_rate()) / 2
-    _, fitting = timed(lambda: fit_units(curves, plan))
-
-    x, sample = np.arange(-plan.onset, plan.shared), chosen[:sampled_trials]
-    ours = np.concatenate([layer.difference for layer in curves], axis=1)
-    slow, slow_reading = timed(lambda: [slow_curve(calibration, start, t, len(x)) for t in sample])
-    some = ours.mean(0)[:: max(1, 2 * width // SAMPLED_UNITS)]
-    _, slow_fitting = timed(lambda: slow_fits(some, x))
-    baseline = slow_reading * tokens_in(chosen) / tokens_in(sample)
-    baseline += slow_fitting * 2 * width / len(some)
-
-    difference = float(np.abs(ours[:sampled_trials] - slow).max())
-    if not difference <= 1e-4:
-        raise AssertionError(f"the curves differ from the baseline's by {difference:.1e}")
-    return {
-        "seconds": reading + fitting,
-        "fit_seconds": fitting,
-        "baseline_seconds": baseline,
-        "ratio": baseline / (reading + fitting),
-        "share_of_matrix_rate": operations(chosen, width) / (reading + fitting) / peak,
-        "largest_difference": difference,
-        "threads": torch.get_num_threads(),
-    }
+        start = model.network(torch.tensor(ours.calibration.warmup)[:, None])[1]
+    x, first = np.arange(-ours.plan.onset, ours.plan.shared), ours.trials[0]
+    curves = np.concatenate([layer.difference for layer in ours.curves], axis=1)
+    slow, reading = timed(lambda: slow_curve(ours.calibration, start, first, len(x)))
+    some = curves.mean(0)[:: max(1, 2 * width // SAMPLED_UNITS)]
+    _, fitting = timed(lambda: slow_fits(some, x))
+    baseline = reading * tokens_in(ours.trials) / tokens_in([first])
+    baseline += fitting * 2 * width / len(some)
+    rate = operations(ours.trials, width) / ours.seconds
+    return ours.against(baseline, curves[0] - slow, 1e-4, rate)
 
 
 if __name__ == "__main__":
@@ -145,5 +152,4 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--width", type=int, default=650)
     parser.add_argument("--trials", type=int, default=77)
-    args = parser.parse_args()
-    print(json.dumps(run(args.data, args.width, args.trials), indent=2))
+    print(json.dumps(run(**vars(parser.parse_args())), indent=2))

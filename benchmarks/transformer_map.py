@@ -14,14 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import lm_dynamics
-from benchmarks.timescale_map import DATA, NOVEL, matrix_rate, timed, tokens_in
-from lm_dynamics.analyses import AnalysisSettings
-from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
-from lm_dynamics.analyses.timescales.fits import fit_units
+from benchmarks.timescale_map import DATA, TimedMap, timed, tokens_in
 from lm_dynamics.cli.process import speed_up_process
-from lm_dynamics.pipeline.material import Material, Training
-from lm_dynamics.pipeline.plan import make_plan
-from lm_dynamics.text.reading import read_text
 
 MODEL = "distilbert/distilgpt2"
 
@@ -40,42 +34,23 @@ def plain_curve(model, warmup, trial, positions):
 def run(data=DATA, name=MODEL, trials=20, warmup=100):
     speed_up_process()  # as analyze.py does; the baseline gets it too
     model = lm_dynamics.load(f"hf:{name}")
-    settings = AnalysisSettings(trials=trials, warmup=warmup, normalisation_tokens=2000)
-    plan = make_plan(model, settings, seed=0)
-    material = Material(read_text(data / NOVEL, model.tokenizer), Training(model), plan)
-    text, chosen = material.text, material.conditions.main.trials
-    calibration = calibrate(model.network, text, "block")
-    before = matrix_rate()
-    curves, reading = timed(lambda: measure_curves(calibration, chosen, plan.onset))
-    peak = (before + matrix_rate()) / 2
-    _, fitting = timed(lambda: fit_units(curves, plan))
-
+    ours = TimedMap(model, data, trials=trials, warmup=warmup, normalisation_tokens=2000)
+    chosen, prefix = ours.trials, ours.calibration.warmup
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    window = plan.onset + plan.shared
-    slow, seconds = timed(lambda: plain_curve(plain, text.warmup, chosen[0], window))
-    deviations = torch.stack([*calibration.deviation.values()])[:-1, None]
-    ours = np.array([layer.difference[0].T for layer in curves[:-1]])
-    difference = float(np.abs(ours - (slow / deviations).numpy()).max())
-    if not difference <= 1e-3:
-        raise AssertionError(f"the curves differ from the baseline's by {difference:.1e}")
+    window = ours.plan.onset + ours.plan.shared
+    slow, seconds = timed(lambda: plain_curve(plain, prefix, chosen[0], window))
+    deviations = torch.stack([*ours.calibration.deviation.values()])[:-1, None]
+    curves = np.array([layer.difference[0].T for layer in ours.curves[:-1]])
 
     def read_plainly(some):
-        return tokens_in(some) + len(text.warmup) * sum(1 + len(t.random_contexts) for t in some)
+        return tokens_in(some) + len(prefix) * sum(1 + len(t.random_contexts) for t in some)
 
     blocks = map(plain.get_submodule, model.network.anatomy.blocks)
     weights = sum(w.numel() for block in blocks for w in block.parameters() if w.ndim == 2)
     # Only the products with weights count, on the contexts and shared segments, with no padding.
-    rate = 2 * weights * tokens_in(chosen) / reading
+    rate = 2 * weights * tokens_in(chosen) / ours.reading
     baseline = seconds * read_plainly(chosen) / read_plainly(chosen[:1])
-    return {
-        "seconds": reading + fitting,
-        "fit_seconds": fitting,
-        "baseline_seconds": baseline,
-        "ratio": baseline / (reading + fitting),
-        "gigaflops": rate / 1e9,
-        "share_of_matrix_rate": rate / peak,
-        "largest_difference": difference,
-    }
+    return ours.against(baseline, curves - (slow / deviations).numpy(), 1e-3, rate)
 
 
 if __name__ == "__main__":

@@ -180,12 +180,10 @@ def _as_written(codec: Codec, text: str) -> NDArray[np.int64]:
     return codec.vocabulary.encode(token for token, _ in codec.tokenizer.located(text))
 
 
-def _continued(codec: Codec, prompt: str, prompt_ids: Ids, drawn: Sequence[int]) -> str:
+def _continued(codec: Codec, prompt: str, ids: Ids, drawn: Sequence[int]) -> str:
     tokenizer, decode = codec.tokenizer, codec.vocabulary.decode
     if isinstance(tokenizer, SubwordTokenizer):
-        before, whole = (
-            tokenizer.detokenize(decode(ids)) for ids in (prompt_ids, [*prompt_ids, *drawn])
-        )
+        before, whole = (tokenizer.detokenize(decode(each)) for each in (ids, [*ids, *drawn]))
         return prompt + whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
     parts = [prompt]
     for token in decode(drawn):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.trees import Tree
-from lm_dynamics.models.units import Intervention, Units, UnitSpace
+from lm_dynamics.models.units import Interventions, Units, UnitSpace
 
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
@@ -139,7 +139,7 @@ class Network(nn.Module, ABC):
         rows: Rows,
         at: Rows | None = None,
         prefix: Ids = (),
-        interventions: Sequence[Intervention] = (),
+        interventions: Interventions = (),
     ) -> Tensor:
         """Each token's natural log-probability given those before it: (rows, longest row).
 
@@ -165,7 +165,7 @@ class Network(nn.Module, ABC):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
 
     def read_tree(
-        self, tree: Tree, wanted: Tensor, interventions: Sequence[Intervention] = ()
+        self, tree: Tree, wanted: Tensor, interventions: Interventions = ()
     ) -> Iterator[Tensor]:
         """The top output at the `wanted` nodes, a few variants at a time: (variants, nodes, width).
 

@@ -77,11 +77,10 @@ class Intervention:
 
     space: UnitSpace
     units: Tensor
-    """(variants, units): 1 for a held unit and 0 for a free one. Gradients reach it, so one
-    backward pass estimates the effect of holding each."""
+    """(variants, units), on the CPU: 1 for a held unit and 0 for a free one. Gradients reach it,
+    so one backward pass estimates the effect of holding each."""
     values: Tensor
-    """The coordinates that they get: (coordinates,) for zero or a mean, and for a donor's either
-    (places, coordinates) or (variants, places, coordinates)."""
+    """(coordinates,) to hold them at zero or a mean, or (places, coordinates) for a donor's."""
     start: int = 0
     """How many tokens of a row are read before any unit is held."""
     where: Tensor | None = None
@@ -98,36 +97,31 @@ class Intervention:
 
     def of(self, variants: Tensor) -> Self:
         """Those variants, on their device."""
-
-        def chosen(x: Tensor) -> Tensor:
-            return x.to(variants.device).index_select(0, variants)
-
-        values = chosen(self.values) if self.values.ndim == 3 else self.values.to(variants.device)
-        where = None if self.where is None else chosen(self.where)
-        return replace(self, units=chosen(self.units), values=values, where=where)
+        device = variants.device
+        where = None if self.where is None else self.where.to(device)[variants]
+        units = self.units.to(device).index_select(0, variants)
+        return replace(self, units=units, values=self.values.to(device), where=where)
 
     def applied(self, x: Tensor, positions: Tensor, nodes: Tensor | None = None) -> Tensor:
         """x: (variants, n, width). `positions` and a tree's `nodes`: (n,) or (variants, n)."""
-        share, values = self.space.by_coordinate(self.units)[:, None], self.values
-        if self.is_uniform:
-            return self.space.moved(x, values, share)
-        share = share * (positions >= self.start)[..., None]
+        share = self.space.by_coordinate(self.units).unsqueeze(1)
         places = positions if nodes is None else nodes
-        variants = torch.arange(len(share), device=x.device)[:, None]
+        if self.start:
+            share = share * (positions >= self.start)[..., None]
         if self.where is not None:
-            share = share * self.where[variants, places, None]
-        if values.ndim > 1:
-            values = values[places] if values.ndim == 2 else values[variants, places]
+            share = share * self.where.gather(1, places.expand(len(share), -1))[..., None]
+        values = self.values if self.values.ndim == 1 else self.values[places]
         return self.space.moved(x, values, share)
 
 
-Holding = Callable[[Sequence[Units]], list[Intervention]]
+Interventions = Sequence[Intervention]
+Holding = Callable[[Sequence[Units]], Interventions]
 """`holding`, with its other arguments chosen."""
 
 
 def holding(
     variants: Sequence[Units], values: Mapping[UnitSpace, Tensor] | None = None, start: int = 0
-) -> list[Intervention]:
+) -> Interventions:
     """One for each space that a variant names. Units are held at their `values`, or else at 0."""
     interventions = []
     for space in dict.fromkeys(space for units in variants for space in units):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import lm_dynamics
-from lm_dynamics.analyses.timescales.curves import calibrate_spaces, measure_curves
+from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import PairSet, holding_at_means
 from lm_dynamics.models.patching import find_donors, patched
@@ -304,15 +304,15 @@ def over_spaces(test):
 @over_spaces
 def test_slices_and_directions_are_held_at_a_value_or_at_chosen_positions(model, layer, kind):
     network, plain, prefix = model.network, Plain(model.network, layer, kind), (5, 9)
-    row, *donors = random_rows(7, 7, 7, 7)
+    row, donor = random_rows(7, 7)
     variants = [[1], [0, 3], [1]]
-    values = torch.stack([plain.read(slowly(network, each)[0]).flatten(1) for each in donors])
-    where = torch.tensor([[n in at for n in range(7)] for at in ([2, 3], [0, 5], [4])])
-    (everywhere,) = holding([{plain.space: u} for u in variants], {plain.space: values[0, 0]})
+    values = plain.read(slowly(network, donor)[0]).flatten(1)
+    where = torch.tensor([[n in at for n in range(7)] for at in ([2, 3], [0, 5], [1, 4])])
+    (everywhere,) = holding([{plain.space: u} for u in variants], {plain.space: values[0]})
     donated = Intervention(plain.space, everywhere.units, values, where=where)
     for intervention, value_at in (
-        (everywhere, lambda n, position: values[0, 0]),
-        (donated, lambda n, at: values[n, at] if at >= 0 and where[n, at] else None),
+        (everywhere, lambda n, position: values[0]),
+        (donated, lambda n, at: values[at] if at >= 0 and where[n, at] else None),
     ):
         scores = network.score([row] * 3, None, prefix, [intervention])[:, 1:]
         for number, units in enumerate(variants):
@@ -361,7 +361,7 @@ def test_slices_and_directions_have_an_activity_and_a_curve(model, layer, kind):
 
     context, shared, *others = map(tuple, random_rows(4, 3, 4, 4, seed=2))
     text = SimpleNamespace(warmup=warmup, activity=lambda *_: activity)
-    calibration = calibrate_spaces(network, text, [plain.space])
+    calibration = calibrate(network, text, [plain.space])
     (curves,) = measure_curves(calibration, [Trial(context, shared, tuple(others))], onset=2)
     true, *rest = (
         plain.read(slowly(network, c + shared, warmup)[0])[2:] for c in (context, *others)

@@ -35,6 +35,7 @@ _SCREENED_TOKENS = 1024  # at once, since all their activations are kept for the
 Cell = tuple[str, str]
 """A task and one of its conditions."""
 SweptUnits = dict[UnitSpace, list[int]]
+Counts = dict[UnitSpace, int]
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,7 @@ def silencing(job: Job, sample: SweptPairs) -> Holding:
     return holding_at_means(job.model, sample.pairs, swept_spaces(job))
 
 
-def affordable(
-    job: Job, whole: SweptPairs, live: SweptUnits
-) -> tuple[SweptPairs, dict[UnitSpace, int]]:
+def affordable(job: Job, whole: SweptPairs, live: SweptUnits) -> tuple[SweptPairs, Counts]:
     """The pairs that are swept, and how many units of each space."""
     settings, network = job.plan.settings_of(EffectSettings), job.model.network
     widths = {space: len(units) for space, units in live.items()}
@@ -163,10 +162,9 @@ def affordable(
         if count <= _FEWEST_PAIRS:
             break
         count = max(_FEWEST_PAIRS, int(0.95 * count / excess))
-    counts: dict[UnitSpace, int] = {}
-    for space in sorted(
-        widths, key=costs.__getitem__
-    ):  # what a cheap layer leaves goes to the rest
+    counts: Counts = {}
+    # What a cheap layer leaves goes to the rest.
+    for space in sorted(widths, key=costs.__getitem__):
         share = left / (len(widths) - len(counts))
         counts[space] = min(widths[space], max(_FEWEST_UNITS, int(share / costs[space])))
         left -= counts[space] * costs[space]
@@ -192,7 +190,7 @@ def _costs(network: Network, rows: list[Rows], spaces: list[UnitSpace]) -> dict[
 
 
 def choose_units(
-    job: Job, sample: SweptPairs, live: SweptUnits, counts: dict[UnitSpace, int], hold: Holding
+    job: Job, sample: SweptPairs, live: SweptUnits, counts: Counts, hold: Holding
 ) -> SweptUnits:
     """All units if they can be afforded. If not, half by their likely harm and half at random."""
     network = job.model.network
@@ -244,20 +242,11 @@ def sweep(
     above_chance = sample.above_chance(intact, drop, clear)
     before, tables = sample.split(intact), []
     for space, numbers in units.items():
-        log.info(
-            "Silencing %d units of layer %d on %d pairs",
-            len(numbers),
-            space.site.layer,
-            len(intact),
-        )
+        layer = space.site.layer
+        log.info("Silencing %d units of layer %d on %d pairs", len(numbers), layer, len(intact))
         silenced = margins(network, sample.rows, hold([{space: [u]} for u in numbers]))
         for cell, after in sample.split(silenced).items():
-            place = {
-                "layer": space.site.layer,
-                "unit": numbers,
-                "task": cell[0],
-                "condition": cell[1],
-            }
+            place = {"layer": layer, "unit": numbers, "task": cell[0], "condition": cell[1]}
             columns = _effects(before[cell], after, above_chance[cell], drop)
             chosen, p = columns["chosen"], np.full(len(numbers), np.nan)
             p[chosen] = [sample.harm_p(cell, intact, x) for x in silenced[chosen]]

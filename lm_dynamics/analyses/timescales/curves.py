@@ -55,18 +55,14 @@ class Curves:
         return self.difference.std(0, ddof=1) / np.sqrt(len(self.difference))
 
 
-def calibrate(network: Network, text: Text, state: str) -> Calibration:
-    """The scale of the site `state` of every layer, and its memory gate, on the text's sample."""
-    spaces, gates = (
-        [network.space(site) for site in network.sites if site.name == name]
-        for name in (state, network.memory_gate)
-    )
-    return calibrate_spaces(network, text, spaces, gates)
+def calibrate(network: Network, text: Text, units: str | Sequence[UnitSpace]) -> Calibration:
+    """Of some spaces on the text's sample, or of every layer's site of that name, with its gate."""
 
+    def named(name: str | None) -> list[UnitSpace]:
+        return [network.space(site) for site in network.sites if site.name == name]
 
-def calibrate_spaces(
-    network: Network, text: Text, spaces: Sequence[UnitSpace], gates: Sequence[UnitSpace] = ()
-) -> Calibration:
+    spaces = named(units) if isinstance(units, str) else units
+    gates = named(network.memory_gate) if isinstance(units, str) else []
     activity, means, deviations = text.activity(network, [*spaces, *gates]), {}, {}
     by_site = {space.site: space for space in spaces}
     for site, space in by_site.items():

@@ -37,13 +37,11 @@ from lm_dynamics.models.protocol import (
     readout_of,
 )
 from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.models.units import Intervention
+from lm_dynamics.models.units import Interventions
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
 _FEWEST_SHARING = 8  # fewer rows than this do not repay caching their prefix
-
-Edit = Callable[[Tensor], Tensor]
 
 
 class _EnoughError(Exception):
@@ -163,89 +161,68 @@ class HuggingFaceNetwork(Network):
         rows: Rows,
         at: Rows | None = None,
         prefix: Ids = (),
-        interventions: Sequence[Intervention] = (),
+        interventions: Interventions = (),
     ) -> Tensor:
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1).to(self.device)
         # Rows that differ only in what is held at the top block's output are read once.
         at_top = [each for each in interventions if each.space.site == readout.site]
         below = [each for each in interventions if each.space.site != readout.site]
         copies: dict[Any, list[int]] = {}
-        for number, row in enumerate(rows):
-            units = [
-                e.units[number].cpu().numpy().tobytes() if e.is_uniform else number for e in below
-            ]
-            copies.setdefault((np.asarray(row, np.int64).tobytes(), *units), []).append(number)
-        groups = list(copies.values())
+        for n, row in enumerate(rows):
+            held = (each.units[n].numpy().tobytes() if each.is_uniform else n for each in below)
+            copies.setdefault((np.asarray(row, np.int64).tobytes(), *held), []).append(n)
+        groups, ids = list(copies.values()), self._tensor(padded(rows))
         distinct = [rows[group[0]] for group in groups]
         scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
 
         def read(batch: list[int]) -> None:
             firsts, fed = self._tensor([groups[n][0] for n in batch]), len(start.fed)
-            edits = [
-                (each.space.site, partial(_after_prefix, each.of(firsts), fed)) for each in below
-            ]
-            tops = self._forward([distinct[n] for n in batch], [readout.site], start, edits)
-            for n, top in zip(batch, tops[readout.site], strict=True):
-                for row in groups[n]:
-                    ablated = top[None]
-                    for each in at_top:
-                        ablated = _after_prefix(each.of(self._tensor([row])), fed, ablated)
-                    time = wanted[row].nonzero()[:, 0]
-                    time = time[time + fed > 0]  # nothing predicts the very first token
-                    pending.append((row, time, ablated[0, time + fed - 1]))
-                    if sum(len(part[1]) for part in pending) >= _CPU_TOKENS:
-                        decode()
-            decode()
+            chosen = [each.of(firsts) for each in below]
+            tops = self._forward([distinct[n] for n in batch], [readout.site], start, chosen)
+            uses = [(row, place) for place, n in enumerate(batch) for row in groups[n]]
+            numbers, places = self._tensor(uses).T
+            asked = wanted[numbers].nonzero()
+            asked = asked[asked[:, 1] + fed > 0]  # nothing predicts the very first token
+            for use, time in (some.T for some in asked.split(_CPU_TOKENS) if len(some)):
+                row, top = numbers[use], tops[readout.site][places[use], time + fed - 1]
+                after = time > 0  # the prefix predicts a row's first token, and stays intact
+                for each in (each.of(row[after]) for each in at_top):
+                    top[after] = each.applied(top[after, None], time[after, None] - 1)[:, 0]
+                scores[row, time] = readout.log_probabilities(top, ids[row, time])
 
-        def decode() -> None:
-            """The decoder's weights are read once for many rows."""
-            if sum(len(time) for _, time, _ in pending):
-                targets = torch.cat([self._tensor(rows[row])[time] for row, time, _ in pending])
-                log_p = readout.log_probabilities(torch.cat([x for *_, x in pending]), targets)
-                numbers = torch.cat([torch.full_like(time, row) for row, time, _ in pending])
-                scores[numbers, torch.cat([time for _, time, _ in pending])] = log_p
-            pending.clear()
-
-        pending: list[tuple[int, Tensor, Tensor]] = []
         with measuring(self):
             start = self._after(prefix, distinct)
             list(self._in_batches(distinct, start, read))
         return scores
 
     def read_tree(
-        self, tree: Tree, wanted: Tensor, interventions: Sequence[Intervention] = ()
+        self, tree: Tree, wanted: Tensor, interventions: Interventions = ()
     ) -> Iterator[Tensor]:
         """Each branch is a row for each variant. The blocks below all interventions run once."""
         if not interventions:
             yield from super().read_tree(tree, wanted)
             return
         top, (paths, owned) = self.outputs[-1], tree.branches
-        sites, depths = [each.space.site for each in interventions], self._tensor(tree.depths)
+        sites = [each.space.site for each in interventions]
         skipped = min(site.layer + (site in self.outputs) for site in sites)
         skipped *= self._can_skip(skipped)
         below = self.at_nodes(tree, self.outputs[skipped])
 
-        def edit(each: Intervention, variants: Tensor, nodes: Tensor) -> Edit:
-            return partial(each.of(variants).applied, positions=depths[nodes], nodes=nodes)
-
         def read(variants: Tensor, tops: Tensor, batch: list[int]) -> None:
-            numbers, branches = np.divmod(batch, len(paths))
-            variant, nodes = (
-                self._tensor(numbers),
-                self._tensor(padded([paths[n] for n in branches], 0)),
-            )
-            edits = [
-                (each.space.site, edit(each, variants[variant], nodes)) for each in interventions
-            ]
+            variant = self._tensor(batch) // len(paths)
+            branches = [n % len(paths) for n in batch]
+            nodes = self._tensor(padded([paths[n] for n in branches], 0))
+            chosen = [each.of(variants[variant]) for each in interventions]
             with bypassed(self.model, self.anatomy, below[nodes], skipped):
                 rows = [tree.tokens[paths[n]] for n in branches]
-                outputs = self._forward(rows, [top], _NO_PREFIX, edits)[top]
+                outputs = self._forward(rows, [top], _NO_PREFIX, chosen, nodes)[top]
             row, time = self._tensor(padded([owned[n] for n in branches], 0).nonzero())
             tops[variant[row], nodes[row, time]] = outputs[row, time]
 
         for variants in tree.variants(len(interventions[0].units), self.device):
             if sites == [top] and skipped:
-                yield edit(interventions[0], variants, wanted)(below[wanted])
+                depths = self._tensor(tree.depths)[wanted]
+                yield interventions[0].of(variants).applied(below[wanted], depths, wanted)
                 continue
             tops = below.new_zeros(len(variants), *below.shape)
             list(self._in_batches(paths * len(variants), _NO_PREFIX, partial(read, variants, tops)))
@@ -287,21 +264,22 @@ class HuggingFaceNetwork(Network):
         rows: Rows,
         sites: Sequence[Site],
         start: _Prefix,
-        edits: Sequence[tuple[Site, Edit]] = (),
+        interventions: Interventions = (),
+        nodes: Tensor | None = None,
     ) -> dict[Site, Tensor]:
         """Each site's (rows, fed prefix + longest row, width), with no later block or decoder run.
 
         Padding comes after a row's last token, where a causal model needs no mask for it.
         """
-        ids = np.zeros((len(rows), len(start.fed) + max(map(len, rows))), np.int64)
-        for number, row in enumerate(rows):
-            ids[number, : len(start.fed) + len(row)] = np.concatenate([start.fed, row])
+        ids, fed = padded([np.concatenate([start.fed, row]) for row in rows], 0), len(start.fed)
+        positions = torch.arange(ids.shape[1] - fed, device=self.device)
         outputs: dict[Site, Tensor] = {}
 
         def visit(site: Site, x: Tensor) -> Tensor:
             values = x.reshape(*ids.shape, -1)  # some MLPs work on the tokens of all rows as one
-            for edit in (edit for edited, edit in edits if edited == site):
-                values = edit(values)
+            for each in (each for each in interventions if each.space.site == site):
+                held = each.applied(values[:, fed:], positions, nodes)
+                values = torch.cat([values[:, :fed], held], 1) if fed else held
             if site in sites:
                 outputs[site] = values
                 if len(outputs) == len(set(sites)):
@@ -309,14 +287,14 @@ class HuggingFaceNetwork(Network):
             return values.reshape(x.shape)
 
         with ExitStack() as stack, suppress(_EnoughError), FastProducts():
-            for site in {*sites, *dict(edits)}:
+            for site in {*sites, *(each.space.site for each in interventions)}:
                 stack.enter_context(self._hook(site, partial(visit, site)))
             self.model.base_model(
                 input_ids=self._tensor(ids), use_cache=bool(start.cached), **start.cached
             )
         return outputs
 
-    def _hook(self, site: Site, visit: Edit) -> Any:
+    def _hook(self, site: Site, visit: Callable[[Tensor], Tensor]) -> Any:
         def before_first_block(module: nn.Module, args: Any, kwargs: Any) -> None:
             visit(block_input(args, kwargs))
 
@@ -369,12 +347,6 @@ class HuggingFaceNetwork(Network):
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
-
-
-def _after_prefix(intervention: Intervention, fed: int, x: Tensor) -> Tensor:
-    """The first `fed` tokens stay intact. x: (rows, time, width)."""
-    positions = torch.arange(x.shape[1] - fed, device=x.device)
-    return torch.cat([x[:, :fed], intervention.applied(x[:, fed:], positions)], 1)
 
 
 def _is_key_value(cache: Any) -> bool:

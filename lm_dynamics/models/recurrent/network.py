@@ -30,7 +30,7 @@ from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
 from lm_dynamics.models.settings import GateActivation, ModelSettings
 from lm_dynamics.models.trainable import Config, Trainable
 from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.models.units import Intervention
+from lm_dynamics.models.units import Intervention, Interventions
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
 
@@ -211,7 +211,7 @@ class RecurrentNetwork(Trainable):
         projected: bool = False,
         stepwise: bool = False,
         keep: Collection[Site] = (),
-        interventions: Sequence[Intervention] = (),
+        interventions: Interventions = (),
         position: int = 0,
         dropout: float = 0.0,
     ) -> Pass:
@@ -222,7 +222,8 @@ class RecurrentNetwork(Trainable):
         """
         last, kept = [], dict[Site, Tensor]()
         for layer, state in enumerate(states, first):
-            cell, here = self.cells[layer], _in_layer(interventions, layer)
+            cell = self.cells[layer]
+            here = [each for each in interventions if each.space.site.layer == layer]
             output, is_projected = cell.state_names[0], projected and layer == first
             names = {site.name for site in keep if site.layer == layer}
             is_fused = isinstance(cell, FusedCell) and cell.is_fused
@@ -332,7 +333,7 @@ class RecurrentNetwork(Trainable):
         rows: Rows,
         at: Rows | None = None,
         prefix: Ids = (),
-        interventions: Sequence[Intervention] = (),
+        interventions: Interventions = (),
     ) -> Tensor:
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1)
         # Ablation reads one row many times over. Its copies go side by side, to share their work.
@@ -360,7 +361,7 @@ class RecurrentNetwork(Trainable):
         return scores
 
     def read_tree(
-        self, tree: Tree, wanted: Tensor, interventions: Sequence[Intervention] = ()
+        self, tree: Tree, wanted: Tensor, interventions: Interventions = ()
     ) -> Iterator[Tensor]:
         return read_tree(self.cells, self.embed, tree, wanted, interventions)
 
@@ -380,7 +381,7 @@ class RecurrentNetwork(Trainable):
         return top_after
 
     def _predicting(
-        self, ids: Tensor, uses: Tensor, start: list[State], interventions: Sequence[Intervention]
+        self, ids: Tensor, uses: Tensor, start: list[State], interventions: Interventions
     ) -> Iterator[Tensor]:
         """The top outputs that predict `ids[:, uses]`, some steps at a time: (time, uses, width).
 
@@ -388,11 +389,10 @@ class RecurrentNetwork(Trainable):
         Units that are held alike at every position are held in the starting state too.
         """
         lowest = min((each.space.site.layer for each in interventions), default=len(self.cells))
-        uniform = [each for each in interventions if each.is_uniform]
-        states = [
-            _held(self.cells[layer], state, _in_layer(uniform, layer), 0)
-            for layer, state in enumerate(_repeated(start, len(uses)))
-        ]
+        states = _repeated(start, len(uses))
+        for each in (each for each in interventions if each.is_uniform):
+            layer = each.space.site.layer
+            states[layer] = _held(self.cells[layer], states[layer], each, self._tensor([0]))
         yield states[-1][0][None]
         below, above, position = _repeated(start[:lowest], ids.shape[1]), states[lowest:], 0
         window = max(1, (_ABLATED_TOKENS if interventions else _FUSED_TOKENS) // ids.shape[1])
@@ -441,18 +441,14 @@ def _joined(first: Tensor, then: nn.Linear | None) -> nn.Linear:
 
 
 def _unroll(
-    cell: Cell,
-    inputs: Tensor,
-    state: State,
-    names: set[str],
-    interventions: Sequence[Intervention],
-    first: int,
+    cell: Cell, inputs: Tensor, state: State, names: set[str], held: Interventions, first: int
 ) -> tuple[dict[str, Tensor], State]:
     """Step through projected `inputs`, keeping the states and gates that `names` lists."""
-    steps = []
-    for position, x in enumerate(inputs, first):
+    steps, positions = [], torch.arange(first, first + len(inputs), device=inputs.device)
+    for x, position in zip(inputs, positions[:, None], strict=True):
         state, gates = cell.step(x, state)
-        state = _held(cell, state, interventions, position)
+        for each in held:
+            state = _held(cell, state, each, position)
         values = dict(zip(cell.state_names, state, strict=True)) | gates
         if PROJECTED in names:
             values.setdefault(PROJECTED, cell.passed_on(state[0]))
@@ -461,18 +457,10 @@ def _unroll(
     return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
 
 
-def _in_layer(interventions: Sequence[Intervention], layer: int) -> list[Intervention]:
-    return [each for each in interventions if each.space.site.layer == layer]
-
-
-def _held(cell: Cell, state: State, interventions: Sequence[Intervention], position: int) -> State:
+def _held(cell: Cell, state: State, intervention: Intervention, position: Tensor) -> State:
     """Only the named part changes: holding an LSTM's output leaves its cell as it is."""
-    parts = list(state)
-    for each in interventions:
-        part = cell.state_names.index(each.space.site.name)
-        positions = torch.full((1,), position, device=parts[part].device)
-        parts[part] = each.applied(parts[part][:, None], positions)[:, 0]
-    return tuple(parts)
+    n = cell.state_names.index(intervention.space.site.name)
+    return *state[:n], intervention.applied(state[n].unsqueeze(1), position)[:, 0], *state[n + 1 :]
 
 
 def _repeated(states: Sequence[State], batch: int) -> list[State]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lm_dynamics.models.recurrent.cells import Cell, State
 from lm_dynamics.models.trees import Tree
-from lm_dynamics.models.units import Intervention
+from lm_dynamics.models.units import Interventions
 
 
 def read_tree(
@@ -15,7 +15,7 @@ def read_tree(
     embed: Callable[[Tensor], Tensor],
     tree: Tree,
     wanted: Tensor,
-    interventions: Sequence[Intervention],
+    interventions: Interventions,
 ) -> Iterator[Tensor]:
     """As `Network.read_tree`. All that comes before the lowest held layer's step is done once."""
     device = wanted.device
