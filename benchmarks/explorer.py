@@ -12,7 +12,9 @@ from time import perf_counter
 
 from playwright.sync_api import sync_playwright
 
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.results import Results
+from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Frame, render_page
 from tests.report.invented import invented
@@ -30,7 +32,8 @@ def main(snapshots=0):
     steps, features = range(snapshots), [f"feature {n}" for n in range(22)]
     results = Results(invented(30, 1536, tuple(steps), state="block", features=features))
     start = perf_counter()
-    html = render_page(Frame("", "", [], [], explorer=explorer_data(results)), [], None, {})
+    frame = Frame("", "", [], [], explorer=explorer_data(results, ANALYSES))
+    html = render_page(frame, Contents([], None, None), {})
     print(f"written in {perf_counter() - start:.1f} s: {len(html) / 1e6:.1f} MB")
     actions = {
         "select a unit": [{"unit": 100 * n} for n in range(5)],

@@ -156,10 +156,7 @@ class Network(nn.Module, ABC):
         so a kind of model may override this to read each of them once.
         """
         rows = [[*context, *rest] for context, rest in zip(contexts, shared, strict=True)]
-        at = [
-            range(len(context) - onset, len(row))
-            for context, row in zip(contexts, rows, strict=True)
-        ]
+        at = [range(len(context) - onset, len(context) + len(shared[0])) for context in contexts]
         lengths = torch.tensor([len(context) for context in contexts], device=self.device)
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])

@@ -53,7 +53,7 @@ class Directions(UnitSpace):
     def __init__(self, site: "Site", vectors: Tensor) -> None:
         super().__init__(site, len(vectors))
         exact = vectors.cpu().double()
-        if torch.linalg.matrix_rank(exact) < len(exact):
+        if torch.linalg.matrix_rank(torch.nn.functional.normalize(exact), rtol=1e-6) < len(exact):
             raise ValueError("the directions are not independent, so none can be held alone")
         self._read, self._write = vectors.T, torch.linalg.pinv(exact).T.float()
 

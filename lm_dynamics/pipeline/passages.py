@@ -65,8 +65,6 @@ class Text:
 
     def activity(self, network: Network, spaces: Sequence[UnitSpace]) -> dict[UnitSpace, Activity]:
         """Of these spaces on the `sample`. Each is measured once for a network, for all stages."""
-        if spaces and isinstance(spaces[0], Site):  # SHIM
-            return {s: self.activity(network, [network.space(s)])[network.space(s)] for s in spaces}
         measured = self._activities.setdefault(network, {})
         if any(space not in measured for space in spaces):
             # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.

@@ -30,7 +30,6 @@ class Scorer:
     """
 
     def __init__(self, job: Job, space: UnitSpace, passages: Passages, share: float) -> None:
-        space = job.model.network.space(*space) if isinstance(space, dict) else space  # SHIM
         self._job, self._space, self.passages = job, space, passages
         self._means = {}
         if job.held_at == "mean":

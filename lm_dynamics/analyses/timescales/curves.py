@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -99,8 +100,8 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
     firsts = range(0, len(trials), size)
     for first in with_progress(firsts, len(firsts), "Reading the trials"):
         part = slice(first, first + size)
-        for whole, some in zip(curves, _curves(calibration, trials[part], onset), strict=True):
-            whole.difference[part], whole.correlation[part] = some.difference, some.correlation
+        for layer, arrays in zip(curves, _curves(calibration, trials[part], onset), strict=True):
+            layer.difference[part], layer.correlation[part] = (x.cpu().numpy() for x in arrays)
     return curves
 
 
@@ -119,25 +120,23 @@ def _check_positions(calibration: Calibration, trials: Sequence[Trial]) -> None:
             )
 
 
-def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
-    network, spaces, sites = calibration.network, calibration.spaces, list(calibration.spaces)
+def _curves(
+    calibration: Calibration, trials: Sequence[Trial], onset: int
+) -> Iterator[list[Tensor]]:
+    """By layer, the `difference` and `correlation` of `Curves`."""
+    network, spaces = calibration.network, calibration.spaces
     shape = (onset + len(trials[0].shared), len(trials))
 
     def read(contexts: Sequence[Sequence[Tokens]]) -> Iterator[tuple[Site, Tensor, Tensor]]:
         """Given each trial's contexts: z-scores, and their flat places in (positions, trials)."""
         numbers = [number for number, some in enumerate(contexts) for _ in some]
-        rows = (
-            [context for some in contexts for context in some],
-            [trials[n].shared for n in numbers],
-        )
+        rows, shared = list(chain(*contexts)), [trials[n].shared for n in numbers]
         trial = torch.tensor(numbers, device=network.device)
-        for chunk in network.continuations(*rows, sites, onset, calibration.warmup):
+        for chunk in network.continuations(rows, shared, list(spaces), onset, calibration.warmup):
             places = (chunk.positions + onset) * len(trials) + trial[chunk.rows]
             yield from ((s, places, calibration.z_scores(s, x)) for s, x in chunk.values.items())
 
-    intact = {
-        s: mean.new_zeros(shape[0] * shape[1], len(mean)) for s, mean in calibration.mean.items()
-    }
+    intact = {s: x.new_zeros(shape[0] * shape[1], len(x)) for s, x in calibration.mean.items()}
     for site, places, z in read([(trial.context,) for trial in trials]):
         intact[site][places] = z
     difference = {site: z.new_zeros(len(z), spaces[site].count) for site, z in intact.items()}
@@ -148,14 +147,10 @@ def _curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> li
         true = intact[site].index_select(0, places)
         correlation[site].index_add_(0, places, _pearson(true[:, live[site]], z[:, live[site]]))
         difference[site].index_add_(0, places, spaces[site].by_unit(true.sub_(z)).abs_())
-    counts = intact[sites[0]].new_tensor([len(trial.random_contexts) for trial in trials])
-    return [
-        Curves(
-            difference[site].view(*shape, -1).div_(counts[:, None]).permute(1, 2, 0).cpu().numpy(),
-            (correlation[site].view(shape) / counts).T.cpu().numpy(),
-        )
-        for site in sites
-    ]
+    counts = torch.tensor([len(trial.random_contexts) for trial in trials], device=network.device)
+    for site in spaces:
+        mean = difference[site].view(*shape, -1).div_(counts[:, None])
+        yield [mean.permute(1, 2, 0), (correlation[site].view(shape) / counts).T]
 
 
 def _pearson(a: Tensor, b: Tensor) -> Tensor:

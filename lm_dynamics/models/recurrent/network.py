@@ -111,9 +111,8 @@ class Architecture(Config):
 
     def describe(self) -> str:
         alike = len(set(self.widths)) == 1
-        shape = (
-            f"{len(self.widths)} x {self.widths[0]}" if alike else "-".join(map(str, self.widths))
-        )
+        widths = self.widths
+        shape = f"{len(widths)} x {widths[0]}" if alike else "-".join(map(str, widths))
         parts = [
             f"{shape} {self.cell.upper().replace('_', '-')}",
             f"{self.vocabulary_size:,} tokens",
@@ -161,11 +160,8 @@ class RecurrentNetwork(Trainable):
             nn.init.zeros_(self.decoder.bias)
             if shape.tied and self.embedding is not None:
                 self.decoder.weight = self.embedding.weight
-        self.kind, self.state_names, self.memory_gate = (
-            cell.kind,
-            cell.state_names,
-            cell.memory_gate,
-        )
+        self.kind, self.state_names = cell.kind, cell.state_names
+        self.memory_gate = cell.memory_gate
         self.outputs = [EMBEDDING] if embedded else []
         self.outputs += [Site(layer, cell.state_names[0]) for layer in range(len(self.cells))]
 
@@ -307,9 +303,7 @@ class RecurrentNetwork(Trainable):
         order = sorted(range(len(texts)), key=lambda row: (-len(texts[row]), texts[row]))
         size = 512 if self.device.type == "cpu" else 8192
         for batch in (order[n : n + size] for n in range(0, len(order), size)):
-            distinct = {
-                context: n for n, context in enumerate(dict.fromkeys(texts[r] for r in batch))
-            }
+            distinct = {text: n for n, text in enumerate(dict.fromkeys(texts[r] for r in batch))}
             rows, uses = self._tensor(batch), self._tensor([distinct[texts[row]] for row in batch])
             states = _repeated(start, 0)
             # The contexts all end together. A shorter one joins later, so there is no padding.
@@ -338,9 +332,7 @@ class RecurrentNetwork(Trainable):
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1)
         # Ablation reads one row many times over. Its copies go side by side, to share their work.
         numbers: dict[bytes, int] = {}
-        which = [
-            numbers.setdefault(np.asarray(row, np.int64).tobytes(), len(numbers)) for row in rows
-        ]
+        which = [numbers.setdefault(np.asarray(r, np.int64).tobytes(), len(numbers)) for r in rows]
         scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
         with measuring(self):
             start = self._after(prefix)
