@@ -101,11 +101,8 @@ class Bench:
 
 
 def row(name, ours, baseline, target):
-    ratio = baseline / ours
-    print(
-        f"{name}: {ours:.3f} s against {baseline:.3f} s = {ratio:.2f}x (target {target})",
-        flush=True,
-    )
+    seconds = f"{ours:.3f} s against {baseline:.3f} s"
+    print(f"{name}: {seconds} = {baseline / ours:.2f}x (target {target})", flush=True)
 
 
 def main():

@@ -71,13 +71,11 @@ class Side:
 
     def _run(self, script, out, *overrides):
         path = os.pathsep.join(map(str, [self.code, SAMPLE]))
-        variables = {"PYTHONPATH": path, "LM_DYNAMICS_CACHE": str(self.folder / "cache")}
+        env = os.environ | {"PYTHONPATH": path, "LM_DYNAMICS_CACHE": str(self.folder / "cache")}
         command = [sys.executable, self.code / script, *overrides, f"out={self.folder / out}"]
         with (log := self.folder / f"{out}.log").open("wb") as file:
             start = perf_counter()
-            process = subprocess.Popen(
-                command, stdout=file, stderr=file, env=os.environ | variables
-            )
+            process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
             _, status, usage = os.wait4(process.pid, 0)
             seconds, process.returncode = perf_counter() - start, status
         if status:

@@ -8,7 +8,7 @@ device, and carry no gradient.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 from zlib import crc32
 
 import numpy as np
@@ -23,6 +23,7 @@ from lm_dynamics.models.units import Interventions, Units, UnitSpace
 
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
+Positions = Rows | None  # of each row
 
 
 class Site(NamedTuple):
@@ -126,7 +127,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def activations(
-        self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
+        self, rows: Rows, sites: Sequence[Site], at: Positions = None, prefix: Ids = ()
     ) -> Iterator[Chunk]:
         """The activations after each token, or at the rising positions `at` of each row.
 
@@ -135,11 +136,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def score(
-        self,
-        rows: Rows,
-        at: Rows | None = None,
-        prefix: Ids = (),
-        interventions: Interventions = (),
+        self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
     ) -> Tensor:
         """Each token's natural log-probability given those before it: (rows, longest row).
 
@@ -157,7 +154,7 @@ class Network(nn.Module, ABC):
         """
         rows = [[*context, *rest] for context, rest in zip(contexts, shared, strict=True)]
         at = [range(len(context) - onset, len(context) + len(shared[0])) for context in contexts]
-        lengths = torch.tensor([len(context) for context in contexts], device=self.device)
+        lengths = self._tensor([len(context) for context in contexts])
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
 
@@ -245,6 +242,9 @@ class Network(nn.Module, ABC):
         """Of each layer's output, from layer 0 up."""
         return [self.sites[site] for site in self.outputs if site.layer >= 0]
 
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
+
 
 def readout_of(network: Network) -> Readout:
     if (readout := network.readout) is None:
@@ -279,7 +279,7 @@ def checked_units(network: Network, units: Mapping[int, Iterable[int]] | None) -
     return {network.space(s): listed[s.layer] for s in network.outputs if listed.get(s.layer)}
 
 
-def chosen_positions(rows: Rows, at: Rows | None, first: int) -> Tensor:
+def chosen_positions(rows: Rows, at: Positions, first: int) -> Tensor:
     """A (rows, longest) mask of the positions `at`, or else of each row's from `first` on."""
     mask = np.zeros((len(rows), max(map(len, rows))), dtype=bool)
     for number, row in enumerate(rows):

@@ -122,7 +122,7 @@ def _check_positions(calibration: Calibration, trials: Sequence[Trial]) -> None:
 
 def _curves(
     calibration: Calibration, trials: Sequence[Trial], onset: int
-) -> Iterator[list[Tensor]]:
+) -> Iterator[tuple[Tensor, Tensor]]:
     """By layer, the `difference` and `correlation` of `Curves`."""
     network, spaces = calibration.network, calibration.spaces
     shape = (onset + len(trials[0].shared), len(trials))
@@ -150,7 +150,7 @@ def _curves(
     counts = torch.tensor([len(trial.random_contexts) for trial in trials], device=network.device)
     for site in spaces:
         mean = difference[site].view(*shape, -1).div_(counts[:, None])
-        yield [mean.permute(1, 2, 0), (correlation[site].view(shape) / counts).T]
+        yield mean.permute(1, 2, 0), (correlation[site].view(shape) / counts).T
 
 
 def _pearson(a: Tensor, b: Tensor) -> Tensor:

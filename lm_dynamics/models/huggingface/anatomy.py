@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -77,20 +78,7 @@ def bypassed(
     result = top if anatomy.returned is None else (top, *[None] * (anatomy.returned - 1))
     with ExitStack() as stack:
         for block in map(model.get_submodule, anatomy.blocks[:blocks]):
-            stack.enter_context(replaced(block, lambda *args, **kwargs: result))
-        yield
-
-
-@contextmanager
-def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Have a module run `forward` in place of its own."""
-    attributes = vars(module)
-    with ExitStack() as stack:
-        if "forward" in attributes:
-            stack.callback(attributes.__setitem__, "forward", attributes["forward"])
-        else:
-            stack.callback(attributes.pop, "forward")
-        attributes["forward"] = forward
+            stack.enter_context(patch.object(block, "forward", lambda *args, **kwargs: result))
         yield
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,7 +23,6 @@ from lm_dynamics.models.huggingface.anatomy import (
     bypassed,
     find_anatomy,
     hidden,
-    replaced,
 )
 from lm_dynamics.models.huggingface.plain import float_copy
 from lm_dynamics.models.protocol import (
@@ -30,6 +30,7 @@ from lm_dynamics.models.protocol import (
     Chunk,
     Ids,
     Network,
+    Positions,
     Readout,
     Rows,
     Site,
@@ -71,11 +72,13 @@ class ModelReadout(Readout):
 
     def chosen_logits(self, top: Tensor, targets: Tensor) -> Tensor:
         """The decoder gives one logit, and whatever the model does to its logits is still done."""
+
+        def decode(x: Tensor) -> Tensor:
+            return self._decoded(x[:, 0], targets)[:, None, None]
+
         if getattr(self.decoder.forward, "__func__", None) is nn.Linear.forward:
-            with (
-                suppress(IndexError, RuntimeError),  # the model treats some tokens apart
-                replaced(self.decoder, lambda x: self._decoded(x[:, 0], targets)[:, None, None]),
-            ):
+            # It fails in a model that treats some tokens apart.
+            with suppress(IndexError, RuntimeError), patch.object(self.decoder, "forward", decode):
                 if (logits := self.logits(top)).shape[1] == 1:
                     return logits[:, 0]
         return self.logits(top).gather(1, targets[:, None])[:, 0]
@@ -142,7 +145,7 @@ class HuggingFaceNetwork(Network):
 
     @measured
     def activations(
-        self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
+        self, rows: Rows, sites: Sequence[Site], at: Positions = None, prefix: Ids = ()
     ) -> Iterator[Chunk]:
         wanted, start = chosen_positions(rows, at, 0).to(self.device), self._after(prefix, rows)
 
@@ -157,11 +160,7 @@ class HuggingFaceNetwork(Network):
         yield from self._in_batches(rows, start, read)
 
     def score(
-        self,
-        rows: Rows,
-        at: Rows | None = None,
-        prefix: Ids = (),
-        interventions: Interventions = (),
+        self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
     ) -> Tensor:
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1).to(self.device)
         # Rows that differ only in what is held at the top block's output are read once.
@@ -344,9 +343,6 @@ class HuggingFaceNetwork(Network):
                     "its logits do not follow from the output of its top block alone, so its "
                     "blocks are not a plain stack.\nUse a model of another architecture."
                 )
-
-    def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
 
 
 def _is_key_value(cache: Any) -> bool:

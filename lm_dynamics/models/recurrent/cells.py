@@ -1,6 +1,7 @@
 """One layer of a recurrent network: what a cell must provide, and PyTorch's four."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -108,9 +109,7 @@ class FusedCell(Cell):
         """False for a subclass that changes `step` or `project`, as the module then differs."""
         kind = type(self)
         built_in = next(base for base in kind.__mro__ if "fused" in vars(base))
-        return all(
-            getattr(kind, name) is getattr(built_in, name) for name in ("step", "project", "recur")
-        )
+        return all(getattr(kind, n) is getattr(built_in, n) for n in ("step", "project", "recur"))
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         """(time, batch, input) -> (time, batch, width), and the state after the last token."""
@@ -147,11 +146,12 @@ class LSTM(FusedCell):
     memory_gate = "forget"
     state_names = ("hidden", "cell")
     fused = staticmethod(nn.LSTM)
+    _squash: Callable[[Tensor], Tensor] = staticmethod(torch.sigmoid)
 
     def step(self, x: Tensor, state: State) -> tuple[State, Gates]:
         hidden, cell = state
         i, f, g, o = self.recur(hidden).add_(x).chunk(4, dim=-1)
-        i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+        i, f, g, o = self._squash(i), self._squash(f), g.tanh(), self._squash(o)
         cell = (f * cell).addcmul_(i, g)
         return (o * cell.tanh(), cell), {"input": i, "forget": f, "candidate": g, "output": o}
 

@@ -18,6 +18,7 @@ from lm_dynamics.models.protocol import (
     EMBEDDING,
     Chunk,
     Ids,
+    Positions,
     Readout,
     Rows,
     Site,
@@ -266,7 +267,7 @@ class RecurrentNetwork(Trainable):
 
     @measured
     def activations(
-        self, rows: Rows, sites: Sequence[Site], at: Rows | None = None, prefix: Ids = ()
+        self, rows: Rows, sites: Sequence[Site], at: Positions = None, prefix: Ids = ()
     ) -> Iterator[Chunk]:
         ids, wanted = self._padded(rows), chosen_positions(rows, at, 0).to(self.device)
         stepwise = not set(sites) <= set(self.outputs)
@@ -323,11 +324,7 @@ class RecurrentNetwork(Trainable):
                 yield Chunk(rows, torch.full_like(rows, position), values)
 
     def score(
-        self,
-        rows: Rows,
-        at: Rows | None = None,
-        prefix: Ids = (),
-        interventions: Interventions = (),
+        self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
     ) -> Tensor:
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1)
         # Ablation reads one row many times over. Its copies go side by side, to share their work.
@@ -404,9 +401,6 @@ class RecurrentNetwork(Trainable):
     def _padded(self, rows: Rows) -> Tensor:
         """(longest, rows). Padding comes after a row's last token, so it affects nothing kept."""
         return self._tensor(padded(rows, 0)).T.contiguous()
-
-    def _tensor(self, values: Ids) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
 
 def _cell_precision(device: torch.device) -> AbstractContextManager[Any]:

@@ -1,5 +1,7 @@
 """LSTMs and GRUs as other people define them: with hard gates, a projection or an early reset."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +28,7 @@ class VariantLSTM(LSTM):
     def __init__(self, input_size: int, width: int, gates: GateActivation, proj_size: int) -> None:
         Cell.__init__(self, input_size, width)
         self.rnn = nn.LSTM(input_size, width, proj_size=proj_size)
-        self.gate_activation = gates
+        self._squash = partial(_gate, activation=gates)
 
     @property
     def narrowing(self) -> Tensor | None:
@@ -34,14 +36,6 @@ class VariantLSTM(LSTM):
 
     def recur(self, hidden: Tensor) -> Tensor:
         return super().recur(self.passed_on(hidden))
-
-    def step(self, x: Tensor, state: State) -> tuple[State, Gates]:
-        hidden, cell = state
-        i, f, g, o = self.recur(hidden).add_(x).chunk(4, dim=-1)
-        i, f, o = (_gate(gate, self.gate_activation) for gate in (i, f, o))
-        g = g.tanh()
-        cell = (f * cell).addcmul_(i, g)
-        return (o * cell.tanh(), cell), {"input": i, "forget": f, "candidate": g, "output": o}
 
     def gate_weights(self) -> dict[str, Tensor]:
         weights, narrowing = super().gate_weights(), self.narrowing
