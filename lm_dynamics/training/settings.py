@@ -25,7 +25,6 @@ from lm_dynamics.models.settings import BelowOne, ModelSettings
 from lm_dynamics.text.settings import DataSettings
 
 MOST_STEPS = 10**12
-WORKING_FOLDER = "working_folder"  # the entry of summary.json that relative paths count from
 Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 

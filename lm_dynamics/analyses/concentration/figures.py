@@ -71,7 +71,8 @@ def _with_intervals(results: Tables, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _of_sources(results: Tables, measure: str) -> pd.DataFrame:
-    return by_step(results, *(f"{source}_{measure}" for source in SOURCES), groups=CLASSES)
+    rows = by_step(results, *(f"{source}_{measure}" for source in SOURCES), groups=CLASSES)
+    return rows if measure == "concentration" else _with_intervals(results, rows)
 
 
 def _draw_classes(ax: Axes, rows: pd.DataFrame, x: str = "step") -> None:
@@ -116,7 +117,7 @@ def concentration_by_depth(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 @plot(
-    lambda results: _with_intervals(results, _of_sources(results, "frequency_correlation")),
+    partial(_of_sources, measure="frequency_correlation"),
     "Concentration against word frequency, over training",
     "Above zero, frequent words have the more concentrated vectors. Bands are 95% intervals over "
     "word types. Where a dashed control follows its curve, the decoder's rows alone show the same.",

@@ -25,7 +25,6 @@ from lm_dynamics.report.probe_curves import by_step, curve_rows, draw_layers
 from lm_dynamics.report.wording import (
     capitalised,
     count,
-    known,
     listed,
     percent,
 )
@@ -64,7 +63,7 @@ def _accuracy(results: Tables, group: str) -> Finding:
         curve[last],
         curve[last] - margin,
         curve[last] + margin,
-        control=max(filter(known, controls.values()), default=nan),
+        control=max((v for v in controls.values() if v is not None), default=nan),
         sample=about.scored_words if about else nan,
         clear=bool(step),
         step=step,

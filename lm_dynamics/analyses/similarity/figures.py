@@ -41,6 +41,14 @@ def _scaled(results: Tables) -> pd.DataFrame:
     )
 
 
+def _directions(results: Tables) -> pd.DataFrame:
+    return by_step(results, DIRECTIONS)
+
+
+def _by_depth(results: Tables) -> pd.DataFrame:
+    return by_depth(results, *SIMILARITIES)
+
+
 def _name_controls(ax: Axes, rows: pd.DataFrame) -> None:
     control_keys(ax, [name for name in CONTROLS if name in set(rows["control"])])
 
@@ -60,7 +68,7 @@ def _draw_taggers(ax: Axes, rows: pd.DataFrame, taggers: pd.Series, x: str, y: s
 
 
 @plot(
-    lambda results: by_depth(results, *SIMILARITIES),
+    _by_depth,
     "Similarity by depth",
     "The embedding and every layer, at the last probe. Misaligned passages give chance, and an "
     "untrained tagger shows what word identity alone gives. A few large units can decide SVCCA and "
@@ -94,7 +102,7 @@ def svcca_normalised(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 @plot(
-    lambda results: by_step(results, DIRECTIONS),
+    _directions,
     "Directions that SVCCA keeps",
     "When activations collapse to a few directions, SVCCA rises against any tagger.",
     remark=which_layers,

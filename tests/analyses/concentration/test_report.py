@@ -72,5 +72,7 @@ def test_no_missing_metric_breaks_a_probes_finding_or_a_figures_table(training):
             training | {"metrics.csv": metrics[~metrics["metric"].str.contains(lost)]}
         )
         assert not any("nan" in finding.sentence.split() for finding in report.findings)
-        tables = [plot.table(report.subject) for plot in report.plots]
+        probes = ("readouts", "similarity", "concentration")
+        plots = [plot for name, s in report.sections if name in probes for plot in s.plots]
+        tables = [plot.table(report.subject) for plot in plots]
         assert sum(rows is not None and len(rows) > 0 for rows in tables) >= 3 * bool(lost)
