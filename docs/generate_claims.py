@@ -52,9 +52,9 @@ def cell(row):
 
 def parts(table, titles, models, published=False):
     rows = []
-    for claim, own in table[table["model"].isin(models)].groupby("claim", sort=False):
+    for claim, asked in table[table["model"].isin(models)].groupby("claim", sort=False):
         rows.append([f"**{claim}**", f"**{titles[claim]}**"])
-        for part, each in own.groupby("part", sort=False):
+        for part, each in asked.groupby("part", sort=False):
             cells = {row["model"]: cell(row) for _, row in each.iterrows()}
             said = ["; ".join(dict.fromkeys(filter(None, each["published"])))] * published
             about = [part, each["statistic"].iloc[0], each["rule"].iloc[0], *said]
@@ -64,9 +64,9 @@ def parts(table, titles, models, published=False):
 
 def verdicts(claims):
     measured = claims[claims["verdict"] != NOT_MEASURED]
-    found = measured.groupby(["claim", "model"])["verdict"].agg(jointly).map(MARKS)
+    marks = measured.groupby(["claim", "model"])["verdict"].agg(jointly).map(MARKS)
     rows = [
-        [f"{claim}. {says}", *(found.get((claim, model), "") for model in TRAINED + PRETRAINED)]
+        [f"{claim}. {says}", *(marks.get((claim, model), "") for model in TRAINED + PRETRAINED)]
         for claim, says in CLAIMS.items()
     ]
     return markdown(["claim", *TRAINED, *PRETRAINED], rows)
@@ -79,8 +79,8 @@ def reached(gates):
         return f"{mark} {span}<br>against {figures(row['control'])}"
 
     rows = []
-    for asks, own in gates.groupby("asks", sort=False):
-        cells = {row["model"]: shown(row) for _, row in own.iterrows()}
+    for asks, models in gates.groupby("asks", sort=False):
+        cells = {row["model"]: shown(row) for _, row in models.iterrows()}
         rows.append([asks, *(cells.get(model, "") for model in TRAINED)])
     return markdown(["every seed must reach", *TRAINED], rows)
 
@@ -98,7 +98,7 @@ def page(tables=None):
     block = re.compile(
         r"(<!-- (\w+), written by generate_claims.py -->\n).*?(?=<!-- end -->)", re.S
     )
-    return block.sub(lambda found: f"{found[1]}\n{written[found[2]]}\n", text)
+    return block.sub(lambda match: f"{match[1]}\n{written[match[2]]}\n", text)
 
 
 def write(tables):

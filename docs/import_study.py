@@ -9,11 +9,12 @@ from pathlib import Path
 
 import generate_claims as claims
 
+from lm_dynamics.analyses.effects.compared import compared_dependence
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 from lm_dynamics.report import look
-from lm_dynamics.study.compared import overlaid, top_panel
+from lm_dynamics.report.overlays import overlaid, overlay_rows, top_panel
 from lm_dynamics.study.comparison import read_comparison
-from lm_dynamics.study.questions_report import compared_dependence, compared_onsets
+from lm_dynamics.study.questions_report import compared_onsets
 
 FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
 TAGGERS = {"pos": "Top layer against the POS tagger", "topic": "Top layer against the topic tagger"}
@@ -29,7 +30,7 @@ def similarity(comparison):
         top_panel(title, "Fixed-rank CCA", "fixed_rank_cca", tagger, "untrained")
         for tagger, title in TAGGERS.items()
     ]
-    return overlaid(comparison.of("training"), panels)
+    return overlaid(overlay_rows(comparison.of("training"), panels))
 
 
 def across_models(table):
@@ -69,8 +70,8 @@ def main(out):
     with look.house_style():
         figures = {
             "similarity": similarity(comparison),
-            "onsets": compared_onsets.draw(comparison),
-            "dependence": compared_dependence.draw(comparison),
+            "onsets": compared_onsets.draw(compared_onsets.table(comparison), None),
+            "dependence": compared_dependence.draw(compared_dependence.table(comparison), None),
             "timescales": across_models(tables["claims.csv"]),
         }
     for name, figure in figures.items():

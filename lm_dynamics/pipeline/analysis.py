@@ -14,7 +14,7 @@ from lm_dynamics.core.summary import Record
 if TYPE_CHECKING:
     from lm_dynamics.core.results import Tables
     from lm_dynamics.core.sections import Section
-    from lm_dynamics.pipeline.claims import ClaimPart, Gate
+    from lm_dynamics.pipeline.claims import ClaimPart, Followed, Gate
     from lm_dynamics.pipeline.probes.interface import Probe
     from lm_dynamics.pipeline.probes.shared import Probing
     from lm_dynamics.pipeline.stages import Job, Stage
@@ -104,7 +104,7 @@ class Analysis:
     """Whether `analysis.function` can name it."""
     compared: "Sequence[Section[Any]] | str" = ()
     """Its part of a comparison of folders."""
-    claims: "Sequence[ClaimPart | Gate] | str" = ()
+    claims: "Sequence[ClaimPart | Gate | Followed] | str" = ()
     """What the study can judge from its tables."""
     explorer: str = ""
     """The name of its `UnitView`: its part of the unit explorer."""

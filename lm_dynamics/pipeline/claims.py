@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import Estimate
 
@@ -27,10 +26,10 @@ class Above:
     chance: float
     least: float
 
-    def __call__(self, found: Estimate) -> str:
-        if found.low > self.chance and found.mean >= self.least:
+    def __call__(self, seeds: Estimate) -> str:
+        if seeds.low > self.chance and seeds.mean >= self.least:
             return SUPPORTED
-        return NOT_SUPPORTED if found.high < self.least else INCONCLUSIVE
+        return NOT_SUPPORTED if seeds.high < self.least else INCONCLUSIVE
 
     def __str__(self) -> str:
         return f"above {self.chance:g}" + f", mean ≥ {self.least:g}" * (self.least != self.chance)
@@ -38,13 +37,13 @@ class Above:
 
 @dataclass(frozen=True)
 class Below:
-    """`Above`, in a mirror."""
+    """The interval must lie below `chance`, and the mean be at most `most`."""
 
     chance: float
     most: float
 
-    def __call__(self, found: Estimate) -> str:
-        return Above(-self.chance, -self.most)(Estimate(-found.mean, -found.high, -found.low))
+    def __call__(self, seeds: Estimate) -> str:
+        return Above(-self.chance, -self.most)(Estimate(-seeds.mean, -seeds.high, -seeds.low))
 
     def __str__(self) -> str:
         return f"below {self.chance:g}" + f", mean ≤ {self.most:g}" * (self.most != self.chance)
@@ -56,10 +55,10 @@ class Within:
 
     bound: float
 
-    def __call__(self, found: Estimate) -> str:
-        if -self.bound < found.low and found.high < self.bound:
+    def __call__(self, seeds: Estimate) -> str:
+        if -self.bound < seeds.low and seeds.high < self.bound:
             return SUPPORTED
-        outside = found.low > self.bound or found.high < -self.bound
+        outside = seeds.low > self.bound or seeds.high < -self.bound
         return NOT_SUPPORTED if outside else INCONCLUSIVE
 
     def __str__(self) -> str:
@@ -75,13 +74,13 @@ class Sign:
     negative: str
     neither: str
 
-    def __call__(self, found: Estimate) -> str:
+    def __call__(self, seeds: Estimate) -> str:
         rules: dict[str, Rule] = {
             self.positive: Above(0, self.least),
             self.negative: Below(0, -self.least),
             self.neither: Within(self.least),
         }
-        return next((say for say, rule in rules.items() if rule(found) == SUPPORTED), INCONCLUSIVE)
+        return next((say for say, rule in rules.items() if rule(seeds) == SUPPORTED), INCONCLUSIVE)
 
     def __str__(self) -> str:
         return f"off 0, mean beyond ±{self.least:g}"
@@ -92,12 +91,12 @@ Rule = Above | Below | Within | Sign
 
 def jointly(verdicts: Iterable[str]) -> str:
     """The verdict on several things that must all hold."""
-    found = set(verdicts)
-    if NOT_SUPPORTED in found:
+    kinds = set(verdicts)
+    if NOT_SUPPORTED in kinds:
         return NOT_SUPPORTED
-    if found == {SUPPORTED, NOT_TESTABLE}:
+    if kinds == {SUPPORTED, NOT_TESTABLE}:
         return NOT_TESTABLE
-    return INCONCLUSIVE if len(found) > 1 else next(iter(found), NOT_MEASURED)
+    return INCONCLUSIVE if len(kinds) > 1 else next(iter(kinds), NOT_MEASURED)
 
 
 WORD_LSTM, CHAR_LSTM, WORD_GRU, CHAR_GRU = "word lstm", "char lstm", "word gru", "char gru"
@@ -119,8 +118,8 @@ Statistic = Callable[[Tables], Measured | None]
 
 def less_control(statistic: Statistic) -> Statistic:
     def measure(run: Tables) -> Measured | None:
-        found = statistic(run)
-        return found and Measured(found.value - found.control, found.control)
+        pair = statistic(run)
+        return pair and Measured(pair.value - pair.control, pair.control)
 
     return measure
 
@@ -133,8 +132,6 @@ class Gate:
     asks: str
     measure: Statistic
     is_met: Callable[[Tables, Measured], bool]
-    curve: Callable[[Tables], pd.Series] = lambda _: pd.Series(dtype=float)
-    """What it measures, by step, if a question follows that over training."""
 
 
 @dataclass(frozen=True)
@@ -149,10 +146,11 @@ class Followed:
 
 
 def _against_ngram(run: Tables) -> Measured | None:
-    scores = run.fact("trained_to") or run.get(SUMMARY, {})
-    if not (run.training_finished and scores.get("ngram")):
-        return None
-    return Measured(scores["test_perplexity"], scores["ngram"]["test_perplexity"])
+    scores = run.about.trained_to or run.about
+    ours, baseline = scores.test_perplexity, scores.ngram and scores.ngram.test_perplexity
+    return (
+        Measured(ours or nan, baseline or nan) if run.training_finished and scores.ngram else None
+    )
 
 
 NGRAM = Gate(
@@ -206,5 +204,5 @@ def kind_of(run: Tables) -> str:
     """Such as `word lstm`, as far as the folder says."""
     if not run.is_recurrent:
         return NOT_RECURRENT
-    cell = run.fact("cell") or run.config.get("model", {}).get("cell")
-    return " ".join(filter(None, [run.fact("level"), cell]))
+    cell = run.about.cell or run.config.get("model", {}).get("cell")
+    return " ".join(filter(None, [run.about.level, cell]))

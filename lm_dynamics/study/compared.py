@@ -1,295 +1,53 @@
-"""The sections of a comparison, with curves and numbers pooled over seeds."""
+"""The sections of a comparison that belong to no analysis: training, and what differs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from operator import attrgetter
 
-import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.ablation.tables import ABLATION
-from lm_dynamics.analyses.concentration.tables import CLASSES, CORRELATION
-from lm_dynamics.analyses.over_training.report import layer_course
-from lm_dynamics.analyses.timescales.maps import (
-    correlation_row,
-    layer_row,
-    studied_units,
-    window_of,
-)
-from lm_dynamics.analyses.timescales.tables import CURVES
-from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
-from lm_dynamics.report import look
+from lm_dynamics.analyses import ANALYSES
+from lm_dynamics.core.findings import Finding
+from lm_dynamics.core.results import CurveKey, Tables
+from lm_dynamics.core.sections import Listing, Plot
+from lm_dynamics.pipeline.analysis import metric_families
+from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report.custom import curve_name, own_curves
-from lm_dynamics.report.drawing import control_keys, draw_curve, drawn_times
-from lm_dynamics.report.training import AXIS_LABELS
-from lm_dynamics.report.wording import (
-    MISSING,
-    SIMILARITIES,
-    capitalised,
-    figures,
-    known,
-    listed,
-    number,
-    percent,
-    signed,
-    tagger_name,
-)
-from lm_dynamics.study.comparison import (
-    KINDS,
+from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.pools import (
+    TRAINING,
+    Compared,
     Comparison,
-    Pool,
-    differing,
-    enough_to_tell_apart,
+    Headlines,
+    Reading,
+    for_each_pool,
     runs_of,
 )
-
-CurveOf = Callable[[Tables], pd.Series]
-STEPS = "Training step"
-
-
-@dataclass(frozen=True)
-class Panel:
-    """One quantity, to be drawn for every pool."""
-
-    title: str
-    label: str
-    curve: CurveOf
-    control: tuple[str, CurveOf] | None = None
-    x_label: str = STEPS
-    linear_steps: bool = False
+from lm_dynamics.report.training import AXIS_LABELS
+from lm_dynamics.report.wording import MISSING, figures, listed
+from lm_dynamics.study.comparison import KINDS, differing, enough_to_tell_apart
 
 
-def pooled(curves: Sequence[pd.Series]) -> pd.DataFrame:
-    """`mean`, `low` and `high` at the points that all the curves have.
-
-    A mean over whichever seeds have a point would jump where one of them drops out.
-    """
-    if not (measured := [curve for curve in curves if not curve.empty]):
-        return pd.DataFrame(columns=["mean", "low", "high"])
-    seeds = pd.concat(measured, axis=1).dropna().sort_index()
-    return pd.DataFrame(
-        {"mean": seeds.mean(axis=1), "low": seeds.min(axis=1), "high": seeds.max(axis=1)}
-    )
+def _learning_rows(comparison: Comparison) -> pd.DataFrame | None:
+    panels = [Panel("", y, partial(Tables.top_curve, metric=m)) for m, y in AXIS_LABELS.items()]
+    return overlay_rows(comparison.of("training"), panels)
 
 
-def overlaid(pools: Sequence[Pool], wanted: Sequence[Panel]) -> Figure | None:
-    """The panels that some pool has data for, with a colour for each pool."""
-    found = [(panel, [_over_seeds(pool, panel.curve) for pool in pools]) for panel in wanted]
-    found = [(panel, curves) for panel, curves in found if any(len(curve) for curve in curves)]
-    if not found:
-        return None
-    size = (1.9, 1.6) if len(found) > 2 else (3.0, 1.8)
-    figure, axes = look.panels(len(found), size=size)
-    for ax, (panel, curves) in zip(axes, found, strict=True):
-        for i, (pool, curve) in enumerate(zip(pools, curves, strict=True)):
-            draw_curve(ax, curve["mean"], look.colour(i), label=pool.label)
-            if len(pool.runs) > 1 and len(curve):
-                look.band(ax, curve.index, curve["low"], curve["high"], look.colour(i))
-            if panel.control:
-                control = _over_seeds(pool, panel.control[1])["mean"]
-                draw_curve(ax, control, look.colour(i), panel.control[0])
-        _label(ax, panel)
-    return look.with_legend(figure)
+def _probe_rows(comparison: Comparison) -> pd.DataFrame | None:
+    pools, built_in = comparison.probed(), metric_families(ANALYSES)
+    metrics = (each for run in runs_of(pools) for each in own_curves(run, built_in).values())
+    keys = dict.fromkeys(key for each in metrics for key in each)
+    panels = [Panel(curve_name(key), key[0], partial(_curve, key)) for key in keys]
+    return overlay_rows(pools, panels)
 
 
-def _over_seeds(pool: Pool, curve: CurveOf) -> pd.DataFrame:
-    return pooled([curve(run) for run in pool.runs.values()])
+def _curve(key: CurveKey, run: Tables) -> pd.Series:
+    return run.curve(*key)
 
 
-def _label(ax: Axes, panel: Panel) -> None:
-    ax.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.label)
-    if panel.x_label == STEPS:
-        look.time_axis(ax, drawn_times(ax), panel.linear_steps)
-    if "perplexity" in panel.label:
-        look.log_scale(ax, "y")
-    if panel.control:
-        control_keys(ax, [panel.control[0]])
-
-
-def spread(pool: Pool, value: Callable[[Tables], Any], form: Callable[[Any], str]) -> str:
-    """The mean over a pool's seeds, with their range."""
-    values = [found for run in pool.runs.values() if known(found := value(run))]
-    if not values:
-        return MISSING
-    remarks = [f"{form(min(values))} to {form(max(values))}"] if len(set(values)) > 1 else []
-    if len(values) < len(pool.runs):
-        remarks.append(f"{len(values)} of {len(pool.runs)} runs")
-    return form(sum(values) / len(values)) + (f" ({'; '.join(remarks)})" if remarks else "")
-
-
-Headlines = dict[str, tuple[Callable[[Tables], Any], Callable[[Any], str]]]
-BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
-
-
-def top_panel(title: str, label: str, metric: str, group: str, control: str) -> Panel:
-    curve = partial(Tables.top_curve, metric=metric, group=group)
-    return Panel(capitalised(title), label, curve, (control, partial(curve, control=control)))
-
-
-def _probed(comparison: Comparison) -> list[Pool]:
-    """The training pools if any run was probed. Otherwise all, since an analysis may probe."""
-    trained = comparison.of("training")
-    probed = any(run.metric_layers("activation_concentration") for run in runs_of(trained))
-    return trained if probed else comparison.pools
-
-
-@plot("Loss and perplexity", BANDS)
-def compared_learning(comparison: Comparison) -> Figure | None:
-    panels = [
-        Panel("", label, partial(Tables.top_curve, metric=metric), linear_steps=True)
-        for metric, label in AXIS_LABELS.items()
-    ]
-    return overlaid(comparison.of("training"), panels)
-
-
-@plot("Gradient concentration against frequency", f"Above zero, it rises with frequency. {BANDS}")
-def compared_concentration(comparison: Comparison) -> Figure | None:
-    panels = [
-        top_panel(title, label, metric, group, "decoder_row")
-        for metric, label in (
-            (CORRELATION, "Spearman's ρ"),
-            ("gradient_concentration", "Mean concentration"),
-        )
-        for group, title in CLASSES.items()
-    ]
-    return overlaid(_probed(comparison), panels)
-
-
-@plot("The top layer against each tagger", f"Read each curve against its own control. {BANDS}")
-def compared_similarity(comparison: Comparison) -> Figure | None:
-    pools = _probed(comparison)
-    panels = [
-        top_panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
-        for m in ("fixed_rank_cca", "svcca")
-        for t in dict.fromkeys(tagger for run in runs_of(pools) for tagger in run.metric_groups(m))
-    ]
-    return overlaid(pools, panels)
-
-
-@plot("Your probes", BANDS)
-def compared_own_probes(comparison: Comparison) -> Figure | None:
-    pools = _probed(comparison)
-    keys = dict.fromkeys(k for run in runs_of(pools) for ks in own_curves(run).values() for k in ks)
-    panels = [
-        Panel(
-            curve_name((m, n, g, c)),
-            m,
-            partial(Tables.curve, metric=m, layer=n, group=g, control=c),
-        )
-        for m, n, g, c in keys
-    ]
-    return overlaid(pools, panels)
-
-
-def _share_at_least(run: Tables) -> pd.Series:
-    """The percentage of counted units with at least each timescale; unfitted ones are slowest."""
-    units = studied_units(run, "slow_rank")
-    if units.empty or CURVES not in run:
-        return pd.Series(dtype=float)
-    timescales, bounds = units["timescale"].fillna(np.inf), np.arange(window_of(run)[-1] + 1)
-    return pd.Series([100 * (timescales >= bound).mean() for bound in bounds], bounds)
-
-
-def _layer_curve(run: Tables) -> pd.Series:
-    r = run.array(CURVES, f"correlation_{run.studied_layer}")
-    return pd.Series(dtype=float) if r is None else pd.DataFrame(r, columns=window_of(run)).mean()
-
-
-@plot(
-    "Timescales of the studied layer", f"The higher the left curve, the slower the units. {BANDS}"
-)
-def compared_timescales(comparison: Comparison) -> Figure | None:
-    pools = comparison.of("analysis")
-    time = " or ".join(sorted({run.token_name for run in runs_of(pools)}))
-    panels = [
-        Panel("", "Units at least this slow (%)", _share_at_least, x_label=f"Timescale ({time})"),
-        Panel("", "Intact against random context (r)", _layer_curve, x_label=f"Position ({time})"),
-    ]
-    return overlaid(pools, panels)
-
-
-def _course(run: Tables, column: str) -> pd.Series:
-    return layer_course(run, column, run.studied_layer) * (100 if column == "share_long" else 1)
-
-
-@plot("Timescales over training", BANDS)
-def compared_over_training(comparison: Comparison) -> Figure | None:
-    labels = {"share_long": "Long units (%)", "mean_area": "Mean area", "core_k": "Core's k"}
-    panels = [Panel("", label, partial(_course, column=c)) for c, label in labels.items()]
-    return overlaid(comparison.of("analysis"), panels)
-
-
-def _last(run: Tables, metric: str, group: str, control: str = "") -> float | None:
-    curve = run.top_curve(metric, group, control)
-    return None if curve.empty else curve.iloc[-1]
-
-
-def _size(run: Tables, role: str) -> int | None:
-    units = run.fact("connectivity", role)
-    return None if units is None else len(units)
-
-
-def _ablated(run: Tables, column: str) -> float:
-    return 100 * run.row(ABLATION, group="controller", tokens="all").get(column, np.nan)
-
-
-_TRAINED: Headlines = {
-    "validation perplexity": (lambda run: run.fact("valid_perplexity"), figures),
-    "test perplexity": (lambda run: run.fact("test_perplexity"), figures),
-    "steps": (lambda run: run.fact("steps"), figures),
-    "tokens trained on": (lambda run: run.fact("tokens"), figures),
-    "last frequency correlation": (lambda run: _last(run, CORRELATION, "all"), signed),
-    "the same, decoder rows": (lambda run: _last(run, CORRELATION, "all", "decoder_row"), signed),
-    **{
-        f"last fixed-rank CCA, {tagger_name(tagger)}{control and ', untrained control'}": (
-            partial(_last, metric="fixed_rank_cca", group=tagger, control=control),
-            number,
-        )
-        for tagger in ("pos", "topic")
-        for control in ("", "untrained")
-    },
-}
-_ANALYSED: Headlines = {
-    "the share of long units": (lambda run: layer_row(run).get("share_long"), percent),
-    "the share of short units": (lambda run: layer_row(run).get("share_short"), percent),
-    "median half-time": (lambda run: layer_row(run).get("median_half_time"), number),
-    "r at the onset": (lambda run: layer_row(run).get("onset_r"), number),
-    "z": (lambda run: run.fact("z"), figures),
-    "strong projections": (lambda run: run.fact("connectivity", "strong_projections"), figures),
-    "their r with timescale": (
-        lambda run: correlation_row(run, "strong_projections", "timescale").get("r"),
-        signed,
-    ),
-    "controllers": (partial(_size, role="controllers"), figures),
-    "integrators": (partial(_size, role="integrators"), figures),
-    "ΔP without controllers, points": (partial(_ablated, column="delta_p"), figures),
-    "ΔP without random units, points": (partial(_ablated, column="random_delta_p"), figures),
-}
-
-
-def _headlines(comparison: Comparison, kind: str, headlines: Headlines) -> Listing:
-    pools = comparison.of(kind)
-    rows = [
-        [name.removeprefix("the share of "), *cells]
-        for name, (value, form) in headlines.items()
-        if set(cells := [spread(pool, value, form) for pool in pools]) - {MISSING}
-    ]
-    columns = ["measure", *(pool.label for pool in pools)]
-    return Listing("The mean over seeds, and their range", pd.DataFrame(rows, columns=columns))
-
-
-def _findings(comparison: Comparison, kind: str, headlines: Headlines) -> list[str]:
-    """The first headline number of each pool. So few seeds allow no ranking of pools."""
-    name, (value, form) = next(iter(headlines.items()))
-    return [
-        f"For {pool.label}, {name} is {found}."
-        for pool in comparison.of(kind)
-        if (found := spread(pool, value, form)) != MISSING
-    ]
+def _perplexities(comparison: Comparison) -> Iterator[Finding]:
+    name = "validation perplexity"
+    return for_each_pool(comparison.of("training"), "valid_perplexity", name, *_HEADLINES[name])
 
 
 def _conflicting(settings: list[dict[str, str]]) -> list[str]:
@@ -306,35 +64,51 @@ def _differences(comparison: Comparison, kind: str) -> Listing:
     return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
 
 
-def _unlabelled(comparison: Comparison) -> list[str]:
-    """Sentences on the settings that differ but that no label names."""
-    sentences = []
+def _unlabelled(comparison: Comparison) -> Iterator[Finding]:
+    """The settings that differ but that no label names."""
     for kind, noun in KINDS.items():
         settings = [pool.settings for pool in comparison.of(kind)]
         named = enough_to_tell_apart(settings)
         if others := [key for key in _conflicting(settings) if key not in named]:
-            sentences.append(
-                f"The {noun} are labelled by {listed(named)}, but also differ in {listed(others)}."
-            )
-    return sentences
+            sentence = f"The {noun} are labelled by {listed(named)}, but also differ in "
+            yield Finding(f"{sentence}{listed(others)}.", "other_differences", len(others))
 
 
-def _section(title: str, kind: str, headlines: Headlines, plots: list[Any]) -> Section[Comparison]:
-    table = partial(_headlines, kind=kind, headlines=headlines)
-    return Section(title, plots, partial(_findings, kind=kind, headlines=headlines), [table])
+def _probed(entry: str) -> Reading:
+    return lambda run: getattr(run.record(ProbeSummary), entry, None)
 
 
-RUNS: Section[Comparison] = Section(
+_HEADLINES: Headlines = {
+    "validation perplexity": (lambda run: run.about.valid_perplexity, figures),
+    "test perplexity": (lambda run: run.about.test_perplexity, figures),
+    "steps": (lambda run: run.about.steps, figures),
+    "tokens trained on": (lambda run: run.about.tokens, figures),
+}
+_MUST_AGREE: dict[str, Reading] = {
+    "were trained on different text or vocabularies: their perplexities": attrgetter(
+        "about.data_hash"
+    ),
+    "were measured on different probe text: their probes": _probed("fingerprint"),
+    "took their POS labels from different sources: their POS curves": _probed("pos_source"),
+    "differ in level (words, characters or subwords): their numbers in tokens": attrgetter(
+        "about.level"
+    ),
+}
+_LINEAR = partial(overlaid, linear_steps=True)
+LEARNING = Compared(
+    TRAINING,
+    [Plot("compared_learning", "Loss and perplexity", BANDS, _learning_rows, _LINEAR)],
+    _perplexities,
+    question="How well did each model learn?",
+    headlines=_HEADLINES,
+    must_agree=_MUST_AGREE,
+)
+PROBES = Compared(
+    TRAINING, [Plot("compared_own_probes", "Your probes", BANDS, _probe_rows, overlaid)]
+)
+DIFFERENCES = Compared(
     "What differs",
     findings=_unlabelled,
-    listings=[partial(_differences, kind=k) for k in KINDS],
-)
-TRAINING = _section(
-    "Training",
-    "training",
-    _TRAINED,
-    [compared_learning, compared_concentration, compared_similarity, compared_own_probes],
-)
-ANALYSES = _section(
-    "Analyses", "analysis", _ANALYSED, [compared_timescales, compared_over_training]
+    listings=[partial(_differences, kind=kind) for kind in KINDS],
+    question="What else differs between them?",
 )

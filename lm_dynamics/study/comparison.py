@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,10 +12,11 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import Files, read_tables
 from lm_dynamics.pipeline.analysis import tables_of
+from lm_dynamics.pipeline.probes.summary import ProbeSummary
+from lm_dynamics.report.pools import Comparison, Pool, runs_of
 from lm_dynamics.report.privacy import without_paths
-from lm_dynamics.report.wording import listed
 from lm_dynamics.study import STUDY
-from lm_dynamics.study.gates import GATES
+from lm_dynamics.study.declared import GATES
 from lm_dynamics.study.tables import STATISTICS
 from lm_dynamics.study.verdicts import judge, run_statistics
 
@@ -26,61 +26,6 @@ KINDS = {"training": "runs", "analysis": "analyses"}
 _IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
 # A preset changes many settings at once, so labels prefer these few.
 _PREFERRED = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
-# Entries of summary.json that must agree if folders are to be compared, each with its warning.
-_MUST_AGREE = {
-    ("data_hash",): "were trained on different text or vocabularies: their perplexities",
-    ("probes", "fingerprint"): "were measured on different probe text: their probes",
-    ("probes", "pos_source"): "took their POS labels from different sources: their POS curves",
-    ("trials", "fingerprint"): "were measured on different trials: their timescales",
-    ("level",): "differ in level (words, characters or subwords): their numbers in tokens",
-    ("z",): "use different z (set analysis.z): their projections and controllers",
-}
-
-
-@dataclass(frozen=True)
-class Pool:
-    """Folders of one kind whose settings differ only in seed."""
-
-    kind: str
-    label: str
-    settings: dict[str, str]
-    runs: dict[str, Tables]  # by folder
-
-
-@dataclass(frozen=True)
-class Comparison:
-    pools: list[Pool]
-    tables: Files = field(default_factory=dict)  # on the papers' claims
-
-    def of(self, kind: str) -> list[Pool]:
-        return [pool for pool in self.pools if pool.kind == kind]
-
-    def warnings(self) -> list[str]:
-        """What makes the folders' numbers incomparable, and then each folder's own warnings."""
-        found = []
-        for kind, noun in KINDS.items():
-            runs = {name: run for pool in self.of(kind) for name, run in pool.runs.items()}
-            for path, problem in _MUST_AGREE.items():
-                if len(groups := _grouped({n: run.fact(*path) for n, run in runs.items()})) > 1:
-                    named = " | ".join(", ".join(group) for group in groups)
-                    found.append(f"The {noun} {problem} are not directly comparable ({named}).")
-        return found + self._own_warnings()
-
-    def _own_warnings(self) -> list[str]:
-        folders: dict[str, list[str]] = {}
-        for pool in self.pools:
-            for name, run in pool.runs.items():
-                messages = list(run.fact("warnings") or [])
-                if run.kind == "training" and not run.training_finished:
-                    status = run.fact("status")
-                    messages.append(f"not finished ({status}).")
-                for message in messages:
-                    folders.setdefault(message, []).append(name)
-        return [f"{listed(names)}: {message}" for message, names in folders.items()]
-
-
-def runs_of(pools: Sequence[Pool]) -> list[Tables]:
-    return [run for pool in pools for run in pool.runs.values()]
 
 
 def read_comparison(
@@ -89,15 +34,11 @@ def read_comparison(
     """`labels` names each folder's model, in place of the settings that tell it apart."""
     unique = {folder.resolve(): folder for folder in folders}
     names = _short_names(list(unique))
-    stored = without_paths(
-        [
-            read_tables(folder.expanduser(), tables_of([*ANALYSES, STUDY]))
-            for folder in unique.values()
-        ]
-    )
+    declared = tables_of([*ANALYSES, STUDY])
+    stored = without_paths([read_tables(each.expanduser(), declared) for each in unique.values()])
     runs = {names[p]: Tables(tables, unique[p]) for p, tables in zip(unique, stored, strict=True)}
-    given = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
-    return Comparison([p for kind in KINDS for p in _pools(runs, kind, given)])
+    labelled = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
+    return Comparison([p for kind in KINDS for p in _pools(runs, kind, labelled)])
 
 
 def differing(settings: Sequence[dict[str, str]]) -> list[str]:
@@ -110,9 +51,9 @@ def differing(settings: Sequence[dict[str, str]]) -> list[str]:
     return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
 
 
-def _pools(runs: dict[str, Tables], kind: str, given: dict[str, str]) -> list[Pool]:
+def _pools(runs: dict[str, Tables], kind: str, labelled: dict[str, str]) -> list[Pool]:
     settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
-    members = _grouped({name: tuple(sorted(one.items())) for name, one in settings.items()})
+    members = grouped({name: tuple(sorted(one.items())) for name, one in settings.items()})
     shared = [settings[names[0]] for names in members]
     keys = enough_to_tell_apart(shared)
     pools = []
@@ -122,7 +63,7 @@ def _pools(runs: dict[str, Tables], kind: str, given: dict[str, str]) -> list[Po
             label = f"checkpoint={one['checkpoint']}"
         if len(names) > 1:
             label = f"{label} ({len(names)} runs)" if label else f"{len(names)} runs"
-        label = given.get(names[0], label or names[0])
+        label = labelled.get(names[0], label or names[0])
         pools.append(Pool(kind, label, one, {name: runs[name] for name in names}))
     return pools
 
@@ -131,7 +72,7 @@ def _settings(run: Tables, name: str) -> dict[str, str]:
     """Everything that a folder's numbers depend on, but the seed."""
     if "seed" not in run.config:
         return {"folder": name}  # a user's own loop: nothing shows that it is a seed of another
-    trained_with = run.fact("trained_with") or {}
+    trained_with = run.about.trained_with or {}
     merged = flattened(trained_with)
     # Both commands have data.* and probes.* settings, and neither may hide the other's.
     merged |= {k + " (analysis)" * (k in merged): v for k, v in flattened(run.config).items()}
@@ -142,8 +83,8 @@ def _settings(run: Tables, name: str) -> dict[str, str]:
         within_run = source.name if source.suffix == ".ckpt" else "all"
         settings["checkpoint"] = within_run if "seed" in trained_with else str(source)
     elif not run.training_finished:  # it would cut short the curve of the finished seeds
-        settings["status"] = run.fact("status")
-    if data_hash := run.fact("data_hash"):  # one path may have held different texts
+        settings["status"] = str(run.about.status)
+    if data_hash := run.about.data_hash:  # one path may have held different texts
         settings["data_hash"] = data_hash
     return settings
 
@@ -161,7 +102,7 @@ def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
     return chosen
 
 
-def _grouped(values: dict[str, Any]) -> list[list[str]]:
+def grouped(values: dict[str, Any]) -> list[list[str]]:
     """The names, grouped by their value. Those that have none are left out."""
     groups: dict[Any, list[str]] = {}
     for name, value in values.items():
@@ -181,7 +122,7 @@ def _short_names(paths: list[Path]) -> dict[Path, str]:
 def claim_tables(comparison: Comparison) -> Files:
     """The tables of verdicts, and statistics.csv, from which they follow."""
     trained = runs_of(comparison.of("training"))
-    probed = {run.fact("run_id") for run in trained if run.fact("probes")}
+    probed = {run.about.run_id for run in trained if run.record(ProbeSummary)}
     tables = []
     for pool in comparison.pools:
         for folder, run in _one_for_each_seed(pool):
@@ -189,7 +130,7 @@ def claim_tables(comparison: Comparison) -> Files:
             if pool.kind == "analysis" and probed:
                 again = table["part"].str.startswith("S")
                 table.loc[again, "model"] += " (probed afterwards)"
-                table = table[~again] if run.fact("training_run_id") in probed else table
+                table = table[~again] if run.about.training_run_id in probed else table
             tables.append(table)
     statistics = pd.concat(tables, ignore_index=True)
     # A run and its analysis may share a label. They then repeat some gates, unless the run's last
@@ -218,11 +159,11 @@ def _lstm_of(comparison: Comparison) -> dict[str, str]:
 
     The learning rate may differ too, since each cell has its own default.
     """
-    pools, found = comparison.of("analysis"), {}
+    pools, partners = comparison.of("analysis"), {}
     lstms = [pool for pool in pools if pool.settings.get("model.cell") == "lstm"]
     for gru in (pool for pool in pools if pool.settings.get("model.cell") == "gru"):
         for allowed in ({"model.cell", "optimizer.learning_rate"}, {"model.cell"}):
             alike = [p for p in lstms if set(differing([gru.settings, p.settings])) <= allowed]
             if len(alike) == 1:
-                found[gru.label] = alike[0].label
-    return found
+                partners[gru.label] = alike[0].label
+    return partners

@@ -1,104 +1,74 @@
 """The questions that the papers could not ask: their answers, and the curves behind them."""
 
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.pipeline.claims import INCONCLUSIVE, NOT_TESTABLE
 from lm_dynamics.report import look
+from lm_dynamics.report.overlays import BANDS, CurveOf, Panel, overlaid, overlay_rows
+from lm_dynamics.report.pools import BEYOND, Comparison
 from lm_dynamics.report.wording import listed, signed
-from lm_dynamics.study import gates, questions
-from lm_dynamics.study.compared import BANDS, Panel, overlaid
-from lm_dynamics.study.comparison import Comparison, Pool
+from lm_dynamics.study import questions
 from lm_dynamics.study.report import measured, parts_table
 from lm_dynamics.study.tables import QUESTIONS
 
 
-def _pools(comparison: Comparison, question: str) -> list[Pool]:
-    asked = measured(comparison, QUESTIONS)
-    models = {row["model"] for row in asked if row["claim"] == question}
-    return [pool for pool in comparison.of("analysis") if pool.label in models]
-
-
-def _percent(run: Tables, course: questions.Course) -> pd.Series:
-    return 100 * course(run)
+def _percent(curve: CurveOf) -> CurveOf:
+    return lambda run: 100 * curve(run)
 
 
 def _finite_context(run: Tables) -> pd.Series:
     return questions.effective_context(run).replace(np.inf, np.nan).dropna()
 
 
+def _onset_rows(comparison: Comparison) -> pd.DataFrame | None:
+    accuracies = {
+        "Agreement, adjacent subject": questions.SIMPLE.curve,
+        "Agreement across a distractor": questions.DISTRACTED.curve,
+        "Topic read-out": questions.READOUT.curve,
+    }
+    panels = [
+        Panel("Slow units", "Share of the layer (%)", _percent(questions.slow_share)),
+        *(Panel(title, "Accuracy (%)", _percent(curve)) for title, curve in accuracies.items()),
+        Panel("Similarity to the topic tagger", "Fixed-rank CCA", questions.SIMILARITY.curve),
+        Panel("Effective context", "Tokens", _finite_context),
+    ]
+    return overlay_rows(comparison.asked("Q1") or comparison.asked("Q2"), panels)
+
+
 @plot(
+    _onset_rows,
     "Slow units beside what is learned",
     "Slow units are the studied layer's long ones. On agreement, 50% is chance, and a model that "
     f"agrees with the nearest noun is under it across a distractor. {BANDS}",
 )
-def compared_onsets(comparison: Comparison) -> Figure | None:
-    shares: dict[str, tuple[str, questions.Course]] = {
-        "Slow units": ("Share of the layer (%)", questions.slow_share),
-        "Agreement, adjacent subject": ("Accuracy (%)", questions.simple_agreement),
-        "Agreement across a distractor": ("Accuracy (%)", questions.distracted_agreement),
-        "Topic read-out": ("Accuracy (%)", gates.topic_readout),
-    }
-    panels = [
-        *(Panel(title, y, partial(_percent, course=c)) for title, (y, c) in shares.items()),
-        Panel("Similarity to the topic tagger", "Fixed-rank CCA", questions.topic_similarity),
-        Panel("Effective context", "Tokens", _finite_context),
-    ]
-    figure = overlaid(_pools(comparison, "Q1") or _pools(comparison, "Q2"), panels)
-    for ax in figure.axes if figure else []:
+def compared_onsets(rows: pd.DataFrame, _: Comparison) -> Figure:
+    for ax in (figure := overlaid(rows)).axes:
         if ax.get_title("left").startswith("Agreement"):
             ax.axhline(50, color=look.GREY, linewidth=0.6, zorder=0)
     return figure
 
 
-@plot(
-    "What agreement depends on",
-    "A dot is one unit of one seed. The lower it lies, the more silencing it lowers the margin of "
-    "the good sentence, in the conditions where the model beats chance. Further right is slower.",
-)
-def compared_dependence(comparison: Comparison) -> Figure | None:
-    found = {
-        pool.label: seeds
-        for pool in _pools(comparison, "Q3")
-        if (seeds := [u for u in map(questions.unit_dependence, pool.runs.values()) if len(u)])
-    }
-    if not found:
-        return None
-    figure, axes = look.panels(len(found), size=(1.9, 1.6) if len(found) > 2 else (3.0, 1.8))
-    for ax, (label, seeds) in zip(axes, found.items(), strict=True):
-        harmful = pd.concat(map(questions.most_harmful, seeds))
-        for units, name, shade, size in (
-            (pd.concat(seeds), "all units", look.GREY, 2),
-            (harmful, "each seed's most harmful to silence", look.RED, 3.2),
-        ):
-            x, y = 100 * units["percentile"], units["margin_change"]
-            ax.plot(x, y, "o", color=shade, ms=size, mew=0, label=name)
-        ax.set(
-            title=label, xlabel="Percentile of area in its layer", ylabel="Change in margin (nats)"
-        )
-        look.zero_line(ax)
-    return look.with_legend(figure)
-
-
-def findings(comparison: Comparison) -> list[str]:
+def _findings(comparison: Comparison) -> Iterator[Finding]:
+    """One for each question, with the numbers of the first part that its sentence names."""
     rows = measured(comparison, QUESTIONS)
-    answered = [row for row in rows if row["verdict"] not in (INCONCLUSIVE, NOT_TESTABLE)]
-    return [
-        f"{question} {listed(answers)}."
-        for name, question in questions.QUESTIONS.items()
-        if (
-            answers := [
-                f"{row['part']} for {row['model']}: {row['verdict']} ({signed(row['value'])})"
-                for row in answered
-                if row["claim"] == name
-            ]
+    rows = rows[~rows["verdict"].isin([INCONCLUSIVE, NOT_TESTABLE])]
+    for name, parts in rows.groupby("claim", sort=False):
+        answers = listed(
+            f"{row['part']} for {row['model']}: {row['verdict']} ({signed(row['value'])})"
+            for row in parts.to_dict("records")
         )
-    ]
+        first = parts.iloc[0]
+        sentence = f"{questions.QUESTIONS[str(name)]} {answers}."
+        yield Finding(
+            sentence, *first[["part", "value", "ci_low", "ci_high"]], sample=first["seeds"]
+        )
 
 
 def _table(comparison: Comparison) -> Listing:
@@ -108,6 +78,5 @@ def _table(comparison: Comparison) -> Listing:
     return Listing(listing.title, cells, caption * (not cells.empty))
 
 
-SECTION: Section[Comparison] = Section(
-    "Beyond the papers", [compared_onsets, compared_dependence], findings, [_table]
-)
+_QUESTION = "What do slow units have to do with what is learned?"
+SECTION = Section(BEYOND, [compared_onsets], _findings, [_table], question=_QUESTION)

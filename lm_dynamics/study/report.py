@@ -1,5 +1,6 @@
 """The papers' claims: verdicts in sentences, in a grid and in full."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import Listing, Section, plot
@@ -19,8 +21,8 @@ from lm_dynamics.pipeline.claims import (
     jointly,
 )
 from lm_dynamics.report import look
+from lm_dynamics.report.pools import Comparison
 from lm_dynamics.report.wording import MISSING, figures, known, listed, number
-from lm_dynamics.study.comparison import Comparison
 from lm_dynamics.study.tables import CHECKS, GATES
 from lm_dynamics.study.tables import CLAIMS as CLAIMS_TABLE
 from lm_dynamics.study.verdicts import CLAIMS, FEWEST_SEEDS, SENTENCE_SEEDS
@@ -32,26 +34,22 @@ _MARKS = {
     NOT_TESTABLE: ("∅", "#F0E442"),
 }
 _DIGITS = "z.3f"
-
-
 Judged = Tables | Comparison
 
 
-def measured(subject: Judged, table: Table = CLAIMS_TABLE) -> list[dict[Any, Any]]:
+def measured(subject: Judged, table: Table = CLAIMS_TABLE) -> pd.DataFrame:
     rows = Tables(subject.tables).rows(table)
-    return rows[rows["verdict"] != NOT_MEASURED].to_dict("records")
+    return rows[rows["verdict"] != NOT_MEASURED]
 
 
-def _decided(subject: Judged) -> bool:
-    return any(row["verdict"] in (SUPPORTED, NOT_SUPPORTED) for row in measured(subject))
+def _decided(subject: Judged) -> pd.DataFrame:
+    """The measured parts, or none unless some part is decided."""
+    rows = measured(subject)
+    return rows if rows["verdict"].isin([SUPPORTED, NOT_SUPPORTED]).any() else rows.head(0)
 
 
-def findings(subject: Judged) -> list[str]:
-    if not _decided(subject):
-        return []
-    table = pd.DataFrame(measured(subject))
-    sentences = []
-    for model, rows in table.groupby("model", sort=False):
+def _findings(subject: Judged) -> Iterator[Finding]:
+    for model, rows in _decided(subject).groupby("model", sort=False):
         verdicts = rows.groupby("claim", sort=False)["verdict"].agg(jointly)
         kinds = [
             f"{verdict}: {listed(claims)}"
@@ -59,21 +57,24 @@ def findings(subject: Judged) -> list[str]:
             if (claims := verdicts.index[verdicts == verdict].tolist())
         ]
         caveat = f" Its {SENTENCE_SEEDS}." * any(SENTENCE_SEEDS in each for each in rows["reason"])
-        sentences.append(
-            f"For {model}, on the parts that were measured, {'; '.join(kinds)}.{caveat}"
+        sentence = f"For {model}, on the parts that were measured, {'; '.join(kinds)}.{caveat}"
+        yield Finding(
+            sentence, "claims_supported", sum(verdicts == SUPPORTED), sample=len(verdicts)
         )
-    return sentences
+
+
+def _verdict_rows(subject: Judged) -> pd.DataFrame:
+    return _decided(subject)[["part", "model", "value", "verdict", "published"]]
 
 
 @plot(
+    _verdict_rows,
     "Verdicts",
     "Each cell is the mean over seeds of the part's statistic, which the table below names. "
     "Where kinds of model have different published values, the first model's is shown.",
 )
-def claim_verdicts(subject: Judged) -> Figure | None:
-    if not _decided(subject):
-        return None
-    rows = measured(subject)
+def claim_verdicts(table: pd.DataFrame, _: Judged) -> Figure:
+    rows = table.to_dict("records")
     parts, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("part", "model"))
     said = {row["part"]: row["published"] for row in reversed(rows) if row["published"]}
     labels = [str(model).replace(", ", "\n") for model in models]
@@ -98,7 +99,14 @@ def claim_verdicts(subject: Judged) -> Figure | None:
     return look.with_legend(figure)
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
+def parts_table(subject: Judged, table: Table, title: str) -> Listing:
+    cells = pd.DataFrame(map(_cells, measured(subject, table).to_dict("records")))
+    if len(cells) and cells["model"].nunique() == 1:
+        cells = cells.drop(columns="model")
+    return Listing(title, cells.loc[:, (cells != "").any()])
+
+
+def _cells(row: dict[Any, Any]) -> dict[str, str]:
     low, high, control = (number(row[key], _DIGITS) for key in ("ci_low", "ci_high", "control"))
     return {
         "part": row["part"],
@@ -113,16 +121,9 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def parts_table(subject: Judged, table: Table, title: str) -> Listing:
-    cells = pd.DataFrame(map(_cells, measured(subject, table)))
-    if len(cells) and cells["model"].nunique() == 1:
-        cells = cells.drop(columns="model")
-    return Listing(title, cells.loc[:, (cells != "").any()])
-
-
 def _claims(subject: Judged) -> Listing:
     title = "What Saphra & Lopez (S) and Chien, Zhang & Honey (C) claim"
-    if (parts := pd.DataFrame(measured(subject))).empty:
+    if (parts := measured(subject)).empty:
         return Listing(title, pd.DataFrame())
     cells = pd.DataFrame(CLAIMS.items(), columns=["claim", "what it says"])
     if isinstance(subject, Tables) and not subject.is_recurrent:
@@ -155,19 +156,20 @@ def _gates(subject: Judged) -> Listing:
 
 def _checks(subject: Judged) -> Listing:
     listing = parts_table(subject, CHECKS, "Checks: other measures, and the controls")
-    return listing if _decided(subject) else Listing(listing.title, pd.DataFrame())
+    return listing if len(_decided(subject)) else Listing(listing.title, pd.DataFrame())
 
 
 SECTION: Section[Any] = Section(
     "Claims of the papers",
     [claim_verdicts],
-    findings,
+    _findings,
     [
         _claims,
         _gates,
         partial(parts_table, table=CLAIMS_TABLE, title="Each part of each claim"),
         _checks,
     ],
+    question="Do the papers' claims hold?",
     kinds=("training", "analysis"),
 )
 SECTIONS = [SECTION]

@@ -8,13 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from lm_dynamics.analyses import ANALYSES
-from lm_dynamics.analyses.connectivity import claims as connections
-from lm_dynamics.analyses.timescales import claims as timescales
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.tables import Files
 from lm_dynamics.measures.statistics import estimate, estimate_difference
-from lm_dynamics.pipeline.analysis import imported
 from lm_dynamics.pipeline.claims import (
     INCONCLUSIVE,
     NGRAM,
@@ -22,16 +18,12 @@ from lm_dynamics.pipeline.claims import (
     NOT_RECURRENT,
     NOT_TESTABLE,
     ClaimPart,
-    Gate,
     jointly,
     kind_of,
 )
-from lm_dynamics.study import gates, questions
+from lm_dynamics.study import declared, questions, tables
+from lm_dynamics.study.declared import GATES
 from lm_dynamics.study.questions import QUESTIONS
-from lm_dynamics.study.tables import CHECKS
-from lm_dynamics.study.tables import CLAIMS as CLAIMS_TABLE
-from lm_dynamics.study.tables import GATES as GATES_TABLE
-from lm_dynamics.study.tables import QUESTIONS as QUESTIONS_TABLE
 
 CLAIMS = {
     "S1": "Gradient concentration correlates with word frequency, and rises over training",
@@ -48,28 +40,23 @@ CLAIMS = {
     "C8": "Ablating controllers hurts all tokens, and ablating integrators the final ones",
     "C9": "A GRU is like the LSTM but for more short units, no C6, and a mixed core",
 }
-_DECLARED = [
-    *gates.GATES.values(),
-    *timescales.PARTS,
-    *connections.PARTS,
-    *questions.PARTS,
-    *(each for analysis in ANALYSES for each in imported(analysis.claims)),
-]
-GATES = {gate.name: gate for gate in _DECLARED if isinstance(gate, Gate)}
 PARTS = {
     part.name: part
     for claim in CLAIMS | QUESTIONS
-    for part in _DECLARED
-    if isinstance(part, ClaimPart) and part.claim == claim
+    for part in (*declared.PARTS, *questions.PARTS)
+    if part.claim == claim
 }
+FEWEST_SEEDS = 3
+SENTENCE_SEEDS = "seeds vary the sentences, not the model"
+_UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 _UNCHECKED = "unchecked"  # in place of a gate: the weights were not scored against an n-gram model
 
 
 def run_statistics(run: Tables) -> pd.DataFrame:
     """`kind, part, value, control, z, unmet`, for each part and gate that this folder speaks to."""
     kind = kind_of(run)
-    reached = {name: found for name, gate in GATES.items() if (found := gate.measure(run))}
-    unmet = [name for name, found in reached.items() if not GATES[name].is_met(run, found)]
+    reached = {name: pair for name, gate in GATES.items() if (pair := gate.measure(run))}
+    unmet = [name for name, pair in reached.items() if not GATES[name].is_met(run, pair)]
 
     def first_unmet(part: ClaimPart) -> str:
         gates = part.gates if part.is_check else (NGRAM.name, *part.gates)
@@ -77,18 +64,13 @@ def run_statistics(run: Tables) -> pd.DataFrame:
         return next((name for name in gates if name in unmet), _UNCHECKED * unchecked)
 
     rows = [
-        (kind, part.name, *found, part.z(run), first_unmet(part))
+        (kind, part.name, *pair, part.z(run), first_unmet(part))
         for part in PARTS.values()
-        if part.is_about(kind) and (found := part.measure(run)) is not None
+        if part.is_about(kind) and GATES.keys() >= set(part.gates) and (pair := part.measure(run))
     ]
-    rows += [(kind, name, *found, None, name * (name in unmet)) for name, found in reached.items()]
+    rows += [(kind, name, *pair, None, name * (name in unmet)) for name, pair in reached.items()]
     table = pd.DataFrame(rows, columns=["kind", "part", "value", "control", "z", "unmet"])
     return table.astype(dict.fromkeys(["value", "control", "z"], float))
-
-
-FEWEST_SEEDS = 3
-SENTENCE_SEEDS = "seeds vary the sentences, not the model"
-_UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 
 
 def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
@@ -99,30 +81,30 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
     statistics = statistics.fillna({"unmet": ""})
     is_gate = statistics["part"].isin(list(GATES))
     seeds = dict(iter(statistics[~is_gate].groupby(["part", "model"], sort=False)))
-    own = {}
+    by_rule = {}
     for (name, model), runs in seeds.items():
         part = PARTS[str(name)]
         lstm = seeds.get((part.against_lstm, lstm_of.get(str(model))))
         if lstm is not None or not part.against_lstm:
-            own[name, model] = _row(part, runs, lstm if part.against_lstm else None)
+            by_rule[name, model] = _row(part, runs, lstm if part.against_lstm else None)
     rows = []
     for part in PARTS.values():
         measured = [
-            _with_caveat(_given(part, row, own), seeds[key])
-            for key, row in own.items()
+            _with_caveat(_at_most(part, row, by_rule), seeds[key])
+            for key, row in by_rule.items()
             if key[0] == part.name
         ]
         rows += measured or [_described(part, "") | _UNMEASURED]
-    table = pd.DataFrame(rows, columns=CLAIMS_TABLE.names)
+    table = pd.DataFrame(rows, columns=tables.CLAIMS.names)
     checks = table["part"].map(lambda name: PARTS[name].is_check)
     asked, measured_rows = table["claim"].isin(list(QUESTIONS)), table["verdict"] != NOT_MEASURED
-    tables = {
-        CLAIMS_TABLE.file: table[~checks & ~asked],
-        CHECKS.file: table[checks & measured_rows],
-        QUESTIONS_TABLE.file: table[~checks & asked & measured_rows],
-        GATES_TABLE.file: _gate_table(statistics[is_gate]),
+    judged = {
+        tables.CLAIMS.file: table[~checks & ~asked],
+        tables.CHECKS.file: table[checks & measured_rows],
+        tables.QUESTIONS.file: table[~checks & asked & measured_rows],
+        tables.GATES.file: _gate_table(statistics[is_gate]),
     }
-    return {name: each.reset_index(drop=True) for name, each in tables.items()}
+    return {name: each.reset_index(drop=True) for name, each in judged.items()}
 
 
 def _gate_table(statistics: pd.DataFrame) -> pd.DataFrame:
@@ -133,12 +115,12 @@ def _gate_table(statistics: pd.DataFrame) -> pd.DataFrame:
         for name, gate in GATES.items()
         for model, runs in statistics[statistics["part"] == name].groupby("model", sort=False)
     ]
-    return pd.DataFrame(rows, columns=GATES_TABLE.names)
+    return pd.DataFrame(rows, columns=tables.GATES.names)
 
 
-def judge_alone(tables: Files) -> Files:
+def judge_alone(files: Files) -> Files:
     """One folder's statistics beside the published values. One seed carries no verdict."""
-    return judge(run_statistics(Tables(tables)).assign(model=""), {})
+    return judge(run_statistics(Tables(files)).assign(model=""), {})
 
 
 def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
@@ -155,16 +137,19 @@ def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
 def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
     usable = runs.dropna(subset="value")
     if lstm is None:
-        found, control = estimate(usable["value"]), usable["control"].mean()
+        interval, control = estimate(usable["value"]), usable["control"].mean()
         reason, short = _undecidable(part, runs), _untestable(part, runs)
     else:
-        found, control = estimate_difference(usable["value"], lstm["value"]), lstm["value"].mean()
+        interval, control = (
+            estimate_difference(usable["value"], lstm["value"]),
+            lstm["value"].mean(),
+        )
         reason = _undecidable(part, runs) or _undecidable(part, lstm)
         short = _untestable(part, pd.concat([runs, lstm]))
     return _described(part, runs["kind"].iloc[0]) | {
-        **dict(zip(("value", "ci_low", "ci_high"), found, strict=True)),
+        **dict(zip(("value", "ci_low", "ci_high"), interval, strict=True)),
         "control": control,
-        "verdict": NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(found),
+        "verdict": NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(interval),
         "model": runs["model"].iloc[0],
         "seeds": len(usable),
         "reason": short or reason,
@@ -201,12 +186,10 @@ def _undecidable(part: ClaimPart, runs: pd.DataFrame) -> str:
     return f"a verdict needs {FEWEST_SEEDS} seeds" if usable < FEWEST_SEEDS else ""
 
 
-def _given(
-    part: ClaimPart, row: dict[str, Any], own: Mapping[Any, dict[str, Any]]
-) -> dict[str, Any]:
+def _at_most(part: ClaimPart, row: dict[str, Any], by_rule: Mapping[Any, Any]) -> dict[str, Any]:
     """`row`, whose verdict can be no better than those of the parts that it rests on."""
     for name in () if row["verdict"] == NOT_TESTABLE else part.rests_on:
-        other = own.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
+        other = by_rule.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
         if (verdict := jointly([row["verdict"], other])) != row["verdict"]:
             row = row | {"verdict": verdict, "reason": f"{name} is {other}"}
     return row

@@ -87,6 +87,7 @@ def training_tables(seed, curves=None, cut=500, schedule="plateau", status="fini
             "kind": "training",
             "status": status,
             "level": "word",
+            "widths": [100, 100],
             "probes": {"words": 1},
         },
         "config.yaml": {

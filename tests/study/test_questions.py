@@ -1,5 +1,8 @@
 """The gates and the questions, on made-up series whose answers are planted."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +11,6 @@ from lm_dynamics.analyses.context.tables import EFFECTIVE_CONTEXT
 from lm_dynamics.analyses.effects.tables import UNIT_EFFECTS
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 from lm_dynamics.analyses.pairs.tables import PAIRS
-from lm_dynamics.analyses.readouts import report as readouts
 from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.api.results import Results
@@ -16,11 +18,13 @@ from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.measures.statistics import Estimate
 from lm_dynamics.pipeline.claims import NOT_TESTABLE, Sign, jointly
-from lm_dynamics.report import timeline
 from lm_dynamics.report.gains import rise
 from lm_dynamics.study import questions
 from lm_dynamics.study.comparison import claim_tables, read_comparison
+from lm_dynamics.study.declared import GATES, course
+from lm_dynamics.study.page import compared_contents
 from lm_dynamics.study.verdicts import judge, run_statistics
+from tests.conftest import findings
 from tests.study.conftest import STEPS, analysis_tables, training_tables, whole
 
 # Each curve is given by its corners, and makes half of its gain midway between them.
@@ -108,6 +112,31 @@ def test_planted_answers_are_found(judged):
     assert rows["control"]["Q1a"] == pytest.approx(200, abs=1)
 
 
+def test_a_comparison_gives_the_answers_as_findings_and_draws_what_they_rest_on(tmp_path):
+    folders = [tmp_path / str(seed) for seed in range(3)]
+    for seed, folder in enumerate(folders):
+        write_tables(folder, series(seed))
+    comparison = read_comparison(folders)
+    contents = compared_contents(replace(comparison, tables=claim_tables(comparison)))
+    said = {finding.measure: finding for finding in contents.findings}
+    assert said["Q3a"].value == pytest.approx(0.45) and "+0.45" in said["Q3a"].sentence
+    assert (said["claims_supported"].value, said["claims_supported"].sample) == (8, 9)
+    drawn = {plot.name: rows for plot, rows, _ in contents.figures()}
+    last = drawn["compared_onsets"].query("x == 1000")["mean"]
+    assert last.tolist() == pytest.approx([10, 90, 80, 30, 0.3, 50])
+    harmful = drawn["compared_dependence"].query("most_harmful")
+    assert sorted(harmful["unit"]) == sorted([*SERIES["harmful"]] * 3)
+    assert harmful["percentile"].tolist() == pytest.approx((harmful["unit"] + 0.5).tolist())
+    assert drawn["claim_verdicts"].set_index("part")["verdict"]["C2a"] == "supported"
+
+
+def test_a_part_is_not_measured_if_no_analysis_declares_its_gate():
+    with patch.dict(GATES):
+        del GATES["gate-topic"]
+        parts = set(run_statistics(Results(series(0)))["part"])
+    assert "Q1a" in parts and not parts & {"Q2a", "Q2b", "S4a"}
+
+
 @pytest.mark.parametrize(
     ("part", "changes", "answer"),
     [
@@ -140,12 +169,12 @@ def test_a_context_beyond_every_distance_is_the_longest():
 
 
 @pytest.mark.parametrize(
-    ("found", "answer"),
+    ("interval", "answer"),
     [((1, 0.1, 1.9), "up"), ((-1, -1.9, -0.1), "down"), ((0.2, 0.1, 0.3), "flat")],
 )
-def test_a_question_favours_no_direction(found, answer):
+def test_a_question_favours_no_direction(interval, answer):
     rule = Sign(0.5, "up", "down", "flat")
-    assert (rule(Estimate(*found)), rule(Estimate(0, -2, 2))) == (answer, "inconclusive")
+    assert (rule(Estimate(*interval)), rule(Estimate(0, -2, 2))) == (answer, "inconclusive")
 
 
 @pytest.mark.parametrize(
@@ -177,9 +206,11 @@ def test_one_seed_short_of_a_gate_makes_only_its_parts_untestable(judged, short,
 def test_the_topic_gate_and_the_runs_own_report_give_one_answer(changes, is_learned):
     run = Results(series(0, **changes))
     gate = run_statistics(run).set_index("part").loc["gate-topic"]
-    (course,) = (each for each in timeline.courses(run) if each.name == "topic read-out")
-    said = "90% of its gain by step 500" in readouts.findings(run)[0]
-    assert (gate["unmet"] == "", course.step == 500, said) == (is_learned,) * 3
+    step = course("readouts", "topic read-out", run).step
+    said = any(
+        each.clear and each.step == 500 for each in findings(run.tables, "readouts").values()
+    )
+    assert (gate["unmet"] == "", step == 500, said) == (is_learned,) * 3
 
 
 def test_nothing_is_tested_on_a_model_that_an_ngram_model_beats():
@@ -262,5 +293,5 @@ def test_a_cut_after_the_last_probe_is_none(judged):
 def test_a_sweep_of_some_units_is_ranked_among_all_of_them():
     tables = series(0)
     tables["unit_effects.csv"] = tables["unit_effects.csv"].query("unit >= 85")
-    found = run_statistics(Results(tables)).set_index("part")["value"]
-    assert found["Q3a"] == pytest.approx(0.45)
+    values = run_statistics(Results(tables)).set_index("part")["value"]
+    assert values["Q3a"] == pytest.approx(0.45)

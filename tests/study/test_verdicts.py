@@ -3,17 +3,20 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from lm_dynamics import Results
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.measures.statistics import Estimate, estimate, estimate_difference
 from lm_dynamics.pipeline.claims import Above, Below, Within
 from lm_dynamics.study.comparison import claim_tables, read_comparison
+from lm_dynamics.study.report import SECTION
+from lm_dynamics.study.verdicts import GATES, PARTS, judge_alone
 
 CLAIMS = [f"S{n}" for n in range(1, 5)] + [f"C{n}" for n in range(1, 10)]
 COLUMNS = ["claim", "statistic", "value", "ci_low", "ci_high", "control", "published", "verdict"]
 
 
 @pytest.mark.parametrize(
-    ("rule", "found", "verdict"),
+    ("rule", "interval", "verdict"),
     [
         (Above(0, 0.1), (0.2, 0.01, 0.39), "supported"),
         (Above(0, 0.1), (0.2, -0.01, 0.41), "inconclusive"),
@@ -27,8 +30,8 @@ COLUMNS = ["claim", "statistic", "value", "ci_low", "ci_high", "control", "publi
         (Within(0.1), (-0.3, -0.4, -0.2), "not supported"),
     ],
 )
-def test_a_rule_reads_the_interval(rule, found, verdict):
-    assert rule(Estimate(*found)) == verdict
+def test_a_rule_reads_the_interval(rule, interval, verdict):
+    assert rule(Estimate(*interval)) == verdict
 
 
 def test_three_seeds_of_noise_seldom_support_a_claim():
@@ -48,6 +51,17 @@ def test_the_interval_is_over_seeds(judged, analysed):
     margin = 4.302653 * np.sqrt(7 / 3)
     assert tuple(row[["value", "ci_low", "ci_high"]]) == pytest.approx((3, 3 - margin, 3 + margin))
     assert row["verdict"] == "inconclusive"
+
+
+def test_every_gate_and_part_that_a_part_names_is_declared():
+    assert {gate for part in PARTS.values() for gate in part.gates} == set(GATES)
+    assert {name for part in PARTS.values() for name in part.rests_on} <= set(PARTS)
+
+
+def test_the_overview_of_one_folder_has_a_verdict_in_every_row(analysed):
+    cells = SECTION.listings[0](Results((tables := analysed(0)) | judge_alone(tables))).cells
+    assert list(cells) == ["claim", "what it says", "verdict"]
+    assert set(cells["verdict"]) == {"inconclusive", "not measured"}
 
 
 @pytest.fixture

@@ -13,4 +13,5 @@ ANALYSIS = Analysis(
     records=[AblationSummary],
     settings=[AblationSettings],
     claims=f"{__name__}.claims:PARTS",
+    compared=f"{__name__}.compared:SECTIONS",
 )

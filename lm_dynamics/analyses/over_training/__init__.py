@@ -11,4 +11,5 @@ ANALYSIS = Analysis(
     logged=f"{__name__}.logged:LOGGED",
     tables=TABLES,
     records=[SeriesSummary],
+    compared=f"{__name__}.compared:SECTIONS",
 )

@@ -18,4 +18,5 @@ ANALYSIS = Analysis(
     tables=TABLES,
     settings=[SimilaritySettings],
     claims=f"{__name__}.claims:PARTS",
+    compared=f"{__name__}.compared:SECTIONS",
 )

@@ -14,4 +14,5 @@ ANALYSIS = Analysis(
     records=[MapSummary],
     settings=[TimescaleSettings],
     claims=f"{__name__}.claims:PARTS",
+    compared=f"{__name__}.compared:SECTIONS",
 )

@@ -3,24 +3,31 @@ from itertools import product
 import pandas as pd
 import pytest
 
+from lm_dynamics import Results
 from lm_dynamics.core.errors import StorageError
+from lm_dynamics.core.findings import answers
+from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.core.tables import write_tables
-from lm_dynamics.study import compared
-from lm_dynamics.study.compared import pooled
 from lm_dynamics.study.comparison import read_comparison
-from lm_dynamics.study.page import write_comparison
+from lm_dynamics.study.page import compared_contents, incomparable, write_comparison
+from tests.conftest import ROOT
+from tests.study.conftest import analysis_tables, whole
+
+STORED = ROOT / "tests" / "release" / "v2"
 
 
 @pytest.fixture
-def run(made_up, tmp_path):
-    def write(name, seed=0, cell="lstm", loss=4.0, **summary):
+def run(tmp_path):
+    def write(name, seed=0, cell="lstm", losses=((10, 5), (20, 4)), **summary):
         config = {
             "seed": seed,
             "out": name,
             "optimizer": {"lr": 20 if cell == "lstm" else 5},
             "model": {"cell": cell},
         }
-        tables = made_up({("train_loss",): {10: 5.0, 20: loss}}, **summary)
+        rows = pd.DataFrame(losses, columns=["step", "value"])
+        tables = whole(METRICS, rows.assign(metric="train_loss", group="", control=""))
+        tables["summary.json"] = {"kind": "training", **summary}
         write_tables(tmp_path / name, tables | {"config.yaml": config})
         return tmp_path / name
 
@@ -28,7 +35,9 @@ def run(made_up, tmp_path):
 
 
 @pytest.fixture
-def analysis(series, tmp_path):
+def analysis(tmp_path):
+    series = Results.read(STORED / "function_analysis").tables
+
     def write(name, checkpoint, **summary):
         kept = ("units.csv", "layers.csv", "curves.npz", "over_training_layers.csv")
         tables = {name: series[name] for name in kept} | {
@@ -62,16 +71,38 @@ def test_runs_of_a_users_own_loop_are_never_pooled(run):
     assert list(members(folders).values()) == [["a"], ["b"]]
 
 
+def plot_of(folders, name):
+    """That figure's table, and the figure."""
+    contents = compared_contents(read_comparison(folders))
+    (plot,) = (each for each in contents.plots if each.name == name)
+    return (rows := plot.table(contents.subject)), plot.draw(rows, contents.labels)
+
+
 def test_a_pool_is_its_mean_with_its_range_as_a_band(run):
-    comparison = read_comparison([run(f"r{n}", n, loss=v) for n, v in enumerate([1.0, 2.0, 6.0])])
-    (ax,) = compared.compared_learning.draw(comparison).axes
+    folders = [run(f"r{n}", n, losses=[(10, 5), (20, v)]) for n, v in enumerate([1, 2, 6])]
+    rows, figure = plot_of(folders, "compared_learning")
+    assert rows[["x", "mean", "low", "high"]].to_numpy().tolist() == [[10, 5, 5, 5], [20, 3, 1, 6]]
+    (ax,) = figure.axes
     assert list(ax.lines[0].get_ydata()) == [5, 3]
     assert {y for x, y in ax.collections[0].get_paths()[0].vertices if x == 20} == {1, 6}
 
 
-def test_a_step_that_one_seed_lacks_is_left_out():
-    curves = [pd.Series({0: 1.0, 7: 9.0, 10: 3.0}), pd.Series({0: 3.0, 10: 5.0})]
-    assert pooled(curves)["mean"].to_dict() == {0: 2, 10: 4}
+def test_a_step_that_one_seed_lacks_is_left_out(run):
+    folders = [run("a", 0, losses=[(0, 1), (7, 9), (10, 3)]), run("b", 1, losses=[(0, 3), (10, 5)])]
+    rows, _ = plot_of(folders, "compared_learning")
+    assert rows.set_index("x")["mean"].to_dict() == {0: 2, 10: 4}
+
+
+def test_a_model_keeps_its_colour_where_another_has_no_curve(run):
+    def colour(first):
+        return (
+            plot_of([first, run("c", cell="gru")], "compared_learning")[1]
+            .axes[0]
+            .lines[-1]
+            .get_color()
+        )
+
+    assert colour(run("a")) == colour(run("b", losses=[]))
 
 
 def test_analyses_are_pooled_only_if_their_models_differ_only_in_seed(analysis):
@@ -99,19 +130,20 @@ def test_analyses_are_pooled_only_if_their_models_differ_only_in_seed(analysis):
     ("change", "warning"),
     [
         ({"probes": {"fingerprint": "other"}}, "different probe text"),
-        ({"trials": {"fingerprint": "other"}}, "different trials"),
-        ({"z": 7}, "different z"),
+        ({"trials": {"count": 10, "fingerprint": "other"}}, "different trials"),
+        ({"connectivity": analysis_tables(0, z=7)["summary.json"]["connectivity"]}, "different z"),
     ],
 )
 def test_a_different_ruler_is_warned_of(analysis, change, warning):
     def warnings(*folders):
-        return [text for text in read_comparison(folders).warnings() if "comparable" in text]
+        return list(incomparable(read_comparison(folders)))
 
-    first = analysis("a", "model.pt")
-    assert warnings(first, analysis("b", "model.pt")) == []
-    (found,) = warnings(first, analysis("c", "model.pt", **change))
-    assert warning in found
-    assert "(a | c)" in found
+    wiring = analysis_tables(0)["summary.json"]["connectivity"]
+    first, second = (analysis(name, "model.pt", connectivity=wiring) for name in "ab")
+    assert warnings(first, second) == []
+    (text,) = warnings(first, analysis("c", "model.pt", **change))
+    assert warning in text
+    assert "(a | c)" in text
 
 
 def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, prose):
@@ -123,28 +155,36 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
         analysis("d", "model.pt"),
     ]
     text = prose(write_comparison(folders, tmp_path / "out"))
-    assert "For model.cell=lstm (2 runs), validation perplexity is 120 (110 to 130)." in text
+    findings = pd.read_csv(tmp_path / "out" / "findings.csv").set_index("measure")
+    pooled = findings.loc["valid_perplexity"].iloc[0]
+    assert (pooled["value"], pooled["sample"]) == (120, 2)
+    assert "120 (110 to 130)" in pooled["sentence"] and pooled["sentence"] in text
+    assert "optimizer.lr" in findings["sentence"]["other_differences"]
     assert "optimizer.lr 20 20 5" in text
-    assert (
-        "The runs are labelled by model.cell and status, but also differ in optimizer.lr." in text
-    )
     assert "e: not finished (interrupted)" in text
-    assert {path.stem for path in (tmp_path / "out" / "figures").glob("*.pdf")} == {
-        *("compared_learning", "compared_timescales", "compared_over_training")
-    }
+    figures = {"compared_learning", "compared_timescales", "compared_over_training"}
+    for suffix in ("pdf", "csv"):
+        assert {path.stem for path in tmp_path.glob(f"out/figures/*.{suffix}")} == figures
+
+
+def test_the_page_opens_with_each_models_numbers_and_then_with_what_else_differs(run, analysis):
+    folders = [run(cell, 0, cell, valid_perplexity=99) for cell in ("lstm", "gru")]
+    contents = compared_contents(read_comparison([*folders, analysis("d", "model.pt")]))
+    opening = [[each.measure for each in answer] for answer in answers(contents.findings).values()]
+    assert opening == [["valid_perplexity"] * 2, ["share_long"], ["other_differences"]]
 
 
 @pytest.mark.parametrize(
     ("plot", "metrics", "groups", "control"),
     [
         (
-            compared.compared_concentration,
+            "compared_concentration",
             ["gradient_frequency_correlation", "gradient_concentration"],
             ["all", "open", "closed"],
             "decoder_row",
         ),
         (
-            compared.compared_similarity,
+            "compared_similarity",
             ["fixed_rank_cca", "svcca"],
             ["pos", "next_pos", "topic"],
             "untrained",
@@ -152,12 +192,18 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     ],
     ids=["concentration", "similarity"],
 )
-def test_real_probes_are_compared(trained_run, training, plot, metrics, groups, control):
-    top = training["metrics.csv"].query("layer == 1").groupby(["metric", "group", "control"])
-    axes = plot.draw(read_comparison([trained_run])).axes
-    for ax, panel in zip(axes, product(metrics, groups), strict=True):
-        expected = [top.get_group((*panel, each))["value"].tolist() for each in ("", control)]
-        assert [list(line.get_ydata()) for line in ax.lines[:2]] == expected
+def test_real_probes_are_compared(trained_run, plot, metrics, groups, control):
+    top = (
+        Results.read(trained_run)
+        .metrics.query("layer == 1")
+        .groupby(["metric", "group", "control"])
+    )
+    rows, figure = plot_of([trained_run], plot)
+    curves = [
+        top.get_group(key)["value"].tolist() for key in product(metrics, groups, ("", control))
+    ]
+    assert rows["mean"].tolist() == [value for curve in curves for value in curve]
+    assert [list(line.get_ydata()) for ax in figure.axes for line in ax.lines[:2]] == curves
 
 
 def test_a_comparison_never_replaces_a_runs_report(run):

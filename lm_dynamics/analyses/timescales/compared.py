@@ -1,0 +1,231 @@
+"""Maps in a comparison. Different architectures get common axes: relative depth, and words."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lm_dynamics.analyses.timescales.maps import layer_row, main_condition, studied_units, window_of
+from lm_dynamics.analyses.timescales.tables import CONDITION_CURVES, CONDITIONS, CURVES, MapSummary
+from lm_dynamics.core.findings import Finding
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import Listing, Plot, plot
+from lm_dynamics.report import look
+from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.pools import (
+    ANALYSED,
+    Compared,
+    Comparison,
+    Pool,
+    Reading,
+    for_each_pool,
+    runs_of,
+)
+from lm_dynamics.report.wording import count, figures, known, number, percent
+
+_MEASURES: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
+    "area": lambda table: table.mean(),
+    "retained": lambda table: table.iloc[-1],
+}
+
+
+def _tokens_per_word(run: Tables) -> float | None:
+    mapped = run.record(MapSummary)
+    return (mapped and mapped.tokens_per_word) or (1.0 if run.about.level == "word" else None)
+
+
+def _fingerprint(run: Tables) -> str | None:
+    return trials.fingerprint if (trials := run.about.trials) else None
+
+
+def _architectures(comparison: Comparison) -> tuple[list[Pool], int]:
+    """The pools with a map that can be put in words, unless all are of one architecture; and the
+    most whole words that each one's shared segment holds."""
+    pools = [
+        pool
+        for pool in comparison.of("analysis")
+        if all(CURVES in r and CONDITIONS in r and _tokens_per_word(r) for r in pool.runs.values())
+    ]
+    if len({(r.about.cell, r.about.level, len(r.about.widths)) for r in runs_of(pools)}) < 2:
+        return [], 0
+    lengths = [(window_of(run)[-1] + 1) / (_tokens_per_word(run) or 1) for run in runs_of(pools)]
+    return pools, max(1, int(min(lengths)))
+
+
+def remaining(run: Tables, words: int, untrained: bool = False) -> pd.DataFrame:
+    """The share of its difference that a unit has left, on average: by words read, and by depth.
+
+    It is interpolated between tokens, at the text's mean number of tokens to a word.
+    """
+    table, prefix = (CONDITION_CURVES, "untrained_") if untrained else (CURVES, "")
+    condition, x = "untrained" if untrained else main_condition(run), window_of(run)
+    read, depth, columns = np.arange(1, words + 1), len(run.about.widths), {}
+    ends = np.maximum(read * (_tokens_per_word(run) or 1) - 1, 0)  # the position of a word's end
+    for layer, units in run.rows(CONDITIONS, "area", condition=condition).groupby("layer"):
+        curves = run[table][f"{prefix}difference_{layer}"][units["unit"]]
+        mean = (curves / curves[:, x < 0].mean(1, keepdims=True)).mean(0)
+        columns[(units["layer"].iloc[0] + 1) / depth] = np.interp(ends, x, mean)
+    return pd.DataFrame(columns, index=read, dtype=float)
+
+
+def _by_depth(run: Tables, words: int, measure: str, untrained: bool = False) -> pd.Series:
+    return _MEASURES[measure](remaining(run, words, untrained))
+
+
+def _by_distance(run: Tables, words: int, end: int, untrained: bool = False) -> pd.Series:
+    """Of the bottom layer (0) or the top one (-1)."""
+    table = remaining(run, words, untrained)
+    return pd.Series(dtype=float) if table.empty else table.iloc[:, end]
+
+
+def _panel(title: str, label: str, curve: Callable[..., pd.Series], x_label: str) -> Panel:
+    return Panel(title, label, curve, ("untrained", partial(curve, untrained=True)), x_label)
+
+
+def _depth_rows(comparison: Comparison) -> pd.DataFrame | None:
+    pools, words = _architectures(comparison)
+    curve = partial(_by_depth, words=words)
+    panels = [
+        _panel(f"{when} {words} words", f"Mean {m}", partial(curve, measure=m), "Relative depth")
+        for m, when in (("area", "Over"), ("retained", "After"))
+    ]
+    return overlay_rows(pools, panels)
+
+
+@plot(
+    _depth_rows,
+    "Memory against relative depth",
+    "Layer L of n is at depth (L + 1) / n. Area and retained are taken over the same number of "
+    "words for every model, whatever its tokens. Read each line against its own untrained control.",
+)
+def side_by_side_depth(rows: pd.DataFrame, _: Comparison) -> Figure:
+    for ax in (figure := overlaid(rows)).axes:
+        ax.set_xlim(0, 1.04)
+        look.from_zero(ax)
+    return figure
+
+
+def _distance_rows(comparison: Comparison) -> pd.DataFrame | None:
+    pools, words = _architectures(comparison)
+    curve = partial(_by_distance, words=words)
+    panels = [
+        _panel(title, "Share of the difference left", partial(curve, end=end), "Shared words read")
+        for end, title in ((0, "Bottom layer"), (-1, "Top layer"))
+    ]
+    return overlay_rows(pools, panels)
+
+
+@plot(
+    _distance_rows,
+    "Memory against distance",
+    "The share of its difference that a unit has left, on average. Tokens are turned into words "
+    "at each model's mean number of tokens to a word.",
+)
+def side_by_side_distance(rows: pd.DataFrame, _: Comparison) -> Figure:
+    for ax in (figure := overlaid(rows)).axes:
+        ax.locator_params("x", integer=True)
+        look.from_zero(ax)
+    return figure
+
+
+def _top(words: int, measure: str, untrained: bool = False) -> Reading:
+    return lambda run: _by_depth(run, words, measure, untrained).get(1.0)
+
+
+def _top_areas(comparison: Comparison) -> Iterator[Finding]:
+    pools, words = _architectures(comparison)
+    area, untrained = _top(words, "area"), _top(words, "area", untrained=True)
+    for pool in pools:
+        control, against = pool.mean(untrained), pool.spread(untrained, number)
+        sentence = f"For {pool.label}, the top layer's mean area over {words} words is "
+        sentence += pool.spread(area, number)
+        sentence += (
+            f", against {against} untrained."
+            if known(control)
+            else ". It has no untrained control."
+        )
+        yield Finding(sentence, "top_area", pool.mean(area), control=control, sample=len(pool.runs))
+    if len(sets := set(map(_fingerprint, runs_of(pools)))) > 1:
+        sentence = (
+            "The trials or their windows differ. To read the same sentences, give every analysis "
+            "one stimuli.jsonl: analysis.condition=stimuli analysis.stimuli=FILE"
+        )
+        yield Finding(sentence, "sets_of_trials", len(sets))
+
+
+def _top_layers(comparison: Comparison) -> Listing:
+    pools, words = _architectures(comparison)
+    columns: dict[str, tuple[Reading, Callable[[Any], str]]] = {
+        "layers": (lambda run: len(run.about.widths), count),
+        "trials": (lambda run: run.about.trials and run.about.trials.count, count),
+        "tokens to a word": (_tokens_per_word, figures),
+        **{
+            f"{measure}{', untrained' * untrained}": (_top(words, measure, untrained), number)
+            for measure in _MEASURES
+            for untrained in (False, True)
+        },
+    }
+    rows = [[pool.label, *(pool.spread(*each) for each in columns.values())] for pool in pools]
+    return Listing(f"The top layer, over {words} words", pd.DataFrame(rows, columns=["", *columns]))
+
+
+def _share_at_least(run: Tables) -> pd.Series:
+    """The percentage of counted units with at least each timescale; unfitted ones are slowest."""
+    units = studied_units(run, "slow_rank")
+    if units.empty or CURVES not in run:
+        return pd.Series(dtype=float)
+    timescales, bounds = units["timescale"].fillna(np.inf), np.arange(window_of(run)[-1] + 1)
+    return pd.Series([100 * (timescales >= bound).mean() for bound in bounds], bounds)
+
+
+def _layer_curve(run: Tables) -> pd.Series:
+    r = run.array(CURVES, f"correlation_{run.studied_layer}")
+    return pd.Series(dtype=float) if r is None else pd.DataFrame(r, columns=window_of(run)).mean()
+
+
+def _timescale_rows(comparison: Comparison) -> pd.DataFrame | None:
+    pools = comparison.of("analysis")
+    time = " or ".join(sorted({run.token_name for run in runs_of(pools)}))
+    panels = [
+        Panel("", "Units at least this slow (%)", _share_at_least, x_label=f"Timescale ({time})"),
+        Panel("", "Intact against random context (r)", _layer_curve, x_label=f"Position ({time})"),
+    ]
+    return overlay_rows(pools, panels)
+
+
+def _studied(column: str) -> Reading:
+    return lambda run: layer_row(run).get(column)
+
+
+def _long_units(comparison: Comparison) -> Iterator[Finding]:
+    pools, share = comparison.of("analysis"), _studied("share_long")
+    return for_each_pool(pools, "share_long", "the share of long units", share, percent)
+
+
+_TITLE = "Timescales of the studied layer"
+_READING = f"The higher the left curve, the slower the units. {BANDS}"
+SECTIONS = [
+    Compared(
+        "Side by side",
+        [side_by_side_depth, side_by_side_distance],
+        _top_areas,
+        [_top_layers],
+        question="How do the architectures differ in memory?",
+    ),
+    Compared(
+        ANALYSED,
+        [Plot("compared_timescales", _TITLE, _READING, _timescale_rows, overlaid)],
+        _long_units,
+        question="How many of their units are slow?",
+        headlines={
+            "long units": (_studied("share_long"), percent),
+            "short units": (_studied("share_short"), percent),
+            "median half-time": (_studied("median_half_time"), number),
+            "r at the onset": (_studied("onset_r"), number),
+        },
+        must_agree={"were measured on different trials: their timescales": _fingerprint},
+    ),
+]
