@@ -74,13 +74,6 @@ class Tables(Mapping[Any, Any]):
         kept = {t.file: self[t] for t in (SUMMARY, CONFIG) if t in self}
         return Tables(kept | {METRICS.file: metrics[metrics["metric"].isin(MARKS)]})
 
-    def fact(self, *path: str) -> Any:
-        """The entry of summary.json at `path`, or None."""
-        entry = self.get(SUMMARY)
-        for key in path:
-            entry = entry.get(key) if isinstance(entry, dict) else None
-        return entry
-
     def rows(self, table: Table, /, *filled: str, **equal: Any) -> pd.DataFrame:
         """The rows that have a value in each `filled` column, and match `equal`."""
         if table.file not in self._checked:
