@@ -126,7 +126,7 @@ def test_a_comparison_gives_the_answers_as_findings_and_draws_what_they_rest_on(
     assert last.tolist() == pytest.approx([10, 90, 80, 30, 0.3, 50])
     harmful = drawn["compared_dependence"].query("most_harmful")
     assert sorted(harmful["unit"]) == sorted([*SERIES["harmful"]] * 3)
-    assert harmful["percentile"].tolist() == pytest.approx((harmful["unit"] + 0.5).tolist())
+    np.testing.assert_allclose(100 * harmful["percentile"], harmful["unit"] + 0.5)
     assert drawn["claim_verdicts"].set_index("part")["verdict"]["C2a"] == "supported"
 
 

@@ -19,7 +19,7 @@ def _rows(comparison: Comparison) -> pd.DataFrame | None:
         if len(units := unit_dependence(run)) and len(harmful := most_harmful(units))
     ]
     columns = ["model", "folder", "layer", "unit", "percentile", "margin_change", "most_harmful"]
-    return pd.concat(seeds)[columns].eval("percentile = 100 * percentile") if seeds else None
+    return pd.concat(seeds)[columns] if seeds else None
 
 
 @plot(
@@ -35,7 +35,7 @@ def compared_dependence(rows: pd.DataFrame, _: Comparison) -> Figure:
             (units, "all units", look.GREY, 2),
             (units[units["most_harmful"]], "each seed's most harmful to silence", look.RED, 3.2),
         ):
-            x, y = dots["percentile"], dots["margin_change"]
+            x, y = 100 * dots["percentile"], dots["margin_change"]
             ax.plot(x, y, "o", color=shade, ms=size, mew=0, label=name)
         ax.set(
             title=model, xlabel="Percentile of area in its layer", ylabel="Change in margin (nats)"

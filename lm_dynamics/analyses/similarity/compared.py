@@ -2,11 +2,12 @@
 
 import pandas as pd
 
-from lm_dynamics.analyses.similarity.tables import FIXED_RANK
+from lm_dynamics.analyses.readouts.tables import tagger_name
+from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.sections import Plot
 from lm_dynamics.report.overlays import BANDS, overlaid, overlay_rows, top_panel
 from lm_dynamics.report.pools import TRAINING, Compared, Comparison, last_value, runs_of
-from lm_dynamics.report.wording import SIMILARITIES, capitalised, number, tagger_name
+from lm_dynamics.report.wording import capitalised, number
 
 
 def _rows(comparison: Comparison) -> pd.DataFrame | None:
