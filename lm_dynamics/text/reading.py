@@ -23,13 +23,7 @@ from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.formats.files import NotTextError, open_text, warn_of_guesses
 from lm_dynamics.text.formats.mediawiki import prose, wiki_records
-from lm_dynamics.text.formats.records import (
-    RawDocument,
-    json_records,
-    peek,
-    plain_records,
-    read_lines,
-)
+from lm_dynamics.text.formats.records import RawDoc, json_records, peek, plain_records, read_lines
 from lm_dynamics.text.layout import (
     SAMPLE_CHARACTERS,
     TextLayout,
@@ -123,7 +117,7 @@ class Reader:
                         return sample
         return sample
 
-    def _records(self, part: CorpusFile) -> Generator[RawDocument, None, None]:
+    def _records(self, part: CorpusFile) -> Generator[RawDoc, None, None]:
         try:
             encoding = self._settings.encoding or self._detected.get(part)
             with open_text(part.file, encoding) as stream:
@@ -142,9 +136,7 @@ class Reader:
         warn_of_guesses({names[part]: encoding for part, encoding in self._detected.items()})
 
 
-def _record_pieces(
-    record: RawDocument, document: DocumentInfo, layout: TextLayout
-) -> Iterator[Piece]:
+def _record_pieces(record: RawDoc, document: DocumentInfo, layout: TextLayout) -> Iterator[Piece]:
     """One document in pieces."""
     if record.markup:
         yield Piece("".join(record.lines), document, markup=True)
@@ -165,9 +157,7 @@ def no_text(source: Source) -> DataError:
     return DataError(f"{source.path} is empty: it holds no text. Name a file or folder that does.")
 
 
-def _records(
-    lines: Iterator[str], part: CorpusFile, settings: DataSettings
-) -> Iterator[RawDocument]:
+def _records(lines: Iterator[str], part: CorpusFile, settings: DataSettings) -> Iterator[RawDoc]:
     head, lines = peek(lines)
     name, suffix = str(part.file), part.file.suffix
     if head.count("\0") > _STRAY_NULS:
@@ -184,7 +174,7 @@ def _records(
     return plain_records(lines, settings.document_separator)
 
 
-def _name(part: CorpusFile, record: RawDocument, index: int) -> str:
+def _name(part: CorpusFile, record: RawDoc, index: int) -> str:
     if record.title is None and part.split is not None and "/" not in part.name:
         return ONLY_DOCUMENT  # train.txt and valid.txt must not count as two topics
     return record.name(part.name, index)
@@ -262,19 +252,18 @@ def _documents(
         for sentence in segment_pieces([piece], tokenizer.style, layout, lossless).sentences()
         if sentence.words
     )
-    by_document: dict[DocumentInfo, list[Sentence]] = defaultdict(list)
+    by_info: dict[DocumentInfo, list[Sentence]] = defaultdict(list)
     words = 0
     for document, sentence in sentences:
         if words >= max_words:
             logger.info("The text is long: using its first %s words.", f"{words:,}")
             break
         words += len(sentence.words)
-        by_document[document].append(sentence)
+        by_info[document].append(sentence)
     if tokenizer.level == "word":
         warn_if_unspaced(
-            (w for some in by_document.values() for s in some for w in s.words), "The text"
+            (w for some in by_info.values() for s in some for w in s.words), "The text"
         )
     return [
-        Document(tuple(some), document.topic, document.name)
-        for document, some in by_document.items()
+        Document(tuple(some), document.topic, document.name) for document, some in by_info.items()
     ]

@@ -52,17 +52,17 @@ def find_conventions(
         return subword_conventions(source, size, settings)
     matcher = _Matcher(model_name, size, project, settings.vocab_encoding)
     try:
-        token_list = matcher.saved(content, path) if source is None else matcher.given(source)
-        _refuse_subwords(token_list.tokens)
+        listing = matcher.saved(content, path) if source is None else matcher.given(source)
+        _refuse_subwords(listing.tokens)
     except CheckpointError:
         if source is not None or path is None or not is_subword_tokenizer(path.parent):
             raise
         log.info("Using the tokenizer.json beside the checkpoint.")
         return subword_conventions(path.with_name("tokenizer.json"), size, settings)
-    if token_list.assumption:
-        warn(token_list.assumption)
-    vocabulary = _make_vocabulary(token_list, settings)
-    return vocabulary, _infer_tokenizer(vocabulary, token_list, settings)
+    if listing.assumption:
+        warn(listing.assumption)
+    vocabulary = _make_vocabulary(listing, settings)
+    return vocabulary, _infer_tokenizer(vocabulary, listing, settings)
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,13 @@ class _Matcher:
     def given(self, source: VocabularySource) -> TokenList:
         name = str(source) if isinstance(source, str | Path) else "the vocabulary"
         others = []
-        for token_list in self._lists(source):
-            if fitting := self._fitting(token_list):
+        for listing in self._lists(source):
+            if fitting := self._fitting(listing):
                 return fitting
-            others.append(token_list)
-        if resized := [new for token_list in others if (new := token_list.resized(self.size))]:
+            others.append(listing)
+        if resized := [new for listing in others if (new := listing.resized(self.size))]:
             return resized[0]
-        if not (
-            sizes := [len(token_list.tokens) for token_list in others if not token_list.assumption]
-        ):
+        if not (sizes := [len(listing.tokens) for listing in others if not listing.assumption]):
             raise CheckpointError(
                 f"{name} holds no list of tokens, and no map between tokens and consecutive ids "
                 f"(counts do not give the order).\n{_CURE}"
@@ -113,7 +111,7 @@ class _Matcher:
             if beside.is_file():
                 log.info("Using the vocabulary beside the checkpoint: %s", beside)
                 return self.given(beside)
-        if len(resized := _distinct(token_list.resized(self.size) for token_list in lists)) == 1:
+        if len(resized := _distinct(listing.resized(self.size) for listing in lists)) == 1:
             return resized[0]
         raise CheckpointError(
             f"{self.model_name} embeds {self.size:,} tokens, but does not say which.\n{_CURE} "
@@ -127,10 +125,10 @@ class _Matcher:
             return [TokenList(list(source.tokens))]
         return find_stored(source.tolist() if hasattr(source, "tolist") else source)
 
-    def _fitting(self, token_list: TokenList) -> TokenList | None:
-        forms = (token_list.tokens, self.project.by_id(token_list.tokens))
+    def _fitting(self, listing: TokenList) -> TokenList | None:
+        forms = (listing.tokens, self.project.by_id(listing.tokens))
         return next(
-            (replace(token_list, tokens=form) for form in forms if len(form) == self.size), None
+            (replace(listing, tokens=form) for form in forms if len(form) == self.size), None
         )
 
 
@@ -144,14 +142,12 @@ def check_padding(vocabulary: Vocabulary) -> None:
 
 
 def _distinct(lists: Iterable[TokenList | None]) -> list[TokenList]:
-    return list(
-        {tuple(token_list.tokens): token_list for token_list in lists if token_list}.values()
-    )
+    return list({tuple(listing.tokens): listing for listing in lists if listing}.values())
 
 
-def _make_vocabulary(token_list: TokenList, settings: LoadSettings) -> Vocabulary:
+def _make_vocabulary(listing: TokenList, settings: LoadSettings) -> Vocabulary:
     """The vocabulary with its tokens spelled as our text readers spell them."""
-    tokens = token_list.tokens
+    tokens = listing.tokens
     known = set(tokens)
     space = _named(tokens, settings.space_token, SPACE_NAMES, "space_token")
     spelled = []
@@ -159,7 +155,7 @@ def _make_vocabulary(token_list: TokenList, settings: LoadSettings) -> Vocabular
         usual = " " if token == space else unicodedata.normalize("NFC", token)
         spelled.append(token if usual in known else usual)
     unknown = _named(
-        spelled, settings.unknown_token or token_list.unknown, UNKNOWN_NAMES, "unknown_token"
+        spelled, settings.unknown_token or listing.unknown, UNKNOWN_NAMES, "unknown_token"
     )
     # A bare UNK marks unknown words, though "unk" and "Unk" may be words.
     unknown = unknown or ("UNK" if "UNK" in known else None)
@@ -167,7 +163,7 @@ def _make_vocabulary(token_list: TokenList, settings: LoadSettings) -> Vocabular
 
 
 def _infer_tokenizer(
-    vocabulary: Vocabulary, token_list: TokenList, settings: LoadSettings
+    vocabulary: Vocabulary, listing: TokenList, settings: LoadSettings
 ) -> Tokenizer:
     """The settings that are given, and for the rest what the vocabulary suggests."""
     ordinary = [
@@ -195,20 +191,20 @@ def _infer_tokenizer(
         eos=settings.eos or ("none" if eos_token is None else eos),
         eos_token=eos_token or EOS,
         style=style,
-        filters=_filters(vocabulary, ordinary, token_list, settings) if level == "word" else "",
+        filters=_filters(vocabulary, ordinary, listing, settings) if level == "word" else "",
     )
 
 
 def _filters(
-    vocabulary: Vocabulary, words: list[str], token_list: TokenList, settings: LoadSettings
+    vocabulary: Vocabulary, words: list[str], listing: TokenList, settings: LoadSettings
 ) -> str:
     """The characters that were removed from the training text, as Keras's tokenizer does."""
     if settings.punctuation is not None:
-        return "" if settings.punctuation else token_list.filters or KERAS_FILTERS
-    if token_list.filters is not None:
-        return token_list.filters
+        return "" if settings.punctuation else listing.filters or KERAS_FILTERS
+    if listing.filters is not None:
+        return listing.filters
     if (
-        token_list.is_keras
+        listing.is_keras
         and not vocabulary.unknown
         and set(KERAS_FILTERS).isdisjoint("".join(words))
     ):

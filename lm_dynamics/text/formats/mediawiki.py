@@ -13,7 +13,7 @@ from mwparserfromhell.wikicode import Wikicode
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.formats import records
 from lm_dynamics.text.formats.files import NotTextError
-from lm_dynamics.text.formats.records import RawDocument
+from lm_dynamics.text.formats.records import RawDoc
 
 _NOT_PROSE = frozenset(
     {"ref", "references", "table", "gallery", "imagemap", "timeline", "math", "chem", "score"}
@@ -29,7 +29,7 @@ _LEFTOVERS = re.compile(r"'{2,5}|__[A-Z]+__|^[{|!].*$|^[ \t]*[*#:;]+", re.M)
 _EMPTIED = re.compile(r" ?\([ ,;]*\)|(?<=\()[ ,;]+|(?<! ) +(?=[,.;)](?:\s|$))")
 
 
-def wiki_records(lines: Iterator[str], name: str) -> Iterator[RawDocument]:
+def wiki_records(lines: Iterator[str], name: str) -> Iterator[RawDoc]:
     """The articles of a dump, still in markup. Redirects and other namespaces are left out."""
     feed = _Feed(lines, name)
     try:
@@ -40,7 +40,7 @@ def wiki_records(lines: Iterator[str], name: str) -> Iterator[RawDocument]:
         for event, element in events:
             if event == "end" and _tag(element) == "page":
                 if text := _article(element):
-                    yield RawDocument([text], element.findtext("{*}title", ""), markup=True)
+                    yield RawDoc([text], element.findtext("{*}title", ""), markup=True)
                 root.clear()
                 feed.page_characters = 0
     except DefusedXmlException:

@@ -26,7 +26,7 @@ _HEADING_BETWEEN_BLANKS = re.compile(rf"(?:\A|^ *\n){_HEADING.pattern} *\n", re.
 
 
 @dataclass(frozen=True)
-class RawDocument:
+class RawDoc:
     """One document. Its lines must be read before the next record is asked for."""
 
     lines: Iterable[str]
@@ -61,7 +61,7 @@ def peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
     return "".join(head)[:SAMPLE_CHARACTERS], chain(head, lines)
 
 
-def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[RawDocument]:
+def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[RawDoc]:
     """The documents of a text: divided at `separator`, else at WikiText's headings, else whole."""
     head, lines = peek(lines)
     sample, lines = peek(_without_boilerplate(lines, has_header=bool(_START.search(head))))
@@ -70,10 +70,10 @@ def plain_records(lines: Iterator[str], separator: str | None) -> Iterator[RawDo
     elif _HEADING_BETWEEN_BLANKS.search(sample):
         titled = _articles(lines)
     else:
-        yield RawDocument(lines, sample=sample)
+        yield RawDoc(lines, sample=sample)
         return
     for (_, title), group in groupby(titled, itemgetter(0)):
-        yield RawDocument(map(itemgetter(1), group), title, sample=sample)
+        yield RawDoc(map(itemgetter(1), group), title, sample=sample)
 
 
 def _without_boilerplate(lines: Iterator[str], has_header: bool) -> Iterator[str]:
@@ -125,7 +125,7 @@ def _articles(lines: Iterable[str]) -> Iterator[tuple[tuple[int, str], str]]:
         waiting.append(line)
 
 
-def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Iterator[RawDocument]:
+def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Iterator[RawDoc]:
     """A record for each line of the file called `name`."""
     for place, content in json_objects(lines, name):
         if settings.text_field not in content:
@@ -142,7 +142,7 @@ def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Ite
         # Drop lone surrogates, which truncated posts contain and UTF-8 cannot store.
         text = (text or "").encode(errors="ignore").decode()
         stream = io.StringIO(text, newline=None)
-        yield RawDocument(
+        yield RawDoc(
             read_lines(stream),
             title=str(content.get("title") or ""),
             topic=None if topic in (None, "") else str(topic),
