@@ -4,7 +4,6 @@ import pandas as pd
 
 from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS
 from lm_dynamics.core.results import Tables
-from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.text.pairs import NO_CONDITION
 
 
@@ -35,12 +34,6 @@ def against_control(run: Tables, group: str = "all") -> pd.DataFrame:
     clear = (tasks if group == "all" else tasks.filter([group])).any(axis=1)
     leads = rows["accuracy"] > rows["control"]
     return rows.assign(clear=clear.reindex(rows.index, fill_value=False) & leads)
-
-
-def clear_since(run: Tables, group: str = "all") -> int | None:
-    """The step from which the lead stays clear."""
-    rows = against_control(run, group)
-    return holds_since(rows.index, rows["clear"])
 
 
 def pair_groups(rows: pd.DataFrame, column: str = "accuracy") -> dict[str, float]:
