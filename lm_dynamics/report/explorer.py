@@ -53,7 +53,8 @@ def explorer_data(results: Tables, analyses: Sequence[Analysis]) -> dict[str, An
     units = next((rows for view in views if (rows := view.units(results)) is not None), None)
     if units is None or units.empty:
         return None
-    values = {"steps": []} | {k: v for view in views for k, v in view.values(results).items()}
+    values = {name: value for view in views for name, value in view.values(results).items()}
+    steps = values.setdefault("steps", [])
     layers = units["layer"].unique().tolist()
     is_large, few = len(units) > _MOST_DETAILED, list(drawn_layers(results, layers))
     held = few if len(units) > _MOST_UNITS else layers
@@ -61,7 +62,7 @@ def explorer_data(results: Tables, analyses: Sequence[Analysis]) -> dict[str, An
     limits = []
     if held != layers:
         limits.append(f"The model is large, so only layers {listed(held)} are shown.")
-    if values["steps"] and followed != held:
+    if steps and followed != held:
         limits.append(f"Only layers {listed(followed)} are followed over training.")
     ranked = [noun for view in views for table, noun in view.ranked.items() if table in results]
     if is_large and ranked:
@@ -116,7 +117,7 @@ def _as_text(table: Table, rows: pd.DataFrame, room: int) -> pd.DataFrame:
     place = rows.groupby(["layer", "unit"]).cumcount()
     needed = sizes.groupby(place).sum().head(_MOST_ROWS).cumsum()
     rows = rows[place < (needed <= room).sum()].copy()
-    for name in cells:
+    for name in cells.columns:
         form, is_empty = forms.get(name, str), rows[name].isna()
         text = (MISSING if e else form(cell) for cell, e in zip(rows[name], is_empty, strict=True))
         rows[name] = [c if len(c) <= _LONGEST_CELL else c[:_LONGEST_CELL] + "…" for c in text]

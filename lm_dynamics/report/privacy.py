@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pandas as pd
+
 from lm_dynamics.core.outputs import CONFIG, CUSTOM_SECTIONS, FINDINGS, SUMMARY, WORDS
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import Files
@@ -82,7 +84,7 @@ def without_text(tables: Files, built_in: Iterable[Table]) -> Files:
     for table in built_in:
         if (content := tables.get(table.file)) is None or table in (FINDINGS, CUSTOM_SECTIONS):
             continue
-        if "word" in table.names:
+        if isinstance(content, pd.DataFrame) and "word" in content:
             words = content["position"].astype(str) if "position" in content else _NO_WORD
             content = content.assign(word=words)
         if not table.file.endswith(".jsonl") or table == WORDS:
