@@ -8,14 +8,7 @@ import pandas as pd
 
 from lm_dynamics.analyses.concentration.tables import CORRELATION
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import (
-    Above,
-    ClaimPart,
-    Measured,
-    Statistic,
-    Within,
-    less_control,
-)
+from lm_dynamics.pipeline.claims import Above, ClaimPart, Measured, Statistic, Within, less_control
 from lm_dynamics.pipeline.curve_claims import (
     LATE,
     Number,

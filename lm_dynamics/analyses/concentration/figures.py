@@ -7,31 +7,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.concentration.tables import (
-    CLASSES,
-    CORRELATION,
-    SOURCES,
-)
+from lm_dynamics.analyses.concentration.tables import CLASSES, CORRELATION, SOURCES
 from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import plot
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import (
-    control_keys,
-    draw_curves,
-    facets,
-    metric_rows,
-    step_axis,
-)
+from lm_dynamics.report.drawing import control_keys, draw_curves, facets, metric_rows, step_axis
 from lm_dynamics.report.layers import layer_axis, which_layers
 from lm_dynamics.report.probe_curves import by_depth, by_step, curve_rows
-from lm_dynamics.report.wording import (
-    capitalised,
-    count,
-    known,
-    layer_name,
-    signed,
-)
+from lm_dynamics.report.wording import capitalised, count, known, layer_name, signed
 
 _COLOURS = {"all": look.INK, "open": look.BLUE, "closed": look.RED}
 _PARTS = {"char": "characters", "subword": "tokens"}  # a word's value is a mean over these

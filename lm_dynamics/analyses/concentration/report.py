@@ -7,25 +7,13 @@ import pandas as pd
 
 from lm_dynamics.analyses.concentration.claims import correlation_gain, correlation_signs
 from lm_dynamics.analyses.concentration.figures import PLOTS, interval, rho_name
-from lm_dynamics.analyses.concentration.tables import (
-    CORRELATION,
-    ConcentrationSummary,
-)
+from lm_dynamics.analyses.concentration.tables import CORRELATION, ConcentrationSummary
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Section
-from lm_dynamics.report.drawing import (
-    at_step,
-    has_steps,
-)
+from lm_dynamics.report.drawing import at_step, has_steps
 from lm_dynamics.report.gains import last_value, peak_step
-from lm_dynamics.report.wording import (
-    capitalised,
-    count,
-    known,
-    number,
-    signed,
-)
+from lm_dynamics.report.wording import capitalised, count, known, number, signed
 
 
 def findings(results: Tables) -> Iterator[Finding | None]:

@@ -6,11 +6,7 @@ import pandas as pd
 
 from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import (
-    Followed,
-    Gate,
-    Measured,
-)
+from lm_dynamics.pipeline.claims import Followed, Gate, Measured
 from lm_dynamics.report.gains import LEAST_GAIN, Gain, outgrows
 
 

@@ -14,20 +14,11 @@ from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Section, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import (
-    at_step,
-    control_keys,
-    facets,
-)
+from lm_dynamics.report.drawing import at_step, control_keys, facets
 from lm_dynamics.report.gains import last_value
 from lm_dynamics.report.layers import which_layers
 from lm_dynamics.report.probe_curves import by_step, curve_rows, draw_layers
-from lm_dynamics.report.wording import (
-    capitalised,
-    count,
-    listed,
-    percent,
-)
+from lm_dynamics.report.wording import capitalised, count, listed, percent
 
 
 def findings(results: Tables) -> Iterator[Finding]:

@@ -8,13 +8,7 @@ import numpy as np
 from lm_dynamics.analyses.readouts.claims import TOPIC
 from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import (
-    Above,
-    ClaimPart,
-    Followed,
-    Gate,
-    Measured,
-)
+from lm_dynamics.pipeline.claims import Above, ClaimPart, Followed, Gate, Measured
 from lm_dynamics.pipeline.curve_claims import (
     Number,
     at,

@@ -12,18 +12,10 @@ from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Plot, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import (
-    control_keys,
-    draw_curves,
-    facets,
-    step_axis,
-)
+from lm_dynamics.report.drawing import control_keys, draw_curves, facets, step_axis
 from lm_dynamics.report.layers import layer_axis, which_layers
 from lm_dynamics.report.probe_curves import by_depth, by_step, draw_layers
-from lm_dynamics.report.wording import (
-    capitalised,
-    layer_name,
-)
+from lm_dynamics.report.wording import capitalised, layer_name
 
 
 def _with_controls(*metrics: str) -> Callable[[Tables], pd.DataFrame]:

@@ -15,17 +15,9 @@ from lm_dynamics.core.findings import LEARNED_WHEN, Course, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section
 from lm_dynamics.pipeline.probes.summary import ProbeSummary, TaggerScores
-from lm_dynamics.report.drawing import (
-    at_step,
-)
+from lm_dynamics.report.drawing import at_step
 from lm_dynamics.report.gains import LEAST_GAIN, last_value, peak_step
-from lm_dynamics.report.wording import (
-    count,
-    known,
-    listed,
-    number,
-    percent,
-)
+from lm_dynamics.report.wording import count, known, listed, number, percent
 
 
 def _probes(results: Tables) -> ProbeSummary:

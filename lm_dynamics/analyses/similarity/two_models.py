@@ -21,20 +21,11 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import Section, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import (
-    control_keys,
-    facets,
-)
+from lm_dynamics.report.drawing import control_keys, facets
 from lm_dynamics.report.gains import LEAST_GAIN, rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.probe_curves import draw_layers
-from lm_dynamics.report.wording import (
-    capitalised,
-    count,
-    layer_name,
-    listed,
-    number,
-)
+from lm_dynamics.report.wording import capitalised, count, layer_name, listed, number
 
 _MOST_NUMBERED = 8  # rows or columns of a matrix whose cells show their numbers
 

@@ -84,7 +84,10 @@ def likeness(values, chance=0.05):
     ],
 )
 def test_layers_settle_only_if_they_change_and_do_so_before_the_last_step(values, measure, step):
-    tables = {"self_similarity.csv": likeness(values), "summary.json": {"kind": "analysis"}}
+    tables = {
+        "self_similarity.csv": likeness(values),
+        "summary.json": {"kind": "analysis", "widths": [8]},
+    }
     (finding,) = findings(tables, "similarity").values()
     assert (finding.measure, finding.value, finding.step) == (measure, 1, step)
 
