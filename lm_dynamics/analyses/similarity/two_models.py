@@ -128,7 +128,7 @@ def _closest(results: Tables) -> Iterator[Finding]:
     matrix, by_chance = _matrices(rows[rows["metric"] == FIXED_RANK])
     if matrix.empty:
         return
-    closest = int(matrix.iloc[-1].idxmax())
+    closest = int(matrix.columns[int(matrix.iloc[-1].argmax())])
     value, chance = matrix[closest].iloc[-1], by_chance[closest].iloc[-1]
     likeness = (
         "most like" if value - chance > LEAST_GAIN else "not clearly like any layer, not even"
