@@ -53,19 +53,10 @@ class Plot(Generic[Subject]):
 def plot(
     table: Callable[[Subject], pd.DataFrame | None],
     title: str,
-    reading: str = "",
-    *old: Any,
+    reading: str,
     **more: Any,
 ) -> Callable[[Callable[[pd.DataFrame, Subject], "Figure"]], Plot[Subject]]:
     """Make a `Plot` of a drawing function, under that function's name."""
-    if isinstance(table, str):  # UNCONVERTED
-        said = (
-            table,
-            title,
-            None,
-        )
-        rest = {"absent": reading, **dict(zip(["remark"], old, strict=False)), **more}
-        return lambda draw: Plot(draw.__name__, *said, draw, **rest)
     return lambda draw: Plot(draw.__name__, title, reading, table, draw, **more)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.schema import Table
 from lm_dynamics.pipeline.analysis import Analysis, imported, tables_of
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.pipeline.user_code import load_target, users_code
 
 
@@ -54,7 +54,7 @@ def _stages_of(analysis: Analysis, job: Job) -> list[Stage]:
 class _NoStage(Stage):
     """Stands for an analysis that only reports on others' tables."""
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         return {}
 
 
@@ -85,7 +85,7 @@ class _CustomStage(Stage):
         with users_code(f"stage {self.name}", job.model, job.plan.seed) as model:
             self._stage.prepare(replace(job, model=model))
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         with (
             job.plan.watch(self.name),
             users_code(f"stage {self.name}", job.model, job.plan.seed) as model,

@@ -15,7 +15,7 @@ from lm_dynamics.pipeline.material import Training
 from lm_dynamics.pipeline.probes.interface import Probe
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.probes.suite import Measurement, ProbeSuite
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Probes(Stage):
         reused = [step for step in job.steps or [job.step] if step in self._recorded]
         job.summary["probes"] = self._suite.summary | {"recorded_steps": reused}
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         with job.plan.watch("probes"):
             rows, words = self._suite.measure(job.model, self._recorded.get(job.step))
         metrics = rows_table(rows, job.step, job.model.origin.tokens)
@@ -138,7 +138,7 @@ class Marks(Stage):
         marks = rows[rows["metric"].isin(["rate_cut", "phase"])]
         self._left = marks.astype({"tokens": "Int64", "layer": "Int64"})
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         due = self._left["step"] <= job.step
         marks, self._left = self._left[due], self._left[~due]
         return {METRICS: marks} if len(marks) else {}

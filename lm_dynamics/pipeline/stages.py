@@ -28,7 +28,7 @@ from lm_dynamics.text.documents import Document
 log = logging.getLogger(__name__)
 
 StageT = TypeVar("StageT", bound="Stage")
-Given = Mapping[Table, Any]
+StageTables = Mapping[Table, Any]
 
 _ABILITIES: dict[str, tuple[Callable[["Job"], Any], str]] = {
     "readout": (
@@ -157,7 +157,7 @@ class Stage:
     def prepare(self, job: Job) -> None:
         """Called with the last snapshot before any stage runs, so that bad input fails early."""
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         """Some or all of `gives`, each with its content."""
         raise NotImplementedError("a stage needs a method run(self, job)")
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic
+from typing import Generic
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.core.findings import Finding, Lead
+from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.sections import Plot, Section, Subject
 from lm_dynamics.report.look import house_style
 
@@ -26,7 +26,7 @@ class Contents(Generic[Subject]):
         return [
             [
                 replace(finding, analysis=name, question=finding.question or section.question)
-                for finding in _UNCONVERTED(section, self.subject)
+                for finding in section.findings(self.subject)
                 if finding is not None
             ]
             for name, section in self.sections
@@ -43,12 +43,7 @@ class Contents(Generic[Subject]):
     def figures(self) -> Iterator[tuple[Plot[Subject], pd.DataFrame, Figure]]:
         """Those that have something to show, each with the table that it was drawn from."""
         for plot in self.plots:
-            if plot.table is None:  # UNCONVERTED
-                with house_style():
-                    figure = plot.draw(self.subject)
-                if figure is not None:
-                    yield plot, pd.DataFrame({"unconverted": [1]}), figure
-            elif (rows := plot.table(self.subject)) is not None and len(rows):
+            if (rows := plot.table(self.subject)) is not None and len(rows):
                 rows = rows.reset_index(drop=True)
                 with house_style():
                     figure = plot.draw(rows, self.labels)
@@ -62,9 +57,3 @@ class Contents(Generic[Subject]):
                 sentences += described
                 references.update(section.references)
         return " ".join(sentences), sorted(references)
-
-
-def _UNCONVERTED(section: Any, subject: Any) -> Any:
-    for n, each in enumerate(section.findings(subject)):
-        old = Finding(each, question=section.title, lead=None if n else Lead.SPARE)
-        yield old if isinstance(each, str) else each

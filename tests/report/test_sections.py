@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from lm_dynamics import Column, Results, Stage, Table, analyze
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Frame, render_page
-from lm_dynamics.report.writing import draw_figures, sections_of
+from tests.conftest import contents
 
 WIDTHS = Table(
     "widths.csv",
@@ -34,13 +35,13 @@ class Unserved(Stage):
 
 
 def test_a_users_tables_reach_results_and_the_report(make_model, toy_text, tmp_path, prose):
-    given = make_model(widths=(8, 5)), toy_text / "story-00.txt", tmp_path
-    returned = analyze(*given, preset="none", custom_stages=[Widths(), Unserved()])
+    arguments = make_model(widths=(8, 5)), toy_text / "story-00.txt", tmp_path
+    returned = analyze(*arguments, preset="none", custom_stages=[Widths(), Unserved()])
     for results in (returned, Results.read(tmp_path)):
         assert results.widths.iloc[0].tolist() == ["007", 13]
     text = prose(tmp_path / "report.html")
     for phrase in (
-        "Your tables 5 findings, 5 tables widths.csv: How &lt;b&gt;wide&lt;/b&gt; it is.",
+        "Your tables 5 tables widths.csv How &lt;b&gt;wide&lt;/b&gt; it is.",
         "It has 60 rows, and the first 50 are shown.",
         "units: how many name units 007 13 &lt;script&gt; – ",
         "x an array of shape (2, 3)",
@@ -74,19 +75,9 @@ def deep(analysed_files, make_model):
 
 def test_a_stage_that_the_model_cannot_serve_gives_its_reason_in_its_section(deep):
     results = Results(deep)
-    frame = Frame("", "", [], [], explorer=explorer_data(results))
-    page = render_page(frame, sections_of(results), results, {})
+    frame = Frame("", "", [], [], explorer=explorer_data(results, ANALYSES))
+    page = render_page(frame, contents(deep), {})
     section = page.split('<section id="connectivity">')[1].split("</section>")[0]
     assert "stage was left out: the model has no hidden-to-gate weights." in section
     assert '<option value="controller">' not in page
     assert not re.search("controller|gate|projection", " ".join(results.findings()))
-
-
-def test_a_deep_recurrent_model_is_also_summed_up_by_depth(deep):
-    figures = draw_figures(deep)
-    assert set(figures) == {
-        *("memory_by_depth", "timescale_distribution", "layer_correlation", "example_units"),
-        *("fitted_curves", "sorted_curves", "second_opinions", "slowest_units", "ablation"),
-        "context_use",
-    }
-    assert len(figures["sorted_curves"].axes) == 4

@@ -7,29 +7,29 @@ import pytest
 from fontTools.ttLib import TTFont
 from joblib.externals import loky
 
-from lm_dynamics.analyses.connectivity import report as connectivity
-from lm_dynamics.analyses.timescales import slow_units
+from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.reports import write_report
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.sections import Section
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.report import saving
+from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, each_figure, render_page
-from lm_dynamics.report.writing import findings, sections_of
+from lm_dynamics.report.page import Frame, render_page
+from tests.conftest import contents
 from tests.report.invented import invented
 
 LOSS = {("train_loss",): {10: 5.0, 20: 4.0}}
 
 
-def test_every_figure_is_on_the_page_and_saved_as_png_and_vector_pdf(mapped_folder):
+def test_every_figure_is_on_the_page_and_saved_as_png_vector_pdf_and_csv(mapped_folder):
     shown = set(
         re.findall(r'<figure id="figure-(\w+)"', (mapped_folder / "report.html").read_text())
     )
     assert {"timescale_distribution", "core_graph", "mds_map", "ablation"} <= shown
     assert {path.name for path in (mapped_folder / "figures").iterdir()} == {
-        f"{name}.{suffix}" for name in shown for suffix in ("png", "pdf")
+        f"{name}.{suffix}" for name in shown for suffix in ("png", "pdf", "csv")
     }
     pdf = (mapped_folder / "figures" / "mds_map.pdf").read_bytes()
     assert b"/FontFile2" in pdf
@@ -38,7 +38,7 @@ def test_every_figure_is_on_the_page_and_saved_as_png_and_vector_pdf(mapped_fold
 
 def test_saved_tables_give_the_findings_of_those_in_memory(mapped, mapped_folder, prose):
     text = prose(mapped_folder / "report.html").replace("&#39;", "'").replace("&lt;", "<")
-    sentences = findings(mapped)
+    sentences = Results(mapped).findings()
     assert len(sentences) > 10 and all(sentence in text for sentence in sentences)
     assert not re.search(r"\b(nan|None|inf)\b", text)
 
@@ -55,8 +55,8 @@ def test_an_analysis_of_curves_alone_says_what_is_missing(analysed_files, make_m
     results = Results(
         analysed_files(make_model("gru", level="char"), preset="timescales", passages=0)
     )
-    frame = Frame("", "", [], [], explorer=explorer_data(results))
-    page = render_page(frame, sections_of(results), results, {})
+    frame = Frame("", "", [], [], explorer=explorer_data(results, ANALYSES))
+    page = render_page(frame, contents(results.tables), {})
     assert "Connectivity was not measured." in page
     assert "No units were ablated." in page
     assert "timescale under 3 characters" in page
@@ -81,7 +81,7 @@ def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(mad
     (tmp_path / "figures" / "mine.png").touch()
     write_tables(tmp_path, made_up({}))
     tables = {"metrics.csv", "summary.json", "claims.csv", "checks.csv"}
-    tables |= {"gates.csv", "questions.csv"}
+    tables |= {"gates.csv", "questions.csv", "findings.csv"}
     assert set(files()) == {*tables, "report.html", "mine.png"}
 
 
@@ -98,8 +98,9 @@ def test_a_second_process_saves_the_same_bytes(mapped_folder, tmp_path, monkeypa
     monkeypatch.setattr(saving, "_second_process", started)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr(saving, "_drawn", None)  # so that this process cannot have drawn them
-    two = Section("", [connectivity.mds_map, slow_units.slowest_units])
-    saving.save_figures(each_figure([two], results), tmp_path)
+    two = [p for p in contents(results.tables).plots if p.name in ("mds_map", "slowest_units")]
+    figures = Contents([("", Section("", two))], results, results.labels()).figures()
+    saving.save_figures(((plot.name, figure) for plot, _, figure in figures), tmp_path)
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert len(files) == 4
     assert files == {name: (mapped_folder / "figures" / name).read_bytes() for name in files}
@@ -112,8 +113,8 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
 
 def test_the_page_of_a_2_x_650_model_is_under_ten_megabytes(mapped, mapped_folder):
     def size(tables):
-        frame = Frame("", "", [], [], explorer=explorer_data(Results(tables)))
-        return len(render_page(frame, [], None, {}).encode())
+        frame = Frame("", "", [], [], explorer=explorer_data(Results(tables), ANALYSES))
+        return len(render_page(frame, Contents([], None, None), {}).encode())
 
     pictures = (mapped_folder / "report.html").stat().st_size - size(mapped)
     wide = invented(width=650, features=[f"feature {n}" for n in range(22)])

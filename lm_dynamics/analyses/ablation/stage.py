@@ -38,7 +38,7 @@ from lm_dynamics.measures.statistics import contrast, estimate
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.passages import Passages
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Ablation(Stage):
         text = material.text if source is None else material.read(source)
         self._passages = text.passages(settings.passages, settings.passage_tokens, "passages")
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         settings = job.plan.settings_of(AblationSettings)
         groups, passages = _groups(job), self._passages
         count, length = passages.shape
@@ -105,7 +105,7 @@ def _groups(job: Job) -> dict[str, list[int]]:
     return {name: units for name, units in groups.items() if units}
 
 
-def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Given:
+def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> StageTables:
     model, plan, settings = job.model, job.plan, job.plan.settings_of(AblationSettings)
     space, tenth = _space(job), passages[: ceil(len(passages) / 10)]
     dead = job.material.text.activity(model.network, [space])[space].dead

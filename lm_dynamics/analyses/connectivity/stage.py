@@ -32,7 +32,7 @@ from lm_dynamics.measures.connectivity import Mask, mds
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.pipeline.plan import Plan
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 _SHUFFLES = 99
 _PERMUTATIONS = 9999
@@ -57,7 +57,7 @@ class Connectivity(Stage):
     def prepare(self, job: Job) -> None:
         self._z = choose_z(job.model.network, job.plan, _dead(job, job.plan.layer))
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         plan, network, units = job.plan, job.model.network, job.tables[UNITS.file]
         studied, layers = units["layer"] == plan.layer, range(len(network.widths))
         join_gates = plan.settings_of(ConnectivitySettings).join_gates

@@ -13,7 +13,7 @@ from lm_dynamics.analyses.context.settings import ContextSettings
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
 from lm_dynamics.measures.passages import passage_estimate
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.english import WORD_CLASSES
 from lm_dynamics.text.running import Indices, RunningText
 
@@ -100,7 +100,7 @@ class Context(Stage):
             )
         self._sample = ContextSummary(passages=count, targets=count * size, tokens=history)
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         if not self.disturbances:
             return {}
         settings = job.plan.settings_of(ContextSettings)

@@ -25,7 +25,7 @@ from lm_dynamics.models.pairs import ReadPair
 from lm_dynamics.models.patching import FURTHEST, find_donors, patched
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.models.units import UnitSpace
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 _MOST_FOLLOWED = 12  # confirmed units, the most harmful first
 _MOST_PATCHED = 100  # pairs of a condition
@@ -55,7 +55,7 @@ class Effects(Stage):
         if self._whole.cells and not self._live:
             job.note("No unit was silenced, as all are dead.")
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         if not self._live:
             return {}
         if self._table is None:

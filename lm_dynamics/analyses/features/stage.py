@@ -28,7 +28,7 @@ from lm_dynamics.measures.selectivity import joint_control, untrained_control
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Site
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.formats.labelled import Annotated, read_labelled, read_treebank
@@ -142,7 +142,7 @@ class Features(Stage):
                 f"These features hardly vary in {source}, and are left out: {', '.join(rare)}."
             )
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         if not self._samples:
             return {}
         with job.timed("features"):

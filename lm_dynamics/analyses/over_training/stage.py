@@ -20,7 +20,7 @@ from lm_dynamics.analyses.timescales.tables import (
     UNITS,
 )
 from lm_dynamics.measures.statistics import holds_since
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 _SETTLED = 0.9  # r with the final map
 
@@ -34,7 +34,7 @@ class OverTraining(Stage):
         self._maps: list[tuple[pd.DataFrame, pd.DataFrame]] = []  # units and layers, by snapshot
         self._curves: list[dict[str, Any]] = []
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         tokens = job.model.origin.tokens
         when = {"step": job.step, "tokens": np.nan if tokens is None else tokens}
         units, layers = (job.tables[table.file].assign(**when) for table in self.needs)

@@ -7,7 +7,7 @@ from lm_dynamics.analyses.pairs.settings import PairSettings
 from lm_dynamics.analyses.pairs.tables import PAIRS, PairSummary
 from lm_dynamics.core.errors import warn
 from lm_dynamics.models.pairs import PairSet, TooFewWordsError
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 
 class Pairs(Stage):
@@ -41,7 +41,7 @@ class Pairs(Stage):
         if unknown := about.with_unknown_words:
             job.note(f"{unknown:,} of the scored pairs have an unknown word in both sentences.")
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         if self.scorer is None:
             return {}
         with job.timed("pairs"):

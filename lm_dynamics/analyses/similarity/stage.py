@@ -8,7 +8,7 @@ from lm_dynamics.analyses.similarity.tables import SELF_SIMILARITY, SIMILARITY
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 
 class SecondModel(Stage):
@@ -33,7 +33,7 @@ class SecondModel(Stage):
                 self._other, job.model, documents, job.plan.seed, *settings
             )
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         with job.plan.watch("similarity"):
             return {self.gives[0]: self._compare(job.model)}
 
@@ -51,7 +51,7 @@ class SelfSimilarity(SecondModel):
             self._is_possible = False
             warn(f"The snapshots were not compared with the last: {error}")
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         return super().run(job) if self._is_possible else {}
 
 

@@ -18,7 +18,7 @@ from lm_dynamics.measures.logistic import layer_means_by_trial
 from lm_dynamics.models.protocol import checksum_of_weights, gathered
 from lm_dynamics.pipeline.conditions import SECOND_TEXT
 from lm_dynamics.pipeline.plan import Plan
-from lm_dynamics.pipeline.stages import Given, Job, Stage
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.pipeline.trials import Trial
 from lm_dynamics.text.subwords import SubwordTokenizer
 
@@ -35,7 +35,7 @@ class Timescales(Stage):
     gives = tables.TABLES
     every_snapshot, remembers = True, False
 
-    def run(self, job: Job) -> Given:
+    def run(self, job: Job) -> StageTables:
         plan, text, conditions = job.plan, job.material.text, job.material.conditions
         name, trials = conditions.name, conditions.main.trials
         if job.is_last:
