@@ -15,7 +15,7 @@ from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.cli.process import speed_up_process
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.pipeline.probes.suite import ProbeSuite
+from lm_dynamics.pipeline.suite import ProbeSuite
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 

@@ -6,7 +6,8 @@ from lm_dynamics import Results, analyze
 from lm_dynamics.analyses.concentration.probe import WordSampler
 from lm_dynamics.analyses.timescales import stage
 from lm_dynamics.core import summary as store_summary
-from lm_dynamics.pipeline.probes import shared, suite
+from lm_dynamics.pipeline import suite
+from lm_dynamics.pipeline.probes import shared
 from lm_dynamics.training import batches, callbacks, module, record
 from tests.conftest import LITTLE_FUNCTION
 

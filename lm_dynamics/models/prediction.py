@@ -17,7 +17,7 @@ from lm_dynamics.models.protocol import Ids, Network, readout_of
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.documents import Sentence
-from lm_dynamics.text.formats.files import read_decoded
+from lm_dynamics.text.files import read_decoded
 from lm_dynamics.text.reading import MAX_WORDS, parse_text, read_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.subwords import SubwordTokenizer

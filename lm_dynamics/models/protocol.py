@@ -19,18 +19,11 @@ from torch import Tensor, nn
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.trees import Tree
-from lm_dynamics.models.units import Interventions, Units, UnitSpace
+from lm_dynamics.models.units import Interventions, Site, Units, UnitSpace
 
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
 Positions = Rows | None  # of each row
-
-
-class Site(NamedTuple):
-    """A place that holds units, such as (1, "cell") or (0, "forget"). The embedding is layer -1."""
-
-    layer: int
-    name: str
 
 
 EMBEDDING = Site(-1, "embedding")

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from lm_dynamics.models.protocol import Site
+
+class Site(NamedTuple):
+    """A place that holds units, such as (1, "cell") or (0, "forget"). The embedding is layer -1."""
+
+    layer: int
+    name: str
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class UnitSpace:
     A unit has `size` coordinates. Those of all units lie side by side on one axis.
     """
 
-    site: "Site"
+    site: Site
     count: int
     size: int = 1
 
@@ -50,7 +54,7 @@ class Directions(UnitSpace):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, site: "Site", vectors: Tensor) -> None:
+    def __init__(self, site: Site, vectors: Tensor) -> None:
         super().__init__(site, len(vectors))
         exact = vectors.cpu().double()
         if torch.linalg.matrix_rank(torch.nn.functional.normalize(exact), rtol=1e-6) < len(exact):

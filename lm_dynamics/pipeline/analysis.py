@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lm_dynamics.core.outputs import COMMON_TABLES, TRAINING_FAMILIES
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.settings import Settings
+from lm_dynamics.core.settings import Group, Settings
 from lm_dynamics.core.summary import Record
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from lm_dynamics.pipeline.stages import Job, Stage
 
 Part = TypeVar("Part")
-Group = TypeVar("Group", bound=Settings)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.models.protocol import Network, Site
-from lm_dynamics.models.units import UnitSpace
+from lm_dynamics.models.protocol import Network
+from lm_dynamics.models.units import Site, UnitSpace
 from lm_dynamics.pipeline.activity import Activity, measure_activity
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.text.codec import Codec, EncodedText

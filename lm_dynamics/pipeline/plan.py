@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 from zlib import crc32
 
 import numpy as np
 
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.core.settings import Settings
+from lm_dynamics.core.settings import Group, Settings
 from lm_dynamics.core.summary import Stopwatch
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.settings import PipelineSettings
-
-Group = TypeVar("Group", bound=Settings)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from lm_dynamics.pipeline.analysis import Analysis
 from lm_dynamics.pipeline.material import Training
 from lm_dynamics.pipeline.probes.interface import Probe
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
-from lm_dynamics.pipeline.probes.suite import Measurement, ProbeSuite
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
+from lm_dynamics.pipeline.suite import Measurement, ProbeSuite
 
 log = logging.getLogger(__name__)
 

@@ -8,20 +8,6 @@ import pandas as pd
 from lm_dynamics.core.metrics import EMBEDDING
 
 MISSING = "–"
-SIMILARITIES = {
-    "fixed_rank_cca": "fixed-rank CCA",
-    "svcca": "SVCCA",
-    "pwcca": "PWCCA",
-    "cka": "CKA",
-}
-_TAGGERS = {"pos": "POS", "next_pos": "next POS"}
-_GROUPS = {
-    "controller": "controllers",
-    "integrator": "integrators",
-    "slowest": "slowest units",
-    "named": "named units",
-}
-SCORED = {"all": "all tokens", "final": "sentence-final tokens"}
 
 
 def known(*values: Any) -> bool:
@@ -71,22 +57,6 @@ def layer_name(layer: int) -> str:
     return "embedding" if layer == EMBEDDING else f"layer {int(layer)}"
 
 
-def tagger_name(group: str) -> str:
-    return _TAGGERS.get(group, group)
-
-
-def ablated_name(group: str) -> str:
-    return _GROUPS.get(group, group)
-
-
 def condition_name(condition: str) -> str:
     base = condition.removeprefix("second_text_")
     return base.replace("_", " ") + " (second text)" * (base != condition)
-
-
-def correlation(row: dict[str, Any]) -> str:
-    """A row of correlations.csv or condition_comparison.csv."""
-    parts = [f"r = {signed(row['r'])}"]
-    if known(row.get("ci_low"), row.get("ci_high")):
-        parts.append(f"95% interval {signed(row['ci_low'])} to {signed(row['ci_high'])}")
-    return ", ".join([*parts, counted(int(row["n"]), "unit")])

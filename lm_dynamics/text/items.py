@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.errors import DataError, warn
-from lm_dynamics.text.formats.files import File, listed, read_decoded
+from lm_dynamics.text.files import File, listed, read_decoded
 from lm_dynamics.text.sheets import Sheet, is_json, is_number, is_word, json_rows, plain_name
 
 _SENTENCES, _WORDS = ("sentence", "text"), ("word", "words", "token")

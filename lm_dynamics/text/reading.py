@@ -21,7 +21,7 @@ import regex
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.documents import Document, Sentence
-from lm_dynamics.text.formats.files import NotTextError, open_text, warn_of_guesses
+from lm_dynamics.text.files import NotTextError, open_text, warn_of_guesses
 from lm_dynamics.text.formats.mediawiki import prose, wiki_records
 from lm_dynamics.text.formats.records import RawDoc, json_records, peek, plain_records, read_lines
 from lm_dynamics.text.layout import (

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import regex
 
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.text.formats.files import SMALL_FILE_BYTES, File
+from lm_dynamics.text.files import SMALL_FILE_BYTES, File
 
 _DELIMITERS = "\t;,|"
 _FIRST_LINES, _LONGEST_LINE = 100, 2000  # where headings are looked for

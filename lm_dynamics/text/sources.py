@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from lm_dynamics.core.cache import cached_folder, fingerprint
 from lm_dynamics.core.downloads import Kind, resolve
 from lm_dynamics.core.errors import DataError, warn
-from lm_dynamics.text.formats.files import File, listed, open_bytes
+from lm_dynamics.text.files import File, listed, open_bytes
 
 TRAIN, VALID, TEST = range(3)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.text.formats.files import read_decoded
+from lm_dynamics.text.files import read_decoded
 from lm_dynamics.text.sheets import Sheet, is_json, json_rows, plain_name, spaced
 
 _FEWEST_WORDS = 3

@@ -21,7 +21,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.pipeline.probes.suite import ProbeSuite
+from lm_dynamics.pipeline.suite import ProbeSuite
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
 

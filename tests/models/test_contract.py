@@ -14,8 +14,8 @@ from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import PairSet, holding_at_means
 from lm_dynamics.models.patching import find_donors, patched
-from lm_dynamics.models.protocol import Network, Site, checked_units, gathered
-from lm_dynamics.models.units import Directions, Intervention, UnitSpace, holding
+from lm_dynamics.models.protocol import Network, checked_units, gathered
+from lm_dynamics.models.units import Directions, Intervention, Site, UnitSpace, holding
 from lm_dynamics.pipeline.activity import measure_activity
 from lm_dynamics.pipeline.trials import Trial
 from tests.conftest import LITTLE_FUNCTION

@@ -12,8 +12,8 @@ import lm_dynamics
 from lm_dynamics.core.errors import LMDynamicsError, collected_warnings
 from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import PairSet
-from lm_dynamics.models.protocol import Site, log_softmax_at
-from lm_dynamics.models.units import holding
+from lm_dynamics.models.protocol import log_softmax_at
+from lm_dynamics.models.units import Site, holding
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 

@@ -7,7 +7,7 @@ import pytest
 import lm_dynamics
 from lm_dynamics import Column, Stage, Table
 from lm_dynamics.api import analysis
-from lm_dynamics.pipeline.probes.suite import ProbeSuite
+from lm_dynamics.pipeline.suite import ProbeSuite
 from tests.conftest import LITTLE_FUNCTION
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_stage.py"

@@ -16,6 +16,7 @@ from lm_dynamics.analyses.timescales.tables import (
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.study.verdicts import PARTS, judge, run_statistics
+from tests.report.conftest import legible, prose  # noqa: F401
 
 STEPS = np.array([0, 10, 30, 60, 100, 200, 300, 400, 500, 600, 700, 800, 900, 1000])
 RHO = "gradient_frequency_correlation"

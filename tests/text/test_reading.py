@@ -11,9 +11,9 @@ import zipfile
 import pytest
 
 from lm_dynamics.core.errors import DataError, collected_warnings
-from lm_dynamics.text import reading, sentences
-from lm_dynamics.text.formats import files, records
-from lm_dynamics.text.formats.files import read_decoded
+from lm_dynamics.text import files, reading, sentences
+from lm_dynamics.text.files import read_decoded
+from lm_dynamics.text.formats import records
 from lm_dynamics.text.formats.mediawiki import prose
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.tokenizer import Tokenizer

@@ -35,8 +35,7 @@ from lm_dynamics.measures.control_groups import (
     verdict,
 )
 from lm_dynamics.measures.statistics import contrast, estimate
-from lm_dynamics.models.protocol import Site
-from lm_dynamics.models.units import UnitSpace
+from lm_dynamics.models.units import Site, UnitSpace
 from lm_dynamics.pipeline.passages import Passages
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 

@@ -30,7 +30,7 @@ from lm_dynamics.analyses.timescales.fits import correlations
 from lm_dynamics.analyses.timescales.tables import CORRELATIONS, UNITS
 from lm_dynamics.measures.connectivity import Mask, mds
 from lm_dynamics.measures.statistics import ALPHA, correlate, rank_p
-from lm_dynamics.models.protocol import Site
+from lm_dynamics.models.units import Site
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 

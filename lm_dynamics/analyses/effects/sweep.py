@@ -20,9 +20,9 @@ from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.contrasts import PairTree, Rows, batches, margins
 from lm_dynamics.models.pairs import ReadPair, holding_at_means
-from lm_dynamics.models.protocol import Network, Site, readout_of
+from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.models.trees import Index
-from lm_dynamics.models.units import Holding, UnitSpace, holding
+from lm_dynamics.models.units import Holding, Site, UnitSpace, holding
 from lm_dynamics.pipeline.stages import Job
 
 log = logging.getLogger(__name__)

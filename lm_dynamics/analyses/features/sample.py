@@ -11,7 +11,7 @@ import torch
 from lm_dynamics.analyses.features.labels import Values
 from lm_dynamics.measures.selectivity import Labels
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import Site
+from lm_dynamics.models.units import Site
 from lm_dynamics.text.codec import EncodedText
 from lm_dynamics.text.running import Indices, RunningText
 

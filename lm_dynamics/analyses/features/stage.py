@@ -26,7 +26,7 @@ from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.measures.selectivity import joint_control, untrained_control
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import Site
+from lm_dynamics.models.units import Site
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.codec import MOST_UNKNOWN

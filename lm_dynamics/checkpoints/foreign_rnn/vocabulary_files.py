@@ -17,7 +17,7 @@ from lm_dynamics.checkpoints.files import read_file, refuse_placeholder
 from lm_dynamics.checkpoints.foreign_rnn.inventory import fields_of
 from lm_dynamics.checkpoints.pickles import Inert
 from lm_dynamics.core.errors import CheckpointError, DataError
-from lm_dynamics.text.formats.files import File, open_text, read_decoded
+from lm_dynamics.text.files import File, open_text, read_decoded
 from lm_dynamics.text.vocabulary import EOS
 
 USUAL_NAMES = ("vocab.txt", "vocab.json", "vocab.pkl", "vocab.pt", "itos.pkl")

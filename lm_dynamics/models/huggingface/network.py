@@ -33,12 +33,11 @@ from lm_dynamics.models.protocol import (
     Positions,
     Readout,
     Rows,
-    Site,
     chosen_positions,
     readout_of,
 )
 from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.models.units import Interventions
+from lm_dynamics.models.units import Interventions, Site
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536

@@ -21,7 +21,6 @@ from lm_dynamics.models.protocol import (
     Positions,
     Readout,
     Rows,
-    Site,
     chosen_positions,
     readout_of,
 )
@@ -31,7 +30,7 @@ from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
 from lm_dynamics.models.settings import GateActivation, ModelSettings
 from lm_dynamics.models.trainable import Config, Trainable
 from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.models.units import Intervention, Interventions
+from lm_dynamics.models.units import Intervention, Interventions, Site
 
 PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from lm_dynamics.core.errors import warn
+from lm_dynamics.core.settings import Group
 from lm_dynamics.measures.covariance import RunningCovariance
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.pipeline.analysis import Group
 from lm_dynamics.pipeline.probes import tagger_tasks as tasks
 from lm_dynamics.pipeline.probes.probe_set import (
     Passage,

@@ -15,7 +15,7 @@ from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import normalise
 from lm_dynamics.text.documents import Sentence
-from lm_dynamics.text.formats.files import read_decoded
+from lm_dynamics.text.files import read_decoded
 from lm_dynamics.text.sheets import delimiter_of
 
 Labelled = tuple[Sentence, tuple[str, ...]]

@@ -11,8 +11,8 @@ from mwparserfromhell import nodes
 from mwparserfromhell.wikicode import Wikicode
 
 from lm_dynamics.core.errors import DataError
+from lm_dynamics.text.files import NotTextError
 from lm_dynamics.text.formats import records
-from lm_dynamics.text.formats.files import NotTextError
 from lm_dynamics.text.formats.records import RawDoc
 
 _NOT_PROSE = frozenset(

@@ -15,9 +15,8 @@ from lm_dynamics.api.results import Results
 from lm_dynamics.core.findings import WHAT_UNITS_DO, answers
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.pairs import PairSet, holding_at_means
-from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
-from lm_dynamics.models.units import UnitSpace, holding
+from lm_dynamics.models.units import Site, UnitSpace, holding
 from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary

@@ -19,8 +19,8 @@ from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.models.language_model import LanguageModel, Origin
-from lm_dynamics.models.protocol import Site
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.models.units import Site
 from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.text.formats.labelled import read_treebank
 from lm_dynamics.text.reading import parse_text

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from lm_dynamics.analyses import ANALYSES, ProbeSettings
-from lm_dynamics.pipeline.probes.suite import ProbeSuite
+from lm_dynamics.pipeline.suite import ProbeSuite
 from lm_dynamics.text.corpus import HeldOut
 
 CLOSED = {"the": "DET", "a": "DET", "and": "CCONJ", ",": "PUNCT", ".": "PUNCT"}
