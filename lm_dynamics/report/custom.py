@@ -72,8 +72,8 @@ def _draw(rows: pd.DataFrame, labels: Tables) -> Figure:
 def _findings(built_in: Container[str], results: Tables) -> Iterator[Finding]:
     for number, (metric, keys) in enumerate(own_curves(results, built_in).items()):
         step = max(results.metric_curves[key].index[-1] for key in keys)
-        last = {curve_name(key): results.metric_curves[key].get(step) for key in keys}
-        last = {name: value for name, value in last.items() if value is not None}
+        curves = {curve_name(key): results.metric_curves[key] for key in keys}
+        last = {name: curve[step] for name, curve in curves.items() if step in curve}
         values = [figures(value) + f" ({name})" * bool(name) for name, value in last.items()]
         more = f" and {len(values) - _MOST_QUOTED} more" if len(values) > _MOST_QUOTED else ""
         when, quoted = capitalised(at_step(results, step)), ", ".join(values[:_MOST_QUOTED])

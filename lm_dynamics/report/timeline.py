@@ -98,7 +98,7 @@ def _draw(rows: pd.DataFrame, _: Tables) -> Figure:
     width = max(3.3, 0.057 * measures["label"].str.len().max() - 0.45)  # 3.3 fits a phone
     figure, (ax,) = look.panels(size=(width, heights.sum()))
     figure.subplots_adjust(left=0.05, top=1 - 0.05 / figure.get_figheight())
-    for name, top in (heights - heights.cumsum()).items():
+    for name, top in zip(measures.index, heights - heights.cumsum(), strict=True):
         label, step = measures["label"][name], measures["gained_by"][name]
         shade, place = look.INK if known(step) else "#666666", ax.get_yaxis_transform()
         ax.text(0.01, top - 0.1, label, color=shade, size=7.5, va="center", transform=place)

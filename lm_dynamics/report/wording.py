@@ -60,3 +60,11 @@ def layer_name(layer: int) -> str:
 def condition_name(condition: str) -> str:
     base = condition.removeprefix("second_text_")
     return base.replace("_", " ") + " (second text)" * (base != condition)
+
+
+def correlation(row: dict[str, Any]) -> str:
+    """A row of correlations.csv or condition_comparison.csv."""
+    parts = [f"r = {signed(row['r'])}"]
+    if known(row.get("ci_low"), row.get("ci_high")):
+        parts.append(f"95% interval {signed(row['ci_low'])} to {signed(row['ci_high'])}")
+    return ", ".join([*parts, counted(int(row["n"]), "unit")])
