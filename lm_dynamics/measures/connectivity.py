@@ -1,10 +1,10 @@
 """Strong projections, the graph of the largest weights with its core, and the MDS map of units.
 
-`weights` is always one layer's hidden-to-gate matrices: (gates, target, source). `among` marks
-the (target, source) places that a shuffle may fill; by default all.
+`weights` is always one layer's hidden-to-gate matrices: (gates, target, source).
 """
 
 import warnings
+from collections.abc import Sequence
 
 import networkx as nx
 import numpy as np
@@ -58,34 +58,28 @@ def core_numbers(edges: Integers, units: int) -> Integers:
 
 
 def shuffled_cores(
-    weights: Weights, count: int, shuffles: int, rng: np.random.Generator, among: Mask | bool = True
-) -> list[int]:
-    """The main core's k after each of `shuffles` permutations of the weights."""
-    # All that a permutation does to the graph is to put the largest weights in random places.
-    free = np.flatnonzero(np.broadcast_to(among, weights.shape))
-    places = (rng.choice(free, count, replace=False) for _ in range(shuffles))
-    return [int(core_numbers(_edges(p, weights.shape), weights.shape[2]).max()) for p in places]
-
-
-def shuffled_product_cores(
-    first: Weights,
-    second: Weights,
+    weights: Weights,
     count: int,
     shuffles: int,
     rng: np.random.Generator,
     among: Mask | bool = True,
+    factors: Sequence[Weights] = (),
 ) -> list[int]:
-    """The same for weights that are `first @ second`, with each factor permuted.
+    """The main core's k after each permutation of the weights at the (target, source) `among`.
 
-    Even a product of random matrices has large rows and columns, which make a denser core.
+    If the weights are a product of two `factors`, each of those is permuted instead. Even a product
+    of random matrices has large rows and columns, which make a denser core.
     """
-    shape = (*first.shape[:2], second.shape[1])
-    mask, cores = np.broadcast_to(among, shape), []
-    free, factors = np.flatnonzero(mask), (first[:, mask[0].any(1)], second[:, mask[0].any(0)])
+    mask, cores = np.broadcast_to(among, weights.shape), []
+    free = np.flatnonzero(mask)
+    factors = [factor[:, mask[0].any(axis)] for factor, axis in zip(factors, (1, 0), strict=False)]
     for _ in range(shuffles):
-        a, b = (rng.permuted(factor.astype(np.float32)) for factor in factors)
-        largest = np.argpartition(-np.abs(a @ b), count, axis=None)[:count] if count else free[:0]
-        cores.append(int(core_numbers(_edges(free[largest], shape), shape[2]).max()))
+        if factors and count:
+            first, second = (rng.permuted(factor.astype(np.float32)) for factor in factors)
+            largest = free[np.argpartition(-np.abs(first @ second), count, axis=None)[:count]]
+        else:  # all that a permutation does is to put the largest weights in random places
+            largest = rng.choice(free, count, replace=False)
+        cores.append(int(core_numbers(_edges(largest, mask.shape), mask.shape[2]).max()))
     return cores
 
 

@@ -1,4 +1,4 @@
-"""Covariances from running sums in float64, and a view's principal directions."""
+"""Covariances from running sums in float64, and the principal axes and read-outs that they give."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,15 +6,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+# A direction with less than this share of the largest variance is float32 rounding error.
+_NEGLIGIBLE = 1e-12
+_ROWS = 1024  # held in float64 at once
+RIDGE = 0.01  # the penalty on standardised units' squared weights, beside the mean squared error
+
 
 def float64_device(device: torch.device) -> torch.device:
     """A CUDA device itself, and the CPU for any other: Apple's MPS has no float64."""
     return device if device.type == "cuda" else torch.device("cpu")
-
-
-# A direction with less than this share of the largest variance is float32 rounding error.
-_NEGLIGIBLE = 1e-12
-_ROWS = 1024  # held in float64 at once
 
 
 class RunningCovariance:
@@ -53,15 +53,15 @@ def covariance(x: Tensor, y: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Directions:
+class PrincipalAxes:
     """The principal directions in which a view varies at all, largest first."""
 
     variances: Tensor  # (rank,)
     axes: Tensor  # (units, rank)
 
     @classmethod
-    def of(cls, own_covariance: Tensor) -> Self:
-        variances, axes = torch.linalg.eigh(own_covariance)
+    def of(cls, covariance: Tensor) -> Self:
+        variances, axes = torch.linalg.eigh(covariance)
         varying = variances > _NEGLIGIBLE * variances[-1].clamp(min=0)
         return cls(variances[varying].flip(0), axes[:, varying].flip(1))
 
@@ -73,3 +73,26 @@ class Directions:
         """How many leading directions hold this share of the variance."""
         short = self.variances.cumsum(0) < variance * self.variances.sum()
         return min(int(short.sum()) + 1, self.rank)
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Ridge regression onto one-hot labels. The label with the highest output is its guess."""
+
+    mean: Tensor  # (units,)
+    weights: Tensor  # (units, labels)
+    shares: Tensor  # (labels,)
+
+    @classmethod
+    def fit(cls, mean: Tensor, covariance: Tensor, sums: Tensor, shares: Tensor) -> Self:
+        """`sums` is each label's sum of states over the number of samples: (labels, units)."""
+        variances = covariance.diagonal()
+        scale = torch.where(variances > 0, variances.rsqrt(), 0.0)[:, None]
+        penalised = scale * covariance * scale.T
+        penalised.diagonal().add_(RIDGE)
+        cross = scale * (sums.T - torch.outer(mean, shares))
+        return cls(mean, scale * torch.linalg.solve(penalised, cross), shares)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """(samples, units) -> (samples, labels)."""
+        return torch.addmm(self.shares, x - self.mean, self.weights)

@@ -32,8 +32,8 @@ def ngram_loss(
         # Below the top order, a k-gram counts once for each token that has come before it.
         counted = seen if k == order else once_each(k + 1, seen)
         context = grams[k - 1][scored - 1]
-        own = np.maximum(tally(k, counted)[grams[k][scored]] - _DISCOUNT, 0)
+        discounted = np.maximum(tally(k, counted)[grams[k][scored]] - _DISCOUNT, 0)
         total = tally(k - 1, counted - 1)[context]
         kinds = tally(k - 1, once_each(k, counted) - 1)[context]
-        p = np.where(total > 0, (own + _DISCOUNT * kinds * p) / np.maximum(total, 1), p)
+        p = np.where(total > 0, (discounted + _DISCOUNT * kinds * p) / np.maximum(total, 1), p)
     return float(-np.log(p).mean())

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lm_dynamics.core.errors import DataError, SettingError
-from lm_dynamics.measures.covariance import Directions, covariance
+from lm_dynamics.measures.covariance import PrincipalAxes, covariance
 
 
 class ViewPair:
@@ -17,7 +17,7 @@ class ViewPair:
     Every score lies between 0 and 1, and is NaN if a view does not vary at all.
     """
 
-    def __init__(self, x: Directions, y: Directions, cross: Tensor, samples: int) -> None:
+    def __init__(self, x: PrincipalAxes, y: PrincipalAxes, cross: Tensor, samples: int) -> None:
         # Centred samples span n - 1 dimensions; subspaces with more between them intersect.
         if x.rank + y.rank >= samples:
             raise DataError(
@@ -74,8 +74,8 @@ def svcca(x: Tensor | ArrayLike, y: Tensor | ArrayLike, variance: float = 0.99) 
             f"x has {len(first):,} samples and y has {len(second):,}.\n"
             "Pass (samples, units) arrays whose rows are the same samples."
         )
-    directions = Directions.of(covariance(first, first)), Directions.of(covariance(second, second))
-    return ViewPair(*directions, covariance(first, second), len(first)).svcca(variance)
+    x_axes, y_axes = (PrincipalAxes.of(covariance(view, view)) for view in (first, second))
+    return ViewPair(x_axes, y_axes, covariance(first, second), len(first)).svcca(variance)
 
 
 def _as_view(values: Tensor | ArrayLike, name: str) -> Tensor:

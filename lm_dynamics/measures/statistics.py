@@ -46,6 +46,23 @@ def estimate(values: ArrayLike) -> Estimate:
     return Estimate(float(x.mean()), float(x.mean() - margin), float(x.mean() + margin))
 
 
+def passage_error(values: ArrayLike, passages: ArrayLike) -> float:
+    """The standard error of a mean over tokens, clustered by their passages. NaN for only one."""
+    x = np.asarray(values, np.float64)
+    names, which = np.unique(passages, return_inverse=True)
+    if len(names) < 2:
+        return np.nan
+    residuals = np.bincount(which, x - x.mean())
+    return float(np.sqrt(residuals @ residuals * len(names) / (len(names) - 1)) / len(x))
+
+
+def passage_estimate(values: ArrayLike, passages: ArrayLike) -> Estimate:
+    """The mean of `values`, with Student's 95% interval over the passages that they come from."""
+    mean = float(np.mean(np.asarray(values, np.float64)))
+    margin = stats.t.ppf(0.975, len(np.unique(passages)) - 1) * passage_error(values, passages)
+    return Estimate(mean, mean - float(margin), mean + float(margin))
+
+
 def estimate_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
     """The first mean less the second, of independent samples, with Welch's interval."""
     a, b = _finite(first), _finite(second)
@@ -63,10 +80,9 @@ def correlate(first: ArrayLike, second: ArrayLike) -> Correlation:
     x, y = pairs = pairs[:, np.isfinite(pairs).all(0)]
     if len(x) < 4 or (np.ptp(pairs, axis=1) <= 1e-9 * np.abs(pairs).max(1)).any():
         return Correlation(len(x))
-    pearson = stats.pearsonr(x, y)
+    r, p = pearson = stats.pearsonr(x, y)
     rho = stats.spearmanr(x, y).statistic
-    found = (pearson.statistic, *pearson.confidence_interval(), pearson.pvalue, rho)
-    return Correlation(len(x), *map(float, found))
+    return Correlation(len(x), *map(float, (r, *pearson.confidence_interval(), p, rho)))
 
 
 def contrast(first: ArrayLike, second: ArrayLike) -> Contrast:

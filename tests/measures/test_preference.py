@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lm_dynamics.measures.preference import Choice, Design
+from lm_dynamics.measures.effects import Choice, Design
 
 
 def design(forms, words=None):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from scipy import signal, stats
 
-from lm_dynamics.measures.passages import passage_estimate
 from lm_dynamics.measures.selectivity import MARGIN, Labels, centred_ranks, joint_control
+from lm_dynamics.measures.statistics import passage_estimate
 
 
 def test_ranks_are_scipys_with_ties_signs_and_constant_rows():

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from lm_dynamics.core.errors import DataError, SettingError
-from lm_dynamics.measures.covariance import Directions, covariance
+from lm_dynamics.measures.covariance import PrincipalAxes, covariance
 from lm_dynamics.measures.similarity import ViewPair, svcca
 
 
 def pair(x, y):
     x, y = torch.tensor(x), torch.tensor(y)
-    directions = Directions.of(covariance(x, x)), Directions.of(covariance(y, y))
+    directions = PrincipalAxes.of(covariance(x, x)), PrincipalAxes.of(covariance(y, y))
     return ViewPair(*directions, covariance(x, y), len(x))
 
 
@@ -37,7 +37,7 @@ def test_mnist_activations_give_the_values_of_googles_code(shared_data):
     assert svcca(x, y, variance=1) == pytest.approx(0.705726, abs=1e-6)
     assert svcca(x, y) == pytest.approx(0.778751, abs=1e-6)
     for view in map(torch.tensor, (x, y)):
-        assert Directions.of(covariance(view, view)).holding(0.99) == 8
+        assert PrincipalAxes.of(covariance(view, view)).holding(0.99) == 8
 
 
 def test_fixed_rank_cca_equals_cca_of_the_leading_singular_vectors(views):

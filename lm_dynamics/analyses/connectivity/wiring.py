@@ -40,11 +40,8 @@ class Wiring:
     factors: tuple[Weights, ...] = ()  # if the weights are a product of two
 
     def shuffled_cores(self, shuffles: int, rng: np.random.Generator) -> list[int]:
-        null = self.pairs, shuffles, rng, np.outer(self.live, self.sources)
-        if not self.factors:
-            return connectivity.shuffled_cores(self.weights, *null)
-        first, second = self.factors
-        return connectivity.shuffled_product_cores(first, second, *null)
+        among, factors = np.outer(self.live, self.sources), self.factors
+        return connectivity.shuffled_cores(self.weights, self.pairs, shuffles, rng, among, factors)
 
     @cached_property
     def sources(self) -> Mask:

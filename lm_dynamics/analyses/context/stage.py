@@ -11,7 +11,7 @@ from scipy.optimize import isotonic_regression
 
 from lm_dynamics.analyses.context.settings import ContextSettings
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
-from lm_dynamics.measures.passages import passage_estimate
+from lm_dynamics.measures.statistics import passage_estimate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.english import WORD_CLASSES

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lm_dynamics.analyses.effects.settings import EffectSettings
 from lm_dynamics.analyses.pairs.probe import design_of
 from lm_dynamics.measures import effects
-from lm_dynamics.measures.preference import Design
+from lm_dynamics.measures.effects import Design
 from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.contrasts import PairTree, Rows, batches, margins

@@ -11,8 +11,7 @@ from lm_dynamics.analyses.pairs.control import pair_groups
 from lm_dynamics.analyses.pairs.settings import PairProbeSettings
 from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, ProbedPairs
 from lm_dynamics.core.metrics import Row
-from lm_dynamics.measures.effects import wilson
-from lm_dynamics.measures.preference import Choice, Design
+from lm_dynamics.measures.effects import Choice, Design, wilson
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.contrasts import PairTree, margins
 from lm_dynamics.models.language_model import LanguageModel

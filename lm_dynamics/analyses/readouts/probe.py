@@ -13,9 +13,8 @@ from torch import Tensor
 
 from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR, ReadoutSummary
 from lm_dynamics.core.metrics import Row
-from lm_dynamics.measures.covariance import RunningCovariance, float64_device
-from lm_dynamics.measures.passages import passage_error
-from lm_dynamics.measures.readout import Ridge
+from lm_dynamics.measures.covariance import Ridge, RunningCovariance, float64_device
+from lm_dynamics.measures.statistics import passage_error
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes.probe_set import ROWS, ProbeSet
 from lm_dynamics.pipeline.probes.shared import Probing

@@ -14,7 +14,7 @@ from lm_dynamics.analyses.similarity.settings import SimilaritySettings
 from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, SIMILARITY
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.core.metrics import Row
-from lm_dynamics.measures.covariance import Directions, RunningCovariance
+from lm_dynamics.measures.covariance import PrincipalAxes, RunningCovariance
 from lm_dynamics.measures.similarity import ViewPair
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network
@@ -54,7 +54,7 @@ _MOST_PAIRED_UNITS = 4096  # with more in all, a snapshot's layers are compared 
 
 class LayerSimilarity(NamedTuple, Generic[Source]):
     layer: int
-    directions: Directions
+    directions: PrincipalAxes
     scores: dict[tuple[Source, str], dict[str, float]]  # by view and by metric
 
 
@@ -87,7 +87,7 @@ class References(Generic[Source]):
                 if not control:
                     latest = torch.cat([self._last.get(source, y[:0]), y])
                     self._last[source] = latest[-shift:].clone()
-        views = {name: Directions.of(sums.pop(name).compute()) for name in list(sums)}
+        views = {name: PrincipalAxes.of(sums.pop(name).compute()) for name in list(sums)}
         views |= {(source, "misaligned"): views[source, ""] for source in sources}
         self.directions = {n: views[n] for n in product(sources, ("", *CONTROLS)) if n in views}
 
@@ -128,7 +128,7 @@ class References(Generic[Source]):
                 cross.update(xs[layer], joined[names[layer]])
         for layer, some in names.items():
             within, cross = sums.pop(layer)
-            directions = Directions.of(within.compute())
+            directions = PrincipalAxes.of(within.compute())
             blocks = cross.compute().split(self._widths(some), dim=1)
             scores = {
                 name: self._scores(
