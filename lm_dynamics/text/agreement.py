@@ -4,9 +4,8 @@ import random
 from collections.abc import Iterator
 from itertools import product
 
-from lm_dynamics.text.codec import Codec
+from lm_dynamics.text.codec import Codec, WordReader
 from lm_dynamics.text.pairs import Pair, is_nested
-from lm_dynamics.text.written import WordReader
 
 # The singular and the plural, with the commoner words first. The singular of a verb ends in -s.
 _NOUNS = """man/men woman/women child/children player student king friend soldier author officer

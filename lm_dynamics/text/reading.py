@@ -22,8 +22,6 @@ from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.text.cutting import Style
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.files import NotTextError, open_text, warn_of_guesses
-from lm_dynamics.text.formats.mediawiki import prose, wiki_records
-from lm_dynamics.text.formats.records import RawDoc, json_records, peek, plain_records, read_lines
 from lm_dynamics.text.layout import (
     SAMPLE_CHARACTERS,
     TextLayout,
@@ -32,6 +30,15 @@ from lm_dynamics.text.layout import (
     warn_if_unspaced,
 )
 from lm_dynamics.text.lossless import Lossless
+from lm_dynamics.text.records import (
+    RawDoc,
+    json_records,
+    peek,
+    plain_records,
+    prose,
+    read_lines,
+    wiki_records,
+)
 from lm_dynamics.text.sentences import Segmented, check_word_length, segment
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import (

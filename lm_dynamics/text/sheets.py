@@ -7,17 +7,17 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import regex
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.files import SMALL_FILE_BYTES, File
 
-_DELIMITERS = "\t;,|"
 _FIRST_LINES, _LONGEST_LINE = 100, 2000  # where headings are looked for
 # One that held both a tab and a line break would be two rows that open and close a quotation.
 _QUOTED_CELL = re.compile(r'(?<![^\t\n]) *+"(?:(?:[^"\t]|"")*+|(?:[^"\n]|"")*+)"(?![^\t\n])')
+_OPENS_QUOTED = r'(?<![^{0}\n]) *+("(?:[^"]|"")*+")([^{0}\n]*)'  # {0} is the delimiter
 _VISIBLE = re.compile(r"\S")
 _NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
 _UNSPACED = regex.compile(
@@ -41,10 +41,14 @@ class Sheet:
     def find(cls, path: str | Path, text: str, wanted: Callable[[list[str]], bool]) -> Self | None:
         """The rows under the first line whose cells are the `wanted` headings, if there is one."""
         for number, line in enumerate(text.split("\n", _FIRST_LINES)[:_FIRST_LINES], start=1):
-            delimiter = delimiter_of(line[:_LONGEST_LINE]) or "\t"
-            cells = next(csv.reader([line[:_LONGEST_LINE]], _Dialect, delimiter=delimiter))
-            if wanted(headings := [" ".join(cell.split()) for cell in cells]):
-                return cls(path, text, delimiter, headings, number)
+            cuts = {
+                delimiter: _headings(line[:_LONGEST_LINE], delimiter)
+                for delimiter in ("\t" if "\t" in line.strip() else "\t;,|")
+            }
+            # A line such as ",sentence" passes for one heading, too.
+            for delimiter in sorted(cuts, key=lambda delimiter: -len(cuts[delimiter])):
+                if wanted(cuts[delimiter]):
+                    return cls(path, text, delimiter, cuts[delimiter], number)
         return None
 
     def rows(self) -> Iterator[tuple[str, list[str]]]:
@@ -53,12 +57,13 @@ class Sheet:
         # Tabs need no quoting, so a quotation mark is text unless the whole file is quoted as a
         # program would quote it.
         is_typed = '"' not in "".join(above[-1:]) and '"' in _QUOTED_CELL.sub("", body)
-        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
+        options: Any = {"delimiter": self.delimiter, "skipinitialspace": True, "strict": True}
         if self.delimiter == "\t" and is_typed:
-            quoting = csv.QUOTE_NONE
+            options["quoting"] = csv.QUOTE_NONE
+        else:
+            body = re.sub(_OPENS_QUOTED.format(self.delimiter), _requoted, body)
         csv.field_size_limit(max(csv.field_size_limit(), SMALL_FILE_BYTES))
-        options: Any = {"delimiter": self.delimiter, "quoting": quoting, "strict": True}
-        reader, width = csv.reader(io.StringIO(body), _Dialect, **options), len(self.headings)
+        reader, width = csv.reader(io.StringIO(body), **options), len(self.headings)
         place = f"Line {self.start + 1:,} of {self.path}"
         try:
             for written in reader:
@@ -95,18 +100,17 @@ class Sheet:
             )
 
 
-class _Dialect(csv.excel):
-    skipinitialspace = True
+def _headings(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [" ".join(cell.split()) for cell in cells]
 
 
-def delimiter_of(line: str, delimiters: str = _DELIMITERS) -> str | None:
-    """The one of `delimiters` that divides the line. None if it has one column."""
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(delimiters)
-    try:
-        return sniffer.sniff(line, delimiters).delimiter
-    except csv.Error:
-        return None
+def _requoted(cell: re.Match[str]) -> str:
+    """A typed cell such as `"Go," he said.` as a program would quote it: its marks are text."""
+    quotation, rest = cell[1], cell[2].rstrip()
+    if not rest or "\n" in quotation or re.match(r"\w", rest, re.ASCII):  # or is in doubt
+        return quotation + rest
+    return '"' + (quotation + rest).replace('"', '""') + '"'
 
 
 def is_json(path: str | Path, text: str) -> bool:

@@ -11,7 +11,7 @@ from lm_dynamics.pipeline.probes.settings import LabelFile
 from lm_dynamics.pipeline.probes.tagger_tasks import file_task
 from lm_dynamics.text import corpus
 from lm_dynamics.text.files import read_decoded
-from lm_dynamics.text.formats.labelled import read_labelled
+from lm_dynamics.text.labelled import read_labelled
 from lm_dynamics.text.reading import read_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.stimuli import read_stimuli

@@ -11,7 +11,7 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.pipeline.cuts import cut_stimuli
 from lm_dynamics.pipeline.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.corpus import prepare_corpus
-from lm_dynamics.text.formats.labelled import read_labelled
+from lm_dynamics.text.labelled import read_labelled
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.stimuli import read_stimuli

@@ -2,7 +2,7 @@ import pytest
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.text import english
-from lm_dynamics.text.formats.labelled import read_labelled
+from lm_dynamics.text.labelled import read_labelled
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.tokenizer import Tokenizer
 

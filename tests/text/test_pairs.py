@@ -84,6 +84,9 @@ def test_a_likely_slip_in_a_sheet_is_warned_of(tmp_path, text, doubt):
         ("from_excel.txt", f"item\tsentence\n1\t{A}\n2\t{C}\n"),
         ("lines.txt", f"{A}\n\n{C}\n"),
         ("commas.txt", f'item,sentence\n1,"{A}"\n2,{C}\n'),
+        ("semicolon.csv", f'sentence,rt (ms; raw; all)\n"{A}",1\n{C},2\n'),
+        ("comma.csv", f"rt, raw, ms;sentence\n1;{A}\n2;{C}\n"),
+        ("padded.csv", f'sentence, id\n"{A}" , 1\n{C}, 2\n'),
         ("numbered.tsv", f"sentence\ttext\n1\t{A}\n2\t{C}\n"),
         ("a.jsonl", "\n".join(json.dumps({"id": [1], "sentence": s}) for s in (A, C))),
         ("a.json", json.dumps([{"text": A}, {"text": C, "n": None}], indent=1)),
@@ -108,6 +111,14 @@ def test_sentences_for_surprisal_take_nothing_from_other_columns(tmp_path, name,
 def test_each_row_of_a_file_with_tabs_is_read_as_it_was_written(write, text, sentences):
     column = "stimulus" if "stimulus" in text else None
     assert read_items(write("a.tsv", text), column).sentences == sentences
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+def test_a_cell_with_text_after_its_quotation_keeps_the_marks(write, delimiter):
+    text = 'sentence,id\n"Go" he said.,1\n"Go," I said "now".,2\n"A,""B"" c",3\n'
+    sentences = ['"Go" he said.', '"Go," I said "now".', 'A,"B" c']
+    items = read_items(write("a.csv", text.replace(",", delimiter)))
+    assert items.sentences == [sentence.replace(",", delimiter) for sentence in sentences]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +196,8 @@ def test_one_condition_in_two_spellings_is_one_condition():
         (f"frame,good,bad\nintransitive,{C},{D}", "`note`"),
         ('good\tbad\n"The boys run\tThe boys runs"', "Line 2 .*closes it in another"),
         (f"good\tbad\n{C}\t{D}\tx", "Line 2 .*every column a heading"),
-        (f'good,bad\n"Go" {C},{D}', "Line 2 .*double each"),
+        (f'good,bad\n"Go "on" now",{D}', "Line 2 .*double each"),
+        (f'good,bad\n"Go on,{D}\n"Go" on,{D}', "Line 2 .*double each"),
         ('{"first": "a b", "second": "a c"}', "first, second.*Rename"),
         ('{"sentence_good": "a", "sentence_bad": 3}', "Line 1 .* lacks"),
     ],

@@ -11,11 +11,10 @@ import zipfile
 import pytest
 
 from lm_dynamics.core.errors import DataError, collected_warnings
-from lm_dynamics.text import files, reading, sentences
+from lm_dynamics.text import files, reading, records, sentences
 from lm_dynamics.text.files import read_decoded
-from lm_dynamics.text.formats import records
-from lm_dynamics.text.formats.mediawiki import prose
 from lm_dynamics.text.reading import parse_text, read_text
+from lm_dynamics.text.records import prose
 from lm_dynamics.text.tokenizer import Tokenizer
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)) * 8

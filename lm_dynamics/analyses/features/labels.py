@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lm_dynamics.text.formats.labelled import ABSENT
+from lm_dynamics.text.labelled import ABSENT
 from lm_dynamics.text.running import Indices, RunningText, holding
 
 Values = NDArray[np.float64]

@@ -31,7 +31,7 @@ from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.documents import Document
-from lm_dynamics.text.formats.labelled import Annotated, read_labelled, read_treebank
+from lm_dynamics.text.labelled import Annotated, read_labelled, read_treebank
 from lm_dynamics.text.running import RunningText
 
 _MOST_STATES = 2**26  # values held at once; if the layers have more, the text is read again

@@ -33,7 +33,7 @@ from lm_dynamics.pipeline.probes.tagger import (
 from lm_dynamics.text import english
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.files import read_decoded
-from lm_dynamics.text.formats.labelled import ENCODING_SETTING, read_labelled
+from lm_dynamics.text.labelled import ENCODING_SETTING, read_labelled
 
 MORE_TEXT = "Use a larger corpus, or larger validation and test splits."
 _HANTA_WORDS = 100_000, 10_000  # to train on and to test on; labelling more is slow and adds little

@@ -22,7 +22,7 @@ from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.models.units import Site
 from lm_dynamics.pipeline.stages import run_stages
-from lm_dynamics.text.formats.labelled import read_treebank
+from lm_dynamics.text.labelled import read_treebank
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.running import RunningText
 from lm_dynamics.text.tokenizer import Tokenizer

@@ -16,7 +16,6 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.cutting import normalise
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.files import read_decoded
-from lm_dynamics.text.sheets import delimiter_of
 
 Labelled = tuple[Sentence, tuple[str, ...]]
 Annotated = tuple[Sentence, dict[str, tuple[str, ...]]]
@@ -209,7 +208,7 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
     ]
     # The words are masked, since they may be quotation marks.
     typical = mode([_CELL.sub("x", line[:_LONGEST_LINE]) for _, line in lines if line] or [""])
-    delimiter = delimiter_of(typical, _DELIMITERS)
+    delimiter = next((mark for mark in _DELIMITERS if mark in typical), None)
     rows = [(number, _cells(line, delimiter)) for number, line in lines]
     rows = [(n, [cell for cell in cells if cell]) for n, cells in _named_columns(rows, column)]
 

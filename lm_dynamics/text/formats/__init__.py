@@ -1,1 +1,0 @@
-"""The file formats that text, and words with labels, are read from."""
