@@ -1,16 +1,29 @@
-"""The trials of each condition that an analysis asks for."""
+"""The conditions: ways of cutting a text into contexts and shared segments, and their trials."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from lm_dynamics.core.errors import warn
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.pipeline.cuts import cut_stimuli, cut_text
 from lm_dynamics.pipeline.passages import Text
 from lm_dynamics.pipeline.plan import Plan
-from lm_dynamics.pipeline.trials import Selector, TooFewTrialsError, Trial, TrialSet
-from lm_dynamics.text.stimuli import read_stimuli
+from lm_dynamics.pipeline.trials import (
+    FULL_STOPS,
+    Cut,
+    Selector,
+    Tokens,
+    TooFewTrialsError,
+    Trial,
+    TrialSet,
+)
+from lm_dynamics.text.documents import Sentence
+from lm_dynamics.text.stimuli import Stimulus, read_stimuli
+from lm_dynamics.text.tokenizer import Tokenizer
 
 SECOND_TEXT = "second_text"
+_COMMAS = frozenset(",，、،")
+_NO_SPACE_BEFORE = _COMMAS | FULL_STOPS | frozenset(";:!?)]")
 
 
 @dataclass(frozen=True)
@@ -43,21 +56,20 @@ def choose_conditions(
 def shuffled_trials(trials: list[Trial], plan: Plan) -> list[Trial]:
     """The same trials, with permutations of the true context in place of other contexts."""
     rng, count = plan.rng("shuffled"), plan.random_contexts
-    return [
-        t._replace(
-            random_contexts=tuple(tuple(rng.permutation(t.context).tolist()) for _ in range(count))
-        )
-        for t in trials
-    ]
+
+    def shuffles(context: Tokens) -> tuple[Tokens, ...]:
+        return tuple(tuple(rng.permutation(context).tolist()) for _ in range(count))
+
+    return [trial._replace(random_contexts=shuffles(trial.context)) for trial in trials]
 
 
 def _stimuli(selector: Selector, path: str, encoding: str | None) -> TrialSet:
-    stimuli = read_stimuli(path, encoding)
-    chosen = selector.select(cut_stimuli(stimuli, selector.model.tokenizer), None, path)
+    pairs = cut_stimuli(read_stimuli(path, encoding), selector.model.tokenizer)
+    chosen = selector.select("stimuli", pairs, {"pairs": len(pairs)}, None, path)
     selector.plan.expect("set of stimuli", chosen.trials)
-    if len(chosen.trials) < len(stimuli):
-        counts = "; ".join(f"{step.left} {step.description}" for step in chosen.filters)
-        warn(f"{len(stimuli) - len(chosen.trials)} of the pairs in {path} were left out: {counts}.")
+    if lost := len(pairs) - len(chosen.trials):
+        counts = "; ".join(f"{left} {step}" for step, left in chosen.filters.items())
+        warn(f"{lost} of the pairs in {path} were left out: {counts}.")
     unknown, tokens = chosen.count_unknown(selector.model)
     if unknown:
         warn(f"{unknown:,} of the {tokens:,} tokens of the pairs in {path} are read as unknown.")
@@ -65,20 +77,19 @@ def _stimuli(selector: Selector, path: str, encoding: str | None) -> TrialSet:
 
 
 def _main(selector: Selector, text: Text, stimuli: TrialSet | None) -> tuple[str, TrialSet]:
-    settings = selector.plan.settings
-    if stimuli is not None and settings.condition == "stimuli":
-        return "stimuli", stimuli
+    settings, name = selector.plan.settings, selector.plan.settings.condition
+    if stimuli is not None and name == "stimuli":
+        return name, stimuli
     try:
-        chosen = _select(selector, text, settings.condition, settings.trials, "the text")
+        return name, _select(selector, text, name, settings.trials, "the text")
     except TooFewTrialsError:
         if stimuli is None:
             raise
         warn(
-            f"The text has too few sentences for the {settings.condition} condition, so your "
+            f"The text has too few sentences for the {name} condition, so your "
             "stimuli are the main condition. To ask for that, set analysis.condition=stimuli."
         )
         return "stimuli", stimuli
-    return settings.condition, chosen
 
 
 def _further(
@@ -99,11 +110,56 @@ def _further(
 def _select(
     selector: Selector, text: Text, condition: str, count: int | None, where: str
 ) -> TrialSet:
-    plan = selector.plan
-    candidates = cut_text(condition, text.documents, selector.model.tokenizer, plan.settings)
-    chosen = selector.select(candidates, count, where)
+    plan, settings = selector.plan, selector.plan.settings
+    sentences = [sentence for document in text.documents for sentence in document.sentences]
+    if condition == "conjunction":
+        words = selector.model.tokenizer.sentence(settings.conjunction.lstrip(", ")).words
+        pairs = [pair for s in sentences if (pair := _at_conjunction(s, words))]
+        cut = f'with ", {" ".join(words)}" (analysis.conjunction)'
+    elif condition == "position":
+        pairs = [pair for s in sentences if (pair := _at_position(s, settings.split_after))]
+        cut = f"that can be split after word {settings.split_after} (analysis.split_after)"
+    else:
+        following = (two for document in text.documents for two in pairwise(document.sentences))
+        pairs = [_at_full_stop(a, b) for a, b in following if FULL_STOPS.intersection(a.words[-1:])]
+        cut = "that end in a full stop and have another after them"
+    filters = {"sentences": len(sentences), cut: len(pairs)}
+    chosen = selector.select(condition, pairs, filters, count, where)
     if count is not None and len(chosen.trials) < count:
         plan.note(f"Only {len(chosen.trials)} {condition} trials of {count} were found in {where}.")
     if (fewest := min(len(t.random_contexts) for t in chosen.trials)) < plan.random_contexts:
         plan.note(f"The {condition} trials of {where} have as few as {fewest} random contexts.")
     return chosen
+
+
+def cut_stimuli(stimuli: Sequence[Stimulus], tokenizer: Tokenizer) -> list[Cut]:
+    cut = tokenizer.sentence
+    return [Cut(cut(s.context), cut(s.shared), tuple(map(cut, s.random_contexts))) for s in stimuli]
+
+
+def _split(sentence: Sentence, index: int) -> Cut:
+    return Cut(sentence.slice(0, index), replace(sentence.slice(index), ends_paragraph=False))
+
+
+def _at_conjunction(sentence: Sentence, conjunction: tuple[str, ...]) -> Cut | None:
+    words = sentence.words
+    for index, word in enumerate(words):
+        if word in _COMMAS and words[index + 1 : index + 1 + len(conjunction)] == conjunction:
+            return _split(sentence, index)
+    return None
+
+
+def _at_position(sentence: Sentence, index: int) -> Cut | None:
+    """None inside a written word such as "do|n't", whose end would fit no other context."""
+    if len(sentence.words) <= index:
+        return None
+    between_words = sentence.spaces[index - 1] or sentence.words[index] in _NO_SPACE_BEFORE
+    return _split(sentence, index) if between_words else None
+
+
+def _at_full_stop(first: Sentence, second: Sentence) -> Cut:
+    stop = first.words[-1]
+    # No space follows a paragraph's last stop, but the next sentence needs one in most scripts.
+    space = first.spaces[-1] or stop != "。"
+    shared = Sentence((stop, *second.words), (space, *second.spaces), tokenized=second.tokenized)
+    return Cut(first.slice(0, len(first.words) - 1), shared)

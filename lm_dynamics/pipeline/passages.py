@@ -1,19 +1,21 @@
-"""Stretches of running text: for the warm-up, for each unit's scale, and for ablation."""
+"""Passages of running text, and each unit's mean and deviation on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
-from typing import Self
+from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.models.protocol import Network
+from lm_dynamics.measures.covariance import float64_device
+from lm_dynamics.models.protocol import Ids, Network
 from lm_dynamics.models.units import Site, UnitSpace
-from lm_dynamics.pipeline.activity import Activity, measure_activity
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.text.codec import Codec, EncodedText
 from lm_dynamics.text.documents import Document
@@ -23,6 +25,45 @@ Passages = NDArray[np.int64]  # (passages, time)
 _SAMPLE_PASSAGE = 1000
 _FEWEST_PASSAGES = 10  # a short text gives shorter passages, so as to give this many
 _SHORTEST_PASSAGE = 50
+ROUNDING = 1e-6  # what float32 leaves uncertain, as a share of a value
+_FAINTEST = 1e-4  # the least deviation of a live unit, in a layer whose values reach 1
+
+
+class Activity(NamedTuple):
+    """Of the units of one space. The tensors are float64."""
+
+    mean: Tensor  # (coordinates,)
+    deviation: Tensor  # (units,): the root mean square of the distance from the mean
+    dead: NDArray[np.bool_]  # (units,)
+
+
+def measure_activity(
+    network: Network, passages: Passages, warmup: Ids, spaces: Sequence[UnitSpace]
+) -> dict[UnitSpace, Activity]:
+    """A unit is dead if it hardly varies in the second half of the passages.
+
+    In the first half, even a unit that reads nothing may still be settling from its first state.
+    """
+    device, (count, length) = float64_device(network.device), passages.shape
+    sums = {  # (power, whole or second half, coordinates)
+        space: torch.zeros(2, 2, space.count * space.size, dtype=torch.float64, device=device)
+        for space in spaces
+    }
+    for chunk in network.activations(passages, [space.site for space in spaces], prefix=warmup):
+        parts = torch.stack([chunk.positions >= 0, chunk.positions >= length // 2])
+        parts = parts.to(device).double()
+        for space in sums:
+            values = space.coordinates(chunk.values[space.site].to(device).double())
+            sums[space] += torch.stack([parts @ values, parts @ values.square()])
+    tokens = count * torch.tensor([[length], [length - length // 2]], device=device)
+    return {space: _activity(space, *(total / tokens)) for space, total in sums.items()}
+
+
+def _activity(space: UnitSpace, means: Tensor, squares: Tensor) -> Activity:
+    whole, settled = space.by_unit((squares - means**2).clamp(min=0).sqrt())
+    largest, level = space.by_unit(squares[1].sqrt()).max(), space.by_unit(means[1]).abs()
+    floor = _FAINTEST * largest.clamp(max=1) + ROUNDING * level
+    return Activity(means[0], whole, (settled <= floor).cpu().numpy())
 
 
 @dataclass(frozen=True)

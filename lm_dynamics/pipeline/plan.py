@@ -34,9 +34,8 @@ class Plan:
 
     def settings_of(self, part: type[Group]) -> Group:
         """One analysis's part of the settings."""
-        return (
-            next((g for g in (self.settings, *self.groups) if isinstance(g, part)), None) or part()
-        )
+        groups = (self.settings, *self.groups)
+        return next((group for group in groups if isinstance(group, part)), None) or part()
 
     def asks_for(self, name: str, is_usual: bool = True) -> bool:
         """Whether this analysis of what units do is to run."""
@@ -69,8 +68,7 @@ def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Pl
     )
     if plan.state not in network.state_names:
         raise SettingError(
-            f"analysis.site={plan.state} cannot be used: "
-            f"a {network.kind} has no such state.\n"
+            f"analysis.site={plan.state} cannot be used: a {network.kind} has no such state.\n"
             f"Leave it out, or choose from: {', '.join(network.state_names)}."
         )
     if plan.layer >= len(network.widths):
@@ -82,18 +80,15 @@ def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Pl
         raise SettingError(
             "analysis.condition=stimuli needs your pairs.\nName their file: analysis.stimuli=FILE"
         )
-    if network.max_context is None:
+    if (limit := network.max_context) is None:
         return plan
-    return _fitted(plan, network.max_context, network.max_context - len(model.codec.start))
-
-
-def _fitted(plan: Plan, limit: int, room: int) -> Plan:
-    """The warm-up gets at most half of the `room` that a trial with a long context leaves."""
-    if plan.settings.enabled and plan.onset + plan.shared > room:
+    room = limit - len(model.codec.start)
+    if settings.enabled and plan.onset + plan.shared > room:
         raise SettingError(
             f"this model reads at most {limit} tokens at once, which is too few for a window of "
             f"{plan.onset} + {plan.shared}.\nLower analysis.context_words or analysis.shared_words."
         )
+    # The warm-up gets at most half of the room that a trial with a long context leaves.
     warmup = min(plan.warmup, max(0, room - plan.shared - 3 * plan.onset) // 2)
     if warmup < plan.warmup:
         plan.note(

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,25 @@ from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Ids
-from lm_dynamics.pipeline.cuts import FULL_STOPS, Candidates, Cut, Filter, ending_in_space
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.pipeline.settings import FEWEST_TRIALS
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.subwords import SubwordTokenizer
 
 Tokens = tuple[int, ...]
+Filters = dict[str, int]
+"""Each step of choosing trials, in order, and how many candidates it left."""
 
+FULL_STOPS = frozenset(".。।")
 _UNKNOWN = -1  # stands for the unknown token's id until a trial is made, since there may be none
+
+
+class Cut(NamedTuple):
+    """A trial as words."""
+
+    context: Sentence
+    shared: Sentence
+    random_contexts: tuple[Sentence, ...] = ()
 
 
 class Trial(NamedTuple):
@@ -35,8 +46,8 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class TrialSet:
     trials: list[Trial]
-    pairs: list[Cut]  # the same trials as words
-    filters: list[Filter]
+    pairs: list[Cut]
+    filters: Filters
 
     def raw_text(self) -> list[list[str]]:
         return [[s.text for s in (p.context, p.shared, *p.random_contexts)] for p in self.pairs]
@@ -48,10 +59,8 @@ class TrialSet:
 
     def tokens_per_word(self, model: LanguageModel) -> float:
         """In the shared segments, where a punctuation mark is a word."""
-        words = [
-            w for p in self.pairs for w in model.tokenizer.spell(p.shared, p.context.spaces[-1])
-        ]
-        return sum(map(len, words)) / len(words)
+        segments = (model.tokenizer.spell(p.shared, p.context.spaces[-1]) for p in self.pairs)
+        return fmean(len(word) for words in segments for word in words)
 
     def summary(self, model: LanguageModel, plan: Plan) -> dict[str, Any]:
         unknown, tokens = self.count_unknown(model)
@@ -60,7 +69,7 @@ class TrialSet:
             "random_contexts": max(len(trial.random_contexts) for trial in self.trials),
             "fingerprint": fingerprint([self.raw_text(), plan.onset, plan.shared]),
             "unknown_rate": unknown / tokens,
-            "filters": [list(step) for step in self.filters],
+            "filters": list(self.filters.items()),
         }
 
 
@@ -90,63 +99,64 @@ class Selector:
     plan: Plan
     warmup: Ids
 
-    def select(self, candidates: Candidates, count: int | None, where: str) -> TrialSet:
+    def select(
+        self, condition: str, pairs: list[Cut], filters: Filters, count: int | None, where: str
+    ) -> TrialSet:
         """Up to `count` trials: fewest unknown words first, then in seeded order."""
-        by_user, filters = candidates.condition == "stimuli", list(candidates.filters)
-        pool = {self._ids(c): c for c in candidates.contexts if self._is_context(c, by_user)}
-        kept = self._filtered(candidates.pairs, by_user, filters)
+        by_user, rng = condition == "stimuli", self.plan.rng(condition)
+        contexts = (p.context for p in pairs if self._is_context(p.context, by_user))
+        pool = list({self._ids(context): context for context in contexts}.items())
+        kept = self._filtered(pairs, by_user, filters)
         kept = [c for c in kept if len(pool) > 1 or self._users_contexts(c.pair)]
-        filters.append(Filter("for which there is a different context", len(kept)))
+        filters["for which there is a different context"] = len(kept)
+        left = sum(map(self._fits, kept))
         if self.model.codec.by_subword or self.plan.longest_row:
-            fitting = "whose tokens fill the window and fit the model's context"
-            filters.append(Filter(fitting, sum(map(self._fits, kept))))
-        if filters[-1].left < FEWEST_TRIALS:
-            raise TooFewTrialsError(_refusal(candidates.condition, where, filters))
-        rng = self.plan.rng(candidates.condition)
+            filters["whose tokens fill the window and fit the model's context"] = left
+        if left < FEWEST_TRIALS:
+            counts = "".join(f"\n{n:>9,} {step}" for step, n in filters.items())
+            cure = "Add pairs" if by_user else "Use a longer text"
+            raise TooFewTrialsError(
+                f"{where} gives {left} trials for the {condition} condition, which needs "
+                f"{FEWEST_TRIALS}. Each filter left:{counts}\n"
+                f"{cure}, or change the setting named where the count falls."
+            )
         if not by_user:
             seeded = [kept[n] for n in rng.permutation(len(kept))]
             kept = sorted(seeded, key=lambda c: c.tokens.count(_UNKNOWN))
-        choices = list(pool.items())
-        drawn = ((c, self._with_random_contexts(c, choices, rng)) for c in kept)
-        chosen = list(
-            islice((two for two in drawn if self._fits(two[0])), None if by_user else count)
-        )
+        drawn = ((c, self._with_random_contexts(c, pool, rng)) for c in kept)
+        chosen = list(islice((two for two in drawn if self._fits(two[0])), count))
         self._warn_of_unused_contexts([candidate.pair for candidate, _ in chosen], where)
         pairs = [pair for _, pair in chosen]
         return TrialSet([self._trial(pair) for pair in pairs], pairs, filters)
 
-    def _filtered(self, pairs: list[Cut], by_user: bool, filters: list[Filter]) -> list[_Candidate]:
+    def _filtered(self, pairs: list[Cut], by_user: bool, filters: Filters) -> list[_Candidate]:
         settings, plan = self.plan.settings, self.plan
         words = (0, 0) if by_user else (settings.context_words, settings.shared_words)
         # Most sentences have too few words, which is known without the cost of spelling them.
         pairs = [p for p in pairs if len(p.context.words) >= words[0]]
         shared = (self._shared_ids(p) if len(p.shared.words) >= words[1] else () for p in pairs)
         kept = [_Candidate(p, self._ids(p.context), s) for p, s in zip(pairs, shared, strict=True)]
-        tokens = (1, 1) if self.model.codec.by_subword else (plan.onset, plan.shared)
+        in_context, in_shared = (1, 1) if self.model.codec.by_subword else (plan.onset, plan.shared)
+        length = partial(self._length, by_user=by_user)
 
         def keep(description: str, test: Callable[[_Candidate], bool]) -> None:
             kept[:] = filter(test, kept)
-            filters.append(Filter(description, len(kept)))
+            filters[description] = len(kept)
 
-        keep(
-            f"with a context of {self._length('context', by_user)}",
-            lambda c: len(c.context) >= tokens[0],
-        )
-        keep(
-            f"and a shared segment of {self._length('shared', by_user)}",
-            lambda c: len(c.shared) >= tokens[1],
-        )
+        keep(f"with a context of {length('context')}", lambda c: len(c.context) >= in_context)
+        keep(f"and a shared segment of {length('shared')}", lambda c: len(c.shared) >= in_shared)
         if self._known_only(by_user):
             keep("with no unknown word (analysis.known_words_only)", lambda c: min(c.tokens) >= 0)
-        if not by_user:
-            kept[:] = {c.tokens: c for c in kept}.values()
-            filters.append(Filter("that are not repeats", len(kept)))
-        if not by_user and (limit := settings.max_perplexity) and self._can_score():
+        if by_user:
+            return kept
+        kept[:] = {c.tokens: c for c in kept}.values()
+        filters["that are not repeats"] = len(kept)
+        if settings.max_perplexity and self.model.network.readout is None:
+            plan.note("The model has no decoder, so no sentence was left out for perplexity.")
+        elif limit := settings.max_perplexity:
             scores = self._perplexities([c.tokens for c in kept if self._fits(c)])
-            keep(
-                f"with perplexity under {limit:g} (analysis.max_perplexity)",
-                lambda c: scores.get(c.tokens, limit) < limit,
-            )
+            under = f"with perplexity under {limit:g} (analysis.max_perplexity)"
+            keep(under, lambda c: scores.get(c.tokens, limit) < limit)
         return kept
 
     def _fits(self, candidate: _Candidate) -> bool:
@@ -169,15 +179,10 @@ class Selector:
         has_no_unknown = self.model.vocabulary.unknown_id is None
         return asked or (has_no_unknown and not self.model.codec.by_subword)
 
-    def _can_score(self) -> bool:
-        if self.model.network.readout is None:
-            self.plan.note("The model has no decoder, so no sentence was left out for perplexity.")
-        return self.model.network.readout is not None
-
     def _is_context(self, context: Sentence, by_user: bool) -> bool:
         if not by_user and len(context.words) < self.plan.settings.context_words:
             return False
-        ids = self._ids(ending_in_space(context, False))
+        ids = self._ids(_ending_in_space(context, False))
         fewest = 1 if self.model.network.has_positions else self.plan.onset
         return len(ids) >= fewest and not (self._known_only(by_user) and _UNKNOWN in ids)
 
@@ -201,15 +206,14 @@ class Selector:
             drawn = rng.choice(len(pool), min(wanted + 1, len(pool)), replace=False)
             others = [pool[n][1] for n in drawn if pool[n][0] != candidate.context][:wanted]
         # Each must join the shared segment as the true context does.
-        joining = (ending_in_space(context, pair.context.spaces[-1]) for context in others)
+        joining = (_ending_in_space(context, pair.context.spaces[-1]) for context in others)
         return pair._replace(random_contexts=tuple(joining))
 
     def _trial(self, pair: Cut) -> Trial:
         true, others = self._ids(pair.context), list(map(self._ids, pair.random_contexts))
         if self.model.network.has_positions:
-            inner = [
-                self._look_up(self.model.tokenizer.spell(c, True)) for c in pair.random_contexts
-            ]
+            spell = self.model.tokenizer.spell
+            inner = [self._look_up(spell(context, True)) for context in pair.random_contexts]
             others = [
                 ids[-len(true) :] if len(ids) >= len(true) else joined(inner, number, len(true))
                 for number, ids in enumerate(others)
@@ -230,9 +234,9 @@ class Selector:
         if not isinstance(tokenizer := self.model.tokenizer, SubwordTokenizer):
             return False
         read = self.model.vocabulary.decode(self.warmup[len(tokenizer.start()) :])
-        return (
-            not tokenizer.detokenize(read).endswith("\n") if read else tokenizer.spaced_after(None)
-        )
+        if not read:
+            return tokenizer.spaced_after(None)
+        return not tokenizer.detokenize(read).endswith("\n")
 
     def _shared_ids(self, pair: Cut) -> Tokens:
         tokenizer, shared = self.model.tokenizer, pair.shared
@@ -265,11 +269,5 @@ def joined(contexts: list[Tokens], last: int, length: int) -> Tokens:
     return tuple(islice(backwards, length))[::-1]
 
 
-def _refusal(condition: str, where: str, filters: list[Filter]) -> str:
-    counts = "".join(f"\n{step.left:>9,} {step.description}" for step in filters)
-    cure = "Add pairs" if condition == "stimuli" else "Use a longer text"
-    return (
-        f"{where} gives {filters[-1].left} trials for the {condition} condition, which needs "
-        f"{FEWEST_TRIALS}. Each filter left:{counts}\n"
-        f"{cure}, or change the setting named where the count falls."
-    )
+def _ending_in_space(fragment: Sentence, space: bool) -> Sentence:
+    return replace(fragment, spaces=(*fragment.spaces[:-1], space)[: len(fragment.words)])

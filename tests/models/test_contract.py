@@ -16,7 +16,7 @@ from lm_dynamics.models.pairs import PairSet, holding_at_means
 from lm_dynamics.models.patching import find_donors, patched
 from lm_dynamics.models.protocol import Network, checked_units, gathered
 from lm_dynamics.models.units import Directions, Intervention, Site, UnitSpace, holding
-from lm_dynamics.pipeline.activity import measure_activity
+from lm_dynamics.pipeline.passages import measure_activity
 from lm_dynamics.pipeline.trials import Trial
 from tests.conftest import LITTLE_FUNCTION
 

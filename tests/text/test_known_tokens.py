@@ -8,7 +8,7 @@ import torch
 import lm_dynamics
 from lm_dynamics.checkpoints import native
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.pipeline.cuts import cut_stimuli
+from lm_dynamics.pipeline.conditions import cut_stimuli
 from lm_dynamics.pipeline.probes.tagger import Tagger, feature_values
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.labelled import read_labelled
@@ -64,7 +64,7 @@ def test_a_known_token_reaches_the_model_by_every_route(kind, write):
     tokens = tokens.split("|")
     model = foreign(["xxbos", *tokens], **{"level": "word"} | settings)
     sheet = write("pairs.tsv", f"context\tshared\nunused\t{text}\n")
-    (pair,) = cut_stimuli(read_stimuli(sheet), model.tokenizer).pairs
+    (pair,) = cut_stimuli(read_stimuli(sheet), model.tokenizer)
     routes = [
         model.tokenize(text),
         fed(model, parse_text(text, model.tokenizer)),

@@ -11,9 +11,9 @@ from lm_dynamics.measures.control_groups import Group
 from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.units import UnitSpace, holding
-from lm_dynamics.pipeline.cuts import FULL_STOPS
 from lm_dynamics.pipeline.passages import Passages
 from lm_dynamics.pipeline.stages import Job
+from lm_dynamics.pipeline.trials import FULL_STOPS
 from lm_dynamics.text.subwords import SubwordTokenizer
 
 Reading = tuple[int, Group]

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lm_dynamics.analyses.connectivity.claims import most_projecting
 from lm_dynamics.analyses.connectivity.tables import EDGES, PROFILE, ConnectivitySummary
-from lm_dynamics.analyses.timescales.drawing import scatter_units, timescale_bar, timescale_colours
+from lm_dynamics.analyses.timescales.figures import scatter_units, timescale_bar, timescale_colours
 from lm_dynamics.analyses.timescales.maps import correlation_row, slowness, studied_units, too_slow
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import plot

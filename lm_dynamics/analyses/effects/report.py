@@ -19,7 +19,7 @@ from lm_dynamics.analyses.effects.tables import (
     EffectSummary,
 )
 from lm_dynamics.analyses.pairs.report import accuracy_axis, cell_name, shortened
-from lm_dynamics.analyses.timescales.drawing import half_time_label
+from lm_dynamics.analyses.timescales.figures import half_time_label
 from lm_dynamics.analyses.timescales.maps import slowness
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.findings import WHAT_UNITS_DO, Finding, Lead

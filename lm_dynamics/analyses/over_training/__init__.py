@@ -8,8 +8,8 @@ ANALYSIS = Analysis(
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
     explorer=f"{__name__}.explorer:VIEW",
-    logged=f"{__name__}.logged:LOGGED",
+    logged=f"{__name__}.explorer:LOGGED",
     tables=TABLES,
     records=[SeriesSummary],
-    compared=f"{__name__}.compared:SECTIONS",
+    compared=f"{__name__}.report:COMPARED",
 )

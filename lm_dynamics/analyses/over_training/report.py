@@ -1,6 +1,7 @@
 """When slow units and controllers appear, over a series of checkpoints."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -11,18 +12,20 @@ from lm_dynamics.analyses.over_training.tables import (
     OVER_TRAINING_LAYERS,
     SeriesSummary,
 )
-from lm_dynamics.analyses.timescales import drawing
+from lm_dynamics.analyses.timescales.figures import stacked, timescale_bar, timescale_colours
 from lm_dynamics.analyses.timescales.maps import has_learned, slowness
-from lm_dynamics.analyses.timescales.slow_units import LISTED, MEDIAN, NAMED, question, slowest
+from lm_dynamics.analyses.timescales.report import LISTED, MEDIAN, NAMED, question, slowest
 from lm_dynamics.analyses.timescales.tables import MapSummary
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import Listing, Plot, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
+from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.pools import ANALYSED, Compared, Comparison
 from lm_dynamics.report.wording import (
     capitalised,
     count,
@@ -77,7 +80,7 @@ def _layer_courses(results: Tables) -> pd.DataFrame | None:
             if column == "share_long":
                 parts[column, layer, "slower than the window"] = _outlasting(results, layer)
     rows = {key: curve.reset_index(name="value") for key, curve in parts.items()}
-    return drawing.stacked(rows, "measure", "layer", "control")
+    return stacked(rows, "measure", "layer", "control")
 
 
 @plot(
@@ -111,7 +114,7 @@ def _slowest_areas(results: Tables) -> pd.DataFrame | None:
         parts[MEDIAN] = (
             areas.median(axis=1).dropna().reset_index(name="area").assign(stays_long=False)
         )
-    return drawing.stacked(parts, "curve")
+    return stacked(parts, "curve")
 
 
 @plot(
@@ -151,7 +154,7 @@ def units_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
         index="unit", columns="step", values="slowness"
     )
     table = table.loc[rows["unit"].unique()]
-    colours = drawing.timescale_colours(table)
+    colours = timescale_colours(table)
     figure, (ax,) = look.panels(size=(4.4, 2.2), bar=True)
     extent = (0, table.shape[1], len(table) + 0.5, 0.5)
     # As bytes, since NumPy warns when it converts floats that were sent to the second process.
@@ -160,7 +163,7 @@ def units_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     look.column_ticks(ax, table.columns, most=9)
     ax.set(title=f"Layer {labels.studied_layer}", ylabel="Units, by final half-time")
     look.rank_ticks(ax, table.index)
-    drawing.timescale_bar(ax, colours, labels, rows)
+    timescale_bar(ax, colours, labels, rows)
     return figure
 
 
@@ -317,3 +320,17 @@ SECTIONS = [
         courses=courses,
     )
 ]
+
+
+def _course(run: Tables, column: str) -> pd.Series:
+    return layer_course(run, column, run.studied_layer) * (100 if column == "share_long" else 1)
+
+
+def _rows(comparison: Comparison) -> pd.DataFrame | None:
+    labels = {"share_long": "Long units (%)", "mean_area": "Mean area", "core_k": "Core's k"}
+    panels = [Panel("", label, partial(_course, column=c)) for c, label in labels.items()]
+    return overlay_rows(comparison.of("analysis"), panels)
+
+
+PLOT = Plot("compared_over_training", "Timescales over training", BANDS, _rows, overlaid)
+COMPARED = [Compared(ANALYSED, [PLOT])]

@@ -7,7 +7,14 @@ from math import nan
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales import drawing
+from lm_dynamics.analyses.timescales.figures import (
+    draw_layer_curve,
+    half_time_label,
+    layer_curve,
+    position_axis,
+    scatter_units,
+    stacked,
+)
 from lm_dynamics.analyses.timescales.maps import (
     condition_units,
     layer_row,
@@ -51,13 +58,13 @@ def _beside_main(results: Tables, measure: str) -> pd.DataFrame | None:
         ).assign(r=_comparison(results, name, measure).get("r", nan))
         for name in _others(results)
     }
-    return drawing.stacked(parts, "condition")
+    return stacked(parts, "condition")
 
 
 def _against_main(rows: pd.DataFrame, labels: Tables, measure: str, label: str) -> Figure:
     figure, panels = facets(rows, "condition", size=(1.9, 1.9))
     for ax, name, units in panels:
-        drawing.scatter_units(ax, units, f"{measure}_main", measure)
+        scatter_units(ax, units, f"{measure}_main", measure)
         top = units[[f"{measure}_main", measure]].to_numpy().max() or 1.0
         ax.plot([0, top], [0, top], color=look.GREY, linewidth=0.6, zorder=0)
         if known(r := units["r"].iloc[0]):
@@ -74,7 +81,7 @@ def _against_main(rows: pd.DataFrame, labels: Tables, measure: str, label: str) 
     "main condition.",
 )
 def conditions_half_time(rows: pd.DataFrame, labels: Tables) -> Figure:
-    return _against_main(rows, labels, "half_time", drawing.half_time_label(labels))
+    return _against_main(rows, labels, "half_time", half_time_label(labels))
 
 
 @plot(
@@ -92,7 +99,7 @@ def _layer_curves(results: Tables) -> pd.DataFrame | None:
     }:  # the first figure of the layers has the untrained model
         return None
     names, layer = results.distinct(CONDITIONS, "condition"), results.studied_layer
-    return drawing.stacked({c: drawing.layer_curve(results, layer, c) for c in names}, "condition")
+    return stacked({c: layer_curve(results, layer, c) for c in names}, "condition")
 
 
 @plot(
@@ -109,9 +116,9 @@ def conditions_layer_correlation(rows: pd.DataFrame, labels: Tables) -> Figure:
     for name, base in zip(names, bases, strict=True):
         shade = look.GREY if name == "untrained" else look.colour(bases.index(base))
         style = {"label": condition_name(name), "linestyle": "-" if name == base else "--"}
-        drawing.draw_layer_curve(ax, rows[rows["condition"] == name], shade, **style)
+        draw_layer_curve(ax, rows[rows["condition"] == name], shade, **style)
     ax.set_ylabel("Intact against other context (r)")
-    drawing.position_axis(ax, rows["position"], labels)
+    position_axis(ax, rows["position"], labels)
     return look.with_legend(figure)
 
 

@@ -13,8 +13,7 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, gathered
 from lm_dynamics.models.units import Site, UnitSpace
-from lm_dynamics.pipeline.activity import ROUNDING
-from lm_dynamics.pipeline.passages import Text
+from lm_dynamics.pipeline.passages import ROUNDING, Text
 from lm_dynamics.pipeline.trials import Tokens, Trial
 
 # Trials are read in groups that have at most this many intact states. A large group repays only a

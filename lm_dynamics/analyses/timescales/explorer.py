@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.analyses.timescales import tables
+from lm_dynamics.analyses.timescales.maps import layer_row
 from lm_dynamics.core.results import Tables
+from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report.explorer import LayerData, UnitView
 from lm_dynamics.report.layers import site_name
 
@@ -56,4 +58,13 @@ VIEW = UnitView(
     _values,
     _arrays,
     units=lambda results: results.rows(tables.UNITS) if tables.CURVES in results else None,
+)
+
+
+UNIT_MEASURES = ("half_time", "area", "strong_projections")
+LOGGED = Logged(
+    [tables.UNITS, tables.LAYERS, tables.CORRELATIONS, tables.CONDITION_COMPARISON],
+    histograms=[(tables.UNITS, "histograms", UNIT_MEASURES)],
+    numbers=lambda results: {"studied_layer": layer_row(results)},
+    panels=["figures/timescale_distribution", "tables/units"],
 )

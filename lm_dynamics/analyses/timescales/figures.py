@@ -1,13 +1,25 @@
 """The figures of the map: how fast each layer and each unit forgets its context."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
+from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.timescales import drawing
-from lm_dynamics.analyses.timescales.maps import logistic, studied_units, too_slow, window_of
+from lm_dynamics.analyses.timescales.maps import (
+    array_of,
+    logistic,
+    studied_units,
+    too_slow,
+    window_of,
+)
 from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES, UNITS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import plot
@@ -15,6 +27,75 @@ from lm_dynamics.report import look
 from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.wording import known, layer_name, number
+
+
+def timescale_colours(half_times: Any) -> ScalarMappable:
+    # Most units are fast, so a linear scale would paint nearly all of them alike.
+    values = np.asarray(half_times, float)
+    longest = values[np.isfinite(values)].max(initial=1.0)
+    viridis = colormaps["viridis"](np.linspace(0, 0.93, 256))  # its last yellow is lost on white
+    colours = ListedColormap(viridis).with_extremes(bad="#DDDDDD")
+    return ScalarMappable(PowerNorm(0.5, 0, longest), colours)
+
+
+def timescale_bar(ax: Axes, colours: ScalarMappable, results: Tables, drawn: pd.DataFrame) -> None:
+    """The bar ends in an arrow if some of the `drawn` units are too slow to be fitted."""
+    ticks = [tick for tick in (0, 1, 2, 5, 10, 20, 40, 60) if tick <= colours.get_clim()[1]]
+    extend = "max" if too_slow(drawn).any() else "neither"
+    look.colour_bar(ax, colours, half_time_label(results), ticks=ticks, extend=extend)
+
+
+def half_time_label(results: Tables) -> str:
+    return f"Half-time ({results.token_name})"
+
+
+def position_axis(ax: Axes, positions: Any, labels: Tables) -> None:
+    ax.axvline(0, color=look.GREY, linewidth=0.6, linestyle=":")
+    ax.set_xlim(np.min(positions), np.max(positions))
+    ax.set_xlabel(f"Position ({labels.token_name} from the onset)")
+
+
+def stacked(parts: Mapping[Any, pd.DataFrame | None], *names: str) -> pd.DataFrame | None:
+    """One table, whose first columns hold the parts' keys. None if no part has rows."""
+    filled = {key: rows for key, rows in parts.items() if rows is not None and len(rows)}
+    return pd.concat(filled, names=list(names)).reset_index(list(names)) if filled else None
+
+
+def layer_curve(results: Tables, layer: int, condition: str = "") -> pd.DataFrame | None:
+    """By position, a layer's mean r with its 95% interval over trials."""
+    trials = pd.DataFrame(array_of(results, f"correlation_{layer}", condition))
+    if (r := trials.mean()).isna().all():
+        return None
+    half = 1.96 * trials.sem()
+    return pd.DataFrame(
+        {"position": window_of(results), "r": r, "ci_low": r - half, "ci_high": r + half}
+    )
+
+
+def draw_layer_curve(ax: Axes, rows: pd.DataFrame, shade: str, **style: Any) -> None:
+    ax.plot(rows["position"], rows["r"], color=shade, **style)
+    look.band(ax, rows["position"], rows["ci_low"], rows["ci_high"], shade)
+
+
+def relative_curves(results: Tables, units: pd.DataFrame) -> pd.DataFrame | None:
+    """The curves of these units of one layer, each over its mean before the onset."""
+    if units.empty or CURVES not in results:
+        return None
+    x = window_of(results)
+    curves = results[CURVES][f"difference_{units['layer'].iloc[0]}"][units["unit"]]
+    relative = curves / curves[:, x < 0].mean(1, keepdims=True)
+    index = pd.MultiIndex.from_product([units["unit"], x], names=["unit", "position"])
+    return pd.DataFrame({"relative_difference": relative.ravel().round(4)}, index).reset_index()
+
+
+def scatter_units(ax: Axes, units: pd.DataFrame, x: str, y: str) -> None:
+    """A dot for each unit, and a mark for each that has a role."""
+    plain = units[~units["role"].isin(look.ROLE_MARK)]
+    ax.plot(plain[x], plain[y], "o", color="#777777", ms=2.6, mew=0, alpha=0.6)
+    for role, (shade, marker) in look.ROLE_MARK.items():
+        if not (chosen := units[units["role"] == role]).empty:
+            ax.plot(chosen[x], chosen[y], marker, color=shade, ms=4.5, mew=0, label=role)
+
 
 _NO_FITS = "No unit's curve could be fitted."
 _FIT = ["unit", "half_time", "fit_L", "fit_k", "fit_x0", "fit_d"]
@@ -43,7 +124,7 @@ def _shares(results: Tables) -> pd.DataFrame | None:
     maps = {"this model": results.rows(UNITS), "untrained": null}
     layers = _drawn_units(results, "slow_rank")
     parts = {(n, model): shares(units, n) for n in layers for model, units in maps.items()}
-    return drawing.stacked(parts, "layer", "model")
+    return stacked(parts, "layer", "model")
 
 
 @plot(
@@ -78,8 +159,8 @@ def timescale_distribution(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 def _layer_curves(results: Tables) -> pd.DataFrame | None:
     layers = drawn_layers(results, results.distinct(UNITS, "layer"))
-    parts = {(n, c): drawing.layer_curve(results, n, c) for n in layers for c in ("", "untrained")}
-    return drawing.stacked(parts, "layer", "control")
+    parts = {(n, c): layer_curve(results, n, c) for n in layers for c in ("", "untrained")}
+    return stacked(parts, "layer", "control")
 
 
 @plot(
@@ -94,13 +175,13 @@ def layer_correlation(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(3.4, 1.9))
     for layer, shade in drawn_layers(labels, rows["layer"].unique()).items():
         curves = rows[rows["layer"] == layer]
-        drawing.draw_layer_curve(ax, curves.query("control == ''"), shade, label=layer_name(layer))
+        draw_layer_curve(ax, curves.query("control == ''"), shade, label=layer_name(layer))
         if len(null := curves.query("control != ''")):
             ax.plot(null["position"], null["r"], "--", color=shade, lw=0.9)
     if (rows["control"] != "").any():
         look.key(ax, "untrained", linestyle="--", linewidth=0.9)
     ax.set_ylabel("Intact against random context (r)")
-    drawing.position_axis(ax, rows["position"], labels)
+    position_axis(ax, rows["position"], labels)
     return look.with_legend(figure)
 
 
@@ -139,7 +220,7 @@ def example_units(rows: pd.DataFrame, labels: Tables) -> Figure:
             ax.axvspan(low, high, color=look.RED, alpha=0.18, linewidth=0)
             title += f" ({number(low, '.1f')} to {number(high, '.1f')})"
         ax.set(title=title, ylabel="Difference (z-scores)", ylim=(0, None))
-        drawing.position_axis(ax, x, labels)
+        position_axis(ax, x, labels)
     return look.with_legend(figure)
 
 
@@ -149,7 +230,7 @@ def _fits(results: Tables) -> pd.DataFrame | None:
     window = {"first_position": window_of(results)[0], "last_position": window_of(results)[-1]}
     layers = _drawn_units(results, "half_time")
     parts = {n: units[[*_FIT, "speed"]].assign(**window) for n, units in layers.items()}
-    return drawing.stacked(parts, "layer")
+    return stacked(parts, "layer")
 
 
 @plot(
@@ -161,7 +242,7 @@ def _fits(results: Tables) -> pd.DataFrame | None:
     remark=which_layers,
 )
 def fitted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
-    colours = drawing.timescale_colours(rows["half_time"])
+    colours = timescale_colours(rows["half_time"])
     first, last = rows[["first_position", "last_position"]].iloc[0]
     x = np.linspace(first, last, 2 * (last - first + 1))
     figure, panels = facets(rows, "layer", size=(2.3, 1.8), bar=True)
@@ -171,15 +252,15 @@ def fitted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
         ax.add_collection(LineCollection(lines, colors=shades, linewidths=0.5))
         ax.autoscale_view()
         ax.set(title=f"Layer {layer}", ylabel="Fitted difference (z-scores)", ylim=(0, None))
-        drawing.position_axis(ax, x, labels)
-    drawing.timescale_bar(ax, colours, labels, rows)
+        position_axis(ax, x, labels)
+    timescale_bar(ax, colours, labels, rows)
     return figure
 
 
 def _curves_by_rank(results: Tables) -> pd.DataFrame | None:
     layers = _drawn_units(results, "slow_rank")
-    parts = {n: drawing.relative_curves(results, units) for n, units in layers.items()}
-    return drawing.stacked(parts, "layer")
+    parts = {n: relative_curves(results, units) for n, units in layers.items()}
+    return stacked(parts, "layer")
 
 
 @plot(
@@ -205,7 +286,7 @@ def sorted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
         )
         ax.set(title=f"Layer {layer}", ylabel="Units")
         look.rank_ticks(ax, units)
-        drawing.position_axis(ax, x, labels)
+        position_axis(ax, x, labels)
     look.colour_bar(ax, image, "Relative difference")
     return figure
 
@@ -234,8 +315,8 @@ def second_opinions(rows: pd.DataFrame, labels: Tables) -> Figure:
     measures = [y for y in names if rows[y].notna().any()]
     figure, axes = look.panels(len(measures), size=(2.3, 1.8))
     for ax, y in zip(axes, measures, strict=True):
-        drawing.scatter_units(ax, rows.dropna(subset=y), "half_time", y)
-        ax.set(title=f"Layer {labels.studied_layer}", xlabel=drawing.half_time_label(labels))
+        scatter_units(ax, rows.dropna(subset=y), "half_time", y)
+        ax.set(title=f"Layer {labels.studied_layer}", xlabel=half_time_label(labels))
         ax.set_ylabel(names[y])
         if y == "gate_timescale":
             look.log_scale(ax, "y")

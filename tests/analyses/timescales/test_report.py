@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lm_dynamics.analyses.timescales import conditions, figures, slow_units
+from lm_dynamics.analyses.timescales import conditions, figures, report
 from lm_dynamics.analyses.timescales.maps import logistic
 from lm_dynamics.measures.logistic import fit_timescales
 from tests.conftest import contents, drawn, findings
@@ -101,5 +101,5 @@ def test_the_slowest_units_curve_is_on_top_of_the_heat_map_and_first_in_its_figu
     slowest = mapped["units.csv"].query("layer == 1 and slow_rank == 1")["unit"].item()
     curve = mapped["curves.npz"]["difference_1"][slowest]
     top_row = drawn(mapped, figures.sorted_curves)[0].axes[1].images[0].get_array()[0]
-    first = drawn(mapped, slow_units.slowest_units)[1]["relative_difference"][:35]
+    first = drawn(mapped, report.slowest_units)[1]["relative_difference"][:35]
     np.testing.assert_allclose([top_row, first], [curve / curve[:10].mean()] * 2, atol=1e-4)
