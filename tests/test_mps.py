@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 import lm_dynamics
 from lm_dynamics.analyses import ANALYSES, AnalysisSettings
 from lm_dynamics.pipeline.choosing import choose_stages
+from lm_dynamics.pipeline.probes.interface import CustomProbe
 from lm_dynamics.pipeline.stages import run_stages
-from lm_dynamics.pipeline.user_code import CustomProbe
 from lm_dynamics.training.perplexity import split_loss
 
 MPS = torch.device("mps", 0)

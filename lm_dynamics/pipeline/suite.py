@@ -11,11 +11,11 @@ from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.core.metrics import TRAINING_METRICS, Row
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.analysis import Analysis, LiveProbe, imported
-from lm_dynamics.pipeline.probes.interface import Probe, checked_rows
+from lm_dynamics.pipeline.probes.interface import CustomProbe, Probe, checked_rows
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.probes.shared import Probing
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, TaggerStore
-from lm_dynamics.pipeline.user_code import CustomProbe, load_target
+from lm_dynamics.pipeline.user_code import load_target
 from lm_dynamics.text.corpus import HeldOut
 
 

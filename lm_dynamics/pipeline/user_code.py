@@ -15,17 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import SettingError, described
-from lm_dynamics.core.metrics import Row
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import strict_float32
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.pipeline.probes.interface import Probe, checked_rows
-from lm_dynamics.pipeline.probes.probe_set import ProbeSet
 
 _NOT_ARGUMENTS = ("_target_", "_partial_")
 _TARGETS = (
@@ -34,51 +30,29 @@ _TARGETS = (
 )
 
 
-class CustomProbe:
-    """A user's probe. It gets a copy of the model, and random streams that restart at `seed`."""
-
-    def __init__(self, probe: Probe, seed: int) -> None:
-        named = probe.func if isinstance(probe, functools.partial) else probe
-        self.name: str = getattr(named, "__name__", type(named).__name__)
-        if inspect.isclass(probe):
-            raise SettingError(
-                f"the probe {self.name} is a class. Pass an instance: {self.name}()."
-            )
-        try:
-            inspect.signature(probe).bind("model", "probe_set")
-        except (TypeError, ValueError) as error:
-            raise SettingError(
-                f"the probe {self.name} cannot be called as {self.name}(model, probe_set): "
-                f"{error}.\nAny further arguments need a default, or a value beside its _target_."
-            ) from None
-        self._probe, self._seed = probe, seed
-
-    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> list[Row | pd.DataFrame]:
-        with users_code(f"probe {self.name}", model, self._seed) as copied:
-            returned = self._probe(copied, probe_set)
-            if isinstance(returned, Iterator):  # a generator runs only now
-                returned = list(returned)
-        return checked_rows(returned, self.name)
-
-
 @contextmanager
 def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageModel]:
     """Give the block a copy of the model and random streams of its own, and explain its errors."""
-    with torch.inference_mode(False), _own_randomness(seed, model.network.device):
+    with torch.inference_mode(False), _seeded(seed, model.network.device):
         network = copy.deepcopy(model.network).eval()
+        # cuDNN's recurrent layers have no backward pass in evaluation mode; PyTorch's own have one.
+        # `cudnn.flags` would also reset the TF32 settings.
+        was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
         try:
             # `measuring` would cache the weights, and the user's code may edit its copy.
-            with torch.no_grad(), strict_float32(network.device), _without_cudnn():
+            with torch.no_grad(), strict_float32(network.device):
                 yield dataclasses.replace(model, network=network)
         except Exception as error:
             raise SettingError(
                 f"the {name} failed with {described(error)}.\nCorrect it, or leave it out."
             ) from error
+        finally:
+            torch.backends.cudnn.enabled = was_enabled
 
 
 def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
     """A class is built with the entry's keyword arguments; a function gets them at each call."""
-    with _own_randomness(seed, torch.device("cpu")), torch.inference_mode(False):
+    with _seeded(seed, torch.device("cpu")), torch.inference_mode(False):
         return build(entry, setting, object, _defer=True)
 
 
@@ -149,18 +123,7 @@ def _importable(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """cuDNN's recurrent layers have no backward pass in evaluation mode; PyTorch's own have one."""
-    # `cudnn.flags` would also reset the TF32 settings.
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = was_enabled
-
-
-@contextmanager
-def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, which a user's code may draw from, and then put them back."""
     with random_streams_kept(device):
         random.seed(seed)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lm_dynamics
-from lm_dynamics.analyses.concentration.probe import output_gradients
+from lm_dynamics.analyses.concentration.probe import gradients_and_rows
 from lm_dynamics.analyses.connectivity.wiring import wire
 from lm_dynamics.checkpoints import native
 from lm_dynamics.measures.connectivity import core_numbers, shuffled_cores
@@ -47,7 +47,7 @@ def test_its_map_connections_and_ablation_are_those_of_the_plain_lstm(pair, anal
 
 def test_its_gradients_are_taken_at_its_units(pair):
     top, targets = torch.linspace(-1, 1, 30).view(3, 10), torch.tensor([4, 9, 2])
-    found, expected = (output_gradients(model.network, top, targets) for model in pair)
+    found, expected = (gradients_and_rows(model.network, top, targets)[0] for model in pair)
     torch.testing.assert_close(found, expected)
 
 

@@ -1,10 +1,11 @@
 """The concentration of gradients and activations by word type, and how it goes with frequency."""
 
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, mode
 from typing import NamedTuple
 
 import numpy as np
@@ -19,25 +20,17 @@ from lm_dynamics.measures.concentration import Values, concentration, frequency_
 from lm_dynamics.models.arithmetic import chunks, linear, measuring
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network, Readout, readout_of
-from lm_dynamics.pipeline.probes.probe_set import (
-    Indices,
-    Passage,
-    ProbeSet,
-    encode_passage,
-    outputs_at,
-    shuffled,
-)
+from lm_dynamics.pipeline.probes.probe_set import Indices, Passage, ProbeSet, outputs_at, shuffled
 from lm_dynamics.pipeline.probes.shared import Probing
-from lm_dynamics.pipeline.probes.tagger import TrainedTagger
+from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 from lm_dynamics.text.codec import EncodedText
 from lm_dynamics.text.english import WORD_CLASSES
 
 
 class Occurrence(NamedTuple):
-    word: str  # as the text has it
     document: str
-    sample: int  # its place among all the words read beyond a warm-up
+    tag: str
     tokens: list[int]  # the offsets of its own tokens, with the passages laid end to end
 
 
@@ -70,19 +63,19 @@ class WordSampler:
         self._read: list[tuple[Passage, EncodedText]] = []
         budget = settings.concentration_tokens
         for passage in shuffled(passages, self._rng):
-            text = encode_passage(passage, model)
+            text = passage.encoded(model)
             budget -= len(text.ids)
             if budget < 0:
                 break
             self._read.append((passage, text))
 
-    def draw(self, frequencies: Mapping[str, int], pos: TrainedTagger | None) -> WordSample:
+    def draw(self, frequencies: Mapping[str, int], pos: Tagger | None) -> WordSample:
         by_type: defaultdict[str, list[Occurrence]] = defaultdict(list)
-        for occurrence in self._occurrences():
-            by_type[self._model.tokenizer.fold(occurrence.word)].append(occurrence)
+        for word, occurrence in self._occurrences(pos):
+            by_type[self._model.tokenizer.fold(word)].append(occurrence)
         words = self._choose_types(by_type, frequencies)
         chosen = [self._choose_occurrences(by_type[word]) for word in words]
-        tags = self._commonest_tags([by_type[word] for word in words], pos)
+        tags = [mode(o.tag for o in by_type[word]) for word in words]
         lengths = [len(word) for word in words]
         if self._model.codec.by_subword:
             lengths = [round(fmean(len(o.tokens) for o in some)) for some in chosen]
@@ -99,22 +92,24 @@ class WordSampler:
         ids = [text.ids for _, text in self._read]
         return WordSample(ids, pd.DataFrame(types), tokens, token_types)
 
-    def _occurrences(self) -> Iterator[Occurrence]:
+    def _occurrences(self, pos: Tagger | None) -> Iterator[tuple[str, Occurrence]]:
         """The known words beyond the warm-up with tokens of their own, inside their passage."""
         vocabulary, warmup = self._model.vocabulary, self._warmup
         between_words = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
-        offset = samples = 0
+        # Words of the labelled text keep their tags from it, and the tagger labels the others.
+        lexicon, passages = pos.lexicon if pos else {}, [p.words for p, _ in self._read]
+        guesses = iter(pos.predict(passages, warmup)) if pos and passages else itertools.repeat("")
+        offset = 0
         for passage, text in self._read:
             ids = text.ids.tolist()
-            spans = zip(
-                passage.words, text.word_starts.tolist(), text.word_ends.tolist(), strict=True
-            )
-            for sample, (word, start, end) in enumerate(list(spans)[warmup:], samples):
+            starts, ends = text.word_starts.tolist(), text.word_ends.tolist()
+            for word, start, end in list(zip(passage.words, starts, ends, strict=True))[warmup:]:
+                tag = lexicon.get(word, next(guesses))
                 tokens = [offset + i for i in range(start, end) if ids[i] not in between_words]
                 is_inside = tokens and offset < tokens[0] and tokens[-1] + 1 < offset + len(ids)
                 if is_inside and vocabulary.unknown_id not in ids[start:end]:
-                    yield Occurrence(word, passage.document, sample, tokens)
-            offset, samples = offset + len(ids), samples + len(passage.words) - warmup
+                    yield word, Occurrence(passage.document, tag, tokens)
+            offset += len(ids)
 
     def _choose_types(
         self, by_type: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
@@ -128,39 +123,16 @@ class WordSampler:
 
     def _choose_occurrences(self, occurrences: list[Occurrence]) -> list[Occurrence]:
         """Choose at random, but one from every document before a second from any."""
-        seen: Counter[str] = Counter()
-        turns = []
-        for index in self._rng.permutation(len(occurrences)).tolist():
-            seen[occurrences[index].document] += 1
-            turns.append((seen[occurrences[index].document], occurrences[index]))
-        turns.sort(key=lambda turn: turn[0])
-        return [occurrence for _, occurrence in turns[: self._settings.max_occurrences]]
-
-    def _commonest_tags(
-        self, types: list[list[Occurrence]], pos: TrainedTagger | None
-    ) -> list[str]:
-        """Words of the labelled text keep their tags from it, and the tagger labels the others."""
-        if pos is None or not types:
-            return [""] * len(types)
-        guesses = pos.tagger.predict([p.words for p, _ in self._read], self._warmup)
-        votes = (
-            Counter(pos.lexicon.get(o.word, guesses[o.sample]) for o in some) for some in types
-        )
-        return [tags.most_common(1)[0][0] for tags in votes]
+        turns = defaultdict[str, Iterator[int]](itertools.count)
+        drawn = [occurrences[index] for index in self._rng.permutation(len(occurrences))]
+        drawn.sort(key=lambda occurrence: next(turns[occurrence.document]))
+        return drawn[: self._settings.max_occurrences]
 
 
 # Steps by words. On a CPU, a tile of logits stays in the cache from one product to the next.
 _CPU_TILE, _GPU_TILE = (512, 4096), (4096, 32_768)
 _BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
-
-
-class _Block(NamedTuple):
-    """Consecutive words of the decoder."""
-
-    first: int
-    rows: Tensor
-    transposed: Tensor
-    bias: Tensor
+_Block = tuple[int, Tensor, Tensor, Tensor]  # of the decoder: first id, rows, transpose and bias
 
 
 def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,12 +141,15 @@ def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[
     The second is the target's row of the decoder, as the top layer sees it.
     """
     readout = readout_of(network)
-    if readout.is_linear or not len(top):
-        return output_gradients(network, top, targets), decoder_rows(network, targets)
-    parts = chunks(len(top), len(readout.decoder.weight), top.device)
-    with measuring(network), torch.inference_mode(False), torch.enable_grad():
-        pairs = zip(top.chunk(parts), targets.chunk(parts), strict=True)
-        gradients, rows = zip(*(_by_autograd(readout, *pair) for pair in pairs), strict=True)
+    if not len(top):
+        return top, top
+    with measuring(network):
+        if readout.is_linear:
+            return _in_closed_form(readout, top, targets)
+        parts = chunks(len(top), len(readout.decoder.weight), top.device)
+        with torch.inference_mode(False), torch.enable_grad():
+            pairs = zip(top.chunk(parts), targets.chunk(parts), strict=True)
+            gradients, rows = zip(*(_by_autograd(readout, *pair) for pair in pairs), strict=True)
     return torch.cat(gradients), torch.cat(rows)
 
 
@@ -189,34 +164,24 @@ def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor
     return gradients, rows
 
 
-def output_gradients(network: Network, top: Tensor, targets: Tensor) -> Tensor:
-    """Wᵀ(p - onehot(target)) for a linear readout. (steps, width), (steps,) -> (steps, width)."""
-    readout = readout_of(network)
-    decoder = readout.decoder
-    if not len(top):
-        return top
+def _in_closed_form(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient is Wᵀ(p - onehot(target))."""
     steps, words = _CPU_TILE if top.is_cpu else _GPU_TILE
-    with measuring(network):
-        bias, gradients = decoder.bias * _BITS, []
-        blocks = [
-            _Block(n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
-            for n, rows in enumerate(decoder.weight.split(words))
-        ]
-        features = readout.features(top) * _BITS
-        for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
-            rows = decoder.weight[wanted]
-            logits = torch.linalg.vecdot(x, rows) + bias[wanted]
-            pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
-            # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
-            gradients.append(pull - share * rows)
-        return _before_projection(readout, torch.cat(gradients))
-
-
-def decoder_rows(network: Network, ids: Tensor) -> Tensor:
-    """Each token's row of the decoder, as the top layer sees it. (tokens,) -> (tokens, width)."""
-    readout = readout_of(network)
-    with measuring(network):
-        return _before_projection(readout, readout.decoder.weight[ids])
+    weight, bias = readout.decoder.weight, readout.decoder.bias * _BITS
+    blocks = [
+        (n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
+        for n, rows in enumerate(weight.split(words))
+    ]
+    features, parts = readout.features(top) * _BITS, []
+    for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
+        logits = torch.linalg.vecdot(x, weight[wanted]) + bias[wanted]
+        pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
+        # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
+        parts.append(pull - share * weight[wanted])
+    gradients, rows = torch.cat(parts), weight[targets]
+    if readout.projection is None:
+        return gradients, rows
+    return gradients @ readout.projection.weight, rows @ readout.projection.weight
 
 
 def _other_words(
@@ -235,10 +200,6 @@ def _other_words(
         weighted = linear(odds, transposed).addcmul_(weighted, rescale)
     whole = total + (target_logits - peak).exp2()
     return weighted / whole, total / whole
-
-
-def _before_projection(readout: Readout, vectors: Tensor) -> Tensor:
-    return vectors if readout.projection is None else vectors @ readout.projection.weight
 
 
 _FEWEST_TYPES, _FEWEST_TYPES_OF_A_TAG = 5, 20
@@ -276,19 +237,12 @@ class ConcentrationProbe:
         by_passage = np.split(self._steps, np.searchsorted(self._steps, starts[1:]))
         self._positions = [steps - start for steps, start in zip(by_passage, starts, strict=True)]
 
-    def __call__(
-        self, model: LanguageModel, probe_set: ProbeSet, /
-    ) -> Iterator[Row | pd.DataFrame]:
+    def __call__(self, model: LanguageModel, _: ProbeSet, /) -> Iterator[Row | pd.DataFrame]:
         words = self.words(model)
-        yield words
-        yield from concentration_rows(words, model)
+        yield from (words, *concentration_rows(words, model))
 
     def words(self, model: LanguageModel) -> pd.DataFrame:
         """The per-word table, without its `step`."""
-        by_token = pd.DataFrame(self._by_token(model), dtype=np.float64)
-        return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
-
-    def _by_token(self, model: LanguageModel) -> dict[str, Values]:
         by_step, columns = self._by_step(model), {}
         if "gradient" in by_step:
             columns = {
@@ -298,7 +252,8 @@ class ConcentrationProbe:
             }
         for layer in range(len(model.network.widths)):
             columns[f"activation_concentration_{layer}"] = by_step[layer][self._reading]
-        return columns
+        by_token = pd.DataFrame(columns, dtype=np.float64)
+        return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
 
     def _by_step(self, model: LanguageModel) -> dict[int | str, Values]:
         """The concentration at each measured step: of each layer, the `gradient` and the `row`."""

@@ -18,19 +18,17 @@ from lm_dynamics.measures.statistics import passage_error
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes.probe_set import ROWS, ProbeSet
 from lm_dynamics.pipeline.probes.shared import Probing
-from lm_dynamics.pipeline.probes.tagger import Example
-from lm_dynamics.pipeline.probes.tagger_tasks import (
-    MORE_TEXT,
-    Skipped,
-    permuted_by_passage,
-    permuted_by_type,
-)
+from lm_dynamics.pipeline.probes.tagger import Example, permuted
+from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 
 _FITTED_SHARE = 0.75
 
 
-class ReadoutLabels:
-    """`labels` gives, by group, each sample's label or None. Each gets a `permuted` control."""
+class Readouts:
+    """A probe that gives the rows of the snapshot whose samples it was last shown.
+
+    `labels` gives, by group, each sample's label or None. Each gets a `permuted` control.
+    """
 
     def __init__(
         self, labels: Mapping[str, Sequence[str | None]], probe_set: ProbeSet, seed: int
@@ -46,9 +44,8 @@ class ReadoutLabels:
         self.codes: dict[tuple[str, str], np.ndarray] = {}  # from 0; -1 where there is no label
         for group, real in labels.items():
             examples = [Example(probe_set.words[a:b], real[a:b]) for a, b in spans]
-            permute = permuted_by_passage if group == "topic" else permuted_by_type
-            permuted = [x for e in permute(examples, np.random.default_rng(seed)) for x in e.labels]
-            for control, each in (("", real), ("permuted", permuted)):
+            moved = [x for e in permuted(examples, group == "topic", seed) for x in e.labels]
+            for control, each in (("", real), ("permuted", moved)):
                 index = {label: n for n, label in enumerate(sorted(set(filter(None, each))))}
                 codes = np.array([index.get(label or "", -1) for label in each])
                 if (codes[: self.fitted] >= 0).any() and (codes[self.is_scored] >= 0).any():
@@ -62,49 +59,41 @@ class ReadoutLabels:
         self.columns = torch.from_numpy(np.stack([*self.codes.values()]) + 1 + firsts[:, None])
         counts = self.columns[:, : self.fitted].flatten().bincount(minlength=sum(self.widths))
         self.shares = counts.double() / self.fitted
-
-
-class Readouts:
-    """It gives the rows of the snapshot whose samples it was last shown."""
-
-    def __init__(self, labels: ReadoutLabels) -> None:
-        self._labels = labels
         self._sums: dict[int, Tensor] = {}
         self._ridges: dict[int, Ridge] = {}
         self._guesses: dict[int, list[Tensor]] = {}
 
     def see(self, layer: int, x: Tensor, before: RunningCovariance) -> None:
         """`before` holds all of the layer's samples that came before `x`."""
-        labels, first = self._labels, before.samples
-        x = x.to(float64_device(x.device)).double()
+        first, x = before.samples, x.to(float64_device(x.device)).double()
         if not first:
-            self._sums[layer] = x.new_zeros(sum(labels.widths), x.shape[1])
+            self._sums[layer] = x.new_zeros(sum(self.widths), x.shape[1])
             self._guesses[layer] = []
-        if first < labels.fitted:
-            for columns in labels.columns[:, first : first + len(x)].to(x.device):
+        if first < self.fitted:
+            for columns in self.columns[:, first : first + len(x)].to(x.device):
                 self._sums[layer].index_add_(0, columns, x)
             return
-        if first == labels.fitted:
+        if first == self.fitted:
             sums = self._sums.pop(layer) / first
-            mean, covariance = sums[: labels.widths[0]].sum(0), before.compute().to(x.device)
-            self._ridges[layer] = Ridge.fit(mean, covariance, sums, labels.shares.to(x.device))
-        outputs = self._ridges[layer](x).split(labels.widths, dim=1)
+            mean, covariance = sums[: self.widths[0]].sum(0), before.compute().to(x.device)
+            self._ridges[layer] = Ridge.fit(mean, covariance, sums, self.shares.to(x.device))
+        outputs = self._ridges[layer](x).split(self.widths, dim=1)
         self._guesses[layer].append(torch.stack([y[:, 1:].argmax(1) for y in outputs]).cpu())
-        if first + len(x) == len(labels.passages):
+        if first + len(x) == len(self.passages):
             del self._ridges[layer]
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Iterator[Row]:
-        labels, seen, self._guesses = self._labels, self._guesses, {}
+        seen, self._guesses = self._guesses, {}
         for layer, parts in seen.items():
             guesses = torch.cat(parts, dim=1).numpy()
-            for ((group, control), codes), guess in zip(labels.codes.items(), guesses, strict=True):
-                scored = labels.is_scored & (codes >= 0)
-                right = guess[scored[labels.fitted :]] == codes[scored]
+            for ((group, control), codes), guess in zip(self.codes.items(), guesses, strict=True):
+                scored = self.is_scored & (codes >= 0)
+                right = guess[scored[self.fitted :]] == codes[scored]
                 yield Row(READOUT, right.mean(), layer, group, control)
                 if not control:
-                    commonest = np.bincount(codes[: labels.fitted] + 1)[1:].argmax()
+                    commonest = np.bincount(codes[: self.fitted] + 1)[1:].argmax()
                     majority = (codes[scored] == commonest).mean()
-                    error = passage_error(right, labels.passages[scored])
+                    error = passage_error(right, self.passages[scored])
                     yield Row(READOUT, majority, layer, group, "majority")
                     yield Row(READOUT_ERROR, error, layer, group)
 
@@ -115,7 +104,7 @@ def prepare(job: Probing) -> Readouts | None:
         return None
     probe_set, by_group = job.probe_set, dict[str, Sequence[str | None]]()
     for name in job.summary.taggers:
-        tagger = job.taggers[name, ""].tagger
+        tagger = job.taggers[name, ""]
         if name == "topic":
             known = set(tagger.labels)
             by_group[name] = [topic if topic in known else None for topic in probe_set.topics]
@@ -125,7 +114,7 @@ def prepare(job: Probing) -> Readouts | None:
             by_group[name] = tagger.predict(probe_set.passages, probe_set.warmup)
     if not by_group:
         return None
-    labels = ReadoutLabels(by_group, probe_set, job.seed)
-    job.record(ReadoutSummary(fitted_words=labels.fitted, scored_words=labels.is_scored.sum()))
-    job.watchers.append((readouts := Readouts(labels)).see)
+    readouts = Readouts(by_group, probe_set, job.seed)
+    job.record(ReadoutSummary(fitted_words=readouts.fitted, scored_words=readouts.is_scored.sum()))
+    job.watchers.append(readouts.see)
     return readouts

@@ -6,7 +6,7 @@ from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 
 ANALYSIS = Analysis(
     "similarity",
-    stages=f"{__name__}.stage:stages",
+    stages=f"{__name__}.probe:stages",
     sections=f"{__name__}.report:SECTIONS",
     logged=f"{__name__}.logged:LOGGED",
     probe=LiveProbe(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.analyses.similarity.settings import SimilaritySettings
-from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, SIMILARITY
+from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, SELF_SIMILARITY, SIMILARITY
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.covariance import PrincipalAxes, RunningCovariance
@@ -34,6 +34,7 @@ from lm_dynamics.pipeline.probes.shared import Probing, Watcher
 from lm_dynamics.pipeline.probes.summary import TaggerScores
 from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.documents import Document
 
 Name = TypeVar("Name", bound=Hashable)
@@ -41,6 +42,8 @@ Views = Mapping[Name, Tensor]
 """Some samples of each view, as (samples, units)."""
 Source = TypeVar("Source", bound=Hashable)
 """A tagger's name, or another model's layer. A view is named by its source and its control."""
+Scores = tuple[int, PrincipalAxes, list[tuple[Source, str, str, float]]]
+"""A layer, its directions, and the source, metric, control and value of each of its scores."""
 
 _MOSTLY_UNKNOWN = 0.5
 _FEW_WORDS_PER_UNIT = 20
@@ -50,12 +53,6 @@ _MOST_SUMS = 2**26  # float64 numbers; if a comparison needs more, it reads the 
 _FEW_SUMS, _WEIGHTS_PER_SUM = 2**23, 12  # see `_most_sums`
 _MOST_HELD = 2**22  # values of the fixed views; more are computed again for each snapshot
 _MOST_PAIRED_UNITS = 4096  # with more in all, a snapshot's layers are compared only with themselves
-
-
-class LayerSimilarity(NamedTuple, Generic[Source]):
-    layer: int
-    directions: PrincipalAxes
-    scores: dict[tuple[Source, str], dict[str, float]]  # by view and by metric
 
 
 class References(Generic[Source]):
@@ -77,7 +74,8 @@ class References(Generic[Source]):
     ) -> None:
         held = list(read(sources)) if is_held else []
         self._read = (lambda _: held) if is_held else read
-        self._probe_set, self._settings = probe_set, settings
+        self.probe_set, self.settings = probe_set, settings
+        self.watchers: list[Watcher] = []
         self._last: dict[Source, Tensor] = {}  # the samples with which a misaligned view begins
         sums = defaultdict[tuple[Source, str], RunningCovariance](RunningCovariance)
         shift = _most_samples(probe_set)
@@ -92,12 +90,8 @@ class References(Generic[Source]):
         self.directions = {n: views[n] for n in product(sources, ("", *CONTROLS)) if n in views}
 
     def compare(
-        self,
-        model: LanguageModel,
-        most_sums: int,
-        same_layers_only: bool = False,
-        watchers: Sequence[Watcher] = (),
-    ) -> Iterator[LayerSimilarity[Source]]:
+        self, model: LanguageModel, most_sums: int, same_layers_only: bool = False
+    ) -> Iterator[Scores[Source]]:
         """Score each layer against the views. Only sums are kept, for as many layers as fit."""
         names: dict[int, tuple[tuple[Source, str], ...]] = {}
         sums = 0
@@ -105,24 +99,21 @@ class References(Generic[Source]):
             some = tuple(n for n in self.directions if n[0] == layer or not same_layers_only)
             size = width * (width + sum(self._widths(some)))
             if names and sums + size > most_sums:
-                yield from self._compare(model, names, watchers)
+                yield from self._compare(model, names)
                 names, sums = {}, 0
             names[layer], sums = some, sums + size
-        yield from self._compare(model, names, watchers)
+        yield from self._compare(model, names)
 
     def _compare(
-        self,
-        model: LanguageModel,
-        names: Mapping[int, tuple[tuple[Source, str], ...]],
-        watchers: Sequence[Watcher],
-    ) -> Iterator[LayerSimilarity[Source]]:
+        self, model: LanguageModel, names: Mapping[int, tuple[tuple[Source, str], ...]]
+    ) -> Iterator[Scores[Source]]:
         sums = {layer: (RunningCovariance(), RunningCovariance()) for layer in names}
         views = self._views({source for some in names.values() for source, _ in some})
-        for xs, ys in zip(_rebatched(self._probe_set.batches(model, names)), views, strict=True):
+        for xs, ys in zip(_rebatched(self.probe_set.batches(model, names)), views, strict=True):
             # One product with the views side by side is faster than one with each.
             joined = {some: torch.cat([ys[n] for n in some], 1) for some in set(names.values())}
             for layer, (within, cross) in sums.items():
-                for watch in watchers:
+                for watch in self.watchers:
                     watch(layer, xs[layer], within)
                 within.update(xs[layer], xs[layer])
                 cross.update(xs[layer], joined[names[layer]])
@@ -130,13 +121,17 @@ class References(Generic[Source]):
             within, cross = sums.pop(layer)
             directions = PrincipalAxes.of(within.compute())
             blocks = cross.compute().split(self._widths(some), dim=1)
-            scores = {
-                name: self._scores(
-                    ViewPair(directions, self.directions[name], block, within.samples)
-                )
-                for name, block in zip(some, blocks, strict=True)
-            }
-            yield LayerSimilarity(layer, directions, scores)
+            scores = []
+            for (source, control), block in zip(some, blocks, strict=True):
+                pair = ViewPair(directions, self.directions[source, control], block, within.samples)
+                values = {
+                    "svcca": pair.svcca(self.settings.variance),
+                    "fixed_rank_cca": pair.fixed_rank_cca(self.settings.rank),
+                    "pwcca": pair.pwcca(),
+                    "cka": pair.cka(),
+                }
+                scores += [(source, metric, control, value) for metric, value in values.items()]
+            yield layer, directions, scores
 
     def _views(self, sources: set[Source]) -> Iterator[Views[tuple[Source, str]]]:
         before = {source: self._last[source] for source in sources}
@@ -150,43 +145,27 @@ class References(Generic[Source]):
     def _widths(self, names: Iterable[tuple[Source, str]]) -> list[int]:
         return [len(self.directions[name].axes) for name in names]
 
-    def _scores(self, pair: ViewPair) -> dict[str, float]:
-        return {
-            "svcca": pair.svcca(self._settings.variance),
-            "fixed_rank_cca": pair.fixed_rank_cca(self._settings.rank),
-            "pwcca": pair.pwcca(),
-            "cka": pair.cka(),
-        }
-
 
 def _rebatched(batches: Iterable[Views[Name]]) -> Iterator[Views[Name]]:
     """The same samples, `ROWS` at a time, so that two sources can be read side by side."""
-    parts: list[Views[Name]] = []
-    room = ROWS
+    waiting: Views[Name] = {}
+    size = 0
     for batch in batches:
-        first, size = 0, len(next(iter(batch.values())))
-        while first < size:
-            taken = min(room, size - first)
-            parts.append({name: x[first : first + taken] for name, x in batch.items()})
-            first, room = first + taken, room - taken
-            if not room:
-                yield _joined(parts)
-                parts, room = [], ROWS
-    if parts:
-        yield _joined(parts)
-
-
-def _joined(parts: Sequence[Views[Name]]) -> Views[Name]:
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        waiting = {name: torch.cat([waiting.get(name, x[:0]), x]) for name, x in batch.items()}
+        size += len(next(iter(batch.values())))
+        while size >= ROWS:
+            yield {name: x[:ROWS] for name, x in waiting.items()}
+            waiting, size = {name: x[ROWS:] for name, x in waiting.items()}, size - ROWS
+    if size:
+        yield waiting
 
 
 def _most_sums(network: Network) -> int:
     """A large model's sums take at most a sixth of the memory that its weights do."""
     if not network.has_positions:
         return _MOST_SUMS
-    return max(
-        _FEW_SUMS, sum(weight.numel() for weight in network.parameters()) // _WEIGHTS_PER_SUM
-    )
+    weights = sum(weight.numel() for weight in network.parameters())
+    return max(_FEW_SUMS, weights // _WEIGHTS_PER_SUM)
 
 
 def _can_hold(network: Network, units: int, probe_set: ProbeSet) -> bool:
@@ -217,7 +196,7 @@ def shortage(probe_set: ProbeSet, units: int, other_units: int) -> str | None:
     return None
 
 
-class SimilarityProbe:
+class SimilarityProbe(References[str]):
     """`taggers` is keyed by group and control: ("pos", ""), and ("pos", "shuffled") if wanted."""
 
     def __init__(
@@ -236,24 +215,17 @@ class SimilarityProbe:
                 yield {name: each.states(some, probe_set.warmup) for name, each in readers.items()}
 
         is_held = _can_hold(network, sum(each.width for each in readers.values()), probe_set)
-        self._references = References(read, groups, probe_set, settings, is_held)
-        self._settings, self.watchers = settings, list[Watcher]()
+        super().__init__(read, groups, probe_set, settings, is_held)
 
     def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Iterator[Row]:
-        layers = self._references.compare(model, _most_sums(model.network), watchers=self.watchers)
-        for layer, directions, by_view in layers:
-            yield Row(DIRECTIONS, directions.holding(self._settings.variance), layer)
-            for (group, control), scores in by_view.items():
-                for metric, value in scores.items():
-                    yield Row(metric, value, layer, group, control)
-
-    def tagger_directions(self, group: str) -> int:
-        """How many directions of this tagger SVCCA keeps."""
-        return self._references.directions[group, ""].holding(self._settings.variance)
+        for layer, directions, scores in self.compare(model, _most_sums(model.network)):
+            yield Row(DIRECTIONS, directions.holding(self.settings.variance), layer)
+            for group, metric, control, value in scores:
+                yield Row(metric, value, layer, group, control)
 
 
 def prepare(job: Probing) -> SimilarityProbe | None:
-    if not (taggers := {key: each.tagger for key, each in job.taggers.items()}):
+    if not (taggers := job.taggers):
         return None
     probe_set, network = job.probe_set, job.model.network
     if reason := shortage(probe_set, widest_view(network), job.settings.tagger_width):
@@ -262,7 +234,7 @@ def prepare(job: Probing) -> SimilarityProbe | None:
     job.watchers = probe.watchers
     for name, about in job.summary.taggers.items():
         about.unknown_rate = taggers[name, ""].unknown_rate(probe_set.words)
-        about.svcca_directions = probe.tagger_directions(name)
+        about.svcca_directions = probe.directions[name, ""].holding(probe.settings.variance)
         _warn_if_weak(name, about)
     return probe
 
@@ -280,7 +252,7 @@ def _warn_if_weak(name: str, about: TaggerScores) -> None:
         )
 
 
-class ModelComparison:
+class ModelComparison(References[int]):
     """Call it with each snapshot of `model`, to compare every layer with every layer of `other`.
 
     Samples are words, so the two models' architectures, vocabularies and tokenisers may all differ.
@@ -301,7 +273,7 @@ class ModelComparison:
             shuffled(cut, np.random.default_rng(seed)), [model, other], settings, seed
         )
         chosen = choose_probe_passages(passages, max(widths), settings)
-        self.probe_set = probe_set = ProbeSet(chosen, settings.warmup)
+        probe_set = ProbeSet(chosen, settings.warmup)
         if reason := shortage(probe_set, *widths):
             raise DataError(
                 f"the models cannot be compared: {reason}\nGive a longer text: text=PATH"
@@ -318,15 +290,57 @@ class ModelComparison:
         # Against all layers, each further reading would run the whole of the other model again.
         self._most_sums = _most_sums(network) if self._same_layers_only else _MOST_SUMS
         is_held = _can_hold(network, units, probe_set)
-        self._references = References(read, list(layers), probe_set, measures, is_held)
+        super().__init__(read, list(layers), probe_set, measures, is_held)
 
     def __call__(self, model: LanguageModel) -> pd.DataFrame:
         """A row for each `layer` of `model`, `other_layer`, metric and control."""
-        layers = self._references.compare(model, self._most_sums, self._same_layers_only)
-        rows = [
-            (layer, other_layer, metric, control, value)
-            for layer, _, by_view in layers
-            for (other_layer, control), scores in by_view.items()
-            for metric, value in scores.items()
-        ]
+        layers = self.compare(model, self._most_sums, self._same_layers_only)
+        rows = [(layer, *score) for layer, _, scores in layers for score in scores]
         return pd.DataFrame(rows, columns=SIMILARITY.names[1:]).dropna(ignore_index=True)
+
+
+class SecondModel(Stage):
+    """Every layer of each snapshot against every layer of one other model."""
+
+    name = "comparison"
+    gives = (SIMILARITY,)
+    every_snapshot, remembers = True, False
+
+    def __init__(self, other: LanguageModel) -> None:
+        self._other = other
+
+    def prepare(self, job: Job) -> None:
+        documents = self._other.codec.readable(job.material.documents_for(self._other), "the text")
+        plan, other = job.plan, self._other
+        settings = plan.settings_of(SuiteSettings), plan.settings_of(SimilaritySettings)
+        with plan.watch("similarity"):
+            self._compare = ModelComparison(other, job.model, documents, plan.seed, *settings)
+
+    def run(self, job: Job) -> StageTables:
+        with job.plan.watch("similarity"):
+            return {self.gives[0]: self._compare(job.model)}
+
+
+class SelfSimilarity(SecondModel):
+    """Each snapshot against the last. Nobody asks for it, so a short text only gets a warning."""
+
+    name = "selfsimilarity"
+    gives = (SELF_SIMILARITY,)
+    _is_possible = True
+
+    def prepare(self, job: Job) -> None:
+        try:
+            super().prepare(job)
+        except DataError as error:
+            self._is_possible = False
+            warn(f"The snapshots were not compared with the last: {error}")
+
+    def run(self, job: Job) -> StageTables:
+        return super().run(job) if self._is_possible else {}
+
+
+def stages(job: Job) -> Iterator[Stage]:
+    if other := job.material.second_model:
+        yield SecondModel(other)
+    if job.steps:
+        yield SelfSimilarity(job.model)

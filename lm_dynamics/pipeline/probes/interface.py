@@ -1,6 +1,8 @@
 """The contract that built-in probes and users' probes keep, and the checks on what they return."""
 
 import dataclasses
+import functools
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
@@ -13,7 +15,9 @@ from lm_dynamics.core.metrics import EMBEDDING, Row
 from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes.probe_set import ProbeSet
+from lm_dynamics.pipeline.user_code import users_code
 
+Rows = Iterable[Row | Mapping[str, Any] | pd.DataFrame]
 _FIELDS = [field.name for field in dataclasses.fields(Row)]
 _FORM = (
     "A probe returns or yields rows such as Row('sparsity', 0.3, layer=1), or dicts with the keys "
@@ -32,9 +36,31 @@ class Probe(Protocol):
     ...         yield Row("sparsity", (states.abs() < threshold).float().mean(), layer)
     """
 
-    def __call__(
-        self, model: LanguageModel, probe_set: ProbeSet, /
-    ) -> Iterable[Row | Mapping[str, Any] | pd.DataFrame]: ...
+    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Rows: ...
+
+
+class CustomProbe:
+    """A user's probe. It gets a copy of the model, and random streams that restart at `seed`."""
+
+    def __init__(self, probe: Probe, seed: int) -> None:
+        named = probe.func if isinstance(probe, functools.partial) else probe
+        name: str = getattr(named, "__name__", type(named).__name__)
+        if inspect.isclass(probe):
+            raise SettingError(f"the probe {name} is a class. Pass an instance: {name}().")
+        try:
+            inspect.signature(probe).bind("model", "probe_set")
+        except (TypeError, ValueError) as error:
+            raise SettingError(
+                f"the probe {name} cannot be called as {name}(model, probe_set): "
+                f"{error}.\nAny further arguments need a default, or a value beside its _target_."
+            ) from None
+        self.name, self._probe, self._seed = name, probe, seed
+
+    def __call__(self, model: LanguageModel, probe_set: ProbeSet, /) -> Rows:
+        with users_code(f"probe {self.name}", model, self._seed) as copied:
+            returned = self._probe(copied, probe_set)
+            # A generator runs only now.
+            return list(returned) if isinstance(returned, Iterator) else returned
 
 
 def checked_rows(returned: object, probe: str) -> list[Row | pd.DataFrame]:
@@ -46,25 +72,19 @@ def checked_rows(returned: object, probe: str) -> list[Row | pd.DataFrame]:
     rows: list[Row | pd.DataFrame] = []
     for item in returned:
         try:
-            rows.append(
-                _checked_words(item) if isinstance(item, pd.DataFrame) else _checked_row(item)
-            )
-        except ValueError as error:
+            rows.append(_checked(item))
+        except (ValueError, DataError) as error:
+            cause = str(error).partition(".\n")[0]
             raise SettingError(
-                f"the probe {probe} gave the row {item!r:.120}, but {error}.\n{_FORM}"
+                f"the probe {probe} gave the row {item!r:.120}, but {cause}.\n{_FORM}"
             ) from None
     return [row for row in rows if not (isinstance(row, Row) and math.isnan(row.value))]
 
 
-def _checked_words(table: pd.DataFrame) -> pd.DataFrame:
-    try:
-        WORDS.conform(table.assign(step=0))
-    except DataError as error:
-        raise ValueError(str(error).partition(".\n")[0]) from None
-    return table
-
-
-def _checked_row(item: object) -> Row:
+def _checked(item: object) -> Row | pd.DataFrame:
+    if isinstance(item, pd.DataFrame):
+        WORDS.conform(item.assign(step=0))
+        return item
     if isinstance(item, Mapping):
         if unknown := [key for key in item if key not in _FIELDS]:
             raise ValueError(f"a row has no field {unknown[0]!r}")

@@ -42,6 +42,9 @@ class Passage:
     def words(self) -> tuple[str, ...]:
         return tuple(word for sentence in self.sentences for word in sentence.words)
 
+    def encoded(self, model: LanguageModel) -> EncodedText:
+        return model.codec.encode([Document(self.sentences, self.topic, self.document)])
+
 
 @dataclass(frozen=True)
 class Division:
@@ -115,10 +118,6 @@ def _pieces(sentences: Iterable[Sentence], length: int) -> Iterator[tuple[Senten
         yield tuple(piece)
 
 
-def encode_passage(passage: Passage, model: LanguageModel) -> EncodedText:
-    return model.codec.encode([Document(passage.sentences, passage.topic, passage.document)])
-
-
 def fit_to_context(
     passages: Sequence[Passage], models: Sequence[LanguageModel], settings: SuiteSettings, seed: int
 ) -> tuple[Sequence[Passage], SuiteSettings]:
@@ -129,7 +128,7 @@ def fit_to_context(
     limited = [(m, most - len(m.codec.start)) for m in models if (most := m.network.max_context)]
 
     def divided(passage: Passage) -> list[Passage]:
-        sizes = (len(encode_passage(passage, model).ids) / most for model, most in limited)
+        sizes = (len(passage.encoded(model).ids) / most for model, most in limited)
         if (parts := math.ceil(max(sizes, default=0))) <= 1:
             return [passage]
         if len(passage.words) == 1:
@@ -260,6 +259,6 @@ class ProbeSet:
         for codec, texts in self._encoded:
             if codec == model.codec:
                 return texts
-        texts = [encode_passage(passage, model) for passage in self._passages]
+        texts = [passage.encoded(model) for passage in self._passages]
         self._encoded.append((model.codec, texts))
         return texts

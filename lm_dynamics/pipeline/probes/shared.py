@@ -25,7 +25,7 @@ from lm_dynamics.pipeline.probes.probe_set import (
 )
 from lm_dynamics.pipeline.probes.settings import LabelFile, SuiteSettings
 from lm_dynamics.pipeline.probes.summary import ProbeRecord, ProbeSummary, Shortened, TaggerScores
-from lm_dynamics.pipeline.probes.tagger import TrainedTagger
+from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped, TaggerStore, Task
 from lm_dynamics.text.corpus import HeldOut
 
@@ -70,14 +70,14 @@ class Probing:
         return fit_to_context(passages, [self.model], self.settings, self.seed)
 
     @cached_property
-    def taggers(self) -> dict[tuple[str, str], TrainedTagger]:
+    def taggers(self) -> dict[tuple[str, str], Tagger]:
         """By name and control: ("pos", ""), and ("pos", "shuffled") if that is wanted."""
         taggers, start = {}, perf_counter()
         for name, make_task in self._tasks().items():
             with self.unless_skipped(name):
                 task = make_task()
-                taggers[name, ""] = trained = self._store.obtain(name, task)
-                scores = {"source": task.source, **trained.scores}
+                taggers[name, ""] = self._store.obtain(name, task)
+                scores = {"source": task.source, **taggers[name, ""].scores}
                 self.summary.taggers[name] = TaggerScores.model_validate(scores)
                 if name in ("pos", "next_pos"):
                     self.summary.pos_source = task.source
@@ -113,7 +113,7 @@ class Probing:
         passages = choose_probe_passages(candidates, widest, settings)
         words = [model.tokenizer.fold(w) for p in passages for w in p.words[warmup:]]
         frequencies = [self.held_out.word_counts.get(word, 0) for word in words]
-        tags = pos.tagger.predict([p.words for p in passages], warmup) if pos and passages else ()
+        tags = pos.predict([p.words for p in passages], warmup) if pos and passages else ()
         probe_set = ProbeSet(passages, warmup, frequencies, tags)
         about.fingerprint, about.start = text_fingerprint(passages), model.tokenizer.start_choice
         about.passages, about.words = len(passages), len(words)

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +51,8 @@ class Tagger(nn.Module):
         super().__init__()
         self.features, self.labels, self.width, self.seed = features, labels, width, seed
         self._ids = [{value: id_ for id_, value in enumerate(f, UNKNOWN + 1)} for f in features]
+        self.lexicon: dict[str, str] = {}  # each training word's commonest label
+        self.scores: dict[str, float] = {}
         self._known: dict[str, list[int]] = {}
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
             torch.default_generator.manual_seed(seed)
@@ -118,23 +119,16 @@ class Examples(NamedTuple):
     test: list[Example]
 
 
-@dataclass(frozen=True)
-class TrainedTagger:
-    tagger: Tagger
-    lexicon: dict[str, str]  # each training word's commonest label
-    scores: dict[str, float]
-
-
-def train_tagger(examples: Examples, settings: SuiteSettings, seed: int) -> TrainedTagger:
+def train_tagger(examples: Examples, settings: SuiteSettings, seed: int) -> Tagger:
     """The result depends on the arguments alone, whatever gradient mode the caller is in."""
     features = feature_values(word for example in examples.training for word in example.words)
     labels = sorted({label for _, label in _labelled(examples.training)})
     tagger = Tagger(features, labels, settings.tagger_width, seed)
-    cpu = torch.device("cpu")
-    with torch.inference_mode(False), torch.enable_grad(), strict_float32(cpu):
+    with torch.inference_mode(False), torch.enable_grad(), strict_float32(torch.device("cpu")):
         _fit(tagger, examples.training, settings.tagger_steps, seed)
-    lexicon = commonest_labels(examples.training)
-    return TrainedTagger(tagger, lexicon, _scores(tagger, lexicon, examples, settings.warmup))
+    tagger.lexicon = commonest_labels(examples.training)
+    tagger.scores = _scores(tagger, examples, settings.warmup)
+    return tagger
 
 
 def commonest_labels(examples: Sequence[Example]) -> dict[str, str]:
@@ -144,16 +138,26 @@ def commonest_labels(examples: Sequence[Example]) -> dict[str, str]:
     return {word: labels.most_common(1)[0][0] for word, labels in counts.items()}
 
 
+def permuted(examples: list[Example], by_passage: bool, seed: int) -> list[Example]:
+    """Every passage takes the label of another, or every word type the commonest of another."""
+    rng = np.random.default_rng(seed)
+    if by_passage:
+        donors = zip(examples, rng.permutation(len(examples)), strict=True)
+        return [Example(words, [examples[n].labels[0]] * len(words)) for (words, _), n in donors]
+    lexicon = commonest_labels(examples)
+    labels = list(lexicon.values())
+    donated = dict(zip(lexicon, (labels[n] for n in rng.permutation(len(labels))), strict=True))
+    return [Example(words, [donated.get(word) for word in words]) for words, _ in examples]
+
+
 def _fit(tagger: Tagger, examples: Sequence[Example], most_steps: int, seed: int) -> None:
-    index = {label: number for number, label in enumerate(tagger.labels)}
+    index = {None: _UNLABELLED} | {label: number for number, label in enumerate(tagger.labels)}
     inputs = [tagger.encode(example.words) for example in examples]
-    targets = [
-        torch.tensor([_UNLABELLED if x is None else index[x] for x in e.labels], device="cpu")
-        for e in examples
-    ]
+    targets = [torch.tensor([index[label] for label in e.labels], device="cpu") for e in examples]
     # Rare features are often replaced by the unknown one, so that its embedding is trained too.
     hiding = [0.5 / (0.5 + ids.bincount()) for ids in torch.cat(inputs).T]
-    steps = min(most_steps, _MOST_EPOCHS * math.ceil(len(examples) / _BATCH))
+    batches = math.ceil(len(examples) / _BATCH)
+    steps = min(most_steps, _MOST_EPOCHS * batches)
     optimizer = torch.optim.Adam(tagger.parameters(), _LEARNING_RATE, fused=True)
     rng = np.random.default_rng(seed)
 
@@ -163,7 +167,8 @@ def _fit(tagger: Tagger, examples: Sequence[Example], most_steps: int, seed: int
     def dropped(x: Tensor) -> Tensor:
         return x * ((uniform(x) >= _DROPOUT) / (1 - _DROPOUT)).float()
 
-    for step, batch in zip(range(steps), _batches(len(examples), rng), strict=False):
+    epochs = (np.array_split(rng.permutation(len(examples)), batches) for _ in range(_MOST_EPOCHS))
+    for step, batch in zip(range(steps), itertools.chain.from_iterable(epochs), strict=False):
         ids = pad_sequence([inputs[i] for i in batch])  # (time, batch, 3)
         labels = pad_sequence([targets[i] for i in batch], padding_value=_UNLABELLED)
         chance = torch.stack([odds[ids[..., i]] for i, odds in enumerate(hiding)], dim=-1)
@@ -177,15 +182,7 @@ def _fit(tagger: Tagger, examples: Sequence[Example], most_steps: int, seed: int
         optimizer.zero_grad()
 
 
-def _batches(examples: int, rng: np.random.Generator) -> Iterator[list[int]]:
-    while True:
-        for batch in np.array_split(rng.permutation(examples), math.ceil(examples / _BATCH)):
-            yield batch.tolist()
-
-
-def _scores(
-    tagger: Tagger, lexicon: dict[str, str], examples: Examples, warmup: int
-) -> dict[str, float]:
+def _scores(tagger: Tagger, examples: Examples, warmup: int) -> dict[str, float]:
     """Score the test words beyond the warm-up. Both baselines use the training examples alone."""
     counts = Counter(label for _, label in _labelled(examples.training))
     majority = counts.most_common(1)[0][0]
@@ -193,7 +190,7 @@ def _scores(
     predicted = tagger.predict([example.words for example in examples.test], warmup)
     right = np.array(
         [
-            (guess == label, majority == label, lexicon.get(word, majority) == label)
+            (guess == label, majority == label, tagger.lexicon.get(word, majority) == label)
             for (word, label), guess in zip(truth, predicted, strict=True)
             if label is not None
         ]

@@ -1,7 +1,6 @@
 """Where each tagger's labels come from, and where the trained taggers are kept."""
 
 import hashlib
-import itertools
 import logging
 import pickle
 import shutil
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +22,13 @@ from lm_dynamics.core.errors import DataError, StorageError, warn
 from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.pipeline.probes.probe_set import Division, Passage, take_words, text_fingerprint
 from lm_dynamics.pipeline.probes.settings import LabelFile, SuiteSettings
-from lm_dynamics.pipeline.probes.tagger import (
-    Example,
-    Examples,
-    Tagger,
-    TrainedTagger,
-    commonest_labels,
-    train_tagger,
-)
+from lm_dynamics.pipeline.probes.tagger import Example, Examples, Tagger, permuted, train_tagger
 from lm_dynamics.text import english
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.files import read_decoded
 from lm_dynamics.text.labelled import ENCODING_SETTING, read_labelled
+
+log = logging.getLogger(__name__)
 
 MORE_TEXT = "Use a larger corpus, or larger validation and test splits."
 _HANTA_WORDS = 100_000, 10_000  # to train on and to test on; labelling more is slow and adds little
@@ -96,9 +91,7 @@ def hanta_task(documents: Sequence[Document], text: Division) -> Task:
     training, test = map(take_words, (text.training, text.reserved), _HANTA_WORDS)
 
     def labelled(passages: list[Passage]) -> list[Example]:
-        return [
-            Example(p.words, list(itertools.chain(*english.tag(p.sentences)))) for p in passages
-        ]
+        return [Example(p.words, list(chain(*english.tag(p.sentences)))) for p in passages]
 
     content = fingerprint([text_fingerprint(training), text_fingerprint(test), version("HanTa")])
     examples = cache(lambda: Examples(labelled(training), labelled(test)))
@@ -124,15 +117,12 @@ def topic_task(text: Division, most: int) -> Task:
             f"length ({len(topics)}) to tell topics apart. Give a folder of many documents, mark "
             "their breaks with data.document_separator=, or use JSON Lines with a topic field."
         )
-    training, reserved = (
-        [p for p in side if topic(p) in topics] for side in (text.training, text.reserved)
-    )
-    examples = Examples(
-        *(
-            [Example(p.words, [topic(p)] * len(p.words)) for p in side]
-            for side in (training, take_words(reserved, _TOPIC_TEST_WORDS))
-        )
-    )
+
+    def labelled(passages: list[Passage]) -> list[Example]:
+        return [Example(p.words, [topic(p)] * len(p.words)) for p in passages]
+
+    test = take_words([p for p in text.reserved if topic(p) in topics], _TOPIC_TEST_WORDS)
+    examples = Examples(labelled([p for p in text.training if topic(p) in topics]), labelled(test))
     content = fingerprint([[(e.words, e.labels[0]) for e in side] for side in examples])
     source = "the corpus's topics" if has_topics else "documents"
     return Task(source, content, lambda: examples, labels_passages=True)
@@ -142,8 +132,7 @@ def examples_of(task: Task, warmup: int, seed: int) -> Examples:
     """The task's examples, with their labels permuted or shifted if it asks for that."""
     examples = task.examples()
     if task.shuffled:
-        permute = permuted_by_passage if task.labels_passages else permuted_by_type
-        both = permute([*examples.training, *examples.test], np.random.default_rng(seed))
+        both = permuted([*examples.training, *examples.test], task.labels_passages, seed)
         examples = Examples(both[: len(examples.training)], both[len(examples.training) :])
     if task.predicts_next:
         examples = Examples(*([Example(w, [*x[1:], None]) for w, x in side] for side in examples))
@@ -163,22 +152,10 @@ def _labels(examples: Iterable[Example], warmup: int = 0) -> set[str | None]:
     return {label for example in examples for label in example.labels[warmup:]} - {None}
 
 
-def permuted_by_type(examples: list[Example], rng: np.random.Generator) -> list[Example]:
-    """Every word type takes the commonest label of another."""
-    lexicon = commonest_labels(examples)
-    labels = list(lexicon.values())
-    permuted = dict(zip(lexicon, (labels[i] for i in rng.permutation(len(labels))), strict=True))
-    return [Example(words, [permuted.get(word) for word in words]) for words, _ in examples]
-
-
-def permuted_by_passage(examples: list[Example], rng: np.random.Generator) -> list[Example]:
-    donors = (examples[index] for index in rng.permutation(len(examples)))
-    pairs = zip(examples, donors, strict=True)
-    return [Example(words, [donor.labels[0]] * len(words)) for (words, _), donor in pairs]
-
-
 _RECIPE = 2  # raise it with any change to what a tagger is, or to how it is trained
 _SETTINGS = {"passage_words", "warmup", "tagger_width", "tagger_steps"}
+_TASK = ("source", "content", "predicts_next", "shuffled")
+_SAVED = ("features", "labels", "lexicon", "scores")
 
 
 @dataclass(frozen=True)
@@ -190,8 +167,9 @@ class TaggerStore:
     folder: Path | None = None  # a run's probes/: read, and given a copy of every tagger
     reuse: Path | None = None  # another run's probes/: only read
 
-    def obtain(self, name: str, task: Task) -> TrainedTagger:
-        key = self._key(task)
+    def obtain(self, name: str, task: Task) -> Tagger:
+        key = self.settings.model_dump(include=_SETTINGS) | {"recipe": _RECIPE, "seed": self.seed}
+        key |= {part: getattr(task, part) for part in _TASK}
         file = Path("taggers", f"{name}.shuffled.pt" if task.shuffled else f"{name}.pt")
         path, saved = self._kept(file, key) or self._cached(name, task, key)
         if self.folder is not None and path != self.folder / file:
@@ -199,17 +177,8 @@ class TaggerStore:
                 shutil.copyfile(path, temporary)
         tagger = Tagger(saved["features"], saved["labels"], self.settings.tagger_width, self.seed)
         tagger.load_state_dict(saved["state_dict"])
-        return TrainedTagger(tagger, saved["lexicon"], saved["scores"])
-
-    def _key(self, task: Task) -> dict[str, Any]:
-        return self.settings.model_dump(include=_SETTINGS) | {
-            "recipe": _RECIPE,
-            "seed": self.seed,
-            "source": task.source,
-            "content": task.content,
-            "predicts_next": task.predicts_next,
-            "shuffled": task.shuffled,
-        }
+        tagger.lexicon, tagger.scores = saved["lexicon"], saved["scores"]
+        return tagger
 
     def _kept(self, file: Path, key: dict[str, Any]) -> tuple[Path, dict[str, Any]] | None:
         for path in (folder / file for folder in (self.folder, self.reuse) if folder):
@@ -226,22 +195,13 @@ class TaggerStore:
     def _cached(self, name: str, task: Task, key: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
         def build(folder: Path) -> None:
             control = " (shuffled control)" if task.shuffled else ""
-            logging.getLogger(__name__).info(
-                "Training the %s tagger%s; labels: %s", name, control, task.source
-            )
+            log.info("Training the %s tagger%s; labels: %s", name, control, task.source)
             examples = examples_of(task, self.settings.warmup, self.seed)
-            trained = train_tagger(examples, self.settings, self.seed)
-            saved = {
-                "key": key,
-                "features": trained.tagger.features,
-                "labels": trained.tagger.labels,
-                "state_dict": trained.tagger.state_dict(),
-                "lexicon": trained.lexicon,
-                "scores": trained.scores,
-            }
+            tagger = train_tagger(examples, self.settings, self.seed)
+            saved = {part: getattr(tagger, part) for part in _SAVED}
             # Through a file object, a full disk is an OSError, which the cache explains.
             with (folder / "tagger.pt").open("wb") as file:
-                torch.save(saved, file)
+                torch.save(saved | {"key": key, "state_dict": tagger.state_dict()}, file)
 
         path = cached_folder("taggers", key, build) / "tagger.pt"
         return path, _read(path, delete=path.parent)

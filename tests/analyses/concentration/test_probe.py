@@ -12,8 +12,7 @@ from lm_dynamics.analyses.concentration.probe import (
     ConcentrationProbe,
     WordSampler,
     concentration_rows,
-    decoder_rows,
-    output_gradients,
+    gradients_and_rows,
 )
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.pipeline.probes.probe_set import Passage, cut_passages
@@ -68,7 +67,7 @@ def make_case(projection):
 def test_the_closed_form_equals_autograd(projection, tile, monkeypatch):
     monkeypatch.setattr("lm_dynamics.analyses.concentration.probe._CPU_TILE", tile)
     network, top, targets = make_case(projection)
-    found = output_gradients(network, top, targets)
+    found = gradients_and_rows(network, top, targets)[0]
     logits = network.decoder(network.features(top.requires_grad_()))
     F.cross_entropy(logits, targets, reduction="sum").backward()
     torch.testing.assert_close(found, top.grad)
@@ -83,7 +82,7 @@ def test_a_probability_that_rounds_to_0_or_1_costs_the_gradient_no_digits(word, 
     exact = top.double().requires_grad_()
     logits = copy.deepcopy(network).double().decoder(exact)
     F.cross_entropy(logits, targets, reduction="sum").backward()
-    found = output_gradients(network, top, targets).double()
+    found = gradients_and_rows(network, top, targets)[0].double()
     assert ((found - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 1e-4
 
 
@@ -92,7 +91,7 @@ def test_a_decoder_row_is_the_gradient_of_its_logit(projection):
     network, top, targets = make_case(projection)
     logits = network.decoder(network.features(top.requires_grad_()))
     logits.gather(1, targets[:, None]).sum().backward()
-    torch.testing.assert_close(decoder_rows(network, targets), top.grad)
+    torch.testing.assert_close(gradients_and_rows(network, top, targets)[1], top.grad)
 
 
 TEXTS = ["The river saw a river, and left.", "A horse.", "The old river left."]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lm_dynamics
-from lm_dynamics.analyses.readouts.probe import ReadoutLabels
+from lm_dynamics.analyses.readouts.probe import Readouts
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped
 
 
@@ -53,8 +53,8 @@ def test_planted_tags_are_read_out_and_permuted_ones_are_not(suite, make_model, 
 def test_labels_that_no_scored_word_has_are_skipped(suite):
     labels = ["a"] * 10 + [None] * (len(suite.probe_set.words) - 10)
     with pytest.raises(Skipped, match="have a label"):
-        ReadoutLabels({"x": [None] * len(labels)}, suite.probe_set, 0)
-    assert ("x", "") not in ReadoutLabels({"x": labels}, suite.probe_set, 0).codes
+        Readouts({"x": [None] * len(labels)}, suite.probe_set, 0)
+    assert ("x", "") not in Readouts({"x": labels}, suite.probe_set, 0).codes
 
 
 def test_a_recorded_step_without_read_outs_is_measured_again(trained_run, tmp_path):

@@ -12,7 +12,6 @@ from lm_dynamics.pipeline.probes.probe_set import (
     choose_probe_passages,
     cut_passages,
     divide,
-    encode_passage,
     fit_to_context,
 )
 from lm_dynamics.text.documents import Document, Sentence
@@ -132,7 +131,7 @@ def test_passages_are_divided_until_every_model_can_read_them(make_model, held_o
     assert fit_to_context(passages, [words, characters], SETTINGS, 0) == (passages, SETTINGS)
     characters.network.max_context = 180
     pieces, settings = fit_to_context(passages, [words, characters], SETTINGS, 0)
-    lengths = [len(encode_passage(piece, characters).ids) for piece in pieces]
+    lengths = [len(piece.encoded(characters).ids) for piece in pieces]
     assert 120 < np.mean(lengths) < max(lengths) <= 180
     assert sorted(w for p in pieces for w in p.words) == sorted(
         w for p in passages for w in p.words

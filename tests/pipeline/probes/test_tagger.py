@@ -51,7 +51,7 @@ def test_an_unknown_word_is_labelled_by_its_ending_and_shape():
     labels = rng.choice(["ADV", "VERB", "PROPN"], size=(90, 10)).tolist()
     examples = [Example(list(map(word, row)), row) for row in labels]
     trained = train_tagger(Examples(examples[:80], examples[80:]), SETTINGS, 0)
-    assert trained.tagger.unknown_rate(examples[-1].words) == 1
+    assert trained.unknown_rate(examples[-1].words) == 1
     assert trained.scores["accuracy"] > 0.95
 
 

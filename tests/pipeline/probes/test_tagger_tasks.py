@@ -75,7 +75,7 @@ def trained(monkeypatch):
 
     def spy(*arguments):
         result = train(*arguments)
-        calls.append(result.tagger.labels)
+        calls.append(result.labels)
         return result
 
     monkeypatch.setattr(tagger_tasks, "train_tagger", spy)

@@ -8,7 +8,7 @@ import torch
 
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.metrics import Row
-from lm_dynamics.pipeline.user_code import CustomProbe
+from lm_dynamics.pipeline.probes.interface import CustomProbe
 
 SOURCE = """
 from __future__ import annotations
