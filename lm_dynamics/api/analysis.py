@@ -36,8 +36,8 @@ from lm_dynamics.pipeline.choosing import choose_stages, users_analyses
 from lm_dynamics.pipeline.material import Material, Training
 from lm_dynamics.pipeline.plan import make_plan
 from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.pipeline.probing import Marks, choose_probes
 from lm_dynamics.pipeline.stages import Job, Stage, prepare_stages, run_stages
+from lm_dynamics.pipeline.suite import Marks, choose_probes
 from lm_dynamics.text.documents import Document
 from lm_dynamics.text.reading import parse_text, read_text
 from lm_dynamics.training.signals import Stopped

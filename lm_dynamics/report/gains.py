@@ -2,18 +2,26 @@
 
 Each measure has one rule, in its analysis's folder, which its findings, the timeline and the study
 all use. A gain is clear only if it beats both the first snapshot and the measure's own controls.
+Between two probed steps, a curve is taken to be a straight line.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf, nan
+from math import inf, log2, nan
 
 import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.findings import Course
+from lm_dynamics.core.results import Tables
+from lm_dynamics.pipeline.claims import Measured, Statistic
 
 LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
 _LEAST_IN_LOSS = 0.1  # nats
+LATE = (0.5, 1)  # a stretch of a run
+_FEWEST_PROBES = 3  # in a curve, and in that stretch
+Number = Callable[[pd.Series], float]
+_Rule = Callable[[Tables, str, str], "Gain"]
 
 
 def peak_step(curve: pd.Series) -> int:
@@ -68,3 +76,74 @@ def loss_course(name: str, loss: pd.Series) -> Course:
 def outgrows(curve: pd.Series, control: pd.Series) -> bool:
     """A control that was not measured is not beaten."""
     return rise(curve - control.reindex(curve.index)).clear
+
+
+def at(curve: pd.Series, step: float) -> float:
+    """NaN outside the steps that were probed."""
+    return float(np.interp(step, curve.index, curve, left=nan, right=nan)) if len(curve) else nan
+
+
+def late_rise(curve: pd.Series) -> float:
+    """How far a line fitted to the late probes rises through that stretch."""
+    end = curve.index[-1]
+    late = curve[curve.index >= LATE[0] * end]
+    if len(late) < _FEWEST_PROBES:
+        return nan
+    return float(np.polyfit(late.index, late, 1)[0] * (1 - LATE[0]) * end)
+
+
+def whole_curve(run: Tables, metric: str, group: str, control: str = "") -> pd.Series | None:
+    """None unless it follows a finished run from its start."""
+    curve = run.top_curve(metric, group, control)
+    whole = run.training_finished and 0 in curve.index
+    return curve if whole and len(curve) >= _FEWEST_PROBES else None
+
+
+def statistic_of(number: Number, metric: str, group: str, *controls: str) -> Statistic:
+    """`number` of a curve, and the largest of its controls'."""
+
+    def measure(run: Tables) -> Measured | None:
+        curve, *others = (whole_curve(run, metric, group, name) for name in ("", *controls))
+        if curve is None:
+            return None
+        largest = np.max([nan if other is None else number(other) for other in others])
+        return Measured(number(curve), float(largest))
+
+    return measure
+
+
+def at_peak(
+    number: Callable[[pd.Series, int], float], metric: str, group: str, *controls: str
+) -> Statistic:
+    """As `statistic_of`, but `number` also gets the step at which the real curve peaks."""
+
+    def measure(run: Tables) -> Measured | None:
+        real = run.top_curve(metric, group)
+        statistic = statistic_of(lambda c: number(c, peak_step(real)), metric, group, *controls)
+        return statistic(run)
+
+    return measure
+
+
+def order_of(
+    metric: str, groups: tuple[str, str], control: str, rule: _Rule | None = None
+) -> Statistic:
+    """How many doublings of the steps the second group's curve lags behind the first's.
+
+    Each is dated by its rise to its peak, and a real one by `rule(run, group, metric)` if given.
+    """
+
+    def doublings(run: Tables, control: str) -> float | None:
+        steps = []
+        for group in groups:
+            if (curve := whole_curve(run, metric, group, control)) is None:
+                return None
+            gain = rule(run, group, metric) if rule and not control else rise(to_peak(curve))
+            steps.append(gain.reached())
+        return log2(steps[1] / steps[0])
+
+    def measure(run: Tables) -> Measured | None:
+        real, controlled = doublings(run, ""), doublings(run, control)
+        return None if real is None else Measured(real, nan if controlled is None else controlled)
+
+    return measure

@@ -1,6 +1,7 @@
 """The rows of metrics.csv that a probe's figures show, by step or by depth."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -18,20 +19,15 @@ def curve_rows(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd
     groups = list(groups) or results.metric_groups(metrics[0])
     rows = metric_rows(results, *metrics)
     rows = rows[rows["group"].isin(groups) & rows["layer"].notna()].astype({"layer": int})
-    for column, order in {"layer": None, "group": groups, "metric": metrics}.items():
-        places = rows[column] if order is None else rows[column].map(order.index)
-        rows = rows.iloc[places.argsort(kind="stable")]
-    return rows.reset_index(drop=True)
+    places: dict[str, Any] = {"metric": metrics.index, "group": groups.index, "layer": int}
+    return rows.sort_values(list(places), key=lambda c: c.map(places[c.name]), ignore_index=True)
 
 
 def by_step(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd.DataFrame:
     """The layers that are drawn. One snapshot of a deep model is shown only by depth."""
     rows = curve_rows(results, *metrics, groups=groups)
-    if (
-        results.kind == "analysis"
-        and is_deep(results)
-        and results.rows(METRICS)["step"].nunique() == 1
-    ):
+    is_alone = results.kind == "analysis" and len(results.distinct(METRICS, "step")) == 1
+    if is_alone and is_deep(results):
         return rows[:0]
     return rows[rows["layer"].isin(list(drawn_layers(results, rows["layer"].unique())))]
 
@@ -45,9 +41,8 @@ def by_depth(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd.D
 
 def draw_layers(ax: Axes, rows: pd.DataFrame, labels: Tables, ylabel: str) -> None:
     """A curve over training for each layer, on an axis from zero."""
-    draw_curves(
-        ax, rows, "layer", drawn_layers(labels, rows["layer"].unique()).__getitem__, layer_name
-    )
+    colours = drawn_layers(labels, rows["layer"].unique())
+    draw_curves(ax, rows, "layer", colours.__getitem__, layer_name)
     ax.set_ylabel(ylabel)
     look.from_zero(ax)
     step_axis(ax, labels)

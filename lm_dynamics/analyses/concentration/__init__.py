@@ -7,12 +7,12 @@ from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 ANALYSIS = Analysis(
     "concentration",
     sections=f"{__name__}.report:SECTIONS",
-    logged=f"{__name__}.logged:LOGGED",
+    logged=f"{__name__}.report:LOGGED",
     probe=LiveProbe(
         "concentration", f"{__name__}.probe:prepare", FAMILIES, place=1, gives_words=True
     ),
     records=[ConcentrationSummary],
     settings=[ConcentrationSettings],
     claims=f"{__name__}.claims:PARTS",
-    compared=f"{__name__}.compared:SECTIONS",
+    compared=f"{__name__}.report:COMPARED",
 )

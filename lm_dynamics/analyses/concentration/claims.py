@@ -1,24 +1,14 @@
 """When the correlation with frequency is clear, and Saphra & Lopez's claims S1 and S2."""
 
 from functools import partial
-from math import nan
 
 import numpy as np
 import pandas as pd
 
 from lm_dynamics.analyses.concentration.tables import CORRELATION
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import Above, ClaimPart, Measured, Statistic, Within, less_control
-from lm_dynamics.pipeline.curve_claims import (
-    LATE,
-    Number,
-    at,
-    late_rise,
-    order_of,
-    statistic_of,
-    whole_curve,
-)
-from lm_dynamics.report.gains import Gain, peak_step, rise, to_peak
+from lm_dynamics.pipeline.claims import Above, ClaimPart, Statistic, Within, less_control
+from lm_dynamics.report import gains
 
 _ERRORS = 3  # the highest of twenty probes often passes two standard errors by chance
 _EARLY = (0.05, 0.25)  # a stretch of a run
@@ -45,129 +35,104 @@ def correlation_signs(run: Tables, group: str = "all") -> pd.DataFrame:
     return pd.DataFrame({"correlated": sign * correlated, "clear": sign * clear})
 
 
-def correlation_gain(run: Tables) -> Gain:
-    curve = to_peak(run.top_curve(CORRELATION, "all"))
-    return Gain(
-        curve, len(curve) > 1 and bool(correlation_signs(run)["clear"][peak_step(curve)] > 0)
-    )
+def correlation_gain(run: Tables) -> gains.Gain:
+    curve = gains.to_peak(run.top_curve(CORRELATION, "all"))
+    is_clear = len(curve) > 1 and bool(correlation_signs(run)["clear"][gains.peak_step(curve)] > 0)
+    return gains.Gain(curve, is_clear)
 
 
 def early_gain(curve: pd.Series) -> float:
-    return _mean_through(curve, _EARLY) - at(curve, 0)
+    return _mean_through(curve, _EARLY) - gains.at(curve, 0)
 
 
 def early_to_late(curve: pd.Series) -> float:
-    return _mean_through(curve, LATE) - _mean_through(curve, _EARLY)
+    return _mean_through(curve, gains.LATE) - _mean_through(curve, _EARLY)
 
 
-def mean_over_training(curve: pd.Series) -> float:
-    return _mean_through(curve, (0, 1))
-
-
-def _mean_through(curve: pd.Series, stretch: tuple[float, float]) -> float:
+def _mean_through(curve: pd.Series, stretch: tuple[float, float] = (0, 1)) -> float:
     """Each step counts once, although the probes crowd at the start."""
     start, end = (share * curve.index[-1] for share in stretch)
     steps = [start, *(step for step in curve.index if start < step < end), end]
-    return float(np.trapezoid([at(curve, step) for step in steps], steps) / (end - start))
+    return float(np.trapezoid([gains.at(curve, step) for step in steps], steps) / (end - start))
 
 
-def _of(number: Number, group: str) -> Statistic:
-    return statistic_of(number, CORRELATION, group, "decoder_row")
+def _of(number: gains.Number, group: str) -> Statistic:
+    return gains.statistic_of(number, CORRELATION, group, "decoder_row")
 
 
 def _relative_rise(curve: pd.Series) -> float:
     return float(curve.iloc[-1] / curve.iloc[0] - 1)
 
 
-def _peak(run: Tables, group: str) -> Measured | None:
-    if (curve := whole_curve(run, CORRELATION, group)) is None:
-        return None
-    rows = whole_curve(run, CORRELATION, group, "decoder_row")
-    return Measured(curve.max(), nan if rows is None else at(rows, peak_step(curve)))
-
-
-def _reached(run: Tables, group: str, control: str) -> float:
-    return rise(to_peak(run.top_curve(CORRELATION, group, control))).reached()
-
-
 def _peak_checks(claim: str, group: str, words: str) -> list[ClaimPart]:
+    name, statistic = f"{claim}-peak-{group}", f"highest ρ with frequency, {words}"
+    peak, control = (
+        gains.at_peak(gains.at, CORRELATION, group, "decoder_row"),
+        f"{_ROWS}, at that step",
+    )
     return [
-        ClaimPart(
-            f"{claim}-peak-{group}",
-            f"highest ρ with frequency, {words}",
-            partial(_peak, group=group),
-            Above(0, 0.3),  # the highest of twenty noisy values is above zero by chance
-            f"{_ROWS}, at that step",
-        ),
+        # The highest of twenty noisy values is above zero by chance, so 0.3 is asked of it.
+        ClaimPart(name, statistic, peak, Above(0, 0.3), control),
         ClaimPart(
             f"{claim}-rows-{group}",
-            f"highest ρ with frequency, {words}, less the control",
-            less_control(partial(_peak, group=group)),
+            f"{statistic}, less the control",
+            less_control(peak),
             Above(0, 0.1),
-            f"{_ROWS}, at that step",
-            rests_on=(f"{claim}-peak-{group}",),
+            control,
+            rests_on=(name,),
         ),
     ]
 
 
+_part = partial(ClaimPart, control=_ROWS)
 PARTS = [
-    ClaimPart(
+    _part(
         "S1a",
         "ρ of gradient concentration with frequency, mean over training",
-        _of(mean_over_training, "all"),
+        _of(_mean_through, "all"),
         Above(0, 0.1),
-        _ROWS,
-        "positive",
+        published="positive",
     ),
-    ClaimPart(
+    _part(
         "S1b",
         "relative rise of mean gradient concentration, first probe to last",
-        statistic_of(_relative_rise, "gradient_concentration", "all", "decoder_row"),
+        gains.statistic_of(_relative_rise, "gradient_concentration", "all", "decoder_row"),
         Above(0, 0.01),
-        _ROWS,
-        "rises",
+        published="rises",
     ),
     *_peak_checks("S1", "all", "all words"),
-    ClaimPart(
-        "S1-last",
-        "last ρ with frequency, all words",
-        _of(lambda curve: curve.iloc[-1], "all"),
-        Above(0, 0.1),
-        _ROWS,
+    _part(
+        "S1-last", "last ρ with frequency, all words", _of(gains.last_value, "all"), Above(0, 0.1)
     ),
-    ClaimPart(
+    _part(
         "S2a",
         "early gain of ρ, closed classes",
         _of(early_gain, "closed"),
         Above(0, 0.1),
-        _ROWS,
-        "rises early",
+        published="rises early",
     ),
-    ClaimPart(
+    _part(
         "S2b",
         "late mean of ρ less its early mean, closed classes",
         _of(early_to_late, "closed"),
         Within(0.1),
-        _ROWS,
-        "levels off",
+        published="levels off",
         rests_on=("S2a",),
     ),
-    ClaimPart(
+    _part(
         "S2c",
         "late rise of ρ, open classes",
-        _of(late_rise, "open"),
+        _of(gains.late_rise, "open"),
         Above(0, 0.05),
-        _ROWS,
-        "keeps rising",
+        published="keeps rising",
     ),
     *_peak_checks("S2", "closed", "closed classes"),
     *_peak_checks("S2", "open", "open classes"),
-    ClaimPart(
+    _part(
         "S2-order",
         "log2 of open classes' tokens over closed ones', to 90% of the gain in ρ",
-        order_of(CORRELATION, ("closed", "open"), "decoder_row", _reached),
+        gains.order_of(CORRELATION, ("closed", "open"), "decoder_row"),
         Above(0, 0.5),
-        _ROWS,
         rests_on=("S2-peak-closed", "S2-peak-open"),
     ),
 ]

@@ -8,7 +8,7 @@ ANALYSIS = Analysis(
     "similarity",
     stages=f"{__name__}.probe:stages",
     sections=f"{__name__}.report:SECTIONS",
-    logged=f"{__name__}.logged:LOGGED",
+    logged=f"{__name__}.report:LOGGED",
     probe=LiveProbe(
         "similarity",
         f"{__name__}.probe:prepare",
@@ -18,5 +18,5 @@ ANALYSIS = Analysis(
     tables=TABLES,
     settings=[SimilaritySettings],
     claims=f"{__name__}.claims:PARTS",
-    compared=f"{__name__}.compared:SECTIONS",
+    compared=f"{__name__}.report:COMPARED",
 )

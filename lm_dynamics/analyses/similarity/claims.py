@@ -1,25 +1,18 @@
 """When similarity to a tagger has gained, and Saphra & Lopez's claims S3 and S4."""
 
-from functools import partial
 from math import nan
 
-import numpy as np
+import pandas as pd
 
 from lm_dynamics.analyses.readouts.claims import TOPIC
 from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import Above, ClaimPart, Followed, Gate, Measured
-from lm_dynamics.pipeline.curve_claims import (
-    Number,
-    at,
-    late_rise,
-    order_of,
-    statistic_of,
-    whole_curve,
-)
+from lm_dynamics.pipeline.claims import Above, ClaimPart, Followed, Gate, Measured, less_control
+from lm_dynamics.report import gains
 from lm_dynamics.report.gains import LEAST_GAIN, Gain, outgrows, peak_step, rise, to_peak
 
 _OTHER_MEASURES = {metric: name for metric, name in SIMILARITIES.items() if metric != FIXED_RANK}
+_CONTROLS = ("untrained", "misaligned")
 _UNTRAINED = "untrained taggers"
 _BEST_CONTROL = "the larger of the untrained and misaligned controls"
 
@@ -37,7 +30,7 @@ def similarity_rise(run: Tables, tagger: str, metric: str = FIXED_RANK) -> Gain:
     That is all that the paper claims of it. It takes `similarity_gain` to call it learning.
     """
     curve = to_peak(run.top_curve(metric, tagger))
-    controls = (run.top_curve(metric, tagger, name) for name in ("untrained", "misaligned"))
+    controls = (run.top_curve(metric, tagger, name) for name in _CONTROLS)
     rises = rise(curve).clear and all(outgrows(curve, control) for control in controls)
     return Gain(curve, rises and _leads(run, tagger, metric, "misaligned"))
 
@@ -69,35 +62,15 @@ RATE_CUT = Gate(
 )
 
 
-def _reached(metric: str, run: Tables, tagger: str, control: str) -> float:
-    """A real curve is dated only if it rises more than its controls do."""
-    if control:
-        return rise(to_peak(run.top_curve(metric, tagger, control))).reached()
-    return similarity_rise(run, tagger, metric).reached()
-
-
-def _beyond_controls(run: Tables, metric: str, tagger: str, number: Number) -> Measured | None:
-    if (curve := whole_curve(run, metric, tagger)) is None:
-        return None
-    controls = (whole_curve(run, metric, tagger, name) for name in ("untrained", "misaligned"))
-    larger = float(np.max([nan if control is None else number(control) for control in controls]))
-    return Measured(number(curve) - larger, larger)
-
-
-def _pos_beyond_controls(run: Tables, metric: str) -> Measured | None:
-    if (curve := whole_curve(run, metric, "pos")) is None:
-        return None
-    peak = peak_step(curve)
-    return _beyond_controls(run, metric, "pos", lambda each: at(each, peak) - at(each, 0))
+def _gain_by(curve: pd.Series, step: int) -> float:
+    return gains.at(curve, step) - gains.at(curve, 0)
 
 
 def _peak_before_cut(run: Tables) -> Measured | None:
-    curve, cuts = whole_curve(run, FIXED_RANK, "pos"), run.curve("rate_cut")
+    curve, cuts = gains.whole_curve(run, FIXED_RANK, "pos"), run.curve("rate_cut")
     if curve is None or (cuts.empty and not _has_plateau_rule(run)):
         return None
-    if cuts.empty:
-        return Measured()
-    first_slower_step = cuts.index[0] + 1
+    first_slower_step = min(cuts.index, default=nan) + 1
     return Measured((first_slower_step - peak_step(curve)) / curve.index[-1])
 
 
@@ -107,7 +80,7 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
         ClaimPart(
             name,
             f"log2 of topic's tokens over POS's, to 90% of the gain in {label}",
-            order_of(metric, ("pos", "topic"), "untrained", partial(_reached, metric)),
+            gains.order_of(metric, ("pos", "topic"), "untrained", similarity_rise),
             Above(0, 0.5),
             _UNTRAINED,
             published,
@@ -117,7 +90,7 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
         ClaimPart(
             check,
             f"POS gain in {label} up to its peak, less the control's",
-            partial(_pos_beyond_controls, metric=metric),
+            less_control(gains.at_peak(_gain_by, metric, "pos", *_CONTROLS)),
             Above(0, LEAST_GAIN),
             _BEST_CONTROL,
         ),
@@ -130,7 +103,7 @@ def _topic_rises(name: str, metric: str, label: str, published: str = "") -> lis
         ClaimPart(
             name,
             f"late rise of {label} with the topic tagger",
-            statistic_of(late_rise, metric, "topic", "untrained"),
+            gains.statistic_of(gains.late_rise, metric, "topic", "untrained"),
             Above(0, 0.005),
             _UNTRAINED,
             published,
@@ -140,7 +113,7 @@ def _topic_rises(name: str, metric: str, label: str, published: str = "") -> lis
         ClaimPart(
             check,
             f"late rise of {label} with the topic tagger, less the control's",
-            partial(_beyond_controls, metric=metric, tagger="topic", number=late_rise),
+            less_control(gains.statistic_of(gains.late_rise, metric, "topic", *_CONTROLS)),
             Above(0, 0.0025),
             _BEST_CONTROL,
         ),
@@ -167,7 +140,9 @@ PARTS: list[ClaimPart | Gate | Followed] = [
     ClaimPart(
         "S3c",
         "fall of fixed-rank CCA with the POS tagger, peak to last",
-        statistic_of(lambda curve: curve.max() - curve.iloc[-1], FIXED_RANK, "pos", "untrained"),
+        gains.statistic_of(
+            lambda curve: curve.max() - curve.iloc[-1], FIXED_RANK, "pos", "untrained"
+        ),
         Above(0, LEAST_GAIN),
         _UNTRAINED,
         "slips",

@@ -2,22 +2,40 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import inf, nan
+from math import nan
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.readouts.claims import readout_gain
-from lm_dynamics.analyses.readouts.tables import READOUT, tagger_name
-from lm_dynamics.analyses.similarity import figures, two_models
+from lm_dynamics.analyses.readouts.tables import tagger_name
+from lm_dynamics.analyses.similarity import tables, two_models
 from lm_dynamics.analyses.similarity.claims import similarity_gain, similarity_rise
-from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, FIXED_RANK
+from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.findings import LEARNED_WHEN, Course, Finding, Lead
+from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section
+from lm_dynamics.core.sections import Listing, Plot, Section, plot
+from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.pipeline.probes.summary import ProbeSummary, TaggerScores
-from lm_dynamics.report.drawing import at_step
+from lm_dynamics.report import look, pools
+from lm_dynamics.report.dashboard import ANY_LAYER
+from lm_dynamics.report.drawing import at_step, control_keys, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import LEAST_GAIN, last_value, peak_step
-from lm_dynamics.report.wording import count, known, listed, number, percent
+from lm_dynamics.report.layers import layer_axis, which_layers
+from lm_dynamics.report.overlays import BANDS, overlaid, overlay_rows, top_panel
+from lm_dynamics.report.pools import TRAINING, Compared, Comparison, runs_of
+from lm_dynamics.report.probe_curves import by_depth, by_step, draw_layers
+from lm_dynamics.report.wording import (
+    capitalised,
+    count,
+    known,
+    layer_name,
+    listed,
+    number,
+    percent,
+)
 
 
 def _probes(results: Tables) -> ProbeSummary:
@@ -40,16 +58,13 @@ def tagger_table(results: Tables) -> Listing:
 
 
 def findings(results: Tables) -> Iterator[Finding | None]:
-    curves = {
-        tagger: results.top_curve(FIXED_RANK, tagger)
-        for tagger in results.metric_groups(FIXED_RANK)
-    }
-    taggers = [tagger for tagger, curve in curves.items() if len(curve)]
-    taggers.sort(key=lambda tagger: tagger == "next_pos")  # it mostly repeats POS
+    lengths = {t: len(results.top_curve(FIXED_RANK, t)) for t in results.metric_groups(FIXED_RANK)}
+    # Next POS comes last, since it mostly repeats POS.
+    taggers = sorted(filter(lengths.get, lengths), key=lambda tagger: tagger == "next_pos")
     said = [_similarity(results, tagger) for tagger in taggers]
     if order := _order(results):
         said.insert(0, order)
-    if order or any(len(curve) > 1 for curve in curves.values()):
+    if order or any(length > 1 for length in lengths.values()):
         said[0] = replace(said[0], question=LEARNED_WHEN, lead=Lead.USUAL, figure="timeline")
     yield from (*said, _collapse(results))
 
@@ -67,11 +82,17 @@ def _similarity(results: Tables, tagger: str) -> Finding:
         results.top_curve(FIXED_RANK, tagger, name).get(last, nan) for name in CONTROLS[:2]
     )
     if known(untrained, chance):
-        course += (
-            f", against {number(untrained)} for an untrained tagger and {number(chance)} by chance"
-        )
+        course += f", against {number(untrained)} for an untrained tagger"
+        course += f" and {number(chance)} by chance"
     opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
-    gain, verdict = similarity_gain(results, tagger), ""
+    gain, verdict, judged = similarity_gain(results, tagger), "", last
+    if gain.clear and curve[last] - untrained <= LEAST_GAIN:
+        judged = peak_step(curve)
+        untrained = results.top_curve(FIXED_RANK, tagger, "untrained")[judged]
+        verdict = (
+            f" It led the untrained tagger at step {count(judged)} ({number(curve[judged])} "
+            f"against {number(untrained)}), but no longer does."
+        )
     if len(curve) > 1 and not gain.clear:
         verdict = " That is no clear gain from training."
         if similarity_rise(results, tagger).clear:
@@ -82,7 +103,7 @@ def _similarity(results: Tables, tagger: str) -> Finding:
     return Finding(
         f"{opening} {course}.{verdict}{_weak_tagger(results, tagger)}",
         f"{tagger}_similarity",
-        curve[last],
+        curve[judged],
         control=untrained,
         sample=_probes(results).words or nan,
         clear=gain.clear,
@@ -106,67 +127,55 @@ def _weak_tagger(results: Tables, tagger: str) -> str:
 def _order(results: Tables) -> Finding | None:
     """Read-outs give it if they can, since they are the more direct measure."""
     both = ("pos", "topic")
-    if all(len(curve := results.top_curve(READOUT, group)) > 1 and 0 in curve for group in both):
-        return _order_by_readouts(results)
-    if any(len(results.top_curve(FIXED_RANK, tagger)) < 2 for tagger in both):
+    pos, topic = alike = [similarity_gain(results, group).step for group in both]
+    readouts = [readout_gain(results, group) for group in both]
+    if all(len(each.curve) > 1 and 0 in each.curve for each in readouts):
+        pos, topic = (each.step for each in readouts)
+        courses = (
+            f"from {percent(each.curve.iloc[0])} to {percent(each.curve.iloc[-1])}"
+            for each in readouts
+        )
+        sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
+        sentence = sentence.format(_learned(pos, topic), *courses) + _agreement([pos, topic], alike)
+    elif any(len(results.top_curve(FIXED_RANK, tagger)) < 2 for tagger in both):
         return None
-    steps = {tagger: similarity_gain(results, tagger).step for tagger in both}
-    pos, topic = steps.values()
-    if pos is None or topic is None:
-        flat = listed(tagger_name(tagger) for tagger, step in steps.items() if step is None)
+    elif pos and topic:
+        order = "POS comes first" if pos < topic else "Topic comes first"
+        sentence = (
+            f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
+            "the top layer's similarity to the taggers has made 90% of its gain by step "
+            f"{count(pos)} for POS, and by step {count(topic)} for topic."
+        )
+    else:
+        flat = listed(tagger_name(t) for t, step in zip(both, alike, strict=True) if not step)
         sentence = (
             "This run cannot say whether POS or topic is learned first: similarity to "
             f"{flat} shows no clear gain over its controls."
         )
         return Finding(sentence, "steps_from_pos_to_topic")
-    order = "POS comes first" if pos < topic else "Topic comes first"
-    sentence = (
-        f"{'POS and topic are not told apart in time' if pos == topic else order} in this run: "
-        "the top layer's similarity to the taggers has made 90% of its gain by step "
-        f"{count(pos)} for POS, and by step {count(topic)} for topic."
-    )
-    return _ordered(sentence, pos, topic)
+    first, lag = min(filter(None, (pos, topic)), default=None), (topic or nan) - (pos or nan)
+    return Finding(sentence, "steps_from_pos_to_topic", lag, clear=bool(first), step=first)
 
 
-def _ordered(sentence: str, pos: int | None, topic: int | None) -> Finding:
-    """It is dated to the first of the two that is learned."""
-    step, lag = min(filter(None, (pos, topic)), default=None), (topic or nan) - (pos or nan)
-    return Finding(sentence, "steps_from_pos_to_topic", lag, clear=bool(step), step=step)
-
-
-def _order_by_readouts(results: Tables) -> Finding:
-    pos, topic = (readout_gain(results, group).step for group in ("pos", "topic"))
-    like_pos, like_topic = (similarity_gain(results, group).step for group in ("pos", "topic"))
+def _learned(pos: int | None, topic: int | None) -> str:
     if pos and topic:
-        verdict = f"POS is learned by step {count(pos)}, and topic by step {count(topic)}"
-    elif pos or topic:
+        return f"POS is learned by step {count(pos)}, and topic by step {count(topic)}"
+    if pos or topic:
         first, other = ("POS", "topic") if pos else ("Topic", "POS")
-        verdict = (
-            f"{first} is learned by step {count(pos or topic)}, and {other} is not learned yet"
-        )
-    else:
-        verdict = "Neither POS nor topic is learned yet"
-    courses = (
-        f"from {percent(curve.iloc[0])} to {percent(curve.iloc[-1])}"
-        for curve in (results.top_curve(READOUT, group) for group in ("pos", "topic"))
-    )
-    sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
-    sentence = sentence.format(verdict, *courses)
-    same_gains = (bool(pos), bool(topic)) == (bool(like_pos), bool(like_topic))
-    if same_gains and _first(pos, topic) == _first(like_pos, like_topic):
-        return _ordered(f"{sentence} Similarity to the taggers agrees.", pos, topic)
-    like = [f"by step {count(step)}" if step else "at no step" for step in (like_pos, like_topic)]
-    sentence += (
+        return f"{first} is learned by step {count(pos or topic)}, and {other} is not learned yet"
+    return "Neither POS nor topic is learned yet"
+
+
+def _agreement(read_out: list[int | None], alike: list[int | None]) -> str:
+    """The two measures agree if they date the same labels, and in the same order."""
+    ranks = [pd.Series(steps, dtype=float).rank() for steps in (read_out, alike)]
+    if ranks[0].equals(ranks[1]):
+        return " Similarity to the taggers agrees."
+    pos, topic = (f"by step {count(step)}" if step else "at no step" for step in alike)
+    return (
         " Similarity to the taggers is a less direct measure, and differs: it has "
-        f"a clear gain over its controls {like[0]} for POS, and {like[1]} for topic."
+        f"a clear gain over its controls {pos} for POS, and {topic} for topic."
     )
-    return _ordered(sentence, pos, topic)
-
-
-def _first(pos: int | None, topic: int | None) -> int:
-    """-1 if POS comes first, 1 if topic does, and 0 if neither."""
-    first, second = pos or inf, topic or inf
-    return (first > second) - (first < second)
 
 
 def _collapse(results: Tables) -> Finding | None:
@@ -209,10 +218,127 @@ def methods(results: Tables) -> Iterator[str]:
             yield f"POS labels came from {about.pos_source}."
 
 
+def _svcca(results: Tables) -> pd.DataFrame:
+    return by_step(results, "svcca").query("control == ''")
+
+
+def _scaled(results: Tables) -> pd.DataFrame:
+    rows = _svcca(results).query(f"layer != {EMBEDDING}").sort_values("layer", kind="stable")
+    peaks = rows.groupby(["layer", "group"])["value"].transform("max")
+    return rows.assign(scaled=rows["value"] / peaks)
+
+
+def _name_controls(ax: Axes, rows: pd.DataFrame) -> None:
+    control_keys(ax, [name for name in CONTROLS if name in set(rows["control"])])
+
+
+def _by_tagger(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, ["metric", "group"], columns=min(4, rows["group"].nunique()))
+    for ax, (metric, tagger), part in panels:
+        draw_layers(ax, part, labels, capitalised(SIMILARITIES[metric]))
+        _name_controls(ax, part)
+        ax.set_title(capitalised(f"{tagger_name(tagger)} tagger"))
+    return look.with_legend(figure)
+
+
+def _draw_taggers(ax: Axes, rows: pd.DataFrame, taggers: pd.Series, x: str, y: str) -> None:
+    shades = {tagger: look.colour(n + 2) for n, tagger in enumerate(taggers.unique())}
+    draw_curves(ax, rows, "group", shades.__getitem__, lambda t: f"{tagger_name(t)} tagger", x, y)
+
+
+@plot(
+    lambda results: by_depth(results, *SIMILARITIES),
+    "Similarity by depth",
+    "The embedding and every layer, at the last probe. Misaligned passages give chance, and an "
+    "untrained tagger shows what word identity alone gives. A few large units can decide SVCCA and "
+    "CKA, so trust a pattern more if all the measures show it.",
+)
+def similarity_by_depth(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "metric", size=(2.6, 1.6))
+    for ax, metric, part in panels:
+        _draw_taggers(ax, part, rows["group"], "layer", "value")
+        ax.set_ylabel(capitalised(SIMILARITIES[metric]))
+        look.from_zero(ax)
+        layer_axis(ax)
+    _name_controls(figure.axes[-1], rows)
+    return look.with_legend(figure)
+
+
+@plot(
+    _scaled,
+    "SVCCA divided by its maximum",
+    "As Saphra and Lopez plot it: the curve that reaches 1 first is the one that peaks first. "
+    "Steps are linear here, to show the later part of training.",
+    remark=which_layers,
+)
+def svcca_normalised(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, "layer", size=(2.3, 1.6))
+    for ax, layer, part in panels:
+        _draw_taggers(ax, part, rows["group"], "step", "scaled")
+        ax.set(title=capitalised(layer_name(layer)), ylabel="SVCCA / its maximum")
+        step_axis(ax, labels, linear=True)
+    return look.with_legend(figure)
+
+
+@plot(
+    lambda results: by_step(results, DIRECTIONS),
+    "Directions that SVCCA keeps",
+    "When activations collapse to a few directions, SVCCA rises against any tagger.",
+    remark=which_layers,
+)
+def svcca_directions(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, (ax,) = look.panels(size=(3.0, 1.6))
+    draw_layers(ax, rows, labels, "Principal directions kept")
+    return look.with_legend(figure)
+
+
+def _with_controls(name: str, metrics: list[str], title: str, reading: str) -> Plot[Tables]:
+    def table(results: Tables) -> pd.DataFrame:
+        return by_step(results, *metrics).query(f"layer != {EMBEDDING}")
+
+    return Plot(name, title, reading, table, _by_tagger, remark=which_layers)
+
+
+PLOTS = [
+    similarity_by_depth,
+    _with_controls(
+        "fixed_rank_cca",
+        [FIXED_RANK],
+        "Fixed-rank CCA against its controls",
+        "Similarity over the same number of directions at every step. Misaligned passages give "
+        "chance. An untrained tagger shows what word identity alone gives: a rise that it shares "
+        "need not be about the labels.",
+    ),
+    Plot(
+        "svcca",
+        "SVCCA",
+        "The mean canonical correlation between a layer and each tagger's hidden state. It depends "
+        "on how many directions are kept, so read it with its controls below.",
+        _svcca,
+        _by_tagger,
+        remark=which_layers,
+    ),
+    svcca_normalised,
+    _with_controls(
+        "svcca_controls",
+        ["svcca"],
+        "SVCCA against its controls",
+        "A jump that the untrained control shares comes from the layer's activations, not from the "
+        "labels.",
+    ),
+    svcca_directions,
+    _with_controls(
+        "pwcca_and_cka",
+        ["pwcca", "cka"],
+        "PWCCA and CKA",
+        "Two more measures of the same states. Both give most weight to the directions of most "
+        "variance; trust a pattern more if all the measures show it.",
+    ),
+]
 SECTIONS = [
     Section(
         "Similarity to the taggers",
-        figures.PLOTS,
+        PLOTS,
         findings,
         [tagger_table],
         question="Do the layers come to resemble the taggers?",
@@ -233,3 +359,35 @@ SECTIONS = [
     ),
     *two_models.SECTIONS,
 ]
+
+
+def _compared(comparison: Comparison) -> pd.DataFrame | None:
+    probed = comparison.probed()
+    panels = [
+        top_panel(f"{tagger_name(t)} tagger", capitalised(SIMILARITIES[m]), m, t, "untrained")
+        for m in (FIXED_RANK, "svcca")
+        for t in dict.fromkeys(tagger for run in runs_of(probed) for tagger in run.metric_groups(m))
+    ]
+    return overlay_rows(probed, panels)
+
+
+_READING = f"Read each curve against its own control. {BANDS}"
+_HEADLINES = {
+    f"last fixed-rank CCA, {name}": (pools.last_value(FIXED_RANK, tagger, control), number)
+    for tagger in ("pos", "topic")
+    for control in ("", "untrained")
+    for name in [tagger_name(tagger) + (control and ", untrained control")]
+}
+_COMPARED = Plot(
+    "compared_similarity", "The top layer against each tagger", _READING, _compared, overlaid
+)
+COMPARED = [Compared(TRAINING, [_COMPARED], headlines=_HEADLINES)]
+
+_CURVES = {
+    capitalised(f"{name}, {tagger_name(tagger)}"): f"similarity/{metric}/{tagger}{ANY_LAYER}"
+    for metric, name in SIMILARITIES.items()
+    for tagger in ("pos", "next_pos", "topic")
+}
+LOGGED = Logged(
+    tables.TABLES, curves={"Similarity to the taggers": _CURVES}, panels=["figures/fixed_rank_cca"]
+)

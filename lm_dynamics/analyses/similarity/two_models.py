@@ -9,17 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from lm_dynamics.analyses.similarity.tables import (
-    FIXED_RANK,
-    SELF_SIMILARITY,
-    SIMILARITIES,
-    SIMILARITY,
-)
+from lm_dynamics.analyses.similarity import tables
+from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES, SIMILARITY
 from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.sections import Section, plot
+from lm_dynamics.core.sections import Plot, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import control_keys, facets
 from lm_dynamics.report.gains import LEAST_GAIN, rise
@@ -103,24 +99,22 @@ def _over_steps(rows: pd.DataFrame, labels: Tables) -> Figure:
     return look.with_legend(figure)
 
 
-@plot(
-    partial(_by_step, table=SIMILARITY),
+model_similarity_over_training = Plot(
+    "model_similarity_over_training",
     "Against the other model, over training",
     "Each layer against the other model's top layer.",
+    partial(_by_step, table=SIMILARITY),
+    _over_steps,
     remark=which_layers,
 )
-def model_similarity_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
-    return _over_steps(rows, labels)
-
-
-@plot(
-    partial(_by_step, table=SELF_SIMILARITY),
+self_similarity = Plot(
+    "self_similarity",
     "Each layer against its final self",
     "Every curve ends at 1 by construction; the earlier it rises, the sooner that layer settled.",
+    partial(_by_step, table=tables.SELF_SIMILARITY),
+    _over_steps,
     remark=which_layers,
 )
-def self_similarity(rows: pd.DataFrame, labels: Tables) -> Figure:
-    return _over_steps(rows, labels)
 
 
 def _closest(results: Tables) -> Iterator[Finding]:
@@ -130,9 +124,8 @@ def _closest(results: Tables) -> Iterator[Finding]:
         return
     closest = int(matrix.columns[int(matrix.iloc[-1].argmax())])
     value, chance = matrix[closest].iloc[-1], by_chance[closest].iloc[-1]
-    likeness = (
-        "most like" if value - chance > LEAST_GAIN else "not clearly like any layer, not even"
-    )
+    is_alike = value - chance > LEAST_GAIN
+    likeness = "most like" if is_alike else "not clearly like any layer, not even"
     sentence = (
         f"This model's top layer is {likeness} the other's {layer_name(closest)}: "
         f"fixed-rank CCA is {number(value)}, against {number(chance)} by chance."
@@ -146,12 +139,9 @@ def _closest(results: Tables) -> Iterator[Finding]:
 
 def _settling(results: Tables) -> Iterator[Finding]:
     """Every layer is its final self at the last step, so only an earlier step is a finding."""
-    rows = _by_step(results, SELF_SIMILARITY)
+    rows = _by_step(results, tables.SELF_SIMILARITY)
     rows = rows[(rows["metric"] == FIXED_RANK) & (rows["control"] == "")]
-    curves = {
-        layer_name(part["layer"].iloc[0]): part.set_index("step")["value"]
-        for _, part in rows.groupby("layer")
-    }
+    curves = {layer_name(n): part.set_index("step")["value"] for n, part in rows.groupby("layer")}
     steps = {name: rise(curve).step for name, curve in curves.items() if len(curve) > 1}
     unchanged = [name for name, step in steps.items() if step is None]
     unsettled = [name for name, step in steps.items() if step == curves[name].index[-1]]
@@ -161,12 +151,9 @@ def _settling(results: Tables) -> Iterator[Finding]:
             "their final selves by step {}."
         ).format(listed(f"{count(step)} ({name})" for name, step in settled.items()))
         yield Finding(sentence, "settled_layers", len(settled), step=max(settled.values()))
+    late = "had not come 90% of the way to their final selves before the last"
     for measure, names, state in (
-        (
-            "unsettled_layers",
-            unsettled,
-            "had not come 90% of the way to their final selves before the last",
-        ),
+        ("unsettled_layers", unsettled, late),
         ("unchanged_layers", unchanged, "were already their final selves at the first"),
     ):
         if names:

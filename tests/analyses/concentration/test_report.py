@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from lm_dynamics.analyses.concentration import figures
+from lm_dynamics.analyses.concentration.report import frequency_correlation
 from tests.conftest import contents, drawn, findings
 
 RHO, MEASURE = "gradient_frequency_correlation", "frequency_correlation"
@@ -59,7 +59,7 @@ def test_a_correlation_must_beat_step_0_and_the_decoders_rows(
 
 def test_the_band_is_fishers_interval_and_the_control_has_none(made_up):
     tables = made_up(correlations((0, 0.4), (0, 0.1)), widths=[8, 8])
-    _, rows = drawn(tables, figures.frequency_correlation)
+    _, rows = drawn(tables, frequency_correlation)
     real, control = rows.query("step == 1 and group == 'all'").to_dict("records")
     assert [real["ci_low"], real["ci_high"]] == approx([0.3445, 0.4528], abs=1e-4)
     assert control["value"] == 0.1 and np.isnan(control["ci_low"])

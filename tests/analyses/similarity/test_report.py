@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from lm_dynamics.analyses.similarity.figures import PLOTS
+from lm_dynamics.analyses.similarity.report import PLOTS
 from lm_dynamics.core.findings import LEARNED_WHEN, Lead
 from tests.analyses.similarity.curves import EARLY, FALLING, FLAT, LATE, STEPS, readout, similarity
 from tests.conftest import contents, drawn, findings
@@ -67,6 +67,13 @@ def test_a_rise_that_stays_under_the_untrained_tagger_is_told_apart_from_none(ma
     )
     assert (rising.value, rising.control, rising.clear) == (0.2, 0.3, False)
     assert "rises" in rising.sentence and "rises" not in flat.sentence
+
+
+def test_a_gain_that_is_lost_again_has_the_numbers_of_its_peak(made_up):
+    curves = similarity("pos", (0.2, 0.6, 0.3, 0.25), (0.3,) * 4)
+    finding = findings(made_up(curves))["pos_similarity"]
+    assert (finding.clear, finding.value, finding.control) == (True, 0.6, 0.3)
+    assert "0.60 against 0.30" in finding.sentence
 
 
 def likeness(values, chance=0.05):
