@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from lm_dynamics.measures.logistic import fit_timescales
     from lm_dynamics.measures.similarity import svcca
     from lm_dynamics.models.language_model import LanguageModel
-    from lm_dynamics.models.pairs import minimal_pairs
-    from lm_dynamics.models.patching import patch_pairs
+    from lm_dynamics.models.pairs import minimal_pairs, patch_pairs
     from lm_dynamics.models.recurrent.cells import Cell
     from lm_dynamics.pipeline.analysis import Analysis
     from lm_dynamics.pipeline.probes.probe_set import ProbeSet
@@ -54,7 +53,7 @@ _HOMES = {
     "fit_timescales": "measures.logistic",
     "load": "checkpoints.loading",
     "minimal_pairs": "models.pairs",
-    "patch_pairs": "models.patching",
+    "patch_pairs": "models.pairs",
     "svcca": "measures.similarity",
     "train": "api.training",
 }

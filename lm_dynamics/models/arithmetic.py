@@ -91,13 +91,8 @@ def chunks(tokens: int, vocabulary_size: int, device: torch.device) -> int:
 @contextmanager
 def strict_float32(device: torch.device) -> Iterator[None]:
     """Turn off autocast, and the TF32 and bfloat16 kernels that may stand in for float32."""
-    backends: Any = torch.backends
-    switches = [
-        backends.cuda.matmul,
-        backends.cudnn.rnn,
-        backends.mkldnn.matmul,
-        backends.mkldnn.rnn,
-    ]
+    backend: Any = torch.backends
+    switches = backend.cuda.matmul, backend.cudnn.rnn, backend.mkldnn.matmul, backend.mkldnn.rnn
     reduced = {s: s.fp32_precision for s in switches if s.fp32_precision not in ("none", "ieee")}
     try:
         for switch in reduced:

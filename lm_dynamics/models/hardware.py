@@ -7,14 +7,12 @@ from lm_dynamics.core.errors import SettingError, warn
 
 def choose_device(accelerator: str = "auto", card: int = 0, fall_back: bool = True) -> torch.device:
     """`card` is the GPU to try. If it cannot compute, `auto` may `fall_back` on the CPU."""
-    if accelerator == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        if accelerator == "cuda":
-            raise SettingError(
-                "CUDA was asked for, and PyTorch finds no GPU.\n"
-                "Check the driver and that PyTorch is a CUDA build, or leave the choice at auto."
-            )
+    if accelerator == "cuda" and not torch.cuda.is_available():
+        raise SettingError(
+            "CUDA was asked for, and PyTorch finds no GPU.\n"
+            "Check the driver and that PyTorch is a CUDA build, or leave the choice at auto."
+        )
+    if accelerator == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     try:
         # is_available() is also true of a card that this build has no kernels for.

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lm_dynamics.core.errors import DataError, warn
-from lm_dynamics.models import prediction, surprisal
+from lm_dynamics.models import prediction
 from lm_dynamics.models.arithmetic import own_products
 from lm_dynamics.models.protocol import Network, checked_units, gathered
 from lm_dynamics.models.settings import Sampling
@@ -101,7 +101,7 @@ class LanguageModel:
         includes that the word ends there; `boundary=False` gives the plain sum over its tokens.
         """
         units = checked_units(self.network, silenced)
-        return surprisal.word_surprisals(self.network, self.codec, sentences, units, boundary)
+        return prediction.word_surprisals(self.network, self.codec, sentences, units, boundary)
 
     def perplexity(self, text: str | Path) -> float:
         """For each of this model's tokens, over a string or anything that `data.path` takes."""

@@ -1,21 +1,24 @@
-"""What a model predicts: a text's perplexity, the next token, and text of its own."""
+"""What a model predicts: a text's perplexity, the next token, text of its own, and surprisal."""
 
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lm_dynamics.core.errors import DataError, warn
-from lm_dynamics.models.arithmetic import measuring
-from lm_dynamics.models.protocol import Ids, Network, readout_of
+from lm_dynamics.models.arithmetic import chunks, measuring
+from lm_dynamics.models.protocol import Ids, Network, gathered, readout_of
 from lm_dynamics.models.settings import Sampling
-from lm_dynamics.text.codec import Codec
+from lm_dynamics.models.trees import Index, Tree, padded
+from lm_dynamics.models.units import Units, holding
+from lm_dynamics.text.codec import Codec, WordReader, Written
 from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.files import read_decoded
 from lm_dynamics.text.reading import MAX_WORDS, parse_text, read_text
@@ -26,6 +29,11 @@ _WINDOWS_AT_ONCE = 16
 _UNSTATED_CONTEXT = 2048  # what Bloom and Mamba were trained on
 # A name with a suffix, or one word of ASCII such as `anna_karenina` or `corpus/`.
 _LIKE_A_PATH = re.compile(r".{1,250}\.[a-z]\w{0,5}|[\w~./\\:-]*[\w/]", re.ASCII)
+_COLUMNS = ["sentence", "index", "word", "surprisal", "unknown", "tokens"]
+_TYPES = dict(zip(_COLUMNS, (int, int, str, float, bool, int), strict=True))
+_TOKENS_AT_ONCE = 8192  # with their padding
+# A token goes on with a word, starts with a space or with other white space, or ends a text.
+_INNER, _SPACED, _BREAK, _END = _KINDS = range(4)
 
 
 def perplexity(
@@ -37,38 +45,31 @@ def perplexity(
     if len(ids) <= first:
         raise DataError("the text has no token to score.\nGive a longer one.")
     _warn_of_unknowns(codec, ids, "the text")
-    size = window_size(network, len(lead), len(ids))
-    spans, total = windows(first, len(ids), size), 0.0
+    spans, total = _windows(network, len(lead), len(ids)), 0.0
     for some in (spans[n : n + _WINDOWS_AT_ONCE] for n in range(0, len(spans), _WINDOWS_AT_ONCE)):
-        rows = [ids[max(end - size, 0) : end] for _, end in some]
-        at = [np.arange(len(r) - (b - a), len(r)) for r, (a, b) in zip(rows, some, strict=True)]
-        scores = network.score(rows, at, lead).cpu().double()
+        at = [np.arange(scored - start, end - start) for start, scored, end in some]
+        scores = network.score([ids[start:end] for start, _, end in some], at, lead).cpu().double()
         total += sum(float(row[places].sum()) for row, places in zip(scores, at, strict=True))
     return float(np.exp(-total / (len(ids) - first)))
 
 
-def window_size(network: Network, lead: int, length: int) -> int:
-    """How many of a text's `length` tokens are read at once, after `lead` others.
+def _windows(network: Network, lead: int, length: int) -> list[tuple[int, int, int]]:
+    """Where each window of a text starts, is first scored, and ends. `lead` tokens precede each.
 
-    Only a recurrent model reads any text whole, since its memory does not grow with the text.
+    Windows overlap by half, so that each token follows at least half a context. Only a recurrent
+    model reads any text whole, since its memory does not grow with the text.
     """
     limit = network.max_context or (_UNSTATED_CONTEXT if network.has_positions else None)
-    return limit - lead if limit else length
-
-
-def windows(first: int, length: int, size: int) -> list[tuple[int, int]]:
-    """The positions that each window scores, from and to. It reads the `size` up to their end.
-
-    Windows overlap by half, so that each token follows at least half a context.
-    """
+    size = limit - lead if limit else length
     ends = [*range(size, length, max(size // 2, 1)), length]
-    return list(zip([first, *ends], ends, strict=False))
+    firsts = [0 if lead else 1, *ends[:-1]]
+    return [(max(end - size, 0), first, end) for first, end in zip(firsts, ends, strict=True)]
 
 
 def next_token(network: Network, codec: Codec, prompt: str) -> "pd.Series[float]":
     logits = _predictor(network, codec)(_ids_of_prompt(codec, prompt))
     tokens = pd.Index(codec.vocabulary.tokens, name="token")
-    probabilities = pd.Series(_softmax(logits[: len(tokens)]), tokens, name="probability")
+    probabilities = pd.Series(logits.softmax(0).numpy(), tokens, name="probability")
     return probabilities.sort_values(ascending=False, kind="stable")
 
 
@@ -76,21 +77,23 @@ def generate(network: Network, codec: Codec, prompt: str, sampling: Sampling) ->
     predict, rng = _predictor(network, codec), np.random.default_rng(sampling.seed)
     prompt_ids, drawn = _ids_of_prompt(codec, prompt), list[int]()
     for _ in range(sampling.tokens):
-        logits = predict(drawn[-1:] or prompt_ids)[: len(codec.vocabulary)]
+        logits = predict(drawn[-1:] or prompt_ids)
         if sampling.temperature:
-            drawn.append(int(rng.choice(len(logits), p=_softmax(logits, sampling.temperature))))
+            # Shifted first, so that a tiny temperature leaves the likeliest and no infinity.
+            shares = ((logits - logits.max()) / sampling.temperature).softmax(0)
+            drawn.append(int(rng.choice(len(logits), p=shares.numpy())))
         else:
             drawn.append(int(logits.argmax()))
     return _continued(codec, prompt, prompt_ids, drawn)
 
 
-def _predictor(network: Network, codec: Codec) -> Callable[[Ids], NDArray[np.float64]]:
+def _predictor(network: Network, codec: Codec) -> Callable[[Ids], Tensor]:
     """A function that reads some more ids, and gives the logits of the token after them."""
     readout, read, lead = readout_of(network), network.reader(codec.start), lead_of(codec)
     waiting = list(lead[len(codec.start) :])
-    packed: dict[torch.Tensor, torch.Tensor] = {}
+    packed: dict[Tensor, Tensor] = {}
 
-    def predict(ids: Ids) -> NDArray[np.float64]:
+    def predict(ids: Ids) -> Tensor:
         if not len(ids) and not len(lead):
             raise DataError(
                 "this model reads no start or end token, so it cannot begin a text.\n"
@@ -99,18 +102,12 @@ def _predictor(network: Network, codec: Codec) -> Callable[[Ids], NDArray[np.flo
         with measuring(network, packed):
             logits = readout.logits(read([*waiting, *ids]))[0]
         waiting.clear()
-        return logits.cpu().double().numpy()
+        return logits[: len(codec.vocabulary)].cpu().double()
 
     return predict
 
 
-def _softmax(logits: NDArray[np.float64], temperature: float = 1.0) -> NDArray[np.float64]:
-    with np.errstate(over="ignore"):  # a tiny temperature leaves only the likeliest
-        weights = np.exp((logits - logits.max()) / temperature)
-    return weights / math.fsum(weights)
-
-
-def lead_of(codec: Codec) -> NDArray[np.int64]:
+def lead_of(codec: Codec) -> Index:
     """What is read before a text: the start token, or else the end of a paragraph before it."""
     ending = codec.tokenizer.ending(Sentence((), (), ends_paragraph=True))
     if codec.tokenizer.start_choice or not all(token in codec.vocabulary for token in ending):
@@ -118,7 +115,7 @@ def lead_of(codec: Codec) -> NDArray[np.int64]:
     return codec.vocabulary.encode(ending)
 
 
-def sentence_start(codec: Codec) -> NDArray[np.int64]:
+def sentence_start(codec: Codec) -> Index:
     """What is read before a lone sentence. A model with no token for that reads a full stop."""
     tokenizer, vocabulary = codec.tokenizer, codec.vocabulary
     if tokenizer.start_choice:
@@ -135,7 +132,7 @@ def names_a_path(text: str) -> bool:
     return os.path.exists(os.path.expanduser(text)) or bool(_LIKE_A_PATH.fullmatch(text))  # noqa: PTH110, PTH111
 
 
-def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> NDArray[np.int64]:
+def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> Index:
     if not isinstance(text, str | Path):
         raise DataError(f"text is a {type(text).__name__}.\nPass a path, or one string.")
     path = os.path.expanduser(text)  # noqa: PTH111  (Path's methods raise on a long text)
@@ -155,7 +152,7 @@ def _ids_of_text(codec: Codec, text: str | Path, data: DataSettings) -> NDArray[
     return codec.encode(codec.readable(documents, "the text")).ids
 
 
-def _ids_of_prompt(codec: Codec, prompt: str) -> NDArray[np.int64]:
+def _ids_of_prompt(codec: Codec, prompt: str) -> Index:
     """As a text that goes on: its last line is not closed, and its last word may be a part."""
     if not isinstance(prompt, str):
         raise DataError(f"the prompt is a {type(prompt).__name__}.\nPass one string.")
@@ -174,7 +171,7 @@ def _ids_of_prompt(codec: Codec, prompt: str) -> NDArray[np.int64]:
     return ids
 
 
-def _as_written(codec: Codec, text: str) -> NDArray[np.int64]:
+def _as_written(codec: Codec, text: str) -> Index:
     """A subword tokeniser's own ids, without the special tokens that it puts around a text."""
     assert isinstance(codec.tokenizer, SubwordTokenizer)
     return codec.vocabulary.encode(token for token, _ in codec.tokenizer.located(text))
@@ -193,9 +190,142 @@ def _continued(codec: Codec, prompt: str, ids: Ids, drawn: Sequence[int]) -> str
     return "".join(parts)
 
 
-def _warn_of_unknowns(codec: Codec, ids: NDArray[np.int64], name: str) -> None:
+def _warn_of_unknowns(codec: Codec, ids: Index, name: str) -> None:
     if count := np.count_nonzero(ids == codec.vocabulary.unknown_id):
         warn(
             f"{count:,} of the {len(ids):,} tokens of {name} are read as "
             f"{codec.vocabulary.unknown}, which stands for all that the vocabulary lacks."
         )
+
+
+def word_surprisals(
+    network: Network, codec: Codec, sentences: Iterable[str], units: Units, boundary: bool
+) -> pd.DataFrame:
+    kinds = _kinds(codec, len(readout_of(network).decoder.weight)) if boundary else None
+    read, start = WordReader(codec), sentence_start(codec)
+    written = [read(sentence) for sentence in _checked(sentences)]
+    if any((each.ids < 0).any() for each in written):
+        warn(
+            "The vocabulary has no unknown token, so what it lacks is left out of the context of "
+            "the words that follow."
+        )
+    if not len(start):
+        warn("This model has no token that starts a sentence, so first words have no surprisal.")
+    ids, rows = [each.ids[each.ids >= 0] for each in written], []
+    with measuring(network):
+        predictions = _predictions(network, ids, start, units, kinds)
+    for number, (each, predicted) in enumerate(zip(written, predictions, strict=True)):
+        scores = np.zeros(len(each.ids))
+        scores[each.ids >= 0] = predicted[:-1, 0]
+        if kinds is not None and len(ids[number]):
+            with np.errstate(invalid="ignore"):  # with no start, nothing predicts a first word
+                scores[each.ids >= 0] += _corrections(each, kinds, predicted[:, 1:])
+        # Bin 0 takes the tokens that belong to no word.
+        bits, unknowns, tokens = (
+            np.bincount(each.owners + 1, weights, len(each.words) + 1)[1:]
+            for weights in (-scores / math.log(2), each.unknown, None)
+        )
+        unknown = (unknowns > 0) | (tokens == 0)
+        words = zip(each.words, np.where(unknown, np.nan, bits), unknown, tokens, strict=True)
+        rows += [(number, index, *values) for index, values in enumerate(words)]
+    return pd.DataFrame(rows, columns=_COLUMNS).astype(_TYPES)
+
+
+def _checked(sentences: Iterable[str]) -> list[str]:
+    is_list = isinstance(sentences, Iterable) and not isinstance(sentences, str)
+    if isinstance(sentences, pd.DataFrame):
+        raise DataError("sentences is a whole table.\nPass its column of sentences.")
+    texts = list(sentences) if is_list else [sentences]
+    for number, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise DataError(
+                f"sentence {number} is {text!r:.60}, which is not text.\nPass a list of strings."
+            )
+    return texts  # type: ignore[return-value]
+
+
+def _kinds(codec: Codec, size: int) -> Index | None:
+    """Each token's kind. None for a model whose own tokens show where a word ends."""
+    tokenizer, vocabulary = codec.tokenizer, codec.vocabulary
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.spaced_ids is None:
+        return None
+    ids, kinds = np.arange(size), np.full(size, _INNER)
+    named = vocabulary.find(filter(None, (tokenizer.start_token, tokenizer.end_token)))
+    ends = {*vocabulary.special_ids, *named.tolist()} - {vocabulary.unknown_id}
+    kinds[np.isin(ids, list(ends))] = _END
+    for kind, members in zip((_SPACED, _BREAK), tokenizer.spaced_ids, strict=True):
+        kinds[np.isin(ids, members)] = kind
+    return kinds
+
+
+def _corrections(text: Written, kinds: Index, masses: NDArray[np.float64]) -> NDArray[np.float64]:
+    """What each token's log-probability gains, so that a word's sum is the word's probability.
+
+    That a boundary follows a word is moved from the next word to it (Pimentel & Meister 2024; Oh &
+    Schuler 2024). `masses` has each kind's log-probability before each token, and after the last.
+    """
+    ids, owners = text.ids[text.ids >= 0], text.owners[text.ids >= 0]
+    following = np.append(kinds[ids], _END)
+    # As in the published values, a line break counts only where the text has one.
+    ended = np.logaddexp(masses[:, _SPACED], masses[:, _END])
+    ended = np.logaddexp(ended, np.where(following == _BREAK, masses[:, _BREAK], -np.inf))
+    # A token such as ".\n" holds the space after its word, so nothing is moved there.
+    is_between_words = np.diff(owners, prepend=-1, append=-1) != 0
+    moved = np.where(is_between_words & (following != _INNER), ended, 0)
+    if following[0] != _SPACED:
+        moved[0] = np.logaddexp.reduce(masses[0, [_INNER, _BREAK, _END]])
+    return np.diff(moved)
+
+
+def _predictions(
+    network: Network, rows: list[Index], start: Index, units: Units, kinds: Index | None
+) -> list[NDArray[np.float64]]:
+    """For each row, (tokens + 1, 5): the log-probability of its next token, and of each kind.
+
+    A row that outgrows the context is read in windows.
+    """
+    predictions = [np.full((len(row) + 1, 1 + len(_KINDS)), np.nan) for row in rows]
+    pieces = []
+    for row, predicted in zip(rows, predictions, strict=True):
+        targets = np.append(row, 0)
+        for begin, first, end in _windows(network, len(start), len(row)) if len(row) else ():
+            ids = np.concatenate([start, row[begin:end]])
+            scored = slice(first, end + (end == len(row)))
+            at = np.arange(scored.start, scored.stop) + len(ids) - end - 1
+            pieces.append((ids, at, targets[scored], predicted[scored]))
+    pieces.sort(key=lambda piece: len(piece[0]))
+    while pieces:
+        count = max(1, _TOKENS_AT_ONCE // len(pieces[-1][0]))
+        inputs, places, following, outputs = zip(*pieces[-count:], strict=True)
+        del pieces[-count:]
+        tops = _tops(network, inputs, places, units)
+        values = torch.cat([*_decoded(network, tops, np.concatenate(following), kinds)]).cpu()
+        for output, part in zip(outputs, values.split(list(map(len, outputs))), strict=True):
+            output[:] = part.numpy()
+    return predictions
+
+
+def _tops(network: Network, rows: Sequence[Index], at: Sequence[Index], units: Units) -> Tensor:
+    """The top output at the positions `at` of each row in turn, with `units` held at zero."""
+    if not units:
+        return gathered(network.activations(rows, network.outputs[-1:], at))[network.outputs[-1]]
+    tree = Tree.of(padded(rows))
+    wanted = np.concatenate([path[places] for path, places in zip(tree.paths, at, strict=True)])
+    nodes = torch.as_tensor(wanted, device=network.device)
+    return next(network.read_tree(tree, nodes, holding([units])))[0]
+
+
+def _decoded(
+    network: Network, tops: Tensor, targets: Index, kinds: Index | None
+) -> Iterator[Tensor]:
+    """The rows of `_predictions`, a few at a time."""
+    readout = readout_of(network)
+    size = len(readout.decoder.weight)
+    kinds = np.full(size, _INNER) if kinds is None else kinds
+    members = [torch.as_tensor(np.flatnonzero(kinds == k), device=tops.device) for k in _KINDS]
+    parts, wanted = chunks(len(tops), size, tops.device), torch.as_tensor(targets).to(tops.device)
+    for top, target in zip(tops.chunk(parts), wanted.chunk(parts), strict=True):
+        logits = readout.logits(top)
+        sums = torch.stack([logits.index_select(1, ids).logsumexp(1) for ids in members], 1)
+        values = torch.cat([logits.gather(1, target[:, None]), sums], 1).cpu().double()
+        yield values - values[:, 1:].logsumexp(1, keepdim=True)

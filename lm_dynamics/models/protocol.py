@@ -26,9 +26,6 @@ Rows = Sequence[Ids] | NDArray[np.int64]
 Positions = Rows | None  # of each row
 
 
-EMBEDDING = Site(-1, "embedding")
-
-
 class Chunk(NamedTuple):
     """Some activations: entry n of each site's values is that of `rows[n]` at `positions[n]`."""
 
@@ -270,14 +267,6 @@ def checked_units(network: Network, units: Mapping[int, Iterable[int]] | None) -
                 "Count layers and units from 0."
             )
     return {network.space(s): listed[s.layer] for s in network.outputs if listed.get(s.layer)}
-
-
-def chosen_positions(rows: Rows, at: Positions, first: int) -> Tensor:
-    """A (rows, longest) mask of the positions `at`, or else of each row's from `first` on."""
-    mask = np.zeros((len(rows), max(map(len, rows))), dtype=bool)
-    for number, row in enumerate(rows):
-        mask[number, slice(first, len(row)) if at is None else np.asarray(at[number], int)] = True
-    return torch.from_numpy(mask)
 
 
 def gathered(parts: Iterable[Chunk]) -> dict[Site, Tensor]:

@@ -15,6 +15,9 @@ class Site(NamedTuple):
     name: str
 
 
+EMBEDDING = Site(-1, "embedding")
+
+
 @dataclass(frozen=True)
 class UnitSpace:
     """A site's activations as `count` units, each a slice of `size` dimensions, such as a head's.

@@ -12,8 +12,7 @@ from torch import nn
 import lm_dynamics
 from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
 from lm_dynamics.models.contrasts import margins
-from lm_dynamics.models.pairs import PairSet, holding_at_means
-from lm_dynamics.models.patching import find_donors, patched
+from lm_dynamics.models.pairs import PairSet, find_donors, holding_at_means, patched
 from lm_dynamics.models.protocol import Network, checked_units, gathered
 from lm_dynamics.models.units import Directions, Intervention, Site, UnitSpace, holding
 from lm_dynamics.pipeline.passages import measure_activity

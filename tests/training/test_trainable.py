@@ -10,8 +10,9 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics.models.families import FAMILIES
-from lm_dynamics.models.protocol import Chunk, Readout, chosen_positions
+from lm_dynamics.models.protocol import Chunk, Readout
 from lm_dynamics.models.trainable import Config, Trainable
+from lm_dynamics.models.trees import chosen_positions
 from lm_dynamics.models.units import Site
 from lm_dynamics.training.perplexity import split_loss
 from tests.training.test_resume import Crash, assert_same_run

@@ -21,8 +21,7 @@ from lm_dynamics.analyses.pairs.tables import PAIRS
 from lm_dynamics.measures.effects import wilson
 from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.contrasts import margins
-from lm_dynamics.models.pairs import ReadPair
-from lm_dynamics.models.patching import FURTHEST, find_donors, patched
+from lm_dynamics.models.pairs import FURTHEST, ReadPair, find_donors, patched
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.progress import with_progress
-from lm_dynamics.models.protocol import EMBEDDING, Ids, Network, gathered
-from lm_dynamics.models.units import Site, UnitSpace
+from lm_dynamics.models.protocol import Ids, Network, gathered
+from lm_dynamics.models.units import EMBEDDING, Site, UnitSpace
 from lm_dynamics.pipeline.passages import ROUNDING, Text
 from lm_dynamics.pipeline.trials import Tokens, Trial
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError
+from lm_dynamics.models.units import EMBEDDING, Site
 
 _TOKENS = 5
 
@@ -35,12 +36,12 @@ class _Call(NamedTuple):
     output: Any
 
 
-def hidden(values: Any) -> Any:
+def _hidden(values: Any) -> Any:
     """The hidden states in what a block returns."""
     return values[0] if isinstance(values, tuple | list) else values
 
 
-def block_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The hidden states that a module is called with."""
     return args[0] if args else kwargs.get("hidden_states")
 
@@ -64,7 +65,7 @@ def find_anatomy(model: Any) -> Anatomy:
     mlps = [_mlp(call) for call in stack]
     return Anatomy(
         blocks=tuple(names[call.module] for call in stack),
-        width=hidden(top).shape[-1],
+        width=_hidden(top).shape[-1],
         returned=None if isinstance(top, Tensor) else len(top),
         mlps={names[m.module]: m.args[0].shape[-1] for m in mlps if m} if all(mlps) else {},
     )
@@ -82,10 +83,28 @@ def bypassed(
         yield
 
 
+def hooked(model: Any, anatomy: Anatomy, site: Site, visit: Callable[[Tensor], Tensor]) -> Any:
+    """A context in which `visit` sees the site's values, and replaces all but the embedding's."""
+
+    def before_block(module: nn.Module, args: Any, kwargs: Any) -> None:
+        visit(_input(args, kwargs))
+
+    def after_block(module: nn.Module, args: Any, output: Any) -> Any:
+        return visit(output) if isinstance(output, Tensor) else (visit(output[0]), *output[1:])
+
+    if site.name == "mlp":
+        reader = model.get_submodule(list(anatomy.mlps)[site.layer])
+        return reader.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
+    block = model.get_submodule(anatomy.blocks[max(site.layer, 0)])
+    if site == EMBEDDING:
+        return block.register_forward_pre_hook(before_block, with_kwargs=True)
+    return block.register_forward_hook(after_block)
+
+
 def _as_stack(members: nn.ModuleList, calls: list[_Call]) -> list[_Call]:
     """The members' calls, if each ran once, in order, and all read and gave one shape."""
     stack = [call for call in calls if any(call.module is member for member in members)]
-    ends = [x for call in stack for x in (block_input(call.args, call.kwargs), hidden(call.output))]
+    ends = [x for call in stack for x in (_input(call.args, call.kwargs), _hidden(call.output))]
     shapes = {x.shape if isinstance(x, Tensor) else () for x in ends}
     in_order = [call.module for call in stack] == list(members) and len(set(members)) == len(stack)
     return stack if in_order and [shape[:-1] for shape in shapes] == [(1, _TOKENS)] else []
@@ -95,7 +114,7 @@ def _refuse_acausal(model: Any, ids: Tensor, top: _Call) -> None:
     changed = torch.cat([ids[:, :-1], ids[:, :1]], 1)
     with _recording([top.module]) as calls:
         model.base_model(input_ids=changed, use_cache=False)
-    before, after = (hidden(call.output)[0, :-1] for call in (top, calls[0]))
+    before, after = (_hidden(call.output)[0, :-1] for call in (top, calls[0]))
     if not before.isfinite().all():
         raise CheckpointError("its activations are NaN or infinite.\nUse an earlier checkpoint.")
     if ((before - after).abs().amax(1) > 1e-5 * before.abs().amax(1)).any():
@@ -111,7 +130,7 @@ def _mlp(block: _Call) -> _Call | None:
     Attention and state-space mixers also end in such a map, but what it reads mixes positions.
     Of several that do not, a branch that is a module of its own comes first, and then the widest.
     """
-    width = hidden(block.output).shape[-1]
+    width = _hidden(block.output).shape[-1]
     if _has_experts(block.module, width):
         return None
     with _recording(filter(_is_map, block.module.modules())) as calls:

@@ -17,27 +17,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from lm_dynamics.core.errors import CheckpointError, DataError
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
-from lm_dynamics.models.huggingface.anatomy import (
-    Anatomy,
-    block_input,
-    bypassed,
-    find_anatomy,
-    hidden,
-)
+from lm_dynamics.models.huggingface.anatomy import Anatomy, bypassed, find_anatomy, hooked
 from lm_dynamics.models.huggingface.plain import float_copy
-from lm_dynamics.models.protocol import (
-    EMBEDDING,
-    Chunk,
-    Ids,
-    Network,
-    Positions,
-    Readout,
-    Rows,
-    chosen_positions,
-    readout_of,
-)
-from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.models.units import Interventions, Site
+from lm_dynamics.models.protocol import Chunk, Ids, Network, Positions, Readout, Rows, readout_of
+from lm_dynamics.models.trees import Tree, chosen_positions, padded
+from lm_dynamics.models.units import EMBEDDING, Interventions, Site
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
@@ -156,7 +140,7 @@ class HuggingFaceNetwork(Network):
             values = {site: outputs[site].flatten(0, 1).index_select(0, index) for site in sites}
             return Chunk(numbers[row], time, values)
 
-        yield from self._in_batches(rows, start, read)
+        yield from self._in_batches(rows, len(start.fed), read)
 
     def score(
         self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
@@ -190,7 +174,7 @@ class HuggingFaceNetwork(Network):
 
         with measuring(self):
             start = self._after(prefix, distinct)
-            list(self._in_batches(distinct, start, read))
+            list(self._in_batches(distinct, len(start.fed), read))
         return scores
 
     def read_tree(
@@ -223,7 +207,7 @@ class HuggingFaceNetwork(Network):
                 yield interventions[0].of(variants).applied(below[wanted], depths, wanted)
                 continue
             tops = below.new_zeros(len(variants), *below.shape)
-            list(self._in_batches(paths * len(variants), _NO_PREFIX, partial(read, variants, tops)))
+            list(self._in_batches(paths * len(variants), 0, partial(read, variants, tops)))
             yield tops[:, wanted]
 
     @torch.no_grad()
@@ -231,21 +215,17 @@ class HuggingFaceNetwork(Network):
         """Whether the later blocks need nothing from the first `blocks` but their output."""
         rows, last, top = [[2, 3, 4, 5]], self.outputs[blocks], self.outputs[-1]
         expected = self._forward(rows, [last, top], _NO_PREFIX)
-        with (
-            suppress(AttributeError, KeyError, RuntimeError, TypeError),
-            bypassed(self.model, self.anatomy, expected[last], blocks),
-        ):
+        skipping = bypassed(self.model, self.anatomy, expected[last], blocks)
+        with suppress(AttributeError, KeyError, RuntimeError, TypeError), skipping:
             return _close(self._forward(rows, [top], _NO_PREFIX)[top], expected[top])
         return False
 
-    def _in_batches(
-        self, rows: Rows, start: _Prefix, read: Callable[[list[int]], Any]
-    ) -> Iterator[Any]:
-        """`read` of each batch of rows, longest first, so that a batch has little padding."""
+    def _in_batches(self, rows: Rows, fed: int, read: Callable[[list[int]], Any]) -> Iterator[Any]:
+        """`read` of each batch of rows, after `fed` tokens. Longest first, for little padding."""
         left = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
         tokens = _CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS
         while left:
-            length = max(1, len(start.fed) + len(rows[left[0]]))
+            length = max(1, fed + len(rows[left[0]]))
             batch = left[: max(1, tokens // length)]
             try:
                 result = read(batch)
@@ -286,27 +266,11 @@ class HuggingFaceNetwork(Network):
 
         with ExitStack() as stack, suppress(_EnoughError), FastProducts():
             for site in {*sites, *(each.space.site for each in interventions)}:
-                stack.enter_context(self._hook(site, partial(visit, site)))
+                stack.enter_context(hooked(self.model, self.anatomy, site, partial(visit, site)))
             self.model.base_model(
                 input_ids=self._tensor(ids), use_cache=bool(start.cached), **start.cached
             )
         return outputs
-
-    def _hook(self, site: Site, visit: Callable[[Tensor], Tensor]) -> Any:
-        def before_first_block(module: nn.Module, args: Any, kwargs: Any) -> None:
-            visit(block_input(args, kwargs))
-
-        def after_block(module: nn.Module, args: Any, output: Any) -> Any:
-            x = visit(hidden(output))
-            return x if isinstance(output, Tensor) else (x, *output[1:])
-
-        if site.name == "mlp":
-            reader = self.model.get_submodule(list(self.anatomy.mlps)[site.layer])
-            return reader.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
-        block = self.model.get_submodule(self.anatomy.blocks[max(site.layer, 0)])
-        if site == EMBEDDING:
-            return block.register_forward_pre_hook(before_first_block, with_kwargs=True)
-        return block.register_forward_hook(after_block)
 
     def _after(self, prefix: Ids, rows: Rows) -> _Prefix:
         """The prefix as a key-value cache, if that saves work and changes no value."""
@@ -325,11 +289,10 @@ class HuggingFaceNetwork(Network):
             return whole
         short, top = _Prefix(whole.fed[-1:], cached), self.outputs[-1]
         expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
-        try:
-            actual = self._forward([longest, longest], [top], short)[top]
-        except RuntimeError:  # this model keeps more in its cache than `_shared` provides
-            return whole
-        return short if _close(actual, expected) else whole
+        with suppress(RuntimeError):  # a model may keep more in its cache than `_shared` provides
+            if _close(self._forward([longest, longest], [top], short)[top], expected):
+                return short
+        return whole
 
     def _check_readout(self) -> None:
         ids, readout = [2, 3, 4, 5], readout_of(self)

@@ -96,12 +96,8 @@ def _offloaded(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     for hook in getattr(outer, "hooks", [outer]):
         if getattr(hook, "offload", False):
             within = {"recurse": hook.place_submodules}
-            for name, tensor in (
-                *module.named_parameters(**within),
-                *module.named_buffers(**within),
-            ):
-                if tensor.is_meta:
-                    yield tensor, hook.weights_map[name]
+            tensors = *module.named_parameters(**within), *module.named_buffers(**within)
+            yield from ((x, hook.weights_map[name]) for name, x in tensors if x.is_meta)
 
 
 def _replaced_forward(module: nn.Module) -> Any:
@@ -148,9 +144,8 @@ def _merge_within(parent: nn.Module) -> None:
     layer: Any
     for name, layer in list(parent.named_children()):
         if _is_adapter(layer) and hasattr(layer, "unload_and_optionally_merge_module"):
-            layer = layer.unload_and_optionally_merge_module(
-                not layer.disable_adapters, False, None
-            )
+            is_active = not layer.disable_adapters
+            layer = layer.unload_and_optionally_merge_module(is_active, False, None)
         elif _is_adapter(layer) and hasattr(layer, "base_layer"):
             if not layer.disable_adapters and not layer.merged:
                 layer.merge()

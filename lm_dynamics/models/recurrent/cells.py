@@ -1,20 +1,25 @@
-"""One layer of a recurrent network: what a cell must provide, and PyTorch's four."""
+"""One layer of a recurrent network: what a cell must provide, PyTorch's four, and others'."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.models.arithmetic import linear
+from lm_dynamics.models.arithmetic import linear, strict_float32
+from lm_dynamics.models.settings import GateActivation
+from lm_dynamics.models.units import Intervention, Interventions
 
 State = tuple[Tensor, ...]
 """One (batch, width) tensor for each of a cell's `state_names`. The first is its output."""
 Gates = dict[str, Tensor]
 
 CELLS: dict[str, type["Cell"]] = {}
+PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
+_HARD_SLOPES = {"hard_sigmoid_keras2": 1 / 5, "hard_sigmoid_keras3": 1 / 6}
 
 
 class Cell(nn.Module, ABC):
@@ -135,8 +140,7 @@ class FusedCell(Cell):
         return len(cls.blocks) * width * (input_size + width + 2)
 
     def _weight(self, name: str) -> Tensor:
-        weight: Tensor = getattr(self.rnn, f"{name}_l0")
-        return weight
+        return getattr(self.rnn, f"{name}_l0")
 
 
 class LSTM(FusedCell):
@@ -188,10 +192,89 @@ class TanhRNN(FusedCell):
 class ReluRNN(FusedCell):
     kind = "rnn_relu"
     blocks = connection_gates = ("candidate",)
-
-    @staticmethod
-    def fused(input_size: int, width: int) -> nn.RNNBase:
-        return nn.RNN(input_size, width, nonlinearity="relu")
+    fused = staticmethod(partial(nn.RNN, nonlinearity="relu"))
 
     def step(self, x: Tensor, state: State) -> tuple[State, Gates]:
         return ((x + self.recur(state[0])).relu(),), {}
+
+
+def _gate(x: Tensor, activation: GateActivation) -> Tensor:
+    if activation == "sigmoid":
+        return x.sigmoid()
+    return (x * _HARD_SLOPES[activation] + 0.5).clamp(0, 1)
+
+
+class VariantLSTM(LSTM):
+    """It has hard gates, or a `proj_size` map that narrows its output wherever that is read.
+
+    Its units are still the memory cells. So `hidden` is their output before that map, which is
+    where they are ablated, and the map is part of their connections.
+    """
+
+    def __init__(self, input_size: int, width: int, gates: GateActivation, proj_size: int) -> None:
+        Cell.__init__(self, input_size, width)
+        self.rnn = nn.LSTM(input_size, width, proj_size=proj_size)
+        self._squash = partial(_gate, activation=gates)
+
+    @property
+    def narrowing(self) -> Tensor | None:
+        return self._weight("weight_hr") if self.rnn.proj_size else None
+
+    def recur(self, hidden: Tensor) -> Tensor:
+        return super().recur(self.passed_on(hidden))
+
+    def gate_weights(self) -> dict[str, Tensor]:
+        weights, narrowing = super().gate_weights(), self.narrowing
+        if narrowing is None:
+            return weights
+        with strict_float32(narrowing.device):
+            return {gate: weight @ narrowing.detach() for gate, weight in weights.items()}
+
+    def gate_factors(self) -> tuple[Tensor, Tensor] | None:
+        if self.narrowing is None:
+            return None
+        return torch.stack([*super().gate_weights().values()]), self.narrowing.detach()
+
+
+class VariantGRU(GRU):
+    """Without `reset_after`, the reset gate scales the state before its matrix, as in Cho et al."""
+
+    def __init__(self, input_size: int, width: int, gates: GateActivation, reset_after: bool):
+        super().__init__(input_size, width)
+        self.gate_activation, self.reset_after = gates, reset_after
+
+    def step(self, x: Tensor, state: State) -> tuple[State, Gates]:
+        (hidden,) = state
+        sizes = [2 * self.width, self.width]
+        input_gates, input_n = x.split(sizes, dim=-1)
+        weights, biases = (self._weight(name).split(sizes) for name in ("weight_hh", "bias_hh"))
+        summed = input_gates + linear(hidden, weights[0], biases[0])
+        r, z = _gate(summed, self.gate_activation).chunk(2, dim=-1)
+        if self.reset_after:
+            n = torch.tanh(input_n + r * linear(hidden, weights[1], biases[1]))
+        else:
+            n = torch.tanh(input_n + linear(r * hidden, weights[1], biases[1]))
+        return (z * hidden + (1 - z) * n,), {"reset": r, "update": z, "candidate": n}
+
+
+def unroll(
+    cell: Cell, inputs: Tensor, state: State, names: set[str], held: Interventions, first: int
+) -> tuple[dict[str, Tensor], State]:
+    """Step through projected `inputs`, keeping the states and gates that `names` lists."""
+    steps, positions = [], torch.arange(first, first + len(inputs), device=inputs.device)
+    for x, position in zip(inputs, positions[:, None], strict=True):
+        state, gates = cell.step(x, state)
+        for each in held:
+            state = held_state(cell, state, each, position)
+        values = dict(zip(cell.state_names, state, strict=True)) | gates
+        if PROJECTED in names:
+            values.setdefault(PROJECTED, cell.passed_on(state[0]))
+        steps.append([values[name] for name in names])
+    by_name = zip(names, zip(*steps, strict=True), strict=True)
+    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
+
+
+def held_state(cell: Cell, state: State, intervention: Intervention, position: Tensor) -> State:
+    """Only the named part changes: holding an LSTM's output leaves its cell as it is."""
+    n = cell.state_names.index(intervention.space.site.name)
+    return *state[:n], intervention.applied(state[n].unsqueeze(1), position)[:, 0], *state[n + 1 :]

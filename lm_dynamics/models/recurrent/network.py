@@ -14,25 +14,22 @@ from torch import Tensor, nn
 
 from lm_dynamics.models.arithmetic import measured, measuring, strict_float32
 from lm_dynamics.models.hardware import has_bfloat16
-from lm_dynamics.models.protocol import (
-    EMBEDDING,
-    Chunk,
-    Ids,
-    Positions,
-    Readout,
-    Rows,
-    chosen_positions,
-    readout_of,
+from lm_dynamics.models.protocol import Chunk, Ids, Positions, Readout, Rows, readout_of
+from lm_dynamics.models.recurrent.cells import (
+    CELLS,
+    PROJECTED,
+    Cell,
+    FusedCell,
+    State,
+    VariantGRU,
+    VariantLSTM,
+    held_state,
+    unroll,
 )
-from lm_dynamics.models.recurrent.cells import CELLS, Cell, FusedCell, State
-from lm_dynamics.models.recurrent.trees import read_tree
-from lm_dynamics.models.recurrent.variants import VariantGRU, VariantLSTM
 from lm_dynamics.models.settings import GateActivation, ModelSettings
 from lm_dynamics.models.trainable import Config, Trainable
-from lm_dynamics.models.trees import Tree, padded
-from lm_dynamics.models.units import Intervention, Interventions, Site
-
-PROJECTED = "projected"  # the site after an LSTM's `proj_size` map
+from lm_dynamics.models.trees import Tree, chosen_positions, padded
+from lm_dynamics.models.units import EMBEDDING, Interventions, Site
 
 # How many tokens are in memory at once.
 _FUSED_TOKENS = 16_384  # with their layers' outputs
@@ -110,25 +107,20 @@ class Architecture(Config):
                 yield CELLS[self.cell](inputs, width)
 
     def describe(self) -> str:
-        alike = len(set(self.widths)) == 1
-        widths = self.widths
-        shape = f"{len(widths)} x {widths[0]}" if alike else "-".join(map(str, widths))
+        gates = self.gate_activation
+        widths, sizes = ([*map(str, each)] for each in (self.widths, self.proj_sizes))
+        shape = f"{len(widths)} x {widths[0]}" if len(set(widths)) == 1 else "-".join(widths)
         parts = [
             f"{shape} {self.cell.upper().replace('_', '-')}",
             f"{self.vocabulary_size:,} tokens",
             f"embedding {self.embedding_size}" if self.embedding_size else "one-hot input",
+            f"proj_size {sizes[0] if len(set(sizes)) == 1 else '-'.join(sizes)}" if sizes else "",
+            "" if gates == "sigmoid" else f"Keras {gates[-1]}'s hard sigmoid",
+            "" if self.reset_after else "reset before the recurrent matrix",
+            f"projection to {self.projection_size}" if self.projection_size else "",
+            "no decoder" if not self.decoder else "tied" if self.tied else "untied",
         ]
-        if self.proj_sizes:
-            sizes = self.proj_sizes[:1] if len(set(self.proj_sizes)) == 1 else self.proj_sizes
-            parts.append(f"proj_size {'-'.join(map(str, sizes))}")
-        if self.gate_activation != "sigmoid":
-            parts.append(f"Keras {self.gate_activation[-1]}'s hard sigmoid")
-        if not self.reset_after:
-            parts.append("reset before the recurrent matrix")
-        if self.projection_size:
-            parts.append(f"projection to {self.projection_size}")
-        parts.append("no decoder" if not self.decoder else "tied" if self.tied else "untied")
-        return ", ".join(parts)
+        return ", ".join(filter(None, parts))
 
 
 class Pass(NamedTuple):
@@ -228,7 +220,7 @@ class RecurrentNetwork(Trainable):
                 trace = {output: x}
             else:
                 x = x if is_projected else cell.project(x)
-                trace, state = _unroll(cell, x, state, {output, *names}, here, position)
+                trace, state = unroll(cell, x, state, {output, *names}, here, position)
             kept |= {Site(layer, name): trace[name] for name in names}
             is_top = layer == len(self.cells) - 1  # whose output is passed on by `features`
             x = F.dropout(trace[output] if is_top else cell.passed_on(trace[output]), dropout)
@@ -287,12 +279,9 @@ class RecurrentNetwork(Trainable):
         self, contexts: Rows, shared: Rows, sites: Sequence[Site], onset: int, prefix: Ids = ()
     ) -> Iterator[Chunk]:
         """A token at a time, so that no activation is held for longer than one step."""
-        # The first layer's input depends on the token alone, so it is projected once for each.
         tokens = sorted({token for part in (*contexts, *shared) for token in part})
         place = {token: number for number, token in enumerate(tokens)}
-        some = self._tensor(tokens).split(512)
-        projections = torch.cat([self.cells[0].project(self.embed(ids)) for ids in some])
-        start = self._after(prefix)
+        projections, start = self._projected(self._tensor(tokens)), self._after(prefix)
 
         def read(ids: list[int], states: Sequence[State]) -> Pass:
             x = projections.index_select(0, self._tensor([place[token] for token in ids]))
@@ -351,7 +340,46 @@ class RecurrentNetwork(Trainable):
     def read_tree(
         self, tree: Tree, wanted: Tensor, interventions: Interventions = ()
     ) -> Iterator[Tensor]:
-        return read_tree(self.cells, self.embed, tree, wanted, interventions)
+        """A level at a time. All that comes before the lowest held layer's step is done once."""
+        cells, device = self.cells, self.device
+        nodes = torch.arange(len(tree), device=device)
+        parents, depths = self._tensor(tree.parents), self._tensor(tree.depths)
+
+        def through(layers: range, projected: Tensor, variants: Tensor) -> Tensor:
+            """The first layer's projected input -> the last one's output in each variant."""
+            states: dict[
+                int, State
+            ] = {}  # each part is (variants, nodes of the level above, width)
+            outputs, start, chosen = [], 0, [each.of(variants) for each in interventions]
+            for level in tree.levels:
+                above, shape = parents[level] - start, (len(variants), level.stop - level.start)
+                x = projected[level].expand(*shape, -1).flatten(0, 1)
+                for layer in layers:
+                    cell = cells[layer]
+                    if layer in states:
+                        before = [
+                            part.index_select(1, above).flatten(0, 1) for part in states[layer]
+                        ]
+                    else:
+                        before = [x.new_zeros(len(x), cell.width) for _ in cell.state_names]
+                    after = [part.unflatten(0, shape) for part in cell.step(x, tuple(before))[0]]
+                    for each in (each for each in chosen if each.space.site.layer == layer):
+                        part = cell.state_names.index(each.space.site.name)
+                        after[part] = each.applied(after[part], depths[level], nodes[level])
+                    states[layer] = tuple(after)
+                    if layer + 1 in layers:
+                        x = cells[layer + 1].project(cell.passed_on(after[0].flatten(0, 1)))
+                outputs.append(after[0])
+                start = level.start
+            return torch.cat(outputs, 1)
+
+        tokens, uses = self._tensor(tree.tokens).unique(return_inverse=True)
+        x = self._projected(tokens)[uses]
+        if lowest := min((each.space.site.layer for each in interventions), default=0):
+            below = through(range(lowest), x, nodes[:1])[0]
+            x = cells[lowest].project(cells[lowest - 1].passed_on(below))
+        for variants in tree.variants(len(interventions[0].units) if interventions else 1, device):
+            yield through(range(lowest, len(cells)), x, variants).index_select(1, wanted)
 
     def patched_sites(self, ablated: Site) -> list[Site]:
         return [Site(ablated.layer, name) for name in self.state_names]
@@ -380,7 +408,7 @@ class RecurrentNetwork(Trainable):
         states = _repeated(start, len(uses))
         for each in (each for each in interventions if each.is_uniform):
             layer = each.space.site.layer
-            states[layer] = _held(self.cells[layer], states[layer], each, self._tensor([0]))
+            states[layer] = held_state(self.cells[layer], states[layer], each, self._tensor([0]))
         yield states[-1][0][None]
         below, above, position = _repeated(start[:lowest], ids.shape[1]), states[lowest:], 0
         window = max(1, (_ABLATED_TOKENS if interventions else _FUSED_TOKENS) // ids.shape[1])
@@ -392,6 +420,10 @@ class RecurrentNetwork(Trainable):
                 top, above, _ = run(some[:, uses], above, lowest, position=position)
                 position += len(some)
                 yield top
+
+    def _projected(self, tokens: Tensor) -> Tensor:
+        """The first layer's input depends on the token alone, so it is projected once for each."""
+        return torch.cat([self.cells[0].project(self.embed(some)) for some in tokens.split(512)])
 
     def _after(self, prefix: Ids) -> list[State]:
         """The states of a batch of one."""
@@ -423,29 +455,6 @@ def _joined(first: Tensor, then: nn.Linear | None) -> nn.Linear:
     joined.weight = nn.Parameter(weight.detach(), requires_grad=False)
     joined.register_parameter("bias", None if then is None else then.bias)
     return joined
-
-
-def _unroll(
-    cell: Cell, inputs: Tensor, state: State, names: set[str], held: Interventions, first: int
-) -> tuple[dict[str, Tensor], State]:
-    """Step through projected `inputs`, keeping the states and gates that `names` lists."""
-    steps, positions = [], torch.arange(first, first + len(inputs), device=inputs.device)
-    for x, position in zip(inputs, positions[:, None], strict=True):
-        state, gates = cell.step(x, state)
-        for each in held:
-            state = _held(cell, state, each, position)
-        values = dict(zip(cell.state_names, state, strict=True)) | gates
-        if PROJECTED in names:
-            values.setdefault(PROJECTED, cell.passed_on(state[0]))
-        steps.append([values[name] for name in names])
-    by_name = zip(names, zip(*steps, strict=True), strict=True)
-    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in by_name}, state
-
-
-def _held(cell: Cell, state: State, intervention: Intervention, position: Tensor) -> State:
-    """Only the named part changes: holding an LSTM's output leaves its cell as it is."""
-    n = cell.state_names.index(intervention.space.site.name)
-    return *state[:n], intervention.applied(state[n].unsqueeze(1), position)[:, 0], *state[n + 1 :]
 
 
 def _repeated(states: Sequence[State], batch: int) -> list[State]:
