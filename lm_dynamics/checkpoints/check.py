@@ -8,6 +8,7 @@ from dataclasses import asdict
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lm_dynamics.checkpoints import native
 from lm_dynamics.core.errors import CheckpointError, DataError, warn
@@ -57,8 +58,7 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> LoadChe
         raise DataError("the text has fewer than two tokens.\nPass a longer one: text=PATH")
     architecture = model.network.describe()
     log.info("Model: %s. It reads %s.", architecture, _described(model.tokenizer))
-    unknown = text.unknown_tokens
-    log.info("Unknown tokens: %s of %s.", f"{unknown:,}", f"{len(text.ids):,}")
+    log.info(f"Unknown tokens: {text.unknown_tokens:,} of {len(text.ids):,}.")
     if text.unknown_rate > MOST_UNKNOWN:
         warn(
             f"the model reads {text.unknown_rate:.0%} of this text as unknown, so its results say "
@@ -70,7 +70,7 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> LoadChe
         format=model.origin.format,
         tokenizer={k: v for k, v in asdict(model.tokenizer).items() if k != "definition"},
         unknown_rate=text.unknown_rate,
-        unknown_tokens=unknown,
+        unknown_tokens=text.unknown_tokens,
         perplexity=None,
         shuffled_perplexity=None,
         tokens=0,
@@ -82,7 +82,7 @@ def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> LoadChe
             "load.decoder=tied."
         )
         return checked
-    scores = _check_order(model, _sample(text.ids, model))
+    scores = _check_order(model, _sample(text.ids, model, SAMPLE_TOKENS))
     checked.perplexity, checked.shuffled_perplexity, checked.tokens = scores
     return checked
 
@@ -92,9 +92,7 @@ def sample_loss(model: LanguageModel, ids: NDArray[np.int64]) -> float:
     return float(_losses(model, _sample(ids, model, FEWEST_SAMPLE_TOKENS)).mean())
 
 
-def _sample(
-    ids: NDArray[np.int64], model: LanguageModel, tokens: int = SAMPLE_TOKENS
-) -> torch.Tensor:
+def _sample(ids: NDArray[np.int64], model: LanguageModel, tokens: int) -> Tensor:
     """Passages spread evenly over the text: (time, passages)."""
     share = min(1.0, FULL_SAMPLE_PARAMETERS / _parameters(model))
     wanted = max(FEWEST_SAMPLE_TOKENS, int(tokens * share))
@@ -106,16 +104,13 @@ def _sample(
     return torch.from_numpy(ids[np.arange(length)[:, None] + starts])
 
 
-def _check_order(model: LanguageModel, ids: torch.Tensor) -> tuple[float, float, int]:
+def _check_order(model: LanguageModel, ids: Tensor) -> tuple[float, float, int]:
     """The perplexity in order and shuffled, and how many tokens were scored."""
     order = torch.randperm(ids.numel(), generator=torch.Generator().manual_seed(0))
     real = _losses(model, ids)
-    perplexity = _perplexity(real)
+    perplexity, scored = _perplexity(real), real.numel()
     shuffled = _perplexity(_losses(model, ids.flatten()[order].view_as(ids)))
-    log.info(
-        "Perplexity on %s tokens: %s (shuffled: %s).",
-        *(f"{real.numel():,}", f"{perplexity:,.1f}", f"{shuffled:,.1f}"),
-    )
+    log.info(f"Perplexity on {scored:,} tokens: {perplexity:,.1f} (shuffled: {shuffled:,.1f}).")
     is_ours = model.origin.format == native.FORMAT
     if not is_ours:
         _refuse_backward(model, ids, real, min(shuffled, len(model.vocabulary)))
@@ -132,21 +127,19 @@ def _check_order(model: LanguageModel, ids: torch.Tensor) -> tuple[float, float,
         )
     elif not is_ours and model.tokenizer.level == "word":
         _check_endings(model, ids)
-    return perplexity, shuffled, real.numel()
+    return perplexity, shuffled, scored
 
 
-def _losses(model: LanguageModel, ids: torch.Tensor) -> torch.Tensor:
+def _losses(model: LanguageModel, ids: Tensor) -> Tensor:
     scores = model.network.score(ids.T.numpy(), prefix=model.codec.start)
     return -scores[:, 1:].T.cpu().double()
 
 
-def _perplexity(losses: torch.Tensor) -> float:
+def _perplexity(losses: Tensor) -> float:
     return float(losses.mean().exp())
 
 
-def _refuse_backward(
-    model: LanguageModel, ids: torch.Tensor, losses: torch.Tensor, chance: float
-) -> None:
+def _refuse_backward(model: LanguageModel, ids: Tensor, losses: Tensor, chance: float) -> None:
     """Weights do not show that a model reads backwards, but it predicts reversed text better."""
     few = max(1, ids.shape[1] // 4)
     forward, backward = losses[:, :few], _losses(model, ids[:, :few].flip(0))
@@ -161,7 +154,7 @@ def _refuse_backward(
         )
 
 
-def _check_endings(model: LanguageModel, ids: torch.Tensor) -> None:
+def _check_endings(model: LanguageModel, ids: Tensor) -> None:
     """A model trained with an end token after each sentence expects one after every full stop."""
     tokenizer, network = model.tokenizer, model.network
     stop, end = model.vocabulary.find([".", tokenizer.eos_token]).tolist()

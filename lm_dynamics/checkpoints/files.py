@@ -2,27 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
 from lm_dynamics.checkpoints import keras_files, native
-from lm_dynamics.checkpoints.pickles import UnsupportedError, read_pickles, read_zip
+from lm_dynamics.checkpoints.pickles import read_pickles, read_zip
 from lm_dynamics.core.downloads import is_web_page
 from lm_dynamics.core.errors import CheckpointError, LMDynamicsError, warn
 
-_UNPACK = "is compressed.\nUnpack it and pass the file inside."
-_OTHER_FILES = {
-    b"version https://git-lfs": (
-        "is a Git LFS pointer, not the file itself.\nRun `git lfs pull` in its repository."
-    ),
-    b"\x1f\x8b": _UNPACK,
-    b"BZh9": _UNPACK,
-    b"\xfd7zXZ": _UNPACK,
-}
+_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ")
 _TENSORFLOW = re.compile(r"saved_model\.pb|.+\.index|.+\.data-\d{5}-of-\d{5}")
 
 _INDEX = re.compile(r"[^.].*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
@@ -34,13 +26,10 @@ def read_file(path: Path) -> Any:
     """What `torch.save`, `pickle.dump`, safetensors or Keras wrote, with `Inert` for objects."""
     try:
         refuse_placeholder(path)
-        with path.open("rb") as file:
-            reader = _reader(file.read(512))
-        return reader(path)
+        with naming(path):
+            return _read(path)
     except LMDynamicsError:
         raise
-    except UnsupportedError as error:
-        raise CheckpointError(f"{path} {error}") from error
     except (PermissionError, FileNotFoundError) as error:
         raise CheckpointError(f"{path} cannot be opened: {error.strerror}.") from error
     except Exception as error:  # a damaged file can make a parser fail in any way
@@ -48,6 +37,24 @@ def read_file(path: Path) -> Any:
             f"{path} is truncated, damaged or not a checkpoint ({error!s:.200}).\n"
             "Copy or download it again, and compare its size with the original's."
         ) from error
+
+
+@contextmanager
+def naming(name: str | Path) -> Iterator[None]:
+    """Put the name of a file or a module before an error that speaks of "it"."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{name} cannot be loaded: {error}") from error
+
+
+def json_object(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent or holds something else."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def refuse_placeholder(path: Path) -> None:
@@ -61,41 +68,41 @@ def refuse_placeholder(path: Path) -> None:
             f"{path} is an HTML page, probably a server's error or sign-in page.\n"
             "Download the file again, from its direct link."
         )
-    for signature, problem in _OTHER_FILES.items():
-        # A safetensors file starts with a length, which may be any two bytes.
-        if start.startswith(signature) and not _is_safetensors(start):
-            raise CheckpointError(f"{path} {problem}")
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer.\nRun `git lfs pull` to get the file.")
+    # A safetensors file starts with a length, which may be any two bytes.
+    if start.startswith(_COMPRESSED) and not _is_safetensors(start):
+        raise CheckpointError(f"{path} is compressed.\nUnpack it and pass the file inside.")
 
 
-def _reader(start: bytes) -> Callable[[Path], Any]:
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(512)
     if start.startswith(b"PK\x03\x04"):
-        return native.read if native.SIGNATURE.search(start) else _read_archive
+        if native.SIGNATURE.search(start):
+            return native.read(path)
+        return keras_files.read_archive(path) or read_zip(path)
     if start.startswith(keras_files.HDF5_SIGNATURE):
-        return keras_files.read_hdf5
+        return keras_files.read_hdf5(path)
     if _is_safetensors(start):
-        return _read_safetensors
+        with safe_open(path, framework="pt") as saved:
+            tensors = {name: saved.get_tensor(name) for name in saved.offset_keys()}
+            return _with_tied(tensors | (saved.metadata() or {}))
     if start[257:262] == b"ustar":
-        raise UnsupportedError(
-            "is a tar archive.\nUnpack it and pass the checkpoint inside; "
+        raise CheckpointError(
+            "it is a tar archive.\nUnpack it and pass the checkpoint inside; "
             "if PyTorch 0.1 wrote it, save it again with a later one."
         )
-    return read_pickles
-
-
-def _read_archive(path: Path) -> Any:
-    return keras_files.read_archive(path) if keras_files.is_archive(path) else read_zip(path)
+    return read_pickles(path)
 
 
 def _is_safetensors(start: bytes) -> bool:
     return start[4:9] == b"\0\0\0\0{"
 
 
-def _read_safetensors(path: Path) -> dict[str, Any]:
-    with safe_open(path, framework="pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-        metadata = file.metadata() or {}
-    # `save_model` stores one of two tied weights, and notes the other's name.
-    return tensors | {name: tensors.get(value, value) for name, value in metadata.items()}
+def _with_tied(weights: dict[str, Any]) -> dict[str, Any]:
+    """Of two tied weights only one is stored, and the other is a note that names it."""
+    return {name: weights.get(v, v) if isinstance(v, str) else v for name, v in weights.items()}
 
 
 def is_index(path: Path) -> bool:
@@ -127,7 +134,7 @@ def read_model(path: Path) -> tuple[Any, int]:
     weights: dict[str, Any] = {}
     for shard in shards:
         part = read_file(shard)
-        if not isinstance(part, dict) or any(_is_weight(weights.get(name)) for name in part):
+        if not isinstance(part, dict) or _weight_names(weights) & part.keys():
             raise CheckpointError(
                 f"{shard} is named as a shard, but is not a separate part of the same state dict "
                 f"as {shards[0].name}.\nFetch them again, or rename it if it is a whole model."
@@ -141,13 +148,7 @@ def read_model(path: Path) -> tuple[Any, int]:
                 "The files are from different saves: copy or download them all again."
             )
         weights = notes | weights
-    # Only one of two tied weights is stored. The other is a note that names it.
-    tied = {name: weights.get(v, v) for name, v in weights.items() if isinstance(v, str)}
-    return weights | tied, sum(shard.stat().st_size for shard in shards)
-
-
-def _is_weight(value: Any) -> bool:
-    return not isinstance(value, str | None)
+    return _with_tied(weights), sum(shard.stat().st_size for shard in shards)
 
 
 def _shards(path: Path, indexed: dict[Path, Path]) -> list[Path]:
@@ -157,13 +158,9 @@ def _shards(path: Path, indexed: dict[Path, Path]) -> list[Path]:
     if not (match := _N_OF_M.search(path.name)) or not int(match[1]) <= int(match[2]) < 10_000:
         return [path]
     digits = len(match[1]) if match[1].startswith("0") else 1
-
-    def shard(number: int) -> Path:
-        before, after = path.name[: match.start(1)], path.name[match.end(1) :]
-        return path.with_name(f"{before}{number:0{digits}}{after}")
-
-    first = 0 if shard(0).is_file() else 1
-    shards = [shard(number) for number in range(first, first + int(match[2]))] or [path]
+    before, after = path.name[: match.start(1)], path.name[match.end(1) :]
+    named = [path.with_name(f"{before}{n:0{digits}}{after}") for n in range(int(match[2]) + 1)]
+    shards = (named[:-1] if named[0].is_file() else named[1:]) or [path]
     return shards if STANDARD_SHARD.search(path.name) or _are_shards(path, shards) else [path]
 
 
@@ -173,7 +170,7 @@ def _are_shards(path: Path, files: list[Path]) -> bool:
     Shards have no weight in common. If the other files are absent, only the suffix can tell.
     """
     if other := next((file for file in files if file != path and file.is_file()), None):
-        one, two = _weight_names(path), _weight_names(other)
+        one, two = _weight_names(read_file(path)), _weight_names(read_file(other))
         return bool(one and two) and one.isdisjoint(two)
     if len(files) > 1 and path.suffix not in (".safetensors", ".bin"):
         warn(f"{path} was read as a whole model. If it is a shard, put the others beside it.")
@@ -181,9 +178,9 @@ def _are_shards(path: Path, files: list[Path]) -> bool:
     return True
 
 
-def _weight_names(path: Path) -> set[str]:
-    content = read_file(path)
-    return {k for k, v in content.items() if _is_weight(v)} if isinstance(content, dict) else set()
+def _weight_names(content: Any) -> set[str]:
+    entries = content.items() if isinstance(content, dict) else ()
+    return {name for name, value in entries if not isinstance(value, str | None)}
 
 
 def _indexed(folders: set[Path]) -> dict[Path, Path]:

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import filter as matching
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from lm_dynamics.checkpoints.start_tokens import starting_plain_text
+from lm_dynamics.checkpoints.files import json_object
 from lm_dynamics.core.errors import CheckpointError, LMDynamicsError, missing_extra, warn
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.huggingface.plain import MERGE_CURE, float_copy, make_plain
@@ -28,6 +31,7 @@ _ADAPTER = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _START = "lm_dynamics_start"  # in a snapshot's tokenizer_config.json
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+_BETWEEN_DOCUMENTS = ("<|endoftext|>", "<|end_of_text|>")
 _CAUSAL = "Use a causal language model, such as GPT-2."
 _CHECK = "Check the name and the files, and that transformers loads them."
 
@@ -44,7 +48,7 @@ def saved_folder(path: Path) -> Path | None:
     """The folder that `save_pretrained` wrote, given itself, its configuration or its weights."""
     is_part = path.name in ("config.json", _ADAPTER, *_WEIGHTS_FILES, *_ADAPTER_WEIGHTS)
     folder = path.parent if is_part else path
-    is_whole = weights_file(folder) and "model_type" in _json(folder / "config.json")
+    is_whole = weights_file(folder) and "model_type" in json_object(folder / "config.json")
     is_adapter = any((folder / name).is_file() for name in _ADAPTER_WEIGHTS)
     return folder if is_whole or is_adapter else None
 
@@ -103,31 +107,26 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
     adapter = _adapter_of(source)
     base = source if adapter is None else _base_of(adapter, source)
     model = _pretrained(base)
-    state = _json(source / "trainer_state.json")
+    state = json_object(source / "trainer_state.json")
+    # A snapshot of ours that still has `rescale_every` holds an RWKV's rescaled weights.
     if "data_hash" in state and getattr(model.config, "rescale_every", False):
-        model.base_model.layers_are_rescaled = True  # as release 0.1.0 saved an RWKV's snapshots
+        model.base_model.layers_are_rescaled = True
     if adapter is not None:
         _add_adapter(model, adapter, source)
     progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
-    vocab = _own_tokenizer(source, base) if vocab is None else vocab
+    vocab = _saved_tokenizer(source, base) if vocab is None else vocab
     return _assembled(model, vocab, Origin(source, FORMAT, *progress, state.get("data_hash")))
 
 
 def _pretrained(source: Path) -> Any:
     library = _transformers()
-    name, where = _located(source)
     with _explained("its configuration cannot be read"):
-        stored = library.PreTrainedConfig.get_config_dict(name, **where)[0]
-    kind = _model_class(library, stored)
+        stored = _read(library.PreTrainedConfig.get_config_dict, source)[0]
+        kind = _model_class(library, stored)
     with _explained("its weights cannot be read"):
-        model, report = kind.from_pretrained(
-            name,
-            dtype=torch.float32,
-            # Without this, config.json could name a kernel to be fetched from the hub and run.
-            attn_implementation="eager",
-            output_loading_info=True,
-            **where,
-        )
+        # Unless the attention is named, config.json could name a kernel to be fetched and run.
+        plain = partial(kind.from_pretrained, dtype=torch.float32, attn_implementation="eager")
+        model, report = _read(plain, source, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(
             f"it lacks {len(missing):,} of the weights of a {kind.__name__}, such as "
@@ -147,10 +146,9 @@ def _pretrained(source: Path) -> Any:
 
 
 def _has_adapter(source: Path) -> bool:
-    library = _transformers()
-    name, where = _located(source)
+    find = _transformers().utils.find_adapter_config_file
     with _explained("its configuration cannot be read"):
-        return bool(library.utils.find_adapter_config_file(name, **where))
+        return bool(_read(find, source))
 
 
 def _adapter_of(source: Path) -> Any:
@@ -159,11 +157,10 @@ def _adapter_of(source: Path) -> Any:
         if on_hub(source) or weights_file(source):
             return None
         raise CheckpointError(f"it has no {_ADAPTER}.\nCopy the adapter's whole folder.")
-    name, where = _located(source)
     with _explained(f"its {_ADAPTER} cannot be read"):
         with missing_extra("hf", "An adapter"):
             from peft import PeftConfig
-        adapter: Any = PeftConfig.from_pretrained(name, **where)
+        adapter = _read(PeftConfig.from_pretrained, source)
     if adapter.is_prompt_learning or adapter.peft_type == "XLORA":
         raise CheckpointError(f"its adapter does more than change its weights.\n{MERGE_CURE}")
     adapter.megatron_config = None  # with it, PEFT would import a module that the file names
@@ -201,18 +198,16 @@ def _base_of(adapter: Any, source: Path) -> Path:
 def _add_adapter(model: Any, adapter: Any, source: Path) -> None:
     from peft import PeftModel
 
-    name, where = _located(source)
-    cure = "Check its files, and that base_model_name_or_path is the model that it was trained on."
+    attach = partial(PeftModel.from_pretrained, model, config=adapter)
+    cure = "Point base_model_name_or_path to the model as it was tuned, with any added tokens."
     with _explained("its adapter does not fit its base model", cure), random_streams_kept():
-        PeftModel.from_pretrained(
-            model, name, config=adapter, strict_adapter_check="error", torch_device="cpu", **where
-        )
+        _read(attach, source, strict_adapter_check="error", torch_device="cpu")
 
 
 def save(model: LanguageModel, folder: Path) -> None:
     """Write what `save_pretrained` writes, with the tokenizer. The folder appears when whole."""
     network: Any = model.network
-    tokenizer, origin, partial = model.tokenizer, model.origin, folder.with_name(".saving")
+    tokenizer, origin, unfinished = model.tokenizer, model.origin, folder.with_name(".saving")
     assert isinstance(tokenizer, SubwordTokenizer)
     is_special = set(model.codec.start) <= model.vocabulary.special_ids
     files = {
@@ -231,18 +226,19 @@ def save(model: LanguageModel, folder: Path) -> None:
     }
     try:
         with _explained(f"{folder} could not be written", "Check that the disk has room."):
-            network.model.save_pretrained(partial)
+            network.model.save_pretrained(unfinished)
             for name, content in files.items():
-                (partial / name).write_text(json.dumps(content), encoding="utf-8")
-            partial.rename(folder)
+                (unfinished / name).write_text(json.dumps(content), encoding="utf-8")
+            unfinished.rename(folder)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTokenizer:
     """From a tokenizer.json, a folder, a hub name, or a live tokenizer of either library.
 
-    If it names neither a BOS nor an EOS token, the id `model_start` stands in for them.
+    It starts as its model's plain text does: with what the tokenizer itself puts first, or else
+    with its BOS or EOS token, for which the id `model_start` stands in if it names neither.
     """
     if isinstance(source, SubwordTokenizer):
         return source
@@ -258,7 +254,14 @@ def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTok
     if start is None and isinstance(model_start, int) and model_start >= 0:
         start = backend.id_to_token(model_start)
     tokenizer = SubwordTokenizer.from_json(backend.to_str(), None)
-    tokenizer = starting_plain_text(tokenizer, start, str(getattr(source, "chat_template", "")))
+    chat_template = str(getattr(source, "chat_template", ""))
+    # A template that only ends a text does not put its token first in "a".
+    if (first := tokenizer.tokenize("a")[:1]) and first == tokenizer.tokenize("")[:1]:
+        start = first[0]
+    elif start and (start in chat_template or start.startswith("<|im_")):
+        # Tuning for chat may rename BOS or EOS to a turn's mark, which never preceded plain text.
+        start = next((t for t in _BETWEEN_DOCUMENTS if t in tokenizer.tokenize(t)), start)
+    tokenizer = replace(tokenizer, start_token=start)
     return tokenizer.starting_with(getattr(source, "init_kwargs", {}).get(_START))
 
 
@@ -271,13 +274,7 @@ def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:
     with _explained("it cannot be run on token ids"):
         make_plain(model)
         network = HuggingFaceNetwork(model)
-    vocabulary = tokenizer.vocabulary(network.vocabulary_size)
-    if tokenizer.start_token is not None and tokenizer.start_token not in vocabulary:
-        raise CheckpointError(
-            f"the model has no embedding for the start token, {tokenizer.start_token}.\n"
-            "Pass the tokenizer that this model was trained with: vocab=PATH"
-        )
-    return LanguageModel(network, vocabulary, tokenizer, origin)
+    return LanguageModel(network, tokenizer.vocabulary(network.vocabulary_size), tokenizer, origin)
 
 
 def _model_class(library: Any, stored: dict[str, Any]) -> Any:
@@ -295,8 +292,7 @@ def _model_class(library: Any, stored: dict[str, Any]) -> Any:
             f"transformers {library.__version__} has no architecture named {kind!r}.\n"
             "Check its config.json, or upgrade: pip install --upgrade transformers"
         )
-    with _explained("its configuration cannot be read"):
-        config = library.CONFIG_MAPPING[kind].from_dict(stored)
+    config = library.CONFIG_MAPPING[kind].from_dict(stored)
     _refuse_unsuitable(config.to_dict() | stored)
     if type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise CheckpointError(f"a {kind} model does not predict the next token.\n{_CAUSAL}")
@@ -315,7 +311,7 @@ def _refuse_unsuitable(config: dict[str, Any]) -> None:
         )
 
 
-def _own_tokenizer(source: Path, base: Path) -> Path:
+def _saved_tokenizer(source: Path, base: Path) -> Path:
     """The saved tokenizer, which may lie beside `checkpoint-N` folders or with the `base`."""
     beside = [source.parent] * source.name.startswith("checkpoint-")
     for place in (source, *beside, base):
@@ -329,9 +325,9 @@ def _own_tokenizer(source: Path, base: Path) -> Path:
 
 def _has_tokenizer(folder: Path) -> bool:
     if on_hub(folder):
-        name, where = _located(folder)
         with suppress(OSError):
-            return bool(_transformers().utils.cached_file(name, "tokenizer_config.json", **where))
+            find = _transformers().utils.cached_file
+            return bool(_read(find, folder, filename="tokenizer_config.json"))
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
 
 
@@ -339,28 +335,28 @@ def _read_tokenizer(source: str | Path) -> Any:
     path = Path(source).expanduser()
     if path.name == "tokenizer.json" and (path.parent / "tokenizer_config.json").is_file():
         path = path.parent  # which also names its BOS and EOS
-    with _explained(f"the tokenizer {source} cannot be read"):
-        if not on_hub(source) and not _has_tokenizer(path):
-            with missing_extra("hf", "A subword tokenizer"):
-                from tokenizers import Tokenizer
-            return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        name, where = _located(path)
-        pretrained = _transformers().AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, **where
-        )
-    if len(pretrained) <= len(
-        pretrained.all_special_tokens
-    ):  # made up from the configuration alone
+    failure = f"the tokenizer {source} cannot be read"
+    if not on_hub(source) and not _has_tokenizer(path):
+        with missing_extra("hf", "A subword tokenizer"):
+            from tokenizers import Tokenizer  # which imports far faster than `transformers`
+        try:
+            return Tokenizer.from_str(json.dumps(json.loads(path.read_bytes())))
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{failure}: {error}\n{_CHECK}") from error
+    automatic = _transformers().AutoTokenizer
+    with _explained(failure):
+        pretrained = _read(automatic.from_pretrained, path, trust_remote_code=False)
+    if len(pretrained) <= len(pretrained.all_special_tokens):  # made up from config.json alone
         raise CheckpointError(f"{source} has no tokenizer.\nName one: vocab=FOLDER or hf:ORG/NAME")
     return pretrained
 
 
-def _located(source: Path) -> tuple[str, dict[str, Any]]:
-    """The arguments of `from_pretrained`. Only a hub name may reach the network."""
+def _read(reader: Callable[..., Any], source: Path, **options: Any) -> Any:
+    """Call a reader such as `from_pretrained`. Only a hub name may reach the network."""
     if not on_hub(source):
-        return str(source), {"local_files_only": True}
+        return reader(str(source), local_files_only=True, **options)
     name, _, revision = source.as_posix().removeprefix(HUB).partition("@")
-    return name, {"revision": revision or None}
+    return reader(name, revision=revision or None, **options)
 
 
 def _transformers() -> Any:
@@ -387,17 +383,9 @@ def _explained(failure: str, cure: str = _CHECK) -> Iterator[None]:
     except LMDynamicsError:
         raise
     except Exception as error:  # its readers raise errors of many kinds
-        cause = str(error).strip().split("\n")[0]
+        cause = re.sub(r":\s+", ": ", str(error).strip()).split("\n")[0]  # a heading is not enough
         raise CheckpointError(f"{failure}: {cause}\n{cure}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm_dynamics.checkpoints.pickles import UnsupportedError
-from lm_dynamics.core.errors import missing_extra
+from lm_dynamics.checkpoints.pickles import refuse_expansion
+from lm_dynamics.core.errors import CheckpointError, missing_extra
 
 HDF5_SIGNATURE = b"\x89HDF"
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
-_MAX_EXPANSION = 16
 
 # Such as `layers/lstm_1/cell/vars/0`.
 _VARIABLE = re.compile(
@@ -38,15 +37,12 @@ class KerasFile:
     config: Any = None
 
 
-def is_archive(path: Path) -> bool:
+def read_archive(path: Path) -> KerasFile | None:
+    """A `.keras` file. None for any other zip archive."""
     with zipfile.ZipFile(path) as archive:
-        return _WEIGHTS in archive.namelist()
-
-
-def read_archive(path: Path) -> KerasFile:
-    """A `.keras` file."""
-    with zipfile.ZipFile(path) as archive:
-        _check_size(sum(member.file_size for member in archive.infolist()), path)
+        if _WEIGHTS not in archive.namelist():
+            return None
+        refuse_expansion(sum(member.file_size for member in archive.filelist), path.stat().st_size)
         weights, config, metadata = map(archive.read, (_WEIGHTS, _CONFIG, _METADATA))
     return _described(_read(io.BytesIO(weights), path), config, metadata)
 
@@ -72,26 +68,22 @@ def _read(source: Path | io.BytesIO, path: Path) -> KerasFile:
         file.visititems(items.__setitem__)  # which follows no link to another file
         datasets = [item for item in items.values() if isinstance(item, h5py.Dataset)]
         if any(dataset.external or dataset.is_virtual for dataset in datasets):
-            raise UnsupportedError("keeps its data in other files.\nSave it again with Keras.")
-        _check_size(sum(dataset.nbytes for dataset in datasets), path)
+            raise CheckpointError("it keeps its data in other files.\nSave it again with Keras.")
+        refuse_expansion(sum(dataset.nbytes for dataset in datasets), path.stat().st_size)
         prefix = "model_weights/" * ("model_weights" in items)
         if names := _listed(items.get("model_weights", file), "layer_names"):
             names += ["top_level_model_weights"] * (f"{prefix}top_level_model_weights" in items)
-            layers = {name: _named_weights(items, prefix + name) for name in names}
+            held = {name: _listed(items[prefix + name], "weight_names") for name in names}
+            layers = {n: {w: _tensor(items[f"{prefix}{n}/{w}"]) for w in held[n]} for n in names}
             config = file.attrs.get("model_config")
             version = _text(file.attrs.get("keras_version", "1"))
             return KerasFile(layers, False, version, config and json.loads(config))
         if layers := _by_class(items):
             return KerasFile(layers, True)
-    raise UnsupportedError(
-        "is an HDF5 file, but not one that Keras saved.\n"
+    raise CheckpointError(
+        "it is an HDF5 file, but not one that Keras saved.\n"
         "Convert its weights to a PyTorch state dict."
     )
-
-
-def _named_weights(items: dict[str, Any], group: str) -> dict[str, Tensor]:
-    names = _listed(items[group], "weight_names")
-    return {name: _tensor(items[f"{group}/{name}"]) for name in names}
 
 
 def _by_class(items: dict[str, Any]) -> dict[str, dict[str, Tensor]]:
@@ -122,8 +114,3 @@ def _listed(group: Any, key: str) -> list[str]:
 
 def _text(value: bytes | str) -> str:
     return value.decode() if isinstance(value, bytes) else value
-
-
-def _check_size(claimed: int, path: Path) -> None:
-    if claimed > _MAX_EXPANSION * path.stat().st_size + 2**23:
-        raise ValueError(f"it claims {claimed:,} bytes, far more than the file has")

@@ -40,15 +40,7 @@ class _Sample:
 
 
 class Lineage:
-    """Takes a series' snapshots one at a time, in any order, and keeps a small sample of each.
-
-    Example:
-        lineage = Lineage()
-        for snapshot in series:
-            model = load(snapshot.path)
-            lineage.add(snapshot, model.network.state_dict(), model.origin)
-        lineage.warn()
-    """
+    """Takes a series' snapshots one at a time, in any order, and keeps a small sample of each."""
 
     def __init__(self) -> None:
         self._samples: dict[Snapshot, _Sample] = {}
@@ -75,44 +67,31 @@ class Lineage:
         shapes = {name: weight.shape for name, weight in weights.items()}
         self._samples[snapshot] = _Sample(snapshot, origin, digest.digest(), shapes, matrices)
 
-    def identical(self) -> list[list[Snapshot]]:
-        """Each set of snapshots that have the very same weights."""
-        alike: dict[bytes, list[Snapshot]] = {}
-        for sample in self._in_order():
-            alike.setdefault(sample.digest, []).append(sample.snapshot)
-        return [snapshots for snapshots in alike.values() if len(snapshots) > 1]
-
     def unrelated(self) -> list[Snapshot]:
         """The snapshots outside the run that has the most. A tie goes to the run that ends last."""
-        samples = self._in_order()
-        runs = _joined_across_gaps(_runs(samples))
+        samples = sorted(self._samples.values(), key=lambda sample: sample.snapshot.step)
+        runs = _runs(samples)
         main = max(runs, key=lambda run: (len(run), run[-1].snapshot.step), default=[])
         members = {sample.snapshot for sample in main}
         return [sample.snapshot for sample in samples if sample.snapshot not in members]
 
-    def out_of_line(self) -> list[tuple[Snapshot, float, float]]:
-        """Each snapshot whose loss is far outside those of its two neighbours, with theirs."""
-        order = sorted(self.losses, key=lambda snapshot: snapshot.step)
-        losses = [self.losses[snapshot] for snapshot in order]
-        return [
-            (snapshot, before, after)
-            for snapshot, before, current, after in zip(
-                order[1:], losses, losses[1:], losses[2:], strict=False
-            )
-            if not min(before, after) - FAR_LOSS <= current <= max(before, after) + FAR_LOSS
-        ]
-
     def warn(self) -> None:
         """Name the snapshots that do not belong, once all have been added."""
-        for snapshot, before, after in self.out_of_line():
+        order = sorted(self.losses, key=lambda snapshot: snapshot.step)
+        for trio in zip(order, order[1:], order[2:], strict=False):
+            before, loss, after = (self.losses[snapshot] for snapshot in trio)
+            if not min(before, after) - FAR_LOSS <= loss <= max(before, after) + FAR_LOSS:
+                warn(
+                    f"{self._named([trio[1]])} has a loss of {loss:.2f} on the text, far out of "
+                    f"line with its neighbours' {before:.2f} and {after:.2f}. Unless training had "
+                    "a spike there, it is damaged or misnamed: leave it out."
+                )
+        alike: dict[bytes, list[Snapshot]] = {}
+        for snapshot in sorted(self._samples, key=lambda snapshot: snapshot.step):
+            alike.setdefault(self._samples[snapshot].digest, []).append(snapshot)
+        for copies in (snapshots for snapshots in alike.values() if len(snapshots) > 1):
             warn(
-                f"{self._named([snapshot])} has a loss of {self.losses[snapshot]:.2f} on the text, "
-                f"far out of line with its neighbours' {before:.2f} and {after:.2f}. Unless "
-                "training had a spike there, it is damaged or misnamed: leave it out."
-            )
-        for snapshots in self.identical():
-            warn(
-                f"{self._named(snapshots)} have identical weights, so curves over training, and "
+                f"{self._named(copies)} have identical weights, so curves over training, and "
                 "the steps read from them, may be wrong. Remove any that is a copy."
             )
         if unrelated := self.unrelated():
@@ -121,9 +100,6 @@ class Lineage:
                 "series, as those of another run are, so curves over training, and the steps "
                 "read from them, may be wrong. Pass the snapshots of one run."
             )
-
-    def _in_order(self) -> list[_Sample]:
-        return sorted(self._samples.values(), key=lambda sample: sample.snapshot.step)
 
     def _named(self, snapshots: list[Snapshot]) -> str:
         root = Path(os.path.commonpath([snapshot.path.parent for snapshot in self._samples]))
@@ -140,11 +116,7 @@ def _runs(samples: list[_Sample]) -> list[list[_Sample]]:
             recent[scores.index(max(scores))].append(sample)
         else:
             runs.append([sample])
-    return runs
-
-
-def _joined_across_gaps(runs: list[list[_Sample]]) -> list[list[_Sample]]:
-    joined: list[list[_Sample]] = []
+    joined: list[list[_Sample]] = []  # across gaps in which training may have erased the likeness
     for run in runs:
         if earlier := next((e for e in joined if _are_far_apart(e[-1], run[0])), None):
             earlier.extend(run)
@@ -162,9 +134,8 @@ def _same_run(a: _Sample, b: _Sample) -> bool | None:
 
 def _are_far_apart(early: _Sample, late: _Sample) -> bool:
     """Whether enough training lies between them to have erased the earlier weights."""
-    if _same_run(early, late) is False:
-        return False
-    if early.shapes != late.shapes or late.snapshot.step < FAR_STEPS * early.snapshot.step:
+    is_near = late.snapshot.step < FAR_STEPS * early.snapshot.step
+    if is_near or early.shapes != late.shapes or _same_run(early, late) is False:
         return False
     scales = [(float(m.std()), float(late.matrices[n].std())) for n, m in early.matrices.items()]
     return any(max(pair) > FAR_SCALE * min(pair) for pair in scales)

@@ -21,8 +21,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_dynamics.core.errors import CheckpointError
+
 # A million-word vocabulary, stored as both a list and a map, takes about 6 million.
 MAX_OPERATIONS = 10_000_000
+MAX_EXPANSION = 16  # tensors may add up to this many times the file's size, as they can share data
 
 Builders = Mapping[str, Callable[..., Any]]
 
@@ -48,6 +51,7 @@ DTYPES = {
     "BoolStorage": torch.bool,
     "UntypedStorage": torch.uint8,
 }
+_BIG_ENDIAN = "it was written on a big-endian machine.\nSave it again with PyTorch 2.1 or later."
 _PRINTED = re.compile(r"\('(module|storage)', <class '([^']+)'>(?:, '(\w+)', '[\w:]+', (\d+))?")
 
 
@@ -207,10 +211,6 @@ def _pairs(flat: list[Any]) -> dict[Any, Any]:
     return _mapping(zip(flat[::2], flat[1::2], strict=True))
 
 
-class UnsupportedError(Exception):
-    """A sound file of a kind that we do not read. Its text completes "the file ..."."""
-
-
 @dataclass(eq=False)
 class _Storage:
     dtype: torch.dtype
@@ -257,8 +257,8 @@ class _Tensors:
         _, kind, key, _device, size, *view = reference
         name = kind.kind.rpartition(".")[2]
         if name not in DTYPES:
-            raise UnsupportedError(
-                f"holds a {name}, and only plain floating-point weights can be analysed.\n"
+            raise CheckpointError(
+                f"it holds a {name}, and only plain floating-point weights can be analysed.\n"
                 "Save the model as it was before quantisation."
             )
         if not isinstance(key, str | int):
@@ -295,7 +295,7 @@ class _Tensors:
 
 def read_zip(path: Path) -> Any:
     """The format of torch 1.6 and later."""
-    file, tensors = _as_bytes(_mapped(path)), _Tensors()
+    file, tensors = _mapped(path), _Tensors()
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         _check_members(members, len(file))
@@ -304,13 +304,13 @@ def read_zip(path: Path) -> Any:
 
     def read(name: str) -> bytes:
         start, length = spans[name]
-        return file[start : start + length].numpy().tobytes()
+        return file[start : start + length]
 
     if "byteorder" in spans and read("byteorder") == b"big":
-        raise _big_endian()
+        raise CheckpointError(_BIG_ENDIAN)
     content = unpickle(io.BytesIO(read("data.pkl")), tensors.builders, tensors.persistent)
     for key, storage in tensors.storages.items():
-        storage.fill(file, *spans[f"data/{key}"])
+        storage.fill(_as_bytes(file), *spans[f"data/{key}"])
     tensors.fill()
     return content
 
@@ -340,7 +340,7 @@ def _read_legacy(stream: Any, file: Tensor) -> Any:
     tensors = _Tensors()
     unpickle(stream, {})
     if not unpickle(stream, {})["little_endian"]:
-        raise _big_endian()
+        raise CheckpointError(_BIG_ENDIAN)
     content = unpickle(stream, tensors.builders, tensors.persistent)
     keys, position = unpickle(stream, {}), stream.tell()
     for key in keys:
@@ -355,13 +355,13 @@ def _read_legacy(stream: Any, file: Tensor) -> Any:
 
 def _check_members(members: dict[str, zipfile.ZipInfo], file_size: int) -> None:
     if "constants.pkl" in members:
-        raise UnsupportedError(
-            "is a TorchScript program, whose code we do not run.\n"
+        raise CheckpointError(
+            "it is a TorchScript program, whose code we do not run.\n"
             "Save its weights instead: torch.save(torch.jit.load(PATH).state_dict(), NEW_PATH)"
         )
     if "data.pkl" not in members or any(member.compress_type for member in members.values()):
-        raise UnsupportedError(
-            "is a zip archive, but not one that torch.save wrote.\n"
+        raise CheckpointError(
+            "it is a zip archive, but not one that torch.save wrote.\n"
             "Unpack it and pass the checkpoint inside."
         )
     if sum(member.file_size for member in members.values()) > file_size:
@@ -374,10 +374,18 @@ def verify_checksums(archive: zipfile.ZipFile) -> None:
         raise ValueError(f"the checksum of {damaged} is wrong")
 
 
-def _data_start(file: Tensor, member: zipfile.ZipInfo) -> int:
+def refuse_expansion(claimed: int, file_size: int) -> None:
+    if claimed > MAX_EXPANSION * file_size + 2**23:
+        raise CheckpointError(
+            f"its tensors claim {claimed:,} bytes, far more than the file has.\n"
+            "It is damaged: copy or download it again."
+        )
+
+
+def _data_start(file: mmap.mmap, member: zipfile.ZipInfo) -> int:
     """Past the local header, whose last four bytes give the lengths of its name and padding."""
     end = _count(member.header_offset) + 30
-    return int(end + sum(struct.unpack("<HH", file[end - 4 : end].numpy().tobytes())))
+    return int(end + sum(struct.unpack("<HH", file[end - 4 : end])))
 
 
 def _mapped(path: Path) -> mmap.mmap:
@@ -393,9 +401,3 @@ def _count(value: Any) -> int:
     if not isinstance(value, int) or not 0 <= value < 2**63:
         raise ValueError("a tensor has an impossible size or offset")
     return value
-
-
-def _big_endian() -> UnsupportedError:
-    return UnsupportedError(
-        "was written on a big-endian machine.\nLoad and save it again with PyTorch 2.1 or later."
-    )

@@ -1,11 +1,9 @@
 """Finding the snapshots of one training run, and the step of each."""
 
 import glob
-import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import pairwise
@@ -15,7 +13,13 @@ from typing import NamedTuple
 import regex
 
 from lm_dynamics.checkpoints import huggingface, native
-from lm_dynamics.checkpoints.files import STANDARD_SHARD, is_index, one_file_per_model, read_file
+from lm_dynamics.checkpoints.files import (
+    STANDARD_SHARD,
+    is_index,
+    json_object,
+    one_file_per_model,
+    read_file,
+)
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import CheckpointError, warn
 from lm_dynamics.models.language_model import LanguageModel
@@ -91,11 +95,7 @@ def run_folder_of(model: LanguageModel) -> Path | None:
     if model.origin.path is None or not model.origin.data_hash:
         return None
     run = Path(model.origin.path).resolve().parent.parent
-    try:
-        summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return None
-    same_data = isinstance(summary, dict) and summary.get("data_hash") == model.origin.data_hash
+    same_data = json_object(run / "summary.json").get("data_hash") == model.origin.data_hash
     return run if same_data and (run / "probes").is_dir() else None
 
 
@@ -106,7 +106,7 @@ def _our_series(folder: Path) -> list[Snapshot]:
         return []
     files = _files_in(folder)
     paths = [file for file in files if file.match("step-*.ckpt")]
-    series = _by_name(paths, folder) if paths else []
+    series = _by_name(paths, folder)
     expected = {*paths, last, folder / "best.ckpt"}
     _warn_left_out([file.name for file in files if file not in expected])
     step = content["step"] if isinstance(content.get("step"), int) else 0
@@ -116,8 +116,7 @@ def _our_series(folder: Path) -> list[Snapshot]:
 def _saved_series(path: Path) -> list[Snapshot]:
     """The numbered folders of `save_pretrained` in a folder or glob, or else that folder."""
     saved_here = path.is_dir() and huggingface.saved_folder(path)
-    listed = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
-    numbered = sorted(each for each in listed if each.is_dir() and _numbers(each.name))
+    numbered = [each for each in _entries(path) if each.is_dir() and _numbers(each.name)]
     saved = [folder for folder in numbered if huggingface.saved_folder(folder)]
     if saved_here and len(saved) < 2:
         return _by_name([path], path)
@@ -125,9 +124,7 @@ def _saved_series(path: Path) -> list[Snapshot]:
         return []
     for folder in numbered:
         if folder not in saved and any(n.kind for n in _numbers(folder.name)):
-            warn(
-                f"{folder} lacks its weights or its config.json, so it was left out of the series."
-            )
+            warn(f"{folder} lacks its weights or config.json, so it was left out of the series.")
     if saved_here:
         warn(
             f"The numbered folders in {path} are read as a series, without the model that is saved "
@@ -136,49 +133,37 @@ def _saved_series(path: Path) -> list[Snapshot]:
     return _by_name(saved, path)
 
 
-def _by_name(paths: list[Path], source: str | Path) -> list[Snapshot]:
-    steps = steps_by_name(one_file_per_model(paths), source)
-    return sorted(map(Snapshot, steps, steps.values()), key=lambda snapshot: snapshot.step)
-
-
 def _checkpoint_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if path.is_dir():
-        if matches := _files_in(path):
-            return matches
-        raise CheckpointError(
-            f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
-            "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
-        )
-    # Path.glob takes no absolute pattern.
-    if matches := _files_among(map(Path, glob.glob(str(path)))):  # noqa: PTH207
-        return matches
+    if files := _files_in(path):
+        return files
     raise CheckpointError(
-        f"there is no checkpoint at {path}.\n"
+        f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
+        "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
+        if path.is_dir()
+        else f"there is no checkpoint at {path}.\n"
         "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."
     )
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return [f for f in _files_among(folder.iterdir()) if _has_checkpoint_suffix(f) or is_index(f)]
+def _entries(path: Path) -> list[Path]:
+    """What a folder holds, or what a pattern matches. Path.glob takes no absolute pattern."""
+    return sorted(path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path))))  # noqa: PTH207
 
 
-def _files_among(paths: Iterable[Path]) -> list[Path]:
-    """The files, with a warning for each folder or broken link that is named like a snapshot."""
-    files = []
-    for path in sorted(paths):
+def _files_in(source: Path) -> list[Path]:
+    """The files of a pattern, or the checkpoints in a folder."""
+    files, is_pattern = [], not source.is_dir()
+    for path in _entries(source):
+        has_suffix = any(suffix.lower() in SUFFIXES for suffix in path.suffixes)
+        is_checkpoint = has_suffix and not _COMPANIONS.match(path.name)
         if path.is_file():
-            files.append(path)
-        elif _has_checkpoint_suffix(path) or _counted_step(path.name) is not None:
+            files += [path] * (is_pattern or is_checkpoint or is_index(path))
+        elif is_checkpoint or _counted_step(path.name) is not None:
             kind = "a folder" if path.is_dir() else "a link to a missing file"
             warn(f"{path} is {kind}, so it was left out of the series. Put the checkpoint there.")
     return files
-
-
-def _has_checkpoint_suffix(path: Path) -> bool:
-    known = any(suffix.lower() in SUFFIXES for suffix in path.suffixes)
-    return known and not _COMPANIONS.match(path.name)
 
 
 def _warn_left_out(names: list[str]) -> None:
@@ -204,10 +189,14 @@ class _Number(NamedTuple):
         return self.value == int(self.value)
 
 
-def steps_by_name(paths: list[Path], source: str | Path) -> dict[Path, int]:
-    """The files that form the series, with their steps. Each file left out gets a warning."""
-    if len(paths) == 1:
-        return {paths[0]: _counted_step(paths[0].name) or 0}
+_Column = tuple[_Number, ...]  # the numbers at one place in all the names
+
+
+def _by_name(paths: list[Path], source: str | Path) -> list[Snapshot]:
+    """The files that form the series, by step. Each file left out gets a warning."""
+    paths = one_file_per_model(paths)
+    if len(paths) < 2:
+        return [Snapshot(path, _counted_step(path.name) or 0) for path in paths]
     # A glob may put the number in a folder's name: `checkpoint-*/model.pt`.
     root = os.path.commonpath(paths)
     shown = {path: str(path.relative_to(root)) for path in paths}
@@ -226,7 +215,7 @@ def steps_by_name(paths: list[Path], source: str | Path) -> dict[Path, int]:
         else:
             unlike.append(shown[path])
     _warn_left_out(unlike)
-    return steps
+    return [Snapshot(used[step], step) for step in sorted(used)]
 
 
 def _simplified(names: dict[Path, str]) -> dict[Path, str]:
@@ -255,9 +244,8 @@ def _numbers(name: str) -> list[_Number]:
     for match in _NUMBER.finditer(name):
         value = (match["value"] or re.sub(r"\D", "", match[0])).lower()
         kind = next((kind for kind in _LABELS if match[kind]), "")
-        numbers.append(
-            _Number(kind, Decimal(value.replace("k", "e3").replace("m", "e6")), match[0])
-        )
+        number = Decimal(value.replace("k", "e3").replace("m", "e6"))
+        numbers.append(_Number(kind, number, match[0]))
     return numbers
 
 
@@ -305,9 +293,7 @@ def _steps(names: list[str], source: str | Path) -> list[int]:
     return [int(number.value) for number in column]
 
 
-def _finest(
-    counters: list[tuple[_Number, ...]], names: list[str], source: str | Path
-) -> tuple[_Number, ...]:
+def _finest(counters: list[_Column], names: list[str], source: str | Path) -> _Column:
     """The finest count that rises throughout. A step that restarts with each epoch does not."""
     order = sorted(range(len(names)), key=lambda i: [c[i].value for c in reversed(counters)])
     problem = ""
@@ -326,9 +312,7 @@ def _finest(
     raise _unordered(source, problem)
 
 
-def _only_candidate(
-    varying: list[tuple[_Number, ...]], names: list[str], source: str | Path
-) -> tuple[_Number, ...]:
+def _only_candidate(varying: list[_Column], names: list[str], source: str | Path) -> _Column:
     """Without a labelled count, the step is the one whole number that varies."""
     candidates = [c for c in varying if c[0].kind in ("", "save") and all(n.is_whole for n in c)]
     if not candidates:

@@ -281,7 +281,9 @@ def test_adapter_folders_are_a_series_and_need_their_own_base(make_hf, tmp_path,
     assert_scores(lm_dynamics.load(run), their_scores(model))
 
     make_hf("llama", num_hidden_layers=3)[0].save_pretrained(tmp_path / "deeper")
+    make_hf("llama", intermediate_size=32)[0].save_pretrained(tmp_path / "wider")
     for name, cause in [
+        (tmp_path / "wider", r"size mismatch.*down_proj.*\n.*base_model_name_or_path"),
         ("org/absent", r"'org/absent'.*\n.*hf download"),
         (tmp_path / "moved", r"moved.*\n.*base_model_name_or_path"),
         (tmp_path / "deeper", "does not fit its base"),

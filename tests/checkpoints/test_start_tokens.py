@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 import lm_dynamics
 from lm_dynamics.checkpoints import huggingface
-from lm_dynamics.core.errors import SettingError, collected_warnings
+from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
 
 TEXT = "The farmer saw a horse"
 SPECIAL = ["<s>", "</s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|user|>"]
@@ -76,6 +76,16 @@ def test_a_snapshot_keeps_the_start_that_was_named(choice, make_hf, tmp_path):
     reopened = lm_dynamics.load(tmp_path / "snapshot")
     assert reopened.tokenizer.start() == ["a"] * (choice == "a")
     assert reopened.perplexity(TEXT) == pytest.approx(ours.perplexity(TEXT))
+
+
+def test_a_start_token_that_the_model_does_not_embed_can_be_replaced(make_hf):
+    model, plain = make_hf()
+    backend = Tokenizer.from_str(plain.backend_tokenizer.to_str())
+    added = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<new>")
+    with pytest.raises(CheckpointError, match=r"'<new>'.*\n.*load.start_token"):
+        lm_dynamics.load(model, added)
+    ours = lm_dynamics.load(model, added, start_token=plain.bos_token)
+    assert ours.perplexity(TEXT) == pytest.approx(lm_dynamics.load(model, plain).perplexity(TEXT))
 
 
 @pytest.mark.slow

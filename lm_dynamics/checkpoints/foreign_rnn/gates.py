@@ -6,13 +6,13 @@ Their names tell the gates. They are names that differ in one place only, such a
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, join, leaf, parent
-from lm_dynamics.checkpoints.foreign_rnn.layers import Layer, cell_key, role
+from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, leaf
+from lm_dynamics.checkpoints.foreign_rnn.layers import Layer, bias_beside, cell_key, role
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError
 
@@ -42,6 +42,7 @@ class _Family:
     """One tensor for each gate, in PyTorch's order."""
 
     names: tuple[str, ...]
+    tensors: list[Tensor]
     shape: torch.Size
     label: str  # what is left of their names without the gate
 
@@ -49,6 +50,14 @@ class _Family:
     def reads_state(self) -> int:
         """1 if it is named for the state, -1 if for the input, and otherwise 0."""
         return bool(_READS_STATE.fullmatch(self.label)) - bool(_READS_INPUT.fullmatch(self.label))
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is no nn.Linear's weight, and so may be applied from either side."""
+        return leaf(self.names[0]) != "weight"
+
+    def stacked(self, transposed: bool) -> Tensor:
+        return torch.cat([m.T if transposed and self.is_bare else m for m in self.tensors])
 
 
 @dataclass
@@ -99,20 +108,20 @@ def _families(tensors: dict[str, Tensor], gates: dict[str, str]) -> Iterator[_Fa
     for (before, after, shape), members in places.items():
         names = tuple(name for gate in gates for name in members.get(gate, ()))
         if len(members) == len(names) == len(set(names)) == len(gates):
-            yield _Family(names, shape, before + after)
+            yield _Family(names, [tensors[name] for name in names], shape, before + after)
 
 
 def _layer(families: list[_Family], inventory: Inventory, choices: _Choices) -> Layer | None:
     matrices = [family for family in families if len(family.shape) == 2]
-    square = [family for family in matrices if family.shape[0] == family.shape[1]]
-    if len(matrices) == 1 and not square:
-        parts = _side_by_side(matrices[0], inventory, choices)
-    elif len(matrices) == 2 and square:
+    has_square = any(family.shape[0] == family.shape[1] for family in matrices)
+    if len(matrices) == 1 and not has_square:
+        ih, hh, transposed = _side_by_side(matrices[0], choices)
+    elif len(matrices) == 2 and has_square:
         matrices = _input_first(matrices, choices)
-        parts = _apart(matrices[0], matrices[1], inventory, choices)
+        transposed = _is_transposed(matrices[0], matrices[1], choices)
+        ih, hh = (family.stacked(transposed) for family in matrices)
     else:
         return None
-    ih, hh, transposed = parts
     weights, sources = {"weight_ih": ih, "weight_hh": hh}, [n for f in matrices for n in f.names]
     count, width = len(matrices[0].names), hh.shape[1]
     if len(ih) != count * width or len(hh) != count * width:
@@ -122,14 +131,9 @@ def _layer(families: list[_Family], inventory: Inventory, choices: _Choices) -> 
     loose.sort(key=lambda family: family.reads_state)
     if count == 3 and len(loose) == 2 and loose[0].reads_state == loose[1].reads_state:
         return None  # a GRU's reset gate scales only one of the two
-    bias_names = [
-        [join(parent(n), "bias") * (leaf(n) == "weight") for n in f.names] for f in matrices
-    ]
-    biases = [
-        *zip(("bias_ih", "bias_hh"), bias_names, strict=False),
-        *((part, f.names) for part, f in zip(("bias_ih", "bias_hh"), loose, strict=False)),
-    ]
-    for part, names in biases:
+    parts = ("bias_ih", "bias_hh")
+    beside = zip(parts, (tuple(map(bias_beside, f.names)) for f in matrices), strict=False)
+    for part, names in (*beside, *zip(parts, (f.names for f in loose), strict=False)):
         used = {n: b for n in names if (b := inventory.tensors.get(n)) is not None}
         used = {name: bias for name, bias in used.items() if bias.shape == (width,)}
         stacked = torch.cat([used.get(name, ih.new_zeros(width)).float() for name in names])
@@ -140,17 +144,8 @@ def _layer(families: list[_Family], inventory: Inventory, choices: _Choices) -> 
         if len(matrices) == 2:  # one matrix over both cannot keep the state's share apart
             choices.ask("reset_after")
         choices.ask("update_keeps")
-    name = matrices[-1].names[0]
-    return Layer(
-        name,
-        parent(name.removesuffix(".weight")),
-        weights,
-        tuple(sources),
-        home_made=True,
-        by_gate=True,
-        transposed=transposed,
-        resets_first=count == 3 and len(matrices) == 1,
-    )
+    layer = Layer(matrices[-1].names[0], weights, tuple(sources), home_made=True, by_gate=True)
+    return replace(layer, transposed=transposed, resets_first=count == 3 and len(matrices) == 1)
 
 
 def _input_first(pair: list[_Family], choices: _Choices) -> list[_Family]:
@@ -165,34 +160,17 @@ def _input_first(pair: list[_Family], choices: _Choices) -> list[_Family]:
     return pair[::-1] if swapped else pair
 
 
-def _apart(
-    inputs: _Family, state: _Family, inventory: Inventory, choices: _Choices
-) -> tuple[Tensor, Tensor, bool]:
-    """The stacked weights for the input and for the state, and whether they are for `x @ W`."""
-    if inputs.shape != state.shape and _is_bare(inputs):
-        transposed = inputs.shape[0] != state.shape[0]
-    else:
-        transposed = (_is_bare(inputs) or _is_bare(state)) and choices.ask("transposed")
-    ih, hh = (_stacked(f, inventory, transposed and _is_bare(f)) for f in (inputs, state))
-    return ih, hh, transposed
+def _is_transposed(inputs: _Family, state: _Family, choices: _Choices) -> bool:
+    """Whether the matrices are stored for `x @ W`."""
+    if inputs.shape != state.shape and inputs.is_bare:
+        return inputs.shape[0] != state.shape[0]
+    return (inputs.is_bare or state.is_bare) and choices.ask("transposed")
 
 
-def _side_by_side(
-    family: _Family, inventory: Inventory, choices: _Choices
-) -> tuple[Tensor, Tensor, bool]:
-    """As `_apart`, where each gate has one matrix that reads the input and the state together."""
-    transposed = _is_bare(family) and family.shape[0] > family.shape[1]
-    both, width = _stacked(family, inventory, transposed), min(family.shape)
+def _side_by_side(family: _Family, choices: _Choices) -> tuple[Tensor, Tensor, bool]:
+    """The input's and the state's part of matrices that read both, and whether for `x @ W`."""
+    transposed = family.is_bare and family.shape[0] > family.shape[1]
+    both, width = family.stacked(transposed), min(family.shape)
     if choices.ask("state_first", f"{family.names[0]} reads [state, input], false for the reverse"):
         both = both.roll(-width, dims=1)
     return both[:, :-width], both[:, -width:], transposed
-
-
-def _is_bare(family: _Family) -> bool:
-    """Whether it is no nn.Linear's weight, and so may be applied from either side."""
-    return leaf(family.names[0]) != "weight"
-
-
-def _stacked(family: _Family, inventory: Inventory, transposed: bool) -> Tensor:
-    matrices = [inventory.tensors[name] for name in family.names]
-    return torch.cat([matrix.T if transposed else matrix for matrix in matrices])

@@ -44,6 +44,10 @@ class Inventory:
         """The plain values stored under this key, at any depth."""
         return [value for name, value in self.values.items() if leaf(name) == key]
 
+    def owner(self, tensor: str) -> str:
+        """The class of the module that holds this tensor, or empty if that is not known."""
+        return self.modules.get(parent(tensor), "")
+
 
 def take_inventory(content: Any) -> Inventory:
     walk = _Walk()
@@ -96,12 +100,6 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, nn.Module | Inert) and "_modules" in fields_of(value)
 
 
-def _kind(module: nn.Module | Inert) -> str:
-    if isinstance(module, Inert):
-        return module.kind
-    return f"{type(module).__module__}.{type(module).__name__}"
-
-
 @dataclass
 class _Walk:
     inventory: Inventory = field(default_factory=Inventory)
@@ -116,13 +114,12 @@ class _Walk:
         if _is_module(value):
             self.visit_module(value, path, ancestors)
             return
-        held = value if isinstance(value, list | tuple) else fields_of(value)
-        if held and id(held) not in self.seen:
-            self.seen.add(id(held))
-            self.visit_container(held, path, ancestors)
-
-    def visit_container(self, value: Any, path: str, ancestors: tuple[int, ...]) -> None:
-        fields = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        is_sequence = isinstance(value, list | tuple)
+        held = value if is_sequence else fields_of(value)
+        if not held or id(held) in self.seen:
+            return
+        self.seen.add(id(held))
+        fields = dict(enumerate(value)) if is_sequence else fields_of(value)
         # Tensors outside a state dict are bookkeeping: optimiser moments, losses, a carried state.
         is_state_dict = any(
             isinstance(key, str) and isinstance(item, Tensor | Inert) and _WEIGHT_NAME.search(key)
@@ -130,8 +127,7 @@ class _Walk:
         )
         if is_state_dict:
             self.add_tensors(fields, path)
-        if not isinstance(value, list | tuple):
-            self.add_values(fields, path)
+        self.add_values(fields, path)
         for key, item in fields.items():
             if isinstance(key, str | int) and isinstance(item, dict | Inert | list | tuple):
                 self.visit(item, join(path, unwrapped(str(key)[:200])), ancestors)
@@ -139,7 +135,8 @@ class _Walk:
     def visit_module(self, module: Any, path: str, ancestors: tuple[int, ...]) -> None:
         fields = fields_of(module)
         self.count(len(fields))
-        self.inventory.modules[path] = _kind(module)
+        live_kind = f"{type(module).__module__}.{type(module).__name__}"
+        self.inventory.modules[path] = module.kind if isinstance(module, Inert) else live_kind
         self.add_values(fields, path)
         self.add_tensors(fields_of(fields.get("_parameters")), path)
         self.inventory.buffers.update(self.add_tensors(fields_of(fields.get("_buffers")), path))
@@ -204,7 +201,11 @@ def _as_tensor(value: Any, name: str) -> Tensor | None:
 
 def select_model(inventory: Inventory, settings: LoadSettings) -> Inventory:
     """`inventory` without other models, running averages, scores and what the user ignores."""
-    inventory = _keep(inventory, lambda name: not _is_ignored(name, settings))
+
+    def is_wanted(name: str) -> bool:
+        return not any(is_under(name, each) or fnmatchcase(name, each) for each in settings.ignore)
+
+    inventory = _keep(inventory, is_wanted)
     if settings.weights is not None:
         prefix = unwrapped(settings.weights)
         if not any(is_under(name, prefix) for name in inventory.tensors):
@@ -217,9 +218,7 @@ def select_model(inventory: Inventory, settings: LoadSettings) -> Inventory:
     if not inventory.tensors:
         raise CheckpointError("it holds no weights.\nPass a saved model or its state dict.")
     # A loss's class weights and running totals are vectors. A matrix there takes part in the model.
-    scores = {
-        name for name, t in inventory.tensors.items() if t.ndim < 2 and _is_score(name, inventory)
-    }
+    scores = {n for n, t in inventory.tensors.items() if t.ndim < 2 and _is_score(n, inventory)}
     return _one_model(_without_averages(_keep(inventory, lambda name: name not in scores)))
 
 
@@ -235,22 +234,13 @@ def _keep(inventory: Inventory, wanted: Callable[[str], bool]) -> Inventory:
     )
 
 
-def _is_ignored(name: str, settings: LoadSettings) -> bool:
-    return any(is_under(name, pattern) or fnmatchcase(name, pattern) for pattern in settings.ignore)
-
-
 def _is_score(name: str, inventory: Inventory) -> bool:
     """Whether this belongs to a loss or a metric. A parent named `best_loss` does not count."""
     if name.endswith("bias") or "bias_" in name:
         return False
-    if parent(name) and any(
-        f"{parent(name)}.{key}" in inventory.tensors for key in _RUNNING_TOTALS
-    ):
-        return True
-    last_parts = ".".join(name.split(".")[-2:])
-    return bool(_SCORES.search(last_parts)) or inventory.modules.get(parent(name), "").endswith(
-        "Loss"
-    )
+    has_totals = any(f"{parent(name)}.{key}" in inventory.tensors for key in _RUNNING_TOTALS)
+    is_named = bool(_SCORES.search(".".join(name.split(".")[-2:])))
+    return has_totals or is_named or inventory.owner(name).endswith("Loss")
 
 
 def _without_averages(inventory: Inventory) -> Inventory:
@@ -273,14 +263,8 @@ def _one_model(inventory: Inventory) -> Inventory:
             groups.setdefault(shapes, []).append(prefix)
     # Whole models account for every matrix. Repeated blocks of one model leave out its embedding.
     matrices = sum(tensor.ndim == 2 for tensor in inventory.tensors.values())
-    models = next(
-        (
-            prefixes
-            for shapes, prefixes in groups.items()
-            if len(prefixes) * sum(len(shape) == 2 for _, shape in shapes) == matrices
-        ),
-        [],
-    )
+    sizes = {shapes: sum(len(shape) == 2 for _, shape in shapes) for shapes in groups}
+    models = next((group for s, group in groups.items() if len(group) * sizes[s] == matrices), [])
     if len(models) < 2:
         return inventory
     first, *others = models

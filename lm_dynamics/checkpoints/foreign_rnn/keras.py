@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.checkpoints.foreign_rnn.inventory import listed
+from lm_dynamics.checkpoints.foreign_rnn.layers import Layer
 from lm_dynamics.checkpoints.foreign_rnn.structure import Structure
 from lm_dynamics.checkpoints.keras_files import KerasFile
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError, SettingError
-from lm_dynamics.models.recurrent.network import Architecture
 
 _BLOCKS = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 _IDLE = re.compile(  # what does nothing outside training, by its class or its default name
@@ -56,9 +56,8 @@ def keras_structure(file: KerasFile, settings: LoadSettings) -> Structure:
     if settings.keras_config is not None:
         file = _with_config(file, Path(settings.keras_config).expanduser())
     try:
-        is_described = _is_described(file.config)
-        layers = _described(file) if is_described else _undescribed(file, settings)
-        return _structure(_plain_stack(layers, settings), file.version, settings, is_described)
+        layers = _described(file) if _is_described(file.config) else _undescribed(file, settings)
+        return _structure(_plain_stack(layers, settings), file.version, settings)
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise CheckpointError(
             f"its description of the model is damaged or does not fit its weights ({error!r:.100})."
@@ -198,53 +197,37 @@ def _plain_stack(layers: list[_Layer], settings: LoadSettings) -> list[_Layer]:
         raise CheckpointError(
             f"its layers are {listed(map(str, kept), 12)}.\nOnly an embedding, recurrent layers, "
             "one or two Dense layers and a softmax, in that order, can be analysed."
-            + f" {_WITHOUT_HEAD}"
-            * bool(re.fullmatch("E?R+[DA]+", letters))
+            + (f" {_WITHOUT_HEAD}" if re.fullmatch("E?R+[DA]+", letters) else "")
         )
     return kept
 
 
-def _structure(
-    layers: list[_Layer], version: str, settings: LoadSettings, is_described: bool
-) -> Structure:
+def _structure(layers: list[_Layer], version: str, settings: LoadSettings) -> Structure:
     embedding = layers[0] if layers[0].kind == "Embedding" else None
     recurrent = [layer for layer in layers if layer.kind in _BLOCKS]
     dense = [layer for layer in layers if layer.kind == "Dense"]
     _check_shapes([layer for layer in layers if layer.kind != "Activation"])
-    forms = {layer.name: _form(layer, version, settings) for layer in recurrent}
-    if any(form != forms[recurrent[0].name] for form in forms.values()):
+    form, *others = (_form(layer, version, settings) for layer in recurrent)
+    if any(other != form for other in others):
         raise CheckpointError(
             f"it mixes kinds of recurrent layer or of gate ({listed(map(str, recurrent))}).\n"
             "Only a stack of one kind can be analysed."
         )
-    inputs = len(recurrent[0].weights[0])
-    architecture = Architecture(
-        vocabulary_size=len(embedding.weights[0]) if embedding else inputs,
-        embedding_size=inputs if embedding else None,
-        widths=tuple(len(layer.weights[1]) for layer in recurrent),
-        projection_size=len(dense[1].weights[0]) if len(dense) == 2 else None,
-        decoder=bool(dense),
-        **forms[recurrent[0].name],
-    )
-    _check_head(layers, dense, architecture.vocabulary_size, settings)
-
-    weights = {"embedding.weight": embedding.weights[0]} if embedding else {}
-    for n, layer in enumerate(recurrent):
-        weights |= {f"cells.{n}.rnn.{part}_l0": w for part, w in _as_in_torch(layer).items()}
+    _check_head(layers, dense, settings)
+    ends = {"embedding.weight": embedding.weights[0]} if embedding else {}
     for part, layer in zip(("decoder", "projection"), reversed(dense), strict=False):
-        weights[f"{part}.weight"] = layer.weights[0].T
-        weights |= {f"{part}.bias": bias for bias in layer.weights[1:]}
+        ends[f"{part}.weight"] = layer.weights[0].T
+        ends |= {f"{part}.bias": bias for bias in layer.weights[1:]}
     sources = {f"{x.name}/{n}": weight for x in layers for n, weight in enumerate(x.weights)}
 
     assumptions = []
     key = "nonlinearity" if recurrent[0].kind == "SimpleRNN" else "gate_activation"
-    if not is_described and getattr(settings, key) is None:
-        value = "tanh" if key == "nonlinearity" else architecture.gate_activation
+    if not recurrent[0].config and getattr(settings, key) is None:
         assumptions.append(
             f"the file does not say how its layers are joined or what their activations are. They "
             f"were taken as the plain stack {', '.join(x.name for x in layers)}, with Keras's "
             f"defaults and a final softmax. Settle that with {_DESCRIBE}, or confirm it with "
-            f"load.{key}={value}."
+            f"load.{key}={form.get(key, 'tanh')}."
         )
     top = recurrent[-1].config
     if not (top.get("return_sequences", True) or top.get("stateful")):
@@ -253,7 +236,8 @@ def _structure(
             "without a break here, so at distances beyond that window its behaviour is untrained."
         )
     masks = bool(embedding and embedding.config.get("mask_zero"))
-    return Structure(architecture, weights, sources, assumptions, [], masks_zero=masks)
+    cells = list(map(_as_in_torch, recurrent))
+    return Structure(cells, form, ends, sources, assumptions, masks_zero=masks)
 
 
 def _check_shapes(layers: list[_Layer]) -> None:
@@ -284,11 +268,9 @@ def _form(layer: _Layer, version: str, settings: LoadSettings) -> dict[str, Any]
         raise CheckpointError(f"{layer} reads backwards (go_backwards).\nUse a forward model.")
     is_plain = layer.kind == "SimpleRNN"
     activation, gates = (layer.config.get(k) for k in ("activation", "recurrent_activation"))
-    for named, known in (
-        (activation, (None, "tanh", "relu" if is_plain else None)),
-        (gates, (None, "sigmoid", "hard_sigmoid")),
-    ):
-        if named not in known:
+    activations = ("tanh", "relu") if is_plain else ("tanh",)
+    for named, known in ((activation, activations), (gates, ("sigmoid", "hard_sigmoid"))):
+        if named is not None and named not in known:
             raise CheckpointError(
                 f"{layer} has the activation {named!s:.80}, which we do not compute.\n"
                 "Only tanh with sigmoid or hard sigmoid gates can be analysed."
@@ -333,13 +315,12 @@ def _default_gates(version: str) -> str:
     return "hard_sigmoid_keras2" if re.match(r"2\.[012]\.", version) else "sigmoid"
 
 
-def _check_head(
-    layers: list[_Layer], dense: list[_Layer], size: int, settings: LoadSettings
-) -> None:
+def _check_head(layers: list[_Layer], dense: list[_Layer], settings: LoadSettings) -> None:
     if settings.decoder not in (None, "none", *(layer.name for layer in dense[-1:])):
         raise SettingError(f"load.decoder={settings.decoder} is not its last layer.\nLeave it out.")
     if not dense:
         return
+    size = len(layers[0].weights[0])  # of the embedding, or of one-hot input
     if (outputs := dense[-1].weights[0].shape[1]) != size:
         if size == 1:
             raise CheckpointError(
@@ -365,7 +346,7 @@ def _check_head(
         )
 
 
-def _as_in_torch(layer: _Layer) -> dict[str, Tensor]:
+def _as_in_torch(layer: _Layer) -> Layer:
     """Keras multiplies from the other side, and puts a GRU's update gate before its reset gate."""
     blocks = _BLOCKS[layer.kind]
     kernel, recurrent = (weight.chunk(blocks, dim=1) for weight in layer.weights[:2])
@@ -378,4 +359,5 @@ def _as_in_torch(layer: _Layer) -> dict[str, Tensor]:
         for name, row in zip(("bias_ih", "bias_hh"), rows, strict=False):
             parts[name] = [*row.chunk(blocks)]
     order = (1, 0, 2) if layer.kind == "GRU" else range(blocks)
-    return {name: torch.cat([gates[n] for n in order]) for name, gates in parts.items()}
+    weights = {name: torch.cat([gates[n] for n in order]) for name, gates in parts.items()}
+    return Layer(layer.name, weights, ())

@@ -1,9 +1,10 @@
 """Finding the recurrent layers among a model's weights, and putting them in order."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise, permutations
+from itertools import pairwise, permutations, starmap
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import (
 )
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError, SettingError
-from lm_dynamics.models.settings import GateActivation
 
 GATE_COUNTS = (4, 3, 1)  # row blocks of an LSTM, a GRU and a plain RNN
 
@@ -34,7 +34,6 @@ _RECURRENT = re.compile(r"h2h|hh|rec|hid|state|^u\d*$|^u_|(^|^w|_)h(\d*$|_)", re
 @dataclass(frozen=True)
 class Layer:
     name: str  # of its recurrent matrix
-    module: str
     weights: dict[str, Tensor]  # weight_ih, weight_hh and any of PyTorch's other three
     sources: tuple[str, ...]  # the names of the tensors that these came from
     home_made: bool = False
@@ -42,6 +41,10 @@ class Layer:
     by_gate: bool = False  # whether each gate has a matrix of its own, which is named for it
     transposed: bool = False  # whether those are stored for `x @ W`
     resets_first: bool = False  # whether they show that a GRU resets its state before reading it
+
+    @property
+    def module(self) -> str:
+        return parent(self.name.removesuffix(".weight"))
 
     @property
     def input_size(self) -> int:
@@ -60,6 +63,9 @@ class Layer:
     def blocks(self) -> int:
         return len(self.weights["weight_hh"]) // self.width
 
+    def feeds(self, above: "Layer") -> bool:
+        return self.output_size == above.input_size
+
     def is_sound(self) -> bool:
         """Whether the shapes are those of a recurrent layer."""
         if "weight_ih" not in self.weights:
@@ -74,22 +80,25 @@ class Layer:
         return self.blocks in GATE_COUNTS and rows == {self.blocks * self.width}
 
 
-@dataclass(frozen=True)
-class Stack:
-    cell: str
-    layers: list[Layer]
-    assumptions: list[str]
-    gate_activation: GateActivation
-    reset_after: bool
-
-
 def find_stacked(inventory: Inventory, settings: LoadSettings) -> list[Layer]:
-    """The layers whose matrices stack all their gates."""
-    return list(_torch_layers(inventory)) or find_home_made(inventory, bool(settings.state_first))
+    """The layers whose matrices stack all their gates: PyTorch's, or else hand-written ones."""
+    if layers := list(_torch_layers(inventory)):
+        return layers
+    state_first = bool(settings.state_first)
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name, tensor in inventory.tensors.items():
+        if tensor.ndim in (1, 2) and not _is_end(name, inventory):
+            groups.setdefault(cell_key(name), []).append(name)
+    pairs = list(filter(None, (_paired(g, inventory, state_first) for g in groups.values())))
+    # With 1, 3 or 4 times as many tokens as units, embedding and decoder are shaped like a cell.
+    named = [layer for layer in pairs if _state_signs(layer.name) > 0]
+    return named or pairs or _joined(inventory, state_first)
 
 
-def make_stack(layers: list[Layer], inventory: Inventory, settings: LoadSettings) -> Stack:
-    """The recurrent layers from bottom to top, with their gates in PyTorch's order."""
+def make_stack(
+    layers: list[Layer], inventory: Inventory, settings: LoadSettings, assumptions: list[str]
+) -> tuple[list[Layer], dict[str, Any]]:
+    """The layers from bottom to top, with their gates in PyTorch's order, and their kind."""
     if not layers:
         shapes = (f"{name} {tuple(tensor.shape)}" for name, tensor in inventory.tensors.items())
         raise CheckpointError(
@@ -103,7 +112,6 @@ def make_stack(layers: list[Layer], inventory: Inventory, settings: LoadSettings
             "Only a stack of one kind can be analysed; load.ignore=[NAME] leaves out a part "
             "that the language model does not use."
         )
-    assumptions: list[str] = []
     layers = _in_order(_without_aliases(layers, inventory), settings, assumptions)
     layers = _with_torch_gates(layers, settings, assumptions)
     if settings.state_first is None and (guesses := [x.guess for x in layers if x.guess]):
@@ -117,15 +125,14 @@ def make_stack(layers: list[Layer], inventory: Inventory, settings: LoadSettings
     gates = settings.gate_activation or "sigmoid"
     if gates != "sigmoid" and layers[0].blocks == 1:
         raise SettingError("a plain RNN has no gates.\nLeave out load.gate_activation.")
-    reset_after = settings.reset_after
-    if any(layer.resets_first for layer in layers):
-        if reset_after:
-            raise SettingError(
-                "load.reset_after=true does not fit a GRU with one matrix over its input and its "
-                "state.\nLeave it out."
-            )
-        reset_after = False
-    return Stack(cell, layers, assumptions, gates, cell != "gru" or reset_after is not False)
+    resets_first = any(layer.resets_first for layer in layers)
+    if resets_first and settings.reset_after:
+        raise SettingError(
+            "load.reset_after=true does not fit a GRU with one matrix over its input and its "
+            "state.\nLeave it out."
+        )
+    reset_after = cell != "gru" or not (resets_first or settings.reset_after is False)
+    return layers, {"cell": cell, "gate_activation": gates, "reset_after": reset_after}
 
 
 def _torch_layers(inventory: Inventory) -> Iterator[Layer]:
@@ -135,17 +142,15 @@ def _torch_layers(inventory: Inventory) -> Iterator[Layer]:
         names = {part: join(module, part + number) for part in parts}
         sources = {part: name for part, name in names.items() if name in inventory.tensors}
         weights = {part: inventory.tensors[name] for part, name in sources.items()}
-        kind = inventory.modules.get(module, "torch.nn.")
+        is_torch = inventory.modules.get(module, "torch.nn.").startswith("torch.nn.")
         # A subclass of nn.LSTM has a `mode`. Anything else may only have borrowed the names.
-        is_home_made = (
-            not kind.startswith("torch.nn.") and join(module, "mode") not in inventory.values
-        )
-        layer = Layer(match[0], module, weights, tuple(sources.values()), home_made=is_home_made)
+        is_home_made = not is_torch and join(module, "mode") not in inventory.values
+        layer = Layer(match[0], weights, tuple(sources.values()), is_home_made)
         if not layer.is_sound():
             continue
         # PyTorch's cells have two biases or none, so one with a single `bias` is home-made.
         if len(weights) == 2 and join(module, "bias") in inventory.tensors:
-            layer = with_biases(replace(layer, home_made=True), inventory)
+            layer = _with_biases(replace(layer, home_made=True), inventory)
         yield layer
 
 
@@ -173,7 +178,7 @@ def _in_order(layers: list[Layer], settings: LoadSettings, assumptions: list[str
     else:
         arrangements = permutations(runs.values()) if len(runs) <= 6 else [runs.values()]
         orders = [[layer for run in arrangement for layer in run] for arrangement in arrangements]
-    fitting = [order for order in orders if order and _is_chain(order)]
+    fitting = [order for order in orders if order and all(starmap(Layer.feeds, pairwise(order)))]
     if not fitting:
         raise CheckpointError(
             f"its recurrent layers do not form one stack ({_described(layers)}).\nName them from "
@@ -245,10 +250,8 @@ def _nonlinearity(
     keys = [join(layer.module, key) for layer in layers for key in ("mode", "nonlinearity")]
     recorded = [inventory.values[key] for key in keys if key in inventory.values]
     # Beside a state dict, the script's arguments may have been saved.
-    recorded = recorded or [
-        v for k in ("nonlinearity", "rnn_type", "model") for v in inventory.named(k)
-    ]
-    kinds = {str(value).lower().removeprefix("rnn_") for value in recorded} & {"tanh", "relu"}
+    arguments = [v for k in ("nonlinearity", "rnn_type", "model") for v in inventory.named(k)]
+    kinds = {str(v).lower().removeprefix("rnn_") for v in recorded or arguments} & {"tanh", "relu"}
     if len(kinds) > 1:
         raise CheckpointError(
             "it records both tanh and ReLU for its recurrent layers.\n"
@@ -262,10 +265,6 @@ def _nonlinearity(
     return kinds.pop() if kinds else "tanh"
 
 
-def _is_chain(layers: Sequence[Layer]) -> bool:
-    return all(below.output_size == above.input_size for below, above in pairwise(layers))
-
-
 def _pattern(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
@@ -274,23 +273,8 @@ def _described(layers: list[Layer]) -> str:
     return listed(f"{x.name}: {x.input_size} -> {x.blocks} x {x.width}" for x in layers)
 
 
-def find_home_made(inventory: Inventory, state_first: bool) -> list[Layer]:
-    """Hand-written cells, recognised by their shapes."""
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for name, tensor in inventory.tensors.items():
-        if tensor.ndim in (1, 2) and not _is_end(name, inventory):
-            groups.setdefault(cell_key(name), []).append(name)
-    pairs = [
-        layer for names in groups.values() if (layer := _paired(names, inventory, state_first))
-    ]
-    # With 1, 3 or 4 times as many tokens as units, embedding and decoder are shaped like a cell.
-    named = [layer for layer in pairs if _state_signs(layer.name) > 0]
-    return named or pairs or _joined(inventory, state_first)
-
-
 def _is_end(name: str, inventory: Inventory) -> bool:
-    is_embedding = inventory.modules.get(parent(name), "").endswith("Embedding")
-    return is_embedding or bool(_END.search(role(name)))
+    return inventory.owner(name).endswith("Embedding") or bool(_END.search(role(name)))
 
 
 def _state_signs(name: str) -> int:
@@ -305,6 +289,11 @@ def _stem(name: str) -> str:
 
 def role(name: str) -> str:
     return leaf(_stem(name))
+
+
+def bias_beside(matrix: str) -> str:
+    """The name of an nn.Linear's bias, given its weight's. Empty for a bare matrix."""
+    return join(parent(matrix), "bias") if leaf(matrix) == "weight" else ""
 
 
 def cell_key(name: str) -> tuple[str, ...]:
@@ -330,18 +319,15 @@ def _paired(names: list[str], inventory: Inventory, state_first: bool) -> Layer 
                 pair.reverse()
             for ih, hh in (pair, pair[::-1]):
                 weights = {"weight_ih": matrices[ih], "weight_hh": matrices[hh]}
-                layer = Layer(hh, parent(hh.removesuffix(".weight")), weights, (ih, hh), True)
-                if not layer.is_sound() or (layer.blocks == 1 and _is_square_transposed(layer)):
+                layer = Layer(hh, weights, (ih, hh), True)
+                # A bare square matrix does not show whether it is applied as `W @ h` or `h @ W`.
+                is_unclear = len({*matrices[ih].shape, *matrices[hh].shape}) == 1
+                if not layer.is_sound() or (is_unclear and not hh.endswith(".weight")):
                     continue
                 guessed = first == second and matrices[ih].shape == matrices[hh].shape
                 guess = f"{ih} was taken to read the input, and {hh} the state" if guessed else ""
-                return with_biases(replace(layer, guess=guess), inventory)
+                return _with_biases(replace(layer, guess=guess), inventory)
     return None
-
-
-def _is_square_transposed(layer: Layer) -> bool:
-    """A bare square matrix does not show whether it is applied as `W @ h` or `h @ W`."""
-    return layer.input_size == layer.width and not layer.name.endswith(".weight")
 
 
 def _joined(inventory: Inventory, state_first: bool) -> list[Layer]:
@@ -363,27 +349,18 @@ def _joined(inventory: Inventory, state_first: bool) -> list[Layer]:
             ih, hh = columns.split([inputs, width], dim=1)
             weights = {"weight_ih": ih, "weight_hh": hh}
             guess = f"{name} was taken to read the input, then the state"
-            layer = Layer(name, parent(name.removesuffix(".weight")), weights, (name,), True, guess)
-            layers.append(with_biases(layer, inventory))
+            layers.append(_with_biases(Layer(name, weights, (name,), True, guess), inventory))
     return layers
 
 
-def with_biases(layer: Layer, inventory: Inventory) -> Layer:
+def _with_biases(layer: Layer, inventory: Inventory) -> Layer:
     """Add each nn.Linear's own bias, or else the cell's loose vectors of the right length."""
     rows = (len(layer.weights["weight_hh"]),)
-    bias_names = [
-        join(parent(name), "bias") if leaf(name) == "weight" else "" for name in layer.sources
-    ]
-    biases = dict(zip(("bias_ih", "bias_hh"), bias_names, strict=False))
-    biases = {part: name for part, name in biases.items() if name in inventory.tensors}
+    beside = zip(("bias_ih", "bias_hh"), map(bias_beside, layer.sources), strict=False)
+    biases = {part: name for part, name in beside if name in inventory.tensors}
     if not biases:
-        loose = [
-            name
-            for name, tensor in inventory.tensors.items()
-            if parent(name) == layer.module
-            and tensor.shape == rows
-            and leaf(name).lower().startswith("b")
-        ]
+        vectors = [name for name, tensor in inventory.tensors.items() if tensor.shape == rows]
+        loose = [n for n in vectors if parent(n) == layer.module and leaf(n).startswith(("b", "B"))]
         loose.sort(key=lambda name: bool(_RECURRENT.search(leaf(name))))
         biases = dict(zip(("bias_ih", "bias_hh"), loose, strict=False)) if len(loose) < 3 else {}
     biases = {part: name for part, name in biases.items() if inventory.tensors[name].shape == rows}

@@ -8,6 +8,7 @@ initialised model is so close to linear that such differences would not show unt
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum, auto
 from itertools import product
 from typing import Any
@@ -16,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from lm_dynamics.checkpoints.foreign_rnn.gates import UndecidedError
-from lm_dynamics.checkpoints.foreign_rnn.inventory import take_inventory
-from lm_dynamics.checkpoints.foreign_rnn.structure import find_structure
+from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, take_inventory
+from lm_dynamics.checkpoints.foreign_rnn.structure import Structure, find_structure
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.core.randomness import random_streams_kept
@@ -27,6 +28,11 @@ from lm_dynamics.models.recurrent.network import RecurrentNetwork
 STEPS = 5
 TOLERANCE = 2e-3
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module"}
+_CALLS = (
+    lambda module, ids: module(ids),
+    lambda module, ids: module(ids, module.init_hidden(STEPS)),
+    lambda module, ids: module(ids, None),
+)
 
 
 class Agreement(Enum):
@@ -36,7 +42,44 @@ class Agreement(Enum):
     UNKNOWN = auto()  # we cannot call the module, or read what it returns
 
 
-def compare(module: nn.Module, settings: LoadSettings) -> Agreement:
+def confirmed_structure(
+    module: nn.Module, inventory: Inventory, settings: LoadSettings
+) -> Structure:
+    """Read the module and run it, and drop the doubts and assumptions that its output settles."""
+    try:
+        structure = find_structure(inventory, settings)
+    except UndecidedError as error:
+        settings = _decided(module, settings, error.keys)
+        structure = find_structure(inventory, settings)
+    shape, agreement = structure.architecture, _compare(module, settings)
+    # `F.linear(h, self.embedding.weight)` is a decoder that leaves no trace in the weights.
+    may_be_tied = not shape.decoder and shape.embedding_size == shape.feature_size
+    if may_be_tied and settings.decoder is None and agreement is not Agreement.SAME_STATES:
+        tied = settings.model_copy(update={"decoder": "tied"})
+        tied_agreement = _compare(module, tied)
+        if tied_agreement is not Agreement.UNKNOWN:
+            structure, agreement = find_structure(inventory, tied), tied_agreement
+    if agreement is Agreement.DIFFERENT:
+        notes = [*structure.assumptions, *(f"it also has {name}." for name in structure.doubts[:4])]
+        raise CheckpointError(
+            f"its weights read as a {shape.describe()}, but its forward pass gives other values, "
+            "as a residual connection, a scaled embedding or an added activation would.\n"
+            + "".join(f"Note that {note}\n" for note in notes)
+            + "Only a plain stack can be analysed. If it is one, and the difference lies in how "
+            "it was called, pass load.verify=false."
+        )
+    if agreement is Agreement.UNKNOWN:
+        unconfirmed = (
+            f"{type(module).__name__} could not be called on a batch of token ids, so its weights "
+            f"alone say that it is a {shape.describe()}. Whatever else its forward pass does is "
+            "not computed. If it does nothing else, confirm that with load.verify=false."
+        )
+        return replace(structure, assumptions=[*structure.assumptions, unconfirmed])
+    is_whole = agreement is Agreement.SAME or not shape.decoder
+    return replace(structure, assumptions=[], doubts=[]) if is_whole else structure
+
+
+def _compare(module: nn.Module, settings: LoadSettings) -> Agreement:
     """Whether the module's output is that of the network we read from its weights."""
     with random_streams_kept(), torch.inference_mode(False):
         clone = _Copier().of(module)
@@ -45,33 +88,26 @@ def compare(module: nn.Module, settings: LoadSettings) -> Agreement:
         ids = _symmetric_ids(structure.architecture.vocabulary_size)
         device = next(iter(structure.sources.values())).device
         with measuring(network), measuring(clone):
-            calls = [call for part in _holders(clone, structure.sources) for call in _calls(part)]
-            for call in calls:
-                output = _try(call, ids.to(device), clone)
-                agreement = (
-                    Agreement.UNKNOWN if output is None else _compare_output(output, network, ids)
-                )
-                if agreement is not Agreement.UNKNOWN:
-                    return agreement
+            for part, call in product(_holders(clone, structure.sources), _CALLS):
+                if (output := _try(call, part, ids.to(device), clone)) is not None:
+                    agreement = _compare_output(output, network, ids)
+                    if agreement is not Agreement.UNKNOWN:
+                        return agreement
     return Agreement.UNKNOWN
 
 
-def decided(module: nn.Module, settings: LoadSettings) -> LoadSettings:
+def _decided(module: nn.Module, settings: LoadSettings, keys: tuple[str, ...]) -> LoadSettings:
     """The settings, with the choices that the weights leave open made by running the module."""
-    try:
-        find_structure(take_inventory(module), settings)
-    except UndecidedError as error:
-        for values in product([False, True], repeat=len(error.keys)):
-            tried = settings.model_copy(update=dict(zip(error.keys, values, strict=True)))
-            with suppress(CheckpointError):
-                if compare(module, tried) in (Agreement.SAME, Agreement.SAME_STATES):
-                    return tried
-        raise CheckpointError(
-            "it has a matrix for each gate, and calling it on token ids did not give the output of "
-            "any plain LSTM or GRU with those weights.\nIf it is one, describe it with "
-            f"{', '.join(f'load.{key}' for key in error.keys)} and pass load.verify=false."
-        ) from error
-    return settings
+    for values in product([False, True], repeat=len(keys)):
+        tried = settings.model_copy(update=dict(zip(keys, values, strict=True)))
+        with suppress(CheckpointError):
+            if _compare(module, tried) in (Agreement.SAME, Agreement.SAME_STATES):
+                return tried
+    raise CheckpointError(
+        "it has a matrix for each gate, and calling it on token ids did not give the output of "
+        "any plain LSTM or GRU with those weights.\nIf it is one, describe it with "
+        f"{', '.join(f'load.{key}' for key in keys)} and pass load.verify=false."
+    )
 
 
 class _Copier:
@@ -81,22 +117,20 @@ class _Copier:
         self.made: dict[int, Any] = {}
         self.generator = torch.Generator().manual_seed(0)
 
-    def of(self, value: Any, depth: int = 0) -> Any:
+    def of(self, value: Any, is_nested: bool = False) -> Any:
         if id(value) in self.made:
             return self.made[id(value)]
         if isinstance(value, nn.Module):
             return self.module(value)
         if isinstance(value, Tensor):
             return self.made.setdefault(id(value), self.tensor(value))
-        if depth == 0 and type(value) in (list, tuple):
-            return type(value)(self.of(item, 1) for item in value)
-        if (
-            depth == 0
-            and isinstance(value, dict)
-            and type(value).__name__.endswith(("dict", "Dict"))
-        ):
+        if is_nested:
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(self.of(item, True) for item in value)
+        if isinstance(value, dict) and type(value).__name__.endswith(("dict", "Dict")):
             copied = copy.copy(value)
-            copied.update({key: self.of(item, 1) for key, item in value.items()})
+            copied.update({key: self.of(item, True) for key, item in value.items()})
             return copied
         return value
 
@@ -106,10 +140,9 @@ class _Copier:
         if not isinstance(tensor, nn.Parameter):
             return tensor.detach().to(torch.float32, copy=True)
         scale = 1.5 / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else 0.5
-        values = torch.randn(
-            tensor.shape, generator=self.generator, dtype=torch.float32, device="cpu"
-        )
-        return nn.Parameter((values * scale).to(tensor.device), requires_grad=False)
+        values = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        values.normal_(std=scale, generator=self.generator)
+        return nn.Parameter(values.to(tensor.device), requires_grad=False)
 
     def module(self, module: nn.Module) -> nn.Module:
         for suffix, inner in _WRAPPERS.items():
@@ -133,23 +166,12 @@ def _symmetric_ids(size: int) -> Tensor:
 
 def _holders(module: nn.Module, sources: Mapping[str, Tensor]) -> list[nn.Module]:
     """The modules that hold the whole model, outermost first. A wrapper may have no `forward`."""
-    needed = {tensor.data_ptr() for tensor in sources.values()}
-    return [
-        part
-        for part in module.modules()
-        if needed <= {tensor.data_ptr() for tensor in (*part.parameters(), *part.buffers())}
-    ]
+    needed = set(map(Tensor.data_ptr, sources.values()))
+    held = {m: map(Tensor.data_ptr, (*m.parameters(), *m.buffers())) for m in module.modules()}
+    return [part for part, places in held.items() if needed.issubset(places)]
 
 
-def _calls(module: Any) -> list[Callable[[Tensor], Any]]:
-    return [
-        module,
-        lambda ids: module(ids, module.init_hidden(STEPS)),
-        lambda ids: module(ids, None),
-    ]
-
-
-def _try(call: Callable[[Tensor], Any], ids: Tensor, clone: nn.Module) -> Tensor | None:
+def _try(call: Callable[..., Any], part: nn.Module, ids: Tensor, clone: nn.Module) -> Tensor | None:
     """The call's first output, with every built-in recurrent layer started from zero."""
     recurrent = [m for m in clone.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
     started: set[nn.Module] = set()
@@ -161,7 +183,7 @@ def _try(call: Callable[[Tensor], Any], ids: Tensor, clone: nn.Module) -> Tensor
 
     hooks = [layer.register_forward_pre_hook(from_zero, with_kwargs=True) for layer in recurrent]
     try:
-        output = call(ids)
+        output = call(part, ids)
     except Exception:  # not how this module is called
         return None
     finally:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory
@@ -15,11 +15,30 @@ _FASTAI_EMBEDDING_COPY = re.compile(r"encoder_(dp\.emb|with_dropout\.embed)\.wei
 @dataclass(frozen=True)
 class Project:
     name: str
-    recognises: Callable[[Inventory], bool]
-    settings: Callable[[Inventory], dict[str, Any]] = lambda _found: {}
-    """Defaults for `LoadSettings`, which the user's own override. It may refuse the checkpoint."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Defaults for `LoadSettings`, which the user's own override."""
     by_id: Callable[[list[str]], list[str]] = list
     """Turns the tokens in the project's vocabulary file into the model's tokens, by id."""
+
+
+def project_of(inventory: Inventory) -> Project:
+    """The project that saved this checkpoint. One whose model we cannot read is refused."""
+    if inventory.modules.get("1", "").endswith("SplitCrossEntropyLoss"):
+        return Project("awd-lstm-lm", _awd_lstm(inventory))
+    if copies := tuple(filter(_FASTAI_EMBEDDING_COPY.search, inventory.tensors)):
+        # Embedding dropout holds the embedding again, which would pass for a tied decoder in a file
+        # of the encoder alone. Line breaks are ordinary tokens in fastai's text.
+        return Project("fastai", {"ignore": copies, "eos": "none"})
+    if inventory.named("is_forward_lm"):
+        return Project("flair", _flair(inventory))
+    if {"char_embeddings.weight", "output.weight"} <= inventory.tensors.keys():
+        # Hahn and Baroni's code reserves three ids, and keeps the 50,000 commonest words.
+        reserved = ["<bos>", "<pad>", "<unk>"]
+        return Project("tabula-rasa-rnns", by_id=lambda tokens: reserved + tokens[:50_000])
+    if "pytorch-lightning_version" in inventory.values:
+        # Its hyper-parameters and callbacks may hold weights that are not the model's.
+        return Project("Lightning", {"weights": "state_dict"})
+    return Project("PyTorch")
 
 
 def _awd_lstm(inventory: Inventory) -> dict[str, Any]:
@@ -31,15 +50,6 @@ def _awd_lstm(inventory: Inventory) -> dict[str, Any]:
         "so it is read without its decoder."
     )
     return {"decoder": "none", "ignore": _AWD_SPLIT_SOFTMAX}
-
-
-def _fastai(inventory: Inventory) -> dict[str, Any]:
-    # Embedding dropout holds the embedding again, which would pass for a tied decoder in a file
-    # of the encoder alone. Line breaks are ordinary tokens in fastai's text.
-    return {
-        "ignore": tuple(filter(_FASTAI_EMBEDDING_COPY.search, inventory.tensors)),
-        "eos": "none",
-    }
 
 
 def _flair(inventory: Inventory) -> dict[str, Any]:
@@ -57,35 +67,3 @@ def _flair(inventory: Inventory) -> dict[str, Any]:
     if delimiters := [text for text in inventory.named("document_delimiter") if text != "\n"]:
         settings["eos_token"] = str(delimiters[0])
     return settings
-
-
-KERAS = Project("Keras", lambda _found: False)  # known by its files, and not by its weights' names
-PROJECTS = (
-    Project(
-        "awd-lstm-lm",
-        lambda found: found.modules.get("1", "").endswith("SplitCrossEntropyLoss"),
-        _awd_lstm,
-    ),
-    Project(
-        "fastai", lambda found: any(map(_FASTAI_EMBEDDING_COPY.search, found.tensors)), _fastai
-    ),
-    Project("flair", lambda found: bool(found.named("is_forward_lm")), _flair),
-    # Hahn and Baroni's code reserves three ids, and keeps the 50,000 commonest words.
-    Project(
-        "tabula-rasa-rnns",
-        lambda found: {"char_embeddings.weight", "output.weight"} <= found.tensors.keys(),
-        by_id=lambda tokens: ["<bos>", "<pad>", "<unk>", *tokens[:50_000]],
-    ),
-    # Lightning's hyper-parameters and callbacks may hold weights that are not the model's.
-    Project(
-        "Lightning",
-        lambda found: "pytorch-lightning_version" in found.values,
-        lambda _found: {"weights": "state_dict"},
-    ),
-    Project("PyTorch", lambda _found: True),
-)
-
-
-def project_of(inventory: Inventory) -> Project:
-    """The first project that recognises the checkpoint."""
-    return next(project for project in PROJECTS if project.recognises(inventory))

@@ -1,5 +1,6 @@
 """Choosing a model's vocabulary, and inferring from it how the training text was tokenised."""
 
+import json
 import logging
 import re
 import unicodedata
@@ -9,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from lm_dynamics.checkpoints.foreign_rnn.projects import Project
-from lm_dynamics.checkpoints.foreign_rnn.subwords import is_subword_tokenizer, subword_conventions
 from lm_dynamics.checkpoints.foreign_rnn.vocabulary_files import (
     USUAL_NAMES,
     TokenList,
     find_stored,
     read_vocabularies,
 )
+from lm_dynamics.checkpoints.huggingface import on_hub, subword_tokenizer
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import CheckpointError, SettingError, warn
 from lm_dynamics.text.cutting import Style
+from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.tokenizer import NUMBER_MARKS, Ending, Tokenizer
 from lm_dynamics.text.vocabulary import EOS, SPACE_NAMES, Vocabulary
 
@@ -31,50 +33,42 @@ _CURE = "Pass the vocabulary this model was trained with: vocab=PATH"
 UNKNOWN_NAMES = ("<unk>", "xxunk", "[unk]", "_unk_", "<oov>", "<unknown>", "@@unknown@@", "_unk")
 EOS_NAMES = (EOS, "</s>", "[eos]", "<end>", "\n")
 KERAS_FILTERS = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~\t\n'
-SUBWORD_MARKS = (("▁", "Ġ", "##"), ("@@", "</w>"))  # at the start, at the end
-
-
-def find_conventions(
-    model_name: str,
-    size: int,
-    project: Project,
-    settings: LoadSettings,
-    *,
-    source: VocabularySource | None,
-    content: Any,
-    path: Path | None,
-) -> tuple[Vocabulary, Tokenizer]:
-    """The vocabulary of `size` tokens, either given or saved with the model, and its tokeniser."""
-    if isinstance(source, Vocabulary) and len(source) == size:
-        _refuse_subwords(source.tokens)
-        return source, _infer_tokenizer(source, TokenList([]), settings)
-    if is_subword_tokenizer(source):
-        return subword_conventions(source, size, settings)
-    matcher = _Matcher(model_name, size, project, settings.vocab_encoding)
-    try:
-        listing = matcher.saved(content, path) if source is None else matcher.given(source)
-        _refuse_subwords(listing.tokens)
-    except CheckpointError:
-        if source is not None or path is None or not is_subword_tokenizer(path.parent):
-            raise
-        log.info("Using the tokenizer.json beside the checkpoint.")
-        return subword_conventions(path.with_name("tokenizer.json"), size, settings)
-    if listing.assumption:
-        warn(listing.assumption)
-    vocabulary = _make_vocabulary(listing, settings)
-    return vocabulary, _infer_tokenizer(vocabulary, listing, settings)
+_SUBWORD_EOS_NAMES = (EOS, "</s>", "[EOS]")
+_FOR_WORDS = "level lowercase punctuation spaces unknown_token space_token style"
 
 
 @dataclass(frozen=True)
-class _Matcher:
-    """Finds the list that has exactly as many tokens as the model embeds."""
+class Matcher:
+    """Finds the vocabulary that has exactly as many tokens as a model embeds."""
 
     model_name: str
     size: int
     project: Project
-    encoding: str | None
+    settings: LoadSettings
 
-    def given(self, source: VocabularySource) -> TokenList:
+    def conventions(
+        self, source: VocabularySource | None, content: Any, path: Path | None
+    ) -> tuple[Vocabulary, Tokenizer]:
+        """The vocabulary in `source`, or else that saved with the model, and its tokeniser."""
+        if isinstance(source, Vocabulary) and len(source) == self.size:
+            _refuse_subwords(source.tokens)
+            return source, _infer_tokenizer(source, TokenList([]), self.settings)
+        if (subwords := _as_subwords(source)) is not None:
+            return _subword_conventions(subwords, self.size, self.settings)
+        try:
+            listing = self._saved(content, path) if source is None else self._listed_in(source)
+            _refuse_subwords(listing.tokens)
+        except CheckpointError:
+            if source is not None or path is None or not (beside := _as_subwords(path.parent)):
+                raise
+            log.info("Using the tokenizer.json beside the checkpoint.")
+            return _subword_conventions(beside, self.size, self.settings)
+        if listing.assumption:
+            warn(listing.assumption)
+        vocabulary = _make_vocabulary(listing, self.settings)
+        return vocabulary, _infer_tokenizer(vocabulary, listing, self.settings)
+
+    def _listed_in(self, source: VocabularySource) -> TokenList:
         name = str(source) if isinstance(source, str | Path) else "the vocabulary"
         others = []
         for listing in self._lists(source):
@@ -96,7 +90,7 @@ class _Matcher:
             f"{besides}.\n{_CURE}"
         )
 
-    def saved(self, content: Any, path: Path | None) -> TokenList:
+    def _saved(self, content: Any, path: Path | None) -> TokenList:
         """The list inside the checkpoint, or else one with a usual name in the same folder."""
         lists = list(find_stored(content))
         stored = _distinct(map(self._fitting, lists))
@@ -110,7 +104,7 @@ class _Matcher:
         for beside in [path.with_name(name) for name in USUAL_NAMES] if path else []:
             if beside.is_file():
                 log.info("Using the vocabulary beside the checkpoint: %s", beside)
-                return self.given(beside)
+                return self._listed_in(beside)
         if len(resized := _distinct(listing.resized(self.size) for listing in lists)) == 1:
             return resized[0]
         raise CheckpointError(
@@ -120,16 +114,14 @@ class _Matcher:
 
     def _lists(self, source: VocabularySource) -> Iterable[TokenList]:
         if isinstance(source, str | Path):
-            return read_vocabularies(resolve(source, "vocab"), self.encoding)
+            return read_vocabularies(resolve(source, "vocab"), self.settings.vocab_encoding)
         if isinstance(source, Vocabulary):
             return [TokenList(list(source.tokens))]
         return find_stored(source.tolist() if hasattr(source, "tolist") else source)
 
     def _fitting(self, listing: TokenList) -> TokenList | None:
         forms = (listing.tokens, self.project.by_id(listing.tokens))
-        return next(
-            (replace(listing, tokens=form) for form in forms if len(form) == self.size), None
-        )
+        return next((replace(listing, tokens=f) for f in forms if len(f) == self.size), None)
 
 
 def check_padding(vocabulary: Vocabulary) -> None:
@@ -154,9 +146,8 @@ def _make_vocabulary(listing: TokenList, settings: LoadSettings) -> Vocabulary:
     for token in tokens:
         usual = " " if token == space else unicodedata.normalize("NFC", token)
         spelled.append(token if usual in known else usual)
-    unknown = _named(
-        spelled, settings.unknown_token or listing.unknown, UNKNOWN_NAMES, "unknown_token"
-    )
+    chosen = settings.unknown_token or listing.unknown
+    unknown = _named(spelled, chosen, UNKNOWN_NAMES, "unknown_token")
     # A bare UNK marks unknown words, though "unk" and "Unk" may be words.
     unknown = unknown or ("UNK" if "UNK" in known else None)
     return Vocabulary(_without_repeats(spelled), unknown)
@@ -203,11 +194,8 @@ def _filters(
         return "" if settings.punctuation else listing.filters or KERAS_FILTERS
     if listing.filters is not None:
         return listing.filters
-    if (
-        listing.is_keras
-        and not vocabulary.unknown
-        and set(KERAS_FILTERS).isdisjoint("".join(words))
-    ):
+    is_stripped = set(KERAS_FILTERS).isdisjoint("".join(words))
+    if listing.is_keras and not vocabulary.unknown and is_stripped:
         warn(
             "the vocabulary has no punctuation and no unknown token, so punctuation is dropped "
             "from the text, as Keras's tokenizer does. Confirm that with load.punctuation=false."
@@ -227,12 +215,10 @@ def _style(vocabulary: Vocabulary) -> Style:
 
 def _named(tokens: Sequence[str], chosen: str | None, usual: Sequence[str], key: str) -> str | None:
     """The chosen token, or the first of the usual names that the vocabulary has, in any case."""
-    if chosen is not None:
-        if chosen not in tokens:
-            raise SettingError(
-                f"load.{key}={chosen} is not in the vocabulary.\nCheck its spelling."
-            )
+    if chosen in tokens:
         return chosen
+    if chosen is not None:
+        raise SettingError(f"load.{key}={chosen} is not in the vocabulary.\nCheck its spelling.")
     matches = [token for token in tokens if token.lower() in usual]
     return min(matches, key=lambda t: (usual.index(t.lower()), t not in usual), default=None)
 
@@ -250,10 +236,58 @@ def _without_repeats(tokens: list[str]) -> list[str]:
 
 
 def _refuse_subwords(tokens: Sequence[str]) -> None:
-    starts, ends = SUBWORD_MARKS
+    starts, ends = ("▁", "Ġ", "##"), ("@@", "</w>")
     pieces = [t for t in tokens if len(t) > 2 and (t.startswith(starts) or t.endswith(ends))]
     if len(pieces) > 0.05 * len(tokens):
         raise CheckpointError(
             f"its vocabulary is of subword pieces, such as {pieces[len(pieces) // 2]!r}.\n"
             "A list does not say how to cut text into them. Pass that: vocab=tokenizer.json"
         )
+
+
+def _as_subwords(source: Any) -> Any:
+    """The hub name, live tokenizer or tokenizer.json that this is, if it is of subwords."""
+    if not isinstance(source, str | Path):
+        is_live = hasattr(source, "backend_tokenizer") or hasattr(source, "to_str")
+        return source if is_live or isinstance(source, SubwordTokenizer) else None
+    try:
+        path = Path(source).expanduser()
+        file = path / "tokenizer.json" if path.is_dir() else path
+        content = json.loads(file.read_bytes())
+        is_subwords = "added_tokens" in content and content["model"].get("type") != "WordLevel"
+        return file if is_subwords else None
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError, AttributeError):
+        return source if on_hub(source) else None
+
+
+def _subword_conventions(
+    source: Any, size: int, settings: LoadSettings
+) -> tuple[Vocabulary, SubwordTokenizer]:
+    """The vocabulary and subword tokeniser of a model that embeds `size` tokens."""
+    tokenizer = subword_tokenizer(source)
+    vocabulary = tokenizer.vocabulary(size)
+    if spare := sum(token.startswith("<unused ") for token in vocabulary.tokens):
+        warn(
+            f"the model embeds {size:,} tokens, and the tokenizer has {spare:,} fewer. Unless the "
+            "embedding was padded to a round size, pass the model's own tokenizer: vocab=PATH"
+        )
+    if for_words := [key for key in _FOR_WORDS.split() if getattr(settings, key) is not None]:
+        warn(
+            f"load.{for_words[0]} was not used, as a subword tokenizer decides that. Leave it out."
+        )
+
+    end = settings.eos_token or tokenizer.end_token
+    reads_newlines = "\n" in tokenizer.detokenize(tokenizer.spell_word("a\nb"))
+    if end is None and settings.eos != "none" and (settings.eos or not reads_newlines):
+        end = next((name for name in _SUBWORD_EOS_NAMES if name in vocabulary), None)
+        if end and settings.eos is None:
+            warn(
+                f"{end} is read after each paragraph, as the tokenizer has no newline. Confirm or "
+                "change that with load.eos=paragraph, sentence or none."
+            )
+    if end is None and settings.eos == "sentence":
+        raise SettingError("load.eos=sentence needs an end token.\nName it: load.eos_token=TOKEN")
+    if end is not None and end not in vocabulary:
+        error = SettingError if settings.eos_token else CheckpointError
+        raise error(f"the model does not embed the token {end}.\nName another: load.eos_token=")
+    return vocabulary, replace(tokenizer, end_token=end, eos=settings.eos or tokenizer.eos)

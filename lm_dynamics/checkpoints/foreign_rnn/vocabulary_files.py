@@ -8,6 +8,7 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _JSON_START = re.compile(r'\s*(?:[\[{][\[{\s]*"(?:[^"\\\n]|\\.)*"\s*[,:]|"\{\\")
 
 MAX_PLACES = 5_000
 MAX_RESERVED_IDS = 4  # a map may leave its first ids to padding and the like
+_ID = re.compile(r"\d{1,9}")  # also as text, which the keys of JSON are
 _PADDING = ("<pad>", "[pad]", "<padding>", "_pad", "pad_token", "")  # id 0 of a Keras word_index
 _VOCABULARY_NAME = re.compile(r"vocab|dictionary|tokenizer|alphabet|chars|itos", re.IGNORECASE)
 
@@ -85,7 +87,7 @@ def read_vocabularies(path: Path, encoding: str | None) -> Iterator[TokenList]:
     try:
         yield from (_from_folder if path.is_dir() else _from_file)(path, encoding)
     except DataError as error:
-        raise CheckpointError(str(error).replace("data.encoding", "load.vocab_encoding")) from error
+        raise CheckpointError(str(error)) from error
 
 
 def _from_file(path: Path, encoding: str | None) -> Iterator[TokenList]:
@@ -100,7 +102,7 @@ def _from_file(path: Path, encoding: str | None) -> Iterator[TokenList]:
         refuse_placeholder(path)
     text = read_decoded(path, encoding, "load.vocab_encoding")
     if File(path).suffix != ".json" and not _JSON_START.match(text):
-        yield from read_lines(text, path)
+        yield from _read_lines(text, path)
         return
     try:
         content = json.loads(text)
@@ -129,7 +131,7 @@ def _first_appearances(splits: list[Path], encoding: str | None) -> list[str]:
     """As pytorch/examples and awd-lstm-lm number their words: strictly UTF-8, split on spaces."""
     tokens: dict[str, None] = {}
     for split in splits:
-        with open_text(File(split), encoding or "utf-8") as lines:
+        with open_text(File(split), encoding or "utf-8", "load.vocab_encoding") as lines:
             for line in lines:
                 tokens.update(dict.fromkeys([*line.split(), EOS]))
     return list(tokens)
@@ -144,32 +146,31 @@ def find_stored(content: Any) -> Iterator[TokenList]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if keras := _keras_tokens(value):
+        if keras := _ker_as_tokens(value):
             yield keras
         elif isinstance(value, str):
             if len(set(value)) == len(value):  # an alphabet repeats no character, as a path would
                 yield TokenList(list(value))
-        elif tokens := as_tokens(value):
-            yield TokenList(
-                tokens, is_keras=isinstance(value, Mapping) and tokens[0].lower() in _PADDING
-            )
+        elif tokens := _as_tokens(value):
+            is_keras = isinstance(value, Mapping) and tokens[0].lower() in _PADDING
+            yield TokenList(tokens, is_keras=is_keras)
         elif len(queue) < 10 * MAX_PLACES:
             queue.extend(child for child in _children(name, value) if _may_hold_one(*child))
 
 
-def as_tokens(value: Any) -> list[str] | None:
+def _as_tokens(value: Any) -> list[str] | None:
     """The tokens in order of their ids, if `value` is a list of them or a map either way round."""
     if isinstance(value, Mapping):
         if all(isinstance(number, int) for number in value.values()):
             value = _by_id(list(value.values()), list(value))
-        elif all(isinstance(key, int) or _is_digits(key) for key in value):  # JSON keys are text
+        elif all(isinstance(key, int | str) and _ID.fullmatch(str(key)) for key in value):
             value = _by_id([int(key) for key in value], list(value.values()))
     if not isinstance(value, list | tuple) or not all(isinstance(t, str | bytes) for t in value):
         return None
     return [t if isinstance(t, str) else t.decode("utf-8", "backslashreplace") for t in value]
 
 
-def _keras_tokens(value: Any) -> TokenList | None:
+def _ker_as_tokens(value: Any) -> TokenList | None:
     """The tokens of a Keras `Tokenizer`: the object, its `to_json()` or its `get_config()`."""
     if isinstance(value, str):
         value = _parsed(value)
@@ -178,7 +179,7 @@ def _keras_tokens(value: Any) -> TokenList | None:
     if not all(key in fields for key in ("word_index", "num_words", "filters")):
         return None
     index, limit, unknown = (fields.get(key) for key in ("word_index", "num_words", "oov_token"))
-    tokens = as_tokens(_parsed(index) if isinstance(index, str) else index) or []
+    tokens = _as_tokens(_parsed(index) if isinstance(index, str) else index) or []
     limit = limit if isinstance(limit, int) and limit > 0 else None
     used = [t if limit is None or i < limit else f"<unused {i}>" for i, t in enumerate(tokens)]
     filters = fields["filters"] if isinstance(fields["filters"], str) else ""
@@ -193,14 +194,14 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def _is_digits(key: Any) -> bool:
-    return isinstance(key, str) and key.isdecimal() and len(key) < 10
+def _are_consecutive(numbers: list[int]) -> bool:
+    return all(b == a + 1 for a, b in pairwise(sorted(numbers)))
 
 
 def _by_id(ids: list[int], tokens: list[Any]) -> list[Any] | None:
     """The tokens by id, or None if the numbers repeat or leave gaps, as counts do."""
     first = min(ids, default=0)
-    if not 0 <= first <= MAX_RESERVED_IDS or sorted(ids) != list(range(first, first + len(ids))):
+    if not 0 <= first <= MAX_RESERVED_IDS or not _are_consecutive(ids):
         return None
     by_id = dict(zip(ids, tokens, strict=True))
     return [by_id.get(i, f"<reserved {i}>" if i else "<pad>") for i in range(first + len(ids))]
@@ -224,7 +225,7 @@ def _may_hold_one(name: str, value: Any) -> bool:
     return (is_object or isinstance(value, str)) and bool(_VOCABULARY_NAME.search(name))
 
 
-def read_lines(text: str, path: Path) -> Iterator[TokenList]:
+def _read_lines(text: str, path: Path) -> Iterator[TokenList]:
     """The token lists that this text may stand for, likeliest first."""
     # Not `splitlines` or a bare `strip`: U+00A0, U+0085 and U+2028 are tokens in real vocabularies.
     lines = [line for line in text.split("\n") if line]
@@ -255,9 +256,7 @@ def _table(rows: list[str], path: Path) -> list[re.Match[str]]:
         if 2 * sum(gap not in token for token in tokens) <= len(rows):
             continue
         header = min(matches.index(table[0]), MAX_HEADER_LINES)
-        broken = [
-            row for row, match in zip(rows[header:], matches[header:], strict=True) if not match
-        ]
+        broken = [rows[n] for n in range(header, len(rows)) if not matches[n]]
         if not broken:
             return table
     if broken:
@@ -272,15 +271,13 @@ def _from_table(table: list[re.Match[str]], path: Path) -> Iterator[TokenList]:
     tokens = _unquoted([row["token"].strip(" ") or " " for row in table])
     numbers = [_whole_number(row["number"].strip('"')) for row in table]
     ranks = sorted(numbers)
-    first, are_consecutive = ranks[0], ranks == list(range(ranks[0], ranks[0] + len(ranks)))
+    first = ranks[0]
     # Numbers that fall from n to 1 may be counts, so they are not taken for ids.
-    are_ids = are_consecutive and first >= 0 and (first == 0 or numbers != ranks[::-1])
+    are_ids = _are_consecutive(numbers) and first >= 0 and (first == 0 or numbers != ranks[::-1])
     if are_ids and first <= MAX_RESERVED_IDS:
         yield TokenList([token for _, token in sorted(zip(numbers, tokens, strict=True))])
         if first:
-            yield TokenList(
-                as_tokens(dict(zip(numbers, tokens, strict=True))) or [], is_keras=first == 1
-            )
+            yield TokenList(_by_id(numbers, tokens) or [], is_keras=first == 1)
         return
     # Counts repeat, and the highest is far above the number of tokens.
     like_ids = len(set(numbers)) > 0.9 * len(numbers) > 0.8 * ranks[-1] and len(numbers) > 10
@@ -303,8 +300,7 @@ def _as_fairseq(rows: list[str], path: Path) -> Iterator[TokenList]:
     if len(table) < len(rows) or any(row[1] in FAIRSEQ_SPECIALS and not row[3] for row in table):
         return
     counts = [int(row[2]) for row in table]
-    ranks = sorted(counts)
-    if ranks == list(range(ranks[0], ranks[0] + len(ranks))) and counts != ranks[::-1]:
+    if _are_consecutive(counts) and counts != sorted(counts, reverse=True):
         return  # they are ids
     # A row that overwrites a special takes a new id, but fairseq goes on ending lines with id 2
     # and giving id 3 to unknown words.
@@ -323,12 +319,8 @@ def _as_fairseq(rows: list[str], path: Path) -> Iterator[TokenList]:
 
 def _unquoted(tokens: list[str]) -> list[str]:
     """Undo a spreadsheet's quoting, which shows on the quotation mark, a separator or every row."""
-
-    def is_quoted(token: str) -> bool:
-        return len(token) > 2 and token[0] == token[-1] == '"'
-
-    if '"' in tokens or not (
-        {'""""', '","', '";"', '"\n"'} & set(tokens) or all(map(is_quoted, tokens))
-    ):
+    quoted = {token for token in tokens if len(token) > 2 and token[0] == token[-1] == '"'}
+    shows = quoted & {'""""', '","', '";"', '"\n"'} or quoted.issuperset(tokens)
+    if '"' in tokens or not shows:
         return tokens
-    return [token[1:-1].replace('""', '"') if is_quoted(token) else token for token in tokens]
+    return [token[1:-1].replace('""', '"') if token in quoted else token for token in tokens]
