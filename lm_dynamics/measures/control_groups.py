@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from lm_dynamics.measures.statistics import ALPHA, rank_p
 
 Group = tuple[int, ...]
-Norms = NDArray[np.float64]
+Units = NDArray[np.int64]
+Norms = NDArray[np.float64]  # of each unit's outgoing weights; NaN for a dead unit
 
 VERDICT_GROUPS = 99  # among so many, a verdict is that of a rank from 1 to 5
 ROUND = 20  # matched groups that are read at once; fewer cannot show any rank to be unusual
@@ -25,25 +26,19 @@ _CLOSE_GAP = 0.25  # standard deviations of the layer's norms
 _MOST_OVERLAP = 0.5
 
 
-def other_groups(group: Group, width: int, count: int, rng: np.random.Generator) -> list[Group]:
-    """Groups of the same size from the layer's other units; none if those are too few."""
-    others = np.setdiff1d(np.arange(width), group)
-    if len(others) < len(group):
-        return []
-    return [_group(rng.choice(others, len(group), replace=False)) for _ in range(count)]
-
-
-def random_groups(size: int, width: int, count: int, rng: np.random.Generator) -> list[Group]:
-    """Groups from all of a layer's units."""
-    return [_group(rng.choice(width, size, replace=False)) for _ in range(count)]
+def random_groups(size: int, among: Units, count: int, rng: np.random.Generator) -> list[Group]:
+    """None if there are too few units to draw from."""
+    is_possible = 0 < size <= len(among)
+    return [_group(rng.choice(among, size, replace=False)) for _ in range(count) if is_possible]
 
 
 def matched_groups(group: Group, norms: Norms, count: int, rng: np.random.Generator) -> list[Group]:
     """Groups that have as many units as `group` in each band of neighbouring norms."""
     # A group of one or two needs wide bands, or too many of the draws would be the group itself.
     size = max(_BAND, ceil(VERDICT_GROUPS ** (1 / len(group))))
-    order = np.lexsort([rng.random(len(norms)), norms])
-    bands = np.array_split(order, max(1, len(norms) // size))
+    live = np.flatnonzero(~np.isnan(norms))
+    order = live[np.lexsort([rng.random(len(live)), norms[live]])]
+    bands = np.array_split(order, max(1, len(live) // size))
     taken = [(band, n) for band in bands if (n := np.isin(band, group).sum())]
     return [
         _group(np.concatenate([rng.choice(band, n, replace=False) for band, n in taken]))
@@ -54,16 +49,16 @@ def matched_groups(group: Group, norms: Norms, count: int, rng: np.random.Genera
 class Match(NamedTuple):
     """How well some groups match one group's outgoing norms."""
 
-    ratio: float  # their mean norm over the group's
-    gap: float  # their mean absolute difference, in standard deviations of the layer's norms
-    overlap: float  # the mean share of their units that are the group's own
-    is_close: bool
+    norm_ratio: float = np.nan  # their mean norm over the group's
+    norm_gap: float = np.nan  # their mean absolute difference, in the layer's standard deviations
+    overlap: float = np.nan  # the mean share of their units that are the group's own
+    is_matched: bool = False
 
 
 def match_of(group: Group, matched: Sequence[Group], norms: Norms) -> Match:
-    drawn = np.array(matched)
+    drawn, live = np.array(matched), norms[~np.isnan(norms)]
     norm, theirs = norms[list(group)].mean(), norms[drawn].mean(1)
-    gap = float(np.abs(theirs - norm).mean() / norms.std()) if np.ptp(norms) > 0 else 0.0
+    gap = float(np.abs(theirs - norm).mean() / live.std()) if np.ptp(live) > 0 else 0.0
     overlap = float(np.isin(drawn, group).mean())
     outweighs = gap > 0 and rank_p(norm, theirs) <= ALPHA
     is_close = gap <= _CLOSE_GAP and overlap <= _MOST_OVERLAP and not outweighs
@@ -83,5 +78,5 @@ def verdict(rank: float, groups: int, kind: str, harms: bool = True) -> str:
     return f"hurts more than {kind} groups" if harms else NO_HARM
 
 
-def _group(units: NDArray[np.int64]) -> Group:
+def _group(units: Units) -> Group:
     return tuple(sorted(units.tolist()))

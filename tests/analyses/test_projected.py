@@ -9,7 +9,7 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics.analyses.concentration.probe import gradients_and_rows
-from lm_dynamics.analyses.connectivity.wiring import wire
+from lm_dynamics.analyses.connectivity.stage import wire
 from lm_dynamics.checkpoints import native
 from lm_dynamics.measures.connectivity import core_numbers, shuffled_cores
 from lm_dynamics.models.recurrent.network import RecurrentNetwork

@@ -18,10 +18,10 @@ def share_called(width, size, effects_of, choose=None):
         group = tuple(sorted(choose(norms, rng) if choose else rng.choice(width, size, False)))
         effects = effects_of(norms, list(group), rng.normal(size=(width, EFFECTS)))
         drawn = {
-            "random": random_groups(size, width, 99, rng),
+            "random": random_groups(size, np.arange(width), 99, rng),
             "matched": matched_groups(group, norms, 99, rng),
         }
-        if not match_of(group, drawn["matched"], norms).is_close:
+        if not match_of(group, drawn["matched"], norms).is_matched:
             del drawn["matched"]
         for kind, groups in drawn.items():
             ranks = 1 + (effects[np.array(groups)].sum(1) <= effects[list(group)].sum(0)).sum(0)
@@ -63,9 +63,11 @@ def test_matched_groups_have_the_norms_of_the_group():
     norms = rng.lognormal(size=300)
     typical, largest = (tuple(np.argsort(norms)[n]) for n in ([44, 155, 245], [-1, -2, -3]))
     match = match_of(typical, matched_groups(typical, norms, 100, rng), norms)
-    assert match.is_close and (match.ratio, match.gap) == pytest.approx((1, 0), abs=0.05)
+    assert match.is_matched and (match.norm_ratio, match.norm_gap) == pytest.approx(
+        (1, 0), abs=0.05
+    )
     match = match_of(largest, matched_groups(largest, norms, 100, rng), norms)
-    assert not match.is_close and match.ratio < 0.8 and match.gap > 1
+    assert not match.is_matched and match.norm_ratio < 0.8 and match.norm_gap > 1
 
 
 @pytest.mark.parametrize(

@@ -13,5 +13,5 @@ ANALYSIS = Analysis(
     records=[AblationSummary],
     settings=[AblationSettings],
     claims=f"{__name__}.claims:PARTS",
-    compared=f"{__name__}.compared:SECTIONS",
+    compared=f"{__name__}.claims:COMPARED",
 )

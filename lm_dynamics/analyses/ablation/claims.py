@@ -1,7 +1,8 @@
-"""Chien, Zhang & Honey's claim on ablation, C8."""
+"""Chien, Zhang & Honey's claim on ablation, C8, and the numbers by which folders are compared."""
 
 from collections.abc import Callable
 from functools import partial
+from math import nan
 from typing import Any
 
 from lm_dynamics.analyses.ablation.tables import ABLATION, AblationSummary
@@ -9,7 +10,9 @@ from lm_dynamics.analyses.connectivity.claims import NO_CORE, OUTRANKS, part_at_
 from lm_dynamics.analyses.connectivity.tables import ConnectivitySummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND
-from lm_dynamics.pipeline.claims import LSTMS, WORD_LSTM, Above, Below, Measured, Statistic
+from lm_dynamics.pipeline.claims import WORD_LSTM, Above, Below, Measured, Statistic
+from lm_dynamics.report.pools import ANALYSED, Compared, Reading
+from lm_dynamics.report.wording import figures
 
 _GROUPS = {"controllers": ("controller",), "slow": ("integrator", "slowest")}
 _PUBLISHED_D = {
@@ -46,7 +49,7 @@ def _among_matched(row: dict[Any, Any]) -> Measured:
     return Measured() if is_open else _outranked(row["rank"], row["matched_groups"])
 
 
-_ranked = partial(part_at_z, rule=OUTRANKS, control="chance", kinds=LSTMS)
+_ranked = partial(part_at_z, rule=OUTRANKS, control="chance")
 PARTS = [
     _ranked(
         "C8a",
@@ -80,8 +83,18 @@ PARTS = [
             _of_row(lambda row: Measured(row["cohens_d"]), units, tokens),
             Above(0, 0.2) if published > 0 else Below(0, -0.2),
             published={WORD_LSTM: f"{published:+.2f}".replace("-", "−")},
-            kinds=LSTMS,
         )
         for (units, tokens), published in _PUBLISHED_D.items()
     ),
 ]
+
+
+def _points(column: str) -> Reading:
+    return lambda run: 100 * run.row(ABLATION, group="controller", tokens="all").get(column, nan)
+
+
+_HEADLINES = {
+    "ΔP without controllers, points": (_points("delta_p"), figures),
+    "ΔP without random units, points": (_points("random_delta_p"), figures),
+}
+COMPARED = [Compared(ANALYSED, headlines=_HEADLINES)]

@@ -1,37 +1,37 @@
-"""The findings on what silencing a group of units costs, against random and matched groups."""
+"""The findings and figures on what silencing a group of units costs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
-from lm_dynamics.analyses.ablation.figures import PLOTS, POINTS
+from lm_dynamics.analyses.ablation import tables
 from lm_dynamics.analyses.ablation.tables import ABLATION, GROUP_NAMES, SCORED, AblationSummary
 from lm_dynamics.analyses.connectivity.report import UNLEARNED
 from lm_dynamics.analyses.timescales.maps import has_learned
 from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section
+from lm_dynamics.core.sections import Listing, Plot, Section, plot
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, VERDICT_GROUPS
-from lm_dynamics.report.wording import (
-    MISSING,
-    capitalised,
-    count,
-    counted,
-    known,
-    listed,
-    number,
-    p_value,
-    signed,
-)
+from lm_dynamics.report import look, wording
+from lm_dynamics.report.drawing import facets
+from lm_dynamics.report.wording import MISSING, capitalised, count, counted, known, number
 
+_POINTS = 100  # changes in probability are small, so they are shown in percentage points
+_TEST = ["group", "tokens"]
+_BARS = ["delta_p", "ci_low", "ci_high"]
+_DOTS = {"fixed": "random groups", "matched": "matched groups"}
 _Row = dict[Any, Any]  # of ablation.csv
 
 
 def _points(value: float) -> str:
-    return number(POINTS * value, "+.3g")
+    return number(_POINTS * value, "+.3g")
 
 
 def _hurts(*verdicts: str) -> bool:
@@ -57,35 +57,36 @@ def findings(results: Tables) -> Iterator[Finding]:
             lead = Lead.USUAL
         else:
             rest.setdefault(GROUP_NAMES[row["group"]], []).append(SCORED[row["tokens"]])
-        finding = _effect(row, about is not None and about.held_at == "mean")
-        ranks = _among_random(row) + _among_matched(row) + UNLEARNED * (hurts and not clear)
-        figure = "ablation_fixed" if known(row["fixed_rank"]) else "ablation_matched"
-        sentence = finding.sentence + ranks
-        yield replace(finding, sentence=sentence, clear=clear, lead=lead, figure=figure)
+        yield _effect(row, about is not None and about.held_at == "mean", clear, lead)
     if rest:
         tests = ", or for ".join(f"the {group} on {' or '.join(on)}" for group, on in rest.items())
         sentence, size = f"No unusual harm was shown for {tests}.", sum(map(len, rest.values()))
         yield Finding(sentence, "ordinary_tests", size, lead=Lead.USUAL)
 
 
-def _effect(row: _Row, at_mean: bool) -> Finding:
+def _effect(row: _Row, at_mean: bool, clear: bool, lead: Lead | None) -> Finding:
     """Means that stand beside a rank are of the tokens that gave the rank."""
     scored = {"all": "the true token", "final": "a sentence's last token"}[row["tokens"]]
     group = counted(row["size"], GROUP_NAMES[row["group"]].removesuffix("s"))
     action = f"Holding the {group} at the mean" if at_mean else f"Silencing the {group}"
+    # The control is the one that the group has beaten, if it has beaten only one.
+    is_by_norm = _hurts(row["matched_verdict"]) and not _hurts(row["verdict"])
+    kind = "fixed" if known(row["fixed_rank"]) and not is_by_norm else "matched"
     change, usual, passages = row["delta_p"], row["random_delta_p"], row["passages"]
-    where = counted(int(passages), "passage")
+    where, others = counted(int(passages), "passage"), "random group"
     if known(row["subset_delta_p"]):
-        change, usual = row["subset_delta_p"], row["fixed_delta_p"]
-        passages = row["matched_passages"]
+        change, usual = row["subset_delta_p"], row[f"{kind}_delta_p"]
+        passages, others = row["matched_passages"], _DOTS[kind].removesuffix("s")
         where = f"the {counted(int(passages), 'passage')} on which groups are ranked"
-    against = f", against {_points(usual)} for the average random group" * known(usual)
+    against = f", against {_points(usual)} for the average {others}" * known(usual)
     sentence = (
         f"{action} changes the probability of {scored} by {_points(change)} percentage points"
-        f"{against} (in {where})."
+        f"{against} (in {where}).{_among_random(row)}{_among_matched(row)}"
     )
+    sentence += UNLEARNED * (_hurts(row["verdict"], row["matched_verdict"]) and not clear)
     measure = f"delta_p_{row['group']}_{row['tokens']}"
-    return Finding(sentence, measure, change, control=usual, sample=passages)
+    about = {"control": usual, "sample": passages, "figure": f"ablation_{kind}"}
+    return Finding(sentence, measure, change, clear=clear, lead=lead, **about)
 
 
 def _standing(rank: Any, groups: int, kind: str) -> str:
@@ -137,8 +138,8 @@ def ablation_table(results: Tables) -> Listing:
             "ΔP, points": _points(row["delta_p"]),
             "95% interval": f"{_points(row['ci_low'])} to {_points(row['ci_high'])}",
             "Δ log P": number(row["delta_log_p"], "+.3f"),
-            "Cohen's d": signed(row["cohens_d"]),
-            "t test": p_value(row["p"]) if known(row["p"]) else MISSING,
+            "Cohen's d": wording.signed(row["cohens_d"]),
+            "t test": wording.p_value(row["p"]) if known(row["p"]) else MISSING,
             "rank, random": _rank(row["fixed_rank"], row["fixed_groups"]),
             "verdict": row["verdict"] if known(row["fixed_rank"]) else MISSING,
             "rank, matched": _rank(row["rank"], row["matched_groups"]),
@@ -155,7 +156,7 @@ def ablation_table(results: Tables) -> Listing:
 def methods(results: Tables) -> Iterator[str]:
     if not (about := results.record(AblationSummary)) or (rows := results.rows(ABLATION)).empty:
         return
-    groups = listed(f"the {GROUP_NAMES[group]}" for group in rows["group"].unique())
+    groups = wording.listed(f"the {GROUP_NAMES[group]}" for group in rows["group"].unique())
     fresh = ", beside a fresh random group for each passage" * any(rows["random_delta_p"].notna())
     yield (
         f"We held {groups} at {'the mean' if about.held_at == 'mean' else 'zero'} on "
@@ -186,10 +187,125 @@ def methods(results: Tables) -> Iterator[str]:
         )
 
 
+def _by_tokens(rows: pd.DataFrame) -> tuple[Figure, list[tuple[Axes, str, pd.DataFrame]]]:
+    """A panel for each kind of token, with a place along it for each group."""
+    figure, panels = facets(rows, "tokens", size=(2.5, 1.7))
+    for ax, tokens, part in panels:
+        names = [GROUP_NAMES[group].replace(" ", "\n") for group in part["group"].unique()]
+        ax.set_xticks(np.arange(len(names)), names)
+        ax.set(title=capitalised(SCORED[tokens]), ylabel="ΔP (percentage points)")
+        ax.set_xlim(-0.6, len(names) - 0.4)
+        ax.yaxis.set_major_formatter(look.short)
+        look.zero_line(ax)
+    return figure, panels
+
+
+def _means(results: Tables) -> pd.DataFrame:
+    return results.rows(ABLATION, "delta_p")[[*_TEST, *_BARS, *(f"random_{c}" for c in _BARS)]]
+
+
+def _remark(results: Tables) -> str:
+    held = ""
+    if about := results.record(AblationSummary):
+        held = "A silenced unit is held at its mean over the text. " * (about.held_at == "mean")
+        if about.dead:
+            held += f"No random group holds any of the layer's {counted(about.dead, 'dead unit')}. "
+    is_ranked = results.rows(ABLATION)[["rank", "fixed_rank"]].notna().to_numpy().any()
+    advice = "judge by the ranks" if is_ranked else "there is no verdict"
+    return f"{held}Almost any fixed group differs from this baseline, so {advice}."
+
+
+@plot(
+    _means,
+    "Silencing each group",
+    "The change in the true token's probability; below zero, the group was helping. Bars have 95% "
+    "intervals over passages.",
+    remark=_remark,
+)
+def ablation(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = _by_tokens(rows)
+    for ax, _, groups in panels:
+        for prefix, offset, shade, label in (
+            ("", -0.19, look.RED, "the group"),
+            ("random_", 0.19, look.GREY, "a fresh random group for each passage"),
+        ):
+            x = np.arange(len(groups)) + offset
+            mean, low, high = (_POINTS * groups[prefix + column] for column in _BARS)
+            ax.bar(x, mean, 0.36, color=shade, label=label)
+            ax.vlines(x, low, high, color=look.INK, linewidth=1)
+    return look.with_legend(figure)
+
+
+def _ranked(results: Tables, filled: str, kinds: list[str]) -> pd.DataFrame:
+    """Each group with a value in `filled`, and then the draws of `kinds` that rank it."""
+    tests = results.rows(ABLATION, filled, "subset_delta_p")
+    draws = results.rows(tables.ABLATION_DRAWS, "delta_p").merge(tests[_TEST])
+    groups = tests.assign(kind="group", delta_p=tests["subset_delta_p"])
+    columns = [*_TEST, "kind", "delta_p", "outgoing_norm"]
+    return pd.concat([groups[columns], draws.loc[draws["kind"].isin(kinds), columns]])
+
+
+def _dots(ax: Axes, x: ArrayLike, draws: pd.DataFrame, shade: str) -> None:
+    if len(draws):
+        label = _DOTS[draws["kind"].iloc[0]]
+        ax.plot(x, _POINTS * draws["delta_p"], "o", color=shade, ms=2.6, mew=0, label=label)
+
+
+def _diamond(ax: Axes, x: float, test: pd.DataFrame) -> None:
+    ax.plot(x, _POINTS * test["delta_p"].iloc[0], "D", color=look.RED, ms=5, label="the group")
+
+
+def _draw_ranks(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = _by_tokens(rows)
+    for ax, _, part in panels:
+        for x, (_, test) in enumerate(part.groupby("group", sort=False)):
+            _dots(ax, x + np.linspace(-0.22, 0.22, len(test) - 1), test.iloc[1:], look.GREY)
+            _diamond(ax, x, test)
+    return look.with_legend(figure)
+
+
+ablation_fixed = Plot(
+    "ablation_fixed",
+    "Against random groups of the same size",
+    "ΔP is the change in the true token's probability, so lower is more harm. A group stands out "
+    "if at most 4 of 99 grey dots lie below it. All are scored on the same tokens of a tenth of "
+    "the passages, so the diamond can differ from the group's mean over all of them.",
+    partial(_ranked, filled="fixed_rank", kinds=["fixed"]),
+    _draw_ranks,
+)
+ablation_matched = Plot(
+    "ablation_matched",
+    "Against groups with weights as large",
+    "Each grey dot is a fixed random group matched on outgoing weight norm. A group matters "
+    "beyond the size of its weights only if it lies below nearly all the dots.",
+    partial(_ranked, filled="rank", kinds=["matched"]),
+    _draw_ranks,
+)
+
+
+@plot(
+    partial(_ranked, filled="outgoing_norm", kinds=list(_DOTS)),
+    "Effect against the size of the weights",
+    "Every group that was ranked. A diamond that continues the trend of the dots does only "
+    "as much harm as the size of its weights would suggest.",
+)
+def ablation_by_norm(rows: pd.DataFrame, labels: Tables) -> Figure:
+    figure, panels = facets(rows, _TEST, columns=rows["tokens"].nunique(), size=(2.5, 1.7))
+    for ax, (group, tokens), test in panels:
+        for kind, shade in (("fixed", look.GREY), ("matched", look.BLUE)):
+            draws = test[test["kind"] == kind]
+            _dots(ax, draws["outgoing_norm"], draws, shade)
+        _diamond(ax, test["outgoing_norm"].iloc[0], test)
+        ax.set(title=f"{capitalised(GROUP_NAMES[group])}, {SCORED[tokens]}")
+        ax.set(xlabel="Mean outgoing norm", ylabel="ΔP (percentage points)")
+        ax.yaxis.set_major_formatter(look.short)
+    return look.with_legend(figure)
+
+
 SECTIONS = [
     Section(
         "Ablation",
-        PLOTS,
+        [ablation, ablation_fixed, ablation_matched, ablation_by_norm],
         findings,
         [ablation_table],
         question="Does any group of units matter more than others?",

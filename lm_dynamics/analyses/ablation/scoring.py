@@ -16,9 +16,6 @@ from lm_dynamics.pipeline.stages import Job
 from lm_dynamics.pipeline.trials import FULL_STOPS
 from lm_dynamics.text.subwords import SubwordTokenizer
 
-Reading = tuple[int, Group]
-"""The number of a passage, and the units that are silenced while it is read."""
-
 _FEWEST_SAMPLED = 20  # of a passage's tokens
 _READ_TOGETHER = 600
 
@@ -37,7 +34,7 @@ class Scorer:
             self._means[space] = activity[space].mean.float()
         self._weights = token_weights(job.model, passages, share, job.rng("scored tokens"))
         self._at = [np.flatnonzero(row) for row in self._weights["all"]]
-        self._scores: dict[Reading, NDArray[np.float64]] = {}
+        self._scores: dict[tuple[int, Group], NDArray[np.float64]] = {}
 
     def having(self, tokens: str) -> list[int]:
         """The passages that have some `all` or `final` tokens."""
@@ -46,12 +43,12 @@ class Scorer:
     def scored(self, tokens: str) -> int:
         return int(np.count_nonzero(self._weights[tokens]))
 
-    def read(self, readings: Iterable[Reading], work: str) -> None:
-        """Readings of one passage go side by side, so that the network can share their work."""
+    def read(self, readings: Iterable[tuple[int, Group]], work: str) -> None:
+        """A reading is a passage's number and the silenced units. Those of a passage share work."""
         wanted = {each for passage, units in readings for each in ((passage, ()), (passage, units))}
         new, job = sorted(wanted.difference(self._scores)), self._job
-        parts = np.array_split(np.arange(len(new)), max(1, ceil(len(new) / _READ_TOGETHER)))
-        for part in with_progress(parts if new else [], len(parts), work):
+        parts = np.array_split(np.arange(len(new)), ceil(len(new) / _READ_TOGETHER)) if new else []
+        for part in with_progress(parts, len(parts), work):
             some = [new[n] for n in part]
             at = [self._at[passage] for passage, _ in some]
             scores = job.model.network.score(
@@ -63,14 +60,14 @@ class Scorer:
             for reading, row, places in zip(some, scores.cpu().numpy(), at, strict=True):
                 self._scores[reading] = row[places].astype(np.float64)
 
-    def changes(self, readings: Sequence[Reading], tokens: str) -> NDArray[np.float64]:
-        """Of each reading, the mean change in probability and in log-probability: (readings, 2)."""
-        changes = np.empty((len(readings), 2))
-        for row, (passage, units) in zip(changes, readings, strict=True):
+    def change(self, passages: Sequence[int], units: Group, tokens: str) -> NDArray[np.float64]:
+        """The mean change in probability and in log-probability, over passages that were read."""
+        changes = np.empty((len(passages), 2))
+        for row, passage in zip(changes, passages, strict=True):
             before, after = self._scores[passage, ()], self._scores[passage, units]
             weights = self._weights[tokens][passage, self._at[passage]]
             row[:] = weights @ (np.exp(after) - np.exp(before)), weights @ (after - before)
-        return changes
+        return np.asarray(changes.mean(0))
 
     def mean_log_probability(self, units: Group) -> float:
         """Over all tokens of every passage, with `units` silenced."""

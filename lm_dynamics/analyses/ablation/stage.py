@@ -1,39 +1,26 @@
 """The stage that silences groups of units, and ranks each among random and matched ones."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
+from itertools import chain, product
 from math import ceil
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
+from numpy.typing import ArrayLike
 
-from lm_dynamics.analyses.ablation.scoring import Reading, Scorer
+from lm_dynamics.analyses.ablation import tables
+from lm_dynamics.analyses.ablation.scoring import Scorer
 from lm_dynamics.analyses.ablation.settings import AblationSettings
-from lm_dynamics.analyses.ablation.tables import (
-    ABLATION,
-    ABLATION_DRAWS,
-    PASSAGES,
-    SCORED,
-    AblationSummary,
-)
+from lm_dynamics.analyses.ablation.tables import SCORED, AblationSummary
 from lm_dynamics.analyses.connectivity.settings import ConnectivitySettings
 from lm_dynamics.analyses.connectivity.tables import ConnectivitySummary
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.measures.control_groups import (
-    INCONCLUSIVE,
-    ROUND,
-    VERDICT_GROUPS,
-    Group,
-    Norms,
-    match_of,
-    matched_groups,
-    other_groups,
-    random_groups,
-    verdict,
-)
+from lm_dynamics.measures import control_groups as controls
+from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, Group
 from lm_dynamics.measures.statistics import contrast, estimate
 from lm_dynamics.models.units import Site, UnitSpace
 from lm_dynamics.pipeline.passages import Passages
@@ -49,7 +36,7 @@ class Ablation(Stage):
     """Silences each group that connectivity found in the studied layer, and the one named."""
 
     needs = ("readout",)
-    gives = (ABLATION, ABLATION_DRAWS, PASSAGES)
+    gives = tables.TABLES
 
     def prepare(self, job: Job) -> None:
         settings, material = job.plan.settings_of(AblationSettings), job.material
@@ -107,8 +94,7 @@ def _groups(job: Job) -> dict[str, list[int]]:
 def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> StageTables:
     model, plan, settings = job.model, job.plan, job.plan.settings_of(AblationSettings)
     space, tenth = _space(job), passages[: ceil(len(passages) / 10)]
-    dead = job.material.text.activity(model.network, [space])[space].dead
-    live, norms = np.flatnonzero(~dead), model.network.outgoing_norms(plan.layer)
+    dead, share = job.material.text.dead(model.network, space.site), settings.scored_share
     if settings.ranking_tokens:
         tenth = tenth[:, : max(2, settings.ranking_tokens // len(tenth))]
 
@@ -116,7 +102,7 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
     def scorers(share: float) -> tuple[Scorer, Scorer]:
         return Scorer(job, space, passages, share), Scorer(job, space, tenth, share)
 
-    sampled = scorers(settings.scored_share)[1]
+    sampled = scorers(share)[1]
     without, intact = map(sampled.mean_log_probability, (tuple(range(len(dead))), ()))
     model_gain, layer_gain = intact + np.log(len(model.vocabulary)), intact - without
     # A trained model can lose little without a site that other paths bypass, such as one MLP.
@@ -127,14 +113,13 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
             f"Layer {plan.layer} does not clearly help the model to predict the passages, as in an "
             "untrained model, so no group of its units is said to matter."
         )
-    shares = dict.fromkeys(groups, settings.scored_share) | {"named": 1.0}
     tests = [
-        _GroupTest(job, name, tuple(units), live, norms, is_useful, *scorers(shares[name]))
+        _GroupTest(job, name, tuple(units), *scorers(1 if name == "named" else share))
         for name, units in groups.items()
     ]
     for scorer in dict.fromkeys(test.whole for test in tests):
-        together = [each for t in tests if t.whole is scorer for each in (*t.readings, *t.fresh)]
-        scorer.read(together, "Ablating the groups")
+        silenced = [each for t in tests if t.whole is scorer for each in t.by_passage.values()]
+        scorer.read(chain(*map(enumerate, silenced)), "Ablating the groups")
     for test in tests:
         test.rank()
     if not tests[0].whole.having("final"):
@@ -154,173 +139,124 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
     job.record(about)
     tests.sort(key=lambda test: test.name)
     parts = [(test, tokens) for test in tests for tokens in SCORED if test.whole.having(tokens)]
+    rows = [test.row(tokens, is_useful) for test, tokens in parts]
     return {
-        ABLATION: [test.row(tokens) for test, tokens in parts],
-        ABLATION_DRAWS: [row for test, tokens in parts for row in test.draws(tokens)],
-        PASSAGES: [model.vocabulary.decode(passage) for passage in passages],
+        tables.ABLATION: pd.DataFrame(rows).assign(layer=plan.layer),
+        tables.ABLATION_DRAWS: pd.concat([t.draws(k) for t, k in parts], ignore_index=True),
+        tables.PASSAGES: [model.vocabulary.decode(passage) for passage in passages],
     }
 
 
 class _GroupTest:
     """One group: its effect on the `whole` passages, and its ranks on a `part` of them.
 
-    It is compared with groups of as many `live` units as it has.
+    It is compared with groups of as many live units as it has.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        name: str,
-        units: Group,
-        live: NDArray[np.int64],
-        norms: Norms | None,
-        is_useful: bool,
-        whole: Scorer,
-        part: Scorer,
-    ) -> None:
-        self.name, self.whole, self._part = name, whole, part
-        self._units, self._norms, self._layer = units, norms, job.plan.layer
+    def __init__(self, job: Job, name: str, units: Group, whole: Scorer, part: Scorer) -> None:
+        self.name, self.whole, self._part, self._units = name, whole, part, units
         settings, count = job.plan.settings_of(AblationSettings), len(whole.passages)
-        self.readings = [(passage, units) for passage in range(count)]
-        self._is_useful, self._is_close = is_useful, False
-        self._fixed: list[Group] = []
-        self._matched: list[Group] = []
+        dead = job.material.text.dead(job.model.network, _space(job).site)
+        live, alive = np.flatnonzero(~dead), tuple(unit for unit in units if not dead[unit])
+        size, others = len(alive), np.setdiff1d(live, units)
+        fresh = controls.random_groups(size, others, count, job.rng(f"random {name}"))
+        self.by_passage = {"group": [units] * count, "random": fresh}
+        self._ranked: dict[str, list[Group]] = {"matched": [], "fixed": []}
         self._spare: list[Group] = []
-        places = tuple(np.flatnonzero(np.isin(live, units)).tolist())  # among the live units
-
-        def as_units(groups: Sequence[Group]) -> list[Group]:
-            return [tuple(live[list(group)].tolist()) for group in groups]
-
-        fresh = other_groups(places, len(live), count, job.rng(f"random {name}")) if places else []
-        self.fresh = list(enumerate(as_units(fresh)))
+        self._norms, self._is_close = job.model.network.outgoing_norms(job.plan.layer), False
         if not fresh:
-            why = "is over half of its layer's live units" if places else "has only dead units"
+            why = "is over half of its layer's live units" if alive else "has only dead units"
             job.note(f"The group `{name}` {why}, so it has no random baseline.")
             return
-        rng = job.rng(f"groups of {len(places)}")  # so groups of one size share their readings
-        self._fixed = as_units(random_groups(len(places), len(live), settings.random_groups, rng))
-        if norms is not None and (first := settings.matched_groups):
-            most = max(first, VERDICT_GROUPS)
-            drawn = matched_groups(places, norms[live], most, job.rng(f"matched {name}"))
-            self._match = lambda count: match_of(places, drawn[:count], norms[live])
-            self._matched, self._is_close = as_units(drawn[:first]), self._match(most).is_close
-            self._spare = as_units(drawn[first:]) if first >= ROUND and self._is_close else []
+        rng = job.rng(f"groups of {size}")  # so groups of one size share their readings
+        self._ranked["fixed"] = controls.random_groups(size, live, settings.random_groups, rng)
+        if self._norms is not None and (first := settings.matched_groups):
+            norms, most = np.where(dead, np.nan, self._norms), max(first, controls.VERDICT_GROUPS)
+            drawn = controls.matched_groups(alive, norms, most, job.rng(f"matched {name}"))
+            self._match = lambda count: controls.match_of(alive, drawn[:count], norms)
+            self._ranked["matched"], self._is_close = drawn[:first], self._match(most).is_matched
+            self._spare = drawn[first:] if first >= ROUND and self._is_close else []
 
     def rank(self) -> None:
         """Further matched groups are read only for as long as they can change a verdict."""
-        self._read([self._units, *self._fixed, *self._matched])
-        kinds = [tokens for tokens in SCORED if self._part.having(tokens)]
-        while self._spare and any(
-            self._among_matched(k)["matched_verdict"] == INCONCLUSIVE for k in kinds
-        ):
-            self._matched, self._spare = self._matched + self._spare[:ROUND], self._spare[ROUND:]
-            self._read(self._matched)
+        while True:
+            groups = [self._units, *chain(*self._ranked.values())]
+            readings = product(range(len(self._part.passages)), groups)
+            self._part.read(readings, f"Ranking the {self.name} group")
+            verdicts = (self.row(k)["matched_verdict"] for k in SCORED if self._part.having(k))
+            if not self._spare or INCONCLUSIVE not in verdicts:
+                return
+            self._ranked["matched"] += self._spare[:ROUND]
+            del self._spare[:ROUND]
 
-    def row(self, tokens: str) -> dict[str, Any]:
-        change, fresh = (self._by_passage(r, tokens)[1].T for r in (self.readings, self.fresh))
+    def draws(self, tokens: str) -> pd.DataFrame:
+        """Its rows of ablation_draws.csv."""
+        rows = [
+            (kind, passage, groups[passage], *self.whole.change([passage], groups[passage], tokens))
+            for kind, groups in self.by_passage.items()
+            for passage in (self.whole.having(tokens) if groups else ())
+        ]
+        if passages := self._part.having(tokens):
+            rows += [
+                (kind, number, units, *self._part.change(passages, units, tokens))
+                for kind, groups in self._ranked.items()
+                for number, units in enumerate(groups)
+            ]
+        draws = pd.DataFrame(rows, columns=["kind", "draw", "units", "delta_p", "delta_log_p"])
+        draws["outgoing_norm"] = [self._norm(units) for units in draws["units"]]
+        draws["units"] = [" ".join(map(str, units)) for units in draws["units"]]
+        return draws.assign(group=self.name, tokens=tokens)
 
-        def interval(values: Any, mean: str, prefix: str) -> dict[str, float]:
-            names = (mean, f"{prefix}ci_low", f"{prefix}ci_high")
-            return dict(zip(names, estimate(values), strict=True))
-
-        ranked = [self._units] if self._fixed or self._matched else []
+    def row(self, tokens: str, is_useful: bool = True) -> dict[str, Any]:
+        """Its row of ablation.csv. In a layer that is of no use, no group does harm."""
+        draws = self.draws(tokens).set_index("kind")
+        change, fresh, matched, fixed = (
+            draws.loc[draws.index == kind, "delta_p"].to_numpy()
+            for kind in ("group", "random", "matched", "fixed")
+        )
+        logs, fresh_logs = (draws.loc[draws.index == k, "delta_log_p"] for k in self.by_passage)
+        passages = self._part.having(tokens) if any(self._ranked.values()) else []
+        subset = self._part.change(passages, self._units, tokens)[0] if passages else np.nan
+        match = self._match(len(matched)) if len(matched) else controls.Match()
+        is_matched, harms = self._is_close and len(matched) > 0, is_useful and change.sum() < 0
+        rank, fixed_rank = (
+            1 + (others <= subset).sum() if len(others) else np.nan for others in (matched, fixed)
+        )
+        beats_fresh = harms and change.sum() < fresh.sum()
+        beyond_norm = controls.verdict(rank, len(matched), "matched", harms)
         return {
             "group": self.name,
             "tokens": tokens,
-            **interval(change[0], "delta_p", ""),
-            **interval(change[1], "delta_log_p", "log_"),
-            "layer": self._layer,
+            **_interval(change, "delta_p", ""),
+            **_interval(logs, "delta_log_p", "log_"),
             "size": len(self._units),
-            "passages": change.shape[1],
+            "passages": len(change),
             "scored_tokens": self.whole.scored(tokens),
             "outgoing_norm": self._norm(self._units),
-            **interval(fresh[0], "random_delta_p", "random_"),
-            "random_delta_log_p": estimate(fresh[1]).mean,
-            **contrast(change[0], fresh[0])._asdict(),
-            "matched_passages": len(self._part.having(tokens)) if ranked else 0,
-            "subset_delta_p": estimate(self._effects(ranked, tokens)[:, 0]).mean,
-            **self._among_random(tokens),
-            **self._among_matched(tokens),
-        }
-
-    def draws(self, tokens: str) -> Iterator[dict[str, Any]]:
-        kinds = {
-            "group": self._by_passage(self.readings, tokens),
-            "random": self._by_passage(self.fresh, tokens),
-            "matched": (list(enumerate(self._matched)), self._effects(self._matched, tokens)),
-            "fixed": (list(enumerate(self._fixed)), self._effects(self._fixed, tokens)),
-        }
-        for kind, (numbered, changes) in kinds.items():
-            for (draw, units), (delta_p, delta_log_p) in zip(numbered, changes, strict=False):
-                yield {
-                    "group": self.name,
-                    "tokens": tokens,
-                    "kind": kind,
-                    "draw": draw,
-                    "delta_p": delta_p,
-                    "delta_log_p": delta_log_p,
-                    "units": " ".join(map(str, units)),
-                    "outgoing_norm": self._norm(units),
-                }
-
-    def _among_random(self, tokens: str) -> dict[str, Any]:
-        groups, rank, mean = self._standing(self._fixed, tokens)
-        return {
-            "fixed_groups": groups,
-            "fixed_delta_p": mean,
-            "fixed_rank": rank,
-            "fixed_p": rank / (groups + 1),
-            "verdict": verdict(rank, groups, "random", self._harms(tokens, self.fresh)),
-        }
-
-    def _among_matched(self, tokens: str) -> dict[str, Any]:
-        groups, rank, mean = self._standing(self._matched, tokens)
-        ratio, gap, overlap = self._match(len(self._matched))[:3] if groups else [np.nan] * 3
-        is_close = bool(groups) and self._is_close
-        judged = verdict(rank, groups, "matched", self._harms(tokens)) if is_close else INCONCLUSIVE
-        return {
-            "matched_groups": groups,
-            "matched_delta_p": mean,
+            **_interval(fresh, "random_delta_p", "random_"),
+            "random_delta_log_p": estimate(fresh_logs).mean,
+            **contrast(change, fresh)._asdict(),
+            "matched_passages": len(passages),
+            "subset_delta_p": subset,
+            "fixed_groups": len(fixed),
+            "fixed_delta_p": estimate(fixed).mean,
+            "fixed_rank": fixed_rank,
+            "fixed_p": fixed_rank / (len(fixed) + 1),
+            "verdict": controls.verdict(fixed_rank, len(fixed), "random", beats_fresh),
+            "matched_groups": len(matched),
+            "matched_delta_p": estimate(matched).mean,
             "rank": rank,
-            "rank_p": rank / (groups + 1),
-            "norm_ratio": ratio,
-            "norm_gap": gap,
-            "overlap": overlap,
-            "is_matched": is_close,
-            "matched_verdict": judged,
+            "rank_p": rank / (len(matched) + 1),
+            **match._replace(is_matched=is_matched)._asdict(),
+            "matched_verdict": beyond_norm if is_matched else INCONCLUSIVE,
         }
-
-    def _harms(self, tokens: str, baseline: Sequence[Reading] = ()) -> bool:
-        """Whether, on all passages, the group does harm, and more than the `baseline` does."""
-        change, usual = (
-            self._by_passage(each, tokens)[1][:, 0] for each in (self.readings, baseline)
-        )
-        return self._is_useful and bool(change.sum() < min(0, usual.sum()))
-
-    def _standing(self, groups: Sequence[Group], tokens: str) -> tuple[int, float, float]:
-        """How many `groups` have an effect, the group's rank among them, and their mean effect."""
-        if not len(theirs := self._effects(groups, tokens)[:, 0]):
-            return 0, np.nan, np.nan
-        effect = self._effects([self._units], tokens)[0, 0]
-        return len(theirs), 1 + (theirs <= effect).sum(), theirs.mean()
-
-    def _read(self, groups: Sequence[Group]) -> None:
-        readings = ((n, units) for n in range(len(self._part.passages)) for units in groups)
-        self._part.read(readings, f"Ranking the {self.name} group")
-
-    def _effects(self, groups: Sequence[Group], tokens: str) -> Any:
-        """Each group's mean changes over the ranking passages: (groups, 2), or no rows."""
-        passages = self._part.having(tokens)
-        changes = [self._part.changes([(n, units) for n in passages], tokens) for units in groups]
-        return np.array([each.mean(0) for each in changes if passages]).reshape(-1, 2)
-
-    def _by_passage(self, readings: Sequence[Reading], tokens: str) -> tuple[list[Reading], Any]:
-        having = set(self.whole.having(tokens))
-        some = [reading for reading in readings if reading[0] in having]
-        return some, self.whole.changes(some, tokens)
 
     def _norm(self, units: Group) -> float:
         return np.nan if self._norms is None else float(self._norms[list(units)].mean())
+
+
+def _interval(values: ArrayLike, mean: str, prefix: str) -> dict[str, float]:
+    return dict(zip((mean, f"{prefix}ci_low", f"{prefix}ci_high"), estimate(values), strict=True))
 
 
 def stages(job: Job) -> Iterator[Stage]:

@@ -34,40 +34,24 @@ ABLATION = Table(
         Column("random_delta_p", float, "`delta_p` with a fresh random group for each passage"),
         *interval("random_delta_p", "random_ci_"),
         Column("random_delta_log_p", float, "`delta_log_p` with those groups"),
-        Column(
-            "t", float, "Student's t of the group against them; negative if the group hurts more"
-        ),
+        Column("t", float, "Student's t against them; negative if the group hurts more"),
         Column("p", float, "its two-sided p"),
         Column("cohens_d", float, "its effect size"),
         Column("matched_groups", int, "how many norm-matched groups were read"),
-        Column(
-            "matched_passages",
-            int,
-            "on how many passages, the first ones, they and the fixed random groups were read",
-        ),
+        Column("matched_passages", int, "on how many passages, the first, all groups were ranked"),
         Column("subset_delta_p", float, "the group's `delta_p` on the same tokens as theirs"),
         Column("matched_delta_p", float, "the matched groups' mean `delta_p`"),
         Column("rank", int, "1 if the group hurts more than every matched one"),
         Column("rank_p", float, "`rank / (matched_groups + 1)`"),
         Column("norm_ratio", float, "the matched groups' mean outgoing norm over the group's"),
-        Column(
-            "norm_gap",
-            float,
-            "their mean absolute difference, in standard deviations of the layer's norms",
-        ),
+        Column("norm_gap", float, "their mean absolute difference, over the layer's deviation"),
         Column(
             "matched_verdict",
             str,
             "whether the effect is more than the size of its weights explains: `hurts more than matched groups`, `no more than matched groups`, `no clear harm` or `inconclusive`",
         ),
-        Column(
-            "overlap", float, "the mean share of a matched group's units that are the group's own"
-        ),
-        Column(
-            "is_matched",
-            bool,
-            "false if the group cannot be told apart from the size of its weights",
-        ),
+        Column("overlap", float, "the mean share of a matched group's units that the group has"),
+        Column("is_matched", bool, "false if the group cannot be told apart from its weight size"),
         Column("outgoing_norm", float, "the mean over the group's units"),
         Column("scored_tokens", int, "how many tokens `delta_p` was taken on"),
         Column("fixed_groups", int, "how many fixed random groups of the same size were read"),

@@ -14,5 +14,5 @@ ANALYSIS = Analysis(
     records=[ConnectivitySummary],
     settings=[ConnectivitySettings],
     claims=f"{__name__}.claims:PARTS",
-    compared=f"{__name__}.compared:SECTIONS",
+    compared=f"{__name__}.claims:COMPARED",
 )

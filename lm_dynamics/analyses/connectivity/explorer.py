@@ -3,19 +3,15 @@
 import pandas as pd
 
 from lm_dynamics.analyses.connectivity import tables
-from lm_dynamics.analyses.timescales.tables import MapSummary
+from lm_dynamics.analyses.connectivity.claims import threshold
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report.explorer import UnitView
 
 _PROJECTION = ["source", "target", "gate", "z"]
 
 
-def _z(results: Tables) -> float | None:
-    return about.z if (about := results.record(MapSummary)) else None
-
-
 def _not_strong(weights: pd.DataFrame, results: Tables) -> pd.DataFrame:
-    weaker = weights[weights["z"].abs() <= (_z(results) or 0)]
+    weaker = weights[weights["z"].abs() <= (threshold(results) or 0)]
     return weaker[["unit", "direction", "other", "gate", "z"]].round(2)
 
 
@@ -27,5 +23,5 @@ VIEW = UnitView(
         tables.CONNECTIONS: _not_strong,
         tables.EDGES: lambda rows, _: rows[["source", "target"]],
     },
-    lambda results: {"z": _z(results)},
+    lambda results: {"z": threshold(results)},
 )

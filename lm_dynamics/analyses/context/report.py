@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lm_dynamics.analyses.context import tables
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
 from lm_dynamics.core.findings import HOW_FAR, Course, Finding, Lead
 from lm_dynamics.core.results import Tables
@@ -17,11 +18,24 @@ from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axi
 from lm_dynamics.report.gains import Gain, loss_course
 from lm_dynamics.report.wording import count, known, listed, number
 
-_SMALL_COST = float(np.log(1.01))
 _TICKS = (-1, -0.3, -0.1, -0.03, 0, 0.03, 0.1, 0.3, 1, 3, 10)
 _LOSS = "Rise in loss (nats)"
 _CURVES = ("cut", "shuffled", "replaced", "open class", "closed class")
 _REACH = ["effective_context", "ci_low", "ci_high"]
+_PAIRS = {  # of curves that a finding compares, with the usual distance and the sentence
+    "cost_of_shuffling": (
+        20,
+        [("shuffled", "all"), ("replaced", "all")],
+        "Beyond {}, shuffling the context raises the loss in nats by {}, and replacing it with "
+        "other text by {}.",
+    ),
+    "cost_to_open_classes": (
+        5,
+        [("cut", "open"), ("cut", "closed")],
+        "With only {} of context, the loss in nats rises by {} on open-class words, and by {} on "
+        "closed-class words.",
+    ),
+}
 
 
 def _last(results: Tables, manipulation: str, group: str = "all") -> pd.DataFrame:
@@ -58,7 +72,7 @@ def findings(results: Tables) -> Iterator[Finding | None]:
         return
     yield (reach := _reach(results, cut))
     if reach.clear:
-        yield from (_word_order(results), _classes(results), _growth(results))
+        yield from (*(_two_rises(results, measure) for measure in _PAIRS), _growth(results))
 
 
 def _reach(results: Tables, cut: pd.DataFrame) -> Finding:
@@ -90,35 +104,17 @@ def _reach(results: Tables, cut: pd.DataFrame) -> Finding:
     return Finding(sentence, "effective_context", reach, low, high, lead=Lead.USUAL, **about)
 
 
-def _two_rises(
-    results: Tables, measure: str, wording: str, near: int, *curves: pd.DataFrame
-) -> Finding | None:
-    """At the distance nearest to `near` that both curves have. The second is the control."""
+def _two_rises(results: Tables, measure: str) -> Finding | None:
+    """At the distance of both curves that is nearest the usual one. The second is the control."""
+    usual, pair, wording = _PAIRS[measure]
+    curves = [_last(results, *curve) for curve in pair]
     if (distances := curves[0].index.intersection(curves[1].index)).empty:
         return None
-    n = min(distances, key=lambda distance: abs(distance - near))
+    n = min(distances, key=lambda distance: abs(distance - usual))
     rise, other = (rows.loc[n, ["loss_increase", "ci_low", "ci_high"]] for rows in curves)
     values = ("{} ({} to {})".format(*map(number, each)) for each in (rise, other))
     sentence = wording.format(_tokens(results, n), *values)
     return Finding(sentence, measure, *rise, control=other.iloc[0])
-
-
-def _word_order(results: Tables) -> Finding | None:
-    wording = (
-        "Beyond {}, shuffling the context raises the loss in nats by {}, and replacing it with "
-        "other text by {}."
-    )
-    curves = _last(results, "shuffled"), _last(results, "replaced")
-    return _two_rises(results, "cost_of_shuffling", wording, 20, *curves)
-
-
-def _classes(results: Tables) -> Finding | None:
-    wording = (
-        "With only {} of context, the loss in nats rises by {} on open-class words, and by {} on "
-        "closed-class words."
-    )
-    curves = _last(results, "cut", "open"), _last(results, "cut", "closed")
-    return _two_rises(results, "cost_to_open_classes", wording, 5, *curves)
 
 
 def _growth(results: Tables) -> Finding | None:
@@ -158,6 +154,10 @@ def _distance_axis(ax: Axes, distances: pd.Series, which: str, label: str) -> No
     axis.set_ticks([], minor=True)
 
 
+def _colour(curve: str) -> str:
+    return look.colour(_CURVES.index(curve))
+
+
 def _last_costs(results: Tables) -> pd.DataFrame:
     rows = results.rows(CONTEXT, "loss_increase", step=results.rows(CONTEXT)["step"].max())
     rows = rows[(rows["group"] == "all") | (rows["manipulation"] == "cut")]
@@ -179,16 +179,8 @@ def context_use(rows: pd.DataFrame, labels: Tables) -> Figure:
     )
     figure, panels = facets(rows, "panel", size=(2.5, 1.7))
     for ax, title, part in panels:
-        draw_curves(
-            ax,
-            part,
-            "curve",
-            lambda c: look.colour(_CURVES.index(c)),
-            str,
-            "distance",
-            "loss_increase",
-        )
-        ax.axhline(_SMALL_COST, color=look.INK, linestyle=":", linewidth=0.7)
+        draw_curves(ax, part, "curve", _colour, x="distance", y="loss_increase")
+        ax.axhline(tables.SMALL_COST, color=look.INK, linestyle=":", linewidth=0.7)
         look.zero_line(ax)
         if ax.dataLim.ymax > 0.3:
             ax.set_yscale("asinh", linear_width=0.05)
@@ -205,12 +197,8 @@ def context_use(rows: pd.DataFrame, labels: Tables) -> Figure:
 def _costs_by_step(results: Tables) -> pd.DataFrame | None:
     """The cost of each cut, beside that step's effective context and its interval."""
     cut = results.rows(CONTEXT, manipulation="cut", group="all")
-    effective = _effective(results)[_REACH]
-    return (
-        cut[["step", "distance", "loss_increase"]].join(effective, "step")
-        if len(effective) > 1
-        else None
-    )
+    rows = cut[["step", "distance", "loss_increase"]].join(_effective(results)[_REACH], "step")
+    return rows if len(_effective(results)) > 1 else None
 
 
 @plot(

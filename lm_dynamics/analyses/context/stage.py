@@ -1,7 +1,8 @@
 """Each passage ends in a few targets, whose loss after the whole passage is the baseline."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
+from lm_dynamics.analyses.context import tables
 from lm_dynamics.analyses.context.settings import ContextSettings
-from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
+from lm_dynamics.analyses.context.tables import CONTEXT, SMALL_COST, ContextSummary
 from lm_dynamics.measures.statistics import passage_estimate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
@@ -22,7 +24,7 @@ _PASSAGES, _LARGE_MODELS_PASSAGES, _LARGE = 96, 24, 5_000_000  # the last counts
 _FEWEST_PASSAGES = 8
 _TOKENS_PER_PASSAGE = 100  # of the text, at least: passages may share context, but never targets
 _FEWEST_TARGETS = 32
-_SMALL_COST = math.log(1.01)  # 1% in perplexity
+_Row = dict[str, Any]
 _COSTS = ["loss_increase", "ci_low", "ci_high"]
 
 
@@ -42,11 +44,9 @@ def block_size(distance: int, targets: int) -> int:
 
 class Context(Stage):
     needs = ("readout",)
-    gives = (CONTEXT, EFFECTIVE_CONTEXT)
+    gives = tables.TABLES
     every_snapshot, remembers = True, False
-
-    def __init__(self) -> None:
-        self.disturbances: list[Disturbance] = []  # the first is the baseline
+    disturbances: Sequence[Disturbance] = ()  # the first is the baseline
 
     def prepare(self, job: Job) -> None:
         with job.timed("context"):
@@ -78,27 +78,24 @@ class Context(Stage):
         passages, others = ids[places], ids[(places + len(ids) // 2) % len(ids)]
         self._passage_of = np.arange(count).repeat(size)
         self._groups = _groups(job, places[:, history:].ravel())
-        self.disturbances = [
-            Disturbance("", history, passages, np.arange(count * size).reshape(-1, size))
-        ]
-        self.disturbances += [_cut(passages, size, n) for n in distances]
-        # These read a whole passage for each block, so they get one block of a third of them.
+        # Shuffling and replacing read a whole passage for each block, so they get a third of them.
         enough = [n for n in distances if wanted // 3 * block_size(n, _TARGETS) >= _FEWEST_TARGETS]
-        some = max(count // 3, _FEWEST_PASSAGES)
-        self._replaced = {
-            n: _disturbed("replaced", passages[:some], others[:some], size, n, rng)
-            for n in distances
-        }
-        self.disturbances += [
-            _disturbed("shuffled", passages[:some], None, size, n, rng) for n in enough
+        some = passages[: max(count // 3, _FEWEST_PASSAGES)]
+        replaced = {n: others[: len(some), : history - n] for n in distances}
+        shuffled = [rng.permuted(some[:, : history - n], axis=1) for n in enough]
+        self._replaced = {n: _after(far, some, size, "replaced") for n, far in replaced.items()}
+        self.disturbances = [
+            Disturbance("", history, passages, np.arange(count * size).reshape(-1, size)),
+            *(_cut(passages, size, n) for n in distances),
+            *(_after(far, some, size, "shuffled") for far in shuffled),
+            *(self._replaced[n] for n in enough),
         ]
-        self.disturbances += [self._replaced[n] for n in enough]
         if enough != distances:
             job.note(
                 "To save time, context was not shuffled at the shortest distances, and replaced "
                 f"only as a control. For all of them, set analysis.context_passages={_PASSAGES}."
             )
-        self._sample = ContextSummary(passages=count, targets=count * size, tokens=history)
+        self._sample = partial(ContextSummary, passages=count, targets=count * size, tokens=history)
 
     def run(self, job: Job) -> StageTables:
         if not self.disturbances:
@@ -107,7 +104,7 @@ class Context(Stage):
         is_whole = job.is_last or settings.context_over_training == "all"
         with job.timed("context"):
             intact = _losses(job.model, self.disturbances[0])
-            measured: dict[tuple[str, int], list[dict[str, Any]]] = {}
+            measured: dict[tuple[str, int], list[_Row]] = {}
 
             def cost(disturbance: Disturbance) -> list[float]:
                 """Its rise in loss over all targets, and the ends of that rise's interval."""
@@ -121,38 +118,27 @@ class Context(Stage):
                 cost(disturbance)
             # No context can be worth more than the model's whole lead over a uniform guess.
             lead = math.log(len(job.model.vocabulary)) - intact.mean()
-            worth = _worth(
-                pd.DataFrame(cuts, _COSTS).T.clip(upper=lead), lambda n: cost(self._replaced[n])
-            )
+            capped = pd.DataFrame(cuts, _COSTS).T.clip(upper=lead)
+            worth = _worth(capped, lambda distance: cost(self._replaced[distance]))
         reach = {
             "effective_context": _crossing(worth["loss_increase"]),
             "ci_low": _crossing(worth["ci_low"], is_power_law=True),
             "ci_high": _crossing(worth["ci_high"]),
         }
-        job.record(
-            self._sample.model_copy(update={"effective_context": reach["effective_context"]})
-        )
+        job.record(self._sample(effective_context=reach["effective_context"]))
         return {
             CONTEXT: pd.DataFrame(row for rows in measured.values() for row in rows),
-            EFFECTIVE_CONTEXT: pd.DataFrame([reach | {"loss": intact.mean()}], dtype=float),
+            tables.EFFECTIVE_CONTEXT: pd.DataFrame([reach | {"loss": intact.mean()}], dtype=float),
         }
 
-    def _rows(
-        self, disturbance: Disturbance, rise: NDArray[np.float64]
-    ) -> Iterator[dict[str, Any]]:
+    def _rows(self, disturbance: Disturbance, rise: NDArray[np.float64]) -> Iterator[_Row]:
+        """Those of context.csv, for all targets first."""
         targets = disturbance.targets.ravel()
         for group, members in self._groups.items():
             if (chosen := members[targets]).any():
-                mean, low, high = passage_estimate(rise[chosen], self._passage_of[targets[chosen]])
-                yield {
-                    "manipulation": disturbance.manipulation,
-                    "distance": disturbance.distance,
-                    "group": group,
-                    "loss_increase": mean,
-                    "ci_low": low,
-                    "ci_high": high,
-                    "targets": int(chosen.sum()),
-                }
+                cost = passage_estimate(rise[chosen], self._passage_of[targets[chosen]])
+                values = disturbance.manipulation, disturbance.distance, group, *cost, chosen.sum()
+                yield dict(zip(CONTEXT.names[1:], values, strict=True))
 
 
 def _worth(cuts: pd.DataFrame, replacing: Callable[[int], list[float]]) -> pd.DataFrame:
@@ -162,10 +148,10 @@ def _worth(cuts: pd.DataFrame, replacing: Callable[[int], list[float]]) -> pd.Da
     is measured from the longest distance that may matter, down to one that clearly does.
     """
     worth = cuts.copy()
-    for distance in cuts.index[cuts["ci_high"] >= _SMALL_COST][::-1]:
+    for distance in cuts.index[cuts["ci_high"] >= SMALL_COST][::-1]:
         mean, _, most = replacing(distance)
         worth.loc[distance] = np.minimum(cuts.loc[distance], [most, mean, most])
-        if worth["ci_low"][distance] >= _SMALL_COST:
+        if worth["ci_low"][distance] >= SMALL_COST:
             break
     return worth
 
@@ -177,11 +163,11 @@ def _crossing(costs: pd.Series, is_power_law: bool = False) -> float:
     the next cost is nothing, so it suits a lower bound.
     """
     falling = isotonic_regression(costs, increasing=False).x
-    if falling[-1] >= _SMALL_COST:
+    if falling[-1] >= SMALL_COST:
         return math.nan
-    if not (after := int(np.argmax(falling < _SMALL_COST))):
+    if not (after := int(np.argmax(falling < SMALL_COST))):
         return float(costs.index[0])
-    levels = np.array([falling[after - 1], _SMALL_COST, falling[after]])
+    levels = np.array([falling[after - 1], SMALL_COST, falling[after]])
     above, goal, below = np.log(levels.clip(np.finfo(float).tiny)) if is_power_law else levels
     near, far = costs.index[after - 1 : after + 1]
     return float(math.floor(near * (far / near) ** ((above - goal) / (above - below))) + 1)
@@ -194,21 +180,14 @@ def _cut(passages: Indices, size: int, distance: int) -> Disturbance:
     return Disturbance("cut", distance, passages[:, places].reshape(len(targets), -1), targets)
 
 
-def _disturbed(
-    name: str,
-    passages: Indices,
-    others: Indices | None,
-    size: int,
-    distance: int,
-    rng: np.random.Generator,
-) -> Disturbance:
-    """What lies beyond `distance` is that of the `others`, or without them is shuffled."""
-    block, history = block_size(distance, size), passages.shape[1] - size
-    rows, far = passages[:, : history + block].copy(), history - distance
-    rows[:, :far] = rng.permuted(rows[:, :far], axis=1) if others is None else others[:, :far]
-    return Disturbance(
-        name, distance, rows, size * np.arange(len(rows))[:, None] + np.arange(block)
-    )
+def _after(far: Indices, passages: Indices, size: int, manipulation: str) -> Disturbance:
+    """The passages up to their first block of targets, with `far` in place of their beginnings."""
+    history = passages.shape[1] - size
+    distance = history - far.shape[1]
+    block = block_size(distance, size)
+    rows = np.hstack([far, passages[:, far.shape[1] : history + block]])
+    targets = size * np.arange(len(rows))[:, None] + np.arange(block)
+    return Disturbance(manipulation, distance, rows, targets)
 
 
 def _losses(model: LanguageModel, disturbance: Disturbance) -> NDArray[np.float64]:

@@ -1,11 +1,13 @@
 """The tables on context use."""
 
+from math import log
 from typing import ClassVar
 
 from lm_dynamics.core.columns import STEP, interval
 from lm_dynamics.core.schema import Column, Table
 from lm_dynamics.core.summary import Record
 
+SMALL_COST = log(1.01)  # 1% in perplexity
 CONTEXT = Table(
     "context.csv",
     "The rise in loss when the context beyond a distance is disturbed, at each snapshot.",
@@ -33,11 +35,7 @@ EFFECTIVE_CONTEXT = Table(
             float,
             "the distance beyond which context is worth under 1% in perplexity, interpolated",
         ),
-        Column(
-            "ci_low",
-            float,
-            "the same for the lower end of that worth's 95% interval",
-        ),
+        Column("ci_low", float, "the same for the lower end of that worth's 95% interval"),
         Column("ci_high", float, "the same for its upper end"),
         Column("loss", float, "the targets' mean loss with their context intact, in nats"),
     ],

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from lm_dynamics import Results
-from lm_dynamics.analyses.ablation import figures
+from lm_dynamics.analyses.ablation import report
 from lm_dynamics.analyses.ablation.report import SECTIONS, UNLEARNED
 from lm_dynamics.core.findings import Lead
 
@@ -46,6 +46,15 @@ def test_an_ablation_answers_both_questions(learned, random, matched, first, sec
     assert second in finding.sentence if second else "weight" not in finding.sentence
 
 
+def test_a_group_that_beats_only_matched_groups_has_those_as_its_control(learned):
+    verdicts = {"verdict": NO_MORE.format("random"), "matched_verdict": HURTS.format("matched")}
+    means = {"subset_delta_p": -0.04, "fixed_delta_p": -0.05, "matched_delta_p": -0.01}
+    finding = ablated(learned, **verdicts, **means)[0]
+    assert (finding.clear, finding.value, finding.control) == (True, -0.04, -0.01)
+    assert re.findall(r"−\d", finding.sentence) == ["−4", "−1"]
+    assert finding.figure == "ablation_matched"
+
+
 def test_a_harm_is_not_clear_in_a_model_that_has_not_learned(mapped):
     tables = mapped | {"summary.json": mapped["summary.json"] | {"order_gain": 0.0}}
     said = ablated(tables, verdict=HURTS.format("random"))
@@ -80,7 +89,7 @@ def test_the_methods_give_the_folders_own_sizes(mapped):
 
 
 @pytest.mark.parametrize(
-    ("plot", "rank"), [(figures.ablation_fixed, "fixed_rank"), (figures.ablation_matched, "rank")]
+    ("plot", "rank"), [(report.ablation_fixed, "fixed_rank"), (report.ablation_matched, "rank")]
 )
 def test_the_plotted_dots_give_each_groups_rank(mapped, plot, rank):
     tests = plot.table(Results(mapped)).groupby(["group", "tokens"])["delta_p"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lm_dynamics import Results
-from lm_dynamics.analyses.connectivity import figures
+from lm_dynamics.analyses.connectivity import report
 from lm_dynamics.analyses.connectivity.claims import PARTS
 from lm_dynamics.analyses.connectivity.report import SECTIONS, UNLEARNED
 from lm_dynamics.core.findings import Lead
@@ -81,20 +81,20 @@ def test_an_integrator_too_slow_to_fit_is_marked_among_the_projections(mapped):
     units = mapped["units.csv"].assign(role="")
     slow = {"timescale": np.nan, "half_time": np.nan, "speed": "long", "role": "integrator"}
     units.loc[units.index[-1], list(slow)] = list(slow.values())
-    ax = drawn(mapped | {"units.csv": units}, figures.projections_by_timescale)[0].axes[0]
+    ax = drawn(mapped | {"units.csv": units}, report.projections_by_timescale)[0].axes[0]
     (mark,) = (line for line in ax.lines if line.get_label() == "integrator")
     assert ax.get_xticklabels()[-1].get_text() == "more"
     assert mark.get_xdata() == pytest.approx([ax.get_xticks()[-1]], abs=0.25)
 
 
 def test_the_core_graph_names_the_planted_units(mapped):
-    figure, rows = drawn(mapped, figures.core_graph)
+    figure, rows = drawn(mapped, report.core_graph)
     assert {text.get_text() for text in figure.axes[0].texts} == set(map(str, CORE))
     assert set(rows["source"].dropna()) == set(rows["unit"].dropna()) == set(CORE)
 
 
 def test_the_profile_has_every_target_in_order_from_fast_to_slow(mapped):
-    rows = figures.outgoing_profile.table(Results(mapped)).query("gate == 'input'")
+    rows = report.outgoing_profile.table(Results(mapped)).query("gate == 'input'")
     assert sorted(rows["target"]) == list(range(40))
     assert rows["slow_rank"].dropna().is_monotonic_decreasing
     assert set(rows.query("z > threshold")["target"]) == set(CORE) - set(rows["source"])

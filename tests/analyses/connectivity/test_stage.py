@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lm_dynamics.analyses.connectivity.stage import summarise
-from lm_dynamics.analyses.connectivity.wiring import choose_z, unit_columns, wire
+from lm_dynamics.analyses.connectivity.stage import choose_z, summarise, unit_columns, wire
 from lm_dynamics.pipeline.plan import make_plan
 
 

@@ -109,11 +109,13 @@ def test_a_small_change_in_the_model_makes_a_small_change_in_its_effective_conte
 
 
 def test_other_distances_find_any_k_and_too_short_ones_say_so(measure):
-    found = measure(sees_only(7), echoing(7), context_distances=range(1, 10))
-    assert found.summary["context"]["effective_context"] == 7
-    found = measure(sees_only(7), echoing(7), context_distances=[2, 3])
-    assert findings(found)[0].startswith("The model uses more than 3 words")
-    unsure = found.tables | {"effective_context.csv": found.effective_context.assign(ci_low=3)}
+    measured = measure(sees_only(7), echoing(7), context_distances=range(1, 10))
+    assert measured.summary["context"]["effective_context"] == 7
+    measured = measure(sees_only(7), echoing(7), context_distances=[2, 3])
+    assert findings(measured)[0].startswith("The model uses more than 3 words")
+    unsure = measured.tables | {
+        "effective_context.csv": measured.effective_context.assign(ci_low=3)
+    }
     assert "at least 3 words" in findings(Results(unsure))[0]
 
 
@@ -173,17 +175,17 @@ def test_losses_and_intervals_equal_a_plain_loop(kind, measure, lively, make_hf,
             group="all",
         )
         interval = stats.ttest_1samp(np.mean(rises, axis=1), 0).confidence_interval()
-        found = [row[name] for name in ("loss_increase", "ci_low", "ci_high", "targets")]
-        assert found == pytest.approx([np.mean(rises), *interval, np.size(rises)], abs=1e-4)
+        measured = [row[name] for name in ("loss_increase", "ci_low", "ci_high", "targets")]
+        assert measured == pytest.approx([np.mean(rises), *interval, np.size(rises)], abs=1e-4)
 
     intact = np.array([losses(ids, 16) for ids in passages])
     targets = range(history, history + 16)
     assert_row(
         "cut", 2, [[losses(p[t - 2 : t + 1], 1)[0] for t in targets] for p in passages] - intact
     )
-    for name, distance, rows, own in stage.disturbances:
+    for name, distance, rows, numbers in stage.disturbances:
         if name in ("shuffled", "replaced") and distance == 10:
-            far, block = history - 10, own.shape[1]
+            far, block = history - 10, numbers.shape[1]
             for row, passage in zip(rows.tolist(), passages.tolist(), strict=False):
                 assert row[far:] == passage[far : history + block] and row[:far] != passage[:far]
                 assert (Counter(row[:far]) == Counter(passage[:far])) == (name == "shuffled")
@@ -197,8 +199,8 @@ def test_targets_are_divided_by_the_class_of_their_words(measure, lively, toy_do
     targets = model.vocabulary.decode(stage.disturbances[0].rows[:, -16:].ravel())
     closed = {"the", "a", "and", "near", "in", "behind", "with", "under", "from"}
     counts = Counter("closed" if t.lower() in closed else "open" for t in targets if t.isalpha())
-    found = rows.query("manipulation == 'cut'").set_index("group").targets.to_dict()
-    assert found == pytest.approx({"all": len(targets), **counts}, rel=0.05)  # HanTa errs
+    measured = rows.query("manipulation == 'cut'").set_index("group").targets.to_dict()
+    assert measured == pytest.approx({"all": len(targets), **counts}, rel=0.05)  # HanTa errs
 
 
 def test_a_short_text_gets_a_note(measure):
