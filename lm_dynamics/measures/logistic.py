@@ -65,10 +65,7 @@ def fit_timescales(curves: Any, onset: int) -> pd.DataFrame:
             "area": area,
             "retained": retained,
             "excluded": excluded,
-            "fit_L": fit.L,
-            "fit_k": fit.k,
-            "fit_x0": fit.x0,
-            "fit_d": fit.d,
+            **{f"fit_{name}": getattr(fit, name) for name in ("L", "k", "x0", "d")},
             "r_squared": fit.r_squared,
             "slower_than_window": retained > 0.5,
         }
@@ -285,9 +282,8 @@ def _slopes(y: Array, x: Array, point: Array) -> Array:
     stretch -= (np.vecdot(stretch, shape) / power)[:, None] * shape
     gradient = [amplitude * np.vecdot(column, y) for column in (shift, stretch)]
     pairs = [(shift, shift), (shift, stretch), (stretch, stretch)]
-    return np.stack(
-        [amplitude**2 * power, *gradient, *(amplitude**2 * np.vecdot(*p) for p in pairs)]
-    )
+    curvature = [amplitude**2 * np.vecdot(*pair) for pair in pairs]
+    return np.stack([amplitude**2 * power, *gradient, *curvature])
 
 
 def _newton_step(slopes: Array, damping: Array) -> tuple[Array, Array]:

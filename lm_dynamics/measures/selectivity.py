@@ -98,10 +98,8 @@ class Labels:
             effects = (shifted / scale).clamp(-1, 1)
             error = self._error(view, deviations, scale)
             shifts.append(Shifts(effects[0].clone(), effects.abs().amax(1), error))
-        correlations = shifts[0].real * torch.where(
-            self._binary, self._deviations / deviations, 1.0
-        )
-        return correlations.clamp(-1, 1), shifts
+        to_correlation = torch.where(self._binary, self._deviations / deviations, 1.0)
+        return (shifts[0].real * to_correlation).clamp(-1, 1), shifts
 
     def _error(self, ranks: Tensor, deviations: Tensor, scale: Tensor) -> Tensor:
         """By the delta method: an effect is a covariance, over one variance or two deviations."""

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import lm_dynamics
-from lm_dynamics.analyses.ablation.scoring import Scorer
-from lm_dynamics.analyses.ablation.stage import Ablation
+from lm_dynamics.analyses.ablation.stage import Ablation, Scorer
 from lm_dynamics.analyses.connectivity.stage import Connectivity
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.analyses.timescales.stage import Timescales

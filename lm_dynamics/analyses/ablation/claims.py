@@ -1,7 +1,6 @@
 """Chien, Zhang & Honey's claim on ablation, C8, and the numbers by which folders are compared."""
 
 from collections.abc import Callable
-from functools import partial
 from math import nan
 from typing import Any
 
@@ -10,11 +9,13 @@ from lm_dynamics.analyses.connectivity.claims import NO_CORE, OUTRANKS, part_at_
 from lm_dynamics.analyses.connectivity.tables import ConnectivitySummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND
-from lm_dynamics.pipeline.claims import WORD_LSTM, Above, Below, Measured, Statistic
+from lm_dynamics.pipeline.claims import WORD_LSTM, Above, Below, ClaimPart, Measured, Statistic
 from lm_dynamics.report.pools import ANALYSED, Compared, Reading
 from lm_dynamics.report.wording import figures
 
 _GROUPS = {"controllers": ("controller",), "slow": ("integrator", "slowest")}
+_RANKED = {"controllers": ("all", "controllers"), "slow": ("final", "integrators or slowest")}
+_COLUMNS = {"random": ("fixed_rank", "fixed_groups"), "matched": ("rank", "matched_groups")}
 _PUBLISHED_D = {
     ("controllers", "all"): -4.85,
     ("controllers", "final"): 0.67,
@@ -35,46 +36,28 @@ def _of_row(measure: Callable[[dict[Any, Any]], Measured], units: str, tokens: s
     return statistic
 
 
-def _outranked(rank: float, groups: float) -> Measured:
-    # Less than a round of groups can only fail a group, so the runs with a value would be biased.
-    return Measured(1 - (rank - 1) / groups, 0.5) if groups >= ROUND else Measured()
+def _ranked(name: str, kind: str, units: str, **more: Any) -> ClaimPart:
+    """The share of `random` or `matched` groups that such `units` outrank."""
+    tokens, who = _RANKED[units]
+    rank, groups = _COLUMNS[kind]
+
+    def share(row: dict[Any, Any]) -> Measured:
+        is_open = kind == "matched" and row["matched_verdict"] == INCONCLUSIVE
+        # Less than a round of groups can only fail a group, which would bias the runs with a value.
+        if is_open or not row[groups] >= ROUND:
+            return Measured()
+        return Measured(1 - (row[rank] - 1) / row[groups], 0.5)
+
+    statistic = f"share of {kind} groups that hurt {tokens} tokens less than the {who} do"
+    return part_at_z(name, statistic, _of_row(share, units, tokens), OUTRANKS, "chance", **more)
 
 
-def _among_random(row: dict[Any, Any]) -> Measured:
-    return _outranked(row["fixed_rank"], row["fixed_groups"])
-
-
-def _among_matched(row: dict[Any, Any]) -> Measured:
-    is_open = row["matched_verdict"] == INCONCLUSIVE
-    return Measured() if is_open else _outranked(row["rank"], row["matched_groups"])
-
-
-_ranked = partial(part_at_z, rule=OUTRANKS, control="chance")
+_NO_RANK = f"{NO_CORE}, or too few random groups,"
 PARTS = [
-    _ranked(
-        "C8a",
-        "share of random groups that hurt all tokens less than the controllers do",
-        _of_row(_among_random, "controllers", "all"),
-        published={WORD_LSTM: "d = −4.85"},
-        undefined=f"{NO_CORE}, or too few random groups,",
-    ),
-    _ranked(
-        "C8b",
-        "share of random groups that hurt final tokens less than the integrators or slowest do",
-        _of_row(_among_random, "slow", "final"),
-        published={WORD_LSTM: "d = −0.34"},
-        gates=("gate-long",),
-    ),
-    _ranked(
-        "C8-controllers",
-        "share of matched groups that hurt all tokens less than the controllers do",
-        _of_row(_among_matched, "controllers", "all"),
-    ),
-    _ranked(
-        "C8-slow",
-        "share of matched groups that hurt final tokens less than the integrators or slowest do",
-        _of_row(_among_matched, "slow", "final"),
-    ),
+    _ranked("C8a", "random", "controllers", published={WORD_LSTM: "d = −4.85"}, undefined=_NO_RANK),
+    _ranked("C8b", "random", "slow", published={WORD_LSTM: "d = −0.34"}, gates=("gate-long",)),
+    _ranked("C8-controllers", "matched", "controllers"),
+    _ranked("C8-slow", "matched", "slow"),
     *(
         part_at_z(
             f"C8-d-{units}-{tokens}",

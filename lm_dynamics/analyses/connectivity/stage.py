@@ -152,15 +152,14 @@ def unit_columns(wiring: Wiring) -> pd.DataFrame:
     """What one layer's weights add to units.csv."""
     outgoing = np.where(wiring.live[:, None], wiring.outgoing, np.nan)
     centre = wiring.outgoing.sum(0) / max(1, wiring.live.sum())
-    return pd.DataFrame(
-        {
-            "strong_projections": wiring.counts(wiring.z),
-            "core_number": connectivity.core_numbers(wiring.edges, len(outgoing)),
-            **{f"strong_projections_z{z}": wiring.counts(z) for z in _THRESHOLDS},
-            "outgoing_norm": np.linalg.norm(outgoing, axis=1),
-            "distance_from_centre": np.linalg.norm(outgoing - centre, axis=1),
-        }
-    )
+    columns = {
+        "strong_projections": wiring.counts(wiring.z),
+        "core_number": connectivity.core_numbers(wiring.edges, len(outgoing)),
+        **{f"strong_projections_z{z}": wiring.counts(z) for z in _THRESHOLDS},
+        "outgoing_norm": np.linalg.norm(outgoing, axis=1),
+        "distance_from_centre": np.linalg.norm(outgoing - centre, axis=1),
+    }
+    return pd.DataFrame(columns)
 
 
 def _connections(wirings: Sequence[Wiring], layer: int, controllers: list[int]) -> StageTables:

@@ -6,14 +6,13 @@ from pydantic import Field, PositiveInt, model_validator
 
 from lm_dynamics.core.settings import Settings, Several
 
+_DISTANCES = (1, 2, 5, 10, 20, 50, 100, 200)
+
 
 class ContextSettings(Settings):
     section: ClassVar[str] = "analysis"
 
-    context_distances: Annotated[tuple[PositiveInt, ...], Several, Field(min_length=1)] = (
-        *(1, 2, 5, 10),
-        *(20, 50, 100, 200),
-    )
+    context_distances: Annotated[tuple[PositiveInt, ...], Several, Field(min_length=1)] = _DISTANCES
     """The distances, in the model's tokens, beyond which context is cut, shuffled or replaced."""
     context_passages: Annotated[int, Field(ge=8)] | None = None
     """The most passages on which context use is measured, each with 16 targets. null means 96, or

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from lm_dynamics.analyses.ablation.scoring import token_weights
+from lm_dynamics.analyses.ablation.stage import token_weights
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.text.reading import parse_text
 from lm_dynamics.text.vocabulary import Vocabulary
