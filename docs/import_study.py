@@ -9,7 +9,7 @@ from pathlib import Path
 
 import generate_claims as claims
 
-from lm_dynamics.analyses.effects.compared import compared_dependence
+from lm_dynamics.analyses.effects.claims import compared_dependence
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 from lm_dynamics.report import look
 from lm_dynamics.report.overlays import overlaid, overlay_rows, top_panel

@@ -15,5 +15,5 @@ ANALYSIS = Analysis(
     settings=[EffectSettings],
     is_function=True,
     claims=f"{__name__}.claims:PARTS",
-    compared=f"{__name__}.compared:SECTIONS",
+    compared=f"{__name__}.claims:SECTIONS",
 )

@@ -11,13 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lm_dynamics.analyses.effects.tables import (
-    EFFECTS_OVER_TRAINING,
-    UNIT_EFFECTS,
-    UNIT_PATCHES,
-    UNIT_TRACES,
-    EffectSummary,
-)
+from lm_dynamics.analyses.effects import tables
+from lm_dynamics.analyses.effects.tables import EFFECTS_OVER_TRAINING, UNIT_EFFECTS, UNIT_PATCHES
 from lm_dynamics.analyses.pairs.report import accuracy_axis, cell_name, shortened
 from lm_dynamics.analyses.timescales.figures import half_time_label
 from lm_dynamics.analyses.timescales.maps import slowness
@@ -65,16 +60,12 @@ def _in_longest_task(table: Table, results: Tables) -> pd.DataFrame:
     return rows.merge(rows.loc[rows.groupby(_UNIT)["position"].idxmin(), [*_UNIT, "task"]])
 
 
-def _of(results: Tables, table: Table, unit: Unit) -> pd.DataFrame:
-    return results.rows(table, **{key: unit[key] for key in _PLACE})
-
-
 def _name(unit: Unit) -> str:
     return f"unit {unit['unit']} of layer {unit['layer']}"
 
 
 def _is_held_at_mean(results: Tables) -> bool:
-    return (about := results.record(EffectSummary)) is not None and about.held_at == "mean"
+    return (about := results.record(tables.EffectSummary)) is not None and about.held_at == "mean"
 
 
 def _remark(results: Tables) -> str:
@@ -157,7 +148,7 @@ def _by_word(ax: Axes, rows: pd.DataFrame, value: str, shades: dict[str, str]) -
 
 
 @plot(
-    partial(_in_longest_task, UNIT_TRACES),
+    partial(_in_longest_task, tables.UNIT_TRACES),
     "The confirmed units, word by word",
     "The mean state and gates after each word of the good sentences, with 95% intervals. The words "
     "are those of one example, and the last is the one at which the pair differs.",
@@ -257,27 +248,24 @@ def _effect(results: Tables, unit: Unit) -> Finding:
         f"{percent(accuracy - unit['change'])} to {percent(accuracy)}, against {percent(median)} "
         f"for the layer's median unit ({p_value(unit['p'])} on held-out pairs)."
     )
-    return _about(unit)(
-        sentence, "accuracy_without_unit", accuracy, control=median, sample=unit["pairs"]
-    )
+    said = _about(unit)
+    return said(sentence, "accuracy_without_unit", accuracy, control=median, sample=unit["pairs"])
 
 
 def _onset(results: Tables, unit: Unit) -> Finding | None:
-    rows = _of(results, EFFECTS_OVER_TRAINING, unit)
+    rows = results.rows(EFFECTS_OVER_TRAINING, **{key: unit[key] for key in _PLACE})
     if (since := holds_since(rows["step"], rows["above_chance"] & (rows["p"] <= ALPHA))) is None:
         return None
     before = rows.loc[rows["step"] < since, "step"]
-    sentence = f"The pairs depend on {_name(unit)} from step {count(since)} on" + (
-        f", and were not shown to at step {count(before.max())}."
-        if len(before)
-        else ", which is the first snapshot."
-    )
+    sentence = f"The pairs depend on {_name(unit)} from step {count(since)} on, "
+    ending = f"and were not shown to at step {count(before.max())}."
+    sentence += ending if len(before) else "which is the first snapshot."
     return _about(unit)(sentence, "onset_of_dependence", since, step=since)
 
 
 def _flips(results: Tables, unit: Unit) -> Finding | None:
     """It is clear if its interval lies above its control, or above 0 if it has none."""
-    if (rows := _of(results, UNIT_PATCHES, unit)).empty:
+    if (rows := results.rows(UNIT_PATCHES, **{key: unit[key] for key in _PLACE})).empty:
         return None
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
     flipped, low, high, control, pairs = best[["flipped", "ci_low", "ci_high", "control", "pairs"]]
@@ -288,13 +276,12 @@ def _flips(results: Tables, unit: Unit) -> Finding | None:
         if (clear := bool(flipped > 0 and low > np.nan_to_num(control)))
         else "is not shown to flip more answers than other units do."
     )
-    return _about(unit, clear)(
-        sentence, "flipped", flipped, low, high, control=control, sample=pairs
-    )
+    said = _about(unit, clear)
+    return said(sentence, "flipped", flipped, low, high, control=control, sample=pairs)
 
 
 def methods(results: Tables) -> Iterator[str]:
-    if about := results.record(EffectSummary):
+    if about := results.record(tables.EffectSummary):
         drop = results.config.get("analysis", {}).get("effect_drop")
         yield (
             f"Each of {counted(about.swept_units, 'unit')} was held at "
@@ -314,24 +301,17 @@ def methods(results: Tables) -> Iterator[str]:
 
 
 def confirmed_table(results: Tables) -> Listing:
-    confirmed = _confirmed(results)
-    rows = [
-        {
-            "layer": count(row["layer"]),
-            "unit": str(row["unit"]),
-            "half-time": "longer"
-            if np.isinf(row["half_time"])
-            else number(row["half_time"], ".1f"),
-            "pairs": cell_name(row),
-            "intact": percent(row["accuracy"] - row["change"]),
-            "silenced": percent(row["accuracy"]),
-            "z": signed(row["z"]),
-            "held-out test": p_value(row["p"]),
-        }
-        for row in confirmed.head(_MOST_LISTED).to_dict("records")
-    ]
+    rows = (confirmed := _confirmed(results)).head(_MOST_LISTED)
+    cells = {
+        "half-time": ["longer" if np.isinf(x) else number(x, ".1f") for x in rows["half_time"]],
+        "pairs": list(map(cell_name, rows.to_dict("records"))),
+        "intact": (rows["accuracy"] - rows["change"]).map(percent),
+        "silenced": rows["accuracy"].map(percent),
+        "z": rows["z"].map(signed),
+        "held-out test": rows["p"].map(p_value),
+    }
     more = [f"These are the {_MOST_LISTED} largest effects."] * (len(confirmed) > _MOST_LISTED)
-    return Listing("Confirmed units", pd.DataFrame(rows), more)
+    return Listing("Confirmed units", rows[_UNIT].astype(str).assign(**cells), more)
 
 
 SECTIONS = [

@@ -1,21 +1,14 @@
 """Each unit's effect on minimal pairs, and a closer look at the units that are confirmed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.analyses.effects import sweep
+from lm_dynamics.analyses.effects import sweep, tables
 from lm_dynamics.analyses.effects.settings import EffectSettings
-from lm_dynamics.analyses.effects.tables import (
-    EFFECTS_OVER_TRAINING,
-    UNIT_EFFECTS,
-    UNIT_PATCHES,
-    UNIT_TRACES,
-    EffectSummary,
-)
-from lm_dynamics.analyses.pairs.control import pair_groups
+from lm_dynamics.analyses.pairs.claims import pair_groups
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.analyses.pairs.tables import PAIRS
 from lm_dynamics.measures.effects import wilson
@@ -36,7 +29,7 @@ class Effects(Stage):
     """The last snapshot is swept first, so that its confirmed units can be followed from step 0."""
 
     needs = ("readout",)
-    gives = (UNIT_EFFECTS, EFFECTS_OVER_TRAINING, UNIT_TRACES, UNIT_PATCHES)
+    gives = tables.TABLES
     every_snapshot, remembers = True, False
 
     def __init__(self, pairs: Pairs) -> None:
@@ -61,14 +54,14 @@ class Effects(Stage):
             with self._last.timed("effects"):
                 self._table = self._sweep(self._last)
                 self._followed = _followed(self._last, self._table)
-        tables: dict[Any, Any] = {UNIT_EFFECTS: self._table} if job.is_last else {}
+        rows: dict[Any, Any] = {tables.UNIT_EFFECTS: self._table} if job.is_last else {}
         with job.timed("effects"):
             if self._followed and job.steps:
-                tables[EFFECTS_OVER_TRAINING] = list(self._at_step(job))
+                rows[tables.EFFECTS_OVER_TRAINING] = list(self._at_step(job))
             if self._followed and job.is_last:
-                tables[UNIT_TRACES] = list(self._traces(job))
-                tables[UNIT_PATCHES] = list(self._patches(job, self._table))
-        return tables
+                rows[tables.UNIT_TRACES] = list(self._traces(job))
+                rows[tables.UNIT_PATCHES] = list(self._patches(job, self._table))
+        return rows
 
     def _sweep(self, job: Job) -> pd.DataFrame:
         network, settings = job.model.network, job.plan.settings_of(EffectSettings)
@@ -93,8 +86,8 @@ class Effects(Stage):
                 f"{small:,} of the conditions have under {_FEWEST_PAIRS} different pairs, which "
                 "is seldom enough to confirm a unit."
             )
-        sizes = {"pairs": pairs, "swept_units": swept, "units": existing}
-        job.record(EffectSummary(held_at=job.held_at, site=next(iter(units)).site.name, **sizes))
+        how = {"held_at": job.held_at, "site": next(iter(units)).site.name}
+        job.record(tables.EffectSummary(**how, pairs=pairs, swept_units=swept, units=existing))
         clear = self._clear_tasks(job)
         return sweep.sweep(network, self._sample, units, hold, settings.effect_drop, clear)
 
@@ -115,7 +108,7 @@ class Effects(Stage):
         for cell, both in sample.split(np.vstack([intact, silenced])).items():
             before, *afters = both[:, both.shape[1] // 2 :]
             for (space, unit), after, whole in zip(self._followed, afters, silenced, strict=True):
-                yield _place(space, unit, cell) | {
+                yield sweep.place(space, unit, cell) | {
                     "accuracy": np.mean(after > 0),
                     "change": np.mean(after > 0) - np.mean(before > 0),
                     "margin_change": np.mean(after - before),
@@ -144,9 +137,13 @@ class Effects(Stage):
                 where = {"position": position, "word": word, "sentences": len(at)}
                 for swept, unit in units:
                     for space in spaces[swept]:
-                        mean, low, high = estimate(values[space][at, unit])
-                        trace = {"mean": mean, "ci_low": low, "ci_high": high}
-                        yield _place(swept, unit, cell) | where | {"site": space.site.name} | trace
+                        trace = _interval("mean", estimate(values[space][at, unit]))
+                        yield (
+                            sweep.place(swept, unit, cell)
+                            | where
+                            | {"site": space.site.name}
+                            | trace
+                        )
 
     def _patches(self, job: Job, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
         confirmed, rng, controls = table[table["confirmed"]], job.rng("patched units"), []
@@ -167,14 +164,11 @@ class Effects(Stage):
                 for number, (space, unit) in enumerate(units if len(here) else []):
                     trials = here[here["variant"] == number]
                     alike = [n for n in range(len(units), len(variants)) if variants[n][0] == space]
-                    flipped, low, high = map(float, wilson(trials["flipped"].sum(), len(trials)))
-                    yield _place(space, unit, cell) | {
+                    yield sweep.place(space, unit, cell) | {
                         "position": position,
                         "word": word,
                         "pairs": len(trials),
-                        "flipped": flipped,
-                        "ci_low": low,
-                        "ci_high": high,
+                        **_interval("flipped", wilson(trials["flipped"].sum(), len(trials))),
                         "margin_change": (trials["patched"] - trials["margin"]).mean(),
                         "control": here.loc[here["variant"].isin(alike), "flipped"].mean(),
                     }
@@ -212,8 +206,8 @@ def _positions(pairs: list[ReadPair], last: int) -> Iterator[tuple[int, str, lis
             yield position, shown.good.words[shown.fork + position], having
 
 
-def _place(space: UnitSpace, unit: int, cell: sweep.Cell) -> dict[str, Any]:
-    return {"layer": space.site.layer, "unit": unit, "task": cell[0], "condition": cell[1]}
+def _interval(name: str, values: Iterable[Any]) -> dict[str, float]:
+    return dict(zip((name, "ci_low", "ci_high"), map(float, values), strict=True))
 
 
 def stages(job: Job) -> Iterator[Stage]:

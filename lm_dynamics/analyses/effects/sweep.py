@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.analyses.effects.settings import EffectSettings
-from lm_dynamics.analyses.pairs.probe import design_of
+from lm_dynamics.analyses.pairs.stage import design_of
 from lm_dynamics.measures import effects
 from lm_dynamics.measures.effects import Design
 from lm_dynamics.measures.statistics import ALPHA
@@ -86,25 +86,24 @@ class SweptPairs:
         The condition must lose more pairs than it gains. And the task's margins must fall by more
         than a shift of preference, which harms one form of a word as much as it helps the other.
         """
-        half = self._places[cell][len(self.cells[cell]) // 2 :]
+        half = self._halves[cell]
         lost = effects.harm_p(before[half] > 0, after[None, half] > 0)[0]
-        held_out, design = self._held_out[cell[0]]
-        return max(float(lost), design.lead((before - after)[held_out]).p)
+        held_out = [n for (task, _), some in self._halves.items() if task == cell[0] for n in some]
+        return max(float(lost), self._designs[cell[0]].lead((before - after)[held_out]).p)
 
     @cached_property
-    def _places(self) -> dict[Cell, NDArray[np.int64]]:
-        return self.split(np.arange(len(self.pairs)))
+    def _halves(self) -> dict[Cell, list[int]]:
+        """The places of the pairs that confirm."""
+        places = self.split(np.arange(len(self.pairs)))
+        return {cell: some[len(some) // 2 :].tolist() for cell, some in places.items()}
 
     @cached_property
-    def _held_out(self) -> dict[str, tuple[list[int], Design]]:
-        """By task, the places of the pairs that confirm, and their design."""
-        pairs, places = self.pairs, defaultdict[str, list[int]](list)
-        for (task, _), numbers in self._places.items():
-            places[task] += numbers[len(numbers) // 2 :].tolist()
-        return {
-            task: (numbers, design_of([pairs[n] for n in numbers]))
-            for task, numbers in places.items()
-        }
+    def _designs(self) -> dict[str, Design]:
+        """Of those pairs, by task."""
+        held_out = defaultdict[str, list[ReadPair]](list)
+        for (task, _), pairs in self.cells.items():
+            held_out[task] += pairs[len(pairs) // 2 :]
+        return {task: design_of(pairs) for task, pairs in held_out.items()}
 
 
 def swept_spaces(job: Job) -> list[UnitSpace]:
@@ -193,11 +192,10 @@ def choose_units(
     job: Job, sample: SweptPairs, live: SweptUnits, counts: Counts, hold: Holding
 ) -> SweptUnits:
     """All units if they can be afforded. If not, half by their likely harm and half at random."""
-    network = job.model.network
     if all(count == len(live[space]) for space, count in counts.items()):
         return live
     rng, chosen = job.rng("swept units"), {}
-    for space, harm in likely_harm(network, sample, list(counts), hold).items():
+    for space, harm in likely_harm(job.model.network, sample, list(counts), hold).items():
         order = np.array(live[space])[np.argsort(-harm[live[space]], kind="stable")]
         likeliest = counts[space] // 2
         others = rng.choice(order[likeliest:], counts[space] - likeliest, replace=False)
@@ -237,7 +235,7 @@ def sweep(
     drop: float,
     clear: Collection[str],
 ) -> pd.DataFrame:
-    """The rows of unit_effects.csv. SweptUnits are chosen only in the `clear` tasks."""
+    """The rows of unit_effects.csv. Units are chosen only in the `clear` tasks."""
     intact = margins(network, sample.rows)[0]
     above_chance = sample.above_chance(intact, drop, clear)
     before, tables = sample.split(intact), []
@@ -245,32 +243,30 @@ def sweep(
         layer = space.site.layer
         log.info("Silencing %d units of layer %d on %d pairs", len(numbers), layer, len(intact))
         silenced = margins(network, sample.rows, hold([{space: [u]} for u in numbers]))
-        for cell, after in sample.split(silenced).items():
-            place = {"layer": layer, "unit": numbers, "task": cell[0], "condition": cell[1]}
-            columns = _effects(before[cell], after, above_chance[cell], drop)
-            chosen, p = columns["chosen"], np.full(len(numbers), np.nan)
+        for cell, after in sample.split(silenced).items():  # (units, pairs)
+            half, gains = after.shape[1] // 2, (after > 0).astype(int) - (before[cell] > 0)
+            chosen = effects.stand_out(gains[:, :half].mean(1), drop) & above_chance[cell]
+            change, margin_change = gains.mean(1), (after - before[cell]).mean(1)
+            p = np.full(len(numbers), np.nan)
             p[chosen] = [sample.harm_p(cell, intact, x) for x in silenced[chosen]]
-            tables.append(pd.DataFrame(place | columns | {"p": p}))
+            columns = {
+                "accuracy": (after > 0).mean(1),
+                "change": change,
+                "z": effects.z_scores(change),
+                "margin_change": margin_change,
+                "margin_z": effects.z_scores(margin_change),
+                "pairs": after.shape[1],
+                "above_chance": above_chance[cell],
+                "chosen": chosen,
+                "held_out_change": gains[:, half:].mean(1),
+                "p": p,
+            }
+            tables.append(pd.DataFrame(place(space, numbers, cell) | columns))
     table = pd.concat(tables).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
     table.loc[table["chosen"], "p"] = effects.holm(table.loc[table["chosen"], "p"].to_numpy())
     return table.assign(confirmed=table["p"] <= ALPHA)
 
 
-def _effects(
-    before: NDArray[np.float64], after: NDArray[np.float64], above_chance: bool, drop: float
-) -> dict[str, Any]:
-    """From one condition's margins: (pairs,) intact, and (units, pairs) silenced."""
-    half, gains = len(before) // 2, (after > 0).astype(int) - (before > 0)
-    chosen = effects.stand_out(gains[:, :half].mean(1), drop) & above_chance
-    change, margin_change = gains.mean(1), (after - before).mean(1)
-    return {
-        "accuracy": (after > 0).mean(1),
-        "change": change,
-        "z": effects.z_scores(change),
-        "margin_change": margin_change,
-        "margin_z": effects.z_scores(margin_change),
-        "pairs": len(before),
-        "above_chance": above_chance,
-        "chosen": chosen,
-        "held_out_change": gains[:, half:].mean(1),
-    }
+def place(space: UnitSpace, units: int | list[int], cell: Cell) -> dict[str, Any]:
+    """The columns that open each table of effects."""
+    return {"layer": space.site.layer, "unit": units, "task": cell[0], "condition": cell[1]}

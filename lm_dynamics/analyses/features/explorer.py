@@ -3,7 +3,7 @@
 import pandas as pd
 
 from lm_dynamics.analyses.features import tables
-from lm_dynamics.analyses.features.report import CLOSE
+from lm_dynamics.analyses.features.report import CLOSE, ranked
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report.explorer import UnitView
 
@@ -12,9 +12,8 @@ _SCORES = ["unit", "feature", "score", "control", "selective", "correlation"]
 
 def _strongest_first(rows: pd.DataFrame, _: Tables) -> pd.DataFrame:
     """`tracked` marks a feature that the findings would say that the unit tracks."""
-    rows = rows.sort_values(["selective", "strength"], ascending=False, kind="stable")
     rows = rows.assign(tracked=rows["selective"].astype(bool) & (rows["strength"] >= CLOSE))
-    return rows[[*_SCORES, "within_word", "beyond_word", "tracked"]].round(3)
+    return ranked(rows)[[*_SCORES, "within_word", "beyond_word", "tracked"]].round(3)
 
 
 VIEW = UnitView(

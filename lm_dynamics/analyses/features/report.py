@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.features.tables import (
-    FEATURES_OVER_TRAINING,
-    UNIT_FEATURES,
-    UNIT_PASSAGES,
-    FeatureSummary,
-)
+from lm_dynamics.analyses.features import tables
+from lm_dynamics.analyses.features.tables import FEATURES_OVER_TRAINING, UNIT_FEATURES
 from lm_dynamics.analyses.timescales.maps import studied_units
 from lm_dynamics.core.findings import WHAT_UNITS_DO, Finding, Lead
 from lm_dynamics.core.results import Tables
@@ -21,15 +18,7 @@ from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
-from lm_dynamics.report.wording import (
-    capitalised,
-    count,
-    counted,
-    layer_name,
-    listed,
-    number,
-    signed,
-)
+from lm_dynamics.report.wording import count, counted, listed, number, signed
 
 CLOSE = 0.3
 """A selective unit is said to track a feature from this `strength` on."""
@@ -48,40 +37,28 @@ _NAMES = {
 _OF_THE_WORD = ("word_length", "log_frequency")
 
 
-def feature_name(feature: str) -> str:
-    if feature.startswith("pos="):
-        return f"the part of speech {feature.removeprefix('pos=')}"
-    return _NAMES.get(feature, f"the label {feature}")
-
-
-def _ranked(rows: pd.DataFrame) -> pd.DataFrame:
+def ranked(rows: pd.DataFrame) -> pd.DataFrame:
     """The selective rows first, and the closest first among them."""
-    strength = rows["strength"] + rows["selective"].astype(float)
-    return rows.iloc[np.argsort(-strength.to_numpy(), kind="stable")]
+    return rows.sort_values(["selective", "strength"], ascending=False, kind="stable")
 
 
 def _slowest(results: Tables, n: int) -> pd.DataFrame:
     """The strongest feature of each of the studied layer's slowest units, the slowest first."""
     units = studied_units(results, "slow_rank").nsmallest(n, "slow_rank")
-    best = _ranked(results.rows(UNIT_FEATURES, layer=results.studied_layer)).drop_duplicates("unit")
+    best = ranked(results.rows(UNIT_FEATURES, layer=results.studied_layer)).drop_duplicates("unit")
     return units[["unit", "half_time"]].merge(best, on="unit")
 
 
 def _leaders(results: Tables) -> pd.DataFrame:
     """Each feature's strongest selective unit, in any layer."""
-    return _ranked(results.rows(UNIT_FEATURES, selective=True)).drop_duplicates("feature")
+    return ranked(results.rows(UNIT_FEATURES, selective=True)).drop_duplicates("feature")
 
 
-def _course(results: Tables, row: dict[Any, Any]) -> pd.DataFrame:
-    same = {name: row[name] for name in _PAIR}
-    return results.rows(FEATURES_OVER_TRAINING, **same).set_index("step").sort_index()
-
-
-def appears_at(results: Tables, row: dict[Any, Any]) -> int | None:
+def _appears_at(results: Tables, row: dict[Any, Any]) -> int | None:
     """The step from which the unit stays selective, with half of its final correlation or more."""
-    course = _course(results, row)
+    course = results.rows(FEATURES_OVER_TRAINING, **{key: row[key] for key in _PAIR})
     holds = course["selective"].astype(bool) & (course["correlation"] / row["correlation"] >= 0.5)
-    return holds_since(course.index, holds)
+    return holds_since(course["step"], holds)
 
 
 def _scores(row: dict[Any, Any]) -> str:
@@ -92,7 +69,10 @@ def _scores(row: dict[Any, Any]) -> str:
 
 
 def _scored(row: dict[Any, Any]) -> str:
-    return f"{feature_name(row['feature'])} ({_scores(row)})"
+    name = _NAMES.get(feature := row["feature"], f"the label {feature}")
+    if feature.startswith("pos="):
+        name = f"the part of speech {feature.removeprefix('pos=')}"
+    return f"{name} ({_scores(row)})"
 
 
 def _word_share(row: dict[Any, Any]) -> str:
@@ -114,8 +94,8 @@ def _tracks(results: Tables, row: dict[Any, Any]) -> str:
             f", though that {'mostly' if share == 'most' else 'only'} reflects the current word "
             f"({number(row['within_word'])} without each word's mean)"
         )
-    if (step := appears_at(results, row)) is not None:
-        is_first = step == _course(results, row).index[0]
+    if (step := _appears_at(results, row)) is not None:
+        is_first = step == results.rows(FEATURES_OVER_TRAINING)["step"].min()
         when = "already does so at" if is_first else "has done so since"
         sentence += f". It {when} step {count(step)}"
     return sentence + "."
@@ -126,7 +106,7 @@ def _besides(results: Tables, row: dict[Any, Any]) -> str:
     rows = results.rows(UNIT_FEATURES, layer=row["layer"], unit=row["unit"], beyond_word=True)
     others = [
         _scored(other)
-        for other in _ranked(rows).to_dict("records")
+        for other in ranked(rows).to_dict("records")
         if other["feature"] != row["feature"] and not _word_share(other)
     ]
     return f" It also passes the control for {listed(others[:2])}." if others else ""
@@ -141,7 +121,7 @@ def findings(results: Tables) -> Iterator[Finding]:
 def _findings(results: Tables) -> Iterator[Finding]:
     tried = counted(results.rows(UNIT_FEATURES)["feature"].nunique(), "feature")
     for row in _slowest(results, 1).to_dict("records"):
-        sentence = f"The slowest unit of {layer_name(row['layer'])}, unit {row['unit']}, " + (
+        sentence = f"The slowest unit of layer {row['layer']}, unit {row['unit']}, " + (
             _tracks(results, row) + _besides(results, row)
             if row["selective"]
             else f"passed the control for none of {tried}; its closest is {_scored(row)}."
@@ -150,21 +130,17 @@ def _findings(results: Tables) -> Iterator[Finding]:
     leaders = _leaders(results).to_dict("records")
     beyond = [row for row in leaders[1:] if not _word_share(row) and row["strength"] >= CLOSE]
     for n, row in enumerate(leaders[:1] + beyond[:3]):
-        unit = f"unit {row['unit']} of {layer_name(row['layer'])}"
-        opening = capitalised(unit) if n else f"The most selective unit, {unit},"
+        unit = f"unit {row['unit']} of layer {row['layer']}"
+        opening = unit.capitalize() if n else f"The most selective unit, {unit},"
         yield _of_unit(results, row, f"{opening} {_tracks(results, row)}", "feature_of_unit")
     yield _totals(results, tried)
 
 
 def _of_unit(results: Tables, row: dict[Any, Any], sentence: str, measure: str) -> Finding:
-    score, clear = (
-        (row[name] for name in ("score", "score_low", "score_high")),
-        bool(row["selective"]),
-    )
-    step, units = appears_at(results, row) if clear else None, [(row["layer"], row["unit"])]
-    return Finding(
-        sentence, measure, *score, control=row["control"], clear=clear, step=step, units=units
-    )
+    said = partial(Finding, sentence, measure, row["score"], row["score_low"], row["score_high"])
+    clear, units = bool(row["selective"]), [(row["layer"], row["unit"])]
+    step = _appears_at(results, row) if clear else None
+    return said(control=row["control"], clear=clear, step=step, units=units)
 
 
 def _totals(results: Tables, tried: str) -> Finding:
@@ -181,19 +157,19 @@ def _totals(results: Tables, tried: str) -> Finding:
     )
     if not selective:
         sentence = f"No unit passed the control for any of {tried}."
-    elif about := results.record(FeatureSummary):
+    elif about := results.record(tables.FeatureSummary):
         chance = number(about.false_positive_rate, ".1%")
         sentence += f" If none followed any feature, any would pass at most {chance} of the time."
     return Finding(sentence, "selective_units", selective, sample=every, clear=selective > 0)
 
 
 def _is_model_labelled(results: Tables) -> bool:
-    sources = about.measured_on if (about := results.record(FeatureSummary)) else {}
+    sources = about.measured_on if (about := results.record(tables.FeatureSummary)) else {}
     return any(name.startswith("pos=") and text == "the text" for name, text in sources.items())
 
 
 def methods(results: Tables) -> Iterator[str]:
-    if about := results.record(FeatureSummary):
+    if about := results.record(tables.FeatureSummary):
         yield (
             f"On {counted(about.passages, 'passage')}, each unit was scored against "
             f"{counted(len(about.measured_on), 'feature')} by AUC or rank correlation (Karpathy et "
@@ -215,7 +191,7 @@ def _cells(results: Tables, rows: pd.DataFrame) -> pd.DataFrame:
         reflects=[shares[_word_share(r)] if r["selective"] else "not selective" for r in records],
     )
     if FEATURES_OVER_TRAINING in results:
-        cells["since step"] = [count(appears_at(results, row)) for row in records]
+        cells["since step"] = [count(_appears_at(results, row)) for row in records]
     return cells
 
 
@@ -234,7 +210,7 @@ def feature_table(results: Tables) -> Listing:
 
 def passage_table(results: Tables) -> Listing:
     shown = _slowest(results, 3) if len(_slowest(results, 1)) else _leaders(results).head(3)
-    rows = shown[["layer", "unit"]].drop_duplicates().merge(results.rows(UNIT_PASSAGES))
+    rows = shown[["layer", "unit"]].drop_duplicates().merge(results.rows(tables.UNIT_PASSAGES))
     cells = rows[["layer", "unit", "end"]].assign(
         value=rows["value"].map(number),
         passage=[f"{r.before}⟦{r.word}⟧{r.after}" for r in rows.itertuples()],

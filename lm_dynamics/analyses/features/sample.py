@@ -1,25 +1,31 @@
-"""The passages on which units are compared with features. They are chosen once for a series."""
+"""The passages on which units are measured, chosen once for a series, and their words' features."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
-from lm_dynamics.analyses.features.labels import Values
 from lm_dynamics.measures.selectivity import Labels
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.units import Site
 from lm_dynamics.text.codec import EncodedText
-from lm_dynamics.text.running import Indices, RunningText
+from lm_dynamics.text.labelled import ABSENT
+from lm_dynamics.text.running import Indices, RunningText, holding
 
 PASSAGES = 64
 """Also the number of shifts, so the chance of any false `selective` is 1 in this many."""
 SHORTEST = 16  # words in a passage
 _WARMUP_SHARE = 16  # one word in so many, at a passage's start, is read but not measured
 _FEWEST_WORDS, _FEWEST_PASSAGES = 20, 5  # in which a feature must differ from its commonest value
+Values = NDArray[np.float64]
+"""One for each word; NaN where the feature is not defined."""
+
+_MOST_VALUES = 20  # of one labelling, that each become a feature
 
 
 class Family(NamedTuple):
@@ -117,3 +123,35 @@ def _varies(values: Values) -> bool:
     distinct, counts = np.unique(values, return_counts=True)
     unusual = (values != distinct[counts.argmax()]).reshape(PASSAGES, -1)
     return bool(unusual.sum() >= _FEWEST_WORDS and unusual.any(1).sum() >= _FEWEST_PASSAGES)
+
+
+def text_features(text: RunningText, places: Indices) -> dict[str, Values]:
+    """Those that need no labels."""
+
+    def since(starts: Indices) -> Indices:
+        return places - starts[holding(starts, places)]
+
+    words, counts = [text.words[n] for n in places], Counter(map(str.lower, text.words))
+    features = {
+        "inside_quotes": text.enclosed[0, places],
+        "inside_brackets": text.enclosed[1, places],
+        "sentence_position": since(text.sentence_starts),
+        # In a single document it would only be the order of the passages.
+        "document_position": since(text.document_starts) * (len(text.documents) > 1),
+        "word_length": list(map(len, words)),
+        "log_frequency": np.log([counts[word.lower()] for word in words]),
+    }
+    return {name: np.asarray(values, np.float64) for name, values in features.items()}
+
+
+def label_features(name: str, labels: Sequence[str]) -> dict[str, Values]:
+    """Numbers are one feature. Otherwise each common label is one, such as `pos=NOUN`."""
+    column = pd.Series(labels)
+    numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64)
+    if (np.isfinite(numbers) | (column == ABSENT)).all():
+        return {name: numbers}
+    values = [value for value, _ in Counter(labels).most_common()]
+    if len(values) == 2 and ABSENT not in values:  # the commoner one would say the same again
+        values = values[1:]
+    values = [value for value in values if value != ABSENT][:_MOST_VALUES]
+    return {f"{name}={value}": np.asarray(column == value, np.float64) for value in sorted(values)}

@@ -11,21 +11,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lm_dynamics.analyses.features.labels import Values, label_features, text_features
-from lm_dynamics.analyses.features.sample import PASSAGES, SHORTEST, Family, Sample
-from lm_dynamics.analyses.features.settings import FeatureSettings
-from lm_dynamics.analyses.features.tables import (
-    FEATURE_SCORES,
-    FEATURES_OVER_TRAINING,
-    UNIT_FEATURES,
-    UNIT_PASSAGES,
-    FeatureSummary,
+from lm_dynamics.analyses.features import tables
+from lm_dynamics.analyses.features.sample import (
+    PASSAGES,
+    SHORTEST,
+    Family,
+    Sample,
+    Values,
+    label_features,
+    text_features,
 )
+from lm_dynamics.analyses.features.settings import FeatureSettings
+from lm_dynamics.analyses.features.tables import FEATURE_SCORES
 from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.measures.selectivity import joint_control, untrained_control
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import Network
 from lm_dynamics.models.units import Site
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
@@ -46,7 +49,7 @@ _PAIR = ["layer", "unit", "feature"]
 
 
 class Features(Stage):
-    gives = (UNIT_FEATURES, UNIT_PASSAGES, FEATURES_OVER_TRAINING)
+    gives = tables.TABLES
     every_snapshot = True
 
     def __init__(self, probes: SuiteSettings) -> None:
@@ -62,20 +65,20 @@ class Features(Stage):
             text = RunningText(job.material.text.documents)
             if sample := self._sample(job, text, "the text"):
                 features = text_features(text, places := sample.places.ravel())
-                if not any(name == "pos" for _, name, _ in files):
-                    if tags := text.tags(places):
-                        features |= label_features("pos", tags)
-                    else:
-                        job.note(
-                            "Unit features leave out parts of speech, since the text is not "
-                            "English. Name a treebank of its language: probes.treebank=FILE.conllu"
-                        )
+                has_treebank = any(name == "pos" for _, name, _ in files)
+                if not has_treebank and (tags := text.tags(places)):
+                    features |= label_features("pos", tags)
+                elif not has_treebank:
+                    job.note(
+                        "Unit features leave out parts of speech, since the text is not English. "
+                        "Name a treebank of its language: probes.treebank=FILE.conllu"
+                    )
                 self._add(job, sample, features, "the text")
             for path, name, sentences in files:
                 job.plan.expect(f"file of {name} labels", crc32(path.read_bytes()))
                 self._add_file(job, path.name, sentences)
         if self._samples:
-            about = FeatureSummary(
+            about = tables.FeatureSummary(
                 state=job.plan.state,
                 passages=PASSAGES,
                 words=self._samples[0][0].places.size,
@@ -87,10 +90,8 @@ class Features(Stage):
     def _files(self, job: Job) -> Iterator[tuple[Path, str, list[Annotated]]]:
         probes = self._probes
         named = {"pos": probes.treebank} | {name: f.path for name, f in probes.labels.items()}
-        for name, source in named.items():
-            if not source:
-                continue
-            path = resolve(source, "treebank")
+        paths = {name: resolve(source, "treebank") for name, source in named.items() if source}
+        for name, path in paths.items():
             if not path.is_file():
                 if "probes" not in job.summary:  # which has otherwise found the run's own tagger
                     raise DataError(f"{path} was not found, or is not a file.\nCheck the path.")
@@ -138,9 +139,8 @@ class Features(Stage):
             self._samples.append((sample, families))
         self._sources |= {name: source for family in families for name in family.names}
         if rare := [name for name in features if name not in self._sources]:
-            job.note(
-                f"These features hardly vary in {source}, and are left out: {', '.join(rare)}."
-            )
+            names = ", ".join(rare)
+            job.note(f"These features hardly vary in {source}, and are left out: {names}.")
 
     def run(self, job: Job) -> StageTables:
         if not self._samples:
@@ -156,28 +156,29 @@ class Features(Stage):
                 return {}
             order = _by_interest(rows, job.tables.get(UNITS.file))
             quoted = _quoted(self._samples[0][0], extremes, order.head(_MOST_QUOTED_UNITS))
-            tables = {UNIT_FEATURES: rows.reset_index(drop=True), UNIT_PASSAGES: quoted}
+            written = {
+                tables.UNIT_FEATURES: rows.reset_index(drop=True),
+                tables.UNIT_PASSAGES: quoted,
+            }
             if job.steps:
                 followed = _followed(rows, order)
-                tables[FEATURES_OVER_TRAINING] = pd.concat(
+                written[tables.FEATURES_OVER_TRAINING] = pd.concat(
                     followed[_PAIR].join(each[FEATURE_SCORES]).assign(step=step)
                     for step, each in (self._earlier | {job.step: rows}).items()
                 )
-            return tables
+            return written
 
     def _untrained_controls(self, job: Job) -> dict[Any, float]:
         """They depend on the model's shape alone, so a series needs them once."""
         network, parts = job.model.network, []
-        widths = [width for site, width in network.sites.items() if site.name == job.plan.state]
+        widths = _widths(network, job.plan.state).values()
         models = -(-_UNTRAINED_UNITS // min(widths))
         for seed in job.rng("untrained features").integers(2**31, size=models).tolist():
             untrained = replace(job.model, network=network.untrained(seed))
             for sample, families in self._samples:
                 for site, states in _layers(untrained, job.plan.state, sample):
-                    some = states[:, :_MOST_UNTRAINED_UNITS]
-                    parts += [
-                        _compare(some, f, False)[0].assign(layer=site.layer) for f in families
-                    ]
+                    some, layer = states[:, :_MOST_UNTRAINED_UNITS], site.layer
+                    parts += [_compare(some, f, False)[0].assign(layer=layer) for f in families]
         tests = sum(widths) * len(self._sources)
         effects = pd.concat(parts).groupby(["layer", "feature", "measure"])["effect"]
         return {
@@ -188,7 +189,7 @@ class Features(Stage):
     def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[tuple[Tensor, Tensor]]]]:
         """The rows of unit_features.csv, and by layer what `_extremes` gives."""
         self._untrained = self._untrained or self._untrained_controls(job)
-        parts, largest, extremes = [], list[Tensor](), {}
+        parts, largest, extremes = [], dict[tuple[int, str], Tensor](), {}
         for sample, families in self._samples:
             for site, states in _layers(job.model, job.plan.state, sample):
                 is_dead = job.material.text.dead(job.model.network, site)
@@ -197,20 +198,17 @@ class Features(Stage):
                     extremes[site.layer] = _extremes(states)
                 for family in families:
                     rows, most = _compare(states, family, job.is_last)
-                    first = sum(each.shape[2] for each in largest)
-                    rows = rows.assign(layer=site.layer, is_dead=is_dead[rows["unit"]])
-                    parts.append(rows.assign(family=rows["family"] + first))
-                    largest.append(most)
+                    parts.append(rows.assign(layer=site.layer, is_dead=is_dead[rows["unit"]]))
+                    largest |= {(site.layer, f): most[..., n] for n, f in enumerate(family.names)}
         rows = pd.concat(parts).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
-        families_of, is_auc = rows.pop("family").to_numpy(), rows["measure"] == "auc"
+        which = pd.Index(list(largest)).get_indexer(rows.set_index(["layer", "feature"]).index)
+        is_auc = rows["measure"] == "auc"
 
         def score(effect: Any) -> Any:
             return np.where(is_auc, (1 + effect) / 2, effect).astype(np.float64).round(6)
 
-        controls = [joint_control(each).numpy()[families_of] for each in torch.cat(largest, dim=2)]
-        untrained = [
-            self._untrained[key] for key in zip(rows["layer"], rows["feature"], strict=True)
-        ]
+        controls = [joint_control(x).numpy()[which] for x in torch.stack([*largest.values()], 2)]
+        untrained = np.array([self._untrained[key] for key in largest])[which]
         effect, control = rows.pop("effect"), np.maximum(controls[0], untrained).clip(max=1)
         half = _INTERVAL * rows.pop("error")
         low, high = effect.abs() - half, (effect.abs() + half).clip(upper=1)
@@ -220,17 +218,20 @@ class Features(Stage):
         rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
         if job.is_last:
             is_sharp = is_auc & (rows["score"] >= _SHARP_AUC)
-            rows["strength"] = (
-                rows["correlation"].abs().mask(is_sharp, 2 * rows["score"] - 1).round(6)
-            )
+            strength = rows["correlation"].abs().mask(is_sharp, 2 * rows["score"] - 1)
+            rows["strength"] = strength.round(6)
             within = rows.pop("within") * np.sign(effect)
             rows["within_word"] = score(within)
             rows["beyond_word"] = rows["selective"] & (within > controls[1])
         return rows, extremes
 
 
+def _widths(network: Network, state: str) -> dict[Site, int]:
+    return {site: network.space(site).count for site in network.sites if site.name == state}
+
+
 def _layers(model: LanguageModel, state: str, sample: Sample) -> Iterator[tuple[Site, Tensor]]:
-    widths = {s: n for s, n in model.network.sites.items() if s.name == state}
+    widths = _widths(model.network, state)
     sites, size = list(widths), max(1, _MOST_STATES // (max(widths.values()) * sample.places.size))
     for first in range(0, len(sites), size):
         states = sample.states(model, sites[first : first + size])
@@ -246,7 +247,6 @@ def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame
     units, features = np.indices((states.shape[1], len(family.names))).reshape(2, -1)
     columns = {
         "unit": units,
-        "family": features,
         "feature": np.array(family.names, object)[features],
         "measure": np.where(family.binary, "auc", "spearman").astype(object)[features],
         "correlation": torch.cat(correlations).flatten().numpy(),
@@ -270,8 +270,7 @@ def _extremes(states: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def _by_interest(rows: pd.DataFrame, units: pd.DataFrame | None) -> pd.DataFrame:
     """Each unit's strongest feature. The layers' slowest units come first, then the strongest."""
-    strength = rows["strength"] + rows["selective"]
-    best = rows.loc[strength.sort_values(ascending=False, kind="stable").index]
+    best = rows.sort_values(["selective", "strength"], ascending=False, kind="stable")
     best = best.drop_duplicates(["layer", "unit"]).assign(is_slow=False)
     if units is not None:
         slow = units[units["slow_rank"] <= _SLOWEST].set_index(["layer", "unit"]).index
@@ -307,7 +306,7 @@ def _quoted(
                 before = written(max(at - _WORDS_BEFORE, 0), at)
                 after = (spaces[at] + written(at + 1, at + 1 + _WORDS_AFTER)).rstrip()
                 rows.append((layer, unit, end, float(f"{value:.6g}"), before, words[at], after))
-    return pd.DataFrame(rows, columns=UNIT_PASSAGES.names)
+    return pd.DataFrame(rows, columns=tables.UNIT_PASSAGES.names)
 
 
 def stages(job: Job) -> Iterator[Stage]:

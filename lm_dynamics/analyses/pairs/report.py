@@ -1,4 +1,4 @@
-"""Accuracy on minimal pairs: by condition, and over training."""
+"""Accuracy on minimal pairs, by condition and over training: in the report, and in W&B."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,22 +10,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.pairs.control import against_control, clear_tasks, pair_curves
-from lm_dynamics.analyses.pairs.tables import PAIRS, PairSummary, ProbedPairs
+from lm_dynamics.analyses.pairs.claims import (
+    against_control,
+    clear_tasks,
+    pair_curves,
+    pair_metrics,
+)
+from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIRS, PairSummary, ProbedPairs
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
+from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look
+from lm_dynamics.report.dashboard import metric_key
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
 from lm_dynamics.report.gains import Gain
-from lm_dynamics.report.wording import MISSING, count, counted, known, listed, percent
+from lm_dynamics.report.wording import MISSING, count, counted, listed, percent
 from lm_dynamics.text.pairs import NO_CONDITION
 
 _COLOURS = [shade for shade in look.PALETTE if shade != look.INK]
 _MOST_PANELS = 6
 _MOST_ROWS = 80
-_LONGEST_NAME = 48
 _MOST_NAMED = 3
 _LEAST_RISE = 0.1  # what a lead that was clear from the start must gain, to be given a step
 
@@ -44,7 +50,7 @@ def cell_name(row: dict[Any, Any]) -> str:
     return row["task"] + f", {row['condition']}" * (row["condition"] != NO_CONDITION)
 
 
-def shortened(name: str, most: int = _LONGEST_NAME) -> str:
+def shortened(name: str, most: int = 48) -> str:
     return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
 
 
@@ -184,12 +190,11 @@ def findings(results: Tables) -> Iterator[Finding]:
 
 def _where_clear(is_clear: pd.Series, since: int | None) -> str:
     sentence, are_several = "It is clearly above the control", len(is_clear) > 1
-    if is_clear.all():
-        sentence += " in every task" * are_several
-    else:
+    if len(others := is_clear.index[~is_clear]):
         sentence += f" in {count(is_clear.sum())} of the {counted(len(is_clear), 'task')}"
-        if len(others := is_clear.index[~is_clear]) <= _MOST_NAMED:
-            sentence += f" (not in {listed(others)})"
+        sentence += f" (not in {listed(others)})" * (len(others) <= _MOST_NAMED)
+    elif are_several:
+        sentence += " in every task"
     if since is not None:
         sentence += f", and has been{' in some task' * are_several} since step {count(since)}"
     return f"{sentence}."
@@ -207,23 +212,18 @@ def methods(results: Tables) -> Iterator[str]:
 
 
 def pairs_table(results: Tables) -> Listing:
-    is_clear = clear_tasks(results).tail(1).any()
-    rows = [
-        {
-            "task": row["task"],
-            "condition": row["condition"],
-            "scored": count(row["pairs"]),
-            "skipped": count(row["skipped"]),
-            "accuracy": percent(row["accuracy"]),
-            "95% interval": f"{percent(row['ci_low'])} to {percent(row['ci_high'])}"
-            if known(row["accuracy"])
-            else MISSING,
-            "control": percent(row["control"]),
-            "task above its control": "clearly" if is_clear.get(row["task"]) else "not shown",
-        }
-        for row in _last(results).to_dict("records")
-    ]
-    return Listing("Accuracy in each condition", pd.DataFrame(rows))
+    is_clear, rows = clear_tasks(results).tail(1).any(), _last(results)
+    low, high = (rows[end].map(percent).astype(str) for end in ("ci_low", "ci_high"))
+    verdicts = ["clearly" if is_clear.get(task) else "not shown" for task in rows["task"]]
+    cells = {
+        "scored": rows["pairs"].map(count),
+        "skipped": rows["skipped"].map(count),
+        "accuracy": rows["accuracy"].map(percent),
+        "95% interval": (low + " to " + high).where(rows["accuracy"].notna(), MISSING),
+        "control": rows["control"].map(percent),
+        "task above its control": verdicts,
+    }
+    return Listing("Accuracy in each condition", rows[["task", "condition"]].assign(**cells))
 
 
 SECTIONS = [
@@ -242,3 +242,17 @@ SECTIONS = [
         kinds=("training", "analysis"),
     )
 ]
+
+
+def _series(results: Tables) -> Iterator[tuple[int, str, float]]:
+    """If the run's probe scored pairs too, these are the ones that were asked for."""
+    for step in results.distinct(PAIRS, "step", "accuracy"):
+        for row in pair_metrics(results.rows(PAIRS, step=step)):
+            yield step, metric_key("pairs", row.metric, None, row.group, row.control), row.value
+
+
+_CURVES = {
+    "Accuracy by task": f"pairs/{PAIR_ACCURACY}/[^/]+(/control_context_free)?",
+    "Accuracy by condition": f"pairs/{PAIR_ACCURACY}/[^/]+/(?!control_)[^/]+",
+}
+LOGGED = Logged([PAIRS], series=_series, curves={"Minimal pairs": _CURVES})

@@ -40,8 +40,6 @@ PAIRS = Table(
     ],
 )
 
-TABLES = [PAIRS]
-
 
 class PairSummary(Record):
     key: ClassVar[str] = "pairs"

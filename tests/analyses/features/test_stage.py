@@ -9,9 +9,8 @@ from scipy import stats
 
 import lm_dynamics
 from lm_dynamics.analyses import ProbeSettings
-from lm_dynamics.analyses.features.labels import label_features, text_features
 from lm_dynamics.analyses.features.report import features_over_training, unit_features
-from lm_dynamics.analyses.features.sample import Sample
+from lm_dynamics.analyses.features.sample import Sample, label_features, text_features
 from lm_dynamics.analyses.features.stage import Features
 from lm_dynamics.analyses.features.tables import FEATURES_OVER_TRAINING, UNIT_FEATURES
 from lm_dynamics.analyses.over_training.tables import OVER_TRAINING

@@ -5,8 +5,10 @@ import pytest
 
 import lm_dynamics
 from lm_dynamics import Results
-from lm_dynamics.analyses.pairs.control import pair_curves
-from lm_dynamics.analyses.pairs.probe import PairProbe
+from lm_dynamics.analyses.pairs.claims import pair_curves, pair_metrics
+from lm_dynamics.analyses.pairs.stage import PairScorer
+from lm_dynamics.core.errors import DataError
+from lm_dynamics.models.pairs import PairSet
 from tests.analyses.effects.test_stage import build, run  # noqa: F401
 from tests.conftest import findings
 
@@ -23,10 +25,16 @@ def test_a_task_whose_pairs_are_all_skipped_has_no_control(run, scored):  # noqa
 
 def test_the_probe_gives_the_accuracies_of_the_table(needed):
     model, rows = build(carriers=()), needed["pairs.csv"].query("step == 0")
-    metrics = PairProbe("agreement", model, None)(model, None)
+    metrics = pair_metrics(PairScorer(PairSet.read("agreement", model))(model.network))
     values = {row.group: row.value for row in metrics if not row.control}
     assert [values[f"{r.task}/{r.condition}"] for r in rows.itertuples()] == rows.accuracy.tolist()
     assert values["all"] == pytest.approx(rows.groupby("task").accuracy.mean().mean())
+
+
+def test_a_task_cannot_take_the_name_of_the_mean_of_several(run):  # noqa: F811
+    rows = [(task, "The boy says", "The boy say") for task in ("all", "one")]
+    with pytest.raises(DataError, match=r"(?s)`all`.*Rename"):
+        run(build(), source=pd.DataFrame(rows, columns=["task", "good", "bad"]))
 
 
 def test_a_vocabulary_without_the_built_in_words_gets_one_sentence(run, make_model):  # noqa: F811
