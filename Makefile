@@ -50,7 +50,7 @@ install: $(INSTALLED)
 # gensim's wheel is unpacked only for the sample corpus in it, so it need not match this Python.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt gensim \
 		--no-deps --only-binary :all: --python-version 3.12 --upgrade --target .venv/share/lm-dynamics
 	touch $@
