@@ -33,7 +33,6 @@ class EncodedText:
     word_starts: NDArray[np.int64]  # (words,)
     word_ends: NDArray[np.int64]  # (words,) exclusive
     sentence_offsets: NDArray[np.int64]  # (sentences + 1,)
-    document_offsets: NDArray[np.int64]  # (documents + 1,)
     unknown_tokens: int
 
     @property
@@ -62,12 +61,11 @@ class Codec:
         return self.vocabulary.encode(self.tokenizer.start())
 
     def encode(self, documents: Iterable[Document]) -> EncodedText:
-        """Spell out the documents and look up their tokens."""
         tokens: list[str] = []
         words: list[str] = []
         starts: list[int] = []
         ends: list[int] = []
-        sentence_offsets, document_offsets = [0], [0]
+        sentence_offsets = [0]
         spaced = self.tokenizer.spaced_after(None)
         for document in documents:
             if document.sentences:
@@ -81,7 +79,6 @@ class Codec:
                 tokens += self.tokenizer.ending(sentence)
                 spaced = self.tokenizer.spaced_after(sentence)
                 sentence_offsets.append(len(tokens))
-            document_offsets.append(len(tokens))
 
         ids = self.vocabulary.encode(tokens)
         return EncodedText(
@@ -90,7 +87,6 @@ class Codec:
             word_starts=np.array(starts, np.int64),
             word_ends=np.array(ends, np.int64),
             sentence_offsets=np.array(sentence_offsets, np.int64),
-            document_offsets=np.array(document_offsets, np.int64),
             unknown_tokens=int(np.count_nonzero(ids == self.vocabulary.unknown_id)),
         )
 

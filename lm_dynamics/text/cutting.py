@@ -60,19 +60,15 @@ _HYPHEN = r"(?=-)|(?<=-)"
 _ELISION = r"(?<=^(?:[cdjlmnst]|qu|jusqu|lorsqu|puisqu|un|all|dell|nell)')(?=[aeiouyhàâéèêîôœ])"
 # Where each style divides a word that holds a hyphen, an apostrophe or a decimal mark.
 _JOINTS = {
-    style: regex.compile(pattern, regex.IGNORECASE | regex.VERSION1)
-    for style, pattern in {
-        "plain": f"{_CLITIC}|{_HYPHEN}|{_ELISION}",
-        "wikitext": r"(?=[-'.,])|(?<=[-.,])",
-        "gulordava": _CLITIC,
-        "fastai": f"{_CLITIC}|{_HYPHEN}",
-    }.items()
+    "plain": regex.compile(f"{_CLITIC}|{_HYPHEN}|{_ELISION}", regex.I | regex.V1),
+    "wikitext": regex.compile(r"(?=[-'.,])|(?<=[-.,])", regex.V1),
+    "gulordava": regex.compile(_CLITIC, regex.I | regex.V1),
+    "fastai": regex.compile(f"{_CLITIC}|{_HYPHEN}", regex.I | regex.V1),
 }
-_SPELLINGS: dict[Style, dict[str, str]] = {
-    "plain": {},
-    "wikitext": {"--": "\u2014"},
-    "gulordava": {"\u2014": "--"},
-    "fastai": {"...": "\u2026"},
+_SPELLINGS = {
+    ("wikitext", "--"): "\u2014",
+    ("gulordava", "\u2014"): "--",
+    ("fastai", "..."): "\u2026",
 }
 # WikiText writes a hyphen, full stop or comma inside a word as "@-@", "@.@" or "@,@".
 WIKITEXT_JOINTS = {mark: f"@{mark}@" for mark in "-.,"}
@@ -83,7 +79,10 @@ def cut(run: str, style: Style) -> tuple[str, ...]:
     """The words of one run of raw text."""
     if run.isascii() and run.isalnum():
         return (run,)
-    return _cut_marked(run, style)
+    if run.startswith(WORD_JOINER) and len(run) > 1:
+        return (run[1:],)
+    # Long runs seldom repeat, and a cache full of them would be large.
+    return (_cut_marked if len(run) < 32 else _cut_marked.__wrapped__)(run, style)
 
 
 def normalise(text: str) -> str:
@@ -116,23 +115,9 @@ def locate_words(run: str, style: Style) -> list[tuple[int, int]] | None:
     return None if any(a[1] > b[0] for a, b in pairwise(located)) else located
 
 
-def cut_by_some_style(word: str) -> bool:
-    """Whether this word would come back changed if it were read as raw text."""
-    return any(cut(word, style) != (word,) for style in STYLES)
-
-
+@lru_cache(maxsize=100_000)
 def _cut_marked(run: str, style: Style) -> tuple[str, ...]:
-    if run.startswith(WORD_JOINER) and len(run) > 1:
-        return (run[1:],)
-    # Long runs seldom repeat, and a cache full of them would be large.
-    return (_remembered if len(run) < 32 else _cut_normalised)(run, style)
-
-
-def _cut_normalised(run: str, style: Style) -> tuple[str, ...]:
     return tuple(word for _, word in _parts(normalise(run), style))
-
-
-_remembered = lru_cache(maxsize=100_000)(_cut_normalised)
 
 
 def _parts(run: str, style: Style) -> Iterator[tuple[str, str]]:
@@ -143,7 +128,7 @@ def _parts(run: str, style: Style) -> Iterator[tuple[str, str]]:
     for match in _WORD.finditer(run):
         word = match[0]
         if match["compound"] is None:
-            yield word, _SPELLINGS[style].get(word, word)
+            yield word, _SPELLINGS.get((style, word), word)
         elif word.isalnum():
             yield word, word
         else:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lm_dynamics.text.cutting import JOINT_MARKS, WORD_JOINER, cut_by_some_style
+from lm_dynamics.text.cutting import JOINT_MARKS, STYLES, WORD_JOINER, cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,24 +22,18 @@ class Sentence:
 
     def slice(self, start: int, stop: int | None = None) -> "Sentence":
         """The fragment `words[start:stop]`."""
-        whole_end = stop is None or stop >= len(self.words)
-        return Sentence(
-            self.words[start:stop],
-            self.spaces[start:stop],
-            self.ends_paragraph and whole_end,
-            self.tokenized,
-        )
+        ends = self.ends_paragraph and (stop is None or stop >= len(self.words))
+        return Sentence(self.words[start:stop], self.spaces[start:stop], ends, self.tokenized)
 
     def _written(self, i: int) -> str:
         word = self.words[i]
-        last = i == len(self.words) - 1
         joined_before = i > 0 and not self.spaces[i - 1]
-        joined_after = not last and not self.spaces[i]
+        joined_after = i < len(self.words) - 1 and not self.spaces[i]
         if joined_before and joined_after:
             return JOINT_MARKS.get(word, word)
-        if self.tokenized and not joined_before and not joined_after and cut_by_some_style(word):
-            return WORD_JOINER + word
-        return word
+        if not self.tokenized or joined_before or joined_after:
+            return word
+        return word if all(cut(word, style) == (word,) for style in STYLES) else WORD_JOINER + word
 
 
 @dataclass(frozen=True, slots=True)

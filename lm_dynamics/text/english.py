@@ -43,6 +43,10 @@ _C5_TAGS = {
     "VERB": "VDG VDI VDN VHG VHI VHN VVB VVD VVG VVI VVN VVZ",
 }
 _UNIVERSAL = {c5: universal for universal, tags in _C5_TAGS.items() for c5 in tags.split()}
+WORD_CLASSES = {
+    **dict.fromkeys(("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB"), "open"),
+    **dict.fromkeys(("ADP", "AUX", "CCONJ", "DET", "PART", "PRON", "SCONJ"), "closed"),
+}
 _SYMBOL = regex.compile(r"[\p{Sc}%+§°±×]")
 _MARKS = regex.compile(r"(?!&$)[\p{P}\p{S}]+")
 _LONGEST_WORD = 40
@@ -59,12 +63,8 @@ def is_english(documents: Iterable[Document]) -> bool:
 
 def tag(sentences: Iterable[Sentence]) -> list[tuple[str, ...]]:
     """The Universal tag of each word. A word that the corpus has replaced by `<unk>` gets X."""
-    tagged = []
-    for sentence in sentences:
-        words = _as_hanta_knows_them(sentence.words)
-        tags = _tagger().tag_sent(words, taglevel=0)
-        tagged.append(tuple(map(_universal, words, tags)))
-    return tagged
+    known = (_as_hanta_knows_them(sentence.words) for sentence in sentences)
+    return [tuple(map(_universal, words, _tagger().tag_sent(words, taglevel=0))) for words in known]
 
 
 def cached_tags(sentences: Sequence[Sentence]) -> Sequence[Sequence[str]]:
@@ -103,9 +103,3 @@ def _universal(word: str, c5: str) -> str:
     if c5 != "POS" and _MARKS.fullmatch(word):
         return "PUNCT"
     return _UNIVERSAL.get(c5, "X")
-
-
-WORD_CLASSES = {
-    **dict.fromkeys(("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB"), "open"),
-    **dict.fromkeys(("ADP", "AUX", "CCONJ", "DET", "PART", "PRON", "SCONJ"), "closed"),
-}

@@ -76,8 +76,8 @@ def open_text(
     file: File, encoding: str | None = None, setting: str = ENCODING_SETTING
 ) -> Iterator[TextIO]:
     """A stream of the file's text, in the given encoding or the one that chardet names."""
-    with open_bytes(file) as raw:
-        stream: Any = raw
+    stream: Any
+    with open_bytes(file) as stream:
         if not encoding:
             stream = io.BufferedReader(stream, _DETECTION_BYTES)
             encoding = chardet.detect(stream.peek(), max_bytes=_DETECTION_BYTES)["encoding"]
@@ -158,8 +158,7 @@ class _BoundedExpansion(io.RawIOBase):
     """A stream that refuses a compressed file once it has unpacked to an implausible size."""
 
     def __init__(self, stream: IO[bytes], file: File) -> None:
-        self._stream = stream
-        self._file = file
+        self._stream, self._file = stream, file
         self._left = max(EXPANSION_FREE_BYTES, EXPANSION_RATIO * file.path.stat().st_size)
 
     def readable(self) -> bool:

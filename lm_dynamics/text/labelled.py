@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from statistics import mode
@@ -50,7 +49,8 @@ def read_labelled(
     path = resolve(path, "treebank")
     text = read_decoded(path, encoding, ENCODING_SETTING)
     if _is_conllu(text, path):
-        sentences = _treebank(_trees(text, path), column, path)
+        trees = _trees(text, path)
+        sentences = [(s, labels[column]) for s, labels in _treebank(trees, [column], path)]
     else:
         sentences = _columns(text, column, path)
     if not sentences:
@@ -67,12 +67,8 @@ def read_treebank(path: Path, encoding: str | None = None) -> list[Annotated]:
         return [(s, {"pos": tags}) for s, tags in read_labelled(path, encoding=encoding)]
     for tree in trees:
         _add_syntax(tree)
-    tagged = _treebank(trees, "upos", path)
-    depths, numbers = (_sentences(trees, column) for column in _DERIVED)
-    return [
-        (sentence, {"pos": tags, "depth": depth, "subject_number": number})
-        for (sentence, tags), (_, depth), (_, number) in zip(tagged, depths, numbers, strict=True)
-    ]
+    annotated = _treebank(trees, ["upos", *_DERIVED], path)
+    return [(sentence, {"pos": labels.pop("upos")} | labels) for sentence, labels in annotated]
 
 
 def _add_syntax(tree: conllu.TokenList) -> None:
@@ -117,14 +113,14 @@ def _trees(text: str, path: Path) -> list[conllu.TokenList]:
         raise DataError(f"{path} is not valid CoNLL-U ({error}). Correct that line.") from None
 
 
-def _sentences(trees: list[conllu.TokenList], column: str) -> list[Labelled]:
-    rows = (_without_spaces(_written_words(tree, column)) for tree in trees)
-    return [_labelled(words) for words in rows if words]
-
-
-def _treebank(trees: list[conllu.TokenList], column: str, path: Path) -> list[Labelled]:
-    sentences = _sentences(trees, column)
-    if sentences and all(label == ABSENT for _, labels in sentences for label in labels):
+def _treebank(trees: list[conllu.TokenList], columns: list[str], path: Path) -> list[Annotated]:
+    """The first of the columns must be filled in."""
+    sentences, column = [], columns[0]
+    for words, spaces in map(_written_words, trees):
+        if words:
+            labels = {name: tuple(_label(word, name) for word in words) for name in columns}
+            sentences.append((_sentence([word["form"] for word in words], spaces), labels))
+    if sentences and all(set(labels[column]) == {ABSENT} for _, labels in sentences):
         features = sorted({name for tree in trees for word in tree for name in _features(word)})
         raise DataError(
             f"No word in {path} has a value for {column!r}. Name a column that is filled in "
@@ -151,26 +147,15 @@ def _conllu_line(line: str, number: int, path: Path) -> str:
     return "\t".join([index, form or " ", *(field or ABSENT for field in rest)])
 
 
-def _without_spaces(rows: Iterable[tuple[str, str, bool]]) -> list[tuple[str, str, bool]]:
-    """The rows without those that spaCy writes for extra white space, which are not words."""
-    words: list[tuple[str, str, bool]] = []
-    for row in rows:
-        if not row[0].isspace():
-            words.append(row)
-        elif words:
-            words[-1] = (*words[-1][:2], True)
-    return words
-
-
-def _written_words(tree: conllu.TokenList, column: str) -> Iterator[tuple[str, str, bool]]:
-    """Each word, its label, and whether a space follows it.
+def _written_words(tree: conllu.TokenList) -> tuple[list[conllu.Token], list[bool]]:
+    """The words, and whether a space follows each.
 
     A contraction whose parts are not written out, like French "du" for "de le", stays whole with
     the label of its first part, since that is how a tagger will meet it in running text.
     """
     words = {word["id"]: word for word in tree if isinstance(word["id"], int)}
     ranges = {w["id"][0]: w for w in tree if isinstance(w["id"], tuple) and w["id"][1] == "-"}
-    covered = 0
+    kept, spaces, covered = [], list[bool](), 0
     for number, word in words.items():
         if number <= covered:
             continue
@@ -181,7 +166,12 @@ def _written_words(tree: conllu.TokenList, column: str) -> Iterator[tuple[str, s
             parts = [conllu.Token(word, form=written["form"])]
         space = (written["misc"] or {}).get("SpaceAfter") != "No"
         for part in parts:
-            yield part["form"], _label(part, column), space and part is parts[-1]
+            if not part["form"].isspace():
+                kept.append(part)
+                spaces.append(space and part is parts[-1])
+            elif spaces:  # spaCy writes a row for extra white space
+                spaces[-1] = True
+    return kept, spaces
 
 
 def _label(word: conllu.Token, column: str) -> str:
@@ -221,10 +211,10 @@ def _columns(text: str, column: str, path: Path) -> list[Labelled]:
                 f"Line {number:,} of {path} is not a word and its label: {' '.join(cells)[:60]!r}. "
                 "Give each word a line, with its label last, and a blank line after each sentence."
             )
+    groups = (list(group) for filled, group in groupby((row for _, row in rows), bool) if filled)
     return [
-        _labelled([(cells[0], cells[-1], True) for _, cells in group])
-        for filled, group in groupby(rows, lambda row: bool(row[1]))
-        if filled
+        (_sentence([row[0] for row in group], [True] * len(group)), tuple(row[-1] for row in group))
+        for group in groups
     ]
 
 
@@ -250,8 +240,5 @@ def _named_columns(rows: list[Line], column: str) -> list[Line]:
     return rows
 
 
-def _labelled(rows: list[tuple[str, str, bool]]) -> Labelled:
-    words, labels, spaces = zip(*rows, strict=True)
-    return Sentence(
-        tuple(normalise(word) or word for word in words), spaces, tokenized=True
-    ), labels
+def _sentence(words: list[str], spaces: list[bool]) -> Sentence:
+    return Sentence(tuple(normalise(word) or word for word in words), tuple(spaces), tokenized=True)

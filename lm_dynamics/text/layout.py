@@ -56,7 +56,8 @@ class TextLayout:
 def detect_layout(sample: str, tokenized: bool | None = None, lines: Lines = "auto") -> TextLayout:
     """The layout of the text that starts with `sample`; the other arguments overrule it."""
     if tokenized is None:
-        tokenized = _looks_tokenized(sample)
+        marks = len(_DETACHED.findall(sample)) + sample.count(f" {UNKNOWN} ")
+        tokenized = marks + sample.count(f" {EOS}") > 2 * len(_ATTACHED.findall(sample))
     if not tokenized:
         return TextLayout(lines=lines)
     holds_eos = sample.split().count(EOS) > 1 or sample.rstrip().endswith(f" {EOS}")
@@ -78,26 +79,17 @@ def paragraph_lines(lines: Iterable[str], layout: TextLayout, sample: str) -> It
     breaks = [(line, after) for line, after in pairwise(shown) if line and after]
     gaps = sum(bool(line) and not after for line, after in pairwise(shown))
     width = _wrap_width(breaks)
-    if layout.lines == "auto" and not _looks_wrapped(breaks, width) and gaps <= len(breaks):
+    is_detected = layout.lines == "auto"
+    if is_detected and not _looks_wrapped(breaks, width) and gaps <= len(breaks):
         return iter(lines)
     blank_lines_divide = gaps * _LINES_IN_A_LONG_PARAGRAPH > len(breaks)
-    if (
-        layout.lines == "auto"
-        and not layout.joins_unspaced
-        and lacks_word_and_sentence_marks(sample)
-    ):
+    if is_detected and not layout.joins_unspaced and _lacks_word_and_sentence_marks(sample):
         # With no full stops to go by, only full lines in blocks are evidence of wrapping.
         full = sum(len(line) > 0.8 * width for line, _ in breaks)
         if not blank_lines_divide or full < 0.9 * len(breaks):
             return iter(lines)
     margin = mode([_indent(b) for a, b in breaks if not _FINISHED.search(a[-8:])] or [0])
     return _unwrapped(lines, 0 if blank_lines_divide else width, margin)
-
-
-def _looks_tokenized(sample: str) -> bool:
-    attached = len(_ATTACHED.findall(sample))
-    detached = len(_DETACHED.findall(sample)) + sample.count(f" {UNKNOWN} ")
-    return detached + sample.count(f" {EOS}") > 2 * attached
 
 
 def _style(sample: str) -> Style:
@@ -142,10 +134,7 @@ def _unwrapped(lines: Iterable[str], width: int, margin: int) -> Iterator[str]:
             continue
         if last:
             yield "\n" if width and _ends_early(last, line, width, margin) else _joint(last)
-            text = line.lstrip()
-        else:
-            text = line
-        whole = line.endswith("\n")
+        text, whole = line.lstrip() if last else line, line.endswith("\n")
         last = line.rstrip() if whole else ""
         yield text.rstrip() if whole else text
 
@@ -159,12 +148,10 @@ def _ends_early(line: str, after: str, width: int, margin: int) -> bool:
 
 def _joint(line: str) -> str:
     """What replaces the line break: a space, or nothing after a hyphen or an unspaced dash."""
-    if line[-1] not in "-\u2014":
-        return " "
     return "" if _BROKEN_WORD.fullmatch(line[-3:] if line.endswith("--") else line[-2:]) else " "
 
 
-def lacks_word_and_sentence_marks(sample: str) -> bool:
+def _lacks_word_and_sentence_marks(sample: str) -> bool:
     """Whether only the line ends divide this text: it has few spaces and few full stops."""
     if 2 * len(_UNSPACED_SCRIPTS.findall(sample)) > len(sample):
         return True

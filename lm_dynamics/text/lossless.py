@@ -88,8 +88,7 @@ class Lossless:
         self, run: str, words: tuple[str, ...], spans: list[tuple[int, int]]
     ) -> Iterator[str]:
         """The words, with the longest known stretch of the run in place of each unknown one."""
-        known = list(map(self._knows, words))
-        start = 0
+        known, start = list(map(self._knows, words)), 0
         while start < len(words):
             pieces, end = [words[start]], start + 1
             furthest = min(len(words), start + (1 if self.by_character else _MOST_PARTS))

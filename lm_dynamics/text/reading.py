@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -73,8 +73,7 @@ class DocumentInfo(NamedTuple):
     split: int | None
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """Whole sentences of one document, with a newline after each paragraph; or a wiki page."""
 
     text: str
@@ -86,14 +85,12 @@ class Reader:
     """Streams the documents of a source. Its layout is detected once, from its start."""
 
     def __init__(self, source: Source, settings: DataSettings) -> None:
-        self._source = source
-        self._settings = settings
+        self._source, self._settings = source, settings
         self._detected: dict[CorpusFile, str] = {}
         self._skipped: list[str] = []
         self.layout = detect_layout(self._sample(), settings.tokenized, settings.lines)
 
     def pieces(self) -> Iterator[Piece]:
-        """Every piece, in order."""
         numbers = count()
         self._skipped.clear()
         if self.layout.holds_eos:
@@ -102,11 +99,7 @@ class Reader:
                 "are shuffled, as there, no result about consecutive sentences means anything."
             )
         for part in self._source.parts:
-            for index, record in enumerate(self._records(part), start=1):
-                document = DocumentInfo(
-                    next(numbers), _name(part, record, index), record.topic, part.split
-                )
-                yield from _record_pieces(record, document, self.layout)
+            yield from _pieces(self._records(part), self.layout, numbers, part.name, part.split)
         warn_skipped(self._skipped, "not text")
         separator = self._settings.document_separator
         if separator is not None and next(numbers) <= len(self._source.parts):
@@ -143,24 +136,29 @@ class Reader:
         warn_of_guesses({names[part]: encoding for part, encoding in self._detected.items()})
 
 
-def _record_pieces(record: RawDoc, document: DocumentInfo, layout: TextLayout) -> Iterator[Piece]:
-    """One document in pieces."""
-    if record.markup:
-        yield Piece("".join(record.lines), document, markup=True)
-    else:
-        for text in _bounded(paragraph_lines(record.lines, layout, record.sample)):
-            yield Piece(text, document)
+def _pieces(
+    records: Iterable[RawDoc], layout: TextLayout, ids: Iterator[int], file: str, split: int | None
+) -> Iterator[Piece]:
+    """The pieces of one file's documents, each of which takes the next of the `ids`."""
+    # train.txt and valid.txt must not count as two topics.
+    untitled = ONLY_DOCUMENT if split is not None and "/" not in file else file
+    for index, record in enumerate(records, start=1):
+        name = untitled if record.title is None else f"{file} #{index} {record.title}".rstrip()
+        document = DocumentInfo(next(ids), name, record.topic, split)
+        if record.markup:
+            yield Piece("".join(record.lines), document, markup=True)
+        else:
+            for text in _bounded(paragraph_lines(record.lines, layout, record.sample)):
+                yield Piece(text, document)
 
 
 def segment_pieces(
     pieces: Sequence[Piece], style: Style, layout: TextLayout, lossless: Lossless | None = None
 ) -> Segmented:
-    """The words and sentences of some pieces."""
     return segment([prose(p.text) if p.markup else p.text for p in pieces], style, layout, lossless)
 
 
 def no_text(source: Source) -> DataError:
-    """The error for a source without a single word."""
     return DataError(f"{source.path} is empty: it holds no text. Name a file or folder that does.")
 
 
@@ -179,12 +177,6 @@ def _records(lines: Iterator[str], part: CorpusFile, settings: DataSettings) -> 
     if suffix in (".jsonl", ".ndjson") or _JSON.match(head):
         return json_records(lines, name, settings)
     return plain_records(lines, settings.document_separator)
-
-
-def _name(part: CorpusFile, record: RawDoc, index: int) -> str:
-    if record.title is None and part.split is not None and "/" not in part.name:
-        return ONLY_DOCUMENT  # train.txt and valid.txt must not count as two topics
-    return record.name(part.name, index)
 
 
 def _bounded(fragments: Iterable[str]) -> Iterator[str]:
@@ -239,13 +231,7 @@ def parse_text(text: str, tokenizer: Tokenizer) -> list[Document]:
     """The documents in a string, read as a plain text file would be."""
     sample, lines = peek(read_lines(io.StringIO(text, newline=None)))
     layout = detect_layout(sample)
-    pieces = (
-        piece
-        for number, record in enumerate(plain_records(lines, None), start=1)
-        for piece in _record_pieces(
-            record, DocumentInfo(number, record.name(ONLY_DOCUMENT, number), None, None), layout
-        )
-    )
+    pieces = _pieces(plain_records(lines, None), layout, count(), ONLY_DOCUMENT, None)
     return _documents(pieces, tokenizer, layout)
 
 
@@ -268,9 +254,6 @@ def _documents(
         words += len(sentence.words)
         by_info[document].append(sentence)
     if tokenizer.level == "word":
-        warn_if_unspaced(
-            (w for some in by_info.values() for s in some for w in s.words), "The text"
-        )
-    return [
-        Document(tuple(some), document.topic, document.name) for document, some in by_info.items()
-    ]
+        read = (word for some in by_info.values() for s in some for word in s.words)
+        warn_if_unspaced(read, "The text")
+    return [Document(tuple(some), info.topic, info.name) for info, some in by_info.items()]

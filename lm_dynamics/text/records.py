@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 from xml.etree.ElementTree import Element, ParseError
 
 import mwparserfromhell
@@ -46,8 +46,7 @@ _LEFTOVERS = re.compile(r"'{2,5}|__[A-Z]+__|^[{|!].*$|^[ \t]*[*#:;]+", re.M)
 _EMPTIED = re.compile(r" ?\([ ,;]*\)|(?<=\()[ ,;]+|(?<! ) +(?=[,.;)](?:\s|$))")
 
 
-@dataclass(frozen=True)
-class RawDoc:
+class RawDoc(NamedTuple):
     """One document. Its lines must be read before the next record is asked for."""
 
     lines: Iterable[str]
@@ -58,10 +57,6 @@ class RawDoc:
     """The start of the text, from which its layout is detected."""
     markup: bool = False
     """The text is MediaWiki source."""
-
-    def name(self, file_name: str, number: int) -> str:
-        """A unique name for the file's `number`th document, since titles can repeat."""
-        return file_name if self.title is None else f"{file_name} #{number} {self.title}".rstrip()
 
 
 def read_lines(stream: TextIO) -> Iterator[str]:
@@ -147,8 +142,12 @@ def _articles(lines: Iterable[str]) -> Iterator[tuple[tuple[int, str], str]]:
 
 
 def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Iterator[RawDoc]:
-    """A record for each line of the file called `name`."""
-    for place, content in json_objects(lines, name):
+    """A record for each line of the file called `name`. Blank lines are skipped."""
+    for number, line in enumerate(_whole(lines, name), start=1):
+        if not line.strip():
+            continue
+        place = f"Line {number:,} of {name}"
+        content = _json_object(line, place)
         if settings.text_field not in content:
             fields = ", ".join(content) or "none"
             raise DataError(
@@ -171,27 +170,20 @@ def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Ite
         )
 
 
-def json_objects(lines: Iterable[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line's place, as in "Line 3 of NAME", and its object. Blank lines are skipped."""
-    for number, line in enumerate(_whole(lines, name), start=1):
-        if not line.strip():
-            continue
-        place = f"Line {number:,} of {name}"
+def _json_object(line: str, place: str) -> dict[str, Any]:
+    try:
         if line.lstrip().startswith("["):
-            raise DataError(
-                f"{place} starts an array. JSON Lines has one whole object on each line, with no "
-                "brackets around them and no commas between them."
-            )
-        try:
-            content = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise DataError(
-                f"{place} is not JSON ({getattr(error, 'msg', 'too large')}). "
-                "JSON Lines has one whole object on each line."
-            ) from None
-        if not isinstance(content, dict):
-            raise DataError(f"{place} is not an object. JSON Lines has one object on each line.")
-        yield place, content
+            fault = "starts an array"
+        elif isinstance(content := json.loads(line, strict=False), dict):
+            return content
+        else:
+            fault = "is not an object"
+    except (ValueError, RecursionError) as error:
+        fault = f"is not JSON ({getattr(error, 'msg', 'too large')})"
+    raise DataError(
+        f"{place} {fault}. JSON Lines has one whole object on each line, with no brackets around "
+        "them and no commas between them."
+    )
 
 
 def _whole(lines: Iterable[str], name: str) -> Iterator[str]:
@@ -241,19 +233,15 @@ def prose(markup: str) -> str:
     return "".join(f"{line}\n" for line in lines if any(map(str.isalpha, line)))
 
 
-def _shown(code: Wikicode | None) -> str:
-    return "" if code is None else "".join(map(_shown_node, code.nodes))
-
-
-def _shown_node(node: nodes.Node) -> str:
+def _shown(node: Wikicode | nodes.Node | None) -> str:
     match node:
+        case Wikicode():
+            return "".join(map(_shown, node.nodes))
         case nodes.Text():
             return str(node.value)
         case nodes.HTMLEntity():
             return str(node.normalize())
-        case nodes.Heading():
-            return _shown(node.title)
-        case nodes.ExternalLink():
+        case nodes.Heading() | nodes.ExternalLink():
             return _shown(node.title)
         case nodes.Wikilink() if not _is_hidden(node):
             return _shown(node.text or node.title)
@@ -285,22 +273,22 @@ def _tag(element: Element) -> str:
     return element.tag.rpartition("}")[2]
 
 
+@dataclass
 class _Feed:
     """The file object that the XML parser reads. It refuses a page over the size limit."""
 
-    def __init__(self, lines: Iterator[str], name: str) -> None:
-        self._lines = lines
-        self._name = name
-        self.page_characters = 0
+    lines: Iterator[str]
+    name: str
+    page_characters: int = 0
 
     def read(self, size: int) -> str:
         text = ""
-        while len(text) < size and (line := next(self._lines, "")):
+        while len(text) < size and (line := next(self.lines, "")):
             text += line
         self.page_characters += len(text)
         if self.page_characters > RECORD_CHARACTERS:
             raise DataError(
-                f"{self._name} has a page of over {RECORD_CHARACTERS:,} characters. "
+                f"{self.name} has a page of over {RECORD_CHARACTERS:,} characters. "
                 "Use a dump of current articles (pages-articles), not of their history."
             )
         return text

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
-from itertools import pairwise
+from enum import IntEnum
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -42,7 +42,6 @@ class Segmented:
     tokenized: bool
 
     def sentence(self, index: int) -> Sentence:
-        """One sentence, as strings."""
         span = slice(self.offsets[index], self.offsets[index + 1])
         return Sentence(
             tuple(map(self.types.__getitem__, self.words[span].tolist())),
@@ -52,18 +51,32 @@ class Segmented:
         )
 
     def sentences(self) -> Iterator[Sentence]:
-        """Every sentence, in order."""
-        words = tuple(map(self.types.__getitem__, self.words.tolist()))
-        spaces, offsets = tuple(self.spaces.tolist()), self.offsets.tolist()
-        for (start, end), last in zip(pairwise(offsets), self.ends_paragraph.tolist(), strict=True):
-            yield Sentence(words[start:end], spaces[start:end], last, self.tokenized)
+        return map(self.sentence, range(len(self.texts)))
 
 
 def segment(
     texts: Sequence[str], style: Style, layout: TextLayout, lossless: Lossless | None = None
 ) -> Segmented:
     """Find the words and sentences of texts in which a newline ends each paragraph."""
-    lexicon = _Lexicon(style, layout.tokenized, lossless)
+    indices: dict[str, int] = {}
+
+    @cache
+    def encoded(run: str) -> bytes:
+        """An integer for each word: twice its index among the types, plus 1 if a space follows.
+
+        A line is then encoded by lookups and `bytes.join`, with no Python loop over its words.
+        """
+        if layout.tokenized:
+            parts = lossless.composed(run) if lossless else (composed(run),)
+        else:
+            parts = (lossless.cut if lossless else cut)(run, style)
+        if len(run) > WORD_CHARACTERS:
+            check_word_length(max(parts, key=len, default=""))
+        codes = array("i", [2 * indices.setdefault(word, len(indices)) for word in parts])
+        if codes:
+            codes[-1] += 1
+        return codes.tobytes()
+
     runs = lossless.runs if lossless else str.split
     lines: list[bytes] = []
     closed: list[bool] = []
@@ -71,7 +84,7 @@ def segment(
     for owner, text in enumerate(texts):
         segments = text.split("\n")
         for number, line in enumerate(segments, start=1):
-            packed = b"".join(map(lexicon.__getitem__, runs(line)))
+            packed = b"".join(map(encoded, runs(line)))
             has_newline = number < len(segments)
             if packed or (has_newline and layout.tokenized):
                 lines.append(packed)
@@ -79,7 +92,7 @@ def segment(
                 owners.append(owner)
 
     codes = np.frombuffer(b"".join(lines), np.int32)
-    types, words, spaces = list(lexicon.types), codes >> 1, (codes & 1).astype(bool)
+    types, words, spaces = list(indices), codes >> 1, (codes & 1).astype(bool)
     lengths = np.fromiter(map(len, lines), np.int64, len(lines)) // codes.itemsize
     line_ends, is_closed = np.cumsum(lengths), np.array(closed, bool)
     line_of_word = np.repeat(np.arange(len(lines)), lengths)
@@ -116,37 +129,7 @@ def _bounded(ends: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.concatenate([ends, *extra])
 
 
-class _Lexicon(dict[str, bytes]):
-    """Maps each run to its words, as the bytes of one integer for each word.
-
-    The integer is twice the word's index in `types`, plus 1 if a space follows. A line is then
-    encoded by lookups and `bytes.join`, with no Python loop over its words.
-    """
-
-    def __init__(self, style: Style, tokenized: bool, lossless: Lossless | None) -> None:
-        self.types: dict[str, int] = {}
-        self._style: Style = style
-        self._tokenized = tokenized
-        self._lossless = lossless
-
-    def __missing__(self, run: str) -> bytes:
-        if self._tokenized:
-            words = self._lossless.composed(run) if self._lossless else (composed(run),)
-        else:
-            words = (self._lossless.cut if self._lossless else cut)(run, self._style)
-        if len(run) > WORD_CHARACTERS:
-            check_word_length(max(words, key=len, default=""))
-        types, codes = self.types, array("i")
-        for word in words:
-            codes.append(2 * types.setdefault(word, len(types)))
-        if codes:
-            codes[-1] += 1
-        packed = self[run] = codes.tobytes()
-        return packed
-
-
 def check_word_length(word: str) -> None:
-    """Refuse a word that is over the limit."""
     if len(word) > WORD_CHARACTERS:
         raise DataError(
             f"The text holds a word of over {WORD_CHARACTERS:,} characters, starting "
@@ -154,21 +137,12 @@ def check_word_length(word: str) -> None:
         )
 
 
-class _Kind(IntEnum):
-    OTHER = 0
-    UPPER = auto()
-    NUMBER = auto()
-    STOP = auto()
-    EXCLAMATION = auto()
-    UNSPACED_STOP = auto()
-    COMMA = auto()
-    BRACKET = auto()
-    QUOTE = auto()
-    APOSTROPHE = auto()
-    ABBREVIATION = auto()
-    NUMBERING = auto()
-
-
+_Kind = IntEnum(
+    "_Kind",
+    "OTHER UPPER NUMBER STOP EXCLAMATION UNSPACED_STOP COMMA BRACKET QUOTE APOSTROPHE "
+    "ABBREVIATION NUMBERING",
+    start=0,
+)
 _KINDS = (
     dict.fromkeys([".", "\u0964", "\u06d4"], _Kind.STOP)
     | dict.fromkeys(["!", "?", "...", "....", "\u2026", "\u061f"], _Kind.EXCLAMATION)

@@ -38,7 +38,7 @@ class Sheet:
     """The number of lines before the first row."""
 
     @classmethod
-    def find(cls, path: str | Path, text: str, wanted: Callable[[list[str]], bool]) -> Self | None:
+    def find(cls, path: str | Path, text: str, wanted: Callable[[list[str]], Any]) -> Self | None:
         """The rows under the first line whose cells are the `wanted` headings, if there is one."""
         for number, line in enumerate(text.split("\n", _FIRST_LINES)[:_FIRST_LINES], start=1):
             cuts = {

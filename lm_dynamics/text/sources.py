@@ -36,18 +36,16 @@ _SYSTEM_FILES = re.compile(
 _ABOUT_THE_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?|vocab.*", re.I)
 _TOOLS = re.compile(r"[^/]*\.(py|ipynb|sh|pl|r|log|ya?ml|bin|idx|np[yz]|pkl|pt)", re.I)
 """Scripts and their outputs beside a corpus's splits, such as `train.py` and `val.bin`."""
+_UNREAD_ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".7z", ".zst")
 _MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
 
 
 @dataclass(frozen=True)
 class CorpusFile:
-    """One file of a corpus."""
-
     file: File
     name: str
     """Its path within the corpus, which does not change when the corpus moves."""
-    size: int
-    """Its bytes."""
+    size: int  # in bytes
     split: int | None = None
     """The split that it belongs to, if the corpus comes split."""
 
@@ -84,9 +82,7 @@ def find_source(
     path = sample_corpus() if name_or_path is None else resolve(name_or_path, kind)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         raise DataError(f"{path} does not exist. Name a text file, or a folder of them.")
-    if path.name.lower().endswith(
-        (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".7z", ".zst")
-    ):
+    if path.name.lower().endswith(_UNREAD_ARCHIVES):
         raise DataError(f"{path} must be unpacked first: only .gz, .bz2, .xz and .zip are read.")
     if path.is_dir():
         parts = list(_folder_parts(path))
@@ -128,7 +124,6 @@ def sample_corpus() -> Path:
 
 
 def warn_skipped(names: Sequence[str], reason: str) -> None:
-    """Say which files were left out."""
     if names:
         warn(f"Skipped {listed(names)}: {reason}.")
 
@@ -178,12 +173,13 @@ def _is_stray(name: str) -> bool:
 def _with_splits(parts: list[CorpusFile], by_count: bool) -> list[CorpusFile]:
     """The files with their splits, if their names show that the corpus comes split."""
     candidates = [part for part in parts if by_count or not _TOOLS.fullmatch(part.name)]
-    named = [replace(p, split=s) for p in candidates if (s := _split_of(p.name)) is not None]
+    marks = {p: {_SPLIT_NAMES[w] for w in _words(p.name) if w in _SPLIT_NAMES} for p in candidates}
+    named = [replace(part, split=min(marked)) for part, marked in marks.items() if len(marked) == 1]
     splits, names = {part.split for part in named}, {part.name for part in named}
     if TRAIN not in splits or len(splits) < 2:
         return parts
     others = [p for p in parts if p.name not in names and not _ABOUT_THE_CORPUS.fullmatch(p.name)]
-    documents = [part for part in others if by_count or not _TOOLS.fullmatch(part.name)]
+    documents = [part for part in others if part in marks]
     # Among many other documents, `train.txt` and `test.txt` are just documents.
     if len(documents) > len(named) and (by_count or not _outweigh(named, documents)):
         return parts
@@ -206,11 +202,6 @@ def _outweigh(named: list[CorpusFile], documents: list[CorpusFile]) -> bool:
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+", name.split("/")[0].lower())
-
-
-def _split_of(name: str) -> int | None:
-    splits = {_SPLIT_NAMES[word] for word in _words(name) if word in _SPLIT_NAMES}
-    return splits.pop() if len(splits) == 1 else None
 
 
 def _sha256(path: Path) -> str:

@@ -1,12 +1,13 @@
 """The user's own pairs of context and shared text, from a sheet or from JSON Lines."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.files import read_decoded
-from lm_dynamics.text.sheets import Sheet, is_json, json_rows, plain_name, spaced
+from lm_dynamics.text.sheets import Fields, Sheet, is_json, json_rows, plain_name, spaced
 
 _FEWEST_WORDS = 3
 """A first row is a pair, and not a row of headings, if both cells have this many words."""
@@ -24,16 +25,14 @@ class Stimulus:
 def read_stimuli(path: str | Path, encoding: str | None = None) -> list[Stimulus]:
     """The pairs in a TSV, CSV or JSON Lines file with the fields `context` and `shared`."""
     text = read_decoded(path, encoding)
-    if is_json(path, text):
-        stimuli = [_from_record(record, place) for place, record in json_rows(path, text)]
-    else:
-        stimuli = _from_sheet(text, path)
+    records = json_rows(path, text) if is_json(path, text) else _sheet_rows(path, text)
+    stimuli = [_stimulus(place, record) for place, record in records]
     if not stimuli:
         raise DataError(f"{path} holds no stimuli. Give each a row, with `context` and `shared`.")
     return stimuli
 
 
-def _from_record(record: dict[str, Any], place: str) -> Stimulus:
+def _stimulus(place: str, record: dict[str, Any]) -> Stimulus:
     randoms = record.get("random_contexts") or []
     texts = [record.get("context"), record.get("shared")]
     if not isinstance(randoms, list) or not all(
@@ -41,7 +40,7 @@ def _from_record(record: dict[str, Any], place: str) -> Stimulus:
     ):
         raise DataError(
             f"{place} needs text in `context` and `shared` and, if it has `random_contexts`, "
-            "a list of texts there."
+            "a list of texts there. Fill them in, or delete the row."
         )
     shared = record["shared"]
     context, *others = (
@@ -51,7 +50,7 @@ def _from_record(record: dict[str, Any], place: str) -> Stimulus:
     return Stimulus(context, shared.lstrip(), tuple(others))
 
 
-def _from_sheet(text: str, path: str | Path) -> list[Stimulus]:
+def _sheet_rows(path: str | Path, text: str) -> Iterator[Fields]:
     sheet = Sheet.find(path, text, lambda cells: {"context", "shared"} <= set(map(_heading, cells)))
     if sheet is None:
         first = text.strip().split("\n")[0].split("\t")
@@ -62,23 +61,12 @@ def _from_sheet(text: str, path: str | Path) -> list[Stimulus]:
             )
         sheet = Sheet(path, text, "\t", ["context", "shared"])
     headings = list(map(_heading, sheet.headings))
-    return [_from_row(headings, place, cells) for place, cells in sheet.rows()]
+    for place, cells in sheet.rows():
+        row = list(zip(headings, cells, strict=True))
+        randoms = [cell for heading, cell in row if heading.startswith("random") and cell]
+        yield place, {**dict(row), "random_contexts": randoms}
 
 
 def _heading(cell: str) -> str:
     name = plain_name(cell)
     return {"shared segment": "shared", "intact context": "context"}.get(name, name)
-
-
-def _from_row(headings: list[str], place: str, cells: list[str]) -> Stimulus:
-    named = dict(zip(headings, cells, strict=True))
-    if not named["context"] or not named["shared"]:
-        raise DataError(
-            f"{place} lacks its `context` or its `shared` text. Fill in both, or delete the row."
-        )
-    randoms = [
-        spaced(cell, named["shared"])
-        for heading, cell in zip(headings, cells, strict=True)
-        if heading.startswith("random") and cell
-    ]
-    return Stimulus(spaced(named["context"], named["shared"]), named["shared"], tuple(randoms))

@@ -74,7 +74,6 @@ class SubwordTokenizer(Tokenizer):
         return list(map(self._whole.id_to_token, self._whole.encode(one_text(text)).ids))
 
     def detokenize(self, tokens: list[str]) -> str:
-        """The text that the tokens stand for."""
         ids = [i for token in tokens if (i := self._bare.token_to_id(token)) is not None]
         return self._bare.decode(ids, skip_special_tokens=False)
 

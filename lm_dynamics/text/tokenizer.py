@@ -84,10 +84,8 @@ class Tokenizer:
         sample = "".join(lines)[:SAMPLE_CHARACTERS]
         layout = detect_layout(sample)
         paragraphs = closed("".join(paragraph_lines(lines, layout, sample)))
-        tokens = self.opening()
-        for sentence in segment([paragraphs], self.style, layout, self.lossless).sentences():
-            tokens += self.tokens(sentence)
-        return tokens
+        sentences = segment([paragraphs], self.style, layout, self.lossless).sentences()
+        return self.opening() + [token for each in sentences for token in self.tokens(each)]
 
     def sentence(self, text: str) -> Sentence:
         """The text as one sentence that does not end a paragraph, as a stimulus is read."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import compress, repeat
 
 import numpy as np
 import regex
@@ -40,11 +40,8 @@ class Vocabulary:
             self._ids = dict.fromkeys(SPACE_NAMES, self._ids[" "]) | self._ids
         self.unknown = unknown if unknown in self._ids else None
         self.unknown_id = None if self.unknown is None else self._ids[self.unknown]
-        self.special_ids = frozenset(
-            i
-            for i, token in enumerate(self.tokens)
-            if token == self.unknown or token.lower() in _SPECIAL
-        )
+        special = (token == self.unknown or token.lower() in _SPECIAL for token in self.tokens)
+        self.special_ids = frozenset(compress(range(len(self)), special))
 
     @classmethod
     def from_counts(
@@ -93,19 +90,16 @@ class Vocabulary:
         return ids
 
     def encode(self, tokens: Iterable[str]) -> NDArray[np.int64]:
-        """The id of each token."""
         tokens = list(tokens)
         ids = self.find(tokens)
-        missing = np.flatnonzero(ids < 0)
-        if len(missing):
+        if (missing := ids < 0).any():
             if self.unknown_id is None:
                 raise DataError(
-                    f"{tokens[missing[0]]!r} is not in the vocabulary, which has no token for "
-                    "unknown words. Use text that the vocabulary covers."
+                    f"{tokens[missing.argmax()]!r} is not in the vocabulary, which has no token "
+                    "for unknown words. Use text that the vocabulary covers."
                 )
             ids[missing] = self.unknown_id
         return ids
 
     def decode(self, ids: ArrayLike) -> list[str]:
-        """The token of each id."""
         return [self.tokens[i] for i in np.asarray(ids, dtype=np.int64).tolist()]

@@ -87,7 +87,6 @@ def test_the_cached_ids_equal_those_of_a_sentence_at_a_time(
     assert corpus.token_counts.tolist() == [expected[0].count(t) for t in vocabulary.tokens]
     valid = Codec(tokenizer, vocabulary).encode(corpus.held_out().documents[:1])
     assert valid.ids.tolist() == corpus.valid.ids.tolist()
-    assert valid.sentence_offsets.tolist() == corpus.valid.sentence_offsets.tolist()
 
 
 def test_documents_are_dealt_out_whole_and_each_once(toy_text):

@@ -123,7 +123,6 @@ def test_offsets_locate_every_word_sentence_and_document():
     assert text.word_starts.tolist() == [0, 2, 4, 6, 8, 10, 12, 14]
     assert text.word_ends.tolist() == [2, 4, 6, 8, 10, 11, 14, 15]
     assert text.sentence_offsets.tolist() == [0, 8, 12, 16]
-    assert text.document_offsets.tolist() == [0, 12, 16]
     assert text.unknown_rate == 1 / 16
 
 

@@ -57,7 +57,7 @@ def write_blocks(
 ) -> Iterator[Path]:
     """Write the text as blocks, and yield their paths in order as they are finished."""
     batches = _batches(pieces)
-    first = deque(islice(batches, BATCHES_WORTH_WORKERS))
+    first = list(islice(batches, BATCHES_WORTH_WORKERS))
     jobs = (
         partial(_write_block, batch, tokenizer, layout, folder / f"{number}.block")
         for number, batch in enumerate(chain(first, batches))

@@ -34,14 +34,14 @@ from lm_dynamics.text.corpus.splits import (
     plan_with_copies,
 )
 from lm_dynamics.text.documents import Document, Sentence
-from lm_dynamics.text.layout import TextLayout, warn_if_unspaced
+from lm_dynamics.text.layout import warn_if_unspaced
 from lm_dynamics.text.reading import DocumentInfo, Reader, no_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import TEST, TRAIN, VALID, Source, find_source
-from lm_dynamics.text.tokenizer import Level, Tokenizer
+from lm_dynamics.text.tokenizer import NUMBER_MARKS, Level, Tokenizer
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN, Vocabulary
 
-_VERSION = 6
+_VERSION = 7
 """Raise this whenever the same text and settings would give other files."""
 
 _DESCRIPTION = "corpus.json"
@@ -145,16 +145,9 @@ def _prepared(request: CorpusRequest) -> Corpus:
         "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
         "tokenizer": tokenizer and tokenizer.stored(),
     }
-    built_now = False
-
-    def build(folder: Path) -> None:
-        nonlocal built_now
-        build_corpus(request, folder)
-        built_now = True
-
-    folder = cached_folder("corpora", key, build)
-    description = json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
-    if not built_now:
+    with collected_warnings():  # so that a corpus that is built here does not warn twice
+        folder = cached_folder("corpora", key, lambda folder: build_corpus(request, folder))
+        description = json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
         for message in description["warnings"]:
             warn(message)
 
@@ -193,20 +186,25 @@ class _PlannedBlocks:
 def build_corpus(request: CorpusRequest, folder: Path) -> None:
     """Fill the folder with all that a `Corpus` reads."""
     logger.info("Tokenising %s (later runs reuse the result).", request.source.path)
+    settings = request.settings
     with collected_warnings() as warnings, TemporaryDirectory(dir=folder) as scratch:
-        reader = Reader(request.source, request.settings)
-        reader.layout = replace(
+        reader = Reader(request.source, settings)
+        layout = reader.layout = replace(
             reader.layout, joins_unspaced=request.legacy > 1, first_space=not request.legacy
         )
-        tokenizer = request.tokenizer or _tokenizer(request, reader.layout)
+        # Its own tokeniser gives raw text the same conventions as this corpus.
+        tokenizer = request.tokenizer or Tokenizer(
+            level=request.level,
+            lowercase=settings.lowercase,
+            spaces=settings.spaces or ("between_words" if layout.tokenized else "original"),
+            eos=settings.eos or ("sentence" if layout.lines == "sentences" else "paragraph"),
+            style=layout.style,
+        )
         tokenizer = tokenizer.for_vocabulary(None if request.legacy > 1 else request.vocabulary)
-        blocks = _planned(
-            write_blocks(reader.pieces(), tokenizer, reader.layout, Path(scratch)), request
-        )
+        written = write_blocks(reader.pieces(), tokenizer, layout, Path(scratch))
+        blocks = _planned(written, request)
         reader.warn_of_guesses()
-        vocabulary = request.vocabulary or _vocabulary(
-            blocks, tokenizer, request.settings.vocab_size
-        )
+        vocabulary = request.vocabulary or _vocabulary(blocks, tokenizer, settings.vocab_size)
         stored = tokenizer.stored()
         if request.tokenizer is None and _is_lower_case(blocks):
             tokenizer = replace(tokenizer, lowercase=True)  # which changes no id, nor the hash
@@ -218,71 +216,46 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
         for block, splits in blocks:
             for split, writer in enumerate(writers):
                 writer.add(block, splits == split)
-            _count_words(block, splits == TRAIN, tokenizer, word_counts)
+            trained = _counts(block.text.types, block.text.words, block.text.offsets, splits)
+            for word, count in trained.items():
+                if (folded := tokenizer.fold(word)) in word_counts:
+                    word_counts[folded] += count
     _check_lengths(writers, request.source)
 
-    description: dict[str, object] = {
-        "tokens": vocabulary.tokens,
-        "unknown": vocabulary.unknown,
-        "tokenizer": stored,
-    }
+    description = {"tokens": vocabulary.tokens, "unknown": vocabulary.unknown, "tokenizer": stored}
     identity = fingerprint([description, [writer.finish() for writer in writers]])
-    description |= {"tokenizer": tokenizer.stored(), "fingerprint": identity, "warnings": warnings}
-    (folder / _DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
+    unhashed = {"tokenizer": tokenizer.stored(), "fingerprint": identity, "warnings": warnings}
+    (folder / _DESCRIPTION).write_text(json.dumps(description | unhashed), encoding="utf-8")
     np.save(folder / _TOKEN_COUNTS, writers[TRAIN].counts)
-    HeldOut(documents, word_counts, identity, request.settings.seed).save(folder)
-
-
-def _tokenizer(request: CorpusRequest, layout: TextLayout) -> Tokenizer:
-    """The tokeniser that gives raw text the same conventions as this corpus."""
-    settings = request.settings
-    return Tokenizer(
-        level=request.level,
-        lowercase=settings.lowercase,
-        spaces=settings.spaces or ("between_words" if layout.tokenized else "original"),
-        eos=settings.eos or ("sentence" if layout.lines == "sentences" else "paragraph"),
-        style=layout.style,
-    )
+    HeldOut(documents, word_counts, identity, settings.seed).save(folder)
 
 
 def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:
-    by_paragraph = request.settings.split == "paragraph"
+    """The blocks, with each unit (a document or a paragraph) assigned to a split."""
     paths: list[Path] = []
-    starts, preset, numbers = [], [], []
+    units = []  # by block, its units' first tokens, their splits so far and their documents
     tokens, words, document = 0, 0, -1
     for path in written:
         block = Block.load(path)
-        documents = np.concatenate([[document], block.document_numbers])
-        opens = np.diff(documents) != 0
+        numbers = np.concatenate([[document], block.document_numbers])
+        opens = np.diff(numbers) != 0
         if request.level == "word" and not paths:
             warn_if_unspaced(map(block.text.types.__getitem__, block.text.words), "The corpus")
-        if by_paragraph:
+        if request.settings.split == "paragraph":
             opens |= np.roll(block.text.ends_paragraph, 1)
         splits = np.array([info.split or TRAIN for info in block.documents], np.int8)
+        firsts = tokens + block.offsets[:-1][opens]
+        units.append((firsts, splits[block.text.texts[opens]], numbers[1:][opens]))
         paths.append(path)
-        starts.append(tokens + block.offsets[:-1][opens])
-        preset.append(splits[block.text.texts[opens]])
-        numbers.append(block.document_numbers[opens])
         tokens += len(block.tokens)
         words += len(block.text.words)
-        document = documents[-1]
+        document = numbers[-1]
     if not words:
         raise no_text(request.source)
+    starts, preset, documents = map(np.concatenate, zip(*units, strict=True))
+    sizes, settings = np.diff(starts, append=tokens), request.settings
 
-    sizes = np.diff(np.concatenate([*starts, [tokens]]))
     originals = {} if request.legacy else find_originals(map(Block.load, paths))
-    plan = _plan(sizes, np.concatenate(preset), np.concatenate(numbers), originals, request)
-    return _PlannedBlocks(paths, plan)
-
-
-def _plan(
-    sizes: NDArray[np.int64],
-    preset: NDArray[np.int8],
-    documents: NDArray[np.int64],
-    originals: dict[int, int],
-    request: CorpusRequest,
-) -> SplitPlan:
-    settings = request.settings
     copied = np.array([originals.get(number, number) for number in documents.tolist()], np.int64)
     if TRAIN in preset and TRAIN not in preset[copied == documents]:
         raise DataError(
@@ -290,7 +263,7 @@ def _plan(
             "each split a text of its own, or name the training file alone to have it split."
         )
     plan = plan_with_copies(sizes, preset, documents, copied, settings.seed)
-    if left_out := int(np.diff(plan.starts, append=sizes.sum())[plan.splits == LEFT_OUT].sum()):
+    if left_out := int(np.diff(plan.starts, append=tokens)[plan.splits == LEFT_OUT].sum()):
         warn(f"Left out {left_out:,} tokens of the corpus, which are copies of held-out documents.")
     missing = [NAMES[split] for split in (VALID, TEST) if split not in preset]
     if len(missing) == 1:
@@ -300,14 +273,13 @@ def _plan(
             f"The corpus has too few {settings.split}s of a suitable size to be split by them "
             "alone: some held-out text is the end of one that is also trained on."
         )
-    return plan
+    return _PlannedBlocks(paths, plan)
 
 
 def _vocabulary(blocks: _PlannedBlocks, tokenizer: Tokenizer, size: int | None) -> Vocabulary:
     counts: Counter[str] = Counter()
     for block, splits in blocks:
-        trained = block.tokens[np.repeat(splits == TRAIN, np.diff(block.offsets))]
-        counts.update(_nonzero_counts(block.types, trained))
+        counts.update(_counts(block.types, block.tokens, block.offsets, splits))
         if len(counts) > COUNTED_TYPES:
             kept = COUNTED_TYPES // 2
             if size is None or size > kept:
@@ -324,25 +296,19 @@ def _is_lower_case(blocks: _PlannedBlocks) -> bool:
     """Whether the corpus has small letters, and no capitals but the Penn Treebank's for numbers."""
     has_case = False
     for block, _ in blocks:
-        words = " ".join(set(block.text.types) - {"N", "NUM", UNKNOWN, EOS})
+        words = " ".join(set(block.text.types) - {*NUMBER_MARKS, UNKNOWN, EOS})
         if words != words.lower():
             return False
         has_case |= words.islower()
     return has_case
 
 
-def _count_words(
-    block: Block, sentences: NDArray[np.bool_], tokenizer: Tokenizer, counts: dict[str, int]
-) -> None:
-    """Add to the count of each word that `counts` lists."""
-    words = block.text.words[np.repeat(sentences, np.diff(block.text.offsets))]
-    for word, count in _nonzero_counts(block.text.types, words).items():
-        if (folded := tokenizer.fold(word)) in counts:
-            counts[folded] += count
-
-
-def _nonzero_counts(types: list[str], indices: NDArray[np.integer]) -> dict[str, int]:
-    counts = np.bincount(indices, minlength=len(types)).tolist()
+def _counts(
+    types: list[str], text: NDArray[Any], offsets: NDArray[np.int64], splits: NDArray[np.int8]
+) -> dict[str, int]:
+    """How often each type occurs in the training sentences, given each one's offset and split."""
+    trained = text[np.repeat(splits == TRAIN, np.diff(offsets))]
+    counts = np.bincount(trained, minlength=len(types)).tolist()
     return {token: count for token, count in zip(types, counts, strict=True) if count}
 
 
@@ -373,15 +339,11 @@ def _held_out_documents(blocks: _PlannedBlocks) -> list[Document]:
 def _check_lengths(writers: Sequence[SplitWriter], source: Source) -> None:
     sizes = [int(writer.counts.sum()) for writer in writers]
     if any(sizes[split] < fewest for split, fewest in _FEWEST_TOKENS.items()):
-        gives = (
-            f"it gives {sizes[TRAIN]:,} tokens to train on, {sizes[VALID]:,} to validate on and "
-            f"{sizes[TEST]:,} to test on"
-        )
+        cause, cure = "is too short", "Use a longer text, of many thousands of words."
         if sum(sizes) >= _AMPLE_TOKENS and all(part.split is None for part in source.parts):
-            raise DataError(
-                f"{source.path} has too few sentence ends to be split at: {gives}. Break it into "
-                "lines, and keep their ends: data.lines=paragraphs"
-            )
+            cause = "has too few sentence ends to be split at"
+            cure = "Break it into lines, and keep their ends: data.lines=paragraphs"
         raise DataError(
-            f"{source.path} is too short: {gives}. Use a longer text, of many thousands of words."
+            f"{source.path} {cause}: it gives {sizes[TRAIN]:,} tokens to train on, "
+            f"{sizes[VALID]:,} to validate on and {sizes[TEST]:,} to test on. {cure}"
         )

@@ -33,7 +33,6 @@ _OVERSHOOT = 1.25
 _FULL = 0.98
 _ENOUGH = 0.5
 
-_ARRAYS = ("ids", "documents", "sentences")
 HELD_OUT_FILE = "held_out.json"
 
 
@@ -158,7 +157,6 @@ class Split:
     """(tokens,), read-only and of 16 bits if the vocabulary allows: convert each batch."""
     document_offsets: NDArray[np.int64]
     """Where each contiguous stretch of a document starts."""
-    sentence_offsets: NDArray[np.int64]
 
     @classmethod
     def open(cls, stem: Path, vocabulary: Vocabulary) -> "Split":
@@ -166,7 +164,6 @@ class Split:
         return cls(
             np.memmap(stem.with_suffix(".ids"), _id_type(vocabulary), mode="r"),
             np.memmap(stem.with_suffix(".documents"), np.int64, mode="r"),
-            np.memmap(stem.with_suffix(".sentences"), np.int64, mode="r"),
         )
 
 
@@ -177,37 +174,31 @@ class SplitWriter:
         self._stem = stem
         self._vocabulary = vocabulary
         self._opening = tokenizer.opening()
-        self._hashes = {name: hashlib.sha256() for name in _ARRAYS}
+        self._hashes = {name: hashlib.sha256() for name in ("ids", "documents")}
         self._open_document = -1  # the previous sentence's document, or -1 if in another split
         self.counts = np.zeros(len(vocabulary), np.int64)
 
     def add(self, block: Block, chosen: NDArray[np.bool_]) -> None:
         """Write the sentences of the block that belong to this split."""
-        documents = np.concatenate(
-            [[self._open_document], np.where(chosen, block.document_numbers, -1)]
-        )
-        self._open_document = documents[-1]
+        documents = np.where(chosen, block.document_numbers, -1)
+        opens = (np.diff(documents, prepend=self._open_document) != 0)[chosen]
+        self._open_document = documents[-1] if len(documents) else self._open_document
         if not chosen.any():
             return
-        opens = (np.diff(documents) != 0)[chosen]
         lengths = np.diff(block.offsets)
         ids = self._encode(block.types, block.tokens[np.repeat(chosen, lengths)])
-        starts = np.cumsum(lengths[chosen]) - lengths[chosen]
+        starts = (np.cumsum(lengths[chosen]) - lengths[chosen])[opens]
         for token in reversed(self._vocabulary.encode(self._opening)):
-            ids = np.insert(ids, starts[opens], token)
-            starts += np.cumsum(opens) - opens
-
-        starts += self.counts.sum()
+            ids = np.insert(ids, starts, token)
+            starts += np.arange(len(starts))
         self._append("ids", ids)
-        self._append("documents", starts[opens])
-        self._append("sentences", starts)
+        self._append("documents", starts + self.counts.sum())
         self.counts += np.bincount(ids, minlength=len(self.counts))
 
     def finish(self) -> list[str]:
-        """Write the last offsets, and return hashes of the ids and of the document offsets."""
-        for name in ("documents", "sentences"):
-            self._append(name, self.counts.sum(keepdims=True))
-        return [self._hashes[name].hexdigest() for name in ("ids", "documents")]
+        """Write the last offset, and return hashes of the ids and of the offsets."""
+        self._append("documents", self.counts.sum(keepdims=True))
+        return [written.hexdigest() for written in self._hashes.values()]
 
     def _encode(self, types: list[str], tokens: NDArray[np.integer]) -> NDArray[np.integer]:
         # Only the types in use: a vocabulary without an unknown token refuses any that it lacks.
@@ -238,23 +229,16 @@ class HeldOut:
     seed: int
 
     def save(self, folder: Path) -> None:
-        """Write one JSON file into the folder."""
-        content = {
-            "fingerprint": self.fingerprint,
-            "seed": self.seed,
-            "word_counts": self.word_counts,
-            "documents": [
-                {"name": d.name, "topic": d.topic, "sentences": list(map(_packed, d.sentences))}
-                for d in self.documents
-            ],
-        }
+        documents = [
+            {"name": d.name, "topic": d.topic, "sentences": list(map(_packed, d.sentences))}
+            for d in self.documents
+        ]
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / HELD_OUT_FILE) as path:
-            path.write_text(json.dumps(content), encoding="utf-8")
+            path.write_text(json.dumps(vars(self) | {"documents": documents}), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "HeldOut":
-        """Read what `save` wrote."""
         path = folder / HELD_OUT_FILE
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
