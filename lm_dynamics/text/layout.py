@@ -164,9 +164,7 @@ def warn_if_unspaced(words: Iterable[str], name: str) -> None:
     types = dict.fromkeys(sample)
     distinct = len(sample) >= _ENOUGH_WORDS and len(types) > _MOST_DISTINCT * len(sample)
     # Thai and its like put spaces between phrases, which may be as short as a long English word.
-    phrases = {
-        word for word in types if len(word) > _LONGEST_THAI_WORD and _UNSPACED_SCRIPTS.search(word)
-    }
+    phrases = {w for w in types if len(w) > _LONGEST_THAI_WORD and _UNSPACED_SCRIPTS.search(w)}
     if distinct or _mostly_long(sample, phrases):
         warn(
             f"{name} seems to have no spaces between its words: its first {len(sample):,} tokens "

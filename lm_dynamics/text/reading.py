@@ -180,8 +180,7 @@ def _records(lines: Iterator[str], part: CorpusFile, settings: DataSettings) -> 
 
 
 def _bounded(fragments: Iterable[str]) -> Iterator[str]:
-    held: list[str] = []
-    size = 0
+    held, size = [], 0
     for fragment in fragments:
         held.append(fragment)
         size += len(fragment)

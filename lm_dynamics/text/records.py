@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple, TextIO
 from xml.etree.ElementTree import Element, ParseError
@@ -40,7 +40,7 @@ _HIDDEN_LINK = re.compile(
     r"\s*(?i:file|image|media|category|datei|bild|kategorie|fichier|catégorie|archivo|categor[ií]a"
     r"|файл|категория)\s*:|[a-z]{2,3}(?:-[a-z-]+)?:\S"
 )
-_CAPTION_OPTION = re.compile(r"(?:^|\|)\s*(?:thumb|mini|vignette|\d+px)\s*(?:\||$)")
+_CAPTION = re.compile(r"(?:^|\|)\s*(?:thumb|mini|vignette|\d+px)\s*(?:\||$)")
 _LEFTOVERS = re.compile(r"'{2,5}|__[A-Z]+__|^[{|!].*$|^[ \t]*[*#:;]+", re.M)
 # The empty brackets and stray spaces that remain where a template was removed.
 _EMPTIED = re.compile(r" ?\([ ,;]*\)|(?<=\()[ ,;]+|(?<! ) +(?=[,.;)](?:\s|$))")
@@ -67,13 +67,10 @@ def read_lines(stream: TextIO) -> Iterator[str]:
 
 def peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
     """The start of the text, and an iterator that still gives every line."""
-    head: list[str] = []
-    size = 0
-    for line in lines:
+    head, size = [], 0
+    while size < SAMPLE_CHARACTERS and (line := next(lines, "")):
         head.append(line)
         size += len(line)
-        if size >= SAMPLE_CHARACTERS:
-            break
     return "".join(head)[:SAMPLE_CHARACTERS], chain(head, lines)
 
 
@@ -96,15 +93,11 @@ def _without_boilerplate(lines: Iterator[str], has_header: bool) -> Iterator[str
     """The lines without the header and licence of each Project Gutenberg book in the file."""
     inside = not has_header
     for line in lines:
-        if "***" not in line:
-            inside = inside and not (has_header and line.startswith(_SIGN_OFF))
-            if inside:
-                yield line
-        elif _START.match(line):
+        if "***" in line and _START.match(line):
             inside = True
             if not line.rstrip().endswith("*"):  # a long title wraps
                 next(lines, "")
-        elif _END.match(line):
+        elif ("***" in line and _END.match(line)) or (has_header and line.startswith(_SIGN_OFF)):
             inside = False
         elif inside:
             yield line
@@ -124,41 +117,34 @@ def _articles(lines: Iterable[str]) -> Iterator[tuple[tuple[int, str], str]]:
 
     A heading counts only between blank lines, since a formula can look like one.
     """
-    number, title = 0, ""
-    blank_before = True
-    # Each line is held until the next is seen. Blank lines at the start join the first article.
-    waiting: list[str] = []
-    for line in chain(lines, [""]):
-        blank = not line.strip()
-        if waiting:
-            heading = _HEADING.fullmatch(waiting[-1]) if blank_before and blank else None
-            if heading:
-                number, title = number + 1, heading[1]
-            blank_before = waiting[-1].isspace()
-            if number or not blank_before or not line:
-                yield from (((number, title), held) for held in waiting)
-                waiting.clear()
+    article, before = (0, ""), ""
+    waiting: list[str] = []  # blank lines at the start join the first article
+    for line, after in pairwise(chain(lines, [""])):
+        if not before.strip() and not after.strip() and (heading := _HEADING.fullmatch(line)):
+            article = article[0] + 1, heading[1]
+        before = line
         waiting.append(line)
+        if article[0] or not line.isspace() or not after:
+            yield from ((article, held) for held in waiting)
+            waiting.clear()
 
 
 def json_records(lines: Iterable[str], name: str, settings: DataSettings) -> Iterator[RawDoc]:
     """A record for each line of the file called `name`. Blank lines are skipped."""
+    field = settings.text_field
     for number, line in enumerate(_whole(lines, name), start=1):
         if not line.strip():
             continue
         place = f"Line {number:,} of {name}"
         content = _json_object(line, place)
-        if settings.text_field not in content:
-            fields = ", ".join(content) or "none"
+        if field not in content:
             raise DataError(
-                f"{place} has no field {settings.text_field!r} (it has: {fields}). "
+                f"{place} has no field {field!r} (it has: {', '.join(content) or 'none'}). "
                 "Name the one that holds the text: data.text_field=NAME"
             )
-        text, topic = content[settings.text_field], content.get(settings.topic_field)
+        text, topic = content[field], content.get(settings.topic_field)
         if not isinstance(text, str | None):
-            raise DataError(
-                f"{place}: {settings.text_field!r} must be a string. Correct that line."
-            )
+            raise DataError(f"{place}: {field!r} must be a string. Correct that line.")
         # Drop lone surrogates, which truncated posts contain and UTF-8 cannot store.
         text = (text or "").encode(errors="ignore").decode()
         stream = io.StringIO(text, newline=None)
@@ -256,9 +242,7 @@ def _shown(node: Wikicode | nodes.Node | None) -> str:
 def _is_hidden(link: nodes.Wikilink) -> bool:
     """Whether the link is a picture, a category or another language's page, and so not prose."""
     title = str(link.title)
-    return ":" in title and bool(
-        _HIDDEN_LINK.match(title) or _CAPTION_OPTION.search(str(link.text))
-    )
+    return ":" in title and bool(_HIDDEN_LINK.match(title) or _CAPTION.search(str(link.text)))
 
 
 def _article(page: Element) -> str:

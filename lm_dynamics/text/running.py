@@ -14,6 +14,7 @@ from lm_dynamics.text.documents import Document, Sentence
 Indices = NDArray[np.int64]
 _QUOTE = re.compile(r"[\"“”„«»「」『』]|``|^''$")
 _OPENING, _CLOSING = re.compile(r"[(\[{（]|^-L[RSC]B-$"), re.compile(r"[)\]}）]|^-R[RSC]B-$")
+_MARK = re.compile("|".join(mark.pattern for mark in (_QUOTE, _OPENING, _CLOSING)))
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,16 @@ class RunningText:
 
         Whatever is still open at the end of a paragraph closes there.
         """
-        marks = {
-            word: (len(_QUOTE.findall(word)), len(_OPENING.findall(word) + _CLOSING.findall(word)))
-            for word in set(self.words)
-        }
+        marks = {w for w in set(self.words) if _MARK.search(w)}
         ends = self.sentence_starts[1:][[s.ends_paragraph for s in self.sentences]]
         ends = np.union1d(ends, self.document_starts)
         is_open = np.zeros((2, len(self.words)), bool)
         quotes = depth = end = 0
-        for place in (n for n, word in enumerate(self.words) if marks[word] != (0, 0)):
+        for place in (n for n, word in enumerate(self.words) if word in marks):
             if place >= end:
                 quotes, depth, end = 0, 0, ends[np.searchsorted(ends, place, "right")]
             word = self.words[place]
-            quotes += marks[word][0]
+            quotes += len(_QUOTE.findall(word))
             depth = max(0, depth + len(_OPENING.findall(word)) - len(_CLOSING.findall(word)))
             is_open[:, place:end] = [[quotes % 2], [depth > 0]]
         return is_open
@@ -66,13 +64,10 @@ class RunningText:
     def stretch(self, start: int, stop: int) -> list[Document]:
         """The words from `start` up to `stop`, with the breaks between their documents."""
         numbers = np.unique(holding(self.sentence_starts, np.arange(start, stop)))
-        firsts = self.sentence_starts[numbers]
         documents: dict[int, list[Sentence]] = {}
-        for n, first, document in zip(
-            numbers, firsts, holding(self.document_starts, firsts), strict=True
-        ):
-            piece = self.sentences[n].slice(max(start - first, 0), stop - first)
-            documents.setdefault(document, []).append(piece)
+        for number, first in zip(numbers, self.sentence_starts[numbers], strict=True):
+            piece = self.sentences[number].slice(max(start - first, 0), stop - first)
+            documents.setdefault(int(holding(self.document_starts, first)), []).append(piece)
         return [Document(tuple(sentences)) for sentences in documents.values()]
 
     def tags(self, places: Indices) -> list[str] | None:
@@ -82,9 +77,8 @@ class RunningText:
         numbers = holding(self.sentence_starts, places)
         needed, which = np.unique(numbers, return_inverse=True)
         tagged = english.cached_tags([self.sentences[n] for n in needed])
-        return [
-            tagged[n][i] for n, i in zip(which, places - self.sentence_starts[numbers], strict=True)
-        ]
+        within = places - self.sentence_starts[numbers]
+        return [tagged[n][i] for n, i in zip(which, within, strict=True)]
 
 
 def holding(starts: Indices, places: Indices) -> Indices:

@@ -90,17 +90,13 @@ class SubwordTokenizer(Tokenizer):
         written = [" " * gap + word for gap, word in zip(gaps, sentence.words, strict=False)]
         ends = list(accumulate(map(len, written)))
         spelled: list[list[str]] = [[] for _ in written]
-        for token, start in self._located("".join(written)):
+        for token, start in self.located("".join(written), _LEADS):
             spelled[min(bisect_right(ends, start), len(ends) - 1)].append(token)
         return spelled
 
     def spell_word(self, word: str) -> list[str]:
         """As it is read after a space."""
-        return [token for token, _ in self._located(" " + word)]
-
-    def located(self, text: str) -> list[tuple[str, int]]:
-        """The tokeniser's own tokens for a whole text, each with the offset at which it starts."""
-        return self._located(text, leads=("",))
+        return [token for token, _ in self.located(" " + word, _LEADS)]
 
     def spaced_after(self, sentence: Sentence | None) -> bool:
         """Whether the next sentence is read with a space before it. None stands for no text.
@@ -144,11 +140,11 @@ class SubwordTokenizer(Tokenizer):
     @cached_property
     def _newline(self) -> list[str]:
         """Its tokens, or none if the tokeniser drops a newline or reads it as something else."""
-        tokens = [token for token, _ in self._located("\n")]
+        tokens = [token for token, _ in self.located("\n", _LEADS)]
         return tokens if "\n" in self.detokenize(tokens) else []
 
-    def _located(self, text: str, leads: tuple[str, ...] = _LEADS) -> list[tuple[str, int]]:
-        """The tokens of a fragment of running text, each with the offset at which it starts."""
+    def located(self, text: str, leads: tuple[str, ...] = ("",)) -> list[tuple[str, int]]:
+        """Each token with the offset at which it starts. A fragment of a text needs `leads`."""
         for lead in leads:
             encoded = self._bare.encode(lead + text, add_special_tokens=False)
             if not any(start < len(lead) < end for start, end in encoded.offsets):

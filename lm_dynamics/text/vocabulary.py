@@ -1,8 +1,10 @@
 """The tokens that a model knows, in the order of their ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, repeat
+from typing import Self
 
 import numpy as np
 import regex
@@ -25,8 +27,12 @@ _SPECIAL = frozenset(
 )
 
 
+@dataclass(init=False, unsafe_hash=True)
 class Vocabulary:
     """Tokens and their ids. A token that is not listed gets the id of `unknown`."""
+
+    tokens: tuple[str, ...]
+    unknown: str | None
 
     def __init__(self, tokens: Sequence[str], unknown: str | None = UNKNOWN) -> None:
         self.tokens = tuple(tokens)
@@ -44,9 +50,7 @@ class Vocabulary:
         self.special_ids = frozenset(compress(range(len(self)), special))
 
     @classmethod
-    def from_counts(
-        cls, counts: Mapping[str, int], specials: Sequence[str], size: int | None
-    ) -> "Vocabulary":
+    def from_counts(cls, counts: Mapping[str, int], specials: list[str], size: int | None) -> Self:
         """The special tokens, then the commonest others (ties alphabetically), `size` in all."""
         others = sorted(token for token in counts if token not in specials)
         others.sort(key=counts.__getitem__, reverse=True)
@@ -57,14 +61,6 @@ class Vocabulary:
 
     def __contains__(self, token: object) -> bool:
         return token in self._ids or (isinstance(token, str) and composed(token) in self._ids)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Vocabulary):
-            return NotImplemented
-        return (self.tokens, self.unknown) == (other.tokens, other.unknown)
-
-    def __hash__(self) -> int:
-        return hash((self.tokens, self.unknown))
 
     def __repr__(self) -> str:
         return f"Vocabulary({len(self):,} tokens, unknown={self.unknown!r})"

@@ -136,9 +136,9 @@ def test_held_out_splits_stop_at_their_cap(sizes):
 def test_a_missing_split_is_taken_from_the_training_text(paragraphs, write, tmp_path):
     write("train.txt", "\n".join(paragraphs))
     write("test.txt", "Only this is tested.")
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         corpus = prepare(tmp_path)
-    assert "without valid text" in found[0]
+    assert "without valid text" in messages[0]
     assert len(corpus.test.ids) == 6
     assert len(corpus.valid.ids) > 100
 

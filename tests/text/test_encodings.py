@@ -46,30 +46,30 @@ READERS = {
 @pytest.mark.parametrize("reader", READERS)
 def test_every_reader_names_a_guessed_encoding_and_its_own_setting(reader, write):
     text, setting, read = READERS[reader]
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         for encoding in ("utf-8", "utf-8-sig", "utf-16"):
             read(write("a.txt", (text * 20).encode(encoding)))
-        assert found == []
+        assert messages == []
         read(write("a.txt", (text * 20).encode("cp1252")))
-    (message,) = found
+    (message,) = messages
     assert re.search(rf"a\.txt as Windows-125\d.* {setting}=NAME", message)
 
 
 def test_a_stray_byte_is_reported_from_the_cache_too(write, monkeypatch):
     settings = DataSettings(path=str(write("a.txt", STRAY)))
     for _ in range(2):
-        with collected_warnings() as found:
+        with collected_warnings() as messages:
             corpus.prepare_corpus(settings, "word")
-        (message,) = found
+        (message,) = messages
         assert re.search(r"a\.txt as .* data\.encoding=utf-8 shows where", message)
         monkeypatch.setattr(corpus.preparing, "build_corpus", None)
 
 
 def test_a_named_encoding_gives_no_warning_or_shows_the_stray_byte(read, write):
     path = write("a.txt", STRAY)
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         read(path, encoding="cp1252")
-    assert found == []
+    assert messages == []
     with pytest.raises(DataError, match="invalid start byte in 'It\ufffds late"):
         read(path, encoding="utf-8")
 
@@ -77,9 +77,9 @@ def test_a_named_encoding_gives_no_warning_or_shows_the_stray_byte(read, write):
 def test_a_folder_of_many_guesses_gives_one_warning(read, write, tmp_path):
     for number in range(9):
         write(f"{number}.txt", LINE.encode("cp1252"))
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         read(tmp_path)
-    (message,) = found
+    (message,) = messages
     assert re.findall(r"(\d)\.txt as ", message) == list("01234")
     assert "and 4 more" in message
 
@@ -94,9 +94,9 @@ def test_a_file_that_ends_in_mid_character_is_refused_as_possibly_cut_short(enco
 
 def test_a_guess_is_reported_when_only_the_start_of_a_text_is_read(write):
     path = write("a.txt", (f"{LINE}\n" * 20).encode("cp1252"))
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         read_text(path, Tokenizer(), max_words=5)
-    assert "a.txt as Windows-125" in found[0]
+    assert "a.txt as Windows-125" in messages[0]
 
 
 def test_an_accent_far_into_a_compressed_file_decides_its_encoding(write):

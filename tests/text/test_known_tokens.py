@@ -72,9 +72,9 @@ def test_a_known_token_reaches_the_model_by_every_route(kind, write):
         model.tokenizer.tokens(pair.shared),
     ]
     for read in routes:
-        found = model.vocabulary.decode(model.vocabulary.encode(read))
+        decoded = model.vocabulary.decode(model.vocabulary.encode(read))
         start = read[0] == "xxbos"
-        assert found[start : -1 if found[-1] == " " else None] == tokens
+        assert decoded[start : -1 if decoded[-1] == " " else None] == tokens
 
 
 def test_a_saved_model_and_the_text_of_its_probes_keep_curly_quotes(write, tmp_path):

@@ -94,9 +94,9 @@ def test_a_row_of_white_space_is_a_space_and_no_word(form, write):
 def test_hanta_tags_89_percent_of_the_english_web_treebank_rightly(shared_data):
     sentences = read_labelled(shared_data / "ud" / "en_ewt-ud-test.conllu")
     gold = [label for _, labels in sentences for label in labels]
-    found = [label for labels in english.tag(s for s, _ in sentences) for label in labels]
+    tags = [label for labels in english.tag(s for s, _ in sentences) for label in labels]
     assert len(gold) == 25_094
-    assert sum(a == b for a, b in zip(found, gold, strict=True)) / len(gold) > 0.885
+    assert sum(a == b for a, b in zip(tags, gold, strict=True)) / len(gold) > 0.885
 
 
 def test_wikitext_conventions_do_not_confuse_the_tagger():

@@ -81,9 +81,9 @@ SAVED_AS = {
 def test_the_same_text_gives_the_same_sentences_however_it_was_saved(name, paragraphs, write):
     text = "\n\n".join(paragraphs)
     (clean,) = parse_text(text, Tokenizer())
-    (found,) = read_text(write(name, SAVED_AS[name](text)), Tokenizer())
+    (read,) = read_text(write(name, SAVED_AS[name](text)), Tokenizer())
     assert sum(sentence.ends_paragraph for sentence in clean.sentences) == len(paragraphs)
-    assert found.sentences == clean.sentences
+    assert read.sentences == clean.sentences
 
 
 def test_one_enormous_line_is_read_in_pieces_that_end_with_sentences(
@@ -119,9 +119,9 @@ def test_a_separator_line_divides_documents(separator, read, write):
 
 
 def test_a_separator_that_never_occurs_is_reported(read, write):
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         read(write("a.txt", "One.\n"), document_separator="---")
-    assert "data.document_separator" in found[0]
+    assert "data.document_separator" in messages[0]
 
 
 def test_a_wikitext_heading_counts_only_between_blank_lines(write):
@@ -136,9 +136,9 @@ def test_stray_files_in_a_folder_are_skipped_with_a_note(read, write, tmp_path):
     strays = {".DS_Store": b"\0\0\0\1Bud1", "a.png": PNG, "blob": PNG, "meta.json": '{"n": 2}'}
     for name, content in strays.items():
         write(name, content)
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         assert read(tmp_path) == [["One ."], ["Two ."]]
-    assert all(name in " ".join(found) for name in strays)
+    assert all(name in " ".join(messages) for name in strays)
 
 
 def test_json_lines_carry_topics(write):
@@ -268,9 +268,9 @@ def test_a_linked_folder_is_read_once(read, write, tmp_path):
     write("elsewhere/b.txt", "There it is.")
     for name, target in {"linked": "elsewhere", "loop": "corpus", "up": "."}.items():
         (tmp_path / "corpus" / name).symlink_to(tmp_path / target)
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         assert read(tmp_path / "corpus") == [["Here it is ."], ["There it is ."]]
-    assert len(found) == 2
+    assert len(messages) == 2
 
 
 def test_the_limit_on_a_small_file_holds_once_it_is_unpacked(write, monkeypatch):

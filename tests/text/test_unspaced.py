@@ -60,10 +60,10 @@ def test_a_run_that_joined_unspaced_lines_gets_its_own_corpus_again(write):
     path = str(write("a.txt", "\n".join(lines_of(THAI, 600, phrases=24))))
     began = prepare_corpus(DataSettings(path=path, lines="wrapped"), "char").fingerprint
     assert prepare_corpus(DataSettings(path=path), "char").fingerprint != began
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         resumed = prepare_corpus(DataSettings(path=path), "char", data_hash=began)
     assert resumed.fingerprint == began
-    assert "loses line ends" in found[0]
+    assert "loses line ends" in messages[0]
 
 
 @pytest.mark.parametrize(
@@ -75,21 +75,21 @@ def test_a_word_model_warns_of_unspaced_text_and_a_character_model_does_not(line
     text = "\n".join(lines)
     settings = DataSettings(path=str(write("a.txt", text)), lines="paragraphs")
     for level, expected in (("word", 2), ("char", 0)):
-        with collected_warnings() as found:
+        with collected_warnings() as messages:
             prepare_corpus(settings, level)
             parse_text(text, Tokenizer(level=level))
-        assert sum("no spaces" in m and "model=char_lstm" in m for m in found) == expected
-        assert len(found) == expected
+        assert sum("no spaces" in m and "model=char_lstm" in m for m in messages) == expected
+        assert len(messages) == expected
 
 
 def test_ordinary_prose_is_not_taken_for_unspaced_text(paragraphs):
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         parse_text("\n\n".join(paragraphs), Tokenizer())
         parse_text(
             "Die Donaudampfschifffahrtsgesellschaft fährt heute nicht nach Wien, sagt er.",
             Tokenizer(),
         )
-    assert found == []
+    assert messages == []
 
 
 THAI_PHRASES = [
@@ -109,7 +109,7 @@ def test_thai_with_spaces_only_between_phrases_is_reported(between_words, warnin
     rng = random.Random(0)
     lines = [" ".join(rng.choices(THAI_PHRASES, k=5)) for _ in range(200)]
     text = "\n".join(lines).replace("|", between_words)
-    with collected_warnings() as found:
+    with collected_warnings() as messages:
         prepare_corpus(DataSettings(path=str(write("a.txt", text))), "word")
         parse_text(text, Tokenizer())
-    assert sum("no spaces between its words" in message for message in found) == warnings
+    assert sum("no spaces between its words" in message for message in messages) == warnings

@@ -45,11 +45,9 @@ class Block:
         """The number of each sentence's document."""
         return np.array([document.number for document in self.documents], np.int64)[self.text.texts]
 
-    @classmethod
-    def load(cls, path: Path) -> "Block":
-        """Read a block that this preparation wrote."""
-        block: Block = pickle.loads(path.read_bytes())
-        return block
+    @staticmethod
+    def load(path: Path) -> "Block":
+        return pickle.loads(path.read_bytes())  # which this preparation wrote
 
 
 def write_blocks(
@@ -125,8 +123,7 @@ def _spaces_read(text: Segmented, tokenizer: Tokenizer) -> NDArray[np.bool_]:
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Batches of about equal work. They do not depend on the number of cores."""
-    batch: list[Piece] = []
-    work = 0
+    batch, work = [], 0
     for piece in pieces:
         batch.append(piece)
         work += _PIECE_COST + len(piece.text) * (_MARKUP_COST if piece.markup else 1)

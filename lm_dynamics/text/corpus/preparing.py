@@ -154,11 +154,8 @@ def _prepared(request: CorpusRequest) -> Corpus:
     if vocabulary is None or tokenizer is None or tokenizer.level != "subword":
         vocabulary = Vocabulary(description["tokens"], description["unknown"])
         tokenizer = Tokenizer(**description["tokenizer"])
-    train, valid, test = (Split.open(folder / name, vocabulary) for name in NAMES)
     return Corpus(
-        train=train,
-        valid=valid,
-        test=test,
+        **{name: Split.open(folder / name, vocabulary) for name in NAMES},
         vocabulary=vocabulary,
         tokenizer=tokenizer,
         token_counts=np.load(folder / _TOKEN_COUNTS),

@@ -138,8 +138,7 @@ def find_originals(blocks: Iterable[Block]) -> dict[int, int]:
 def _whole_units(sizes: NDArray[np.int64], order: NDArray[np.int64], wanted: int) -> list[int]:
     """The first units in `order` that fit, until they hold about `wanted` tokens."""
     room = min(_OVERSHOOT * wanted, HELD_OUT_TOKENS)
-    chosen: list[int] = []
-    held = 0
+    chosen, held = [], 0
     for unit in order:
         if held >= _FULL * wanted:
             break
@@ -171,9 +170,7 @@ class SplitWriter:
     """Writes one split as flat files of ids and offsets, a block at a time."""
 
     def __init__(self, stem: Path, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
-        self._stem = stem
-        self._vocabulary = vocabulary
-        self._opening = tokenizer.opening()
+        self._stem, self._vocabulary, self._opening = stem, vocabulary, tokenizer.opening()
         self._hashes = {name: hashlib.sha256() for name in ("ids", "documents")}
         self._open_document = -1  # the previous sentence's document, or -1 if in another split
         self.counts = np.zeros(len(vocabulary), np.int64)
