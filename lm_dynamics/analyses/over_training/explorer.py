@@ -1,4 +1,4 @@
-"""The explorer's list at each earlier step, and a unit's course over training."""
+"""What the explorer and W&B get of each snapshot's map."""
 
 from collections.abc import Iterator
 

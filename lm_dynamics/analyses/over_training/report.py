@@ -1,7 +1,6 @@
 """When slow units and controllers appear, over a series of checkpoints."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,9 +11,8 @@ from lm_dynamics.analyses.over_training.tables import (
     OVER_TRAINING_LAYERS,
     SeriesSummary,
 )
-from lm_dynamics.analyses.timescales.figures import stacked, timescale_bar, timescale_colours
+from lm_dynamics.analyses.timescales import figures, report
 from lm_dynamics.analyses.timescales.maps import has_learned, slowness
-from lm_dynamics.analyses.timescales.report import LISTED, MEDIAN, NAMED, question, slowest
 from lm_dynamics.analyses.timescales.tables import MapSummary
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
@@ -57,19 +55,17 @@ def _by_unit(results: Tables, column: str) -> pd.DataFrame:
     return rows.pivot(index="step", columns="unit", values=column)
 
 
-def _long_since(results: Tables, n: int = NAMED) -> dict[int, int | None]:
+def _long_since(results: Tables, n: int = report.NAMED) -> dict[int, int | None]:
     """For the slowest units, the snapshot from which each is long at every one, to the last."""
     is_long = _by_unit(results, "speed") == "long"
-    units = [unit["unit"] for unit in slowest(results, n)] if len(is_long) > 1 else []
+    units = [unit["unit"] for unit in report.slowest(results, n)] if len(is_long) > 1 else []
     return {unit: holds_since(is_long.index, is_long[unit]) for unit in units}
 
 
 def _outlasting(results: Tables, layer: int) -> pd.Series:
     """The share of counted units that are slower than the window, by step."""
-    slower, all_counted = (
-        layer_course(results, c, layer) for c in ("slower_than_window", "counted")
-    )
-    return (slower / all_counted.where(all_counted > 0)).dropna()
+    slower, total = (layer_course(results, c, layer) for c in ("slower_than_window", "counted"))
+    return (slower / total.where(total > 0)).dropna()
 
 
 def _layer_courses(results: Tables) -> pd.DataFrame | None:
@@ -80,7 +76,7 @@ def _layer_courses(results: Tables) -> pd.DataFrame | None:
             if column == "share_long":
                 parts[column, layer, "slower than the window"] = _outlasting(results, layer)
     rows = {key: curve.reset_index(name="value") for key, curve in parts.items()}
-    return stacked(rows, "measure", "layer", "control")
+    return figures.stacked(rows, "measure", "layer", "control")
 
 
 @plot(
@@ -105,16 +101,11 @@ def timescales_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _slowest_areas(results: Tables) -> pd.DataFrame | None:
-    areas, parts = _by_unit(results, "area"), {}
-    for unit, step in _long_since(results).items():
-        parts[f"unit {unit}"] = (
-            areas[unit].reset_index(name="area").assign(stays_long=areas.index == step)
-        )
-    if parts:
-        parts[MEDIAN] = (
-            areas.median(axis=1).dropna().reset_index(name="area").assign(stays_long=False)
-        )
-    return stacked(parts, "curve")
+    if not (since := _long_since(results)):
+        return None
+    rows = report.beside_median(_by_unit(results, "area"), list(since), "area")
+    starts = rows["curve"].map({f"unit {unit}": step for unit, step in since.items()})
+    return rows[["curve", "step", "area"]].assign(stays_long=rows["step"] == starts)
 
 
 @plot(
@@ -126,7 +117,7 @@ def _slowest_areas(results: Tables) -> pd.DataFrame | None:
 def slowest_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(3.3, 1.7))
     for n, (name, curve) in enumerate(rows.set_index("step").groupby("curve", sort=False)):
-        shade, control = (look.INK, "median") if name == MEDIAN else (look.colour(n), "")
+        shade, control = (look.INK, "median") if name == report.MEDIAN else (look.colour(n), "")
         draw_curve(ax, curve["area"], shade, control, label=name)
         ax.plot(curve["area"][curve["stays_long"]], "o", color=shade, mfc="none", ms=7)
     ax.set_ylabel("Area")
@@ -150,11 +141,8 @@ def _half_times(results: Tables) -> pd.DataFrame | None:
     absent="No unit has a timescale at any checkpoint.",
 )
 def units_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
-    table = rows.assign(slowness=slowness(rows)).pivot(
-        index="unit", columns="step", values="slowness"
-    )
-    table = table.loc[rows["unit"].unique()]
-    colours = timescale_colours(table)
+    table = slowness(rows.set_index(["unit", "step"])).unstack().loc[rows["unit"].unique()]
+    colours = figures.timescale_colours(table)
     figure, (ax,) = look.panels(size=(4.4, 2.2), bar=True)
     extent = (0, table.shape[1], len(table) + 0.5, 0.5)
     # As bytes, since NumPy warns when it converts floats that were sent to the second process.
@@ -163,7 +151,7 @@ def units_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     look.column_ticks(ax, table.columns, most=9)
     ax.set(title=f"Layer {labels.studied_layer}", ylabel="Units, by final half-time")
     look.rank_ticks(ax, table.index)
-    timescale_bar(ax, colours, labels, rows)
+    figures.timescale_bar(ax, colours, labels, rows)
     return figure
 
 
@@ -189,9 +177,8 @@ def core_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     draw_curve(axes[0], rows["strong_projections"], look.INK)
     for ax in axes[1:]:
         draw_curve(ax, rows["controllers"], look.BLUE, label="controllers at that step")
-        draw_curve(
-            ax, rows["final_controllers"], look.RED, label="of those, controllers at the end"
-        )
+        final = rows["final_controllers"]
+        draw_curve(ax, final, look.RED, label="of those, controllers at the end")
     for ax, label in zip(axes, ("Strong projections", "Units"), strict=False):
         top = max(1, ax.get_ylim()[1])
         ax.set(ylabel=label, ylim=(-0.03 * top, top))
@@ -228,7 +215,7 @@ def _appeared(results: Tables) -> Finding | None:
         sample=len(since),
         step=min(steps, default=None),
         units=[(results.studied_layer, unit) for unit in since],
-        question=question(results),
+        question=report.question(results),
         lead=Lead.NEEDED,
         figure=slowest_over_training.name,
     )
@@ -285,7 +272,7 @@ def _joined(series: SeriesSummary) -> Finding | None:
 
 
 def long_table(results: Tables) -> Listing:
-    rows = [(str(unit), count(step)) for unit, step in _long_since(results, LISTED).items()]
+    rows = [(str(unit), count(step)) for unit, step in _long_since(results, report.LISTED).items()]
     return Listing("The slowest units", pd.DataFrame(rows, columns=["unit", "long from step"]))
 
 
@@ -298,10 +285,8 @@ def lack_of_core(results: Tables) -> Listing:
 
 def courses(results: Tables) -> Iterator[Course]:
     # The mean hides a few slow units. Each step has its own largest, so there is no hindsight.
-    mean, largest = (
-        layer_course(results, "mean_area"),
-        _by_unit(results, "area").max(axis=1).dropna(),
-    )
+    mean = layer_course(results, "mean_area")
+    largest = _by_unit(results, "area").max(axis=1).dropna()
     steps = rise(mean).step, rise(largest, _LEAST_IN_AREA).step
     if not has_learned(results):  # two untrained models' maps can differ by more than those gains
         steps = None, None
@@ -310,6 +295,17 @@ def courses(results: Tables) -> Iterator[Course]:
     yield Course("largest area of a unit", largest, steps[1], control=control)
 
 
+def _compared_rows(comparison: Comparison) -> pd.DataFrame | None:
+    panels = [
+        Panel("", "Long units (%)", lambda run: 100 * layer_course(run, "share_long")),
+        Panel("", "Mean area", lambda run: layer_course(run, "mean_area")),
+        Panel("", "Core's k", lambda run: layer_course(run, "core_k")),
+    ]
+    return overlay_rows(comparison.of("analysis"), panels)
+
+
+_PLOT = Plot("compared_over_training", "Timescales over training", BANDS, _compared_rows, overlaid)
+COMPARED = [Compared(ANALYSED, [_PLOT])]
 SECTIONS = [
     Section(
         "Over training",
@@ -320,17 +316,3 @@ SECTIONS = [
         courses=courses,
     )
 ]
-
-
-def _course(run: Tables, column: str) -> pd.Series:
-    return layer_course(run, column, run.studied_layer) * (100 if column == "share_long" else 1)
-
-
-def _rows(comparison: Comparison) -> pd.DataFrame | None:
-    labels = {"share_long": "Long units (%)", "mean_area": "Mean area", "core_k": "Core's k"}
-    panels = [Panel("", label, partial(_course, column=c)) for c, label in labels.items()]
-    return overlay_rows(comparison.of("analysis"), panels)
-
-
-PLOT = Plot("compared_over_training", "Timescales over training", BANDS, _rows, overlaid)
-COMPARED = [Compared(ANALYSED, [PLOT])]

@@ -6,19 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.analyses.over_training.tables import (
-    OVER_TRAINING,
-    OVER_TRAINING_LAYERS,
-    SeriesSummary,
-)
+from lm_dynamics.analyses.over_training import tables
+from lm_dynamics.analyses.timescales import tables as mapped
 from lm_dynamics.analyses.timescales.fits import MEASURES, compare_maps
-from lm_dynamics.analyses.timescales.tables import (
-    ACTIVATIONS,
-    CURVES,
-    CURVES_OVER_TRAINING,
-    LAYERS,
-    UNITS,
-)
+from lm_dynamics.analyses.timescales.stage import as_half
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
@@ -26,8 +17,8 @@ _SETTLED = 0.9  # r with the final map
 
 
 class OverTraining(Stage):
-    needs = (UNITS, LAYERS)
-    gives = (OVER_TRAINING, OVER_TRAINING_LAYERS, CURVES_OVER_TRAINING)
+    needs = (mapped.UNITS, mapped.LAYERS)
+    gives = (*tables.TABLES, mapped.CURVES_OVER_TRAINING)
     every_snapshot = True
 
     def __init__(self) -> None:
@@ -47,7 +38,7 @@ class OverTraining(Stage):
             layers.loc[job.plan.layer, ["core_k", "core_p", "controllers"]] = of_core
         self._maps.append((units, layers))
         if not job.is_last:
-            self._curves.append(job.tables[CURVES_OVER_TRAINING.file])
+            self._curves.append(job.tables[mapped.CURVES_OVER_TRAINING.file])
             return {}
 
         for earlier, rows in self._maps:
@@ -59,20 +50,18 @@ class OverTraining(Stage):
         units = pd.concat([each for each, _ in self._maps], ignore_index=True)
         layers = pd.concat([each for _, each in self._maps]).reset_index()
         series = {"steps": job.steps, "settled": _settled(layers), "controllers": _joined(units)}
-        job.record(SeriesSummary.model_validate(series))
-        arrays = [*self._curves, job.tables[CURVES.file] | job.tables[ACTIVATIONS.file]]
+        job.record(tables.SeriesSummary.model_validate(series))
+        arrays = [
+            *self._curves,
+            job.tables[mapped.CURVES.file] | job.tables[mapped.ACTIVATIONS.file],
+        ]
         names = (f"{kind}_{job.plan.layer}" for kind in ("difference", "error", "state"))
-        curves = {name: _as_half([each[name] for each in arrays]) for name in names}
+        curves = {name: as_half(np.stack([each[name] for each in arrays])) for name in names}
         return {
-            OVER_TRAINING: units,
-            OVER_TRAINING_LAYERS: layers,
-            CURVES_OVER_TRAINING: {"steps": np.array(job.steps), **curves},
+            tables.OVER_TRAINING: units,
+            tables.OVER_TRAINING_LAYERS: layers,
+            mapped.CURVES_OVER_TRAINING: {"steps": np.array(job.steps), **curves},
         }
-
-
-def _as_half(arrays: list[Any]) -> Any:
-    largest = np.finfo(np.half).max
-    return np.stack(arrays).clip(-largest, largest).astype(np.half)
 
 
 def _controls(units: pd.DataFrame) -> "pd.Series[bool]":

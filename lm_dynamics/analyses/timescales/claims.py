@@ -10,25 +10,13 @@ import pandas as pd
 from lm_dynamics.analyses.timescales.maps import condition_units, layer_row, main_condition
 from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, LAYERS, MapSummary
 from lm_dynamics.core.results import Tables
-from lm_dynamics.pipeline.claims import (
-    CHAR_LSTM,
-    GRUS,
-    LSTMS,
-    NGRAM,
-    NOT_RECURRENT,
-    WORD_LSTM,
-    Above,
-    Below,
-    ClaimPart,
-    Gate,
-    Measured,
-    less_control,
-)
+from lm_dynamics.pipeline import claims
+from lm_dynamics.pipeline.claims import GRUS, WORD_LSTM, Above, Below, ClaimPart, Gate, Measured
 
-_MAPPED = (*LSTMS, NOT_RECURRENT)  # a GRU has a claim of its own
+_MAPPED = (*claims.LSTMS, claims.NOT_RECURRENT)  # a GRU has a claim of its own
 LEAST_LONG = 0.01  # a share of a layer's units
 _UNTRAINED = "an untrained model"
-_CHANCE_MAP = "an untrained model's map against the main one"
+_Pairs = list[tuple[str, str | None]]  # of conditions; None stands for the main one
 
 
 def _onset_gap(run: Tables) -> Measured | None:
@@ -51,17 +39,17 @@ def _share(run: Tables, column: str) -> Measured | None:
 def _long_beyond_untrained(run: Tables) -> Measured | None:
     """An untrained transformer's curves are flat after the onset, so its share is no floor."""
     if run.is_recurrent:
-        return less_control(_LONG)(run)
+        return claims.less_control(_LONG)(run)
     return (share := _LONG(run)) and Measured(share.value)
 
 
-def _agreement(run: Tables, pairs: list[tuple[str, str | None]], measure: str) -> Measured | None:
-    """r between the first pair of conditions that was run. None stands for the main condition."""
+def _agreement(run: Tables, pairs: _Pairs, measure: str) -> Measured | None:
+    """r between the first pair of conditions that was run."""
+    layer = run.studied_layer
 
     def r(condition: str, reference: str | None) -> float | None:
         where = {"condition": condition, "reference": reference or main_condition(run)}
-        row = run.row(CONDITION_COMPARISON, layer=run.studied_layer, measure=measure, **where)
-        return row.get("r")
+        return run.row(CONDITION_COMPARISON, layer=layer, measure=measure, **where).get("r")
 
     values = [value for pair in pairs if (value := r(*pair)) is not None]
     chance = r("untrained", None)
@@ -104,9 +92,7 @@ def _slower_when_replaced(run: Tables) -> Measured | None:
     return Measured(slower(replaced, shuffled) - reverse, reverse)
 
 
-def _same_map(
-    name: str, between: str, pairs: list[tuple[str, str | None]], published: str
-) -> list[ClaimPart]:
+def _same_map(name: str, between: str, pairs: _Pairs, published: str) -> list[ClaimPart]:
     by_measure = {"half_time": name, "area": f"{name[:2]}-{name[2]}-area"}
     return [
         ClaimPart(
@@ -114,10 +100,10 @@ def _same_map(
             f"r of {measure.replace('_', '-')} between {between}",
             partial(_agreement, pairs=pairs, measure=measure),
             Above(0.5, 0.5),
-            _CHANCE_MAP,
+            "an untrained model's map against the main one",
             {WORD_LSTM: published} if part == name else "",
             _MAPPED,
-            gates=() if part == name else (NGRAM.name,),  # an untrained model's map is stable too
+            gates=() if part == name else (claims.NGRAM.name,),  # an untrained map is stable too
         )
         for measure, part in by_measure.items()
     ]
@@ -125,46 +111,30 @@ def _same_map(
 
 _GAP = "r at the onset, bottom layer less top"
 _SHORT, _LONG = (partial(_share, column=f"share_{speed}") for speed in ("short", "long"))
-_MOST = Above(0.5, 0.5)
+_excess_gap = claims.less_control(_onset_gap)
+_MOST, _FEW = Above(0.5, 0.5), Below(0.25, 0.25)
+_PUBLISHED_SHORT = {WORD_LSTM: "0.70", claims.CHAR_LSTM: "0.63"}
+_PUBLISHED_LONG = {WORD_LSTM: "0.13", claims.CHAR_LSTM: "under 0.15"}
 LONG_UNITS = Gate(
     "gate-long",
     f"a share of long units {LEAST_LONG:g} above an untrained model's",
     lambda run: _LONG(run) if run.is_recurrent and layer_row(run, "untrained") else None,
     lambda _, share: share.value - share.control >= LEAST_LONG - 1e-9,  # 2 of 200 units is enough
 )
+_on_long_units = partial(ClaimPart, kinds=_MAPPED, gates=(LONG_UNITS.name,))
 _HIERARCHY = ClaimPart(
     "C1a", _GAP, _onset_gap, Above(0, 0.05), _UNTRAINED, {WORD_LSTM: "0.37"}, _MAPPED
 )
 _MOST_ARE_SHORT = ClaimPart(
-    "C2a",
-    "share of short units",
-    _SHORT,
-    _MOST,
-    _UNTRAINED,
-    {WORD_LSTM: "0.70", CHAR_LSTM: "0.63"},
-    _MAPPED,
+    "C2a", "share of short units", _SHORT, _MOST, _UNTRAINED, _PUBLISHED_SHORT, _MAPPED
 )
-_FEW_ARE_LONG = ClaimPart(
-    "C2b",
-    "share of long units",
-    _LONG,
-    Below(0.25, 0.25),
-    _UNTRAINED,
-    {WORD_LSTM: "0.13", CHAR_LSTM: "under 0.15"},
-    _MAPPED,
-    rests_on=("C2-learned",),
-    gates=(LONG_UNITS.name,),
+_FEW_ARE_LONG = _on_long_units(
+    "C2b", "share of long units", _LONG, _FEW, _UNTRAINED, _PUBLISHED_LONG, rests_on=("C2-learned",)
 )
 PARTS: list[ClaimPart | Gate] = [
     LONG_UNITS,
     _HIERARCHY,
-    ClaimPart(
-        "C1-learned",
-        f"{_GAP}, less the control's",
-        less_control(_onset_gap),
-        Above(0, 0.05),
-        _UNTRAINED,
-    ),
+    ClaimPart("C1-learned", f"{_GAP}, less the control's", _excess_gap, Above(0, 0.05), _UNTRAINED),
     _MOST_ARE_SHORT,
     _FEW_ARE_LONG,
     ClaimPart(
@@ -181,16 +151,14 @@ PARTS: list[ClaimPart | Gate] = [
         [("second_text_position", "second_text"), ("position", None)],
         "0.83",
     ),
-    ClaimPart(
+    _on_long_units(
         "C4a",
         "share of units with a timescale of 0 or 1 after a full stop",
         _reset,
         _MOST,
         "the main condition",
         {WORD_LSTM: "most"},
-        _MAPPED,
         rests_on=("C4-reset",),
-        gates=(LONG_UNITS.name,),
     ),
     ClaimPart(
         "C4-reset",
@@ -200,15 +168,13 @@ PARTS: list[ClaimPart | Gate] = [
         kinds=_MAPPED,
     ),
     *_same_map("C5a", "replaced and shuffled context", [("shuffled", None)], "much the same"),
-    ClaimPart(
+    _on_long_units(
         "C5b",
         "share of units that are long and clearly slower with replaced context, less the control",
         _slower_when_replaced,
         Above(0, 0.01),
         "the same with shuffled context",
         {WORD_LSTM: "a few"},
-        _MAPPED,
-        gates=(LONG_UNITS.name,),
     ),
     replace(_HIERARCHY, name="C9a", published="as in the LSTM", kinds=GRUS),
     replace(_MOST_ARE_SHORT, name="C9b", published="most", kinds=GRUS),

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales.maps import layer_row, main_condition, studied_units, window_of
-from lm_dynamics.analyses.timescales.tables import CONDITION_CURVES, CONDITIONS, CURVES, MapSummary
+from lm_dynamics.analyses.timescales import maps
+from lm_dynamics.analyses.timescales.maps import layer_row, window_of
+from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES, MapSummary
 from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Plot, plot
@@ -26,9 +27,14 @@ from lm_dynamics.report.pools import (
 )
 from lm_dynamics.report.wording import count, figures, known, number, percent
 
-_MEASURES: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
+Labels = tuple[str, str]
+_AREA, _RETAINED = ("Over {words} words", "Mean area"), ("After {words} words", "Mean retained")
+_BOTTOM, _TOP = ((f"{end} layer", "Share of the difference left") for end in ("Bottom", "Top"))
+_VIEWS: dict[str, Callable[[pd.DataFrame], pd.Series]] = {  # of the table of `remaining`
     "area": lambda table: table.mean(),
     "retained": lambda table: table.iloc[-1],
+    "bottom": lambda table: table.iloc[:, 0],
+    "top": lambda table: table.iloc[:, -1],
 }
 
 
@@ -60,43 +66,32 @@ def remaining(run: Tables, words: int, untrained: bool = False) -> pd.DataFrame:
 
     It is interpolated between tokens, at the text's mean number of tokens to a word.
     """
-    table, prefix = (CONDITION_CURVES, "untrained_") if untrained else (CURVES, "")
-    condition, x = "untrained" if untrained else main_condition(run), window_of(run)
+    condition = "untrained" if untrained else maps.main_condition(run)
     read, depth, columns = np.arange(1, words + 1), len(run.about.widths), {}
     ends = np.maximum(read * (_tokens_per_word(run) or 1) - 1, 0)  # the position of a word's end
-    for layer, units in run.rows(CONDITIONS, "area", condition=condition).groupby("layer"):
-        curves = run[table][f"{prefix}difference_{layer}"][units["unit"]]
-        mean = (curves / curves[:, x < 0].mean(1, keepdims=True)).mean(0)
-        columns[(units["layer"].iloc[0] + 1) / depth] = np.interp(ends, x, mean)
+    for _, units in run.rows(CONDITIONS, "area", condition=condition).groupby("layer"):
+        mean = maps.relative_curves(run, units, condition).mean(axis=1)
+        columns[(units["layer"].iloc[0] + 1) / depth] = np.interp(ends, mean.index, mean)
     return pd.DataFrame(columns, index=read, dtype=float)
 
 
-def _by_depth(run: Tables, words: int, measure: str, untrained: bool = False) -> pd.Series:
-    return _MEASURES[measure](remaining(run, words, untrained))
-
-
-def _by_distance(run: Tables, words: int, end: int, untrained: bool = False) -> pd.Series:
-    """Of the bottom layer (0) or the top one (-1)."""
+def _viewed(run: Tables, words: int, view: str, untrained: bool = False) -> pd.Series:
     table = remaining(run, words, untrained)
-    return pd.Series(dtype=float) if table.empty else table.iloc[:, end]
+    return pd.Series(dtype=float) if table.empty else _VIEWS[view](table)
 
 
-def _panel(title: str, label: str, curve: Callable[..., pd.Series], x_label: str) -> Panel:
-    return Panel(title, label, curve, ("untrained", partial(curve, untrained=True)), x_label)
-
-
-def _depth_rows(comparison: Comparison) -> pd.DataFrame | None:
-    pools, words = _architectures(comparison)
-    curve = partial(_by_depth, words=words)
-    panels = [
-        _panel(f"{when} {words} words", f"Mean {m}", partial(curve, measure=m), "Relative depth")
-        for m, when in (("area", "Over"), ("retained", "After"))
-    ]
+def _side_by_side(comparison: Comparison, x_label: str, **views: Labels) -> pd.DataFrame | None:
+    """A panel for each view, given its title and the label of its y-axis."""
+    (pools, words), panels = _architectures(comparison), []
+    for view, (title, label) in views.items():
+        curve = partial(_viewed, words=words, view=view)
+        control = "untrained", partial(curve, untrained=True)
+        panels.append(Panel(title.format(words=words), label, curve, control, x_label))
     return overlay_rows(pools, panels)
 
 
 @plot(
-    _depth_rows,
+    partial(_side_by_side, x_label="Relative depth", area=_AREA, retained=_RETAINED),
     "Memory against relative depth",
     "Layer L of n is at depth (L + 1) / n. Area and retained are taken over the same number of "
     "words for every model, whatever its tokens. Read each line against its own untrained control.",
@@ -108,18 +103,8 @@ def side_by_side_depth(rows: pd.DataFrame, _: Comparison) -> Figure:
     return figure
 
 
-def _distance_rows(comparison: Comparison) -> pd.DataFrame | None:
-    pools, words = _architectures(comparison)
-    curve = partial(_by_distance, words=words)
-    panels = [
-        _panel(title, "Share of the difference left", partial(curve, end=end), "Shared words read")
-        for end, title in ((0, "Bottom layer"), (-1, "Top layer"))
-    ]
-    return overlay_rows(pools, panels)
-
-
 @plot(
-    _distance_rows,
+    partial(_side_by_side, x_label="Shared words read", bottom=_BOTTOM, top=_TOP),
     "Memory against distance",
     "The share of its difference that a unit has left, on average. Tokens are turned into words "
     "at each model's mean number of tokens to a word.",
@@ -132,21 +117,17 @@ def side_by_side_distance(rows: pd.DataFrame, _: Comparison) -> Figure:
 
 
 def _top(words: int, measure: str, untrained: bool = False) -> Reading:
-    return lambda run: _by_depth(run, words, measure, untrained).get(1.0)
+    return lambda run: _viewed(run, words, measure, untrained).get(1.0)
 
 
 def _top_areas(comparison: Comparison) -> Iterator[Finding]:
     pools, words = _architectures(comparison)
     area, untrained = _top(words, "area"), _top(words, "area", untrained=True)
     for pool in pools:
-        control, against = pool.mean(untrained), pool.spread(untrained, number)
+        control, against = pool.mean(untrained), f", against {pool.spread(untrained, number)}"
         sentence = f"For {pool.label}, the top layer's mean area over {words} words is "
         sentence += pool.spread(area, number)
-        sentence += (
-            f", against {against} untrained."
-            if known(control)
-            else ". It has no untrained control."
-        )
+        sentence += f"{against} untrained." if known(control) else ". It has no untrained control."
         yield Finding(sentence, "top_area", pool.mean(area), control=control, sample=len(pool.runs))
     if len(sets := set(map(_fingerprint, runs_of(pools)))) > 1:
         sentence = (
@@ -162,23 +143,20 @@ def _top_layers(comparison: Comparison) -> Listing:
         "layers": (lambda run: len(run.about.widths), count),
         "trials": (lambda run: run.about.trials and run.about.trials.count, count),
         "tokens to a word": (_tokens_per_word, figures),
-        **{
-            f"{measure}{', untrained' * untrained}": (_top(words, measure, untrained), number)
-            for measure in _MEASURES
-            for untrained in (False, True)
-        },
     }
+    for measure in ("area", "retained"):
+        columns[measure] = _top(words, measure), number
+        columns[f"{measure}, untrained"] = _top(words, measure, untrained=True), number
     rows = [[pool.label, *(pool.spread(*each) for each in columns.values())] for pool in pools]
     return Listing(f"The top layer, over {words} words", pd.DataFrame(rows, columns=["", *columns]))
 
 
 def _share_at_least(run: Tables) -> pd.Series:
-    """The percentage of counted units with at least each timescale; unfitted ones are slowest."""
-    units = studied_units(run, "slow_rank")
-    if units.empty or CURVES not in run:
+    """The percentage of counted units with at least each timescale. A counter has none."""
+    if (units := maps.studied_units(run).query("speed != ''")).empty or CURVES not in run:
         return pd.Series(dtype=float)
-    timescales, bounds = units["timescale"].fillna(np.inf), np.arange(window_of(run)[-1] + 1)
-    return pd.Series([100 * (timescales >= bound).mean() for bound in bounds], bounds)
+    slowness, bounds = maps.slowness(units), np.arange(window_of(run)[-1] + 1)
+    return pd.Series([100 * (slowness >= bound).mean() for bound in bounds], bounds)
 
 
 def _layer_curve(run: Tables) -> pd.Series:

@@ -7,20 +7,8 @@ from math import nan
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales.figures import (
-    draw_layer_curve,
-    half_time_label,
-    layer_curve,
-    position_axis,
-    scatter_units,
-    stacked,
-)
-from lm_dynamics.analyses.timescales.maps import (
-    condition_units,
-    layer_row,
-    main_condition,
-    studied_units,
-)
+from lm_dynamics.analyses.timescales import figures, maps
+from lm_dynamics.analyses.timescales.maps import layer_row, main_condition
 from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, CONDITIONS
 from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.results import Tables
@@ -49,22 +37,22 @@ def _comparison(results: Tables, condition: str, measure: str) -> dict[str, floa
 
 
 def _beside_main(results: Tables, measure: str) -> pd.DataFrame | None:
-    main = studied_units(results, measure)[["unit", "role", measure]]
+    main = maps.studied_units(results, measure)[["unit", "role", measure]]
     parts = {
         name: main.merge(
-            condition_units(results, name, measure)[["unit", measure]],
+            maps.condition_units(results, name, measure)[["unit", measure]],
             on="unit",
             suffixes=("_main", ""),
         ).assign(r=_comparison(results, name, measure).get("r", nan))
         for name in _others(results)
     }
-    return stacked(parts, "condition")
+    return figures.stacked(parts, "condition")
 
 
 def _against_main(rows: pd.DataFrame, labels: Tables, measure: str, label: str) -> Figure:
     figure, panels = facets(rows, "condition", size=(1.9, 1.9))
     for ax, name, units in panels:
-        scatter_units(ax, units, f"{measure}_main", measure)
+        figures.scatter_units(ax, units, f"{measure}_main", measure)
         top = units[[f"{measure}_main", measure]].to_numpy().max() or 1.0
         ax.plot([0, top], [0, top], color=look.GREY, linewidth=0.6, zorder=0)
         if known(r := units["r"].iloc[0]):
@@ -81,7 +69,7 @@ def _against_main(rows: pd.DataFrame, labels: Tables, measure: str, label: str) 
     "main condition.",
 )
 def conditions_half_time(rows: pd.DataFrame, labels: Tables) -> Figure:
-    return _against_main(rows, labels, "half_time", half_time_label(labels))
+    return _against_main(rows, labels, "half_time", figures.half_time_label(labels))
 
 
 @plot(
@@ -94,12 +82,10 @@ def conditions_area(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _layer_curves(results: Tables) -> pd.DataFrame | None:
-    if set(_others(results)) <= {
-        "untrained"
-    }:  # the first figure of the layers has the untrained model
+    if set(_others(results)) <= {"untrained"}:  # which the figure of all layers has
         return None
     names, layer = results.distinct(CONDITIONS, "condition"), results.studied_layer
-    return stacked({c: layer_curve(results, layer, c) for c in names}, "condition")
+    return figures.stacked({c: figures.layer_curve(results, layer, c) for c in names}, "condition")
 
 
 @plot(
@@ -116,9 +102,9 @@ def conditions_layer_correlation(rows: pd.DataFrame, labels: Tables) -> Figure:
     for name, base in zip(names, bases, strict=True):
         shade = look.GREY if name == "untrained" else look.colour(bases.index(base))
         style = {"label": condition_name(name), "linestyle": "-" if name == base else "--"}
-        draw_layer_curve(ax, rows[rows["condition"] == name], shade, **style)
+        figures.draw_layer_curve(ax, rows[rows["condition"] == name], shade, **style)
     ax.set_ylabel("Intact against other context (r)")
-    position_axis(ax, rows["position"], labels)
+    figures.position_axis(ax, rows["position"], labels)
     return look.with_legend(figure)
 
 

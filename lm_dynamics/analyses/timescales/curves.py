@@ -46,7 +46,6 @@ class Curves:
     difference: NDArray[np.float32]  # (trials, units, positions)
     correlation: NDArray[np.float32]  # (trials, positions)
     dead: NDArray[np.bool_] | bool = False  # (units,)
-    counts: NDArray[np.bool_] | bool = False  # (units,): such a unit, if long, is a counter
 
     def mean(self) -> NDArray[np.float64]:
         return self.difference.mean(0, dtype=np.float64)

@@ -122,10 +122,8 @@ def _gaps(results: Tables, gaps: pd.DataFrame) -> Finding:
     )
     sentence = "In no layer does the mean area clearly differ from the untrained model's."
     sentence = f"Against the untrained model, mean area is {parts}." if parts else sentence
-    differing = sides.abs().sum()
-    return Finding(
-        sentence, "layers_unlike_untrained", differing, sample=len(sides), clear=bool(parts)
-    )
+    count = sides.abs().sum()
+    return Finding(sentence, "layers_unlike_untrained", count, sample=len(sides), clear=bool(parts))
 
 
 def _ranges(layers: list[int]) -> str:
@@ -143,10 +141,8 @@ def _retained(results: Tables) -> Finding:
     length = f"{window} shared {results.token_name}"
     if results.token_name != "words" and about and about.tokens_per_word:
         length += f" (about {window / about.tokens_per_word:.0f} words)"
-    control = f", against {number(null[top])} untrained" if top in null else ""
-    sentence = (
-        f"After {length}, layer {top} retains {number(means[top])} of the difference{control}."
-    )
+    sentence = f"After {length}, layer {top} retains {number(means[top])} of the difference"
+    sentence += f", against {number(null[top])} untrained." if top in null else "."
     return Finding(sentence, "retained_in_top_layer", means[top], control=null.get(top, nan))
 
 
@@ -156,9 +152,8 @@ def depth_table(results: Tables) -> Listing:
         f"{measure}{', untrained' * bool(control)}": rows["mean"].map(lambda x: number(x, ".3f"))
         for (measure, control), rows in means.groupby(["measure", "control"])
     }
-    return Listing(
-        "Means over each layer's units", pd.DataFrame(columns).reset_index(names="layer")
-    )
+    cells = pd.DataFrame(columns).reset_index(names="layer")
+    return Listing("Means over each layer's units", cells)
 
 
 SECTION = Section("Memory by depth", [memory_by_depth], findings, [depth_table], question=HOW_FAR)

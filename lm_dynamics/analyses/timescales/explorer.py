@@ -1,4 +1,4 @@
-"""The explorer's list of units, and each unit's curve and its state through a passage."""
+"""What the explorer and W&B get of the map: the list of units, their curves and their states."""
 
 from typing import Any
 

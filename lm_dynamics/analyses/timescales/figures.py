@@ -9,17 +9,11 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
-from matplotlib.colors import ListedColormap, PowerNorm
+from matplotlib.colors import ListedColormap, Normalize, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.timescales.maps import (
-    array_of,
-    logistic,
-    studied_units,
-    too_slow,
-    window_of,
-)
+from lm_dynamics.analyses.timescales import maps
 from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES, UNITS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import plot
@@ -27,6 +21,9 @@ from lm_dynamics.report import look
 from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.wording import known, layer_name, number
+
+_NO_FITS = "No unit's curve could be fitted."
+_FIT = ["unit", "half_time", "fit_L", "fit_k", "fit_x0", "fit_d"]
 
 
 def timescale_colours(half_times: Any) -> ScalarMappable:
@@ -41,7 +38,7 @@ def timescale_colours(half_times: Any) -> ScalarMappable:
 def timescale_bar(ax: Axes, colours: ScalarMappable, results: Tables, drawn: pd.DataFrame) -> None:
     """The bar ends in an arrow if some of the `drawn` units are too slow to be fitted."""
     ticks = [tick for tick in (0, 1, 2, 5, 10, 20, 40, 60) if tick <= colours.get_clim()[1]]
-    extend = "max" if too_slow(drawn).any() else "neither"
+    extend = "max" if maps.too_slow(drawn).any() else "neither"
     look.colour_bar(ax, colours, half_time_label(results), ticks=ticks, extend=extend)
 
 
@@ -63,29 +60,17 @@ def stacked(parts: Mapping[Any, pd.DataFrame | None], *names: str) -> pd.DataFra
 
 def layer_curve(results: Tables, layer: int, condition: str = "") -> pd.DataFrame | None:
     """By position, a layer's mean r with its 95% interval over trials."""
-    trials = pd.DataFrame(array_of(results, f"correlation_{layer}", condition))
+    trials = pd.DataFrame(maps.array_of(results, f"correlation_{layer}", condition))
     if (r := trials.mean()).isna().all():
         return None
     half = 1.96 * trials.sem()
-    return pd.DataFrame(
-        {"position": window_of(results), "r": r, "ci_low": r - half, "ci_high": r + half}
-    )
+    columns = {"position": maps.window_of(results), "r": r, "ci_low": r - half, "ci_high": r + half}
+    return pd.DataFrame(columns)
 
 
 def draw_layer_curve(ax: Axes, rows: pd.DataFrame, shade: str, **style: Any) -> None:
     ax.plot(rows["position"], rows["r"], color=shade, **style)
     look.band(ax, rows["position"], rows["ci_low"], rows["ci_high"], shade)
-
-
-def relative_curves(results: Tables, units: pd.DataFrame) -> pd.DataFrame | None:
-    """The curves of these units of one layer, each over its mean before the onset."""
-    if units.empty or CURVES not in results:
-        return None
-    x = window_of(results)
-    curves = results[CURVES][f"difference_{units['layer'].iloc[0]}"][units["unit"]]
-    relative = curves / curves[:, x < 0].mean(1, keepdims=True)
-    index = pd.MultiIndex.from_product([units["unit"], x], names=["unit", "position"])
-    return pd.DataFrame({"relative_difference": relative.ravel().round(4)}, index).reset_index()
 
 
 def scatter_units(ax: Axes, units: pd.DataFrame, x: str, y: str) -> None:
@@ -97,13 +82,10 @@ def scatter_units(ax: Axes, units: pd.DataFrame, x: str, y: str) -> None:
             ax.plot(chosen[x], chosen[y], marker, color=shade, ms=4.5, mew=0, label=role)
 
 
-_NO_FITS = "No unit's curve could be fitted."
-_FIT = ["unit", "half_time", "fit_L", "fit_k", "fit_x0", "fit_d"]
-
-
 def _drawn_units(results: Tables, order: str) -> dict[int, pd.DataFrame]:
-    """By drawn layer, the units that have a value in this column, sorted by it."""
-    layers = drawn_layers(results, results.distinct(UNITS, "layer", order))
+    """By drawn layer, the units that have a curve and a value in this column, sorted by it."""
+    numbers = results.distinct(UNITS, "layer", order) if CURVES in results else []
+    layers = drawn_layers(results, numbers)
     return {n: results.rows(UNITS, order, layer=n).sort_values(order) for n in layers}
 
 
@@ -118,12 +100,12 @@ def _shares(results: Tables) -> pd.DataFrame | None:
     def shares(units: pd.DataFrame, layer: int) -> pd.DataFrame | None:
         if (units := units[(units["speed"] != "") & (units["layer"] == layer)]).empty:
             return None
-        counts = units["timescale"].mask(too_slow(units), np.inf).value_counts()
+        counts = units["timescale"].mask(maps.too_slow(units), np.inf).value_counts()
         return (counts.reindex(bins, fill_value=0) / len(units)).reset_index(name="share")
 
-    maps = {"this model": results.rows(UNITS), "untrained": null}
-    layers = _drawn_units(results, "slow_rank")
-    parts = {(n, model): shares(units, n) for n in layers for model, units in maps.items()}
+    models = {"this model": results.rows(UNITS), "untrained": null}
+    layers = drawn_layers(results, results.distinct(UNITS, "layer", "slow_rank"))
+    parts = {(n, model): shares(units, n) for n in layers for model, units in models.items()}
     return stacked(parts, "layer", "model")
 
 
@@ -145,9 +127,7 @@ def timescale_distribution(rows: pd.DataFrame, labels: Tables) -> Figure:
         ax.stairs(shares, edges, fill=True, color=look.BLUE, label="this model")
         ax.set_xticks(ticks)
         if beyond:
-            ax.bar(
-                apart, beyond, 1, fc="white", ec=look.BLUE, hatch="//////", label="too slow to fit"
-            )
+            ax.bar(apart, beyond, 1, fc="w", ec=look.BLUE, hatch="//////", label="too slow to fit")
             ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
         if null:
             ax.stairs(null[0][:-1], edges, color=look.ORANGE, lw=1.1, label="untrained")
@@ -187,12 +167,12 @@ def layer_correlation(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 def _examples(results: Tables) -> pd.DataFrame | None:
     """Each unit's curve with its standard error, beside its fit and its half-time's interval."""
-    units = studied_units(results, "half_time").sort_values("half_time")
+    units = maps.studied_units(results, "half_time").sort_values("half_time")
     if units.empty or CURVES not in results:
         return None
     ranks = sorted({round(share * (len(units) - 1)) for share in (0.1, 0.5, 0.9, 1)})
     chosen = units.iloc[ranks][[*_FIT, "ci_low", "ci_high"]]
-    rows = chosen.merge(pd.Series(window_of(results), name="position"), how="cross")
+    rows = chosen.merge(pd.Series(maps.window_of(results), name="position"), how="cross")
     for name in ("difference", "error"):
         rows[name] = results[CURVES][f"{name}_{results.studied_layer}"][chosen["unit"]].ravel()
     return rows
@@ -213,7 +193,9 @@ def example_units(rows: pd.DataFrame, labels: Tables) -> Figure:
         half_time, low, high = part[["half_time", "ci_low", "ci_high"]].iloc[0]
         ax.plot(x, y, "o", color=look.BLUE, ms=2.2, mew=0, label="measured (95% band)")
         look.band(ax, x, y - half, y + half, look.BLUE)
-        ax.plot(fine, logistic(part, fine)[0], color=look.INK, linewidth=1, label="logistic fit")
+        ax.plot(
+            fine, maps.logistic(part, fine)[0], color=look.INK, linewidth=1, label="logistic fit"
+        )
         ax.axvline(half_time, color=look.RED, linewidth=1, label="half-time")
         title = f"Unit {unit}: half-time {number(half_time, '.1f')}"
         if known(low, high):
@@ -225,11 +207,10 @@ def example_units(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _fits(results: Tables) -> pd.DataFrame | None:
-    if CURVES not in results:
-        return None
-    window = {"first_position": window_of(results)[0], "last_position": window_of(results)[-1]}
-    layers = _drawn_units(results, "half_time")
-    parts = {n: units[[*_FIT, "speed"]].assign(**window) for n, units in layers.items()}
+    parts = {}
+    for layer, units in _drawn_units(results, "half_time").items():
+        first, *_, last = maps.window_of(results)
+        parts[layer] = units[[*_FIT, "speed"]].assign(first_position=first, last_position=last)
     return stacked(parts, "layer")
 
 
@@ -247,7 +228,7 @@ def fitted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
     x = np.linspace(first, last, 2 * (last - first + 1))
     figure, panels = facets(rows, "layer", size=(2.3, 1.8), bar=True)
     for ax, layer, units in panels:
-        lines = [np.column_stack([x, y]) for y in logistic(units, x)]
+        lines = [np.column_stack([x, y]) for y in maps.logistic(units, x)]
         shades = colours.to_rgba(units["half_time"].to_numpy(), alpha=0.75)
         ax.add_collection(LineCollection(lines, colors=shades, linewidths=0.5))
         ax.autoscale_view()
@@ -258,8 +239,10 @@ def fitted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _curves_by_rank(results: Tables) -> pd.DataFrame | None:
-    layers = _drawn_units(results, "slow_rank")
-    parts = {n: relative_curves(results, units) for n, units in layers.items()}
+    parts = {}
+    for layer, units in _drawn_units(results, "slow_rank").items():
+        curves = maps.relative_curves(results, units).round(4)
+        parts[layer] = curves.unstack().reset_index(name="relative_difference")
     return stacked(parts, "layer")
 
 
@@ -273,17 +256,12 @@ def _curves_by_rank(results: Tables) -> pd.DataFrame | None:
 )
 def sorted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, "layer", size=(2.3, 2.0), bar=True)
+    scale = Normalize(0, 1.2)
     for ax, layer, part in panels:
         units, x = part["unit"].unique(), part["position"].unique()
-        image = ax.imshow(
-            part["relative_difference"].to_numpy().reshape(len(units), len(x)),
-            cmap="magma",
-            vmin=0,
-            vmax=1.2,
-            aspect="auto",
-            interpolation="none",
-            extent=(x[0] - 0.5, x[-1] + 0.5, len(units) + 0.5, 0.5),
-        )
+        grid = part["relative_difference"].to_numpy().reshape(len(units), len(x))
+        extent = (x[0] - 0.5, x[-1] + 0.5, len(units) + 0.5, 0.5)
+        image = ax.imshow(grid, "magma", scale, aspect="auto", interpolation="none", extent=extent)
         ax.set(title=f"Layer {layer}", ylabel="Units")
         look.rank_ticks(ax, units)
         position_axis(ax, x, labels)
@@ -292,13 +270,12 @@ def sorted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _other_measures(results: Tables) -> pd.DataFrame:
-    return studied_units(results, "half_time")[
-        ["unit", "role", "half_time", "area", "gate_timescale"]
-    ]
+    units = maps.studied_units(results, "half_time")
+    return units[["unit", "role", "half_time", "area", "gate_timescale"]]
 
 
 def _gate_remark(results: Tables) -> str:
-    if studied_units(results, "gate_timescale").empty:
+    if maps.studied_units(results, "gate_timescale").empty:
         return ""
     return "The gate timescale, −1 / ln(mean gate), needs no trials."
 

@@ -31,6 +31,15 @@ def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     return units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
 
 
+def with_counters(units: pd.DataFrame, counting: NDArray[np.bool_] | bool) -> pd.DataFrame:
+    """The long ones among the `counting` units become counters, which have no measures."""
+    units, is_counter = units.copy(), (units["speed"] == "long") & counting
+    units.loc[is_counter, ["speed", "excluded"]] = COUNTER
+    units.loc[is_counter, ["timescale", "half_time", "area", "retained", "slow_rank"]] = np.nan
+    units["slower_than_window"] &= ~is_counter
+    return units.assign(slow_rank=units.groupby("layer")["slow_rank"].rank())
+
+
 def with_intervals(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     if not (resamples := plan.settings_of(TimescaleSettings).resamples):
         return units
@@ -41,26 +50,14 @@ def with_intervals(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) ->
     return units.assign(ci_low=low, ci_high=high, failed_refits=failed)
 
 
-def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
-    """The rows of layers.csv, without `condition`."""
-    return pd.DataFrame(
-        {"layer": number, **_layer_row(units[units["layer"] == number], layer, plan)}
-        for number, layer in enumerate(curves)
-    )
-
-
 def compare_maps(units: pd.DataFrame, reference: pd.DataFrame) -> Iterator[dict[str, Any]]:
     """For each layer and measure, how alike two maps of one architecture are."""
     for layer, part in units.groupby("layer"):
         for measure in MEASURES:
             both = pd.DataFrame({"these": part[measure], "other": reference[measure]}).dropna()
-            yield {
-                "layer": layer,
-                "measure": measure,
-                **correlate(both["these"], both["other"])._asdict(),
-                "mean": both["these"].mean(),
-                "reference_mean": both["other"].mean(),
-            }
+            means = {"mean": both["these"].mean(), "reference_mean": both["other"].mean()}
+            agreement = correlate(both["these"], both["other"])._asdict()
+            yield {"layer": layer, "measure": measure, **agreement, **means}
 
 
 def correlations(units: pd.DataFrame) -> list[dict[str, Any]]:
@@ -78,33 +75,31 @@ def correlations(units: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
-    """One layer's fits, with `speed` and `slow_rank`. Dead units and counters have no measures."""
+    """One layer's fits, with `speed` and `slow_rank`."""
     units = fit_timescales(curves.mean(), plan.onset)
     # The fit fails on the very slowest units, and leaving them out would bias every share.
     beyond = (units["excluded"] != "") & units["slower_than_window"]
     beyond &= plan.settings_of(TimescaleSettings).count_slower_than_window
     slowness = units["half_time"].mask(beyond, np.inf)
-    speed = np.select(
-        [slowness < SHORT_BELOW, slowness < long_from(plan), slowness.notna()],
-        ["short", "medium", "long"],
-        "",
-    )
-    is_counter = (speed == "long") & curves.counts
-    speed = np.where(is_counter, COUNTER, speed)
-    units["excluded"] = np.where(
-        is_counter, COUNTER, np.where(curves.dead, DEAD, units["excluded"])
-    )
-    units.loc[is_counter, ["timescale", "half_time", "area", "retained"]] = np.nan
-    units.loc[is_counter, "slower_than_window"] = False
-    counted = units.assign(slowness=slowness.mask(is_counter)).dropna(subset="slowness")
+    classes = [slowness < SHORT_BELOW, slowness < long_from(plan), slowness.notna()]
+    units["speed"] = np.select(classes, ["short", "medium", "long"], "")
+    units["excluded"] = np.where(curves.dead, DEAD, units["excluded"])
+    counted = units.assign(slowness=slowness).dropna(subset="slowness")
     order = counted.sort_values(["slowness", "area"], ascending=False).index
-    return units.assign(speed=speed, slow_rank=pd.Series(np.arange(1.0, len(order) + 1), order))
+    return units.assign(slow_rank=pd.Series(np.arange(1.0, len(order) + 1), order))
 
 
-def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any]:
+def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
+    """The rows of layers.csv, without `condition`."""
+    return pd.DataFrame(_layer_row(units, n, layer, plan) for n, layer in enumerate(curves))
+
+
+def _layer_row(units: pd.DataFrame, layer: int, curves: Curves, plan: Plan) -> dict[str, Any]:
+    units = units[units["layer"] == layer]
     counted, fitted = units[units["speed"] != ""], units[units["excluded"] == ""]
     onset = estimate(curves.correlation[:, plan.onset])
     return {
+        "layer": layer,
         "trials": len(curves.difference),
         "units": len(units),
         "dead": int((units["excluded"] == DEAD).sum()),

@@ -6,63 +6,61 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from lm_dynamics.analyses.timescales.tables import (
-    CONDITION_CURVES,
-    CONDITIONS,
-    CORRELATIONS,
-    CURVES,
-    LAYERS,
-    UNITS,
-    MapSummary,
-)
+from lm_dynamics.analyses.timescales import tables
 from lm_dynamics.core.results import Tables
 
+Row = dict[Any, Any]
 _LEAST_ORDER_GAIN = 0.1  # nats a token
 
 
 def main_condition(results: Tables) -> str:
     """Empty if there is no map."""
-    return about.condition if (about := results.record(MapSummary)) else ""
+    return about.condition if (about := results.record(tables.MapSummary)) else ""
 
 
 def has_learned(results: Tables) -> bool:
     """False if the model makes no use of the order of tokens. Its map then shows no learning."""
-    about = results.record(MapSummary)
+    about = results.record(tables.MapSummary)
     return not about or about.order_gain is None or about.order_gain >= _LEAST_ORDER_GAIN
 
 
-def layer_row(
-    results: Tables, condition: str | None = None, layer: int | None = None
-) -> dict[Any, Any]:
+def layer_row(results: Tables, condition: str | None = None, layer: int | None = None) -> Row:
     """A row of layers.csv: by default, the studied layer's in the main condition."""
     layer = results.studied_layer if layer is None else layer
-    return results.row(LAYERS, condition=condition or main_condition(results), layer=layer)
+    return results.row(tables.LAYERS, condition=condition or main_condition(results), layer=layer)
 
 
-def correlation_row(results: Tables, x: str, y: str, *filled: str) -> dict[Any, Any]:
+def correlation_row(results: Tables, x: str, y: str, *filled: str) -> Row:
     """The studied layer's row of correlations.csv for `x` and `y`."""
-    return results.row(CORRELATIONS, *filled, layer=results.studied_layer, x=x, y=y)
+    return results.row(tables.CORRELATIONS, *filled, layer=results.studied_layer, x=x, y=y)
 
 
 def window_of(results: Tables) -> np.ndarray:
     """The positions of the curves; 0 is the first shared token."""
-    return results[CURVES]["positions"]
+    return results[tables.CURVES]["positions"]
 
 
 def studied_units(results: Tables, *filled: str) -> pd.DataFrame:
-    return results.rows(UNITS, *filled, layer=results.studied_layer)
+    return results.rows(tables.UNITS, *filled, layer=results.studied_layer)
 
 
-def condition_units(results: Tables, condition: str, *filled: str) -> pd.DataFrame:
+def condition_units(results: Tables, name: str, *filled: str) -> pd.DataFrame:
     """The studied layer's rows of conditions.csv."""
-    return results.rows(CONDITIONS, *filled, condition=condition, layer=results.studied_layer)
+    return results.rows(tables.CONDITIONS, *filled, condition=name, layer=results.studied_layer)
 
 
 def array_of(results: Tables, name: str, condition: str = "") -> np.ndarray | None:
     """An array of curves.npz, or the same for a further condition."""
-    if CURVES not in results or condition in ("", main_condition(results)):
-        return results.array(CURVES, name)
-    return results.array(CONDITION_CURVES, f"{condition}_{name}")
+    if tables.CURVES not in results or condition in ("", main_condition(results)):
+        return results.array(tables.CURVES, name)
+    return results.array(tables.CONDITION_CURVES, f"{condition}_{name}")
+
+
+def relative_curves(results: Tables, units: pd.DataFrame, condition: str = "") -> pd.DataFrame:
+    """(positions, units): curves of one layer's units, each over its mean before the onset."""
+    layer = array_of(results, f"difference_{units['layer'].iloc[0]}", condition)
+    curves = pd.DataFrame(layer, columns=window_of(results)).loc[units["unit"]].T
+    return (curves / curves.loc[:-1].mean()).rename_axis(index="position", columns="unit")
 
 
 def logistic(units: pd.DataFrame, positions: np.ndarray) -> np.ndarray:

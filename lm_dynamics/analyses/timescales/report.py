@@ -1,26 +1,17 @@
 """The findings and methods of the map, and the report's sections on timescales."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from math import nan
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales import conditions, depth, figures
-from lm_dynamics.analyses.timescales.figures import position_axis, relative_curves
-from lm_dynamics.analyses.timescales.maps import (
-    condition_units,
-    correlation_row,
-    has_learned,
-    layer_row,
-    main_condition,
-    studied_units,
-    window_of,
-)
-from lm_dynamics.analyses.timescales.tables import CURVES, LAYERS, MapSummary
+from lm_dynamics.analyses.timescales import conditions, depth, figures, maps
+from lm_dynamics.analyses.timescales.maps import Row, has_learned, layer_row, studied_units
+from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, MapSummary
 from lm_dynamics.core.findings import HOW_FAR, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Section, plot
@@ -42,12 +33,11 @@ WHICH = "Which units are slow?"
 MEDIAN = "layer's median"
 NAMED, LISTED = 3, 10
 _LEAST_LEAD = 0.1  # in area; the slowest units of two untrained models differ by up to this
+_RELIABLE = 0.7  # a split-half r below this is flagged
+_LEAST_GAP = 0.05  # in r at the onset, beyond the untrained model's gap between layers
 
-Unit = dict[Any, Any]
-"""A row of units.csv."""
 
-
-def slowest(results: Tables, n: int = NAMED) -> list[Unit]:
+def slowest(results: Tables, n: int = NAMED) -> list[Row]:
     return studied_units(results, "slow_rank").nsmallest(n, "slow_rank").to_dict("records")
 
 
@@ -55,7 +45,7 @@ def question(results: Tables) -> str:
     return "Which units are slow, and since when?" if len(results.about.snapshots) > 1 else WHICH
 
 
-def _speed(results: Tables, unit: Unit) -> str:
+def _speed(results: Tables, unit: Row) -> str:
     left = f"{percent(unit['retained'])} of the context's effect outlasts the window"
     if not known(unit["half_time"]):
         return f"too slow to fit: {left}"
@@ -72,7 +62,7 @@ def _slowest_finding(results: Tables) -> Iterator[Finding]:
     opening = f"units of {layer} are" if len(units) > 1 else f"unit of {layer} is"
     sentence = f"The slowest {opening} {names}.{_tie(results)}{_controls(results)}"
     area = max(unit["area"] for unit in units)
-    control = condition_units(results, "untrained")["area"].max()
+    control = maps.condition_units(results, "untrained")["area"].max()
     clear = has_learned(results) and bool(area >= control + _LEAST_LEAD)
     if not clear and (known(control) or not has_learned(results)):
         sentence += " That is no clear sign of learning."
@@ -91,9 +81,9 @@ def _slowest_finding(results: Tables) -> Iterator[Finding]:
 
 def _terms(results: Tables) -> str:
     return (
-        f"The window is the {window_of(results)[-1] + 1} {results.token_name} after a change of "
-        "context. By its half-time a unit has forgotten half of what it forgets in the window. Its "
-        "timescale is that, rounded down."
+        f"The window is the {maps.window_of(results)[-1] + 1} {results.token_name} after a change "
+        "of context. By its half-time a unit has forgotten half of what it forgets in the window. "
+        "Its timescale is that, rounded down."
     )
 
 
@@ -101,10 +91,8 @@ def _controls(results: Tables) -> str:
     controls = []
     if known(median := layer_row(results).get("median_half_time")):
         controls.append(f"the layer's median half-time is {number(median, '.1f')}")
-    for reach in condition_units(results, "untrained").query("slow_rank == 1")["half_time"]:
-        speed = (
-            f"has a half-time of {number(reach, '.1f')}" if known(reach) else "is too slow to fit"
-        )
+    for reach in maps.condition_units(results, "untrained").query("slow_rank == 1")["half_time"]:
+        speed = f"has a half-time of {reach:.1f}" if known(reach) else "is too slow to fit"
         controls.append(f"an untrained model's slowest unit {speed}")
     return f" For comparison, {', and '.join(controls)}." if controls else ""
 
@@ -120,15 +108,17 @@ def _tie(results: Tables) -> str:
     return ""
 
 
+def beside_median(by_unit: pd.DataFrame, units: list[int], name: str) -> pd.DataFrame:
+    """As rows, these units' columns and the median of all. `name` is what the values are."""
+    chosen = by_unit[units].add_prefix("unit ").assign(**{MEDIAN: by_unit.median(axis=1)})
+    return chosen.melt(var_name="curve", value_name=name, ignore_index=False).reset_index()
+
+
 def _curves(results: Tables) -> pd.DataFrame | None:
-    every = relative_curves(results, studied_units(results, "area"))
-    if every is None or not (units := [unit["unit"] for unit in slowest(results)]):
+    if CURVES not in results or not (units := [unit["unit"] for unit in slowest(results)]):
         return None
-    curves = every.pivot(index="position", columns="unit", values="relative_difference")
-    chosen = curves[units].add_prefix("unit ").assign(**{MEDIAN: curves.median(axis=1)})
-    return chosen.melt(
-        var_name="curve", value_name="relative_difference", ignore_index=False
-    ).reset_index()
+    curves = maps.relative_curves(results, studied_units(results, "area")).round(4)
+    return beside_median(curves, units, "relative_difference")
 
 
 @plot(
@@ -144,7 +134,7 @@ def slowest_units(rows: pd.DataFrame, labels: Tables) -> Figure:
         ax.plot(curve["position"], curve["relative_difference"], label=name, **style)
     ax.set_ylabel("Relative difference")
     look.from_zero(ax)
-    position_axis(ax, rows["position"], labels)
+    figures.position_axis(ax, rows["position"], labels)
     return look.with_legend(figure)
 
 
@@ -164,13 +154,6 @@ def slow_table(results: Tables) -> Listing:
     return Listing(f"The slowest units of {layer_name(results.studied_layer)}", pd.DataFrame(rows))
 
 
-_SLOW = Section("Slow units", [slowest_units], _slowest_finding, [slow_table], question=WHICH)
-
-
-_RELIABLE = 0.7  # a split-half r below this is flagged
-_LEAST_GAP = 0.05  # in r at the onset, beyond the untrained model's gap between layers
-
-
 def findings(results: Tables) -> Iterator[Finding | None]:
     if (about := results.record(MapSummary)) and (layer := layer_row(results)):
         layers = results.rows(LAYERS, condition=about.condition)
@@ -179,7 +162,7 @@ def findings(results: Tables) -> Iterator[Finding | None]:
         yield from (_reliability(layer), _gates(results), _left_out(layers))
 
 
-def _shares(results: Tables, about: MapSummary, layer: dict[str, Any]) -> Finding:
+def _shares(results: Tables, about: MapSummary, layer: Row) -> Finding:
     name, null = layer_name(layer["layer"]), layer_row(results, "untrained")
     sentence = (
         f"In {name}, {percent(layer['share_short'])} of units have a timescale under "
@@ -195,9 +178,8 @@ def _shares(results: Tables, about: MapSummary, layer: dict[str, Any]) -> Findin
     if kinds := _dead_and_counters(layer):
         sentence += f" The layer has {kinds}."
     if slower := layer["slower_than_window"]:
-        sentence += (
-            f" In {counted(slower, 'unit')}, over half of the context's effect outlasts the window."
-        )
+        some = counted(slower, "unit")
+        sentence += f" In {some}, over half of the context's effect outlasts the window."
     if not layer["counted"]:
         dead = f": {count(layer['dead'])} are dead" * (layer["dead"] > 0)
         sentence = f"None of the {count(layer['units'])} units of {name} has a timescale{dead}."
@@ -212,7 +194,7 @@ def _shares(results: Tables, about: MapSummary, layer: dict[str, Any]) -> Findin
     )
 
 
-def _dead_and_counters(layer: dict[Any, Any]) -> str:
+def _dead_and_counters(layer: Row) -> str:
     nouns = {"dead": "dead unit", "counters": "counter"}
     kinds = [counted(int(layer[name]), noun) for name, noun in nouns.items() if layer[name] > 0]
     return " and ".join(kinds)
@@ -248,15 +230,11 @@ def _layer_order(results: Tables, layers: pd.DataFrame) -> Finding | None:
             f"{opening}: at the first shared token, {measured}. An untrained model gives "
             f"{listed(map(number, null))}."
         )
-    leading: dict[str, Any] = {
-        "question": HOW_FAR,
-        "lead": Lead.SPARE,
-        "figure": "layer_correlation",
-    }
-    return Finding(sentence, "onset_gap", gap, control=control, clear=bool(order), **leading)
+    finding = Finding(sentence, "onset_gap", gap, control=control, clear=bool(order))
+    return replace(finding, question=HOW_FAR, lead=Lead.SPARE, figure="layer_correlation")
 
 
-def _order(layers: list[dict[Any, Any]], excess: float) -> str:
+def _order(layers: list[Row], excess: float) -> str:
     """Whether each layer depends clearly `more` on context than the one below, or `less`."""
     # The gaps of two untrained models differ by about 0.6 over the root of their width.
     least = max(_LEAST_GAP, 1.2 / np.sqrt(min(layer["units"] for layer in layers)))
@@ -266,7 +244,7 @@ def _order(layers: list[dict[Any, Any]], excess: float) -> str:
     return "less" if is_rising and excess <= -least else ""
 
 
-def _reliability(layer: dict[str, Any]) -> Finding | None:
+def _reliability(layer: Row) -> Finding | None:
     half_time, area = layer["reliability_half_time"], layer["reliability_area"]
     if not known(half_time, area):
         return None
@@ -279,19 +257,16 @@ def _reliability(layer: dict[str, Any]) -> Finding | None:
 
 
 def _gates(results: Tables) -> Finding | None:
-    rows = [
-        correlation_row(results, "gate_timescale", y, "spearman") for y in ("timescale", "area")
-    ]
-    if not (rows := [row for row in rows if row]):
+    where = {"layer": results.studied_layer, "x": "gate_timescale"}
+    if not (rows := results.rows(CORRELATIONS, "spearman", **where).to_dict("records")):
         return None
     agreements = listed(
         f"{signed(row['spearman'])} with the measured {row['y']} ({counted(int(row['n']), 'unit')})"
         for row in rows
     )
     sentence = f"The timescale read from the gates has a rank correlation of {agreements}."
-    return Finding(
-        sentence, f"gates_against_{rows[0]['y']}", rows[0]["spearman"], sample=rows[0]["n"]
-    )
+    first = rows[0]
+    return Finding(sentence, f"gates_against_{first['y']}", first["spearman"], sample=first["n"])
 
 
 def layer_table(results: Tables) -> Listing:
@@ -307,7 +282,7 @@ def layer_table(results: Tables) -> Listing:
             "median R²": number(row["median_r_squared"]),
             "split-half r": signed(row["reliability_half_time"]),
         }
-        for row in results.rows(LAYERS, condition=main_condition(results)).to_dict("records")
+        for row in results.rows(LAYERS, condition=maps.main_condition(results)).to_dict("records")
     ]
     return Listing("Each layer's map", pd.DataFrame(rows))
 
@@ -351,4 +326,5 @@ _MAP = Section(
     ],
     absent="No timescales were measured.",
 )
+_SLOW = Section("Slow units", [slowest_units], _slowest_finding, [slow_table], question=WHICH)
 SECTIONS = [depth.SECTION, _MAP, _SLOW, conditions.SECTION]

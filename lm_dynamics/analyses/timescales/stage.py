@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
+from numpy.typing import NDArray
 
 from lm_dynamics.analyses.timescales import fits, tables
 from lm_dynamics.analyses.timescales.curves import Calibration, Curves, calibrate, measure_curves
-from lm_dynamics.analyses.timescales.fits import long_from
 from lm_dynamics.analyses.timescales.settings import TimescaleSettings
+from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import plain
 from lm_dynamics.measures.logistic import layer_means_by_trial
 from lm_dynamics.models.protocol import checksum_of_weights, gathered
@@ -27,6 +27,13 @@ log = logging.getLogger(__name__)
 
 _SHOWN_WINDOWS = 8  # the length of the passage that the report shows, in shared segments
 _ORDER_PASSAGES, _ORDER_TOKENS = 10, 100
+_CONTEXTS = 300  # that the check for counters reads, over all trials
+_LEAST_KEPT = 0.5  # the share of a lasting difference that must remain at equal lengths
+_LEAST_DIFFERENCE = 0.01  # z-scores before the onset, at equal lengths
+
+Mask = NDArray[np.bool_] | bool  # over all layers' units
+Arrays = dict[str, NDArray[Any]]
+_Condition = tuple[str, Calibration, Sequence[Trial]]
 
 
 class Timescales(Stage):
@@ -37,42 +44,38 @@ class Timescales(Stage):
     every_snapshot, remembers = True, False
 
     def run(self, job: Job) -> StageTables:
-        plan, text, conditions = job.plan, job.material.text, job.material.conditions
-        name, trials = conditions.name, conditions.main.trials
+        plan, text, name = job.plan, job.material.text, job.material.conditions.name
         if job.is_last:
-            log.info("Mapping timescales on %d %s trials", len(trials), name)
+            log.info("Mapping timescales on %d %s trials", len(job.trials), name)
         with job.timed("normalisation"):
             calibration = calibrate(job.model.network, text, plan.state)
         with job.timed("map"):
-            curves, fitted = _map(calibration, trials, plan)
+            curves, fitted, counting = _map(calibration, job.trials, plan)
         with job.timed("intervals"):
             maps = {name: fits.with_intervals(fitted, curves, plan)}
             layers = {name: fits.layer_rows(maps[name], curves, plan)}
         units = maps[name].assign(gate_timescale=calibration.gate_timescales, role="")
         units = units.reindex(columns=tables.UNITS.names)
+        written: dict[Table, Any] = {tables.UNITS: units, tables.LAYERS: _stacked(layers)}
         if not job.is_last:
-            n = plan.layer
+            n, states = plan.layer, _states(job, calibration)
             part = {f"difference_{n}": curves[n].mean(), f"error_{n}": curves[n].error()}
-            part[f"state_{n}"] = _on_passage(job, calibration)[1][f"state_{n}"]
-            return {
-                tables.UNITS: units,
-                tables.LAYERS: _stacked(layers),
-                tables.CURVES_OVER_TRAINING: part,  # to be stacked with the other snapshots'
-            }
+            part[f"state_{n}"] = states[f"state_{n}"]
+            return written | {tables.CURVES_OVER_TRAINING: part}  # to be stacked with the others
 
-        written, arrays = _main_tables(job, calibration, curves, fitted), dict[str, Any]()
-        counting = [layer.counts for layer in curves]
+        written |= _main_tables(job, calibration, curves, fitted)
+        arrays: Arrays = {}
         del curves  # only one condition's trials are in memory at a time
         with job.timed("conditions"):
             for other, scale, their_trials in _other_conditions(job, calibration):
                 # A condition of equal lengths would hide a counter that the main one found.
-                known = counting if scale.network is calibration.network else []
-                curves, fitted = _map(scale, their_trials, plan, known)
+                known = counting if scale.network is calibration.network else False
+                curves, fitted, _ = _map(scale, their_trials, plan, known)
                 maps[other] = fits.with_intervals(fitted, curves, plan)
                 layers[other] = fits.layer_rows(maps[other], curves, plan)
-                arrays |= _curve_arrays(curves, maps[other], plan.onset, prefix=f"{other}_")
+                arrays |= _arrays(curves, maps[other], plan, f"{other}_")
                 del curves
-        written |= {tables.UNITS: units, tables.CORRELATIONS: fits.correlations(units)}
+        written[tables.CORRELATIONS] = fits.correlations(units)
         written |= {tables.CONDITIONS: _stacked(maps), tables.LAYERS: _stacked(layers)}
         if arrays:
             written[tables.CONDITION_CURVES] = arrays
@@ -82,32 +85,45 @@ class Timescales(Stage):
 
 
 def _map(
-    calibration: Calibration, trials: Sequence[Trial], plan: Plan, counting: Sequence[Any] = ()
-) -> tuple[list[Curves], pd.DataFrame]:
-    """One condition's curves and fits. `counting` marks, by layer, units known to count tokens."""
+    calibration: Calibration, trials: Sequence[Trial], plan: Plan, counting: Mask = False
+) -> tuple[list[Curves], pd.DataFrame, Mask]:
+    """One condition's curves and fits, and the units that count tokens, with those known to."""
     curves = measure_curves(calibration, trials, plan.onset)
     units = fits.fit_units(curves, plan)
-    is_long = units["speed"] == "long"
-    if not (plan.settings_of(TimescaleSettings).find_counters and is_long.any()):
-        return curves, units
-    curves = with_counting(curves, calibration, trials, plan)
-    for layer, counts in enumerate(counting):
-        curves[layer] = replace(curves[layer], counts=curves[layer].counts | counts)
-    if np.hstack([layer.counts for layer in curves])[is_long].any():
-        units = fits.fit_units(curves, plan)
-    return curves, units
+    if plan.settings_of(TimescaleSettings).find_counters and (units["speed"] == "long").any():
+        counting = counting | _counting(curves, calibration, trials, plan)
+    return curves, fits.with_counters(units, counting), counting
 
 
-def _other_conditions(
-    job: Job, main: Calibration
-) -> Iterator[tuple[str, Calibration, list[Trial]]]:
+def _counting(
+    curves: Sequence[Curves], calibration: Calibration, trials: Sequence[Trial], plan: Plan
+) -> Mask:
+    """The units whose lasting difference comes from the contexts' lengths."""
+    equal = curves
+    if any(len(other) != len(trial.context) for trial in trials for other in trial.random_contexts):
+        count = ceil(_CONTEXTS / len(trials))
+        evened = [_of_equal_length(trial, count) for trial in trials[:_CONTEXTS]]
+        equal = measure_curves(calibration, evened, plan.onset)
+    real, control = (np.vstack([layer.mean() for layer in each]) for each in (curves, equal))
+    late = plan.onset + min(fits.long_from(plan), plan.shared - 1)
+    fades = control[:, late:].mean(1) < _LEAST_KEPT * real[:, late:].mean(1)
+    return fades | (control[:, : plan.onset].mean(1) < _LEAST_DIFFERENCE)
+
+
+def _of_equal_length(trial: Trial, count: int) -> Trial:
+    """The random contexts that are nearest in length, cut or lengthened at their start."""
+    length, contexts = len(trial.context), list(trial.random_contexts)
+    nearest = sorted(range(len(contexts)), key=lambda n: abs(len(contexts[n]) - length))[:count]
+    return trial._replace(random_contexts=tuple(joined(contexts, n, length) for n in nearest))
+
+
+def _other_conditions(job: Job, main: Calibration) -> Iterator[_Condition]:
     network, text, state = main.network, job.material.text, job.plan.state
     for each, named in job.material.conditions.others:
         scale = main if each is text else calibrate(network, replace(each, lead=text), state)
         yield from ((name, scale, trials) for name, trials in named.items())
     if (seed := _untrained_seed(job)) is not None:
-        scale = calibrate(network.untrained(seed), text, state)
-        yield "untrained", scale, job.material.conditions.main.trials
+        yield "untrained", calibrate(network.untrained(seed), text, state), job.trials
 
 
 def _order_gain(job: Job) -> float | None:
@@ -147,50 +163,44 @@ def _comparisons(maps: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
             yield {"condition": name, "reference": reference, **row}
 
 
-def _curve_arrays(
-    curves: Sequence[Curves], units: pd.DataFrame, onset: int, prefix: str = ""
-) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
+def _arrays(curves: list[Curves], units: pd.DataFrame, plan: Plan, prefix: str = "") -> Arrays:
+    arrays: Arrays = {}
     for number, layer in enumerate(curves):
         arrays[f"{prefix}difference_{number}"] = layer.mean()
         arrays[f"{prefix}error_{number}"] = layer.error()
         arrays[f"{prefix}correlation_{number}"] = layer.correlation
         kept = units.loc[units["layer"] == number, "area"].notna().to_numpy()
-        area, retained = layer_means_by_trial(layer.difference, onset, kept)
+        area, retained = layer_means_by_trial(layer.difference, plan.onset, kept)
         arrays |= {f"{prefix}area_{number}": area, f"{prefix}retained_{number}": retained}
     return arrays
 
 
-def _on_passage(job: Job, calibration: Calibration) -> tuple[Any, dict[str, Any]]:
-    """A short passage, and every unit's z-scores on it."""
-    plan, text = job.plan, job.material.text
-    passage, largest = text.sample[0, : _SHOWN_WINDOWS * plan.shared], torch.finfo(torch.half).max
-    read = job.model.network.activations([passage], list(calibration.mean), prefix=text.warmup)
-    shown = {
-        f"state_{site.layer}": calibration.z_scores(site, x)
-        .clamp(-largest, largest)
-        .half()
-        .cpu()
-        .numpy()
-        for site, x in gathered(read).items()
-    }
-    return passage, shown
+def _passage(job: Job) -> NDArray[np.int64]:
+    return job.material.text.sample[0, : _SHOWN_WINDOWS * job.plan.shared]
+
+
+def _states(job: Job, scale: Calibration) -> Arrays:
+    """Every unit's z-scores on the passage that the report shows."""
+    read = scale.network.activations([_passage(job)], list(scale.mean), prefix=scale.warmup)
+    states = gathered(read).items()
+    return {f"state_{s.layer}": as_half(scale.z_scores(s, x).cpu().numpy()) for s, x in states}
+
+
+def as_half(values: NDArray[Any]) -> NDArray[np.half]:
+    largest = np.finfo(np.half).max
+    return values.clip(-largest, largest).astype(np.half)
 
 
 def _main_tables(
-    job: Job, calibration: Calibration, curves: Sequence[Curves], units: pd.DataFrame
-) -> dict[Any, Any]:
+    job: Job, calibration: Calibration, curves: list[Curves], units: pd.DataFrame
+) -> dict[Table, Any]:
     """The main condition's curves, what was read, and every unit's z-scores on a short passage."""
     plan, text, decode = job.plan, job.material.text, job.model.vocabulary.decode
-    arrays = {
-        "positions": np.arange(-plan.onset, plan.shared),
-        **_curve_arrays(curves, units, plan.onset),
-    }
+    arrays = {"positions": np.arange(-plan.onset, plan.shared), **_arrays(curves, units, plan)}
     for site, mean in calibration.mean.items():
         arrays[f"mean_{site.layer}"] = mean.cpu().numpy()
         arrays[f"deviation_{site.layer}"] = calibration.deviation[site].cpu().numpy()
-    passage, shown = _on_passage(job, calibration)
-    main, lines = job.material.conditions.main, [decode(passage)]
+    main, lines = job.material.conditions.main, [decode(_passage(job))]
     if isinstance(job.model.tokenizer, SubwordTokenizer):
         lines.append(job.model.tokenizer.readable(lines[0]))
     trials = _trial_rows([list(map(decode, trial.parts())) for trial in main.trials])
@@ -204,7 +214,7 @@ def _main_tables(
         tables.STIMULI: _trial_rows(main.raw_text()),
         tables.WARMUP: [decode(text.warmup)],
         tables.ACTIVATION_TOKENS: lines,
-        tables.ACTIVATIONS: shown,
+        tables.ACTIVATIONS: _states(job, calibration),
     }
 
 
@@ -216,7 +226,6 @@ def _trial_rows(trials: Sequence[Sequence[Any]]) -> pd.DataFrame:
 def _summarise(job: Job, layers: pd.DataFrame) -> None:
     plan, text, name = job.plan, job.material.text, job.material.conditions.name
     main = layers[layers["condition"] == name]
-    settings = plan.settings_of(TimescaleSettings)
     summary = tables.MapSummary(
         condition=name,
         conditions=layers["condition"].unique().tolist(),
@@ -226,7 +235,7 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         long_from=fits.long_from(plan),
         warmup_tokens=len(text.warmup),
         normalisation_tokens=text.sample.size,
-        resamples=settings.resamples,
+        resamples=plan.settings_of(TimescaleSettings).resamples,
         order_gain=_order_gain(job),
         untrained_seed=_untrained_seed(job),
         layers=plain(main.to_dict("records")),
@@ -243,32 +252,3 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
 def stages(job: Job) -> Iterator[Stage]:
     if job.plan.settings.enabled:
         yield Timescales()
-
-
-_CONTEXTS = 300  # that the check reads, over all trials
-_LEAST_KEPT = 0.5  # the share of a lasting difference that must remain at equal lengths
-_LEAST_DIFFERENCE = 0.01  # z-scores before the onset, at equal lengths
-
-
-def with_counting(
-    curves: Sequence[Curves], calibration: Calibration, trials: Sequence[Trial], plan: Plan
-) -> list[Curves]:
-    """`curves`, with the units marked whose lasting difference comes from the contexts' lengths."""
-    equal = curves
-    if any(len(other) != len(trial.context) for trial in trials for other in trial.random_contexts):
-        count = ceil(_CONTEXTS / len(trials))
-        evened = [_of_equal_length(trial, count) for trial in trials[:_CONTEXTS]]
-        equal = measure_curves(calibration, evened, plan.onset)
-    late, marked = slice(plan.onset + min(long_from(plan), plan.shared - 1), None), []
-    for layer, control in zip(curves, (each.mean() for each in equal), strict=True):
-        fades = control[:, late].mean(1) < _LEAST_KEPT * layer.mean()[:, late].mean(1)
-        ignores_words = control[:, : plan.onset].mean(1) < _LEAST_DIFFERENCE
-        marked.append(replace(layer, counts=fades | ignores_words))
-    return marked
-
-
-def _of_equal_length(trial: Trial, count: int) -> Trial:
-    """The random contexts that are nearest in length, cut or lengthened at their start."""
-    length, contexts = len(trial.context), list(trial.random_contexts)
-    nearest = sorted(range(len(contexts)), key=lambda n: abs(len(contexts[n]) - length))[:count]
-    return trial._replace(random_contexts=tuple(joined(contexts, n, length) for n in nearest))
