@@ -6,7 +6,7 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -120,9 +120,11 @@ def warn_of_guesses(encodings: Mapping[str, str], setting: str = ENCODING_SETTIN
         )
 
 
-def listed(names: Sequence[str]) -> str:
-    """The first five names and the number of the others, for a message."""
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    """The first names and the number of the others, for a message."""
+    names = list(names)
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 @contextmanager

@@ -132,7 +132,7 @@ def _usual(table: pd.DataFrame, keys: list[int]) -> list[int]:
 def _one(table: pd.DataFrame, numbers: list[int], path: object, name: str, setting: str) -> int:
     if not numbers:
         raise DataError(
-            f"{path} has no column named {name!r}; it has: {listed(list(table.columns)) or 'none'}."
+            f"{path} has no column named {name!r}; it has: {listed(table.columns) or 'none'}."
             f"\nName one of those: {setting}=NAME"
             + (f". If a row is a word, add {_GROUP}." if name == "sentence" else "")
         )
@@ -174,7 +174,8 @@ def _parts(table: pd.DataFrame, words: pd.Series, keys: list[int], path: object)
 
     Rows with the same position, such as one for each participant, are then one word.
     """
-    texts = table.groupby([table.iloc[:, key] for key in keys], sort=False).ngroup()
+    names = [table.iloc[:, key].str.normalize("NFKC") for key in keys]  # a full-width 1 is a 1
+    texts = table.groupby(names, sort=False).ngroup()
     parts = pd.DataFrame({"sentence": texts, "index": texts.groupby(texts).cumcount()})
     parts["word"] = words
     for heading, cells in table.items():

@@ -141,6 +141,11 @@ def test_a_table_that_would_be_scored_as_something_else_is_refused(write, text, 
         read_items(write("a.tsv", text), **options)
 
 
+def test_a_group_that_is_typed_in_two_widths_is_one_text(write):
+    table = write("a.tsv", "item\tword\n\uff11\tThe\n1\tboys\n2\tGo")
+    assert read_items(table, group=["item"]).sentences == ["The boys", "Go"]
+
+
 KEYS = [("The keys are here .", "The keys is here ."), ("The key is here .", "The key are here .")]
 (E, F), (G, H) = KEYS
 LAYOUTS = {
