@@ -16,7 +16,7 @@ from benchmarks.processes import alone
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.process import speed_up_process
-from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.cli.runs import TRAIN
 from lm_dynamics.training.run import TrainingRun
 
 
@@ -75,4 +75,4 @@ def whole(overrides, samples):
     with prepared(overrides) as run:
         baseline = BaselineBetween(run, samples)
         run.fit([baseline])
-    return run.record.summary, baseline.seconds
+    return run.about.entries(), baseline.seconds

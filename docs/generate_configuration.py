@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.replicate import REPLICATE
-from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.cli.runs import ANALYZE, TRAIN
 from lm_dynamics.core.settings import Settings
 
 PAGE = Path(__file__).with_name("configuration.md")

@@ -10,26 +10,30 @@ from typing import TYPE_CHECKING, Any
 from lm_dynamics.core.randomness import random_streams_kept
 
 if TYPE_CHECKING:
-    from lm_dynamics.api.analysis import analyze
-    from lm_dynamics.api.callback import ProbeCallback
-    from lm_dynamics.api.recorder import Recorder
-    from lm_dynamics.api.results import Results
-    from lm_dynamics.api.training import train
-    from lm_dynamics.checkpoints.loading import load
-    from lm_dynamics.core.errors import LMDynamicsError
-    from lm_dynamics.core.findings import Finding
-    from lm_dynamics.core.metrics import Row
-    from lm_dynamics.core.schema import Column, Table
-    from lm_dynamics.core.sections import Plot, Section
-    from lm_dynamics.measures.concentration import concentration
-    from lm_dynamics.measures.logistic import fit_timescales
-    from lm_dynamics.measures.similarity import svcca
-    from lm_dynamics.models.language_model import LanguageModel
-    from lm_dynamics.models.pairs import minimal_pairs, patch_pairs
-    from lm_dynamics.models.recurrent.cells import Cell
-    from lm_dynamics.pipeline.analysis import Analysis
-    from lm_dynamics.pipeline.probes.probe_set import ProbeSet
-    from lm_dynamics.pipeline.stages import Job, Stage
+    from lm_dynamics.api.analysis import analyze as analyze
+    from lm_dynamics.api.callback import ProbeCallback as ProbeCallback
+    from lm_dynamics.api.recorder import Recorder as Recorder
+    from lm_dynamics.api.results import Results as Results
+    from lm_dynamics.api.training import train as train
+    from lm_dynamics.checkpoints.loading import load as load
+    from lm_dynamics.core.errors import LMDynamicsError as LMDynamicsError
+    from lm_dynamics.core.findings import Finding as Finding
+    from lm_dynamics.core.metrics import Row as Row
+    from lm_dynamics.core.schema import Column as Column
+    from lm_dynamics.core.schema import Table as Table
+    from lm_dynamics.core.sections import Plot as Plot
+    from lm_dynamics.core.sections import Section as Section
+    from lm_dynamics.measures.concentration import concentration as concentration
+    from lm_dynamics.measures.logistic import fit_timescales as fit_timescales
+    from lm_dynamics.measures.similarity import svcca as svcca
+    from lm_dynamics.models.language_model import LanguageModel as LanguageModel
+    from lm_dynamics.models.pairs import minimal_pairs as minimal_pairs
+    from lm_dynamics.models.pairs import patch_pairs as patch_pairs
+    from lm_dynamics.models.recurrent.cells import Cell as Cell
+    from lm_dynamics.pipeline.analysis import Analysis as Analysis
+    from lm_dynamics.pipeline.probes.probe_set import ProbeSet as ProbeSet
+    from lm_dynamics.pipeline.stages import Job as Job
+    from lm_dynamics.pipeline.stages import Stage as Stage
 
 _HOMES = {
     "Analysis": "pipeline.analysis",
@@ -57,32 +61,7 @@ _HOMES = {
     "svcca": "measures.similarity",
     "train": "api.training",
 }
-__all__ = [
-    "Analysis",
-    "Cell",
-    "Column",
-    "Finding",
-    "Job",
-    "LMDynamicsError",
-    "LanguageModel",
-    "Plot",
-    "ProbeCallback",
-    "ProbeSet",
-    "Recorder",
-    "Results",
-    "Row",
-    "Section",
-    "Stage",
-    "Table",
-    "analyze",
-    "concentration",
-    "fit_timescales",
-    "load",
-    "minimal_pairs",
-    "patch_pairs",
-    "svcca",
-    "train",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

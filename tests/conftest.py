@@ -216,7 +216,7 @@ def tiny(toy_text):
 def start_run(tiny):
     """A tiny run, with further overrides, that is ready to `fit`."""
     from lm_dynamics.cli.overrides import Grammar, read_overrides
-    from lm_dynamics.cli.train import TRAIN
+    from lm_dynamics.cli.runs import TRAIN
     from lm_dynamics.training.run import TrainingRun
 
     grammar = Grammar("train", TRAIN.settings)

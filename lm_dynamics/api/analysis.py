@@ -11,12 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from lm_dynamics.api.analysis_folder import (
-    INTERRUPTED,
-    AnalysisFolder,
-    checksum_of_model,
-    checksum_of_text,
-)
+from lm_dynamics.api.analysis_folder import AnalysisFolder, checksum_of_model, checksum_of_text
 from lm_dynamics.api.reports import judged
 from lm_dynamics.api.results import REPORTED, Results
 from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
@@ -32,7 +27,7 @@ from lm_dynamics.core.tables import Files
 from lm_dynamics.models.hardware import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.analysis import Analysis
-from lm_dynamics.pipeline.choosing import choose_stages, users_analyses
+from lm_dynamics.pipeline.choosing import CustomStage, choose_stages, users_analyses
 from lm_dynamics.pipeline.material import Material, Training
 from lm_dynamics.pipeline.plan import make_plan
 from lm_dynamics.pipeline.probes.interface import Probe
@@ -45,6 +40,10 @@ from lm_dynamics.training.signals import Stopped
 log = logging.getLogger(__name__)
 
 Source = str | Path | nn.Module | LanguageModel
+_INTERRUPTED = (
+    "This analysis was interrupted, and holds only the stages that had finished. "
+    "resume=true does the rest."
+)
 
 
 def analyze(
@@ -87,16 +86,8 @@ def analyze(
     paths = {"checkpoint": model, "vocab": vocab, "compare": compare, "out": out}
     paths["text"] = None if literal else text
     whole |= {key: value for key, value in paths.items() if isinstance(value, str | Path)}
-    return run_analysis(
-        AnalyzeSettings(**whole),
-        None,
-        model,
-        vocab,
-        literal,
-        compare,
-        custom_probes,
-        custom_stages,
-    )
+    objects = model, vocab, literal, compare, custom_probes, custom_stages
+    return run_analysis(AnalyzeSettings(**whole), None, *objects)
 
 
 def run_analysis(
@@ -111,43 +102,25 @@ def run_analysis(
 ) -> Results:
     """A `command` always writes a folder. The later arguments are objects in place of paths."""
     names_model = source is not None or settings.checkpoint is not None
-    with AnalysisFolder(settings, command, names_model) as folder:
+    with (
+        AnalysisFolder(settings, command, names_model) as folder,
+        collected_warnings(folder.journal.warnings),
+    ):
         if folder.is_finished and not folder.journal.inputs:
-            return _stored(folder)
-        return _analyze(folder, source, vocab, text, compare, custom_probes, custom_stages)
-
-
-def _stored(folder: AnalysisFolder) -> Results:
-    assert folder.path is not None
-    log.info("The analysis in %s has already finished", folder.path)
-    return Results.read(folder.path)
-
-
-def _analyze(
-    folder: AnalysisFolder,
-    source: Source | None,
-    vocab: Any,
-    text: str | None,
-    compare: Source | None,
-    custom_probes: Sequence[Probe],
-    custom_stages: Sequence[Stage | Analysis],
-) -> Results:
-    settings, journal, is_written = folder.settings, folder.journal, folder.is_written
-    source = settings.checkpoint if source is None else source
-    compare = settings.compare if compare is None else compare
-    if source is None:
-        raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
-    about = provenance("analysis", journal.asked["command"])
-    watch = Stopwatch(journal.seconds)
-    with collected_warnings(journal.warnings) as warnings:
+            return folder.stored()
+        settings, watch = folder.settings, Stopwatch(folder.journal.seconds)
+        source = settings.checkpoint if source is None else source
+        compare = settings.compare if compare is None else compare
+        if source is None:
+            raise SettingError("there is nothing to analyse.\nAdd checkpoint=FILE_OR_RUN_FOLDER.")
+        about = provenance("analysis", folder.journal.asked["command"])
         with watch("load"), shared_by_two(settings.load, compare is not None):
             series = _Series(source, settings.vocab or vocab, settings)
             other = None if compare is None else series.open(compare, settings.compare_vocab)
             training = Training(series.last, settings.data, run_folder_of(series.last))
             config, run = training.read(CONFIG) or {}, About.of(training.read(SUMMARY) or {})
-            model = replace(
-                series.last, origin=replace(series.last.origin, seed=config.get("seed"))
-            )
+            origin = replace(series.last.origin, seed=config.get("seed"))
+            model = replace(series.last, origin=origin)
             documents = model.codec.readable(_read(text, settings, training), "the text")
             probes = choose_probes(
                 REPORTED, settings.probes, custom_probes, training, bool(series.steps)
@@ -158,17 +131,16 @@ def _analyze(
         if not folder.is_finished:
             folder.expect("version of lm-dynamics", about.versions.get("lm-dynamics"))
         plan = make_plan(model, settings.analysis, _seed(settings, config))
-        plan = replace(plan, watch=watch, expect=folder.expect)
         resolved = {"seed": plan.seed, "probes": probes.settings if probes else settings.probes}
         settings = settings.model_copy(update=resolved)
-        plan = replace(plan, groups=[settings, settings.probes])
+        plan = replace(plan, watch=watch, expect=folder.expect, groups=[settings, settings.probes])
         job = Job(model, Material(documents, training, plan, other), plan, series.steps)
         first = [*[Marks()] * bool(series.steps), *filter(None, [probes])]
         stages = choose_stages(job, REPORTED, first, custom_stages)
         folder.expect("list of stages and probes", [[s.name for s in stages], len(custom_probes)])
         if folder.is_finished:
             prepare_stages(stages, job)  # so that the files that they read are checked too
-            return _stored(folder)
+            return folder.stored()
         with watch("check"):
             about.model = check_loaded(model, documents)
             if other:
@@ -176,21 +148,41 @@ def _analyze(
         about.compare, about.device = settings.compare, describe_device(model.network.device)
         about.trained_with, about.trained_to = config or None, _test_scores(run, model.origin.step)
         about.training_status, about.training_run_id = run.status, run.run_id
-        about.warnings = warnings
-        try:
-            tables = run_stages(stages, job, series.earlier(job.material), journal)
-            tables = _completed(tables, about, settings, stages)
-            return Results(tables, folder.write(tables) if is_written else None)
-        except KeyboardInterrupt as stop:
-            if not (is_written and journal.entries):
-                raise
-            if folder.is_behind:
-                log.info("Keeping the finished stages")
-                about.status, about.warnings = "interrupted", [INTERRUPTED, *warnings]
-                kept = _completed(journal.so_far, about, settings)
-                with suppress(KeyboardInterrupt):  # a second one only cuts the report short
-                    folder.write(kept, is_finished=False)
-            raise Stopped(getattr(stop, "number", SIGINT), folder.how_to_resume()) from None
+        folder.users_stages = [stage.name for stage in stages if isinstance(stage, CustomStage)]
+        if probes and (custom_probes or probes.settings.custom):
+            folder.users_stages.append(probes.name)
+        return _measured(stages, job, series, folder, about, settings)
+
+
+def _measured(
+    stages: Sequence[Stage],
+    job: Job,
+    series: "_Series",
+    folder: AnalysisFolder,
+    about: About,
+    settings: AnalyzeSettings,
+) -> Results:
+    """Run the stages and write their tables, or on a signal those that have finished."""
+    journal, about.warnings = folder.journal, folder.journal.warnings
+
+    def completed(tables: Files, finished: Sequence[Stage]) -> Files:
+        summary = about.entries() | tables[SUMMARY.file]
+        tables = tables | {SUMMARY.file: summary, CONFIG.file: settings.model_dump(mode="json")}
+        return tables | judged(tables, users_analyses(finished, About.of(summary).left_out))
+
+    try:
+        tables = completed(run_stages(stages, job, series.earlier(job.material), journal), stages)
+        return Results(tables, folder.write(tables) if folder.is_written else None)
+    except KeyboardInterrupt as stop:
+        if not (folder.is_written and journal.entries):
+            raise
+        if folder.is_behind:
+            log.info("Keeping the finished stages")
+            about.status, about.warnings = "interrupted", [_INTERRUPTED, *about.warnings]
+            kept = completed(journal.so_far, ())
+            with suppress(KeyboardInterrupt):  # a second one only cuts the report short
+                folder.write(kept, is_finished=False)
+        raise Stopped(getattr(stop, "number", SIGINT), folder.how_to_resume()) from None
 
 
 def _test_scores(run: About, step: int | None) -> TrainedTo | None:
@@ -199,16 +191,6 @@ def _test_scores(run: About, step: int | None) -> TrainedTo | None:
     if run.status != "finished" or scores is None or scores.test_perplexity is None:
         return None
     return TrainedTo(test_perplexity=scores.test_perplexity, ngram=run.ngram)
-
-
-def _completed(
-    tables: Files, about: About, settings: AnalyzeSettings, stages: Sequence[Stage] = ()
-) -> Files:
-    tables = tables | {
-        SUMMARY.file: about.entries() | tables[SUMMARY.file],
-        CONFIG.file: settings.model_dump(mode="json"),
-    }
-    return tables | judged(tables, users_analyses(stages, tables[SUMMARY.file].get("left_out", ())))
 
 
 class _Series:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 from zlib import crc32
 
-from lm_dynamics.api.results import TABLES
-from lm_dynamics.api.settings import AnalyzeSettings
-from lm_dynamics.api.training_settings import inherited
+from lm_dynamics.api import reports
+from lm_dynamics.api.results import TABLES, Results
+from lm_dynamics.api.settings import AnalyzeSettings, inherited
 from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import CheckpointError, DataError, SettingError
 from lm_dynamics.core.folders import FolderLock, contents, new_folder, refuse_if_used
@@ -39,12 +39,9 @@ log = logging.getLogger(__name__)
 
 _UNFINISHED = "unfinished"
 _BEGAN_WITH = ".began-with.json"  # what a finished folder keeps of its journal
+_BAD_INPUT = (SettingError, DataError, CheckpointError)
 _NOT_KEPT = {"out", "resume", "logger"}
 _MAY_CHANGE = {*_NOT_KEPT, "accelerator"}
-INTERRUPTED = (
-    "This analysis was interrupted, and holds only the stages that had finished. "
-    "resume=true does the rest."
-)
 
 
 class AnalysisFolder:
@@ -58,6 +55,7 @@ class AnalysisFolder:
         self._names_model, self._is_new, self._entries_at_start = names_model, True, 0
         self._lock: FolderLock | None = None
         self._made: list[Path] = []
+        self.users_stages: list[str] = []  # the names of those that run a user's own code
 
     def __enter__(self) -> Self:
         try:
@@ -77,7 +75,9 @@ class AnalysisFolder:
     def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         if not self._lock:
             return
-        is_bad_input = isinstance(error, SettingError | DataError | CheckpointError)
+        # A fault in a user's code is mended without changing a setting, so the work stays of use.
+        may_be_users = self.users_stages and isinstance(error, SettingError | DataError)
+        is_bad_input = isinstance(error, _BAD_INPUT) and not may_be_users
         if error and self._is_new and (is_bad_input or not self.journal.entries):
             self._lock.abandon()
             with suppress(OSError):
@@ -86,8 +86,11 @@ class AnalysisFolder:
                 for folder in self._made:
                     folder.rmdir()
         elif isinstance(error, Exception) and not is_bad_input:
-            log.info("%s", self.how_to_resume())
-        self._lock.release()
+            if self.users_stages:  # their code is about to change
+                repeated = self.journal.asked | {"repeat": self.users_stages}
+                write_table(self._lock.folder / _UNFINISHED / journals.FILE, repeated)
+            log.warning("%s", self.how_to_resume())
+        self._lock.close()
 
     def _resume(self) -> None:
         if self.path is None:
@@ -145,20 +148,22 @@ class AnalysisFolder:
 
     def write(self, tables: Files, is_finished: bool = True) -> Path:
         """Write the tables and their report."""
-        from lm_dynamics.api.reports import draw_report
-
         unfinished = self._open_journal()
         folder, self._is_new = unfinished.parent, False
         with nullcontext() if is_finished else StopRequest():  # against a second Ctrl-C
             # The summary comes last, so that no reader takes half of the tables for all.
             write_tables(folder, {k: v for k, v in tables.items() if k != SUMMARY.file})
             write_table(folder / SUMMARY.file, tables[SUMMARY.file])
-        draw_report(read_tables(folder, TABLES), folder)
+        reports.draw_report(read_tables(folder, TABLES), folder)
         if is_finished:
             write_table(folder / _BEGAN_WITH, self.journal.asked | {"inputs": self.journal.inputs})
             (unfinished / journals.FILE).unlink()
             shutil.rmtree(unfinished, ignore_errors=True)
         return folder
+
+    def stored(self) -> Results:
+        log.info("The analysis in %s has already finished", self.path)
+        return Results.read(str(self.path))
 
     def how_to_resume(self) -> str:
         out = shlex.quote(str(self.path))

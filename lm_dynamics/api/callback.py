@@ -1,21 +1,19 @@
 """Probes in someone else's Lightning Trainer."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from math import ceil, isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from lm_dynamics.analyses import ANALYSES
-from lm_dynamics.api.recorder import Recorder, status_after
+from lm_dynamics.api.recorder import Recorder, log_to, status_after
 from lm_dynamics.core.errors import LMDynamicsError
 from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.report.dashboard import history_rows
 
 # Lightning is published under two names, and each Trainer accepts only its own kind of callback.
 if TYPE_CHECKING or find_spec("lightning") is None:
@@ -47,7 +45,7 @@ class ProbeCallback(_EitherCallback):
         custom_probes: Sequence[Probe] = (),
         **settings: Any,
     ) -> None:
-        self._data, self._vocab, self._out = data, vocab, out
+        self._inputs = data, vocab, out
         self._settings: dict[str, Any] = {"custom_probes": custom_probes, **settings}
         self._recorder: Recorder | None = None
         self._step, self._begun = 0, False
@@ -65,11 +63,9 @@ class ProbeCallback(_EitherCallback):
             if trainer.is_global_zero:
                 self._recorder = Recorder(
                     pl_module,
-                    self._data,
-                    self._vocab,
-                    self._out,
+                    *self._inputs,
                     first_step=self._step,
-                    _mirror=_Loggers(trainer),
+                    _mirror=partial(log_to, trainer.loggers, prefix="lm_dynamics/"),
                     **{"max_steps": _planned_steps(trainer), **self._settings},
                 )
         except LMDynamicsError as error:
@@ -127,18 +123,3 @@ def _planned_steps(trainer: pl.Trainer) -> int | None:
     if epochs > 0 and isfinite(batches):
         limits.append(epochs * ceil(batches / trainer.accumulate_grad_batches))
     return min(limits, default=None)
-
-
-class _Loggers:
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._loggers = trainer.loggers
-
-    def log_metrics(self, metrics: pd.DataFrame) -> None:
-        for row in history_rows(metrics, ANALYSES):
-            step = row.pop("step")
-            values = {f"lm_dynamics/{key}": value for key, value in row.items()}
-            for logger in self._loggers:
-                logger.log_metrics(values, step=step)
-
-    def log_checkpoint(self, path: Path) -> None:
-        """Our snapshots are not sent to the user's loggers."""

@@ -20,7 +20,7 @@ from yaml import YAMLError
 from lm_dynamics.api.hydra_internals import PresetLoader
 from lm_dynamics.api.settings import CONF
 from lm_dynamics.core.errors import SettingError
-from lm_dynamics.core.settings import Key, Settings, flattened, leaves, nested
+from lm_dynamics.core.settings import Key, Settings, dotted, flattened, leaves, nested, overlaps
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,12 @@ class Loader(PresetLoader):
         config = super().load_configuration(config_name, accepted, *args, **kwargs)
         if config.hydra.output_subdir == ".hydra" and "output_subdir" not in str(overrides):
             config.hydra.output_subdir = None  # a run's config.yaml takes its place
-        values = _unresolved(config)
+        values: Any = OmegaConf.to_container(config)
+        del values["hydra"]
         # An empty group holds no settings, but `{}` is a value of a setting whose default is null.
         empty = [(key,) for key in values if values[key] == {} and (key,) in self.defaults]
         asked = [*dict(leaves(values)), *empty]
-        defaulted = [key for key in self.defaults if not any(_meet(key, each) for each in asked)]
+        defaulted = [key for key in self.defaults if not overlaps(key, asked)]
         with open_dict(config), open_dict(config.hydra.runtime):
             put(config, {key: self.defaults[key] for key in defaulted})
             config.hydra.runtime.defaulted = [".".join(key) for key in defaulted]
@@ -130,15 +131,8 @@ def resolved(config: DictConfig, left_out: Collection[str]) -> dict[str, Any]:
     """The job's values with their interpolations worked out, less those under the names given."""
     job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     values: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
-    for name in left_out:
-        *above, last = name.split(".")
-        within = values
-        for part in above:
-            within = within[part]
-        del within[last]
-        if above and not values[above[0]]:
-            del values[above[0]]
-    return values
+    kept = {key: v for key, v in leaves(values, empty=True) if dotted(key) not in left_out}
+    return nested(kept)
 
 
 def put(config: DictConfig, values: dict[Key, Any]) -> None:
@@ -169,13 +163,3 @@ def literal(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def _unresolved(config: DictConfig) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(config)
-    del values["hydra"]
-    return values
-
-
-def _meet(one: Key, other: Key) -> bool:
-    return all(a == b for a, b in zip(one, other, strict=False))

@@ -1,6 +1,6 @@
 """Probes in someone else's training loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
@@ -8,32 +8,29 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Self
 
+import pandas as pd
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
-from lm_dynamics.analyses import ProbeSettings
+from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.core.errors import DataError, LMDynamicsError, collected_warnings, warn
-from lm_dynamics.core.folders import FolderLock, contents, refuse_if_used
+from lm_dynamics.core.folders import FolderLock, refuse_if_used
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.core.outputs import CONFIG, SUMMARY
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.settings import Settings
-from lm_dynamics.core.summary import About, provenance
 from lm_dynamics.core.tables import read_about, read_stored, write_table
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.pipeline.material import corpus_in_words
 from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.pipeline.probes.settings import (
-    forget_unreached,
-    probe_steps,
-    warn_of_unreached,
-)
+from lm_dynamics.pipeline.probes.settings import probe_steps, warn_of_unreached
+from lm_dynamics.report.dashboard import history_rows
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import find_source
-from lm_dynamics.training.record import Mirror, RunRecord
+from lm_dynamics.training.record import RunRecord, RunSummary
 
 _LOG_EVERY = 10
 _FLUSH_SECONDS = 60
@@ -72,7 +69,7 @@ class Recorder:
         first_step: int = 0,
         custom_probes: Sequence[Probe] = (),
         load: dict[str, Any] | None = None,
-        _mirror: Mirror | None = None,
+        _mirror: Callable[[pd.DataFrame], None] = lambda _: None,
         **settings: Any,
     ) -> None:
         self._module, self._vocab, self._overrides = model, vocab, load or {}
@@ -84,8 +81,7 @@ class Recorder:
         self._losses: list[Tensor] = []
         self._rates: list[float] = []  # the last three
         self._tokens: int | None = None
-        self._closed = False
-        self._flushed_at = monotonic()
+        self._closed, self._flushed_at, self._mirror = False, monotonic(), _mirror
         with random_streams_kept(), collected_warnings() as warnings:
             if span.max_steps is not None:
                 self._planned = probe_steps(int(span.max_steps), self._probes)
@@ -93,11 +89,9 @@ class Recorder:
                 self._planned = list(self._probes.steps)
             else:
                 self._planned = [2**power for power in range(40)]
-            self._open(Path(out).expanduser(), custom_probes, _mirror, warnings)
+            self._open(Path(out).expanduser(), custom_probes, warnings)
 
-    def _open(
-        self, out: Path, custom_probes: Sequence[Probe], mirror: Mirror | None, warnings: list[str]
-    ) -> None:
+    def _open(self, out: Path, custom_probes: Sequence[Probe], warnings: list[str]) -> None:
         model = load(self._module, self._vocab, **self._overrides)
         self._codec, architecture = model.codec, model.network.describe()
         earlier = read_about(out)
@@ -108,28 +102,19 @@ class Recorder:
                 "The corpus does not come split, so the text that the probes hold out may be text "
                 "that your loop trains on. Pass a folder with your train, valid and test files."
             )
-        summary = provenance("training", None).entries()
-        if self._step and contents(out):
-            began_with = earlier.data_hash, earlier.architecture
-            if earlier.resumable or began_with != (corpus.fingerprint, architecture):
-                refuse_if_used(out, ": it is not an earlier part of this run")
-            summary = read_stored(out, SUMMARY) or summary
-        kept = summary.setdefault("warnings", [])
-        forget_unreached(kept)
-        kept += [each for each in warnings if each not in kept]
+        began_with = earlier.data_hash, earlier.architecture
+        if self._step and (earlier.resumable or began_with != (corpus.fingerprint, architecture)):
+            refuse_if_used(out, ": it is not an earlier part of this run")
+        about = RunSummary.opened(read_stored(out, SUMMARY) if self._step else None, None, warnings)
         self._claim = FolderLock(out, reuse=self._step > 0)
         try:
-            self._record = record = RunRecord(out, summary)
-            record.mirror = mirror
+            self._record = record = RunRecord(out, about)
+            record.on_metrics = self._mirror
             model = self._placed(model)
             record.prepare(corpus, model, self._probes, custom_probes)
             record.roll_back(self._step)
-            config = {
-                "out": out,
-                "data": self._data.model_dump(),
-                "probes": self._probes.model_dump(),
-            }
-            write_table(out / CONFIG.file, config)
+            groups = {"data": self._data.model_dump(), "probes": self._probes.model_dump()}
+            write_table(out / CONFIG.file, {"out": out} | groups)
             if not record.snapshots():
                 record.snapshot(model)
         except BaseException:
@@ -171,16 +156,16 @@ class Recorder:
             if status == "finished" and self._step > self._snapshot_step:
                 self._snapshot()
             if status == "finished" and self._probes.steps:  # the loop may have ended early
-                with collected_warnings(self._record.warnings):
+                with collected_warnings(self._record.about.warnings):
                     warn_of_unreached(self._planned, self._step)
-            self._record.note(About(status=status, steps=self._step))
+            self._record.about.status, self._record.about.steps = status, self._step
             with self._aside("The report was not written"):
                 from lm_dynamics.api.reports import write_report
 
                 self._record.flush()
                 write_report(self._record.folder)
         finally:
-            self._claim.release()
+            self._claim.close()
 
     def __enter__(self) -> Self:
         return self
@@ -210,7 +195,7 @@ class Recorder:
     @contextmanager
     def _aside(self, failure: str) -> Iterator[None]:
         """Keep the random streams, and turn our errors into warnings so that training goes on."""
-        with random_streams_kept(), collected_warnings(self._record.warnings):
+        with random_streams_kept(), collected_warnings(self._record.about.warnings):
             try:
                 yield
             except LMDynamicsError as error:
@@ -246,6 +231,14 @@ def _corpus_of(model: LanguageModel, data: DataSettings, data_hash: str | None) 
     # The vocabulary cannot encode all of the corpus. The probes need only its words, and they
     # leave out the sentences that the model cannot read.
     return prepare_corpus(data, tokenizer.level, None, tokenizer, data_hash)
+
+
+def log_to(loggers: Sequence[Any], metrics: pd.DataFrame, prefix: str = "") -> None:
+    """Hand rows of metrics.csv to Lightning's loggers."""
+    for row in history_rows(metrics, ANALYSES):
+        step = row.pop("step")
+        for logger in loggers:
+            logger.log_metrics({prefix + key: value for key, value in row.items()}, step=step)
 
 
 def status_after(error: type[BaseException] | None) -> str:

@@ -1,10 +1,10 @@
 """A training run with its loggers and its report, for the command and for Python."""
 
 import logging
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from signal import SIGTERM
 from typing import Any
 
 import pandas as pd
@@ -17,26 +17,21 @@ from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api import reports
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.hydra_internals import hydra_kept
+from lm_dynamics.api.recorder import log_to
 from lm_dynamics.api.results import REPORTED, Results
-from lm_dynamics.api.settings import CONF
-from lm_dynamics.api.training_settings import (
+from lm_dynamics.api.settings import (
+    CONF,
     TrainCommandSettings,
     TrainLoggerSettings,
     inherited,
     resumed_settings,
 )
-from lm_dynamics.core.errors import (
-    LMDynamicsError,
-    StorageError,
-    collected_warnings,
-    missing_extra,
-)
-from lm_dynamics.core.outputs import METRICS
+from lm_dynamics.core.errors import LMDynamicsError, StorageError, collected_warnings, missing_extra
+from lm_dynamics.core.outputs import METRICS, SUMMARY
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.settings import leaves, nested, plain_values
 from lm_dynamics.core.tables import read_stored
 from lm_dynamics.pipeline.user_code import build
-from lm_dynamics.report.dashboard import history_rows
 from lm_dynamics.report.wandb_log import WandbLog
 from lm_dynamics.training.callbacks import ProgressLine
 from lm_dynamics.training.record import RunRecord
@@ -73,10 +68,8 @@ def train(out: str | Path | None = None, **settings: Any) -> Results:
         run = run_training(checked, None, callbacks, loggers)
     if not run.finished or run.stop.signal:
         cure = f"To go on: lm_dynamics.train({str(run.folder)!r}, resume=True)"
-        raise Stopped(
-            run.stop.signal or signal.SIGTERM, f"Step {run.progress.step:,} is saved. {cure}"
-        )
-    return Results.read(run.record.folder) if run.record else Results({"summary.json": run.summary})
+        raise Stopped(run.stop.signal or SIGTERM, f"Step {run.progress.step:,} is saved. {cure}")
+    return Results.read(run.folder) if run.folder else Results({SUMMARY.file: run.about.entries()})
 
 
 def run_training(
@@ -112,9 +105,15 @@ def _fit_and_report(
     verb = f"Resuming at step {run.progress.step:,}:" if run.progress.step else "Training"
     log.info("%s %s, in %s", verb, architecture, record.folder)
     config = run.module.settings.model_dump(mode="json")
-    with collected_warnings(record.warnings):
+    with collected_warnings(record.about.warnings):
         wandb = WandbLog(logger, record.folder, config, "training", run_id, run_id, REPORTED)
-        record.mirror = _Mirrors(wandb, loggers)
+
+        def mirror(metrics: pd.DataFrame) -> None:
+            wandb.log_metrics(metrics)
+            if metrics["metric"].isin(_OF_SNAPSHOTS).any():  # `self.log` gives them the others
+                log_to(loggers, metrics)
+
+        record.on_metrics, record.on_checkpoint = mirror, wandb.log_checkpoint
         try:
             earlier = read_stored(record.folder, METRICS) if logger.name == "wandb" else None
             if earlier is not None:
@@ -146,24 +145,6 @@ def _loggers(settings: TrainLoggerSettings, folder: Path, step: int) -> list[Log
         first = step + 1 if step else 0
         made.append(TensorBoardLogger(folder, "tensorboard", "", False, False, purge_step=first))
     return made
-
-
-class _Mirrors:
-    """W&B gets every row. Lightning's loggers get the probes' rows, and the rest by `self.log`."""
-
-    def __init__(self, wandb: WandbLog, loggers: Sequence[Logger]) -> None:
-        self._wandb, self._loggers = wandb, loggers
-
-    def log_metrics(self, metrics: pd.DataFrame) -> None:
-        self._wandb.log_metrics(metrics)
-        if self._loggers and metrics["metric"].isin(_OF_SNAPSHOTS).any():
-            for row in history_rows(metrics, ANALYSES):
-                step = row.pop("step")
-                for logger in self._loggers:
-                    logger.log_metrics(row, step=step)
-
-    def log_checkpoint(self, path: Path) -> None:
-        self._wandb.log_checkpoint(path)
 
 
 def _live(settings: dict[str, Any], name: str, kind: type[Any]) -> list[Any]:

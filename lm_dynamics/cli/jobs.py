@@ -9,26 +9,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from lm_dynamics.api.composing import Grammar, explained, put, resolved
-from lm_dynamics.api.hydra_internals import Hydra
-from lm_dynamics.api.training_settings import inherited, stored_settings
-from lm_dynamics.cli.overrides import spelled
+from lm_dynamics.api.composing import Grammar, Loader, explained, is_hydras, literal, put, resolved
+from lm_dynamics.api.hydra_internals import BasicSweeper, Hydra
+from lm_dynamics.api.settings import inherited, stored_settings
+from lm_dynamics.cli.overrides import quoted, spelled
 from lm_dynamics.cli.process import program, set_up_messages
-from lm_dynamics.cli.sweeps import Failure, Sweep, is_grid
 from lm_dynamics.core.errors import LMDynamicsError, SettingError, TrainingError
-from lm_dynamics.core.settings import Settings
+from lm_dynamics.core.folders import new_folder, refuse_if_unwritable
+from lm_dynamics.core.settings import Settings, overlaps
 
 log = logging.getLogger(__name__)
 
 _SHOWN = ("job", "hydra", "all")
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_REQUEUES = 100  # submitit's default of none would end a job at its first time limit
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,8 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
     if (folder := options.config_path) and (folder / "summary.json").exists():
         replayed = _replayed(command, folder, options.config_name)
         grammar = replace(grammar, config_path=None, config_name=None)
-    task = JobRunner(
-        command, grammar, replayed, f"{program(command.name)} {shlex.join(arguments)}".strip()
-    )
+    typed = f"{program(command.name)} {shlex.join(arguments)}".strip()
+    task = JobRunner(command, grammar, replayed, typed)
     with explained():
         lines = spelled(grammar, options.overrides, sweeps=True)
         hydra = Hydra(command.name, grammar.loader)
@@ -76,7 +77,7 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
             single = [] if sweep else [hydra.compose_config(grammar.primary, lines, RunMode.RUN)]
             _show([task.shown(job) for job in (sweep.jobs() if sweep else single)], options.package)
         elif sweep:
-            sweep.run(task, check=task.shown)
+            sweep.run(task)
         else:
             outcome = hydra.run(grammar.primary, task, lines, False).return_value
             if isinstance(outcome, Failure):
@@ -101,14 +102,13 @@ class JobRunner:
             settings, extra = self._settings(config, hydra)
             for name in extra:
                 log.info("%s is not a setting, and serves only in interpolations.", name)
-            score = self.command.run(
-                settings, self._typed(hydra, settings) if in_sweep else self.typed
-            )
+            typed = self._typed(hydra, settings) if in_sweep else self.typed
+            score = self.command.run(settings, typed)
         except LMDynamicsError as error:
             if in_sweep:
                 log.error("%s", error)
                 # A search goes on past a trial that diverges. Any other error would recur.
-                if not (is_grid(hydra) or isinstance(error, TrainingError)):
+                if not (_is_grid(hydra) or isinstance(error, TrainingError)):
                     raise
             return Failure(error, Path(hydra.runtime.output_dir).name)
         return math.nan if score is None else score
@@ -126,8 +126,7 @@ class JobRunner:
     def _settings(self, config: DictConfig, hydra: Any) -> tuple[Settings, dict[str, Any]]:
         """The checked settings, and the values under names of the user's own."""
         defaulted, overrides = list(hydra.runtime.defaulted), list(hydra.overrides.task)
-        folder = _folder(hydra, "out" in defaulted)
-        if folder:
+        if folder := _folder(hydra, "out" in defaulted):
             put(config, {("out",): folder})
             defaulted = [name for name in defaulted if name != "out"]
         if out := config.get("out"):  # so that ${hydra:runtime.output_dir} is the run's folder
@@ -139,8 +138,7 @@ class JobRunner:
             kept = inherited(stored, values, self.grammar.decided(overrides))
             kept = {k: v for k, v in kept.items() if resumed or k not in [("out",), ("resume",)]}
             put(config, kept)
-            names = [f"{'.'.join(key)}." for key in kept]
-            defaulted = [d for d in defaulted if not any(n.startswith(f"{d}.") for n in names)]
+            defaulted = [name for name in defaulted if not overlaps(tuple(name.split(".")), kept)]
             values = resolved(config, defaulted)
         added = {re.split("[.=]", each.lstrip("+"))[0] for each in overrides if each[0] == "+"}
         referred = set(re.findall(r"\$\{(\w+)", OmegaConf.to_yaml(config) + str(hydra)))
@@ -227,3 +225,92 @@ def _show(jobs: list[dict[str, Any]], package: str | None) -> None:
             )
         shown = [job[part] for job in shown]
     print(yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True), end="")
+
+
+class Failure(float):
+    """What a job returns in place of its score, so that the other jobs still run."""
+
+    def __new__(cls, error: LMDynamicsError, job: str) -> Self:
+        return super().__new__(cls, math.inf)
+
+    def __init__(self, error: LMDynamicsError, job: str) -> None:
+        self.error, self.job = error, job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Failure, (self.error, self.job)
+
+
+class Sweep(Loader):
+    """The loader of a sweep's jobs. `out` is the sweep's folder, unless it refers to a setting."""
+
+    def __init__(self, grammar: Grammar, lines: list[str], master: DictConfig) -> None:
+        if "out" not in grammar.settings.model_fields:
+            raise SettingError("this command writes no folder, so it has no -m.\nLeave it out.")
+        super().__init__(grammar)
+        self._name, self._lines, self._master = grammar.name, lines, master
+        params = OmegaConf.to_container(master.hydra.sweeper).get("params") or {}  # type: ignore[union-attr]
+        swept = [*(f"{k}={v}" for k, v in params.items()), *master.hydra.overrides.task]
+        overrides = OverridesParser.create(config_loader=self).parse_overrides(swept)
+        self._varied = {each.key_or_group for each in overrides if each.is_sweep_override()}
+        if _is_grid(master.hydra):
+            (self._jobs,) = BasicSweeper.split_arguments(overrides, None)
+        else:
+            self._jobs = [[o.input_line or "" for o in overrides if not o.is_sweep_override()]]
+        names = {self._label(job) for job in self._jobs}
+        self._numbered = len(names) < len(self._jobs) or not _is_grid(master.hydra)
+        out = OmegaConf.to_container(master)["out"]  # type: ignore[call-overload, index]
+        self.first_job = [*filter(is_hydras, lines), *self._jobs[0]]
+        self._names_folders = not re.search(r"(?<!\\)\$\{[\w.]+\}", str(out))
+
+    def jobs(self) -> list[DictConfig]:
+        """Each job's config. A search's trials are not known yet, so it gives what they share."""
+        configs = [self.load_sweep_config(self._master, list(job)) for job in self._jobs]
+        for number, config in enumerate(configs):
+            config.hydra.job.id = config.hydra.job.num = number
+        return configs
+
+    def run(self, task: JobRunner) -> None:
+        hydra = self._master.hydra
+        for job in self.jobs():
+            task.shown(job)  # which checks its settings
+        root = Path(self._root() or new_folder("sweep")).expanduser()
+        refuse_if_unwritable(root)
+        added = [f"hydra.sweep.dir={quoted(str(root))}"]
+        if hydra.launcher.get("max_num_timeout") == 0 and "max_num_timeout" not in str(self._lines):
+            added.append(f"hydra.launcher.max_num_timeout={_REQUEUES}")
+        lines = [*self._lines, *added]
+        batches = Hydra(self._name, self).multirun(hydra.job.config_name, task, lines, False)
+        outcomes = [job.return_value for batch in batches or () for job in batch]
+        if failed := [each for each in outcomes if isinstance(each, Failure)]:
+            reasons = "".join(f"\n{each.job}: {each.error}" for each in failed)
+            raise LMDynamicsError(f"{len(failed)} of {len(outcomes)} jobs failed.{reasons}")
+        if self._names_folders and len(outcomes) != 1:
+            print(f"Compare them: lm-report {shlex.quote(str(root))}/*")
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        config = super().load_sweep_config(master_config, sweep_overrides)
+        with open_dict(config.hydra.runtime):
+            config.hydra.runtime.sweep_folder = self._names_folders
+        sweep = OmegaConf.to_container(config.hydra.sweep)
+        assert isinstance(sweep, dict)
+        if sweep["dir"] == ".":  # the jobs are only being checked or shown
+            config.hydra.sweep.dir = literal(self._root() or "runs/sweep")
+        if sweep["subdir"] == "." and self._names_folders:
+            number = "${hydra.job.num}-" * self._numbered
+            config.hydra.sweep.subdir = (number + self._label(sweep_overrides)).strip("-") or "."
+        return config
+
+    def _root(self) -> str | None:
+        if self._master.hydra.sweep.dir != ".":
+            return self._master.hydra.sweep.dir
+        return self._master.out if self._names_folders else None
+
+    def _label(self, overrides: list[str]) -> str:
+        varied = [each for each in overrides if each.partition("=")[0].lstrip("+") in self._varied]
+        return re.sub(r"[^\w.,]+", "-", ",".join(varied).replace("'", "")).strip("-")[-100:]
+
+
+def _is_grid(hydra: Any) -> bool:
+    return hydra.sweeper._target_.endswith("BasicSweeper")

@@ -149,6 +149,9 @@ usage: $0 checkpoint=PATH text=PATH [NAME=VALUE ...]
   text=PATH               a sentence on each line, or a CSV or TSV file, whose other
                           columns are kept; or a sentence itself
   column=NAME             the heading of the sentences (default: sentence or text)
+  group=NAME              for a table with a word to a row: the column whose value
+                          the rows of one text share
+  boundary=false          for a subword model, leave out that the word ends
   silenced="{1:[3,17]}"   hold these units of layer 1 at zero
   out=FILE                write the table there, and do not print it
 
@@ -180,8 +183,8 @@ def _run(module: str, name: str, usage: str) -> None:
             run_jobs(command, sys.argv[1:])
 
 
-train = partial(_run, "train", "train", _TRAIN_HELP)
-analyze = partial(_run, "analyze", "analyze", _ANALYZE_HELP)
+train = partial(_run, "runs", "train", _TRAIN_HELP)
+analyze = partial(_run, "runs", "analyze", _ANALYZE_HELP)
 replicate = partial(_run, "replicate", "replicate", _REPLICATE_HELP)
 generate = partial(_run, "predicting", "generate", _GENERATE_HELP)
 perplexity = partial(_run, "predicting", "perplexity", _PERPLEXITY_HELP)
@@ -224,11 +227,8 @@ def _redraw(arguments: Sequence[str]) -> None:
     out = Path(outs[-1]).expanduser() if outs else None
     if not folders:
         raise SettingError("no folder was named.\nUsage: lm-report DIR... [out=DIR]")
-    if (
-        out
-        and (out / "summary.json").exists()
-        and [out.resolve()] != [f.resolve() for f in folders]
-    ):
+    is_in_place = out and [out.resolve()] == [folder.resolve() for folder in folders]
+    if out and (out / "summary.json").exists() and not is_in_place:
         raise SettingError(f"{out} holds a run, whose report would be lost.\nChoose another out=.")
     if len(folders) == 1:
         report = write_report(folders[0], out)

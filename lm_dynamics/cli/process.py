@@ -7,10 +7,9 @@ import platform
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from types import FrameType
 
 from tqdm import tqdm
@@ -22,27 +21,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _freeze_once = cache(gc.freeze)  # in a sweep's later jobs, it would keep the earlier ones' garbage
 
 
-class _Plain(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        opening = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
-        return opening.get(record.levelno, "") + record.getMessage()
-
-
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)  # above any progress bar
-
-
-_HEADLINES = 6
+        opening = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        tqdm.write(opening + record.getMessage(), file=sys.stderr)  # above any progress bar
 
 
 def set_up_messages() -> None:
     """Of the processes that train together on a machine, only the first prints its progress."""
-    handler = _Stderr()
-    handler.setFormatter(_Plain())
     for name in ("lm_dynamics", "hydra", "hydra_plugins"):
         log = logging.getLogger(name)
-        log.handlers, log.propagate = [handler], False
+        log.handlers, log.propagate = [_Stderr()], False
         log.setLevel(logging.ERROR if local_rank() else logging.INFO)
     if not sys.warnoptions:
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|optuna")
@@ -76,13 +65,6 @@ def _exit(message: str, status: int) -> None:
     if local_rank() == 0 or status == 1:
         print(message.rstrip(), file=sys.stderr)
     sys.exit(status)
-
-
-def print_summary(findings: Sequence[str], report: Path) -> None:
-    print()
-    for sentence in findings[:_HEADLINES]:
-        print(f"- {sentence}")
-    print(f"\nReport: {report}", flush=True)
 
 
 def program(name: str) -> str:

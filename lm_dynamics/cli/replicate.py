@@ -9,10 +9,12 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import joblib
 import pandas as pd
@@ -20,16 +22,16 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.results import Results
-from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.overrides import read_overrides
+from lm_dynamics.cli.runs import ANALYZE, TRAIN
 from lm_dynamics.cli.studies import STUDIES, Study, StudyName
-from lm_dynamics.cli.train import TRAIN
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import LMDynamicsError, SettingError
 from lm_dynamics.core.folders import FolderLock
 from lm_dynamics.core.settings import Settings, flattened
 from lm_dynamics.core.tables import plain, read_table, write_table
+from lm_dynamics.core.upgrade import upgrade_call
 from lm_dynamics.pipeline.settings import HELD_OUT
 from lm_dynamics.study.page import write_comparison
 from lm_dynamics.study.verdicts import run_statistics
@@ -90,6 +92,10 @@ class Call:
     values: dict[str, Any]
     """What its presets and overrides set, apart from the paths within the replication's folder."""
 
+    def placed(self, folder: Path, *overrides: str) -> Self:
+        arguments = [*self.arguments, *overrides, "resume=true", f"out={folder}"]
+        return replace(self, folder=folder, arguments=arguments)
+
 
 @dataclass(frozen=True)
 class Replicate:
@@ -110,17 +116,21 @@ def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Replicate]:
     trained = study.models | study.variants
     training = {name: _training(settings, name, typed) for name, typed in trained.items()}
     analysis = _analysis(settings, [*_words(study.analysis), f"analysis.ablation_text={HELD_OUT}"])
-    jobs = [
-        _job(out, model, seed, training[model], analysis if group is study.models else None, study)
-        for group in (study.models, study.variants)
-        for model in group
-        for seed in seeds
-    ]
-    return jobs + [
-        _pretrained_job(settings, out, model, checkpoint, seed)
-        for model, checkpoint in study.pretrained.items()
-        for seed in seeds
-    ]
+    jobs = []
+    for model, seed in product(trained, seeds):
+        run = out / "runs" / f"{model}-{seed}"
+        call = replace(training[model], values=training[model].values | {"seed": seed})
+        calls = [call.placed(run, f"seed={seed}")]
+        if model in study.models:
+            source = run if study.every_snapshot else run / "checkpoints" / "best.ckpt"
+            calls.append(analysis.placed(Path(f"{run}-analysis"), f"checkpoint={source}"))
+        jobs.append(Replicate(model, run.name, calls))
+    defaults = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
+    for (model, checkpoint), seed in product(study.pretrained.items(), seeds):
+        name = f"{model}-{seed}"
+        call = _analysis(settings, defaults, f"checkpoint={checkpoint}", f"seed={seed}")
+        jobs.append(Replicate(model, name, [call.placed(out / "runs" / f"{name}-analysis")]))
+    return jobs
 
 
 def _chosen_study(settings: ReplicateSettings, out: Path) -> Study:
@@ -159,9 +169,8 @@ def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
 def _analysis(settings: ReplicateSettings, defaults: list[str], *fixed: str) -> Call:
     """The user's overrides replace the `defaults`, but not those that are `fixed`."""
     texts = [f"text={settings.text}", f"analysis.compare_text={HELD_OUT}"]
-    return _checked(
-        ANALYZE, [*defaults, *texts, *_words(settings.analyze), f"analysis.z={settings.z}", *fixed]
-    )
+    asked = [*_words(settings.analyze), f"analysis.z={settings.z}"]
+    return _checked(ANALYZE, [*defaults, *texts, *asked, *fixed])
 
 
 def _checked(command: Command, overrides: list[str]) -> Call:
@@ -170,31 +179,6 @@ def _checked(command: Command, overrides: list[str]) -> Call:
     values = read_overrides(Grammar(command.name, command.settings), overrides)
     command.settings(**values)
     return Call(command.name, Path(), overrides, values)
-
-
-def _job(
-    out: Path, model: str, seed: int, training: Call, analysis: Call | None, study: Study
-) -> Replicate:
-    name = f"{model}-{seed}"
-    run = out / "runs" / name
-    arguments = [*training.arguments, f"seed={seed}", "resume=true", f"out={run}"]
-    calls = [Call(training.command, run, arguments, training.values | {"seed": seed})]
-    if analysis:
-        folder = run.with_name(f"{name}-analysis")
-        source = run if study.every_snapshot else run / "checkpoints" / "best.ckpt"
-        arguments = [*analysis.arguments, "resume=true", f"checkpoint={source}", f"out={folder}"]
-        calls.append(Call(analysis.command, folder, arguments, analysis.values))
-    return Replicate(model, name, calls)
-
-
-def _pretrained_job(
-    settings: ReplicateSettings, out: Path, model: str, checkpoint: str, seed: int
-) -> Replicate:
-    defaults = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
-    call = _analysis(settings, defaults, f"checkpoint={checkpoint}", f"seed={seed}")
-    folder = out / "runs" / f"{model}-{seed}-analysis"
-    call = replace(call, folder=folder, arguments=[*call.arguments, "resume=true", f"out={folder}"])
-    return Replicate(model, f"{model}-{seed}", [call])
 
 
 def _words(overrides: str) -> list[str]:
@@ -224,9 +208,7 @@ class Replication:
         if not call.folder.exists():
             return
         now = flattened(call.values)
-        was = flattened(self.done.get(call.folder.name, call.values))
-        if "analysis.scored_share" in now:
-            was.setdefault("analysis.scored_share", 1)  # as it was before it became a setting
+        was = upgrade_call(flattened(self.done.get(call.folder.name, call.values)), now)
         if keys := sorted(key for key in now | was if now.get(key) != was.get(key)):
             raise SettingError(
                 f"{call.folder} was made with {keys[0]}={was.get(keys[0])}, and this replication "
@@ -300,13 +282,11 @@ class Replication:
 
     def _failure(self, call: Call, status: int) -> str:
         last = self._log(call).read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]
-        return "\n".join(
-            [
-                f"{call.folder.name} ended with status {status}. {self._log(call)} ends:",
-                *(f"  {line}" for line in last),
-                "Once that is cured, the same command goes on from here. To train it with other "
-                "settings, delete its folder first.",
-            ]
+        ending = "".join(f"\n  {line}" for line in last)
+        return (
+            f"{call.folder.name} ended with status {status}. {self._log(call)} ends:{ending}\n"
+            "Once that is cured, the same command goes on from here. To train it with other "
+            "settings, delete its folder first."
         )
 
     def _finish(self, job: Replicate) -> None:
@@ -336,13 +316,10 @@ def _replicate(settings: ReplicateSettings, _command: str) -> None:
         raise SettingError(
             f"text={settings.text} does not exist.\nName a file or a folder of text."
         )
-    claim = FolderLock(out, reuse=(out / _LEDGER).exists())
-    try:
+    with closing(FolderLock(out, reuse=(out / _LEDGER).exists())):
         replication = Replication(out, jobs, settings.jobs)
         failures = replication.run()
         replication.report()
-    finally:
-        claim.release()
     if failures:
         raise LMDynamicsError(failures[0])
 

@@ -1,7 +1,6 @@
 """The papers' model, corpora, treebank and pairs by name: downloaded once, checked and cached."""
 
 import os
-import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -111,13 +110,8 @@ def _download(remote: Remote, target: Path) -> None:
     mirror = os.environ.get(MIRROR_VARIABLE)
     url = f"{mirror.rstrip('/')}/{remote.name}" if mirror else remote.url
     cure = f"Try again, or fetch {remote.url} yourself and pass its path in place of the name."
-    files = pooch.Pooch(
-        target.parent,
-        base_url="",
-        registry={target.name: None},
-        urls={target.name: url},
-        retry_if_failed=RETRIES,
-    )
+    name = target.name
+    files = pooch.Pooch(target.parent, "", {name: None}, {name: url}, retry_if_failed=RETRIES)
     downloader = pooch.HTTPDownloader(
         progressbar=True,
         chunk_size=2**16,
@@ -125,7 +119,7 @@ def _download(remote: Remote, target: Path) -> None:
         headers={"User-Agent": "lm-dynamics"},  # WikiText's host refuses the default one
     )
     try:
-        files.fetch(target.name, downloader=downloader)
+        files.fetch(name, downloader=downloader)
     except requests.HTTPError as error:
         raise StorageError(f"the server refused the download: {error}.\n{cure}") from error
     except requests.exceptions.ChunkedEncodingError as error:
@@ -154,11 +148,9 @@ def is_web_page(path: Path) -> bool:
 def _unpack_splits(archive: Path) -> None:
     """Replace a WikiText archive with train.txt, valid.txt and test.txt."""
     with zipfile.ZipFile(archive) as members:
-        by_name = {PurePosixPath(name).name: name for name in members.namelist()}
+        by_name = {PurePosixPath(member.filename).name: member for member in members.infolist()}
         for split in SPLITS:
-            with (
-                members.open(by_name[f"wiki.{split}.tokens"]) as source,
-                archive.with_name(f"{split}.txt").open("wb") as target,
-            ):
-                shutil.copyfileobj(source, target)
+            member = by_name[f"wiki.{split}.tokens"]
+            member.filename = f"{split}.txt"
+            members.extract(member, archive.parent)
     archive.unlink()

@@ -82,14 +82,8 @@ def collected_warnings(messages: list[str] | None = None) -> Iterator[list[str]]
 def described(error: Exception) -> str:
     """The error, and the first line of the user's own code on the way to it."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (
-        str(Path(__file__).parents[1]),
-        contextlib.__file__,
-        pkgutil.__file__,
-        importlib.__file__,
-        "<",
-    )
-    places = [
-        f" ({f.filename}, line {f.lineno})" for f in frames if not f.filename.startswith(ours)
-    ]
-    return f"{type(error).__name__}: {error}{places[0] if places else ''}"
+    libraries = (contextlib.__file__, pkgutil.__file__, importlib.__file__)
+    ours = (str(Path(__file__).parents[1]), *libraries, "<")
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    place = f" ({theirs[0].filename}, line {theirs[0].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -99,12 +99,12 @@ class FolderLock:
             raise _unwritable(folder, error.strerror) from error
         self._was_empty = not contents(folder)
         if not (reuse or self._was_empty):
-            self.release()
+            self.close()
             refuse_if_used(folder)
         for leftover in [*folder.glob(f"{PARTIAL}*"), *folder.glob(f"*/{PARTIAL}*")]:
             leftover.unlink()
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._lock.release()
 
     def abandon(self) -> None:
@@ -112,7 +112,7 @@ class FolderLock:
         if self._was_empty:
             for path in contents(self.folder):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-        self.release()
+        self.close()
 
 
 def _unwritable(folder: Path, reason: str | None) -> StorageError:

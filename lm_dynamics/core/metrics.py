@@ -41,10 +41,6 @@ def rows_table(rows: Iterable[Row], step: int, tokens: int | None) -> pd.DataFra
     return table.astype({"step": "int64", "tokens": "Int64", "layer": "Int64", "value": "float64"})
 
 
-def with_step(table: pd.DataFrame, step: int) -> pd.DataFrame:
-    return table.assign(step=step)[["step", *table.columns]]
-
-
 _HEADER = ",".join(METRICS.names) + "\n"
 # A quoted cell of a CSV may hold a line break.
 _ROW = {".csv": re.compile(r'(?:"[^"]*"|[^\n])+\n?'), ".jsonl": re.compile(r".+\n?")}
@@ -62,25 +58,20 @@ class History:
 
     def add_words(self, step: int, table: pd.DataFrame) -> None:
         if len(table):
-            _append(self._words, json_lines(with_step(table, step)))
+            _append(self._words, json_lines(table.assign(step=step)[["step", *table.columns]]))
 
     def flush(self) -> None:
         text = io.StringIO()
+        text.write("" if self._metrics.exists() else _HEADER)
         for table in self._waiting:
             write_csv(table, text, header=False)
-        rows = text.getvalue()
-        if not self._metrics.exists():
-            _append(self._metrics, _HEADER + rows)
-        elif rows:
+        if rows := text.getvalue():
             _append(self._metrics, rows)
         self._waiting.clear()
 
     def roll_back(self, step: int) -> None:
         """Delete the rows after `step`, and leave the earlier lines unchanged."""
-        _keep(
-            self._metrics,
-            lambda row: row.strip() == _HEADER.strip() or int(row.partition(",")[0]) <= step,
-        )
+        _keep(self._metrics, lambda row: row.startswith("step,") or int(row.split(",")[0]) <= step)
         _keep(self._words, lambda row: json.loads(row)["step"] <= step)
 
 

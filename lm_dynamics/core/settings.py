@@ -1,6 +1,6 @@
 """The base of every group of settings. Each field is an override, and holds its only default."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -20,8 +20,7 @@ Key = tuple[str, ...]
 
 
 def _as_targets(value: Any) -> list[Any]:
-    entries = _items(value)
-    entries = [{"_target_": entry} if isinstance(entry, str) else entry for entry in entries]
+    entries = [{"_target_": entry} if isinstance(entry, str) else entry for entry in _items(value)]
     if not all(isinstance(e, dict) and isinstance(e.get("_target_"), str) for e in entries):
         raise ValueError("each entry needs a _target_, such as my_file.py:name")
     return entries
@@ -87,11 +86,8 @@ class Settings(BaseModel):
     def unknown(cls, key: str) -> str:
         """What to tell someone who sets `key`, which this group does not have."""
         close = get_close_matches(key, cls.model_fields, n=1)
-        cure = (
-            f"Did you mean {cls._override(close[0])}?"
-            if close
-            else f"The settings here are: {', '.join(map(cls._override, cls.model_fields))}."
-        )
+        names = ", ".join(map(cls._override, close or cls.model_fields))
+        cure = f"Did you mean {names}?" if close else f"The settings here are: {names}."
         return f"{cls._override(key)} is not a setting.\n{cure}"
 
     @classmethod
@@ -123,7 +119,16 @@ def leaves(
 
 def flattened(values: dict[str, Any], empty: bool = True) -> dict[str, Any]:
     """The leaves, under the dotted names that override them."""
-    return {".".join(map(str, key)): value for key, value in leaves(values, empty=empty)}
+    return {dotted(key): value for key, value in leaves(values, empty=empty)}
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def overlaps(key: Key, others: Iterable[Key]) -> bool:
+    """Whether one of the others is `key`, a group that holds it, or a setting within it."""
+    return any(key[: len(other)] == other[: len(key)] for other in others)
 
 
 def nested(values: dict[Key, Any]) -> dict[str, Any]:

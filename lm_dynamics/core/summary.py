@@ -244,6 +244,8 @@ def provenance(kind: Literal["training", "analysis"], command: str | None) -> Ab
         run_id=uuid4().hex[:12],
         command=command,
         versions=versions,
+        warnings=[],
+        seconds={},
     )
 
 
@@ -253,10 +255,6 @@ class Stopwatch:
 
     def add(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
-
-    def move(self, seconds: float, source: str, target: str) -> None:
-        self.add(source, -seconds)
-        self.add(target, seconds)
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:

@@ -175,11 +175,10 @@ def custom_tables(summary: dict[str, Any]) -> list[Table]:
 def read_tables(folder: Path, built_in: Sequence[Table] = COMMON_TABLES) -> Files:
     """Every table of a training or analysis folder, and any other that a user has put there."""
     if not (folder / SUMMARY.file).is_file():
+        resume = " To finish this analysis, use resume=true." * (folder / "unfinished").is_dir()
         raise DataError(
             f"{folder} is not a run: it has no {SUMMARY.file}.\n"
-            "Name the folder that a training or an analysis wrote (its out=)."
-            + " To finish this analysis, use resume=true."
-            * (folder / "unfinished").is_dir()
+            f"Name the folder that a training or an analysis wrote (its out=).{resume}"
         )
     summary = read_stored(folder, SUMMARY)
     declared = {table.file: table for table in (*built_in, *custom_tables(summary))}

@@ -89,3 +89,8 @@ def upgrade_journal(stored: dict[str, Any]) -> dict[str, Any]:
     analysis = stored["settings"].get("analysis", {})
     analysis.update(_site_for_state(analysis))
     return stored
+
+
+def upgrade_call(stored: dict[str, Any], planned: dict[str, Any]) -> dict[str, Any]:
+    """What study.json holds of a call. The first release scored every token, and had no setting."""
+    return {name: 1 for name in ["analysis.scored_share"] if name in planned} | stored

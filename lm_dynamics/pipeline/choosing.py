@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.schema import Table
+from lm_dynamics.core.summary import About
 from lm_dynamics.pipeline.analysis import Analysis, imported, tables_of
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.pipeline.user_code import load_target, users_code
@@ -21,14 +22,11 @@ def choose_stages(
     job.stages.extend(first)
     for analysis in analyses:
         job.stages.extend(_stages_of(analysis, job))
-    named = [
-        load_target(each, "analysis.stages", job.plan.seed) for each in job.plan.settings.stages
-    ]
-    users = [
-        each if isinstance(each, Analysis) else Analysis("", [each]) for each in (*named, *custom)
-    ]
+    targets, seed = job.plan.settings.stages, job.plan.seed
+    named = [*(load_target(each, "analysis.stages", seed) for each in targets), *custom]
+    users = [each if isinstance(each, Analysis) else Analysis("", [each]) for each in named]
     stages = [
-        _CustomStage(stage, each)
+        CustomStage(stage, each)
         for each in users
         for stage in _stages_of(each, job) or [_NoStage()]
     ]
@@ -40,7 +38,7 @@ def choose_stages(
 
 def users_analyses(stages: Sequence[Stage], left_out: Container[str]) -> list[Analysis]:
     """Those of users' own that have sections, unless one of their stages was left out."""
-    custom = [stage for stage in stages if isinstance(stage, _CustomStage)]
+    custom = [stage for stage in stages if isinstance(stage, CustomStage)]
     lacking = {stage.analysis.name for stage in custom if stage.name in left_out}
     analyses = {stage.analysis.name: stage.analysis for stage in custom if stage.analysis.sections}
     return [analysis for name, analysis in analyses.items() if name not in lacking]
@@ -58,7 +56,7 @@ class _NoStage(Stage):
         return {}
 
 
-class _CustomStage(Stage):
+class CustomStage(Stage):
     """A user's stage. It gets copies of the model and tables, so it cannot change other results."""
 
     def __init__(self, stage: Stage, analysis: Analysis) -> None:
@@ -90,12 +88,13 @@ class _CustomStage(Stage):
             job.plan.watch(self.name),
             users_code(f"stage {self.name}", job.model, job.plan.seed) as model,
         ):
-            given = self._stage.run(replace(job, model=model, tables=deepcopy(job.tables)))
-            if not isinstance(given, Mapping):
-                raise TypeError(f"run returned a {type(given).__name__}, not a dict of its tables")
+            tables = self._stage.run(replace(job, model=model, tables=deepcopy(job.tables)))
+            if not isinstance(tables, Mapping):
+                raise TypeError(f"run returned a {type(tables).__name__}, not a dict of its tables")
         # The report shows a table from its declaration, without importing the stage.
-        job.summary.setdefault("custom_tables", []).extend(t.describe() for t in self.gives)
-        return given
+        declared = [*About.of(job.summary).custom_tables, *(t.describe() for t in self.gives)]
+        job.record(About(custom_tables=declared))
+        return tables
 
 
 def _refuse_repeats(kind: str, names: Sequence[str], built_in: Sequence[Table | Analysis]) -> None:

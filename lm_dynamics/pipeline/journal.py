@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -29,7 +29,7 @@ class Journal:
     """On disk, each entry is a numbered folder that is written once."""
 
     asked: dict[str, Any] = field(default_factory=dict)
-    """The `settings` and the `command` that the analysis began with."""
+    """The `settings` and the `command` that the analysis began with, and any stages to `repeat`."""
     inputs: dict[str, str] = field(default_factory=dict)
     """A digest of each thing that the results depend on."""
     warnings: list[str] = field(default_factory=list)
@@ -62,16 +62,12 @@ class Journal:
     @classmethod
     def read(cls, folder: Path, built_in: Sequence[Table]) -> Self:
         journal = cls(upgrade_journal(read_table(folder / FILE)))
-        for number in count():
-            if not (path := folder / str(number) / _ENTRY).is_file():
-                break
+        for path in takewhile(Path.is_file, (folder / str(n) / _ENTRY for n in count())):
             about, tables = read_table(path), {}
             declared = [*built_in, *custom_tables(about["summary"])]
             for file, types in about["tables"].items():
                 content = read_table(path.parent / file, declared)
-                tables[file] = (
-                    content.astype(types) if isinstance(content, pd.DataFrame) else content
-                )
+                tables[file] = content.astype(types) if types else content
             journal.entries[about["key"]] = Entry(tables, about["summary"], about["notes"])
             journal.inputs |= about["inputs"]
             journal.warnings += about["warnings"]

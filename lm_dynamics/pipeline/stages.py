@@ -30,17 +30,6 @@ log = logging.getLogger(__name__)
 StageT = TypeVar("StageT", bound="Stage")
 StageTables = Mapping[Table, Any]
 
-_ABILITIES: dict[str, tuple[Callable[["Job"], Any], str]] = {
-    "readout": (
-        lambda job: job.model.network.readout,
-        "the model has no decoder, so it gives no probabilities",
-    ),
-    "gate_weights": (
-        lambda job: job.model.network.gate_weights(job.plan.layer),
-        "the model has no hidden-to-gate weights",
-    ),
-}
-
 
 @dataclass(frozen=True)
 class Job:
@@ -194,14 +183,15 @@ def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
     """Those that can be run, each having read and checked its input."""
     last.record(model_facts(last.model, last.plan.state))
     last.record(About(kind="analysis", layer=last.plan.layer, snapshots=list(last.steps)))
-    stages = [stage for stage in stages if _is_served(stage, last)]
-    if any("trials" in stage.needs for stage in stages) and (lack := _choose_trials(last)):
-        for stage in (stage for stage in stages if "trials" in stage.needs):
-            _leave_out(stage, last, lack)
-        stages = [stage for stage in stages if "trials" not in stage.needs]
+    for need, find_lack in _ABILITIES.items():
+        needing = [stage for stage in stages if need in stage.needs]
+        if needing and (lack := find_lack(last)):
+            for stage in needing:
+                _leave_out(stage, last, lack)
+            stages = [stage for stage in stages if need not in stage.needs]
     for stage in stages:
         stage.prepare(last)
-    return stages
+    return list(stages)
 
 
 def _choose_trials(job: Job) -> str | None:
@@ -217,18 +207,27 @@ def _choose_trials(job: Job) -> str | None:
     return None
 
 
+def _lacks_readout(job: Job) -> str | None:
+    lack = "the model has no decoder, so it gives no probabilities"
+    return None if job.model.network.readout else lack
+
+
+def _lacks_gate_weights(job: Job) -> str | None:
+    weights = job.model.network.gate_weights(job.plan.layer)
+    return None if weights else "the model has no hidden-to-gate weights"
+
+
+_ABILITIES = {
+    "gate_weights": _lacks_gate_weights,
+    "readout": _lacks_readout,
+    "trials": _choose_trials,
+}
+
+
 def _leave_out(stage: Stage, job: Job, reason: str) -> None:
     sentence = f"The {stage.name} stage was left out: {reason}."
     job.record(About(left_out=About.of(job.summary).left_out | {stage.name: sentence}))
     job.note(sentence)
-
-
-def _is_served(stage: Stage, job: Job) -> bool:
-    for need, (has, reason) in _ABILITIES.items():
-        if need in stage.needs and not has(job):
-            _leave_out(stage, job, reason)
-            return False
-    return True
 
 
 def _run(
@@ -236,12 +235,13 @@ def _run(
 ) -> None:
     for number, stage in enumerate(stages):
         files = [need.file if isinstance(need, Table) else need for need in stage.needs]
-        if missing := [file for file in files if file not in (*job.tables, *_ABILITIES, "trials")]:
+        if missing := [file for file in files if file not in (*job.tables, *_ABILITIES)]:
             _leave_out(stage, job, f"it needs {missing[0]}, which no earlier stage gave")
             continue
         key = f"step {job.step}, stage {number}: {stage.name}"
         is_repeated = stage.remembers and stage.every_snapshot and len(job.steps) > 1
-        if key in journal.entries and not is_repeated:
+        may_have_changed = stage.name in journal.asked.get("repeat", ())
+        if key in journal.entries and not (is_repeated or may_have_changed):
             entry = journal.entries[key]
             job.summary.update(deepcopy(entry.summary))
             for sentence in entry.notes:

@@ -169,7 +169,7 @@ class BetweenSteps(pl.Callback):
             resume = {
                 "settings": self.module.settings.model_dump(mode="json"),
                 "progress": asdict(self.progress),
-                "summary": plain(self.record.summary),
+                "summary": plain(self.record.about.entries()),
                 "state": state,
             }
             self.record.save(self.module.model, "last.ckpt", resume)

@@ -1,8 +1,8 @@
 """The Lightning module: the network's state, if it has one, is carried from step to step."""
 
-import dataclasses
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +73,8 @@ class LanguageModelling(pl.LightningModule):
     @property
     def model(self) -> LanguageModel:
         """The live network, labelled with this step."""
-        origin = dataclasses.replace(
-            self._model.origin, step=self.progress.step, tokens=self.tokens
-        )
-        return dataclasses.replace(self._model, origin=origin)
+        origin = replace(self._model.origin, step=self.progress.step, tokens=self.tokens)
+        return replace(self._model, origin=origin)
 
     # Training
 
@@ -206,11 +204,9 @@ class LanguageModelling(pl.LightningModule):
 
     def _log(self, values: dict[str, Any]) -> None:
         """Hand values to Lightning's callbacks and loggers, at the step that metrics.csv gives."""
+        shown = ("train_loss", "valid_perplexity") if self.trainer.progress_bar_callback else ()
         for name, value in (values | {"step": self.progress.step}).items():
-            shown = (
-                name in ("train_loss", "valid_perplexity") and self.trainer.progress_bar_callback
-            )
-            self.log(name, torch.as_tensor(value, dtype=torch.float64), prog_bar=bool(shown))
+            self.log(name, torch.as_tensor(value, dtype=torch.float64), prog_bar=name in shown)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make the files of a ModelCheckpoint ones that `load` opens, like the run's snapshots."""

@@ -1,12 +1,13 @@
 """The folder of a model in training, whether our Trainer runs it or someone else's loop."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
 from lm_dynamics.analyses import ANALYSES, ProbeSettings
 from lm_dynamics.checkpoints import huggingface, native
@@ -14,13 +15,14 @@ from lm_dynamics.checkpoints.check import model_facts
 from lm_dynamics.core.errors import collected_warnings
 from lm_dynamics.core.metrics import History, Row, rows_table
 from lm_dynamics.core.outputs import SAMPLES, SUMMARY
-from lm_dynamics.core.summary import FORMAT_VERSION, About, Record, Stopwatch
+from lm_dynamics.core.summary import FORMAT_VERSION, About, Record, Stopwatch, provenance
 from lm_dynamics.core.tables import upgrade_folder, write_table
 from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.pipeline.probes.interface import Probe
+from lm_dynamics.pipeline.probes.settings import forget_unreached
 from lm_dynamics.pipeline.suite import ProbeSuite
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
@@ -28,34 +30,36 @@ from lm_dynamics.text.corpus import Corpus
 _SEEDS, _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = (0, 1, 2), 30, 120
 
 
-class Mirror(Protocol):
-    """Somewhere else that the numbers also go, such as W&B."""
+class RunSummary(About):
+    """All of a run's summary.json."""
 
-    def log_metrics(self, metrics: pd.DataFrame) -> None: ...
+    probes: dict[str, Any] = Field(default_factory=dict)
+    """A `ProbeSummary`, with the parts that the analyses' probes add."""
 
-    def log_checkpoint(self, path: Path) -> None: ...
+    @classmethod
+    def opened(cls, stored: dict[str, Any] | None, command: str | None, new: list[str]) -> Self:
+        """That of a run that begins, or goes on from the `stored` one, with `new` warnings."""
+        summary = cls.of(stored or provenance("training", command).entries())
+        forget_unreached(summary.warnings)
+        summary.warnings = list(dict.fromkeys([*summary.warnings, *new]))
+        return summary
+
+    def add(self, record: Record) -> None:
+        for name in record.model_fields_set:
+            setattr(self, name, getattr(record, name))
 
 
 class RunRecord:
-    """`summary` is what summary.json holds; its `warnings` and `seconds` are kept up to date."""
+    """`flush` writes `about` as summary.json. Rows and snapshots also go to the two `on_` hooks."""
 
-    def __init__(self, folder: Path, summary: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, about: RunSummary) -> None:
         upgrade_folder(folder)
-        self.folder, self.summary = folder, summary
-        self.checkpoints = folder / "checkpoints"
-        self.warnings: list[str] = summary.setdefault("warnings", [])
-        self.watch = Stopwatch(summary.setdefault("seconds", {}))
-        self.mirror: Mirror | None = None
+        self.folder, self.about, self.checkpoints = folder, about, folder / "checkpoints"
+        self.watch = Stopwatch(about.seconds)
+        self.on_metrics: Callable[[pd.DataFrame], None] = lambda _: None
+        self.on_checkpoint: Callable[[Path], None] = lambda _: None
         self._history = History(folder)
         self._suite: ProbeSuite | None = None
-
-    @property
-    def about(self) -> About:
-        return About.of(self.summary)
-
-    def note(self, record: Record) -> None:
-        """Add to the summary, which `flush` writes."""
-        self.summary.update(record.entries())
 
     def prepare(
         self,
@@ -65,27 +69,26 @@ class RunRecord:
         extra: Sequence[Probe] = (),
     ) -> None:
         """Keep the held-out text, so that the run outlives its corpus, and train the taggers."""
-        self.note(About(format_version=FORMAT_VERSION, status="running"))
-        self.note(About(device=describe_device(model.network.device), data_hash=corpus.fingerprint))
-        self.note(model_facts(model))
-        write_table(self.folder / SUMMARY.file, self.summary)
+        about, probes = self.about, self.folder / "probes"
+        about.format_version, about.status = FORMAT_VERSION, "running"
+        about.device, about.data_hash = describe_device(model.network.device), corpus.fingerprint
+        about.add(model_facts(model))
+        write_table(self.folder / SUMMARY.file, about.entries())
         with self.watch("data"):
             held_out = corpus.held_out()
-            held_out.save(self.folder / "probes")
+            held_out.save(probes)
         if settings.enabled:
-            with self.watch("probes"), collected_warnings(self.warnings):
-                self._suite = ProbeSuite(
-                    ANALYSES, held_out, model, settings, self.folder / "probes", extra
-                )
-            self.watch.move(self._suite.tagger_seconds, "probes", "taggers")
-            self.summary["probes"] = self._suite.summary
+            with self.watch("probes"), collected_warnings(about.warnings):
+                self._suite = ProbeSuite(ANALYSES, held_out, model, settings, probes, extra)
+            self.watch.add("probes", -self._suite.tagger_seconds)
+            self.watch.add("taggers", self._suite.tagger_seconds)
+            about.probes = self._suite.summary
 
     def log(self, rows: Iterable[Row], step: int, tokens: int | None) -> None:
         table = rows_table(rows, step, tokens)
         self._history.add_metrics(table)
-        self.note(About(steps=step, tokens=tokens))
-        if self.mirror:
-            self.mirror.log_metrics(table)
+        self.about.steps, self.about.tokens = step, tokens
+        self.on_metrics(table)
 
     def snapshot(self, model: LanguageModel) -> None:
         """Save `model` under the step of its origin, and probe it."""
@@ -96,7 +99,7 @@ class RunRecord:
             with self.watch("checkpoints"):
                 huggingface.save(model, self.checkpoints / f"checkpoint-{step}")
         if self._suite:
-            with self.watch("probes"), collected_warnings(self.warnings):
+            with self.watch("probes"), collected_warnings(self.about.warnings):
                 rows, words = self._suite.measure(model)
                 self.log(rows, step, model.origin.tokens)
                 self._history.add_words(step, words)
@@ -105,8 +108,8 @@ class RunRecord:
     def save(self, model: LanguageModel, name: str, resume: dict[str, Any] | None = None) -> None:
         with self.watch("checkpoints"):
             native.save(model, self.checkpoints / name, {"resume": resume} if resume else None)
-        if self.mirror and not resume:
-            self.mirror.log_checkpoint(self.checkpoints / name)
+        if not resume:
+            self.on_checkpoint(self.checkpoints / name)
 
     def write_samples(self, corpus: Corpus, last: int) -> None:
         """Draw text from three snapshots, with the same seeds so that only the weights differ."""
@@ -126,7 +129,7 @@ class RunRecord:
 
     def flush(self) -> None:
         self._history.flush()
-        write_table(self.folder / SUMMARY.file, self.summary)
+        write_table(self.folder / SUMMARY.file, self.about.entries())
 
     def snapshots(self) -> dict[int, Path]:
         paths = [*self.checkpoints.glob("step-*.ckpt"), *self.checkpoints.glob("checkpoint-*")]

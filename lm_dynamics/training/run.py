@@ -1,40 +1,54 @@
-"""One training run, from its settings to its finished folder."""
+"""One training run, from fresh weights, a model to fine-tune or its last.ckpt to its folder."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import ceil
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.core.errors import SettingError, collected_warnings
+from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings, warn
 from lm_dynamics.core.folders import FolderLock, new_folder, refuse_if_used
-from lm_dynamics.core.summary import About, BestScores, Scores, provenance
+from lm_dynamics.core.outputs import CONFIG
+from lm_dynamics.core.summary import BestScores, Scores, Stopwatch
 from lm_dynamics.core.tables import write_table
-from lm_dynamics.models.families import REGISTRIES
-from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.families import REGISTRIES, family_of
+from lm_dynamics.models.language_model import LanguageModel, Origin
+from lm_dynamics.models.protocol import readout_of
+from lm_dynamics.models.settings import ModelSettings
 from lm_dynamics.models.trainable import Trainable
-from lm_dynamics.pipeline.probes.settings import forget_unreached, probe_steps
-from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.pipeline.held_out import split_as_trained
+from lm_dynamics.pipeline.probes.settings import probe_steps
+from lm_dynamics.text.codec import MOST_UNKNOWN
+from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.training.batches import Shuffled, Streams
 from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, StartingWeights, WholeUpdates
-from lm_dynamics.training.devices import check_disk, choose_devices
+from lm_dynamics.training.devices import (
+    check_disk,
+    check_memory,
+    choose_devices,
+    choose_precision,
+    other_processes,
+)
 from lm_dynamics.training.lightning_internals import skip_to
+from lm_dynamics.training.module import LanguageModelling
+from lm_dynamics.training.optimizers import make_optimizer, make_scheduler
 from lm_dynamics.training.perplexity import loss_measures, ngram_baseline, split_loss
-from lm_dynamics.training.processes import other_processes
-from lm_dynamics.training.record import RunRecord
-from lm_dynamics.training.resume import extend, saved_run
-from lm_dynamics.training.settings import TrainSettings
+from lm_dynamics.training.record import RunRecord, RunSummary
+from lm_dynamics.training.resume import Progress, SavedRun, extend, saved_run
+from lm_dynamics.training.settings import StandIns, TrainSettings, as_steps
 from lm_dynamics.training.signals import StopRequest
-from lm_dynamics.training.start import corpus_for, make_module, model_to_fine_tune
 from lm_dynamics.training.trainer import (
     make_callbacks,
     make_trainer,
@@ -58,7 +72,7 @@ class TrainingRun:
     ) -> None:
         trial = bool(settings.trainer.fast_dev_run)
         out = Path(settings.out).expanduser() if settings.out and not trial else None
-        with collected_warnings() as self._early_warnings:
+        with collected_warnings() as warnings:
             settings, device = choose_devices(settings)
             warn_of_caveats(settings.trainer)
         # Only a Trainer knows this process's place in a cluster, and its device.
@@ -74,7 +88,10 @@ class TrainingRun:
             # Before last.ckpt is read: the job that this one replaces may still be saving.
             self._claim = FolderLock(out, reuse=True)
         try:
-            self.summary = self._prepare(settings, out, command)
+            self._saved = saved = saved_run(out) if out and settings.resume else None
+            self.about = RunSummary.opened(saved.summary if saved else None, command, warnings)
+            with collected_warnings(self.about.warnings):
+                self._prepare(settings, command)
             if self.is_first and not trial:
                 shape = self.module.settings.model
                 self.folder = out or new_folder(f"{shape.level}-{shape.cell}")
@@ -87,51 +104,38 @@ class TrainingRun:
                 self._claim.abandon()
             raise
 
-    def _prepare(
-        self, settings: TrainSettings, out: Path | None, command: str | None
-    ) -> dict[str, Any]:
-        """Read the corpus and make or restore the module. Gives the summary so far."""
-        self._saved = saved = saved_run(out) if out and settings.resume else None
-        summary = saved.summary if saved else provenance("training", command).entries()
-        warnings = summary.setdefault("warnings", [])
-        forget_unreached(warnings)
-        warnings += [each for each in self._early_warnings if each not in warnings]
-        with collected_warnings(warnings):
-            start, init, self._init_ids = perf_counter(), None, None
+    def _prepare(self, settings: TrainSettings, command: str | None) -> None:
+        """Read the corpus, and make or restore the module."""
+        saved, init, self._init_ids = self._saved, None, None
+        with Stopwatch(self.about.seconds)("data"):
             began = saved.model.origin.data_hash if saved else None
             if settings.init:
-                init = saved.model if saved else model_to_fine_tune(settings)
-                self.corpus = corpus_for(init, settings.data, began)
+                init = saved.model if saved else _model_to_fine_tune(settings)
+                self.corpus = _corpus_for(init, settings.data, began)
             else:
                 self.corpus = prepare_corpus(settings.data, settings.model.level, data_hash=began)
             if init and settings.init_corpus:
                 earlier = DataSettings(path=settings.init_corpus, seed=settings.data.seed)
-                self._init_ids = corpus_for(init, earlier).valid.ids
-            self._data_seconds = perf_counter() - start
-            self.module = make_module(settings, self.corpus, self._device, saved, init)
+                self._init_ids = _corpus_for(init, earlier).valid.ids
+        self.module = _make_module(settings, self.corpus, self._device, saved, init)
         self.progress = self.module.progress
         if extend(self.progress, self.module.settings.trainer.max_steps or 0):
             # Each phase has its own schedule, so only all the commands in turn repeat the run.
-            commands = filter(None, [About.of(summary).command, command])
-            summary |= About(command=" && ".join(commands) or None).entries()
-        with collected_warnings(warnings):
-            self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
-        return summary
+            self.about.command = " && ".join(filter(None, [self.about.command, command])) or None
+        self.probe_steps = set(probe_steps(self.progress.max_steps, settings.probes))
 
     def _open_record(self, folder: Path) -> RunRecord:
         module, step = self.module, self.progress.step if self._saved else -1
         settings = module.settings = module.settings.model_copy(update={"out": str(folder)})
         snapshots = sum(planned > step for planned in self.probe_steps)
         check_disk(folder, module.network.architecture, settings, snapshots)
-        record = RunRecord(folder, self.summary)
-        record.note(
-            About(precision=self.progress.precision, resumable=True, working_folder=str(Path.cwd()))
-        )
-        record.watch.add("data", self._data_seconds)
+        self.about.precision, self.about.resumable = self.progress.precision, True
+        self.about.working_folder = str(Path.cwd())
+        record = RunRecord(folder, self.about)
         module.network.to(self._device)
         record.prepare(self.corpus, module.model, settings.probes)
         record.roll_back(step)
-        write_table(folder / "config.yaml", settings.model_dump(mode="json"))
+        write_table(folder / CONFIG.file, settings.model_dump(mode="json"))
         return record
 
     def fit(self, watchers: Sequence[pl.Callback] = (), loggers: Sequence[Logger] = ()) -> None:
@@ -140,15 +144,15 @@ class TrainingRun:
         `watchers` are callbacks of the first process alone.
         """
         record, status = self.record, "failed"
-        with self.stop, collected_warnings(self.summary["warnings"]):
+        with self.stop, collected_warnings(self.about.warnings):
             try:
                 self._train(watchers if self.is_first else (), loggers)
                 if record and self.finished:
                     self._score(record)
                 status = "finished" if self.finished else "interrupted"
             finally:
-                reached = About(status=status, steps=self.progress.step, tokens=self.module.tokens)
-                self.summary |= reached.entries()
+                self.about.status = status
+                self.about.steps, self.about.tokens = self.progress.step, self.module.tokens
                 if record:
                     record.flush()
 
@@ -158,7 +162,7 @@ class TrainingRun:
 
     def close(self) -> None:
         if self._claim:
-            self._claim.release()
+            self._claim.close()
 
     def _train(self, watchers: Sequence[pl.Callback], loggers: Sequence[Logger]) -> None:
         module, progress, settings = self.module, self.progress, self.module.settings
@@ -197,21 +201,20 @@ class TrainingRun:
         """Record the scores of the last and the best weights, once the run has finished."""
         progress, level = self.progress, self.module.settings.model.level
         assert progress.valid_loss is not None and progress.best_loss is not None
-        record.note(Scores(**loss_measures("valid", progress.valid_loss, level)))
+        self.about.add(Scores(**loss_measures("valid", progress.valid_loss, level)))
         with record.watch("test"):
             # A callback may have changed the live weights after last.ckpt was written.
             last = load(record.checkpoints / "last.ckpt") if self.callbacks else self.module.model
             test = self._test_loss(last)
-            record.note(Scores(**loss_measures("test", test, level)))
-            record.note(About(ngram=ngram_baseline(self.corpus)))
+            self.about.add(Scores(**loss_measures("test", test, level)))
+            self.about.ngram = ngram_baseline(self.corpus)
             if progress.best_step != progress.step:
                 test = self._test_loss(load(record.checkpoints / "best.ckpt"))
         best = {"step": progress.best_step, **loss_measures("valid", progress.best_loss, level)}
-        record.note(About(best=BestScores.of(best | loss_measures("test", test, level))))
+        self.about.best = BestScores.of(best | loss_measures("test", test, level))
 
     def _test_loss(self, model: LanguageModel) -> float:
-        assert isinstance(model.network, Trainable)
-        return split_loss(model.network.to(self._device), self.corpus.test.ids)
+        return split_loss(_trainable(model).to(self._device), self.corpus.test.ids)
 
 
 def _run_of_another_process(
@@ -220,3 +223,110 @@ def _run_of_another_process(
     for registry, entries in zip(REGISTRIES, classes, strict=True):
         registry.update(entries)
     return TrainingRun(settings, callbacks=callbacks)
+
+
+def _model_to_fine_tune(settings: TrainSettings) -> LanguageModel:
+    assert settings.init is not None
+    model = load(settings.init, settings.vocab, **settings.load.model_dump(exclude_defaults=True))
+    if not isinstance(model.network, Trainable):
+        raise CheckpointError(
+            f"{settings.init} is a {model.network.describe()}, and only recurrent models are "
+            "trained here.\nFine-tune it with its own library, and analyse its checkpoints."
+        )
+    readout_of(model.network)
+    return model
+
+
+def _corpus_for(model: LanguageModel, data: DataSettings, data_hash: str | None = None) -> Corpus:
+    """The corpus in the model's own tokens, and with its run's split if it was trained on it."""
+    tokenizer, vocabulary = model.tokenizer, model.vocabulary
+    corpus = prepare_corpus(data, tokenizer.level, vocabulary, tokenizer, data_hash)
+    if corpus.fingerprint != data_hash:
+        corpus = split_as_trained(corpus, model)
+    if vocabulary.unknown_id is not None:
+        share = corpus.token_counts[vocabulary.unknown_id] / corpus.token_counts.sum()
+        if share > MOST_UNKNOWN:
+            warn(
+                f"The model's vocabulary lacks {share:.0%} of the tokens of "
+                f"{data.path or 'the sample corpus'}. Each is read and scored as "
+                f"{vocabulary.unknown}, which makes the perplexity too low."
+            )
+    return corpus
+
+
+def _make_module(
+    settings: TrainSettings,
+    corpus: Corpus,
+    device: torch.device,
+    saved: SavedRun | None,
+    init: LanguageModel | None,
+) -> LanguageModelling:
+    """Its `settings` have all that was left open filled in."""
+    streams = _streams(settings, corpus)
+    if init:
+        settings = _with_shape_of(init, settings).changed(data=corpus.settings.model_dump())
+    settings = settings.resolved(streams.steps_per_epoch)
+    if saved:
+        settings = _with_own_rate(settings, saved.model)
+        saved.check_continued_by(settings, corpus.fingerprint)
+        return LanguageModelling(saved.model, settings, corpus, streams, saved.progress)
+    origin = Origin(
+        format=native.FORMAT, data_hash=corpus.fingerprint, seed=settings.seed, data=corpus.recipe
+    )
+    if init:
+        check_memory(_trainable(init).architecture, settings, device)
+        model = replace(init, origin=origin)
+    else:
+        network = _fresh_network(settings, corpus, device)
+        model = LanguageModel(network, corpus.vocabulary, corpus.tokenizer, origin)
+    precision = choose_precision(settings.trainer.precision, device)
+    progress = Progress(settings.trainer.max_steps or 0, precision)
+    return LanguageModelling(model, _with_own_rate(settings, model), corpus, streams, progress)
+
+
+def _streams(settings: TrainSettings, corpus: Corpus) -> Streams:
+    trainer, stand_ins = settings.trainer, StandIns.of(settings.trainer)
+    accumulated = trainer.accumulate_grad_batches
+    shape = trainer.batch_size, trainer.sequence_length, trainer.world_size * accumulated
+    ids, offsets = corpus.train.ids, corpus.train.document_offsets
+    streams = Streams(Shuffled.of(ids, offsets, settings.seed) if trainer.shuffle else ids, *shape)
+    if limit := stand_ins.overfit_batches or stand_ins.limit_train_batches:
+        return replace(streams, limit=as_steps(limit, streams.steps_per_epoch, accumulated))
+    return streams
+
+
+def _fresh_network(settings: TrainSettings, corpus: Corpus, device: torch.device) -> Trainable:
+    asked = settings.model
+    family = family_of(asked.cell)
+    shape = family.config_class.of(asked, len(corpus.vocabulary))
+    check_memory(shape, settings, device)
+    network = family.from_seed(shape, settings.seed)
+    assert network.embedding is not None
+    network.embedding.weight.data *= asked.embedding_gain
+    if settings.optimizer.decoder_bias == "unigram":
+        counts = np.asarray(corpus.token_counts) + 1.0
+        readout_of(network).decoder.bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
+    return network
+
+
+def _with_shape_of(init: LanguageModel, settings: TrainSettings) -> TrainSettings:
+    shape = _trainable(init).architecture.settings() | {"level": init.tokenizer.level}
+    asked, default = settings.model.model_dump(), ModelSettings().model_dump()
+    if unused := [f"model.{k}" for k in shape if asked[k] not in (shape[k], default[k])]:
+        warn(f"{settings.init} keeps its own shape, so {', '.join(unused)} had no effect.")
+    return settings.changed(model=shape)
+
+
+def _with_own_rate(settings: TrainSettings, model: LanguageModel) -> TrainSettings:
+    """Try the user's optimiser and scheduler before anything is written, and note the rate."""
+    if not (settings.optimizer.arguments or settings.scheduler):
+        return settings
+    optimizer = make_optimizer(_trainable(model), settings.optimizer)
+    rate = float(optimizer.defaults["lr"])
+    make_scheduler(optimizer, settings.scheduler)
+    return settings.changed(optimizer={"learning_rate": rate})
+
+
+def _trainable(model: LanguageModel) -> Trainable:
+    assert isinstance(model.network, Trainable)
+    return model.network

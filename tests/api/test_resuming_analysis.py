@@ -260,3 +260,27 @@ def test_a_second_signal_loses_nothing_and_the_folder_does_not_choose_code_to_ru
         lm_dynamics.analyze(**given, resume=True)
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
         lm_dynamics.analyze(**given, **own, resume=True)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_late_fault_in_a_users_stage_keeps_the_rest_and_its_mended_form_runs_anew(
+    trained_run, tmp_path, mapped_steps
+):
+    columns = [lm_dynamics.Column(name, int, "") for name in ("step", "version")]
+
+    class Mine(lm_dynamics.Stage):
+        gives = (lm_dynamics.Table("mine.csv", "", columns),)
+        every_snapshot, remembers, version = True, False, 1
+
+        def run(self, job):
+            if job.is_last and self.version == 1:
+                raise ZeroDivisionError
+            return {self.gives[0]: [{"version": self.version}]}
+
+    asked = {"out": tmp_path / "out", "preset": "timescales", "probes": {"enabled": False}, **SMALL}
+    with pytest.raises(SettingError, match="ZeroDivisionError"):
+        lm_dynamics.analyze(trained_run, custom_stages=[Mine()], **asked)
+    Mine.version = 2
+    results = lm_dynamics.analyze(trained_run, custom_stages=[Mine()], resume=True, **asked)
+    assert mapped_steps == [0, 5, 30]
+    assert results.mine.values.tolist() == [[0, 2], [5, 2], [30, 2]]

@@ -8,9 +8,8 @@ from omegaconf import OmegaConf
 
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.settings import CONF
-from lm_dynamics.cli.analyze import ANALYZE
 from lm_dynamics.cli.overrides import read_overrides
-from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.cli.runs import ANALYZE, TRAIN
 from lm_dynamics.core.errors import SettingError
 
 TRAINING, ANALYSIS = Grammar("train", TRAIN.settings), Grammar("analyze", ANALYZE.settings)

@@ -4,7 +4,7 @@ import yaml
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.replicate import ReplicateSettings, Replication, plan_jobs
-from lm_dynamics.cli.train import TRAIN
+from lm_dynamics.cli.runs import TRAIN
 from lm_dynamics.core.tables import write_table
 
 

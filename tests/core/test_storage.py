@@ -73,7 +73,7 @@ def test_a_folder_has_one_writer_and_is_never_overwritten(tmp_path):
     with pytest.raises(StorageError, match="another process"):
         FolderLock(tmp_path, reuse=True)
     (tmp_path / "metrics.csv").touch()
-    first.release()
+    first.close()
     with pytest.raises(StorageError, match="not empty"):
         FolderLock(tmp_path)
 

@@ -76,7 +76,7 @@ def test_auto_passes_over_a_card_without_kernels_and_names_the_cure(
 ):
     (run := start_run(tmp_path, "probes=none")).close()
     analysis = analyze(trained_run / "checkpoints" / "best.ckpt", preset="none")
-    for summary in (run.record.summary, analysis.summary):
+    for summary in (run.about.entries(), analysis.summary):
         (warning,) = [each for each in summary["warnings"] if "no kernel image" in each]
         assert "install a PyTorch build" in warning and "threads" in summary["device"]
 

@@ -1,17 +1,20 @@
-"""The training command, and how it has a cluster run it again after a time limit."""
+"""The commands that write a folder, and how a cluster runs a training again after a time limit."""
 
 import logging
 import os
 import shlex
 import signal
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lm_dynamics.api.training_settings import TrainCommandSettings, resumed_settings
+from lm_dynamics.api.settings import AnalyzeCommandSettings, TrainCommandSettings, resumed_settings
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.process import importing, print_summary, program, speed_up_process
+from lm_dynamics.cli.process import importing, program, speed_up_process
 from lm_dynamics.core.errors import TrainingError
+from lm_dynamics.report.wandb_log import WandbLog
 from lm_dynamics.training.signals import (
     REQUEUE,
     SUBMITIT_REQUEUE,
@@ -24,6 +27,23 @@ if TYPE_CHECKING:
     from lm_dynamics.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
+
+_HEADLINES = 6
+
+
+def _analyze(settings: AnalyzeCommandSettings, command: str) -> float | None:
+    with importing():
+        from lm_dynamics.api.analysis import run_analysis
+        from lm_dynamics.api.results import REPORTED
+
+    speed_up_process()
+    results = run_analysis(settings, command)
+    folder, about = results.folder, results.about
+    assert folder and about.run_id and about.model
+    identity = "analysis", about.run_id, about.training_run_id or about.run_id
+    WandbLog(settings.logger, folder, results.config, *identity, REPORTED).finish()
+    _print_summary(results.findings(), folder / "report.html")
+    return about.model.perplexity
 
 
 def _train(settings: TrainCommandSettings, command: str) -> float | None:
@@ -47,11 +67,18 @@ def _train(settings: TrainCommandSettings, command: str) -> float | None:
     run = run_training(settings, command)
     if run.record:
         folder = run.record.folder
-        print_summary(Results.read(folder).findings(), folder / "report.html")
+        _print_summary(Results.read(folder).findings(), folder / "report.html")
         _exit_if_signalled(run, settings.resume)
     elif run.is_first:
         print(f"The check passed, at step {run.progress.step:,}. Nothing was written.")
-    return run.summary.get("best", {}).get("valid_perplexity")
+    return run.about.best.valid_perplexity if run.about.best else None
+
+
+def _print_summary(findings: Sequence[str], report: Path) -> None:
+    print()
+    for sentence in findings[:_HEADLINES]:
+        print(f"- {sentence}")
+    print(f"\nReport: {report}", flush=True)
 
 
 def _exit_if_signalled(run: "TrainingRun", resumes: bool) -> None:
@@ -96,4 +123,5 @@ def _resuming_if_requeued(settings: TrainCommandSettings) -> TrainCommandSetting
     return settings
 
 
+ANALYZE = Command("analyze", AnalyzeCommandSettings, _analyze)
 TRAIN = Command("train", TrainCommandSettings, _train, resumed_settings)
