@@ -93,7 +93,7 @@ class Call:
     """What its presets and overrides set, apart from the paths within the replication's folder."""
 
     def placed(self, folder: Path, *overrides: str) -> Self:
-        arguments = [*self.arguments, *overrides, "resume=true", f"out={folder}"]
+        arguments = [*self.arguments, "resume=true", *overrides, f"out={folder}"]
         return replace(self, folder=folder, arguments=arguments)
 
 

@@ -215,6 +215,8 @@ def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, 
     overrides += ["analysis.scored_share=1"] * (release == "v1")
     status, _, errors = command("analyze", *overrides, "analysis.find_counters=false", "out=new")
     assert status == 0, errors
+    if (release, folder) == ("v2", "analysis"):
+        assert Results.read("new").summary["probes"]["recorded_steps"] == []
     assert_holds(*(uncorrected(Results.read(each), release) for each in ("new", folder)), folder)
 
 
@@ -223,6 +225,8 @@ def uncorrected(results, release):
     tables = {name: table for name, table in results.items() if "context" not in name}
     tables["summary"] = {key: value for key, value in results.summary.items() if key != "context"}
     if release == "v2":
+        if probes := tables["summary"].get("probes"):  # its run lacks the pairs' controls
+            tables["summary"]["probes"] = probes | {"recorded_steps": []}
         for name in {"unit_features", "features_over_training"} & tables.keys():
             tables[name] = tables[name][["layer", "unit", "feature", "score"]]
         del tables["questions"], tables["gates"]
