@@ -14,9 +14,8 @@ from playwright.sync_api import sync_playwright
 
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.results import Results
-from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.page import Contents, Frame, render_page
 from tests.report.invented import invented
 
 # From the change to the frame that shows it, in milliseconds.

@@ -14,7 +14,7 @@ from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
 from lm_dynamics.report import look
 from lm_dynamics.report.overlays import overlaid, overlay_rows, top_panel
 from lm_dynamics.study.comparison import read_comparison
-from lm_dynamics.study.questions_report import compared_onsets
+from lm_dynamics.study.report import compared_onsets
 
 FOLLOWED = "lstm_fast"  # whose curves are drawn, since it has learned the most
 TAGGERS = {"pos": "Top layer against the POS tagger", "topic": "Top layer against the topic tagger"}

@@ -15,7 +15,7 @@ from torch import nn
 import lm_dynamics
 from lm_dynamics.api import reports
 from lm_dynamics.models.recurrent.cells import CELLS
-from lm_dynamics.report.contents import Contents
+from lm_dynamics.report.page import Contents
 
 ROOT = Path(__file__).parents[1]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text("utf-8")

@@ -8,7 +8,7 @@ from lm_dynamics.core.findings import findings_table
 from lm_dynamics.core.outputs import CUSTOM_SECTIONS, FINDINGS
 from lm_dynamics.core.tables import Files, read_tables, write_tables
 from lm_dynamics.pipeline.analysis import Analysis
-from lm_dynamics.report.users_sections import run_sections
+from lm_dynamics.report.custom import run_sections
 from lm_dynamics.report.writing import contents_of, write_page
 from lm_dynamics.study.verdicts import judge_alone
 

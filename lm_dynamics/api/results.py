@@ -13,7 +13,7 @@ from lm_dynamics.study import STUDY
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from lm_dynamics.report.contents import Contents
+    from lm_dynamics.report.page import Contents
 
 REPORTED = [*ANALYSES, STUDY]
 TABLES = tables_of(REPORTED)

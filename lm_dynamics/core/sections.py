@@ -49,12 +49,12 @@ class Plot(Generic[Subject]):
                 f"a figure cannot be saved as {self.name!r}.\nUse letters, digits and underscores."
             )
 
+    def caption(self, subject: Subject) -> str:
+        return f"{self.reading} {self.remark(subject)}".strip()
+
 
 def plot(
-    table: Callable[[Subject], pd.DataFrame | None],
-    title: str,
-    reading: str,
-    **more: Any,
+    table: Callable[[Subject], pd.DataFrame | None], title: str, reading: str, **more: Any
 ) -> Callable[[Callable[[pd.DataFrame, Subject], "Figure"]], Plot[Subject]]:
     """Make a `Plot` of a drawing function, under that function's name."""
     return lambda draw: Plot(draw.__name__, title, reading, table, draw, **more)

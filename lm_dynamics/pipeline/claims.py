@@ -1,7 +1,7 @@
 """A part of a claim: one number from each run, and the rule that judges those numbers."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import nan
 from typing import NamedTuple
 
@@ -75,12 +75,9 @@ class Sign:
     neither: str
 
     def __call__(self, seeds: Estimate) -> str:
-        rules: dict[str, Rule] = {
-            self.positive: Above(0, self.least),
-            self.negative: Below(0, -self.least),
-            self.neither: Within(self.least),
-        }
-        return next((say for say, rule in rules.items() if rule(seeds) == SUPPORTED), INCONCLUSIVE)
+        rules: list[Rule] = [Above(0, self.least), Below(0, -self.least), Within(self.least)]
+        answers = zip((self.positive, self.negative, self.neither), rules, strict=True)
+        return next((answer for answer, rule in answers if rule(seeds) == SUPPORTED), INCONCLUSIVE)
 
     def __str__(self) -> str:
         return f"off 0, mean beyond ±{self.least:g}"
@@ -99,8 +96,8 @@ def jointly(verdicts: Iterable[str]) -> str:
     return INCONCLUSIVE if len(kinds) > 1 else next(iter(kinds), NOT_MEASURED)
 
 
-WORD_LSTM, CHAR_LSTM, WORD_GRU, CHAR_GRU = "word lstm", "char lstm", "word gru", "char gru"
-LSTMS, GRUS = (WORD_LSTM, CHAR_LSTM), (WORD_GRU, CHAR_GRU)
+WORD_LSTM, CHAR_LSTM = LSTMS = "word lstm", "char lstm"
+GRUS = "word gru", "char gru"
 NOT_RECURRENT = "not recurrent"
 """The kind of a transformer or a state-space model."""
 
@@ -147,10 +144,9 @@ class Followed:
 
 def _against_ngram(run: Tables) -> Measured | None:
     scores = run.about.trained_to or run.about
-    ours, baseline = scores.test_perplexity, scores.ngram and scores.ngram.test_perplexity
-    return (
-        Measured(ours or nan, baseline or nan) if run.training_finished and scores.ngram else None
-    )
+    if not (run.training_finished and scores.ngram):
+        return None
+    return Measured(scores.test_perplexity or nan, scores.ngram.test_perplexity or nan)
 
 
 NGRAM = Gate(
@@ -170,7 +166,7 @@ class ClaimPart:
     rule: Rule
     control: str = ""
     """What the control is."""
-    published: str | Mapping[str, str] = field(default_factory=dict)
+    published: str | Mapping[str, str] = ""
     """For every kind of model, or by kind."""
     kinds: tuple[str, ...] = ()
     """The kinds of model that it is about; all, if empty."""
@@ -195,14 +191,3 @@ class ClaimPart:
 
     def is_about(self, kind: str) -> bool:
         return not self.kinds or kind in self.kinds
-
-    def published_for(self, kind: str) -> str:
-        return self.published if isinstance(self.published, str) else self.published.get(kind, "")
-
-
-def kind_of(run: Tables) -> str:
-    """Such as `word lstm`, as far as the folder says."""
-    if not run.is_recurrent:
-        return NOT_RECURRENT
-    cell = run.about.cell or run.config.get("model", {}).get("cell")
-    return " ".join(filter(None, [run.about.level, cell]))

@@ -1,33 +1,34 @@
-"""What users' own code measured: the metrics of their probes, and the tables of their stages."""
+"""What users' own code gave: their probes' metrics, their stages' tables and their sections.
 
-from collections.abc import Container, Iterator
+A user's sections are run once, as the analysis ends, and what they give is stored. Every report is
+made from that, so opening a folder never runs anyone's code.
+"""
+
+from base64 import b64decode, b64encode
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.core.findings import Finding, Lead
+from lm_dynamics.core.errors import LMDynamicsError, described
+from lm_dynamics.core.findings import Finding, Lead, findings_table
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import CurveKey, Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import Listing, Plot, Section
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import custom_tables, plain
-from lm_dynamics.report import look
-from lm_dynamics.report.drawing import (
-    at_step,
-    control_keys,
-    draw_curves,
-    facets,
-    metric_rows,
-    step_axis,
-)
+from lm_dynamics.pipeline.analysis import Analysis, imported
+from lm_dynamics.report import drawing, look, wording
+from lm_dynamics.report.page import Contents
+from lm_dynamics.report.saving import StoredFigure
 from lm_dynamics.report.wording import MISSING, capitalised, count, counted, figures, layer_name
 
 _MOST_QUOTED, _MOST_LEADING = 6, 2
 _MOST_ROWS = 50
-_LONGEST_CELL = 200
 
 
 def own_curves(results: Tables, built_in: Container[str]) -> dict[str, list[CurveKey]]:
@@ -39,60 +40,48 @@ def own_curves(results: Tables, built_in: Container[str]) -> dict[str, list[Curv
     return curves
 
 
-def curve_name(key: CurveKey) -> str:
-    _, layer, group, control = key
-    parts = ["" if layer is None else layer_name(layer), group, control and f"control: {control}"]
-    return ", ".join(part for part in parts if part)
-
-
-def _rows(built_in: Container[str], results: Tables) -> pd.DataFrame:
-    return metric_rows(results, *own_curves(results, built_in))
+def curve_name(layer: Any, group: str, control: str = "") -> str:
+    parts = ["" if pd.isna(layer) else layer_name(layer), group, control and f"control: {control}"]
+    return ", ".join(filter(None, parts))
 
 
 def _draw(rows: pd.DataFrame, labels: Tables) -> Figure:
-    keys = [
-        ("", None if pd.isna(n) else n, group, "")
-        for n, group in zip(rows["layer"], rows["group"], strict=True)
-    ]
-    rows = rows.assign(curve=list(map(curve_name, keys)))
+    rows = rows.assign(curve=list(map(curve_name, rows["layer"], rows["group"])))
     # One legend serves all panels, so a layer and group keep their colour throughout.
     colours = {name: look.colour(n) for n, name in enumerate(rows["curve"].unique())}
-    figure, panels = facets(
-        rows, "metric", size=(4.6 if rows["metric"].nunique() == 1 else 2.6, 1.6)
-    )
+    width = 4.6 if rows["metric"].nunique() == 1 else 2.6
+    figure, panels = drawing.facets(rows, "metric", size=(width, 1.6))
     for ax, metric, curves in panels:
-        draw_curves(ax, curves, "curve", colours.__getitem__)
-        control_keys(ax, [control for control in curves["control"].unique() if control])
+        drawing.draw_curves(ax, curves, "curve", colours.__getitem__)
+        drawing.control_keys(ax, [control for control in curves["control"].unique() if control])
         ax.set(title=metric, ylabel="Value")
         ax.yaxis.set_major_formatter(look.short)
-        step_axis(ax, labels)
+        drawing.step_axis(ax, labels)
     return look.with_legend(figure)
 
 
-def _findings(built_in: Container[str], results: Tables) -> Iterator[Finding]:
-    for number, (metric, keys) in enumerate(own_curves(results, built_in).items()):
+def _findings(metrics: dict[str, list[CurveKey]], results: Tables) -> Iterator[Finding]:
+    for number, (metric, keys) in enumerate(metrics.items()):
         step = max(results.metric_curves[key].index[-1] for key in keys)
-        curves = {curve_name(key): results.metric_curves[key] for key in keys}
+        curves = {curve_name(*key[1:]): results.metric_curves[key] for key in keys}
         last = {name: curve[step] for name, curve in curves.items() if step in curve}
         values = [figures(value) + f" ({name})" * bool(name) for name, value in last.items()]
         more = f" and {len(values) - _MOST_QUOTED} more" if len(values) > _MOST_QUOTED else ""
-        when, quoted = capitalised(at_step(results, step)), ", ".join(values[:_MOST_QUOTED])
+        when, quoted = capitalised(drawing.at_step(results, step)), ", ".join(values[:_MOST_QUOTED])
         lead = Lead.SPARE if number < _MOST_LEADING else None
         first = next(iter(last.values()))
         yield Finding(f"{when}, {metric} is {quoted}{more}.", metric, first, step=step, lead=lead)
 
 
-def probes_section(built_in: Container[str]) -> Section[Tables]:
+def probes_section(results: Tables, built_in: Container[str]) -> Section[Tables]:
     """On the metrics that are not among the `built_in` ones."""
+    metrics = own_curves(results, built_in)
+    rows = drawing.metric_rows(results, *metrics)
     reading = "One panel for each metric. Broken lines are the probe's own controls."
     return Section(
         "Your probes",
-        [
-            Plot(
-                "own_probes", "Your metrics over training", reading, partial(_rows, built_in), _draw
-            )
-        ],
-        partial(_findings, built_in),
+        [Plot("own_probes", "Your metrics over training", reading, lambda _: rows, _draw)],
+        partial(_findings, metrics),
         question="What did your probes find?",
         kinds=("training", "analysis"),
     )
@@ -103,8 +92,7 @@ def _cell(value: Any) -> str:
         return MISSING
     if isinstance(value, float):
         return count(value) if value.is_integer() else figures(value)
-    text = str(value)
-    return text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "…"
+    return wording.shortened(str(value))
 
 
 def _as_rows(table: Table, content: Any) -> pd.DataFrame:
@@ -124,16 +112,66 @@ def _listing(results: Tables, table: Table) -> Listing:
     size += f", and the first {_MOST_ROWS} are shown." if len(rows) > _MOST_ROWS else "."
     shown = rows.head(_MOST_ROWS)
     cells = [[_cell(value) for value in row] for row in plain(shown.to_numpy(object))]
-    meanings = [f"{column.name}: {column.meaning}" for column in table.columns]
-    return Listing(
-        table.file, pd.DataFrame(cells, columns=shown.columns), [f"{table.about} {size}", *meanings]
-    )
+    caption = [f"{table.about} {size}", *(f"{each.name}: {each.meaning}" for each in table.columns)]
+    return Listing(table.file, pd.DataFrame(cells, columns=shown.columns), caption)
 
 
 def tables_section(results: Tables) -> Section[Tables]:
     """It is drawn from the declarations in summary.json, so no user's code is imported."""
     tables = [table for table in custom_tables(results.get(SUMMARY, {})) if table in results]
+    return Section("Your tables", listings=[partial(_listing, table=table) for table in tables])
+
+
+def run_sections(analyses: Sequence[Analysis], results: Tables, taken: list[str]) -> list[Any]:
+    """The lines of custom_sections.jsonl. `taken` has the names of the other figures."""
+    lines = []
+    for analysis in analyses:
+        try:
+            for section in imported(analysis.sections):
+                lines.append(_line(analysis.name, section, results, taken))
+        except Exception as error:  # not a SettingError, after which the stages would be lost
+            raise LMDynamicsError(
+                f"a section of the analysis {analysis.name} failed with {described(error)}.\n"
+                "Correct it, and go on with resume=true."
+            ) from error
+    return lines
+
+
+def _line(name: str, section: Section[Tables], results: Tables, taken: list[str]) -> Any:
+    contents, plots = Contents([(name, section)], results, results.labels()), []
+    findings_table(contents.findings)  # which checks that their numbers are numbers
+    for plot, rows, figure in contents.figures():
+        if plot.name in taken:
+            raise ValueError(f"there is already another figure named {plot.name}")
+        taken.append(plot.name)
+        plots.append(
+            {"name": plot.name, "title": plot.title, "rows": rows.to_dict("list")}
+            | {"reading": plot.caption(results)}
+            | {kind: b64encode(look.rendered(figure, kind)).decode() for kind in ("png", "pdf")}
+        )
+    methods, references = contents.methods()
+    findings = [asdict(finding) for finding in contents.findings]
+    about = {"analysis": name, "title": section.title, "methods": methods, "references": references}
+    return plain(about | {"findings": findings, "plots": plots})
+
+
+def stored_section(line: dict[str, Any]) -> Section[Tables]:
+    findings = [
+        Finding(**{key: value for key, value in fields.items() if value is not None})
+        for fields in line["findings"]
+    ]
+    # The user asked for it, so its first finding opens the page.
+    findings[:1] = [replace(first, lead=Lead.NEEDED) for first in findings[:1]]
     return Section(
-        "Your tables",
-        listings=[partial(_listing, table=table) for table in tables],
+        line["title"],
+        [_plot(**plot) for plot in line["plots"]],
+        lambda _: findings,
+        question=line["title"],
+        methods=lambda _: filter(None, [line["methods"]]),
+        references=line["references"],
     )
+
+
+def _plot(name: str, title: str, reading: str, rows: Any, png: str, pdf: str) -> Plot[Tables]:
+    stored = partial(StoredFigure, b64decode(png), b64decode(pdf))
+    return Plot(name, title, reading, lambda _: pd.DataFrame(rows), lambda *_: stored())

@@ -17,14 +17,14 @@ from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import custom_tables, plain
 from lm_dynamics.pipeline.analysis import Analysis, imported, tables_of
 from lm_dynamics.report.layers import drawn_layers
-from lm_dynamics.report.wording import MISSING, listed
+from lm_dynamics.report.wording import LONGEST_CELL, MISSING, listed, shortened
 
 _LEVELS = 255
 _MOST_UNITS = 60_000  # of a model with more, only the layers that figures draw are included
 _MOST_DETAILED = 6_000  # of one with more, only those are followed over training
 _FEW_ROWS = 3  # and a unit keeps this many rows of a ranked table
 _MOST_TEXT = 2_000_000  # characters, shared by the tables that no part shows
-_MOST_ROWS, _LONGEST_CELL = 1000, 200  # of such a table, on one unit's page
+_MOST_ROWS = 1000  # of such a table, on one unit's page
 
 LayerData = dict[str, pd.DataFrame | np.ndarray | None]
 
@@ -113,14 +113,13 @@ def _as_text(table: Table, rows: pd.DataFrame, room: int) -> pd.DataFrame:
     cells = rows.drop(columns=["layer", "unit"])
     sizes = pd.Series(8 * rows.shape[1], rows.index)  # a number takes about eight characters
     for name in cells.columns.difference(list(forms)):
-        sizes += cells[name].map(str).map(len).clip(upper=_LONGEST_CELL).astype(int)
+        sizes += cells[name].map(str).map(len).clip(upper=LONGEST_CELL).astype(int)
     place = rows.groupby(["layer", "unit"]).cumcount()
     needed = sizes.groupby(place).sum().head(_MOST_ROWS).cumsum()
     rows = rows[place < (needed <= room).sum()].copy()
     for name in cells.columns:
-        form, is_empty = forms.get(name, str), rows[name].isna()
-        text = (MISSING if e else form(cell) for cell, e in zip(rows[name], is_empty, strict=True))
-        rows[name] = [c if len(c) <= _LONGEST_CELL else c[:_LONGEST_CELL] + "…" for c in text]
+        text = rows[name].dropna().astype(object).map(forms.get(name, str)).map(shortened)
+        rows[name] = text.astype(object).reindex(rows.index, fill_value=MISSING)
     return rows
 
 

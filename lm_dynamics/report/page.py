@@ -1,24 +1,71 @@
-"""A page and its sections. It is one HTML file, with its pictures, styles and scripts inside."""
+"""What sections have to say, and the page that shows it: one HTML file with everything inside."""
 
 import base64
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.resources import files
-from typing import Any
+from typing import Any, Generic
 
 import jinja2
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from lm_dynamics.core.findings import Finding, answers
-from lm_dynamics.core.sections import Listing, Plot, Section, Subject
-from lm_dynamics.report.contents import Contents
+from lm_dynamics.core.sections import Plot, Section, Subject
+from lm_dynamics.report.look import house_style
 from lm_dynamics.report.saving import Picture
 from lm_dynamics.report.wording import counted
 
 _PHONE_CHARACTERS = 44
-_PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
-_LARGEST_CARRIED = 400_000  # bytes; the page links to a larger PDF in figures/
+
+
+@dataclass(frozen=True)
+class Contents(Generic[Subject]):
+    """What some sections have to say about one folder, or about a comparison of several."""
+
+    sections: Sequence[tuple[str, Section[Subject]]]
+    """Each with the name of its analysis. A page shows those that have one title as one."""
+    subject: Subject
+    labels: Subject
+    """What a figure is given beside its table."""
+
+    @cached_property
+    def by_title(self) -> dict[str, list[Finding]]:
+        findings: dict[str, list[Finding]] = {section.title: [] for _, section in self.sections}
+        for name, section in self.sections:
+            findings[section.title] += [
+                replace(finding, analysis=name, question=finding.question or section.question)
+                for finding in filter(None, section.findings(self.subject))
+            ]
+        return findings
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for findings in self.by_title.values() for finding in findings]
+
+    @property
+    def plots(self) -> list[Plot[Subject]]:
+        return [plot for _, section in self.sections for plot in section.plots]
+
+    def figures(self) -> Iterator[tuple[Plot[Subject], pd.DataFrame, Figure]]:
+        """Those that have something to show, each with the table that it was drawn from."""
+        for plot in self.plots:
+            if (rows := plot.table(self.subject)) is not None and len(rows):
+                rows = rows.reset_index(drop=True)
+                with house_style():
+                    figure = plot.draw(rows, self.labels)
+                yield plot, rows, figure
+
+    def methods(self) -> tuple[str, list[str]]:
+        """A paragraph for a paper, and its references."""
+        sentences, references = [], set[str]()
+        for _, section in self.sections:
+            if described := list(section.methods(self.subject)):
+                sentences += described
+                references.update(section.references)
+        return " ".join(sentences), sorted(references)
 
 
 @dataclass(frozen=True)
@@ -48,47 +95,45 @@ def render_page(frame: Frame, contents: Contents[Any], saved: dict[str, Picture]
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    shown = [
-        _shown(section, findings, contents.subject, saved)
-        for (_, section), findings in zip(contents.sections, contents.by_section, strict=True)
-    ]
-    shown = [each for each in shown if each["filled"] or each["findings"] or each["absent"]]
-    pictures = {each["plot"].name: each for section in shown for each in section["pictures"]}
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    shown = [_shown(title, contents, saved) for title in contents.by_title]
+    unplaced = {plot.name: plot for section in shown for plot in section["plots"]}
     opening = []
     for question, findings in answers(contents.findings).items():
         sources = [s for f in findings for s in shown if any(f is each for each in s["findings"])]
-        names = [f.figure for f in findings] + [
-            p["plot"].name for s in sources for p in s["pictures"]
-        ]
-        picture = next((pictures.pop(name) for name in names if name in pictures), None)
-        opening.append((question, findings, picture, sources))
+        names = [f.figure for f in findings] + [plot.name for s in sources for plot in s["plots"]]
+        plot = next((unplaced.pop(name) for name in names if name in unplaced), None)
+        units = dict.fromkeys(tuple(unit) for finding in findings for unit in finding.units)
+        opening.append((question, findings, plot, sources, units))
     plotly = files("plotly") / "package_data" / "plotly.min.js"
     return environment.get_template("page.html").render(
         frame=frame,
         answers=opening,
-        leading=set(saved).difference(pictures),
-        sections=shown,
+        sections=[each for each in shown if each["filled"] or each["findings"] or each["absent"]],
+        unplaced=unplaced,
+        saved=saved,
+        subject=contents.subject,
         plotly=plotly.read_text("utf-8") if frame.explorer else "",
     )
 
 
-def _shown(
-    section: Section[Subject], findings: list[Finding], subject: Subject, saved: dict[str, Picture]
-) -> dict[str, Any]:
-    pictures = [_picture(p, saved[p.name], subject) for p in section.plots if p.name in saved]
-    listings: list[Listing] = [listing(subject) for listing in section.listings]
+def _shown(title: str, contents: Contents[Any], saved: dict[str, Picture]) -> dict[str, Any]:
+    parts = [section for _, section in contents.sections if section.title == title]
+    planned, findings = [plot for part in parts for plot in part.plots], contents.by_title[title]
+    plots = [plot for plot in planned if plot.name in saved]
+    listings = [listing(contents.subject) for part in parts for listing in part.listings]
     listings = [listing for listing in listings if listing.caption or not listing.cells.empty]
-    sizes = {"finding": len(findings), "figure": len(pictures), "table": len(listings)}
+    sizes = {"finding": len(findings), "figure": len(plots), "table": len(listings)}
     return {
-        "title": section.title,
-        "anchor": section.title.lower().replace(" ", "-"),
+        "title": title,
+        "anchor": title.lower().replace(" ", "-"),
         "contents": ", ".join(counted(n, noun) for noun, n in sizes.items() if n) or "not measured",
         "findings": findings,
-        "pictures": pictures,
+        "plots": plots,
         "listings": [(listing, _is_wide(listing.cells)) for listing in listings],
-        "filled": bool(pictures or listings),
-        "undrawn": [plot for plot in section.plots if plot.name not in saved and plot.absent],
-        "absent": section.absent,
+        "filled": bool(plots or listings),
+        "undrawn": [plot for plot in planned if plot.name not in saved and plot.absent],
+        "absent": parts[0].absent,
     }
 
 
@@ -97,22 +142,3 @@ def _is_wide(cells: pd.DataFrame) -> bool:
     lines = [cells.columns, *cells.to_numpy()]
     words = [[max(map(len, str(cell).split()), default=0) for cell in line] for line in lines]
     return bool((np.max(words, axis=0) + 2).sum() > _PHONE_CHARACTERS)
-
-
-def _picture(plot: Plot[Subject], picture: Picture, subject: Subject) -> dict[str, Any]:
-    width, height = (round(inches * _PIXELS_PER_INCH) for inches in picture.inches)
-    is_carried = len(picture.pdf) <= _LARGEST_CARRIED
-    return {
-        "plot": plot,
-        "caption": f"{plot.reading} {plot.remark(subject)}".strip(),
-        "source": _inline("image/webp", picture.webp),
-        "pdf": _inline("application/pdf", picture.pdf)
-        if is_carried
-        else f"figures/{plot.name}.pdf",
-        "width": width,
-        "height": height,
-    }
-
-
-def _inline(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

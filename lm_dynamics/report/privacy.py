@@ -90,7 +90,7 @@ def without_text(tables: Files, built_in: Iterable[Table]) -> Files:
         if not table.file.endswith(".jsonl") or table == WORDS:
             kept[table.file] = content
         elif not table.columns:  # lines of tokens, under which the explorer paints states
-            kept[table.file] = [[_NO_WORD] * len(line) for line in content]
+            kept[table.file] = [[_NO_WORD] * len(line) for line in tables[table.file]]
     summary = tables[SUMMARY.file]
     notice = (
         "This copy leaves out words, passages, your own tables and analyses, notes and "

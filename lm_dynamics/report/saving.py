@@ -25,6 +25,7 @@ from PIL import Image
 from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.report.look import DPI, ReportFigure, house_style
 
+_PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
 _COMMON = frozenset([*map(chr, range(32, 127)), *"−–…×²·≥≤√ρΔ✓✗→\n"])
 
 
@@ -34,8 +35,8 @@ class Picture:
 
     webp: bytes
     pdf: bytes
-    inches: tuple[float, float]
-    png: bytes = b""
+    size: tuple[int, ...]
+    """Its width and height on the page."""
 
 
 class StoredFigure(ReportFigure):
@@ -64,7 +65,7 @@ def save_figures(figures: Iterable[tuple[str, Figure]], folder: Path) -> dict[st
         def send() -> None:
             while waiting and started.done() and sum(not f.done() for f in sent.values()) < 2:
                 name, figure = waiting.popleft()
-                sent[name] = pool.submit(_picture, figure, font)
+                sent[name] = pool.submit(_saved, figure, folder / name, font)
 
         for named in figures:
             waiting.append(named)
@@ -72,13 +73,9 @@ def save_figures(figures: Iterable[tuple[str, Figure]], folder: Path) -> dict[st
         pictures = {}
         while waiting:
             name, figure = waiting.pop()
-            pictures[name] = _picture(figure, font)
+            pictures[name] = _saved(figure, folder / name, font)
             send()
-        pictures |= {name: picture.result() for name, picture in sent.items()}
-    for name, picture in pictures.items():
-        save(folder / f"{name}.png", picture.png)
-        save(folder / f"{name}.pdf", picture.pdf)
-    return pictures
+        return pictures | {name: picture.result() for name, picture in sent.items()}
 
 
 @contextmanager
@@ -99,11 +96,6 @@ def _second_process() -> Iterator[tuple[Any, Future[Any]]]:
 
 def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process answers Ctrl-C
-
-
-def save(path: Path, content: bytes) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(content)
 
 
 def _drawn(figure: Figure) -> Image.Image:
@@ -146,13 +138,16 @@ def _small_font() -> bytes:
     return file.getvalue()
 
 
-def _picture(figure: Figure, font: Path) -> Picture:
+def _saved(figure: Figure, path: Path, font: Path) -> Picture:
     if isinstance(figure, StoredFigure):
         image, pdf = figure.image, figure.pdf
     else:
         with house_style():
             image, pdf = _drawn(figure), _pdf(figure, font)
-    png, webp = io.BytesIO(), io.BytesIO()
-    image.save(png, "PNG", dpi=(DPI, DPI), compress_level=3)
-    image.save(webp, "WEBP", quality=88, method=0)
-    return Picture(webp.getvalue(), pdf, (image.width / DPI, image.height / DPI), png.getvalue())
+    with atomic_write(path.with_suffix(".png")) as file:
+        image.save(file, dpi=(DPI, DPI), compress_level=3)
+    with atomic_write(path.with_suffix(".pdf")) as file:
+        file.write_bytes(pdf)
+    image.save(webp := io.BytesIO(), "WEBP", quality=88, method=0)
+    size = tuple(round(pixels / DPI * _PIXELS_PER_INCH) for pixels in image.size)
+    return Picture(webp.getvalue(), pdf, size)

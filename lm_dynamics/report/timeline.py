@@ -16,6 +16,7 @@ from lm_dynamics.report.wording import MISSING, capitalised, count, known, liste
 
 _SLIP = 0.25  # the peak is quoted if this share of the gain is lost again
 _LONGEST_NAME = 32
+_NO_GAIN = "no clear gain"
 _READING = (
     "Each curve is scaled to its own range, with better upwards. Its dot is the step from which "
     "it keeps 90% of the gain. The numbers are its first and last values, with any clear peak "
@@ -65,9 +66,9 @@ def _findings(courses: Sequence[Course], _: Tables) -> Iterator[Finding]:
         order and f"The measures make 90% of their gain in this order: {order}.",
         flat and f"There is no clear gain, over the first step and the controls, in {flat}.",
     ]
-    gaining = sum(course.step is not None for course in courses)
+    sentence, gaining = " ".join(filter(None, sentences)), sum(c.step is not None for c in courses)
     yield Finding(
-        " ".join(filter(None, sentences)),
+        sentence,
         "measures_that_gain",
         gaining,
         sample=len(courses),
@@ -87,7 +88,7 @@ def _rows(courses: Sequence[Course], _: Tables) -> pd.DataFrame | None:
         table = {"measure": course.name, "step": course.curve.index, "value": course.curve.array}
         table["scaled"] = (rising - rising.min()) / (np.ptp(rising) or 1)
         table["gained_by"] = np.nan if course.step is None else course.step
-        table["label"] = label + ", no clear gain" * (course.step is None)
+        table["label"] = label + f", {_NO_GAIN}" * (course.step is None)
         tables.append(pd.DataFrame(table))
     return pd.concat(tables)
 
@@ -116,14 +117,8 @@ def _draw(rows: pd.DataFrame, _: Tables) -> Figure:
 
 def _listing(courses: Sequence[Course], _: Tables) -> Listing:
     rows = [
-        {
-            "measure": course.name,
-            "90% of its gain by step": "no clear gain"
-            if course.step is None
-            else count(course.step),
-            "values": _values(course),
-            "control at the end": _against(course) or MISSING,
-        }
-        for course in courses
+        (c.name, _NO_GAIN if c.step is None else count(c.step), _values(c), _against(c) or MISSING)
+        for c in courses
     ]
-    return Listing("The measures in order", pd.DataFrame(rows))
+    columns = ["measure", "90% of its gain by step", "values", "control at the end"]
+    return Listing("The measures in order", pd.DataFrame(rows, columns=columns))

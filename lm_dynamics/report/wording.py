@@ -8,6 +8,7 @@ import pandas as pd
 from lm_dynamics.core.metrics import EMBEDDING
 
 MISSING = "–"
+LONGEST_CELL = 200
 
 
 def known(*values: Any) -> bool:
@@ -51,6 +52,10 @@ def listed(items: Iterable[Any]) -> str:
 
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def shortened(cell: str) -> str:
+    return cell if len(cell) <= LONGEST_CELL else cell[:LONGEST_CELL] + "…"
 
 
 def layer_name(layer: int) -> str:

@@ -1,4 +1,4 @@
-"""Which sections each report has, and the writing of report.html and figures/."""
+"""A folder's report: its sections, its methods paragraph, and the writing of its files."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,30 +7,31 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from lm_dynamics.core.folders import atomic_write
+from lm_dynamics.core.outputs import CUSTOM_SECTIONS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import Files, write_table
 from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report import custom, training
-from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.methods import model_methods, software
-from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.page import Contents, Frame, render_page
 from lm_dynamics.report.privacy import without_paths
-from lm_dynamics.report.saving import save, save_figures
+from lm_dynamics.report.saving import save_figures
 from lm_dynamics.report.timeline import timeline_section
-from lm_dynamics.report.users_sections import stored_sections
-from lm_dynamics.report.wording import figures, known, percent
+from lm_dynamics.report.wording import counted, figures, known, listed, percent
 
 REPORT = "report.html"
 FIGURES = "figures"
+_ALGORITHMS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+_SOFTWARE = {"lm-dynamics": "lm-dynamics", "torch": "PyTorch"}
 
 
 def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]:
     """The sections of a folder's report: the report's own, and those of the analyses."""
     results = Tables(without_paths([tables])[0])
-    left_out = dict(results.about.left_out)
+    left_out, stored = dict(results.about.left_out), results.get(CUSTOM_SECTIONS, ())
     sections = [
         # If an analysis was left out, its first section says why.
         (each.name, replace(section, absent=left_out.pop(each.name, section.absent)))
@@ -41,8 +42,8 @@ def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]
         ("training", training.SECTION),
         ("timeline", timeline_section([training.SECTION, *(s for _, s in sections)], results)),
         *sections,
-        *stored_sections(results),
-        ("custom", custom.probes_section(metric_families(analyses))),
+        *((line["analysis"], custom.stored_section(line)) for line in stored),
+        ("custom", custom.probes_section(results, metric_families(analyses))),
         ("custom", custom.tables_section(results)),
     ]
     shown = [
@@ -74,7 +75,8 @@ def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
             (out / FIGURES / f"{name}.{suffix}").unlink(missing_ok=True)
     tables = sorted(path.name for path in out.glob("[!.]*.csv"))
     page = render_page(replace(frame, files=tables), contents, saved)
-    save(out / REPORT, page.encode("utf-8", "backslashreplace"))  # a path may not be Unicode
+    with atomic_write(out / REPORT) as file:
+        file.write_bytes(page.encode("utf-8", "backslashreplace"))  # a path may not be Unicode
     return out / REPORT
 
 
@@ -84,6 +86,8 @@ def _frame(contents: Contents[Tables], analyses: Sequence[Analysis], folder: Pat
     skipped = (results.record(ProbeSummary) or ProbeSummary()).skipped.values()
     said = [*about.warnings, *(section.absent for _, section in contents.sections)]
     machine = about.model_dump(include={"device", "precision", "data_hash"}, exclude_none=True)
+    used = [f"{_SOFTWARE[key]} {about.versions[key]}" for key in _SOFTWARE if key in about.versions]
+    sentences = [*model_methods(results), paragraph, f"We used {listed(used)}." if used else ""]
     return Frame(
         title=f"{results.kind.capitalize()}: {folder.resolve().name}",
         subtitle=_about_model(results),
@@ -96,7 +100,7 @@ def _frame(contents: Contents[Tables], analyses: Sequence[Analysis], folder: Pat
             "Seconds by phase": {phase: figures(value) for phase, value in about.seconds.items()},
         },
         explorer=explorer_data(results, analyses),
-        methods=" ".join(filter(None, [*model_methods(results), paragraph, *software(results)])),
+        methods=" ".join(filter(None, sentences)),
         references=references,
     )
 
@@ -111,3 +115,34 @@ def _about_model(results: Tables) -> str:
         if known(model.unknown_rate):
             parts.append(f"{percent(model.unknown_rate)} unknown tokens")
     return " · ".join(filter(None, parts))
+
+
+def model_methods(results: Tables) -> Iterator[str]:
+    about = results.about
+    model = "a language model" + (f" ({about.architecture})" if about.architecture else "")
+    config = results.training_config
+    if about.model:
+        snapshots = f"{counted(len(about.snapshots), 'snapshot')} of " if about.snapshots else ""
+        text = results.config.get("text") or ("its held-out text" if config else "the given text")
+        yield f"We analysed {snapshots}{model} on {text}."
+        model = "it"
+    optimizer, trainer = config.get("optimizer"), config.get("trainer")
+    if not optimizer or not trainer:
+        return
+    if earlier := config.get("init"):
+        model += f", starting from {earlier},"
+    corpus = f" on {config['data'].get('path') or 'the sample corpus'}"
+    length = f" for {counted(about.steps, 'step')}" if about.steps else ""
+    batches = f"batches of {trainer['batch_size']} sequences of {trainer['sequence_length']} tokens"
+    if (gathered := trainer.get("accumulate_grad_batches", 1)) > 1:
+        batches += f" ({gathered} to a step)"
+    if trainer.get("shuffle"):
+        batches += ", the documents in a seeded order"
+    clipped = f"gradients clipped at {clip:g}, " if (clip := optimizer.get("clip")) else ""
+    yield (
+        f"We trained {model}{corpus}{length} with {batches}, "
+        f"{_ALGORITHMS.get(optimizer['algorithm'], optimizer['algorithm'])} at a learning rate of "
+        f"{optimizer['learning_rate']:g} (schedule: {optimizer['schedule']}), the "
+        f"{optimizer['loss']} softmax, {clipped}dropout {config['model']['dropout']} "
+        f"and seed {config['seed']}."
+    )

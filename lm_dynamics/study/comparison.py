@@ -16,10 +16,11 @@ from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report.pools import Comparison, Pool, runs_of
 from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.study import STUDY
-from lm_dynamics.study.declared import GATES
 from lm_dynamics.study.tables import STATISTICS
-from lm_dynamics.study.verdicts import judge, run_statistics
+from lm_dynamics.study.verdicts import GATES, judge, run_statistics
 
+Labels = Mapping[Path, str]
+"""By folder, the name of its model, in place of the settings that tell it apart."""
 KINDS = {"training": "runs", "analysis": "analyses"}
 """The kinds of folder, each with its plural in sentences."""
 # Settings, and groups of them, that are the seed or that change no number.
@@ -28,10 +29,7 @@ _IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
 _PREFERRED = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
 
 
-def read_comparison(
-    folders: Sequence[Path], labels: Mapping[Path, str] | None = None
-) -> Comparison:
-    """`labels` names each folder's model, in place of the settings that tell it apart."""
+def read_comparison(folders: Sequence[Path], labels: Labels | None = None) -> Comparison:
     unique = {folder.resolve(): folder for folder in folders}
     names = _short_names(list(unique))
     declared = tables_of([*ANALYSES, STUDY])
@@ -44,10 +42,7 @@ def read_comparison(
 def differing(settings: Sequence[dict[str, str]]) -> list[str]:
     """The settings that are not the same in all, with the preferred ones first."""
     keys = dict.fromkeys(key for one in settings for key in one)
-    ordered = [
-        *(key for key in _PREFERRED if key in keys),
-        *(k for k in keys if k not in _PREFERRED),
-    ]
+    ordered = dict.fromkeys([*_PREFERRED, *keys])
     return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
 
 

@@ -1,9 +1,10 @@
 """The page that compares several folders, joined from the study's sections and the analyses'."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter, methodcaller
 from pathlib import Path
 
 import pandas as pd
@@ -12,33 +13,134 @@ from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.core.errors import StorageError
 from lm_dynamics.core.findings import Finding, Lead, findings_table
 from lm_dynamics.core.outputs import FINDINGS, SUMMARY
-from lm_dynamics.core.sections import Listing, Section
+from lm_dynamics.core.sections import Listing, Plot, Section
 from lm_dynamics.core.tables import write_tables
-from lm_dynamics.pipeline.analysis import imported
-from lm_dynamics.report.contents import Contents
-from lm_dynamics.report.page import Frame
-from lm_dynamics.report.pools import ANALYSED, BEYOND, TRAINING, Compared, Comparison, Pool, runs_of
+from lm_dynamics.pipeline.analysis import imported, metric_families
+from lm_dynamics.pipeline.probes.summary import ProbeSummary
+from lm_dynamics.report.custom import curve_name, own_curves
+from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.page import Contents, Frame
+from lm_dynamics.report.pools import (
+    ANALYSED,
+    BEYOND,
+    TRAINING,
+    Compared,
+    Comparison,
+    Headlines,
+    Pool,
+    Reading,
+    for_each_pool,
+    runs_of,
+)
 from lm_dynamics.report.privacy import with_short_paths
-from lm_dynamics.report.wording import MISSING, listed
+from lm_dynamics.report.training import AXIS_LABELS
+from lm_dynamics.report.wording import MISSING, figures, listed
 from lm_dynamics.report.writing import write_contents
-from lm_dynamics.study import compared, questions_report, report
-from lm_dynamics.study.comparison import KINDS, claim_tables, grouped, read_comparison
+from lm_dynamics.study import STUDY, report
+from lm_dynamics.study.comparison import (
+    KINDS,
+    Labels,
+    claim_tables,
+    differing,
+    enough_to_tell_apart,
+    grouped,
+    read_comparison,
+)
 
-_PARTS: list[Section[Comparison]] = [
-    compared.LEARNING,
-    questions_report.SECTION,
-    *(section for analysis in ANALYSES for section in imported(analysis.compared)),
-    compared.PROBES,
-    report.SECTION,
-    compared.DIFFERENCES,
+
+def _learning_rows(comparison: Comparison) -> pd.DataFrame | None:
+    panels = [Panel("", y, methodcaller("top_curve", m)) for m, y in AXIS_LABELS.items()]
+    return overlay_rows(comparison.of("training"), panels)
+
+
+def _probe_rows(comparison: Comparison) -> pd.DataFrame | None:
+    pools, built_in = comparison.probed(), metric_families(ANALYSES)
+    metrics = (each for run in runs_of(pools) for each in own_curves(run, built_in).values())
+    keys = dict.fromkeys(key for each in metrics for key in each)
+    panels = [Panel(curve_name(*key[1:]), key[0], methodcaller("curve", *key)) for key in keys]
+    return overlay_rows(pools, panels)
+
+
+def _perplexities(comparison: Comparison) -> Iterator[Finding]:
+    name = "validation perplexity"
+    return for_each_pool(comparison.of("training"), "valid_perplexity", name, *_HEADLINES[name])
+
+
+def _conflicting(settings: list[dict[str, str]]) -> list[str]:
+    """Those that have two values, and are not merely unknown for someone else's model."""
+    return [key for key in differing(settings) if len({s[key] for s in settings if key in s}) > 1]
+
+
+def _differences(comparison: Comparison, kind: str) -> Listing:
+    pools = comparison.of(kind)
+    rows = [["folders", *(", ".join(pool.runs) for pool in pools)]] if pools else []
+    for key in _conflicting([pool.settings for pool in pools]):
+        rows.append([key, *(pool.settings.get(key, MISSING) for pool in pools)])
+    columns = ["setting", *(pool.label for pool in pools)]
+    return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
+
+
+def _unlabelled(comparison: Comparison) -> Iterator[Finding]:
+    """The settings that differ but that no label names."""
+    for kind, noun in KINDS.items():
+        settings = [pool.settings for pool in comparison.of(kind)]
+        named = enough_to_tell_apart(settings)
+        if others := [key for key in _conflicting(settings) if key not in named]:
+            sentence = f"The {noun} are labelled by {listed(named)}, but also differ in "
+            yield Finding(f"{sentence}{listed(others)}.", "other_differences", len(others))
+
+
+def _about(entry: str) -> Reading:
+    return attrgetter(f"about.{entry}")
+
+
+def _probed(entry: str) -> Reading:
+    return lambda run: getattr(run.record(ProbeSummary), entry, None)
+
+
+_HEADLINES: Headlines = {
+    "validation perplexity": (_about("valid_perplexity"), figures),
+    "test perplexity": (_about("test_perplexity"), figures),
+    "steps": (_about("steps"), figures),
+    "tokens trained on": (_about("tokens"), figures),
+}
+_MUST_AGREE: dict[str, Reading] = {
+    "were trained on different text or vocabularies: their perplexities": _about("data_hash"),
+    "were measured on different probe text: their probes": _probed("fingerprint"),
+    "took their POS labels from different sources: their POS curves": _probed("pos_source"),
+    "differ in level (words, characters or subwords): their numbers in tokens": _about("level"),
+}
+_LINEAR = partial(overlaid, linear_steps=True)
+_LEARNING = Compared(
+    TRAINING,
+    [Plot("compared_learning", "Loss and perplexity", BANDS, _learning_rows, _LINEAR)],
+    _perplexities,
+    question="How well did each model learn?",
+    headlines=_HEADLINES,
+    must_agree=_MUST_AGREE,
+)
+_PROBES = Plot("compared_own_probes", "Your probes", BANDS, _probe_rows, overlaid)
+_DIFFERENCES = Compared(
+    "What differs",
+    findings=_unlabelled,
+    listings=[partial(_differences, kind=kind) for kind in KINDS],
+    question="What else differs between them?",
+)
+
+# Each with the name of its analysis.
+_PARTS: list[tuple[str, Section[Comparison]]] = [
+    ("training", _LEARNING),
+    (STUDY.name, report.ANSWERS),
+    *((each.name, section) for each in ANALYSES for section in imported(each.compared)),
+    ("custom", Section(TRAINING, [_PROBES])),
+    (STUDY.name, report.SECTION),
+    ("comparison", _DIFFERENCES),
 ]
-_KIND_OF = {TRAINING: "training", ANALYSED: "analysis"}
-_LAST = (TRAINING, ANALYSED, report.SECTION.title, BEYOND, compared.DIFFERENCES.title)
+_COMPARED = [part for _, part in _PARTS if isinstance(part, Compared)]
+_LAST = (TRAINING, ANALYSED, report.SECTION.title, BEYOND, _DIFFERENCES.title)
 
 
-def write_comparison(
-    folders: Sequence[Path], out: Path, labels: Mapping[Path, str] | None = None
-) -> Path:
+def write_comparison(folders: Sequence[Path], out: Path, labels: Labels | None = None) -> Path:
     """Draw several folders together: seeds are pooled, and the rest overlaid."""
     if (out / SUMMARY.file).exists():
         raise StorageError(
@@ -65,34 +167,28 @@ def write_comparison(
 
 def compared_contents(comparison: Comparison) -> Contents[Comparison]:
     """A section that an analysis has to itself comes first. A figure is given only its table."""
-    titles = dict.fromkeys([*(part.title for part in _PARTS if part.title not in _LAST), *_LAST])
-    return Contents([("comparison", _joined(t)) for t in titles], comparison, Comparison([]))
+    parts = [(name, replace(part, findings=partial(_leading, part))) for name, part in _PARTS]
+    parts += [
+        ("", Section(title, listings=[partial(_headlines, title, kind)]))
+        for title, kind in ((TRAINING, "training"), (ANALYSED, "analysis"))
+    ]
+    parts.sort(key=lambda part: _LAST.index(title) if (title := part[1].title) in _LAST else -1)
+    return Contents(parts, comparison, Comparison([]))
 
 
-def _joined(title: str) -> Section[Comparison]:
-    parts = [part for part in _PARTS if part.title == title]
-    listings = [listing for part in parts for listing in part.listings]
-    listings += [partial(_headlines, parts, _KIND_OF[title])] if title in _KIND_OF else []
-    plots = [plot for part in parts for plot in part.plots]
-    return Section(title, plots, partial(_findings, parts), listings)
-
-
-def _findings(parts: list[Section[Comparison]], comparison: Comparison) -> Iterator[Finding]:
+def _leading(part: Section[Comparison], comparison: Comparison) -> Iterator[Finding]:
     """As many lead as there are pools, so that none is passed over."""
-    for part in parts:
-        for n, finding in enumerate(filter(None, part.findings(comparison))):
-            lead = Lead.USUAL if n < len(comparison.pools) else None
-            yield replace(finding, question=finding.question or part.question, lead=lead)
+    for n, finding in enumerate(filter(None, part.findings(comparison))):
+        yield replace(finding, lead=Lead.USUAL if n < len(comparison.pools) else None)
 
 
-def _headlines(parts: list[Section[Comparison]], kind: str, comparison: Comparison) -> Listing:
+def _headlines(title: str, kind: str, comparison: Comparison) -> Listing:
     pools = comparison.of(kind)
     rows = [
         [name, *cells]
-        for part in parts
-        if isinstance(part, Compared)
+        for part in _COMPARED
         for name, headline in part.headlines.items()
-        if set(cells := [pool.spread(*headline) for pool in pools]) - {MISSING}
+        if part.title == title and set(cells := [p.spread(*headline) for p in pools]) - {MISSING}
     ]
     columns = ["measure", *(pool.label for pool in pools)]
     return Listing("The mean over seeds, and their range", pd.DataFrame(rows, columns=columns))
@@ -100,10 +196,9 @@ def _headlines(parts: list[Section[Comparison]], kind: str, comparison: Comparis
 
 def incomparable(comparison: Comparison) -> Iterator[str]:
     """A warning for each thing that the folders must share, and do not."""
-    shared = [each for p in _PARTS if isinstance(p, Compared) for each in p.must_agree.items()]
     for kind, noun in KINDS.items():
         runs = {name: run for pool in comparison.of(kind) for name, run in pool.runs.items()}
-        for problem, read in shared:
+        for problem, read in (each for part in _COMPARED for each in part.must_agree.items()):
             if len(groups := grouped({name: read(run) for name, run in runs.items()})) > 1:
                 named = " | ".join(", ".join(group) for group in groups)
                 yield f"The {noun} {problem} are not directly comparable ({named})."

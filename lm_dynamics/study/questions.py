@@ -4,15 +4,17 @@ A slow unit is a long one, in the studied layer. A curve is empty if the folder 
 """
 
 from functools import partial
-from math import log2
+from math import log2, nan
 
 import pandas as pd
 
+from lm_dynamics.analyses import ANALYSES
+from lm_dynamics.core.findings import Course
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import correlate
+from lm_dynamics.pipeline.analysis import imported, tables_of
 from lm_dynamics.pipeline.claims import ClaimPart, Followed, Measured, Sign
 from lm_dynamics.report.gains import rise
-from lm_dynamics.study.declared import TABLES, course, followed
 
 QUESTIONS = {
     "Q1": "Do slow units appear before or after agreement is learned?",
@@ -20,14 +22,29 @@ QUESTIONS = {
     "Q3": "Are the units that agreement depends on slower than the rest?",
     "Q4": "Does effective context grow with the share of slow units?",
 }
+DECLARED = [each for analysis in ANALYSES for each in imported(analysis.claims)]
+
+
+def followed(name: str) -> Followed:
+    """A measure that no analysis declares is never measured."""
+    measures = (each for each in DECLARED if isinstance(each, Followed) and each.name == name)
+    return next(measures, Followed(name, lambda _: pd.Series(dtype=float), lambda _: nan))
+
+
+def course(analysis: str, name: str, run: Tables) -> Course:
+    sections = (s for each in ANALYSES if each.name == analysis for s in imported(each.sections))
+    courses = (each for section in sections for each in section.courses(run) if each.name == name)
+    return next(courses, Course(name, pd.Series(dtype=float), None))
+
+
 SIMPLE = followed("agreement with an adjacent subject")
 DISTRACTED = followed("agreement across a distractor")
 READOUT, SIMILARITY = followed("topic read-out"), followed("topic similarity")
-_LONG_UNITS = "gate-long"
+_LONG_UNITS, _LAYERS = "gate-long", "over_training_layers"
 
 
 def slow_share(run: Tables) -> pd.Series:
-    if (table := TABLES.get("over_training_layers.csv")) is None:
+    if not (table := next((t for t in tables_of(ANALYSES) if t.name == _LAYERS), None)):
         return pd.Series(dtype=float)
     rows = run.rows(table, "share_long", layer=run.studied_layer)
     return rows.set_index("step")["share_long"].sort_index()
@@ -63,7 +80,7 @@ def _order(name: str, what: str, learned: Followed, gate: str) -> ClaimPart:
     )
 
 
-def _context_with_share(run: Tables, by_change: bool) -> Measured | None:
+def _context_with_share(run: Tables, by_change: bool = False) -> Measured | None:
     curves = [slow_share(run), effective_context(run)]
     if not _from_the_start(run, *curves):
         return None
@@ -81,7 +98,7 @@ PARTS = [
     _growth(
         "Q4a",
         "ρ over snapshots of effective context with the share of slow units",
-        partial(_context_with_share, by_change=False),
+        _context_with_share,
     ),
     _growth(
         "Q4b",

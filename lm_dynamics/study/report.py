@@ -1,9 +1,9 @@
-"""The papers' claims: verdicts in sentences, in a grid and in full."""
+"""The verdicts on the papers' claims and the answers to our questions, as a report shows them."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -21,10 +21,10 @@ from lm_dynamics.pipeline.claims import (
     jointly,
 )
 from lm_dynamics.report import look
-from lm_dynamics.report.pools import Comparison
-from lm_dynamics.report.wording import MISSING, figures, known, listed, number
-from lm_dynamics.study.tables import CHECKS, GATES
-from lm_dynamics.study.tables import CLAIMS as CLAIMS_TABLE
+from lm_dynamics.report.overlays import BANDS, CurveOf, Panel, overlaid, overlay_rows
+from lm_dynamics.report.pools import BEYOND, Comparison
+from lm_dynamics.report.wording import MISSING, figures, known, listed, number, signed
+from lm_dynamics.study import questions, tables
 from lm_dynamics.study.verdicts import CLAIMS, FEWEST_SEEDS, SENTENCE_SEEDS
 
 _MARKS = {
@@ -33,18 +33,19 @@ _MARKS = {
     INCONCLUSIVE: ("?", "#CCC"),
     NOT_TESTABLE: ("∅", "#F0E442"),
 }
+_HEADINGS = {tables.QUESTIONS: ("for an answer", "answer")}
 _DIGITS = "z.3f"
 Judged = Tables | Comparison
 
 
-def measured(subject: Judged, table: Table = CLAIMS_TABLE) -> pd.DataFrame:
+def _measured(subject: Judged, table: Table = tables.CLAIMS) -> pd.DataFrame:
     rows = Tables(subject.tables).rows(table)
     return rows[rows["verdict"] != NOT_MEASURED]
 
 
 def _decided(subject: Judged) -> pd.DataFrame:
     """The measured parts, or none unless some part is decided."""
-    rows = measured(subject)
+    rows = _measured(subject)
     return rows if rows["verdict"].isin([SUPPORTED, NOT_SUPPORTED]).any() else rows.head(0)
 
 
@@ -56,11 +57,10 @@ def _findings(subject: Judged) -> Iterator[Finding]:
             for verdict in _MARKS
             if (claims := verdicts.index[verdicts == verdict].tolist())
         ]
+        supported = sum(verdicts == SUPPORTED)
         caveat = f" Its {SENTENCE_SEEDS}." * any(SENTENCE_SEEDS in each for each in rows["reason"])
         sentence = f"For {model}, on the parts that were measured, {'; '.join(kinds)}.{caveat}"
-        yield Finding(
-            sentence, "claims_supported", sum(verdicts == SUPPORTED), sample=len(verdicts)
-        )
+        yield Finding(sentence, "claims_supported", supported, sample=len(verdicts))
 
 
 def _verdict_rows(subject: Judged) -> pd.DataFrame:
@@ -99,31 +99,33 @@ def claim_verdicts(table: pd.DataFrame, _: Judged) -> Figure:
     return look.with_legend(figure)
 
 
-def parts_table(subject: Judged, table: Table, title: str) -> Listing:
-    cells = pd.DataFrame(map(_cells, measured(subject, table).to_dict("records")))
-    if len(cells) and cells["model"].nunique() == 1:
-        cells = cells.drop(columns="model")
-    return Listing(title, cells.loc[:, (cells != "").any()])
+def _listing(title: str, rows: Iterable[dict[str, str]], *caption: str) -> Listing:
+    """Blank columns are left out, and so is the caption if there are no rows."""
+    cells = pd.DataFrame(rows)
+    return Listing(title, cells.loc[:, (cells != "").any()], caption if len(cells) else ())
 
 
-def _cells(row: dict[Any, Any]) -> dict[str, str]:
-    low, high, control = (number(row[key], _DIGITS) for key in ("ci_low", "ci_high", "control"))
-    return {
-        "part": row["part"],
-        "model": row["model"],
-        "statistic": row["statistic"],
-        "mean": number(row["value"], _DIGITS),
-        "95% interval over seeds": f"{low} to {high}" if known(row["ci_low"]) else MISSING,
-        "control": f"{control} ({row['control_is']})" if known(row["control"]) else MISSING,
-        "published": row["published"],
-        "to hold": row["rule"],
-        "verdict": row["verdict"] + (f" ({row['reason']})" if row["reason"] else ""),
-    }
+def _part_rows(subject: Judged, table: Table) -> Iterator[dict[str, str]]:
+    rows = _measured(subject, table)
+    rule, verdict = _HEADINGS.get(table, ("to hold", "verdict"))
+    for row in rows.to_dict("records"):
+        low, high, control = (number(row[key], _DIGITS) for key in ("ci_low", "ci_high", "control"))
+        yield {
+            "part": row["part"],
+            "model": row["model"] if rows["model"].nunique() > 1 else "",
+            "statistic": row["statistic"],
+            "mean": number(row["value"], _DIGITS),
+            "95% interval over seeds": f"{low} to {high}" if known(row["ci_low"]) else MISSING,
+            "control": f"{control} ({row['control_is']})" if known(row["control"]) else MISSING,
+            "published": row["published"],
+            rule: row["rule"],
+            verdict: row["verdict"] + (f" ({row['reason']})" if row["reason"] else ""),
+        }
 
 
 def _claims(subject: Judged) -> Listing:
     title = "What Saphra & Lopez (S) and Chien, Zhang & Honey (C) claim"
-    if (parts := measured(subject)).empty:
+    if (parts := _measured(subject)).empty:
         return Listing(title, pd.DataFrame())
     cells = pd.DataFrame(CLAIMS.items(), columns=["claim", "what it says"])
     if isinstance(subject, Tables) and not subject.is_recurrent:
@@ -145,31 +147,87 @@ def _gates(subject: Judged) -> Listing:
             "against": figures(row["control"]),
             "seeds that reach it": f"{row['reached']} of {row['seeds']}",
         }
-        for row in Tables(subject.tables).rows(GATES).to_dict("records")
+        for row in Tables(subject.tables).rows(tables.GATES).to_dict("records")
     ]
-    cells = pd.DataFrame(rows)
     caption = "A part is not testable at this size unless every seed reaches what it needs."
-    return Listing(
-        "What the models have reached", cells.loc[:, (cells != "").any()], [caption] * bool(rows)
-    )
+    return _listing("What the models have reached", rows, caption)
+
+
+def _parts(subject: Judged) -> Listing:
+    return _listing("Each part of each claim", _part_rows(subject, tables.CLAIMS))
 
 
 def _checks(subject: Judged) -> Listing:
-    listing = parts_table(subject, CHECKS, "Checks: other measures, and the controls")
-    return listing if len(_decided(subject)) else Listing(listing.title, pd.DataFrame())
+    rows = _part_rows(subject, tables.CHECKS) if len(_decided(subject)) else ()
+    return _listing("Checks: other measures, and the controls", rows)
 
 
 SECTION: Section[Any] = Section(
     "Claims of the papers",
     [claim_verdicts],
     _findings,
-    [
-        _claims,
-        _gates,
-        partial(parts_table, table=CLAIMS_TABLE, title="Each part of each claim"),
-        _checks,
-    ],
+    [_claims, _gates, _parts, _checks],
     question="Do the papers' claims hold?",
     kinds=("training", "analysis"),
 )
 SECTIONS = [SECTION]
+
+
+def _percent(curve: CurveOf) -> CurveOf:
+    return lambda run: 100 * curve(run)
+
+
+def _onset_rows(comparison: Comparison) -> pd.DataFrame | None:
+    accuracies = {
+        "Agreement, adjacent subject": questions.SIMPLE.curve,
+        "Agreement across a distractor": questions.DISTRACTED.curve,
+        "Topic read-out": questions.READOUT.curve,
+    }
+
+    def finite_context(run: Tables) -> pd.Series:
+        return questions.effective_context(run).replace(np.inf, np.nan).dropna()
+
+    panels = [
+        Panel("Slow units", "Share of the layer (%)", _percent(questions.slow_share)),
+        *(Panel(title, "Accuracy (%)", _percent(curve)) for title, curve in accuracies.items()),
+        Panel("Similarity to the topic tagger", "Fixed-rank CCA", questions.SIMILARITY.curve),
+        Panel("Effective context", "Tokens", finite_context),
+    ]
+    return overlay_rows(comparison.asked("Q1") or comparison.asked("Q2"), panels)
+
+
+@plot(
+    _onset_rows,
+    "Slow units beside what is learned",
+    "Slow units are the studied layer's long ones. On agreement, 50% is chance, and a model that "
+    f"agrees with the nearest noun is under it across a distractor. {BANDS}",
+)
+def compared_onsets(rows: pd.DataFrame, _: Comparison) -> Figure:
+    for ax in (figure := overlaid(rows)).axes:
+        if ax.get_title("left").startswith("Agreement"):
+            ax.axhline(50, color=look.GREY, linewidth=0.6, zorder=0)
+    return figure
+
+
+def _answers(comparison: Comparison) -> Iterator[Finding]:
+    """One for each question, with the numbers of the first part that its sentence names."""
+    rows = _measured(comparison, tables.QUESTIONS)
+    rows = rows[~rows["verdict"].isin([INCONCLUSIVE, NOT_TESTABLE])]
+    for name, parts in rows.groupby("claim", sort=False):
+        answers = listed(
+            f"{row['part']} for {row['model']}: {row['verdict']} ({signed(row['value'])})"
+            for row in parts.to_dict("records")
+        )
+        sentence, first = f"{questions.QUESTIONS[str(name)]} {answers}.", parts.iloc[0]
+        numbers = first[["part", "value", "ci_low", "ci_high"]]
+        yield Finding(sentence, *numbers, sample=first["seeds"])
+
+
+def _questions(comparison: Comparison) -> Listing:
+    caption = [f"{name}. {question}" for name, question in questions.QUESTIONS.items()]
+    rows = _part_rows(comparison, tables.QUESTIONS)
+    return _listing("Each part of each question", rows, *caption)
+
+
+_QUESTION = "What do slow units have to do with what is learned?"
+ANSWERS = Section(BEYOND, [compared_onsets], _answers, [_questions], question=_QUESTION)

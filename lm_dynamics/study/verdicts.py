@@ -1,7 +1,4 @@
-"""The papers' claims and our questions, from each run's statistics to the verdicts.
-
-Intervals are over seeds.
-"""
+"""The papers' claims and our questions, from each run's statistics to verdicts over seeds."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +15,11 @@ from lm_dynamics.pipeline.claims import (
     NOT_RECURRENT,
     NOT_TESTABLE,
     ClaimPart,
+    Gate,
     jointly,
-    kind_of,
 )
-from lm_dynamics.study import declared, questions, tables
-from lm_dynamics.study.declared import GATES
-from lm_dynamics.study.questions import QUESTIONS
+from lm_dynamics.study import questions, tables
+from lm_dynamics.study.questions import DECLARED, QUESTIONS
 
 CLAIMS = {
     "S1": "Gradient concentration correlates with word frequency, and rises over training",
@@ -43,9 +39,13 @@ CLAIMS = {
 PARTS = {
     part.name: part
     for claim in CLAIMS | QUESTIONS
-    for part in (*declared.PARTS, *questions.PARTS)
-    if part.claim == claim
+    for part in (*DECLARED, *questions.PARTS)
+    if isinstance(part, ClaimPart) and part.claim == claim
 }
+# The order of gates.csv. Any other gate follows these.
+_FIRST = (NGRAM.name, "gate-cut", "gate-topic", "gate-long", "gate-simple", "gate-distractor")
+_GATES = {each.name: each for each in (NGRAM, *DECLARED) if isinstance(each, Gate)}
+GATES = {name: _GATES[name] for name in (*_FIRST, *_GATES) if name in _GATES}
 FEWEST_SEEDS = 3
 SENTENCE_SEEDS = "seeds vary the sentences, not the model"
 _UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
@@ -54,7 +54,8 @@ _UNCHECKED = "unchecked"  # in place of a gate: the weights were not scored agai
 
 def run_statistics(run: Tables) -> pd.DataFrame:
     """`kind, part, value, control, z, unmet`, for each part and gate that this folder speaks to."""
-    kind = kind_of(run)
+    cell = run.about.cell or run.config.get("model", {}).get("cell")
+    kind = " ".join(filter(None, [run.about.level, cell])) if run.is_recurrent else NOT_RECURRENT
     reached = {name: pair for name, gate in GATES.items() if (pair := gate.measure(run))}
     unmet = [name for name, pair in reached.items() if not GATES[name].is_met(run, pair)]
 
@@ -86,7 +87,7 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
         part = PARTS[str(name)]
         lstm = seeds.get((part.against_lstm, lstm_of.get(str(model))))
         if lstm is not None or not part.against_lstm:
-            by_rule[name, model] = _row(part, runs, lstm if part.against_lstm else None)
+            by_rule[name, model] = _row(part, runs, lstm)
     rows = []
     for part in PARTS.values():
         measured = [
@@ -124,11 +125,12 @@ def judge_alone(files: Files) -> Files:
 
 
 def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
+    published, kind = part.published, kind or next(iter(part.kinds), "")
     return {
         "claim": part.claim,
         "part": part.name,
         "statistic": part.statistic,
-        "published": part.published_for(kind or next(iter(part.kinds), "")),
+        "published": published if isinstance(published, str) else published.get(kind, ""),
         "rule": str(part.rule),
         "control_is": part.control,
     }
@@ -136,16 +138,11 @@ def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
 
 def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
     usable = runs.dropna(subset="value")
-    if lstm is None:
-        interval, control = estimate(usable["value"]), usable["control"].mean()
-        reason, short = _undecidable(part, runs), _untestable(part, runs)
-    else:
-        interval, control = (
-            estimate_difference(usable["value"], lstm["value"]),
-            lstm["value"].mean(),
-        )
-        reason = _undecidable(part, runs) or _undecidable(part, lstm)
-        short = _untestable(part, pd.concat([runs, lstm]))
+    interval, control = estimate(usable["value"]), usable["control"].mean()
+    reason, short = _undecidable(part, runs), _untestable(part, pd.concat([runs, lstm]))
+    if lstm is not None:
+        interval = estimate_difference(usable["value"], lstm["value"])
+        control, reason = lstm["value"].mean(), reason or _undecidable(part, lstm)
     return _described(part, runs["kind"].iloc[0]) | {
         **dict(zip(("value", "ci_low", "ci_high"), interval, strict=True)),
         "control": control,

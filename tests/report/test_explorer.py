@@ -15,9 +15,8 @@ from lm_dynamics import Column, Table
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.sections import Listing, Section
-from lm_dynamics.report.contents import Contents
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.page import Contents, Frame, render_page
 from tests.conftest import contents
 from tests.report.invented import CONTROLLERS, EXCLUDED, SLOW, TOKENS, UNFITTED, invented
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from lm_dynamics import Results
 from lm_dynamics.core.findings import answers
-from lm_dynamics.report.methods import model_methods
+from lm_dynamics.report.writing import model_methods
 from tests.conftest import contents, findings
 
 

@@ -7,6 +7,7 @@ import pytest
 from fontTools.ttLib import TTFont
 from joblib.externals import loky
 
+from lm_dynamics import Analysis, Finding
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.api.reports import write_report
 from lm_dynamics.api.results import Results
@@ -14,9 +15,9 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.sections import Section
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.report import saving
-from lm_dynamics.report.contents import Contents
+from lm_dynamics.report.custom import run_sections
 from lm_dynamics.report.explorer import explorer_data
-from lm_dynamics.report.page import Frame, render_page
+from lm_dynamics.report.page import Contents, Frame, render_page
 from tests.conftest import contents
 from tests.report.invented import invented
 
@@ -104,6 +105,16 @@ def test_a_second_process_saves_the_same_bytes(mapped_folder, tmp_path, monkeypa
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert len(files) == 4
     assert files == {name: (mapped_folder / "figures" / name).read_bytes() for name in files}
+
+
+def test_the_units_that_a_users_finding_names_get_links_to_the_explorer(mapped):
+    finding = Finding("Two units matter.", units=[(1, 3), (0, 2), (1, 3)])
+    mine = Analysis("mine", sections=[Section("Mine", findings=lambda _: [finding])])
+    (stored,) = run_sections([mine], results := Results(mapped), [])
+    frame = Frame("", "", [], [], explorer=explorer_data(results, ANALYSES))
+    page = render_page(frame, contents({"custom_sections.jsonl": [stored]} | mapped), {})
+    answer = page[page.index(finding.sentence) :].partition("</article>")[0]
+    assert re.findall(r"layer=(\d)&amp;unit=(\d)", answer) == [("1", "3"), ("0", "2")]
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):

@@ -160,6 +160,11 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     assert (pooled["value"], pooled["sample"]) == (120, 2)
     assert "120 (110 to 130)" in pooled["sentence"] and pooled["sentence"] in text
     assert "optimizer.lr" in findings["sentence"]["other_differences"]
+    assert findings["analysis"].to_dict() == {
+        "valid_perplexity": "training",
+        "share_long": "timescales",
+        "other_differences": "comparison",
+    }
     assert "optimizer.lr 20 20 5" in text
     assert "e: not finished (interrupted)" in text
     figures = {"compared_learning", "compared_timescales", "compared_over_training"}

@@ -21,9 +21,9 @@ from lm_dynamics.pipeline.claims import NOT_TESTABLE, Sign, jointly
 from lm_dynamics.report.gains import rise
 from lm_dynamics.study import questions
 from lm_dynamics.study.comparison import claim_tables, read_comparison
-from lm_dynamics.study.declared import GATES, course
 from lm_dynamics.study.page import compared_contents
-from lm_dynamics.study.verdicts import judge, run_statistics
+from lm_dynamics.study.questions import course
+from lm_dynamics.study.verdicts import GATES, judge, run_statistics
 from tests.conftest import findings
 from tests.study.conftest import STEPS, analysis_tables, training_tables, whole
 
