@@ -1,7 +1,8 @@
 """The conditions: ways of cutting a text into contexts and shared segments, and their trials."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 from lm_dynamics.core.errors import warn
@@ -12,7 +13,6 @@ from lm_dynamics.pipeline.trials import (
     FULL_STOPS,
     Cut,
     Selector,
-    Tokens,
     TooFewTrialsError,
     Trial,
     TrialSet,
@@ -21,6 +21,7 @@ from lm_dynamics.text.documents import Sentence
 from lm_dynamics.text.stimuli import Stimulus, read_stimuli
 from lm_dynamics.text.tokenizer import Tokenizer
 
+Select = Callable[[str], TrialSet]  # one text's trials, given their condition
 SECOND_TEXT = "second_text"
 _COMMAS = frozenset(",，、،")
 _NO_SPACE_BEFORE = _COMMAS | FULL_STOPS | frozenset(";:!?)]")
@@ -38,16 +39,18 @@ def choose_conditions(
 ) -> Conditions:
     settings, selector = plan.settings, Selector(model, plan, text.warmup)
     stimuli = None if settings.stimuli is None else _stimuli(selector, settings.stimuli, encoding)
-    name, main = _main(selector, text, stimuli)
-    further = _further(selector, text, name, main, settings.trials, "the text")
+    select = partial(_select, selector, text, "the text", settings.trials)
+    name, main = _main(select, settings.condition, stimuli)
+    further = _further(select, name, main, plan)
     if stimuli is not None and name != "stimuli":
         further["stimuli"] = stimuli.trials
     others = [(text, further)]
     if second is not None:
-        count, where = settings.compare_trials or settings.trials, "the second text"
+        count = settings.compare_trials or settings.trials
+        select = partial(_select, selector, second, "the second text", count)
         cut = "conjunction" if name == "stimuli" else name
-        again = _select(selector, second, cut, count, where)
-        further = _further(selector, second, cut, again, count, where)
+        again = select(cut)
+        further = _further(select, cut, again, plan)
         named = {f"{SECOND_TEXT}_{each}": trials for each, trials in further.items()}
         others.append((second, {SECOND_TEXT: again.trials, **named}))
     return Conditions(name, main, others)
@@ -56,11 +59,8 @@ def choose_conditions(
 def shuffled_trials(trials: list[Trial], plan: Plan) -> list[Trial]:
     """The same trials, with permutations of the true context in place of other contexts."""
     rng, count = plan.rng("shuffled"), plan.random_contexts
-
-    def shuffles(context: Tokens) -> tuple[Tokens, ...]:
-        return tuple(tuple(rng.permutation(context).tolist()) for _ in range(count))
-
-    return [trial._replace(random_contexts=shuffles(trial.context)) for trial in trials]
+    orders = ([tuple(rng.permutation(t.context).tolist()) for _ in range(count)] for t in trials)
+    return [Trial(t.context, t.shared, tuple(o)) for t, o in zip(trials, orders, strict=True)]
 
 
 def _stimuli(selector: Selector, path: str, encoding: str | None) -> TrialSet:
@@ -76,12 +76,11 @@ def _stimuli(selector: Selector, path: str, encoding: str | None) -> TrialSet:
     return chosen
 
 
-def _main(selector: Selector, text: Text, stimuli: TrialSet | None) -> tuple[str, TrialSet]:
-    settings, name = selector.plan.settings, selector.plan.settings.condition
+def _main(select: Select, name: str, stimuli: TrialSet | None) -> tuple[str, TrialSet]:
     if stimuli is not None and name == "stimuli":
         return name, stimuli
     try:
-        return name, _select(selector, text, name, settings.trials, "the text")
+        return name, select(name)
     except TooFewTrialsError:
         if stimuli is None:
             raise
@@ -92,31 +91,27 @@ def _main(selector: Selector, text: Text, stimuli: TrialSet | None) -> tuple[str
         return "stimuli", stimuli
 
 
-def _further(
-    selector: Selector, text: Text, condition: str, main: TrialSet, count: int | None, where: str
-) -> dict[str, list[Trial]]:
+def _further(select: Select, condition: str, main: TrialSet, plan: Plan) -> dict[str, list[Trial]]:
     further: dict[str, list[Trial]] = {}
-    for name in selector.plan.settings.conditions:
+    for name in plan.settings.conditions:
         if name == "shuffled":
-            further[name] = shuffled_trials(main.trials, selector.plan)
+            further[name] = shuffled_trials(main.trials, plan)
         elif name != condition:
             try:
-                further[name] = _select(selector, text, name, count, where).trials
+                further[name] = select(name).trials
             except TooFewTrialsError as error:
                 warn(f"A condition was skipped: {error}")
     return further
 
 
-def _select(
-    selector: Selector, text: Text, condition: str, count: int | None, where: str
-) -> TrialSet:
+def _select(selector: Selector, text: Text, where: str, count: int | None, name: str) -> TrialSet:
     plan, settings = selector.plan, selector.plan.settings
     sentences = [sentence for document in text.documents for sentence in document.sentences]
-    if condition == "conjunction":
+    if name == "conjunction":
         words = selector.model.tokenizer.sentence(settings.conjunction.lstrip(", ")).words
         pairs = [pair for s in sentences if (pair := _at_conjunction(s, words))]
         cut = f'with ", {" ".join(words)}" (analysis.conjunction)'
-    elif condition == "position":
+    elif name == "position":
         pairs = [pair for s in sentences if (pair := _at_position(s, settings.split_after))]
         cut = f"that can be split after word {settings.split_after} (analysis.split_after)"
     else:
@@ -124,11 +119,11 @@ def _select(
         pairs = [_at_full_stop(a, b) for a, b in following if FULL_STOPS.intersection(a.words[-1:])]
         cut = "that end in a full stop and have another after them"
     filters = {"sentences": len(sentences), cut: len(pairs)}
-    chosen = selector.select(condition, pairs, filters, count, where)
+    chosen = selector.select(name, pairs, filters, count, where)
     if count is not None and len(chosen.trials) < count:
-        plan.note(f"Only {len(chosen.trials)} {condition} trials of {count} were found in {where}.")
+        plan.note(f"Only {len(chosen.trials)} {name} trials of {count} were found in {where}.")
     if (fewest := min(len(t.random_contexts) for t in chosen.trials)) < plan.random_contexts:
-        plan.note(f"The {condition} trials of {where} have as few as {fewest} random contexts.")
+        plan.note(f"The {name} trials of {where} have as few as {fewest} random contexts.")
     return chosen
 
 

@@ -133,7 +133,6 @@ class Text:
     def _starts(self, length: int) -> list[int]:
         starts: list[int] = []
         for start in self.encoded.sentence_offsets.tolist():
-            fits = start + length <= len(self.encoded.ids)
-            if fits and (not starts or start >= starts[-1] + length):
+            if (starts[-1] + length if starts else 0) <= start <= len(self.encoded.ids) - length:
                 starts.append(start)
         return starts

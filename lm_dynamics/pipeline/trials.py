@@ -255,9 +255,8 @@ class Selector:
 
     def _perplexities(self, sentences: list[Tokens]) -> dict[Tokens, float]:
         """Each is read after the warm-up, from which its first token is predicted."""
-        if not sentences:
+        if not (rows := [self._fed(sentence) for sentence in sentences]):
             return {}
-        rows = [self._fed(sentence) for sentence in sentences]
         scores = self.model.network.score(rows, [range(len(row)) for row in rows], self.warmup)
         return dict(zip(sentences, scores.nanmean(1).neg().exp().tolist(), strict=True))
 

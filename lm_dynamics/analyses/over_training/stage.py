@@ -51,12 +51,9 @@ class OverTraining(Stage):
         layers = pd.concat([each for _, each in self._maps]).reset_index()
         series = {"steps": job.steps, "settled": _settled(layers), "controllers": _joined(units)}
         job.record(tables.SeriesSummary.model_validate(series))
-        arrays = [
-            *self._curves,
-            job.tables[mapped.CURVES.file] | job.tables[mapped.ACTIVATIONS.file],
-        ]
-        names = (f"{kind}_{job.plan.layer}" for kind in ("difference", "error", "state"))
-        curves = {name: as_half(np.stack([each[name] for each in arrays])) for name in names}
+        self._curves.append(job.tables[mapped.CURVES.file] | job.tables[mapped.ACTIVATIONS.file])
+        keys = (f"{kind}_{job.plan.layer}" for kind in ("difference", "error", "state"))
+        curves = {key: as_half(np.stack([each[key] for each in self._curves])) for key in keys}
         return {
             tables.OVER_TRAINING: units,
             tables.OVER_TRAINING_LAYERS: layers,

@@ -7,7 +7,8 @@ from math import inf, nan
 
 import pandas as pd
 
-from lm_dynamics.analyses.timescales.maps import condition_units, layer_row, main_condition
+from lm_dynamics.analyses.timescales import maps
+from lm_dynamics.analyses.timescales.maps import layer_row, main_condition, too_slow
 from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, LAYERS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline import claims
@@ -19,21 +20,19 @@ _UNTRAINED = "an untrained model"
 _Pairs = list[tuple[str, str | None]]  # of conditions; None stands for the main one
 
 
+def _with_control(run: Tables, column: str, layer: int | None = None) -> Measured:
+    return Measured(*(layer_row(run, name, layer).get(column, nan) for name in (None, "untrained")))
+
+
 def _onset_gap(run: Tables) -> Measured | None:
     if not (top := max(run.distinct(LAYERS, "layer"), default=0)):
         return None
-
-    def gap(condition: str | None) -> float:
-        lowest, highest = (layer_row(run, condition, n).get("onset_r", nan) for n in (0, top))
-        return lowest - highest
-
-    return Measured(gap(None), gap("untrained"))
+    bottom, highest = (_with_control(run, "onset_r", layer) for layer in (0, top))
+    return Measured(bottom.value - highest.value, bottom.control - highest.control)
 
 
 def _share(run: Tables, column: str) -> Measured | None:
-    if run.rows(LAYERS).empty:
-        return None
-    return Measured(*(layer_row(run, name).get(column, nan) for name in (None, "untrained")))
+    return _with_control(run, column) if len(run.rows(LAYERS)) else None
 
 
 def _long_beyond_untrained(run: Tables) -> Measured | None:
@@ -58,7 +57,7 @@ def _agreement(run: Tables, pairs: _Pairs, measure: str) -> Measured | None:
 
 def _after_stop(run: Tables, statistic: Callable[[pd.DataFrame], float]) -> Measured | None:
     """The control is the same statistic in the main condition."""
-    after, main = (condition_units(run, name) for name in ("sentence", main_condition(run)))
+    after, main = (maps.condition_units(run, name) for name in ("sentence", main_condition(run)))
     if after.empty or main_condition(run) == "sentence":
         return None
     return Measured(statistic(after), statistic(main))
@@ -77,15 +76,12 @@ def _slower_when_replaced(run: Tables) -> Measured | None:
     """Counted both ways, since a unit that is picked for being long in one map is likely to be
     shorter in the other."""
     names, about = (main_condition(run), "shuffled"), run.record(MapSummary)
-    replaced, shuffled = (condition_units(run, name).set_index("unit") for name in names)
+    replaced, shuffled = (maps.condition_units(run, name).set_index("unit") for name in names)
     if shuffled.empty or not (about and about.resamples):
         return None
 
-    def bound(units: pd.DataFrame, side: str) -> pd.Series:
-        return units[side].mask((units["speed"] == "long") & units["timescale"].isna(), inf)
-
     def slower(one: pd.DataFrame, other: pd.DataFrame) -> float:
-        apart = bound(one, "ci_low") > bound(other, "ci_high")
+        apart = one["ci_low"].mask(too_slow(one), inf) > other["ci_high"].mask(too_slow(other), inf)
         return float(((one["speed"] == "long") & apart).mean())
 
     reverse = slower(shuffled, replaced)

@@ -38,14 +38,11 @@ def _comparison(results: Tables, condition: str, measure: str) -> dict[str, floa
 
 def _beside_main(results: Tables, measure: str) -> pd.DataFrame | None:
     main = maps.studied_units(results, measure)[["unit", "role", measure]]
-    parts = {
-        name: main.merge(
-            maps.condition_units(results, name, measure)[["unit", measure]],
-            on="unit",
-            suffixes=("_main", ""),
-        ).assign(r=_comparison(results, name, measure).get("r", nan))
-        for name in _others(results)
-    }
+    parts = {}
+    for name in _others(results):
+        other = maps.condition_units(results, name, measure)[["unit", measure]]
+        r = _comparison(results, name, measure).get("r", nan)
+        parts[name] = main.merge(other, on="unit", suffixes=("_main", "")).assign(r=r)
     return figures.stacked(parts, "condition")
 
 

@@ -100,11 +100,10 @@ def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
             "add analysis.untrained=true."
         )
     mean, low, high = excess = estimate(areas[top] - areas[bottom] - (null[top] - null[bottom]))
-    verdict = {
-        1: "is greater than the control's",
-        -1: "is smaller than the control's",
-        0: "does not clearly differ from the control's, so it is no sign of learning",
-    }[side := _side(results, excess, _LEAST_RISE)]
+    side = _side(results, excess, _LEAST_RISE)
+    verdict = f"is {'greater' if side > 0 else 'smaller'} than the control's"
+    if not side:
+        verdict = "does not clearly differ from the control's, so it is no sign of learning"
     sentence += (
         f", and in an untrained model from {number(null[bottom].mean())} to "
         f"{number(null[top].mean())}. The gain with depth {verdict} (difference "

@@ -1,6 +1,6 @@
 """The figures of the map: how fast each layer and each unit forgets its context."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.wording import known, layer_name, number
 
+UnitTable = Callable[[Tables, pd.DataFrame], pd.DataFrame]
 _NO_FITS = "No unit's curve could be fitted."
 _FIT = ["unit", "half_time", "fit_L", "fit_k", "fit_x0", "fit_d"]
 
@@ -82,11 +83,15 @@ def scatter_units(ax: Axes, units: pd.DataFrame, x: str, y: str) -> None:
             ax.plot(chosen[x], chosen[y], marker, color=shade, ms=4.5, mew=0, label=role)
 
 
-def _drawn_units(results: Tables, order: str) -> dict[int, pd.DataFrame]:
-    """By drawn layer, the units that have a curve and a value in this column, sorted by it."""
-    numbers = results.distinct(UNITS, "layer", order) if CURVES in results else []
-    layers = drawn_layers(results, numbers)
-    return {n: results.rows(UNITS, order, layer=n).sort_values(order) for n in layers}
+def _by_layer(order: str, table: UnitTable) -> Callable[[Tables], pd.DataFrame | None]:
+    """`table` for each drawn layer, of the units that have a value in `order`, sorted by it."""
+
+    def rows(results: Tables) -> pd.DataFrame | None:
+        layers = drawn_layers(results, results.distinct(UNITS, "layer", order))
+        units = {n: results.rows(UNITS, order, layer=n).sort_values(order) for n in layers}
+        return stacked({n: table(results, units[n]) for n in layers if CURVES in results}, "layer")
+
+    return rows
 
 
 def _shares(results: Tables) -> pd.DataFrame | None:
@@ -206,16 +211,13 @@ def example_units(rows: pd.DataFrame, labels: Tables) -> Figure:
     return look.with_legend(figure)
 
 
-def _fits(results: Tables) -> pd.DataFrame | None:
-    parts = {}
-    for layer, units in _drawn_units(results, "half_time").items():
-        first, *_, last = maps.window_of(results)
-        parts[layer] = units[[*_FIT, "speed"]].assign(first_position=first, last_position=last)
-    return stacked(parts, "layer")
+def _fits(results: Tables, units: pd.DataFrame) -> pd.DataFrame:
+    first, *_, last = maps.window_of(results)
+    return units[[*_FIT, "speed"]].assign(first_position=first, last_position=last)
 
 
 @plot(
-    _fits,
+    _by_layer("half_time", _fits),
     "All fitted curves",
     "One line for each unit that could be fitted, coloured by its half-time. Slow units are drawn "
     "on top.",
@@ -238,16 +240,13 @@ def fitted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
     return figure
 
 
-def _curves_by_rank(results: Tables) -> pd.DataFrame | None:
-    parts = {}
-    for layer, units in _drawn_units(results, "slow_rank").items():
-        curves = maps.relative_curves(results, units).round(4)
-        parts[layer] = curves.unstack().reset_index(name="relative_difference")
-    return stacked(parts, "layer")
+def _curves(results: Tables, units: pd.DataFrame) -> pd.DataFrame:
+    curves = maps.relative_curves(results, units).round(4)
+    return curves.unstack().reset_index(name="relative_difference")
 
 
 @plot(
-    _curves_by_rank,
+    _by_layer("slow_rank", _curves),
     "Every unit's curve",
     "One row for each unit that has a timescale or outlasts the window, the slowest at the top. "
     "Each is over its mean before the onset, and stays bright while the unit remembers.",
@@ -275,9 +274,8 @@ def _other_measures(results: Tables) -> pd.DataFrame:
 
 
 def _gate_remark(results: Tables) -> str:
-    if maps.studied_units(results, "gate_timescale").empty:
-        return ""
-    return "The gate timescale, −1 / ln(mean gate), needs no trials."
+    remark = "The gate timescale, −1 / ln(mean gate), needs no trials."
+    return "" if maps.studied_units(results, "gate_timescale").empty else remark
 
 
 @plot(

@@ -171,10 +171,8 @@ def _shares(results: Tables, about: MapSummary, layer: Row) -> Finding:
         f"{count(layer['units'])} units counted, {counted(layer['trials'], 'trial')})."
     )
     if null.get("counted"):
-        sentence += (
-            f" An untrained model of the same shape gives {percent(null['share_short'])} and "
-            f"{percent(null['share_long'])}."
-        )
+        short, long = percent(null["share_short"]), percent(null["share_long"])
+        sentence += f" An untrained model of the same shape gives {short} and {long}."
     if kinds := _dead_and_counters(layer):
         sentence += f" The layer has {kinds}."
     if slower := layer["slower_than_window"]:
@@ -226,10 +224,8 @@ def _layer_order(results: Tables, layers: pd.DataFrame) -> Finding | None:
         order = _order(rows, gap - control) if has_learned(results) else ""
         opening = "The layers show no learned order of dependence on context"
         opening = f"Higher layers depend {order} on context" if order else opening
-        sentence = (
-            f"{opening}: at the first shared token, {measured}. An untrained model gives "
-            f"{listed(map(number, null))}."
-        )
+        untrained = f"An untrained model gives {listed(map(number, null))}."
+        sentence = f"{opening}: at the first shared token, {measured}. {untrained}"
     finding = Finding(sentence, "onset_gap", gap, control=control, clear=bool(order))
     return replace(finding, question=HOW_FAR, lead=Lead.SPARE, figure="layer_correlation")
 

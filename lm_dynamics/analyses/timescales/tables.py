@@ -61,10 +61,8 @@ UNITS = Table(
         Column("core_number", int, "the highest k-core that it belongs to; 0 outside the graph"),
         Column("role", str, "empty, `controller` or `integrator`; for the studied layer only"),
         *_FIT,
-        *(
-            Column(f"map_{axis}", float, "an MDS coordinate; for the studied layer only")
-            for axis in "xy"
-        ),
+        Column("map_x", float, "an MDS coordinate; for the studied layer only"),
+        Column("map_y", float, "an MDS coordinate; for the studied layer only"),
         *_SPEED,
         Column(
             "gate_timescale",
@@ -162,8 +160,6 @@ CONDITION_CURVES = Table(
     "condition_curves.npz",
     "For each further condition, `CONDITION_difference_L`, `CONDITION_error_L`, `CONDITION_correlation_L`, `CONDITION_area_L` and `CONDITION_retained_L`, as in `curves.npz`.",
 )
-
-# What was read
 
 
 def _trial(kind: type) -> list[Column]:

@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lm_dynamics.analyses.timescales import conditions, figures, report
+from lm_dynamics import Results
+from lm_dynamics.analyses.timescales import compared, conditions, figures, report
 from lm_dynamics.analyses.timescales.maps import logistic
 from lm_dynamics.measures.logistic import fit_timescales
+from lm_dynamics.report.pools import Comparison, Pool
 from tests.conftest import contents, drawn, findings
 from tests.report.invented import SLOW, UNFITTED, invented
 
@@ -103,3 +105,18 @@ def test_the_slowest_units_curve_is_on_top_of_the_heat_map_and_first_in_its_figu
     top_row = drawn(mapped, figures.sorted_curves)[0].axes[1].images[0].get_array()[0]
     first = drawn(mapped, report.slowest_units)[1]["relative_difference"][:35]
     np.testing.assert_allclose([top_row, first], [curve / curve[:10].mean()] * 2, atol=1e-4)
+
+
+def test_a_comparisons_curve_meets_the_share_of_long_units_despite_counters(mapped):
+    units = mapped["units.csv"].query("layer == 1").head(4)
+    units = units.assign(
+        speed=["short", "long", "long", "counter"],
+        half_time=[1.5, 9.0, np.nan, np.nan],
+        timescale=[1, 9, np.nan, np.nan],
+        slow_rank=[3, 2, 1, np.nan],
+    )
+    run = Results(mapped | {"units.csv": units})
+    (plot,) = compared.SECTIONS[1].plots
+    rows = plot.table(Comparison([Pool("analysis", "lstm", {}, {"a": run})]))
+    at_least = rows[rows["measure"].str.startswith("Units")].set_index("x")["mean"]
+    assert at_least[[1, 7, 10]].tolist() == [75, 50, 25]
