@@ -241,8 +241,8 @@ def fitted_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _curves(results: Tables, units: pd.DataFrame) -> pd.DataFrame:
-    curves = maps.relative_curves(results, units).round(4)
-    return curves.unstack().reset_index(name="relative_difference")
+    curves = maps.relative_curves(results, units).round(4).unstack()
+    return pd.DataFrame({"relative_difference": curves}).reset_index()
 
 
 @plot(
