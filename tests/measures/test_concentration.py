@@ -7,8 +7,8 @@ from lm_dynamics.measures.concentration import concentration, frequency_correlat
 
 
 def test_concentration_runs_from_one_over_root_d_to_one():
-    found = concentration(np.array([[2, -2, 2, -2], [0, 0, -7, 0], [3, 4, 0, 0]]))
-    assert found == pytest.approx([0.5, 1.0, 5 / 7])
+    measured = concentration(np.array([[2, -2, 2, -2], [0, 0, -7, 0], [3, 4, 0, 0]]))
+    assert measured == pytest.approx([0.5, 1.0, 5 / 7])
 
 
 def test_it_is_the_ratio_of_norms_over_the_last_axis():
@@ -57,11 +57,11 @@ def test_a_correlation_that_runs_through_length_is_partialled_out():
     frequencies = np.exp(12 - lengths + rng.normal(size=3000))
     values = -lengths + rng.normal(size=3000)
     assert frequency_correlation(values, frequencies).spearman > 0.8
-    found = frequency_correlation(values, frequencies, lengths)
+    measured = frequency_correlation(values, frequencies, lengths)
     r = stats.spearmanr(np.c_[values, frequencies, lengths]).statistic
     textbook = (r[0, 1] - r[0, 2] * r[1, 2]) / np.sqrt((1 - r[0, 2] ** 2) * (1 - r[1, 2] ** 2))
-    assert found.spearman == pytest.approx(textbook)
-    assert abs(found.pearson) < 0.05
+    assert measured.spearman == pytest.approx(textbook)
+    assert abs(measured.pearson) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -69,6 +69,6 @@ def test_a_correlation_that_runs_through_length_is_partialled_out():
     [([0.1] * 5, [1, 2, 3, 4, 5]), ([1, 2, 3, 4], [7] * 4), ([1, 2], [3, 4]), ([], [])],
 )
 def test_a_constant_side_or_two_types_give_no_correlation(values, frequencies):
-    found = frequency_correlation(np.array(values, float), np.array(frequencies, float))
-    assert np.isnan([found.spearman, found.pearson]).all()
-    assert found.types == len(values)
+    measured = frequency_correlation(np.array(values, float), np.array(frequencies, float))
+    assert np.isnan([measured.spearman, measured.pearson]).all()
+    assert measured.types == len(values)

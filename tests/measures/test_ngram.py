@@ -16,10 +16,12 @@ def kneser_ney(train, order, size):
     def p(gram):
         if not gram:
             return 1 / size
-        own = {g: n for g, n in counts[len(gram)].items() if g[:-1] == gram[:-1]}
-        if not own:
+        following = {g: n for g, n in counts[len(gram)].items() if g[:-1] == gram[:-1]}
+        if not following:
             return p(gram[1:])
-        return (max(own.get(gram, 0) - 0.75, 0) + 0.75 * len(own) * p(gram[1:])) / sum(own.values())
+        return (max(following.get(gram, 0) - 0.75, 0) + 0.75 * len(following) * p(gram[1:])) / sum(
+            following.values()
+        )
 
     return p
 

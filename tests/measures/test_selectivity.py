@@ -79,8 +79,8 @@ def test_slow_signals_that_follow_nothing_are_selective_in_under_5_percent_of_se
 def test_an_interval_over_equal_passages_is_students_over_their_means():
     values = np.random.default_rng(0).normal(size=(9, 5))
     expected = stats.ttest_1samp(values.mean(1), 0).confidence_interval()
-    found = passage_estimate(values.ravel(), np.arange(9).repeat(5))
-    assert found == pytest.approx((values.mean(), *expected))
+    measured = passage_estimate(values.ravel(), np.arange(9).repeat(5))
+    assert measured == pytest.approx((values.mean(), *expected))
     assert np.isnan(passage_estimate([1, 2], [0, 0]).low)
 
 
@@ -89,9 +89,9 @@ def test_an_effects_standard_error_is_its_spread_over_samples():
     for _ in range(60):
         slow, noise = rng.normal(size=(2, 256)).repeat(4, axis=1)  # slow, so words are no trials
         values, types = np.stack([slow, slow > 1]), torch.zeros(1024, dtype=torch.long)
-        (found,) = Labels(values, [False, True], types, 64).compare(
+        (measured,) = Labels(values, [False, True], types, 64).compare(
             (slow / 2 + noise)[None], False
         )[1]
-        effects.append(found.real[0].numpy())
-        errors.append(found.error[0].numpy())
+        effects.append(measured.real[0].numpy())
+        errors.append(measured.error[0].numpy())
     assert np.mean(errors, 0) == pytest.approx(np.std(effects, 0), rel=0.25)

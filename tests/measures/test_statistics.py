@@ -26,9 +26,9 @@ def test_a_contrast_is_the_unpaired_t_and_the_pooled_d():
 
 
 def test_a_correlation_drops_incomplete_pairs_and_has_fishers_interval():
-    found, r = correlate([*A, np.nan], [*(A + B), 5]), np.corrcoef(A, A + B)[0, 1]
+    measured, r = correlate([*A, np.nan], [*(A + B), 5]), np.corrcoef(A, A + B)[0, 1]
     interval = np.tanh(np.arctanh(r) + np.array([-1.959964, 1.959964]) / np.sqrt(27))
-    assert found[:4] == pytest.approx((30, r, *interval))
+    assert measured[:4] == pytest.approx((30, r, *interval))
     assert correlate(A, np.exp(A)).spearman == pytest.approx(1)
 
 

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import lm_dynamics
-from lm_dynamics.analyses.context.report import findings
+from lm_dynamics.analyses.context.report import SECTIONS
 from lm_dynamics.analyses.context.stage import Context
 from lm_dynamics.analyses.context.tables import CONTEXT
 from lm_dynamics.api.results import Results
@@ -19,6 +19,10 @@ from lm_dynamics.text.tokenizer import Tokenizer
 from lm_dynamics.text.vocabulary import Vocabulary
 
 TOKENS = ["ka", "mi", "<unk>"]
+
+
+def findings(results):
+    return {each.measure: each for each in SECTIONS[0].findings(results) if each}
 
 
 def sees_only(k, step=None):
@@ -61,8 +65,9 @@ def test_a_model_that_sees_only_k_tokens_has_effective_context_k(measure, k):
     rows = results.context
     assert rows[rows.distance >= k].loss_increase.abs().max() < 1e-5
     assert (rows.query(f"distance < {k} and manipulation == 'cut'").ci_low > 0.2).all()
-    said = f"effective context is {k} words" if k > 1 else "no clear use of context beyond 1 word"
-    assert said in findings(results)[0]
+    said = findings(results)["effective_context"]
+    assert (said.value, said.ci_low, said.ci_high, said.clear) == (k, low, high, k > 1)
+    assert f" {k} word" in said.sentence
 
 
 def test_the_interval_holds_a_context_that_lies_between_two_distances(measure):
@@ -86,7 +91,7 @@ def test_settling_from_a_zero_state_is_not_context(measure):
     cuts = results.context.query("manipulation == 'cut' and distance == 5")
     assert (cuts.ci_low > 0.05).all()
     assert results.effective_context.effective_context.tolist() == [1, 1]
-    assert findings(results) == ["The model makes no clear use of context beyond 1 word."]
+    assert [(each.value, each.clear) for each in findings(results).values()] == [(1, False)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -112,11 +117,12 @@ def test_other_distances_find_any_k_and_too_short_ones_say_so(measure):
     measured = measure(sees_only(7), echoing(7), context_distances=range(1, 10))
     assert measured.summary["context"]["effective_context"] == 7
     measured = measure(sees_only(7), echoing(7), context_distances=[2, 3])
-    assert findings(measured)[0].startswith("The model uses more than 3 words")
+    said = findings(measured)["effective_context"]
+    assert said.clear and np.isnan(said.value) and "more than 3 words" in said.sentence
     unsure = measured.tables | {
         "effective_context.csv": measured.effective_context.assign(ci_low=3)
     }
-    assert "at least 3 words" in findings(Results(unsure))[0]
+    assert "at least 3 words" in findings(Results(unsure))["effective_context"].sentence
 
 
 def test_the_default_and_the_function_preset_give_one_effective_context():
@@ -135,13 +141,14 @@ def test_a_series_gives_the_effective_context_at_each_step(measure):
     blind.network.decoder.weight.data.zero_()
     results = measure(sees_only(5, step=9), echoing(5), [blind])
     spiking = [blind, sees_only(5, step=1), replace(blind, origin=Origin(step=2))]
-    assert findings(measure(sees_only(5, step=9), echoing(5), spiking))[-1].endswith("step 9.")
+    assert findings(measure(sees_only(5, step=9), echoing(5), spiking))["context_gain"].step == 9
     assert results.effective_context[["step", "effective_context"]].values.tolist() == [
         [0, 1],
         [9, 5],
     ]
     assert results.context.groupby("step").manipulation.nunique().tolist() == [1, 3]
-    assert findings(results)[-1].endswith("90% of its gain by step 9.")
+    gain = findings(results)["context_gain"]
+    assert (gain.value, gain.control, gain.clear, gain.step) == (5, 1, True, 9)
     everything = measure(sees_only(5, step=9), echoing(5), [blind], context_over_training="all")
     assert everything.context.groupby("step").manipulation.nunique().tolist() == [3, 3]
 
