@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lm_dynamics.cli.studies import STUDIES
+from lm_dynamics.cli.replicate import STUDIES
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.pipeline.claims import NOT_MEASURED, NOT_TESTABLE, jointly
 from lm_dynamics.report.wording import figures, known, number

@@ -173,12 +173,6 @@ class Recorder:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(status_after(kind))
 
-    def _copy(self) -> LanguageModel:
-        """A copy of the module's present weights. It is dropped once it has been measured."""
-        codec = self._codec
-        vocab: Any = codec.tokenizer if codec.by_subword else codec.vocabulary
-        return self._placed(load(self._module, vocab, **self._overrides))
-
     def _placed(self, copy: LanguageModel) -> LanguageModel:
         """Label the copy with this step, and move it to the module's device if it has just one."""
         device, *others = {weight.device for weight in self._module.parameters()}
@@ -189,8 +183,9 @@ class Recorder:
 
     def _snapshot(self) -> None:
         self._snapshot_step = self._step
+        vocab: Any = self._codec.tokenizer if self._codec.by_subword else self._codec.vocabulary
         with self._aside(f"Step {self._step} was not measured"):
-            self._record.snapshot(self._copy())
+            self._record.snapshot(self._placed(load(self._module, vocab, **self._overrides)))
 
     @contextmanager
     def _aside(self, failure: str) -> Iterator[None]:

@@ -154,9 +154,7 @@ def inherited(
 
 
 def _names_code(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "_target_" in value or any(map(_names_code, value.values()))
-    return isinstance(value, list) and any(map(_names_code, value))
+    return '"_target_":' in json.dumps(value, default=str)  # at any depth
 
 
 def _typed(value: Any) -> str:

@@ -10,11 +10,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import joblib
 import pandas as pd
@@ -25,7 +25,6 @@ from lm_dynamics.api.results import Results
 from lm_dynamics.cli.jobs import Command
 from lm_dynamics.cli.overrides import read_overrides
 from lm_dynamics.cli.runs import ANALYZE, TRAIN
-from lm_dynamics.cli.studies import STUDIES, Study, StudyName
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import LMDynamicsError, SettingError
 from lm_dynamics.core.folders import FolderLock
@@ -38,6 +37,60 @@ from lm_dynamics.study.verdicts import run_statistics
 from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
+
+StudyName = Literal["full", "quick", "recipes"]
+
+
+@dataclass(frozen=True)
+class Study:
+    models: dict[str, str]
+    """By name, overrides of train.py."""
+    analysis: str
+    """Overrides of analyze.py."""
+    every_snapshot: bool = True
+    """Whether the whole run is analysed, or only its best checkpoint."""
+    variants: dict[str, str] = field(default_factory=dict)
+    pretrained: dict[str, str] = field(default_factory=dict)
+
+
+_FAST = "optimizer=fast trainer.max_steps=2000 trainer.validate_every=2000"
+STUDIES: dict[StudyName, Study] = {
+    "full": Study(
+        {
+            "lstm": "experiment=study_full_word",
+            "gru": "experiment=study_full_word model=word_gru",
+            "lstm_fast": "experiment=study_full_word optimizer=fast trainer.validate_every=1500",
+            "char_lstm": "experiment=study_full_char",
+        },
+        "analysis=study_series",
+        pretrained={
+            "pythia-14m": "hf:EleutherAI/pythia-14m",
+            "pythia-70m": "hf:EleutherAI/pythia-70m",
+            "distilgpt2": "hf:distilbert/distilgpt2",
+        },
+    ),
+    "quick": Study(
+        {"lstm": "experiment=study_quick"},
+        "analysis=study_series analysis.trials=50 analysis.passages=40 "
+        "analysis.context_passages=48",
+    ),
+    "recipes": Study(
+        {
+            "lstm_classic": "experiment=study_word",
+            "lstm_fast": f"experiment=study_word {_FAST}",
+            "gru_fast": f"experiment=study_word model=word_gru {_FAST}",
+            "char_lstm_fast": "experiment=study_char",
+        },
+        "analysis=study",
+        every_snapshot=False,
+        # The classic recipe, with each of the fast one's three main parts.
+        variants={
+            "classic_adamw": "experiment=study_recipe optimizer.algorithm=adamw",
+            "classic_unigram": "experiment=study_recipe optimizer.decoder_bias=unigram",
+            "classic_sampled": "experiment=study_recipe optimizer.loss=sampled",
+        },
+    ),
+}
 
 
 class ReplicateSettings(Settings):

@@ -99,7 +99,7 @@ def plain_values(value: Any) -> Any:
     """Paths and NumPy's values as Python's own types. Infinity and NaN stay, to be checked."""
     if isinstance(value, dict):
         return {key: plain_values(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [plain_values(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -145,7 +145,7 @@ def nested(values: dict[Key, Any]) -> dict[str, Any]:
 
 
 def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | set) else [value]
+    return list(value) if isinstance(value, list | tuple | set | range) else [value]
 
 
 Group = TypeVar("Group", bound=Settings)

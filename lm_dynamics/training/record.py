@@ -123,7 +123,7 @@ class RunRecord:
         prompt = "" if begins else next(filter(str.isalpha, commonest), commonest[0])
         length = _SAMPLE_CHARACTERS if tokenizer.level == "char" else _SAMPLE_TOKENS
         for step in chosen:
-            model = native.from_content(native.read(snapshots[step]), snapshots[step])
+            model, _ = native.opened(native.read(snapshots[step]), snapshots[step])
             rows += [(step, n, prompt, model.generate(prompt, length, seed=n)) for n in _SEEDS]
         write_table(self.folder / SAMPLES.file, pd.DataFrame(rows, columns=SAMPLES.names))
 

@@ -48,13 +48,13 @@ def test_probes_and_comparisons_leave_them_out_too(without_unknown, make_model, 
         return [lm_dynamics.Row("farmers", probe_set.words.count("farmer"))]
 
     how = {"preset": "none", "data": {"path": toy_text}, "probes": {"taggers": []}}
-    found = [
+    outcome = [
         lm_dynamics.analyze(model, toy_text, compare=other, custom_probes=[farmers], **how)
         for model, other in [(without_unknown, make_model()), (make_model(), without_unknown)]
     ]
-    counts = [results.metrics.query("metric == 'farmers'").value.item() for results in found]
+    counts = [results.metrics.query("metric == 'farmers'").value.item() for results in outcome]
     assert counts[0] == 0 < counts[1]
-    for results in found:
+    for results in outcome:
         assert len(results.similarity)
         assert any("were left out" in warning for warning in results.summary["warnings"])
 

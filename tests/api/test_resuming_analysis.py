@@ -75,8 +75,8 @@ def test_a_series_interrupted_twice_ends_with_the_same_files(
     assert_same_tables(whole, parts)
     expected = lm_dynamics.Results.read(whole)
     np.testing.assert_equal(resumed.curves, expected.curves)
-    own = {"run_id": None, "seconds": None}
-    assert lm_dynamics.Results.read(parts).summary | own == expected.summary | own
+    users = {"run_id": None, "seconds": None}
+    assert lm_dynamics.Results.read(parts).summary | users == expected.summary | users
 
 
 @pytest.mark.usefixtures("no_pictures")
@@ -243,8 +243,8 @@ def test_a_second_signal_loses_nothing_and_the_folder_does_not_choose_code_to_ru
     make_model, toy_text, tmp_path, monkeypatch
 ):
     (tmp_path / "own.py").write_text(STAGE)
-    given = {"model": make_model(), "text": toy_text / "story-00.txt", "out": tmp_path / "out"}
-    own = {"preset": "none", "stages": f"{tmp_path / 'own.py'}:Stop", "function": "pairs"}
+    typed = {"model": make_model(), "text": toy_text / "story-00.txt", "out": tmp_path / "out"}
+    users = {"preset": "none", "stages": f"{tmp_path / 'own.py'}:Stop", "function": "pairs"}
 
     def signalled(folder, tables):
         signal.raise_signal(signal.SIGINT)
@@ -252,14 +252,14 @@ def test_a_second_signal_loses_nothing_and_the_folder_does_not_choose_code_to_ru
 
     monkeypatch.setattr("lm_dynamics.api.analysis_folder.write_tables", signalled)
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
-        lm_dynamics.analyze(**given, **own, accelerator="cpu")
-    journal = Journal.read(given["out"] / "unfinished", TABLES)
+        lm_dynamics.analyze(**typed, **users, accelerator="cpu")
+    journal = Journal.read(typed["out"] / "unfinished", TABLES)
     assert journal.asked["settings"]["accelerator"] == "cpu"
-    assert lm_dynamics.Results.read(given["out"]).summary["status"] == "interrupted"
+    assert lm_dynamics.Results.read(typed["out"]).summary["status"] == "interrupted"
     with pytest.raises(SettingError, match=r"If you trust them, add .*analysis\.stages="):
-        lm_dynamics.analyze(**given, resume=True)
+        lm_dynamics.analyze(**typed, resume=True)
     with pytest.raises(KeyboardInterrupt, match="resume=true"):
-        lm_dynamics.analyze(**given, **own, resume=True)
+        lm_dynamics.analyze(**typed, **users, resume=True)
 
 
 @pytest.mark.usefixtures("no_report")

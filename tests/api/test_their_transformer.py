@@ -57,8 +57,8 @@ def test_a_wrapped_model_trains_as_it_would_and_its_run_is_a_series(make_hf, toy
         assert (about.recurrent, about.cell, about.widths) == (False, "gpt2", [16, 16])
     assert again.about.snapshots == [0, 2, 4]
     pd.testing.assert_frame_equal(again.metrics, live, check_dtype=False)
-    own = again.self_similarity.query("layer == other_layer == 1 and metric == 'cka'")
-    first, middle, last = own.query("control == ''").value
+    mine = again.self_similarity.query("layer == other_layer == 1 and metric == 'cka'")
+    first, middle, last = mine.query("control == ''").value
     assert first < middle < last == pytest.approx(1)
 
 

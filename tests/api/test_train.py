@@ -32,10 +32,10 @@ def backwards(toy_text, tmp_path_factory):
 def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
     command, toy_text, tmp_path
 ):
-    given = ["experiment=study_char", f"data.path={toy_text}", "model.hidden_size=8", "probes=none"]
-    given += ["probes.enabled=false", "trainer.max_steps=3", f"out={tmp_path / 'command'}"]
-    given += ["trainer.batch_size=8", "trainer.sequence_length=12"]
-    assert command("train", *given)[0] == 0
+    asked = ["experiment=study_char", f"data.path={toy_text}", "model.hidden_size=8", "probes=none"]
+    asked += ["probes.enabled=false", "trainer.max_steps=3", f"out={tmp_path / 'command'}"]
+    asked += ["trainer.batch_size=8", "trainer.sequence_length=12"]
+    assert command("train", *asked)[0] == 0
     streams = torch.get_rng_state(), random.getstate()
     results = lm_dynamics.train(
         tmp_path / "library",
@@ -66,13 +66,13 @@ def test_presets_are_composed_inside_a_users_own_hydra_application(toy_text, tmp
 
 
 def test_the_library_takes_live_callbacks_and_refuses_what_it_cannot_store(toy_text, tmp_path):
-    given = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
+    asked = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
     stop = EarlyStopping("valid_loss", min_delta=1e9, patience=1)
     trainer = SMALL | {"validate_every": 2}
-    results = lm_dynamics.train(tmp_path / "a", **given, trainer=trainer, callbacks=[stop])
+    results = lm_dynamics.train(tmp_path / "a", **asked, trainer=trainer, callbacks=[stop])
     assert results.summary["steps"] == 4
     with pytest.raises(LMDynamicsError, match="profiler holds an object"):
-        lm_dynamics.train(tmp_path / "b", **given, trainer={"profiler": object()})
+        lm_dynamics.train(tmp_path / "b", **asked, trainer={"profiler": object()})
 
 
 def test_fine_tuning_starts_from_the_model_and_shows_what_it_forgets(
@@ -81,9 +81,9 @@ def test_fine_tuning_starts_from_the_model_and_shows_what_it_forgets(
     brisk = ["optimizer=fast", "optimizer.learning_rate=0.03", "trainer.max_steps=100"]
     brisk += ["trainer.validate_every=100"]
     first = train(tmp_path / "first", *brisk, "probes=none", "model.embedding_gain=17")
-    given = [f"init={first}/checkpoints/last.ckpt", f"init_corpus={toy_text}", "probes.taggers=[]"]
-    given += [f"data.path={backwards}", "probes.steps=[0,100]", "model.hidden_size=200"]
-    tuned = train(tmp_path / "tuned", *brisk, *given)
+    asked = [f"init={first}/checkpoints/last.ckpt", f"init_corpus={toy_text}", "probes.taggers=[]"]
+    asked += [f"data.path={backwards}", "probes.steps=[0,100]", "model.hidden_size=200"]
+    tuned = train(tmp_path / "tuned", *brisk, *asked)
     torch.testing.assert_close(weights(tuned, "step-000000"), weights(first), atol=0, rtol=0)
     old, new = curve(tuned, "init_corpus_perplexity"), curve(tuned, "valid_perplexity")
     assert old[0] == pytest.approx(Results.read(first).summary["valid_perplexity"])
@@ -100,9 +100,9 @@ def test_someone_elses_model_is_fine_tuned_and_resumes_without_its_file(
     torch.manual_seed(0)
     layers = {"a": nn.Embedding(len(words), 6), "b": nn.GRU(6, 9), "c": nn.Linear(9, len(words))}
     torch.save(nn.ModuleDict(layers).state_dict(), theirs := tmp_path / "theirs.pt")
-    given = {"init": theirs, "vocab": vocab, "data": {"path": toy_text}, "probes": "none"}
-    whole = lm_dynamics.train(tmp_path / "whole", **given, trainer=SMALL | {"max_steps": 6})
-    lm_dynamics.train(tmp_path / "parts", **given, trainer=SMALL | {"max_steps": 3})
+    asked = {"init": theirs, "vocab": vocab, "data": {"path": toy_text}, "probes": "none"}
+    whole = lm_dynamics.train(tmp_path / "whole", **asked, trainer=SMALL | {"max_steps": 6})
+    lm_dynamics.train(tmp_path / "parts", **asked, trainer=SMALL | {"max_steps": 3})
     theirs.unlink()
     parts = lm_dynamics.train(tmp_path / "parts", resume=True, trainer={"max_steps": 6})
     torch.testing.assert_close(weights(parts.folder), weights(whole.folder), atol=0, rtol=0)
@@ -117,9 +117,9 @@ def test_a_projected_lstm_over_subwords_is_fine_tuned_on_its_tokenizers_own_ids(
     size = coder.get_vocab_size()
     layers = [nn.Embedding(size, 5), nn.LSTM(5, 6, proj_size=4), nn.Linear(4, size)]
     torch.save(nn.ModuleList(layers).state_dict(), tmp_path / "theirs.pt")
-    given = [f"init={tmp_path}/theirs.pt", f"vocab={tmp_path}/tokenizer.json", "probes.taggers=[]"]
-    given += [f"data.path={toy_text}/story-00.txt", "probes.steps=[0,3]", "trainer.max_steps=3"]
-    (run := start_run(tmp_path / "run", *given)).fit()
+    asked = [f"init={tmp_path}/theirs.pt", f"vocab={tmp_path}/tokenizer.json", "probes.taggers=[]"]
+    asked += [f"data.path={toy_text}/story-00.txt", "probes.steps=[0,3]", "trainer.max_steps=3"]
+    (run := start_run(tmp_path / "run", *asked)).fit()
     paragraph = (toy_text / "story-00.txt").read_text().split("\n")[0]
     assert list(run.corpus.train.ids[:50]) == coder.encode(paragraph).ids[:50]
     before, after = weights(tmp_path / "run", "step-000000"), weights(tmp_path / "run")
@@ -128,9 +128,9 @@ def test_a_projected_lstm_over_subwords_is_fine_tuned_on_its_tokenizers_own_ids(
 
 
 def test_a_run_keeps_samples_that_its_snapshots_give_again(toy_text, tmp_path):
-    given = {"data": {"path": toy_text}, "model": {"hidden_size": 8}}
+    asked = {"data": {"path": toy_text}, "model": {"hidden_size": 8}}
     probes = {"enabled": False, "steps": [0, 1, 2, 3, 4, 5]}
-    results = lm_dynamics.train(tmp_path, **given, probes=probes, trainer=SMALL | {"max_steps": 5})
+    results = lm_dynamics.train(tmp_path, **asked, probes=probes, trainer=SMALL | {"max_steps": 5})
     assert list(results.samples.step) == [1] * 3 + [3] * 3 + [5] * 3
     for row in results.samples.iloc[::4].itertuples():
         model = load(tmp_path / "checkpoints" / f"step-{row.step:06}.ckpt")

@@ -48,8 +48,8 @@ def test_the_library_gives_the_commands_tables_and_writes_nothing(
     best, first = (trained_run / "checkpoints" / f"{n}.ckpt" for n in ("best", "step-000000"))
     text = tmp_path / "text.txt"
     text.write_text("\n\n".join(path.read_text() for path in sorted(toy_text.iterdir())[:8]))
-    given = [f"checkpoint={best}", f"text={text}", f"compare={first}", "analysis.ablate=[1,2]"]
-    assert command("analyze", *given, *QUICK, "seed=3", f"out={tmp_path / 'out'}")[0] == 0
+    asked = [f"checkpoint={best}", f"text={text}", f"compare={first}", "analysis.ablate=[1,2]"]
+    assert command("analyze", *asked, *QUICK, "seed=3", f"out={tmp_path / 'out'}")[0] == 0
     saved = Results.read(tmp_path / "out")
     (empty := tmp_path / "empty").mkdir()
     monkeypatch.chdir(empty)
@@ -158,12 +158,12 @@ def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
     small |= {"untrained": False, "passages": 2, "passage_tokens": 50, "matched_groups": 0}
     small |= LITTLE_FUNCTION
     best = trained_run / "checkpoints" / "best.ckpt"
-    own = analyze(best, ablate=[1], **small)
+    mine = analyze(best, ablate=[1], **small)
     named = analyze(
         best, story, ablate=[1], ablation_text="held_out", compare_text="held_out", **small
     )
-    assert named.passages == own.passages and len(own.passages) == 2
-    assert named.trials["shared"].tolist() != own.trials["shared"].tolist()
+    assert named.passages == mine.passages and len(mine.passages) == 2
+    assert named.trials["shared"].tolist() != mine.trials["shared"].tolist()
     with pytest.raises(LMDynamicsError, match="has no held_out text"):
         analyze(make_model(), story, ablation_text="held_out", **small)
 
@@ -190,10 +190,10 @@ def test_someone_elses_snapshots_are_mapped_and_probed(command, make_model, toy_
         f"out={tmp_path / 'out'}",
     )
     assert status == 0, stderr
-    found = Results.read(tmp_path / "out")
-    assert found.over_training.groupby("step").size().to_dict() == {2: 9, 10: 9}
+    outcome = Results.read(tmp_path / "out")
+    assert outcome.over_training.groupby("step").size().to_dict() == {2: 9, 10: 9}
     for metric in ("svcca", "gradient_concentration"):
-        assert set(found.metrics.step[found.metrics.metric == metric]) == {2, 10}
+        assert set(outcome.metrics.step[outcome.metrics.metric == metric]) == {2, 10}
 
 
 def test_a_run_is_probed_again_after_its_treebank_has_gone(train, tmp_path):

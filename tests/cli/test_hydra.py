@@ -36,20 +36,20 @@ def write(path, text):
 
 
 def test_prefixes_add_replace_and_remove(shown):
-    given = ["experiment=demo", "+seed=3", "++model.dropout=0.5", "~model.hidden_size", "~logger"]
-    found = shown(*given, "~trainer.max_epochs", "+trainer.deterministic=true")
-    assert (found["seed"], found["model"]["dropout"]) == (3, 0.5)
-    assert found["model"]["hidden_size"] == 200 and found["trainer"]["deterministic"] is True
+    asked = ["experiment=demo", "+seed=3", "++model.dropout=0.5", "~model.hidden_size", "~logger"]
+    outcome = shown(*asked, "~trainer.max_epochs", "+trainer.deterministic=true")
+    assert (outcome["seed"], outcome["model"]["dropout"]) == (3, 0.5)
+    assert outcome["model"]["hidden_size"] == 200 and outcome["trainer"]["deterministic"] is True
 
 
 def test_interpolation_reaches_defaults_added_names_and_resolvers(shown, monkeypatch):
     monkeypatch.setenv("CORPUS", "my text (é)")
-    found = shown(
+    outcome = shown(
         *["+width=7", "model.embedding_size=${width}", "probes.rank=${trainer.batch_size}"],
         *["data.path=${oc.env:CORPUS}/a=1.txt", "out=runs/${model.cell} é-${seed}"],
     )
-    assert (found["model"]["embedding_size"], found["probes"]["rank"]) == (7, 20)
-    assert (found["data"]["path"], found["out"]) == ("my text (é)/a=1.txt", "runs/lstm é-0")
+    assert (outcome["model"]["embedding_size"], outcome["probes"]["rank"]) == (7, 20)
+    assert (outcome["data"]["path"], outcome["out"]) == ("my text (é)/a=1.txt", "runs/lstm é-0")
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def test_a_users_own_primary_config_and_groups_are_composed(shown, command, tmp_
     write(tmp_path / "my conf/mine.yaml", "defaults: [{model: char_gru}, _self_]\nseed: 4\n")
     write(tmp_path / "more/callbacks/stop.yaml", "stop: {_target_: a.B, patience: '${seed}'}\n")
     flags = ["--config-path", "my conf", "--config-name", "mine", "--config-dir", "more"]
-    found = shown(*flags, "optimizer=fast", "callbacks=stop")
-    assert (found["model"]["cell"], found["optimizer"]["algorithm"]) == ("gru", "adamw")
-    assert found["callbacks"] == {"stop": {"_target_": "a.B", "patience": 4}}
+    outcome = shown(*flags, "optimizer=fast", "callbacks=stop")
+    assert (outcome["model"]["cell"], outcome["optimizer"]["algorithm"]) == ("gru", "adamw")
+    assert outcome["callbacks"] == {"stop": {"_target_": "a.B", "patience": 4}}
     assert (
         yaml.safe_load(command("train", *flags, "-c", "hydra")[1])["hydra"]["job"]["name"]
         == "train"
@@ -86,8 +86,10 @@ def test_a_saved_config_replays_its_run_but_runs_no_code_unasked(
     command, train, tmp_path, no_report, toy_text
 ):
     shutil.copytree(toy_text, "text ${a} é")
-    own = ["+optimizer._target_=torch.optim.Adam", "+optimizer.eps=0.001"]
-    train("first", *BRIEF, *own, "seed=7", "model=word_gru", "data.path=text ${a} é", "resume=true")
+    mine = ["+optimizer._target_=torch.optim.Adam", "+optimizer.eps=0.001"]
+    train(
+        "first", *BRIEF, *mine, "seed=7", "model=word_gru", "data.path=text ${a} é", "resume=true"
+    )
     os.chdir(tmp_path / "first")
     replay = ["train", "--config-path", ".", "--config-name", "config", "out=../again"]
     status, _, stderr = command(*replay)
@@ -131,9 +133,9 @@ def test_optuna_finds_the_trial_with_the_lowest_validation_perplexity(
     assert status == 0, stderr
     runs = [Results.read(folder) for folder in tmp_path.glob("é/[0-9]*")]
     scores = {r.summary["valid_perplexity"]: r.config["optimizer"]["learning_rate"] for r in runs}
-    found = yaml.safe_load((tmp_path / "é" / "optimization_results.yaml").read_text())
-    assert len(scores) == 3 and found["best_value"] == min(scores)
-    assert found["best_params"] == {"optimizer.learning_rate": scores[min(scores)]}
+    outcome = yaml.safe_load((tmp_path / "é" / "optimization_results.yaml").read_text())
+    assert len(scores) == 3 and outcome["best_value"] == min(scores)
+    assert outcome["best_params"] == {"optimizer.learning_rate": scores[min(scores)]}
 
 
 @pytest.mark.slow  # each worker imports PyTorch afresh
@@ -176,8 +178,8 @@ def test_a_launchers_runs_equal_lone_ones_and_are_pooled(
 def test_analyses_are_swept(command, trained_run, tmp_path, plugins):
     steps = ",".join(f"{trained_run}/checkpoints/step-{step:06}.ckpt" for step in (0, 30))
     # joblib's workers outlive a test, and stay in the folder in which they began.
-    given = [f"checkpoint={steps}", "analysis=none", f"out={tmp_path / 's'}"]
-    status, _, stderr = command("analyze", "-m", *plugins, *given)
+    asked = [f"checkpoint={steps}", "analysis=none", f"out={tmp_path / 's'}"]
+    status, _, stderr = command("analyze", "-m", *plugins, *asked)
     assert status == 0, stderr
     scores = [Results.read(p.parent).about.model.perplexity for p in tmp_path.glob("s/*/*.html")]
     assert len(set(scores)) == 2

@@ -22,43 +22,47 @@ def settings(grammar, *arguments):
 
 @pytest.mark.parametrize("path", [*PATHS, "C:\\it's", "true", "{x}.pt"])
 def test_a_path_needs_no_quotes_whatever_it_holds(path):
-    found = settings(ANALYSIS, f"checkpoint={path}", f"analysis.stimuli={path}", f"out={path}")
-    assert found.checkpoint == found.analysis.stimuli == found.out == path
+    outcome = settings(ANALYSIS, f"checkpoint={path}", f"analysis.stimuli={path}", f"out={path}")
+    assert outcome.checkpoint == outcome.analysis.stimuli == outcome.out == path
 
 
 def test_hydras_own_spellings_still_work():
-    found = settings(TRAINING, "data.path='a b'", "+trainer.max_steps=5", "data.vocab_size=null")
-    assert (found.data.path, found.trainer.max_steps, found.data.vocab_size) == ("a b", 5, None)
-    found = settings(TRAINING, "probes.labels.ner=é.tsv", "probes.custom=[{_target_: a.b, k: 2}]")
-    assert found.probes.labels["ner"].path == "é.tsv" and found.probes.custom[0]["k"] == 2
+    outcome = settings(TRAINING, "data.path='a b'", "+trainer.max_steps=5", "data.vocab_size=null")
+    assert (outcome.data.path, outcome.trainer.max_steps, outcome.data.vocab_size) == (
+        "a b",
+        5,
+        None,
+    )
+    outcome = settings(TRAINING, "probes.labels.ner=é.tsv", "probes.custom=[{_target_: a.b, k: 2}]")
+    assert outcome.probes.labels["ner"].path == "é.tsv" and outcome.probes.custom[0]["k"] == 2
 
 
 def test_an_override_beats_a_preset_wherever_it_stands():
-    found = settings(TRAINING, "model.hidden_size=7", "experiment=demo", "optimizer=fast")
-    assert (found.model.hidden_size, found.data.vocab_size) == (7, 10_000)
-    assert found.optimizer.algorithm == "adamw"
+    outcome = settings(TRAINING, "model.hidden_size=7", "experiment=demo", "optimizer=fast")
+    assert (outcome.model.hidden_size, outcome.data.vocab_size) == (7, 10_000)
+    assert outcome.optimizer.algorithm == "adamw"
 
 
-def assert_holds(found, written):
+def assert_holds(outcome, written):
     for name, value in written.items():
         if isinstance(value, dict):
-            assert_holds(found[name], value)
+            assert_holds(outcome[name], value)
         else:
-            assert found[name] == value, name
+            assert outcome[name] == value, name
 
 
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda p: p.stem)
 def test_every_value_of_a_preset_reaches_the_settings(path):
     grammar = ANALYSIS if path.parent.name == "analysis" else TRAINING
-    found = settings(grammar, f"{path.parent.name}={path.stem}")
+    outcome = settings(grammar, f"{path.parent.name}={path.stem}")
     if written := OmegaConf.to_container(OmegaConf.load(path)):
         written.pop("defaults", None)
         is_global = path.read_text().startswith("# @package _global_")
         assert_holds(
-            found.model_dump(mode="json"), written if is_global else {path.parent.name: written}
+            outcome.model_dump(mode="json"), written if is_global else {path.parent.name: written}
         )
     else:
-        assert found == settings(grammar)
+        assert outcome == settings(grammar)
 
 
 def test_a_users_own_folder_of_presets_is_searched(tmp_path):
@@ -152,8 +156,8 @@ def test_a_mistyped_override_imports_nothing_slow(name, slip, message):
 
 
 def test_a_conjunction_is_one_value_in_a_sweep_and_a_probes_file_is_a_path(command):
-    given = ["analysis.conjunction=, und", "probes.custom=mes sondes (é)/a=1.py:probe"]
-    jobs = list(yaml.safe_load_all(command("analyze", "-m", *given, "text=é,b c", "--cfg")[1]))
+    asked = ["analysis.conjunction=, und", "probes.custom=mes sondes (é)/a=1.py:probe"]
+    jobs = list(yaml.safe_load_all(command("analyze", "-m", *asked, "text=é,b c", "--cfg")[1]))
     assert [job["text"] for job in jobs] == ["é", "b c"]
     for job in jobs:
         assert job["analysis"]["conjunction"] == ", und"

@@ -113,10 +113,10 @@ def test_a_study_goes_on_from_where_it_stopped(command, study, tmp_path, monkeyp
 
     assert command("replicate", *study)[0] == 0
     assert weights.stat().st_mtime_ns == trained_at
-    own = pd.read_csv(out / "statistics" / "mine-4.csv").set_index("part")["value"]
+    mine = pd.read_csv(out / "statistics" / "mine-4.csv").set_index("part")["value"]
     claims = pd.read_csv(out / "report" / "claims.csv").query("model == 'mine'").set_index("part")
     assert {"S1a", "C9b"} <= set(claims["value"].dropna().index)
-    pd.testing.assert_series_equal(claims["value"], own[claims.index])
+    pd.testing.assert_series_equal(claims["value"], mine[claims.index])
     summary = read_table(out / "runs" / "mine-4-analysis" / "summary.json")
     assert (summary["z"], "second_text" in summary["conditions"]) == (3, True)
 

@@ -11,13 +11,13 @@ OWN = ["probes=none", "model=word_gru", "seed=5", "trainer.max_steps=4", "logger
 
 
 @pytest.fixture(scope="module")
-def own(toy_text):
+def mine(toy_text):
     return [*OWN, f"data.path={toy_text / 'story-00.txt'}"]
 
 
 @pytest.fixture(scope="module")
-def original(train, own, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("original"), *own)
+def original(train, mine, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("original"), *mine)
 
 
 @pytest.fixture
@@ -38,11 +38,11 @@ def settings(command, run):
 
 
 @pytest.mark.parametrize("repeated", [False, True])
-def test_the_folder_is_enough_to_extend_a_run(command, train, tiny, own, run, tmp_path, repeated):
-    old = [*tiny, *own] * repeated
+def test_the_folder_is_enough_to_extend_a_run(command, train, tiny, mine, run, tmp_path, repeated):
+    old = [*tiny, *mine] * repeated
     status, _, stderr = command("train", *old, f"out={run}", "resume=true", "trainer.max_steps=7")
     assert status == 0, stderr
-    whole = train(tmp_path / "whole", *own, "trainer.max_steps=7")
+    whole = train(tmp_path / "whole", *mine, "trainer.max_steps=7")
     ends = [load(each / "checkpoints" / "last.ckpt").network.state_dict() for each in (run, whole)]
     torch.testing.assert_close(*ends, atol=0, rtol=0)
     assert Results.read(run).config["logger"]["project"] == "mine"

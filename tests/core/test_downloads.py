@@ -152,8 +152,8 @@ def test_wikitext_is_unpacked_into_its_splits(server, monkeypatch):
     data = server.files["wikitext-2-v1.zip"] = archive.getvalue()
     remote = Remote(CATALOGUE["corpus"]["wikitext2"][0].url, hashlib.sha256(data).hexdigest())
     monkeypatch.setitem(CATALOGUE["corpus"], "wikitext2", (remote,))
-    found = {file.name: file.read_text() for file in resolve("wikitext2", "corpus").iterdir()}
-    assert found == {"train.txt": "train", "valid.txt": "valid", "test.txt": "test"}
+    outcome = {file.name: file.read_text() for file in resolve("wikitext2", "corpus").iterdir()}
+    assert outcome == {"train.txt": "train", "valid.txt": "valid", "test.txt": "test"}
 
 
 def test_blimp_is_a_folder_of_checked_files(server, monkeypatch):

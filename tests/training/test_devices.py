@@ -92,12 +92,14 @@ def test_a_card_without_kernels_is_refused_where_it_is_needed(
 @pytest.mark.slow
 def test_python_trains_on_two_devices_twice_with_lightnings_callbacks(toy_text, tmp_path):
     trainer = {"devices": 2, "accelerator": "cpu", "batch_size": 4, "validate_every": 2}
-    given = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
+    typed = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
     before = dict(os.environ)
     for patience in (1, 2):
         callbacks = [EarlyStopping("val_loss", 1e9, patience), ModelCheckpoint(monitor="val_loss")]
         out = tmp_path / str(patience)
-        found = lm_dynamics.train(out, **given, trainer=trainer, callbacks=callbacks, logger="csv")
-        assert found.summary["tokens"] == (2 + 2 * patience) * 2 * 4 * 35
-        assert load(callbacks[1].best_model_path).origin.step == found.summary["best"]["step"]
+        outcome = lm_dynamics.train(
+            out, **typed, trainer=trainer, callbacks=callbacks, logger="csv"
+        )
+        assert outcome.summary["tokens"] == (2 + 2 * patience) * 2 * 4 * 35
+        assert load(callbacks[1].best_model_path).origin.step == outcome.summary["best"]["step"]
     assert "LOCAL_RANK" not in os.environ.keys() - before.keys()

@@ -55,17 +55,17 @@ def callback(name, kind, **arguments):
 
 
 @pytest.fixture(scope="module")
-def own(tmp_path_factory):
+def users(tmp_path_factory):
     (path := tmp_path_factory.mktemp("own") / "my code (é).py").write_text(OWN)
     return path
 
 
 def test_early_stopping_ends_the_run_at_its_patience_even_across_a_crash(train, tmp_path):
     stop = callback("stop", "EarlyStopping", monitor="valid_perplexity", patience=3, min_delta=1e9)
-    given = [*BARE, *stop, "trainer.validate_every=2", "resume=true"]
+    asked = [*BARE, *stop, "trainer.validate_every=2", "resume=true"]
     with pytest.raises(MemoryError):
-        train(tmp_path, *given, watchers=[Crash(7)])
-    summary = Results.read(train(tmp_path, *given)).summary
+        train(tmp_path, *asked, watchers=[Crash(7)])
+    summary = Results.read(train(tmp_path, *asked)).summary
     assert (summary["status"], summary["steps"]) == ("finished", 2 + 3 * 2)
     assert summary["valid_perplexity"] == pytest.approx(curve(tmp_path, "valid_perplexity")[8])
     assert any("stopped early, at step 8" in each for each in summary["warnings"])
@@ -80,22 +80,22 @@ def test_a_model_checkpoint_keeps_the_best_step_in_a_file_that_load_opens(train,
     assert load(tmp_path).origin.step == 30
 
 
-def test_a_users_callback_scheduler_and_optimiser_resume_exactly(train, own, tmp_path):
-    given = [
+def test_a_users_callback_scheduler_and_optimiser_resume_exactly(train, users, tmp_path):
+    asked = [
         *BARE,
         *callback("rate", "LearningRateMonitor", logging_interval="step"),
-        *[f"+callbacks.mine._target_={own}:Counter", "+callbacks.mine.by=5"],
+        *[f"+callbacks.mine._target_={users}:Counter", "+callbacks.mine.by=5"],
         *["+optimizer._target_=torch.optim.RMSprop", "+optimizer.momentum=0.5"],
         *["+scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "+scheduler.gamma=0.5"],
         *["+scheduler.interval=epoch", "trainer.limit_train_batches=8"],
         *["trainer.accumulate_grad_batches=2", "trainer.max_steps=14", "trainer.log_every=1"],
         *["trainer.validate_every=3", "checkpoint.every_n_steps=4", "resume=true"],
     ]
-    whole, broken = train(tmp_path / "whole", *given), tmp_path / "broken"
+    whole, broken = train(tmp_path / "whole", *asked), tmp_path / "broken"
     for step in (5, 7, 13):  # from an epoch's end, from a validation, and from both
         with pytest.raises(MemoryError):
-            train(broken, *given, watchers=[Crash(step)])
-    assert_same_run(whole, train(broken, *given))
+            train(broken, *asked, watchers=[Crash(step)])
+    assert_same_run(whole, train(broken, *asked))
     rates = {step: pytest.approx(0.01 * 0.5 ** ((step - 1) // 4)) for step in range(1, 15)}
     assert dict(curve(whole, "learning_rate")) == dict(curve(whole, "lr-RMSprop/pg1")) == rates
     assert dict(curve(whole, "counted")) == {step: (step - 1) // 3 * 5 for step in range(1, 15)}
@@ -162,9 +162,9 @@ def test_lightnings_counters_go_on_in_a_resumed_run_as_in_an_unbroken_one(train,
     assert seen == [(n // 6, n // 2, n % 6) for n in range(14)]
 
 
-def test_a_users_own_optimiser_makes_the_updates(train, own, tmp_path):
-    given = [f"+optimizer._target_={own}:Halving", "trainer.max_steps=3"]
-    train(tmp_path, "probes=none", "probes.steps=[0]", *given)
+def test_a_users_own_optimiser_makes_the_updates(train, users, tmp_path):
+    asked = [f"+optimizer._target_={users}:Halving", "trainer.max_steps=3"]
+    train(tmp_path, "probes=none", "probes.steps=[0]", *asked)
     expected = {name: weight / 8 for name, weight in weights(tmp_path, "step-000000").items()}
     torch.testing.assert_close(weights(tmp_path), expected, atol=0, rtol=0)
 
@@ -179,10 +179,10 @@ def test_accumulated_batches_equal_one_larger_batch(train, tmp_path):
 
 def test_a_profiler_a_strategy_and_a_sanity_check_change_no_result(train, tmp_path):
     profiler = "{_target_: pytorch_lightning.profilers.SimpleProfiler, filename: times}"
-    given = [f"trainer.profiler={profiler}", "trainer.strategy=ddp_spawn", "trainer.devices=auto"]
-    given += ["trainer.num_sanity_val_steps=2", "trainer.accelerator=cpu"]
+    asked = [f"trainer.profiler={profiler}", "trainer.strategy=ddp_spawn", "trainer.devices=auto"]
+    asked += ["trainer.num_sanity_val_steps=2", "trainer.accelerator=cpu"]
     short = [*BARE, "trainer.max_steps=12"]
-    assert_same_run(train(tmp_path / "a", *short), train(tmp_path / "b", *short, *given))
+    assert_same_run(train(tmp_path / "a", *short), train(tmp_path / "b", *short, *asked))
     assert "validation_step" in (tmp_path / "b" / "fit-times.txt").read_text()
     assert "LOCAL_RANK" not in os.environ  # a later run on two devices would start only one
 
@@ -193,27 +193,27 @@ def test_mixed_precision_on_a_cpu_is_bfloat16_as_in_lightning(start_run, tmp_pat
         def on_train_start(self, trainer, _):
             seen.append(trainer.precision)
 
-    seen, given = [], [f"trainer.precision={precision}", "trainer.max_steps=1"]
-    start_run(tmp_path, *BARE, *given).fit([Watch()])
+    seen, asked = [], [f"trainer.precision={precision}", "trainer.max_steps=1"]
+    start_run(tmp_path, *BARE, *asked).fit([Watch()])
     assert seen == ["bf16-mixed"]
 
 
 @pytest.mark.gpu
 def test_float16_on_a_gpu_learns_and_resumes_with_its_loss_scale(train, tmp_path):
-    given = [*BARE, "trainer.accelerator=gpu", "trainer.devices=auto", "optimizer=fast"]
-    full = train(tmp_path / "full", *given)
-    given += ["trainer.precision=16-mixed", "resume=true"]
+    asked = [*BARE, "trainer.accelerator=gpu", "trainer.devices=auto", "optimizer=fast"]
+    full = train(tmp_path / "full", *asked)
+    asked += ["trainer.precision=16-mixed", "resume=true"]
     with pytest.raises(MemoryError):
-        train(tmp_path / "half", *given, watchers=[Crash(15)])
-    half = train(tmp_path / "half", *given)
+        train(tmp_path / "half", *asked, watchers=[Crash(15)])
+    half = train(tmp_path / "half", *asked)
     ends = [curve(run, "valid_perplexity")[30] for run in (half, full)]
     assert ends[0] == pytest.approx(ends[1], rel=0.05) and ends[0] != ends[1]
     state = torch.load(half / "checkpoints" / "last.ckpt")["resume"]["state"]
     assert state["scaler"]["_growth_tracker"] > 20
 
 
-def test_fast_dev_run_trains_and_validates_and_writes_nothing(command, tiny, tmp_path, own):
-    mine = [f"+callbacks.mine._target_={own}:Counter", "+callbacks.mine.by=1"]
+def test_fast_dev_run_trains_and_validates_and_writes_nothing(command, tiny, tmp_path, users):
+    mine = [f"+callbacks.mine._target_={users}:Counter", "+callbacks.mine.by=1"]
     status, out, _ = command("train", *tiny, *mine, "trainer.fast_dev_run=3", f"out={tmp_path}/o")
     assert status == 0 and "at step 3" in out and not list(tmp_path.iterdir())
 
@@ -253,8 +253,8 @@ def test_a_logger_gets_the_numbers_of_metrics_csv(command, tiny, tmp_path, monke
 
     monkeypatch.setattr("lm_dynamics.api.reports.write_report", lambda folder: folder)
     other = ["+logger.mine._target_=lightning.pytorch.loggers.CSVLogger", "+logger.mine.name=mine"]
-    given = [f"logger={name}", *other, "probes.taggers=[]", "probes.steps=[0,30]"]
-    status, _, stderr = command("train", *tiny, *given, f"out={tmp_path}")
+    asked = [f"logger={name}", *other, "probes.taggers=[]", "probes.steps=[0,30]"]
+    status, _, stderr = command("train", *tiny, *asked, f"out={tmp_path}")
     assert status == 0, stderr
 
     def logged(folder, key):

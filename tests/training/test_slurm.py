@@ -95,8 +95,8 @@ def test_submitit_requeues_a_job_that_then_resumes(command, tiny, train, tmp_pat
     )
     monkeypatch.setenv("PYTHONPATH", str(ROOT), os.pathsep)
     limit, out = f"+callbacks.limit._target_={tmp_path}/limit.py:Limit", tmp_path / "job"
-    given = ["-m", "hydra/launcher=submitit_local", *tiny, *BRIEF, limit, f"out={out}"]
-    status, _, stderr = command("train", *given)
+    typed = ["-m", "hydra/launcher=submitit_local", *tiny, *BRIEF, limit, f"out={out}"]
+    status, _, stderr = command("train", *typed)
     assert status == 0, stderr
     assert "Resuming at step 2" in next(out.glob(".submitit/*/*.err")).read_text()
     assert_same_weights(train(tmp_path / "whole", *BRIEF), out)
