@@ -17,9 +17,9 @@ from lm_dynamics.api.results import REPORTED, Results
 from lm_dynamics.api.settings import AnalyzeSettings, analysis_preset
 from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.check import check_loaded, sample_loss
-from lm_dynamics.checkpoints.lineage import Lineage
+from lm_dynamics.checkpoints.lineage import Lineage, run_folder_of
 from lm_dynamics.checkpoints.loading import load, shared_by_two
-from lm_dynamics.checkpoints.series import Snapshot, find_series, run_folder_of
+from lm_dynamics.checkpoints.series import Snapshot, find_series
 from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
 from lm_dynamics.core.outputs import CONFIG, SUMMARY
 from lm_dynamics.core.summary import About, Stopwatch, TrainedTo, provenance

@@ -58,7 +58,7 @@ def weights_file(folder: Path) -> Path | None:
     return next((folder / name for name in _WEIGHTS_FILES if (folder / name).is_file()), None)
 
 
-def revisions(source: str) -> dict[str, str]:
+def revisions(source: str) -> dict[Path, Path]:
     """For `hf:ORG/NAME@A,B` or `hf:ORG/NAME@step*`, each revision and its own source."""
     name, _, listed = source.partition("@")
     asked = [revision.strip() for revision in listed.split(",")]
@@ -71,7 +71,7 @@ def revisions(source: str) -> dict[str, str]:
         names = [ref.name for ref in (*refs.branches, *refs.tags)]
         if not (asked := [each for pattern in asked for each in matching(names, pattern)]):
             raise CheckpointError(f"no revision of {name} matches {listed}.\nCheck the pattern.")
-    return {revision: f"{name}@{revision}" if revision else name for revision in asked}
+    return {Path(each): Path(f"{name}@{each}" if each else name) for each in asked}
 
 
 def inside(module: nn.Module) -> Any:
@@ -112,7 +112,12 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
     if "data_hash" in state and getattr(model.config, "rescale_every", False):
         model.base_model.layers_are_rescaled = True
     if adapter is not None:
-        _add_adapter(model, adapter, source)
+        from peft import PeftModel
+
+        attach = partial(PeftModel.from_pretrained, model, config=adapter)
+        cure = "Point base_model_name_or_path to the model as it was tuned, with any added tokens."
+        with _explained("its adapter does not fit its base model", cure), random_streams_kept():
+            _read(attach, source, strict_adapter_check="error", torch_device="cpu")
     progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
     vocab = _saved_tokenizer(source, base) if vocab is None else vocab
     return _assembled(model, vocab, Origin(source, FORMAT, *progress, state.get("data_hash")))
@@ -193,15 +198,6 @@ def _base_of(adapter: Any, source: Path) -> Path:
             "Keep the base model in a folder of its own, with any earlier adapter merged into it."
         )
     return base
-
-
-def _add_adapter(model: Any, adapter: Any, source: Path) -> None:
-    from peft import PeftModel
-
-    attach = partial(PeftModel.from_pretrained, model, config=adapter)
-    cure = "Point base_model_name_or_path to the model as it was tuned, with any added tokens."
-    with _explained("its adapter does not fit its base model", cure), random_streams_kept():
-        _read(attach, source, strict_adapter_check="error", torch_device="cpu")
 
 
 def save(model: LanguageModel, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Checking that the snapshots of a series are different steps of one training run.
+"""Which training run a checkpoint belongs to, and whether a series is steps of one run.
 
 Our own checkpoints store their run's seed and data. For others, the weights decide. Within a run,
 a unit's weights stay more like its own earlier weights than like those of the other units. Between
@@ -15,9 +15,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lm_dynamics.checkpoints.files import json_object
 from lm_dynamics.checkpoints.series import Snapshot
 from lm_dynamics.core.errors import warn
-from lm_dynamics.models.language_model import Origin
+from lm_dynamics.models.language_model import LanguageModel, Origin
 
 MAX_ROWS, MAX_UNITS = 256, 96  # what is kept of each matrix
 MIN_SIDE = 4  # a narrower matrix says too little
@@ -28,6 +29,15 @@ MAX_RUNS = 8  # how many earlier runs a snapshot is compared with
 # many times the steps, and some matrix has grown or shrunk by this factor.
 FAR_STEPS, FAR_SCALE = 10, 1.5
 FAR_LOSS = 0.5  # nats per token above both neighbours' losses, or below both
+
+
+def run_folder_of(model: LanguageModel) -> Path | None:
+    """The training run that this checkpoint of ours still sits in, if it does."""
+    if model.origin.path is None or not model.origin.data_hash:
+        return None
+    run = Path(model.origin.path).resolve().parent.parent
+    same_data = json_object(run / "summary.json").get("data_hash") == model.origin.data_hash
+    return run if same_data and (run / "probes").is_dir() else None
 
 
 @dataclass(frozen=True)

@@ -217,10 +217,10 @@ class _Storage:
     size: int  # in elements
     data: Tensor | None = None
 
-    def fill(self, file: Tensor, start: int, available: int) -> int:
+    def fill(self, file: Tensor, start: int, end: int) -> int:
         """Take this storage's elements from the file's bytes, and say where they end."""
         length = self.size * self.dtype.itemsize
-        if not 0 <= length <= min(available, len(file) - start):
+        if not 0 <= length <= min(end, len(file)) - start:
             raise ValueError(f"a tensor claims {length:,} bytes, more than the file has for it")
         raw = file[start : start + length]
         self.data = (raw.clone() if start % self.dtype.itemsize else raw).view(self.dtype)
@@ -300,15 +300,11 @@ def read_zip(path: Path) -> Any:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         _check_members(members, len(file))
         verify_checksums(archive)
-    spans = {name: (_data_start(file, m), m.file_size) for name, m in members.items()}
-
-    def read(name: str) -> bytes:
-        start, length = spans[name]
-        return file[start : start + length]
-
-    if "byteorder" in spans and read("byteorder") == b"big":
+    spans = {name: _span(file, member) for name, member in members.items()}
+    if "byteorder" in spans and file[slice(*spans["byteorder"])] == b"big":
         raise CheckpointError(_BIG_ENDIAN)
-    content = unpickle(io.BytesIO(read("data.pkl")), tensors.builders, tensors.persistent)
+    pickled = io.BytesIO(file[slice(*spans["data.pkl"])])
+    content = unpickle(pickled, tensors.builders, tensors.persistent)
     for key, storage in tensors.storages.items():
         storage.fill(_as_bytes(file), *spans[f"data/{key}"])
     tensors.fill()
@@ -382,10 +378,11 @@ def refuse_expansion(claimed: int, file_size: int) -> None:
         )
 
 
-def _data_start(file: mmap.mmap, member: zipfile.ZipInfo) -> int:
-    """Past the local header, whose last four bytes give the lengths of its name and padding."""
-    end = _count(member.header_offset) + 30
-    return int(end + sum(struct.unpack("<HH", file[end - 4 : end])))
+def _span(file: mmap.mmap, member: zipfile.ZipInfo) -> tuple[int, int]:
+    """Its data follow a header, whose last four bytes give the lengths of its name and padding."""
+    header_end = _count(member.header_offset) + 30
+    start = header_end + sum(struct.unpack("<HH", file[header_end - 4 : header_end]))
+    return start, start + member.file_size
 
 
 def _mapped(path: Path) -> mmap.mmap:

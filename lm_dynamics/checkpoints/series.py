@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -13,16 +14,9 @@ from typing import NamedTuple
 import regex
 
 from lm_dynamics.checkpoints import huggingface, native
-from lm_dynamics.checkpoints.files import (
-    STANDARD_SHARD,
-    is_index,
-    json_object,
-    one_file_per_model,
-    read_file,
-)
+from lm_dynamics.checkpoints.files import STANDARD_SHARD, is_index, one_file_per_model, read_file
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import CheckpointError, warn
-from lm_dynamics.models.language_model import LanguageModel
 
 _KERAS = (".keras", ".h5", ".hdf5")
 SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors", ".pkl", ".model", *_KERAS)
@@ -65,38 +59,32 @@ _VERSION = re.compile(r"-v(\d+)(?=\.ckpt$)")  # what Lightning adds to a name th
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint and the number in its name (0 for a lone one without a number).
-
-    That of a `transformers` model may be a folder, or a name on the hub.
-    """
-
-    path: Path
-    step: int
+    path: Path  # for a `transformers` model, a folder or a name on the hub
+    step: int  # the number in its name, or 0 for a lone checkpoint without one
 
 
 def find_series(source: str | Path) -> list[Snapshot]:
     """The checkpoints in a run folder, a folder or a glob, by step. A file gives one."""
     if huggingface.on_hub(source):
         revisions = huggingface.revisions(str(source))
-        named = _by_name(list(map(Path, revisions)), source)
-        sources = {Path(revision): Path(each) for revision, each in revisions.items()}
-        return [Snapshot(sources[snapshot.path], snapshot.step) for snapshot in named]
+        return [Snapshot(revisions[s.path], s.step) for s in _by_name([*revisions], source)]
     path = resolve(source, "checkpoint")
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
     series = _our_series(folder) or _saved_series(folder)
-    series = series or _by_name(_checkpoint_files(folder), source)
+    series = series or _by_name([folder] if folder.is_file() else _files_in(folder), source)
+    if not series and folder.is_dir():
+        raise CheckpointError(
+            f"{folder} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
+            "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
+        )
+    if not series:
+        raise CheckpointError(
+            f"there is no checkpoint at {folder}.\n"
+            "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."
+        )
     if folder != path:
         _warn_left_out([file.name for file in _files_in(path)])
     return series
-
-
-def run_folder_of(model: LanguageModel) -> Path | None:
-    """The training run that this checkpoint of ours still sits in, if it does."""
-    if model.origin.path is None or not model.origin.data_hash:
-        return None
-    run = Path(model.origin.path).resolve().parent.parent
-    same_data = json_object(run / "summary.json").get("data_hash") == model.origin.data_hash
-    return run if same_data and (run / "probes").is_dir() else None
 
 
 def _our_series(folder: Path) -> list[Snapshot]:
@@ -133,20 +121,6 @@ def _saved_series(path: Path) -> list[Snapshot]:
     return _by_name(saved, path)
 
 
-def _checkpoint_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if files := _files_in(path):
-        return files
-    raise CheckpointError(
-        f"{path} holds no checkpoint (a file ending in {', '.join(SUFFIXES)}).\n"
-        "Pass a file, or a pattern that matches yours: checkpoint='FOLDER/model-*'"
-        if path.is_dir()
-        else f"there is no checkpoint at {path}.\n"
-        "Pass a file, a run folder, a folder or glob of snapshots, or the name gulordava."
-    )
-
-
 def _entries(path: Path) -> list[Path]:
     """What a folder holds, or what a pattern matches. Path.glob takes no absolute pattern."""
     return sorted(path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path))))  # noqa: PTH207
@@ -159,7 +133,8 @@ def _files_in(source: Path) -> list[Path]:
         has_suffix = any(suffix.lower() in SUFFIXES for suffix in path.suffixes)
         is_checkpoint = has_suffix and not _COMPANIONS.match(path.name)
         if path.is_file():
-            files += [path] * (is_pattern or is_checkpoint or is_index(path))
+            if is_pattern or is_checkpoint or is_index(path):
+                files.append(path)
         elif is_checkpoint or _counted_step(path.name) is not None:
             kind = "a folder" if path.is_dir() else "a link to a missing file"
             warn(f"{path} is {kind}, so it was left out of the series. Put the checkpoint there.")
@@ -227,12 +202,9 @@ def _simplified(names: dict[Path, str]) -> dict[Path, str]:
             f"{grouped[0]} in the checkpoints' names was read as two numbers. If it is one, write "
             "it without the separator."
         )
-
-    def simplified(name: str) -> str:
-        name = _VERSION.sub("", STANDARD_SHARD.sub("", name))
-        return _THOUSANDS.sub(lambda m: re.sub("[_,]", "", m[0]), name) if is_grouped else name
-
-    return {path: simplified(name) for path, name in names.items()}
+    plain = {path: _VERSION.sub("", STANDARD_SHARD.sub("", name)) for path, name in names.items()}
+    ungroup = partial(_THOUSANDS.sub, lambda number: re.sub("[_,]", "", number[0]))
+    return {path: ungroup(name) for path, name in plain.items()} if is_grouped else plain
 
 
 def _version(path: Path) -> int:

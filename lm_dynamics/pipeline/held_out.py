@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_dynamics.checkpoints.series import run_folder_of
+from lm_dynamics.checkpoints.lineage import run_folder_of
 from lm_dynamics.core.errors import DataError, SettingError, warn
 from lm_dynamics.core.outputs import CONFIG, SUMMARY
 from lm_dynamics.core.tables import read_about, read_stored

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints.lineage import run_folder_of
 from lm_dynamics.checkpoints.loading import load
-from lm_dynamics.checkpoints.series import find_series, run_folder_of
+from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.language_model import Origin
 

@@ -84,7 +84,7 @@ def test_a_start_token_that_the_model_does_not_embed_can_be_replaced(make_hf):
     added = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<new>")
     with pytest.raises(CheckpointError, match=r"'<new>'.*\n.*load.start_token"):
         lm_dynamics.load(model, added)
-    ours = lm_dynamics.load(model, added, start_token=plain.bos_token)
+    ours = lm_dynamics.load(model, added, start_token=plain.eos_token)
     assert ours.perplexity(TEXT) == pytest.approx(lm_dynamics.load(model, plain).perplexity(TEXT))
 
 

@@ -7,6 +7,7 @@ Their names tell the gates. They are names that differ in one place only, such a
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -22,13 +23,6 @@ _GRU = {"r": "reset|r", "z": "update|z|u", "n": f"{_CANDIDATE}|hidden|n|h"}
 _FILLER = re.compile(r"gate|layer|linear|weights?|[^a-z]")
 _READS_INPUT = re.compile(r"[wb]?(ias)?(x|i|in|input)(to)?[wb]?")
 _READS_STATE = re.compile(r"[wb]?(ias)?(h|hid|hidden|state|rec|recurrent)(to)?[wb]?")
-
-_QUESTIONS = {
-    "state_first": "true if {detail}",
-    "transposed": "true if its matrices are applied as x @ W, false for W @ x or F.linear",
-    "reset_after": "true if the candidate reads r * (U h), false for U (r * h)",
-    "update_keeps": "true if the new state is z * h + (1 - z) * n, false for (1 - z) * h + z * n",
-}
 
 
 class UndecidedError(CheckpointError):
@@ -65,9 +59,9 @@ class _Choices:
     settings: LoadSettings
     open: dict[str, str] = field(default_factory=dict)
 
-    def ask(self, key: str, detail: str = "") -> bool:
+    def ask(self, key: str, question: str) -> bool:
         if (answer := getattr(self.settings, key)) is None:
-            self.open.setdefault(key, _QUESTIONS[key].format(detail=detail))
+            self.open.setdefault(key, question)
         return bool(answer)
 
 
@@ -77,17 +71,14 @@ def find_by_gate(inventory: Inventory, settings: LoadSettings) -> list[Layer]:
     for name, tensor in inventory.tensors.items():
         groups.setdefault(cell_key(name), {})[name] = tensor
     choices = _Choices(settings)
-    layers = [
-        layer
-        for tensors in groups.values()
-        for gates in (_LSTM, _GRU)
-        if (layer := _layer(list(_families(tensors, gates)), inventory, choices))
-    ]
+    kinds = product(groups.values(), (_LSTM, _GRU))
+    candidates = (_layer(list(_families(*kind)), inventory, choices) for kind in kinds)
+    layers = list(filter(None, candidates))
     if layers and choices.open:
         error = UndecidedError(
             f"it has a matrix for each gate, such as {layers[0].name}, and its weights do not show "
             "how its code applies them.\nLoad the live module, or set each of these:"
-            + "".join(f"\n  load.{key}: {question}" for key, question in choices.open.items())
+            + "".join(f"\n  load.{key}: true if {text}" for key, text in choices.open.items())
         )
         error.keys = tuple(choices.open)
         raise error
@@ -142,8 +133,9 @@ def _layer(families: list[_Family], inventory: Inventory, choices: _Choices) -> 
 
     if count == 3:
         if len(matrices) == 2:  # one matrix over both cannot keep the state's share apart
-            choices.ask("reset_after")
-        choices.ask("update_keeps")
+            choices.ask("reset_after", "the candidate reads r * (U h), false for U (r * h)")
+        forms = "z * h + (1 - z) * n, false for (1 - z) * h + z * n"
+        choices.ask("update_keeps", f"the new state is {forms}")
     layer = Layer(matrices[-1].names[0], weights, tuple(sources), home_made=True, by_gate=True)
     return replace(layer, transposed=transposed, resets_first=count == 3 and len(matrices) == 1)
 
@@ -155,8 +147,8 @@ def _input_first(pair: list[_Family], choices: _Choices) -> list[_Family]:
     elif first.reads_state != second.reads_state:
         swapped = first.reads_state > second.reads_state
     else:  # some call the state's matrix U, and some the input's
-        detail = f"{first.names[0]} reads the state, false if {second.names[0]} does"
-        swapped = choices.ask("state_first", detail)
+        question = f"{first.names[0]} reads the state, false if {second.names[0]} does"
+        swapped = choices.ask("state_first", question)
     return pair[::-1] if swapped else pair
 
 
@@ -164,7 +156,8 @@ def _is_transposed(inputs: _Family, state: _Family, choices: _Choices) -> bool:
     """Whether the matrices are stored for `x @ W`."""
     if inputs.shape != state.shape and inputs.is_bare:
         return inputs.shape[0] != state.shape[0]
-    return (inputs.is_bare or state.is_bare) and choices.ask("transposed")
+    question = "its matrices are applied as x @ W, false for W @ x or F.linear"
+    return (inputs.is_bare or state.is_bare) and choices.ask("transposed", question)
 
 
 def _side_by_side(family: _Family, choices: _Choices) -> tuple[Tensor, Tensor, bool]:

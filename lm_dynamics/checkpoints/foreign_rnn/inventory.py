@@ -121,11 +121,8 @@ class _Walk:
         self.seen.add(id(held))
         fields = dict(enumerate(value)) if is_sequence else fields_of(value)
         # Tensors outside a state dict are bookkeeping: optimiser moments, losses, a carried state.
-        is_state_dict = any(
-            isinstance(key, str) and isinstance(item, Tensor | Inert) and _WEIGHT_NAME.search(key)
-            for key, item in fields.items()
-        )
-        if is_state_dict:
+        names = (key for key, item in fields.items() if isinstance(item, Tensor | Inert))
+        if any(isinstance(name, str) and _WEIGHT_NAME.search(name) for name in names):
             self.add_tensors(fields, path)
         self.add_values(fields, path)
         for key, item in fields.items():
@@ -255,10 +252,16 @@ def _without_averages(inventory: Inventory) -> Inventory:
 
 def _one_model(inventory: Inventory) -> Inventory:
     """Refuse to choose between whole models of one shape, unless their weights are the same."""
+    subtrees: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in inventory.tensors.items():
+        prefix = name
+        while prefix := parent(prefix):
+            subtrees.setdefault(prefix, {})[name.removeprefix(prefix)] = tensor
     groups: dict[tuple[tuple[str, torch.Size], ...], list[str]] = {}
-    subtrees = _subtrees(inventory)
     for prefix, members in subtrees.items():
-        if _is_whole_model(members):
+        # Unlike a recurrent layer, a model has matrices of several heights in several modules.
+        heights = {name: len(tensor) for name, tensor in members.items() if tensor.ndim == 2}
+        if len(set(heights.values())) > 1 and len(set(map(parent, heights))) > 1:
             shapes = tuple(sorted((name, tensor.shape) for name, tensor in members.items()))
             groups.setdefault(shapes, []).append(prefix)
     # Whole models account for every matrix. Repeated blocks of one model leave out its embedding.
@@ -275,18 +278,3 @@ def _one_model(inventory: Inventory) -> Inventory:
                 f"Choose one: load.weights={first}"
             )
     return _keep(inventory, lambda name: not any(is_under(name, other) for other in others))
-
-
-def _subtrees(inventory: Inventory) -> dict[str, dict[str, Tensor]]:
-    subtrees: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in inventory.tensors.items():
-        prefix = name
-        while prefix := parent(prefix):
-            subtrees.setdefault(prefix, {})[name.removeprefix(prefix)] = tensor
-    return subtrees
-
-
-def _is_whole_model(members: dict[str, Tensor]) -> bool:
-    """Unlike a recurrent layer, a model has matrices of several heights in several modules."""
-    matrices = {name: tensor for name, tensor in members.items() if tensor.ndim == 2}
-    return len({len(m) for m in matrices.values()}) > 1 and len(set(map(parent, matrices))) > 1

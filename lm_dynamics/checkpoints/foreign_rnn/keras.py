@@ -348,16 +348,13 @@ def _check_head(layers: list[_Layer], dense: list[_Layer], settings: LoadSetting
 
 def _as_in_torch(layer: _Layer) -> Layer:
     """Keras multiplies from the other side, and puts a GRU's update gate before its reset gate."""
-    blocks = _BLOCKS[layer.kind]
-    kernel, recurrent = (weight.chunk(blocks, dim=1) for weight in layer.weights[:2])
+    kernel, recurrent, *biases = layer.weights
+    weights = {"weight_ih": kernel.T, "weight_hh": recurrent.T}
     if layer.is_cudnn:  # each gate's block holds CuDNN's (units, inputs) matrix, row by row
-        parts = {"weight_ih": [k.reshape(k.shape[::-1]) for k in kernel], "weight_hh": [*recurrent]}
-    else:
-        parts = {"weight_ih": [k.T for k in kernel], "weight_hh": [k.T for k in recurrent]}
-    for bias in layer.weights[2:]:
-        rows = bias.reshape(-1, layer.weights[0].shape[1])
-        for name, row in zip(("bias_ih", "bias_hh"), rows, strict=False):
-            parts[name] = [*row.chunk(blocks)]
-    order = (1, 0, 2) if layer.kind == "GRU" else range(blocks)
-    weights = {name: torch.cat([gates[n] for n in order]) for name, gates in parts.items()}
-    return Layer(layer.name, weights, ())
+        ih, hh = (weight.chunk(_BLOCKS[layer.kind], dim=1) for weight in (kernel, recurrent))
+        ih = tuple(block.reshape(block.shape[::-1]) for block in ih)
+        weights = {"weight_ih": torch.cat(ih), "weight_hh": torch.cat(hh)}
+    for bias in biases:
+        weights |= zip(("bias_ih", "bias_hh"), bias.reshape(-1, kernel.shape[1]), strict=False)
+    ours = Layer(layer.name, weights, ())
+    return ours.with_blocks(lambda zrn: [zrn[1], zrn[0], zrn[2]]) if layer.kind == "GRU" else ours

@@ -1,10 +1,10 @@
 """Finding the recurrent layers among a model's weights, and putting them in order."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, permutations, starmap
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -63,19 +63,24 @@ class Layer:
     def blocks(self) -> int:
         return len(self.weights["weight_hh"]) // self.width
 
+    def with_blocks(self, change: Callable[[Sequence[Tensor]], list[Tensor]]) -> Self:
+        """With that change made to the gates' row blocks in each weight and bias."""
+        gated = {k: w.chunk(self.blocks) for k, w in self.weights.items() if k != "weight_hr"}
+        changed = {part: torch.cat(change(rows)) for part, rows in gated.items()}
+        return replace(self, weights=self.weights | changed)
+
     def feeds(self, above: "Layer") -> bool:
         return self.output_size == above.input_size
 
     def is_sound(self) -> bool:
         """Whether the shapes are those of a recurrent layer."""
-        if "weight_ih" not in self.weights:
+        axes_fit = all(w.ndim == (1 if "bias" in part else 2) for part, w in self.weights.items())
+        if "weight_ih" not in self.weights or not axes_fit:
             return False
-        if any(w.ndim != (1 if "bias" in part else 2) for part, w in self.weights.items()):
-            return False
-        if (narrowing := self.weights.get("weight_hr")) is not None and not (
-            self.blocks == 4 and len(narrowing) == self.output_size < self.width
-        ):
-            return False
+        if "weight_hr" in self.weights:
+            narrows = len(self.weights["weight_hr"]) == self.output_size < self.width
+            if not narrows or self.blocks != 4:
+                return False
         rows = {len(weight) for part, weight in self.weights.items() if part != "weight_hr"}
         return self.blocks in GATE_COUNTS and rows == {self.blocks * self.width}
 
@@ -87,7 +92,7 @@ def find_stacked(inventory: Inventory, settings: LoadSettings) -> list[Layer]:
     state_first = bool(settings.state_first)
     groups: dict[tuple[str, ...], list[str]] = {}
     for name, tensor in inventory.tensors.items():
-        if tensor.ndim in (1, 2) and not _is_end(name, inventory):
+        if tensor.ndim == 2 and not _is_end(name, inventory):
             groups.setdefault(cell_key(name), []).append(name)
     pairs = list(filter(None, (_paired(g, inventory, state_first) for g in groups.values())))
     # With 1, 3 or 4 times as many tokens as units, embedding and decoder are shaped like a cell.
@@ -120,8 +125,8 @@ def make_stack(
         )
     cell = {4: "lstm", 3: "gru"}.get(layers[0].blocks)
     cell = cell or f"rnn_{_nonlinearity(layers, inventory, settings, assumptions)}"
-    if cell == "gru" and settings.update_keeps is False:
-        layers = list(map(_with_update_reversed, layers))
+    if cell == "gru" and settings.update_keeps is False:  # sigmoid(-x) is 1 - sigmoid(x)
+        layers = [layer.with_blocks(lambda rzn: [rzn[0], -rzn[1], rzn[2]]) for layer in layers]
     gates = settings.gate_activation or "sigmoid"
     if gates != "sigmoid" and layers[0].blocks == 1:
         raise SettingError("a plain RNN has no gates.\nLeave out load.gate_activation.")
@@ -226,20 +231,8 @@ def _with_torch_gates(
             "For an LSTM, order i, f, g, o (input, forget, candidate, output); "
             "for a GRU, r, z, n (reset, update, candidate). A plain RNN has no gates."
         )
-
-    def reorder(part: str, weight: Tensor) -> Tensor:
-        if part == "weight_hr":
-            return weight
-        rows = weight.chunk(blocks)
-        return torch.cat([rows[theirs.index(gate)] for gate in ours])
-
-    return [replace(x, weights={k: reorder(k, w) for k, w in x.weights.items()}) for x in layers]
-
-
-def _with_update_reversed(layer: Layer) -> Layer:
-    """Negate the update gate's weights, since sigmoid(-x) is 1 - sigmoid(x)."""
-    thirds = {part: weight.chunk(3) for part, weight in layer.weights.items()}
-    return replace(layer, weights={k: torch.cat([r, -z, n]) for k, (r, z, n) in thirds.items()})
+    order = [theirs.index(gate) for gate in ours]
+    return [layer.with_blocks(lambda rows: [rows[n] for n in order]) for layer in layers]
 
 
 def _nonlinearity(
@@ -304,12 +297,10 @@ def cell_key(name: str) -> tuple[str, ...]:
 
 def _paired(names: list[str], inventory: Inventory, state_first: bool) -> Layer | None:
     """The layer that two of these matrices make, stored as in nn.Linear or for `x @ W`."""
+    tensors = inventory.tensors
     for transposed in (False, True):
-        matrices = {
-            name: inventory.tensors[name].T if transposed else inventory.tensors[name]
-            for name in names
-            if inventory.tensors[name].ndim == 2 and not (transposed and name.endswith(".weight"))
-        }
+        stored = [n for n in names if not (transposed and n.endswith(".weight"))]
+        matrices = {n: tensors[n].T if transposed else tensors[n] for n in stored}
         heights: dict[int, list[str]] = {}
         for name, matrix in matrices.items():
             heights.setdefault(len(matrix), []).append(name)

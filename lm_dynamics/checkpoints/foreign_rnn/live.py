@@ -7,7 +7,7 @@ initialised model is so close to linear that such differences would not show unt
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import product
@@ -173,7 +173,6 @@ def _holders(module: nn.Module, sources: Mapping[str, Tensor]) -> list[nn.Module
 
 def _try(call: Callable[..., Any], part: nn.Module, ids: Tensor, clone: nn.Module) -> Tensor | None:
     """The call's first output, with every built-in recurrent layer started from zero."""
-    recurrent = [m for m in clone.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
     started: set[nn.Module] = set()
 
     def from_zero(layer: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -181,14 +180,12 @@ def _try(call: Callable[..., Any], part: nn.Module, ids: Tensor, clone: nn.Modul
         started.add(layer)
         return (args[:1], {k: v for k, v in kwargs.items() if k != "hx"}) if is_first else None
 
-    hooks = [layer.register_forward_pre_hook(from_zero, with_kwargs=True) for layer in recurrent]
-    try:
+    output = None
+    with ExitStack() as hooks, suppress(Exception):  # which shows that it is not called this way
+        for layer in clone.modules():
+            if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+                hooks.enter_context(layer.register_forward_pre_hook(from_zero, with_kwargs=True))
         output = call(part, ids)
-    except Exception:  # not how this module is called
-        return None
-    finally:
-        for hook in hooks:
-            hook.remove()
     if isinstance(output, Mapping):
         output = output.get("logits")
     if isinstance(output, tuple | list) and output:
@@ -199,9 +196,8 @@ def _try(call: Callable[..., Any], part: nn.Module, ids: Tensor, clone: nn.Modul
 def _compare_output(output: Tensor, network: RecurrentNetwork, ids: Tensor) -> Agreement:
     """Try their output as logits, log-probabilities, probabilities and the decoder's input."""
     top, _ = network(ids)
-    features = network.features(top)
-    top = network.cells[-1].passed_on(top)
-    states = [*_alignments(output, top), *_alignments(output, features)]
+    features, passed_on = network.features(top), network.cells[-1].passed_on(top)
+    states = [*_alignments(output, passed_on), *_alignments(output, features)]
     scores = []
     if network.decoder is not None:
         for theirs, ours in _alignments(output, network.decoder(features).log_softmax(-1)):

@@ -35,9 +35,8 @@ _QRNN = re.compile(r"rnns\.\d+\.(layers\.\d+\.)?linear\.weight|qrnn", re.IGNOREC
 
 MAX_MATRICES = 10  # more than this cannot all be used, and the rest are refused by name
 _INPUT_NAME = re.compile(r"emb|enc|lookup|lut|wte|input", re.IGNORECASE)
-_OUTPUT_NAME = re.compile(
-    r"dec|out|head|fc|linear|logit|softmax|classif|proj|h2o|generator", re.IGNORECASE
-)
+_OUTPUT_NAME = re.compile(r"(?i)dec|out|head|fc|linear|logit|softmax|classif|proj|h2o|generator")
+_BIAS_NAME = re.compile(r"bias|^b(_|$)|_b$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -198,7 +197,9 @@ def _find_ends(
     ranks = {ends: _rank(ends, inventory) for ends in readings}
     highest = max(ranks.values())
     best, *equals = [ends for ends in readings if ranks[ends] == highest]
-    if any(not _same_reading(best, other, inventory) for other in equals):
+    # Readings that differ only in which copy of a matrix they name are the same.
+    swaps = [(a, b) for other in equals for a, b in zip(best, other, strict=True) if a != b]
+    if not all(a and b and same_values(matrices[a], matrices[b]) for a, b in swaps):
         assumptions.append(
             "shapes and names do not tell the embedding from the decoder. Confirm or swap: "
             f"load.embedding={best.embedding or 'none'} load.decoder={best.decoder or 'none'}."
@@ -274,22 +275,10 @@ def _names(ends: Ends, inventory: Inventory) -> dict[str, str]:
         copies = [n for n, tensor in tensors.items() if same_values(tensor, tensors[name])]
         beside = [join(parent(n), leaf(n).replace("weight", "bias")) for n in [name, *copies]]
         # A decoder written as `F.linear(h, embedding.weight, self.bias)` has its bias elsewhere.
-        loose = [n for n in fitting if _is_loose_bias(n, inventory) and part == "decoder"]
+        alone = [n for n in fitting if join(parent(n), "weight") not in tensors]
+        loose = [n for n in alone if _BIAS_NAME.search(leaf(n)) and part == "decoder"]
         if neighbours := [n for n in beside if n in fitting]:
             names[f"{part}.bias"] = neighbours[0]
         elif len(loose) == 1:
             names[f"{part}.bias"] = loose[0]
     return names
-
-
-def _is_loose_bias(name: str, inventory: Inventory) -> bool:
-    named = re.search(r"bias|^b(_|$)|_b$", leaf(name), re.IGNORECASE)
-    return bool(named) and join(parent(name), "weight") not in inventory.tensors
-
-
-def _same_reading(a: Ends, b: Ends, inventory: Inventory) -> bool:
-    """Whether two readings differ only in which copy of a matrix they name."""
-    return all(
-        x == y or bool(x and y and same_values(inventory.tensors[x], inventory.tensors[y]))
-        for x, y in zip(a, b, strict=True)
-    )

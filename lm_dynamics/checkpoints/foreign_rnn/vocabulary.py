@@ -69,9 +69,14 @@ class Matcher:
         return vocabulary, _infer_tokenizer(vocabulary, listing, self.settings)
 
     def _listed_in(self, source: VocabularySource) -> TokenList:
-        name = str(source) if isinstance(source, str | Path) else "the vocabulary"
-        others = []
-        for listing in self._lists(source):
+        name, others = "the vocabulary", []
+        if isinstance(source, str | Path):
+            name, path = str(source), resolve(source, "vocab")
+            lists = read_vocabularies(path, self.settings.vocab_encoding)
+        else:
+            held = source.tokens if isinstance(source, Vocabulary) else source
+            lists = find_stored(held.tolist() if hasattr(held, "tolist") else held)
+        for listing in lists:
             if fitting := self._fitting(listing):
                 return fitting
             others.append(listing)
@@ -111,13 +116,6 @@ class Matcher:
             f"{self.model_name} embeds {self.size:,} tokens, but does not say which.\n{_CURE} "
             "(a file, or the corpus folder for a model from pytorch/examples or awd-lstm-lm)"
         )
-
-    def _lists(self, source: VocabularySource) -> Iterable[TokenList]:
-        if isinstance(source, str | Path):
-            return read_vocabularies(resolve(source, "vocab"), self.settings.vocab_encoding)
-        if isinstance(source, Vocabulary):
-            return [TokenList(list(source.tokens))]
-        return find_stored(source.tolist() if hasattr(source, "tolist") else source)
 
     def _fitting(self, listing: TokenList) -> TokenList | None:
         forms = (listing.tokens, self.project.by_id(listing.tokens))
@@ -272,9 +270,7 @@ def _subword_conventions(
             "embedding was padded to a round size, pass the model's own tokenizer: vocab=PATH"
         )
     if for_words := [key for key in _FOR_WORDS.split() if getattr(settings, key) is not None]:
-        warn(
-            f"load.{for_words[0]} was not used, as a subword tokenizer decides that. Leave it out."
-        )
+        warn(f"load.{for_words[0]} was not used: a subword tokenizer decides that. Leave it out.")
 
     end = settings.eos_token or tokenizer.end_token
     reads_newlines = "\n" in tokenizer.detokenize(tokenizer.spell_word("a\nb"))

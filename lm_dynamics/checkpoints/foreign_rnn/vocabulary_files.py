@@ -118,23 +118,18 @@ def _from_folder(folder: Path, encoding: str | None) -> Iterator[TokenList]:
     for name in SPLIT_NAMES:
         splits = [folder / name.format(split) for split in ("train", "valid", "test")]
         if splits[0].is_file():
-            yield TokenList(_first_appearances([s for s in splits if s.is_file()], encoding))
+            # As pytorch/examples and awd-lstm-lm number words: strictly UTF-8, split on spaces.
+            tokens: dict[str, None] = {}
+            for split in filter(Path.is_file, splits):
+                with open_text(File(split), encoding or "utf-8", "load.vocab_encoding") as lines:
+                    tokens |= {token: None for line in lines for token in (*line.split(), EOS)}
+            yield TokenList(list(tokens))
             return
     if not files:
         raise CheckpointError(
             f"{folder} holds neither vocab.txt nor train.txt, valid.txt and test.txt.\n"
             "Pass the vocabulary file, or the folder of the corpus that the model was trained on."
         )
-
-
-def _first_appearances(splits: list[Path], encoding: str | None) -> list[str]:
-    """As pytorch/examples and awd-lstm-lm number their words: strictly UTF-8, split on spaces."""
-    tokens: dict[str, None] = {}
-    for split in splits:
-        with open_text(File(split), encoding or "utf-8", "load.vocab_encoding") as lines:
-            for line in lines:
-                tokens.update(dict.fromkeys([*line.split(), EOS]))
-    return list(tokens)
 
 
 def find_stored(content: Any) -> Iterator[TokenList]:
