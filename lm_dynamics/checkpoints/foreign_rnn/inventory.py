@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lm_dynamics.checkpoints.pickles import Inert
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError
+from lm_dynamics.text.files import listed
 
 MAX_DEPTH = 32
 MAX_NAMES = 100_000
@@ -77,12 +78,6 @@ def is_under(name: str, prefix: str) -> bool:
 
 def unwrapped(name: str) -> str:
     return join(*(part for part in name.split(".") if part not in WRAPPERS))
-
-
-def listed(names: Iterable[str], limit: int = 4) -> str:
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
 
 
 def fields_of(value: Any) -> Mapping[Any, Any]:

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm_dynamics.checkpoints.foreign_rnn.inventory import listed
 from lm_dynamics.checkpoints.foreign_rnn.layers import Layer
 from lm_dynamics.checkpoints.foreign_rnn.structure import Structure
 from lm_dynamics.checkpoints.keras_files import KerasFile
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError, SettingError
+from lm_dynamics.text.files import listed
 
 _BLOCKS = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 _IDLE = re.compile(  # what does nothing outside training, by its class or its default name

@@ -9,16 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lm_dynamics.checkpoints.foreign_rnn.inventory import (
-    Inventory,
-    is_under,
-    join,
-    leaf,
-    listed,
-    parent,
-)
+from lm_dynamics.checkpoints.foreign_rnn.inventory import Inventory, is_under, join, leaf, parent
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError, SettingError
+from lm_dynamics.text.files import listed
 
 GATE_COUNTS = (4, 3, 1)  # row blocks of an LSTM, a GRU and a plain RNN
 

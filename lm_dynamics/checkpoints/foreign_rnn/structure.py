@@ -15,7 +15,6 @@ from lm_dynamics.checkpoints.foreign_rnn.inventory import (
     is_under,
     join,
     leaf,
-    listed,
     parent,
     same_values,
     select_model,
@@ -24,6 +23,7 @@ from lm_dynamics.checkpoints.foreign_rnn.layers import Layer, find_stacked, make
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.text.files import listed
 
 # Of torch.nn's modules without weights, these change the numbers that pass through them.
 _ACTIVE = ("activation.", "normalization.", "batchnorm.", "instancenorm.", "pooling.")
