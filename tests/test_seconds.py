@@ -7,7 +7,7 @@ from lm_dynamics.analyses.concentration.probe import WordSampler
 from lm_dynamics.analyses.timescales import stage
 from lm_dynamics.core import summary as store_summary
 from lm_dynamics.pipeline import suite
-from lm_dynamics.pipeline.probes import shared
+from lm_dynamics.pipeline.probes import interface
 from lm_dynamics.training import batches, callbacks, module, record
 from tests.conftest import LITTLE_FUNCTION
 
@@ -25,7 +25,7 @@ def takes(monkeypatch):
 
         monkeypatch.setattr(owner, name, slow)
 
-    for reader in (shared, store_summary, callbacks):
+    for reader in (interface, store_summary, callbacks):
         monkeypatch.setattr(reader, "perf_counter", lambda: now[0])
     return charge
 
@@ -33,7 +33,7 @@ def takes(monkeypatch):
 def test_training_time_is_optimisation_alone(takes, train, tmp_path):
     takes(1, batches, "make_batch")
     takes(2, module, "exact_loss")
-    takes(100, shared.TaggerStore, "obtain")
+    takes(100, interface.TaggerStore, "obtain")
     takes(7, WordSampler, "draw")  # in every run, even if the taggers are cached
     takes(1000, suite.ProbeSuite, "measure")
     takes(500, module.SplitLoss, "compute")

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from lm_dynamics.core.results import Tables
     from lm_dynamics.core.sections import Section
     from lm_dynamics.pipeline.claims import ClaimPart, Followed, Gate
-    from lm_dynamics.pipeline.probes.interface import Probe
-    from lm_dynamics.pipeline.probes.shared import Probing
+    from lm_dynamics.pipeline.probes.interface import Probe, Probing
     from lm_dynamics.pipeline.stages import Job, Stage
 
 Part = TypeVar("Part")

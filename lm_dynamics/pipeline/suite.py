@@ -17,9 +17,9 @@ from lm_dynamics.core.tables import plain
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.analysis import Analysis, LiveProbe, imported
 from lm_dynamics.pipeline.material import Training
-from lm_dynamics.pipeline.probes.interface import CustomProbe, Probe, checked_rows
+from lm_dynamics.pipeline.probes.interface import CustomProbe, Probe, Probing, checked_rows
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
-from lm_dynamics.pipeline.probes.shared import Probing
+from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, TaggerStore
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.pipeline.user_code import load_target
@@ -164,7 +164,8 @@ class Probes(Stage):
             self._recorded = _recorded(training, self._suite) if self._reuse else {}
         job.plan.expect("text of the probes", self._suite.summary.get("fingerprint"))
         reused = [step for step in job.steps or [job.step] if step in self._recorded]
-        job.summary["probes"] = self._suite.summary | {"recorded_steps": reused}
+        copied = ProbeSummary(recorded_steps=reused).model_dump(exclude_unset=True)
+        job.summary[ProbeSummary.key] = self._suite.summary | copied
 
     def run(self, job: Job) -> StageTables:
         with job.plan.watch("probes"):

@@ -53,16 +53,11 @@ def users_code(name: str, model: LanguageModel, seed: int) -> Iterator[LanguageM
 def load_target(entry: Mapping[str, Any], setting: str, seed: int) -> Any:
     """A class is built with the entry's keyword arguments; a function gets them at each call."""
     with _seeded(seed, torch.device("cpu")), torch.inference_mode(False):
-        return build(entry, setting, object, _defer=True)
+        return build(entry, setting, kind=None)
 
 
 def build(
-    entry: Mapping[str, Any],
-    setting: str,
-    kind: type[Any],
-    *first: Any,
-    _defer: bool = False,
-    **offered: Any,
+    entry: Mapping[str, Any], setting: str, kind: type[Any] | None, *first: Any, **offered: Any
 ) -> Any:
     """Call `entry`'s `_target_` with its arguments, and with any `offered` ones that it takes."""
     name = str(entry["_target_"])
@@ -71,7 +66,7 @@ def build(
     try:
         # The two packages hold the same classes, but a Trainer takes only those of its own.
         target = resolve_target(name.replace("lightning.pytorch.", "pytorch_lightning.", 1))
-        if _defer and not inspect.isclass(target):
+        if kind is None and not inspect.isclass(target):  # a function, to be called later
             return functools.partial(target, **keywords) if keywords else target
         takes = inspect.signature(target).parameters if offered else ()
         made = target(*first, **{k: v for k, v in offered.items() if k in takes} | keywords)
@@ -79,7 +74,7 @@ def build(
         raise SettingError(
             f"{setting}: {name} could not be loaded: {described(error)}.\n{_TARGETS}"
         ) from error
-    if not isinstance(made, kind):
+    if kind and not isinstance(made, kind):
         raise SettingError(
             f"{setting}: {name} is not a {kind.__name__}.\n"
             f"Name a subclass of {kind.__module__}.{kind.__name__}."

@@ -119,8 +119,7 @@ def at_peak(
 
     def measure(run: Tables) -> Measured | None:
         real = run.top_curve(metric, group)
-        statistic = statistic_of(lambda c: number(c, peak_step(real)), metric, group, *controls)
-        return statistic(run)
+        return statistic_of(lambda c: number(c, peak_step(real)), metric, group, *controls)(run)
 
     return measure
 

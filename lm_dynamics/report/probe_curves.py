@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from lm_dynamics.core.outputs import METRICS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import draw_curves, metric_rows, step_axis
+from lm_dynamics.report.drawing import control_keys, draw_curves, metric_rows, step_axis
 from lm_dynamics.report.layers import drawn_layers, is_deep
 from lm_dynamics.report.wording import layer_name
 
@@ -19,7 +19,7 @@ def curve_rows(results: Tables, *metrics: str, groups: Iterable[str] = ()) -> pd
     groups = list(groups) or results.metric_groups(metrics[0])
     rows = metric_rows(results, *metrics)
     rows = rows[rows["group"].isin(groups) & rows["layer"].notna()].astype({"layer": int})
-    places: dict[str, Any] = {"metric": metrics.index, "group": groups.index, "layer": int}
+    places: dict[Any, Any] = {"metric": metrics.index, "group": groups.index, "layer": int}
     return rows.sort_values(list(places), key=lambda c: c.map(places[c.name]), ignore_index=True)
 
 
@@ -46,3 +46,7 @@ def draw_layers(ax: Axes, rows: pd.DataFrame, labels: Tables, ylabel: str) -> No
     ax.set_ylabel(ylabel)
     look.from_zero(ax)
     step_axis(ax, labels)
+
+
+def name_controls(ax: Axes, rows: pd.DataFrame) -> None:
+    control_keys(ax, list(filter(None, rows["control"].unique())))

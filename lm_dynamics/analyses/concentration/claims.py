@@ -35,12 +35,6 @@ def correlation_signs(run: Tables, group: str = "all") -> pd.DataFrame:
     return pd.DataFrame({"correlated": sign * correlated, "clear": sign * clear})
 
 
-def correlation_gain(run: Tables) -> gains.Gain:
-    curve = gains.to_peak(run.top_curve(CORRELATION, "all"))
-    is_clear = len(curve) > 1 and bool(correlation_signs(run)["clear"][gains.peak_step(curve)] > 0)
-    return gains.Gain(curve, is_clear)
-
-
 def early_gain(curve: pd.Series) -> float:
     return _mean_through(curve, _EARLY) - gains.at(curve, 0)
 

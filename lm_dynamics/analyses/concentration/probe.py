@@ -20,8 +20,8 @@ from lm_dynamics.measures.concentration import Values, concentration, frequency_
 from lm_dynamics.models.arithmetic import chunks, linear, measuring
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network, Readout, readout_of
+from lm_dynamics.pipeline.probes.interface import Probing
 from lm_dynamics.pipeline.probes.probe_set import Indices, Passage, ProbeSet, outputs_at, shuffled
-from lm_dynamics.pipeline.probes.shared import Probing
 from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 from lm_dynamics.text.codec import EncodedText
@@ -34,8 +34,7 @@ class Occurrence(NamedTuple):
     tokens: list[int]  # the offsets of its own tokens, with the passages laid end to end
 
 
-@dataclass(frozen=True)
-class WordSample:
+class WordSample(NamedTuple):
     """A few occurrences each of many word types, across the range of frequency.
 
     In running text, most of the softmax's cost would go to the commonest few words.
@@ -47,37 +46,32 @@ class WordSample:
     token_types: Indices  # and its row of `types`
 
 
+@dataclass(frozen=True)
 class WordSampler:
     """Reads held-out passages in a seeded order, until the budget of tokens is spent."""
 
-    def __init__(
-        self,
-        passages: Sequence[Passage],
-        model: LanguageModel,
-        settings: ConcentrationSettings,
-        warmup: int,
-        seed: int,
-    ) -> None:
-        self._model, self._settings, self._warmup = model, settings, warmup
-        self._rng = np.random.default_rng(seed)
-        self._read: list[tuple[Passage, EncodedText]] = []
-        budget = settings.concentration_tokens
-        for passage in shuffled(passages, self._rng):
-            text = passage.encoded(model)
-            budget -= len(text.ids)
-            if budget < 0:
-                break
-            self._read.append((passage, text))
+    passages: Sequence[Passage]
+    model: LanguageModel
+    settings: ConcentrationSettings
+    warmup: int
+    seed: int
 
     def draw(self, frequencies: Mapping[str, int], pos: Tagger | None) -> WordSample:
+        rng, budget = np.random.default_rng(self.seed), self.settings.concentration_tokens
+        read = []
+        for passage in shuffled(self.passages, rng):
+            text = passage.encoded(self.model)
+            if (budget := budget - len(text.ids)) < 0:
+                break
+            read.append((passage, text))
         by_type: defaultdict[str, list[Occurrence]] = defaultdict(list)
-        for word, occurrence in self._occurrences(pos):
-            by_type[self._model.tokenizer.fold(word)].append(occurrence)
+        for word, occurrence in self._occurrences(read, pos):
+            by_type[self.model.tokenizer.fold(word)].append(occurrence)
         words = self._choose_types(by_type, frequencies)
-        chosen = [self._choose_occurrences(by_type[word]) for word in words]
+        chosen = [_spread(by_type[word], rng)[: self.settings.max_occurrences] for word in words]
         tags = [mode(o.tag for o in by_type[word]) for word in words]
         lengths = [len(word) for word in words]
-        if self._model.codec.by_subword:
+        if self.model.codec.by_subword:
             lengths = [round(fmean(len(o.tokens) for o in some)) for some in chosen]
         types = {
             "word": words,
@@ -89,18 +83,19 @@ class WordSampler:
         }
         pairs = [(t, row) for row, some in enumerate(chosen) for o in some for t in o.tokens]
         tokens, token_types = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-        ids = [text.ids for _, text in self._read]
-        return WordSample(ids, pd.DataFrame(types), tokens, token_types)
+        return WordSample([text.ids for _, text in read], pd.DataFrame(types), tokens, token_types)
 
-    def _occurrences(self, pos: Tagger | None) -> Iterator[tuple[str, Occurrence]]:
+    def _occurrences(
+        self, read: list[tuple[Passage, EncodedText]], pos: Tagger | None
+    ) -> Iterator[tuple[str, Occurrence]]:
         """The known words beyond the warm-up with tokens of their own, inside their passage."""
-        vocabulary, warmup = self._model.vocabulary, self._warmup
+        vocabulary, warmup = self.model.vocabulary, self.warmup
         between_words = {*vocabulary.special_ids, *vocabulary.find([" "]).tolist()}
         # Words of the labelled text keep their tags from it, and the tagger labels the others.
-        lexicon, passages = pos.lexicon if pos else {}, [p.words for p, _ in self._read]
+        lexicon, passages = pos.lexicon if pos else {}, [p.words for p, _ in read]
         guesses = iter(pos.predict(passages, warmup)) if pos and passages else itertools.repeat("")
         offset = 0
-        for passage, text in self._read:
+        for passage, text in read:
             ids = text.ids.tolist()
             starts, ends = text.word_starts.tolist(), text.word_ends.tolist()
             for word, start, end in list(zip(passage.words, starts, ends, strict=True))[warmup:]:
@@ -115,18 +110,18 @@ class WordSampler:
         self, by_type: Mapping[str, list[Occurrence]], frequencies: Mapping[str, int]
     ) -> list[str]:
         """Choose types evenly spaced in rank of training frequency, the commonest first."""
-        fewest = self._settings.min_occurrences
+        fewest = self.settings.min_occurrences
         words = [w for w, some in by_type.items() if len(some) >= fewest and frequencies.get(w)]
         words.sort(key=lambda word: (-frequencies[word], word))
-        ranks = np.linspace(0, len(words) - 1, min(self._settings.types, len(words)))
+        ranks = np.linspace(0, len(words) - 1, min(self.settings.types, len(words)))
         return [words[round(rank)] for rank in ranks]
 
-    def _choose_occurrences(self, occurrences: list[Occurrence]) -> list[Occurrence]:
-        """Choose at random, but one from every document before a second from any."""
-        turns = defaultdict[str, Iterator[int]](itertools.count)
-        drawn = [occurrences[index] for index in self._rng.permutation(len(occurrences))]
-        drawn.sort(key=lambda occurrence: next(turns[occurrence.document]))
-        return drawn[: self._settings.max_occurrences]
+
+def _spread(occurrences: list[Occurrence], rng: np.random.Generator) -> list[Occurrence]:
+    """In random order, but one from every document before a second from any."""
+    turns = defaultdict[str, Iterator[int]](itertools.count)
+    drawn = [occurrences[index] for index in rng.permutation(len(occurrences))]
+    return sorted(drawn, key=lambda occurrence: next(turns[occurrence.document]))
 
 
 # Steps by words. On a CPU, a tile of logits stays in the cache from one product to the next.
@@ -239,7 +234,8 @@ class ConcentrationProbe:
 
     def __call__(self, model: LanguageModel, _: ProbeSet, /) -> Iterator[Row | pd.DataFrame]:
         words = self.words(model)
-        yield from (words, *concentration_rows(words, model))
+        yield words
+        yield from concentration_rows(words, model)
 
     def words(self, model: LanguageModel) -> pd.DataFrame:
         """The per-word table, without its `step`."""

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.concentration import tables
-from lm_dynamics.analyses.concentration.claims import correlation_gain, correlation_signs
+from lm_dynamics.analyses.concentration.claims import correlation_signs
 from lm_dynamics.analyses.concentration.tables import CLASSES, CORRELATION, SOURCES
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.outputs import WORDS
@@ -18,20 +18,12 @@ from lm_dynamics.core.sections import Plot, Section, plot
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look, pools
 from lm_dynamics.report.dashboard import ANY_LAYER
-from lm_dynamics.report.drawing import (
-    at_step,
-    control_keys,
-    draw_curves,
-    facets,
-    has_steps,
-    metric_rows,
-    step_axis,
-)
-from lm_dynamics.report.gains import last_value, peak_step
+from lm_dynamics.report.drawing import at_step, draw_curves, facets, has_steps, step_axis
+from lm_dynamics.report.gains import Gain, last_value, peak_step, to_peak
 from lm_dynamics.report.layers import layer_axis, which_layers
 from lm_dynamics.report.overlays import BANDS, overlaid, overlay_rows, top_panel
 from lm_dynamics.report.pools import TRAINING, Compared, Comparison, Headlines
-from lm_dynamics.report.probe_curves import by_depth, by_step, curve_rows
+from lm_dynamics.report.probe_curves import by_depth, by_step, curve_rows, name_controls
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
 
 _COLOURS = {"all": look.INK, "open": look.BLUE, "closed": look.RED}
@@ -123,7 +115,8 @@ def _mean(results: Tables) -> Finding | None:
 def courses(results: Tables) -> Iterator[Course]:
     rho, rows = (results.top_curve(CORRELATION, "all", name) for name in ("", "decoder_row"))
     control = "decoder rows", last_value(rows)
-    yield Course("frequency correlation", rho, correlation_gain(results).step, signed, control)
+    is_clear = len(to_peak(rho)) > 1 and correlation_signs(results)["clear"][peak_step(rho)] > 0
+    yield Course("frequency correlation", rho, Gain(to_peak(rho), is_clear).step, signed, control)
 
 
 def methods(results: Tables) -> Iterator[str]:
@@ -159,7 +152,8 @@ def _interval(rho: pd.Series, types: pd.Series) -> tuple[pd.Series, pd.Series]:
 def _with_intervals(results: Tables, rows: pd.DataFrame) -> pd.DataFrame:
     """Beside each real correlation, its number of word types and its interval."""
     keys = ["step", "metric", "layer", "group", "control"]
-    counts = metric_rows(results, *(f"{metric}_types" for metric in _CORRELATIONS), control="")
+    metrics = (f"{metric}_types" for metric in _CORRELATIONS)
+    counts = curve_rows(results, *metrics, groups=rows["group"].unique()).query("control == ''")
     counts = counts.assign(metric=counts["metric"].astype(str).str.removesuffix("_types"))
     rows = rows.join(counts.set_index(keys)["value"].rename("types"), keys)
     low, high = _interval(rows["value"], rows["types"])
@@ -168,7 +162,7 @@ def _with_intervals(results: Tables, rows: pd.DataFrame) -> pd.DataFrame:
 
 def _draw_classes(ax: Axes, rows: pd.DataFrame, x: str = "step") -> None:
     draw_curves(ax, rows, "group", _COLOURS.__getitem__, CLASSES.__getitem__, x)
-    control_keys(ax, list(filter(None, rows["control"].unique())))
+    name_controls(ax, rows)
 
 
 def _activations_by_depth(results: Tables) -> pd.DataFrame:

@@ -16,8 +16,7 @@ from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.contrasts import PairTree, margins
 from lm_dynamics.models.pairs import PairSet, ReadPair, TooFewWordsError
 from lm_dynamics.models.protocol import Network, readout_of
-from lm_dynamics.pipeline.probes.interface import Probe
-from lm_dynamics.pipeline.probes.shared import Probing
+from lm_dynamics.pipeline.probes.interface import Probe, Probing
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 

@@ -1,14 +1,12 @@
 """Linear read-outs of part of speech, topic and other labels."""
 
-from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR, ReadoutSummary
+from lm_dynamics.analyses.readouts.tables import FAMILIES, ReadoutSummary
 from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 
 ANALYSIS = Analysis(
     "readouts",
     sections=f"{__name__}.report:SECTIONS",
-    probe=LiveProbe(
-        "readout", f"{__name__}.probe:prepare", {"readout": [READOUT, READOUT_ERROR]}, place=3
-    ),
+    probe=LiveProbe("readout", f"{__name__}.probe:prepare", FAMILIES, place=3),
     records=[ReadoutSummary],
-    claims=f"{__name__}.claims:PARTS",
+    claims=f"{__name__}.report:PARTS",
 )

@@ -16,8 +16,8 @@ from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.covariance import Ridge, RunningCovariance, float64_device
 from lm_dynamics.measures.statistics import passage_error
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.pipeline.probes.interface import Probing
 from lm_dynamics.pipeline.probes.probe_set import ROWS, ProbeSet
-from lm_dynamics.pipeline.probes.shared import Probing
 from lm_dynamics.pipeline.probes.tagger import Example, permuted
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 

@@ -1,34 +1,62 @@
-"""Linear read-outs over training."""
+"""When a read-out has gained, and what the report and the study say of read-outs."""
 
 from collections.abc import Iterator
-from math import nan
+from math import hypot, inf, nan
 
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lm_dynamics.analyses.readouts.claims import readout_gain
 from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR, ReadoutSummary, tagger_name
 from lm_dynamics.core.findings import Course, Finding
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Section, plot
+from lm_dynamics.pipeline.claims import Followed, Gate, Measured
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step, control_keys, facets
-from lm_dynamics.report.gains import last_value
+from lm_dynamics.report.gains import LEAST_GAIN, Gain, last_value, outgrows
 from lm_dynamics.report.layers import which_layers
 from lm_dynamics.report.probe_curves import by_step, curve_rows, draw_layers
 from lm_dynamics.report.wording import capitalised, count, listed, percent
 
 
-def findings(results: Tables) -> Iterator[Finding]:
-    for group in results.metric_groups(READOUT):
-        if len(results.top_curve(READOUT, group)):
-            yield _accuracy(results, group)
+def readout_gain(run: Tables, group: str) -> Gain:
+    """It must lead step 0, the commonest label and permuted labels, and gain more than those."""
+    curve, errors = run.top_curve(READOUT, group), run.top_curve(READOUT_ERROR, group)
+    if len(curve) < 2 or 0 not in curve:
+        return Gain(curve, False)
+    majority, permuted = (run.top_curve(READOUT, group, name) for name in ("majority", "permuted"))
+    baseline = max([curve[0], *majority, *permuted.tail(1)])
+    error = hypot(*(errors.get(step, inf) for step in (0, curve.index[-1])))
+    leads = bool(curve.iloc[-1] - baseline > max(2 * error, LEAST_GAIN))
+    return Gain(curve, leads and outgrows(curve, permuted))
 
 
-def _accuracy(results: Tables, group: str) -> Finding:
-    curve = results.top_curve(READOUT, group)
+def _topic_readout(run: Tables) -> pd.Series:
+    return run.top_curve(READOUT, "topic")
+
+
+def _topic_gain(run: Tables) -> Measured | None:
+    curve = _topic_readout(run)
+    return Measured(curve.iloc[-1], curve[0]) if len(curve) > 1 and 0 in curve.index else None
+
+
+TOPIC = Gate(
+    "gate-topic",
+    "a topic read-out clearly above step 0's",
+    _topic_gain,
+    lambda run, _: readout_gain(run, "topic").clear,
+)
+PARTS = [
+    TOPIC,
+    Followed("topic read-out", _topic_readout, lambda run: readout_gain(run, "topic").reached(0.5)),
+]
+
+
+def _accuracy(results: Tables, group: str) -> Finding | None:
+    if (curve := results.top_curve(READOUT, group)).empty:
+        return None
     last = curve.index[-1]
     controls = {
         "at step 0": curve.get(0) if last else None,
@@ -113,7 +141,7 @@ SECTIONS = [
     Section(
         "Linear read-outs",
         [readouts],
-        findings,
+        lambda results: (_accuracy(results, group) for group in results.metric_groups(READOUT)),
         question="Which labels can be read out of the model?",
         methods=methods,
         references=[

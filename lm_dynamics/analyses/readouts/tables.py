@@ -5,6 +5,7 @@ from typing import ClassVar
 from lm_dynamics.pipeline.probes.summary import ProbeRecord
 
 READOUT, READOUT_ERROR = "readout_accuracy", "readout_standard_error"
+FAMILIES = {"readout": [READOUT, READOUT_ERROR]}
 
 
 def tagger_name(group: str) -> str:

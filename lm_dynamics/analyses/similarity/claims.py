@@ -1,17 +1,19 @@
 """When similarity to a tagger has gained, and Saphra & Lopez's claims S3 and S4."""
 
+from functools import partial
 from math import nan
 
 import pandas as pd
 
-from lm_dynamics.analyses.readouts.claims import TOPIC
+from lm_dynamics.analyses.readouts.report import TOPIC
 from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.results import Tables
+from lm_dynamics.pipeline import claims
 from lm_dynamics.pipeline.claims import Above, ClaimPart, Followed, Gate, Measured, less_control
 from lm_dynamics.report import gains
 from lm_dynamics.report.gains import LEAST_GAIN, Gain, outgrows, peak_step, rise, to_peak
 
-_OTHER_MEASURES = {metric: name for metric, name in SIMILARITIES.items() if metric != FIXED_RANK}
+_OTHER_MEASURES = [metric for metric in SIMILARITIES if metric != FIXED_RANK]
 _CONTROLS = ("untrained", "misaligned")
 _UNTRAINED = "untrained taggers"
 _BEST_CONTROL = "the larger of the untrained and misaligned controls"
@@ -74,8 +76,14 @@ def _peak_before_cut(run: Tables) -> Measured | None:
     return Measured((first_slower_step - peak_step(curve)) / curve.index[-1])
 
 
-def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
-    check = f"S3-gain-{metric}"
+def _check(name: str, statistic: str, measure: claims.Statistic, least: float) -> ClaimPart:
+    statistic += ", less the control's"
+    return ClaimPart(name, statistic, less_control(measure), Above(0, least), _BEST_CONTROL)
+
+
+def _pos_first(name: str, metric: str, published: str = "") -> list[ClaimPart]:
+    check, label = f"S3-gain-{metric}", SIMILARITIES[metric]
+    gain = gains.at_peak(_gain_by, metric, "pos", *_CONTROLS)
     return [
         ClaimPart(
             name,
@@ -87,36 +95,26 @@ def _pos_first(name: str, metric: str, label: str, published: str = "") -> list[
             rests_on=(check,),
             gates=(RATE_CUT.name, TOPIC.name),
         ),
-        ClaimPart(
-            check,
-            f"POS gain in {label} up to its peak, less the control's",
-            less_control(gains.at_peak(_gain_by, metric, "pos", *_CONTROLS)),
-            Above(0, LEAST_GAIN),
-            _BEST_CONTROL,
-        ),
+        _check(check, f"POS gain in {label} up to its peak", gain, LEAST_GAIN),
     ]
 
 
-def _topic_rises(name: str, metric: str, label: str, published: str = "") -> list[ClaimPart]:
+def _topic_rises(name: str, metric: str, published: str = "") -> list[ClaimPart]:
     check = f"S4-rise-{metric}"
+    statistic = f"late rise of {SIMILARITIES[metric]} with the topic tagger"
+    against = partial(gains.statistic_of, gains.late_rise, metric, "topic")
     return [
         ClaimPart(
             name,
-            f"late rise of {label} with the topic tagger",
-            gains.statistic_of(gains.late_rise, metric, "topic", "untrained"),
+            statistic,
+            against("untrained"),
             Above(0, 0.005),
             _UNTRAINED,
             published,
             rests_on=(check,),
             gates=(TOPIC.name,),
         ),
-        ClaimPart(
-            check,
-            f"late rise of {label} with the topic tagger, less the control's",
-            less_control(gains.statistic_of(gains.late_rise, metric, "topic", *_CONTROLS)),
-            Above(0, 0.0025),
-            _BEST_CONTROL,
-        ),
+        _check(check, statistic, against(*_CONTROLS), 0.0025),
     ]
 
 
@@ -127,7 +125,7 @@ PARTS: list[ClaimPart | Gate | Followed] = [
         lambda run: run.top_curve(FIXED_RANK, "topic"),
         lambda run: similarity_rise(run, "topic").reached(0.5),
     ),
-    *_pos_first("S3a", FIXED_RANK, "fixed-rank CCA", "POS first"),
+    *_pos_first("S3a", FIXED_RANK, "POS first"),
     ClaimPart(
         "S3b",
         "share of the run by which the POS peak precedes the first cut of the rate",
@@ -149,7 +147,7 @@ PARTS: list[ClaimPart | Gate | Followed] = [
         rests_on=(f"S3-gain-{FIXED_RANK}",),
         gates=(RATE_CUT.name,),
     ),
-    *(part for m, label in _OTHER_MEASURES.items() for part in _pos_first(f"S3-{m}", m, label)),
-    *_topic_rises("S4a", FIXED_RANK, "fixed-rank CCA", "keeps rising"),
-    *(part for m, label in _OTHER_MEASURES.items() for part in _topic_rises(f"S4-{m}", m, label)),
+    *(part for m in _OTHER_MEASURES for part in _pos_first(f"S3-{m}", m)),
+    *_topic_rises("S4a", FIXED_RANK, "keeps rising"),
+    *(part for m in _OTHER_MEASURES for part in _topic_rises(f"S4-{m}", m)),
 ]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from lm_dynamics.measures.covariance import PrincipalAxes, RunningCovariance
 from lm_dynamics.measures.similarity import ViewPair
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network
+from lm_dynamics.pipeline.probes.interface import Probing, Watcher
 from lm_dynamics.pipeline.probes.probe_set import (
     ROWS,
     WORDS_PER_UNIT,
@@ -30,18 +31,17 @@ from lm_dynamics.pipeline.probes.probe_set import (
     widest_view,
 )
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
-from lm_dynamics.pipeline.probes.shared import Probing, Watcher
 from lm_dynamics.pipeline.probes.summary import TaggerScores
 from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, Skipped
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.documents import Document
 
-Name = TypeVar("Name", bound=Hashable)
-Views = Mapping[Name, Tensor]
-"""Some samples of each view, as (samples, units)."""
 Source = TypeVar("Source", bound=Hashable)
 """A tagger's name, or another model's layer. A view is named by its source and its control."""
+Names = tuple[tuple[Source, str], ...]
+Views = Mapping[Any, Tensor]
+"""Some samples of each view, as (samples, units)."""
 Scores = tuple[int, PrincipalAxes, list[tuple[Source, str, str, float]]]
 """A layer, its directions, and the source, metric, control and value of each of its scores."""
 
@@ -66,7 +66,7 @@ class References(Generic[Source]):
 
     def __init__(
         self,
-        read: Callable[[Container[Source]], Iterable[Views[tuple[Source, str]]]],
+        read: Callable[[Container[Source]], Iterable[Views]],
         sources: Sequence[Source],
         probe_set: ProbeSet,
         settings: SimilaritySettings,
@@ -88,16 +88,17 @@ class References(Generic[Source]):
         views = {name: PrincipalAxes.of(sums.pop(name).compute()) for name in list(sums)}
         views |= {(source, "misaligned"): views[source, ""] for source in sources}
         self.directions = {n: views[n] for n in product(sources, ("", *CONTROLS)) if n in views}
+        self._widths = {name: len(view.axes) for name, view in views.items()}
 
     def compare(
         self, model: LanguageModel, most_sums: int, same_layers_only: bool = False
     ) -> Iterator[Scores[Source]]:
         """Score each layer against the views. Only sums are kept, for as many layers as fit."""
-        names: dict[int, tuple[tuple[Source, str], ...]] = {}
+        names: dict[int, Names[Source]] = {}
         sums = 0
         for layer, width in output_widths(model.network).items():
             some = tuple(n for n in self.directions if n[0] == layer or not same_layers_only)
-            size = width * (width + sum(self._widths(some)))
+            size = width * (width + sum(self._widths[name] for name in some))
             if names and sums + size > most_sums:
                 yield from self._compare(model, names)
                 names, sums = {}, 0
@@ -105,7 +106,7 @@ class References(Generic[Source]):
         yield from self._compare(model, names)
 
     def _compare(
-        self, model: LanguageModel, names: Mapping[int, tuple[tuple[Source, str], ...]]
+        self, model: LanguageModel, names: Mapping[int, Names[Source]]
     ) -> Iterator[Scores[Source]]:
         sums = {layer: (RunningCovariance(), RunningCovariance()) for layer in names}
         views = self._views({source for some in names.values() for source, _ in some})
@@ -120,7 +121,7 @@ class References(Generic[Source]):
         for layer, some in names.items():
             within, cross = sums.pop(layer)
             directions = PrincipalAxes.of(within.compute())
-            blocks = cross.compute().split(self._widths(some), dim=1)
+            blocks = cross.compute().split([self._widths[name] for name in some], dim=1)
             scores = []
             for (source, control), block in zip(some, blocks, strict=True):
                 pair = ViewPair(directions, self.directions[source, control], block, within.samples)
@@ -133,7 +134,7 @@ class References(Generic[Source]):
                 scores += [(source, metric, control, value) for metric, value in values.items()]
             yield layer, directions, scores
 
-    def _views(self, sources: set[Source]) -> Iterator[Views[tuple[Source, str]]]:
+    def _views(self, sources: set[Source]) -> Iterator[Views]:
         before = {source: self._last[source] for source in sources}
         for batch in _rebatched(self._read(sources)):
             views = dict(batch)
@@ -142,13 +143,10 @@ class References(Generic[Source]):
                 views[source, "misaligned"], before[source] = moved[:size], moved[size:]
             yield views
 
-    def _widths(self, names: Iterable[tuple[Source, str]]) -> list[int]:
-        return [len(self.directions[name].axes) for name in names]
 
-
-def _rebatched(batches: Iterable[Views[Name]]) -> Iterator[Views[Name]]:
+def _rebatched(batches: Iterable[Views]) -> Iterator[Views]:
     """The same samples, `ROWS` at a time, so that two sources can be read side by side."""
-    waiting: Views[Name] = {}
+    waiting: Views = {}
     size = 0
     for batch in batches:
         waiting = {name: torch.cat([waiting.get(name, x[:0]), x]) for name, x in batch.items()}
@@ -209,7 +207,7 @@ class SimilarityProbe(References[str]):
         groups = [group for group, control in taggers if not control]
         readers = {**taggers, **{(g, "untrained"): taggers[g, ""].untrained() for g in groups}}
 
-        def read(_: Container[str]) -> Iterator[Views[tuple[str, str]]]:
+        def read(_: Container[str]) -> Iterator[Views]:
             for first in range(0, len(probe_set.passages), _TAGGED_PASSAGES):
                 some = probe_set.passages[first : first + _TAGGED_PASSAGES]
                 yield {name: each.states(some, probe_set.warmup) for name, each in readers.items()}
@@ -279,7 +277,7 @@ class ModelComparison(References[int]):
                 f"the models cannot be compared: {reason}\nGive a longer text: text=PATH"
             )
 
-        def read(layers: Container[int]) -> Iterator[Views[tuple[int, str]]]:
+        def read(layers: Container[int]) -> Iterator[Views]:
             for batch in probe_set.batches(other, layers):
                 yield {(layer, ""): y for layer, y in batch.items()}
 
@@ -308,6 +306,7 @@ class SecondModel(Stage):
 
     def __init__(self, other: LanguageModel) -> None:
         self._other = other
+        self._compare: ModelComparison | None = None
 
     def prepare(self, job: Job) -> None:
         documents = self._other.codec.readable(job.material.documents_for(self._other), "the text")
@@ -318,7 +317,7 @@ class SecondModel(Stage):
 
     def run(self, job: Job) -> StageTables:
         with job.plan.watch("similarity"):
-            return {self.gives[0]: self._compare(job.model)}
+            return {self.gives[0]: self._compare(job.model)} if self._compare else {}
 
 
 class SelfSimilarity(SecondModel):
@@ -326,17 +325,12 @@ class SelfSimilarity(SecondModel):
 
     name = "selfsimilarity"
     gives = (SELF_SIMILARITY,)
-    _is_possible = True
 
     def prepare(self, job: Job) -> None:
         try:
             super().prepare(job)
         except DataError as error:
-            self._is_possible = False
             warn(f"The snapshots were not compared with the last: {error}")
-
-    def run(self, job: Job) -> StageTables:
-        return super().run(job) if self._is_possible else {}
 
 
 def stages(job: Job) -> Iterator[Stage]:

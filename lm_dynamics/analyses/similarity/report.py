@@ -8,11 +8,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.readouts.claims import readout_gain
+from lm_dynamics.analyses.readouts.report import readout_gain
 from lm_dynamics.analyses.readouts.tables import tagger_name
 from lm_dynamics.analyses.similarity import tables, two_models
 from lm_dynamics.analyses.similarity.claims import similarity_gain, similarity_rise
-from lm_dynamics.analyses.similarity.tables import CONTROLS, DIRECTIONS, FIXED_RANK, SIMILARITIES
+from lm_dynamics.analyses.similarity.tables import DIRECTIONS, FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.findings import LEARNED_WHEN, Course, Finding, Lead
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
@@ -21,21 +21,13 @@ from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.pipeline.probes.summary import ProbeSummary, TaggerScores
 from lm_dynamics.report import look, pools
 from lm_dynamics.report.dashboard import ANY_LAYER
-from lm_dynamics.report.drawing import at_step, control_keys, draw_curves, facets, step_axis
+from lm_dynamics.report.drawing import at_step, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import LEAST_GAIN, last_value, peak_step
 from lm_dynamics.report.layers import layer_axis, which_layers
 from lm_dynamics.report.overlays import BANDS, overlaid, overlay_rows, top_panel
 from lm_dynamics.report.pools import TRAINING, Compared, Comparison, runs_of
-from lm_dynamics.report.probe_curves import by_depth, by_step, draw_layers
-from lm_dynamics.report.wording import (
-    capitalised,
-    count,
-    known,
-    layer_name,
-    listed,
-    number,
-    percent,
-)
+from lm_dynamics.report.probe_curves import by_depth, by_step, draw_layers, name_controls
+from lm_dynamics.report.wording import capitalised, count, layer_name, listed, number, percent
 
 
 def _probes(results: Tables) -> ProbeSummary:
@@ -78,20 +70,20 @@ def _similarity(results: Tables, tagger: str) -> Finding:
         slips = curve.max() - max(curve.iloc[0], curve[last]) > LEAST_GAIN
         course = f"starts at {number(curve.iloc[0])}{peak * bool(slips)} and ends at "
         course += number(curve[last])
-    untrained, chance = (
-        results.top_curve(FIXED_RANK, tagger, name).get(last, nan) for name in CONTROLS[:2]
-    )
-    if known(untrained, chance):
+    controls = results.top_curve(FIXED_RANK, tagger, "untrained")
+    untrained = controls.get(last, nan)
+    chance = results.top_curve(FIXED_RANK, tagger, "misaligned").get(last, nan)
+    if pd.notna(untrained) and pd.notna(chance):
         course += f", against {number(untrained)} for an untrained tagger"
         course += f" and {number(chance)} by chance"
     opening = f"The top layer's similarity to the {tagger_name(tagger)} tagger (fixed-rank CCA)"
     gain, verdict, judged = similarity_gain(results, tagger), "", last
     if gain.clear and curve[last] - untrained <= LEAST_GAIN:
         judged = peak_step(curve)
-        untrained = results.top_curve(FIXED_RANK, tagger, "untrained")[judged]
+        untrained = controls[judged]
         verdict = (
             f" It led the untrained tagger at step {count(judged)} ({number(curve[judged])} "
-            f"against {number(untrained)}), but no longer does."
+            f"against {number(untrained)}), but not at the last step."
         )
     if len(curve) > 1 and not gain.clear:
         verdict = " That is no clear gain from training."
@@ -228,15 +220,19 @@ def _scaled(results: Tables) -> pd.DataFrame:
     return rows.assign(scaled=rows["value"] / peaks)
 
 
-def _name_controls(ax: Axes, rows: pd.DataFrame) -> None:
-    control_keys(ax, [name for name in CONTROLS if name in set(rows["control"])])
+def _directions(results: Tables) -> pd.DataFrame:
+    return by_step(results, DIRECTIONS)
+
+
+def _by_depth(results: Tables) -> pd.DataFrame:
+    return by_depth(results, *SIMILARITIES)
 
 
 def _by_tagger(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, ["metric", "group"], columns=min(4, rows["group"].nunique()))
     for ax, (metric, tagger), part in panels:
         draw_layers(ax, part, labels, capitalised(SIMILARITIES[metric]))
-        _name_controls(ax, part)
+        name_controls(ax, part)
         ax.set_title(capitalised(f"{tagger_name(tagger)} tagger"))
     return look.with_legend(figure)
 
@@ -247,7 +243,7 @@ def _draw_taggers(ax: Axes, rows: pd.DataFrame, taggers: pd.Series, x: str, y: s
 
 
 @plot(
-    lambda results: by_depth(results, *SIMILARITIES),
+    _by_depth,
     "Similarity by depth",
     "The embedding and every layer, at the last probe. Misaligned passages give chance, and an "
     "untrained tagger shows what word identity alone gives. A few large units can decide SVCCA and "
@@ -260,7 +256,7 @@ def similarity_by_depth(rows: pd.DataFrame, labels: Tables) -> Figure:
         ax.set_ylabel(capitalised(SIMILARITIES[metric]))
         look.from_zero(ax)
         layer_axis(ax)
-    _name_controls(figure.axes[-1], rows)
+    name_controls(figure.axes[-1], rows)
     return look.with_legend(figure)
 
 
@@ -281,7 +277,7 @@ def svcca_normalised(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 @plot(
-    lambda results: by_step(results, DIRECTIONS),
+    _directions,
     "Directions that SVCCA keeps",
     "When activations collapse to a few directions, SVCCA rises against any tagger.",
     remark=which_layers,

@@ -6,6 +6,7 @@ from lm_dynamics.core.schema import Column, Table
 FIXED_RANK, DIRECTIONS = "fixed_rank_cca", "svcca_directions"
 SIMILARITIES = {FIXED_RANK: "fixed-rank CCA", "svcca": "SVCCA", "pwcca": "PWCCA", "cka": "CKA"}
 CONTROLS = ("untrained", "misaligned", "shuffled")
+FAMILIES = {"similarity": [*SIMILARITIES, DIRECTIONS]}
 
 _SIMILARITY = [
     STEP,

@@ -141,7 +141,8 @@ def _settling(results: Tables) -> Iterator[Finding]:
     """Every layer is its final self at the last step, so only an earlier step is a finding."""
     rows = _by_step(results, tables.SELF_SIMILARITY)
     rows = rows[(rows["metric"] == FIXED_RANK) & (rows["control"] == "")]
-    curves = {layer_name(n): part.set_index("step")["value"] for n, part in rows.groupby("layer")}
+    rows = rows.set_index("step")
+    curves = {layer_name(n): rows["value"][rows["layer"] == n] for n in sorted(set(rows["layer"]))}
     steps = {name: rise(curve).step for name, curve in curves.items() if len(curve) > 1}
     unchanged = [name for name, step in steps.items() if step is None]
     unsettled = [name for name, step in steps.items() if step == curves[name].index[-1]]

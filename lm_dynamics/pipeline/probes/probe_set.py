@@ -211,18 +211,11 @@ class ProbeSet:
     topics: tuple[str, ...]
     """Each sample's topic, or else the name of its document."""
 
-    def __init__(
-        self,
-        passages: Sequence[Passage],
-        warmup: int,
-        frequencies: Sequence[int] = (),
-        tags: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, passages: Sequence[Passage], warmup: int) -> None:
         self.passages, self.warmup = tuple(p.words for p in passages), warmup
         self.words = tuple(word for p in passages for word in p.words[warmup:])
         self.topics = tuple(p.topic or p.document for p in passages for _ in p.words[warmup:])
-        self.frequencies = tuple(frequencies) or (0,) * len(self.words)
-        self.tags = tuple(tags) or ("",) * len(self.words)
+        self.frequencies, self.tags = (0,) * len(self.words), ("",) * len(self.words)
         self._passages = passages
         self._encoded: list[tuple[Codec, list[EncodedText]]] = []
 

@@ -5,7 +5,7 @@ import logging
 import pickle
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -136,20 +136,17 @@ def examples_of(task: Task, warmup: int, seed: int) -> Examples:
         examples = Examples(both[: len(examples.training)], both[len(examples.training) :])
     if task.predicts_next:
         examples = Examples(*([Example(w, [*x[1:], None]) for w, x in side] for side in examples))
-    if not _labels(examples.training) or not _labels(examples.test, warmup):
+    labels = {label for example in examples.training for label in example.labels} - {None}
+    if not labels or all(x is None for example in examples.test for x in example.labels[warmup:]):
         raise Skipped(
             f"{task.source} has too few labelled words to train and test a tagger. "
             "Give some thousands at least."
         )
-    if not task.shuffled and len(_labels(examples.training)) < 2:
+    if not task.shuffled and len(labels) < 2:
         raise Skipped(
             f"{task.source} gives every word the same label. Name a column or feature that varies."
         )
     return examples
-
-
-def _labels(examples: Iterable[Example], warmup: int = 0) -> set[str | None]:
-    return {label for example in examples for label in example.labels[warmup:]} - {None}
 
 
 _RECIPE = 2  # raise it with any change to what a tagger is, or to how it is trained
@@ -181,9 +178,8 @@ class TaggerStore:
         return tagger
 
     def _kept(self, file: Path, key: dict[str, Any]) -> tuple[Path, dict[str, Any]] | None:
-        for path in (folder / file for folder in (self.folder, self.reuse) if folder):
-            if not path.is_file():
-                continue
+        paths = (folder / file for folder in (self.folder, self.reuse) if folder)
+        for path in filter(Path.is_file, paths):
             saved = _read(path)
             if saved["key"] == key:
                 return path, saved

@@ -27,8 +27,8 @@ def draw(texts, model, frequencies):
 def test_only_known_words_seen_five_times_and_in_training_are_sampled(make_model):
     text = "The " + "river " * 20 + "horse " * 5 + "tower " * 4 + "zebra " * 9 + "baker " * 9 + "."
     sample = draw([("a", text)], make_model(), {"river": 3, "horse": 8, "tower": 2, "zebra": 5})
-    found = sample.types[["word", "frequency", "occurrences"]].to_numpy().tolist()
-    assert found == [["horse", 8, 5], ["river", 3, 8]]
+    measured = sample.types[["word", "frequency", "occurrences"]].to_numpy().tolist()
+    assert measured == [["horse", 8, 5], ["river", 3, 8]]
 
 
 def test_occurrences_come_from_as_many_documents_as_possible(make_model):
@@ -67,10 +67,10 @@ def make_case(projection):
 def test_the_closed_form_equals_autograd(projection, tile, monkeypatch):
     monkeypatch.setattr("lm_dynamics.analyses.concentration.probe._CPU_TILE", tile)
     network, top, targets = make_case(projection)
-    found = gradients_and_rows(network, top, targets)[0]
+    measured = gradients_and_rows(network, top, targets)[0]
     logits = network.decoder(network.features(top.requires_grad_()))
     F.cross_entropy(logits, targets, reduction="sum").backward()
-    torch.testing.assert_close(found, top.grad)
+    torch.testing.assert_close(measured, top.grad)
 
 
 @pytest.mark.parametrize(("word", "bias"), [(3, 22.0), (3, -200.0), (20, 200.0)])
@@ -82,8 +82,8 @@ def test_a_probability_that_rounds_to_0_or_1_costs_the_gradient_no_digits(word, 
     exact = top.double().requires_grad_()
     logits = copy.deepcopy(network).double().decoder(exact)
     F.cross_entropy(logits, targets, reduction="sum").backward()
-    found = gradients_and_rows(network, top, targets)[0].double()
-    assert ((found - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 1e-4
+    measured = gradients_and_rows(network, top, targets)[0].double()
+    assert ((measured - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 1e-4
 
 
 @pytest.mark.parametrize("projection", [None, 4])
@@ -141,8 +141,8 @@ def test_the_per_word_table_equals_autograd_a_token_at_a_time(
             starts = [i for i in range(len(text)) if text.startswith("river", i)]
             prefixes += [text[: i + offset + 2] for i in starts for offset in range(5)]
     expected = pd.DataFrame([by_autograd(model, list(prefix)) for prefix in prefixes]).mean()
-    found = probe.words(model).set_index("word").loc["river", expected.index]
-    np.testing.assert_allclose(found.astype(float), expected, rtol=1e-5)
+    measured = probe.words(model).set_index("word").loc["river", expected.index]
+    np.testing.assert_allclose(measured.astype(float), expected, rtol=1e-5)
 
 
 @pytest.fixture
@@ -158,15 +158,15 @@ def planted():
 
 
 def test_planted_correlations_reach_their_classes_and_control(planted, values, make_model):
-    found = values(concentration_rows(planted, make_model()))
+    measured = values(concentration_rows(planted, make_model()))
     metric = "gradient_frequency_correlation"
-    assert found[metric, 1, "open", ""] == pytest.approx(1)
-    assert found[f"{metric}_pearson", 1, "closed", ""] == pytest.approx(-1)
-    assert found[metric, 1, "open", "decoder_row"] == pytest.approx(-1)
-    assert found["gradient_concentration", 1, "open", ""] == pytest.approx(
+    assert measured[metric, 1, "open", ""] == pytest.approx(1)
+    assert measured[f"{metric}_pearson", 1, "closed", ""] == pytest.approx(-1)
+    assert measured[metric, 1, "open", "decoder_row"] == pytest.approx(-1)
+    assert measured["gradient_concentration", 1, "open", ""] == pytest.approx(
         np.log(np.arange(1, 26)).mean()
     )
-    types = {key[2]: n for key, n in found.items() if key[0] == f"{metric}_types"}
+    types = {key[2]: n for key, n in measured.items() if key[0] == f"{metric}_types"}
     assert types == {"all": 75, "open": 25, "closed": 25, "NOUN": 25, "NUM": 25}
 
 

@@ -25,28 +25,28 @@ def test_accuracy_from_sums_is_that_of_least_squares_on_the_states(
 ):
     model = make_model(level=level)
     suite = prepare(model)
-    found, probe_set = values(suite.measure(model).rows), suite.probe_set
+    measured, probe_set = values(suite.measure(model).rows), suite.probe_set
     fitted, scored = suite.summary["readouts"].values()
     ends = np.cumsum([len(words) - probe_set.warmup for words in probe_set.passages])
     assert ends[-1] - scored == min(ends[ends >= fitted])
     for group, labels in (("pos", np.array(probe_set.tags)), ("topic", np.array(probe_set.topics))):
         for layer, x in probe_set.states(model).items():
             right = (ridge_guesses(x.double().numpy(), labels, fitted) == labels)[-scored:]
-            assert found["readout_accuracy", layer, group, ""] == pytest.approx(right.mean())
+            assert measured["readout_accuracy", layer, group, ""] == pytest.approx(right.mean())
         names, counts = np.unique(labels[:fitted], return_counts=True)
         majority = (labels[-scored:] == names[counts.argmax()]).mean()
-        assert found["readout_accuracy", 1, group, "majority"] == pytest.approx(majority)
+        assert measured["readout_accuracy", 1, group, "majority"] == pytest.approx(majority)
 
 
 def test_planted_tags_are_read_out_and_permuted_ones_are_not(suite, make_model, toy_tag, values):
     model = make_model()
     tags = np.unique(list(map(toy_tag, model.vocabulary.tokens)), return_inverse=True)[1]
     model.network.embedding.weight.data = torch.eye(7)[tags, :6]
-    found = values(suite.measure(model).rows)
-    assert found["readout_accuracy", -1, "pos", ""] > 0.98
-    assert found["readout_accuracy", -1, "pos", "permuted"] < 0.9
-    assert found["readout_accuracy", -1, "topic", ""] < 0.4
-    errors = [found["readout_standard_error", -1, group, ""] for group in ("pos", "topic")]
+    measured = values(suite.measure(model).rows)
+    assert measured["readout_accuracy", -1, "pos", ""] > 0.98
+    assert measured["readout_accuracy", -1, "pos", "permuted"] < 0.9
+    assert measured["readout_accuracy", -1, "topic", ""] < 0.4
+    errors = [measured["readout_standard_error", -1, group, ""] for group in ("pos", "topic")]
     assert errors[0] < 0.01 < errors[1]
 
 

@@ -51,11 +51,13 @@ def test_a_model_that_is_the_tagger_scores_one_and_its_controls_do_not(tagger, m
     model.network.cells[0].rnn.load_state_dict(tagger.lstm.state_dict())
     model.network.embedding.weight.data = tagger.embed(tagger.encode(model.vocabulary.tokens))
     # The tagger is not shown the ends of paragraphs.
-    found = measure(dataclasses.replace(model, tokenizer=Tokenizer(eos="none")))
+    measured = measure(dataclasses.replace(model, tokenizer=Tokenizer(eos="none")))
     for metric in ("svcca", "fixed_rank_cca", "pwcca", "cka"):
-        assert found[metric, 0, "pos", ""] == pytest.approx(1, abs=1e-5)
-        assert found[metric, 0, "pos", "misaligned"] < 0.1
-        assert found[metric, 0, "pos", "misaligned"] < found[metric, 0, "pos", "untrained"] < 0.8
+        assert measured[metric, 0, "pos", ""] == pytest.approx(1, abs=1e-5)
+        assert measured[metric, 0, "pos", "misaligned"] < 0.1
+        assert (
+            measured[metric, 0, "pos", "misaligned"] < measured[metric, 0, "pos", "untrained"] < 0.8
+        )
 
 
 @pytest.mark.parametrize("is_limited", [False, True])
@@ -68,7 +70,7 @@ def test_scores_summed_over_batches_equal_svcca_of_the_whole(
     )
     for limit, value in {"_MOST_HELD": 1, "_FEW_SUMS": 1, "_TAGGED_PASSAGES": 7}.items():
         monkeypatch.setattr(f"lm_dynamics.analyses.similarity.probe.{limit}", value)
-    found = measure(model)
+    measured = measure(model)
     for control, source in (
         ("", tagger),
         ("untrained", tagger.untrained()),
@@ -77,7 +79,7 @@ def test_scores_summed_over_batches_equal_svcca_of_the_whole(
         view = source.states(probe_set.passages, probe_set.warmup)
         view = misaligned(view, probe_set) if control == "misaligned" else view
         for layer, states in probe_set.states(model).items():
-            assert found["svcca", layer, "pos", control] == pytest.approx(svcca(states, view))
+            assert measured["svcca", layer, "pos", control] == pytest.approx(svcca(states, view))
 
 
 def test_misalignment_pairs_no_passage_with_itself_and_loses_no_sample(suite):
@@ -102,9 +104,9 @@ def test_a_model_matches_itself_layer_by_layer_under_another_vocabulary(make_mod
     other.network.embedding.weight.data = model.network.embedding.weight.data.flip(0)
     other = dataclasses.replace(other, vocabulary=Vocabulary(model.vocabulary.tokens[::-1]))
     table = compare_models(model, other, held_out.documents, seed=0)
-    found = scores(table)
-    assert found.shape == (9, 4)
-    for (layer, other_layer), row in found.iterrows():
+    measured = scores(table)
+    assert measured.shape == (9, 4)
+    for (layer, other_layer), row in measured.iterrows():
         assert row.min() == pytest.approx(1) if layer == other_layer else row.max() < 0.99
     assert scores(table, "misaligned").max(axis=None) < 0.06
 
@@ -119,9 +121,9 @@ def test_a_series_gives_what_single_comparisons_give(make_model, held_out):
     other, documents = make_model(seed=9), held_out.documents[:2]
     comparison = ModelComparison(other, make_model(), documents, 0, *[ProbeSettings()] * 2)
     for model in (make_model(seed=1), make_model(seed=2)):
-        found = comparison(model)
-        assert scores(found).shape == (3 * (1 + len(model.network.cells)), 4)
-        pd.testing.assert_frame_equal(found, compare_models(model, other, documents, 0))
+        measured = comparison(model)
+        assert scores(measured).shape == (3 * (1 + len(model.network.cells)), 4)
+        pd.testing.assert_frame_equal(measured, compare_models(model, other, documents, 0))
 
 
 @pytest.mark.parametrize("sentences", [1, 20])
@@ -141,10 +143,10 @@ def test_streamed_comparisons_equal_svcca_of_whole_views(make_model, held_out, m
     model, other = make_model(), make_model("gru", widths=(5,), seed=3)
     other.network.has_positions = True
     comparison = ModelComparison(other, model, held_out.documents[:2], 0, *[ProbeSettings()] * 2)
-    probe_set, found = comparison.probe_set, comparison(model).query("metric == 'svcca'")
+    probe_set, measured = comparison.probe_set, comparison(model).query("metric == 'svcca'")
     mine, theirs = probe_set.states(model), probe_set.states(other)
-    assert len(found) == 3 * 2 * 2
-    for row in found.itertuples():
+    assert len(measured) == 3 * 2 * 2
+    for row in measured.itertuples():
         y = theirs[row.other_layer]
         expected = svcca(mine[row.layer], misaligned(y, probe_set) if row.control else y)
         assert row.value == pytest.approx(expected, abs=1e-9)

@@ -113,8 +113,8 @@ def test_a_character_models_word_state_follows_the_space_if_there_is_one(
     )
     states = probe_set.states(model)[1]
     for word, read in (("farmer", after_farmer), ("river", after_river)):
-        found = states[probe_set.words.index(word)]
-        np.testing.assert_allclose(found, state_after(model, read, 1), atol=1e-6)
+        measured = states[probe_set.words.index(word)]
+        np.testing.assert_allclose(measured, state_after(model, read, 1), atol=1e-6)
 
 
 def test_a_diverged_model_is_refused(probe_set, make_model):

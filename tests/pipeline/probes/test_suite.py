@@ -27,15 +27,15 @@ def reshaped(model, **changes):
 def test_every_kind_of_model_gets_every_measure(prepare, make_model, values, cell, level):
     model = make_model(cell, level=level)
     suite = prepare(model)
-    found = values(suite.measure(model).rows)
+    measured = values(suite.measure(model).rows)
     groups, controls = ("pos", "next_pos", "topic"), ("", "untrained", "misaligned")
     for key in product(SIMILARITIES, (-1, 0, 1), groups, controls):
-        assert 0 < found[key] < 1
+        assert 0 < measured[key] < 1
     for what, group in product(
         ("gradient", "input_gradient", "activation"), ("all", "open", "closed")
     ):
-        assert 8**-0.5 < found[f"{what}_concentration", 1, group, ""] < 1
-        assert -1 < found[f"{what}_frequency_correlation", 1, group, ""] < 1
+        assert 8**-0.5 < measured[f"{what}_concentration", 1, group, ""] < 1
+        assert -1 < measured[f"{what}_frequency_correlation", 1, group, ""] < 1
     assert json.loads(json.dumps(suite.summary))["skipped"] == {}
 
 
@@ -76,9 +76,9 @@ def test_numbers_are_the_same_amid_training_and_from_saved_text_and_nothing_is_d
     torch.manual_seed(123)
     before = generators()
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        found = prepare(model, HeldOut.load(tmp_path)).measure(model)
-    assert found.rows == expected.rows != [] and not expected.words.empty
-    pd.testing.assert_frame_equal(found.words, expected.words)
+        measured = prepare(model, HeldOut.load(tmp_path)).measure(model)
+    assert measured.rows == expected.rows != [] and not expected.words.empty
+    pd.testing.assert_frame_equal(measured.words, expected.words)
     assert generators() == before
     assert model.network.training
     assert all(weight.grad is None for weight in model.network.parameters())
@@ -101,12 +101,12 @@ def test_own_labels_get_the_controls_of_pos(
         "definite": {"path": str(treebank), "column": "Definite"},
     }
     suite = prepare(labels=labels, taggers=[], shuffled=True)
-    found = values(suite.measure(make_model()).rows)
+    measured = values(suite.measure(make_model()).rows)
     for name, count in (("long", 2), ("definite", 3)):
         assert suite.summary["taggers"][name]["accuracy"] > 0.98
         assert suite.summary["taggers"][name]["labels"] == count
         controls = ("", "untrained", "misaligned", "shuffled")
-        assert len({found["svcca", 1, name, control] for control in controls}) == 4
+        assert len({measured["svcca", 1, name, control] for control in controls}) == 4
 
 
 def test_english_without_a_treebank_is_labelled_by_hanta(prepare, hold_out, held_out, toy_tag):
@@ -174,11 +174,11 @@ def test_a_dead_layer_gives_no_rows_rather_than_nan(suite, make_model, values):
     model = make_model()
     for weight in model.network.cells[1].parameters():
         weight.data.zero_()
-    found = values(suite.measure(model).rows)
-    assert np.isfinite(list(found.values())).all()
-    assert found["svcca_directions", 1, "", ""] == 0
-    assert ("svcca", 1, "pos", "") not in found
-    assert ("svcca", 0, "pos", "") in found
+    measured = values(suite.measure(model).rows)
+    assert np.isfinite(list(measured.values())).all()
+    assert measured["svcca_directions", 1, "", ""] == 0
+    assert ("svcca", 1, "pos", "") not in measured
+    assert ("svcca", 0, "pos", "") in measured
 
 
 def test_a_model_with_another_vocabulary_is_refused(suite, make_model):
@@ -200,9 +200,9 @@ def test_the_built_in_probes_give_the_same_when_run_as_a_users_own(suite, prepar
     assert own.measure(model).rows == []
     probes = [probe for _, probe in suite.built_in]
     own = prepare(taggers=[], min_occurrences=9999, max_occurrences=9999, extra=probes)
-    found, expected = own.measure(model), suite.measure(model)
-    assert found.rows == expected.rows and len(found.words) > 5
-    pd.testing.assert_frame_equal(found.words, expected.words)
+    measured, expected = own.measure(model), suite.measure(model)
+    assert measured.rows == expected.rows and len(measured.words) > 5
+    pd.testing.assert_frame_equal(measured.words, expected.words)
 
 
 def test_a_second_table_of_words_is_refused(suite, prepare, make_model):

@@ -126,5 +126,5 @@ def test_a_damaged_tagger_is_named(run, prepare, size):
 
 def test_a_tagger_under_anothers_name_is_not_mistaken_for_it(suite, run, prepare):
     shutil.copyfile(run / "taggers" / "next_pos.pt", run / "taggers" / "pos.pt")
-    found = prepare(reuse=run, taggers=["pos"]).summary["taggers"]["pos"]
-    assert found == suite.summary["taggers"]["pos"]
+    measured = prepare(reuse=run, taggers=["pos"]).summary["taggers"]["pos"]
+    assert measured == suite.summary["taggers"]["pos"]

@@ -61,7 +61,7 @@ def test_the_per_word_table_equals_autograd_through_the_whole_model(make_hf, fam
         {"quay": 9}, None
     )
     with torch.inference_mode():  # as during a Trainer's validation
-        found = ConcentrationProbe(sample).words(model).iloc[0]
+        measured = ConcentrationProbe(sample).words(model).iloc[0]
 
     rows = []
     for text in texts[::2]:
@@ -83,8 +83,10 @@ def test_the_per_word_table_equals_autograd_through_the_whole_model(make_hf, fam
             for i in range(first, end)
         ]
     expected = pd.DataFrame(rows).mean()
-    np.testing.assert_allclose(found[expected.index].astype(float), expected, rtol=1e-4)
-    assert found["length"] == end - first == 5 and found["occurrences"] == 2  # " quay" is spelt out
+    np.testing.assert_allclose(measured[expected.index].astype(float), expected, rtol=1e-4)
+    assert (
+        measured["length"] == end - first == 5 and measured["occurrences"] == 2
+    )  # " quay" is spelt out
 
 
 def test_the_gradient_of_a_token_that_is_all_but_certain_keeps_its_digits(make_hf):
@@ -98,8 +100,8 @@ def test_the_gradient_of_a_token_that_is_all_but_certain_keeps_its_digits(make_h
     losses = F.cross_entropy(logits, logits.argmax(1), reduction="none")
     (expected,) = torch.autograd.grad(losses.sum(), exact)
     sure = (losses > 1e-11) & (losses < 1e-7)
-    found = gradients_and_rows(network, top, logits.argmax(1))[0]
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    measured = gradients_and_rows(network, top, logits.argmax(1))[0]
+    errors = (measured - expected).norm(dim=1) / expected.norm(dim=1)
     assert sure.any() and errors[sure].max() < 1e-3
 
 
@@ -129,9 +131,12 @@ def test_a_short_context_shortens_the_passages_and_the_summary_says_so(make_hf, 
     suite = prepare(model, words=1500, concentration_tokens=5000, taggers=["pos"])
     assert suite.summary["shortened"]["max_context"] == 40 and not suite.summary["skipped"]
     assert suite.summary["shortened"]["warmup"] == suite.probe_set.warmup < 4
-    found = values(suite.measure(model).rows)
-    assert found["fixed_rank_cca", 1, "pos", ""] > found["fixed_rank_cca", 1, "pos", "misaligned"]
-    assert found["gradient_frequency_correlation_types", 1, "all", ""] > 30
+    measured = values(suite.measure(model).rows)
+    assert (
+        measured["fixed_rank_cca", 1, "pos", ""]
+        > measured["fixed_rank_cca", 1, "pos", "misaligned"]
+    )
+    assert measured["gradient_frequency_correlation_types", 1, "all", ""] > 30
 
 
 def test_a_transformer_and_an_lstm_are_probed_on_the_same_words(make_hf, prepare, suite):
@@ -149,8 +154,8 @@ def test_models_of_other_architectures_and_tokenisers_are_aligned_by_word(
     model.network.model.transformer.wpe.weight.data.zero_()
     other = make_model() if other == "lstm" else load(*make_hf(other, tokens=600))
     comparison = ModelComparison(other, model, held_out.documents[:2], 0, *[ProbeSettings()] * 2)
-    found = comparison(model).query("metric == 'svcca' and layer == -1 and other_layer == -1")
-    aligned, chance = found.set_index("control").loc[["", "misaligned"], "value"]
+    measured = comparison(model).query("metric == 'svcca' and layer == -1 and other_layer == -1")
+    aligned, chance = measured.set_index("control").loc[["", "misaligned"], "value"]
     assert aligned > chance + 0.3
     views = (comparison.probe_set.states(each)[-1] for each in (model, other))
     assert aligned == pytest.approx(svcca(*views), abs=1e-6)
@@ -161,5 +166,5 @@ def test_a_subword_models_correlation_is_net_of_the_number_of_tokens(values, mak
     words = pd.DataFrame({"length": rng.integers(1, 9, 2000), "tag": "", "word_class": ""})
     words["frequency"] = np.exp(12 - words["length"] + rng.normal(size=2000))
     words["activation_concentration_0"] = -words["length"] + rng.normal(size=2000)
-    found = values(concentration_rows(words, load(*make_hf())))
-    assert abs(found["activation_frequency_correlation_pearson", 0, "all", ""]) < 0.06
+    measured = values(concentration_rows(words, load(*make_hf())))
+    assert abs(measured["activation_frequency_correlation_pearson", 0, "all", ""]) < 0.06

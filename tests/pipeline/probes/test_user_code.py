@@ -46,9 +46,9 @@ def test_functions_and_classes_are_named_with_their_arguments(
         {"_target_": f"{prefix}Width", "layer": 1},
     ]
     suite = prepare(model, custom=custom)
-    found = values(suite.measure(model).rows)
-    assert found["share", None, "DET", ""] == [*map(toy_tag, suite.probe_set.words)].count("DET")
-    assert found["width", None, "", ""] == 5
+    measured = values(suite.measure(model).rows)
+    assert measured["share", None, "DET", ""] == [*map(toy_tag, suite.probe_set.words)].count("DET")
+    assert measured["width", None, "", ""] == 5
     assert sys.path == path
 
 
@@ -112,9 +112,9 @@ def test_a_probe_that_edits_its_copy_computes_with_the_edited_weights(prepare, m
             weight.data.zero_()
         yield {"metric": "lesioned", "value": float(cell.recur(hidden).abs().sum())}
 
-    found = values(prepare(extra=[lesion]).measure(make_model()).rows)
-    assert found["intact", None, "", ""] > 0
-    assert found["lesioned", None, "", ""] == 0
+    measured = values(prepare(extra=[lesion]).measure(make_model()).rows)
+    assert measured["intact", None, "", ""] > 0
+    assert measured["lesioned", None, "", ""] == 0
 
 
 def saliency(model, probe_set):
