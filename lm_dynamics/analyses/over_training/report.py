@@ -1,4 +1,4 @@
-"""What the report, the explorer, W&B and a comparison show of a series of maps."""
+"""When slow units and controllers appear, over a series of checkpoints."""
 
 from collections.abc import Iterator
 
@@ -11,18 +11,15 @@ from lm_dynamics.analyses.over_training.tables import (
     OVER_TRAINING_LAYERS,
     SeriesSummary,
 )
-from lm_dynamics.analyses.timescales import explorer, figures, report
+from lm_dynamics.analyses.timescales import figures, report
 from lm_dynamics.analyses.timescales.maps import has_learned, slowness
 from lm_dynamics.analyses.timescales.tables import MapSummary
 from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Listing, Plot, Section, plot
 from lm_dynamics.measures.statistics import holds_since
-from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look
-from lm_dynamics.report.dashboard import ANY_LAYER, metric_key
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
-from lm_dynamics.report.explorer import UnitView
 from lm_dynamics.report.gains import rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
@@ -42,12 +39,6 @@ _LABELS = {
     "share_long": "Share of long units",
     "mean_area": "Mean area",
     "final_r_area": "Area against the final map (r)",
-}
-_PANELS = {  # of W&B
-    "share_long": "Share of long units",
-    "mean_area": "Mean area",
-    "final_r_area": "Against the final map",
-    "controllers": "Controllers",
 }
 
 
@@ -313,28 +304,6 @@ def _compared_rows(comparison: Comparison) -> pd.DataFrame | None:
     return overlay_rows(comparison.of("analysis"), panels)
 
 
-def _earlier(units: pd.DataFrame, _: Tables) -> pd.DataFrame:
-    units = units[units["step"] < units["step"].max()].sort_values(["step", "unit"])
-    return units[["step", *explorer.LISTED]].dropna(axis=1, how="all")
-
-
-def _series(results: Tables) -> Iterator[tuple[int, str, float]]:
-    for measure in (*_PANELS, "strong_projections"):
-        for row in results.rows(OVER_TRAINING_LAYERS, measure).to_dict("records"):
-            yield row["step"], metric_key("timescales", measure, row["layer"]), row[measure]
-
-
-VIEW = UnitView(
-    __file__,
-    {OVER_TRAINING: _earlier},
-    lambda results: {"steps": sorted(results.distinct(OVER_TRAINING, "step"))},
-)
-_CURVES = {title: f"timescales/{measure}{ANY_LAYER}" for measure, title in _PANELS.items()}
-LOGGED = Logged(
-    histograms=[(OVER_TRAINING, "timescales", explorer.UNIT_MEASURES)],
-    series=_series,
-    curves={"Timescales over training": _CURVES},
-)
 _PLOT = Plot("compared_over_training", "Timescales over training", BANDS, _compared_rows, overlaid)
 _SECTION = Section(
     "Over training",
