@@ -90,8 +90,7 @@ def generate(network: Network, codec: Codec, prompt: str, sampling: Sampling) ->
 def _predictor(network: Network, codec: Codec) -> Callable[[Ids], Tensor]:
     """A function that reads some more ids, and gives the logits of the token after them."""
     readout, read, lead = readout_of(network), network.reader(codec.start), lead_of(codec)
-    waiting = list(lead[len(codec.start) :])
-    packed: dict[Tensor, Tensor] = {}
+    waiting, packed = list(lead[len(codec.start) :]), dict[Tensor, Tensor]()
 
     def predict(ids: Ids) -> Tensor:
         if not len(ids) and not len(lead):

@@ -54,10 +54,7 @@ class Readout:
 
     def chosen_logits(self, top: Tensor, targets: Tensor) -> Tensor:
         """One logit for each token, and no others. (tokens, width), (tokens,) -> (tokens,)."""
-        return self._decoded(self.features(top), targets)
-
-    def _decoded(self, features: Tensor, targets: Tensor) -> Tensor:
-        logits = (features * self.decoder.weight[targets]).sum(1)
+        logits = (self.features(top) * self.decoder.weight[targets]).sum(1)
         return logits if self.decoder.bias is None else logits + self.decoder.bias[targets]
 
     @torch.no_grad()

@@ -16,9 +16,8 @@ from lm_dynamics.checkpoints import native
 from lm_dynamics.core.errors import TrainingError
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.losses import exact_loss, sampled_loss
 from lm_dynamics.models.protocol import readout_of
-from lm_dynamics.models.trainable import Trainable
+from lm_dynamics.models.trainable import Trainable, exact_loss, sampled_loss
 from lm_dynamics.text.corpus import Corpus
 from lm_dynamics.training.batches import Batch, CandidateSampler, EpochBatches, Streams
 from lm_dynamics.training.optimizers import (

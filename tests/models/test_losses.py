@@ -6,7 +6,7 @@ from torch import nn
 
 from lm_dynamics.models import arithmetic
 from lm_dynamics.models.arithmetic import chunks
-from lm_dynamics.models.losses import exact_loss, sampled_loss
+from lm_dynamics.models.trainable import exact_loss, sampled_loss
 from lm_dynamics.training.batches import CandidateSampler, make_batch
 
 

@@ -181,10 +181,8 @@ def _costs(network: Network, rows: list[Rows], spaces: list[UnitSpace]) -> dict[
         tokens += sum(map(len, tree.branches[0])) if network.has_positions else len(tree)
     decoding = softmaxes * decoder.numel() + 100 * len(rows) * decoder.shape[1]
     # A recurrent layer's own step is run again, and so is a block whose MLP is silenced.
-    above = {}
-    for space in spaces:
-        rerun = space.site not in network.outputs if network.has_positions else 0.5
-        above[space] = (layers - 1 - space.site.layer + rerun) / layers
+    rerun = {s: s.site not in network.outputs if network.has_positions else 0.5 for s in spaces}
+    above = {space: (layers - 1 - space.site.layer + rerun[space]) / layers for space in spaces}
     return {space: 2 * (tokens * inner * above[space] + decoding) for space in spaces}
 
 

@@ -138,9 +138,8 @@ def _findings(results: Tables) -> Iterator[Finding]:
 
 def _of_unit(results: Tables, row: dict[Any, Any], sentence: str, measure: str) -> Finding:
     said = partial(Finding, sentence, measure, row["score"], row["score_low"], row["score_high"])
-    clear, units = bool(row["selective"]), [(row["layer"], row["unit"])]
-    step = _appears_at(results, row) if clear else None
-    return said(control=row["control"], clear=clear, step=step, units=units)
+    step, units = _appears_at(results, row), [(row["layer"], row["unit"])]
+    return said(control=row["control"], clear=bool(row["selective"]), step=step, units=units)
 
 
 def _totals(results: Tables, tried: str) -> Finding:
@@ -209,7 +208,7 @@ def feature_table(results: Tables) -> Listing:
 
 
 def passage_table(results: Tables) -> Listing:
-    shown = _slowest(results, 3) if len(_slowest(results, 1)) else _leaders(results).head(3)
+    shown = slowest if len(slowest := _slowest(results, 3)) else _leaders(results).head(3)
     rows = shown[["layer", "unit"]].drop_duplicates().merge(results.rows(tables.UNIT_PASSAGES))
     cells = rows[["layer", "unit", "end"]].assign(
         value=rows["value"].map(number),

@@ -1,6 +1,7 @@
 """What each unit tracks, and from which snapshot on."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -103,11 +104,9 @@ class Features(Stage):
                 yield path, name, [(sentence, {name: labels}) for sentence, labels in sentences]
 
     def _add_file(self, job: Job, name: str, sentences: Sequence[Annotated]) -> None:
-        try:
-            documents = job.model.codec.readable([Document(tuple(s for s, _ in sentences))], name)
-        except DataError:
-            documents = []
-        text = RunningText(documents)
+        document, text = Document(tuple(s for s, _ in sentences)), RunningText([])
+        with suppress(DataError):  # the model can read none of it
+            text = RunningText(job.model.codec.readable([document], name))
         if not (sample := self._sample(job, text, name)):
             return
         readable = set(text.sentences)
@@ -138,8 +137,7 @@ class Features(Stage):
         if families := list(sample.families(features)):
             self._samples.append((sample, families))
         self._sources |= {name: source for family in families for name in family.names}
-        if rare := [name for name in features if name not in self._sources]:
-            names = ", ".join(rare)
+        if names := ", ".join(name for name in features if name not in self._sources):
             job.note(f"These features hardly vary in {source}, and are left out: {names}.")
 
     def run(self, job: Job) -> StageTables:
@@ -186,7 +184,7 @@ class Features(Stage):
             for (layer, feature, measure), effect in effects
         }
 
-    def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[tuple[Tensor, Tensor]]]]:
+    def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[Tensor]]]:
         """The rows of unit_features.csv, and by layer what `_extremes` gives."""
         self._untrained = self._untrained or self._untrained_controls(job)
         parts, largest, extremes = [], dict[tuple[int, str], Tensor](), {}
@@ -213,8 +211,7 @@ class Features(Stage):
         half = _INTERVAL * rows.pop("error")
         low, high = effect.abs() - half, (effect.abs() + half).clip(upper=1)
         rows = rows.assign(score=score(effect.abs()), score_low=score(low), score_high=score(high))
-        rows["control"] = score(control)
-        rows["selective"] = rows["score_low"] > rows["control"]
+        rows = rows.assign(control=score(control), selective=score(low) > score(control))
         rows["correlation"] = rows["correlation"].astype(np.float64).round(6)
         if job.is_last:
             is_sharp = is_auc & (rows["score"] >= _SHARP_AUC)
@@ -259,13 +256,13 @@ def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame
     return pd.DataFrame(columns), torch.stack(largest)
 
 
-def _extremes(states: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _extremes(states: Tensor) -> list[Tensor]:
     """Each unit's highest and lowest values, no two from one passage, and their words' numbers."""
     by_passage, ends = states.view(PASSAGES, -1, states.shape[1]), []
     for is_highest, (values, words) in ((True, by_passage.max(1)), (False, by_passage.min(1))):
         values, passages = values.topk(_EXAMPLES, dim=0, largest=is_highest)
         ends.append((values, passages * by_passage.shape[1] + words.gather(0, passages)))
-    return ends
+    return [torch.cat(both) for both in zip(*ends, strict=True)]
 
 
 def _by_interest(rows: pd.DataFrame, units: pd.DataFrame | None) -> pd.DataFrame:
@@ -285,10 +282,8 @@ def _followed(rows: pd.DataFrame, order: pd.DataFrame) -> pd.DataFrame:
     return rows.loc[strongest.union(order.index[order["is_slow"]]).sort_values()]
 
 
-def _quoted(
-    sample: Sample, extremes: Mapping[int, list[tuple[Tensor, Tensor]]], units: pd.DataFrame
-) -> pd.DataFrame:
-    words, places = sample.text.words, sample.places.ravel().tolist()
+def _quoted(sample: Sample, extremes: dict[int, list[Tensor]], units: pd.DataFrame) -> pd.DataFrame:
+    words, places = sample.text.words, sample.places.ravel()
     spaces = [
         " " * (space or (sentence.ends_paragraph and n == len(sentence.words)))
         for sentence in sample.text.sentences
@@ -298,14 +293,13 @@ def _quoted(
     def written(start: int, stop: int) -> str:
         return "".join(map(str.__add__, words[start:stop], spaces[start:stop]))
 
-    rows = []
+    rows, ends = [], ["highest"] * _EXAMPLES + ["lowest"] * _EXAMPLES
     for layer, unit in sorted(zip(units["layer"], units["unit"], strict=True)):
-        for end, (values, numbers) in zip(("highest", "lowest"), extremes[layer], strict=True):
-            for value, n in zip(values[:, unit].tolist(), numbers[:, unit].tolist(), strict=True):
-                at = places[n]
-                before = written(max(at - _WORDS_BEFORE, 0), at)
-                after = (spaces[at] + written(at + 1, at + 1 + _WORDS_AFTER)).rstrip()
-                rows.append((layer, unit, end, float(f"{value:.6g}"), before, words[at], after))
+        values, numbers = (x[:, unit].tolist() for x in extremes[layer])
+        for end, value, at in zip(ends, values, places[numbers].tolist(), strict=True):
+            before = written(max(at - _WORDS_BEFORE, 0), at)
+            after = (spaces[at] + written(at + 1, at + 1 + _WORDS_AFTER)).rstrip()
+            rows.append((layer, unit, end, float(f"{value:.6g}"), before, words[at], after))
     return pd.DataFrame(rows, columns=tables.UNIT_PASSAGES.names)
 
 

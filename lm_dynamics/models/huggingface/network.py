@@ -57,7 +57,7 @@ class ModelReadout(Readout):
         """The decoder gives one logit, and whatever the model does to its logits is still done."""
 
         def decode(x: Tensor) -> Tensor:
-            return self._decoded(x[:, 0], targets)[:, None, None]
+            return Readout.chosen_logits(self, x[:, 0], targets)[:, None, None]
 
         if getattr(self.decoder.forward, "__func__", None) is nn.Linear.forward:
             # It fails in a model that treats some tokens apart.

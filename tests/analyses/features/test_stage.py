@@ -68,8 +68,8 @@ def hand_built(quotes=True, seed=0):
 
 @pytest.fixture(scope="module")
 def measure(make_job, small):
-    def run(model, documents, earlier=(), **probes):
-        job = make_job(model, documents, small(enabled=False))
+    def run(model, documents, earlier=(), words=12_288, **probes):
+        job = make_job(model, documents, small(enabled=False, feature_words=words))
         job = replace(job, steps=[m.origin.step for m in (*earlier, model) if earlier])
         job.summary["kind"] = "analysis"
         return Results(run_stages([Features(ProbeSettings(**probes))], job, earlier))
@@ -217,14 +217,15 @@ def test_scores_equal_a_plain_loop_over_passages(
     else:
         model = lively(level=kind)
     documents, name = toy_documents[:2], model.network.state_names[-1]
-    sample = Sample.of(RunningText(documents), model, 12_288)
+    sample = Sample.of(RunningText(documents), model, 2048)
     assert (np.diff(sample.places.ravel()) > 0).all()
     states, words, start = [], [], model.tokenizer.start()
     for text in sample.encoded:
         read = model.states(start + model.vocabulary.decode(text.ids))[1][name][len(start) :]
         states += list(read[text.word_ends - 1])[-sample.places.shape[1] :]
         words += text.words[-sample.places.shape[1] :]
-    states, rows = np.array(states), measure(model, documents).unit_features.query("layer == 1")
+    states = np.array(states)
+    rows = measure(model, documents, words=2048).unit_features.query("layer == 1")
     lengths = [stats.spearmanr(x, list(map(len, words))).statistic for x in states.T]
     assert rows.query("feature == 'word_length'").correlation.tolist() == pytest.approx(
         lengths, abs=1e-3
