@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import baselines
 from benchmarks.processes import alone
-from lm_dynamics.models.hardware import choose_device, describe_device, has_bfloat16
+from lm_dynamics.models.arithmetic import choose_device, describe_device, has_bfloat16
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -20,8 +20,8 @@ from benchmarks.__main__ import row
 from benchmarks.timescale_map import DATA, random_model, timed
 from lm_dynamics.analyses.effects.sweep import SweptPairs, sweep
 from lm_dynamics.cli.process import speed_up_process
+from lm_dynamics.models.arithmetic import describe_device
 from lm_dynamics.models.contrasts import margins
-from lm_dynamics.models.hardware import describe_device
 from lm_dynamics.models.pairs import PairSet
 from lm_dynamics.models.units import holding
 from lm_dynamics.text.pairs import read_pairs

@@ -24,7 +24,7 @@ from lm_dynamics.core.errors import CheckpointError, SettingError, collected_war
 from lm_dynamics.core.outputs import CONFIG, SUMMARY
 from lm_dynamics.core.summary import About, Stopwatch, TrainedTo, provenance
 from lm_dynamics.core.tables import Files
-from lm_dynamics.models.hardware import choose_device, describe_device
+from lm_dynamics.models.arithmetic import choose_device, describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.analysis import Analysis
 from lm_dynamics.pipeline.choosing import CustomStage, choose_stages, users_analyses

@@ -60,7 +60,7 @@ def _opened(settings: _ModelSettings) -> "LanguageModel":
     if settings.checkpoint is None:
         raise SettingError("no model was named.\nAdd checkpoint=PATH.")
     from lm_dynamics.checkpoints.loading import load
-    from lm_dynamics.models.hardware import choose_device
+    from lm_dynamics.models.arithmetic import choose_device
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may have any character
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

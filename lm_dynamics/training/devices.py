@@ -28,7 +28,7 @@ from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 from lm_dynamics.core.errors import SettingError, StorageError, TrainingError, warn
-from lm_dynamics.models.hardware import choose_device, has_bfloat16
+from lm_dynamics.models.arithmetic import choose_device, has_bfloat16
 from lm_dynamics.models.trainable import Config
 from lm_dynamics.training.settings import TrainerSettings, TrainSettings
 from lm_dynamics.training.signals import STOPPING, local_rank

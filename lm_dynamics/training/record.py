@@ -17,7 +17,7 @@ from lm_dynamics.core.metrics import History, Row, rows_table
 from lm_dynamics.core.outputs import SAMPLES, SUMMARY
 from lm_dynamics.core.summary import FORMAT_VERSION, About, Record, Stopwatch, provenance
 from lm_dynamics.core.tables import upgrade_folder, write_table
-from lm_dynamics.models.hardware import describe_device
+from lm_dynamics.models.arithmetic import describe_device
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.models.trainable import Trainable

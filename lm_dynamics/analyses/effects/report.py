@@ -302,7 +302,7 @@ def methods(results: Tables) -> Iterator[str]:
 
 def confirmed_table(results: Tables) -> Listing:
     rows = (confirmed := _confirmed(results)).head(_MOST_LISTED)
-    cells = {
+    cells: dict[str, Any] = {
         "half-time": ["longer" if np.isinf(x) else number(x, ".1f") for x in rows["half_time"]],
         "pairs": list(map(cell_name, rows.to_dict("records"))),
         "intact": (rows["accuracy"] - rows["change"]).map(percent),

@@ -89,9 +89,9 @@ class Sample:
         """(measured words, units), on the CPU: the state after each word's last token."""
         network, size = model.network, self.places.shape[1]
         lasts = np.stack([np.maximum(each.word_ends[-size:] - 1, 0) for each in self.encoded])
-        # Two words may end in one token. It is read for the first, and copied for the others.
+        # Two words may end in one token, which is read once.
         stride = int(lasts.max()) + 1
-        keys = (lasts + stride * np.arange(PASSAGES)[:, None]).ravel()
+        keys, uses = np.unique(lasts + stride * np.arange(PASSAGES)[:, None], return_inverse=True)
         spaces = {site: network.space(site) for site in sites}
         states = {site: torch.empty(len(keys), space.count) for site, space in spaces.items()}
         rows, at = [each.ids for each in self.encoded], [np.unique(each) for each in lasts]
@@ -100,10 +100,7 @@ class Sample:
             for site, space in spaces.items():
                 values = space.by_unit(space.coordinates(chunk.values[site]))
                 states[site][np.searchsorted(keys, read)] = values.cpu()
-        repeats = np.flatnonzero(np.diff(keys) == 0) + 1
-        for x in states.values():
-            x[repeats] = x[np.searchsorted(keys, keys[repeats])]
-        return states
+        return {site: states.pop(site)[uses.ravel()] for site in sites}
 
 
 def _spread(allowed: Indices, length: int, words: int) -> Indices | None:

@@ -215,7 +215,7 @@ def pairs_table(results: Tables) -> Listing:
     is_clear, rows = clear_tasks(results).tail(1).any(), _last(results)
     low, high = (rows[end].map(percent).astype(str) for end in ("ci_low", "ci_high"))
     verdicts = ["clearly" if is_clear.get(task) else "not shown" for task in rows["task"]]
-    cells = {
+    cells: dict[str, Any] = {
         "scored": rows["pairs"].map(count),
         "skipped": rows["skipped"].map(count),
         "accuracy": rows["accuracy"].map(percent),

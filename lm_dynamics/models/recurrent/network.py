@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_dynamics.models.arithmetic import measured, measuring, strict_float32
-from lm_dynamics.models.hardware import has_bfloat16
+from lm_dynamics.models.arithmetic import has_bfloat16, measured, measuring, strict_float32
 from lm_dynamics.models.protocol import Chunk, Ids, Positions, Readout, Rows, readout_of
 from lm_dynamics.models.recurrent.cells import (
     CELLS,
