@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lm_dynamics.core.errors import SettingError, StorageError
-from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.pipeline.analysis import Analysis, Logged, imported, metric_families
+from lm_dynamics.report.wording import layer_name
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
@@ -16,20 +16,14 @@ STEP = "step"
 ANY_LAYER = r"/layer_\d+(/control_\w+)?"
 
 
-def logged_by(analyses: Iterable[Analysis]) -> list[Logged]:
-    return [imported(analysis.logged) for analysis in analyses]
-
-
 def metric_key(
     family: str, metric: str, layer: float | None = None, group: str = "", control: str = ""
 ) -> str:
     """For example `similarity/svcca/pos/layer_1`, or `.../layer_1/control_untrained`."""
     parts = [family, metric, group]
     if layer is not None and not pd.isna(layer):
-        parts.append("embedding" if layer == EMBEDDING else f"layer_{int(layer)}")
-    if control:
-        parts.append(f"control_{control}")
-    return "/".join(part for part in parts if part)
+        parts.append(layer_name(int(layer)).replace(" ", "_"))
+    return "/".join(filter(None, [*parts, control and f"control_{control}"]))
 
 
 def history_rows(metrics: pd.DataFrame, analyses: Iterable[Analysis]) -> list[dict[str, Any]]:
@@ -63,7 +57,7 @@ def build_dashboard(entity: str, project: str, analyses: Iterable[Analysis]) -> 
         raise SettingError(
             "the dashboard needs wandb-workspaces.\nInstall it: pip install wandb-workspaces"
         ) from error
-    declared = logged_by(analyses)
+    declared: list[Logged] = [imported(analysis.logged) for analysis in analyses]
     curves = {name: patterns for each in declared for name, patterns in each.curves.items()}
     curves = {"Training": _TRAINING, **curves, "Your probes": {"Your metrics": "custom/.*"}}
     contents: dict[str, list[Any]] = {

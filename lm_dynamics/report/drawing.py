@@ -67,9 +67,8 @@ def facets(
 def metric_rows(results: Tables, *metrics: str, **equal: Any) -> pd.DataFrame:
     """The finite values of these metrics, in their order and then by step."""
     rows = results.rows(METRICS, "value", **equal).drop(columns="tokens")
-    rows = rows[rows["metric"].isin(metrics) & np.isfinite(rows["value"])].sort_values(
-        "step", kind="stable"
-    )
+    rows = rows[rows["metric"].isin(metrics) & np.isfinite(rows["value"])]
+    rows = rows.sort_values("step", kind="stable")
     return rows.sort_values("metric", key=lambda names: names.map(metrics.index), kind="stable")
 
 
@@ -82,13 +81,9 @@ def at_step(results: Tables, step: int) -> str:
     return f"at step {count(step)}" if has_steps(results) else "in this checkpoint"
 
 
-def drawn_times(ax: Axes) -> np.ndarray:
-    return np.concatenate([[], *(np.asarray(line.get_xdata(), float) for line in ax.lines)])
-
-
 def step_axis(ax: Axes, results: Tables, linear: bool = False) -> None:
     """Scale the x-axis to the curves drawn, and mark each cut of the rate and each extension."""
-    look.time_axis(ax, drawn_times(ax), linear)
+    look.time_axis(ax, linear=linear)
     for metric, (label, line) in _MARKS.items():
         for step in results.curve(metric).index:
             if step > 0:

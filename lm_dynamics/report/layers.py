@@ -20,18 +20,15 @@ def site_name(results: Tables) -> str:
     return _BLOCK_SITES.get(state, f"{state} state")
 
 
-def depth(results: Tables) -> int:
-    return len(results.about.widths)
-
-
 def is_deep(results: Tables) -> bool:
     """Whether it has too many layers for each to get a line or a panel."""
-    return depth(results) > MOST_DRAWN
+    return len(results.about.widths) > MOST_DRAWN
 
 
 def _spread(results: Tables) -> list[int]:
     """From the bottom to the top. The studied layer replaces the nearest of those between."""
-    layers = np.linspace(0, depth(results) - 1, min(depth(results), MOST_DRAWN)).round().astype(int)
+    depth = len(results.about.widths)
+    layers = np.linspace(0, depth - 1, min(depth, MOST_DRAWN)).round().astype(int)
     if is_deep(results) and results.studied_layer not in layers:
         layers[1 + np.abs(layers[1:-1] - results.studied_layer).argmin()] = results.studied_layer
     return sorted(layers.tolist())
@@ -45,9 +42,8 @@ def drawn_layers(results: Tables, layers: Iterable[int]) -> dict[int, str]:
 
 def which_layers(results: Tables) -> str:
     """A remark for the caption of a figure that uses `drawn_layers`."""
-    if not is_deep(results):
-        return ""
-    return f"Of the {depth(results)} layers, only {listed(_spread(results))} are drawn."
+    depth, layers = len(results.about.widths), _spread(results)
+    return f"Of the {depth} layers, only {listed(layers)} are drawn." if is_deep(results) else ""
 
 
 def layer_axis(ax: Axes) -> None:

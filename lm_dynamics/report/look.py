@@ -29,6 +29,7 @@ ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
 _LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.72  # inches around a panel
+_TICKS: dict[str, Any] = {"labelsize": 7.5, "length": 2.5, "width": 0.6}
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _STYLE: dict[str, Any] = {
     "font.size": 8,
@@ -99,7 +100,7 @@ def panels(
     )
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(n)]
     for ax in axes:
-        ax.tick_params(labelsize=7.5, length=2.5, width=0.6)
+        ax.tick_params(**_TICKS)
         ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
         ax.xaxis.set_label_coords(0.5, -0.24 / size[1])
     return figure, axes
@@ -136,8 +137,7 @@ def colour_bar(ax: Axes, colours: ScalarMappable, label: str, **style: Any) -> N
     width = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi  # inches
     place = ax.inset_axes((1 + 0.08 / width, 0, 0.09 / width, 1))
     style.setdefault("ticks", MaxNLocator(5, steps=[1, 2, 5, 10]))
-    bar = ax.figure.colorbar(colours, cax=place, label=label, **style)
-    bar.ax.tick_params(labelsize=7.5, length=2.5, width=0.6)
+    ax.figure.colorbar(colours, cax=place, label=label, **style).ax.tick_params(**_TICKS)
 
 
 def colour(index: int) -> str:
@@ -185,9 +185,11 @@ def log_scale(ax: Axes, which: str) -> None:
     axis.set_major_formatter(FuncFormatter(short))
 
 
-def time_axis(ax: Axes, times: Any, linear: bool = False) -> None:
+def time_axis(ax: Axes, more_steps: Any = (), linear: bool = False) -> None:
     """An axis of steps that starts at 0 and turns logarithmic, since most happens early."""
-    positive = np.asarray(times, float)[np.asarray(times) > 0]
+    drawn = [np.asarray(line.get_xdata(), float) for line in ax.lines]
+    steps = np.concatenate([more_steps, *drawn])
+    positive = steps[steps > 0]
     if not linear and positive.size and positive.max() / positive.min() > 20:
         first, last = np.floor(np.log10([positive.min(), positive.max()])).astype(int)
         first = max(first, min(1, last - 1))  # single steps would fill a long run's axis

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report import look
-from lm_dynamics.report.drawing import control_keys, draw_curves, drawn_times, facets
+from lm_dynamics.report.drawing import control_keys, draw_curves, facets
 from lm_dynamics.report.pools import Pool
 from lm_dynamics.report.wording import capitalised
 
@@ -72,7 +72,7 @@ def overlaid(rows: pd.DataFrame, _: object = None, linear_steps: bool = False) -
         draw_curves(ax, points, "pool", look.colour, models.__getitem__, "x", "mean")
         ax.set(title=title, xlabel=against, ylabel=measure)
         if against == _STEPS:
-            look.time_axis(ax, drawn_times(ax), linear_steps)
+            look.time_axis(ax, linear=linear_steps)
         if "perplexity" in measure:
             look.log_scale(ax, "y")
         control_keys(ax, [name for name in points["control"].unique() if name])

@@ -56,10 +56,8 @@ def _against(course: Course) -> str:
 def _findings(courses: Sequence[Course], _: Tables) -> Iterator[Finding]:
     if not courses:
         return
-    by_step = {
-        step: listed(course.name for course in some)
-        for step, some in groupby(courses, lambda course: course.step)
-    }
+    groups = groupby(courses, lambda course: course.step)
+    by_step = {step: listed(course.name for course in some) for step, some in groups}
     flat = by_step.pop(None, None)
     order = "; ".join(f"{names} by step {count(step)}" for step, names in by_step.items())
     sentences = [
@@ -67,14 +65,8 @@ def _findings(courses: Sequence[Course], _: Tables) -> Iterator[Finding]:
         flat and f"There is no clear gain, over the first step and the controls, in {flat}.",
     ]
     sentence, gaining = " ".join(filter(None, sentences)), sum(c.step is not None for c in courses)
-    yield Finding(
-        sentence,
-        "measures_that_gain",
-        gaining,
-        sample=len(courses),
-        clear=gaining > 0,
-        lead=Lead.SPARE,
-    )
+    measure, sample = "measures_that_gain", len(courses)
+    yield Finding(sentence, measure, gaining, sample=sample, clear=gaining > 0, lead=Lead.SPARE)
 
 
 def _rows(courses: Sequence[Course], _: Tables) -> pd.DataFrame | None:

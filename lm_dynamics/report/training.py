@@ -74,10 +74,8 @@ def findings(results: Tables) -> Iterator[Finding]:
         sentence = f"At step {step:,}, its validation perplexity was {figures(first)}."
         yield Finding(sentence, "first_perplexity", first, step=step, lead=Lead.SPARE)
     if len(cuts := results.curve("rate_cut")):
-        sentence = (
-            f"The learning rate was cut at step{'s' * (len(cuts) > 1)} "
-            f"{listed(map(count, cuts.index))}, to {figures(cuts.iloc[-1])} in the end."
-        )
+        steps = f"step{'s' * (len(cuts) > 1)} {listed(map(count, cuts.index))}"
+        sentence = f"The learning rate was cut at {steps}, to {figures(cuts.iloc[-1])} in the end."
         yield Finding(sentence, "learning_rate", cuts.iloc[-1], step=int(cuts.index[-1]))
     if (ngram := about.ngram) and ngram.test_perplexity and results.training_finished:
         sentence = (

@@ -66,8 +66,7 @@ class WandbLog:
         group: str,
         analyses: Sequence[Analysis],
     ) -> None:
-        self._settings, self._analyses = settings, analyses
-        self._folder = Path(folder)
+        self._settings, self._folder, self._analyses = settings, Path(folder), analyses
         self._run: wandb.Run | None = None
         self._warned: set[str] = set()
         self._waiting: dict[str, Any] = {}  # the latest step's entry, which may yet grow

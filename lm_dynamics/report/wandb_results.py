@@ -12,8 +12,8 @@ from lm_dynamics.core.outputs import METRICS, SUMMARY, WORDS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import plain, read_tables
-from lm_dynamics.pipeline.analysis import Analysis, Logged, tables_of
-from lm_dynamics.report.dashboard import STEP, history_rows, logged_by
+from lm_dynamics.pipeline.analysis import Analysis, Logged, imported, tables_of
+from lm_dynamics.report.dashboard import STEP, history_rows
 from lm_dynamics.report.privacy import without_text
 from lm_dynamics.report.writing import FIGURES, REPORT, write_page
 
@@ -24,7 +24,7 @@ def log_results(
     """W&B already holds the steps up to `last_sent`."""
     tables = read_tables(folder, tables_of(analyses))
     tables = tables if with_text else without_text(tables, tables_of(analyses))
-    results, declared = Tables(tables), logged_by(analyses)
+    results, declared = Tables(tables), [imported(each.logged) for each in analyses]
     entries: dict[int | None, dict[str, Any]] = defaultdict(dict)  # None: the end
     if results.kind == "analysis":  # a training run logs its curves as it goes
         entries |= {row[STEP]: row for row in history_rows(results.rows(METRICS), analyses)}

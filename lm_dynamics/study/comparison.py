@@ -39,11 +39,16 @@ def read_comparison(folders: Sequence[Path], labels: Labels | None = None) -> Co
     return Comparison([p for kind in KINDS for p in _pools(runs, kind, labelled)])
 
 
-def differing(settings: Sequence[dict[str, str]]) -> list[str]:
+def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
     """The settings that are not the same in all, with the preferred ones first."""
     keys = dict.fromkeys(key for one in settings for key in one)
     ordered = dict.fromkeys([*_PREFERRED, *keys])
     return [key for key in ordered if len({one.get(key) for one in settings}) > 1]
+
+
+def conflicting(settings: list[dict[str, str]]) -> list[str]:
+    """Those that have two values, and are not merely unknown for someone else's model."""
+    return [key for key in _differing(settings) if len({s[key] for s in settings if key in s}) > 1]
 
 
 def _pools(runs: dict[str, Tables], kind: str, labelled: dict[str, str]) -> list[Pool]:
@@ -91,7 +96,7 @@ def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
         return len({tuple(one.get(key) for key in keys) for one in settings})
 
     chosen: list[str] = []
-    for key in differing(settings):
+    for key in _differing(settings):
         if distinct([*chosen, key]) > distinct(chosen):
             chosen.append(key)
     return chosen
@@ -158,7 +163,7 @@ def _lstm_of(comparison: Comparison) -> dict[str, str]:
     lstms = [pool for pool in pools if pool.settings.get("model.cell") == "lstm"]
     for gru in (pool for pool in pools if pool.settings.get("model.cell") == "gru"):
         for allowed in ({"model.cell", "optimizer.learning_rate"}, {"model.cell"}):
-            alike = [p for p in lstms if set(differing([gru.settings, p.settings])) <= allowed]
+            alike = [p for p in lstms if set(_differing([gru.settings, p.settings])) <= allowed]
             if len(alike) == 1:
                 partners[gru.label] = alike[0].label
     return partners

@@ -26,7 +26,6 @@ from lm_dynamics.report.pools import (
     TRAINING,
     Compared,
     Comparison,
-    Headlines,
     Pool,
     Reading,
     for_each_pool,
@@ -41,7 +40,7 @@ from lm_dynamics.study.comparison import (
     KINDS,
     Labels,
     claim_tables,
-    differing,
+    conflicting,
     enough_to_tell_apart,
     grouped,
     read_comparison,
@@ -66,15 +65,10 @@ def _perplexities(comparison: Comparison) -> Iterator[Finding]:
     return for_each_pool(comparison.of("training"), "valid_perplexity", name, *_HEADLINES[name])
 
 
-def _conflicting(settings: list[dict[str, str]]) -> list[str]:
-    """Those that have two values, and are not merely unknown for someone else's model."""
-    return [key for key in differing(settings) if len({s[key] for s in settings if key in s}) > 1]
-
-
 def _differences(comparison: Comparison, kind: str) -> Listing:
     pools = comparison.of(kind)
     rows = [["folders", *(", ".join(pool.runs) for pool in pools)]] if pools else []
-    for key in _conflicting([pool.settings for pool in pools]):
+    for key in conflicting([pool.settings for pool in pools]):
         rows.append([key, *(pool.settings.get(key, MISSING) for pool in pools)])
     columns = ["setting", *(pool.label for pool in pools)]
     return Listing(f"{kind.capitalize()} settings", pd.DataFrame(rows, columns=columns))
@@ -85,7 +79,7 @@ def _unlabelled(comparison: Comparison) -> Iterator[Finding]:
     for kind, noun in KINDS.items():
         settings = [pool.settings for pool in comparison.of(kind)]
         named = enough_to_tell_apart(settings)
-        if others := [key for key in _conflicting(settings) if key not in named]:
+        if others := [key for key in conflicting(settings) if key not in named]:
             sentence = f"The {noun} are labelled by {listed(named)}, but also differ in "
             yield Finding(f"{sentence}{listed(others)}.", "other_differences", len(others))
 
@@ -98,13 +92,13 @@ def _probed(entry: str) -> Reading:
     return lambda run: getattr(run.record(ProbeSummary), entry, None)
 
 
-_HEADLINES: Headlines = {
+_HEADLINES = {
     "validation perplexity": (_about("valid_perplexity"), figures),
     "test perplexity": (_about("test_perplexity"), figures),
     "steps": (_about("steps"), figures),
     "tokens trained on": (_about("tokens"), figures),
 }
-_MUST_AGREE: dict[str, Reading] = {
+_MUST_AGREE = {
     "were trained on different text or vocabularies: their perplexities": _about("data_hash"),
     "were measured on different probe text: their probes": _probed("fingerprint"),
     "took their POS labels from different sources: their POS curves": _probed("pos_source"),

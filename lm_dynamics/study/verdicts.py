@@ -90,11 +90,8 @@ def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
             by_rule[name, model] = _row(part, runs, lstm)
     rows = []
     for part in PARTS.values():
-        measured = [
-            _with_caveat(_at_most(part, row, by_rule), seeds[key])
-            for key, row in by_rule.items()
-            if key[0] == part.name
-        ]
+        keys = [key for key in by_rule if key[0] == part.name]
+        measured = [_with_caveat(_at_most(part, by_rule[key], by_rule), seeds[key]) for key in keys]
         rows += measured or [_described(part, "") | _UNMEASURED]
     table = pd.DataFrame(rows, columns=tables.CLAIMS.names)
     checks = table["part"].map(lambda name: PARTS[name].is_check)
