@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from lm_dynamics.api.training import train as train
     from lm_dynamics.checkpoints.loading import load as load
     from lm_dynamics.core.errors import LMDynamicsError as LMDynamicsError
-    from lm_dynamics.core.findings import Finding as Finding
     from lm_dynamics.core.metrics import Row as Row
     from lm_dynamics.core.schema import Column as Column
     from lm_dynamics.core.schema import Table as Table
+    from lm_dynamics.core.sections import Finding as Finding
     from lm_dynamics.core.sections import Plot as Plot
     from lm_dynamics.core.sections import Section as Section
     from lm_dynamics.measures.concentration import concentration as concentration
@@ -39,7 +39,7 @@ _HOMES = {
     "Analysis": "pipeline.analysis",
     "Cell": "models.recurrent.cells",
     "Column": "core.schema",
-    "Finding": "core.findings",
+    "Finding": "core.sections",
     "Job": "pipeline.stages",
     "LMDynamicsError": "core.errors",
     "LanguageModel": "models.language_model",

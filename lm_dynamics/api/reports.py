@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lm_dynamics.api.results import REPORTED, TABLES, Results
-from lm_dynamics.core.findings import findings_table
 from lm_dynamics.core.outputs import CUSTOM_SECTIONS, FINDINGS
+from lm_dynamics.core.sections import findings_table
 from lm_dynamics.core.tables import Files, read_tables, write_tables
 from lm_dynamics.pipeline.analysis import Analysis
 from lm_dynamics.report.custom import run_sections

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from lm_dynamics.analyses import ANALYSES
-from lm_dynamics.core.findings import by_importance
 from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import by_importance
 from lm_dynamics.core.tables import read_tables
 from lm_dynamics.pipeline.analysis import tables_of
 from lm_dynamics.study import STUDY

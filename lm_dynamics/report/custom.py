@@ -14,11 +14,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.core.errors import LMDynamicsError, described
-from lm_dynamics.core.findings import Finding, Lead, findings_table
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import CurveKey, Tables
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.sections import Listing, Plot, Section
+from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, Section, findings_table
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import custom_tables, plain
 from lm_dynamics.pipeline.analysis import Analysis, imported

@@ -12,8 +12,8 @@ from math import inf, log2, nan
 import numpy as np
 import pandas as pd
 
-from lm_dynamics.core.findings import Course
 from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import Course
 from lm_dynamics.pipeline.claims import Measured, Statistic
 
 LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.core.findings import Finding, answers
-from lm_dynamics.core.sections import Plot, Section, Subject
+from lm_dynamics.core.sections import Finding, Plot, Section, Subject, answers
 from lm_dynamics.report.look import house_style
 from lm_dynamics.report.saving import Picture
 from lm_dynamics.report.wording import counted

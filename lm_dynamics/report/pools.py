@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from math import nan
 from typing import Any
 
-from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Section
+from lm_dynamics.core.sections import Finding, Section
 from lm_dynamics.core.tables import Files
 from lm_dynamics.report.wording import MISSING, known
 

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.core.findings import LEARNED_WHEN, Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Plot, Section
+from lm_dynamics.core.sections import LEARNED_WHEN, Course, Finding, Lead, Listing, Plot, Section
 from lm_dynamics.report import look
 from lm_dynamics.report.wording import MISSING, capitalised, count, known, listed
 

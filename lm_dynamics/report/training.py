@@ -6,10 +6,9 @@ from math import nan
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.outputs import SAMPLES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import Finding, Lead, Listing, Section, plot
 from lm_dynamics.core.summary import About
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, metric_rows, step_axis

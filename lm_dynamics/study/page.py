@@ -11,9 +11,8 @@ import pandas as pd
 
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.core.errors import StorageError
-from lm_dynamics.core.findings import Finding, Lead, findings_table
 from lm_dynamics.core.outputs import FINDINGS, SUMMARY
-from lm_dynamics.core.sections import Listing, Plot, Section
+from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, Section, findings_table
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.pipeline.analysis import imported, metric_families
 from lm_dynamics.pipeline.probes.summary import ProbeSummary

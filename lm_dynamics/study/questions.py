@@ -9,8 +9,8 @@ from math import log2, nan
 import pandas as pd
 
 from lm_dynamics.analyses import ANALYSES
-from lm_dynamics.core.findings import Course
 from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import Course
 from lm_dynamics.measures.statistics import correlate
 from lm_dynamics.pipeline.analysis import imported, tables_of
 from lm_dynamics.pipeline.claims import ClaimPart, Followed, Measured, Sign

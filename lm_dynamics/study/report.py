@@ -8,10 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import Finding, Listing, Section, plot
 from lm_dynamics.pipeline.claims import (
     INCONCLUSIVE,
     NOT_MEASURED,

@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from lm_dynamics import Results
-from lm_dynamics.core.findings import answers
+from lm_dynamics.core.sections import answers
 from lm_dynamics.report.writing import model_methods
 from tests.conftest import contents, findings
 

@@ -5,8 +5,8 @@ import pytest
 
 from lm_dynamics import Results
 from lm_dynamics.core.errors import StorageError
-from lm_dynamics.core.findings import answers
 from lm_dynamics.core.outputs import METRICS
+from lm_dynamics.core.sections import answers
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.study.comparison import read_comparison
 from lm_dynamics.study.page import compared_contents, incomparable, write_comparison

@@ -11,10 +11,9 @@ from matplotlib.figure import Figure
 from lm_dynamics.analyses.concentration import tables
 from lm_dynamics.analyses.concentration.claims import correlation_signs
 from lm_dynamics.analyses.concentration.tables import CLASSES, CORRELATION, SOURCES
-from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Plot, Section, plot
+from lm_dynamics.core.sections import Course, Finding, Lead, Plot, Section, plot
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look, pools
 from lm_dynamics.report.dashboard import ANY_LAYER

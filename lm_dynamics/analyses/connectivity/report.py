@@ -16,9 +16,8 @@ from lm_dynamics.analyses.connectivity.tables import EDGES, PROFILE, Connectivit
 from lm_dynamics.analyses.timescales import maps
 from lm_dynamics.analyses.timescales.figures import scatter_units, timescale_bar, timescale_colours
 from lm_dynamics.analyses.timescales.maps import correlation_row, has_learned, studied_units
-from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Section, plot
+from lm_dynamics.core.sections import Finding, Lead, Section, plot
 from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.report import look, wording
 from lm_dynamics.report.drawing import facets

@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.context import tables
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
-from lm_dynamics.core.findings import HOW_FAR, Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Section, plot
+from lm_dynamics.core.sections import HOW_FAR, Course, Finding, Lead, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import Gain, loss_course

@@ -17,10 +17,9 @@ from lm_dynamics.analyses.pairs.report import accuracy_axis, cell_name, shortene
 from lm_dynamics.analyses.timescales.figures import half_time_label
 from lm_dynamics.analyses.timescales.maps import slowness
 from lm_dynamics.analyses.timescales.tables import UNITS
-from lm_dynamics.core.findings import WHAT_UNITS_DO, Finding, Lead
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import ALPHA, holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis

@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 from lm_dynamics.analyses.features import tables
 from lm_dynamics.analyses.features.tables import FEATURES_OVER_TRAINING, UNIT_FEATURES
 from lm_dynamics.analyses.timescales.maps import studied_units
-from lm_dynamics.core.findings import WHAT_UNITS_DO, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis

@@ -14,9 +14,8 @@ from lm_dynamics.analyses.over_training.tables import (
 from lm_dynamics.analyses.timescales import figures, report
 from lm_dynamics.analyses.timescales.maps import has_learned, slowness
 from lm_dynamics.analyses.timescales.tables import MapSummary
-from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Plot, Section, plot
+from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Plot, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis

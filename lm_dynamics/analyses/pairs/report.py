@@ -17,9 +17,8 @@ from lm_dynamics.analyses.pairs.claims import (
     pair_metrics,
 )
 from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIRS, PairSummary, ProbedPairs
-from lm_dynamics.core.findings import Course, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look

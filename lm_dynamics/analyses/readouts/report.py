@@ -8,10 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from lm_dynamics.analyses.readouts.tables import READOUT, READOUT_ERROR, ReadoutSummary, tagger_name
-from lm_dynamics.core.findings import Course, Finding
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Section, plot
+from lm_dynamics.core.sections import Course, Finding, Section, plot
 from lm_dynamics.pipeline.claims import Followed, Gate, Measured
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step, control_keys, facets

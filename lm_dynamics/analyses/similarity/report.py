@@ -13,10 +13,18 @@ from lm_dynamics.analyses.readouts.tables import tagger_name
 from lm_dynamics.analyses.similarity import tables, two_models
 from lm_dynamics.analyses.similarity.claims import similarity_gain, similarity_rise
 from lm_dynamics.analyses.similarity.tables import DIRECTIONS, FIXED_RANK, SIMILARITIES
-from lm_dynamics.core.findings import LEARNED_WHEN, Course, Finding, Lead
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Plot, Section, plot
+from lm_dynamics.core.sections import (
+    LEARNED_WHEN,
+    Course,
+    Finding,
+    Lead,
+    Listing,
+    Plot,
+    Section,
+    plot,
+)
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.pipeline.probes.summary import ProbeSummary, TaggerScores
 from lm_dynamics.report import look, pools

@@ -11,11 +11,10 @@ from matplotlib.image import AxesImage
 
 from lm_dynamics.analyses.similarity import tables
 from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES, SIMILARITY
-from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
-from lm_dynamics.core.sections import Plot, Section, plot
+from lm_dynamics.core.sections import Finding, Lead, Plot, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import control_keys, facets
 from lm_dynamics.report.gains import LEAST_GAIN, rise

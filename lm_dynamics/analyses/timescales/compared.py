@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 from lm_dynamics.analyses.timescales import maps
 from lm_dynamics.analyses.timescales.maps import layer_row, window_of
 from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES, MapSummary
-from lm_dynamics.core.findings import Finding
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Plot, plot
+from lm_dynamics.core.sections import Finding, Listing, Plot, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
 from lm_dynamics.report.pools import (

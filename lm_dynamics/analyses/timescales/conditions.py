@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from lm_dynamics.analyses.timescales import figures, maps
 from lm_dynamics.analyses.timescales.maps import layer_row, main_condition
 from lm_dynamics.analyses.timescales.tables import CONDITION_COMPARISON, CONDITIONS
-from lm_dynamics.core.findings import Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import Finding, Lead, Listing, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.wording import (

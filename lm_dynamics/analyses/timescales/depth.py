@@ -14,9 +14,8 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.timescales.maps import array_of, has_learned, window_of
 from lm_dynamics.analyses.timescales.tables import UNITS, MapSummary
-from lm_dynamics.core.findings import HOW_FAR, Finding, Lead
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Listing, Section, plot
+from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets

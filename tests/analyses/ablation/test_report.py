@@ -5,7 +5,7 @@ import pytest
 from lm_dynamics import Results
 from lm_dynamics.analyses.ablation import report
 from lm_dynamics.analyses.ablation.report import SECTIONS, UNLEARNED
-from lm_dynamics.core.findings import Lead
+from lm_dynamics.core.sections import Lead
 
 HURTS, NO_MORE = "hurts more than {} groups", "no more than {} groups"
 

@@ -5,7 +5,7 @@ import pytest
 
 from lm_dynamics import Results
 from lm_dynamics.analyses.effects.report import SECTIONS
-from lm_dynamics.core.findings import WHAT_UNITS_DO, answers
+from lm_dynamics.core.sections import WHAT_UNITS_DO, answers
 from tests.conftest import contents, drawn, findings
 
 

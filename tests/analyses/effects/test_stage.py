@@ -12,7 +12,7 @@ from lm_dynamics.analyses.effects import sweep
 from lm_dynamics.analyses.effects.stage import Effects
 from lm_dynamics.analyses.pairs.stage import Pairs
 from lm_dynamics.api.results import Results
-from lm_dynamics.core.findings import WHAT_UNITS_DO, answers
+from lm_dynamics.core.sections import WHAT_UNITS_DO, answers
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.pairs import PairSet, holding_at_means
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork

@@ -3,7 +3,7 @@
 import pytest
 
 from lm_dynamics.analyses.pairs.report import pair_accuracy, pairs_over_training
-from lm_dynamics.core.findings import Lead
+from lm_dynamics.core.sections import Lead
 from tests.conftest import drawn, findings
 
 

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from lm_dynamics.analyses.similarity.report import PLOTS
-from lm_dynamics.core.findings import LEARNED_WHEN, Lead
+from lm_dynamics.core.sections import LEARNED_WHEN, Lead
 from tests.analyses.similarity.curves import EARLY, FALLING, FLAT, LATE, STEPS, readout, similarity
 from tests.conftest import contents, drawn, findings
 
