@@ -185,12 +185,12 @@ def library_surface():
         is_error = inspect.isclass(value) and issubclass(value, Exception)
         surface[name] = None if is_error else signature(value)
         if inspect.isclass(value):
-            for member in [*vars(value), *inspect.get_annotations(value)]:
-                found = getattr(value, member, None)
+            bases = [base for base in value.__mro__ if base.__module__.startswith("lm_dynamics")]
+            for member in (m for b in bases for m in [*vars(b), *inspect.get_annotations(b)]):
+                attribute = getattr(value, member, None)
+                is_method = inspect.isroutine(attribute) and callable(attribute)
                 if not member.startswith("_"):
-                    surface[f"{name}.{member}"] = (
-                        signature(found) if inspect.isroutine(found) else None
-                    )
+                    surface[f"{name}.{member}"] = signature(attribute) if is_method else None
     return surface
 
 
