@@ -76,7 +76,7 @@ def _opened(source: object, vocab: Any, settings: LoadSettings) -> LanguageModel
     content, file_size = read_model(path)
     if not native.is_native(content):
         return _foreign(content, path, vocab, settings, file_size)
-    model = native.from_content(content, path)
+    model, _ = native.opened(content, path)
     with naming(path):
         refuse_nan(model.network.state_dict())
     return _as_it_is(model, vocab, settings)

@@ -89,10 +89,6 @@ def upgrade(content: Mapping[str, Any]) -> dict[str, Any]:
     return content | {"format_version": 3, "family": "recurrent"}
 
 
-def from_content(content: Mapping[str, Any], path: Path) -> LanguageModel:
-    return opened(content, path)[0]
-
-
 def opened(content: Mapping[str, Any], path: Path) -> tuple[LanguageModel, dict[str, Any] | None]:
     """The model, and in a last.ckpt what its run resumes from."""
     try:

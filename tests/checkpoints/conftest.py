@@ -17,8 +17,8 @@ def seeded():
 
 @pytest.fixture
 def warnings():
-    with collected_warnings() as found:
-        yield found
+    with collected_warnings() as messages:
+        yield messages
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def assert_computes():
         ids = torch.tensor([5, 1, 9, 9, 3, 0, 7, 4, 8, 2, 6])
         with torch.no_grad():
             expected = forward(ids[:-1]).double().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-        found = model.log_probabilities(model.vocabulary.decode(ids.numpy()))
-        np.testing.assert_allclose(found, expected.numpy(), atol=2e-5, equal_nan=False)
+        scores = model.log_probabilities(model.vocabulary.decode(ids.numpy()))
+        np.testing.assert_allclose(scores, expected.numpy(), atol=2e-5, equal_nan=False)
 
     return check
