@@ -86,7 +86,7 @@ class AnalysisFolder:
                 for folder in self._made:
                     folder.rmdir()
         elif isinstance(error, Exception) and not is_bad_input:
-            if self.users_stages:  # their code is about to change
+            if may_be_users:  # their code is about to change
                 repeated = self.journal.asked | {"repeat": self.users_stages}
                 write_table(self._lock.folder / _UNFINISHED / journals.FILE, repeated)
             log.warning("%s", self.how_to_resume())

@@ -22,6 +22,7 @@ def test_every_released_name_takes_its_released_arguments(surface):
     now = library_surface()
     # Which of Lightning's hooks a callback uses is its own affair.
     released = {name: each for name, each in surface["library"].items() if ".on_" not in name}
+    released["ProbeSet"] = None  # a probe is handed one, and the manual shows no way to make it
     assert set(released) <= set(now)
     for name, arguments in released.items():
         if arguments is not None:
