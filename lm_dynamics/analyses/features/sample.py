@@ -100,7 +100,8 @@ class Sample:
             for site, space in spaces.items():
                 values = space.by_unit(space.coordinates(chunk.values[site]))
                 states[site][np.searchsorted(keys, read)] = values.cpu()
-        return {site: states.pop(site)[uses.ravel()] for site in sites}
+        words = slice(None) if len(keys) == uses.size else uses.ravel()  # a slice copies nothing
+        return {site: states.pop(site)[words] for site in sites}
 
 
 def _spread(allowed: Indices, length: int, words: int) -> Indices | None:
