@@ -8,9 +8,10 @@ import pytest
 import torch
 import yaml
 
+from lm_dynamics import Results
 from lm_dynamics.analyses import AnalysisSettings
 from lm_dynamics.core.errors import SettingError, collected_warnings
-from lm_dynamics.core.tables import read_tables, write_table, write_tables
+from lm_dynamics.core.tables import write_table, write_tables
 from lm_dynamics.measures.logistic import fit_timescales
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
 from lm_dynamics.pipeline.conditions import shuffled_trials
@@ -52,7 +53,7 @@ def test_every_condition_is_mapped_and_compared_with_the_main_one(full):
 
 def test_the_saved_curves_give_the_saved_timescales(full, tmp_path):
     write_tables(tmp_path, full)
-    saved = read_tables(tmp_path)
+    saved = Results.read(tmp_path)
     again = fit_timescales(saved["curves.npz"]["difference_1"], onset=10)
     units = saved["units.csv"].query("layer == 1").reset_index()
     assert again.half_time.notna().mean() > 0.9
@@ -67,7 +68,8 @@ def test_every_file_column_and_summary_key_is_documented(full):
     ]
     page = " ".join(pages)
     summary = full["summary.json"]
-    names = {*full, *summary, *summary["connectivity"], *summary["trials"], *summary["seconds"]}
+    names = {*full, *summary, *summary["seconds"]}
+    names |= {f"{part}.{key}" for part in ("connectivity", "trials") for key in summary[part]}
     names |= {c for table in full.values() if isinstance(table, pd.DataFrame) for c in table}
     assert names - set(re.findall(r"[\w.]*\w", " ".join(re.findall("`(.*?)`", page)))) == set()
 
