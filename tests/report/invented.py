@@ -24,6 +24,7 @@ from lm_dynamics.analyses.timescales.tables import (
     UNITS,
 )
 from lm_dynamics.core.outputs import SUMMARY
+from tests.study.conftest import analysis_tables
 
 POSITIONS = np.arange(-10, 25)
 UNFITTED, SLOW, EXCLUDED, CONTROLLERS, INTEGRATOR = (9, 4), 7, 3, (1, 2, 5), 6
@@ -130,6 +131,8 @@ def invented(layers=2, width=12, steps=(), state="cell", level="word", features=
         maps[top].loc[list(CONTROLLERS), "role"] = "controller"
         maps[top].loc[INTEGRATOR, "role"] = "integrator"
         maps[top][["map_x", "map_y"]] = rng.normal(size=(width, 2))
+        wiring = analysis_tables(0)["summary.json"]["connectivity"]
+        tables[SUMMARY]["connectivity"] = wiring | {"layer": top, "z": 5}
         strong = pd.concat([_projections(n, 1) for n in range(layers)])
         largest = {"unit": 1, "direction": "out", "other": [2, 8], "gate": "input", "z": [-5.5, 2]}
         tables |= {
