@@ -22,6 +22,7 @@ from lm_dynamics.checkpoints.loading import load, shared_by_two
 from lm_dynamics.checkpoints.series import Snapshot, find_series
 from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
 from lm_dynamics.core.outputs import CONFIG, SUMMARY
+from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.summary import About, Stopwatch, TrainedTo, provenance
 from lm_dynamics.core.tables import Files
 from lm_dynamics.models.arithmetic import choose_device, describe_device
@@ -46,6 +47,7 @@ _INTERRUPTED = (
 )
 
 
+@random_streams_kept()
 def analyze(
     model: Source,
     text: str | Path | None = None,

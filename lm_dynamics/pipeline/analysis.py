@@ -7,6 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lm_dynamics.core.outputs import COMMON_TABLES, TRAINING_FAMILIES
+from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.settings import Group, Settings
 from lm_dynamics.core.summary import Record
@@ -111,7 +112,8 @@ class Analysis:
 
 
 def imported(part: Part | str) -> Part:
-    return pkgutil.resolve_name(part) if isinstance(part, str) else part
+    with random_streams_kept():  # an import may draw from them
+        return pkgutil.resolve_name(part) if isinstance(part, str) else part
 
 
 def tables_of(analyses: Iterable[Analysis]) -> list[Table]:

@@ -29,7 +29,7 @@ small = dict(trials=10, passages=2, passage_tokens=50, resamples=5, matched_grou
 small |= dict(random_contexts=2, normalisation_tokens=200, feature_words=1024)
 small |= dict(context_distances=[2, 16], context_passages=8)
 assert lm_dynamics.analyze(sys.argv[1], **small).figures()
-assert not [(a, b) for a, b in zip(before, state()) if a != b]
+assert not (changed := [n for n, (a, b) in enumerate(zip(before, state())) if a != b]), changed
 unwanted = {"pytorch_lightning", "torchmetrics", "wandb", "hydra", "matplotlib.pyplot"}
 assert not unwanted & set(sys.modules)
 """
