@@ -206,6 +206,9 @@ class AnalysisFacts(_Gradual):
     """The path of the second model."""
     compare_model: LoadCheck | None = None
     """The check of the second model."""
+    order_gain: float | None = None
+    """Nats a token by which the model does better on the text than on the same tokens shuffled, or
+    than a uniform guess. Under 0.1, nothing is called learned."""
     layer: int = 0
     """The studied layer."""
     snapshots: list[int] = []

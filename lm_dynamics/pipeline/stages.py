@@ -27,6 +27,8 @@ from lm_dynamics.text.documents import Document
 
 log = logging.getLogger(__name__)
 
+_ORDER_PASSAGES, _ORDER_TOKENS = 10, 100
+
 StageT = TypeVar("StageT", bound="Stage")
 StageTables = Mapping[Table, Any]
 
@@ -191,6 +193,8 @@ def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
             stages = [stage for stage in stages if need not in stage.needs]
     for stage in stages:
         stage.prepare(last)
+    if stages:
+        last.record(About(order_gain=_order_gain(last)))
     return list(stages)
 
 
@@ -267,3 +271,16 @@ def _conformed(stage: Stage, job: Job) -> Files:
             content = content.assign(step=job.step)
         tables[table.file] = table.conform(content)
     return tables
+
+
+def _order_gain(job: Job) -> float | None:
+    """Nats a token by which the model does better on the text than shuffled, or than a guess."""
+    network, text = job.model.network, job.material.text
+    if network.readout is None:
+        return None
+    passages = text.sample[:_ORDER_PASSAGES, :_ORDER_TOKENS]
+    intact, shuffled = (
+        float(network.score(rows, prefix=text.warmup).nanmean())
+        for rows in (passages, job.rng("order").permuted(passages, axis=1))
+    )
+    return intact - max(shuffled, -float(np.log(len(job.model.vocabulary))))

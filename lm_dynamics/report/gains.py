@@ -17,7 +17,8 @@ from lm_dynamics.core.sections import Course
 from lm_dynamics.pipeline.claims import Measured, Statistic
 
 LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
-_LEAST_IN_LOSS = 0.1  # nats
+_LEAST_IN_LOSS = 0.1  # nats a token
+UNLEARNED = " The model makes no use of the order of tokens, though, so this may be chance."
 LATE = (0.5, 1)  # a stretch of a run
 _FEWEST_PROBES = 3  # in a curve, and in that stretch
 Number = Callable[[pd.Series], float]
@@ -71,6 +72,17 @@ def rise(curve: pd.Series, least: float = LEAST_GAIN) -> Gain:
 
 def loss_course(name: str, loss: pd.Series) -> Course:
     return Course(name, loss, rise(-loss, _LEAST_IN_LOSS).step, sign=-1)
+
+
+def has_learned(results: Tables) -> bool:
+    """False if an analysed model makes no use of the order of tokens, or a run's loss never fell.
+
+    Two untrained models can differ by more than any fixed margin, and one in twenty passes a test.
+    """
+    if (gain := results.about.order_gain) is not None:
+        return gain >= _LEAST_IN_LOSS
+    loss = results.curve("train_loss")
+    return len(loss) < 2 or bool(loss.iloc[0] - loss.min() > _LEAST_IN_LOSS)
 
 
 def outgrows(curve: pd.Series, control: pd.Series) -> bool:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lm_dynamics import Results, load
-from lm_dynamics.analyses.timescales.maps import has_learned
+from lm_dynamics.report.gains import has_learned
 from tests.conftest import contents
 
 LIVE = [1, 6, 7, 12, 19, 20, 26, 31]

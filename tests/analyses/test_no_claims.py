@@ -10,7 +10,8 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics.analyses import ANALYSES
-from tests.conftest import LITTLE_FUNCTION, NOUNS, VERBS
+from lm_dynamics.core.tables import read_tables
+from tests.conftest import LITTLE_FUNCTION, NOUNS, VERBS, contents
 
 PROBES = {"taggers": ["pos", "topic"], "tagger_steps": 15, "tagger_width": 8, "rank": 4}
 PROBES |= {"steps": [0, 1, 2], "words": 1500, "concentration_tokens": 4000}
@@ -72,6 +73,7 @@ def assert_no_claim(kind, seed, pairs, toy_text, make_model, make_hf, folder):
     results = lm_dynamics.analyze(run, pairs=file, function="all", **SMALL, **LITTLE_FUNCTION)
     findings = results["findings"]
     assert not findings.query("clear")["sentence"].tolist()
+    assert not [each.sentence for each in contents(read_tables(run)).findings if each.clear]
     return set(findings["analysis"])
 
 

@@ -13,13 +13,12 @@ from numpy.typing import ArrayLike
 
 from lm_dynamics.analyses.ablation import tables
 from lm_dynamics.analyses.ablation.tables import ABLATION, GROUP_NAMES, SCORED, AblationSummary
-from lm_dynamics.analyses.connectivity.report import UNLEARNED
-from lm_dynamics.analyses.timescales.maps import has_learned
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, Section, plot
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, VERDICT_GROUPS
 from lm_dynamics.report import look, wording
 from lm_dynamics.report.drawing import facets
+from lm_dynamics.report.gains import UNLEARNED, has_learned
 from lm_dynamics.report.wording import MISSING, capitalised, count, counted, known, number
 
 _POINTS = 100  # changes in probability are small, so they are shown in percentage points

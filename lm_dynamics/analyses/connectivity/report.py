@@ -15,20 +15,19 @@ from lm_dynamics.analyses.connectivity.claims import most_projecting, threshold
 from lm_dynamics.analyses.connectivity.tables import EDGES, PROFILE, ConnectivitySummary
 from lm_dynamics.analyses.timescales import maps
 from lm_dynamics.analyses.timescales.figures import scatter_units, timescale_bar, timescale_colours
-from lm_dynamics.analyses.timescales.maps import correlation_row, has_learned, studied_units
+from lm_dynamics.analyses.timescales.maps import correlation_row, studied_units
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Finding, Lead, Section, plot
 from lm_dynamics.measures.statistics import ALPHA
 from lm_dynamics.report import look, wording
 from lm_dynamics.report.drawing import facets
+from lm_dynamics.report.gains import UNLEARNED, has_learned
 from lm_dynamics.report.wording import count, counted, known, number, p_value, percent, signed
 
 _NO_PROJECTIONS = "The studied layer has no strong projections."
 _MOST_ARROWS = 150  # beyond this, arrowheads only blot the picture
 _UNIT = ["unit", "role", "speed", "half_time"]
 _MOST_NAMED = 12
-UNLEARNED = " The model makes no use of the order of tokens, though, so this may be chance."
-"""Follows a test that was passed by such a model. One untrained model in twenty has p < .05."""
 
 
 def findings(results: Tables) -> Iterator[Finding | None]:

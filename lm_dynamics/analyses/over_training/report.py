@@ -12,14 +12,14 @@ from lm_dynamics.analyses.over_training.tables import (
     SeriesSummary,
 )
 from lm_dynamics.analyses.timescales import figures, report
-from lm_dynamics.analyses.timescales.maps import has_learned, slowness
+from lm_dynamics.analyses.timescales.maps import slowness
 from lm_dynamics.analyses.timescales.tables import MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Plot, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
-from lm_dynamics.report.gains import rise
+from lm_dynamics.report.gains import has_learned, rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
 from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
 from lm_dynamics.report.pools import ANALYSED, Compared, Comparison

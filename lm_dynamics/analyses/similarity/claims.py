@@ -5,7 +5,8 @@ from math import nan
 
 import pandas as pd
 
-from lm_dynamics.analyses.readouts.report import TOPIC
+from lm_dynamics.analyses.readouts.report import TOPIC, readout_gain
+from lm_dynamics.analyses.readouts.tables import READOUT
 from lm_dynamics.analyses.similarity.tables import FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline import claims
@@ -37,10 +38,19 @@ def similarity_rise(run: Tables, tagger: str, metric: str = FIXED_RANK) -> Gain:
     return Gain(curve, rises and _leads(run, tagger, metric, "misaligned"))
 
 
+def shows_learning(run: Tables) -> bool:
+    """In a run that has no curve of its loss, the read-outs tell."""
+    groups = run.metric_groups(READOUT)
+    if run.kind == "training" and len(run.curve("train_loss")) < 2 and groups:
+        return any(readout_gain(run, group).clear for group in groups)
+    return gains.has_learned(run)
+
+
 def similarity_gain(run: Tables, tagger: str) -> Gain:
     """A rise after which the layer is more like the tagger than like an untrained one."""
     risen = similarity_rise(run, tagger)
-    return Gain(risen.curve, risen.clear and _leads(run, tagger, FIXED_RANK, "untrained"))
+    leads = risen.clear and _leads(run, tagger, FIXED_RANK, "untrained")
+    return Gain(risen.curve, leads and shows_learning(run))
 
 
 def _has_plateau_rule(run: Tables) -> bool:

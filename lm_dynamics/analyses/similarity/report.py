@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.analyses.readouts.report import readout_gain
 from lm_dynamics.analyses.readouts.tables import tagger_name
 from lm_dynamics.analyses.similarity import tables, two_models
-from lm_dynamics.analyses.similarity.claims import similarity_gain, similarity_rise
+from lm_dynamics.analyses.similarity.claims import shows_learning, similarity_gain, similarity_rise
 from lm_dynamics.analyses.similarity.tables import DIRECTIONS, FIXED_RANK, SIMILARITIES
 from lm_dynamics.core.metrics import EMBEDDING
 from lm_dynamics.core.results import Tables
@@ -95,7 +95,7 @@ def _similarity(results: Tables, tagger: str) -> Finding:
         )
     if len(curve) > 1 and not gain.clear:
         verdict = " That is no clear gain from training."
-        if similarity_rise(results, tagger).clear:
+        if similarity_rise(results, tagger).clear and shows_learning(results):
             verdict = (
                 " It rises more than those controls do, but does not pass the untrained tagger, "
                 "so alone it is no evidence of learning the labels."

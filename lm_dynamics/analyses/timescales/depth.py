@@ -12,13 +12,14 @@ from math import nan
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.timescales.maps import array_of, has_learned, window_of
+from lm_dynamics.analyses.timescales.maps import array_of, window_of
 from lm_dynamics.analyses.timescales.tables import UNITS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets
+from lm_dynamics.report.gains import has_learned
 from lm_dynamics.report.layers import is_deep, layer_axis
 from lm_dynamics.report.wording import listed, number, signed
 

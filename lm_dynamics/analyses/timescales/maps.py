@@ -10,18 +10,11 @@ from lm_dynamics.analyses.timescales import tables
 from lm_dynamics.core.results import Tables
 
 Row = dict[Any, Any]
-_LEAST_ORDER_GAIN = 0.1  # nats a token
 
 
 def main_condition(results: Tables) -> str:
     """Empty if there is no map."""
     return about.condition if (about := results.record(tables.MapSummary)) else ""
-
-
-def has_learned(results: Tables) -> bool:
-    """False if the model makes no use of the order of tokens. Its map then shows no learning."""
-    about = results.record(tables.MapSummary)
-    return not about or about.order_gain is None or about.order_gain >= _LEAST_ORDER_GAIN
 
 
 def layer_row(results: Tables, condition: str | None = None, layer: int | None = None) -> Row:

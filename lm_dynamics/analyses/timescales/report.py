@@ -10,11 +10,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.timescales import conditions, depth, figures, maps
-from lm_dynamics.analyses.timescales.maps import Row, has_learned, layer_row, studied_units
+from lm_dynamics.analyses.timescales.maps import Row, layer_row, studied_units
 from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, plot
 from lm_dynamics.report import look
+from lm_dynamics.report.gains import has_learned
 from lm_dynamics.report.layers import site_name
 from lm_dynamics.report.wording import (
     MISSING,

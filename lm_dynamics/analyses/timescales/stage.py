@@ -26,7 +26,6 @@ from lm_dynamics.text.subwords import SubwordTokenizer
 log = logging.getLogger(__name__)
 
 _SHOWN_WINDOWS = 8  # the length of the passage that the report shows, in shared segments
-_ORDER_PASSAGES, _ORDER_TOKENS = 10, 100
 _CONTEXTS = 300  # that the check for counters reads, over all trials
 _LEAST_KEPT = 0.5  # the share of a lasting difference that must remain at equal lengths
 _LEAST_DIFFERENCE = 0.01  # z-scores before the onset, at equal lengths
@@ -126,22 +125,6 @@ def _other_conditions(job: Job, main: Calibration) -> Iterator[_Condition]:
         yield "untrained", calibrate(network.untrained(seed), text, state), job.trials
 
 
-def _order_gain(job: Job) -> float | None:
-    """Nats a token by which the model does better on the text than shuffled, or than a guess.
-
-    Two untrained maps differ clearly over trials, so only this tells that a model has learned.
-    """
-    network, text = job.model.network, job.material.text
-    if network.readout is None:
-        return None
-    passages = text.sample[:_ORDER_PASSAGES, :_ORDER_TOKENS]
-    intact, shuffled = (
-        float(network.score(rows, prefix=text.warmup).nanmean())
-        for rows in (passages, job.rng("order").permuted(passages, axis=1))
-    )
-    return intact - max(shuffled, -float(np.log(len(job.model.vocabulary))))
-
-
 def _untrained_seed(job: Job) -> int | None:
     """It differs between runs, so that the untrained controls of pooled runs are independent."""
     if not job.plan.settings_of(TimescaleSettings).untrained:
@@ -236,7 +219,6 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         warmup_tokens=len(text.warmup),
         normalisation_tokens=text.sample.size,
         resamples=plan.settings_of(TimescaleSettings).resamples,
-        order_gain=_order_gain(job),
         untrained_seed=_untrained_seed(job),
         layers=plain(main.to_dict("records")),
     )

@@ -230,9 +230,6 @@ class MapSummary(Record):
     """How many tokens each unit was z-scored over."""
     resamples: int
     """The refits behind each unit's interval."""
-    order_gain: float | None = None
-    """Nats a token by which the model does better on the text than on the same tokens shuffled, or
-    than a uniform guess. Under 0.1, nothing in the map is called learned."""
     untrained_seed: int | None = None
     """The seed of the untrained control's weights."""
     layers: list[dict[str, str | int | float | None]]

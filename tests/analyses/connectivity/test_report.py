@@ -6,8 +6,9 @@ import pytest
 from lm_dynamics import Results
 from lm_dynamics.analyses.connectivity import report
 from lm_dynamics.analyses.connectivity.claims import PARTS
-from lm_dynamics.analyses.connectivity.report import SECTIONS, UNLEARNED
+from lm_dynamics.analyses.connectivity.report import SECTIONS
 from lm_dynamics.core.sections import Lead
+from lm_dynamics.report.gains import UNLEARNED
 from tests.conftest import drawn
 from tests.report.conftest import CORE
 

@@ -79,7 +79,15 @@ def measure(make_job, small):
 
 @pytest.fixture(scope="module")
 def planted(measure):
-    return measure(hand_built(), quoting_text())
+    results = measure(hand_built(), quoting_text())
+    results.tables["summary.json"]["order_gain"] = 1.0  # its decoder is not planted
+    return results
+
+
+def test_a_selective_unit_of_a_model_that_has_learned_nothing_is_no_claim(planted):
+    summary = planted.tables["summary.json"] | {"order_gain": 0.0}
+    best = findings(planted.tables | {"summary.json": summary})["feature_of_unit"]
+    assert (best.value, best.clear) == (1, False)
 
 
 def test_exactly_the_planted_quote_unit_is_found(planted):
