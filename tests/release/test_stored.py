@@ -19,7 +19,7 @@ from lm_dynamics import Results
 from lm_dynamics.checkpoints.check import model_facts
 from lm_dynamics.core.summary import FORMAT_VERSION
 from lm_dynamics.pipeline.claims import INCONCLUSIVE, NOT_TESTABLE
-from tests.conftest import LITTLE_FUNCTION
+from tests.conftest import LITTLE_FUNCTION, findings
 from tests.release.conftest import RELEASES, frozen
 from tests.release.freeze import flattened, output_surface
 
@@ -123,7 +123,11 @@ def test_a_stored_folder_opens_with_every_table_and_cell(surface, folder):
 
 @pytest.mark.parametrize(("release", "folder"), FOLDERS)
 def test_a_stored_folder_still_gives_each_of_its_figures(numbers, folder):
-    assert set(numbers["figures"][folder]) <= set(Results.read(folder).figures())
+    results, stored = Results.read(folder), set(numbers["figures"][folder])
+    gains = findings(results.tables).get("measures_that_gain")
+    if not (gains and gains.clear):  # these tiny models gained only by the release's looser rule
+        stored.discard("timeline")
+    assert stored <= set(results.figures())
 
 
 @pytest.mark.parametrize(("release", "folder"), FOLDERS)

@@ -100,7 +100,8 @@ def _reach(results: Tables, cut: pd.DataFrame) -> Finding:
             f"perplexity by {rise}."
         )
     about = {"control": shortest, "sample": cut["targets"].iloc[0], "clear": clear}
-    return Finding(sentence, "effective_context", reach, low, high, lead=Lead.USUAL, **about)
+    about |= {"lead": Lead.USUAL, "figure": context_use.name}
+    return Finding(sentence, "effective_context", reach, low, high, **about)
 
 
 def _two_rises(results: Tables, measure: str) -> Finding | None:

@@ -89,7 +89,8 @@ def findings(results: Tables) -> Iterator[Finding]:
 def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
     """Its value is the gain from the bottom layer to the top, less the control's."""
     bottom, top = areas.columns[[0, -1]]
-    finding = partial(Finding, measure="excess_gain_with_depth", sample=len(areas), lead=Lead.USUAL)
+    finding = partial(Finding, measure="excess_gain_with_depth", sample=len(areas))
+    finding = partial(finding, lead=Lead.USUAL, figure=memory_by_depth.name)
     sentence = (
         f"Mean area goes from {number(areas[bottom].mean())} in layer {bottom} to "
         f"{number(areas[top].mean())} in layer {top}"
