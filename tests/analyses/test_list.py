@@ -48,6 +48,8 @@ def test_without_an_analysis_both_commands_and_the_reports_still_work(names, tin
     listing = tmp_path / "lm_dynamics" / "analyses" / "__init__.py"
     lines = listing.read_text().splitlines(keepends=True)
     listing.write_text("".join(line for line in lines if line.strip(' ",\n') not in names))
+    # These two overrides are settings of concentration and of similarity.
+    tiny = [each for each in tiny if not each.startswith(("probes.concentration", "probes.rank"))]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     subprocess.run(
         [sys.executable, "-c", COMMANDS, *tiny], cwd=tmp_path, env=environment, check=True
