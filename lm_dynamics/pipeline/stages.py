@@ -165,6 +165,8 @@ def run_stages(
     """
     journal = journal or Journal()
     stages, last = prepare_stages(stages, last), replace(last, _journal=journal)
+    if stages:
+        last.record(About(order_gain=_order_gain(last)))
     by_step: defaultdict[Table, list[pd.DataFrame]] = defaultdict(list)
     try:
         for model in with_progress(earlier, len(last.steps) - 1, "The earlier snapshots"):
@@ -193,8 +195,6 @@ def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
             stages = [stage for stage in stages if need not in stage.needs]
     for stage in stages:
         stage.prepare(last)
-    if stages:
-        last.record(About(order_gain=_order_gain(last)))
     return list(stages)
 
 
