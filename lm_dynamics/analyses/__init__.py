@@ -11,9 +11,11 @@ from lm_dynamics.pipeline.settings import PipelineSettings
 
 # In the order in which they run and are reported. Each follows those whose tables it needs.
 _FOLDERS = (
+    "windows",
     "timescales",
     "context",
     "features",
+    "directions",
     "pairs",
     "effects",
     "connectivity",
@@ -22,6 +24,11 @@ _FOLDERS = (
     "readouts",
     "similarity",
     "concentration",
+    "ngrams",
+    "acquisition",
+    "recall",
+    "reading",
+    "suites",
 )
 ANALYSES: list[Analysis] = [import_module(f"{__name__}.{name}").ANALYSIS for name in _FOLDERS]
 

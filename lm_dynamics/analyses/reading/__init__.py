@@ -1,0 +1,3 @@
+from lm_dynamics.pipeline.analysis import Analysis
+
+ANALYSIS = Analysis("reading")
