@@ -25,12 +25,18 @@ def _no_rows(table: Table) -> pd.DataFrame:
     return table.checked(pd.DataFrame())
 
 
+def _name_of(file: str, files: Files) -> str:
+    """Arrays that lie beside a CSV file of the same name keep their suffix."""
+    path = PurePosixPath(file)
+    return file if path.suffix == ".npz" and f"{path.stem}.csv" in files else path.stem
+
+
 class Tables(Mapping[Any, Any]):
     """What an output folder holds, by file name without its suffix."""
 
     def __init__(self, tables: Files, folder: Path | None = None) -> None:
         self.tables = tables
-        self._files = {PurePosixPath(name).stem: name for name in tables}
+        self._files = {_name_of(file, tables): file for file in tables}
         self._checked: dict[str, pd.DataFrame] = {}
         self.folder = folder
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Site(NamedTuple):
@@ -52,23 +52,26 @@ class Directions(UnitSpace):
     """A unit is the activations' product with one of the independent `vectors`: (units, width).
 
     They need not be orthogonal. Moving one's coordinate changes no other's, nor anything that is
-    orthogonal to them all.
+    orthogonal to them all. Directions that are a few of a larger set bring their `writes`: what is
+    added to the activations to raise each one's coordinate by 1.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, site: Site, vectors: Tensor) -> None:
+    def __init__(self, site: Site, vectors: Tensor, writes: Tensor | None = None) -> None:
         super().__init__(site, len(vectors))
-        exact = vectors.cpu().double()
-        if torch.linalg.matrix_rank(torch.nn.functional.normalize(exact), rtol=1e-6) < len(exact):
-            raise ValueError("the directions are not independent, so none can be held alone")
-        self._read, self._write = vectors.T, torch.linalg.pinv(exact).T.float()
+        if writes is None:
+            exact = vectors.cpu().double()
+            if torch.linalg.matrix_rank(nn.functional.normalize(exact), rtol=1e-6) < len(exact):
+                raise ValueError("the directions are not independent, so none can be held alone")
+            writes = torch.linalg.pinv(exact).T.float()
+        self.vectors, self.writes = vectors, writes
 
     def coordinates(self, x: Tensor) -> Tensor:
-        return x @ self._read.to(x)
+        return x @ self.vectors.T.to(x)
 
     def moved(self, x: Tensor, values: Tensor, share: Tensor) -> Tensor:
-        return x + ((values - self.coordinates(x)) * share) @ self._write.to(x)
+        return x + ((values - self.coordinates(x)) * share) @ self.writes.to(x)
 
 
 Units = Mapping[UnitSpace, Iterable[int]]

@@ -29,6 +29,12 @@ def test_each_table_is_an_attribute_and_an_item_by_name_file_or_declaration():
         assert results[declared[name]] is results[declared[name].file] is content
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_arrays_do_not_hide_the_table_of_the_same_name(order):
+    results = Results(dict([("a.csv", "rows"), ("a.npz", "arrays")][::order]))
+    assert dict(results) == {"a": "rows", "a.npz": "arrays"}
+
+
 def test_no_member_of_results_hides_a_declared_table():
     assert {table.name for table in ALL} & set(dir(Results)) == {"config", "findings"}
 
