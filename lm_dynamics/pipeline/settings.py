@@ -74,6 +74,13 @@ class PipelineSettings(Settings):
     normalisation_tokens: Annotated[int, Field(ge=100)] = 20_000
     """Tokens of the text that give each unit's mean, deviation and mean gate."""
 
+    window_passages: Annotated[int, Field(ge=16)] = 256
+    """The most passages in which a token is swapped, to measure windows."""
+    window_before: PositiveInt = 64
+    """Tokens that are read before the swap."""
+    window_after: Annotated[int, Field(ge=6)] = 32
+    """Tokens that are read after it: the longest distance of a window."""
+
     layer: NonNegativeInt | None = None
     """The layer whose roles are found and ablated, from 0; null means the top one."""
 
