@@ -70,6 +70,25 @@ def rise(curve: pd.Series, least: float = LEAST_GAIN) -> Gain:
     return Gain(curve, len(curve) > 1 and bool(curve.iloc[-1] - curve.iloc[0] > least))
 
 
+def over_control(
+    curve: pd.Series,
+    control: pd.Series | float,
+    margin: pd.Series | float = 0.0,
+    least: float = LEAST_GAIN,
+) -> Gain:
+    """Clear if the curve ends above both step 0 and its control, by `margin` and by `least`.
+
+    `margin` is what chance could give, such as two standard errors. It and `control` are numbers
+    or curves, and one that was not measured is not beaten. To date a peak, pass `to_peak(curve)`.
+    """
+    if len(curve) < 2 or curve.index[0] != 0:
+        return Gain(curve, False)
+    last = curve.index[-1]
+    level, error = (x.get(last, nan) if isinstance(x, pd.Series) else x for x in (control, margin))
+    lead = curve.iloc[-1] - np.maximum(curve.iloc[0], level)
+    return Gain(curve, bool(lead > np.maximum(error, least)))
+
+
 def loss_course(name: str, loss: pd.Series) -> Course:
     return Course(name, loss, rise(-loss, _LEAST_IN_LOSS).step, sign=-1)
 
