@@ -6,12 +6,14 @@ import re
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 import pandas as pd
 
 from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.core.outputs import METRICS, TRAINING_FAMILIES, WORDS
+from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import json_lines, write_csv
 
 EMBEDDING = -1
@@ -47,18 +49,24 @@ _ROW = {".csv": re.compile(r'(?:"[^"]*"|[^\n])+\n?'), ".jsonl": re.compile(r".+\
 
 
 class History:
-    """Adds to metrics.csv and the per-word table. Metrics wait in memory until `flush`."""
+    """Adds to metrics.csv and the probes' tables. Metrics wait in memory until `flush`."""
 
     def __init__(self, folder: Path) -> None:
-        self._metrics, self._words = folder / METRICS.file, folder / WORDS.file
+        self._folder, self._metrics = folder, folder / METRICS.file
         self._waiting: list[pd.DataFrame] = []
 
     def add_metrics(self, table: pd.DataFrame) -> None:
         self._waiting.append(table)
 
-    def add_words(self, step: int, table: pd.DataFrame) -> None:
-        if len(table):
-            _append(self._words, json_lines(table.assign(step=step)[["step", *table.columns]]))
+    def add_rows(self, table: Table, step: int, rows: pd.DataFrame) -> None:
+        if rows.empty:
+            return
+        path, rows = self._folder / table.file, table.conform(rows.assign(step=step))
+        if path.suffix == ".jsonl":
+            _append(path, json_lines(rows))
+        else:
+            write_csv(rows, text := io.StringIO(), header=not path.exists())
+            _append(path, text.getvalue())
 
     def flush(self) -> None:
         text = io.StringIO()
@@ -69,10 +77,16 @@ class History:
             _append(self._metrics, rows)
         self._waiting.clear()
 
-    def roll_back(self, step: int) -> None:
+    def roll_back(self, step: int, tables: Iterable[Table] = ()) -> None:
         """Delete the rows after `step`, and leave the earlier lines unchanged."""
-        _keep(self._metrics, lambda row: row.startswith("step,") or int(row.split(",")[0]) <= step)
-        _keep(self._words, lambda row: json.loads(row)["step"] <= step)
+        for table in {METRICS, WORDS, *tables}:
+            _keep(self._folder / table.file, lambda row: _step_of(row) <= step)
+
+
+def _step_of(row: str) -> float:
+    """Of a line of JSON or of a CSV. The headings come before every step."""
+    first = json.loads(row)["step"] if row.startswith("{") else row.partition(",")[0].strip('"')
+    return -inf if first == "step" else int(first)
 
 
 def _append(path: Path, text: str) -> None:

@@ -37,8 +37,10 @@ class LiveProbe:
     """Probes are prepared and run in this order, and then in that of the analyses."""
     controls: Sequence[str] = ()
     """A step that a run recorded without one of these is measured again."""
-    gives_words: bool = False
-    """Whether it gives the lines of probes/words.jsonl."""
+    tables: Sequence[Table] = ()
+    """Those that it adds rows to at each step. The first column of each is `step`."""
+    has_stage: bool = False
+    """Whether it runs only during training, since a stage measures the same in an analysis."""
 
     @property
     def metrics(self) -> list[str]:

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -13,6 +13,7 @@ from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.core.metrics import TRAINING_METRICS, Row, rows_table
 from lm_dynamics.core.outputs import CONFIG, METRICS, SUMMARY, WORDS
 from lm_dynamics.core.results import MARKS
+from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import plain
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.analysis import Analysis, LiveProbe, imported
@@ -30,7 +31,18 @@ log = logging.getLogger(__name__)
 
 class Measurement(NamedTuple):
     rows: list[Row]
-    words: pd.DataFrame  # a row per word type; empty if no probe gives them
+    tables: dict[Table, pd.DataFrame]
+
+    @property
+    def words(self) -> pd.DataFrame:
+        """A row for each word type. Empty if no probe gives them."""
+        return self.tables.get(WORDS, pd.DataFrame())
+
+
+def probed_tables(analyses: Sequence[Analysis]) -> list[Table]:
+    """Those that probes add to, beside metrics.csv."""
+    tables = (table for each in analyses if each.probe for table in each.probe.tables)
+    return list(dict.fromkeys([WORDS, *tables]))
 
 
 class ProbeSuite:
@@ -64,6 +76,15 @@ class ProbeSuite:
         self.summary = job.summary.model_dump(exclude_unset=True) | job.records
         """What summary.json holds under `probes`."""
 
+    def check_continues(self, earlier: dict[str, Any]) -> None:
+        """Refuse to add to curves that were measured on a file with another `digest`."""
+        for name, record in self.records.items():
+            if name in earlier and earlier[name].get("digest") != record.get("digest"):
+                raise SettingError(
+                    f"probes.{name} does not hold what it did when this run began.\n"
+                    "Restore it, or start afresh in another out=."
+                )
+
     def measure(self, model: LanguageModel, recorded: Measurement | None = None) -> Measurement:
         """Run every probe. This changes nothing in the model, nor in the global generators.
 
@@ -74,20 +95,20 @@ class ProbeSuite:
                 f"{model.origin.path or 'this model'} has another vocabulary or tokeniser than "
                 "the model that the probes were prepared for.\nProbe one run at a time."
             )
-        rows, words = recorded or Measurement([], pd.DataFrame())
+        rows, tables = recorded or Measurement([], {})
         built_in = [] if recorded else [(live.name, probe) for live, probe in self.built_in]
         for name, probe in (*built_in, *self._custom):
             items = checked_rows(probe(model, self.probe_set), name)
             rows = rows + [row for row in items if isinstance(row, Row)]
             _refuse_repeats(rows, name)
-            for table in (each for each in items if isinstance(each, pd.DataFrame)):
-                if not words.empty:
+            for table, content in (each for each in items if not isinstance(each, Row)):
+                if len(tables.get(table, ())):
                     raise SettingError(
-                        f"the probe {name} gives a table of words, and another probe already has."
+                        f"the probe {name} gives {table.file}, and another probe already has."
                         "\nGive its values as rows instead, with the word as their group."
                     )
-                words = table
-        return Measurement(rows, words)
+                tables = tables | {table: content}
+        return Measurement(rows, tables)
 
 
 def _refuse_repeats(rows: Sequence[Row], probe: str) -> None:
@@ -140,7 +161,6 @@ def choose_probes(
 class Probes(Stage):
     """What training would have recorded. With `reuse`, what it did record is not measured again."""
 
-    gives = (METRICS, WORDS)
     every_snapshot = True
 
     def __init__(
@@ -150,7 +170,9 @@ class Probes(Stage):
         custom: Sequence[Probe],
         reuse: bool,
     ) -> None:
-        self.settings, self._analyses, self._custom, self._reuse = settings, analyses, custom, reuse
+        self.settings, self._custom, self._reuse = settings, custom, reuse
+        self._analyses = [each for each in analyses if each.probe and not each.probe.has_stage]
+        self.gives = (METRICS, *probed_tables(self._analyses))
         self.remembers = bool(custom or settings.custom)  # a user's probe may
 
     def prepare(self, job: Job) -> None:
@@ -169,15 +191,15 @@ class Probes(Stage):
 
     def run(self, job: Job) -> StageTables:
         with job.plan.watch("probes"):
-            rows, words = self._suite.measure(job.model, self._recorded.get(job.step))
+            rows, tables = self._suite.measure(job.model, self._recorded.get(job.step))
         metrics = rows_table(rows, job.step, job.model.origin.tokens)
-        return {METRICS: metrics, WORDS: words}
+        return {METRICS: metrics, WORDS: pd.DataFrame()} | tables
 
 
 def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
     """By step, what the run's built-in probes gave, if that is all that `suite`'s would give."""
     summary = (training.read(SUMMARY) or {}).get("probes", {})
-    metrics, words = training.read(METRICS), training.read(WORDS)
+    metrics = training.read(METRICS)
     keys = ("fingerprint", "start", *suite.records)
     if metrics is None or any(summary.get(key) != plain(suite.summary[key]) for key in keys):
         return {}
@@ -186,19 +208,21 @@ def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
     # A user's probe may have used the name of a metric of layers, without a layer.
     has_layer = metrics["layer"].notna()
     metrics = metrics[has_layer == has_layer.groupby(metrics["metric"]).transform("any")]
-    tables = {} if words is None else dict(iter(words.groupby("step")))
+    stored = {table: training.read(table) for live in probes for table in live.tables}
+    by_step = {t: dict(iter(x.groupby("step"))) for t, x in stored.items() if x is not None}
     recorded = {}
     for step, table in metrics.groupby("step"):
         rows = [
             Row(r.metric, r.value, None if pd.isna(r.layer) else int(r.layer), r.group, r.control)
             for r in table.itertuples()
         ]
+        tables = {each: parts[step] for each, parts in by_step.items() if step in parts}
         if all(
             {"", *live.controls} <= {row.control for row in rows if row.metric in live.metrics}
-            and (step in tables or not live.gives_words)
+            and all(each in tables for each in live.tables)
             for live in probes
         ):
-            recorded[step] = Measurement(rows, tables.get(step, pd.DataFrame()))
+            recorded[step] = Measurement(rows, tables)
     return recorded
 
 

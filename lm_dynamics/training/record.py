@@ -23,7 +23,7 @@ from lm_dynamics.models.prediction import lead_of
 from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.pipeline.probes.interface import Probe
 from lm_dynamics.pipeline.probes.settings import forget_unreached
-from lm_dynamics.pipeline.suite import ProbeSuite
+from lm_dynamics.pipeline.suite import ProbeSuite, probed_tables
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import Corpus
 
@@ -82,6 +82,7 @@ class RunRecord:
                 self._suite = ProbeSuite(ANALYSES, held_out, model, settings, probes, extra)
             self.watch.add("probes", -self._suite.tagger_seconds)
             self.watch.add("taggers", self._suite.tagger_seconds)
+            self._suite.check_continues(about.probes)
             about.probes = self._suite.summary
 
     def log(self, rows: Iterable[Row], step: int, tokens: int | None) -> None:
@@ -100,9 +101,10 @@ class RunRecord:
                 huggingface.save(model, self.checkpoints / f"checkpoint-{step}")
         if self._suite:
             with self.watch("probes"), collected_warnings(self.about.warnings):
-                rows, words = self._suite.measure(model)
+                rows, tables = self._suite.measure(model)
                 self.log(rows, step, model.origin.tokens)
-                self._history.add_words(step, words)
+                for table, content in tables.items():
+                    self._history.add_rows(table, step, content)
         self.flush()
 
     def save(self, model: LanguageModel, name: str, resume: dict[str, Any] | None = None) -> None:
@@ -137,7 +139,7 @@ class RunRecord:
 
     def roll_back(self, step: int) -> None:
         """Remove the rows and snapshots that came after `step`."""
-        self._history.roll_back(step)
+        self._history.roll_back(step, probed_tables(ANALYSES))
         (self.folder / SAMPLES.file).unlink(missing_ok=True)  # the run's end will write them again
         for later, path in self.snapshots().items():
             if later > step:

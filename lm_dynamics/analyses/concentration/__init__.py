@@ -2,6 +2,7 @@
 
 from lm_dynamics.analyses.concentration.settings import ConcentrationSettings
 from lm_dynamics.analyses.concentration.tables import FAMILIES, ConcentrationSummary
+from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 
 ANALYSIS = Analysis(
@@ -9,7 +10,7 @@ ANALYSIS = Analysis(
     sections=f"{__name__}.report:SECTIONS",
     logged=f"{__name__}.report:LOGGED",
     probe=LiveProbe(
-        "concentration", f"{__name__}.probe:prepare", FAMILIES, place=1, gives_words=True
+        "concentration", f"{__name__}.probe:prepare", FAMILIES, place=1, tables=[WORDS]
     ),
     records=[ConcentrationSummary],
     settings=[ConcentrationSettings],

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from numbers import Integral, Real
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from lm_dynamics.core.errors import DataError, SettingError, warn
 from lm_dynamics.core.metrics import EMBEDDING, Row
 from lm_dynamics.core.outputs import WORDS
+from lm_dynamics.core.schema import Table
 from lm_dynamics.core.settings import Group
 from lm_dynamics.measures.covariance import RunningCovariance
 from lm_dynamics.models.language_model import LanguageModel
@@ -37,9 +38,17 @@ from lm_dynamics.pipeline.probes.tagger_tasks import Skipped, TaggerStore, Task
 from lm_dynamics.pipeline.user_code import users_code
 from lm_dynamics.text.corpus import HeldOut
 
+
+class TableRows(NamedTuple):
+    """One step's rows of a table that a `LiveProbe` declares, without that step."""
+
+    table: Table
+    rows: pd.DataFrame
+
+
 Watcher = Callable[[int, Tensor, RunningCovariance], None]
 """Is shown a layer, its next `ROWS` samples of the probe set, and the sums of those before."""
-Rows = Iterable[Row | Mapping[str, Any] | pd.DataFrame]
+Rows = Iterable[Row | Mapping[str, Any] | pd.DataFrame | TableRows]
 _FIELDS = [field.name for field in dataclasses.fields(Row)]
 _FORM = (
     "A probe returns or yields rows such as Row('sparsity', 0.3, layer=1), or dicts with the keys "
@@ -178,7 +187,7 @@ class CustomProbe:
             return list(returned) if isinstance(returned, Iterator) else returned
 
 
-def checked_rows(returned: object, probe: str) -> list[Row | pd.DataFrame]:
+def checked_rows(returned: object, probe: str) -> list[Row | TableRows]:
     """What the probe named `probe` returned, as rows of plain Python values."""
     if isinstance(returned, Row | Mapping):
         returned = [returned]
@@ -196,9 +205,11 @@ def checked_rows(returned: object, probe: str) -> list[Row | pd.DataFrame]:
     return [row for row in rows if not (isinstance(row, Row) and math.isnan(row.value))]
 
 
-def _checked(item: object) -> Row | pd.DataFrame:
+def _checked(item: object) -> Row | TableRows:
     if isinstance(item, pd.DataFrame):
-        WORDS.conform(item.assign(step=0))
+        item = TableRows(WORDS, item)
+    if isinstance(item, TableRows):
+        item.table.conform(item.rows.assign(step=0))
         return item
     if isinstance(item, Mapping):
         if unknown := [key for key in item if key not in _FIELDS]:

@@ -145,9 +145,7 @@ def test_next_to_no_text_skips_everything(prepare, make_model, hold_out, text, t
     model = make_model()
     suite = prepare(model, hold_out(parse_text(text, model.tokenizer)), **treebank_setting)
     assert {"concentration", "topic"} < set(suite.summary["skipped"])
-    rows, words = suite.measure(model)
-    assert rows == []
-    assert words.empty
+    assert suite.measure(model) == ([], {})
 
 
 def test_few_words_for_each_unit_are_warned_of(prepare):
