@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.trees import Tree
-from lm_dynamics.models.units import Interventions, Site, Units, UnitSpace
+from lm_dynamics.models.units import HEAD, Interventions, Site, Units, UnitSpace
 
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
@@ -32,6 +32,14 @@ class Chunk(NamedTuple):
     rows: Tensor  # (n,)
     positions: Tensor  # (n,)
     values: dict[Site, Tensor]  # (n, width)
+
+
+class Patterns(NamedTuple):
+    """One layer's attention in some rows, as long as the longest. Past a row's end it is 0."""
+
+    layer: int
+    rows: Tensor  # (n,)
+    weights: Tensor  # (n, heads, the position that attends, the position that it attends to)
 
 
 @dataclass(frozen=True)
@@ -92,9 +100,11 @@ class Network(nn.Module, ABC):
     outputs: Sequence[Site]
     """What each layer passes on, from the bottom up. The embedding comes first if there is one."""
     state_names: Sequence[str]
-    """The sites of each layer whose timescales can be mapped. The last is the default."""
+    """The sites whose timescales can be mapped. The last is the default. Every layer has them
+    all, except that a hybrid's layer may have no `head`."""
     memory_gate: str | None = None
-    """The site of each layer that gives the share of its old state that a unit keeps."""
+    """The site that gives the share of its old state that a unit keeps. In a state-space
+    model the unit is a head, and a layer with no scan has no such site."""
     max_context: int | None = None
     """The most tokens that a row and its prefix may have together."""
     is_recurrent: bool = True
@@ -144,6 +154,10 @@ class Network(nn.Module, ABC):
         lengths = self._tensor([len(context) for context in contexts])
         for chunk in self.activations(rows, sites, at, prefix):
             yield chunk._replace(positions=chunk.positions - lengths[chunk.rows])
+
+    def attention(self, rows: Rows) -> Iterator[Patterns]:
+        """Of every layer that has attention, in any order. Head n is unit n of its `head` site."""
+        return iter(())
 
     def read_tree(
         self, tree: Tree, wanted: Tensor, interventions: Interventions = ()
@@ -214,9 +228,9 @@ class Network(nn.Module, ABC):
         """If `gate_weights` are a product, its factors: (gates, target, n) and (n, source)."""
         return None
 
-    def outgoing_norms(self, layer: int) -> NDArray[np.float64] | None:
+    def outgoing_norms(self, site: Site) -> NDArray[np.float64] | None:
         """The size of each unit's outgoing weights. Ablation matches control groups on it."""
-        if not (gates := self.gate_weights(layer)):
+        if not (gates := self.gate_weights(site.layer)):
             return None
         return np.linalg.norm(torch.stack([*gates.values()]).cpu().double().numpy(), axis=(0, 1))
 
@@ -248,9 +262,12 @@ def checksum_of_weights(network: Network, start: int = 0) -> int:
     return start
 
 
-def checked_units(network: Network, units: Mapping[int, Iterable[int]] | None) -> Units:
-    """A user's units by layer, if they all exist, as those of the layers' outputs."""
-    widths = network.widths
+def checked_units(
+    network: Network, units: Mapping[int, Iterable[int]] | None, site: str | None = None
+) -> Units:
+    """A user's units by layer, if they all exist: those of `site`, or of the layers' outputs."""
+    names = [n for n in network.state_names if network.ablated_site(Site(0, n)).name == n]
+    spaces = {each.layer: network.space(each) for each in named_sites(network, site, names)}
     try:
         listed = {layer: list(some) for layer, some in (units or {}).items()}
     except (AttributeError, TypeError):
@@ -258,12 +275,27 @@ def checked_units(network: Network, units: Mapping[int, Iterable[int]] | None) -
             f"{units!r:.60} does not list units by layer.\nWrite them as {{1: [3, 17]}}."
         ) from None
     for layer, some in listed.items():
-        if layer not in range(len(widths)) or any(u not in range(widths[layer]) for u in some):
+        if layer not in spaces or any(u not in range(spaces[layer].count) for u in some):
+            counts = [spaces[n].count if n in spaces else 0 for n in range(len(network.widths))]
             raise SettingError(
-                f"units {some} of layer {layer} do not all exist: the widths are {widths}.\n"
+                f"units {some} of layer {layer} do not all exist: the "
+                f"{'numbers of heads' if site == HEAD else 'widths'} are {counts}.\n"
                 "Count layers and units from 0."
             )
-    return {network.space(s): listed[s.layer] for s in network.outputs if listed.get(s.layer)}
+    return {space: listed[layer] for layer, space in spaces.items() if listed.get(layer)}
+
+
+def named_sites(network: Network, name: str | None, choices: Sequence[str]) -> list[Site]:
+    """Every layer's site of a name that a user chose. With no name, the layers' outputs."""
+    if name is None:
+        return [site for site in network.outputs if site.layer >= 0]
+    if name not in choices:
+        lacks = "no heads were found in" if name == HEAD else "it is no such site of"
+        raise SettingError(
+            f"site={name!r:.60} cannot be used here: {lacks} this {network.kind}.\n"
+            f"Leave it out, or choose from: {', '.join(choices)}."
+        )
+    return [site for site in network.sites if site.name == name]
 
 
 def gathered(parts: Iterable[Chunk]) -> dict[Site, Tensor]:

@@ -16,6 +16,7 @@ class Site(NamedTuple):
 
 
 EMBEDDING = Site(-1, "embedding")
+HEAD = "head"  # the name of the sites whose units are attention or state-space heads
 
 
 @dataclass(frozen=True)

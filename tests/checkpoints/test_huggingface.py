@@ -70,7 +70,7 @@ def test_mlp_neurons_are_what_the_last_map_of_the_mlp_reads(family, reader, make
 
 
 def test_a_state_space_mixer_is_not_taken_for_an_mlp(make_hf):
-    assert lm_dynamics.load(*make_hf("mamba")).network.state_names == ("block",)
+    assert lm_dynamics.load(*make_hf("mamba")).network.state_names == ("head", "block")
 
 
 @pytest.mark.parametrize("form", ["shards", "bin", "bfloat16", "float16", "file"])

@@ -254,7 +254,7 @@ class _GroupTest:
         self.by_passage = {"group": [units] * count, "random": fresh}
         self._ranked: dict[str, list[Group]] = {"matched": [], "fixed": []}
         self._spare: list[Group] = []
-        self._norms, self._is_close = job.model.network.outgoing_norms(job.plan.layer), False
+        self._norms, self._is_close = job.model.network.outgoing_norms(_space(job).site), False
         if not fresh:
             why = "is over half of its layer's live units" if alive else "has only dead units"
             job.note(f"The group `{name}` {why}, so it has no random baseline.")

@@ -1,8 +1,10 @@
-"""Finding a model's blocks and MLPs by running it once, with no list of architectures."""
+"""Finding a model's blocks, MLPs and heads by running it once, with no list of architectures."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -10,9 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError
-from lm_dynamics.models.units import EMBEDDING, Site
+from lm_dynamics.models.huggingface import heads
+from lm_dynamics.models.huggingface.heads import Mixer, Visit, is_map
+from lm_dynamics.models.units import EMBEDDING, HEAD, Site
 
 _TOKENS = 5
+GATE = "forget"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Anatomy:
     mlps: dict[str, int]
     """For each block, the linear map that reads its MLP's neurons, and their number. Empty unless
     every block has an MLP, and none has a mixture of experts."""
+    mixers: dict[int, list[Mixer]]
+    """By layer, for each block in which heads were found."""
 
 
 class _Call(NamedTuple):
@@ -68,6 +75,7 @@ def find_anatomy(model: Any) -> Anatomy:
         width=_hidden(top).shape[-1],
         returned=None if isinstance(top, Tensor) else len(top),
         mlps={names[m.module]: m.args[0].shape[-1] for m in mlps if m} if all(mlps) else {},
+        mixers=_mixers(stack, names),
     )
 
 
@@ -83,22 +91,41 @@ def bypassed(
         yield
 
 
-def hooked(model: Any, anatomy: Anatomy, site: Site, visit: Callable[[Tensor], Tensor]) -> Any:
-    """A context in which `visit` sees the site's values, and replaces all but the embedding's."""
+def hooked(model: Any, anatomy: Anatomy, site: Site, hold: Visit, read: Visit) -> Any:
+    """A context in which `hold` replaces the site's values, and then `read` sees them.
+
+    The embedding and the gates can only be read.
+    """
 
     def before_block(module: nn.Module, args: Any, kwargs: Any) -> None:
-        visit(_input(args, kwargs))
+        read(_input(args, kwargs))
 
     def after_block(module: nn.Module, args: Any, output: Any) -> Any:
-        return visit(output) if isinstance(output, Tensor) else (visit(output[0]), *output[1:])
+        values = read(hold(_hidden(output)))
+        return values if isinstance(output, Tensor) else (values, *output[1:])
 
+    if site.name == HEAD:
+        return heads.hooked_heads(model, anatomy.mixers[site.layer], hold, read)
+    if site.name == GATE:
+        return heads.hooked_gate(model, anatomy.mixers[site.layer], read)
     if site.name == "mlp":
         reader = model.get_submodule(list(anatomy.mlps)[site.layer])
-        return reader.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
+        return heads.hooked_input(reader, lambda x: read(hold(x)))
     block = model.get_submodule(anatomy.blocks[max(site.layer, 0)])
     if site == EMBEDDING:
         return block.register_forward_pre_hook(before_block, with_kwargs=True)
     return block.register_forward_hook(after_block)
+
+
+def _mixers(stack: list[_Call], names: dict[Any, str]) -> dict[int, list[Mixer]]:
+    """A mixer that runs more than once belongs to no one layer, and is left out."""
+    blocks = [
+        heads.find_mixers(call.module, partial(call.module, *call.args, **call.kwargs), names)
+        for call in stack
+    ]
+    runs = Counter(mixer for mixers in blocks for mixer in mixers)
+    own = ([mixer for mixer in mixers if runs[mixer] == 1] for mixers in blocks)
+    return {layer: mixers for layer, mixers in enumerate(own) if mixers}
 
 
 def _as_stack(members: nn.ModuleList, calls: list[_Call]) -> list[_Call]:
@@ -133,7 +160,7 @@ def _mlp(block: _Call) -> _Call | None:
     width = _hidden(block.output).shape[-1]
     if _has_experts(block.module, width):
         return None
-    with _recording(filter(_is_map, block.module.modules())) as calls:
+    with _recording(filter(is_map, block.module.modules())) as calls:
         block.module(*block.args, **block.kwargs)
     calls = [call for call in calls if call.args and call.args[0].shape[:-1].numel() == _TOKENS]
     children = set(block.module.children())
@@ -166,17 +193,13 @@ def _has_experts(block: nn.Module, width: int) -> bool:
     """Experts are a list of modules with maps, or a stack of matrices in one tensor."""
     for module in block.modules():
         if isinstance(module, nn.ModuleList | nn.ModuleDict):
-            if any(map(_is_map, module.modules())):
+            if any(map(is_map, module.modules())):
                 return True
         elif not isinstance(module, nn.Conv1d):
             shapes = [weight.shape for weight in module.parameters(recurse=False)]
             if any(len(shape) == 3 and min(shape) > 1 and width in shape[1:] for shape in shapes):
                 return True
     return False
-
-
-def _is_map(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
 @contextmanager

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Self
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
@@ -17,11 +19,21 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from lm_dynamics.core.errors import CheckpointError, DataError
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
-from lm_dynamics.models.huggingface.anatomy import Anatomy, bypassed, find_anatomy, hooked
+from lm_dynamics.models.huggingface import heads
+from lm_dynamics.models.huggingface.anatomy import GATE, Anatomy, bypassed, find_anatomy, hooked
 from lm_dynamics.models.huggingface.plain import float_copy
-from lm_dynamics.models.protocol import Chunk, Ids, Network, Positions, Readout, Rows, readout_of
+from lm_dynamics.models.protocol import (
+    Chunk,
+    Ids,
+    Network,
+    Patterns,
+    Positions,
+    Readout,
+    Rows,
+    readout_of,
+)
 from lm_dynamics.models.trees import Tree, chosen_positions, padded
-from lm_dynamics.models.units import EMBEDDING, Interventions, Site
+from lm_dynamics.models.units import EMBEDDING, HEAD, Interventions, Site, UnitSpace
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
@@ -73,6 +85,7 @@ class HuggingFaceNetwork(Network):
     is_recurrent = False
     has_positions = True  # a state-space model has none, but equal lengths do it no harm
     ablates_to = "mean"
+    sites: dict[Site, int]
 
     def __init__(self, model: Any, anatomy: Anatomy | None = None) -> None:
         """It takes over `model`, which must be plain and in float32."""
@@ -93,7 +106,12 @@ class HuggingFaceNetwork(Network):
         self.sites = dict.fromkeys(self.outputs, shape.width) | {
             Site(layer, "mlp"): neurons for layer, neurons in enumerate(shape.mlps.values())
         }
-        self.state_names = ("mlp", "block") if shape.mlps else ("block",)
+        for layer, mixers in shape.mixers.items():
+            count = sum(mixer.count for mixer in mixers)
+            self.sites[Site(layer, HEAD)] = count * max(mixer.size for mixer in mixers)
+            if any(mixer.scan for mixer in mixers):
+                self.sites[Site(layer, GATE)], self.memory_gate = count, GATE
+        self.state_names = (*[HEAD] * bool(shape.mixers), *["mlp"] * bool(shape.mlps), "block")
         if anatomy is None and self.readout is not None:
             self._check_readout()
 
@@ -125,6 +143,43 @@ class HuggingFaceNetwork(Network):
 
     def ablated_site(self, mapped: Site) -> Site:
         return mapped
+
+    def space(self, site: Site) -> UnitSpace:
+        if site.name != HEAD:
+            return super().space(site)
+        count = sum(mixer.count for mixer in self.anatomy.mixers[site.layer])
+        return UnitSpace(site, count, self.sites[site] // count)
+
+    def outgoing_norms(self, site: Site) -> NDArray[np.float64] | None:
+        if site.name != HEAD:
+            return None
+        mixers = heads.numbered(self.anatomy.mixers[site.layer])
+        return torch.cat([heads.outgoing_norms(self.model, m) for m in mixers]).cpu().numpy()
+
+    @measured
+    def attention(self, rows: Rows) -> Iterator[Patterns]:
+        mixers = [(n, m) for n, some in self.anatomy.mixers.items() for m in some if not m.scan]
+
+        def read(batch: list[int]) -> list[Patterns]:
+            lengths, layers = self._tensor([len(rows[row]) for row in batch]), {}
+            is_token = torch.arange(len(rows[batch[0]]), device=self.device) < lengths[:, None]
+
+            def keep(layer: int, x: Tensor) -> Tensor:
+                weights = attending.pattern()
+                weights = weights.reshape(len(batch), -1, *weights.shape[-2:])
+                layers.setdefault(layer, []).append(weights * is_token[:, None, :, None])
+                return x
+
+            with ExitStack() as stack, heads.Attending() as attending:
+                for layer, mixer in mixers:
+                    projection = self.model.get_submodule(mixer.projection)
+                    stack.enter_context(heads.hooked_input(projection, partial(keep, layer)))
+                self._forward([rows[row] for row in batch], [Site(mixers[-1][0], HEAD)], _NO_PREFIX)
+            return [Patterns(n, self._tensor(batch), torch.cat(w, 1)) for n, w in layers.items()]
+
+        if mixers:
+            self._check_length(max(map(len, rows)))
+            yield from chain.from_iterable(self._in_batches(rows, 0, read))
 
     @measured
     def activations(
@@ -253,20 +308,24 @@ class HuggingFaceNetwork(Network):
         positions = torch.arange(ids.shape[1] - fed, device=self.device)
         outputs: dict[Site, Tensor] = {}
 
-        def visit(site: Site, x: Tensor) -> Tensor:
+        def hold(site: Site, x: Tensor) -> Tensor:
             values = x.reshape(*ids.shape, -1)  # some MLPs work on the tokens of all rows as one
             for each in (each for each in interventions if each.space.site == site):
                 held = each.applied(values[:, fed:], positions, nodes)
                 values = torch.cat([values[:, :fed], held], 1) if fed else held
+            return values.reshape(x.shape)
+
+        def read(site: Site, x: Tensor) -> Tensor:
             if site in sites:
-                outputs[site] = values
+                outputs[site] = x.reshape(*ids.shape, -1)
                 if len(outputs) == len(set(sites)):
                     raise _EnoughError
-            return values.reshape(x.shape)
+            return x
 
         with ExitStack() as stack, suppress(_EnoughError), FastProducts():
             for site in {*sites, *(each.space.site for each in interventions)}:
-                stack.enter_context(hooked(self.model, self.anatomy, site, partial(visit, site)))
+                visits = partial(hold, site), partial(read, site)
+                stack.enter_context(hooked(self.model, self.anatomy, site, *visits))
             self.model.base_model(
                 input_ids=self._tensor(ids), use_cache=bool(start.cached), **start.cached
             )
@@ -275,11 +334,7 @@ class HuggingFaceNetwork(Network):
     def _after(self, prefix: Ids, rows: Rows) -> _Prefix:
         """The prefix as a key-value cache, if that saves work and changes no value."""
         whole, longest = _Prefix([int(i) for i in prefix], {}), max(rows, key=len)
-        if self.max_context and len(prefix) + len(longest) > self.max_context:
-            raise DataError(
-                f"this model reads at most {self.max_context:,} tokens at once, and was given "
-                f"{len(prefix) + len(longest):,}.\nPass a shorter text."
-            )
+        self._check_length(len(prefix) + len(longest))
         if len(rows) < _FEWEST_SHARING or len(prefix) < 2 + len(longest) // 4:
             return whole
         # The last token is fed again, because its output predicts each row's first.
@@ -293,6 +348,13 @@ class HuggingFaceNetwork(Network):
             if _close(self._forward([longest, longest], [top], short)[top], expected):
                 return short
         return whole
+
+    def _check_length(self, tokens: int) -> None:
+        if self.max_context and tokens > self.max_context:
+            raise DataError(
+                f"this model reads at most {self.max_context:,} tokens at once, and was given "
+                f"{tokens:,}.\nPass a shorter text."
+            )
 
     def _check_readout(self) -> None:
         ids, readout = [2, 3, 4, 5], readout_of(self)
