@@ -66,6 +66,20 @@ def _activity(space: UnitSpace, means: Tensor, squares: Tensor) -> Activity:
     return Activity(means[0], whole, (settled <= floor).cpu().numpy())
 
 
+def _gate_of(network: Network, space: UnitSpace) -> UnitSpace | None:
+    """A recurrent unit has a gate, and so has a state-space head. A block's dimension has none."""
+    site = Site(space.site.layer, network.memory_gate or "")
+    is_gated = network.is_recurrent or space.site.name == "head"
+    if not (is_gated and site in network.sites and space == network.space(space.site)):
+        return None
+    return gate if (gate := network.space(site)).count == space.count else None
+
+
+def spaces_named(network: Network, name: str) -> list[UnitSpace]:
+    """The units of each layer's site of that name, from the bottom up. A layer may have none."""
+    return [network.space(site) for site in sorted(network.sites) if site.name == name]
+
+
 @dataclass(frozen=True)
 class Text:
     """The sentences of a text that a model can read, and their ids."""
@@ -109,11 +123,22 @@ class Text:
         measured = self._activities.setdefault(network, {})
         if any(space not in measured for space in spaces):
             # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.
-            mapped = [site for site in network.sites if site.name == self.plan.state]
+            mapped = [site for site in network.sites if site.name in (self.plan.state, "head")]
             usual = map(network.space, [*mapped, *map(network.ablated_site, mapped)])
             missing = [space for space in (*spaces, *usual) if space not in measured]
             measured |= measure_activity(network, self.sample, self.warmup, missing)
         return {space: measured[space] for space in spaces}
+
+    def gate_timescales(self, network: Network, spaces: Sequence[UnitSpace]) -> NDArray[np.float64]:
+        """Mahto et al.'s -1 / ln(mean gate), for each unit of the spaces. NaN without a gate."""
+        gates = {space: gate for space in spaces if (gate := _gate_of(network, space))}
+        activity = self.activity(network, [*spaces, *gates.values()])
+        means = [
+            activity[gates[s]].mean.cpu() if s in gates else torch.full([s.count], torch.nan)
+            for s in spaces
+        ]
+        timescales = -1 / torch.cat(means).double().log()
+        return torch.where(timescales.isfinite(), timescales, torch.nan).numpy()
 
     def dead(self, network: Network, site: Site) -> NDArray[np.bool_]:
         """Whether each unit of `site` is constant on this text. No null may count such a unit."""

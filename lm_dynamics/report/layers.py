@@ -1,8 +1,10 @@
 """What a report needs to know of a model's layers: their kind, and which of many to draw."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
@@ -12,12 +14,18 @@ from lm_dynamics.report import look
 from lm_dynamics.report.wording import listed
 
 MOST_DRAWN = 4
-_BLOCK_SITES = {"block": "block output", "mlp": "MLP activation"}
+_BLOCK_SITES = {"block": "block output", "mlp": "MLP activation", "head": "head output"}
+_MOST_NUMBERED = 16
 
 
 def site_name(results: Tables) -> str:
     state = results.about.state or ""
     return _BLOCK_SITES.get(state, f"{state} state")
+
+
+def unit_name(results: Tables) -> str:
+    """What a unit of the studied site is called."""
+    return "head" if results.about.state == "head" else "unit"
 
 
 def is_deep(results: Tables) -> bool:
@@ -50,3 +58,18 @@ def layer_axis(ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:.0f}" if n >= 0 else "emb."))
     ax.set_xlabel("Layer")
+
+
+def draw_head_map(ax: Axes, rows: pd.DataFrame, column: str, label: str, **style: Any) -> None:
+    """A cell at (`unit`, `layer`) for each row, and a colour bar, for which `ax` must have room.
+
+    `style` is for `imshow`, such as `cmap` and `norm`. Where a layer has no such head, it is blank.
+    """
+    grid = np.full(rows[["layer", "unit"]].max().astype(int) + 1, np.nan)
+    grid[rows["layer"].astype(int), rows["unit"].astype(int)] = rows[column]
+    image = ax.imshow(grid, origin="lower", aspect="auto", interpolation="none", **style)
+    for axis, n in zip((ax.yaxis, ax.xaxis), grid.shape, strict=True):
+        bins = n if n <= _MOST_NUMBERED else 6
+        axis.set_major_locator(MaxNLocator(bins, integer=True, min_n_ticks=1))
+    ax.set(xlabel="Head", ylabel="Layer")
+    look.colour_bar(ax, image, label)

@@ -13,7 +13,7 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.models.protocol import Ids, Network, gathered
 from lm_dynamics.models.units import EMBEDDING, Site, UnitSpace
-from lm_dynamics.pipeline.passages import ROUNDING, Text
+from lm_dynamics.pipeline.passages import ROUNDING, Text, spaces_named
 from lm_dynamics.pipeline.trials import Tokens, Trial
 
 # Trials are read in groups that have at most this many intact states. A large group repays only a
@@ -56,13 +56,9 @@ class Curves:
 
 def calibrate(network: Network, text: Text, units: str | Sequence[UnitSpace]) -> Calibration:
     """Of some spaces on the text's sample, or of every layer's site of that name, with its gate."""
-
-    def named(name: str | None) -> list[UnitSpace]:
-        return [network.space(site) for site in network.sites if site.name == name]
-
-    spaces = named(units) if isinstance(units, str) else units
-    gates = named(network.memory_gate) if isinstance(units, str) else []
-    activity, means, deviations = text.activity(network, [*spaces, *gates]), {}, {}
+    spaces = spaces_named(network, units) if isinstance(units, str) else units
+    timescales = text.gate_timescales(network, spaces)
+    activity, means, deviations = text.activity(network, spaces), {}, {}
     by_site = {space.site: space for space in spaces}
     for site, space in by_site.items():
         mean, deviation, dead = activity[space]
@@ -73,10 +69,6 @@ def calibrate(network: Network, text: Text, units: str | Sequence[UnitSpace]) ->
             )
         deviation = deviation.masked_fill(torch.as_tensor(dead, device=deviation.device), 0)
         means[site], deviations[site] = (x.float().to(network.device) for x in (mean, deviation))
-    timescales = np.full(sum(space.count for space in spaces), np.nan)
-    if gates:  # Mahto et al.'s -1 / ln(mean gate)
-        by_gate = -1 / torch.cat([activity[gate].mean for gate in gates]).log()
-        timescales = torch.where(by_gate.isfinite(), by_gate, torch.nan).cpu().numpy()
     return Calibration(network, text.warmup, by_site, means, deviations, timescales)
 
 
