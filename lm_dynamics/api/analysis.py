@@ -124,9 +124,8 @@ def run_analysis(
             origin = replace(series.last.origin, seed=config.get("seed"))
             model = replace(series.last, origin=origin)
             documents = model.codec.readable(_read(text, settings, training), "the text")
-            probes = choose_probes(
-                REPORTED, settings.probes, custom_probes, training, bool(series.steps)
-            )
+            is_probed = bool(series.steps) or settings.analysis.probe
+            probes = choose_probes(REPORTED, settings.probes, custom_probes, training, is_probed)
         folder.expect("model", [checksum_of_model(model), *series.steps])
         folder.expect("second model", other and checksum_of_model(other))
         folder.expect("text", checksum_of_text(documents))

@@ -39,6 +39,8 @@ class LiveProbe:
     """A step that a run recorded without one of these is measured again."""
     tables: Sequence[Table] = ()
     """Those that it adds rows to at each step. The first column of each is `step`."""
+    has_tables: bool = True
+    """False if some models give no rows of them."""
     has_stage: bool = False
     """Whether it runs only during training, since a stage measures the same in an analysis."""
 
@@ -97,6 +99,8 @@ class Analysis:
     _: KW_ONLY
     probe: LiveProbe | None = None
     tables: Sequence[Table] = ()
+    derived: "Callable[[Tables], dict[str, Any]] | str" = lambda _: {}
+    """By file, its tables that follow from others. They are made whenever a report is."""
     records: Sequence[type[Record]] = ()
     """Its parts of summary.json."""
     settings: Sequence[type[Settings]] = ()

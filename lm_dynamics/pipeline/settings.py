@@ -25,6 +25,8 @@ class PipelineSettings(Settings):
     function: Literal["all"] | Annotated[tuple[str, ...], Several] | None = None
     """Which of the analyses of what units do are run, by name, or `all`. null means the usual
     ones, or with `enabled=false` none."""
+    probe: bool = False
+    """Whether a single checkpoint is probed, as the snapshots of a series are."""
     require_map: bool = True
     """If the text has too few trials for a timescale map, true stops with an error, and false goes
     on without the map."""

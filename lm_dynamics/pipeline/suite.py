@@ -24,7 +24,8 @@ from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, TaggerStore
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.pipeline.user_code import load_target
-from lm_dynamics.text.corpus import HeldOut
+from lm_dynamics.text.corpus import Corpus, HeldOut
+from lm_dynamics.text.settings import DataSettings
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,13 @@ class ProbeSuite:
         folder: Path | None,
         extra: Sequence[Probe] = (),
         reuse: Path | None = None,
+        corpus: Corpus | DataSettings | None = None,
     ) -> None:
         """Taggers are kept in `folder` (a run's probes/). `reuse` is such a folder, only read."""
         # They are loaded before the taggers train, so that a misspelt name is reported at once.
         named = [load_target(entry, "probes.custom", held_out.seed) for entry in settings.custom]
         custom = [CustomProbe(probe, held_out.seed) for probe in (*named, *extra)]
-        job = Probing(held_out, model, TaggerStore(settings, held_out.seed, folder, reuse))
+        job = Probing(held_out, model, TaggerStore(settings, held_out.seed, folder, reuse), corpus)
         self.built_in: list[tuple[LiveProbe, Probe]] = []
         for live in sorted((a.probe for a in analyses if a.probe), key=lambda live: live.place):
             with job.unless_skipped(live.name):
@@ -127,12 +129,12 @@ def choose_probes(
     chosen: SuiteSettings,
     custom: Sequence[Probe],
     training: Training,
-    is_series: bool,
+    by_default: bool,
 ) -> "Probes | None":
     """With the run's own settings, and those that the user has `chosen` on top of them."""
     asked = chosen.model_dump(exclude_unset=True)
     wanted = bool(asked or custom or training.data.path)
-    if not chosen.enabled or not (is_series or wanted):
+    if not chosen.enabled or not (by_default or wanted):
         return None
     if training.held_out is None:
         # Unit features read a treebank or a label file on its own.
@@ -158,6 +160,13 @@ def choose_probes(
     return Probes(analyses, type(chosen)(**trained | asked | {"enabled": True}), custom, reuse)
 
 
+def lacks_corpus(job: Job) -> bool:
+    """Whether the snapshots would be probed, if the model's corpus were named."""
+    is_wanted = bool(job.steps or job.plan.settings.probe)
+    is_enabled = job.plan.settings_of(SuiteSettings).enabled
+    return is_wanted and is_enabled and job.material.training.held_out is None
+
+
 class Probes(Stage):
     """What training would have recorded. With `reuse`, what it did record is not measured again."""
 
@@ -180,9 +189,8 @@ class Probes(Stage):
         held_out, taggers = training.held_out, training.folder and training.folder / "probes"
         assert held_out is not None
         with job.plan.watch("probes"):
-            self._suite = ProbeSuite(
-                self._analyses, held_out, job.model, self.settings, None, self._custom, taggers
-            )
+            arguments = self.settings, None, self._custom, taggers, training.data
+            self._suite = ProbeSuite(self._analyses, held_out, job.model, *arguments)
             self._recorded = _recorded(training, self._suite) if self._reuse else {}
         job.plan.expect("text of the probes", self._suite.summary.get("fingerprint"))
         reused = [step for step in job.steps or [job.step] if step in self._recorded]
@@ -219,7 +227,7 @@ def _recorded(training: Training, suite: ProbeSuite) -> dict[int, Measurement]:
         tables = {each: parts[step] for each, parts in by_step.items() if step in parts}
         if all(
             {"", *live.controls} <= {row.control for row in rows if row.metric in live.metrics}
-            and all(each in tables for each in live.tables)
+            and all(each in tables for each in live.tables if live.has_tables)
             for live in probes
         ):
             recorded[step] = Measurement(rows, tables)

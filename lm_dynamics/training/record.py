@@ -79,7 +79,9 @@ class RunRecord:
             held_out.save(probes)
         if settings.enabled:
             with self.watch("probes"), collected_warnings(about.warnings):
-                self._suite = ProbeSuite(ANALYSES, held_out, model, settings, probes, extra)
+                self._suite = ProbeSuite(
+                    ANALYSES, held_out, model, settings, probes, extra, corpus=corpus
+                )
             self.watch.add("probes", -self._suite.tagger_seconds)
             self.watch.add("taggers", self._suite.tagger_seconds)
             self._suite.check_continues(about.probes)

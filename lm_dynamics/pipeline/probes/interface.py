@@ -36,7 +36,8 @@ from lm_dynamics.pipeline.probes.summary import ProbeRecord, ProbeSummary, Short
 from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped, TaggerStore, Task
 from lm_dynamics.pipeline.user_code import users_code
-from lm_dynamics.text.corpus import HeldOut
+from lm_dynamics.text.corpus import Corpus, HeldOut
+from lm_dynamics.text.settings import DataSettings
 
 
 class TableRows(NamedTuple):
@@ -73,8 +74,18 @@ class Probe(Protocol):
 class Probing:
     """What probes are prepared from. None may keep it, since it holds the model's weights."""
 
-    def __init__(self, held_out: HeldOut, model: LanguageModel, store: TaggerStore) -> None:
+    def __init__(
+        self,
+        held_out: HeldOut,
+        model: LanguageModel,
+        store: TaggerStore,
+        corpus: Corpus | DataSettings | None = None,
+    ) -> None:
         self.held_out, self.model, self._store = held_out, model, store
+        self.corpus = corpus
+        """The one that is being trained on, or an analysis's settings, which may name one."""
+        self.folder, self.reuse = store.folder, store.reuse
+        """A run's probes/ folder to write to, and one that is only read."""
         self.settings, self.seed = store.settings, held_out.seed
         documents = model.codec.readable(held_out.documents, "the held-out text")
         self.text = divide(documents, self.settings, self.seed)
