@@ -124,6 +124,21 @@ def half_time_intervals(
     return np.floor(low) / _RESOLUTION, np.ceil(high) / _RESOLUTION, failed
 
 
+def falls_through(curves: Array, x: Array, levels: Array) -> tuple[Array, Array]:
+    """Where the logistic that is fitted to each curve falls through its level, and its R squared.
+
+    The rising `x` may be uneven, and no curve may be constant. It is NaN if the fit rises, or does
+    not cross within them. (n, positions), (positions,), (n,) -> (n,), (n,).
+    """
+    spacing = np.ptp(x) / (len(x) - 1)
+    fit = _least_squares(curves, x / spacing)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = (levels - fit.d) / fit.L
+        crossing = (fit.x0 + np.log(share / (1 - share)) / fit.k) * spacing
+    crosses = (fit.L > 0) & (crossing >= x[0]) & (crossing <= x[-1])
+    return np.where(crosses, crossing, np.nan), fit.r_squared
+
+
 def _checked(curves: Any, onset: int) -> Array:
     if hasattr(curves, "detach"):
         curves = curves.detach().cpu().double()
@@ -157,7 +172,8 @@ def _fit(
     varies = np.ptp(curves, axis=1) > _NEGLIGIBLE * np.abs(curves).max(1)  # False with a NaN
     parameters = np.full((len(_Logistic._fields), len(curves)), np.nan)
     hint = None if near is None else _Logistic(*near[:, varies])
-    parameters[:, varies] = _least_squares(curves[varies], -onset, hint)
+    positions = np.arange(curves.shape[1], dtype=np.float64) - onset
+    parameters[:, varies] = _least_squares(curves[varies], positions, hint)
     fit = _Logistic(*parameters)
     excluded = np.select(
         [np.isnan(curves).any(1), ~_differs_before(curves, onset), ~varies, fit.L <= 0],
@@ -185,13 +201,12 @@ def _sigmoid(rate: Array, midpoint: Array, x: Array) -> Array:
     return np.reciprocal(logits, out=logits)
 
 
-def _least_squares(curves: Array, first: int, near: _Logistic | None = None) -> _Logistic:
-    """Least squares for finite, non-constant `curves` (n, positions) that begin at x = `first`.
+def _least_squares(curves: Array, x: Array, near: _Logistic | None = None) -> _Logistic:
+    """Least squares for finite, non-constant `curves` (n, positions) at `x`, about 1 apart.
 
     `near` holds the fits of similar curves. The search then starts there and takes few steps,
     which is exact enough for a bootstrap percentile.
     """
-    x = np.arange(first, first + curves.shape[1], dtype=np.float64)
     mean = curves.mean(1)
     centred = curves - mean[:, None]
     scale = np.linalg.norm(centred, axis=1)
@@ -209,9 +224,9 @@ def _least_squares(curves: Array, first: int, near: _Logistic | None = None) -> 
 
 
 @lru_cache(maxsize=4)
-def _grid(first: float, last: float) -> tuple[Array, NDArray[np.float32]]:
+def _grid(positions: tuple[float, ...]) -> tuple[Array, NDArray[np.float32]]:
     """Rates and midpoints (2, n) by rising rate, and their centred shapes of length 1."""
-    x = np.arange(first, last + 1)
+    x, first, last = np.array(positions), positions[0], positions[-1]
     points = [
         (rate, midpoint)
         for rate in np.geomspace(0.5 / len(x), 6.0, 24)
@@ -225,7 +240,7 @@ def _grid(first: float, last: float) -> tuple[Array, NDArray[np.float32]]:
 
 def _grid_starts(y: Array, x: Array, bands: int) -> list[Array]:
     """The best grid point (2, n) in each of `bands` ranges of steepness."""
-    grid, shapes = _grid(x[0], x[-1])
+    grid, shapes = _grid(tuple(x))
     match = y.astype(np.float32) @ shapes.T
     np.abs(match, out=match)
     parts = zip(np.array_split(grid, bands, 1), np.array_split(match, bands, 1), strict=True)

@@ -4,7 +4,8 @@ from math import log
 import numpy as np
 import pytest
 
-from lm_dynamics.measures.ngram import ngram_loss
+from lm_dynamics.measures import ngram
+from lm_dynamics.measures.ngram import ngram_log_probabilities, ngram_loss
 
 
 def kneser_ney(train, order, size):
@@ -40,3 +41,18 @@ def test_it_is_kneser_ney(order):
 def test_it_finds_the_entropy_of_a_markov_chain():
     text = np.cumsum(np.random.default_rng(0).integers(1, 3, 22_000)) % 50  # two choices a token
     assert ngram_loss(text[:20_000], text[20_000:], 2, 50) == pytest.approx(log(2), abs=0.01)
+
+
+@pytest.mark.parametrize("part", [2**21, 40])
+@pytest.mark.parametrize(
+    ("first", "dtype"), [(0, np.uint16), (65_520, np.uint16), (9**6, np.int32)]
+)
+def test_each_order_is_its_own_model_in_however_many_parts(part, first, dtype, monkeypatch):
+    monkeypatch.setattr(ngram, "_PART", part)
+    rng, size = np.random.default_rng(0), first + 11
+    train, grams = first + rng.zipf(1.6, 400) % 9, first + rng.zipf(1.6, (60, 5)) % 11
+    measured = ngram_log_probabilities(train.astype(dtype), grams.astype(dtype), size)
+    for order in range(1, 6):
+        p = kneser_ney(train[5 - order :].tolist(), order, size)
+        expected = [log(p(tuple(gram[-order:]))) for gram in grams.tolist()]
+        assert measured[order - 1] == pytest.approx(expected)
