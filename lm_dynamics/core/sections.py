@@ -52,6 +52,8 @@ class Finding:
     step: int | None = None
     units: Sequence[tuple[int, int]] = ()
     """The layer and number of each unit that it names. Each gets a link to the explorer."""
+    kind: str = ""
+    """`head` or `direction`, if those are not units of the studied site."""
     question: str = ""
     """By default, that of its section."""
     lead: Lead | None = None

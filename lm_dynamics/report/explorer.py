@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lm_dynamics.core.columns import DIRECTION, HEAD
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import custom_tables, plain
 from lm_dynamics.pipeline.analysis import Analysis, imported, tables_of
-from lm_dynamics.report.layers import drawn_layers
+from lm_dynamics.report.layers import drawn_layers, unit_name
 from lm_dynamics.report.wording import LONGEST_CELL, MISSING, listed, shortened
 
 _LEVELS = 255
@@ -39,71 +40,118 @@ class UnitView:
     """What the script needs of one layer's rows of each table. It gets that as `layer.NAME`."""
     values: Callable[[Tables], dict[str, Any]] = lambda _: {}
     """What it gets as `data.NAME`. The frame's step control runs over `steps`."""
-    arrays: Callable[[Tables, int, bool], LayerData] = lambda *_: {}
-    """More of one layer's data, given whether the layer is followed over training."""
+    arrays: Callable[[Tables, int, bool, str], LayerData] = lambda *_: {}
+    """More of one layer's data, given whether it is followed over training, and the units' kind."""
     ranked: Mapping[Table, str] = field(default_factory=dict)
     """The tables that give a unit's strongest rows first, and what to call those rows."""
-    units: Callable[[Tables], pd.DataFrame | None] = lambda _: None
-    """A row for every layer and unit, from the one analysis whose table `units` is the list."""
 
 
 def explorer_data(results: Tables, analyses: Sequence[Analysis]) -> dict[str, Any] | None:
-    """The explorer's scripts and what they read, or None if there are no units to explore."""
+    """The explorer's scripts and what they read, or None if there are no units to explore.
+
+    Each kind of unit (`unit`, `head` or `direction`) has its own list, pages and tables.
+    """
     views: list[UnitView] = [imported(each.explorer) for each in analyses if each.explorer]
-    units = next((rows for view in views if (rows := view.units(results)) is not None), None)
-    if units is None or units.empty:
-        return None
+    viewed = [table for view in views for table in view.tables]
+    users = custom_tables(results.get(SUMMARY, {}))
+    declared = [*tables_of(analyses), *users]
+    others = [t for t in declared if "layer" in t.names and _numbered_by(t) and t not in viewed]
+    kinds = {t: _kind_of(t, results) for t in (*viewed, *others) if len(results.rows(t))}
     values = {name: value for view in views for name, value in view.values(results).items()}
-    steps = values.setdefault("steps", [])
-    layers = units["layer"].unique().tolist()
-    is_large, few = len(units) > _MOST_DETAILED, list(drawn_layers(results, layers))
-    held = few if len(units) > _MOST_UNITS else layers
+    values["steps"] = values.get("steps") or results.about.snapshots
+    layers, limits = {}, list[str]()
+    for kind in dict.fromkeys([unit_name(results), "head", "direction"]):
+        tables = [table for table in kinds if kinds[table] == kind]
+        # A user's table may hold any numbers, so only ours say which units there are.
+        if widths := _widths(results, [t for t in tables if _numbered_by(t) and t not in users]):
+            layers[kind] = _packed_layers(results, views, kind, tables, widths, limits)
+    if not layers:
+        return None
+    scripts = [
+        Path(view.module).with_suffix(".js").read_text("utf-8")
+        + f"showPartsFor({json.dumps([kinds[t] for t in view.tables if t in kinds])});"
+        for view in views
+    ]
+    frame = {
+        "layers": layers,
+        "limits": " ".join(dict.fromkeys(limits)),
+        "studiedLayer": results.studied_layer,
+        "studiedKind": unit_name(results),
+        "tables": [table.name for table in viewed if table in results],
+        "otherTables": {t.file: [kinds[t], t.about] for t in others if t in kinds},
+        "scripts": scripts,
+    }
+    return plain(values | frame)
+
+
+def _numbered_by(table: Table) -> str:
+    """The column that says which unit of its layer a row is about, if there is one."""
+    is_of_directions = DIRECTION.name in table.of_type(table.names, int)
+    return "unit" if "unit" in table.names else DIRECTION.name * is_of_directions
+
+
+def _kind_of(table: Table, results: Tables) -> str:
+    if _numbered_by(table) == "direction":
+        return "direction"
+    return "head" if HEAD in table.columns else unit_name(results)
+
+
+def _rows(results: Tables, table: Table, **equal: Any) -> pd.DataFrame:
+    """Those about a unit, whose number is then in the column `unit`."""
+    if not (column := _numbered_by(table)):
+        return results.rows(table, **equal)
+    return results.rows(table, "layer", column, **equal).rename(columns={column: "unit"})
+
+
+def _widths(results: Tables, tables: list[Table]) -> dict[int, int]:
+    """By layer, from the bottom up, how many units it takes to hold all that the tables name."""
+    lasts = [_rows(results, table).groupby("layer")["unit"].max() for table in tables]
+    pairs = sorted((int(layer), int(unit) + 1) for each in lasts for layer, unit in each.items())
+    return dict(pairs)
+
+
+def _packed_layers(
+    results: Tables,
+    views: Sequence[UnitView],
+    kind: str,
+    tables: list[Table],
+    widths: dict[int, int],
+    limits: list[str],
+) -> dict[int, str]:
+    """The data of each layer that has units of one kind. What is left out is added to `limits`."""
+    views = [view for view in views if set(view.tables) & set(tables)]
+    others = [table for table in tables if not any(table in view.tables for view in views)]
+    layers, total = list(widths), sum(widths.values())
+    is_large, few = total > _MOST_DETAILED, list(drawn_layers(results, layers))
+    held = few if total > _MOST_UNITS else layers
     followed = few if is_large else held
-    limits = []
     if held != layers:
         limits.append(f"The model is large, so only layers {listed(held)} are shown.")
-    if steps and followed != held:
+    if results.about.snapshots and followed != held:
         limits.append(f"Only layers {listed(followed)} are followed over training.")
-    ranked = [noun for view in views for table, noun in view.ranked.items() if table in results]
+    ranked = [noun for view in views for table, noun in view.ranked.items() if table in tables]
     if is_large and ranked:
-        limits.append(f"Only a unit's {_FEW_ROWS} strongest {listed(ranked)} are shown.")
-    viewed = [table for view in views for table in view.tables]
-    declared = [*tables_of(analyses), *custom_tables(results.get(SUMMARY, {}))]
-    others = [t for t in declared if {"layer", "unit"} <= set(t.names) and t not in viewed]
-    others = [table for table in others if len(results.rows(table))]
+        limits.append(f"Only a {kind}'s {_FEW_ROWS} strongest {listed(ranked)} are shown.")
     texts = {}
     for table in others:
-        rows = results.rows(table, "unit").query("layer in @held").reset_index(drop=True)
+        rows = _rows(results, table).query("layer in @held").reset_index(drop=True)
         texts[table.file] = text = _as_text(table, rows, _MOST_TEXT // len(others))
         if len(text) < len(rows):
             limits.append(f"{table.file} is large, so only {len(text):,} of its rows are shown.")
     packed = {}
     for layer in held:
-        data: LayerData = {file: rows[rows["layer"] == layer] for file, rows in texts.items()}
+        data: LayerData = {"units": pd.DataFrame({"unit": range(widths[layer])})}  # if unmapped
+        data |= {file: rows[rows["layer"] == layer] for file, rows in texts.items()}
         for view in views:
-            data |= _layer_data(view, results, layer, layer in followed, is_large)
+            data |= view.arrays(results, layer, layer in followed, kind)
+            for table in (table for table in view.tables if table in tables):
+                rows = _rows(results, table, layer=layer)
+                if layer not in followed and "step" in rows:
+                    rows = rows[rows["step"] == rows["step"].max()]
+                rows, is_cut = view.tables[table](rows, results), is_large and table in view.ranked
+                data[table.name] = rows.groupby("unit").head(_FEW_ROWS) if is_cut else rows
         packed[layer] = _compressed(data)
-    frame = {
-        "layers": packed,
-        "limits": " ".join(limits),
-        "studiedLayer": results.studied_layer,
-        "tables": [table.name for table in viewed if table in results],
-        "otherTables": {table.file: table.about for table in others},
-        "scripts": [Path(view.module).with_suffix(".js").read_text("utf-8") for view in views],
-    }
-    return plain(values | frame)
-
-
-def _layer_data(
-    view: UnitView, results: Tables, layer: int, is_followed: bool, is_large: bool
-) -> LayerData:
-    data = view.arrays(results, layer, is_followed)
-    for table, select in view.tables.items():
-        if (is_followed or "step" not in table.names) and table in results:
-            rows = select(results.rows(table, layer=layer), results)
-            is_cut = is_large and table in view.ranked
-            data[table.name] = rows.groupby("unit").head(_FEW_ROWS) if is_cut else rows
-    return data
+    return packed
 
 
 def _as_text(table: Table, rows: pd.DataFrame, room: int) -> pd.DataFrame:

@@ -438,7 +438,7 @@ def test_a_users_table_that_is_too_large_is_cut_and_the_page_says_so():
     text = [rng.bytes(150).hex() for _ in range(30_000)]
     large = with_costs(tables, layer=1, unit=np.arange(30_000) % 100, text=text, p=0.5, n=1)
     plain, cut = (explorer_data(Results(each), ANALYSES) for each in (tables, large))
-    assert 5e5 < len(cut["layers"]["1"]) - len(plain["layers"]["1"]) < 2e6
+    assert 5e5 < len(cut["layers"]["unit"]["1"]) - len(plain["layers"]["unit"]["1"]) < 2e6
     assert "costs.csv" in cut["limits"] and not plain["limits"]
 
 

@@ -6,11 +6,11 @@ function drawEffects(at) {
   const pairs = (row) => (row.condition === "all" ? row.task : `${row.task}, ${row.condition}`);
   const verdict = (row) => (row.confirmed ? "confirmed" : row.above_chance === false ? "model at chance"
     : row.confirmed === false ? "not confirmed" : `p = ${shown(row.p, 3)}`.replace("= 0.000", "< 0.001"));
-  const absent = hasEffects ? "This unit was not among those that were silenced." : "This was not measured. analysis=function silences each unit in turn.";
+  const absent = hasEffects ? "It was not among those that were silenced." : `This was not measured. analysis=function silences each ${data.studiedKind} in turn.`;
   fill("unit-effects", !rows.length ? [note(absent)] : [
-    note("Accuracy with this unit silenced, and its change from the intact model's. An effect is confirmed on pairs that did not choose it.",
+    note(`Accuracy with this ${data.studiedKind} silenced, and its change from the intact model's. An effect is confirmed on pairs that did not choose it.`,
       course.length ? " The chart and the earlier steps have only those pairs, and p is uncorrected." : ""),
-    ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "This unit's effects were measured only"),
+    ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "Its effects were measured only"),
     ...listing(fileName({ ...at, step: from }, "effects"), ["pairs", "verdict", "accuracy", "change", "z"],
       rows.map((row) => [pairs(row), verdict(row), shown(row.accuracy), shown(row.change), shown(row.z, 1)])),
   ]);
@@ -20,6 +20,7 @@ function drawEffects(at) {
 }
 
 parts.push({
+  shownFor: [data.studiedKind],
   boxes: [{ place: 60, title: "Its effect on minimal pairs", draw: drawEffects, content: [element("div", { id: "unit-effects" }), chartSpace("unit-effects-by-step")] }],
 });
 if (hasEffects) parts.push({

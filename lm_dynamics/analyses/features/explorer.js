@@ -3,9 +3,9 @@ function drawFeatures(at) {
   const { rows, course, from } = rowsAt(at, at.layer.unit_features, at.layer.features_over_training);
   const verdict = (row) => (!row.selective ? "no" : row.beyond_word === false ? "through the word" : "yes");
   fill("unit-features", !rows.length ? [] : [
-    note("The score is an AUC for a yes-or-no feature, and otherwise the size of the rank correlation ρ. A unit is selective if that " +
+    note("The score is an AUC for a yes-or-no feature, and otherwise the size of the rank correlation ρ. It is selective if that " +
       "is clearly over the control, which is the higher of what shifted labels and an untrained model give. Within words is the score once each word's mean is taken out."),
-    ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "This unit's features were measured only"),
+    ...onlyAtTheEnd(from === at.step ? lastStep : at.step, "Its features were measured only"),
     ...listing(fileName({ ...at, step: from }, "features"), ["feature", "selective", "score", "control", "within words", "ρ"],
       rows.map((row) => [row.feature, verdict(row), shown(row.score), shown(row.control), shown(row.within_word), shown(row.correlation)])),
   ]);

@@ -24,7 +24,7 @@ parts.push({
   boxes: [{
     place: 20, title: "Over training", draw: drawHistory,
     content: [
-      note("A unit that is too slow to fit has an area but no half-time. ", element("span", { className: "on-screen" }, "Click a point to go to that step.")),
+      note(`A ${data.studiedKind} that is too slow to fit has an area but no half-time. `, element("span", { className: "on-screen" }, "Click a point to go to that step.")),
       chartSpace("unit-history"),
     ],
   }],

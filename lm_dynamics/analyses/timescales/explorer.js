@@ -2,17 +2,6 @@
 const isTooSlow = (unit) => unit.half_time == null && unit.speed === "long";
 const halfTime = (unit) => (isTooSlow(unit) ? "too slow to fit" : shown(unit.half_time));
 
-// One unit's row of an array that was packed a byte a value, or null if the page lacks it.
-function unpack(layer, name, unit, step) {
-  const packed = step === lastStep ? layer[name] : layer[`${name}_by_step`];
-  const place = step === lastStep ? unit : (layer.followed?.unit ?? []).indexOf(unit);
-  if (!packed || place < 0) return null;
-  const row = step === lastStep ? place : data.steps.indexOf(step) * layer.followed.unit.length + place;
-  packed.decoded ??= bytesOf(packed.bytes);
-  const levels = packed.decoded.subarray(row * packed.length, (row + 1) * packed.length);
-  return Array.from(levels, (level) => packed.low[row] + packed.step[row] * level);
-}
-
 function timescaleFacts(unit) {
   const interval = unit.ci_low == null ? "" : ` (95% interval ${shown(unit.ci_low)} to ${shown(unit.ci_high)})`;
   const speed = !unit.excluded ? `Timescale ${unit.timescale}, half-time ${shown(unit.half_time)} ${data.tokenName}${interval}`
@@ -44,7 +33,7 @@ function drawCurve(at) {
   if (unit.ci_low != null) shapes.push(upright(unit.ci_low, unit.ci_high, { fillcolor: RED, opacity: 0.18, line: { width: 0 } }));
   byId("curve-key").textContent = y
     ? "How much its state differs after a true and a random context. From position 0 on, both read the same text."
-    : `The page has no measured curve for this unit at this step${traces.length ? ", only its fit" : ", and it has no fit"}.`;
+    : `The page has no measured curve for this ${data.studiedKind} at this step${traces.length ? ", only its fit" : ", and it has no fit"}.`;
   if (!traces.length) return hideChart("unit-curve");
   chart("unit-curve", fileName(at, "curve"), traces, {
     xaxis: axis(`Position (${data.tokenName} from the onset)`), yaxis: axis("Difference (z-scores)", { rangemode: "tozero" }), shapes, showlegend: true,
@@ -60,9 +49,10 @@ function drawPassage({ layer, unit, step }) {
     span.style.background = `rgba(${states[i] > 0 ? "215,115,0" : "40,130,210"},${(0.75 * Math.abs(states[i])) / reach})`;
     return [span, data.tokenGap];
   }));
-  byId("passage-key").textContent =
-    `Its ${data.site} after each token${then ? atStep(step) : `${atStep(lastStep)}, the last`}: orange above its mean, ` +
-    `blue below, deepest at ${reach.toFixed(1)} standard deviations.`;
+  const when = `after each token${then ? atStep(step) : `${atStep(lastStep)}, the last`}`;
+  byId("passage-key").textContent = data.studiedKind === "head"
+    ? `How far its output is from its mean ${when}: deepest at ${reach.toFixed(1)} times the usual distance.`
+    : `Its ${data.site} ${when}: orange above its mean, blue below, deepest at ${reach.toFixed(1)} standard deviations.`;
 }
 
 // Units are spread out by area and retained, unless another part's `onMap` gives them places.
@@ -74,7 +64,7 @@ function drawMap(at) {
   }, ...parts.map((part) => part.onMap?.(at)));
   const dots = (some, marker) => ({
     x: some.map((u) => placeOf(u)[0]), y: some.map((u) => placeOf(u)[1]), customdata: some.map((u) => u.unit),
-    text: some.map((u) => `unit ${u.unit}, half-time ${halfTime(u)} ${epithet(u)}`), mode: "markers", hoverinfo: "text",
+    text: some.map((u) => `${data.studiedKind} ${u.unit}, half-time ${halfTime(u)} ${epithet(u)}`), mode: "markers", hoverinfo: "text",
     marker: {
       size: some.map((u) => (symbolOf(u) ? 12 : listed.length > 700 ? 5 : 7)),
       symbol: some.map((u) => symbolOf(u) ?? "circle"),
@@ -107,11 +97,11 @@ function drawMap(at) {
   });
   byId("map-key").textContent = [
     ...legend,
-    "Grey dots have no timescale, and units too slow to fit have the top colour.",
+    `Grey dots have no timescale, and ${data.studiedKind}s too slow to fit have the top colour.`,
   ].filter(Boolean).join(" ");
 }
 
-parts.push({
+if (data.positions) parts.push({
   about: "Area is the share of the difference that remains on average after the onset, and retained the share at the window's end.",
   columns: [
     // Units that are too slow to fit come before every half-time, in order of area.

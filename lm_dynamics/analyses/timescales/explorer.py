@@ -35,7 +35,7 @@ def _values(results: Tables) -> dict[str, Any]:
     }
 
 
-def _arrays(results: Tables, layer: int, is_followed: bool) -> LayerData:
+def _arrays(results: Tables, layer: int, is_followed: bool, _kind: str) -> LayerData:
     """Rows run by snapshot, and within it over `followed`: units with a role, then the slowest."""
     sources = {"difference": tables.CURVES, "error": tables.CURVES, "state": tables.ACTIVATIONS}
     units = results.rows(tables.UNITS, layer=layer)
@@ -52,13 +52,7 @@ def _arrays(results: Tables, layer: int, is_followed: bool) -> LayerData:
     return data
 
 
-VIEW = UnitView(
-    __file__,
-    {tables.UNITS: _listed},
-    _values,
-    _arrays,
-    units=lambda results: results.rows(tables.UNITS) if tables.CURVES in results else None,
-)
+VIEW = UnitView(__file__, {tables.UNITS: _listed}, _values, _arrays)
 
 
 UNIT_MEASURES = ("half_time", "area", "strong_projections")

@@ -14,16 +14,17 @@ const bytesOf = (base64) => {
 
 // A layer is unpacked when it is first shown, so the page opens as quickly with 30 as with 2.
 const opened = new Map();
-function openLayer(number) {
-  if (!opened.has(number)) {
-    const stream = new Blob([bytesOf(data.layers[number])]).stream();
-    opened.set(number, new Response(stream.pipeThrough(new DecompressionStream("gzip"))).json().then((layer) => {
+function openLayer(kind, number) {
+  const key = `${kind} ${number}`;
+  if (!opened.has(key)) {
+    const stream = new Blob([bytesOf(data.layers[kind][number])]).stream();
+    opened.set(key, new Response(stream.pipeThrough(new DecompressionStream("gzip"))).json().then((layer) => {
       Object.assign(layer, { at: new Map(), inTheEnd: {} });
-      for (const part of parts) part.open?.(layer);
+      for (const part of partsFor(kind)) part.open?.(layer);
       return layer;
     }));
   }
-  return opened.get(number);
+  return opened.get(key);
 }
 
 // The rows of a table that is stored by column, all or those in which `key` is `value`.
@@ -37,11 +38,31 @@ function rowsOf(columns = {}, key, value) {
 
 function unitsAt(layer, step) {
   if (!layer.at.has(step)) {
-    const units = step === lastStep ? rowsOf(layer.units) : rowsOf(layer.history, "step", step);
-    for (const [name, valueOf] of Object.entries(layer.inTheEnd)) units.forEach((row) => (row[name] = valueOf(row.unit)));
+    const units = step === lastStep || !layer.history ? rowsOf(layer.units) : rowsOf(layer.history, "step", step);
+    for (const [name, valueOf] of Object.entries(layer.inTheEnd)) units.forEach((row) => (row[name] = valueOf(row.unit, step)));
     layer.at.set(step, units);
   }
   return layer.at.get(step);
+}
+
+// Gives the list some columns of a table that has a row for each unit, or for each unit and step.
+function listColumns(layer, table, names) {
+  if (!table) return;
+  const last = new Map(table.unit.map((unit, i) => [unit, i])), byStep = new Map(table.step?.map((step, i) => [`${table.unit[i]} ${step}`, i]));
+  const rowOf = (unit, step) => (table.step && step != null ? byStep.get(`${unit} ${step}`) : last.get(unit));
+  for (const name of names) layer.inTheEnd[name] = (unit, step) => table[name]?.[rowOf(unit, step)];
+  layer.hasSteps ||= new Set(table.step).size > 1;
+}
+
+// One unit's row of an array that was packed a byte a value, or null if the page lacks it.
+function unpack(layer, name, unit, step) {
+  const packed = step === lastStep ? layer[name] : layer[`${name}_by_step`];
+  const place = step === lastStep ? unit : (layer.followed?.unit ?? []).indexOf(unit);
+  if (!packed || place < 0) return null;
+  const row = step === lastStep ? place : data.steps.indexOf(step) * layer.followed.unit.length + place;
+  packed.decoded ??= bytesOf(packed.bytes);
+  const levels = packed.decoded.subarray(row * packed.length, (row + 1) * packed.length);
+  return Array.from(levels, (level) => packed.low[row] + packed.step[row] * level);
 }
 
 const shown = (value, digits = 2) =>

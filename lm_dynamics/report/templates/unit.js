@@ -6,16 +6,20 @@
 //   boxes     of a unit's page: { place, title, content, draw(at), isWide }
 //   facts     of a unit, for the line under its title; and `epithet`, for the title itself
 //   open      is given a layer's data once. It may set `history`, the list's rows at earlier steps,
-//             and add to `inTheEnd` columns that are the same at every step
+//             and add columns to it with `listColumns`, or as functions of a unit in `inTheEnd`
 //   drawMap   fills the space beside the list
 // `at` holds the view, the layer's data, the unit's row, and the step that is shown.
 const parts = [];
-const gathered = (member) => parts.flatMap((part) => part[member] ?? []).sort((a, b) => a.place - b.place);
-const epithet = (unit) => parts.map((part) => part.epithet?.(unit)).filter(Boolean).join(", ");
+// A script's parts are shown for the kinds of unit (`unit`, `head`, `direction`) that its tables
+// hold, unless they list those themselves as `shownFor`. The view's `of` is the kind that is shown.
+const showPartsFor = (kinds) => parts.forEach((part) => (part.shownFor ??= kinds));
+const partsFor = (kind) => parts.filter((part) => part.shownFor.includes(kind));
+const gathered = (member, some = partsFor(view.of)) => some.flatMap((part) => part[member] ?? []).sort((a, b) => a.place - b.place);
+const epithet = (unit) => partsFor(view.of).map((part) => part.epithet?.(unit)).filter(Boolean).join(", ");
 
 const IN_THE_END = lastStep == null ? "" : " in the end";
 const fileName = ({ view, unit, step }, part) =>
-  `layer-${view.layer}-unit-${unit.unit}${step == null ? "" : `-step-${step}`}-${part}`;
+  `layer-${view.layer}-${view.of}-${unit.unit}${step == null ? "" : `-step-${step}`}-${part}`;
 const onlyAtTheEnd = (step, what) => (step === lastStep ? [] : [note(`${what}${atStep(lastStep)}, the last.`)]);
 
 function fill(id, children) {
@@ -25,14 +29,14 @@ function fill(id, children) {
 
 // `lines` are [name, rows, column, style]. A click on a point goes to that step.
 function overTraining(id, at, label, lines, more = {}) {
-  if (!lines.length) return hideChart(id);
+  if (new Set(lines.flatMap(([, rows]) => rows.map((row) => row.step))).size < 2) return hideChart(id);
   const x = data.steps.map(String), here = data.steps.indexOf(at.step);
   const values = (rows, column) => data.steps.map((step) => rows.find((row) => row.step === step)?.[column] ?? null);
   const traces = lines.map(([name, rows, column, style], i) => ({
     x, y: values(rows, column), name: asText(name), mode: "lines+markers", line: { color: SHADES[i % SHADES.length] },
     hovertemplate: "step %{x}: %{y:.2f}<extra></extra>", ...style,
   }));
-  chart(id, `layer-${at.view.layer}-${id.replace("unit", `unit-${at.unit.unit}`)}`, traces, {
+  chart(id, `layer-${at.view.layer}-${id.replace("unit", `${at.view.of}-${at.unit.unit}`)}`, traces, {
     xaxis: axis("Training step (not to scale)", { type: "category", nticks: 8 }), yaxis: axis(label), showlegend: true,
     shapes: [upright(here - 0.4, here + 0.4, { fillcolor: GREY, opacity: 0.2, line: { width: 0 } })], ...more,
   }, {
@@ -51,7 +55,7 @@ function rowsAt({ unit, step }, table, tableByStep) {
 }
 
 // A table that has no script of its own is folded away, and its cells are text.
-for (const [file, about] of Object.entries(data.otherTables)) {
+for (const [file, [kind, about]] of Object.entries(data.otherTables)) {
   const body = element("div", {}), fold = element("details", {}, element("summary", {}, element("h4", {}, file)), note(about), body);
   const draw = (at) => {
     const rows = rowsOf(at.layer[file], "unit", at.unit.unit).map(({ layer, unit, ...cells }) => cells);
@@ -62,14 +66,14 @@ for (const [file, about] of Object.entries(data.otherTables)) {
       ...("step" in rows[0] ? [] : onlyAtTheEnd(at.step, "This was measured")),
       ...listing(name, Object.keys(rows[0]), rows.map(Object.values)));
   };
-  parts.push({ boxes: [{ place: 100, draw, isWide: true, content: [fold] }] });
+  parts.push({ shownFor: [kind], boxes: [{ place: 100, draw, isWide: true, content: [fold] }] });
 }
 
 function drawUnit(at) {
   const { view, unit, step } = at;
   byId("unit").hidden = !unit;
   if (!unit) return;
-  byId("unit-title").textContent = [`Layer ${view.layer}, unit ${unit.unit}${atStep(step)}`, epithet(unit)].filter(Boolean).join(": ");
-  byId("unit-facts").textContent = parts.flatMap((part) => part.facts?.(unit)).filter(Boolean).join(" · ");
+  byId("unit-title").textContent = [`Layer ${view.layer}, ${view.of} ${unit.unit}${atStep(step)}`, epithet(unit)].filter(Boolean).join(": ");
+  byId("unit-facts").textContent = partsFor(view.of).flatMap((part) => part.facts?.(unit)).filter(Boolean).join(" · ");
   for (const box of gathered("boxes")) box.draw(at);
 }

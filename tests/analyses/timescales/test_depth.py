@@ -113,12 +113,14 @@ def test_the_explorer_shows_subwords_as_text_and_leaves_out_layers_of_a_large_mo
 ):
     data = explorer.explorer_data(Results(transformer), ANALYSES)
     tokens = transformer["activation_tokens.jsonl"][0]
-    assert "Ġthe" in tokens and len(data["tokens"]) == len(tokens) and len(data["layers"]) == LAYERS
+    assert "Ġthe" in tokens and len(data["tokens"]) == len(tokens)
+    assert len(data["layers"]["unit"]) == LAYERS
     story = (toy_text / "story-00.txt").read_text().replace("\n\n", "\n")
     assert data["tokenGap"].join(data["tokens"]).strip() in story
     monkeypatch.setattr(explorer, "_MOST_UNITS", 100)
     data = explorer.explorer_data(Results(transformer), ANALYSES)
-    assert list(data["layers"]) == ["0", "4", "5", "8"] and "only layers 0, 4, 5" in data["limits"]
+    assert list(data["layers"]["unit"]) == ["0", "4", "5", "8"]
+    assert "only layers 0, 4, 5" in data["limits"]
 
 
 def test_a_character_in_several_tokens_is_shown_once(make_hf):
