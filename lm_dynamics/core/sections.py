@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import IntEnum
 from math import nan
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pandas as pd
@@ -161,6 +162,18 @@ class Listing:
 
 
 @dataclass(frozen=True)
+class Widget:
+    """A part of a page that the reader can work."""
+
+    title: str
+    caption: str
+    script: Path
+    """The body of a JavaScript function of `root`, the element to fill, and of `data`."""
+    data: Any
+    """Anything that JSON can hold."""
+
+
+@dataclass(frozen=True)
 class Section(Generic[Subject]):
     """One topic of a report. Each function is given the results.
 
@@ -183,6 +196,8 @@ class Section(Generic[Subject]):
     """The works that those sentences cite."""
     courses: Callable[[Subject], Iterable[Course]] = lambda _: ()
     """Its measures over training, for the timeline."""
+    widget: Callable[[Subject], Widget | None] = lambda _: None
+    """What the reader can look up in it."""
     kinds: Sequence[str] = ("analysis",)
     """The kinds of folder whose report has it: `training`, `analysis` or both."""
     absent: str = ""
