@@ -16,7 +16,13 @@ import torch
 from torch import nn
 
 from lm_dynamics.checkpoints.files import json_object
-from lm_dynamics.core.errors import CheckpointError, LMDynamicsError, missing_extra, warn
+from lm_dynamics.core.errors import (
+    CheckpointError,
+    LMDynamicsError,
+    SettingError,
+    missing_extra,
+    warn,
+)
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.huggingface.plain import MERGE_CURE, float_copy, make_plain
 from lm_dynamics.models.language_model import LanguageModel, Origin
@@ -259,6 +265,28 @@ def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTok
         start = next((t for t in _BETWEEN_DOCUMENTS if t in tokenizer.tokenize(t)), start)
     tokenizer = replace(tokenizer, start_token=start)
     return tokenizer.starting_with(getattr(source, "init_kwargs", {}).get(_START))
+
+
+def published_tokenizer(source: str) -> SubwordTokenizer:
+    """What `data.tokenizer` names, with its own end token."""
+    try:
+        stored = _read_tokenizer(source)
+        tokenizer = subword_tokenizer(stored)
+    except UnknownArchitectureError:
+        raise
+    except CheckpointError as error:
+        cause = str(error).partition("\n")[0]
+        raise SettingError(
+            f"data.tokenizer cannot be used: {cause}\n"
+            "Name hf:ORG/NAME, a folder that holds a tokenizer, or a tokenizer.json."
+        ) from error
+    if json.loads(tokenizer.definition)["model"].get("type") == "WordLevel":
+        raise SettingError(
+            f"{source} is a vocabulary of whole words, but model.level is subword.\n"
+            "Leave out data.tokenizer, and choose model.level=word."
+        )
+    end = getattr(stored, "eos_token", None) or getattr(stored, "sep_token", None)
+    return replace(tokenizer, end_token=end)
 
 
 def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:

@@ -24,6 +24,7 @@ TRAINING_FAMILIES = {
     "validation": (
         "valid_perplexity",
         "valid_bits_per_character",
+        "valid_bits_per_byte",
         "init_corpus_perplexity",
         "init_corpus_bits_per_character",
     ),

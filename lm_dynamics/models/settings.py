@@ -16,7 +16,7 @@ class ModelSettings(Settings):
     cell: str = "lstm"
     """`lstm`, `gru`, `rnn_tanh` or `rnn_relu`."""
     level: Literal["word", "char", "subword"] = "word"
-    """Whether a token is a `word` or a `char`. Only a model to fine-tune brings `subword`."""
+    """Whether a token is a `word`, a `char` or a `subword` (see `data.tokenizer`)."""
     hidden_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 200
     """Units in each layer, or a list with one width for each, bottom first."""
     num_layers: Annotated[int, Field(gt=0, le=10_000)] = 2

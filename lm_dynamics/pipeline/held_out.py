@@ -49,8 +49,8 @@ class PastRun:
     def corpus(self, named: Corpus, path: str | None) -> Corpus | None:
         """The text at `path` as this run read it, in the `named` corpus's tokens, if it is that."""
         level = named.tokenizer.level
-        vocabulary = None if self.made_vocabulary else named.vocabulary
-        tokenizer = None if self.made_vocabulary else named.tokenizer
+        is_made = self.made_vocabulary and level != "subword"
+        vocabulary, tokenizer = (None, None) if is_made else (named.vocabulary, named.tokenizer)
         for encoding in dict.fromkeys([named.settings.encoding, self.data.encoding]):
             data = self.data.model_copy(update={"path": path, "encoding": encoding})
             with suppress(DataError):
@@ -178,7 +178,9 @@ def _holds(corpus: Corpus, documents: Sequence[Document]) -> bool:
     for excerpt in excerpts:
         with suppress(DataError):  # a token that the vocabulary lacks is not in the corpus
             text = codec.encode([Document((excerpt,))])
-            ids = text.ids[text.word_starts[0] : text.word_ends[-1]]
+            # A first word's subwords depend on whether a space came before it.
+            start = text.word_ends[0] if codec.by_subword else text.word_starts[0]
+            ids = text.ids[start : text.word_ends[-1]]
             if np.count_nonzero(ids == corpus.vocabulary.unknown_id) < len(ids) / 2:
                 written = re.escape(ids.astype(corpus.train.ids.dtype).tobytes())
                 present += any(re.search(written, split) for split in splits)

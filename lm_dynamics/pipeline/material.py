@@ -50,11 +50,11 @@ class Training:
         """The run's, unless the user names a corpus that the model was not trained on."""
         if not self.data.path:
             return HeldOut.load(self.folder / "probes") if self.folder else None
-        if self.model.codec.by_subword:
+        if self.model.codec.by_subword and self.model.origin.data is None:
             return held_out_of(corpus_in_words(self.data, self.model), self.model)
         # Only words are kept, so a vocabulary that cannot encode the corpus is not needed.
         tokenizer, vocabulary = self.model.tokenizer, self.model.vocabulary
-        usable = None if vocabulary.unknown is None else vocabulary
+        usable = vocabulary if vocabulary.unknown or self.model.codec.by_subword else None
         corpus = prepare_corpus(self.data, tokenizer.level, usable, tokenizer)
         return held_out_of(corpus, self.model)
 

@@ -29,27 +29,28 @@ ABBREVIATIONS = frozenset(
 GRAPHEME = regex.compile(r"\X")
 """A letter with its accents, or whatever else a reader sees as one character."""
 
-_FOLDED = (
+FOLDED = (
     dict.fromkeys("\u201c\u201d\u201e\u201f", '"')
     | dict.fromkeys("\u2018\u2019\u201a\u201b", "'")
     | dict.fromkeys("\u2010\u2011", "-")
     | dict.fromkeys("\ufeff\u00ad\u200b\u2060\0\x1a", "")
     | {"\u2026": "..."}
 )
-_FOLDABLE = re.compile(f"[{''.join(_FOLDED)}]")
+_FOLDABLE = re.compile(f"[{''.join(FOLDED)}]")
 # Normalising and cutting neither drop nor merge ASCII (but for "_"), dashes and quotation marks.
 _KEEPS_POSITIONS = re.compile(r"[!-^`-~\u2010-\u201f]*")
 _ITALICS = regex.compile(r"(?<![\p{L}\p{N}_])_(?!_)|(?<!_)_(?![\p{L}\p{N}_])")
 
+# `bpe.py` hands these patterns to the `tokenizers` library, so they keep to syntax that both know.
 # Chinese and Japanese are written without spaces: there, each character is a word.
-_LETTER = r"[[\p{L}\p{M}\p{N}_\u200c\u200d]--[\p{Han}\p{Hiragana}\p{Katakana}]]"
-_WORD = regex.compile(
+_LETTER = r"[[\p{L}\p{M}\p{N}_\u200c\u200d]&&[^\p{Han}\p{Hiragana}\p{Katakana}]]"
+WORD = regex.compile(
     rf"""
       </?[A-Za-z]{{1,20}}> | @[-.,]@                            # <unk>, and WikiText's @-@
     | (?:\p{{L}}\.){{2,12}}(?!\.)                               # U.S.
     | (?:{"|".join(sorted(ABBREVIATIONS))}|(?!I)[\p{{Lu}}\p{{Ll}}])\.(?!\.)   # Mr. and initials
     | '(?i:s|t|re|m|ve|ll|d)(?!{_LETTER})                       # a clitic on its own
-    | (?P<compound>{_LETTER}++(?:(?:[-']|(?<=\d)[.,](?=\d)){_LETTER}++)*+)
+    | (?<compound>{_LETTER}++(?:(?:[-']|(?<=\d)[.,](?=\d)){_LETTER}++)*+)
     | \.{{2,}} | -{{2,}} | \X
     """,
     regex.VERBOSE | regex.VERSION1,
@@ -59,13 +60,13 @@ _CLITIC = r"(?<=\w)(?=n't$)|(?='(?:s|re|m|ve|ll|d)$)"
 _HYPHEN = r"(?=-)|(?<=-)"
 _ELISION = r"(?<=^(?:[cdjlmnst]|qu|jusqu|lorsqu|puisqu|un|all|dell|nell)')(?=[aeiouyhàâéèêîôœ])"
 # Where each style divides a word that holds a hyphen, an apostrophe or a decimal mark.
-_JOINTS = {
+JOINTS = {
     "plain": regex.compile(f"{_CLITIC}|{_HYPHEN}|{_ELISION}", regex.I | regex.V1),
     "wikitext": regex.compile(r"(?=[-'.,])|(?<=[-.,])", regex.V1),
     "gulordava": regex.compile(_CLITIC, regex.I | regex.V1),
     "fastai": regex.compile(f"{_CLITIC}|{_HYPHEN}", regex.I | regex.V1),
 }
-_SPELLINGS = {
+SPELLINGS = {
     ("wikitext", "--"): "\u2014",
     ("gulordava", "\u2014"): "--",
     ("fastai", "..."): "\u2026",
@@ -89,7 +90,7 @@ def normalise(text: str) -> str:
     """The text with composed accents, straight quotation marks and no invisible characters."""
     if text.isascii() and text.isprintable():
         return text
-    return composed(_FOLDABLE.sub(lambda match: _FOLDED[match[0]], text))
+    return composed(_FOLDABLE.sub(lambda match: FOLDED[match[0]], text))
 
 
 def composed(text: str) -> str:
@@ -125,11 +126,11 @@ def _parts(run: str, style: Style) -> Iterator[tuple[str, str]]:
     if "_" in run:
         run = _ITALICS.sub("", run)
     joints = WIKITEXT_JOINTS if style == "wikitext" else {}
-    for match in _WORD.finditer(run):
+    for match in WORD.finditer(run):
         word = match[0]
         if match["compound"] is None:
-            yield word, _SPELLINGS.get((style, word), word)
+            yield word, SPELLINGS.get((style, word), word)
         elif word.isalnum():
             yield word, word
         else:
-            yield from ((p, joints.get(p, p)) for p in _JOINTS[style].split(word) if p)
+            yield from ((p, joints.get(p, p)) for p in JOINTS[style].split(word) if p)

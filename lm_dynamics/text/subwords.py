@@ -50,8 +50,9 @@ class SubwordTokenizer(Tokenizer):
     def __repr__(self) -> str:
         return f"SubwordTokenizer(start_token={self.start_token!r})"
 
-    def vocabulary(self, size: int) -> Vocabulary:
-        """Of a model that embeds `size` tokens. Rows that no token uses get placeholder names."""
+    def vocabulary(self, size: int | None = None) -> Vocabulary:
+        """Of a model that embeds `size` tokens, or all. Unused rows get placeholder names."""
+        size = size or max(self._bare.get_vocab().values()) + 1
         needed = max(self._bare.get_vocab(with_added_tokens=False).values(), default=0) + 1
         if needed > size:
             raise CheckpointError(
@@ -128,6 +129,7 @@ class SubwordTokenizer(Tokenizer):
         starts = {i: text[0] for i, text in zip(ids, texts, strict=True) if _SPACE.match(text)}
         if not any(self._bare.token_to_id(token) in starts for token in self.spell_word("a")):
             return None
+        starts.pop(self._bare.token_to_id(self.end_token or ""), None)  # it always ends a word
         added = self._bare.get_added_tokens_decoder()
         spaced = {i for i, start in starts.items() if start == " " and i not in added}
         return sorted(spaced), sorted(starts.keys() - spaced)
@@ -135,10 +137,10 @@ class SubwordTokenizer(Tokenizer):
     def ending(self, sentence: Sentence) -> list[str]:
         if not super().ending(sentence):
             return []
-        return list(self._newline) if self.end_token is None else [self.end_token]
+        return list(self.newline) if self.end_token is None else [self.end_token]
 
     @cached_property
-    def _newline(self) -> list[str]:
+    def newline(self) -> list[str]:
         """Its tokens, or none if the tokeniser drops a newline or reads it as something else."""
         tokens = [token for token, _ in self.located("\n", _LEADS)]
         return tokens if "\n" in self.detokenize(tokens) else []

@@ -181,7 +181,8 @@ class LanguageModelling(pl.LightningModule):
         progress = self.progress
         progress.note_validation(self._checked(loss))
         self.validated_step = progress.step
-        self.write(measures := loss_measures("valid", loss, self.settings.model.level))
+        measures = loss_measures("valid", loss, self.settings.model.level, self.corpus.valid)
+        self.write(measures)
         if progress.step == 0 or progress.step % (self.settings.trainer.validate_every or 1):
             return measures
         if isinstance(self._scheduler, ReduceLROnPlateau):

@@ -17,7 +17,7 @@ from lm_dynamics.measures.ngram import ngram_loss
 from lm_dynamics.models.arithmetic import measuring
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.trainable import Trainable
-from lm_dynamics.text.corpus import Corpus
+from lm_dynamics.text.corpus import Corpus, Split
 
 _SHORTEST_STREAM = 5000  # long enough that starting from a zero state barely raises the loss
 _MOST_STREAMS = 64
@@ -125,12 +125,16 @@ def ngram_baseline(corpus: Corpus) -> NgramScores:
     losses = [ngram_loss(train, part, order, len(corpus.vocabulary)) for part in parts]
     loss = float(np.average(losses, weights=[len(part) for part in parts]))
     counted = {"order": order, "training_tokens": len(train)}
-    return NgramScores.of(counted | loss_measures("test", loss, level))
+    return NgramScores.of(counted | loss_measures("test", loss, level, corpus.test))
 
 
-def loss_measures(split: str, loss: float, level: str) -> dict[str, float]:
+def loss_measures(
+    name: str, loss: float, level: str, split: Split | None = None
+) -> dict[str, float]:
     """A mean loss under the names that metrics.csv and summary.json give it."""
-    measures = {f"{split}_perplexity": math.exp(loss)}
+    measures = {f"{name}_perplexity": math.exp(loss)}
     if level == "char":
-        measures[f"{split}_bits_per_character"] = loss / math.log(2)
+        measures[f"{name}_bits_per_character"] = loss / math.log(2)
+    if split and split.text_bytes:
+        measures[f"{name}_bits_per_byte"] = loss / math.log(2) * len(split.ids) / split.text_bytes
     return measures

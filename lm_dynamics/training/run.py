@@ -16,6 +16,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lm_dynamics.checkpoints import native
+from lm_dynamics.checkpoints.huggingface import published_tokenizer
 from lm_dynamics.checkpoints.loading import load
 from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings, warn
 from lm_dynamics.core.folders import FolderLock, new_folder, refuse_if_used
@@ -108,12 +109,12 @@ class TrainingRun:
         """Read the corpus, and make or restore the module."""
         saved, init, self._init_ids = self._saved, None, None
         with Stopwatch(self.about.seconds)("data"):
-            began = saved.model.origin.data_hash if saved else None
             if settings.init:
+                began = saved.model.origin.data_hash if saved else None
                 init = saved.model if saved else _model_to_fine_tune(settings)
                 self.corpus = _corpus_for(init, settings.data, began)
             else:
-                self.corpus = prepare_corpus(settings.data, settings.model.level, data_hash=began)
+                self.corpus = _own_corpus(settings, saved)
             if init and settings.init_corpus:
                 earlier = DataSettings(path=settings.init_corpus, seed=settings.data.seed)
                 self._init_ids = _corpus_for(init, earlier).valid.ids
@@ -201,17 +202,19 @@ class TrainingRun:
         """Record the scores of the last and the best weights, once the run has finished."""
         progress, level = self.progress, self.module.settings.model.level
         assert progress.valid_loss is not None and progress.best_loss is not None
-        self.about.add(Scores(**loss_measures("valid", progress.valid_loss, level)))
+        on_valid = partial(loss_measures, "valid", level=level, split=self.corpus.valid)
+        on_test = partial(loss_measures, "test", level=level, split=self.corpus.test)
+        self.about.add(Scores(**on_valid(progress.valid_loss)))
         with record.watch("test"):
             # A callback may have changed the live weights after last.ckpt was written.
             last = load(record.checkpoints / "last.ckpt") if self.callbacks else self.module.model
             test = self._test_loss(last)
-            self.about.add(Scores(**loss_measures("test", test, level)))
+            self.about.add(Scores(**on_test(test)))
             self.about.ngram = ngram_baseline(self.corpus)
             if progress.best_step != progress.step:
                 test = self._test_loss(load(record.checkpoints / "best.ckpt"))
-        best = {"step": progress.best_step, **loss_measures("valid", progress.best_loss, level)}
-        self.about.best = BestScores.of(best | loss_measures("test", test, level))
+        best = {"step": progress.best_step, **on_valid(progress.best_loss)}
+        self.about.best = BestScores.of(best | on_test(test))
 
     def _test_loss(self, model: LanguageModel) -> float:
         return split_loss(_trainable(model).to(self._device), self.corpus.test.ids)
@@ -235,6 +238,18 @@ def _model_to_fine_tune(settings: TrainSettings) -> LanguageModel:
         )
     readout_of(model.network)
     return model
+
+
+def _own_corpus(settings: TrainSettings, saved: SavedRun | None) -> Corpus:
+    """The corpus of a model that began here. Resuming neither learns nor fetches a tokeniser."""
+    data, level = settings.data, settings.model.level
+    if saved is None:
+        published = published_tokenizer(data.tokenizer) if data.tokenizer else None
+        return prepare_corpus(data, level, tokenizer=published)
+    model, began = saved.model, saved.model.origin.data_hash
+    if model.codec.by_subword:
+        return prepare_corpus(data, "subword", model.vocabulary, model.tokenizer, began)
+    return prepare_corpus(data, model.tokenizer.level, data_hash=began)
 
 
 def _corpus_for(model: LanguageModel, data: DataSettings, data_hash: str | None = None) -> Corpus:

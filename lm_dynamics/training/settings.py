@@ -48,7 +48,7 @@ _MAY_CHANGE = (
     "trainer.profiler",
     "trainer.detect_anomaly",
 )
-_PATHS = ("data.path", "probes.treebank", "init", "vocab", "init_corpus")
+_PATHS = ("data.path", "data.tokenizer", "probes.treebank", "init", "vocab", "init_corpus")
 
 # Listed here so that a mistyped name is refused before Lightning is imported.
 LIGHTNING_ARGUMENTS = """strategy min_epochs min_steps max_time limit_train_batches
@@ -269,11 +269,7 @@ class TrainSettings(Settings):
                 "vocab, init_corpus and load.* describe a model to fine-tune.\n"
                 "Add init=CHECKPOINT, or leave them out."
             )
-        if self.model.level == "subword" and self.init is None:
-            raise ValueError(
-                "model.level=subword needs a model with its own tokeniser.\n"
-                "Add init=CHECKPOINT, or choose word or char."
-            )
+        self.data.check_for(self.model.level, fine_tuned=self.init is not None)
         named = {f"callbacks.{name}": entry for name, entry in self.callbacks.items()}
         for name, entry in (named | {"scheduler": self.scheduler}).items():
             if entry and "_target_" not in entry:

@@ -4,7 +4,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from operator import call
@@ -39,6 +39,7 @@ class Block:
     types: list[str]
     tokens: NDArray[np.integer]  # (tokens,) into types
     offsets: NDArray[np.int64]  # (sentences + 1,) into tokens
+    places: NDArray[np.int64]  # the offsets by which the splits are chosen: for subwords, in words
 
     @property
     def document_numbers(self) -> NDArray[np.int64]:
@@ -63,13 +64,26 @@ def write_blocks(
     return _in_workers(jobs) if len(first) == BATCHES_WORTH_WORKERS else map(call, jobs)
 
 
+def respell_blocks(paths: list[Path], tokenizer: SubwordTokenizer, layout: TextLayout) -> None:
+    """Write blocks of words again in subwords."""
+    jobs = (partial(_respell_block, path, tokenizer, layout) for path in paths)
+    list(_in_workers(jobs) if len(paths) >= BATCHES_WORTH_WORKERS else map(call, jobs))
+
+
+def _respell_block(path: Path, tokenizer: SubwordTokenizer, layout: TextLayout) -> Path:
+    block = Block.load(path)
+    types, tokens, offsets = _spelled_in_subwords(block.text, tokenizer, layout)
+    path.write_bytes(pickle.dumps(replace(block, types=types, tokens=tokens, offsets=offsets)))
+    return path
+
+
 def _write_block(pieces: list[Piece], tokenizer: Tokenizer, layout: TextLayout, path: Path) -> Path:
     text = segment_pieces(pieces, tokenizer.style, layout, tokenizer.lossless)
     if isinstance(tokenizer, SubwordTokenizer):
         spelled = _spelled_in_subwords(text, tokenizer, layout)
     else:
         spelled = _spelled(text, tokenizer)
-    block = Block(text, [piece.document for piece in pieces], *spelled)
+    block = Block(text, [piece.document for piece in pieces], *spelled, places=spelled[-1])
     path.write_bytes(pickle.dumps(block))
     return path
 

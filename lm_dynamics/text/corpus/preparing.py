@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 
 from lm_dynamics.core.cache import cached_folder, fingerprint
 from lm_dynamics.core.errors import DataError, collected_warnings, warn
-from lm_dynamics.text.corpus.blocks import Block, write_blocks
+from lm_dynamics.text import bpe
+from lm_dynamics.text.corpus.blocks import Block, respell_blocks, write_blocks
 from lm_dynamics.text.corpus.splits import (
     HELD_OUT_TOKENS,
     LEFT_OUT,
@@ -34,22 +35,25 @@ from lm_dynamics.text.corpus.splits import (
     plan_with_copies,
 )
 from lm_dynamics.text.documents import Document, Sentence
-from lm_dynamics.text.layout import warn_if_unspaced
+from lm_dynamics.text.layout import TextLayout, warn_if_unspaced
 from lm_dynamics.text.reading import DocumentInfo, Reader, no_text
 from lm_dynamics.text.settings import DataSettings
 from lm_dynamics.text.sources import TEST, TRAIN, VALID, Source, find_source
+from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.tokenizer import NUMBER_MARKS, Level, Tokenizer
 from lm_dynamics.text.vocabulary import EOS, UNKNOWN, Vocabulary
 
-_VERSION = 7
+_VERSION = 8
 """Raise this whenever the same text and settings would give other files."""
 
 _DESCRIPTION = "corpus.json"
+_PLACES = {"path", "tokenizer"}  # the settings that say where something lies, and not what it is
 _TOKEN_COUNTS = "token_counts.npy"
 
 COUNTED_TYPES = 2_000_000
 """The most distinct tokens that are held in memory while the vocabulary is counted."""
 
+_LISTED_WORDS = 200_000
 _FEWEST_TOKENS = {TRAIN: 100, VALID: 2, TEST: 2}
 _AMPLE_TOKENS = 5_000
 _LEGACY_FAULTS = {
@@ -72,8 +76,33 @@ class CorpusRequest:
     tokenizer: Tokenizer | None
     legacy: int = 0
     """Read as older runs did. With 1, equal documents are split like any others, and subwords
-    have no space before a text. With 2, lines without spaces are also joined, and every token is
-    normalised."""
+    have no space before a text and decide the splits. With 2, lines without spaces are also joined,
+    and every token is normalised."""
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """All that the prepared files depend on."""
+        vocabulary = self.vocabulary
+        return {
+            "version": _VERSION,
+            "content": self.source.digest(),
+            "settings": self.settings.model_dump(exclude=_PLACES),
+            "level": self.level,
+            "legacy": self.legacy,
+            "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
+            "tokenizer": self.tokenizer and self.tokenizer.stored(),
+        }
+
+    def own_tokenizer(self, level: Level, layout: TextLayout) -> Tokenizer:
+        """It gives raw text the same conventions as this corpus."""
+        settings = self.settings
+        return Tokenizer(
+            level=level,
+            lowercase=settings.lowercase,
+            spaces=settings.spaces or ("between_words" if layout.tokenized else "original"),
+            eos=settings.eos or ("sentence" if layout.lines == "sentences" else "paragraph"),
+            style=layout.style,
+        )
 
 
 @dataclass(frozen=True)
@@ -98,7 +127,7 @@ class Corpus:
     @property
     def recipe(self) -> dict[str, Any]:
         """The settings that read and split it, wherever it lies."""
-        return self.settings.model_dump(exclude={"path"})
+        return self.settings.model_dump(exclude=_PLACES)
 
     def held_out(self) -> HeldOut:
         """The validation and test text as words, for probes and analysis."""
@@ -118,6 +147,8 @@ def prepare_corpus(
     read as older runs read it, then it is read that way.
     """
     request = CorpusRequest(find_source(settings.path), settings, level, vocabulary, tokenizer)
+    if level == "subword" and vocabulary is None:
+        request = _with_subwords(request)
     corpus = _prepared(request)
     if data_hash in (None, corpus.fingerprint):
         return corpus
@@ -134,19 +165,47 @@ def prepare_corpus(
     return corpus
 
 
+def _with_subwords(request: CorpusRequest) -> CorpusRequest:
+    """For a new model: with the published tokeniser that it was given, or else a learned one."""
+    layout = Reader(request.source, request.settings).layout
+    words, published = request.own_tokenizer("word", layout), request.tokenizer
+    if isinstance(published, SubwordTokenizer):
+        tokenizer = bpe.for_training(published.definition, words.eos, published.end_token)
+        if layout.tokenized:
+            warn(
+                "The corpus is already tokenised, and data.tokenizer reads any text as written, so "
+                "give this model text with the corpus's spacing. Without data.tokenizer, a BPE is "
+                "learned that gives raw text that spacing itself."
+            )
+    else:
+        bpe.library()
+        with collected_warnings():
+            folder = cached_folder("tokenizers", request.key, lambda new: _learn(request, new))
+        tokenizer = SubwordTokenizer(**json.loads((folder / _DESCRIPTION).read_bytes()))
+    return replace(request, vocabulary=tokenizer.vocabulary(), tokenizer=tokenizer)
+
+
+def _learn(request: CorpusRequest, folder: Path) -> None:
+    logger.info("Learning subwords from %s (later runs reuse the result).", request.source.path)
+    reader = Reader(request.source, request.settings)
+    words = request.own_tokenizer("word", reader.layout)
+    with TemporaryDirectory(dir=folder) as scratch:
+        written = write_blocks(reader.pieces(), words, reader.layout, Path(scratch))
+        blocks = _planned(written, request)
+        sentences = (
+            block.text.sentence(index)
+            for block, splits in blocks
+            for index in np.flatnonzero(splits == TRAIN).tolist()
+        )
+        words = replace(words, lowercase=words.lowercase or _is_lower_case(blocks))
+        tokenizer = bpe.learn_bpe(sentences, words, request.settings.vocab_size)
+    (folder / _DESCRIPTION).write_text(json.dumps(tokenizer.stored()), encoding="utf-8")
+
+
 def _prepared(request: CorpusRequest) -> Corpus:
     vocabulary, tokenizer = request.vocabulary, request.tokenizer
-    key = {
-        "version": _VERSION,
-        "content": request.source.digest(),
-        "settings": request.settings.model_dump(exclude={"path"}),
-        "level": request.level,
-        "legacy": request.legacy,
-        "vocabulary": vocabulary and fingerprint([vocabulary.tokens, vocabulary.unknown]),
-        "tokenizer": tokenizer and tokenizer.stored(),
-    }
     with collected_warnings():  # so that a corpus that is built here does not warn twice
-        folder = cached_folder("corpora", key, lambda folder: build_corpus(request, folder))
+        folder = cached_folder("corpora", request.key, lambda new: build_corpus(request, new))
         description = json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
         for message in description["warnings"]:
             warn(message)
@@ -155,7 +214,7 @@ def _prepared(request: CorpusRequest) -> Corpus:
         vocabulary = Vocabulary(description["tokens"], description["unknown"])
         tokenizer = Tokenizer(**description["tokenizer"])
     return Corpus(
-        **{name: Split.open(folder / name, vocabulary) for name in NAMES},
+        **{name: Split.open(folder / name, vocabulary, description[name]) for name in NAMES},
         vocabulary=vocabulary,
         tokenizer=tokenizer,
         token_counts=np.load(folder / _TOKEN_COUNTS),
@@ -176,8 +235,8 @@ class _PlannedBlocks:
     def __iter__(self) -> Iterator[tuple[Block, NDArray[np.int8]]]:
         start = 0
         for block in map(Block.load, self.paths):
-            yield block, self.plan.assign(start + block.offsets)
-            start += len(block.tokens)
+            yield block, self.plan.assign(start + block.places)
+            start += int(block.places[-1])
 
 
 def build_corpus(request: CorpusRequest, folder: Path) -> None:
@@ -189,17 +248,14 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
         layout = reader.layout = replace(
             reader.layout, joins_unspaced=request.legacy > 1, first_space=not request.legacy
         )
-        # Its own tokeniser gives raw text the same conventions as this corpus.
-        tokenizer = request.tokenizer or Tokenizer(
-            level=request.level,
-            lowercase=settings.lowercase,
-            spaces=settings.spaces or ("between_words" if layout.tokenized else "original"),
-            eos=settings.eos or ("sentence" if layout.lines == "sentences" else "paragraph"),
-            style=layout.style,
-        )
+        tokenizer = request.tokenizer or request.own_tokenizer(request.level, layout)
         tokenizer = tokenizer.for_vocabulary(None if request.legacy > 1 else request.vocabulary)
-        written = write_blocks(reader.pieces(), tokenizer, layout, Path(scratch))
-        blocks = _planned(written, request)
+        # Subwords are split as words are, so that the tokeniser does not change what is held out.
+        by_words = request.level == "subword" and not request.legacy
+        first = request.own_tokenizer("word", layout) if by_words else tokenizer
+        blocks = _planned(write_blocks(reader.pieces(), first, layout, Path(scratch)), request)
+        if by_words and isinstance(tokenizer, SubwordTokenizer):
+            respell_blocks(blocks.paths, tokenizer, layout)
         reader.warn_of_guesses()
         vocabulary = request.vocabulary or _vocabulary(blocks, tokenizer, settings.vocab_size)
         stored = tokenizer.stored()
@@ -209,22 +265,36 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
         word_counts = {
             tokenizer.fold(w): 0 for d in documents for s in d.sentences for w in s.words
         }
+        all_counts: Counter[str] = Counter()
         writers = [SplitWriter(folder / name, vocabulary, tokenizer) for name in NAMES]
         for block, splits in blocks:
             for split, writer in enumerate(writers):
                 writer.add(block, splits == split)
             trained = _counts(block.text.types, block.text.words, block.text.offsets, splits)
             for word, count in trained.items():
+                all_counts[word.lower()] += count
                 if (folded := tokenizer.fold(word)) in word_counts:
                     word_counts[folded] += count
+            if len(all_counts) > COUNTED_TYPES:
+                all_counts = Counter(dict(all_counts.most_common(COUNTED_TYPES // 2)))
     _check_lengths(writers, request.source)
 
     description = {"tokens": vocabulary.tokens, "unknown": vocabulary.unknown, "tokenizer": stored}
     identity = fingerprint([description, [writer.finish() for writer in writers]])
     unhashed = {"tokenizer": tokenizer.stored(), "fingerprint": identity, "warnings": warnings}
+    spelled = _spells_spaces(tokenizer, layout)
+    unhashed |= {n: w.text_bytes if spelled else None for n, w in zip(NAMES, writers, strict=True)}
     (folder / _DESCRIPTION).write_text(json.dumps(description | unhashed), encoding="utf-8")
     np.save(folder / _TOKEN_COUNTS, writers[TRAIN].counts)
-    HeldOut(documents, word_counts, identity, settings.seed).save(folder)
+    commonest = dict(all_counts.most_common(_LISTED_WORDS))
+    HeldOut(documents, word_counts, identity, settings.seed, commonest).save(folder)
+
+
+def _spells_spaces(tokenizer: Tokenizer, layout: TextLayout) -> bool:
+    """Whether the tokens tell where the text has its spaces."""
+    if tokenizer.level == "word":
+        return layout.tokenized and not tokenizer.filters
+    return tokenizer.spaces == "original" or (layout.tokenized and tokenizer.spaces != "none")
 
 
 def _planned(written: Iterable[Path], request: CorpusRequest) -> _PlannedBlocks:

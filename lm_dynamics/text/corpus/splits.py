@@ -17,7 +17,7 @@ from lm_dynamics.text.corpus.blocks import Block
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.sources import TEST, TRAIN, VALID
 from lm_dynamics.text.tokenizer import Tokenizer
-from lm_dynamics.text.vocabulary import Vocabulary
+from lm_dynamics.text.vocabulary import UNKNOWN, Vocabulary
 
 NAMES = ("train", "valid", "test")
 LEFT_OUT = len(NAMES)
@@ -32,6 +32,8 @@ HELD_OUT_TOKENS = 250_000
 _OVERSHOOT = 1.25
 _FULL = 0.98
 _ENOUGH = 0.5
+
+_MOST_LOST = 1e-4  # the share of unknown tokens up to which they hardly change the bits per byte
 
 HELD_OUT_FILE = "held_out.json"
 
@@ -156,13 +158,16 @@ class Split:
     """(tokens,), read-only and of 16 bits if the vocabulary allows: convert each batch."""
     document_offsets: NDArray[np.int64]
     """Where each contiguous stretch of a document starts."""
+    text_bytes: int | None = None
+    """The size of its text in UTF-8, unless the tokens leave out some of that text."""
 
     @classmethod
-    def open(cls, stem: Path, vocabulary: Vocabulary) -> "Split":
+    def open(cls, stem: Path, vocabulary: Vocabulary, text_bytes: int | None) -> "Split":
         """Map the files that a `SplitWriter` wrote."""
         return cls(
             np.memmap(stem.with_suffix(".ids"), _id_type(vocabulary), mode="r"),
             np.memmap(stem.with_suffix(".documents"), np.int64, mode="r"),
+            text_bytes,
         )
 
 
@@ -173,6 +178,7 @@ class SplitWriter:
         self._stem, self._vocabulary, self._opening = stem, vocabulary, tokenizer.opening()
         self._hashes = {name: hashlib.sha256() for name in ("ids", "documents")}
         self._open_document = -1  # the previous sentence's document, or -1 if in another split
+        self._bytes = self._written_unknowns = 0
         self.counts = np.zeros(len(vocabulary), np.int64)
 
     def add(self, block: Block, chosen: NDArray[np.bool_]) -> None:
@@ -191,6 +197,22 @@ class SplitWriter:
         self._append("ids", ids)
         self._append("documents", starts + self.counts.sum())
         self.counts += np.bincount(ids, minlength=len(self.counts))
+        text = block.text
+        in_split = np.repeat(chosen, np.diff(text.offsets))
+        words = np.bincount(text.words[in_split], minlength=len(text.types))
+        self._bytes += int(words @ np.array([len(word.encode()) for word in text.types], int))
+        self._bytes += int(text.spaces[in_split].sum() + text.ends_paragraph[chosen].sum())
+        self._written_unknowns += int(words[[word == UNKNOWN for word in text.types]].sum())
+
+    @property
+    def text_bytes(self) -> int | None:
+        """Of the words, the spaces between them and a newline after each paragraph.
+
+        None if the vocabulary lacks some of the text, which a model would then not pay for.
+        """
+        unknown = self._vocabulary.unknown_id
+        lost = 0 if unknown is None else self.counts[unknown] - self._written_unknowns
+        return self._bytes if lost <= _MOST_LOST * self.counts.sum() else None
 
     def finish(self) -> list[str]:
         """Write the last offset, and return hashes of the ids and of the offsets."""
@@ -224,6 +246,8 @@ class HeldOut:
     fingerprint: str
     """The fingerprint of the corpus that the text is from."""
     seed: int
+    all_counts: dict[str, int] | None = None
+    """The training counts of the commonest words of all, in lower case. Older runs lack them."""
 
     def save(self, folder: Path) -> None:
         documents = [
@@ -243,7 +267,8 @@ class HeldOut:
                 Document(tuple(_unpacked(*s) for s in d["sentences"]), d["topic"], d["name"])
                 for d in content["documents"]
             ]
-            return cls(documents, content["word_counts"], content["fingerprint"], content["seed"])
+            known = [content[key] for key in ("word_counts", "fingerprint", "seed")]
+            return cls(documents, *known, all_counts=content.get("all_counts"))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DataError(
                 f"The run's held-out text, {path}, is missing or damaged. Name a text: text=PATH"
