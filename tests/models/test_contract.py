@@ -360,6 +360,7 @@ def test_slices_and_directions_have_an_activity_and_a_curve(model, layer, kind):
 
     context, shared, *others = map(tuple, random_rows(4, 3, 4, 4, seed=2))
     text = SimpleNamespace(warmup=warmup, activity=lambda *_: activity)
+    text.gate_timescales = lambda *_: np.full(plain.space.count, np.nan)
     calibration = calibrate(network, text, [plain.space])
     (curves,) = measure_curves(calibration, [Trial(context, shared, tuple(others))], onset=2)
     true, *rest = (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import dropwhile
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -34,6 +35,12 @@ class Anatomy:
     every block has an MLP, and none has a mixture of experts."""
     mixers: dict[int, list[Mixer]]
     """By layer, for each block in which heads were found."""
+    last_maps: tuple[str, ...]
+    """The top block's linear maps, from the one that reads its last heads on."""
+
+
+class EnoughError(Exception):
+    """A hook raises it to end a forward pass, once all that was asked for has been read."""
 
 
 class _Call(NamedTuple):
@@ -69,13 +76,14 @@ def find_anatomy(model: Any) -> Anatomy:
     stack = max(stacks, key=lambda s: sum(w.numel() for c in s for w in c.module.parameters()))
     top = stack[-1].output
     _refuse_acausal(model, ids, stack[-1])
-    mlps = [_mlp(call) for call in stack]
+    mlps, mixers = [_mlp(call) for call in stack], _mixers(stack, names)
     return Anatomy(
         blocks=tuple(names[call.module] for call in stack),
         width=_hidden(top).shape[-1],
         returned=None if isinstance(top, Tensor) else len(top),
         mlps={names[m.module]: m.args[0].shape[-1] for m in mlps if m} if all(mlps) else {},
-        mixers=_mixers(stack, names),
+        mixers=mixers,
+        last_maps=_last_maps(stack[-1], mixers.get(len(stack) - 1, []), names),
     )
 
 
@@ -88,6 +96,21 @@ def bypassed(
     with ExitStack() as stack:
         for block in map(model.get_submodule, anatomy.blocks[:blocks]):
             stack.enter_context(patch.object(block, "forward", lambda *args, **kwargs: result))
+        yield
+
+
+@contextmanager
+def thinned(model: nn.Module, anatomy: Anatomy, tokens: Tensor) -> Iterator[None]:
+    """Spare the top block's last maps all but these `tokens`, counted through a batch's rows."""
+
+    def some(forward: Visit, x: Tensor) -> Tensor:
+        chosen = forward(x.flatten(0, -2)[tokens])
+        whole = chosen.new_zeros(x.shape[:-1].numel(), chosen.shape[1])
+        return whole.index_copy_(0, tokens, chosen).view(*x.shape[:-1], -1)
+
+    with ExitStack() as stack:
+        for module in map(model.get_submodule, anatomy.last_maps):
+            stack.enter_context(patch.object(module, "forward", partial(some, module.forward)))
         yield
 
 
@@ -126,6 +149,16 @@ def _mixers(stack: list[_Call], names: dict[Any, str]) -> dict[int, list[Mixer]]
     runs = Counter(mixer for mixers in blocks for mixer in mixers)
     own = ([mixer for mixer in mixers if runs[mixer] == 1] for mixers in blocks)
     return {layer: mixers for layer, mixers in enumerate(own) if mixers}
+
+
+def _last_maps(top: _Call, mixers: list[Mixer], names: dict[Any, str]) -> tuple[str, ...]:
+    """None in a block with experts, each of which reads tokens of its own."""
+    if not mixers or _has_experts(top.module, _hidden(top.output).shape[-1]):
+        return ()
+    with _recording(filter(is_map, top.module.modules())) as calls:
+        top.module(*top.args, **top.kwargs)
+    maps = [names[call.module] for call in calls]
+    return tuple(dropwhile(mixers[-1].projection.__ne__, maps))
 
 
 def _as_stack(members: nn.ModuleList, calls: list[_Call]) -> list[_Call]:

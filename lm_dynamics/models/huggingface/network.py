@@ -1,13 +1,11 @@
 """A `transformers` model as a `Network`. Hooks read and ablate its own forward pass."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,8 +18,17 @@ from lm_dynamics.core.errors import CheckpointError, DataError
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
 from lm_dynamics.models.huggingface import heads
-from lm_dynamics.models.huggingface.anatomy import GATE, Anatomy, bypassed, find_anatomy, hooked
+from lm_dynamics.models.huggingface.anatomy import (
+    GATE,
+    Anatomy,
+    EnoughError,
+    bypassed,
+    find_anatomy,
+    hooked,
+    thinned,
+)
 from lm_dynamics.models.huggingface.plain import float_copy
+from lm_dynamics.models.huggingface.readout import ModelReadout
 from lm_dynamics.models.protocol import (
     Chunk,
     Ids,
@@ -38,10 +45,8 @@ from lm_dynamics.models.units import EMBEDDING, HEAD, Interventions, Site, UnitS
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
 _FEWEST_SHARING = 8  # fewer rows than this do not repay caching their prefix
-
-
-class _EnoughError(Exception):
-    """Ends a forward pass once the highest site that was asked for has been read."""
+_DECODED = 1024  # tokens whose probabilities are worked out together
+_PROBE = [2, 3, 4, 5]
 
 
 class _Prefix(NamedTuple):
@@ -50,33 +55,6 @@ class _Prefix(NamedTuple):
 
 
 _NO_PREFIX = _Prefix([], {})
-
-
-@dataclass(frozen=True)
-class ModelReadout(Readout):
-    """All that the model does after its top block, such as a final norm or a cap on logits."""
-
-    model: Any = None
-    anatomy: Any = None
-    is_linear = False
-
-    def logits(self, top: Tensor) -> Tensor:
-        ids = torch.zeros(len(top), 1, dtype=torch.long, device=top.device)
-        with bypassed(self.model, self.anatomy, top[:, None]), FastProducts():
-            return self.model(input_ids=ids, use_cache=False).logits[:, 0]
-
-    def chosen_logits(self, top: Tensor, targets: Tensor) -> Tensor:
-        """The decoder gives one logit, and whatever the model does to its logits is still done."""
-
-        def decode(x: Tensor) -> Tensor:
-            return Readout.chosen_logits(self, x[:, 0], targets)[:, None, None]
-
-        if getattr(self.decoder.forward, "__func__", None) is nn.Linear.forward:
-            # It fails in a model that treats some tokens apart.
-            with suppress(IndexError, RuntimeError), patch.object(self.decoder, "forward", decode):
-                if (logits := self.logits(top)).shape[1] == 1:
-                    return logits[:, 0]
-        return self.logits(top).gather(1, targets[:, None])[:, 0]
 
 
 class HuggingFaceNetwork(Network):
@@ -91,11 +69,14 @@ class HuggingFaceNetwork(Network):
         """It takes over `model`, which must be plain and in float32."""
         super().__init__()
         self.model = model
+        self._verdicts: dict[Hashable, bool] = {}
         self.eval()
         for module in list(model.modules()):
             for name, child in module.named_children():
                 if type(child) is NewGELUActivation:  # the same function, in one pass and not eight
                     setattr(module, name, nn.GELU("tanh"))
+            if hasattr(module, "A_log") and hasattr(module, "chunk_size"):
+                module.chunk_size = min(module.chunk_size, 64)  # a scan pads each row to a chunk
         with measuring(self):
             self.anatomy = shape = anatomy or find_anatomy(model)
         config = model.config.get_text_config()
@@ -197,39 +178,91 @@ class HuggingFaceNetwork(Network):
 
         yield from self._in_batches(rows, len(start.fed), read)
 
+    @measured
+    def continuations(
+        self, contexts: Rows, shared: Rows, sites: Sequence[Site], onset: int, prefix: Ids = ()
+    ) -> Iterator[Chunk]:
+        """Contexts of one length that recur are read once each, into a cache, if that is exact."""
+        uses, length = _copies(contexts), len(shared[0])
+        distinct = [[*prefix, *contexts[rows[0]]] for rows in uses]
+
+        def read(batch: list[int]) -> Chunk:
+            pairs = [(row, place) for place, n in enumerate(batch) for row in uses[n]]
+            rows, places = self._tensor(pairs).T
+            start = self._branching([distinct[n] for n in batch], places)
+            outputs = self._forward([shared[row] for row, _ in pairs], sites, start)
+            positions = torch.arange(length, device=self.device).repeat(len(rows))
+            values = {site: outputs[site].flatten(0, 1) for site in sites}
+            return Chunk(rows.repeat_interleave(length), positions, values)
+
+        def is_exact() -> bool:
+            top, first = self.outputs[-1], distinct[0]
+            expected = self._forward([[*first, *shared[0]]], [top], _NO_PREFIX)[top][:, -length:]
+            start = self._branching([first], self._tensor([0, 0]))
+            return _close(self._forward([shared[0]] * 2, [top], start)[top], expected)
+
+        self._check_length(max(map(len, distinct)) + length)
+        is_even = len(set(map(len, distinct))) == 1 and len(distinct[0]) > 0 and not onset
+        tokens = max(len(distinct[0]), length * max(map(len, uses)))  # of one context, in one pass
+        repays = len(uses) <= len(contexts) / 2 and len(prefix) <= len(contexts[0])
+        if is_even and repays and self._allows((len(distinct[0]), length), is_exact):
+            yield from self._in_batches(distinct, tokens - len(distinct[0]), read)
+        else:
+            yield from super().continuations(contexts, shared, sites, onset, prefix)
+
     def score(
         self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
     ) -> Tensor:
+        """Copies of a row share one reading of the blocks below each one's lowest held site."""
         readout, wanted = readout_of(self), chosen_positions(rows, at, 1).to(self.device)
-        # Rows that differ only in what is held at the top block's output are read once.
-        at_top = [each for each in interventions if each.space.site == readout.site]
-        below = [each for each in interventions if each.space.site != readout.site]
-        copies: dict[Any, list[int]] = {}
-        for n, row in enumerate(rows):
-            held = (each.units[n].numpy().tobytes() if each.is_uniform else n for each in below)
-            copies.setdefault((np.asarray(row, np.int64).tobytes(), *held), []).append(n)
-        groups, ids = list(copies.values()), self._tensor(padded(rows))
-        distinct = [rows[group[0]] for group in groups]
+        wanted[:, :1] &= len(prefix) > 0  # nothing predicts the very first token
+        ids, copies = self._tensor(padded(rows)), _copies(rows)
+        distinct = [rows[numbers[0]] for numbers in copies]
         scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
+        waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, positions and the tops before
+
+        def decode(least: int) -> None:
+            if sum(len(top) for *_, top in waiting) >= least:
+                row, time, top = map(torch.cat, zip(*waiting, strict=True))
+                scores[row, time] = readout.log_probabilities(top, ids[row, time])
+                waiting.clear()
+
+        def finish(
+            blocks: int, below: Tensor, uses: list[tuple[int, int]], some: list[int]
+        ) -> None:
+            """Each use is a row, and its place in `below`: the output of its first `blocks`."""
+            numbers, places = self._tensor([uses[n] for n in some]).T
+            batch = [rows[uses[n][0]] for n in some]
+            length = len(start.fed) + max(map(len, batch))
+            row, time = wanted[numbers].nonzero(as_tuple=True)
+            tokens, top = row * length + len(start.fed) + time - 1, below[places, :length]
+            chosen = [each.of(numbers) for each in interventions]
+            if held := [each for each in chosen if each.units.any()]:
+                with self._only(tokens), bypassed(self.model, self.anatomy, top, blocks):
+                    top = self._forward(batch, [readout.site], start, held)[readout.site]
+            waiting.append((numbers[row], time, top.flatten(0, 1)[tokens]))
+            decode(_DECODED)
 
         def read(batch: list[int]) -> None:
-            firsts, fed = self._tensor([groups[n][0] for n in batch]), len(start.fed)
-            chosen = [each.of(firsts) for each in below]
-            tops = self._forward([distinct[n] for n in batch], [readout.site], start, chosen)
-            uses = [(row, place) for place, n in enumerate(batch) for row in groups[n]]
-            numbers, places = self._tensor(uses).T
-            asked = wanted[numbers].nonzero()
-            asked = asked[asked[:, 1] + fed > 0]  # nothing predicts the very first token
-            for use, time in (some.T for some in asked.split(_CPU_TOKENS) if len(some)):
-                row, top = numbers[use], tops[readout.site][places[use], time + fed - 1]
-                after = time > 0  # the prefix predicts a row's first token, and stays intact
-                for each in (each.of(row[after]) for each in at_top):
-                    top[after] = each.applied(top[after, None], time[after, None] - 1)[:, 0]
-                scores[row, time] = readout.log_probabilities(top, ids[row, time])
+            by_blocks: dict[int, list[tuple[int, int]]] = {}
+            for place, row in ((p, row) for p, n in enumerate(batch) for row in copies[n]):
+                by_blocks.setdefault(intact[row], []).append((row, place))
+            sites = [self.outputs[blocks] for blocks in by_blocks]
+            below = self._forward([distinct[n] for n in batch], sites, start)
+            for blocks, uses in by_blocks.items():
+                rest = partial(finish, blocks, below[self.outputs[blocks]], uses)
+                list(self._in_batches([rows[row] for row, _ in uses], len(start.fed), rest))
 
         with measuring(self):
-            start = self._after(prefix, distinct)
+            intact = [len(self.anatomy.blocks)] * len(rows)  # how many blocks each row can share
+            for each in interventions:
+                blocks = self._skippable(each.space.site)
+                for row in each.units.any(1).nonzero()[:, 0].tolist():
+                    intact[row] = min(intact[row], blocks)
+            is_deep = min(intact) < len(self.anatomy.blocks)
+            start = self._after(prefix, rows if is_deep else distinct)
             list(self._in_batches(distinct, len(start.fed), read))
+            decode(1)
         return scores
 
     def read_tree(
@@ -241,8 +274,7 @@ class HuggingFaceNetwork(Network):
             return
         top, (paths, owned) = self.outputs[-1], tree.branches
         sites = [each.space.site for each in interventions]
-        skipped = min(site.layer + (site in self.outputs) for site in sites)
-        skipped *= self._can_skip(skipped)
+        skipped = min(map(self._skippable, sites))
         below = self.at_nodes(tree, self.outputs[skipped])
 
         def read(variants: Tensor, tops: Tensor, batch: list[int]) -> None:
@@ -266,14 +298,54 @@ class HuggingFaceNetwork(Network):
             yield tops[:, wanted]
 
     @torch.no_grad()
-    def _can_skip(self, blocks: int) -> bool:
-        """Whether the later blocks need nothing from the first `blocks` but their output."""
-        rows, last, top = [[2, 3, 4, 5]], self.outputs[blocks], self.outputs[-1]
-        expected = self._forward(rows, [last, top], _NO_PREFIX)
-        skipping = bypassed(self.model, self.anatomy, expected[last], blocks)
-        with suppress(AttributeError, KeyError, RuntimeError, TypeError), skipping:
-            return _close(self._forward(rows, [top], _NO_PREFIX)[top], expected[top])
-        return False
+    def _allows(self, shortcut: Hashable, is_exact: Callable[[], bool]) -> bool:
+        """Whether a shortcut suits this architecture. Each is tried once, against a plain pass."""
+        if shortcut not in self._verdicts:
+            try:
+                self._verdicts[shortcut] = is_exact()
+            except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+                self._verdicts[shortcut] = False
+        return self._verdicts[shortcut]
+
+    def _skippable(self, held: Site) -> int:
+        """How many blocks come before that site, if the rest need only their output. Else 0."""
+        blocks, top = held.layer + (held in self.outputs), self.outputs[-1]
+
+        def is_exact() -> bool:
+            expected = self._forward([_PROBE], [self.outputs[blocks], top], _NO_PREFIX)
+            with bypassed(self.model, self.anatomy, expected[self.outputs[blocks]], blocks):
+                return _close(self._forward([_PROBE], [top], _NO_PREFIX)[top], expected[top])
+
+        return blocks if blocks and self._allows(blocks, is_exact) else 0
+
+    def _only(self, tokens: Tensor) -> AbstractContextManager[None]:
+        """A context in which the top output need be right only at these `tokens` of a batch."""
+        return thinned(self.model, self.anatomy, tokens) if self._can_thin() else nullcontext()
+
+    def _can_thin(self) -> bool:
+        def is_exact() -> bool:
+            rows, top, tokens = [_PROBE, _PROBE[::-1]], self.outputs[-1], self._tensor([2, 7])
+            expected = self._forward(rows, [top], _NO_PREFIX)[top].flatten(0, 1)[tokens]
+            with thinned(self.model, self.anatomy, tokens):
+                outputs = self._forward(rows, [top], _NO_PREFIX)[top]
+            return _close(outputs.flatten(0, 1)[tokens], expected)
+
+        return self._allows("thinned", is_exact)
+
+    def _branching(self, contexts: Rows, uses: Tensor) -> _Prefix:
+        """A cache with a row for each of the `uses` of some contexts, which have one length."""
+        with self._only(uses[:1]), FastProducts():
+            output = self.model.base_model(input_ids=self._tensor(contexts), use_cache=True)
+        # Mamba-1 forgets its state when it is given several tokens, and may do so unnoticed.
+        scans = [m for mixers in self.anatomy.mixers.values() for m in mixers if m.scan]
+        resumes = bool(scans) and all(mixer.size > 1 for mixer in scans)
+        ((key, cache),) = (
+            (key, cache)
+            for key, cache in output.items()
+            if _is_key_value(cache) or (resumes and type(cache) is DynamicCache)
+        )
+        cache.reorder_cache(uses)
+        return _Prefix([], {key: cache})
 
     def _in_batches(self, rows: Rows, fed: int, read: Callable[[list[int]], Any]) -> Iterator[Any]:
         """`read` of each batch of rows, after `fed` tokens. Longest first, for little padding."""
@@ -281,7 +353,7 @@ class HuggingFaceNetwork(Network):
         tokens = _CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS
         while left:
             length = max(1, fed + len(rows[left[0]]))
-            batch = left[: max(1, tokens // length)]
+            batch = left if len(left) * length < 1.25 * tokens else left[: max(1, tokens // length)]
             try:
                 result = read(batch)
             except torch.OutOfMemoryError:
@@ -319,10 +391,10 @@ class HuggingFaceNetwork(Network):
             if site in sites:
                 outputs[site] = x.reshape(*ids.shape, -1)
                 if len(outputs) == len(set(sites)):
-                    raise _EnoughError
+                    raise EnoughError
             return x
 
-        with ExitStack() as stack, suppress(_EnoughError), FastProducts():
+        with ExitStack() as stack, suppress(EnoughError), FastProducts():
             for site in {*sites, *(each.space.site for each in interventions)}:
                 visits = partial(hold, site), partial(read, site)
                 stack.enter_context(hooked(self.model, self.anatomy, site, *visits))
@@ -343,11 +415,12 @@ class HuggingFaceNetwork(Network):
         if not cached:
             return whole
         short, top = _Prefix(whole.fed[-1:], cached), self.outputs[-1]
-        expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
-        with suppress(RuntimeError):  # a model may keep more in its cache than `_shared` provides
-            if _close(self._forward([longest, longest], [top], short)[top], expected):
-                return short
-        return whole
+
+        def is_exact() -> bool:  # a model may keep more in its cache than `_shared` provides
+            expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
+            return _close(self._forward([longest, longest], [top], short)[top], expected)
+
+        return short if self._allows(("prefix", len(prefix), len(longest)), is_exact) else whole
 
     def _check_length(self, tokens: int) -> None:
         if self.max_context and tokens > self.max_context:
@@ -357,7 +430,7 @@ class HuggingFaceNetwork(Network):
             )
 
     def _check_readout(self) -> None:
-        ids, readout = [2, 3, 4, 5], readout_of(self)
+        ids, readout = _PROBE, readout_of(self)
         with measuring(self):
             with FastProducts():  # two back ends round Pythia's logits too differently
                 expected = self.model(input_ids=self._tensor([ids]), use_cache=False).logits[0]
@@ -367,6 +440,14 @@ class HuggingFaceNetwork(Network):
                     "its logits do not follow from the output of its top block alone, so its "
                     "blocks are not a plain stack.\nUse a model of another architecture."
                 )
+
+
+def _copies(rows: Rows) -> list[list[int]]:
+    """The numbers of the rows, with those of equal rows together."""
+    copies: dict[bytes, list[int]] = {}
+    for number, row in enumerate(rows):
+        copies.setdefault(np.asarray(row, np.int64).tobytes(), []).append(number)
+    return list(copies.values())
 
 
 def _is_key_value(cache: Any) -> bool:
