@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lm_dynamics.measures.selectivity import Labels
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.units import Site
+from lm_dynamics.models.units import Site, UnitSpace
 from lm_dynamics.text.codec import EncodedText
 from lm_dynamics.text.labelled import ABSENT
 from lm_dynamics.text.running import Indices, RunningText, holding
@@ -85,19 +85,19 @@ class Sample:
                 which = slice(None) if len(defined) == len(words) else defined
                 yield Family(names, binary, which, Labels(values, binary, types, PASSAGES))
 
-    def states(self, model: LanguageModel, sites: list[Site]) -> dict[Site, torch.Tensor]:
+    def states(self, model: LanguageModel, spaces: Sequence[UnitSpace]) -> dict[Site, torch.Tensor]:
         """(measured words, units), on the CPU: the state after each word's last token."""
         network, size = model.network, self.places.shape[1]
         lasts = np.stack([np.maximum(each.word_ends[-size:] - 1, 0) for each in self.encoded])
         # Two words may end in one token, which is read once.
         stride = int(lasts.max()) + 1
         keys, uses = np.unique(lasts + stride * np.arange(PASSAGES)[:, None], return_inverse=True)
-        spaces = {site: network.space(site) for site in sites}
-        states = {site: torch.empty(len(keys), space.count) for site, space in spaces.items()}
+        sites = [space.site for space in spaces]
+        states = {space.site: torch.empty(len(keys), space.count) for space in spaces}
         rows, at = [each.ids for each in self.encoded], [np.unique(each) for each in lasts]
         for chunk in network.activations(rows, sites, at, model.codec.start):
             read = (chunk.rows * stride + chunk.positions).cpu().numpy()
-            for site, space in spaces.items():
+            for site, space in zip(sites, spaces, strict=True):
                 values = space.by_unit(space.coordinates(chunk.values[site]))
                 states[site][np.searchsorted(keys, read)] = values.cpu()
         words = slice(None) if len(keys) == uses.size else uses.ravel()  # a slice copies nothing

@@ -1,6 +1,6 @@
 """What each unit tracks, and from which snapshot on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +30,8 @@ from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.measures.selectivity import joint_control, untrained_control
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network
-from lm_dynamics.models.units import Site
+from lm_dynamics.models.units import UnitSpace
+from lm_dynamics.pipeline.passages import spaces_named
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.codec import MOST_UNKNOWN
@@ -47,6 +48,10 @@ _SHARP_AUC = 0.9
 _INTERVAL = 2  # standard errors either way, for 95% from 64 passages
 _UNTRAINED_UNITS, _MOST_UNTRAINED_UNITS = 32, 256  # of a layer; a narrow one takes several models
 _PAIR = ["layer", "unit", "feature"]
+Spaces = Sequence[UnitSpace]
+_Twin = tuple[Network, Spaces]  # an untrained network, and its units
+_Controls = dict[Any, float]  # by layer and feature
+_Measured = tuple[pd.DataFrame, dict[int, list[Tensor]]]
 
 
 class Features(Stage):
@@ -58,7 +63,7 @@ class Features(Stage):
         self._samples: list[tuple[Sample, list[Family]]] = []
         self._sources: dict[str, str] = {}  # by feature, the text that it is measured on
         self._earlier: dict[int, pd.DataFrame] = {}
-        self._untrained: dict[Any, float] = {}  # a control, by layer and feature
+        self._untrained: _Controls = {}
 
     def prepare(self, job: Job) -> None:
         with job.timed("features"):
@@ -145,10 +150,10 @@ class Features(Stage):
             return {}
         with job.timed("features"):
             if not job.is_last:
-                scores = job.kept("features", lambda: self._measure(job)[0][FEATURE_SCORES])
+                scores = job.kept("features", lambda: self._of_units(job)[0][FEATURE_SCORES])
                 self._earlier[job.step] = scores
                 return {}
-            rows, extremes = self._measure(job)
+            rows, extremes = self._of_units(job)
             if (rows := rows[~rows.pop("is_dead")]).empty:
                 job.note("Unit features were not measured, as all units are dead.")
                 return {}
@@ -166,31 +171,49 @@ class Features(Stage):
                 )
             return written
 
-    def _untrained_controls(self, job: Job) -> dict[Any, float]:
-        """They depend on the model's shape alone, so a series needs them once."""
-        network, parts = job.model.network, []
-        widths = _widths(network, job.plan.state).values()
-        models = -(-_UNTRAINED_UNITS // min(widths))
-        for seed in job.rng("untrained features").integers(2**31, size=models).tolist():
-            untrained = replace(job.model, network=network.untrained(seed))
+    def of_spaces(self, job: Job, spaces: Spaces, untrained: _Twin) -> list[pd.DataFrame]:
+        """unit_features.csv and unit_passages.jsonl for other units, of one space in a layer.
+
+        The control is an untrained network with like units. Nothing, if the text gave no sample.
+        """
+        if not self._samples:
+            return []
+        controls = self._untrained_controls(job, spaces, [untrained])
+        rows, extremes = self._measure(job, spaces, controls)
+        rows = rows[~rows.pop("is_dead")].reset_index(drop=True)
+        return [rows, _quoted(self._samples[0][0], extremes, rows.drop_duplicates(_PAIR[:2]))]
+
+    def _of_units(self, job: Job) -> _Measured:
+        network = job.model.network
+        spaces = spaces_named(network, job.plan.state)
+        if not self._untrained:  # they depend on the model's shape, so a series needs them once
+            models = -(-_UNTRAINED_UNITS // min(space.count for space in spaces))
+            seeds = job.rng("untrained features").integers(2**31, size=models).tolist()
+            twins = ((network.untrained(seed), spaces) for seed in seeds)
+            self._untrained = self._untrained_controls(job, spaces, twins)
+        return self._measure(job, spaces, self._untrained)
+
+    def _untrained_controls(self, job: Job, spaces: Spaces, twins: Iterable[_Twin]) -> _Controls:
+        parts = []
+        for network, theirs in twins:
             for sample, families in self._samples:
-                for site, states in _layers(untrained, job.plan.state, sample):
-                    some, layer = states[:, :_MOST_UNTRAINED_UNITS], site.layer
+                for space, states in _layers(replace(job.model, network=network), theirs, sample):
+                    some, layer = states[:, :_MOST_UNTRAINED_UNITS], space.site.layer
                     parts += [_compare(some, f, False)[0].assign(layer=layer) for f in families]
-        tests = sum(widths) * len(self._sources)
+        tests = sum(space.count for space in spaces) * len(self._sources)
         effects = pd.concat(parts).groupby(["layer", "feature", "measure"])["effect"]
         return {
             (layer, feature): untrained_control(effect.to_numpy(float), measure == "auc", tests)
             for (layer, feature, measure), effect in effects
         }
 
-    def _measure(self, job: Job) -> tuple[pd.DataFrame, dict[int, list[Tensor]]]:
+    def _measure(self, job: Job, spaces: Spaces, of_untrained: _Controls) -> _Measured:
         """The rows of unit_features.csv, and by layer what `_extremes` gives."""
-        self._untrained = self._untrained or self._untrained_controls(job)
+        activity = job.material.text.activity(job.model.network, spaces)
         parts, largest, extremes = [], dict[tuple[int, str], Tensor](), {}
         for sample, families in self._samples:
-            for site, states in _layers(job.model, job.plan.state, sample):
-                is_dead = job.material.text.dead(job.model.network, site)
+            for space, states in _layers(job.model, spaces, sample):
+                site, is_dead = space.site, activity[space].dead
                 states[:, torch.from_numpy(is_dead)] = 0
                 if job.is_last and site.layer not in extremes:
                     extremes[site.layer] = _extremes(states)
@@ -206,7 +229,7 @@ class Features(Stage):
             return np.where(is_auc, (1 + effect) / 2, effect).astype(np.float64).round(6)
 
         controls = [joint_control(x).numpy()[which] for x in torch.stack([*largest.values()], 2)]
-        untrained = np.array([self._untrained[key] for key in largest])[which]
+        untrained = np.array([of_untrained[key] for key in largest])[which]
         effect, control = rows.pop("effect"), np.maximum(controls[0], untrained).clip(max=1)
         half = _INTERVAL * rows.pop("error")
         low, high = effect.abs() - half, (effect.abs() + half).clip(upper=1)
@@ -223,17 +246,14 @@ class Features(Stage):
         return rows, extremes
 
 
-def _widths(network: Network, state: str) -> dict[Site, int]:
-    return {site: network.space(site).count for site in network.sites if site.name == state}
-
-
-def _layers(model: LanguageModel, state: str, sample: Sample) -> Iterator[tuple[Site, Tensor]]:
-    widths = _widths(model.network, state)
-    sites, size = list(widths), max(1, _MOST_STATES // (max(widths.values()) * sample.places.size))
-    for first in range(0, len(sites), size):
-        states = sample.states(model, sites[first : first + size])
-        for site in list(states):
-            yield site, states.pop(site).nan_to_num_()
+def _layers(
+    model: LanguageModel, spaces: Spaces, sample: Sample
+) -> Iterator[tuple[UnitSpace, Tensor]]:
+    size = max(1, _MOST_STATES // (max(space.count for space in spaces) * sample.places.size))
+    for some in (spaces[first : first + size] for first in range(0, len(spaces), size)):
+        states = sample.states(model, some)
+        for space in some:
+            yield space, states.pop(space.site).nan_to_num_()
 
 
 def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame, Tensor]:

@@ -249,7 +249,8 @@ def test_words_that_end_in_one_token_share_its_state(lively, toy_documents):
     sample = Sample.of(RunningText(toy_documents[:2]), model, 2000)
     ends = sample.encoded[0].word_ends
     ends[-3:] = ends[-3]
-    states = sample.states(model, [Site(0, "cell")])[Site(0, "cell")][: sample.places.shape[1]]
+    cells = model.network.space(Site(0, "cell"))
+    states = sample.states(model, [cells])[cells.site][: sample.places.shape[1]]
     assert (states[-3:] == states[-1]).all() and (states[-4] != states[-1]).all()
 
 
