@@ -42,7 +42,7 @@ SAMPLES = Table(
 )
 WORDS = Table(
     "probes/words.jsonl",
-    "Concentration for each probed step and word type. A model without a decoder has no gradient or decoder columns.",
+    "Concentration and surprisal for each probed step and word type. A model without a decoder has only the concentration of activations.",
     [
         STEP,
         Column("word", str, "the type, lower-cased if the model is"),
@@ -64,6 +64,13 @@ WORDS = Table(
             optional=True,
         ),
         Column("decoder_row_concentration", float, "of its row of the decoder", optional=True),
+        Column(
+            "surprisal",
+            float,
+            "in bits, summed over its tokens: the mean over its occurrences",
+            optional=True,
+        ),
+        Column("chance", float, "the same, if each token is a uniform guess", optional=True),
         Column(
             "activation_concentration",
             float,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lm_dynamics.analyses.concentration.settings import ConcentrationSettings
-from lm_dynamics.analyses.concentration.tables import ConcentrationSummary
+from lm_dynamics.analyses.concentration.tables import CLASSES, ConcentrationSummary
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.measures.concentration import Values, concentration, frequency_correlation
 from lm_dynamics.models.arithmetic import chunks, linear, measuring
@@ -130,36 +130,38 @@ _BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than 
 _Block = tuple[int, Tensor, Tensor, Tensor]  # of the decoder: first id, rows, transpose and bias
 
 
-def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     """With respect to `top`, the gradients of each step's loss and of its target's logit.
 
-    The second is the target's row of the decoder, as the top layer sees it.
+    The second is the target's row of the decoder, as the top layer sees it. The loss itself, which
+    the same softmax gives, comes third, in bits.
     """
     readout = readout_of(network)
     if not len(top):
-        return top, top
+        return top, top, top.sum(1)
     with measuring(network):
         if readout.is_linear:
             return _in_closed_form(readout, top, targets)
         parts = chunks(len(top), len(readout.decoder.weight), top.device)
         with torch.inference_mode(False), torch.enable_grad():
             pairs = zip(top.chunk(parts), targets.chunk(parts), strict=True)
-            gradients, rows = zip(*(_by_autograd(readout, *pair) for pair in pairs), strict=True)
-    return torch.cat(gradients), torch.cat(rows)
+            results = [_by_autograd(readout, *pair) for pair in pairs]
+    return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
-def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     x, column = top.clone().requires_grad_(), targets[:, None]
     logits = readout.logits(x)
+    bits = (logits.logsumexp(1) - logits.gather(1, column)[:, 0]).detach() * _BITS
     weights = logits.detach().softmax(dim=1).scatter_(1, column, 0.0)
     # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
     weights.scatter_(1, column, -weights.sum(dim=1, keepdim=True))
     (gradients,) = torch.autograd.grad(logits, x, weights, retain_graph=True)
     (rows,) = torch.autograd.grad(logits, x, weights.zero_().scatter_(1, column, 1.0))
-    return gradients, rows
+    return gradients, rows, bits
 
 
-def _in_closed_form(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _in_closed_form(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     """The gradient is Wᵀ(p - onehot(target))."""
     steps, words = _CPU_TILE if top.is_cpu else _GPU_TILE
     weight, bias = readout.decoder.weight, readout.decoder.bias * _BITS
@@ -167,22 +169,23 @@ def _in_closed_form(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Ten
         (n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
         for n, rows in enumerate(weight.split(words))
     ]
-    features, parts = readout.features(top) * _BITS, []
+    features, parts, losses = readout.features(top) * _BITS, [], []
     for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
         logits = torch.linalg.vecdot(x, weight[wanted]) + bias[wanted]
-        pull, share = _other_words(blocks, x, wanted[:, None], logits[:, None])
+        pull, share, loss = _other_words(blocks, x, wanted[:, None], logits[:, None])
         # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
         parts.append(pull - share * weight[wanted])
-    gradients, rows = torch.cat(parts), weight[targets]
+        losses.append(loss[:, 0])
+    gradients, rows, bits = torch.cat(parts), weight[targets], torch.cat(losses)
     if readout.projection is None:
-        return gradients, rows
-    return gradients @ readout.projection.weight, rows @ readout.projection.weight
+        return gradients, rows, bits
+    return gradients @ readout.projection.weight, rows @ readout.projection.weight, bits
 
 
 def _other_words(
     blocks: list[_Block], x: Tensor, targets: Tensor, target_logits: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Over every word but the target, the sum of p times its row, and the sum of p."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Over every word but the target, the sum of p times its row and the sum of p; and the loss."""
     # Both sums are in units of 2 ** peak, the largest logit so far.
     peak, weighted, total = target_logits, torch.zeros_like(x), torch.zeros_like(target_logits)
     for first, rows, transposed, bias in blocks:
@@ -194,7 +197,7 @@ def _other_words(
         total = odds.sum(dim=1, keepdim=True).addcmul_(total, rescale)
         weighted = linear(odds, transposed).addcmul_(weighted, rescale)
     whole = total + (target_logits - peak).exp2()
-    return weighted / whole, total / whole
+    return weighted / whole, total / whole, peak - target_logits + whole.log2()
 
 
 _FEWEST_TYPES, _FEWEST_TYPES_OF_A_TAG = 5, 20
@@ -249,10 +252,18 @@ class ConcentrationProbe:
         for layer in range(len(model.network.widths)):
             columns[f"activation_concentration_{layer}"] = by_step[layer][self._reading]
         by_token = pd.DataFrame(columns, dtype=np.float64)
-        return self._sample.types.join(by_token.groupby(self._sample.token_types).mean())
+        types, of_type = self._sample.types, self._sample.token_types
+        words = types.join(by_token.groupby(of_type).mean())
+        if "bits" in by_step:  # a word's surprisal is the sum over its tokens
+            occurrences, guess = types["occurrences"], math.log2(len(model.vocabulary))
+            words["surprisal"] = (
+                np.bincount(of_type, by_step["bits"][self._predicting]) / occurrences
+            )
+            words["chance"] = np.bincount(of_type) * guess / occurrences
+        return words
 
     def _by_step(self, model: LanguageModel) -> dict[int | str, Values]:
-        """The concentration at each measured step: of each layer, the `gradient` and the `row`."""
+        """At each step, the concentration of each layer, `gradient` and `row`, and its `bits`."""
         network, parts = model.network, defaultdict[int | str, list[Tensor]](list)
         targets = torch.as_tensor(self._ids[self._steps + 1], device=network.device)
         for outputs in outputs_at(model, self._sample.ids, self._positions):
@@ -261,7 +272,8 @@ class ConcentrationProbe:
             for layer, x in outputs.items():
                 parts[layer].append(concentration(x))
             if network.readout is not None:
-                gradients, rows = gradients_and_rows(network, top, wanted)
+                gradients, rows, bits = gradients_and_rows(network, top, wanted)
+                parts["bits"].append(bits)
                 parts["gradient"].append(concentration(gradients))
                 parts["row"].append(concentration(rows))
         return {name: torch.cat(values).cpu().numpy() for name, values in parts.items()}
@@ -277,6 +289,8 @@ def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Ro
         **{f"activation_concentration_{n}": ("activation", n, "") for n in range(top + 1)},
     }
     for group, types in _groups(words):
+        if "surprisal" in types and group in CLASSES:
+            yield Row("word_surprisal", types["surprisal"].mean(), group=group)
         frequencies = types["frequency"].to_numpy(np.float64)
         # Frequent words are short, and a word's value is a mean over its characters or subwords.
         lengths = None if by_word else types["length"].to_numpy(np.float64)

@@ -18,6 +18,7 @@ FAMILIES = {
         for source in SOURCES
         for part in ("", "_pearson", "_types")
     ],
+    "words": ["word_surprisal"],
 }
 
 
