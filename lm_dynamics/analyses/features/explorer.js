@@ -25,13 +25,13 @@ function drawWords(at) {
   ]);
 }
 
-parts.push({
+const featureParts = [{
   boxes: [
     { place: 30, title: "What it tracks", draw: drawFeatures, content: [element("div", { id: "unit-features" }), chartSpace("unit-features-by-step")] },
     { place: 40, title: "Where it is highest and lowest", draw: drawWords, content: [element("div", { id: "unit-words" })] },
   ],
-});
-if (data.tables.includes("unit_features")) parts.push({
+}];
+if (data.tables.includes("unit_features")) featureParts.push({
   columns: [{ place: 20, name: "tracks", label: `tracks${IN_THE_END}`, isAscending: true }],
   kinds: [{ place: 30, name: "selective", label: `those that track a feature${IN_THE_END}`, has: (unit) => unit.tracks }],
   open(layer) {
@@ -39,3 +39,4 @@ if (data.tables.includes("unit_features")) parts.push({
     layer.inTheEnd.tracks = (unit) => strongest.get(unit);
   },
 });
+parts.push(...featureParts);

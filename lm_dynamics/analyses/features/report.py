@@ -83,8 +83,8 @@ def _word_share(row: dict[Any, Any]) -> str:
     return "most" if row["within_word"] - chance < (row["score"] - chance) / 3 else ""
 
 
-def _tracks(results: Tables, row: dict[Any, Any]) -> str:
-    """The rest of a sentence whose subject is a selective unit."""
+def tracks(row: dict[Any, Any]) -> str:
+    """The rest of a sentence whose subject is a selective unit, without its full stop."""
     verb = "tracks" if row["strength"] >= CLOSE else "tracks nothing closely, but weakly follows"
     sentence = f"{verb} {_scored(row)}"
     if row["feature"] in _OF_THE_WORD:
@@ -94,6 +94,11 @@ def _tracks(results: Tables, row: dict[Any, Any]) -> str:
             f", though that {'mostly' if share == 'most' else 'only'} reflects the current word "
             f"({number(row['within_word'])} without each word's mean)"
         )
+    return sentence
+
+
+def _tracks(results: Tables, row: dict[Any, Any]) -> str:
+    sentence = tracks(row)
     if (step := _appears_at(results, row)) is not None:
         is_first = step == results.rows(FEATURES_OVER_TRAINING)["step"].min()
         when = "already does so at" if is_first else "has done so since"
