@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models import prediction
 from lm_dynamics.models.arithmetic import own_products
-from lm_dynamics.models.protocol import Network, checked_units, gathered
+from lm_dynamics.models.protocol import Network, checked_units
 from lm_dynamics.models.settings import Sampling
+from lm_dynamics.models.states import token_states, word_states
 from lm_dynamics.models.units import holding
 from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -67,24 +68,43 @@ class LanguageModel:
 
     @own_products()
     def log_probabilities(
-        self, tokens: Sequence[str], silenced: Mapping[int, Iterable[int]] | None = None
+        self,
+        tokens: Sequence[str],
+        silenced: Mapping[int, Iterable[int]] | None = None,
+        *,
+        site: str | None = None,
     ) -> NDArray[np.float32]:
         """The natural log-probability of each token after the first, from a zero state.
 
-        `silenced` lists, by layer, units whose output is held at 0 at every step. A word that
-        the vocabulary lacks is read and scored as the unknown token, with a warning.
+        `silenced` lists, by layer, units whose output is held at 0 at every step: heads, with
+        `site="head"`. A word that the vocabulary lacks is read and scored as the unknown token,
+        with a warning.
         """
-        held = holding([checked_units(self.network, silenced)])
+        held = holding([checked_units(self.network, silenced, site)])
         return self.network.score([self._ids(tokens)], interventions=held)[0, 1:].cpu().numpy()
 
     @own_products()
     def states(self, tokens: Sequence[str]) -> list[dict[str, NDArray[np.float32]]]:
-        """For each layer, its states and gates after each token: (tokens, units), by name."""
-        sites = [site for site in self.network.sites if site.layer >= 0]
-        layers: list[dict[str, NDArray[np.float32]]] = [{} for _ in self.network.widths]
-        for site, x in gathered(self.network.activations([self._ids(tokens)], sites)).items():
-            layers[site.layer][site.name] = x.cpu().numpy()
-        return layers
+        """For each layer, its states and gates after each token: (tokens, units), by name.
+
+        Heads are (tokens, heads, a head's dimensions).
+        """
+        return token_states(self.network, self._ids(tokens))
+
+    @own_products()
+    def word_states(
+        self, words: Iterable[str], layer: int, site: str | None = None
+    ) -> NDArray[np.float32]:
+        """A row for each word as written: a site's state after its last token, (words, units).
+
+        The words are one text of any length, read after the model's sentence start. `site` is a
+        name that `states` gives, and by default the one that an analysis maps.
+
+        >>> model = lm_dynamics.load("runs/demo/checkpoints/best.ckpt")
+        >>> len(model.word_states(["The", "house", "is", "old."], layer=1))
+        4
+        """
+        return word_states(self.network, self.codec, words, layer, site)
 
     @own_products()
     def surprisal(
@@ -93,6 +113,7 @@ class LanguageModel:
         silenced: Mapping[int, Iterable[int]] | None = None,
         *,
         boundary: bool = True,
+        site: str | None = None,
     ) -> pd.DataFrame:
         """A row for each word as written: sentence, index, word, surprisal, unknown and tokens.
 
@@ -100,7 +121,7 @@ class LanguageModel:
         the model's sentence start. Sentences and their words count from 0. A subword model's value
         includes that the word ends there; `boundary=False` gives the plain sum over its tokens.
         """
-        units = checked_units(self.network, silenced)
+        units = checked_units(self.network, silenced, site)
         return prediction.word_surprisals(self.network, self.codec, sentences, units, boundary)
 
     def perplexity(self, text: str | Path) -> float:

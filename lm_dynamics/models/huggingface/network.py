@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from lm_dynamics.core.errors import CheckpointError, DataError
+from lm_dynamics.core.errors import CheckpointError, DataError, SettingError
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
 from lm_dynamics.models.huggingface import heads
@@ -379,6 +379,14 @@ class HuggingFaceNetwork(Network):
         ids, fed = padded([np.concatenate([start.fed, row]) for row in rows], 0), len(start.fed)
         positions = torch.arange(ids.shape[1] - fed, device=self.device)
         outputs: dict[Site, Tensor] = {}
+        for site in (
+            each.space.site for each in interventions if type(each.space) is not UnitSpace
+        ):
+            if site.name == HEAD and len(self.anatomy.mixers[site.layer]) > 1:
+                raise SettingError(
+                    f"the heads of a {self.kind}'s block do not all run at once, so no direction "
+                    "among them can be held.\nUse analysis.site=block."
+                )
 
         def hold(site: Site, x: Tensor) -> Tensor:
             values = x.reshape(*ids.shape, -1)  # some MLPs work on the tokens of all rows as one
