@@ -5,6 +5,7 @@ conventions, so that its model reads raw text as it read that corpus, here and i
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,11 +13,11 @@ from typing import Any
 from lm_dynamics.core.errors import missing_extra
 from lm_dynamics.text import cutting
 from lm_dynamics.text.documents import Sentence
-from lm_dynamics.text.subwords import SubwordTokenizer
+from lm_dynamics.text.subwords import RUNS, SubwordTokenizer, spaced_words
 from lm_dynamics.text.tokenizer import Ending, Tokenizer
 from lm_dynamics.text.vocabulary import UNKNOWN
 
-_MOST_TOKENS = 1_000_000
+_MOST_TOKENS, _SENTENCES_AT_ONCE = 1_000_000, 50_000
 # No token of raw text mixes letters, digits and marks, and a space goes with what follows it.
 _RAW_PIECE = r"[ ']?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s"
 _SPACED_UNKNOWN = "\u0120" + UNKNOWN
@@ -35,32 +36,45 @@ def learn_bpe(
     lib = library()
     steps, backend = lib.pre_tokenizers, lib.Tokenizer(lib.models.BPE())
     if is_spaced := words.spaces == "between_words":
-        backend.normalizer, cut = cutting_steps(words.style, words.lowercase)
+        normalizer, cut = cutting_steps(words.style, words.lowercase)
     else:
-        backend.normalizer = _normalizer({}, words.lowercase)
+        normalizer = _normalizer({}, words.lowercase)
         cut = steps.Split(lib.Regex(_RAW_PIECE), "isolated")
-    as_bytes = steps.ByteLevel(add_prefix_space=is_spaced, use_regex=False)
-    backend.pre_tokenizer = steps.Sequence([cut, as_bytes])
-    backend.decoder = lib.decoders.ByteLevel()
+    cutter = steps.Sequence([cut, steps.ByteLevel(add_prefix_space=is_spaced, use_regex=False)])
     trainer = lib.trainers.BpeTrainer(
         vocab_size=min(size or _MOST_TOKENS, _MOST_TOKENS),
         min_frequency=2,
         initial_alphabet=steps.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(_running_text(sentences), trainer)
+    # Cutting is most of the work, so each run is cut once and its pieces are then repeated.
+    pieces = (
+        f"{piece} " * count
+        for runs in _runs(sentences)
+        for run, count in runs.items()
+        for piece, _ in cutter.pre_tokenize_str(normalizer.normalize_str(run))
+    )
+    backend.pre_tokenizer = steps.WhitespaceSplit()
+    backend.train_from_iterator(pieces, trainer)
+    backend.normalizer, backend.pre_tokenizer = normalizer, cutter
+    backend.decoder = lib.decoders.ByteLevel()
     if backend.token_to_id(_SPACED_UNKNOWN) is not None:  # the corpus's own, for its rare words
         backend.model.unk_token = _SPACED_UNKNOWN
     tokenizer = for_training(backend.to_str(), words.eos)
     return replace(tokenizer, lowercase=words.lowercase, spaces=words.spaces)
 
 
-def _running_text(sentences: Iterable[Sentence]) -> Iterator[str]:
-    spaced = False
-    for sentence in sentences:
-        gaps = zip((spaced, *sentence.spaces), sentence.words, strict=False)
-        yield "".join(" " * gap + word for gap, word in gaps) + "\n" * sentence.ends_paragraph
+def _runs(sentences: Iterable[Sentence]) -> Iterator[Counter[str]]:
+    """How often each run between spaces occurs, for some thousands of sentences at a time."""
+    runs, spaced = Counter[str](), False
+    for number, sentence in enumerate(sentences, 1):
+        runs.update(RUNS.findall("".join(spaced_words(sentence, spaced))))
+        runs["\n"] += sentence.ends_paragraph
         spaced = any(sentence.spaces[-1:])
+        if number % _SENTENCES_AT_ONCE == 0:
+            yield runs
+            runs = Counter()
+    yield runs
 
 
 def cutting_steps(style: cutting.Style, lowercase: bool) -> tuple[Any, Any]:

@@ -18,6 +18,8 @@ from lm_dynamics.text.vocabulary import Vocabulary
 _LEADS = ("\n", "0", "")
 NO_BREAK = "\u00a0\u2007\u202f"
 """The spaces that lie inside a word, as in a long number."""
+RUNS = re.compile(" ?[^ ]+")
+"""What lies between two spaces, with the first of them."""
 _SPACE = re.compile(rf"[^\S{NO_BREAK}]")
 # How SentencePiece spells a space, and byte-level BPE a space, a tab and the two line endings.
 _SPACE_MARKS = str.maketrans("\u2581\u0120\u0109\u010a\u010d", "  \t\n\r")
@@ -87,8 +89,7 @@ class SubwordTokenizer(Tokenizer):
         return pieces
 
     def spell(self, sentence: Sentence, spaced: bool = False) -> list[list[str]]:
-        gaps = (spaced, *sentence.spaces)
-        written = [" " * gap + word for gap, word in zip(gaps, sentence.words, strict=False)]
+        written = spaced_words(sentence, spaced)
         ends = list(accumulate(map(len, written)))
         spelled: list[list[str]] = [[] for _ in written]
         for token, start in self.located("".join(written), _LEADS):
@@ -97,7 +98,17 @@ class SubwordTokenizer(Tokenizer):
 
     def spell_word(self, word: str) -> list[str]:
         """As it is read after a space."""
-        return [token for token, _ in self.located(" " + word, _LEADS)]
+        return self.fragment_tokens(" " + word)
+
+    def fragment_tokens(self, fragment: str) -> list[str]:
+        """Of a part of a text, with no space put before it."""
+        return [token for token, _ in self.located(fragment, _LEADS)]
+
+    @cached_property
+    def stops_at_spaces(self) -> bool:
+        """Whether no token goes on from one word into the space before the next."""
+        tokens = (token.translate(_SPACE_MARKS) for token in self._bare.get_vocab())
+        return not any(" " in token.lstrip() for token in tokens)
 
     def spaced_after(self, sentence: Sentence | None) -> bool:
         """Whether the next sentence is read with a space before it. None stands for no text.
@@ -142,7 +153,7 @@ class SubwordTokenizer(Tokenizer):
     @cached_property
     def newline(self) -> list[str]:
         """Its tokens, or none if the tokeniser drops a newline or reads it as something else."""
-        tokens = [token for token, _ in self.located("\n", _LEADS)]
+        tokens = self.fragment_tokens("\n")
         return tokens if "\n" in self.detokenize(tokens) else []
 
     def located(self, text: str, leads: tuple[str, ...] = ("",)) -> list[tuple[str, int]]:
@@ -168,6 +179,12 @@ class SubwordTokenizer(Tokenizer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+def spaced_words(sentence: Sentence, spaced: bool) -> list[str]:
+    """Each word with the space before it, if any. `spaced` says that the first has one."""
+    gaps = zip((spaced, *sentence.spaces), sentence.words, strict=False)
+    return [" " + word if gap else word for gap, word in gaps]
 
 
 def _backend(definition: str) -> Any:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from operator import call
 from pathlib import Path
@@ -17,7 +17,7 @@ from lm_dynamics.core.errors import DataError
 from lm_dynamics.text.layout import TextLayout
 from lm_dynamics.text.reading import DocumentInfo, Piece, segment_pieces
 from lm_dynamics.text.sentences import Segmented
-from lm_dynamics.text.subwords import SubwordTokenizer
+from lm_dynamics.text.subwords import RUNS, SubwordTokenizer, spaced_words
 from lm_dynamics.text.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2_000_000
@@ -114,13 +114,23 @@ def _spelled(
 def _spelled_in_subwords(
     text: Segmented, tokenizer: SubwordTokenizer, layout: TextLayout
 ) -> tuple[list[str], NDArray[np.integer], NDArray[np.int64]]:
-    """A sentence at a time, since a word's subwords depend on what is beside it."""
+    """A word's subwords depend on what is beside it, as far as the spaces if no token spans one."""
     ids: dict[str, int] = {}
+
+    def numbered(spelled: Iterable[str]) -> list[int]:
+        return [ids.setdefault(token, len(ids)) for token in spelled]
+
+    @lru_cache(maxsize=100_000)
+    def encoded(fragment: str) -> list[int]:
+        return numbered(tokenizer.fragment_tokens(fragment))
+
     tokens, offsets, spaced = list[int](), [0], tokenizer.spaced_after(None) and layout.first_space
     for sentence in text.sentences():
         ending = tokenizer.ending(sentence)
-        written = chain(*tokenizer.spell(sentence, spaced), ending)
-        tokens += [ids.setdefault(token, len(ids)) for token in written]
+        written = "".join(spaced_words(sentence, spaced))
+        for fragment in RUNS.findall(written) if tokenizer.stops_at_spaces else [written]:
+            tokens += encoded(fragment)
+        tokens += numbered(ending)
         offsets.append(len(tokens))
         spaced = tokenizer.spaced_after(sentence) and (layout.first_space or not ending)
     return list(ids), np.array(tokens, np.int32), np.array(offsets, np.int64)
