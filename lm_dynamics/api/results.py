@@ -36,9 +36,12 @@ class Results(Tables):
         folder = Path(folder).expanduser()
         return cls(read_tables(folder, TABLES), folder)
 
-    def figures(self) -> dict[str, "Figure"]:
-        """The report's figures by name, drawn afresh. Nothing is written."""
-        return {plot.name: figure for plot, _, figure in self._contents().figures()}
+    def figures(self, width: float | None = None) -> dict[str, "Figure"]:
+        """The report's figures by name, drawn afresh. Nothing is written.
+
+        They follow your matplotlib style, and with a `width` are fitted to that many inches.
+        """
+        return self._contents().styled_figures(width)
 
     def findings(self) -> list[str]:
         """The report's sentences, those that it opens with first."""

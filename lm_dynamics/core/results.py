@@ -1,6 +1,7 @@
 """The tables of one training run or one analysis, in memory."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,8 @@ from lm_dynamics.core.tables import Files
 
 RecordT = TypeVar("RecordT", bound=Record)
 MARKS = ("rate_cut", "phase")
+_NAMES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "ReLU RNN"}
+_NAMES |= {"llama": "Transformer", "mamba2": "Mamba", "mamba": "Mamba-1"}
 CurveKey = tuple[str, int | None, str, str]
 """The metric, layer, group and control of one curve of metrics.csv."""
 
@@ -132,6 +135,29 @@ class Tables(Mapping[Any, Any]):
     def token_name(self) -> str:
         """What positions and timescales are counted in."""
         return {"word": "words", "char": "characters"}.get(self.about.level or "", "tokens")
+
+    @property
+    def tokens_per_word(self) -> float | None:
+        """As the map measured it. None if that was not run, and a token is not a word."""
+        return self.get(SUMMARY, {}).get("tokens_per_word") or {"word": 1.0}.get(
+            self.about.level or ""
+        )
+
+    @property
+    def model_name(self) -> str:
+        """Someone else's model goes by its own name, and one that we trained by its kind."""
+        about, source = self.about, str(self.config.get("checkpoint") or "")
+        if self.kind == "analysis" and source and not self.training_config.get("model"):
+            return re.split(r"[\\/:]", source.rstrip("\\/"))[-1]
+        kind = about.cell or (self.training_config.get("model") or {}).get("cell") or "model"
+        return "Character " * (about.level == "char") + _NAMES.get(kind, kind)
+
+    def in_tokens(self, steps: Any) -> Any:
+        """How many tokens the model had trained on by those steps, or None if that is unknown."""
+        rows = self.rows(METRICS, "tokens").drop_duplicates("step").sort_values("step")
+        if not (rows := rows[rows["tokens"] > 0]).size or np.max(steps) > rows["step"].iloc[-1]:
+            return None
+        return np.interp(steps, [0, *rows["step"]], [0, *rows["tokens"]])
 
     @property
     def studied_layer(self) -> int:

@@ -21,6 +21,7 @@ _PACKAGES = (
     "scipy",
     "pandas",
     "scikit-learn",
+    "transformers",
 )
 
 
@@ -211,6 +212,8 @@ class AnalysisFacts(_Gradual):
     than a uniform guess. Under 0.1, nothing is called learned."""
     layer: int = 0
     """The studied layer."""
+    checkpoint_step: int | None = None
+    """The step of the last snapshot, if its file says so."""
     snapshots: list[int] = []
     """The steps of a series; empty for a single checkpoint."""
     trials: TrialCounts | None = None

@@ -187,6 +187,7 @@ def prepare_stages(stages: Sequence[Stage], last: Job) -> list[Stage]:
     """Those that can be run, each having read and checked its input."""
     last.record(model_facts(last.model, last.plan.state))
     last.record(About(kind="analysis", layer=last.plan.layer, snapshots=list(last.steps)))
+    last.record(About(checkpoint_step=last.model.origin.step))
     for need, find_lack in _ABILITIES.items():
         needing = [stage for stage in stages if need in stage.needs]
         if needing and (lack := find_lack(last)):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -27,7 +28,7 @@ def draw_curve(ax: Axes, curve: pd.Series, colour: str, control: str = "", **sty
         curve.to_numpy(float),
         color=colour,
         linestyle=look.CONTROL_LINE.get(control, "--"),
-        linewidth=0.9 if control else 1.3,
+        linewidth=rcParams["lines.linewidth"] * (0.7 if control else 1),
         marker=("x" if control else "o") if dotted else "",
         markersize=2.2,
         **style,

@@ -1,22 +1,24 @@
 """The one look of all figures: colours, panel sizes, axes and legends.
 
-Margins are fixed in inches. A layout engine would measure every label of every figure twice.
+Margins are fixed in inches. A layout engine would measure every label of every figure twice, so
+only `fitting.py` measures them, for a user's own width or style.
 """
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font_names
+from matplotlib.font_manager import FontProperties, get_font_names
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
@@ -28,41 +30,64 @@ CONTROL_LINE = {"": "-", "untrained": "--", "misaligned": ":", "shuffled": "-."}
 ROLE_MARK = {"controller": (RED, "^"), "integrator": (BLUE, "s")}
 DPI = 200
 
-_LEFT, _RIGHT, _BELOW, _ABOVE, _BAR = 0.72, 0.1, 0.46, 0.28, 0.72  # inches around a panel
-_TICKS: dict[str, Any] = {"labelsize": 7.5, "length": 2.5, "width": 0.6}
+_BAR = 0.72  # inches
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _STYLE: dict[str, Any] = {
     "font.size": 8,
-    "axes.titlesize": 8.5,
+    "axes.titlesize": "medium",
     "axes.titlelocation": "left",
     "axes.titley": 1.0,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
     "axes.formatter.useoffset": False,
+    **{f"{axis}tick.major.size": 2.5 for axis in "xy"},
+    **{f"{axis}tick.major.width": 0.6 for axis in "xy"},
     "lines.linewidth": 1.3,
     "lines.markersize": 3,
     "legend.frameon": False,
     "legend.columnspacing": 1.2,
     "legend.handletextpad": 0.5,
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
-    "text.parse_math": False,  # "$" is an ordinary word
 }
+_PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False}  # "$" and "%" are ordinary words
+
+
+class Margins(NamedTuple):
+    """Inches around each panel."""
+
+    left: float = 0.72
+    right: float = 0.1
+    below: float = 0.46
+    above: float = 0.28
 
 
 class ReportFigure(Figure):
     """A figure that shows itself in a notebook, without pyplot."""
 
     def _repr_png_(self) -> bytes:
-        return rendered(self, "png", dpi=DPI // 2)
+        with house_style(users_choices()):
+            self.savefig(file := io.BytesIO(), format="png", dpi=DPI // 2)
+        return file.getvalue()
+
+
+def users_choices() -> dict[str, Any]:
+    """What the caller's matplotlib style changes. A notebook's backend sets the rest by itself."""
+    now, default = dict(dict.items(matplotlib.rcParams)), matplotlib.rcParamsDefault
+    aside = ("backend", "interactive", "figure.subplot", "figure.figsize", "figure.dpi", "toolbar")
+    return {k: v for k, v in now.items() if not k.startswith(aside) and v != default[k]}
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    """Our style in place of the caller's, for the length of the block."""
+def house_style(choices: dict[str, Any] | None = None) -> Iterator[None]:
+    """Our style in place of the caller's, but for these `choices`, for the length of the block."""
     fonts = ["DejaVu Sans", *sorted(set(_FALLBACK_FONTS).intersection(get_font_names()))]
+    choices = choices or {}
+    style = _STYLE | ({} if "font.sans-serif" in choices else {"font.family": fonts}) | choices
+    layout = {"figure.autolayout": False, "figure.constrained_layout.use": False}
     with (
-        matplotlib.style.context(["default", {**_STYLE, "font.family": fonts}]),
+        matplotlib.style.context("default"),
+        matplotlib.rc_context(style | layout | _PLAIN_TEXT),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -85,25 +110,46 @@ def panels(
 
     By default a row has three, but four panels make a square.
     """
-    columns = min(n, columns or (2 if n == 4 else 3))
-    rows = math.ceil(n / columns)
-    width = columns * (_LEFT + size[0] + _RIGHT) + bar * _BAR
-    height = rows * (_BELOW + size[1] + _ABOVE)
-    figure = ReportFigure(figsize=(width, height))
-    figure.subplots_adjust(
-        left=_LEFT / width,
-        right=1 - (_RIGHT + bar * _BAR) / width,
-        bottom=_BELOW / height,
-        top=1 - _ABOVE / height,
-        wspace=(_LEFT + _RIGHT) / size[0],
-        hspace=(_BELOW + _ABOVE) / size[1],
-    )
-    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(n)]
+    figure, columns = ReportFigure(), min(n, columns or (2 if n == 4 else 3))
+    axes = [figure.add_subplot(math.ceil(n / columns), columns, i + 1) for i in range(n)]
+    arrange(figure, columns, size, Margins(), bar * _BAR)
     for ax in axes:
-        ax.tick_params(**_TICKS)
+        _keep_tick_style(ax)
         ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
         ax.xaxis.set_label_coords(0.5, -0.24 / size[1])
     return figure, axes
+
+
+def arrange(
+    figure: Figure, columns: int, size: tuple[float, float], margins: Margins, bar: float = 0
+) -> None:
+    """Put the panels in rows, and cut the figure to fit them and `bar` inches on their right."""
+    rows, (left, right, below, above) = math.ceil(len(figure.axes) / columns), margins
+    width, height = columns * (left + size[0] + right) + bar, rows * (below + size[1] + above)
+    grid = figure.add_gridspec(rows, columns)
+    for n, ax in enumerate(figure.axes):
+        ax.set_subplotspec(grid[n])
+    figure.set_size_inches(width, height)
+    figure.subplots_adjust(
+        left=left / width,
+        right=1 - (right + bar) / width,
+        bottom=below / height,
+        top=1 - above / height,
+        wspace=(left + right) / size[0],
+        hspace=(below + above) / size[1],
+    )
+
+
+def _keep_tick_style(ax: Axes) -> None:
+    """Ticks are made when a figure is drawn, which may be under another style."""
+    style: Any = matplotlib.rcParams
+    for axis in ("x", "y"):
+        ax.tick_params(
+            axis,
+            labelsize=FontProperties(size=style[f"{axis}tick.labelsize"]).get_size() - 0.5,
+            length=style[f"{axis}tick.major.size"],
+            width=style[f"{axis}tick.major.width"],
+        )
 
 
 def with_legend(figure: Figure) -> Figure:
@@ -112,19 +158,21 @@ def with_legend(figure: Figure) -> Figure:
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
             entries.setdefault(label, handle)
+    figure.legends.clear()
     if not entries:
         return figure
     width, height = figure.get_size_inches()
-    room = int(15 * (width - 0.7))  # characters
-    labels = [label if len(label) <= room else f"…{label[-room:]}" for label in entries]
+    points = FontProperties(size=matplotlib.rcParams["legend.fontsize"]).get_size()
+    room = max(8, int(120 * width / points - 10))  # characters
+    labels = [textwrap.fill(label, room, max_lines=3, placeholder="…") for label in entries]
     place = partial(figure.legend, entries.values(), labels, loc="upper center")
     legend = place(ncols=len(labels))
-    if (box := legend.get_window_extent()).width > figure.bbox.width:
+    if (box := legend.get_window_extent()).width > figure.bbox.width - 0.1 * figure.dpi:
         texts = [text.get_window_extent().width for text in legend.get_texts()]
         column = max(texts) + (box.width - sum(texts)) / len(texts)
         legend.remove()
-        legend = place(ncols=max(1, int(figure.bbox.width // column)))
-    grown = height + legend.get_window_extent().height / figure.dpi + 0.08
+        legend = place(ncols=max(1, int((figure.bbox.width - 0.1 * figure.dpi) // column)))
+    grown = height + legend.get_window_extent().height / figure.dpi + points / 100
     figure.set_size_inches(width, grown)
     margins = figure.subplotpars
     figure.subplots_adjust(bottom=margins.bottom * height / grown, top=margins.top * height / grown)
@@ -137,7 +185,7 @@ def colour_bar(ax: Axes, colours: ScalarMappable, label: str, **style: Any) -> N
     width = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi  # inches
     place = ax.inset_axes((1 + 0.08 / width, 0, 0.09 / width, 1))
     style.setdefault("ticks", MaxNLocator(5, steps=[1, 2, 5, 10]))
-    ax.figure.colorbar(colours, cax=place, label=label, **style).ax.tick_params(**_TICKS)
+    _keep_tick_style(ax.figure.colorbar(colours, cax=place, label=label, **style).ax)
 
 
 def colour(index: int) -> str:
@@ -194,7 +242,7 @@ def time_axis(ax: Axes, more_steps: Any = (), linear: bool = False) -> None:
         first, last = np.floor(np.log10([positive.min(), positive.max()])).astype(int)
         first = max(first, min(1, last - 1))  # single steps would fill a long run's axis
         ax.set_xscale("symlog", linthresh=10.0**first, linscale=0.6)
-        ax.set_xticks([0, *10.0 ** np.arange(first, last + 1, 1 + (last - first) // 6)])
+        ax.set_xticks([0, *10.0 ** np.arange(first, last + 1, 1 + (last - first) // 5)])
         ax.xaxis.set_minor_locator(NullLocator())
         ax.set_xlim(-0.2 * 10.0**first, positive.max() * 1.2)
     else:

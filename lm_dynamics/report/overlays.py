@@ -15,7 +15,7 @@ from lm_dynamics.report.wording import capitalised
 
 CurveOf = Callable[[Tables], pd.Series]
 BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
-_STEPS, _PANEL = "Training step", ["panel", "measure", "against"]
+_STEPS, _TOKENS, _PANEL = "Training step", "Tokens trained on", ["panel", "measure", "against"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,19 @@ def _pooled(pool: Pool, curve: CurveOf) -> pd.DataFrame:
     return pd.DataFrame({"mean": seeds.mean(axis=1), **ends}).reset_index()
 
 
+def on_one_clock(pools: Sequence[Pool], rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """Those columns' steps as tokens if every `pool` has them, since a step's size may differ."""
+    timed = rows.astype(dict.fromkeys(columns, float)).assign(against=_TOKENS)
+    for n in rows["pool"].unique():
+        for column in columns:
+            chosen = (rows["pool"] == n) & rows[column].notna()
+            if chosen.any():
+                if (tokens := pools[n].first.in_tokens(timed.loc[chosen, column])) is None:
+                    return rows.assign(against=_STEPS)
+                timed.loc[chosen, column] = tokens
+    return timed
+
+
 def overlay_rows(pools: Sequence[Pool], panels: Iterable[Panel]) -> pd.DataFrame | None:
     """The points of the panels that some pool has data for. `pool` decides a model's colour."""
     tables = []
@@ -54,7 +67,9 @@ def overlay_rows(pools: Sequence[Pool], panels: Iterable[Panel]) -> pd.DataFrame
             for control, curve in filter(None, [("", panel.curve), panel.control])
             if len(points := _pooled(pool, curve))
         ]
-        tables += curves if any((each["control"] == "").any() for each in curves) else []
+        if any((each["control"] == "").any() for each in curves):
+            rows = pd.concat(curves, ignore_index=True)
+            tables.append(on_one_clock(pools, rows, "x") if panel.x_label == _STEPS else rows)
     columns = [*_PANEL, "pool", "model", "control", "x", "mean", "low", "high"]
     return pd.concat(tables, ignore_index=True).reindex(columns=columns) if tables else None
 
@@ -70,9 +85,9 @@ def overlaid(rows: pd.DataFrame, _: object = None, linear_steps: bool = False) -
     figure, panels = facets(rows, _PANEL, size=panel_size(len(rows.drop_duplicates(_PANEL))))
     for ax, (title, measure, against), points in panels:
         draw_curves(ax, points, "pool", look.colour, models.__getitem__, "x", "mean")
-        ax.set(title=title, xlabel=against, ylabel=measure)
-        if against == _STEPS:
+        if against in (_STEPS, _TOKENS):
             look.time_axis(ax, linear=linear_steps)
+        ax.set(title=title, xlabel=against, ylabel=measure)
         if "perplexity" in measure:
             look.log_scale(ax, "y")
         control_keys(ax, [name for name in points["control"].unique() if name])

@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.sections import Finding, Plot, Section, Subject, answers
-from lm_dynamics.report.look import house_style
-from lm_dynamics.report.saving import Picture
+from lm_dynamics.report.fitting import fitted, recoloured
+from lm_dynamics.report.look import house_style, users_choices
+from lm_dynamics.report.saving import Picture, StoredFigure
 from lm_dynamics.report.wording import counted
 
 _PHONE_CHARACTERS = 44
@@ -48,23 +50,47 @@ class Contents(Generic[Subject]):
     def plots(self) -> list[Plot[Subject]]:
         return [plot for _, section in self.sections for plot in section.plots]
 
-    def figures(self) -> Iterator[tuple[Plot[Subject], pd.DataFrame, Figure]]:
+    def figures(
+        self, choices: dict[str, Any] | None = None
+    ) -> Iterator[tuple[Plot[Subject], pd.DataFrame, Figure]]:
         """Those that have something to show, each with the table that it was drawn from."""
         for plot in self.plots:
             if (rows := plot.table(self.subject)) is not None and len(rows):
                 rows = rows.reset_index(drop=True)
-                with house_style():
+                with house_style(choices):
                     figure = plot.draw(rows, self.labels)
                 yield plot, rows, figure
 
+    def styled_figures(self, width: float | None) -> dict[str, Figure]:
+        """By name, in the caller's matplotlib style, and `width` inches wide if that is given."""
+        if width is not None and not (isinstance(width, int | float) and 2 <= width <= 50):
+            raise SettingError(
+                f"a figure cannot be {width!r} inches wide.\n"
+                "Give a width from 2 to 50 inches, such as 3.3 for one column."
+            )
+        choices = users_choices()
+        figures = {plot.name: figure for plot, _, figure in self.figures(choices)}
+        with house_style(choices):
+            for figure in figures.values() if width or choices else ():
+                if isinstance(figure, StoredFigure):  # it is a picture, which can only be scaled
+                    size = figure.get_size_inches()
+                    figure.set_size_inches(size * (width or size[0]) / size[0])
+                else:
+                    recoloured(fitted(figure, width or figure.get_figwidth()), choices)
+        return figures
+
     def methods(self) -> tuple[str, list[str]]:
         """A paragraph for a paper, and its references."""
+        sentences, references = self.sentences()
+        return " ".join(sentences), references
+
+    def sentences(self) -> tuple[list[str], list[str]]:
         sentences, references = [], set[str]()
         for _, section in self.sections:
             if described := list(section.methods(self.subject)):
                 sentences += described
                 references.update(section.references)
-        return " ".join(sentences), sorted(references)
+        return sentences, sorted(references)
 
 
 @dataclass(frozen=True)

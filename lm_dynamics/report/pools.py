@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import nan
+from math import comb, nan
 from typing import Any
 
 from lm_dynamics.core.results import Tables
@@ -24,6 +24,15 @@ class Pool:
     label: str
     settings: dict[str, str]
     runs: dict[str, Tables]  # by folder
+
+    @property
+    def name(self) -> str:
+        """Its label, less the number of runs."""
+        return self.label.removesuffix(f" ({len(self.runs)} runs)")
+
+    @property
+    def first(self) -> Tables:
+        return next(iter(self.runs.values()))
 
     def values(self, read: Reading) -> list[float]:
         return [value for run in self.runs.values() if known(value := read(run))]
@@ -88,6 +97,18 @@ def for_each_pool(
         if values := pool.values(read):
             sentence = f"For {pool.label}, {name} is {pool.spread(read, form)}."
             yield Finding(sentence, measure, pool.mean(read), sample=len(values))
+
+
+def ahead(values: Mapping[str, Sequence[float]]) -> tuple[str, bool] | None:
+    """The one whose every seed is above every seed of the others, if there is one.
+
+    With it comes whether the seeds are enough for that to happen by chance 5% of the time or less.
+    """
+    for name, own in values.items():
+        others = [value for other in values if other != name for value in values[other]]
+        if own and others and min(own) > max(others):
+            return name, len(values) / comb(len(own) + len(others), len(own)) <= 0.05
+    return None
 
 
 def last_value(metric: str, group: str, control: str = "") -> Reading:

@@ -23,6 +23,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 from lm_dynamics.core.folders import atomic_write
+from lm_dynamics.report.fitting import stacked
 from lm_dynamics.report.look import DPI, ReportFigure, house_style
 
 _PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
@@ -37,6 +38,8 @@ class Picture:
     pdf: bytes
     size: tuple[int, ...]
     """Its width and height on the page."""
+    narrow: "Picture | None" = None
+    """The same with its panels under each other, if it is too wide for a phone."""
 
 
 class StoredFigure(ReportFigure):
@@ -139,15 +142,21 @@ def _small_font() -> bytes:
 
 
 def _saved(figure: Figure, path: Path, font: Path) -> Picture:
+    narrow = None
     if isinstance(figure, StoredFigure):
         image, pdf = figure.image, figure.pdf
     else:
         with house_style():
             image, pdf = _drawn(figure), _pdf(figure, font)
+            narrow = _picture(_drawn(figure), b"") if stacked(figure) else None
     with atomic_write(path.with_suffix(".png")) as file:
         image.save(file, dpi=(DPI, DPI), compress_level=3)
     with atomic_write(path.with_suffix(".pdf")) as file:
         file.write_bytes(pdf)
+    return _picture(image, pdf, narrow)
+
+
+def _picture(image: Image.Image, pdf: bytes, narrow: Picture | None = None) -> Picture:
     image.save(webp := io.BytesIO(), "WEBP", quality=88, method=0)
     size = tuple(round(pixels / DPI * _PIXELS_PER_INCH) for pixels in image.size)
-    return Picture(webp.getvalue(), pdf, size)
+    return Picture(webp.getvalue(), pdf, size, narrow)

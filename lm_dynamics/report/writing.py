@@ -1,4 +1,4 @@
-"""A folder's report: its sections, its methods paragraph, and the writing of its files."""
+"""A folder's report: its sections, and the writing of its files."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,18 +14,16 @@ from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import Files, write_table
 from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
-from lm_dynamics.report import custom, training
+from lm_dynamics.report import custom, methods, training
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Contents, Frame, render_page
 from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.report.saving import save_figures
 from lm_dynamics.report.timeline import timeline_section
-from lm_dynamics.report.wording import counted, figures, known, listed, percent
+from lm_dynamics.report.wording import figures, known, percent
 
 REPORT = "report.html"
 FIGURES = "figures"
-_ALGORITHMS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
-_SOFTWARE = {"lm-dynamics": "lm-dynamics", "torch": "PyTorch"}
 
 
 def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]:
@@ -39,6 +37,7 @@ def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]
         for section in imported(each.sections)
     ]
     sections = [
+        ("training", methods.SECTION),
         ("training", training.SECTION),
         ("timeline", timeline_section([training.SECTION, *(s for _, s in sections)], results)),
         *sections,
@@ -81,13 +80,11 @@ def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
 
 
 def _frame(contents: Contents[Tables], analyses: Sequence[Analysis], folder: Path) -> Frame:
-    results, (paragraph, references) = contents.subject, contents.methods()
+    results, (sentences, references) = contents.subject, contents.sentences()
     about = results.about
     skipped = (results.record(ProbeSummary) or ProbeSummary()).skipped.values()
     said = [*about.warnings, *(section.absent for _, section in contents.sections)]
     machine = about.model_dump(include={"device", "precision", "data_hash"}, exclude_none=True)
-    used = [f"{_SOFTWARE[key]} {about.versions[key]}" for key in _SOFTWARE if key in about.versions]
-    sentences = [*model_methods(results), paragraph, f"We used {listed(used)}." if used else ""]
     return Frame(
         title=f"{results.kind.capitalize()}: {folder.resolve().name}",
         subtitle=_about_model(results),
@@ -100,7 +97,7 @@ def _frame(contents: Contents[Tables], analyses: Sequence[Analysis], folder: Pat
             "Seconds by phase": {phase: figures(value) for phase, value in about.seconds.items()},
         },
         explorer=explorer_data(results, analyses),
-        methods=" ".join(filter(None, sentences)),
+        methods=" ".join([*sentences, methods.software([results])]).strip(),
         references=references,
     )
 
@@ -115,34 +112,3 @@ def _about_model(results: Tables) -> str:
         if known(model.unknown_rate):
             parts.append(f"{percent(model.unknown_rate)} unknown tokens")
     return " · ".join(filter(None, parts))
-
-
-def model_methods(results: Tables) -> Iterator[str]:
-    about = results.about
-    model = "a language model" + (f" ({about.architecture})" if about.architecture else "")
-    config = results.training_config
-    if about.model:
-        snapshots = f"{counted(len(about.snapshots), 'snapshot')} of " if about.snapshots else ""
-        text = results.config.get("text") or ("its held-out text" if config else "the given text")
-        yield f"We analysed {snapshots}{model} on {text}."
-        model = "it"
-    optimizer, trainer = config.get("optimizer"), config.get("trainer")
-    if not optimizer or not trainer:
-        return
-    if earlier := config.get("init"):
-        model += f", starting from {earlier},"
-    corpus = f" on {config['data'].get('path') or 'the sample corpus'}"
-    length = f" for {counted(about.steps, 'step')}" if about.steps else ""
-    batches = f"batches of {trainer['batch_size']} sequences of {trainer['sequence_length']} tokens"
-    if (gathered := trainer.get("accumulate_grad_batches", 1)) > 1:
-        batches += f" ({gathered} to a step)"
-    if trainer.get("shuffle"):
-        batches += ", the documents in a seeded order"
-    clipped = f"gradients clipped at {clip:g}, " if (clip := optimizer.get("clip")) else ""
-    yield (
-        f"We trained {model}{corpus}{length} with {batches}, "
-        f"{_ALGORITHMS.get(optimizer['algorithm'], optimizer['algorithm'])} at a learning rate of "
-        f"{optimizer['learning_rate']:g} (schedule: {optimizer['schedule']}), the "
-        f"{optimizer['loss']} softmax, {clipped}dropout {config['model']['dropout']} "
-        f"and seed {config['seed']}."
-    )

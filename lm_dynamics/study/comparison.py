@@ -1,6 +1,5 @@
 """Several folders together: which are seeds of one model, and what tells the models apart."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -9,13 +8,13 @@ import pandas as pd
 
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import Files, read_tables
 from lm_dynamics.pipeline.analysis import tables_of
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report.pools import Comparison, Pool, runs_of
 from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.study import STUDY
+from lm_dynamics.study.methods import used_settings
 from lm_dynamics.study.tables import STATISTICS
 from lm_dynamics.study.verdicts import GATES, judge, run_statistics
 
@@ -23,8 +22,7 @@ Labels = Mapping[Path, str]
 """By folder, the name of its model, in place of the settings that tell it apart."""
 KINDS = {"training": "runs", "analysis": "analyses"}
 """The kinds of folder, each with its plural in sentences."""
-# Settings, and groups of them, that are the seed or that change no number.
-_IGNORED = {"seed", "out", "resume", "logger", "checkpoint", "experiment"}
+_IN_BOTH = ("data.", "probes.", "load.", "vocab")
 # A preset changes many settings at once, so labels prefer these few.
 _PREFERRED = ("model.cell", "model.level", "optimizer.name", "model.hidden_size", "checkpoint")
 
@@ -36,7 +34,7 @@ def read_comparison(folders: Sequence[Path], labels: Labels | None = None) -> Co
     stored = without_paths([read_tables(each.expanduser(), declared) for each in unique.values()])
     runs = {names[p]: Tables(tables, unique[p]) for p, tables in zip(unique, stored, strict=True)}
     labelled = {names[folder.resolve()]: label for folder, label in (labels or {}).items()}
-    return Comparison([p for kind in KINDS for p in _pools(runs, kind, labelled)])
+    return Comparison(_pools(runs, labelled))
 
 
 def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
@@ -51,37 +49,48 @@ def conflicting(settings: list[dict[str, str]]) -> list[str]:
     return [key for key in _differing(settings) if len({s[key] for s in settings if key in s}) > 1]
 
 
-def _pools(runs: dict[str, Tables], kind: str, labelled: dict[str, str]) -> list[Pool]:
-    settings = {name: _settings(run, name) for name, run in runs.items() if run.kind == kind}
-    members = grouped({name: tuple(sorted(one.items())) for name, one in settings.items()})
-    shared = [settings[names[0]] for names in members]
-    keys = enough_to_tell_apart(shared)
-    pools = []
-    for names, one in zip(members, shared, strict=True):
-        label = ", ".join(f"{key}={one[key]}" for key in keys if key in one)
-        if keys and not label and "checkpoint" in one:  # it has none of our training settings
-            label = f"checkpoint={one['checkpoint']}"
-        if len(names) > 1:
-            label = f"{label} ({len(names)} runs)" if label else f"{len(names)} runs"
-        label = labelled.get(names[0], label or names[0])
-        pools.append(Pool(kind, label, one, {name: runs[name] for name in names}))
-    return pools
+def _pools(runs: dict[str, Tables], labelled: dict[str, str]) -> list[Pool]:
+    settings = {name: _settings(run, name) for name, run in runs.items()}
+    members = grouped({n: (runs[n].kind, *sorted(one.items())) for n, one in settings.items()})
+    members.sort(key=lambda names: list(KINDS).index(runs[names[0]].kind))
+    firsts = [names[0] for names in members]
+    labels = {name: runs[name].model_name for name in firsts}
+    # A run and its analysis get one name, so models are first told apart by their training alone.
+    trained = {name: used_settings(runs[name])[0].keys() for name in firsts}
+    for by_kind in (False, True):
+        for alike in grouped({n: (labels[n], by_kind and runs[n].kind) for n in firsts}):
+            own = [
+                {k: v for k, v in settings[n].items() if by_kind or k in trained[n]} for n in alike
+            ]
+            keys = _enough_to_tell_apart(own)
+            for name, one in zip(alike, own, strict=True):
+                if said := [f"{key}={one[key]}" for key in keys if key in one]:
+                    joint = " with " if labels[name] == runs[name].model_name else " and "
+                    labels[name] += joint + " and ".join(said)
+    return [
+        Pool(
+            runs[first].kind,
+            labelled.get(first, labels[first] + f" ({len(names)} runs)" * (len(names) > 1)),
+            settings[first],
+            {name: runs[name] for name in names},
+        )
+        for first, names in zip(firsts, members, strict=True)
+    ]
 
 
 def _settings(run: Tables, name: str) -> dict[str, str]:
     """Everything that a folder's numbers depend on, but the seed."""
     if "seed" not in run.config:
-        return {"folder": name}  # a user's own loop: nothing shows that it is a seed of another
-    trained_with = run.about.trained_with or {}
-    merged = flattened(trained_with)
+        return {"folder": name}  # nothing shows that it is a seed of another
+    trained, analysed = used_settings(run)
     # Both commands have data.* and probes.* settings, and neither may hide the other's.
-    merged |= {k + " (analysis)" * (k in merged): v for k, v in flattened(run.config).items()}
-    settings = {k: str(v) for k, v in merged.items() if re.split("[. ]", k)[0] not in _IGNORED}
+    own = {k + " (analysis)" * k.startswith(_IN_BOTH): v for k, v in analysed.items()}
+    settings = {k: str(v) for k, v in (trained | own).items() if k != "seed"}
     if run.kind == "analysis":
         source = PurePath(str(run.config.get("checkpoint") or name))
         # If its training is known, only the checkpoint's name within its run matters.
         within_run = source.name if source.suffix == ".ckpt" else "all"
-        settings["checkpoint"] = within_run if "seed" in trained_with else str(source)
+        settings["checkpoint"] = within_run if "seed" in trained else str(source)
     elif not run.training_finished:  # it would cut short the curve of the finished seeds
         settings["status"] = str(run.about.status)
     if data_hash := run.about.data_hash:  # one path may have held different texts
@@ -89,7 +98,7 @@ def _settings(run: Tables, name: str) -> dict[str, str]:
     return settings
 
 
-def enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
+def _enough_to_tell_apart(settings: list[dict[str, str]]) -> list[str]:
     """A few of the differing settings, whose values tell all of `settings` apart."""
 
     def distinct(keys: list[str]) -> int:
@@ -143,8 +152,8 @@ def claim_tables(comparison: Comparison) -> Files:
 
 
 def _seed(run: Tables) -> int | None:
-    """A transformer or state-space model is not trained here, so its analysis's seed counts."""
-    return (run.training_config if run.is_recurrent else run.config).get("seed")
+    """Of a pretrained transformer or state-space model, its analysis's seed counts."""
+    return run.training_config.get("seed", None if run.is_recurrent else run.config.get("seed"))
 
 
 def _one_for_each_seed(pool: Pool) -> list[tuple[str, Tables]]:

@@ -1,9 +1,11 @@
 """The page that compares several folders, joined from the study's sections and the analyses'."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from math import nan
 from operator import attrgetter, methodcaller
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from lm_dynamics.core.tables import write_tables
 from lm_dynamics.pipeline.analysis import imported, metric_families
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report.custom import curve_name, own_curves
+from lm_dynamics.report.methods import software
 from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
 from lm_dynamics.report.page import Contents, Frame
 from lm_dynamics.report.pools import (
@@ -27,23 +30,25 @@ from lm_dynamics.report.pools import (
     Comparison,
     Pool,
     Reading,
+    ahead,
     for_each_pool,
+    last_value,
     runs_of,
 )
 from lm_dynamics.report.privacy import with_short_paths
 from lm_dynamics.report.training import AXIS_LABELS
-from lm_dynamics.report.wording import MISSING, figures, listed
-from lm_dynamics.report.writing import write_contents
+from lm_dynamics.report.wording import MISSING, count, figures, listed
+from lm_dynamics.report.writing import contents_of, write_contents
 from lm_dynamics.study import STUDY, report
 from lm_dynamics.study.comparison import (
     KINDS,
     Labels,
     claim_tables,
     conflicting,
-    enough_to_tell_apart,
     grouped,
     read_comparison,
 )
+from lm_dynamics.study.timeline import timeline_section
 
 
 def _learning_rows(comparison: Comparison) -> pd.DataFrame | None:
@@ -60,8 +65,58 @@ def _probe_rows(comparison: Comparison) -> pd.DataFrame | None:
 
 
 def _perplexities(comparison: Comparison) -> Iterator[Finding]:
-    name = "validation perplexity"
-    return for_each_pool(comparison.of("training"), "valid_perplexity", name, *_HEADLINES[name])
+    """Models that share their tokens are ranked by perplexity, and others by bits per byte."""
+    pools, name = comparison.of("training"), "validation perplexity"
+    if len({run.about.data_hash for run in runs_of(pools)}) > 1:
+        name = "validation bits per byte"
+    read, _ = _HEADLINES[name]
+    values = {pool.name: [-value for value in pool.values(read)] for pool in pools}
+    if len(values) > 1 and all(values.values()):
+        leader, is_enough = ahead(values) or ("", False)
+        sentence = f"No model has the lowest {name} in every seed."
+        if leader:
+            doubt = "" if is_enough else ", though there are too few seeds to rule out chance"
+            sentence = f"{leader} has the lowest {name}{doubt}."
+        best = -sum(values[leader]) / len(values[leader]) if leader else nan
+        yield Finding(sentence, "best_predictor", best, clear=is_enough, lead=Lead.NEEDED)
+    for shown in dict.fromkeys([name, "validation perplexity"]):
+        measure = shown.replace("validation", "valid").replace(" ", "_")
+        yield from for_each_pool(pools, measure, shown, *_HEADLINES[shown])
+
+
+def _models(comparison: Comparison) -> list[str]:
+    """A line for each, with its size."""
+    lines = {}
+    for pool in comparison.pools:
+        about = pool.first.about
+        size = f"{count(about.parameters)} parameters" if about.parameters else ""
+        shape = re.sub(r", [^,]* parameters$", "", about.architecture or "")
+        parts = ", ".join(filter(None, [shape, size]))
+        lines.setdefault(pool.name, f"{pool.label}: {parts}" if parts else pool.label)
+    return list(lines.values())
+
+
+def _methods(comparison: Comparison) -> tuple[str, list[str]]:
+    """What holds for every model is said once, and the rest under the model's name."""
+    told, references = [], set[str]()
+    for pool in comparison.pools:
+        own = contents_of(pool.first.tables, [*ANALYSES, STUDY]).sentences()
+        seeds = sorted({run.config["seed"] for run in pool.runs.values() if "seed" in run.config})
+        repeated = [f"This was done with each of the seeds {listed(seeds)}."] if seeds[1:] else []
+        told.append([*own[0], *repeated])
+        references.update(own[1])
+    common = [each for each in told[0] if len(told) > 1 and all(each in own for own in told)]
+    paragraphs = [
+        " ".join([f"{pool.name}:", *(each for each in own if each not in common)])
+        for pool, own in zip(comparison.pools, told, strict=True)
+    ]
+    pooling = (
+        "Folders that differ only in seed were pooled, as their mean and range. A model was called "
+        "ahead only if each of its seeds beat every seed of the others."
+    )
+    closing = ["For all of them:", *common] * bool(common)
+    closing += [pooling, software(runs_of(comparison.pools))]
+    return "\n".join([*paragraphs, " ".join(closing).strip()]), sorted(references)
 
 
 def _differences(comparison: Comparison, kind: str) -> Listing:
@@ -76,11 +131,12 @@ def _differences(comparison: Comparison, kind: str) -> Listing:
 def _unlabelled(comparison: Comparison) -> Iterator[Finding]:
     """The settings that differ but that no label names."""
     for kind, noun in KINDS.items():
-        settings = [pool.settings for pool in comparison.of(kind)]
-        named = enough_to_tell_apart(settings)
-        if others := [key for key in conflicting(settings) if key not in named]:
-            sentence = f"The {noun} are labelled by {listed(named)}, but also differ in "
-            yield Finding(f"{sentence}{listed(others)}.", "other_differences", len(others))
+        pools = comparison.of(kind)
+        named = {"model.cell", "model.family", "model.level", "checkpoint", "folder"}
+        named.update(key for pool in pools for key in pool.settings if f" {key}=" in pool.label)
+        if others := [k for k in conflicting([p.settings for p in pools]) if k not in named]:
+            sentence = f"Beyond what their names say, the {noun} differ in {listed(others)}."
+            yield Finding(sentence, "other_differences", len(others))
 
 
 def _about(entry: str) -> Reading:
@@ -93,7 +149,9 @@ def _probed(entry: str) -> Reading:
 
 _HEADLINES = {
     "validation perplexity": (_about("valid_perplexity"), figures),
+    "validation bits per byte": (last_value("valid_bits_per_byte", ""), figures),
     "test perplexity": (_about("test_perplexity"), figures),
+    "parameters": (_about("parameters"), figures),
     "steps": (_about("steps"), figures),
     "tokens trained on": (_about("tokens"), figures),
 }
@@ -146,9 +204,12 @@ def write_comparison(folders: Sequence[Path], out: Path, labels: Labels | None =
     write_tables(out, comparison.tables | {FINDINGS.file: findings_table(contents.findings)})
     runs = runs_of(comparison.pools)
     *named, target = with_short_paths([*map(str, folders), str(out)])
+    (paragraph, references), names = _methods(comparison), {p.name: 0 for p in comparison.pools}
     frame = Frame(
-        title=f"Comparison of {len(runs)} folders",
-        subtitle="; ".join(dict.fromkeys(pool.label for pool in comparison.pools)),
+        title=f"Comparison of {listed(names) if 1 < len(names) <= 4 else f'{len(runs)} folders'}",
+        subtitle="\n".join(_models(comparison)),
+        methods=paragraph,
+        references=references,
         warnings=[*incomparable(comparison), *_folders_warnings(comparison.pools)],
         commands=[
             *(command for run in runs if (command := run.about.command)),
@@ -160,7 +221,8 @@ def write_comparison(folders: Sequence[Path], out: Path, labels: Labels | None =
 
 def compared_contents(comparison: Comparison) -> Contents[Comparison]:
     """A section that an analysis has to itself comes first. A figure is given only its table."""
-    parts = [(name, replace(part, findings=partial(_leading, part))) for name, part in _PARTS]
+    parts = [("timeline", timeline_section(comparison)), *_PARTS]
+    parts = [(name, replace(part, findings=partial(_leading, part))) for name, part in parts]
     parts += [
         ("", Section(title, listings=[partial(_headlines, title, kind)]))
         for title, kind in ((TRAINING, "training"), (ANALYSED, "analysis"))
@@ -170,9 +232,10 @@ def compared_contents(comparison: Comparison) -> Contents[Comparison]:
 
 
 def _leading(part: Section[Comparison], comparison: Comparison) -> Iterator[Finding]:
-    """As many lead as there are pools, so that none is passed over."""
-    for n, finding in enumerate(filter(None, part.findings(comparison))):
-        yield replace(finding, lead=Lead.USUAL if n < len(comparison.pools) else None)
+    """One leads for each pool, so that none is passed over, beside those that compare them."""
+    places = iter([Lead.USUAL] * len(comparison.pools))
+    for finding in filter(None, part.findings(comparison)):
+        yield replace(finding, lead=next(places, None)) if finding.lead is None else finding
 
 
 def _headlines(title: str, kind: str, comparison: Comparison) -> Listing:

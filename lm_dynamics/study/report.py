@@ -24,6 +24,7 @@ from lm_dynamics.report.overlays import BANDS, CurveOf, Panel, overlaid, overlay
 from lm_dynamics.report.pools import BEYOND, Comparison
 from lm_dynamics.report.wording import MISSING, figures, known, listed, number, signed
 from lm_dynamics.study import questions, tables
+from lm_dynamics.study.methods import changed_settings
 from lm_dynamics.study.verdicts import CLAIMS, FEWEST_SEEDS, SENTENCE_SEEDS
 
 _MARKS = {
@@ -76,7 +77,7 @@ def claim_verdicts(table: pd.DataFrame, _: Judged) -> Figure:
     rows = table.to_dict("records")
     parts, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("part", "model"))
     said = {row["part"]: row["published"] for row in reversed(rows) if row["published"]}
-    labels = [str(model).replace(", ", "\n") for model in models]
+    labels = [str(model).replace(" with ", "\n").replace(" and ", "\n") for model in models]
     lines = [line for label in labels for line in label.splitlines()]
     column = max(0.8, 0.065 * max(map(len, lines)))  # inches
     width, heading = 1.5 + column * len(models), max(label.count("\n") for label in labels) + 1
@@ -167,6 +168,7 @@ SECTION: Section[Any] = Section(
     _findings,
     [_claims, _gates, _parts, _checks],
     question="Do the papers' claims hold?",
+    methods=lambda subject: () if isinstance(subject, Comparison) else changed_settings(subject),
     kinds=("training", "analysis"),
 )
 SECTIONS = [SECTION]

@@ -10,6 +10,7 @@ import pytest
 from pandas.api.types import infer_dtype
 
 from lm_dynamics.api.results import Results
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.tables import read_table, write_table
 from lm_dynamics.report.look import house_style, rendered
 from tests.conftest import contents
@@ -124,13 +125,49 @@ def test_tables_without_rows_give_no_figure(series):
     assert draw_figures(tables) == draw_figures({}) == {}
 
 
-def test_the_callers_style_is_neither_used_nor_changed(made_up):
-    with matplotlib.rc_context({"axes.facecolor": "black", "font.size": 30}):
+THEIR_STYLE = {
+    "axes.facecolor": "black",
+    "font.size": 11,
+    "font.family": "serif",
+    "lines.linewidth": 3,
+    "axes.prop_cycle": matplotlib.cycler(color=["red", "green"]),
+}
+
+
+def test_a_figure_follows_the_callers_style_and_leaves_it_as_it_was(made_up):
+    tables = made_up({("train_loss",): {1: 5.0, 2: 4.0}})
+    with matplotlib.rc_context(THEIR_STYLE | {"text.usetex": True}):
         before = matplotlib.rcParams.copy()
-        figure = draw_figures(made_up({("train_loss",): {1: 5.0}}))["learning_curves"]
+        figure = draw_figures(tables)["learning_curves"]
         assert figure._repr_png_().startswith(b"\x89PNG")
         assert dict.items(matplotlib.rcParams) == dict.items(before)
-    assert figure.axes[0].get_facecolor() == (1, 1, 1, 1)
+        ((*_, reported),) = contents(tables).figures()
+    (ax,), label = figure.axes, figure.axes[0].yaxis.label
+    assert (label.get_fontsize(), label.get_fontfamily()) == (11, ["serif"])
+    assert ax.get_facecolor() == (0, 0, 0, 1)
+    assert (ax.lines[0].get_linewidth(), ax.lines[0].get_color()) == (3, (1, 0, 0, 1))
+    assert reported.axes[0].get_facecolor() == (1, 1, 1, 1)  # a report keeps its one look
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["losses", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mapped", "series", "needed"))],
+)
+@pytest.mark.parametrize("style", [{}, THEIR_STYLE], ids=["ours", "theirs"])
+def test_at_a_journals_column_width_no_label_is_cut(folder, style, made_up, legible, request):
+    metrics = ("train_loss", "valid_perplexity", "init_corpus_perplexity", "learning_rate")
+    losses = made_up({(metric,): {1: 5.0, 900_000: 4.0} for metric in (*metrics, "rate_cut")})
+    tables = losses if folder == "losses" else request.getfixturevalue(folder)
+    with matplotlib.rc_context(style):
+        figures = Results(tables).figures(width=3.3)
+    assert {round(figure.get_figwidth(), 6) for figure in figures.values()} == {3.3}
+    legible(figures)
+
+
+@pytest.mark.parametrize("width", [0, 84, "3.3in", float("nan")])
+def test_a_width_that_is_not_in_inches_is_refused(width):
+    with pytest.raises(SettingError, match="inches"):
+        Results({}).figures(width)
 
 
 def test_reports_import_no_model_no_pyplot_and_no_wandb():

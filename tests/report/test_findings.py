@@ -6,7 +6,6 @@ import pandas as pd
 
 from lm_dynamics import Results
 from lm_dynamics.core.sections import answers
-from lm_dynamics.report.writing import model_methods
 from tests.conftest import contents, findings
 
 
@@ -122,8 +121,8 @@ def test_a_timeline_on_which_nothing_gains_is_not_drawn(made_up):
 
 
 def methods(tables):
-    paragraph, references = contents(tables).methods()
-    return " ".join([*model_methods(Results(tables)), paragraph]), references
+    sentences, references = contents(tables).sentences()
+    return " ".join(sentences), references
 
 
 def test_the_methods_give_the_folders_own_settings_and_cite_only_what_was_done(mapped, training):

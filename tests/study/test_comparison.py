@@ -18,12 +18,12 @@ STORED = ROOT / "tests" / "release" / "v2"
 
 @pytest.fixture
 def run(tmp_path):
-    def write(name, seed=0, cell="lstm", losses=((10, 5), (20, 4)), **summary):
+    def write(name, seed=0, cell="lstm", losses=((10, 5), (20, 4)), hidden_size=8, **summary):
         config = {
             "seed": seed,
             "out": name,
             "optimizer": {"lr": 20 if cell == "lstm" else 5},
-            "model": {"cell": cell},
+            "model": {"cell": cell, "hidden_size": hidden_size},
         }
         rows = pd.DataFrame(losses, columns=["step", "value"])
         tables = whole(METRICS, rows.assign(metric="train_loss", group="", control=""))
@@ -56,12 +56,16 @@ def members(folders):
 
 def test_seeds_are_pooled_and_the_rest_labelled_by_what_differs(run):
     folders = [run("a", 1), run("b", 2), run("c", 1, "gru")]
-    assert members(folders) == {"model.cell=lstm (2 runs)": ["a", "b"], "model.cell=gru": ["c"]}
+    assert members(folders) == {"LSTM (2 runs)": ["a", "b"], "GRU": ["c"]}
+    wider = run("d", 1, hidden_size=9)
+    assert list(members([run("e", 1, hidden_size=8), wider, folders[2]])) == [
+        *("LSTM with model.hidden_size=8", "LSTM with model.hidden_size=9", "GRU")
+    ]
 
 
 def test_a_folder_named_twice_counts_once_and_like_names_stay_apart(run):
     first, second = run("x/run", 1), run("y/run", 2)
-    assert members([first, first / ".." / "run", second]) == {"2 runs": ["x/run", "y/run"]}
+    assert members([first, first / ".." / "run", second]) == {"LSTM (2 runs)": ["x/run", "y/run"]}
 
 
 def test_runs_of_a_users_own_loop_are_never_pooled(run):
@@ -162,6 +166,7 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     assert "optimizer.lr" in findings["sentence"]["other_differences"]
     assert findings["analysis"].to_dict() == {
         "valid_perplexity": "training",
+        "measures_that_gain": "timeline",
         "share_long": "timescales",
         "other_differences": "comparison",
     }

@@ -53,7 +53,7 @@ def test_one_memory_in_words_is_one_curve_whatever_the_tokens(compare, legible):
     np.testing.assert_allclose(by_distance["mean"], 1 - 0.03 * by_distance["x"])
     assert [each.value for each in top_areas(contents)] == pytest.approx([0.91] * 2)
     assert all(f"{each.control:.2f}" in each.sentence for each in top_areas(contents))
-    assert contents.findings[0].measure == "top_area"
+    assert "cell states in LSTM and block outputs in gpt" in contents.findings[0].sentence
     legible({name: figure for name, (_, figure) in drawn.items()})
 
 
@@ -72,4 +72,4 @@ def test_only_different_architectures_are_put_side_by_side(compare):
 def test_a_model_that_was_trained_elsewhere_is_labelled_by_its_checkpoint(compare):
     contents = compare(ours=planted("analysis"), theirs=planted("transformer_analysis"))
     labels = [pool.label for pool in contents.subject.pools]
-    assert labels == ["model.cell=lstm", "checkpoint=theirs"]
+    assert labels == ["LSTM", "theirs"]

@@ -8,6 +8,7 @@ ANALYSIS = Analysis(
     "context",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    compared=f"{__name__}.compared:SECTIONS",
     tables=TABLES,
     records=[ContextSummary],
     settings=[ContextSettings],

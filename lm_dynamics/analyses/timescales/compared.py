@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.timescales import maps
 from lm_dynamics.analyses.timescales.maps import layer_row, window_of
-from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES, MapSummary
+from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Finding, Listing, Plot, plot
+from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, plot
 from lm_dynamics.report import look
+from lm_dynamics.report.gains import LEAST_GAIN
 from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
 from lm_dynamics.report.pools import (
     ANALYSED,
@@ -21,25 +22,23 @@ from lm_dynamics.report.pools import (
     Comparison,
     Pool,
     Reading,
+    ahead,
     for_each_pool,
     runs_of,
 )
-from lm_dynamics.report.wording import count, figures, known, number, percent
+from lm_dynamics.report.wording import count, figures, known, listed, number, percent
 
 Labels = tuple[str, str]
 _AREA, _RETAINED = ("Over {words} words", "Mean area"), ("After {words} words", "Mean retained")
 _BOTTOM, _TOP = ((f"{end} layer", "Share of the difference left") for end in ("Bottom", "Top"))
+_SITES = {"cell": "cell states", "hidden": "hidden states", "block": "block outputs"}
+_SITES |= {"mlp": "MLP neurons", "head": "heads"}
 _VIEWS: dict[str, Callable[[pd.DataFrame], pd.Series]] = {  # of the table of `remaining`
     "area": lambda table: table.mean(),
     "retained": lambda table: table.iloc[-1],
     "bottom": lambda table: table.iloc[:, 0],
     "top": lambda table: table.iloc[:, -1],
 }
-
-
-def _tokens_per_word(run: Tables) -> float | None:
-    mapped = run.record(MapSummary)
-    return (mapped and mapped.tokens_per_word) or (1.0 if run.about.level == "word" else None)
 
 
 def _fingerprint(run: Tables) -> str | None:
@@ -52,11 +51,11 @@ def _architectures(comparison: Comparison) -> tuple[list[Pool], int]:
     pools = [
         pool
         for pool in comparison.of("analysis")
-        if all(CURVES in r and CONDITIONS in r and _tokens_per_word(r) for r in pool.runs.values())
+        if all(CURVES in r and CONDITIONS in r and r.tokens_per_word for r in pool.runs.values())
     ]
     if len({(r.about.cell, r.about.level, len(r.about.widths)) for r in runs_of(pools)}) < 2:
         return [], 0
-    lengths = [(window_of(run)[-1] + 1) / (_tokens_per_word(run) or 1) for run in runs_of(pools)]
+    lengths = [(window_of(run)[-1] + 1) / (run.tokens_per_word or 1) for run in runs_of(pools)]
     return pools, max(1, int(min(lengths)))
 
 
@@ -67,7 +66,7 @@ def remaining(run: Tables, words: int, untrained: bool = False) -> pd.DataFrame:
     """
     condition = "untrained" if untrained else maps.main_condition(run)
     read, depth, columns = np.arange(1, words + 1), len(run.about.widths), {}
-    ends = np.maximum(read * (_tokens_per_word(run) or 1) - 1, 0)  # the position of a word's end
+    ends = np.maximum(read * (run.tokens_per_word or 1) - 1, 0)  # the position of a word's end
     for _, units in run.rows(CONDITIONS, "area", condition=condition).groupby("layer"):
         mean = maps.relative_curves(run, units, condition).mean(axis=1)
         columns[(units["layer"].iloc[0] + 1) / depth] = np.interp(ends, mean.index, mean)
@@ -119,9 +118,32 @@ def _top(words: int, measure: str, untrained: bool = False) -> Reading:
     return lambda run: _viewed(run, words, measure, untrained).get(1.0)
 
 
+def _most_kept(pools: list[Pool], words: int) -> Finding:
+    """An untrained model has an area too, so the largest counts only if training added to it."""
+    area, untrained = _top(words, "area"), _top(words, "area", untrained=True)
+    leader, clear = ahead({pool.name: pool.values(area) for pool in pools}) or ("", False)
+    sentence, value = "No model's top layer has the largest area in every seed.", np.nan
+    for pool in (pool for pool in pools if pool.name == leader):
+        value, doubt = pool.mean(area), ", though there are too few seeds to rule out chance"
+        if not value > pool.mean(untrained) + LEAST_GAIN:
+            clear, doubt = False, ", but it is not shown to be more than an untrained one's"
+        sentence = f"The top layer of {leader} has the largest area{doubt * (not clear)}."
+    sites = {pool.name: pool.first.about.state for pool in pools}
+    if len(set(sites.values())) > 1:
+        named = listed(f"{_SITES.get(s or '', s)} in {name}" for name, s in sites.items())
+        sentence += f" This sets different things against each other: {named}."
+    terms = (
+        "Area is the share of the difference between two contexts that a unit keeps, averaged "
+        f"over the next {words} words: 0 if it forgets at once, and 1 if it forgets nothing."
+    )
+    return Finding(sentence, "largest_area", value, clear=clear, lead=Lead.NEEDED, terms=terms)
+
+
 def _top_areas(comparison: Comparison) -> Iterator[Finding]:
     pools, words = _architectures(comparison)
     area, untrained = _top(words, "area"), _top(words, "area", untrained=True)
+    if pools:
+        yield _most_kept(pools, words)
     for pool in pools:
         control, against = pool.mean(untrained), f", against {pool.spread(untrained, number)}"
         sentence = f"For {pool.label}, the top layer's mean area over {words} words is "
@@ -141,7 +163,7 @@ def _top_layers(comparison: Comparison) -> Listing:
     columns: dict[str, tuple[Reading, Callable[[Any], str]]] = {
         "layers": (lambda run: len(run.about.widths), count),
         "trials": (lambda run: run.about.trials and run.about.trials.count, count),
-        "tokens to a word": (_tokens_per_word, figures),
+        "tokens to a word": (lambda run: run.tokens_per_word, figures),
     }
     for measure in ("area", "retained"):
         columns[measure] = _top(words, measure), number

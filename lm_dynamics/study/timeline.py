@@ -1,0 +1,220 @@
+"""Who learns what when: every measure over training, for each model, pooled over its seeds."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import inf, nan
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lm_dynamics.analyses import ANALYSES
+from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Plot, Section
+from lm_dynamics.pipeline.analysis import imported
+from lm_dynamics.report import look, training
+from lm_dynamics.report.overlays import BANDS, Panel, on_one_clock, overlaid, overlay_rows
+from lm_dynamics.report.pools import Comparison, Pool, ahead, runs_of
+from lm_dynamics.report.wording import MISSING, capitalised, known, listed
+
+_SECTIONS = [training.SECTION, *(s for each in ANALYSES for s in imported(each.sections))]
+_SPREAD = ("median", "min", "max")
+_TERMS = (
+    "A measure is learned by the snapshot from which it keeps 90% of a gain that beats its first "
+    "snapshot and its controls. A model is first, or highest, only if each of its seeds is ahead "
+    "of every seed of the others. Brackets give the range over seeds."
+)
+_SEEDS = ["pool", "model", "measure", "folder", "gained_by", "last"]
+
+
+def _courses(run: Tables) -> dict[str, Course]:
+    courses = (course for section in _SECTIONS for course in section.courses(run))
+    return {course.name: course for course in courses if len(course.curve.dropna()) > 1}
+
+
+class _Timeline:
+    """A run and an analysis of its snapshots are one model. Where both have a measure, the run's
+    is taken."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.pools = comparison.pools
+        self._measured = {id(run): _courses(run) for run in runs_of(self.pools)}
+        self.courses = {k: v for each in self._measured.values() for k, v in each.items()}
+        rows = [
+            (n, pool.name, name, folder, nan if c.step is None else c.step, c.curve.iloc[-1])
+            for n, pool in enumerate(self.pools)
+            for folder, run in pool.runs.items()
+            for name, c in self._measured[id(run)].items()
+        ]
+        seeds = pd.DataFrame(rows, columns=_SEEDS).astype({"gained_by": float})
+        self._taken = seeds.groupby(["model", "measure"])["pool"].min().to_dict()
+        seeds = seeds[seeds["pool"] == seeds.groupby(["model", "measure"])["pool"].transform("min")]
+        seeds = on_one_clock(self.pools, seeds, "gained_by")
+        order = seeds.groupby("measure", sort=False)["gained_by"].median().fillna(inf)
+        self.seeds = seeds.sort_values("measure", key=lambda names: names.map(order), kind="stable")
+        """For each seed and measure, when it made 90% of a clear gain, and its last value."""
+
+    def curve(self, name: str, run: Tables) -> pd.Series:
+        n, pool = next((n, p) for n, p in enumerate(self.pools) if _holds(p, run))
+        course = self._measured[id(run)].get(name)
+        is_taken = course is not None and self._taken[pool.name, name] == n
+        return course.curve.replace(inf, nan).dropna() if course and is_taken else pd.Series()
+
+    def when(self, seeds: pd.DataFrame) -> str:
+        """Of one model and measure."""
+        if (gained := seeds["gained_by"].dropna()).empty:
+            return "no clear gain"
+        middle, low, high = (look.short(float(f"{gained.agg(f):.2g}")) for f in _SPREAD)
+        remarks = [f"{low} to {high}"] * (low != high)
+        remarks += [f"{len(gained)} of {len(seeds)} seeds"] * (len(gained) < len(seeds))
+        unit = "{} tokens" if seeds["against"].iloc[0].startswith("Tokens") else "step {}"
+        return unit.format(middle) + (f" ({'; '.join(remarks)})" if remarks else "")
+
+    def end(self, seeds: pd.DataFrame) -> str:
+        form, last = self.courses[seeds["measure"].iloc[0]].form, seeds["last"]
+        spread = f" ({form(last.min())} to {form(last.max())})" * (last.nunique() > 1)
+        return form(last.mean()) + spread if last.abs().lt(inf).all() else MISSING
+
+
+def _holds(pool: Pool, run: Tables) -> bool:
+    return any(run is each for each in pool.runs.values())
+
+
+def _by_model(seeds: pd.DataFrame, values: pd.Series) -> dict[str, list[float]]:
+    return {str(model): list(each) for model, each in values.groupby(seeds["model"], sort=False)}
+
+
+def _findings(timeline: _Timeline, _: Comparison) -> Iterator[Finding]:
+    seeds = timeline.seeds
+    if seeds["measure"].nunique() < 2:
+        return
+    if seeds["model"].nunique() > 1:
+        yield from _differences(timeline)
+    for model, own in seeds.groupby("model", sort=False):
+        measures = dict(iter(own.groupby("measure", sort=False)))
+        times = (
+            own.groupby("measure", sort=False)["gained_by"]
+            .median()
+            .dropna()
+            .sort_values(kind="stable")
+        )
+        order = "; ".join(f"{name} by {timeline.when(measures[name])}" for name in times.index)
+        flat = [str(name) for name in measures if name not in times]
+        sentence = (
+            f"For {model}, the measures make 90% of their gain in this order: {order}."
+            * bool(order)
+        )
+        if flat:
+            sentence += f" For {model}, there is no clear gain in {listed(flat)}."
+        about = {"sample": len(measures), "clear": len(times) > 0}
+        yield Finding(sentence.strip(), "measures_that_gain", len(times), **about)
+
+
+def _differences(timeline: _Timeline) -> Iterator[Finding]:
+    """A model is ahead on a measure only if each of its seeds gains, and beats all other seeds."""
+    first: dict[str, list[str]] = {}
+    highest: dict[str, list[str]] = {}
+    enough = {"learns_first": True, "ends_highest": True}
+    same_tokens = len({run.about.level for run in runs_of(timeline.pools)}) == 1
+    shared = timeline.seeds.groupby("measure", sort=False).filter(
+        lambda s: s["model"].nunique() > 1
+    )
+    for name, seeds in shared.groupby("measure", sort=False):
+        sign, gains = timeline.courses[str(name)].sign, seeds["gained_by"].notna()
+        contests = [("learns_first", first, timeline.when, -seeds["gained_by"].fillna(inf))]
+        if sign > 0 and same_tokens:  # losses are compared as perplexities, where they can be
+            contests.append(("ends_highest", highest, timeline.end, seeds["last"]))
+        for measure, leaders, form, values in contests:
+            leader, is_enough = ahead(_by_model(seeds, values)) or ("", False)
+            if leader and gains[seeds["model"] == leader].all():
+                told = {model: form(rows) for model, rows in seeds.groupby("model", sort=False)}
+                own = told.pop(leader)
+                others = listed(f"{text} for {model}" for model, text in told.items())
+                leaders.setdefault(leader, []).append(f"{name}, with {own} against {others}")
+                enough[measure] &= is_enough
+    wordings = {
+        "learns_first": (first, "{} is first on {}.", "No model is first on any measure"),
+        "ends_highest": (highest, "{} ends highest on {}.", "No model ends highest on any measure"),
+    }
+    for measure, (leaders, wording, none) in wordings.items():
+        if measure == "ends_highest" and not same_tokens:
+            continue
+        said = [wording.format(model, "; on ".join(on)) for model, on in leaders.items()]
+        if leaders and not enough[measure]:
+            said.append("There are too few seeds to rule out chance.")
+        sentence = " ".join(said) or f"{none} in every seed."
+        about = {"sample": shared["measure"].nunique(), "clear": bool(leaders) and enough[measure]}
+        terms = _TERMS * (measure == "learns_first")
+        yield Finding(
+            sentence,
+            measure,
+            sum(map(len, leaders.values())),
+            terms=terms,
+            lead=Lead.NEEDED,
+            **about,
+        )
+
+
+def _rows(timeline: _Timeline, _: Comparison) -> pd.DataFrame | None:
+    by = ["measure", "pool", "model", "against"]
+    times = timeline.seeds.groupby(by, sort=False)["gained_by"]
+    rows = times.agg(
+        median="median", low="min", high="max", gaining="count", seeds="size"
+    ).reset_index()
+    return rows if rows["measure"].nunique() > 1 and rows["gaining"].any() else None
+
+
+def _draw(rows: pd.DataFrame, _: Comparison) -> Figure:
+    measures, models = (list(dict.fromkeys(rows[name])) for name in ("measure", "model"))
+    colours = rows.groupby("model")["pool"].min().map(look.colour)
+    band = 0.15 + 0.075 * len(models)  # inches, for a measure's name and its models
+    figure, (ax,) = look.panels(size=(3.3, band * len(measures)))
+    figure.subplots_adjust(left=0.07, top=1 - 0.05 / figure.get_figheight())
+    place = ax.get_yaxis_transform()
+    for n, name in enumerate(measures):
+        ax.axhspan(n * band, (n + 1) * band, color=look.GREY, alpha=0.1 * (n % 2), linewidth=0)
+        ax.text(0.01, n * band + 0.02, capitalised(name), size="small", va="top", transform=place)
+    for row in rows.to_dict("records"):
+        y = band * measures.index(row["measure"]) + 0.165 + 0.075 * models.index(row["model"])
+        shade = colours[row["model"]]
+        if known(row["median"]):
+            face = shade if row["gaining"] == row["seeds"] else "white"
+            ax.plot([row["low"], row["high"]], [y, y], color=shade)
+            ax.plot(row["median"], y, "o", color=shade, mfc=face, ms=4)
+        else:
+            ax.scatter(0.98, y, 12, shade, "x", linewidths=0.9, transform=place)
+    for model in models:
+        look.key(ax, model, color=colours[model], marker="o")
+    look.time_axis(ax)
+    ax.set(ylim=(band * len(measures), 0), yticks=[], ylabel="Measure")
+    ax.set_xlabel(rows["against"].iloc[0])
+    return look.with_legend(figure)
+
+
+def _curves(timeline: _Timeline, _: Comparison) -> pd.DataFrame | None:
+    names = [name for name in timeline.seeds["measure"].unique() if timeline.courses[name].sign > 0]
+    panels = [Panel(capitalised(name), "Value", partial(timeline.curve, name)) for name in names]
+    return overlay_rows(timeline.pools, panels)
+
+
+def _listing(timeline: _Timeline, _: Comparison) -> Listing:
+    rows = [
+        (*key, timeline.when(seeds), timeline.end(seeds))
+        for key, seeds in timeline.seeds.groupby(["measure", "model"], sort=False)
+    ]
+    columns = ["measure", "model", "90% of its gain by", "at the end"]
+    return Listing("Each measure of each model", pd.DataFrame(rows, columns=columns))
+
+
+def timeline_section(comparison: Comparison) -> Section[Comparison]:
+    timeline = _Timeline(comparison)
+    reading = (
+        "A dot is the median over seeds of when a measure has made 90% of its gain, and a line is "
+        "their range. A hollow dot means that only some seeds gain clearly, and a cross at the "
+        "right that none does."
+    )
+    plots: list[Plot[Comparison]] = [
+        Plot("compared_timeline", "Who learns what when", reading, partial(_rows, timeline), _draw),
+        Plot("compared_measures", "Each measure", BANDS, partial(_curves, timeline), overlaid),
+    ]
+    findings, listing = partial(_findings, timeline), partial(_listing, timeline)
+    return Section("Timeline", plots, findings, [listing], question="Who learns what when?")
