@@ -23,7 +23,7 @@ def _sentences(results: Tables) -> Iterator[str]:
     about, config = results.about, results.training_config
     shape = f" ({about.architecture})" if about.architecture else ""
     model = f"a {_LEVELS.get(about.level or '', '')}language model{shape}"
-    if about.model:
+    if results.kind == "analysis":
         steps, source = about.snapshots, results.config.get("checkpoint")
         which = f"{source}, " if source else ""
         if steps:
@@ -34,7 +34,8 @@ def _sentences(results: Tables) -> Iterator[str]:
             when = "" if step is None else f" at step {count(step)}"
         text = results.config.get("text")
         text = _CORPORA.get(text, text) if text else "its held-out text" if config else "a text"
-        yield f"We analysed {which}{model}{',' * bool(which)}{when} on {text}."
+        where = when + f" on {text}" * bool(about.model)
+        yield f"We analysed {which}{model}{',' * bool(which and where)}{where.rstrip(',')}."
         model = "it"
     if (optimizer := config.get("optimizer")) and (trainer := config.get("trainer")):
         path, earlier = config["data"].get("path"), config.get("init")
@@ -47,7 +48,7 @@ def _sentences(results: Tables) -> Iterator[str]:
             f"{config['seed']}."
         )
         yield f"It used {_rule(optimizer)}{_schedule(config)}, with {listed(_loss(optimizer))}."
-    elif not about.model and about.architecture:
+    elif results.kind == "training" and about.architecture:
         yield f"We recorded {model} as a loop of our own trained it."
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import current_process
 from pathlib import Path
@@ -27,6 +27,7 @@ from lm_dynamics.report.fitting import stacked
 from lm_dynamics.report.look import DPI, ReportFigure, house_style
 
 _PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
+_PHONE_DPI = 150
 _COMMON = frozenset([*map(chr, range(32, 127)), *"−–…×²·≥≤√ρΔ✓✗→\n"])
 
 
@@ -101,8 +102,8 @@ def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process answers Ctrl-C
 
 
-def _drawn(figure: Figure) -> Image.Image:
-    figure.set_dpi(DPI)
+def _drawn(figure: Figure, dpi: int = DPI) -> Image.Image:
+    figure.set_dpi(dpi)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
@@ -148,15 +149,15 @@ def _saved(figure: Figure, path: Path, font: Path) -> Picture:
     else:
         with house_style():
             image, pdf = _drawn(figure), _pdf(figure, font)
-            narrow = _picture(_drawn(figure), b"") if stacked(figure) else None
+            narrow = _picture(_drawn(figure, _PHONE_DPI), _PHONE_DPI) if stacked(figure) else None
     with atomic_write(path.with_suffix(".png")) as file:
         image.save(file, dpi=(DPI, DPI), compress_level=3)
     with atomic_write(path.with_suffix(".pdf")) as file:
         file.write_bytes(pdf)
-    return _picture(image, pdf, narrow)
+    return replace(_picture(image, DPI), pdf=pdf, narrow=narrow)
 
 
-def _picture(image: Image.Image, pdf: bytes, narrow: Picture | None = None) -> Picture:
-    image.save(webp := io.BytesIO(), "WEBP", quality=88, method=0)
-    size = tuple(round(pixels / DPI * _PIXELS_PER_INCH) for pixels in image.size)
-    return Picture(webp.getvalue(), pdf, size, narrow)
+def _picture(image: Image.Image, dpi: int) -> Picture:
+    image.save(webp := io.BytesIO(), "WEBP", quality=80, method=0)
+    size = tuple(round(pixels / dpi * _PIXELS_PER_INCH) for pixels in image.size)
+    return Picture(webp.getvalue(), b"", size)

@@ -87,7 +87,7 @@ def _findings(timeline: _Timeline, _: Comparison) -> Iterator[Finding]:
     seeds = timeline.seeds
     if seeds["measure"].nunique() < 2:
         return
-    if seeds["model"].nunique() > 1:
+    if seeds.groupby("measure")["model"].nunique().max() > 1:
         yield from _differences(timeline)
     for model, own in seeds.groupby("model", sort=False):
         measures = dict(iter(own.groupby("measure", sort=False)))
@@ -181,7 +181,7 @@ def _draw(rows: pd.DataFrame, _: Comparison) -> Figure:
             ax.plot([row["low"], row["high"]], [y, y], color=shade)
             ax.plot(row["median"], y, "o", color=shade, mfc=face, ms=4)
         else:
-            ax.scatter(0.98, y, 12, shade, "x", linewidths=0.9, transform=place)
+            ax.scatter(0.98, y, s=12, c=shade, marker="x", linewidths=0.9, transform=place)
     for model in models:
         look.key(ax, model, color=colours[model], marker="o")
     look.time_axis(ax)

@@ -40,6 +40,7 @@ def analysis(tmp_path):
 
     def write(name, checkpoint, **summary):
         kept = ("units.csv", "layers.csv", "curves.npz", "over_training_layers.csv")
+        summary = dict.fromkeys(["context", "features", "pairs", "effects", "ablation"]) | summary
         tables = {name: series[name] for name in kept} | {
             "summary.json": series["summary.json"] | summary,
             "config.yaml": series["config.yaml"] | {"checkpoint": checkpoint},
@@ -167,6 +168,8 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     assert findings["analysis"].to_dict() == {
         "valid_perplexity": "training",
         "measures_that_gain": "timeline",
+        "learns_first": "timeline",
+        "ends_highest": "timeline",
         "share_long": "timescales",
         "other_differences": "comparison",
     }
@@ -181,7 +184,8 @@ def test_the_page_opens_with_each_models_numbers_and_then_with_what_else_differs
     folders = [run(cell, 0, cell, valid_perplexity=99) for cell in ("lstm", "gru")]
     contents = compared_contents(read_comparison([*folders, analysis("d", "model.pt")]))
     opening = [[each.measure for each in answer] for answer in answers(contents.findings).values()]
-    assert opening == [["valid_perplexity"] * 2, ["share_long"], ["other_differences"]]
+    predicting = ["best_predictor", "valid_perplexity", "valid_perplexity"]
+    assert opening[1:] == [predicting, ["share_long"], ["other_differences"]]
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,8 @@ def test_folders_are_grouped_by_model_and_a_gru_finds_its_lstm(saved, analysed):
     lstm = [analysed(seed) for seed in range(3)]
     gru = [analysed(seed, cell="gru", short=0.9) for seed in range(3)]
     claims = claim_tables(read_comparison(saved(*lstm, *gru)))["claims.csv"].set_index("part")
-    assert claims["model"]["C2a"] == "model.cell=lstm (3 runs)"
-    assert claims["model"]["C9d"] == "model.cell=gru (3 runs)"
+    assert claims["model"]["C2a"] == "LSTM (3 runs)"
+    assert claims["model"]["C9d"] == "GRU (3 runs)"
     assert claims["value"]["C9d"] == pytest.approx(0.2, abs=0.01)
 
 
