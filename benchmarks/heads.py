@@ -58,25 +58,29 @@ def race(network, peer, passages, means):
         "a tenth of the tokens, as the ablation scores": np.arange(9, length, 10),
         "every token": np.arange(1, length),
     }
+    heads = [(space, unit) for space in means for unit in range(space.count)]
     for name, at in cases.items():
-        seconds, places = np.zeros(3), torch.as_tensor(at)
-        for space, mean in means.items():  # the three take turns, a layer at a time
-            heads = [(space, unit) for unit in range(space.count)]
-            scores, spent = timed(ours, network, passages, at, heads, means)
-            seconds[0] += spent
-            for n, options in enumerate([{}, {"logits_to_keep": places - 1}], 1):
-                expected, spent = timed(traced, peer, ids, places, space, 3, mean, **options)
-                seconds[n] += spent * space.count
-                torch.testing.assert_close(scores[3], expected, atol=1e-3, rtol=0)
-        row(name, seconds[0], seconds[1], "3x")
-        row("  if the peer is given logits_to_keep", seconds[0], seconds[2], "none")
+        scores, seconds = timed(ours, network, passages, at, heads, means)
+        places, usual, tuned = torch.as_tensor(at), 0.0, 0.0
+        for space, mean in means.items():
+            expected, spent = timed(traced, peer, ids, places, space, 3, mean)
+            torch.testing.assert_close(scores[heads.index((space, 3))], expected, atol=1e-3, rtol=0)
+            usual += spent * space.count
+            if len(at) < length - 1:
+                spent = timed(traced, peer, ids, places, space, 3, mean, logits_to_keep=places - 1)[
+                    1
+                ]
+                tuned += spent * space.count
+        row(name, seconds, usual, "3x")
+        if tuned:
+            row("  if the peer too decodes only those", seconds, tuned, "none")
 
 
 def memory(network, ids, means):
     """The top layer's heads, which are the quickest to read."""
     heads = [(space, unit) for space in [*means][-1:] for unit in range(2)]
-    for count in (16, 64):
-        ours(network, ids[: count * 64].reshape(count, 64), np.arange(9, 64, 10), heads, means)
+    for count in (32, 128):
+        ours(network, ids[: count * 32].reshape(count, 32), np.arange(9, 32, 10), heads, means)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(f"peak memory after {count} passages: {peak:.0f} MB")
 
@@ -99,6 +103,8 @@ def main(data, count, length):
     from transformers import AutoModelForCausalLM
 
     peer = NNsight(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32))
+    space = next(iter(means))  # a first trace is slower than the rest
+    traced(peer, torch.as_tensor(passages[:, :4]), torch.arange(1, 4), space, 0, means[space])
     race(network, peer, passages, means)
 
 

@@ -423,12 +423,11 @@ class HuggingFaceNetwork(Network):
         if not cached:
             return whole
         short, top = _Prefix(whole.fed[-1:], cached), self.outputs[-1]
-
-        def is_exact() -> bool:  # a model may keep more in its cache than `_shared` provides
-            expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
-            return _close(self._forward([longest, longest], [top], short)[top], expected)
-
-        return short if self._allows(("prefix", len(prefix), len(longest)), is_exact) else whole
+        expected = self._forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
+        with suppress(RuntimeError):  # a model may keep more in its cache than `_shared` provides
+            if _close(self._forward([longest, longest], [top], short)[top], expected):
+                return short
+        return whole
 
     def _check_length(self, tokens: int) -> None:
         if self.max_context and tokens > self.max_context:
