@@ -118,10 +118,14 @@ class Scores(_Gradual):
     """On the validation split."""
     valid_bits_per_character: float | None = None
     """The same in bits, for a character model."""
+    valid_bits_per_byte: float | None = None
+    """The same in [bits per byte](text.md#bits-per-byte), which compares across tokenisers."""
     test_perplexity: float | None = None
     """On the test split."""
     test_bits_per_character: float | None = None
     """The same in bits, for a character model."""
+    test_bits_per_byte: float | None = None
+    """The same in bits per byte."""
 
 
 class BestScores(Scores):

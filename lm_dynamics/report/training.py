@@ -19,6 +19,7 @@ AXIS_LABELS = {
     "train_loss": "Training loss (nats per token)",
     "valid_perplexity": "Validation perplexity",
     "valid_bits_per_character": "Validation bits per character",
+    "valid_bits_per_byte": "Validation bits per byte",
     "init_corpus_perplexity": "Perplexity on the earlier corpus",
     "learning_rate": "Learning rate",
 }
@@ -31,8 +32,11 @@ _OPENINGS = {
 
 def _curves(results: Tables) -> pd.DataFrame:
     rows = metric_rows(results, *AXIS_LABELS)[["metric", "step", "value"]]
-    in_bits = (rows["metric"] == "valid_bits_per_character").any()
-    return rows[rows["metric"] != "valid_perplexity"] if in_bits else rows
+    # The validation curves all have one shape, so only the usual one for the level is drawn.
+    usual = {"char": "valid_bits_per_character", "subword": "valid_bits_per_byte"}
+    metrics, wanted = rows["metric"], usual.get(results.about.level or "")
+    shown = wanted if (metrics == wanted).any() else "valid_perplexity"
+    return rows[(metrics == shown) | ~metrics.str.startswith("valid_")]
 
 
 @plot(
@@ -95,12 +99,13 @@ def _progress(results: Tables) -> str:
 
 def _scores(about: About, valid: pd.Series) -> tuple[str, float]:
     """A sentence, and the first perplexity that it gives."""
+    unit = "character" if about.level == "char" else "byte"
     splits = {
-        "validation": (about.valid_perplexity, about.valid_bits_per_character),
-        "test": (about.test_perplexity, about.test_bits_per_character),
+        name: (getattr(about, f"{key}_perplexity"), getattr(about, f"{key}_bits_per_{unit}"))
+        for name, key in (("validation", "valid"), ("test", "test"))
     }
     scores = [
-        f"{figures(ppl)}{f' ({number(bits)} bits per character)' * known(bits)} on the {name} split"
+        f"{figures(ppl)}{f' ({number(bits)} bits per {unit})' * known(bits)} on the {name} split"
         for name, (ppl, bits) in splits.items()
         if known(ppl)
     ]
