@@ -12,6 +12,7 @@ from torch import nn
 import lm_dynamics
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.contrasts import margins
+from lm_dynamics.models.pairs import PairSet, find_donors, patched
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.models.units import Directions, Site, holding
 from tests.models.test_contract import close, random_rows
@@ -156,6 +157,31 @@ def test_a_mamba2_head_is_held_before_the_norm_that_mixes_heads(pair):
     scores = model.log_probabilities(model.vocabulary.decode(row), {0: [2]}, site="head")
     close(torch.tensor(scores), expected)
     assert (expected - plain_scores(theirs, row)).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "reader"),
+    [("llama", "layers.0.self_attn.o_proj"), ("mamba2", "layers.0.mixer.norm")],
+)
+def test_a_patched_head_takes_the_donors_value_at_one_word(pair, family, reader):
+    model, theirs = pair(family)
+    sentences = {"good": TEXT, "bad": "The old farmer left", "donor": "A young horse"}
+    good, bad, donor, common = (
+        [0, *model.vocabulary.encode(model.tokenize(text)).tolist()]
+        for text in (*sentences.values(), "The old farmer")
+    )
+    space, value = model.network.space(Site(0, "head")), seen(theirs, reader, donor)[0][-1]
+    own = slice(space.size, 2 * space.size)
+
+    def patch(module, inputs):
+        inputs[0][0, len(common) - 1, own] = value[own]
+
+    with theirs.base_model.get_submodule(reader).register_forward_pre_hook(patch):
+        expected = float(plain_scores(theirs, good).sum() - plain_scores(theirs, bad).sum())
+    pairs = PairSet.read([sentences], model).pairs
+    last = patched(model.network, find_donors(model, pairs, pairs), [{space: [1]}]).iloc[-1]
+    assert last.patched == pytest.approx(expected, abs=2e-4)
+    assert abs(expected - last.margin) > 1e-3
 
 
 def test_a_hybrids_layer_has_the_heads_of_its_own_block_or_none(pair):
