@@ -3,7 +3,7 @@
 defaults:
   - model: word_lstm
   - data: sample
-  - optimizer: classic
+  - optimizer: default
   - trainer: default
   - probes: default
   - logger: none

@@ -68,7 +68,7 @@ class Grammar:
         """The settings that a resumed run must not take from its folder, though `lines` set none.
 
         They are those that `~` removes, and all that any preset of a chosen group sets. So
-        `optimizer=classic`, whose file is empty, asks for SGD and not for the stored AdamW.
+        `optimizer=classic` asks for the exact loss, and not for the stored sampled one.
         """
         names = {each.partition("=")[0] for each in lines}
         return {name[1:] for name in names if name.startswith("~")} | {

@@ -1,11 +1,9 @@
 """Opening models of the `transformers` library: saved folders, hub names and live modules."""
 
 import json
-import os
-import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import filter as matching
 from functools import partial
@@ -24,7 +22,14 @@ from lm_dynamics.core.errors import (
     warn,
 )
 from lm_dynamics.core.randomness import random_streams_kept
-from lm_dynamics.models.huggingface.plain import MERGE_CURE, float_copy, make_plain
+from lm_dynamics.models.huggingface.plain import (
+    CHECK,
+    MERGE_CURE,
+    explained,
+    float_copy,
+    imported,
+    make_plain,
+)
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.text.subwords import SubwordTokenizer
 
@@ -39,7 +44,6 @@ _START = "lm_dynamics_start"  # in a snapshot's tokenizer_config.json
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _BETWEEN_DOCUMENTS = ("<|endoftext|>", "<|end_of_text|>")
 _CAUSAL = "Use a causal language model, such as GPT-2."
-_CHECK = "Check the name and the files, and that transformers loads them."
 
 
 class UnknownArchitectureError(CheckpointError):
@@ -72,7 +76,7 @@ def revisions(source: str) -> dict[Path, Path]:
         _transformers()
         from huggingface_hub import list_repo_refs
 
-        with _explained(f"the revisions of {name} cannot be listed"):
+        with explained(f"the revisions of {name} cannot be listed"):
             refs = list_repo_refs(name.removeprefix(HUB))
         names = [ref.name for ref in (*refs.branches, *refs.tags)]
         if not (asked := [each for pattern in asked for each in matching(names, pattern)]):
@@ -122,7 +126,7 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
 
         attach = partial(PeftModel.from_pretrained, model, config=adapter)
         cure = "Point base_model_name_or_path to the model as it was tuned, with any added tokens."
-        with _explained("its adapter does not fit its base model", cure), random_streams_kept():
+        with explained("its adapter does not fit its base model", cure), random_streams_kept():
             _read(attach, source, strict_adapter_check="error", torch_device="cpu")
     progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
     vocab = _saved_tokenizer(source, base) if vocab is None else vocab
@@ -131,10 +135,10 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
 
 def _pretrained(source: Path) -> Any:
     library = _transformers()
-    with _explained("its configuration cannot be read"):
+    with explained("its configuration cannot be read"):
         stored = _read(library.PreTrainedConfig.get_config_dict, source)[0]
         kind = _model_class(library, stored)
-    with _explained("its weights cannot be read"):
+    with explained("its weights cannot be read"):
         # Unless the attention is named, config.json could name a kernel to be fetched and run.
         plain = partial(kind.from_pretrained, dtype=torch.float32, attn_implementation="eager")
         model, report = _read(plain, source, output_loading_info=True)
@@ -158,7 +162,7 @@ def _pretrained(source: Path) -> Any:
 
 def _has_adapter(source: Path) -> bool:
     find = _transformers().utils.find_adapter_config_file
-    with _explained("its configuration cannot be read"):
+    with explained("its configuration cannot be read"):
         return bool(_read(find, source))
 
 
@@ -168,7 +172,7 @@ def _adapter_of(source: Path) -> Any:
         if on_hub(source) or weights_file(source):
             return None
         raise CheckpointError(f"it has no {_ADAPTER}.\nCopy the adapter's whole folder.")
-    with _explained(f"its {_ADAPTER} cannot be read"):
+    with explained(f"its {_ADAPTER} cannot be read"):
         with missing_extra("hf", "An adapter"):
             from peft import PeftConfig
         adapter = _read(PeftConfig.from_pretrained, source)
@@ -227,7 +231,7 @@ def save(model: LanguageModel, folder: Path) -> None:
         },
     }
     try:
-        with _explained(f"{folder} could not be written", "Check that the disk has room."):
+        with explained(f"{folder} could not be written", "Check that the disk has room."):
             network.model.save_pretrained(unfinished)
             for name, content in files.items():
                 (unfinished / name).write_text(json.dumps(content), encoding="utf-8")
@@ -295,7 +299,7 @@ def _assembled(model: Any, vocab: Any, origin: Origin) -> LanguageModel:
     config = model.config.get_text_config()
     starts = [getattr(config, f"{name}_token_id", None) for name in ("bos", "eos")]
     tokenizer = subword_tokenizer(vocab, next((i for i in starts if i is not None), None))
-    with _explained("it cannot be run on token ids"):
+    with explained("it cannot be run on token ids"):
         make_plain(model)
         network = HuggingFaceNetwork(model)
     return LanguageModel(network, tokenizer.vocabulary(network.vocabulary_size), tokenizer, origin)
@@ -366,9 +370,9 @@ def _read_tokenizer(source: str | Path) -> Any:
         try:
             return Tokenizer.from_str(json.dumps(json.loads(path.read_bytes())))
         except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{failure}: {error}\n{_CHECK}") from error
+            raise CheckpointError(f"{failure}: {error}\n{CHECK}") from error
     automatic = _transformers().AutoTokenizer
-    with _explained(failure):
+    with explained(failure):
         pretrained = _read(automatic.from_pretrained, path, trust_remote_code=False)
     if len(pretrained) <= len(pretrained.all_special_tokens):  # made up from config.json alone
         raise CheckpointError(f"{source} has no tokenizer.\nName one: vocab=FOLDER or hf:ORG/NAME")
@@ -384,32 +388,7 @@ def _read(reader: Callable[..., Any], source: Path, **options: Any) -> Any:
 
 
 def _transformers() -> Any:
-    # Some architectures otherwise fetch compiled kernels from the hub, and run them.
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
     try:
-        with missing_extra("hf", "A Hugging Face model"):
-            import transformers
+        return imported("A Hugging Face model")
     except LMDynamicsError as error:
         raise UnknownArchitectureError(str(error)) from error
-    return transformers
-
-
-@contextmanager
-def _explained(failure: str, cure: str = _CHECK) -> Iterator[None]:
-    """Silence the library's own reports and progress bars, and turn its errors into ours."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except LMDynamicsError:
-        raise
-    except Exception as error:  # its readers raise errors of many kinds
-        cause = re.sub(r":\s+", ": ", str(error).strip()).split("\n")[0]  # a heading is not enough
-        raise CheckpointError(f"{failure}: {cause}\n{cure}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -13,7 +13,7 @@ import torch
 from lm_dynamics.checkpoints.pickles import verify_checksums
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.core.folders import atomic_write
-from lm_dynamics.models.families import FAMILIES
+from lm_dynamics.models.families import family_named
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.text.subwords import SubwordTokenizer
@@ -98,13 +98,13 @@ def opened(content: Mapping[str, Any], path: Path) -> tuple[LanguageModel, dict[
                 f"{path} is in checkpoint format {content['format_version']}, and this release "
                 f"reads up to {FORMAT_VERSION}.\nIt comes from a newer lm-dynamics: upgrade."
             )
-        if (family := FAMILIES.get(content["family"])) is None:
+        if (family := family_named(content["family"])) is None:
             raise CheckpointError(
                 f"{path} holds a model of the family {content['family']!r}, which this release "
                 "lacks.\nUpgrade lm-dynamics."
             )
         architecture = family.config_class(**content["architecture"])
-        if (kind := architecture.settings()["cell"]) not in architecture.kinds():
+        if (kind := architecture.settings()["cell"]) and kind not in architecture.kinds():
             raise CheckpointError(
                 f"{path} has cells of the kind {kind!r}, which is not built in.\n"
                 "Import the module that defines that cell before you load it."

@@ -12,18 +12,20 @@ from lm_dynamics.core.errors import SettingError
 
 # In each of these texts, `$0` stands for the command.
 _TRAIN_HELP = """\
-Train a recurrent language model, and measure what it learns when.
+Train a language model, and measure what it learns when.
 
 usage: $0 [NAME=VALUE ...]
 
-  model=word_lstm         or word_gru, char_lstm, char_gru
+  model=word_lstm         or word_gru, char_lstm, char_gru, transformer, mamba
+  model.family=gpt2       with model=transformer, any causal family of transformers
   model.hidden_size=200   or a width for each layer: [400,200]
   data.path=PATH          a text file, a folder, JSON Lines or a MediaWiki dump
                           (default: a sample of Wikipedia); or data=wikitext2
   data.vocab_size=10000   keep only the commonest words
-  optimizer=classic       the papers' SGD recipe; `fast` gets a good model sooner,
-                          but its AdamW and unigram bias remove most of the
-                          correlation of gradient concentration with frequency
+  optimizer=classic       the papers' SGD recipe, and a recurrent model's default;
+                          `fast` gets a good model sooner, but its AdamW and unigram
+                          bias remove most of the correlation of gradient
+                          concentration with frequency
   trainer.max_steps=N     or trainer.max_epochs=N
   trainer.devices=N       GPUs, or CPU processes
   trainer.precision=32    or bf16-mixed, 16-mixed, auto

@@ -1,20 +1,34 @@
 """A model's shape, and how text is drawn from it. These are checked before PyTorch is imported."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.settings import Settings
 
 GateActivation = Literal["sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3"]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+CONTEXT = 128
+
+_OF_A_CELL = ("cell", "embedding_size")
+_OF_A_FAMILY = ("heads", "context", "config")
 
 
 class ModelSettings(Settings):
     section: ClassVar[str] = "model"
 
-    cell: str = "lstm"
-    """`lstm`, `gru`, `rnn_tanh` or `rnn_relu`."""
+    cell: str | None = "lstm"
+    """`lstm`, `gru`, `rnn_tanh` or `rnn_relu`. A model with a `family` has none."""
+    family: str | None = None
+    """A causal `model_type` of `transformers`, such as `llama`, `mamba2` or `gpt2`."""
     level: Literal["word", "char", "subword"] = "word"
     """Whether a token is a `word`, a `char` or a `subword` (see `data.tokenizer`)."""
     hidden_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 200
@@ -28,7 +42,40 @@ class ModelSettings(Settings):
     tied: bool = True
     """Share the embedding with the decoder. If their widths differ, a projection joins them."""
     dropout: BelowOne = 0.2
-    """Dropout on the embedding and on every layer's output."""
+    """Dropout on the embedding and on every layer's output. For a `family` it is on what each
+    block adds, and by default 0.1, or 0 with `init`."""
+    heads: PositiveInt | None = None
+    """The attention or state-space heads in each block of a `family`. By default, 4."""
+    context: Annotated[int, Field(ge=8)] | None = None
+    """The tokens that a `family` reads at once. By default `trainer.sequence_length` if that is
+    given, and otherwise 128."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """Further keys of the family's configuration, such as `{intermediate_size: 512}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_family_has_no_cell(cls, values: Any) -> Any:
+        return (
+            {"cell": None} | values if isinstance(values, dict) and values.get("family") else values
+        )
+
+    def check_kind(self) -> None:
+        """Refuse the settings of the other kind of model."""
+        if self.family and isinstance(self.hidden_size, tuple):
+            raise SettingError(
+                f"the blocks of a {self.family} have one width.\n"
+                "Give model.hidden_size one number, and set model.num_layers."
+            )
+        if self.family and (names := [name for name in _OF_A_CELL if getattr(self, name)]):
+            raise SettingError(
+                f"model.{names[0]} is for a recurrent model, and model.family is {self.family}.\n"
+                "Leave it out. For another family, start from model=transformer."
+            )
+        if not self.family and (names := [name for name in _OF_A_FAMILY if getattr(self, name)]):
+            raise SettingError(
+                f"model.{names[0]} is not for a recurrent model.\nAdd model=transformer or "
+                "model=mamba, or leave it out. trainer.sequence_length suits every model."
+            )
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -14,6 +14,9 @@ from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.models.settings import ModelSettings
 
+Candidates = tuple[Tensor, Tensor]
+"""Some words' ids, and the log-probability that each had of being included."""
+
 
 @dataclass(frozen=True)
 class Config(ABC):
@@ -48,16 +51,17 @@ class Config(ABC):
 class Trainable(Network):
     """A family's network is built from its config alone, and is listed in `FAMILIES`.
 
-    Its readout is linear, with a bias. One that carries no state sets `max_context`, and is
-    validated on windows that overlap by half.
+    One that carries no state sets `max_context`, and is validated on windows that overlap by half.
     """
 
     family: ClassVar[str]
     config_class: ClassVar[type[Config]]
     embedding: nn.Embedding | None
+    has_plain_loss: bool = True
+    """Whether its loss is the softmax's of its decoder alone, which can be sampled."""
 
-    def __init__(self, architecture: Config) -> None:
-        super().__init__()
+    def __init__(self, architecture: Config, *others: Any) -> None:
+        super().__init__(*others)
         self.architecture = architecture
 
     @abstractmethod
@@ -73,6 +77,22 @@ class Trainable(Network):
     def features(self, top: Tensor) -> Tensor:
         """What the decoder reads, with gradients."""
         return readout_of(self).features(top)
+
+    def loss(
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        candidates: Candidates | None,
+        carried: list[Tensor],
+        dropout: float = 0.0,
+        sparse: bool = False,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A batch's mean loss, and the state to carry on. `targets` are (time * batch,)."""
+        top, carried = self.top_states(ids, carried, dropout, sparse)
+        features, decoder = self.features(top).flatten(0, 1), readout_of(self).decoder
+        if candidates is None:
+            return exact_loss(features, decoder, targets), carried
+        return sampled_loss(features, decoder, targets, candidates, sparse), carried
 
     @classmethod
     def from_seed(cls, architecture: Config, seed: int) -> Self:
@@ -106,13 +126,16 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     """Forms its gradients in the forward pass, while each chunk of logits is still in the cache."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    ) -> Tensor:
         device, count = x.device, len(x)
         mixed = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if mixed else weight.dtype
         total, by_x = weight.new_zeros(()), []
-        by_weight, by_bias = weight.new_zeros(weight.T.shape), torch.zeros_like(bias)
-        weight, bias = weight.to(dtype), bias.to(dtype)
+        by_weight = weight.new_zeros(weight.T.shape)
+        by_bias = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         parts = chunks(count, len(weight), device)
         with torch.autocast(device.type, enabled=False):
             for rows, target in zip(x.to(dtype).chunk(parts), targets.chunk(parts), strict=True):
@@ -121,7 +144,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 at_target = log_p.gather(1, target[:, None])
                 total -= at_target.sum()
                 error = log_p.exp_().scatter_(1, target[:, None], at_target.expm1())  # p - onehot
-                by_bias += error.sum(0)
+                if by_bias is not None:
+                    by_bias += error.sum(0)
                 error = error.to(dtype)
                 by_x.append(linear(error, weight.T))
                 by_weight += linear(rows.T, error.T)
@@ -132,7 +156,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scale = upstream / ctx.count
-        return (*(torch.mul(g, scale, out=g.new_empty(g.shape)) for g in ctx.gradients), None)
+        gradients = *ctx.gradients, None
+        return tuple(
+            g if g is None else torch.mul(g, scale, out=g.new_empty(g.shape)) for g in gradients
+        )
 
 
 def exact_loss(features: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:
@@ -144,14 +171,15 @@ def sampled_loss(
     features: Tensor,
     decoder: nn.Linear,
     targets: Tensor,
-    candidates: tuple[Tensor, Tensor],
+    candidates: Candidates,
     sparse: bool = False,
 ) -> Tensor:
     """Mean cross-entropy with the softmax's sum estimated from some of the words.
 
-    `candidates` are those words' ids and the log-probability that each had of being included;
-    `targets` index into them. Dividing a term by that probability makes the sum unbiased.
+    `targets` index into the candidates. Dividing a term by its probability of being included makes
+    the sum unbiased.
     """
     ids, log_inclusion = candidates
     weight = F.embedding(ids, decoder.weight, sparse=sparse)
-    return _ChunkedCrossEntropy.apply(features, weight, decoder.bias[ids] - log_inclusion, targets)
+    bias = 0 if decoder.bias is None else decoder.bias[ids]
+    return _ChunkedCrossEntropy.apply(features, weight, bias - log_inclusion, targets)

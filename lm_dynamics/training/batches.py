@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import lru_cache
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -59,13 +60,14 @@ class Streams:
     sequence_length: int
     batches: int = 1  # in one update, over all processes
     limit: int | None = None  # on the steps of an epoch
+    length_setting: ClassVar[str] = "trainer.sequence_length"
 
     def __post_init__(self) -> None:
         if self.steps_per_epoch < 1:
             raise DataError(
                 f"the training split has {len(self.ids):,} tokens, and one step reads "
                 f"{self.tokens_per_step + 1:,}.\n"
-                "Give more text, or lower trainer.batch_size or trainer.sequence_length."
+                f"Give more text, or lower trainer.batch_size or {self.length_setting}."
             )
 
     @property
@@ -84,6 +86,30 @@ class Streams:
         offset = step % self.steps_per_epoch * self.sequence_length
         places = starts + offset + np.arange(self.sequence_length + 1)[:, None]
         return np.asarray(self.ids[places], dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class ShuffledWindows(Streams):
+    """For a model with no state: each epoch cuts the text anew, into shuffled windows."""
+
+    seed: int = 0
+    length_setting = "model.context"
+
+    def window(self, step: int, batch: int) -> NDArray[np.int64]:
+        epoch, step = divmod(step, self.steps_per_epoch)
+        # As with streams, a limited epoch repeats the same batches.
+        starts = _starts(len(self.ids), self.sequence_length, self.seed, 0 if self.limit else epoch)
+        first = (step * self.batches + batch) * self.batch_size
+        places = (
+            starts[first : first + self.batch_size] + np.arange(self.sequence_length + 1)[:, None]
+        )
+        return np.asarray(self.ids[places % len(self.ids)], dtype=np.int64)
+
+
+@lru_cache(maxsize=1)
+def _starts(tokens: int, length: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    rng = np.random.default_rng([seed, epoch, 0, 2])
+    return rng.integers(length) + length * rng.permutation(tokens // length)
 
 
 class CandidateSampler:

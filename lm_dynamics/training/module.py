@@ -16,8 +16,7 @@ from lm_dynamics.checkpoints import native
 from lm_dynamics.core.errors import TrainingError
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.protocol import readout_of
-from lm_dynamics.models.trainable import Trainable, exact_loss, sampled_loss
+from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.text.corpus import Corpus
 from lm_dynamics.training.batches import Batch, CandidateSampler, EpochBatches, Streams
 from lm_dynamics.training.optimizers import (
@@ -103,15 +102,11 @@ class LanguageModelling(pl.LightningModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self._seed(self._own_batches[batch.part])
         dropout, sparse = self.settings.model.dropout, self.settings.optimizer.sparse_rows
-        carried = self._carried[batch.part]
-        top, carried = self.network.top_states(batch.inputs, carried, dropout, sparse)
+        inputs, targets, candidates, part = batch
+        loss, carried = self.network.loss(
+            inputs, targets, candidates, self._carried[part], dropout, sparse
+        )
         self._carried[batch.part] = [x.detach().float() for x in carried]
-        features = self.network.features(top).flatten(0, 1)
-        decoder = readout_of(self.network).decoder
-        if batch.candidates is None:
-            loss = exact_loss(features, decoder, batch.targets)
-        else:
-            loss = sampled_loss(features, decoder, batch.targets, batch.candidates, sparse)
         self._recent_loss.update(loss.detach())
         if batch.part == len(self._carried) - 1:
             self.progress.step += 1

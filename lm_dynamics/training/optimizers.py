@@ -71,7 +71,7 @@ def make_optimizer(
     kinds = [
         ([w for w in weights if w in tables], settings.embedding_rate, decay),
         ([w for w in weights if w not in tables and w.ndim > 1], 1.0, decay),
-        ([w for w in weights if w.ndim == 1], 1.0, 0.0),
+        ([w for w in weights if w.ndim <= 1], 1.0, 0.0),
     ]
     groups = [{"params": ws, "scale": scale, "weight_decay": d} for ws, scale, d in kinds]
     rate: dict[str, Any] = {"lr": settings.learning_rate} if settings.learning_rate else {}

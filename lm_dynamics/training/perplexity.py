@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from lm_dynamics.text.corpus import Corpus, Split
 _SHORTEST_STREAM = 5000  # long enough that starting from a zero state barely raises the loss
 _MOST_STREAMS = 64
 _WINDOW = 128
+_TOKENS_AT_ONCE = 4096
 _NGRAM_TOKENS = 4_000_000  # the most that are counted, or scored at once, which bounds the memory
 
 
@@ -53,9 +55,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """A split as contiguous streams side by side, of which each process reads its share.
+    """A split as batches of rows, of which each process reads its share.
 
-    The split's last token, which ends a document, is the input that predicts its first.
+    A network that carries its state reads contiguous streams. Any other reads windows that overlap
+    by half. The split's last token, which ends a document, is the input that predicts its first.
     """
 
     ids: NDArray[np.integer]
@@ -64,27 +67,32 @@ class Windows:
     world_size: int = 1
 
     def __len__(self) -> int:
-        return math.ceil(self._shape[1] / self._stride)
+        return len(self._batches)
 
     def __iter__(self) -> Iterator[Window]:
-        streams, length = self._shape
-        starts = np.arange(streams)[self.rank :: self.world_size] * length
-        overlap = self.context - self._stride if self.context else 0
-        for offset in range(0, length, self._stride):
-            times = np.arange(max(offset - overlap, 0) - 1, min(offset + self._stride, length))
-            places = starts + times[:, None]
+        for starts, firsts, length in self._batches:
+            own = slice(self.rank, None, self.world_size)
+            places = starts[own] + np.arange(-1, length)[:, None]
             window = torch.from_numpy(self.ids[places % len(self.ids)].astype(np.int64))
-            counted = (places < len(self.ids)) & (times >= offset)[:, None]
+            counted = (places < len(self.ids)) & (places >= firsts[own])
             yield Window(window[:-1], window[1:], torch.from_numpy(counted[1:]))
 
-    @property
-    def _stride(self) -> int:
-        return max(self.context // 2, 1) if self.context else _WINDOW
-
-    @property
-    def _shape(self) -> tuple[int, int]:
-        streams = min(max(len(self.ids) // _SHORTEST_STREAM, 1), _MOST_STREAMS)
-        return streams, -(-len(self.ids) // streams)
+    @cached_property
+    def _batches(self) -> list[tuple[NDArray[np.int64], NDArray[np.int64], int]]:
+        """Each row's first target and first counted target, and the rows' length."""
+        tokens = len(self.ids)
+        if self.context:
+            length = min(self.context, tokens)
+            ends = np.append(np.arange(length, tokens, max(length // 2, 1)), tokens)
+            firsts, rows = np.append(0, ends[:-1]), max(_TOKENS_AT_ONCE // length, self.world_size)
+            return [
+                (ends[n : n + rows] - length, firsts[n : n + rows], length)
+                for n in range(0, len(ends), rows)
+            ]
+        streams = min(max(tokens // _SHORTEST_STREAM, 1), _MOST_STREAMS)
+        length = -(-tokens // streams)
+        starts = np.arange(streams) * length
+        return [(starts + n, starts, min(_WINDOW, length - n)) for n in range(0, length, _WINDOW)]
 
 
 class SplitLoss:
@@ -102,8 +110,8 @@ class SplitLoss:
         if inputs.numel():
             with measuring(self._network, self._packed):
                 top, self._carried = self._network.top_states(inputs, self._carried)
-                scores = readout_of(self._network).log_probabilities(top, targets)
-            self._mean.update(-scores[counted])
+                scores = readout_of(self._network).log_probabilities(top[counted], targets[counted])
+            self._mean.update(-scores)
 
     def compute(self) -> float:
         return float(self._mean.compute())

@@ -23,7 +23,7 @@ from lm_dynamics.core.folders import FolderLock, new_folder, refuse_if_used
 from lm_dynamics.core.outputs import CONFIG
 from lm_dynamics.core.summary import BestScores, Scores, Stopwatch
 from lm_dynamics.core.tables import write_table
-from lm_dynamics.models.families import REGISTRIES, family_of
+from lm_dynamics.models.families import REGISTRIES, family_of, to_fine_tune
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.settings import ModelSettings
@@ -33,7 +33,7 @@ from lm_dynamics.pipeline.probes.settings import probe_steps
 from lm_dynamics.text.codec import MOST_UNKNOWN
 from lm_dynamics.text.corpus import Corpus, prepare_corpus
 from lm_dynamics.text.settings import DataSettings
-from lm_dynamics.training.batches import Shuffled, Streams
+from lm_dynamics.training.batches import Shuffled, ShuffledWindows, Streams
 from lm_dynamics.training.callbacks import BetweenSteps, FolderLogger, StartingWeights, WholeUpdates
 from lm_dynamics.training.devices import (
     check_disk,
@@ -95,7 +95,7 @@ class TrainingRun:
                 self._prepare(settings, command)
             if self.is_first and not trial:
                 shape = self.module.settings.model
-                self.folder = out or new_folder(f"{shape.level}-{shape.cell}")
+                self.folder = out or new_folder(f"{shape.level}-{shape.family or shape.cell}")
                 self._claim = self._claim or FolderLock(self.folder)
             place_checkpoints(self.callbacks, self.folder)
             if self._claim and self.folder:
@@ -112,8 +112,12 @@ class TrainingRun:
             if settings.init:
                 began = saved.model.origin.data_hash if saved else None
                 init = saved.model if saved else _model_to_fine_tune(settings)
+                settings = _with_shape_of(init, settings).for_family()
                 self.corpus = _corpus_for(init, settings.data, began)
             else:
+                settings = settings.for_family()
+                # What is wrong with the model is said before the corpus is read.
+                family_of(settings.model).config_class.of(settings.model, vocabulary_size=8)
                 self.corpus = _own_corpus(settings, saved)
             if init and settings.init_corpus:
                 earlier = DataSettings(path=settings.init_corpus, seed=settings.data.seed)
@@ -231,13 +235,14 @@ def _run_of_another_process(
 def _model_to_fine_tune(settings: TrainSettings) -> LanguageModel:
     assert settings.init is not None
     model = load(settings.init, settings.vocab, **settings.load.model_dump(exclude_defaults=True))
-    if not isinstance(model.network, Trainable):
-        raise CheckpointError(
-            f"{settings.init} is a {model.network.describe()}, and only recurrent models are "
-            "trained here.\nFine-tune it with its own library, and analyse its checkpoints."
-        )
     readout_of(model.network)
-    return model
+    network = to_fine_tune(model.network, settings.context)
+    if not isinstance(network, Trainable):
+        raise CheckpointError(
+            f"{settings.init} is a {network.describe()}, which cannot be trained here.\n"
+            "Fine-tune it with its own library, and analyse its checkpoints."
+        )
+    return replace(model, network=network)
 
 
 def _own_corpus(settings: TrainSettings, saved: SavedRun | None) -> Corpus:
@@ -279,10 +284,10 @@ def _make_module(
     """Its `settings` have all that was left open filled in."""
     streams = _streams(settings, corpus)
     if init:
-        settings = _with_shape_of(init, settings).changed(data=corpus.settings.model_dump())
+        settings = settings.changed(data=corpus.settings.model_dump())
     settings = settings.resolved(streams.steps_per_epoch)
     if saved:
-        settings = _with_own_rate(settings, saved.model)
+        settings = _fitted_to(saved.model, settings)
         saved.check_continued_by(settings, corpus.fingerprint)
         return LanguageModelling(saved.model, settings, corpus, streams, saved.progress)
     origin = Origin(
@@ -296,7 +301,7 @@ def _make_module(
         model = LanguageModel(network, corpus.vocabulary, corpus.tokenizer, origin)
     precision = choose_precision(settings.trainer.precision, device)
     progress = Progress(settings.trainer.max_steps or 0, precision)
-    return LanguageModelling(model, _with_own_rate(settings, model), corpus, streams, progress)
+    return LanguageModelling(model, _fitted_to(model, settings), corpus, streams, progress)
 
 
 def _streams(settings: TrainSettings, corpus: Corpus) -> Streams:
@@ -304,7 +309,11 @@ def _streams(settings: TrainSettings, corpus: Corpus) -> Streams:
     accumulated = trainer.accumulate_grad_batches
     shape = trainer.batch_size, trainer.sequence_length, trainer.world_size * accumulated
     ids, offsets = corpus.train.ids, corpus.train.document_offsets
-    streams = Streams(Shuffled.of(ids, offsets, settings.seed) if trainer.shuffle else ids, *shape)
+    if settings.model.family:
+        streams: Streams = ShuffledWindows(ids, *shape, seed=settings.seed)
+    else:
+        text = Shuffled.of(ids, offsets, settings.seed) if trainer.shuffle else ids
+        streams = Streams(text, *shape)
     if limit := stand_ins.overfit_batches or stand_ins.limit_train_batches:
         return replace(streams, limit=as_steps(limit, streams.steps_per_epoch, accumulated))
     return streams
@@ -312,31 +321,42 @@ def _streams(settings: TrainSettings, corpus: Corpus) -> Streams:
 
 def _fresh_network(settings: TrainSettings, corpus: Corpus, device: torch.device) -> Trainable:
     asked = settings.model
-    family = family_of(asked.cell)
+    family = family_of(asked)
     shape = family.config_class.of(asked, len(corpus.vocabulary))
     check_memory(shape, settings, device)
     network = family.from_seed(shape, settings.seed)
     assert network.embedding is not None
     network.embedding.weight.data *= asked.embedding_gain
-    if settings.optimizer.decoder_bias == "unigram":
+    bias = readout_of(network).decoder.bias
+    if settings.optimizer.decoder_bias == "unigram" and bias is not None:
         counts = np.asarray(corpus.token_counts) + 1.0
-        readout_of(network).decoder.bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
+        bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
     return network
 
 
 def _with_shape_of(init: LanguageModel, settings: TrainSettings) -> TrainSettings:
-    shape = _trainable(init).architecture.settings() | {"level": init.tokenizer.level}
+    shape: dict[str, Any] = {"family": None, "heads": None, "context": None, "config": {}}
+    shape |= _trainable(init).architecture.settings() | {"level": init.tokenizer.level}
     asked, default = settings.model.model_dump(), ModelSettings().model_dump()
     if unused := [f"model.{k}" for k in shape if asked[k] not in (shape[k], default[k])]:
         warn(f"{settings.init} keeps its own shape, so {', '.join(unused)} had no effect.")
     return settings.changed(model=shape)
 
 
-def _with_own_rate(settings: TrainSettings, model: LanguageModel) -> TrainSettings:
-    """Try the user's optimiser and scheduler before anything is written, and note the rate."""
+def _fitted_to(model: LanguageModel, settings: TrainSettings) -> TrainSettings:
+    """Note what the model decides, and try the user's optimiser before anything is written."""
+    network = _trainable(model)
+    if settings.optimizer.loss == "sampled" and not network.has_plain_loss:
+        raise SettingError(
+            f"this {network.kind} scales or caps its logits, or adds a term to its loss, so that "
+            "loss cannot be sampled.\nAdd optimizer.loss=exact."
+        )
+    heads = settings.model.heads or network.architecture.settings().get("heads")
+    zero = {"decoder_bias": "zero"} if readout_of(network).decoder.bias is None else {}
+    settings = settings.changed(model={"heads": heads}, optimizer=zero)
     if not (settings.optimizer.arguments or settings.scheduler):
         return settings
-    optimizer = make_optimizer(_trainable(model), settings.optimizer)
+    optimizer = make_optimizer(network, settings.optimizer)
     rate = float(optimizer.defaults["lr"])
     make_scheduler(optimizer, settings.scheduler)
     return settings.changed(optimizer={"learning_rate": rate})

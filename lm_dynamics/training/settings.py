@@ -19,9 +19,9 @@ from pydantic import (
 
 from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.checkpoints.settings import LoadSettings
-from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.errors import SettingError, warn
 from lm_dynamics.core.settings import Settings
-from lm_dynamics.models.settings import BelowOne, ModelSettings
+from lm_dynamics.models.settings import CONTEXT, BelowOne, ModelSettings
 from lm_dynamics.text.settings import DataSettings
 
 MOST_STEPS = 10**12
@@ -30,6 +30,16 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # At 20, a GRU does not train.
 _SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 8.0, 6e-3
+_FAMILY_RATES, _FINE_TUNING_RATE = {"sgd": 1.0, "adamw": 3e-3}, 1e-4
+# What a model of `transformers` takes in place of the defaults, which are a recurrent model's.
+_FAMILY_RECIPE = {
+    "name": "standard",
+    "algorithm": "adamw",
+    "schedule": "warmup_decay",
+    "clip": 1.0,
+    "weight_decay": 0.1,
+}
+_FAMILY_DROPOUT, _FAMILY_BATCH = 0.1, 8
 
 # A resumed run may change these. Its corpus is compared by content, and its length by `extend`.
 _MAY_CHANGE = (
@@ -81,7 +91,10 @@ class OpenSettings(Settings):
 
 
 class OptimizerSettings(OpenSettings):
-    """Beside a `_target_`, any other name is an argument of that optimiser."""
+    """Beside a `_target_`, any other name is an argument of that optimiser.
+
+    With `model.family`, the defaults are `adamw`, `warmup_decay`, a clip of 1 and a decay of 0.1.
+    """
 
     section: ClassVar[str] = "optimizer"
 
@@ -91,7 +104,8 @@ class OptimizerSettings(OpenSettings):
     """The update rule, unless `optimizer._target_` names one."""
     learning_rate: PositiveFloat | None = None
     """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 8 otherwise;
-    and for a `_target_`, its own default."""
+    and for a `_target_`, its own default. A `model.family` takes 0.003 for AdamW, or 0.0001 with
+    `init`, and 1 for SGD."""
     schedule: Literal["plateau", "warmup_decay", "constant"] = "plateau"
     """`plateau` cuts the rate when validation does not improve; `warmup_decay` rises, holds and
     falls linearly."""
@@ -106,7 +120,8 @@ class OptimizerSettings(OpenSettings):
     candidates: PositiveInt = 1500
     """Words that the sampled softmax draws besides the batch's own targets."""
     decoder_bias: Literal["zero", "unigram"] = "zero"
-    """The decoder's bias at the start: zero, or each token's log frequency."""
+    """The decoder's bias at the start: zero, or each token's log frequency. It is recorded as zero
+    for a decoder that has no bias."""
     clip: PositiveFloat | None = 0.25
     """The largest norm of the whole gradient."""
     weight_decay: NonNegativeFloat = 0.0
@@ -130,9 +145,10 @@ class TrainerSettings(OpenSettings):
     max_steps: Annotated[int, Field(ge=0, le=MOST_STEPS)] | None = None
     """The length of the run, in updates."""
     batch_size: PositiveInt = 20
-    """Stretches of text that each device reads side by side."""
+    """Stretches of text that each device reads side by side. For a `model.family`, 8 windows."""
     sequence_length: PositiveInt = 35
-    """Tokens that gradients flow back through. The state itself is carried on."""
+    """Tokens that gradients flow back through. The state itself is carried on. For a
+    `model.family`, it is `model.context`."""
     shuffle: bool = False
     """Whether `seed` also decides the order of the training documents, and where reading starts.
     Every epoch has the same order."""
@@ -240,7 +256,7 @@ class TrainSettings(Settings):
     resume: bool = False
     """Continue the run in `out` with its own settings, or start it if there is none."""
     init: str | None = None
-    """A recurrent model to fine-tune, as `checkpoint=` takes it. The run keeps that model's shape,
+    """A model to fine-tune, as `checkpoint=` takes it. The run keeps that model's shape,
     vocabulary and tokeniser."""
     vocab: str | None = None
     """The vocabulary of an `init` checkpoint that holds none."""
@@ -269,6 +285,8 @@ class TrainSettings(Settings):
                 "vocab, init_corpus and load.* describe a model to fine-tune.\n"
                 "Add init=CHECKPOINT, or leave them out."
             )
+        if self.init is None:
+            self.model.check_kind()
         self.data.check_for(self.model.level, fine_tuned=self.init is not None)
         named = {f"callbacks.{name}": entry for name, entry in self.callbacks.items()}
         for name, entry in (named | {"scheduler": self.scheduler}).items():
@@ -286,8 +304,29 @@ class TrainSettings(Settings):
 
     def changed(self, **groups: dict[str, Any]) -> Self:
         """A checked copy, with these values changed in these groups."""
-        values = self.model_dump()
-        return type(self)(**values | {name: values[name] | new for name, new in groups.items()})
+        values = self.model_dump(exclude_unset=True)
+        return type(self)(**values | {k: values.get(k, {}) | new for k, new in groups.items()})
+
+    @property
+    def context(self) -> int | None:
+        """The length of a window, if one was asked for."""
+        is_given = "sequence_length" in self.trainer.model_fields_set
+        return self.model.context or (self.trainer.sequence_length if is_given else None)
+
+    def for_family(self) -> Self:
+        """For a model of `transformers`, with its own defaults for all that was not asked for."""
+        if not self.model.family:
+            return self
+        asked, context = self.model_dump(exclude_unset=True), self.context or CONTEXT
+        trainer = {"batch_size": _FAMILY_BATCH} | asked.get("trainer", {})
+        if trainer.get("sequence_length", context) != context:
+            warn(f"trainer.sequence_length had no effect, since model.context is {context}.")
+        dropout = 0.0 if self.init else _FAMILY_DROPOUT
+        return self.changed(
+            model={"dropout": dropout} | asked["model"] | {"context": context},
+            optimizer=_FAMILY_RECIPE | asked.get("optimizer", {}),
+            trainer=trainer | {"sequence_length": context},
+        )
 
     def resolved(self, epoch: int) -> Self:
         """With the rate, length and intervals filled in, given the steps of an epoch."""
@@ -311,7 +350,7 @@ class TrainSettings(Settings):
         update: dict[str, Any] = {"learning_rate": optimizer.learning_rate or self._default_rate}
         if target := optimizer.arguments.get("_target_"):
             update["learning_rate"] = optimizer.arguments.get("lr", optimizer.learning_rate)
-            if optimizer.name == "classic":
+            if optimizer.name in ("classic", "standard"):
                 update["name"] = str(target).replace(":", ".").rpartition(".")[2]
         if aliases.gradient_clip_val is not None:
             update["clip"] = aliases.gradient_clip_val or None
@@ -321,7 +360,11 @@ class TrainSettings(Settings):
 
     @property
     def _default_rate(self) -> float:
-        if self.optimizer.algorithm == "adamw":
+        is_adamw = self.optimizer.algorithm == "adamw"
+        if self.model.family:
+            is_tuned = self.init and is_adamw
+            return _FINE_TUNING_RATE if is_tuned else _FAMILY_RATES[self.optimizer.algorithm]
+        if is_adamw:
             return _ADAMW_RATE
         return _SGD_RATE_OF_AN_LSTM if self.model.cell == "lstm" else _SGD_RATE_OF_OTHERS
 

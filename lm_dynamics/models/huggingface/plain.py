@@ -5,20 +5,56 @@ any device. So `save_pretrained` writes all that it is.
 """
 
 import copy
+import os
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lm_dynamics.core.errors import CheckpointError
+from lm_dynamics.core.errors import CheckpointError, LMDynamicsError, missing_extra
 
 _OUTPUTS = ("output_hidden_states", "output_router_logits")  # further outputs, never read
+CHECK = "Check the name and the files, and that transformers loads them."
 MERGE_CURE = "Use an adapter that can be merged into the weights, such as LoRA."
 
 _FORWARDS = ("forward", "_old_forward", "_original_forward")  # Accelerate keeps the last two
 _PLACEMENT = ("_hf_hook", "hf_device_map", "to", "cuda")  # what Accelerate adds to place weights
 _ATTENTION_KERNELS = ("eager", "sdpa", "flash", "flex", "kernels")
+
+
+def imported(what: str) -> Any:
+    """The library. `what` is the thing that needs it."""
+    # Some architectures otherwise fetch compiled kernels from the hub, and run them.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    with missing_extra("hf", what):
+        import transformers
+    return transformers
+
+
+@contextmanager
+def explained(
+    failure: str, cure: str = CHECK, kind: type[LMDynamicsError] = CheckpointError
+) -> Iterator[None]:
+    """Silence the library's own reports and progress bars, and turn its errors into ours."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except LMDynamicsError:
+        raise
+    except Exception as error:  # its readers raise errors of many kinds
+        cause = re.sub(r":\s+", ": ", str(error).strip()).split("\n")[0]  # a heading is not enough
+        raise kind(f"{failure}: {cause}\n{cure}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
 
 
 def float_copy(model: Any) -> Any:
