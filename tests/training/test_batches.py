@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.training.batches import Shuffled, Streams
+from lm_dynamics.training.batches import Shuffled, ShuffledWindows, Streams
 
 
 def test_each_row_goes_on_where_it_stopped_and_no_two_read_the_same_text():
@@ -29,3 +29,16 @@ def test_a_shuffled_text_has_each_token_once_and_its_documents_whole(offsets):
         assert set(after_a_jump) <= set(offsets)
         orders.add(tuple(read))
     assert len(orders) == 6
+
+
+def test_windows_cover_the_text_once_an_epoch_in_an_order_of_seed_and_step():
+    def epoch(number, seed=0, batches=2):
+        windows = ShuffledWindows(np.arange(1000), 6 // batches, 7, batches, seed=seed)
+        steps = range(number * windows.steps_per_epoch, (number + 1) * windows.steps_per_epoch)
+        return np.hstack([windows.window(step, n) for step in steps for n in range(batches)])
+
+    first = epoch(0)
+    assert (np.diff(first, axis=0) % 1000 == 1).all()
+    assert len(np.unique(first[1:])) == first[1:].size > 1000 - 42
+    assert np.array_equal(first, epoch(0, batches=1))
+    assert not np.array_equal(first, epoch(1)) and not np.array_equal(first, epoch(0, seed=1))
