@@ -16,7 +16,8 @@ DELETED = [
     *(
         pytest.param(names, marks=pytest.mark.slow)
         for names in (
-            ["features"],
+            ["features", "directions"],
+            ["directions"],
             ["pairs", "effects"],
             ["connectivity", "ablation"],
             ["over_training", "concentration"],

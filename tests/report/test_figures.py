@@ -40,6 +40,7 @@ def test_the_pipelines_tables_support_every_figure(drawn, training, mapped):
     # The tiny run has no probe of its own and no strong projection; both are tested elsewhere.
     # Verdicts need several seeds, and test_depth.py has the figures by depth.
     lacking = {name for name in planned - set(drawn) if not name.endswith("_by_depth")}
+    lacking -= {name for name in lacking if name.startswith("direction_")}  # in their own tests
     assert lacking == {"own_probes", "core_over_training", "claim_verdicts"}
 
 
