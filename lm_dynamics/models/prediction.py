@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_dynamics.core.errors import DataError, warn
-from lm_dynamics.models.arithmetic import chunks, measuring
+from lm_dynamics.models.arithmetic import chunks, measuring, own_products
 from lm_dynamics.models.protocol import Ids, Network, gathered, readout_of
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.models.trees import Index, Tree, padded
@@ -40,20 +40,26 @@ def perplexity(
     network: Network, codec: Codec, text: str | Path, data: DataSettings | None = None
 ) -> float:
     readout_of(network)
-    ids, lead = _ids_of_text(codec, text, data or DataSettings()), lead_of(codec)
+    ids = _ids_of_text(codec, text, data or DataSettings())
+    _warn_of_unknowns(codec, ids, "the text")
+    return float(np.exp(mean_loss(network, codec, ids)))
+
+
+def mean_loss(network: Network, codec: Codec, ids: Index) -> float:
+    """Nats a token, over a text of any length."""
+    lead = lead_of(codec)
     first = 0 if len(lead) else 1  # with no lead, nothing predicts the first token
     if len(ids) <= first:
         raise DataError("the text has no token to score.\nGive a longer one.")
-    _warn_of_unknowns(codec, ids, "the text")
-    spans, total = _windows(network, len(lead), len(ids)), 0.0
+    spans, total = windows(network, len(lead), len(ids)), 0.0
     for some in (spans[n : n + _WINDOWS_AT_ONCE] for n in range(0, len(spans), _WINDOWS_AT_ONCE)):
         at = [np.arange(scored - start, end - start) for start, scored, end in some]
         scores = network.score([ids[start:end] for start, _, end in some], at, lead).cpu().double()
         total += sum(float(row[places].sum()) for row, places in zip(scores, at, strict=True))
-    return float(np.exp(-total / (len(ids) - first)))
+    return -total / (len(ids) - first)
 
 
-def _windows(network: Network, lead: int, length: int) -> list[tuple[int, int, int]]:
+def windows(network: Network, lead: int, length: int) -> list[tuple[int, int, int]]:
     """Where each window of a text starts, is first scored, and ends. `lead` tokens precede each.
 
     Windows overlap by half, so that each token follows at least half a context. Only a recurrent
@@ -200,34 +206,52 @@ def _warn_of_unknowns(codec: Codec, ids: Index, name: str) -> None:
 def word_surprisals(
     network: Network, codec: Codec, sentences: Iterable[str], units: Units, boundary: bool
 ) -> pd.DataFrame:
-    kinds = _kinds(codec, len(readout_of(network).decoder.weight)) if boundary else None
-    read, start = WordReader(codec), sentence_start(codec)
-    written = [read(sentence) for sentence in _checked(sentences)]
-    if any((each.ids < 0).any() for each in written):
-        warn(
-            "The vocabulary has no unknown token, so what it lacks is left out of the context of "
-            "the words that follow."
-        )
-    if not len(start):
+    written, rows = list(map(WordReader(codec), _checked(sentences))), []
+    scored = token_surprisals(network, codec, written, units, boundary)
+    if not len(sentence_start(codec)):
         warn("This model has no token that starts a sentence, so first words have no surprisal.")
-    ids, rows = [each.ids[each.ids >= 0] for each in written], []
-    with measuring(network):
-        predictions = _predictions(network, ids, start, units, kinds)
-    for number, (each, predicted) in enumerate(zip(written, predictions, strict=True)):
-        scores = np.zeros(len(each.ids))
-        scores[each.ids >= 0] = predicted[:-1, 0]
-        if kinds is not None and len(ids[number]):
-            with np.errstate(invalid="ignore"):  # with no start, nothing predicts a first word
-                scores[each.ids >= 0] += _corrections(each, kinds, predicted[:, 1:])
+    for number, (each, scores) in enumerate(zip(written, scored, strict=True)):
         # Bin 0 takes the tokens that belong to no word.
         bits, unknowns, tokens = (
             np.bincount(each.owners + 1, weights, len(each.words) + 1)[1:]
-            for weights in (-scores / math.log(2), each.unknown, None)
+            for weights in (scores, each.unknown, None)
         )
         unknown = (unknowns > 0) | (tokens == 0)
         words = zip(each.words, np.where(unknown, np.nan, bits), unknown, tokens, strict=True)
         rows += [(number, index, *values) for index, values in enumerate(words)]
     return pd.DataFrame(rows, columns=_COLUMNS).astype(_TYPES)
+
+
+@own_products()
+def token_surprisals(
+    network: Network,
+    codec: Codec,
+    texts: Sequence[Written],
+    units: Units | None = None,
+    boundary: bool = True,
+) -> list[NDArray[np.float64]]:
+    """The bits of each text's tokens. With no start token, the first has NaN.
+
+    With `boundary`, the sum over a word's tokens is that word's surprisal.
+    """
+    size = len(readout_of(network).decoder.weight)
+    kinds = _kinds(codec, size) if boundary else None
+    if any((each.ids < 0).any() for each in texts):
+        warn(
+            "The vocabulary has no unknown token, so what it lacks is left out of the context of "
+            "the words that follow."
+        )
+    ids, bits = [each.ids[each.ids >= 0] for each in texts], []
+    with measuring(network):
+        predictions = _predictions(network, ids, sentence_start(codec), units or {}, kinds)
+    for each, predicted in zip(texts, predictions, strict=True):
+        scores = np.zeros(len(each.ids))
+        scores[each.ids >= 0] = predicted[:-1, 0]
+        if kinds is not None and len(predicted) > 1:
+            with np.errstate(invalid="ignore"):  # with no start, nothing predicts a first word
+                scores[each.ids >= 0] += _corrections(each, kinds, predicted[:, 1:])
+        bits.append(-scores / math.log(2))
+    return bits
 
 
 def _checked(sentences: Iterable[str]) -> list[str]:
@@ -287,7 +311,7 @@ def _predictions(
     pieces = []
     for row, predicted in zip(rows, predictions, strict=True):
         targets = np.append(row, 0)
-        for begin, first, end in _windows(network, len(start), len(row)) if len(row) else ():
+        for begin, first, end in windows(network, len(start), len(row)) if len(row) else ():
             ids = np.concatenate([start, row[begin:end]])
             scored = slice(first, end + (end == len(row)))
             at = np.arange(scored.start, scored.stop) + len(ids) - end - 1

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lm_dynamics.core.errors import DataError, SettingError, warn
-from lm_dynamics.models.prediction import _windows, sentence_start
+from lm_dynamics.models.prediction import sentence_start, windows
 from lm_dynamics.models.protocol import Ids, Network, gathered, named_sites
 from lm_dynamics.models.trees import Index
 from lm_dynamics.models.units import Site
@@ -32,7 +32,7 @@ def word_states(
     places, uses = np.unique(last_tokens, return_inverse=True)
     states = np.full((len(places), network.sites[site]), np.nan, np.float32)
     if len(ids):
-        begins, ends = np.array(_windows(network, len(start), len(ids)))[:, ::2].T
+        begins, ends = np.array(windows(network, len(start), len(ids)))[:, ::2].T
         rows = [ids[begin:end] for begin, end in zip(begins, ends, strict=True)]
         own = np.split(places, places.searchsorted([0, *ends]))[1:-1]  # past the window before
         at = [some - begin for some, begin in zip(own, begins, strict=True)]
