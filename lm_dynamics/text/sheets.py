@@ -18,6 +18,7 @@ _FIRST_LINES, _LONGEST_LINE = 100, 2000  # where headings are looked for
 # One that held both a tab and a line break would be two rows that open and close a quotation.
 _QUOTED_CELL = re.compile(r'(?<![^\t\n]) *+"(?:(?:[^"\t]|"")*+|(?:[^"\n]|"")*+)"(?![^\t\n])')
 _OPENS_QUOTED = r'(?<![^{0}\n]) *+("(?:[^"]|"")*+")([^{0}\n]*)'  # {0} is the delimiter
+_WELL_QUOTED = r'(?:[^"]++|(?<![^{0}\n])"(?:[^"]++|"")*+"(?![^{0}\n]))*+'
 _VISIBLE = re.compile(r"\S")
 _NEEDS_NO_SPACE = re.compile(r"[,.;:!?)\]\u2026\u3001\u3002\uff0c]|['\u2019](?:s|re|m|ve|ll|d|t)\b")
 _UNSPACED = regex.compile(
@@ -56,21 +57,23 @@ class Sheet:
         *above, body = (self.text + "\n").split("\n", self.start)
         # Tabs need no quoting, so a quotation mark is text unless the whole file is quoted as a
         # program would quote it.
-        is_typed = '"' not in "".join(above[-1:]) and '"' in _QUOTED_CELL.sub("", body)
+        may_be_typed = self.delimiter == "\t" and '"' not in "".join(above[-1:]) and '"' in body
         options: Any = {"delimiter": self.delimiter, "skipinitialspace": True, "strict": True}
-        if self.delimiter == "\t" and is_typed:
+        if may_be_typed and '"' in _QUOTED_CELL.sub("", body):
             options["quoting"] = csv.QUOTE_NONE
-        else:
+        elif not re.fullmatch(_WELL_QUOTED.format(self.delimiter), body):
             body = re.sub(_OPENS_QUOTED.format(self.delimiter), _requoted, body)
         csv.field_size_limit(max(csv.field_size_limit(), SMALL_FILE_BYTES))
         reader, width = csv.reader(io.StringIO(body), **options), len(self.headings)
         place = f"Line {self.start + 1:,} of {self.path}"
         try:
             for written in reader:
-                cells = [cell.strip() for cell in written]
-                self._check(place, cells)
+                cells = list(map(str.strip, written))
+                if not len(cells) == width > 1:
+                    self._check(place, cells)
+                    cells = (cells + [""] * width)[:width]
                 if any(cells):
-                    yield place, (cells + [""] * width)[:width]
+                    yield place, cells
                 place = f"Line {self.start + reader.line_num + 1:,} of {self.path}"
         except csv.Error:
             raise DataError(
