@@ -123,12 +123,13 @@ def run_analysis(
             config, run = training.read(CONFIG) or {}, About.of(training.read(SUMMARY) or {})
             origin = replace(series.last.origin, seed=config.get("seed"))
             model = replace(series.last, origin=origin)
-            documents = model.codec.readable(_read(text, settings, training), "the text")
+            documents = _read(text, settings, training)
+            documents = documents and model.codec.readable(documents, "the text")
             is_probed = bool(series.steps) or settings.analysis.probe
             probes = choose_probes(REPORTED, settings.probes, custom_probes, training, is_probed)
         folder.expect("model", [checksum_of_model(model), *series.steps])
         folder.expect("second model", other and checksum_of_model(other))
-        folder.expect("text", checksum_of_text(documents))
+        folder.expect("text", checksum_of_text(documents or ()))
         if not folder.is_finished:
             folder.expect("version of lm-dynamics", about.versions.get("lm-dynamics"))
         plan = make_plan(model, settings.analysis, _seed(settings, config))
@@ -143,9 +144,12 @@ def run_analysis(
             prepare_stages(stages, job)  # so that the files that they read are checked too
             return folder.stored()
         with watch("check"):
-            about.model = check_loaded(model, documents)
+            # Only a text shows whether someone else's recurrent model was read rightly.
+            is_foreign = model.network.is_recurrent and model.origin.format != native.FORMAT
+            if documents is not None or is_foreign or other or not job.stages[len(first) :]:
+                about.model = check_loaded(model, job.documents)
             if other:
-                about.compare_model = check_loaded(other, documents)
+                about.compare_model = check_loaded(other, job.documents)
         about.compare, about.device = settings.compare, describe_device(model.network.device)
         about.trained_with, about.trained_to = config or None, _test_scores(run, model.origin.step)
         about.training_status, about.training_run_id = run.status, run.run_id
@@ -216,7 +220,7 @@ class _Series:
 
         def record_loss(snapshot: Snapshot, model: LanguageModel) -> None:
             # Our own runs record their loss, and their files say which run they belong to.
-            if model.origin.format != native.FORMAT and model.network.readout:
+            if model.origin.format != native.FORMAT and model.network.readout and material.has_text:
                 self._lineage.losses[snapshot] = sample_loss(model, material.text.encoded.ids)
 
         for snapshot in self._snapshots[:-1]:
@@ -246,17 +250,14 @@ class _Series:
         return replace(model, origin=replace(model.origin, step=snapshot.step))
 
 
-def _read(text: str | None, settings: AnalyzeSettings, training: Training) -> Sequence[Document]:
+def _read(
+    text: str | None, settings: AnalyzeSettings, training: Training
+) -> Sequence[Document] | None:
     if text is not None:
         return parse_text(text, training.model.tokenizer)
     if settings.text:
         return read_text(settings.text, training.model.tokenizer, settings.data)
-    if training.held_out is None:
-        raise SettingError(
-            "this model is not in a run folder of ours, so it brings no held-out text.\n"
-            "Name a text to map it on: text=FILE_OR_FOLDER"
-        )
-    return training.held_out.documents
+    return training.held_out.documents if training.held_out else None
 
 
 def _seed(settings: AnalyzeSettings, config: dict[str, Any]) -> int:

@@ -39,11 +39,11 @@ def _analyze(settings: AnalyzeCommandSettings, command: str) -> float | None:
     speed_up_process()
     results = run_analysis(settings, command)
     folder, about = results.folder, results.about
-    assert folder and about.run_id and about.model
+    assert folder and about.run_id
     identity = "analysis", about.run_id, about.training_run_id or about.run_id
     WandbLog(settings.logger, folder, results.config, *identity, REPORTED).finish()
     _print_summary(results.findings(), folder / "report.html")
-    return about.model.perplexity
+    return about.model.perplexity if about.model else None
 
 
 def _train(settings: TrainCommandSettings, command: str) -> float | None:

@@ -63,11 +63,25 @@ class Training:
 class Material:
     """It is chosen for the last snapshot, and every other snapshot reads the same."""
 
-    documents: Sequence[Document]
+    given: Sequence[Document] | None
+    """The text. Without one, only the stages that bring their own input can run."""
     training: Training
     plan: Plan
     second_model: LanguageModel | None = None
     """The one that `compare=` names."""
+
+    @property
+    def has_text(self) -> bool:
+        return self.given is not None
+
+    @property
+    def documents(self) -> Sequence[Document]:
+        if self.given is None:
+            raise SettingError(
+                "this model is not in a run folder of ours, so it brings no held-out text.\n"
+                "Name a text to map it on: text=FILE_OR_FOLDER"
+            )
+        return self.given
 
     @cached_property
     def text(self) -> Text:

@@ -276,9 +276,9 @@ def _conformed(stage: Stage, job: Job) -> Files:
 
 def _order_gain(job: Job) -> float | None:
     """Nats a token by which the model does better on the text than shuffled, or than a guess."""
-    network, text = job.model.network, job.material.text
-    if network.readout is None:
+    if (network := job.model.network).readout is None or not job.material.has_text:
         return None
+    text = job.material.text
     passages = text.sample[:_ORDER_PASSAGES, :_ORDER_TOKENS]
     intact, shuffled = (
         float(network.score(rows, prefix=text.warmup).nanmean())
