@@ -169,7 +169,6 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
         "valid_perplexity": "training",
         "measures_that_gain": "timeline",
         "learns_first": "timeline",
-        "ends_highest": "timeline",
         "share_long": "timescales",
         "other_differences": "comparison",
     }
