@@ -7,20 +7,23 @@ from lm_dynamics.api.results import REPORTED, TABLES, Results
 from lm_dynamics.core.outputs import CUSTOM_SECTIONS, FINDINGS
 from lm_dynamics.core.sections import findings_table
 from lm_dynamics.core.tables import Files, read_tables, write_tables
-from lm_dynamics.pipeline.analysis import Analysis
+from lm_dynamics.pipeline.analysis import Analysis, imported
 from lm_dynamics.report.custom import run_sections
 from lm_dynamics.report.writing import contents_of, write_page
 from lm_dynamics.study.verdicts import judge_alone
 
 
 def judged(tables: Files, users: Sequence[Analysis] = ()) -> Files:
-    """The tables that follow from the others: the claims' statistics, and the findings."""
-    claims = judge_alone(tables)
+    """The tables that follow from the others: the analyses' own, the claims' and the findings."""
+    derived: Files = {}
+    for analysis in REPORTED:
+        derived |= imported(analysis.derived)(Results(tables))
+    claims = judge_alone(tables := tables | derived)
     if users:
         taken = [plot.name for plot in contents_of(tables, REPORTED).plots]
         claims[CUSTOM_SECTIONS.file] = run_sections(users, Results(tables), taken)
     findings = contents_of(tables | claims, REPORTED).findings
-    return claims | {FINDINGS.file: findings_table(findings)}
+    return derived | claims | {FINDINGS.file: findings_table(findings)}
 
 
 def write_report(folder: Path, out: Path | None = None) -> Path:

@@ -148,7 +148,9 @@ def _shown(title: str, contents: Contents[Any], saved: dict[str, Picture]) -> di
     plots = [plot for plot in planned if plot.name in saved]
     listings = [listing(contents.subject) for part in parts for listing in part.listings]
     listings = [listing for listing in listings if listing.caption or not listing.cells.empty]
+    widgets = [widget for part in parts if (widget := part.widget(contents.subject))]
     sizes = {"finding": len(findings), "figure": len(plots), "table": len(listings)}
+    sizes["look-up"] = len(widgets)
     return {
         "title": title,
         "anchor": title.lower().replace(" ", "-"),
@@ -156,7 +158,8 @@ def _shown(title: str, contents: Contents[Any], saved: dict[str, Picture]) -> di
         "findings": findings,
         "plots": plots,
         "listings": [(listing, _is_wide(listing.cells)) for listing in listings],
-        "filled": bool(plots or listings),
+        "widgets": widgets,
+        "filled": bool(plots or listings or widgets),
         "undrawn": [plot for plot in planned if plot.name not in saved and plot.absent],
         "absent": parts[0].absent,
     }

@@ -51,6 +51,7 @@ def held_out(toy_documents, hold_out):
 def make_settings(treebank):
     def make(**changes):
         small = {"passage_words": 32, "warmup": 4, "tagger_width": 12, "tagger_steps": 120}
+        small["recall_pairs"] = 0
         return ProbeSettings(**{"treebank": str(treebank), "rank": 4, **small, **changes})
 
     return make

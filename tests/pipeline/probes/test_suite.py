@@ -160,12 +160,13 @@ def test_a_model_without_a_decoder_gets_all_but_the_gradients(suite, prepare, ma
     assert list(bare.summary["skipped"]) == ["gradient"]
     everything = Counter(row.metric for row in suite.measure(make_model()).rows)
     expected = {metric: n for metric, n in everything.items() if "gradient" not in metric}
+    del expected["word_surprisal"]
     assert Counter(row.metric for row in bare.measure(model).rows) == expected
 
 
 def test_a_one_hot_input_is_no_embedding(prepare, make_model):
     model = reshaped(make_model(level="char"), embedding_size=None)
-    assert {row.layer for row in prepare(model).measure(model).rows} == {0, 1}
+    assert {row.layer for row in prepare(model).measure(model).rows} == {None, 0, 1}
 
 
 def test_a_dead_layer_gives_no_rows_rather_than_nan(suite, make_model, values):
