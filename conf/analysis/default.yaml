@@ -1,2 +1,2 @@
 # The conjunction condition with intervals, an untrained null, connectivity and ablation;
-# built-in agreement pairs, unit features and context use.
+# word-swap windows, built-in agreement pairs, unit features and context use.

@@ -8,3 +8,4 @@ count_slower_than_window: false
 find_counters: false
 scored_share: 1
 ranking_tokens: null
+require_map: true

@@ -84,7 +84,7 @@ class Provenance(_Gradual):
     """By phase. A run has `data`, `taggers`, `train` (optimisation alone), `validation`, `probes`,
     `checkpoints` and `test`. An analysis has `load`, `check`, `probes`, `similarity`, `trials`,
     `normalisation`, `map` (the main condition's curves and fits), `intervals`, `conditions`,
-    `connectivity`, `mds`, `ablation`, `pairs`, `effects`, `features` and `context`, and
+    `windows`, `connectivity`, `mds`, `ablation`, `pairs`, `effects`, `features` and `context`, and
     `over_training` for the earlier snapshots."""
 
 

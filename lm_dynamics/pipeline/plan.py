@@ -10,6 +10,7 @@ from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.settings import Group, Settings
 from lm_dynamics.core.summary import Stopwatch
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.protocol import checksum_of_weights
 from lm_dynamics.pipeline.settings import PipelineSettings
 
 
@@ -47,6 +48,11 @@ class Plan:
         """A stream for `purpose` alone, so that no stage's draws depend on which others ran."""
         return np.random.default_rng([self.seed % 2**64, crc32(purpose.encode())])
 
+    def untrained_seed(self, model: LanguageModel) -> int:
+        """It differs between runs, so that the controls of pooled runs are independent."""
+        seed = model.origin.seed
+        return self.seed + (checksum_of_weights(model.network) if seed is None else seed)
+
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
             self.notes.append(sentence)
@@ -83,7 +89,7 @@ def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Pl
     if (limit := network.max_context) is None:
         return plan
     room = limit - len(model.codec.start)
-    if settings.enabled and plan.onset + plan.shared > room:
+    if settings.enabled and settings.needs_map and plan.onset + plan.shared > room:
         raise SettingError(
             f"this model reads at most {limit} tokens at once, which is too few for a window of "
             f"{plan.onset} + {plan.shared}.\nLower analysis.context_words or analysis.shared_words."

@@ -27,9 +27,10 @@ class PipelineSettings(Settings):
     ones, or with `enabled=false` none."""
     probe: bool = False
     """Whether a single checkpoint is probed, as the snapshots of a series are."""
-    require_map: bool = True
-    """If the text has too few trials for a timescale map, true stops with an error, and false goes
-    on without the map."""
+    require_map: bool | None = None
+    """If there are too few trials for a timescale map, true stops with an error, and false goes on
+    without the map. null goes on with a warning, unless you chose the analyses or the conditions,
+    or the text is too short for word-swap windows as well."""
     stages: Targets = ()
     """Stages of your own: each a `_target_` (`module.Class` or `file.py:Class`) with its keyword
     arguments, or just the target."""
@@ -89,6 +90,14 @@ class PipelineSettings(Settings):
     ablate_to: Literal["zero", "mean"] | None = None
     """What ablated units are held at: 0, or their mean over the text. null means 0 in a recurrent
     model, and the mean in any other."""
+
+    @property
+    def needs_map(self) -> bool:
+        if self.require_map is not None:
+            return self.require_map
+        is_usual = (self.condition, self.conjunction) == ("conjunction", "and")
+        further = self.conditions or self.stimuli or self.compare_text
+        return not is_usual or bool(further) or isinstance(self.function, tuple)
 
     @field_validator("trials", "compare_trials", "max_perplexity", mode="before")
     @classmethod

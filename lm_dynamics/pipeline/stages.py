@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.checkpoints.check import model_facts
-from lm_dynamics.core.errors import SettingError
+from lm_dynamics.core.errors import SettingError, warn
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.core.schema import Table
@@ -22,6 +22,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.journal import Entry, Journal
 from lm_dynamics.pipeline.material import Material
 from lm_dynamics.pipeline.plan import Plan
+from lm_dynamics.pipeline.swaps import draw_swaps
 from lm_dynamics.pipeline.trials import TooFewTrialsError, Trial
 from lm_dynamics.text.documents import Document
 
@@ -205,9 +206,14 @@ def _choose_trials(job: Job) -> str | None:
         with job.timed("trials"):
             counts = job.material.conditions.main.summary(job.model, job.plan)
         job.record(About(trials=TrialCounts.model_validate(counts)))
-    except TooFewTrialsError:
-        if job.plan.settings.require_map:
+    except TooFewTrialsError as error:
+        settings, text = job.plan.settings, job.material.text
+        if settings.needs_map:
             raise
+        if settings.require_map is None:
+            if draw_swaps(text, job.model.network.max_context) is None:
+                raise
+            warn(f"There is no timescale map: {error}")
         return "the text has too few sentences that can be trials"
     return None
 

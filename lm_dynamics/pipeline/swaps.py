@@ -13,7 +13,7 @@ from lm_dynamics.models.protocol import Ids, Network, gathered
 from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.passages import ROUNDING, Passages, Text
 
-GROUPS = 16
+_GROUPS = 16
 _FEWEST_PASSAGES = 16
 _SHORTEST = TAIL_FROM + 2  # of the longest distance: the time constant needs three
 _CPU_VALUES, _GPU_VALUES = 10**7, 2**27  # activations in memory at once
@@ -31,6 +31,18 @@ class Swaps:
 
     def __len__(self) -> int:
         return len(self.contexts)
+
+    @property
+    def before(self) -> int:
+        return self.contexts.shape[1]
+
+    @property
+    def after(self) -> int:
+        return self.endings.shape[2] - 1
+
+    @property
+    def groups(self) -> int:
+        return min(_GROUPS, len(self) // 2)
 
     def first(self, count: int) -> Self:
         """A sample of about that many. They are in random order."""
@@ -66,8 +78,8 @@ class _Sums:
     """Of the units of one space, by group of passages."""
 
     def __init__(self, space: UnitSpace, swaps: Swaps, device: torch.device) -> None:
-        self._space, self._pairs, groups = space, 0, min(GROUPS, len(swaps) // 2)
-        self._changes = torch.zeros(groups, swaps.endings.shape[2], space.count, device=device)
+        self._space, self._pairs, groups = space, 0, swaps.groups
+        self._changes = torch.zeros(groups, swaps.after + 1, space.count, device=device)
         self._spreads = torch.zeros(groups, space.count, device=device)
         self._levels = torch.zeros(space.count, device=device)
 
@@ -95,7 +107,7 @@ def measure_windows(
 ) -> dict[UnitSpace, Windows]:
     """One reading serves all the spaces. What comes before a swap is read once."""
     sums = {space: _Sums(space, swaps, network.device) for space in spaces}
-    sites, length = list(dict.fromkeys(space.site for space in spaces)), swaps.endings.shape[2]
+    sites, length = list(dict.fromkeys(space.site for space in spaces)), swaps.after + 1
     budget = _CPU_VALUES if network.device.type == "cpu" else _GPU_VALUES
     size = 2 * max(budget // (4 * length * sum(network.sites[s] for s in sites)), _FEWEST_AT_ONCE)
     for first in range(0, len(swaps), size):

@@ -1,6 +1,7 @@
 """Numbers and names as figures and sentences show them."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import pandas as pd
@@ -60,6 +61,15 @@ def shortened(cell: str) -> str:
 
 def layer_name(layer: int) -> str:
     return "embedding" if layer == EMBEDDING else f"layer {int(layer)}"
+
+
+def layer_ranges(layers: list[int]) -> str:
+    """Such as `layers 0, 1 and 4 to 9`."""
+    parts: list[object] = []
+    for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
+        some = [layer for _, layer in run]
+        parts += [f"{some[0]} to {some[-1]}"] if len(some) > 2 else some
+    return f"layer{'s' * (len(layers) > 1)} {listed(parts)}"
 
 
 def condition_name(condition: str) -> str:

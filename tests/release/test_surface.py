@@ -15,7 +15,7 @@ from tests.release.freeze import flattened, library_surface
 pytestmark = pytest.mark.parametrize("release", RELEASES)
 
 ROOT = Path(__file__).parents[2]
-REMOVED = {"analysis.state"}  # CHANGELOG.md gives the upgrade step
+CHANGED = {"analysis.state", "analysis.require_map"}  # CHANGELOG.md gives the upgrade steps
 
 
 def test_every_released_name_takes_its_released_arguments(surface):
@@ -38,7 +38,7 @@ def test_every_released_override_keeps_its_default(surface, command, name):
     status, printed, _ = command(name, "--cfg")
     now = dict(flattened(yaml.safe_load(printed)))
     assert status == 0
-    released = {k: v for k, v in surface["overrides"][name].items() if k not in REMOVED}
+    released = {k: v for k, v in surface["overrides"][name].items() if k not in CHANGED}
     assert {key: now[key] for key in released} == released
 
 

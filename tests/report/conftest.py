@@ -24,6 +24,7 @@ SMALL = {
     "trials": 10,
     "random_contexts": 3,
     "normalisation_tokens": 300,
+    "window_passages": 16,
     "resamples": 10,
     "passages": 4,
     "passage_tokens": 120,

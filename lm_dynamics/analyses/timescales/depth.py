@@ -6,7 +6,6 @@ transformer too. So this rests on the numbers that need no fit, and on their con
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
 from math import nan
 
 import pandas as pd
@@ -21,7 +20,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets
 from lm_dynamics.report.gains import has_learned
 from lm_dynamics.report.layers import is_deep, layer_axis
-from lm_dynamics.report.wording import listed, number, signed
+from lm_dynamics.report.wording import layer_ranges, number, signed
 
 _LEAST_GAP = 0.02  # a layer's smaller lead over the control is not called one
 _LEAST_RISE = 0.05  # the same for the change from the bottom layer to the top
@@ -116,7 +115,7 @@ def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
 def _gaps(results: Tables, gaps: pd.DataFrame) -> Finding:
     sides = pd.Series({n: _side(results, estimate(gaps[n]), _LEAST_GAP) for n in gaps}, dtype=int)
     parts = ", and ".join(
-        f"{word} in {_ranges(layers)}"
+        f"{word} in {layer_ranges(layers)}"
         for side, word in ((1, "larger"), (-1, "smaller"))
         if (layers := sides.index[sides == side].tolist())
     )
@@ -124,15 +123,6 @@ def _gaps(results: Tables, gaps: pd.DataFrame) -> Finding:
     sentence = f"Against the untrained model, mean area is {parts}." if parts else sentence
     count = sides.abs().sum()
     return Finding(sentence, "layers_unlike_untrained", count, sample=len(sides), clear=bool(parts))
-
-
-def _ranges(layers: list[int]) -> str:
-    """Such as `layers 0, 1 and 4 to 9`."""
-    parts: list[object] = []
-    for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
-        some = [layer for _, layer in run]
-        parts += [f"{some[0]} to {some[-1]}"] if len(some) > 2 else some
-    return f"layer{'s' * (len(layers) > 1)} {listed(parts)}"
 
 
 def _retained(results: Tables) -> Finding:

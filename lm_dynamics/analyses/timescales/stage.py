@@ -16,7 +16,7 @@ from lm_dynamics.analyses.timescales.settings import TimescaleSettings
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import plain
 from lm_dynamics.measures.logistic import layer_means_by_trial
-from lm_dynamics.models.protocol import checksum_of_weights, gathered
+from lm_dynamics.models.protocol import gathered
 from lm_dynamics.pipeline.conditions import SECOND_TEXT
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
@@ -126,11 +126,8 @@ def _other_conditions(job: Job, main: Calibration) -> Iterator[_Condition]:
 
 
 def _untrained_seed(job: Job) -> int | None:
-    """It differs between runs, so that the untrained controls of pooled runs are independent."""
-    if not job.plan.settings_of(TimescaleSettings).untrained:
-        return None
-    seed = job.model.origin.seed
-    return job.plan.seed + (checksum_of_weights(job.model.network) if seed is None else seed)
+    is_wanted = job.plan.settings_of(TimescaleSettings).untrained
+    return job.plan.untrained_seed(job.model) if is_wanted else None
 
 
 def _stacked(by_condition: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
