@@ -174,7 +174,7 @@ def _scanning(module: Any, visit: Visit, read_gate: Visit | None = None) -> Any:
     source, name = _scan_function(module) or (None, "")
     scan, by_channel = getattr(source, name), module.A_log.ndim == 2
 
-    def watched(caller: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    def watched(caller: Any, *args: Any, **kwargs: Any) -> Tensor:
         if caller is not module:
             return scan(caller, *args, **kwargs)
         if read_gate and by_channel:  # Mamba-1, which puts tokens last. The slowest state counts.

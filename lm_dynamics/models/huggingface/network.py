@@ -122,7 +122,8 @@ class HuggingFaceNetwork(Network):
         mixers = [(n, m) for n, some in self.anatomy.mixers.items() for m in some if not m.scan]
 
         def read(batch: list[int]) -> list[Patterns]:
-            lengths, layers = self._tensor([len(rows[row]) for row in batch]), {}
+            layers: dict[int, list[Tensor]] = {}
+            lengths = self._tensor([len(rows[row]) for row in batch])
             is_token = torch.arange(len(rows[batch[0]]), device=self.device) < lengths[:, None]
 
             def keep(layer: int, x: Tensor) -> Tensor:
