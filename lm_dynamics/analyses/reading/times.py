@@ -26,6 +26,7 @@ _USUAL = {
     "frequency": "logfrequency logfreq zipf frequency freq",
 }
 _MISSING = {"", ".", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}({}\d{{3}})+"
 _MOST_AT_ODDS = 0.01  # of the rows: a few misprints, and not the conditions of an experiment
 
 
@@ -41,7 +42,7 @@ def read_times(
     """Messages put `group`, such as `probes.`, before the names of settings."""
     text = read_decoded(path, encoding, f"{group or 'data.'}encoding")
     table = _Table(path, text, columns, f"{group}reading_columns")
-    rows = pd.DataFrame({"text": table.texts(), "word": table.cells("word")})
+    rows = pd.DataFrame({"text": table.texts(), "word": table.cells("word").str.normalize("NFC")})
     for role in filter(table.has, ("time", "frequency", "position")):
         rows[role] = table.numbers(role)
     rows = _placed(rows, table) if table.has("position") else _counted(rows, table)
@@ -54,7 +55,7 @@ def read_times(
     if (gaps := words.groupby("text")["position"].diff() > 1).any():
         after = words.loc[gaps.idxmax()]
         warn(
-            f"The positions in {path} have {gaps.sum():,} gaps, the first before "
+            f"The positions in {path} have gaps ({gaps.sum():,}), the first before "
             f"{after['position']} in text {after['text']}, so the model reads the texts without "
             "those words. Keep a row for every word, even if it has no time."
         )
@@ -132,22 +133,30 @@ class _Table:
                     f"{self.path} is read as one text. If it has several: {self.setting}.text=NAME"
                 )
             return "1"
-        if (blank := (names := self.cells("text")) == "").any():
+        if (blank := (names := self.cells("text")).isin(["", "NA", "NaN"])).any():
             raise DataError(
-                f"{self.place(blank)} has nothing under {self.heading('text')!r}.\n"
+                f"{self.place(blank)} names no text under {self.heading('text')!r}.\n"
                 "Fill it in, or delete the row."
             )
         return names
 
     def numbers(self, role: str) -> pd.Series:
-        """NaN for a missing value. A comma is a decimal one unless it may separate thousands."""
+        """NaN for a missing value. A mark that may separate thousands is refused."""
         codes, distinct = pd.factorize(self.cells(role))
         written = pd.Series(distinct, dtype=object)
         commas = written[written.str.contains(",", regex=False)]
-        if not commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?").all():
+        if not commas.str.fullmatch(_GROUPED.format(",") + r"(\.\d*)?").all():
             written = written.str.replace(",", ".")
         values = pd.to_numeric(written.str.replace("\u2212", "-"), errors="coerce").to_numpy(float)
         is_faulty = ~np.isfinite(values) & ~written.str.lower().isin(_MISSING).to_numpy()
+        is_grouped = written.str.fullmatch(_GROUPED.format(r"\.")).to_numpy(bool)
+        others = values[~is_grouped & np.isfinite(values)]
+        if (
+            len(others)
+            and not (others % 1).any()
+            and (values[is_grouped] < others.max() / 10).all()
+        ):
+            is_faulty |= is_grouped  # as 1.450 is beside 980
         if role == "position":
             is_faulty |= (np.nan_to_num(values, posinf=0, neginf=0) % 1 != 0) | (
                 abs(values) > 2**53
@@ -176,8 +185,8 @@ def _placed(rows: pd.DataFrame, table: _Table) -> pd.DataFrame:
     """Eye trackers give a blink, or a look beside the text, a negative position."""
     if (is_off := ~(rows["position"] >= 0)).any():
         warn(
-            f"{is_off.sum():,} rows have no position, so the model does not read their words. The "
-            f"first is {table.place(is_off)}."
+            f"{table.place(is_off)} has no position, so the model does not read its word. Such "
+            f"rows are left out: {is_off.sum():,} in all."
         )
     return rows[~is_off].astype({"position": int})
 
@@ -214,9 +223,11 @@ def _agreed(rows: pd.DataFrame, table: _Table) -> pd.DataFrame:
     )
     if differs.mean() > _MOST_AT_ODDS:
         raise DataError(
-            f"{fault}, and {differs.sum():,} rows differ in that way.\nName all the columns that "
-            f"tell texts apart, as in '{table.setting}.text=[item,condition]', and the one that "
-            f"numbers their words: {table.setting}.position=NAME"
+            f"{fault}, and {differs.mean():.0%} of the rows differ in that way.\nName all the "
+            f"columns that tell texts apart, as in '{table.setting}.text=[item,condition]', "
+            f"and the one that numbers their words: {table.setting}.position=NAME"
         )
-    warn(f"{fault}. The commonest word is read, and {differs.sum():,} rows are left out.")
+    warn(
+        f"{fault}. The commonest is read, and such rows are left out: {differs.sum():,} in all."
+    )
     return rows[~differs]

@@ -50,7 +50,7 @@ def _suite(fields: dict[Any, Any], stem: str, where: str) -> Suite:
     meta, names = (
         part if isinstance(part := fields.get(key), dict) else {} for key in ("meta", "region_meta")
     )
-    if (metric := meta.get("metric") or "sum") != "all" and "sum" not in str(metric):
+    if not re.search("sum|all", metric := str(meta.get("metric") or "sum"), re.IGNORECASE):
         raise DataError(
             f"{where} asks for the metric {metric!r:.40}, and regions are only summed here.\n"
             'If its predictions hold of sums, set meta.metric to "sum".'

@@ -34,6 +34,7 @@ _OPERATORS = {
     "+": _Operator(4, float, float, np.add),
     "-": _Operator(4, float, float, np.subtract),
 }
+_OPERATORS |= dict.fromkeys("\u2013\u2212", _OPERATORS["-"])  # as pasted from a paper
 _CLOSING = {"(": ")", "[": "]"}
 _TERM = re.compile(r"\(\s*(\d{1,9}|\*)\s*;\s*%([^%]+)%\s*\)")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
