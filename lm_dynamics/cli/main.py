@@ -34,6 +34,8 @@ usage: $0 [NAME=VALUE ...]
   init=CHECKPOINT         fine-tune that model
   probes.treebank=FILE    gold POS tags in CoNLL-U, in any language; or `ewt`
   probes.pairs=PATH       score minimal pairs as it trains; or `blimp`, `agreement`
+  probes.reading=FILE     fit its surprisal to human reading times as it trains
+  probes.suites=PATH      score test suites in SyntaxGym's format as it trains
   probes=none             train only; analysing the run folder probes it later
   logger=wandb            also log to Weights & Biases; or tensorboard, csv
   experiment=NAME         a preset from conf/experiment, such as demo
@@ -62,8 +64,11 @@ usage: $0 checkpoint=PATH [NAME=VALUE ...]
                           of snapshots, to follow them over training; or `gulordava`
   vocab=FILE              the vocabulary, if the checkpoint holds none
   text=PATH               the text to map it on (default: the run's held-out text)
-  analysis=default        or function (what the units do), paper, full, timescales, none
+  analysis=default        or function (what the units do), behaviour (what the model
+                          does, with no map), paper, full, timescales, none
   pairs=PATH              minimal pairs: a file, a folder, or `blimp`
+  reading=FILE            human reading times, to fit its surprisal to
+  suites=PATH             test suites in SyntaxGym's format: a file or a folder
   analysis.trials=100     sentences to map
   analysis.z=Z            the threshold of a strong projection
   analysis.ablate=[3,17]  also ablate these units
@@ -153,8 +158,10 @@ usage: $0 checkpoint=PATH text=PATH [NAME=VALUE ...]
   column=NAME             the heading of the sentences (default: sentence or text)
   group=NAME              for a table with a word to a row: the column whose value
                           the rows of one text share
+  steps=all               of a run or a series: score every snapshot, or [0,500]
   boundary=false          for a subword model, leave out that the word ends
   silenced="{1:[3,17]}"   hold these units of layer 1 at zero
+  site=head               take those for heads; or `mlp`
   out=FILE                write the table there, and do not print it
 
 example:

@@ -58,7 +58,8 @@ _MAY_CHANGE = (
     "trainer.profiler",
     "trainer.detect_anomaly",
 )
-_PATHS = ("data.path", "data.tokenizer", "probes.treebank", "init", "vocab", "init_corpus")
+_PROBED_FILES = ("probes.treebank", "probes.pairs", "probes.reading", "probes.suites")
+_PATHS = ("data.path", "data.tokenizer", *_PROBED_FILES, "init", "vocab", "init_corpus")
 
 # Listed here so that a mistyped name is refused before Lightning is imported.
 LIGHTNING_ARGUMENTS = """strategy min_epochs min_steps max_time limit_train_batches

@@ -11,6 +11,7 @@ from torch import nn
 import lm_dynamics
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.core.tables import read_tables
+from tests.analyses import stimuli
 from tests.conftest import LITTLE_FUNCTION, NOUNS, VERBS, contents
 
 PROBES = {"taggers": ["pos", "topic"], "tagger_steps": 15, "tagger_width": 8, "rank": 4}
@@ -67,7 +68,8 @@ def assert_no_claim(kind, seed, pairs, toy_text, make_model, make_hf, folder):
 
     model, run = fresh(0), folder / "run"
     vocab_or_tokenizer = make_hf()[1] if kind == "transformer" else vocab
-    with lm_dynamics.Recorder(model, toy_text, vocab_or_tokenizer, run, pairs=file, **PROBES) as r:
+    probes = PROBES | {"pairs": file} | stimuli.saved(folder)
+    with lm_dynamics.Recorder(model, toy_text, vocab_or_tokenizer, run, **probes) as r:
         for step in (1, 2):
             model.load_state_dict(fresh(step).state_dict())
             r.step()

@@ -141,7 +141,7 @@ def _binned(results: Tables) -> pd.DataFrame | None:
     "The mean time of each tenth of the words, with two standard errors, at the last snapshot. "
     "Surprising words are also long and rare, which the gain allows for and this figure does not.",
 )
-def time_by_surprisal(rows: pd.DataFrame, labels: Tables) -> Figure:
+def reading_by_surprisal(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(2.4, 1.6))
     ax.errorbar(rows["surprisal"], rows["time"], 2 * rows["standard_error"], fmt="o", c=look.BLUE)
     ax.set(xlabel="Surprisal (bits)", ylabel="Reading time")
@@ -187,7 +187,7 @@ def methods(results: Tables) -> Iterator[str]:
 SECTIONS = [
     Section(
         "Reading times",
-        [reading_over_training, time_by_surprisal],
+        [reading_over_training, reading_by_surprisal],
         findings,
         [fits],
         question=_QUESTION,

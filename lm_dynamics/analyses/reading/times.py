@@ -227,7 +227,5 @@ def _agreed(rows: pd.DataFrame, table: _Table) -> pd.DataFrame:
             f"columns that tell texts apart, as in '{table.setting}.text=[item,condition]', "
             f"and the one that numbers their words: {table.setting}.position=NAME"
         )
-    warn(
-        f"{fault}. The commonest is read, and such rows are left out: {differs.sum():,} in all."
-    )
+    warn(f"{fault}. The commonest is read, and such rows are left out: {differs.sum():,} in all.")
     return rows[~differs]
