@@ -1,7 +1,6 @@
 """Opening models of the `transformers` library: saved folders, hub names and live modules."""
 
 import json
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +21,7 @@ from lm_dynamics.core.errors import (
     warn,
 )
 from lm_dynamics.core.randomness import random_streams_kept
+from lm_dynamics.models.huggingface.export import START
 from lm_dynamics.models.huggingface.plain import (
     CHECK,
     MERGE_CURE,
@@ -40,7 +40,6 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS_FILES = (*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
 _ADAPTER = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_START = "lm_dynamics_start"  # in a snapshot's tokenizer_config.json
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _BETWEEN_DOCUMENTS = ("<|endoftext|>", "<|end_of_text|>")
 _CAUSAL = "Use a causal language model, such as GPT-2."
@@ -210,36 +209,6 @@ def _base_of(adapter: Any, source: Path) -> Path:
     return base
 
 
-def save(model: LanguageModel, folder: Path) -> None:
-    """Write what `save_pretrained` writes, with the tokenizer. The folder appears when whole."""
-    network: Any = model.network
-    tokenizer, origin, unfinished = model.tokenizer, model.origin, folder.with_name(".saving")
-    assert isinstance(tokenizer, SubwordTokenizer)
-    is_special = set(model.codec.start) <= model.vocabulary.special_ids
-    files = {
-        "tokenizer.json": json.loads(tokenizer.definition),
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            # The library would read an ordinary token that is named here as a special one.
-            "bos_token": tokenizer.start_token if is_special else None,
-            _START: tokenizer.start_choice,
-        },
-        "trainer_state.json": {
-            "global_step": origin.step,
-            "num_input_tokens_seen": origin.tokens,
-            "data_hash": origin.data_hash,
-        },
-    }
-    try:
-        with explained(f"{folder} could not be written", "Check that the disk has room."):
-            network.model.save_pretrained(unfinished)
-            for name, content in files.items():
-                (unfinished / name).write_text(json.dumps(content), encoding="utf-8")
-            unfinished.rename(folder)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
-
-
 def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTokenizer:
     """From a tokenizer.json, a folder, a hub name, or a live tokenizer of either library.
 
@@ -268,7 +237,7 @@ def subword_tokenizer(source: Any, model_start: int | None = None) -> SubwordTok
         # Tuning for chat may rename BOS or EOS to a turn's mark, which never preceded plain text.
         start = next((t for t in _BETWEEN_DOCUMENTS if t in tokenizer.tokenize(t)), start)
     tokenizer = replace(tokenizer, start_token=start)
-    return tokenizer.starting_with(getattr(source, "init_kwargs", {}).get(_START))
+    return tokenizer.starting_with(getattr(source, "init_kwargs", {}).get(START))
 
 
 def published_tokenizer(source: str) -> SubwordTokenizer:

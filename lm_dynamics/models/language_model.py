@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.models import prediction
 from lm_dynamics.models.arithmetic import own_products
+from lm_dynamics.models.huggingface import export
 from lm_dynamics.models.protocol import Network, checked_units
 from lm_dynamics.models.settings import Sampling
 from lm_dynamics.models.states import token_states, word_states
@@ -138,6 +139,19 @@ class LanguageModel:
         """`prompt`, continued by `tokens` tokens that are drawn one at a time."""
         sampling = Sampling(tokens=tokens, temperature=temperature, seed=seed)
         return prediction.generate(self.network, self.codec, prompt, sampling)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write a transformer or state-space model for `AutoModelForCausalLM` and `AutoTokenizer`.
+
+        The folder must be new or empty.
+        """
+        origin = self.origin
+        state = {
+            "global_step": origin.step,
+            "num_input_tokens_seen": origin.tokens,
+            "data_hash": origin.data_hash,
+        }
+        export.save_pretrained(self.network, self.codec, Path(folder).expanduser().resolve(), state)
 
     def _ids(self, tokens: Sequence[str]) -> NDArray[np.int64]:
         # A word model would read a bare string letter by letter, without complaint.

@@ -10,7 +10,7 @@ import pandas as pd
 from pydantic import Field
 
 from lm_dynamics.analyses import ANALYSES, ProbeSettings
-from lm_dynamics.checkpoints import huggingface, native
+from lm_dynamics.checkpoints import native
 from lm_dynamics.checkpoints.check import model_facts
 from lm_dynamics.core.errors import collected_warnings
 from lm_dynamics.core.metrics import History, Row, rows_table
@@ -100,7 +100,7 @@ class RunRecord:
             self.save(model, f"step-{step:06}.ckpt")
         else:
             with self.watch("checkpoints"):
-                huggingface.save(model, self.checkpoints / f"checkpoint-{step}")
+                model.save_pretrained(self.checkpoints / f"checkpoint-{step}")
         if self._suite:
             with self.watch("probes"), collected_warnings(self.about.warnings):
                 rows, tables = self._suite.measure(model)

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import lm_dynamics
-from lm_dynamics.checkpoints import huggingface
 from lm_dynamics.checkpoints.series import find_series
 from lm_dynamics.core.errors import CheckpointError, collected_warnings
 from lm_dynamics.models.contrasts import margins
@@ -34,7 +33,7 @@ def assert_scores(ours, expected, atol=1e-4):
 
 
 def snapshot_of(ours, folder):
-    huggingface.save(ours, folder / "snapshot")
+    ours.save_pretrained(folder / "snapshot")
     with collected_warnings() as warnings:
         reopened = lm_dynamics.load(folder / "snapshot")
     assert not warnings

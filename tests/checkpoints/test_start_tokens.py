@@ -9,7 +9,6 @@ from tokenizers import Tokenizer, processors
 from transformers import PreTrainedTokenizerFast
 
 import lm_dynamics
-from lm_dynamics.checkpoints import huggingface
 from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
 
 TEXT = "The farmer saw a horse"
@@ -37,7 +36,7 @@ def test_a_model_starts_as_its_plain_text_does(template, names, start, make_hf, 
     ids = [(token, backend.token_to_id(token)) for token in SPECIAL]
     backend.post_processor = processors.TemplateProcessing(template, special_tokens=ids)
     ours = lm_dynamics.load(model, PreTrainedTokenizerFast(tokenizer_object=backend, **names))
-    huggingface.save(ours, tmp_path / "snapshot")
+    ours.save_pretrained(tmp_path / "snapshot")
     for text in (TEXT, f"{TEXT}</s><s>"):
         row = torch.tensor(
             [[backend.token_to_id(start), *backend.encode(text, None, False, False).ids]]
@@ -72,7 +71,7 @@ def test_any_model_starts_with_the_token_that_is_named(kind, choice, make_hf, tr
 @pytest.mark.parametrize("choice", ["a", "none"])
 def test_a_snapshot_keeps_the_start_that_was_named(choice, make_hf, tmp_path):
     ours = lm_dynamics.load(*make_hf(), start_token=choice)
-    huggingface.save(ours, tmp_path / "snapshot")
+    ours.save_pretrained(tmp_path / "snapshot")
     reopened = lm_dynamics.load(tmp_path / "snapshot")
     assert reopened.tokenizer.start() == ["a"] * (choice == "a")
     assert reopened.perplexity(TEXT) == pytest.approx(ours.perplexity(TEXT))

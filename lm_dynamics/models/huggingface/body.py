@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +10,13 @@ from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models.arithmetic import FastProducts, measuring
-from lm_dynamics.models.huggingface.anatomy import bypassed
+from lm_dynamics.models.huggingface.anatomy import EnoughError
 from lm_dynamics.models.huggingface.network import HuggingFaceNetwork
 from lm_dynamics.models.huggingface.plain import explained, make_plain
+from lm_dynamics.models.huggingface.readout import ModelReadout
 from lm_dynamics.models.huggingface.shape import CURE, Shape
 from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.models.trainable import Candidates, Trainable
-
-
-class _ReachedError(Exception):
-    """Ends a forward pass that has given what was wanted."""
 
 
 class Body(Trainable, HuggingFaceNetwork):
@@ -36,7 +33,7 @@ class Body(Trainable, HuggingFaceNetwork):
                 make_plain(model)
                 super().__init__(architecture, model)
                 self._balancing = {"output_router_logits": True} if balances else {}
-                self.has_plain_loss = self._keeps_its_logits() and not balances
+                self.has_plain_loss = self._has_plain_loss()
         except CheckpointError as error:
             raise SettingError(f"a {name} cannot be trained here: {error}") from error
         self.max_context = architecture.context
@@ -69,30 +66,19 @@ class Body(Trainable, HuggingFaceNetwork):
 
         def keep(block: nn.Module, args: Any, output: Any) -> None:
             tops.append(output if isinstance(output, Tensor) else output[0])
-            raise _ReachedError
+            raise EnoughError
 
         top = self._blocks[-1]
         with (
             self._training(dropout, sparse),
             top.register_forward_hook(keep),
-            suppress(_ReachedError),
+            suppress(EnoughError),
         ):
             self.model.base_model(input_ids=ids.T, use_cache=False)
         return tops[0].transpose(0, 1), []
 
     def features(self, top: Tensor) -> Tensor:
-        read: list[Tensor] = []
-
-        def keep(decoder: nn.Module, args: Any) -> None:
-            read.append(args[0])
-            raise _ReachedError
-
-        rows = top.reshape(-1, 1, top.shape[-1])
-        ids = rows.new_zeros(len(rows), 1, dtype=torch.long)
-        hook = readout_of(self).decoder.register_forward_pre_hook(keep)
-        with hook, bypassed(self.model, self.anatomy, rows), suppress(_ReachedError):
-            self.model(input_ids=ids, use_cache=False)
-        return read[0].view(*top.shape[:-1], -1)
+        return self._readout.decoder_input(top.flatten(0, -2)).view(*top.shape[:-1], -1)
 
     def loss(
         self,
@@ -112,22 +98,30 @@ class Body(Trainable, HuggingFaceNetwork):
         labels = {"labels": targets, "shift_labels": targets}
         return self.model(input_ids=ids, use_cache=False, **labels, **self._balancing)
 
-    def _keeps_its_logits(self) -> bool:
-        """Whether it neither scales nor caps what its decoder gives. Only large logits show a cap.
+    def _has_plain_loss(self) -> bool:
+        """Whether it neither scales nor caps its decoder's logits, and adds no term to its loss.
 
-        One that does is trained on its own loss, which must then be that of the next token.
+        One that does is trained on its own loss, whose labels must then be the next tokens.
         """
-        ids, decoder = torch.arange(1, 5)[None], readout_of(self).decoder
-        planted = 100 * torch.arange(4.0 * len(decoder.weight)).sin().view(1, 4, -1)
-        with measuring(self), decoder.register_forward_hook(lambda *_: planted.clone()):
-            self.train()  # `measuring` puts the mode back
-            logits = self.model(input_ids=ids, use_cache=False).logits
-            if logits.equal(planted) and type(decoder) is nn.Linear and not self._balancing:
-                return True
-            loss = self._labelled(ids, ids).loss
-        if not loss.isclose(F.cross_entropy(logits[0], ids[0]), rtol=0.05 * len(self._balancing)):
-            raise CheckpointError(f"its loss is not that of the next token.\n{CURE}")
+        ids, other = torch.tensor([[[1, 2, 0, 1]], [[2, 0, 1, 2]]])
+
+        def added(targets: Tensor) -> Tensor:
+            output = self._labelled(ids, targets)
+            return output.loss - F.cross_entropy(output.logits[0], targets[0])
+
+        with measuring(self):
+            if self._readout.ends_with_decoder and not self._balancing:
+                output = self.train().model(input_ids=ids, labels=ids, use_cache=False)
+                if output.loss.isclose(F.cross_entropy(output.logits[0, :-1], ids[0, 1:])):
+                    return True
+        with measuring(self):
+            if not added(ids).isclose(added(other), atol=1e-5):
+                raise CheckpointError(f"its loss is not that of the next token.\n{CURE}")
         return False
+
+    @property
+    def _readout(self) -> ModelReadout:
+        return cast(ModelReadout, readout_of(self))
 
     @property
     def _blocks(self) -> list[nn.Module]:
