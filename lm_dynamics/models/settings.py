@@ -1,5 +1,6 @@
 """A model's shape, and how text is drawn from it. These are checked before PyTorch is imported."""
 
+from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -8,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -15,10 +17,11 @@ from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.settings import Settings
 
 GateActivation = Literal["sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3"]
+Timescales = tuple[float, ...] | Literal["inverse_gamma"]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CONTEXT = 128
 
-_OF_A_CELL = ("cell", "embedding_size")
+_OF_A_CELL = ("cell", "embedding_size", "timescales")
 _OF_A_FAMILY = ("heads", "context", "config")
 
 
@@ -44,6 +47,11 @@ class ModelSettings(Settings):
     dropout: BelowOne = 0.2
     """Dropout on the embedding and on every layer's output. For a `family` it is on what each
     block adds, and by default 0.1, or 0 with `init`."""
+    timescales: tuple[Timescales | None, ...] | None = None
+    """For an LSTM or a GRU, an entry for each layer, bottom first: `null`, a list of timescales in
+    tokens that its units cycle through, or `inverse_gamma`. For example `[[3,4],inverse_gamma]`."""
+    learn_timescales: bool = False
+    """Whether training may change the biases that `timescales` sets."""
     heads: PositiveInt | None = None
     """The attention or state-space heads in each block of a `family`. By default, 4."""
     context: Annotated[int, Field(ge=8)] | None = None
@@ -57,6 +65,21 @@ class ModelSettings(Settings):
     def _a_family_has_no_cell(cls, values: Any) -> Any:
         return (
             {"cell": None} | values if isinstance(values, dict) and values.get("family") else values
+        )
+
+    @field_validator("timescales", mode="before")
+    @classmethod
+    def _each_layer_has_an_entry(cls, layers: Any) -> Any:
+        def is_entry(entry: Any) -> bool:
+            if not isinstance(entry, list | tuple):
+                return entry is None or (isinstance(entry, str) and entry == "inverse_gamma")
+            return len(entry) > 0 and all(isinstance(t, Real) and 1e-3 <= t <= 1e9 for t in entry)
+
+        if layers is None or (isinstance(layers, list | tuple) and all(map(is_entry, layers))):
+            return layers
+        raise ValueError(
+            "each layer needs null, inverse_gamma or a list of timescales from 0.001 to 1e9, as in "
+            "[[3,4],inverse_gamma]"
         )
 
     def check_kind(self) -> None:
@@ -75,6 +98,11 @@ class ModelSettings(Settings):
             raise SettingError(
                 f"model.{names[0]} is not for a recurrent model.\nAdd model=transformer or "
                 "model=mamba, or leave it out. trainer.sequence_length suits every model."
+            )
+        if self.timescales is not None and len(self.timescales) != len(self.widths):
+            raise SettingError(
+                f"model.timescales needs an entry for each layer: it has {len(self.timescales)}, "
+                f"for {len(self.widths)}.\nGive null for a layer whose timescales are not set."
             )
 
     @property

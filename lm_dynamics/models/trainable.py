@@ -94,6 +94,10 @@ class Trainable(Network):
             return exact_loss(features, decoder, targets), carried
         return sampled_loss(features, decoder, targets, candidates, sparse), carried
 
+    def set_weights(self) -> list[tuple[Tensor, slice]]:
+        """The parts of weights that `model.timescales` set, which training leaves as they are."""
+        return []
+
     @classmethod
     def from_seed(cls, architecture: Config, seed: int) -> Self:
         """Fresh weights on the CPU. The global generator is left as it was."""

@@ -61,6 +61,7 @@ class LanguageModelling(pl.LightningModule):
         self.latest_loss: float | None = None  # of the last row of train_loss
         self.validated_step: int | None = None
         self._model, self._recent_loss = model, MeanLoss()
+        self._fixed: list[tuple[Tensor, slice, Tensor]] = []
         self._scheduler: LRScheduler | None = None
         self._carried: list[list[Tensor]] = []  # for each batch of an update
 
@@ -86,6 +87,7 @@ class LanguageModelling(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         # A fused optimiser removes float16's loss scale inside its step, too late for clipping.
         optimizer = make_optimizer(self.network, self.settings.optimizer, self._scaler is None)
+        optimizer.register_step_post_hook(self._restore_set_weights)
         self._scheduler = make_scheduler(optimizer, self.settings.scheduler)
         if self._scheduler is None or isinstance(self._scheduler, ReduceLROnPlateau):
             return optimizer
@@ -112,6 +114,18 @@ class LanguageModelling(pl.LightningModule):
             self.progress.step += 1
             self._log_training()
         return loss
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """Set weights add nothing to the gradient's norm, and no update rule may move them."""
+        fixed = [] if self.settings.model.learn_timescales else self.network.set_weights()
+        self._fixed = [(weight, part, weight.data[part].clone()) for weight, part in fixed]
+        for weight, part in fixed:
+            if weight.grad is not None:
+                weight.grad[part] = 0
+
+    def _restore_set_weights(self, *_: Any) -> None:
+        for weight, part, values in self._fixed:
+            weight.data[part] = values
 
     def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
         # Lightning's own clipping refuses a fused optimiser under mixed precision.

@@ -335,7 +335,8 @@ def _fresh_network(settings: TrainSettings, corpus: Corpus, device: torch.device
 
 
 def _with_shape_of(init: LanguageModel, settings: TrainSettings) -> TrainSettings:
-    shape: dict[str, Any] = {"family": None, "heads": None, "context": None, "config": {}}
+    shape: dict[str, Any] = dict.fromkeys(["family", "heads", "context", "timescales"])
+    shape["config"] = {}
     shape |= _trainable(init).architecture.settings() | {"level": init.tokenizer.level}
     asked, default = settings.model.model_dump(), ModelSettings().model_dump()
     if unused := [f"model.{k}" for k in shape if asked[k] not in (shape[k], default[k])]:

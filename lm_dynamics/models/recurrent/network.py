@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lm_dynamics.models.arithmetic import has_bfloat16, measured, measuring, strict_float32
 from lm_dynamics.models.protocol import Chunk, Ids, Positions, Readout, Rows, readout_of
+from lm_dynamics.models.recurrent import timescales
 from lm_dynamics.models.recurrent.cells import (
     CELLS,
     PROJECTED,
@@ -25,7 +26,7 @@ from lm_dynamics.models.recurrent.cells import (
     held_state,
     unroll,
 )
-from lm_dynamics.models.settings import GateActivation, ModelSettings
+from lm_dynamics.models.settings import GateActivation, ModelSettings, Timescales
 from lm_dynamics.models.trainable import Config, Trainable
 from lm_dynamics.models.trees import Tree, chosen_positions, padded
 from lm_dynamics.models.units import EMBEDDING, Interventions, Site
@@ -51,6 +52,7 @@ class Architecture(Config):
     proj_sizes: tuple[int, ...] = ()  # of each LSTM layer, or 0, if any layer has a `proj_size`
     gate_activation: GateActivation = "sigmoid"
     reset_after: bool = True  # whether a GRU's reset gate comes after its recurrent matrix
+    timescales: tuple[Timescales | None, ...] | None = None  # by layer, as they were set
 
     @staticmethod
     def kinds() -> Collection[str]:
@@ -61,11 +63,15 @@ class Architecture(Config):
         top, tied = settings.widths[-1], settings.tied
         embedding = settings.embedding_size or top
         projection = embedding if tied and embedding != top else None
-        return cls(settings.cell, vocabulary_size, embedding, settings.widths, tied, projection)
+        shape = settings.cell, vocabulary_size, embedding, settings.widths, tied, projection
+        if settings.timescales:
+            timescales.check_cell(settings.cell)
+        return cls(*shape, timescales=settings.timescales)
 
     def settings(self) -> dict[str, Any]:
         size = self.widths[0] if len(set(self.widths)) == 1 else self.widths
         layers = {"cell": self.cell, "hidden_size": size, "num_layers": len(self.widths)}
+        layers |= {"timescales": self.timescales}
         return layers | {"embedding_size": self.embedding_size, "tied": self.tied}
 
     @property
@@ -116,6 +122,7 @@ class Architecture(Config):
             f"proj_size {sizes[0] if len(set(sizes)) == 1 else '-'.join(sizes)}" if sizes else "",
             "" if gates == "sigmoid" else f"Keras {gates[-1]}'s hard sigmoid",
             "" if self.reset_after else "reset before the recurrent matrix",
+            "set timescales" if any(self.timescales or ()) else "",
             f"projection to {self.projection_size}" if self.projection_size else "",
             "no decoder" if not self.decoder else "tied" if self.tied else "untied",
         ]
@@ -151,10 +158,17 @@ class RecurrentNetwork(Trainable):
             nn.init.zeros_(self.decoder.bias)
             if shape.tied and self.embedding is not None:
                 self.decoder.weight = self.embedding.weight
+        for layer, entry in zip(self.cells, shape.timescales or (), strict=False):
+            if entry:
+                timescales.set_timescales(layer, entry)
         self.kind, self.state_names = cell.kind, cell.state_names
         self.memory_gate = cell.memory_gate
         self.outputs = [EMBEDDING] if embedded else []
         self.outputs += [Site(layer, cell.state_names[0]) for layer in range(len(self.cells))]
+
+    def set_weights(self) -> list[tuple[Tensor, slice]]:
+        layers = zip(self.cells, self.architecture.timescales or (), strict=False)
+        return [b[:2] for cell, entry in layers if entry for b in timescales.gate_biases(cell)]
 
     # Running the layers.
 
