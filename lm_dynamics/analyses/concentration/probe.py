@@ -152,7 +152,7 @@ def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[
 def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     x, column = top.clone().requires_grad_(), targets[:, None]
     logits = readout.logits(x)
-    bits = (logits.logsumexp(1) - logits.gather(1, column)[:, 0]).detach() * _BITS
+    bits = (logits.logsumexp(1) - logits.detach().gather(1, column)[:, 0]).detach() * _BITS
     weights = logits.detach().softmax(dim=1).scatter_(1, column, 0.0)
     # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
     weights.scatter_(1, column, -weights.sum(dim=1, keepdim=True))
@@ -205,8 +205,8 @@ _FEWEST_TYPES, _FEWEST_TYPES_OF_A_TAG = 5, 20
 
 def prepare(job: Probing) -> "ConcentrationProbe":
     settings, pos = job.settings_of(ConcentrationSettings), job.taggers.get(("pos", ""))
-    passages, fitted = job.fitted([*job.text.training, *job.text.reserved])
-    sampler = WordSampler(passages, job.model, settings, fitted.warmup, job.seed)
+    passages = [*job.text.training, *job.text.reserved]
+    sampler = WordSampler(passages, job.model, settings, job.settings.warmup, job.seed)
     sample = sampler.draw(job.held_out.word_counts, pos)
     if (types := len(sample.types)) < _FEWEST_TYPES:
         raise Skipped(

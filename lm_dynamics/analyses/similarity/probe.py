@@ -25,7 +25,6 @@ from lm_dynamics.pipeline.probes.probe_set import (
     ProbeSet,
     choose_probe_passages,
     cut_passages,
-    fit_to_context,
     output_widths,
     shuffled,
     widest_view,
@@ -267,9 +266,7 @@ class ModelComparison(References[int]):
     ) -> None:
         widths = widest_view(model.network), widest_view(other.network)
         cut = [p for document in documents for p in cut_passages(document, settings)]
-        passages, settings = fit_to_context(
-            shuffled(cut, np.random.default_rng(seed)), [model, other], settings, seed
-        )
+        passages = shuffled(cut, np.random.default_rng(seed))
         chosen = choose_probe_passages(passages, max(widths), settings)
         probe_set = ProbeSet(chosen, settings.warmup)
         if reason := shortage(probe_set, *widths):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from numbers import Integral, Real
@@ -23,16 +23,14 @@ from lm_dynamics.measures.covariance import RunningCovariance
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes import tagger_tasks as tasks
 from lm_dynamics.pipeline.probes.probe_set import (
-    Passage,
     ProbeSet,
     choose_probe_passages,
     divide,
-    fit_to_context,
     text_fingerprint,
     widest_view,
 )
-from lm_dynamics.pipeline.probes.settings import LabelFile, SuiteSettings
-from lm_dynamics.pipeline.probes.summary import ProbeRecord, ProbeSummary, Shortened, TaggerScores
+from lm_dynamics.pipeline.probes.settings import LabelFile
+from lm_dynamics.pipeline.probes.summary import ProbeRecord, ProbeSummary, TaggerScores
 from lm_dynamics.pipeline.probes.tagger import Tagger
 from lm_dynamics.pipeline.probes.tagger_tasks import Skipped, TaggerStore, Task
 from lm_dynamics.pipeline.user_code import users_code
@@ -113,10 +111,6 @@ class Probing:
         except Skipped as reason:
             self.skip(name, str(reason))
 
-    def fitted(self, passages: Sequence[Passage]) -> tuple[Sequence[Passage], SuiteSettings]:
-        """Passages that the model can read whole, and the settings with their warm-up."""
-        return fit_to_context(passages, [self.model], self.settings, self.seed)
-
     @cached_property
     def taggers(self) -> dict[tuple[str, str], Tagger]:
         """By name and control: ("pos", ""), and ("pos", "shuffled") if that is wanted."""
@@ -156,9 +150,8 @@ class Probing:
     @cached_property
     def probe_set(self) -> ProbeSet:
         model, about, pos = self.model, self.summary, self.taggers.get(("pos", ""))
-        candidates, settings = self.fitted(self.text.reserved)
-        widest, warmup = widest_view(model.network), settings.warmup
-        passages = choose_probe_passages(candidates, widest, settings)
+        widest, warmup = widest_view(model.network), self.settings.warmup
+        passages = choose_probe_passages(self.text.reserved, widest, self.settings)
         probe_set, counts = ProbeSet(passages, warmup), self.held_out.word_counts
         words = probe_set.words
         probe_set.frequencies = tuple(counts.get(model.tokenizer.fold(word), 0) for word in words)
@@ -168,9 +161,6 @@ class Probing:
         about.passages, about.words = len(passages), len(words)
         about.unknown_words = probe_set.unknown_words(model)
         about.words_per_unit = len(words) / widest
-        if settings is not self.settings and (most := model.network.max_context):
-            longest = max(map(len, probe_set.passages), default=0)
-            about.shortened = Shortened(max_context=most, passage_words=longest, warmup=warmup)
         return probe_set
 
 

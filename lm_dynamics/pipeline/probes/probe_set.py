@@ -1,8 +1,7 @@
 """Held-out text cut into passages, how a model reads them, and the probe set chosen from them."""
 
-import math
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from lm_dynamics.core.cache import fingerprint
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.prediction import windows
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.text.codec import Codec, EncodedText
@@ -118,32 +118,6 @@ def _pieces(sentences: Iterable[Sentence], length: int) -> Iterator[tuple[Senten
         yield tuple(piece)
 
 
-def fit_to_context(
-    passages: Sequence[Passage], models: Sequence[LanguageModel], settings: SuiteSettings, seed: int
-) -> tuple[Sequence[Passage], SuiteSettings]:
-    """Divide the passages that some model cannot read whole, and shorten the warm-up in proportion.
-
-    If any is divided they are all shuffled again, so that neighbours are still unrelated.
-    """
-    limited = [(m, most - len(m.codec.start)) for m in models if (most := m.network.max_context)]
-
-    def divided(passage: Passage) -> list[Passage]:
-        sizes = (len(passage.encoded(model).ids) / most for model, most in limited)
-        if (parts := math.ceil(max(sizes, default=0))) <= 1:
-            return [passage]
-        if len(passage.words) == 1:
-            return []
-        pieces = _pieces(passage.sentences, math.ceil(len(passage.words) / parts))
-        return [part for piece in pieces for part in divided(replace(passage, sentences=piece))]
-
-    pieces = [piece for passage in passages for piece in divided(passage)]
-    if pieces == list(passages):
-        return passages, settings
-    warmup = max(round(settings.warmup * len(passages) / max(len(pieces), len(passages))), 1)
-    kept = shuffled([p for p in pieces if len(p.words) > warmup], np.random.default_rng(seed))
-    return kept, settings.model_copy(update={"warmup": warmup})
-
-
 def output_widths(network: Network) -> dict[int, int]:
     """By layer, with the embedding as layer -1."""
     return {site.layer: network.sites[site] for site in network.outputs}
@@ -161,8 +135,10 @@ def outputs_at(
 ) -> Iterator[dict[int, Tensor]]:
     """The output of `layers`, or of all, at the given positions, a batch of passages at a time.
 
-    By layer, (positions in the batch, width), in the order given. A position may be repeated.
+    By layer, (positions in the batch, width), in the order given. A position may be repeated. A
+    passage that is longer than the model's context is read in windows that overlap by half.
     """
+    ids, positions = zip(*_in_windows(model, ids, positions), strict=True)
     network, tokens = model.network, _BATCH_TOKENS
     if network.has_positions:
         tokens = min(tokens, _BATCH_VALUES // sum(output_widths(network).values()))
@@ -181,6 +157,18 @@ def outputs_at(
                 "Its training has diverged: use an earlier checkpoint, or a lower learning rate."
             )
         yield {site.layer: x for site, x in outputs.items()}
+
+
+def _in_windows(
+    model: LanguageModel, ids: Sequence[Indices], positions: Sequence[Indices]
+) -> Iterator[tuple[Indices, Indices]]:
+    """Each window that holds some of the positions, with those counted from its own start."""
+    for row, at in zip(ids, positions, strict=True):
+        spans = windows(model.network, len(model.codec.start), len(row))
+        parts = np.split(at, np.searchsorted(at, [end for *_, end in spans[:-1]]))
+        for (start, _, end), part in zip(spans, parts, strict=True):
+            if len(part) or len(spans) == 1:
+                yield row[start:end], part - start
 
 
 class ProbeSet:

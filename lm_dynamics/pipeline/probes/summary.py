@@ -37,15 +37,6 @@ class TaggerScores(Record):
     """How many of its directions SVCCA keeps."""
 
 
-class Shortened(Record):
-    max_context: int
-    """The most tokens that the model reads."""
-    passage_words: int
-    """The length of the longest passage."""
-    warmup: int
-    """The warm-up, shortened in proportion."""
-
-
 class ProbeSummary(Record):
     key: ClassVar[str] = "probes"
 
@@ -67,7 +58,5 @@ class ProbeSummary(Record):
     """How many of these the model reads as unknown."""
     words_per_unit: float | None = None
     """For each unit of the widest layer."""
-    shortened: Shortened | None = None
-    """Only if passages were divided to fit the model's context."""
     recorded_steps: list[int] | None = None
     """In an analysis, the steps whose numbers were copied from the run."""

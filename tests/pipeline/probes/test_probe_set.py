@@ -12,7 +12,6 @@ from lm_dynamics.pipeline.probes.probe_set import (
     choose_probe_passages,
     cut_passages,
     divide,
-    fit_to_context,
 )
 from lm_dynamics.text.documents import Document, Sentence
 from lm_dynamics.text.tokenizer import Tokenizer
@@ -124,28 +123,16 @@ def test_a_diverged_model_is_refused(probe_set, make_model):
         probe_set.states(model)
 
 
-def test_passages_are_divided_until_every_model_can_read_them(make_model, held_out):
-    words, characters = make_model(), make_model(level="char")
-    passages = [p for p in cut_passages(held_out.documents[0], SETTINGS) if len(p.words) == 128]
-    words.network.max_context = 1000
-    assert fit_to_context(passages, [words, characters], SETTINGS, 0) == (passages, SETTINGS)
-    characters.network.max_context = 180
-    pieces, settings = fit_to_context(passages, [words, characters], SETTINGS, 0)
-    lengths = [len(piece.encoded(characters).ids) for piece in pieces]
-    assert 120 < np.mean(lengths) < max(lengths) <= 180
-    assert sorted(w for p in pieces for w in p.words) == sorted(
-        w for p in passages for w in p.words
-    )
-    assert settings.warmup == 4  # 128 words have about 580 characters, which make four pieces
-
-
-def test_a_word_longer_than_the_context_is_left_out(make_model):
-    model = make_model(level="char")
-    model.network.max_context = 30
-    text = "The old farmer left. " + "a" * 40 + " saw a river"
-    passage = Passage((Tokenizer().sentence(text),), "d", None)
-    pieces, _ = fit_to_context([passage], [model], ProbeSettings(warmup=1), 0)
-    assert pieces and all(len("".join(piece.words)) <= 30 for piece in pieces)
+def test_a_long_passage_is_read_in_windows_that_overlap_by_half(make_model, held_out):
+    model, passages = make_model(), cut_passages(held_out.documents[0], SETTINGS)[:2]
+    model.network.max_context = 40
+    expected = []
+    for text in (passage.encoded(model) for passage in passages):
+        for last in text.word_ends[16:] - 1:
+            end = min(max((last // 20 + 1) * 20, 40), len(text.ids))
+            tokens = model.vocabulary.decode(text.ids[end - 40 : last + 1])
+            expected.append(model.states(tokens)[1]["hidden"][-1])
+    np.testing.assert_allclose(ProbeSet(passages, 16).states(model)[1], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("level", ["word", "char"])

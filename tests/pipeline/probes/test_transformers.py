@@ -126,11 +126,12 @@ def test_a_words_state_is_that_of_the_token_where_it_ends(make_hf, family):
     torch.testing.assert_close(probe_set.states(model)[1], torch.cat(expected), atol=1e-4, rtol=0)
 
 
-def test_a_short_context_shortens_the_passages_and_the_summary_says_so(make_hf, prepare, values):
+def test_a_short_context_changes_no_probe_set(make_hf, prepare, values):
     model = load(*make_hf(max_position_embeddings=40))
     suite = prepare(model, words=1500, concentration_tokens=5000, taggers=["pos"])
-    assert suite.summary["shortened"]["max_context"] == 40 and not suite.summary["skipped"]
-    assert suite.summary["shortened"]["warmup"] == suite.probe_set.warmup < 4
+    long = prepare(load(*make_hf()), words=1500, concentration_tokens=5000, taggers=["pos"])
+    assert suite.probe_set.passages == long.probe_set.passages and not suite.summary["skipped"]
+    assert suite.summary["concentration"] == long.summary["concentration"]
     measured = values(suite.measure(model).rows)
     assert (
         measured["fixed_rank_cca", 1, "pos", ""]
@@ -141,7 +142,7 @@ def test_a_short_context_shortens_the_passages_and_the_summary_says_so(make_hf, 
 
 def test_a_transformer_and_an_lstm_are_probed_on_the_same_words(make_hf, prepare, suite):
     ours = prepare(load(*make_hf()))
-    assert ours.probe_set.words == suite.probe_set.words and "shortened" not in ours.summary
+    assert ours.probe_set.words == suite.probe_set.words
     assert ours.probe_set.frequencies == suite.probe_set.frequencies
 
 
