@@ -59,6 +59,7 @@ class ProbeCallback(_EitherCallback):
 
     def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._step, self._losses, refusal = trainer.global_step, [], None
+        config = _recipe(trainer, pl_module) | (self._settings.get("config") or {})
         try:
             if trainer.is_global_zero:
                 self._recorder = Recorder(
@@ -66,7 +67,7 @@ class ProbeCallback(_EitherCallback):
                     *self._inputs,
                     first_step=self._step,
                     _mirror=partial(log_to, trainer.loggers, prefix="lm_dynamics/"),
-                    **{"max_steps": _planned_steps(trainer), **self._settings},
+                    **{"max_steps": _planned_steps(trainer), **self._settings, "config": config},
                 )
         except LMDynamicsError as error:
             refusal = error
@@ -114,6 +115,18 @@ class ProbeCallback(_EitherCallback):
         recorder, self._recorder = self._recorder, None
         if recorder:
             recorder.close(status_after(error))
+
+
+def _recipe(trainer: pl.Trainer, module: pl.LightningModule) -> dict[str, Any]:
+    """The numbers that the module and its optimiser were made with. Strings are often paths."""
+    recipe: dict[str, Any] = {"accumulate_grad_batches": trainer.accumulate_grad_batches}
+    recipe["batch_size"] = getattr(trainer.train_dataloader, "batch_size", None)
+    recipe |= {"gradient_clip_val": trainer.gradient_clip_val, **module.hparams}
+    named = {}
+    for optimizer in trainer.optimizers[:1]:
+        recipe, named = optimizer.defaults | recipe, {"optimizer": type(optimizer).__name__}
+    numbers = {k: v for k, v in recipe.items() if type(v) in (int, float, bool)}
+    return named | {k: v for k, v in numbers.items() if "seed" not in k.lower()}
 
 
 def _planned_steps(trainer: pl.Trainer) -> int | None:

@@ -51,6 +51,13 @@ def conflicting(settings: list[dict[str, str]]) -> list[str]:
 
 def _pools(runs: dict[str, Tables], labelled: dict[str, str]) -> list[Pool]:
     settings = {name: _settings(run, name) for name, run in runs.items()}
+    # Two of a user's loops with one seed must differ in something that they did not record.
+    loops = {
+        n: tuple(sorted(one.items())) for n, one in settings.items() if "loop" in runs[n].config
+    }
+    for names in grouped(loops):
+        if len({_seed(runs[name]) for name in names}) < len(names):
+            settings |= {name: settings[name] | {"folder": name} for name in names}
     members = grouped({n: (runs[n].kind, *sorted(one.items())) for n, one in settings.items()})
     members.sort(key=lambda names: list(KINDS).index(runs[names[0]].kind))
     firsts = [names[0] for names in members]

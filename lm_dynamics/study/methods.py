@@ -47,7 +47,9 @@ def changed_settings(run: Tables) -> Iterator[str]:
             for key, value in values.items()
             if json.loads(json.dumps(value)) != _defaults().get(key) and value != {}
         ]
-        if values:
+        if "loop.architecture" in values:
+            yield f"The model was trained in a loop of our own, recorded with {' '.join(changed)}."
+        elif values:
             but = f", except {' '.join(changed)}" if changed else ""
             yield (
                 f"The {work} had the default settings of lm-dynamics {version}".strip() + f"{but}."

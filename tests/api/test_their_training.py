@@ -13,6 +13,9 @@ from torch.utils.data import DataLoader
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, Row
+from lm_dynamics.study.comparison import read_comparison
+from lm_dynamics.text.corpus import prepare_corpus
+from lm_dynamics.text.settings import DataSettings
 
 SMALL = {"tagger_steps": 15, "tagger_width": 8, "rank": 4, "words": 1500, "taggers": ["topic"]}
 SMALL["concentration_tokens"] = 4000
@@ -156,7 +159,7 @@ def test_a_plain_loop_gets_probes_and_a_report_and_keeps_its_gradients(toy_text,
 def test_a_loop_that_resumes_continues_its_run_and_no_other(toy_text, words, tmp_path):
     def loop(first, last):
         module = theirs(pytorch_lightning, len(words))
-        options = {"first_step": first, "enabled": False, "steps": [0, 15]}
+        options = {"first_step": first, "enabled": False, "steps": [0, 15], "validate": False}
         with lm_dynamics.Recorder(module, toy_text, words, tmp_path, **options) as recorder:
             for _ in range(first, last):
                 recorder.step(first)
@@ -204,3 +207,42 @@ def test_snapshots_hold_what_a_later_callback_sets(package, make_model, toy_text
     for step, bias in ((0, 7), (1, 1)):
         network = lm_dynamics.load(tmp_path / "checkpoints" / f"step-{step:06}.ckpt").network
         assert set(network.decoder.bias.tolist()) == {bias}
+
+
+def test_each_snapshot_is_scored_on_the_validation_split(toy_text, words, tmp_path):
+    data = {"path": toy_text / "story-00.txt"}
+    callback = lm_dynamics.ProbeCallback(data, words, tmp_path, enabled=False, steps=[0, 3])
+    module = fit(pytorch_lightning, len(words), [callback]).eval()
+    model, results = lm_dynamics.load(module, words), Results.read(tmp_path)
+    corpus = prepare_corpus(DataSettings(**data), "word", model.vocabulary, model.tokenizer)
+    ids = torch.tensor(corpus.valid.ids.tolist())
+    logits = module.head(module.core(module.table(ids.roll(1)))[0])
+    expected = F.cross_entropy(logits, ids).exp().item()
+    curve = results.curve("valid_perplexity")
+    assert list(curve.index) == [0, 3, 20]
+    assert [curve[20], results.about.valid_perplexity] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+def test_seeds_are_pooled_and_other_differences_are_not(toy_text, words, tmp_path):
+    def run(name, seed, rate=1.0, dropout=0.3, **arguments):
+        torch.manual_seed(seed)
+        module, text = theirs(pytorch_lightning, len(words)), toy_text / "story-00.txt"
+        module.drop.p, out = dropout, tmp_path / name
+        with lm_dynamics.Recorder(module, text, words, out, enabled=False, **arguments) as recorder:
+            recorder.step(learning_rate=rate)
+        return out
+
+    runs = [run("a", 1), run("b", 2), run("rate", 3, rate=0.5), run("dropout", 4, dropout=0.1)]
+    runs += [run("named", 5, config={"warmup": 9}), run("named too", 5, config={"warmup": 9})]
+    pools = [sorted(pool.runs) for pool in read_comparison(runs).pools]
+    assert sorted(pools) == [["a", "b"], ["dropout"], ["named"], ["named too"], ["rate"]]
+    assert [Results.read(each).config["seed"] for each in runs] == [1, 2, 3, 4, 5, 5]
+
+
+def test_the_callback_names_the_trainers_recipe(toy_text, words, tmp_path):
+    text = toy_text / "story-00.txt"
+    callback = lm_dynamics.ProbeCallback(text, words, tmp_path, enabled=False, steps=[0], seed=7)
+    fit(pytorch_lightning, len(words), [callback], max_epochs=1)
+    config = Results.read(tmp_path).config
+    recipe = {"optimizer": "Adam", "lr": 0.01, "batch_size": 4, "max_steps": 10}
+    assert config["seed"] == 7 and recipe.items() <= config["loop"].items()

@@ -1,5 +1,6 @@
 """`ProbeCallback` and `Recorder` on a `transformers` model."""
 
+import math
 import runpy
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from torch.utils.data import DataLoader
 
 import lm_dynamics
 from lm_dynamics import Results
+from lm_dynamics.core.metrics import TRAINING_METRICS
+from tests.text.test_bpe import RAW, comes_split
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = {"tagger_steps": 15, "tagger_width": 8, "rank": 4, "words": 800, "taggers": ["topic"]}
@@ -51,7 +54,8 @@ def test_a_wrapped_model_trains_as_it_would_and_its_run_is_a_series(make_hf, toy
     ]
     # A setting of the probes has them measured afresh, from the saved folders.
     again = lm_dynamics.analyze(tmp_path, toy_text / "story-00.txt", preset="none", probes=SMALL)
-    live = Results.read(tmp_path).metrics.dropna(subset="layer", ignore_index=True)
+    live = Results.read(tmp_path).metrics
+    live = live[~live.metric.isin(TRAINING_METRICS)].reset_index(drop=True)
     assert again.summary["probes"]["recorded_steps"] == [] and "svcca" in set(live.metric)
     for about in (again.about, Results.read(tmp_path).about):  # neither has a map
         assert (about.recurrent, about.cell, about.widths) == (False, "gpt2", [16, 16])
@@ -68,7 +72,8 @@ def test_a_snapshot_opens_as_the_model_and_tokenizer_that_it_was(
 ):
     module, tokenizer = make_hf(family)
     module.to(torch.bfloat16)
-    with lm_dynamics.Recorder(module, toy_text, tokenizer, tmp_path, enabled=False) as recorder:
+    unmeasured = {"enabled": False, "validate": False}
+    with lm_dynamics.Recorder(module, toy_text, tokenizer, tmp_path, **unmeasured) as recorder:
         recorder.step(tokens=7)
     saved, live = lm_dynamics.load(tmp_path), lm_dynamics.load(module, tokenizer)
     torch.testing.assert_close(
@@ -123,3 +128,14 @@ def test_the_examples_callback_leaves_the_trainer_unchanged_and_resumes_with_it(
     expected = whole.query("step != 3").reset_index(drop=True)
     pd.testing.assert_frame_equal(Results.read(run).metrics, expected)
     assert not (run / "checkpoints" / "checkpoint-3").exists()
+
+
+def test_its_bits_per_byte_are_those_of_a_plain_forward_pass(make_hf, tmp_path, no_report):
+    model, tokenizer = make_hf()
+    data = comes_split(tmp_path / "text", RAW).model_dump(exclude_unset=True)
+    lm_dynamics.Recorder(model, data, tokenizer, tmp_path / "run", enabled=False).close()
+    text = (tmp_path / "text" / "valid.txt").read_bytes()
+    ids = torch.tensor([[0, *tokenizer(text.decode()).input_ids]])
+    bits = model(ids, labels=ids).loss.item() * (ids.numel() - 1) / math.log(2)
+    scored = lm_dynamics.Results.read(tmp_path / "run").curve("valid_bits_per_byte")
+    assert scored[0] == pytest.approx(bits / len(text), rel=1e-5)
