@@ -25,6 +25,7 @@ PREPOSITIONS = "near in behind with under from".split()  # noqa: SIM905
 # For tests that run the stages on what units do, but are not about them.
 LITTLE_FUNCTION = {"context_distances": [2, 16], "context_passages": 8, "feature_words": 1024}
 LITTLE_FUNCTION |= {"window_passages": 16, "window_before": 16, "window_after": 8}
+LITTLE_FUNCTION |= {"head_passages": 4}
 SLOWEST = ("tests/cli/test_processes.py", "tests/report/", "tests/training/")
 
 

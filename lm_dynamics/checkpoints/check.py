@@ -32,6 +32,7 @@ def model_facts(model: LanguageModel, state: str | None = None) -> ModelFacts:
     """What summary.json says of a model. `state` is the site to study, if not the default one."""
     network = model.network
     state = state or network.state_names[-1]
+    counts = {site.layer: network.space(site).count for site in network.sites if site.name == state}
     facts = ModelFacts(
         architecture=network.describe(),
         level=model.tokenizer.level,
@@ -39,7 +40,7 @@ def model_facts(model: LanguageModel, state: str | None = None) -> ModelFacts:
         recurrent=network.is_recurrent,
         sites=list(network.state_names),
         state=state,
-        widths=[width for site, width in network.sites.items() if site.name == state],
+        widths=[counts.get(layer, 0) for layer in range(len(network.widths))],
         parameters=_parameters(model),
     )
     if network.max_context:

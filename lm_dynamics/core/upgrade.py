@@ -47,7 +47,7 @@ def upgrade(tables: dict[str, Any]) -> dict[str, Any]:
             | {"is_matched": ablation["matched_groups"] < 99},
         )
     if analysis := tables.get("config.yaml", {}).get("analysis"):
-        analysis.update(_site_for_state(analysis), find_counters=False)
+        analysis.update(_site_for_state(analysis), find_counters=False, head_passages=0)
     if ablated := summary.get("ablation"):
         ablated.setdefault("ranking_tokens", ablated["passage_tokens"])
     if summary["kind"] == "analysis":

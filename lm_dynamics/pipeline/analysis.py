@@ -107,6 +107,8 @@ class Analysis:
     """Each joins the group that its `section` names."""
     is_function: bool = False
     """Whether `analysis.function` can name it."""
+    of_units: bool = False
+    """Whether every `unit` in its sections is of the studied site, and so may be a head."""
     compared: "Sequence[Section[Any]] | str" = ()
     """Its part of a comparison of folders."""
     claims: "Sequence[ClaimPart | Gate | Followed] | str" = ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ from torch import Tensor
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.models.protocol import Ids, Network
-from lm_dynamics.models.units import Site, UnitSpace
+from lm_dynamics.models.units import HEAD, Holding, Site, UnitSpace, holding
 from lm_dynamics.pipeline.plan import Plan
 from lm_dynamics.text.codec import Codec, EncodedText
 from lm_dynamics.text.documents import Document
@@ -66,10 +66,10 @@ def _activity(space: UnitSpace, means: Tensor, squares: Tensor) -> Activity:
     return Activity(means[0], whole, (settled <= floor).cpu().numpy())
 
 
-def _gate_of(network: Network, space: UnitSpace) -> UnitSpace | None:
+def gate_of(network: Network, space: UnitSpace) -> UnitSpace | None:
     """A recurrent unit has a gate, and so has a state-space head. A block's dimension has none."""
     site = Site(space.site.layer, network.memory_gate or "")
-    is_gated = network.is_recurrent or space.site.name == "head"
+    is_gated = network.is_recurrent or space.site.name == HEAD
     if not (is_gated and site in network.sites and space == network.space(space.site)):
         return None
     return gate if (gate := network.space(site)).count == space.count else None
@@ -123,7 +123,7 @@ class Text:
         measured = self._activities.setdefault(network, {})
         if any(space not in measured for space in spaces):
             # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.
-            mapped = [site for site in network.sites if site.name in (self.plan.state, "head")]
+            mapped = [site for site in network.sites if site.name in (self.plan.state, HEAD)]
             usual = map(network.space, [*mapped, *map(network.ablated_site, mapped)])
             missing = [space for space in (*spaces, *usual) if space not in measured]
             measured |= measure_activity(network, self.sample, self.warmup, missing)
@@ -131,7 +131,7 @@ class Text:
 
     def gate_timescales(self, network: Network, spaces: Sequence[UnitSpace]) -> NDArray[np.float64]:
         """Mahto et al.'s -1 / ln(mean gate), for each unit of the spaces. NaN without a gate."""
-        gates = {space: gate for space in spaces if (gate := _gate_of(network, space))}
+        gates = {space: gate for space in spaces if (gate := gate_of(network, space))}
         activity = self.activity(network, [*spaces, *gates.values()])
         means = [
             activity[gates[s]].mean.cpu() if s in gates else torch.full([s.count], torch.nan)
@@ -139,6 +139,11 @@ class Text:
         ]
         timescales = -1 / torch.cat(means).double().log()
         return torch.where(timescales.isfinite(), timescales, torch.nan).numpy()
+
+    def holding(self, network: Network, spaces: Sequence[UnitSpace], at: str) -> Holding:
+        """What holds units of these spaces at `zero`, or at their `mean` on the sample."""
+        activity = self.activity(network, spaces) if at == "mean" else {}
+        return partial(holding, values={s: each.mean.float() for s, each in activity.items()})
 
     def dead(self, network: Network, site: Site) -> NDArray[np.bool_]:
         """Whether each unit of `site` is constant on this text. No null may count such a unit."""

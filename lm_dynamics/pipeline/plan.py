@@ -11,6 +11,7 @@ from lm_dynamics.core.settings import Group, Settings
 from lm_dynamics.core.summary import Stopwatch
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import checksum_of_weights
+from lm_dynamics.models.units import HEAD
 from lm_dynamics.pipeline.settings import PipelineSettings
 
 
@@ -61,6 +62,14 @@ class Plan:
 def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Plan:
     """Fill in what depends on the model, and refuse what it cannot do before any work is done."""
     network, by_character = model.network, model.codec.by_character
+    state = settings.site or network.state_names[-1]
+    if not (layers := [s.layer for s in network.sites if s.name == state in network.state_names]):
+        lack = f"no heads were found in this {network.kind}"
+        lack = lack if state == HEAD else f"a {network.kind} has no such state"
+        raise SettingError(
+            f"analysis.site={state} cannot be used: {lack}.\n"
+            f"Leave it out, or choose from: {', '.join(network.state_names)}."
+        )
     plan = Plan(
         settings,
         seed,
@@ -68,19 +77,19 @@ def make_plan(model: LanguageModel, settings: PipelineSettings, seed: int) -> Pl
         shared=settings.shared_characters if by_character else settings.shared_words,
         random_contexts=settings.random_contexts or (25 if by_character else 30),
         by_character=by_character,
-        state=settings.site or network.state_names[-1],
-        layer=len(network.widths) - 1 if settings.layer is None else settings.layer,
+        state=state,
+        layer=max(layers) if settings.layer is None else settings.layer,
         warmup=settings.warmup,
     )
-    if plan.state not in network.state_names:
-        raise SettingError(
-            f"analysis.site={plan.state} cannot be used: a {network.kind} has no such state.\n"
-            f"Leave it out, or choose from: {', '.join(network.state_names)}."
-        )
     if plan.layer >= len(network.widths):
         raise SettingError(
             f"analysis.layer={plan.layer} cannot be used: the top layer is "
             f"{len(network.widths) - 1}.\nCount layers from 0."
+        )
+    if plan.layer not in layers:
+        raise SettingError(
+            f"analysis.layer={plan.layer} cannot be used: that layer has no heads.\n"
+            f"Choose from: {', '.join(map(str, layers))}."
         )
     if settings.condition == "stimuli" and settings.stimuli is None:
         raise SettingError(

@@ -35,9 +35,11 @@ def is_deep(results: Tables) -> bool:
 
 def _spread(results: Tables) -> list[int]:
     """From the bottom to the top. The studied layer replaces the nearest of those between."""
-    depth = len(results.about.widths)
-    layers = np.linspace(0, depth - 1, min(depth, MOST_DRAWN)).round().astype(int)
-    if is_deep(results) and results.studied_layer not in layers:
+    having = np.flatnonzero(results.about.widths)  # a hybrid's layer may have no heads
+    layers = having[
+        np.linspace(0, len(having) - 1, min(len(having), MOST_DRAWN)).round().astype(int)
+    ]
+    if len(having) > MOST_DRAWN and results.studied_layer not in layers:
         layers[1 + np.abs(layers[1:-1] - results.studied_layer).argmin()] = results.studied_layer
     return sorted(layers.tolist())
 

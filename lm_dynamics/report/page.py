@@ -123,12 +123,14 @@ def render_page(frame: Frame, contents: Contents[Any], saved: dict[str, Picture]
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     shown = [_shown(title, contents, saved) for title in contents.by_title]
     unplaced = {plot.name: plot for section in shown for plot in section["plots"]}
-    opening = []
+    explorer, opening = frame.explorer or {}, []
+    studied, layers = explorer.get("studiedKind", ""), explorer.get("layers", {})
     for question, findings in answers(contents.findings).items():
         sources = [s for f in findings for s in shown if any(f is each for each in s["findings"])]
         names = [f.figure for f in findings] + [plot.name for s in sources for plot in s["plots"]]
         plot = next((unplaced.pop(name) for name in names if name in unplaced), None)
-        units = dict.fromkeys(tuple(unit) for finding in findings for unit in finding.units)
+        named = [(f.kind or studied, *unit) for f in findings for unit in f.units]
+        units = dict.fromkeys(unit for unit in named if str(unit[1]) in layers.get(unit[0], ()))
         opening.append((question, findings, plot, sources, units))
     plotly = files("plotly") / "package_data" / "plotly.min.js"
     return environment.get_template("page.html").render(

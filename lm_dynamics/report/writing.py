@@ -16,6 +16,7 @@ from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report import custom, methods, training
 from lm_dynamics.report.explorer import explorer_data
+from lm_dynamics.report.naming import of_heads, says_head
 from lm_dynamics.report.page import Contents, Frame, render_page
 from lm_dynamics.report.privacy import without_paths
 from lm_dynamics.report.saving import save_figures
@@ -29,12 +30,14 @@ FIGURES = "figures"
 def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]:
     """The sections of a folder's report: the report's own, and those of the analyses."""
     results = Tables(without_paths([tables])[0])
+    is_of_heads = says_head(results)
     left_out, stored = dict(results.about.left_out), results.get(CUSTOM_SECTIONS, ())
     sections = [
         # If an analysis was left out, its first section says why.
         (each.name, replace(section, absent=left_out.pop(each.name, section.absent)))
         for each in analyses
-        for section in imported(each.sections)
+        for written in imported(each.sections)
+        for section in [of_heads(written) if is_of_heads and each.of_units else written]
     ]
     sections = [
         ("training", methods.SECTION),

@@ -14,4 +14,5 @@ ANALYSIS = Analysis(
     settings=[AblationSettings],
     claims=f"{__name__}.claims:PARTS",
     compared=f"{__name__}.claims:COMPARED",
+    of_units=True,
 )

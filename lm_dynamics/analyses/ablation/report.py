@@ -19,6 +19,7 @@ from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, VERDICT_G
 from lm_dynamics.report import look, wording
 from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.gains import UNLEARNED, has_learned
+from lm_dynamics.report.layers import unit_name
 from lm_dynamics.report.wording import MISSING, capitalised, count, counted, known, number
 
 _POINTS = 100  # changes in probability are small, so they are shown in percentage points
@@ -26,6 +27,10 @@ _TEST = ["group", "tokens"]
 _BARS = ["delta_p", "ci_low", "ci_high"]
 _DOTS = {"fixed": "random groups", "matched": "matched groups"}
 _Row = dict[Any, Any]  # of ablation.csv
+
+
+def _group_name(results: Tables, group: str) -> str:
+    return GROUP_NAMES[group].replace("unit", unit_name(results))
 
 
 def _points(value: float) -> str:
@@ -55,17 +60,21 @@ def findings(results: Tables) -> Iterator[Finding]:
             lead = Lead.USUAL
         else:
             rest.setdefault(GROUP_NAMES[row["group"]], []).append(SCORED[row["tokens"]])
-        yield _effect(row, about is not None and about.held_at == "mean", clear, lead)
+        yield _effect(row, about, clear, lead)
     if rest:
         tests = ", or for ".join(f"the {group} on {' or '.join(on)}" for group, on in rest.items())
         sentence, size = f"No unusual harm was shown for {tests}.", sum(map(len, rest.values()))
         yield Finding(sentence, "ordinary_tests", size, lead=Lead.USUAL)
 
 
-def _effect(row: _Row, at_mean: bool, clear: bool, lead: Lead | None) -> Finding:
+def _effect(row: _Row, about: AblationSummary | None, clear: bool, lead: Lead | None) -> Finding:
     """Means that stand beside a rank are of the tokens that gave the rank."""
     scored = {"all": "the true token", "final": "a sentence's last token"}[row["tokens"]]
     group = counted(row["size"], GROUP_NAMES[row["group"]].removesuffix("s"))
+    members = about.groups.get(row["group"], []) if about else []
+    if heads := [each for each in members if isinstance(each, tuple)]:
+        group += f" ({wording.listed(f'{layer}:{head}' for layer, head in heads)}, as layer:head)"
+    at_mean = about is not None and about.held_at == "mean"
     action = f"Holding the {group} at the mean" if at_mean else f"Silencing the {group}"
     # The control is the one that the group has beaten, if it has beaten only one.
     is_by_norm = _hurts(row["matched_verdict"]) and not _hurts(row["verdict"])
@@ -83,8 +92,8 @@ def _effect(row: _Row, at_mean: bool, clear: bool, lead: Lead | None) -> Finding
     )
     sentence += UNLEARNED * (_hurts(row["verdict"], row["matched_verdict"]) and not clear)
     measure = f"delta_p_{row['group']}_{row['tokens']}"
-    about = {"control": usual, "sample": passages, "figure": f"ablation_{kind}"}
-    return Finding(sentence, measure, change, clear=clear, lead=lead, **about)
+    more = {"control": usual, "sample": passages, "figure": f"ablation_{kind}", "units": heads[:3]}
+    return Finding(sentence, measure, change, clear=clear, lead=lead, **more)
 
 
 def _standing(rank: Any, groups: int, kind: str) -> str:
@@ -131,7 +140,7 @@ def _rank(rank: Any, groups: Any) -> str:
 def ablation_table(results: Tables) -> Listing:
     rows = [
         {
-            "group": f"{GROUP_NAMES[row['group']]} ({row['size']})",
+            "group": f"{_group_name(results, row['group'])} ({row['size']})",
             "tokens": row["tokens"],
             "ΔP, points": _points(row["delta_p"]),
             "95% interval": f"{_points(row['ci_low'])} to {_points(row['ci_high'])}",
@@ -161,6 +170,9 @@ def methods(results: Tables) -> Iterator[str]:
         f"{counted(about.passages, 'passage')} of {count(about.passage_tokens)} tokens, and took "
         f"the change in the true token's probability{fresh} (Chien et al., 2021)."
     )
+    if unit_name(results) == "head":
+        slowest = "The slowest heads were the tenth of them, ten at most, with the largest areas. "
+        yield slowest * ("slowest" in about.groups) + "Control groups were drawn from all layers."
     share = results.config.get("analysis", {}).get("scored_share", 1)
     if share < 1 and list(about.groups) != ["named"]:
         yield (
@@ -185,11 +197,13 @@ def methods(results: Tables) -> Iterator[str]:
         )
 
 
-def _by_tokens(rows: pd.DataFrame) -> tuple[Figure, list[tuple[Axes, str, pd.DataFrame]]]:
+def _by_tokens(
+    rows: pd.DataFrame, labels: Tables
+) -> tuple[Figure, list[tuple[Axes, str, pd.DataFrame]]]:
     """A panel for each kind of token, with a place along it for each group."""
     figure, panels = facets(rows, "tokens", size=(2.5, 1.7))
     for ax, tokens, part in panels:
-        names = [GROUP_NAMES[group].replace(" ", "\n") for group in part["group"].unique()]
+        names = [_group_name(labels, group).replace(" ", "\n") for group in part["group"].unique()]
         ax.set_xticks(np.arange(len(names)), names)
         ax.set(title=capitalised(SCORED[tokens]), ylabel="ΔP (percentage points)")
         ax.set_xlim(-0.6, len(names) - 0.4)
@@ -207,7 +221,7 @@ def _remark(results: Tables) -> str:
     if about := results.record(AblationSummary):
         held = "A silenced unit is held at its mean over the text. " * (about.held_at == "mean")
         if about.dead:
-            held += f"No random group holds any of the layer's {counted(about.dead, 'dead unit')}. "
+            held += f"No random group holds any of the {counted(about.dead, 'dead unit')}. "
     is_ranked = results.rows(ABLATION)[["rank", "fixed_rank"]].notna().to_numpy().any()
     advice = "judge by the ranks" if is_ranked else "there is no verdict"
     return f"{held}Almost any fixed group differs from this baseline, so {advice}."
@@ -221,7 +235,7 @@ def _remark(results: Tables) -> str:
     remark=_remark,
 )
 def ablation(rows: pd.DataFrame, labels: Tables) -> Figure:
-    figure, panels = _by_tokens(rows)
+    figure, panels = _by_tokens(rows, labels)
     for ax, _, groups in panels:
         for prefix, offset, shade, label in (
             ("", -0.19, look.RED, "the group"),
@@ -254,7 +268,7 @@ def _diamond(ax: Axes, x: float, test: pd.DataFrame) -> None:
 
 
 def _draw_ranks(rows: pd.DataFrame, labels: Tables) -> Figure:
-    figure, panels = _by_tokens(rows)
+    figure, panels = _by_tokens(rows, labels)
     for ax, _, part in panels:
         for x, (_, test) in enumerate(part.groupby("group", sort=False)):
             _dots(ax, x + np.linspace(-0.22, 0.22, len(test) - 1), test.iloc[1:], look.GREY)

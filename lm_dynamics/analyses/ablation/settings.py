@@ -17,7 +17,8 @@ class AblationSettings(Settings):
     ablation_text: str | None = None
     """The text of the passages, or `held_out`; null means the text that is mapped."""
     ablate: Annotated[tuple[NonNegativeInt, ...], Several] = ()
-    """Units of `layer` to ablate together as the group `named`, such as [3,17]."""
+    """Units of `layer` to ablate together as the group `named`, such as [3,17]. With
+    `site=head` they are heads."""
     scored_share: Annotated[float, Field(gt=0, le=1)] = 0.05
     """Ablation scores every final token, and this share of the others, but 20 of a passage at
     least. The `named` group is scored on every token."""

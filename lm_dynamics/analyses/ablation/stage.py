@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from itertools import chain, product
+from functools import cache, cached_property
+from itertools import chain, groupby, product
 from math import ceil
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ from lm_dynamics.measures import control_groups as controls
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, Group
 from lm_dynamics.measures.statistics import contrast, estimate
 from lm_dynamics.models.language_model import LanguageModel
-from lm_dynamics.models.units import Site, UnitSpace, holding
-from lm_dynamics.pipeline.passages import Passages
+from lm_dynamics.models.units import HEAD, Site, Units
+from lm_dynamics.pipeline.passages import Passages, spaces_named
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.pipeline.trials import FULL_STOPS
 from lm_dynamics.text.subwords import SubwordTokenizer
@@ -37,6 +38,45 @@ _SLOWEST = 10  # as many units as there are integrators at most
 _LEAST_GAIN = 0.05  # nats a token; untrained models reach 0.02 by chance
 
 
+class Pool:
+    """The units that groups are made of, numbered from 0: those of the studied layer.
+
+    A layer has too few heads to rank a group among, so theirs is every head of the model.
+    """
+
+    def __init__(self, job: Job) -> None:
+        network, self.is_of_heads = job.model.network, job.plan.state == HEAD
+        self.studied = network.space(network.ablated_site(Site(job.plan.layer, job.plan.state)))
+        self.spaces = spaces_named(network, HEAD) if self.is_of_heads else [self.studied]
+        self._members = [(space, unit) for space in self.spaces for unit in range(space.count)]
+        self.places = [(space.site.layer, unit) for space, unit in self._members]
+        self._job = job
+
+    @cached_property
+    def dead(self) -> NDArray[np.bool_]:
+        text, network = self._job.material.text, self._job.model.network
+        return np.concatenate([text.dead(network, space.site) for space in self.spaces])
+
+    @cached_property
+    def norms(self) -> NDArray[np.float64] | None:
+        norms = [self._job.model.network.outgoing_norms(space.site) for space in self.spaces]
+        known = [each for each in norms if each is not None]
+        return np.concatenate(known) if len(known) == len(norms) else None
+
+    def units(self, group: Group) -> Units:
+        by_space = groupby((self._members[n] for n in sorted(group)), itemgetter(0))
+        return {space: [unit for _, unit in members] for space, members in by_space}
+
+    def named(self, group: Iterable[int]) -> list[Any]:
+        """Each unit's number in its layer. A head comes as its layer and that number."""
+        return [self.places[n] if self.is_of_heads else n for n in group]
+
+    def written(self, group: Group) -> str:
+        return " ".join(
+            ("{}:{}" if self.is_of_heads else "{1}").format(*self.places[n]) for n in group
+        )
+
+
 class Ablation(Stage):
     """Silences each group that connectivity found in the studied layer, and the one named."""
 
@@ -45,10 +85,11 @@ class Ablation(Stage):
 
     def prepare(self, job: Job) -> None:
         settings, material = job.plan.settings_of(AblationSettings), job.material
-        if (last := max(settings.ablate, default=0)) >= (width := _space(job).count):
+        if (last := max(settings.ablate, default=0)) >= (width := Pool(job).studied.count):
+            noun = "head" if job.plan.state == HEAD else "unit"
             raise SettingError(
-                f"analysis.ablate names unit {last}, but layer {job.plan.layer} has units 0 to "
-                f"{width - 1}.\nCount units from 0 within the layer that analysis.layer= chooses."
+                f"analysis.ablate names {noun} {last}, but layer {job.plan.layer} has {noun}s 0 to "
+                f"{width - 1}.\nCount {noun}s from 0 within the layer that analysis.layer= chooses."
             )
         source = settings.ablation_text
         text = material.text if source is None else material.read(source)
@@ -78,28 +119,30 @@ class Ablation(Stage):
         return {}
 
 
-def _space(job: Job) -> UnitSpace:
-    network = job.model.network
-    return network.space(network.ablated_site(Site(job.plan.layer, job.plan.state)))
-
-
 def _groups(job: Job) -> dict[str, list[int]]:
-    plan, groups = job.plan, {}
+    """By their units' numbers in the pool."""
+    plan, pool, groups = job.plan, Pool(job), {}
     if roles := ConnectivitySummary.within(job.summary):
         groups = {"controller": roles.controllers, "integrator": roles.integrators}
         groups["slowest"] = roles.slowest
     elif plan.settings_of(ConnectivitySettings).connectivity and UNITS.file in job.tables:
         # The model has no recurrent weights, so its map alone names a group.
-        units = job.tables[UNITS.file].query(f"layer == {plan.layer}")
-        groups["slowest"] = sorted(units.loc[units["slow_rank"] <= _SLOWEST, "unit"].tolist())
-    groups["named"] = sorted(set(plan.settings_of(AblationSettings).ablate))
+        units = job.tables[UNITS.file].set_index(["layer", "unit"]).loc[pool.places].reset_index()
+        slowest = units[units["slow_rank"] <= _SLOWEST]
+        if pool.is_of_heads:
+            slowest = units.dropna(subset="area").nlargest(
+                min(_SLOWEST, ceil(len(units) / 10)), "area"
+            )
+        groups["slowest"] = sorted(slowest.index.tolist())
+    first = pool.places.index((plan.layer, 0))
+    groups["named"] = sorted({first + n for n in plan.settings_of(AblationSettings).ablate})
     return {name: units for name, units in groups.items() if units}
 
 
 def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> StageTables:
     model, plan, settings = job.model, job.plan, job.plan.settings_of(AblationSettings)
-    space, tenth = _space(job), passages[: ceil(len(passages) / 10)]
-    dead, share = job.material.text.dead(model.network, space.site), settings.scored_share
+    pool, tenth = Pool(job), passages[: ceil(len(passages) / 10)]
+    dead, share = pool.dead, settings.scored_share
     if settings.ranking_tokens:
         tenth = tenth[:, : max(2, settings.ranking_tokens // len(tenth))]
 
@@ -111,12 +154,13 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
     without, intact = map(sampled.mean_log_probability, (tuple(range(len(dead))), ()))
     model_gain, layer_gain = intact + np.log(len(model.vocabulary)), intact - without
     # A trained model can lose little without a site that other paths bypass, such as one MLP.
-    least = _LEAST_GAIN if space.site in model.network.outputs else 0
+    least = _LEAST_GAIN if pool.studied.site in model.network.outputs else 0
     is_useful = bool(model_gain >= _LEAST_GAIN and layer_gain > least)
     if not is_useful:
+        subject = "The heads do" if pool.is_of_heads else f"Layer {plan.layer} does"
         job.note(
-            f"Layer {plan.layer} does not clearly help the model to predict the passages, as in an "
-            "untrained model, so no group of its units is said to matter."
+            f"{subject} not clearly help the model to predict the passages, as in an untrained "
+            "model, so no group of units is said to matter."
         )
     tests = [
         _GroupTest(job, name, tuple(units), *scorers(1 if name == "named" else share))
@@ -133,7 +177,7 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
         layer=plan.layer,
         passages=len(passages),
         passage_tokens=passages.shape[1],
-        groups=groups,
+        groups={name: pool.named(units) for name, units in groups.items()},
         dead=dead.sum(),
         model_gain=model_gain,
         layer_gain=layer_gain,
@@ -146,7 +190,7 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
     parts = [(test, tokens) for test in tests for tokens in SCORED if test.whole.having(tokens)]
     rows = [test.row(tokens, is_useful) for test, tokens in parts]
     return {
-        tables.ABLATION: pd.DataFrame(rows).assign(layer=plan.layer),
+        tables.ABLATION: pd.DataFrame(rows),
         tables.ABLATION_DRAWS: pd.concat([t.draws(k) for t, k in parts], ignore_index=True),
         tables.PASSAGES: [model.vocabulary.decode(passage) for passage in passages],
     }
@@ -159,10 +203,8 @@ class Scorer:
     """
 
     def __init__(self, job: Job, passages: Passages, share: float) -> None:
-        self._job, self._space, self.passages, self._means = job, _space(job), passages, {}
-        if job.held_at == "mean":
-            activity = job.material.text.activity(job.model.network, [self._space])
-            self._means[self._space] = activity[self._space].mean.float()
+        self._job, self.pool, self.passages = job, Pool(job), passages
+        self._holding = job.material.text.holding(job.model.network, self.pool.spaces, job.held_at)
         self._weights = token_weights(job.model, passages, share, job.rng("scored tokens"))
         self._at = [np.flatnonzero(row) for row in self._weights["all"]]
         self._scores: dict[tuple[int, Group], NDArray[np.float64]] = {}
@@ -186,7 +228,7 @@ class Scorer:
                 [self.passages[passage] for passage, _ in some],
                 at,
                 job.material.text.warmup,
-                holding([{self._space: units} for _, units in some], self._means),
+                self._holding([self.pool.units(units) for _, units in some]),
             )
             for reading, row, places in zip(some, scores.cpu().numpy(), at, strict=True):
                 self._scores[reading] = row[places].astype(np.float64)
@@ -247,16 +289,16 @@ class _GroupTest:
     def __init__(self, job: Job, name: str, units: Group, whole: Scorer, part: Scorer) -> None:
         self.name, self.whole, self._part, self._units = name, whole, part, units
         settings, count = job.plan.settings_of(AblationSettings), len(whole.passages)
-        dead = job.material.text.dead(job.model.network, _space(job).site)
+        dead = whole.pool.dead
         live, alive = np.flatnonzero(~dead), tuple(unit for unit in units if not dead[unit])
         size, others = len(alive), np.setdiff1d(live, units)
         fresh = controls.random_groups(size, others, count, job.rng(f"random {name}"))
         self.by_passage = {"group": [units] * count, "random": fresh}
         self._ranked: dict[str, list[Group]] = {"matched": [], "fixed": []}
         self._spare: list[Group] = []
-        self._norms, self._is_close = job.model.network.outgoing_norms(_space(job).site), False
+        self._norms, self._is_close = whole.pool.norms, False
         if not fresh:
-            why = "is over half of its layer's live units" if alive else "has only dead units"
+            why = "is over half of the live units" if alive else "has only dead units"
             job.note(f"The group `{name}` {why}, so it has no random baseline.")
             return
         rng = job.rng(f"groups of {size}")  # so groups of one size share their readings
@@ -295,7 +337,7 @@ class _GroupTest:
             ]
         draws = pd.DataFrame(rows, columns=["kind", "draw", "units", "delta_p", "delta_log_p"])
         draws["outgoing_norm"] = [self._norm(units) for units in draws["units"]]
-        draws["units"] = [" ".join(map(str, units)) for units in draws["units"]]
+        draws["units"] = [self.whole.pool.written(units) for units in draws["units"]]
         return draws.assign(group=self.name, tokens=tokens)
 
     def row(self, tokens: str, is_useful: bool = True) -> dict[str, Any]:
@@ -315,7 +357,9 @@ class _GroupTest:
         )
         beats_fresh = harms and change.sum() < fresh.sum()
         beyond_norm = controls.verdict(rank, len(matched), "matched", harms)
+        layer, *others = {self.whole.pool.places[unit][0] for unit in self._units}
         return {
+            "layer": np.nan if others else layer,
             "group": self.name,
             "tokens": tokens,
             **_interval(change, "delta_p", ""),

@@ -1,5 +1,6 @@
 """The tables of the ablation of groups, and its part of the summary."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from lm_dynamics.core.columns import LAYER, interval
@@ -28,7 +29,7 @@ ABLATION = Table(
         *interval("delta_p", "ci_"),
         _DELTA_LOG_P,
         *interval("delta_log_p", "log_ci_"),
-        LAYER,
+        replace(LAYER, meaning="counted from 0; empty for a group of heads from several layers"),
         Column("size", int, "the number of units in the group"),
         Column("passages", int, "how many passages have such tokens"),
         Column("random_delta_p", float, "`delta_p` with a fresh random group for each passage"),
@@ -78,7 +79,7 @@ ABLATION_DRAWS = Table(
         ),
         _DELTA_P,
         _DELTA_LOG_P,
-        Column("units", str, "the silenced units, separated by spaces"),
+        Column("units", str, "the silenced units, separated by spaces; a head is LAYER:HEAD"),
         Column("outgoing_norm", float, "their mean outgoing norm"),
     ],
 )
@@ -91,13 +92,14 @@ class AblationSummary(Record):
     key: ClassVar[str] = "ablation"
 
     layer: int
-    """The layer whose units were silenced."""
+    """The layer whose units were silenced. Heads come from all layers, and the two entries below
+    that speak of the layer are then of all heads."""
     passages: int
     """How many were read."""
     passage_tokens: int
     """The length of each."""
-    groups: dict[str, list[int]]
-    """The units of each group, by its name."""
+    groups: dict[str, list[int] | list[tuple[int, int]]]
+    """The units of each group, by its name. A head is a pair of its layer and its number."""
     dead: int | None = None
     """How many of the layer's units are dead, and so in no random group."""
     model_gain: float | None = None

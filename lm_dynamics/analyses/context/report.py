@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.context import tables
+from lm_dynamics.analyses.context import heads_report, tables
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Course, Finding, Lead, Section, plot
@@ -238,5 +238,6 @@ SECTIONS = [
             "Language Models Use Context. arXiv:1805.04623."
         ],
         courses=courses,
-    )
+    ),
+    heads_report.SECTION,
 ]

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from lm_dynamics.analyses.context import tables
+from lm_dynamics.analyses.context.heads import HeadGains
 from lm_dynamics.analyses.context.settings import ContextSettings
 from lm_dynamics.analyses.context.tables import CONTEXT, SMALL_COST, ContextSummary
 from lm_dynamics.measures.statistics import passage_estimate
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.units import HEAD
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 from lm_dynamics.text.english import WORD_CLASSES
 from lm_dynamics.text.running import Indices, RunningText
@@ -44,7 +46,7 @@ def block_size(distance: int, targets: int) -> int:
 
 class Context(Stage):
     needs = ("readout",)
-    gives = tables.TABLES
+    gives = (CONTEXT, tables.EFFECTIVE_CONTEXT)
     every_snapshot, remembers = True, False
     disturbances: Sequence[Disturbance] = ()  # the first is the baseline
 
@@ -215,3 +217,6 @@ def _groups(job: Job, tokens: Indices) -> dict[str, NDArray[np.bool_]]:
 def stages(job: Job) -> Iterator[Stage]:
     if job.plan.asks_for("context"):
         yield Context()
+        has_heads = HEAD in job.model.network.state_names
+        if has_heads and job.plan.settings_of(ContextSettings).head_passages:
+            yield HeadGains()

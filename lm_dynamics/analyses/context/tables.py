@@ -3,7 +3,7 @@
 from math import log
 from typing import ClassVar
 
-from lm_dynamics.core.columns import STEP, interval
+from lm_dynamics.core.columns import HEAD, LAYER, STEP, interval
 from lm_dynamics.core.schema import Column, Table
 from lm_dynamics.core.summary import Record
 
@@ -40,7 +40,23 @@ EFFECTIVE_CONTEXT = Table(
         Column("loss", float, "the targets' mean loss with their context intact, in nats"),
     ],
 )
-TABLES = [CONTEXT, EFFECTIVE_CONTEXT]
+HEAD_GAINS = Table(
+    "head_gains.csv",
+    "Each head's share of the gain from distant context, in the last snapshot.",
+    [
+        LAYER,
+        HEAD,
+        Column("share", float, "`1 - held_gain / gain`; empty if the model has no clear gain"),
+        *interval("share", "ci_"),
+        Column("gain", float, "the cost in nats of cutting the intact model's context"),
+        Column("held_gain", float, "the same with the head held, on the same targets"),
+        Column("loss_increase", float, "the cost in nats of holding it, with the whole context"),
+        Column("passages", int, "how many passages the row rests on"),
+        Column("leader", bool, "whether it led the screen, so that its row is of other passages"),
+        Column("confirmed", bool, "whether it is a leader, and clearly above the median head"),
+    ],
+)
+TABLES = [CONTEXT, EFFECTIVE_CONTEXT, HEAD_GAINS]
 
 
 class ContextSummary(Record):
@@ -54,3 +70,25 @@ class ContextSummary(Record):
     """The intact context before the targets."""
     effective_context: float | None = None
     """The last snapshot's, as in `effective_context.csv`."""
+
+
+class HeadGainSummary(Record):
+    key: ClassVar[str] = "head_gains"
+
+    gain: tuple[float, float, float]
+    """The cost in nats of cutting the context, over all passages, and the ends of its interval."""
+    median_share: float | None
+    """That of the median head in the screen; `null` if the gain is not clearly over 1% in
+    perplexity."""
+    held_at: str
+    """What a head was held at: `zero` or `mean`."""
+    screened: int
+    """On how many passages every head was held."""
+    passages: int
+    """On how many others the leaders were."""
+    targets: int
+    """The tokens at the end of each that were scored."""
+    whole: tuple[int, int]
+    """The least and the most context that a target has."""
+    cut: tuple[int, int]
+    """The same once it is cut."""

@@ -16,4 +16,5 @@ ANALYSIS = Analysis(
     is_function=True,
     claims=f"{__name__}.claims:PARTS",
     compared=f"{__name__}.claims:SECTIONS",
+    of_units=True,
 )

@@ -23,7 +23,7 @@ from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Sec
 from lm_dynamics.measures.statistics import ALPHA, holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
-from lm_dynamics.report.layers import layer_axis
+from lm_dynamics.report.layers import layer_axis, unit_name
 from lm_dynamics.report.wording import count, counted, number, p_value, percent, signed
 
 _MOST_SHOWN = 3  # units that get panels and sentences of their own
@@ -61,6 +61,11 @@ def _in_longest_task(table: Table, results: Tables) -> pd.DataFrame:
 
 def _name(unit: Unit) -> str:
     return f"unit {unit['unit']} of layer {unit['layer']}"
+
+
+def _among(results: Tables) -> str:
+    """Where a unit must stand out."""
+    return "model" if unit_name(results) == "head" else "layer"
 
 
 def _is_held_at_mean(results: Tables) -> bool:
@@ -157,7 +162,7 @@ def unit_traces(rows: pd.DataFrame, labels: Tables) -> Figure:
     shades: dict[str, str] = {}
     for ax, (*_, site), part in panels:
         _by_word(ax, part, "mean", shades)
-        ax.set_ylabel(site)
+        ax.set_ylabel("output length" if site == "head" else site)
         ax.yaxis.set_major_formatter(look.short)
     return look.with_legend(figure)
 
@@ -240,12 +245,13 @@ def _effect(results: Tables, unit: Unit) -> Finding:
     if np.isfinite(unit["half_time"]):
         name += f" (half-time {number(unit['half_time'], '.1f')} {results.token_name})"
     action = f"Holding {name} at its mean" if _is_held_at_mean(results) else f"Silencing {name}"
-    layer = results.rows(UNIT_EFFECTS, **{key: unit[key] for key in ("layer", "task", "condition")})
-    accuracy, median = unit["accuracy"], layer["accuracy"].median()
+    peers = results.rows(UNIT_EFFECTS, task=unit["task"], condition=unit["condition"])
+    peers = peers[peers["layer"] == unit["layer"]] if _among(results) == "layer" else peers
+    accuracy, median = unit["accuracy"], peers["accuracy"].median()
     sentence = (
         f"{action} lowers accuracy on the pairs “{cell_name(unit)}” from "
         f"{percent(accuracy - unit['change'])} to {percent(accuracy)}, against {percent(median)} "
-        f"for the layer's median unit ({p_value(unit['p'])} on held-out pairs)."
+        f"for the {_among(results)}'s median unit ({p_value(unit['p'])} on held-out pairs)."
     )
     said = _about(unit)
     return said(sentence, "accuracy_without_unit", accuracy, control=median, sample=unit["pairs"])
@@ -287,7 +293,7 @@ def methods(results: Tables) -> Iterator[str]:
             f"{'the mean' if about.held_at == 'mean' else 'zero'} alone on "
             f"{counted(about.pairs, 'pair')} (Lakretz et al., 2019). Where the intact model "
             "beat chance and its control, a unit was chosen on half of the pairs if it was an "
-            "outlier in its layer"
+            f"outlier in its {_among(results)}"
             f"{f' and cost {100 * drop:g} points of accuracy' if drop else ''}, and confirmed on "
             "the other half by McNemar's exact test with Holm's correction, if its effect on the "
             "margins was more than a shift of that preference."

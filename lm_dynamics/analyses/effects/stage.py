@@ -17,6 +17,7 @@ from lm_dynamics.models.contrasts import margins
 from lm_dynamics.models.pairs import FURTHEST, ReadPair, find_donors, patched
 from lm_dynamics.models.protocol import Network, gathered
 from lm_dynamics.models.units import UnitSpace
+from lm_dynamics.pipeline.passages import gate_of
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 _MOST_FOLLOWED = 12  # confirmed units, the most harmful first
@@ -125,8 +126,7 @@ class Effects(Stage):
     def _traces(self, job: Job) -> Iterator[dict[str, Any]]:
         network = job.model.network
         for cell, pairs, units in self._cells():
-            # A unit's gates are the other sites of a recurrent layer.
-            spaces = {s: [s] if network.has_positions else _alike(network, s) for s, _ in units}
+            spaces = {space: _with_gates(network, space) for space, _ in units}
             rows = [pair.rows[0] for pair in pairs]
             traced = {space for some in spaces.values() for space in some}
             read = gathered(network.activations(rows, [space.site for space in traced]))
@@ -176,7 +176,8 @@ class Effects(Stage):
 
 def _followed(job: Job, table: pd.DataFrame) -> dict[tuple[UnitSpace, int], list[str]]:
     """Some confirmed units, each with the tasks in which it was confirmed."""
-    spaces, followed = sweep.swept_spaces(job), dict[tuple[UnitSpace, int], list[str]]()
+    spaces = {space.site.layer: space for space in sweep.swept_spaces(job)}
+    followed: dict[tuple[UnitSpace, int], list[str]] = {}
     confirmed = table[table["confirmed"]].sort_values("change", kind="stable")
     for row in confirmed.to_dict("records"):
         followed.setdefault((spaces[row["layer"]], row["unit"]), []).append(row["task"])
@@ -188,8 +189,10 @@ def _followed(job: Job, table: pd.DataFrame) -> dict[tuple[UnitSpace, int], list
     return dict(list(followed.items())[:_MOST_FOLLOWED])
 
 
-def _alike(network: Network, swept: UnitSpace) -> list[UnitSpace]:
+def _with_gates(network: Network, swept: UnitSpace) -> list[UnitSpace]:
     """`swept`, and the other sites of its layer that have a value for each of its units."""
+    if network.has_positions:
+        return [swept, *filter(None, [gate_of(network, swept)])]
     layer = swept.site.layer
     sites = [site for site in network.sites if site.layer == layer and site.name != "projected"]
     spaces = [space for space in map(network.space, sites) if space.count == swept.count]

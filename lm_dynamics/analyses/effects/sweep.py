@@ -22,7 +22,8 @@ from lm_dynamics.models.contrasts import PairTree, Rows, batches, margins
 from lm_dynamics.models.pairs import ReadPair, holding_at_means
 from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.models.trees import Index
-from lm_dynamics.models.units import Holding, Site, UnitSpace, holding
+from lm_dynamics.models.units import HEAD, Holding, UnitSpace, holding
+from lm_dynamics.pipeline.passages import spaces_named
 from lm_dynamics.pipeline.stages import Job
 
 log = logging.getLogger(__name__)
@@ -108,8 +109,8 @@ class SweptPairs:
 
 def swept_spaces(job: Job) -> list[UnitSpace]:
     network = job.model.network
-    mapped = [Site(layer, job.plan.state) for layer in range(len(network.widths))]
-    return [network.space(network.ablated_site(site)) for site in mapped]
+    mapped = spaces_named(network, job.plan.state)
+    return [network.space(network.ablated_site(space.site)) for space in mapped]
 
 
 def live_units(job: Job, sample: SweptPairs) -> SweptUnits:
@@ -233,14 +234,24 @@ def sweep(
     drop: float,
     clear: Collection[str],
 ) -> pd.DataFrame:
-    """The rows of unit_effects.csv. Units are chosen only in the `clear` tasks."""
+    """The rows of unit_effects.csv. Units are chosen only in the `clear` tasks.
+
+    A unit must stand out in its layer. A layer has too few heads for that, so a head must stand out
+    among all heads.
+    """
     intact = margins(network, sample.rows)[0]
     above_chance = sample.above_chance(intact, drop, clear)
     before, tables = sample.split(intact), []
-    for space, numbers in units.items():
-        layer = space.site.layer
-        log.info("Silencing %d units of layer %d on %d pairs", len(numbers), layer, len(intact))
-        silenced = margins(network, sample.rows, hold([{space: [u]} for u in numbers]))
+
+    def read(space: UnitSpace) -> NDArray[np.float64]:
+        count, layer = len(units[space]), space.site.layer
+        log.info("Silencing %d units of layer %d on %d pairs", count, layer, len(intact))
+        return margins(network, sample.rows, hold([{space: [u]} for u in units[space]]))
+
+    are_heads = all(space.site.name == HEAD for space in units)
+    for peers in [list(units)] if are_heads else [[space] for space in units]:
+        silenced = np.vstack([read(space) for space in peers])
+        layers, numbers = zip(*((s.site.layer, u) for s in peers for u in units[s]), strict=True)
         for cell, after in sample.split(silenced).items():  # (units, pairs)
             half, gains = after.shape[1] // 2, (after > 0).astype(int) - (before[cell] > 0)
             chosen = effects.stand_out(gains[:, :half].mean(1), drop) & above_chance[cell]
@@ -259,7 +270,9 @@ def sweep(
                 "held_out_change": gains[:, half:].mean(1),
                 "p": p,
             }
-            tables.append(pd.DataFrame(place(space, numbers, cell) | columns))
+            tables.append(
+                pd.DataFrame(place(peers[0], list(numbers), cell) | columns | {"layer": layers})
+            )
     table = pd.concat(tables).sort_values(["layer", "unit"], kind="stable", ignore_index=True)
     table.loc[table["chosen"], "p"] = effects.holm(table.loc[table["chosen"], "p"].to_numpy())
     return table.assign(confirmed=table["p"] <= ALPHA)

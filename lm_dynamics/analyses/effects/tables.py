@@ -26,7 +26,9 @@ UNIT_EFFECTS = Table(
         *CELL,
         Column("accuracy", float, "with the unit silenced, on both halves of the swept pairs"),
         _CHANGE,
-        Column("z", float, "the z-score of `change` among the layer's swept units"),
+        Column(
+            "z", float, "the z-score of `change` among the layer's swept units, or among all heads"
+        ),
         Column("confirmed", bool, "whether it was chosen and `p` is at most 0.05"),
         _MARGIN,
         Column("margin_z", float, "the z-score of `margin_change`"),
@@ -67,7 +69,11 @@ UNIT_TRACES = Table(
         LAYER,
         UNIT,
         *CELL,
-        Column("site", str, "a state or a gate, such as `cell` or `forget`"),
+        Column(
+            "site",
+            str,
+            "a state or a gate, such as `cell` or `forget`; `head` is the length of its output",
+        ),
         *_POSITION,
         Column("sentences", int, "how many sentences have a word there"),
         Column("mean", float, "the mean over them"),

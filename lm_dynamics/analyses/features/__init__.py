@@ -13,4 +13,5 @@ ANALYSIS = Analysis(
     records=[FeatureSummary],
     settings=[FeatureSettings],
     is_function=True,
+    of_units=True,
 )

@@ -184,6 +184,8 @@ def methods(results: Tables) -> Iterator[str]:
             "labels shifted circularly by whole passages, which keeps the chance of any false "
             f"positive in a snapshot to at most {number(about.false_positive_rate, '.1%')}."
         )
+        if about.state == "head":
+            yield "The state of a head with several dimensions was the length of its output."
     if _is_model_labelled(results):
         yield "Parts of speech among the features were model-labelled, by HanTa."
 

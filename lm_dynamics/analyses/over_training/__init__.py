@@ -12,4 +12,5 @@ ANALYSIS = Analysis(
     tables=TABLES,
     records=[SeriesSummary],
     compared=f"{__name__}.report:COMPARED",
+    of_units=True,
 )

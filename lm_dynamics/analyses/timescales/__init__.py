@@ -15,4 +15,5 @@ ANALYSIS = Analysis(
     settings=[TimescaleSettings],
     claims=f"{__name__}.claims:PARTS",
     compared=f"{__name__}.compared:SECTIONS",
+    of_units=True,
 )

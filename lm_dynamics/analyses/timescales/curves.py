@@ -46,6 +46,7 @@ class Curves:
     difference: NDArray[np.float32]  # (trials, units, positions)
     correlation: NDArray[np.float32]  # (trials, positions)
     dead: NDArray[np.bool_] | bool = False  # (units,)
+    layer: int = 0
 
     def mean(self) -> NDArray[np.float64]:
         return self.difference.mean(0, dtype=np.float64)
@@ -82,8 +83,9 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
             np.empty((positions, len(trials), len(deviation)), np.float32).transpose(1, 2, 0),
             np.empty((positions, len(trials)), np.float32).T,
             dead=(deviation == 0).cpu().numpy(),
+            layer=site.layer,
         )
-        for deviation in calibration.deviation.values()
+        for site, deviation in calibration.deviation.items()
     ]
     most = _FEW_INTACT_VALUES if calibration.network.has_positions else _INTACT_VALUES
     size = max(1, most // (positions * sum(map(len, calibration.mean.values()))))

@@ -12,14 +12,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.timescales.maps import array_of, window_of
-from lm_dynamics.analyses.timescales.tables import UNITS, MapSummary
+from lm_dynamics.analyses.timescales.tables import CONDITIONS, UNITS, MapSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets
 from lm_dynamics.report.gains import has_learned
-from lm_dynamics.report.layers import is_deep, layer_axis
+from lm_dynamics.report.layers import draw_head_map, is_deep, layer_axis, unit_name
 from lm_dynamics.report.wording import layer_ranges, number, signed
 
 _LEAST_GAP = 0.02  # a layer's smaller lead over the control is not called one
@@ -66,6 +66,30 @@ def memory_by_depth(rows: pd.DataFrame, _: Tables) -> Figure:
         look.from_zero(ax)
         layer_axis(ax)
     return look.with_legend(figure)
+
+
+def _head_areas(results: Tables) -> pd.DataFrame | None:
+    if unit_name(results) != "head":
+        return None
+    null = results.rows(CONDITIONS, "area", condition="untrained").assign(
+        model="An untrained model"
+    )
+    rows = pd.concat([results.rows(UNITS, "area").assign(model="This model"), null])
+    return rows[["model", "layer", "unit", "area"]]
+
+
+@plot(
+    _head_areas,
+    "The area of every head",
+    "The share of a head's difference that remains, on average, through the shared segment. A "
+    "head that is dead or only counts tokens is blank.",
+)
+def head_areas(rows: pd.DataFrame, _: Tables) -> Figure:
+    figure, panels = facets(rows, "model", columns=1, size=(2.2, 1.7), bar=True)
+    for ax, model, part in panels:
+        draw_head_map(ax, part, "area", "Area", vmin=0, vmax=rows["area"].max())
+        ax.set_title(model)
+    return figure
 
 
 def _side(results: Tables, lead: Estimate, least: float) -> int:
@@ -146,4 +170,6 @@ def depth_table(results: Tables) -> Listing:
     return Listing("Means over each layer's units", cells)
 
 
-SECTION = Section("Memory by depth", [memory_by_depth], findings, [depth_table], question=HOW_FAR)
+SECTION = Section(
+    "Memory by depth", [memory_by_depth, head_areas], findings, [depth_table], question=HOW_FAR
+)

@@ -26,8 +26,8 @@ def long_from(plan: Plan) -> int:
 
 def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     """One fit for every unit of every layer. The intervals are left empty."""
-    layers = [_classified(layer, plan) for layer in curves]
-    units = pd.concat([u.assign(layer=n) for n, u in enumerate(layers)], ignore_index=True)
+    layers = [_classified(each, plan).assign(layer=each.layer) for each in curves]
+    units = pd.concat(layers, ignore_index=True)
     return units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
 
 
@@ -91,15 +91,15 @@ def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
 
 def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     """The rows of layers.csv, without `condition`."""
-    return pd.DataFrame(_layer_row(units, n, layer, plan) for n, layer in enumerate(curves))
+    return pd.DataFrame(_layer_row(units, each, plan) for each in curves)
 
 
-def _layer_row(units: pd.DataFrame, layer: int, curves: Curves, plan: Plan) -> dict[str, Any]:
-    units = units[units["layer"] == layer]
+def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any]:
+    units = units[units["layer"] == curves.layer]
     counted, fitted = units[units["speed"] != ""], units[units["excluded"] == ""]
     onset = estimate(curves.correlation[:, plan.onset])
     return {
-        "layer": layer,
+        "layer": curves.layer,
         "trials": len(curves.difference),
         "units": len(units),
         "dead": int((units["excluded"] == DEAD).sum()),

@@ -16,7 +16,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.gains import has_learned
-from lm_dynamics.report.layers import site_name
+from lm_dynamics.report.layers import site_name, unit_name
 from lm_dynamics.report.wording import (
     MISSING,
     count,
@@ -298,6 +298,11 @@ def methods(results: Tables) -> Iterator[str]:
         "unit's area is its mean difference in the shared text over that in the context. Units "
         "that were constant on the text were left out of every share and null distribution."
     )
+    if unit_name(results) == "head":
+        yield (
+            "A head's difference was the Euclidean norm over its dimensions, divided by its "
+            "root-mean-square distance from its mean."
+        )
     if settings.get("find_counters"):
         yield (
             "Long units were checked on contexts of equal length, and those that lost over half of "

@@ -58,7 +58,8 @@ class Timescales(Stage):
         written: dict[Table, Any] = {tables.UNITS: units, tables.LAYERS: _stacked(layers)}
         if not job.is_last:
             n, states = plan.layer, _states(job, calibration)
-            part = {f"difference_{n}": curves[n].mean(), f"error_{n}": curves[n].error()}
+            (studied,) = (each for each in curves if each.layer == n)
+            part = {f"difference_{n}": studied.mean(), f"error_{n}": studied.error()}
             part[f"state_{n}"] = states[f"state_{n}"]
             return written | {tables.CURVES_OVER_TRAINING: part}  # to be stacked with the others
 
@@ -145,7 +146,8 @@ def _comparisons(maps: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
 
 def _arrays(curves: list[Curves], units: pd.DataFrame, plan: Plan, prefix: str = "") -> Arrays:
     arrays: Arrays = {}
-    for number, layer in enumerate(curves):
+    for layer in curves:
+        number = layer.layer
         arrays[f"{prefix}difference_{number}"] = layer.mean()
         arrays[f"{prefix}error_{number}"] = layer.error()
         arrays[f"{prefix}correlation_{number}"] = layer.correlation
@@ -160,10 +162,10 @@ def _passage(job: Job) -> NDArray[np.int64]:
 
 
 def _states(job: Job, scale: Calibration) -> Arrays:
-    """Every unit's z-scores on the passage that the report shows."""
+    """Every unit's z-scores on the passage that the report shows. A head has their length."""
     read = scale.network.activations([_passage(job)], list(scale.mean), prefix=scale.warmup)
-    states = gathered(read).items()
-    return {f"state_{s.layer}": as_half(scale.z_scores(s, x).cpu().numpy()) for s, x in states}
+    states = {s: scale.spaces[s].by_unit(scale.z_scores(s, x)) for s, x in gathered(read).items()}
+    return {f"state_{site.layer}": as_half(z.cpu().numpy()) for site, z in states.items()}
 
 
 def as_half(values: NDArray[Any]) -> NDArray[np.half]:

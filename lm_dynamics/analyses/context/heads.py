@@ -1,0 +1,114 @@
+"""Each head's share of the gain from distant context.
+
+The gain is the cost of cutting the context. A head's share is how much of that cost is gone while
+the head is held. Every head is screened on some passages, and the leaders are measured afresh.
+"""
+
+from collections.abc import Sequence
+from math import ceil
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import stats
+
+from lm_dynamics.analyses.context.settings import ContextSettings
+from lm_dynamics.analyses.context.tables import HEAD_GAINS, SMALL_COST, HeadGainSummary
+from lm_dynamics.core.progress import with_progress
+from lm_dynamics.measures.statistics import ALPHA, estimate
+from lm_dynamics.models.units import HEAD, Units
+from lm_dynamics.pipeline.passages import Passages, spaces_named
+from lm_dynamics.pipeline.stages import Job, Stage, StageTables
+
+_BLOCK = 16  # tokens; once the context is cut, a block of targets has one block before it
+_BLOCKS, _SCORED_BLOCKS = 10, 4  # of a passage
+_LEADERS = 5
+_FEWEST_PASSAGES = 4
+_MOST_HEADS = 1024
+_FULL_SCREEN = 1e9  # heads times parameters; a larger model is screened on fewer passages
+_LEAST_LEAD = 0.05  # in share, over the median head
+
+Losses = NDArray[np.float64]  # (variants, passages, whole or cut); the first variant is intact
+
+
+class HeadGains(Stage):
+    needs = ("readout",)
+    gives = (HEAD_GAINS,)
+
+    def run(self, job: Job) -> StageTables:
+        network, wanted = job.model.network, job.plan.settings_of(ContextSettings).head_passages
+        spaces = spaces_named(network, HEAD)
+        heads: list[Units] = [{space: [unit]} for space in spaces for unit in range(space.count)]
+        if len(heads) > _MOST_HEADS or spaces[0].size == 1:
+            units = "channels" if spaces[0].size == 1 else "heads"
+            job.note(
+                f"The context's gain was not divided among the model's {len(heads):,} {units}."
+            )
+            return {}
+        cost = len(heads) * sum(weight.numel() for weight in network.parameters())
+        screened = max(_FEWEST_PASSAGES, ceil(wanted * np.clip(_FULL_SCREEN / cost, 1 / 8, 1)))
+        passages = job.material.text.passages(screened + wanted, _BLOCKS * _BLOCK, "head gains")
+        screened, block = min(screened, len(passages) // 2), passages.shape[1] // _BLOCKS
+        if screened < _FEWEST_PASSAGES or block < 2:
+            job.note("No head's gain was measured: the text or the model's context is too short.")
+            return {}
+        with job.timed("context"):
+            screen = _losses(job, passages[:screened], block, heads)
+            rows = _rows(screen)
+            leaders = rows["held_gain"].nsmallest(_LEADERS).index
+            fresh = _losses(job, passages[screened:], block, [heads[n] for n in leaders])
+        gain, control = estimate(np.diff(np.vstack([screen[0], fresh[0]]))), rows["share"].median()
+        again = _rows(fresh).set_axis(leaders)
+        # The leaders are tested together, so each one's interval is widened by Bonferroni's rule.
+        usual, wide = stats.t.isf([ALPHA / 2, ALPHA / 2 / len(again)], fresh.shape[1] - 1)
+        lead, margin = again["share"] - np.maximum(control, 0), again["share"] - again["ci_low"]
+        again["confirmed"] = lead > np.maximum(margin * wide / usual, _LEAST_LEAD)
+        rows = pd.concat([rows.drop(leaders).assign(confirmed=False), again]).sort_index()
+        if not (is_clear := gain.low >= SMALL_COST):  # then there is nothing to have a share of
+            rows = rows.assign(share=np.nan, ci_low=np.nan, ci_high=np.nan, confirmed=False)
+        about = HeadGainSummary(
+            gain=gain,
+            median_share=control if is_clear else None,
+            held_at=job.held_at,
+            screened=screened,
+            passages=fresh.shape[1],
+            targets=_SCORED_BLOCKS * block,
+            whole=((_BLOCKS - _SCORED_BLOCKS) * block, _BLOCKS * block - 1),
+            cut=(block, 2 * block - 1),
+        )
+        job.record(about)
+        rows[["layer", "unit"]] = [(s.site.layer, n) for s in spaces for n in range(s.count)]
+        return {HEAD_GAINS: rows.assign(leader=rows.index.isin(leaders))}
+
+
+def _losses(job: Job, passages: Passages, block: int, heads: Sequence[Units]) -> Losses:
+    """The mean over each passage's targets. All variants of a passage are read in one call."""
+    network, variants = job.model.network, [{}, *heads]
+    hold = job.material.text.holding(network, spaces_named(network, HEAD), job.held_at)
+    first, end = (_BLOCKS - _SCORED_BLOCKS) * block, _BLOCKS * block
+    losses = np.empty((len(variants), len(passages), 2))
+    for number, passage in with_progress(enumerate(passages), len(passages), "Holding each head"):
+        cut = [passage[n - block : n + block] for n in range(first, end, block)]
+        for side, (rows, start) in enumerate([([passage[:end]], first), (cut, block)]):
+            at = [np.arange(start, len(rows[0]))] * len(rows) * len(variants)
+            held = hold([units for units in variants for _ in rows])
+            scores = network.score(rows * len(variants), at, job.model.codec.start, held)
+            losses[:, number, side] = (
+                -scores[:, start:].cpu().double().view(len(variants), -1).mean(1)
+            )
+    return losses
+
+
+def _rows(losses: Losses) -> pd.DataFrame:
+    """A row for each held variant. The interval is the delta method's for a ratio of two means."""
+    gains = losses[..., 1] - losses[..., 0]
+    gain = gains[0].mean()
+    divisor = gain if gain > 0 else np.nan
+    shares = 1 - gains[1:].mean(1) / divisor
+    residuals = (gains[1:] - np.outer(1 - shares, gains[0])) / divisor
+    margins = np.array([estimate(each).high for each in residuals])  # their mean is 0
+    columns = {"share": shares, "ci_low": shares - margins, "ci_high": shares + margins}
+    columns["loss_increase"] = (losses[1:, :, 0] - losses[0, :, 0]).mean(1)
+    return pd.DataFrame(columns).assign(
+        gain=gain, held_gain=gains[1:].mean(1), passages=losses.shape[1]
+    )
