@@ -47,11 +47,11 @@ def findings(results: Tables) -> Iterator[Finding]:
         yield Finding(sentence, "head_share", sample=about.screened + about.passages)
         return
     first, confirmed = leaders[0], [head for head in leaders if head["confirmed"]]
-    opening = "No single head is shown to carry the gain from distant context. The nearest is"
-    opening = "Of the gain from distant context, the most is carried by" if confirmed else opening
+    opening = "The gain from distant context is not shown to need any one head. The nearest is"
+    opening = "The gain from distant context needs" if confirmed else opening
     sentence = (
-        f"{opening} {_name(first)}: {_share(first['share'])} (95% interval "
-        f"{_share(first['ci_low'])} to {_share(first['ci_high'])}), against "
+        f"{opening} {_name(first)}, whose share was the largest: {_share(first['share'])} (95% "
+        f"interval {_share(first['ci_low'])} to {_share(first['ci_high'])}), against "
         f"{_share(about.median_share)} for the median head. {cutting} costs "
         f"{number(first['gain'])} nats, and {number(first['held_gain'])} with that head "
         f"{_held(about)}."
@@ -69,7 +69,8 @@ def findings(results: Tables) -> Iterator[Finding]:
         units=[(head["layer"], head["unit"]) for head in confirmed[:3] or [first]],
         kind="head",
         lead=Lead.NEEDED if clear else Lead.SPARE,
-        terms="Heads work in chains and stand in for each other, so shares need not sum to 100%.",
+        terms="A head's share is what is lost without it. Heads work in chains, so one that looks "
+        "only a token back can have a large share, and shares need not sum to 100%.",
     )
 
 
@@ -127,7 +128,7 @@ SECTION = Section(
     [head_gains],
     findings,
     [leader_table],
-    question="Which heads carry distant context?",
+    question="Which heads does distant context need?",
     methods=methods,
 )
 VIEW = UnitView(__file__, {HEAD_GAINS: lambda rows, _: rows.drop(columns="layer")})

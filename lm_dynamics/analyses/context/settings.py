@@ -21,9 +21,9 @@ class ContextSettings(Settings):
     """What is done to the context at the earlier snapshots of a series: `cut` replaces it only as a
     control. The last gets all three. `function=all` makes `all` the default."""
     head_passages: Literal[0] | Annotated[int, Field(ge=4)] = 32
-    """Passages on which the heads that carry most of the gain from distant context are measured.
-    All heads are first screened on as many others, or down to an eighth in a large model. 0 skips
-    this."""
+    """Passages on which the heads with the largest shares of the gain from distant context are
+    measured. All heads are first screened on as many others, or down to an eighth in a large model.
+    0 skips this."""
 
     @model_validator(mode="before")
     @classmethod

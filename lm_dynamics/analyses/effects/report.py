@@ -20,6 +20,7 @@ from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Section, plot
+from lm_dynamics.measures.effects import LEAST_LEAD
 from lm_dynamics.measures.statistics import ALPHA, holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
@@ -274,11 +275,13 @@ def _flips(results: Tables, unit: Unit) -> Finding | None:
         return None
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
     flipped, low, high, control, pairs = best[["flipped", "ci_low", "ci_high", "control", "pairs"]]
+    # A layer has so few other heads that they often flip nothing, which one flip would then beat.
+    least = max(np.nan_to_num(control), LEAST_LEAD * (unit_name(results) == "head"))
     sentence = f"Patching {_name(unit)} from a sentence that calls for the other answer " + (
         f"flips {percent(flipped)} of the answers where it does most, which is "
         f"{counted(-best['position'], 'word')} before the difference, against "
         f"{percent(control)} for other units."
-        if (clear := bool(flipped > 0 and low > np.nan_to_num(control)))
+        if (clear := bool(flipped > 0 and low > least))
         else "is not shown to flip more answers than other units do."
     )
     said = _about(unit, clear)

@@ -66,6 +66,8 @@ def _slowest_finding(results: Tables) -> Iterator[Finding]:
     clear = has_learned(results) and bool(area >= control + _LEAST_LEAD)
     if not clear and (known(control) or not has_learned(results)):
         sentence += " That is no clear sign of learning."
+        if unit_name(results) == "head" and control > area:
+            sentence += " A head can be slow untrained, and learn to forget."
     yield Finding(
         sentence,
         "area_of_slowest",
