@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 SHRINKAGE = 0.05
+BAND = 1.5
+"""Principal axes whose variances lie within this factor may stand in for each other."""
 _NEGLIGIBLE = 1e-8  # an axis with less of the scaled variance than this holds only rounding
 
 
@@ -44,40 +46,50 @@ def area_by_trial(curves: NDArray[np.float64], onset: int) -> NDArray[np.float64
     return area + (after - area * before) / level
 
 
-class Reflections:
-    """Random directions that have the variance of given ones, along every principal axis.
+class Rotations:
+    """Random directions whose coordinates have the same covariance as given ones'.
 
-    Each is the given one, reflected along a random half of the standardised activations' axes.
-    Reflections form a group, so the given direction is one draw among them, and its rank is exact.
+    Each draw is the given directions, turned at random within every band of like principal axes of
+    the standardised activations. So holding it also moves the activations about as far. The turns
+    form a group, so the given directions are one draw among the others, and their rank is exact.
     """
 
     def __init__(self, covariance: Tensor) -> None:
         deviation = covariance.diagonal().clamp(min=0).sqrt()
         self._live = deviation > 0
-        self._size = deviation[self._live]
-        correlation = covariance[self._live][:, self._live] / torch.outer(self._size, self._size)
-        self._variances, self._axes = torch.linalg.eigh(correlation)
+        size = deviation[self._live]
+        correlation = covariance[self._live][:, self._live] / torch.outer(size, size)
+        variances, axes = torch.linalg.eigh(correlation)
+        variances = variances.clamp(min=_NEGLIGIBLE)
+        bands = ((variances[-1:] / variances).log() / np.log(BAND)).floor()
+        self._bands = bands.unique_consecutive(return_counts=True)[1].tolist()
+        # In white coordinates, a product with a vector is the covariance of two coordinates.
+        self._of_vectors = size[:, None] * axes * variances.sqrt()
+        self._of_writes = axes / variances.sqrt() / size[:, None]
 
-    def signs(self, count: int, rng: np.random.Generator) -> Tensor:
-        """(draws, axes)."""
-        return torch.from_numpy(rng.choice([-1.0, 1.0], (count, len(self._axes))))
-
-    def of(self, vectors: Tensor, writes: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-        """Two of (directions, width) -> two of (draws, directions, width)."""
-
-        def reflected(x: Tensor, scale: Tensor) -> Tensor:
-            along = x[:, self._live] * scale @ self._axes
-            copies = x.repeat(len(signs), 1, 1)
-            copies[..., self._live] = along * signs[:, None] @ self._axes.T / scale
-            return copies
-
-        return reflected(vectors, self._size), reflected(writes, 1 / self._size)
+    def draw(
+        self, vectors: Tensor, writes: Tensor, count: int, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Two of (directions, width) -> two of (count, directions, width)."""
+        white = [vectors[:, self._live] @ self._of_vectors, writes[:, self._live] @ self._of_writes]
+        turned = []
+        for band in torch.cat(white).T.split(self._bands):
+            frame, within = torch.linalg.qr(band)
+            random, scale = torch.linalg.qr(
+                torch.from_numpy(rng.normal(size=(count, *frame.shape)))
+            )
+            turned.append(random * scale.diagonal(0, 1, 2).sign()[:, None] @ within)
+        drawn = [x.repeat(count, 1, 1) for x in (vectors, writes)]
+        white_vectors, white_writes = torch.cat(turned, 1).mT.chunk(2, 1)
+        drawn[0][..., self._live] = white_vectors @ self._of_writes.T
+        drawn[1][..., self._live] = white_writes @ self._of_vectors.T
+        return drawn[0], drawn[1]
 
     def overlap(self, vectors: Tensor) -> float:
-        """The share of these coordinates' variance that their reflections' explain, on average.
+        """The share of these coordinates' variance that a draw's explain, on average.
 
-        Near 1 if they span principal axes, since no other direction then has their variance.
+        Near 1 if they span principal axes that no other is like.
         """
-        along = vectors[:, self._live] * self._size @ self._axes * self._variances.clamp(0).sqrt()
-        shares = torch.linalg.qr(along.T)[0].square().sum(1)
-        return float(shares.square().sum() / shares.sum())
+        shares = torch.linalg.qr((vectors[:, self._live] @ self._of_vectors).T)[0].square().sum(1)
+        kept = [band.sum() * band.mean() for band in shares.split(self._bands)]
+        return float(sum(kept) / shares.sum())

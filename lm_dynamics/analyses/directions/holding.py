@@ -11,7 +11,7 @@ from torch import Tensor
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, VERDICT_GROUPS, verdict
 from lm_dynamics.measures.covariance import covariance
-from lm_dynamics.measures.directions import Reflections
+from lm_dynamics.measures.directions import Rotations
 from lm_dynamics.measures.statistics import ALPHA, estimate
 from lm_dynamics.models.protocol import Ids, gathered
 from lm_dynamics.models.units import Directions, Intervention, Site
@@ -34,13 +34,12 @@ class Holder:
     """Holds directions of one site on some passages, at their means over those passages."""
 
     def __init__(self, job: Job, site: Site, passages: Passages) -> None:
-        self._network, self._warmup = job.model.network, job.material.text.warmup
+        self._job, self._network, self._warmup = job, job.model.network, job.material.text.warmup
         self._site, self._rows, self._at = site, passages, scored_places(job, passages)
         read = self._network.activations(passages, [site], prefix=self._warmup)
-        states, rng = gathered(read)[site].cpu(), job.rng("held directions")
+        states, rng = gathered(read)[site].cpu(), job.rng("tokens for directions")
         self._mean = states.double().mean(0)
-        self._reflections = Reflections(covariance(states, states))
-        self._signs = self._reflections.signs(VERDICT_GROUPS, rng)
+        self._rotations = Rotations(covariance(states, states))
         self._sample = [np.sort(rng.permutation(places)[:_SAMPLED]) for places in self._at]
         self._intact = self._network.score(passages, self._at, self._warmup).cpu().double()
 
@@ -53,13 +52,14 @@ class Holder:
 
     def ranked(self, vectors: Tensor, writes: Tensor, at: Sequence[Ids]) -> dict[str, Any]:
         cost, random = estimate(self.rises(vectors[None], writes[None], at)[0]), np.empty(0)
-        rounds = self._signs.split(ROUND)
-        for signs in with_progress(rounds, len(rounds), "Holding random directions"):
-            rises = self.rises(*self._reflections.of(vectors, writes, signs), at)
+        rng = self._job.rng("random directions")
+        rounds = np.diff([*range(0, VERDICT_GROUPS, ROUND), VERDICT_GROUPS]).tolist()
+        for count in with_progress(rounds, len(rounds), "Holding random directions"):
+            rises = self.rises(*self._rotations.draw(vectors, writes, count, rng), at)
             random = np.append(random, rises.mean(1))
             if (rank := 1 + (random >= cost.mean - _TIE).sum()) > _LAST_RANK:
                 break  # no further draw can change the verdict
-        overlap = self._reflections.overlap(vectors)
+        overlap = self._rotations.overlap(vectors)
         said = verdict(rank, len(random), "random", harms=cost.low > 0)
         return {
             "layer": self._site.layer,

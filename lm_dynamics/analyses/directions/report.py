@@ -101,7 +101,7 @@ def _areas(results: Tables) -> Finding | None:
 
 def _totals(results: Tables) -> Finding | None:
     slow, learned = _slow(results), _slow(results, learned=True)
-    if slow["layer"].nunique() < 2:
+    if set(slow["layer"]) <= {results.studied_layer}:
         return None
     layers = learned["layer"].unique()
     where = f", in layer{'s' * (len(layers) > 1)} {listed(layers)}" if len(layers) else ""
@@ -181,8 +181,9 @@ def methods(results: Tables) -> Iterator[str]:
             f"{results.token_name}, we held the slow directions' coordinates at their means, "
             f"together ({count(scored.iloc[-1])} tokens scored) and alone "
             f"({count(scored.iloc[0])}), leaving the other directions' as they were. The rise in "
-            f"loss was ranked among up to {VERDICT_GROUPS} random reflections of them along the "
-            "standardised activations' principal axes, which have the same variance."
+            f"loss was ranked among up to {VERDICT_GROUPS} random directions of the same variance: "
+            "the same ones, turned within bands of the standardised activations' principal axes "
+            f"whose variances lay within a factor of {about.band:g}."
         )
 
 

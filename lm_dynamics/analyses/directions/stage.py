@@ -17,10 +17,10 @@ from lm_dynamics.analyses.directions.tables import CHANCE_MARGIN, FIRST_TEXT, SE
 from lm_dynamics.analyses.features.stage import Features
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
-from lm_dynamics.measures.directions import SHRINKAGE, area_by_trial
+from lm_dynamics.measures.directions import BAND, SHRINKAGE, area_by_trial
 from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.measures.windows import FAINTEST, Windows
-from lm_dynamics.models.protocol import Network, checksum_of_weights
+from lm_dynamics.models.protocol import Network
 from lm_dynamics.models.units import Site
 from lm_dynamics.pipeline import conditions
 from lm_dynamics.pipeline.passages import spaces_named
@@ -76,7 +76,7 @@ def _measure(job: Job, settings: DirectionSettings) -> StageTables:
         tested[SECOND_TEXT] = named[conditions.SECOND_TEXT]
     log.info("Fitting slow directions on %d trials", len(fitted))
     swaps = draw_swaps(job.material.text, network.max_context)
-    twin = network.untrained(seed := job.plan.seed + checksum_of_weights(network))
+    twin = network.untrained(seed := job.plan.untrained_seed(job.model))
     real = _layers(job, network, count, fitted, tested, swaps)
     untrained = _layers(job, twin, max(count, _UNTRAINED), fitted, tested, swaps)
     real = {site: layer for site, layer in real.items() if site in untrained}
@@ -90,6 +90,7 @@ def _measure(job: Job, settings: DirectionSettings) -> StageTables:
         held_out_trials=len(tested[FIRST_TEXT]),
         second_text_trials=len(tested.get(SECOND_TEXT, ())) or None,
         shrinkage=SHRINKAGE,
+        band=BAND,
         untrained_seed=seed,
         margin=1 if is_trained else CHANCE_MARGIN,
         swaps=len(swaps) if swaps else None,

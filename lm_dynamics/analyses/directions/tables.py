@@ -114,6 +114,8 @@ class DirectionSummary(Record):
     """How many trials of the second text they were measured on."""
     shrinkage: float
     """How far the second moments before the onset were shrunk to the identity."""
+    band: float
+    """The factor in variance within which random directions mixed principal axes."""
     untrained_seed: int
     """That of the untrained model."""
     margin: float
