@@ -226,7 +226,7 @@ def methods(results: Tables) -> Iterator[str]:
         f"{about.groups} groups of passages. A layer's window counted as learned if its exponent "
         f"differed from that of an untrained model, which read {count(about.untrained_passages)} "
         f"of the passages, by {LEAST_GAP} and by {LEAST_GAP:.0%} or more, with intervals that did "
-        "not overlap."
+        f"not overlap{', and likewise from its own at step 0' * (0 in results.about.snapshots)}."
     )
 
 

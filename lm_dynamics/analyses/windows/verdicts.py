@@ -22,7 +22,8 @@ def layer_rows(results: Tables, site: str | None = None) -> pd.DataFrame:
     """Each layer's row at each step, by default for the studied site, beside the control's.
 
     It is `learned` if its exponent clearly differs from the untrained model's, and from its own at
-    step 0 of a series. It has been so `since` a step.
+    step 0 of a series. `since` is the step from which it has differed as it does in the end: early
+    in training an LSTM's window grows steeper for a while, before it lengthens.
     """
     rows = results.rows(WINDOW_LAYERS, site=site or results.about.state)
     real = rows[rows["control"] == ""].sort_values(["step", "layer"])
@@ -32,7 +33,9 @@ def layer_rows(results: Tables, site: str | None = None) -> pd.DataFrame:
     controls = [each.reindex(real["layer"]).set_axis(real.index) for each in controls]
     learned = np.all([_differs(real, each) for each in controls], 0) & has_learned(results)
     real = real.join(controls[0].add_prefix("untrained_")).assign(learned=learned)
-    since = {n: holds_since(each["step"], each["learned"]) for n, each in real.groupby("layer")}
+    side = np.sign(real["exponent"] - real["untrained_exponent"]).where(learned, 0)
+    holds = learned & (side == side.groupby(real["layer"]).transform("last"))
+    since = {n: holds_since(s, holds[s.index]) for n, s in real.groupby("layer")["step"]}
     return real.assign(since=real["layer"].map(since).astype(float))
 
 
