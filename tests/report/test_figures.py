@@ -41,6 +41,7 @@ def test_the_pipelines_tables_support_every_figure(drawn, training, mapped):
     # Verdicts need several seeds, and test_depth.py has the figures by depth.
     lacking = {name for name in planned - set(drawn) if not name.endswith("_by_depth")}
     lacking -= {name for name in lacking if name.startswith("direction_")}  # in their own tests
+    lacking -= {"windows_of_heads"}  # as is this
     lacking -= {name for name in lacking if name.startswith(("reading_", "suite"))}  # and these
     assert lacking == {"own_probes", "core_over_training", "claim_verdicts"}
 
@@ -113,6 +114,7 @@ def test_any_one_table_can_stand_alone(mapped, series):
         },
         "unit_features.csv": {"unit_features"},
         "context.csv": {"context_use"},
+        "window_curves.csv": {"swap_windows"},
         "ablation.csv": {"ablation", "ablation_fixed", "ablation_matched", "ablation_by_norm"},
         "over_training.csv": {"units_over_training"},
         "over_training_layers.csv": {"timescales_over_training"},

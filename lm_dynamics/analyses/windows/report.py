@@ -214,7 +214,7 @@ def methods(results: Tables) -> Iterator[str]:
     tokens, sites = results.token_name, results.distinct(WINDOW_LAYERS, "site")
     measured = listed("heads" if site == "head" else site_name(results) for site in sites)
     yield (
-        f"We measured word-swap windows (after Skrill & Norman-Haignere, 2023) in each layer's "
+        f"We adapted word-swap windows (Skrill & Norman-Haignere, 2023) to each layer's "
         f"{measured}. In each of {count(about.passages)} passages we read {about.before} {tokens}, "
         f"replaced the next by another drawn from the text, and read {about.after} more. A unit's "
         "window is the mean size of its change at each distance, over its mean distance between "
