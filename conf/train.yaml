@@ -8,4 +8,5 @@ defaults:
   - probes: default
   - logger: none
   - experiment: null
+  - optional matched@_global_: ${oc.select:experiment,none}_${oc.select:model,none}
   - _self_

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lm_dynamics.core.downloads import resolve
-from lm_dynamics.core.errors import CheckpointError, SettingError
+from lm_dynamics.core.errors import CheckpointError, SettingError, warn
 from lm_dynamics.core.metrics import TRAINING_METRICS, Row, rows_table
 from lm_dynamics.core.outputs import CONFIG, METRICS, SUMMARY, WORDS
 from lm_dynamics.core.results import MARKS
@@ -80,6 +80,11 @@ class ProbeSuite:
 
     def check_continues(self, earlier: dict[str, Any]) -> None:
         """Refuse to add to curves that were measured on a file with another `digest`."""
+        if earlier.get("fingerprint") not in (None, self.summary.get("fingerprint")):
+            warn(
+                "The run began with another probe set, so its curves may jump here. To measure "
+                "every snapshot alike, analyse the run with data.path= (its corpus)."
+            )
         for name, record in self.records.items():
             if name in earlier and earlier[name].get("digest") != record.get("digest"):
                 raise SettingError(

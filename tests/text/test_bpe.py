@@ -103,3 +103,14 @@ def test_without_the_extra_subwords_ask_for_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(SettingError, match=r"lm-dynamics\[hf\]"):
         prepare_corpus(comes_split(tmp_path, RAW), "subword")
+
+
+def test_a_corpus_of_many_blocks_gives_the_same_subwords(toy_text, tmp_path, monkeypatch):
+    data = DataSettings(path=str(toy_text), vocab_size=300, split="document", seed=3)
+    whole = prepare_corpus(data, "subword")
+    monkeypatch.setenv("LM_DYNAMICS_CACHE", str(tmp_path))
+    monkeypatch.setattr("lm_dynamics.text.corpus.blocks.BATCH_CHARACTERS", 60_000)
+    monkeypatch.setattr("lm_dynamics.text.bpe._SENTENCES_AT_ONCE", 100)
+    again = prepare_corpus(data, "subword")
+    assert again.fingerprint == whole.fingerprint and again.folder != whole.folder
+    assert again.train.text_bytes == whole.train.text_bytes

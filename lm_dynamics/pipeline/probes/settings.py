@@ -31,7 +31,10 @@ class SuiteSettings(Settings):
     enabled: bool = True
     """Whether to probe. Snapshots are saved either way, so a run can be probed later."""
     steps: tuple[NonNegativeInt, ...] | None = None
-    """The steps of probes and snapshots. By default about 20, most densely at the start."""
+    """The steps of probes and snapshots. By default about `snapshots`, most at the start."""
+    snapshots: Annotated[int, Field(ge=2, le=10_000)] = 20
+    """How many there are, unless `steps` names them. Half are evenly spaced through the run, and
+    the others are log-spaced before the first of those."""
     treebank: str | None = None
     """A CoNLL-U file, in any language, to train the POS taggers. Without one, HanTa labels
     English text."""
@@ -89,16 +92,17 @@ _UNREACHED = "probes.steps goes beyond the end of the run"
 
 
 def probe_steps(max_steps: int, settings: SuiteSettings) -> list[int]:
-    """Step 0, log-spaced steps through the first tenth of the run, then every tenth.
+    """By default step 0, log-spaced steps through the first tenth of the run, then every tenth.
 
     The early steps show what is learned first, and the late ones show what keeps changing.
     """
     if settings.steps is not None:
         warn_of_unreached(settings.steps, max_steps)
         return sorted({step for step in settings.steps if step <= max_steps})
-    early = np.geomspace(1, max(max_steps / 10, 1), num=10)[:-1]
-    tenths = np.linspace(0, max_steps, num=11)
-    return sorted({min(round(float(step)), max_steps) for step in (*early, *tenths)})
+    parts = settings.snapshots // 2
+    early = np.geomspace(1, max(max_steps / parts, 1), num=settings.snapshots - parts)[:-1]
+    even = np.linspace(0, max_steps, num=parts + 1)
+    return sorted({min(round(float(step)), max_steps) for step in (*early, *even)})
 
 
 def warn_of_unreached(steps: Iterable[int], last: int) -> None:

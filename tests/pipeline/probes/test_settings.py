@@ -41,3 +41,8 @@ def test_a_very_short_run_is_probed_at_every_step(max_steps):
 
 def test_given_steps_are_taken_as_far_as_the_run_goes():
     assert probe_steps(50, ProbeSettings(steps=[40, 5, 5, 900])) == [5, 40]
+
+
+def test_fewer_snapshots_still_crowd_at_the_start_and_reach_the_end():
+    assert probe_steps(4000, ProbeSettings(snapshots=8)) == [0, 1, 10, 100, 1000, 2000, 3000, 4000]
+    assert probe_steps(4000, ProbeSettings(snapshots=2)) == [0, 4000]

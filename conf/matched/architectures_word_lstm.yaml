@@ -1,0 +1,3 @@
+model:
+  hidden_size: 160
+  embedding_size: 128
