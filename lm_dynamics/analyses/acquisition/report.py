@@ -27,7 +27,7 @@ from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step
 from lm_dynamics.report.gains import Gain, over_control
 from lm_dynamics.report.pools import TRAINING, Compared, Headlines
-from lm_dynamics.report.wording import count, counted, figures, listed, number, percent
+from lm_dynamics.report.wording import count, counted, listed, number, percent
 
 _FEWEST_WORDS, _FEWEST_OF_A_CLASS = 10, 3  # for a regression
 _MOST_WORDS, _MOST_STEPS, _LONGEST_WORD = 3000, 40, 60  # that the page carries
@@ -134,16 +134,14 @@ def _order(results: Tables) -> Iterator[Finding]:
         "length": f"one more {unit}",
         "closed": "a closed class instead of an open one",
     }
-    effects = [
-        "{} by {} ({} to {})".format(
-            names[name], *map(figures, np.exp(b + np.array([0, -2, 2]) * e))
-        )
-        for name, b, e, _ in fit.drop("", errors="ignore").itertuples()
-    ]
+    effects = []
+    for name, slope, error, _ in fit.drop("", errors="ignore").itertuples():
+        factor, low, high = map(number, np.exp(slope + np.array([0, -2, 2]) * error))
+        effects.append(f"{factor} ({low} to {high}) for {names[name]}")
     explained = fit["r_squared"].iloc[0]
     yield Finding(
-        f"With the others held, a word's step is multiplied for {listed(effects)}, within two "
-        f"standard errors. Together they explain {percent(explained)}.",
+        f"With the rest held equal, a word's step is multiplied by {listed(effects)}. The ranges "
+        f"are two standard errors, and together these explain {percent(explained)}.",
         "acquisition_r_squared",
         explained,
         control=r**2,

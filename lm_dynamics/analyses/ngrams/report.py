@@ -87,7 +87,7 @@ def _of_order(results: Tables, order: int) -> Finding:
         )
         parts.append(lack)
     if since := _outgrown(results, order):
-        parts.append(f"From step {count(since)}, the model's loss is the lower of the two.")
+        parts.append(f"From step {count(since)}, the model's loss is below that one's.")
     about = results.record(NgramSummary)
     return Finding(
         " ".join(parts),
@@ -104,13 +104,14 @@ def findings(results: Tables) -> Iterator[Finding]:
     orders = [order for order in ORDERS if len(_curve(results, order))]
     if peaks := {order: step for order in orders if (step := _peak(results, order))}:
         last = _curve(results, orders[0]).index[-1]
-        when = [f"the {_NAMES[n]} model at step {count(step)}" for n, step in peaks.items()]
-        parts = [
-            _starts_as_unigram(results),
-            f"The model's predictions come closest to those of {listed(when)}.",
-            f"Step {count(last)} is the last, so it may yet come closer."
-            * (last in peaks.values()),
-        ]
+        early = [f"the {_NAMES[n]} model at step {count(s)}" for n, s in peaks.items() if s < last]
+        late = [_NAMES[order] for order, step in peaks.items() if step == last]
+        parts = [_starts_as_unigram(results)]
+        if early:
+            parts.append(f"The model's predictions come closest to those of {listed(early)}.")
+        if late:
+            models = f"the {listed(late)} model{'s' * (len(late) > 1)}"
+            parts.append(f"Its likeness to {models} is highest at the last step, {count(last)}.")
         terms = "An n-gram model predicts a token from counts of what followed the n − 1 before it."
         sentence = " ".join(filter(None, parts))
         yield Finding(
@@ -120,11 +121,18 @@ def findings(results: Tables) -> Iterator[Finding]:
 
 
 def courses(results: Tables) -> Iterator[Course]:
+    """A higher order is dated by what it adds to its control, since that alone rises early."""
     for order in ORDERS:
-        control = control_of(order), last_value(_curve(results, order, control_of(order)))
-        if 0 in (curve := _curve(results, order)):
-            step = approach(results, order).step
-            yield Course(f"{_NAMES[order]} correlation", curve, step, control=control)
+        curve, control = _curve(results, order), _curve(results, order, control_of(order))
+        if 0 not in curve:
+            continue
+        if order == 1:
+            against = "permuted", last_value(control)
+            yield Course("unigram correlation", curve, approach(results, 1).step, control=against)
+        else:
+            excess = (curve - control).clip(lower=0)
+            step = Gain(to_peak(excess), approach(results, order).clear).step
+            yield Course(f"{_NAMES[order]} r beyond unigrams", excess, step)
 
 
 def methods(results: Tables) -> Iterator[str]:
@@ -165,6 +173,7 @@ def ngram_phases(rows: pd.DataFrame, labels: Tables) -> Figure:
     ax.scatter(peaks["step"], peaks["value"], 36, facecolors="none", edgecolors=shades, zorder=3)
     ax.set_ylabel("Correlation (r)")
     step_axis(ax, labels)
+    look.key(ax, "control", linestyle="--", linewidth=0.9)
     return look.with_legend(figure)
 
 

@@ -67,7 +67,12 @@ class RecallProbe:
         own, other = drawn.reshape(-1, length), drawn[:, ::-1].reshape(-1, length)
         self.rows = np.block([[own, own], [other, own]])
         self.summary = RecallSummary(
-            sequences=len(own), length=length, common_tokens=len(common), source=source, seed=seed
+            sequences=len(own),
+            length=length,
+            common_tokens=len(common),
+            source=source,
+            chance=float(np.log(len(model.vocabulary))),
+            seed=seed,
         )
 
     def __call__(self, model: LanguageModel, _: object = None, /) -> Iterator[Row | TableRows]:

@@ -49,11 +49,18 @@ def _head_gain(results: Tables, kind: str) -> Gain:
     return over_control(curve, control, least=_LEAST_ATTENTION)
 
 
-def _is_clear(results: Tables, gain: Gain, lead: float) -> bool:
-    """Without step 0 nothing is dated, but a trained model can still `lead` its control."""
+def _verdict(results: Tables, gain: Gain) -> tuple[bool, str]:
+    """Whether a measure that leads its control was learned, and a sentence on when."""
+    if gain.step:
+        return True, f" It had made 90% of its gain by step {count(gain.step)}."
     if len(gain.curve) > 1 and 0 in gain.curve:
-        return gain.clear
-    return bool(lead > 0) and results.about.order_gain is not None and has_learned(results)
+        return False, " That is no clear rise since step 0."
+    about, second = results.record(RecallSummary), last_value(results.curve(LOSS, None, "second"))
+    # No untrained model predicts random tokens better than a guess does.
+    is_trained = bool(about and second < about.chance - _LEAST_NATS)
+    if is_trained or (results.about.order_gain is not None and has_learned(results)):
+        return True, ""
+    return False, " Without step 0 or another sign of learning, this may be chance."
 
 
 def _recall(results: Tables) -> Finding | None:
@@ -63,7 +70,8 @@ def _recall(results: Tables) -> Finding | None:
     last, value = gain.curve.index[-1], last_value(gain.curve)
     control = last_value(results.curve(GAIN, control=CONTROL))
     margin = 2 * last_value(results.curve(ERROR))
-    clear = _is_clear(results, gain, value - max(control, 0) - max(margin, _LEAST_NATS))
+    leads = value - max(control, 0) > max(margin, _LEAST_NATS)
+    clear, verdict = _verdict(results, gain) if leads else (False, " That is no clear recall.")
     first, second = (last_value(results.curve(LOSS, None, copy)) for copy in ("first", "second"))
     start = f", {number(gain.curve[0])} at step 0" if last and 0 in gain.curve else ""
     sentence = (
@@ -71,12 +79,8 @@ def _recall(results: Tables) -> Finding | None:
         f"from {number(first)} to {number(second)} nats: a gain of {number(value)} "
         f"({number(control)} if other tokens follow{start})."
     )
-    if gain.step:
-        sentence += f" Recall had made 90% of that gain by step {count(gain.step)}."
-    elif not clear:
-        sentence += " That is no clear recall."
     return Finding(
-        sentence,
+        sentence + verdict,
         GAIN,
         value,
         value - margin,
@@ -102,14 +106,16 @@ def _heads(results: Tables, kind: str) -> Finding | None:
     if gain.curve.empty or heads.empty:
         return None
     value, name = last_value(gain.curve), _KINDS[kind]
-    clear = _is_clear(results, gain, value - control - _LEAST_ATTENTION)
     against = "if other tokens follow" if kind == "induction" else "if it attended evenly"
     start = (
-        f", {percent(gain.curve[0])} at step 0" * (len(gain.curve) > 1) if 0 in gain.curve else ""
+        f" and {percent(gain.curve[0])} at step 0" * (len(gain.curve) > 1)
+        if 0 in gain.curve
+        else ""
     )
     beside = f"{percent(control)} {against}{start}"
-    units = []
-    if clear:
+    units, clear = [], False
+    if value - control > _LEAST_ATTENTION:
+        clear, verdict = _verdict(results, gain)
         leads = heads[kind] - (heads["induction_control"] if kind == "induction" else control)
         top = heads[(leads > _LEAST_ATTENTION) & (heads[kind] >= value / 2)]
         rows = top.nlargest(_MOST_NAMED, kind)[["layer", "unit", kind]].to_numpy()
@@ -117,10 +123,9 @@ def _heads(results: Tables, kind: str) -> Finding | None:
         named = [f"{layer:.0f}.{head:.0f} ({percent(share)})" for layer, head, share in rows]
         sentence = (
             f"The strongest {name} {'heads are' if len(named) > 1 else 'head is'} {listed(named)}, "
-            f"as layer.head with its share of attention (the top head's is {beside})."
+            f"as layer.head with its share of attention. The top share compares with "
+            f"{beside}.{verdict}"
         )
-        if gain.step:
-            sentence += f" The top score had made 90% of its gain by step {count(gain.step)}."
     else:
         sentence = f"There is no clear {name} head: the top share is {percent(value)} ({beside})."
     return Finding(
@@ -191,7 +196,8 @@ def recall(rows: pd.DataFrame, labels: Tables) -> Figure:
     for ax, part, label in zip(axes, parts, ["Gain (nats)", "Share of attention"], strict=False):
         draw_curves(ax, part, "group", lambda kind: shades.get(kind, look.RED), names.__getitem__)
         ax.set_ylabel(label)
-        ax.set_ylim(top=max(ax.get_ylim()[1], 2 * _LEAST_NATS))  # so that noise looks flat
+        low, high = ax.get_ylim()
+        ax.set_ylim(min(low, -0.02), max(high, 2 * _LEAST_NATS))  # so that noise looks flat
         step_axis(ax, labels)
     control_keys(axes[-1], [CONTROL])
     return look.with_legend(figure)

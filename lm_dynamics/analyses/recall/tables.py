@@ -46,5 +46,7 @@ class RecallSummary(ProbeRecord):
     """How many different tokens they were drawn from."""
     source: str
     """What made those common: the `held-out text`, the `analysed text` or the `vocabulary`."""
+    chance: float
+    """The loss of a uniform guess, in nats."""
     seed: int
     """Of the draw."""

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -7,6 +8,9 @@ from lm_dynamics.analyses.recall.probe import RecallProbe, common_tokens
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.text.reading import parse_text, read_text
 from tests.conftest import contents, findings
+from tests.training.test_resume import Crash, assert_same_run
+
+ABOUT = {"sequences": 16, "length": 50, "common_tokens": 99, "source": "", "chance": 9, "seed": 0}
 
 
 def measure(model, common, pairs=8):
@@ -73,9 +77,23 @@ def test_recall_is_dated_only_if_it_beats_its_control_and_its_error(made_up, las
         ("recall_gain", None, "", "other_tokens"): {200: control},
         ("recall_standard_error", None, "", ""): {200: 0.2},
     }
-    about = {"sequences": 16, "length": 50, "common_tokens": 99, "source": "vocabulary", "seed": 0}
-    finding = findings(made_up(curves, probes={"recall": about}))["recall_gain"]
+    finding = findings(made_up(curves, probes={"recall": ABOUT}))["recall_gain"]
     assert (finding.step, finding.clear) == (step, bool(step))
+
+
+@pytest.mark.parametrize(
+    ("steps", "second", "clear"), [([0, 9], 1.0, False), ([9], 1.0, True), ([9], 9.5, False)]
+)
+def test_recall_that_was_there_from_the_start_is_not_denied_or_dated(made_up, steps, second, clear):
+    values = {("recall_gain", None, "", ""): 3.0, ("recall_gain", None, "", "other_tokens"): 0.0}
+    values |= {
+        ("recall_standard_error", None, "", ""): 0.1,
+        ("recall_loss", None, "second", ""): second,
+    }
+    curves = {key: dict.fromkeys(steps, value) for key, value in values.items()}
+    finding = findings(made_up(curves, probes={"recall": ABOUT}))["recall_gain"]
+    assert (finding.step, finding.clear) == (None, clear)
+    assert "no clear recall" not in finding.sentence
 
 
 @pytest.mark.slow
@@ -91,14 +109,13 @@ def test_published_models_have_their_known_heads(name, previous, induction, shar
     text = read_text(shared_data / "wikitext-2" / "valid.txt", model.tokenizer)
     _, measured, heads = measure(model, common_tokens(model.codec, text))
     heads = heads.set_index(["layer", "unit"])
-    print(measured, heads["previous_token"].nlargest(2), heads["induction"].nlargest(7))
     assert heads["previous_token"].idxmax() == previous
     assert set(heads["induction"].nlargest(len(induction)).index) == induction
     assert heads["induction_control"].max() < 0.05
     assert abs(measured["recall_gain", "", "other_tokens"]) < 1
     if "gpt2" in name:
         assert heads["previous_token"].max() > 0.97
-        assert measured["recall_loss", "first", ""] == pytest.approx(12, abs=1.5)
+        assert measured["recall_gain", "", ""] > 9  # rarer tokens would give more
         assert measured["recall_loss", "second", ""] < 0.5
 
 
@@ -115,9 +132,35 @@ def test_recall_arises_in_a_transformer_that_is_trained_to_copy(train, tmp_path,
     run = train(tmp_path / "run", *overrides.split())
     tables = lm_dynamics.Results.read(run).tables
     gain, said = lm_dynamics.Results(tables).curve("recall_gain"), findings(tables, "recall")
-    print(gain, [each.sentence for each in said.values()])
     assert gain[:3].abs().max() < 0.1 and gain[1000] > 1.5
     assert all(each.clear and each.step > 30 for each in said.values()) and len(said) == 3
     assert said["induction_head"].units[0][0] == 1 and said["previous_token_head"].units[0][0] == 0
     drawn = {plot.name: figure for plot, _, figure in contents(tables).figures()}
     legible({name: drawn[name] for name in ("recall", "attention_heads")})
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_transformers_run_is_undisturbed_and_gives_the_same_resumed_and_afterwards(
+    train, toy_text, tmp_path
+):
+    small = f"""model=transformer model.hidden_size=16 model.level=char trainer.max_steps=4
+    probes.taggers=[] probes.words=100 probes.ngram_tokens=100 probes.concentration_tokens=1000
+    probes.steps=[0,2,4] data.path={toy_text / "story-00.txt"}"""
+    whole = train(tmp_path / "whole", *small.split())
+    with pytest.raises(MemoryError):  # the rows of step 2 are then ahead of last.ckpt
+        train(tmp_path / "broken", *small.split(), watchers=[Crash(3)])
+    assert_same_run(whole, broken := train(tmp_path / "broken", *small.split(), "resume=true"))
+    assert (whole / "heads.csv").read_text() == (broken / "heads.csv").read_text()
+    bare = train(tmp_path / "bare", *small.split(), "probes.enabled=false")
+    weights = (lm_dynamics.load(run).network.state_dict() for run in (whole, bare))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+    live = lm_dynamics.Results.read(whole)
+    last = lm_dynamics.analyze(bare / "checkpoints" / "last.ckpt", preset="none", probe=True)
+    pd.testing.assert_frame_equal(last.heads, live.heads.query("step == 4").reset_index(drop=True))
+    for key in [
+        ("recall_gain",),
+        ("ngram_correlation", None, "5"),
+        ("word_surprisal", None, "all"),
+    ]:
+        assert last.curve(*key).to_dict() == {4: pytest.approx(live.curve(*key)[4])}
