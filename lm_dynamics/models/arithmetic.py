@@ -39,6 +39,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _onednn_linear(x, weight, bias)
 
 
+def plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b`, in the place of `total` and in at least float32. None stands for zero."""
+    if a.dtype.itemsize >= 4 and not (a.is_cpu and _HAS_AVX512):  # oneDNN would gain nothing
+        return a @ b if total is None else total.addmm_(a, b)
+    product = linear(b.T, a).T
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return product.to(wide) if total is None else total.add_(product)
+
+
 def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
@@ -107,19 +116,25 @@ def strict_float32(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def measuring(network: nn.Module, packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
-    """Evaluation mode, no gradients and strict float32. Everything is put back afterwards.
+def packing(packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
+    """The weights must not change in the block: `linear` lays each out once, and keeps it."""
+    token = _packed.set({} if packed is None else packed)
+    try:
+        yield
+    finally:
+        _packed.reset(token)
 
-    The weights must not change in the block: `linear` lays each out once, and keeps it in `packed`.
-    """
-    was_training, token = network.training, _packed.set({} if packed is None else packed)
+
+@contextmanager
+def measuring(network: nn.Module, packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
+    """Evaluation mode, no gradients, strict float32 and `packing`. All is put back afterwards."""
+    was_training = network.training
     network.eval()
     try:
-        with torch.no_grad(), strict_float32(next(network.parameters()).device):
+        with torch.no_grad(), strict_float32(next(network.parameters()).device), packing(packed):
             yield
     finally:
         network.train(was_training)
-        _packed.reset(token)
 
 
 def measured(method: Callable[Arguments, Iterator[Item]]) -> Callable[Arguments, Iterator[Item]]:

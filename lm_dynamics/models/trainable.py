@@ -1,5 +1,6 @@
 """All that training and checkpoints ask of a network beyond what analyses do, and its losses."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError
-from lm_dynamics.models.arithmetic import chunks, linear
+from lm_dynamics.models.arithmetic import chunks, linear, packing, plus_product
 from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.models.settings import ModelSettings
+
+_BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
+_BLOCK = 128  # a CPU multiplies whole blocks of rows fastest
 
 Candidates = tuple[Tensor, Tensor]
 """Some words' ids, and the log-probability that each had of being included."""
@@ -88,8 +92,12 @@ class Trainable(Network):
         sparse: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
         """A batch's mean loss, and the state to carry on. `targets` are (time * batch,)."""
-        top, carried = self.top_states(ids, carried, dropout, sparse)
-        features, decoder = self.features(top).flatten(0, 1), readout_of(self).decoder
+        decoder = readout_of(self).decoder
+        # A tied embedding then adds its few rows to the decoder's gradient, and not a whole table.
+        is_tied = self.embedding is not None and self.embedding.weight is decoder.weight
+        by_rows = sparse or (is_tied and candidates is None and ids.is_cpu)
+        top, carried = self.top_states(ids, carried, dropout, by_rows)
+        features = self.features(top).flatten(0, 1)
         if candidates is None:
             return exact_loss(features, decoder, targets), carried
         return sampled_loss(features, decoder, targets, candidates, sparse), carried
@@ -137,23 +145,27 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         mixed = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if mixed else weight.dtype
         total, by_x = weight.new_zeros(()), []
-        by_weight = weight.new_zeros(weight.T.shape)
+        by_weight = None
         by_bias = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        parts = chunks(count, len(weight), device)
-        with torch.autocast(device.type, enabled=False):
-            for rows, target in zip(x.to(dtype).chunk(parts), targets.chunk(parts), strict=True):
-                logits = linear(rows, weight, bias).to(total.dtype)  # (rows, vocabulary)
-                log_p = torch.log_softmax(logits, 1, out=logits)
-                at_target = log_p.gather(1, target[:, None])
-                total -= at_target.sum()
-                error = log_p.exp_().scatter_(1, target[:, None], at_target.expm1())  # p - onehot
+        weight, bias = weight.to(dtype), None if bias is None else (bias * _BITS).to(dtype)
+        size, x = -(-count // chunks(count, len(weight), device)), x.to(total.dtype)
+        size -= size % _BLOCK if _BLOCK < size < count else 0
+        with torch.autocast(device.type, enabled=False), packing():
+            for rows, target in zip(x.split(size), targets[:, None].split(size), strict=True):
+                logits = linear((rows * _BITS).to(dtype), weight, bias).to(total.dtype)
+                own = logits.sub_(logits.amax(1, keepdim=True)).gather(1, target)
+                odds = logits.exp2_().scatter_(1, target, 0.0)  # (rows, vocabulary)
+                others = odds.sum(1, keepdim=True)
+                whole = others + own.exp2()
+                total += (whole.log() - own / _BITS).sum()
+                # This is p - onehot, times `whole`. The small matrices are divided instead.
+                error = odds.scatter_(1, target, -others)
                 if by_bias is not None:
-                    by_bias += error.sum(0)
+                    by_bias.addmv_(error.T, 1 / whole[:, 0])
                 error = error.to(dtype)
-                by_x.append(linear(error, weight.T))
-                by_weight += linear(rows.T, error.T)
-        ctx.gradients, ctx.count = (torch.cat(by_x).to(x.dtype), by_weight.T, by_bias), count
+                by_x.append(linear(error, weight.T) / whole)
+                by_weight = plus_product(by_weight, error.T, (rows / whole).to(dtype))
+        ctx.gradients, ctx.count = (torch.cat(by_x), by_weight, by_bias), count
         return total / count
 
     @staticmethod

@@ -1,6 +1,7 @@
 """What every kind of model must do, checked against a slow reading of the same weights."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from lm_dynamics.models.units import Directions, Intervention, Site, UnitSpace, 
 from lm_dynamics.pipeline.passages import measure_activity
 from lm_dynamics.pipeline.trials import Trial
 from tests.conftest import LITTLE_FUNCTION
+from tests.training.test_bodies import body
 
 SMALL = {
     "trials": 10,
@@ -30,7 +32,8 @@ SMALL = {
     **LITTLE_FUNCTION,
 }
 RECURRENT = ["lstm", "gru", "rnn_tanh", "layer_norm_lstm", "projected_lstm"]
-KINDS = [*RECURRENT, "gpt2", "gpt_neox", "llama", "mamba"]
+TRAINED_HERE = ["llama", "mamba2"]
+KINDS = [*RECURRENT, "gpt2", "gpt_neox", "mamba", *TRAINED_HERE]
 
 
 class LayerNormLSTM(lm_dynamics.Cell):
@@ -111,6 +114,10 @@ def slowly(network, row, prefix=(), silenced=None, edit=None):
 
 @pytest.fixture(scope="module", params=KINDS)
 def model(request, make_model, make_hf):
+    if request.param in TRAINED_HERE:
+        words, wide = make_model(), {"initializer_range": 0.3}
+        network = body(request.param, len(words.vocabulary), context=256, heads=2, config=wide)
+        return replace(words, network=network)
     if request.param not in RECURRENT:
         return lm_dynamics.load(*make_hf(request.param))
     made = make_model(request.param, widths=(8, 8))

@@ -27,8 +27,8 @@ UNPROBED = [*SMALL, "probes=none", "probes.steps=[]"]
 BODIES = pytest.mark.parametrize("preset", ["transformer", "mamba"])
 
 
-def body(family, tokens=50, **settings):
-    settings = ModelSettings(family=family, hidden_size=16, context=12, **settings)
+def body(family, tokens=50, context=12, **settings):
+    settings = ModelSettings(family=family, hidden_size=16, context=context, **settings)
     kind = family_of(settings)
     return kind.from_seed(kind.config_class.of(settings, tokens), seed=0)
 
