@@ -172,8 +172,9 @@ def methods(results: Tables) -> Iterator[str]:
         yield (
             f"A direction was learned if its word-swap window ({count(about.swaps)} passages, with "
             f"{before} {results.token_name} before the swap and {after} after) fell with distance, "
-            "more steeply than any flat one of the untrained model, and the 95% intervals of its "
-            f"area and far window lay above {times}those of every slow direction of that model."
+            "more steeply than any flat one of the untrained model, if its far end lay above "
+            f"{times}that of the untrained direction in the same place, and if its area lay above "
+            f"{times}that of every such direction, each by its whole 95% interval."
         )
     if len(scored := results.rows(COSTS)["tokens"]):
         yield (

@@ -153,19 +153,16 @@ def _layers(
 def _rows(real: Layer, untrained: Layer, margin: float) -> pd.DataFrame:
     """One layer's rows of directions.csv."""
     rows, theirs = real.rows().query("kind != 'dimension'"), untrained.rows()
-    slow, fast = (theirs[theirs["kind"] == kind] for kind in ("slow", "fast"))
-    slow = slow.head((rows["kind"] == "slow").sum())
-    fast = fast.set_axis(range(len(rows) - len(fast), len(rows))).tail(
-        (rows["kind"] == "fast").sum()
-    )
-    beside = pd.concat([slow, fast])[_BESIDE].add_prefix("untrained_")
+    is_slow = rows["kind"] == "slow"
+    slow, fast = theirs.query("kind == 'slow'").head(is_slow.sum()), theirs.query("kind == 'fast'")
+    fast = fast.set_axis(range(len(rows) - len(fast), len(rows))).tail((~is_slow).sum())
+    rows = rows.join(pd.concat([slow, fast])[_BESIDE].add_prefix("untrained_"))
     # A flat window slopes a little too, so where the untrained model's is flat, that is the bar.
     flat = np.max(slow["exponent_high"][slow["exponent"] < _FLAT].to_numpy(), initial=0)
-    learned = (rows["kind"] == "slow") & (rows["exponent_low"] > flat)
-    for name in ("area", "far"):
-        learned &= rows[f"{name}_low"] > margin * slow[name].max()
-    learned &= rows["far_low"] > FAINTEST
-    return rows.join(beside).assign(direction=rows.index, learned=learned)
+    falls = rows["exponent_low"] > flat
+    is_above = rows["far_low"] > (margin * rows["untrained_far"]).clip(FAINTEST)
+    lasts = rows["area_low"] > margin * slow["area"].max()
+    return rows.assign(direction=rows.index, learned=is_slow & lasts & falls & is_above)
 
 
 def _groups(job: Job, real: Mapping[Site, Layer], untrained: Mapping[Site, Layer]) -> StageTables:

@@ -27,7 +27,7 @@ DIRECTIONS = Table(
         Column(
             "learned",
             bool,
-            "whether it is slow, its window falls with distance, and its `area` and `far` are clearly over those of all the untrained model's slow directions",
+            "whether it is slow, its window falls with distance, its `far` is clearly over `untrained_far`, and its `area` clearly over that of every slow direction of the untrained model",
         ),
         Column("second_text_area", float, "`area` on the trials of `analysis.compare_text`"),
         Column("untrained_second_text_area", float, "`untrained_area` on those trials"),
