@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -118,6 +119,7 @@ def test_a_suite_that_is_learned_is_dated_and_logged(run):
         ([0, 0.04, 0.02], [0, 0, 0], True, 15, 15),
         ([0, 0.01, 0.04], [0, 0, 0], True, 60, None),
         ([0.04, 0.04, 0.04], [0, 0, 0], True, None, None),
+        ([0.035, 0.04, 0.04], [0.035, 0, 0], False, None, None),
         ([0, 0.04, 0.03], [0, 0.04, 0.03], False, None, None),
     ],
 )
@@ -153,13 +155,14 @@ def test_a_comparison_pools_seeds_and_warns_of_other_times(run, tmp_path):
     assert ["reading times" in warning for warning in incomparable(comparison)] == [True]
 
 
-def test_a_checkpoint_that_brings_no_text_needs_none(run, files, make_hf, command, tmp_path):
-    for part in make_hf():
-        part.save_pretrained(tmp_path / "model")
+def test_a_series_that_brings_no_text_needs_none(files, make_hf, command, tmp_path):
+    for step, part in product((0, 5), make_hf()):
+        part.save_pretrained(tmp_path / "model" / f"checkpoint-{step}")
     stimuli.saved(tmp_path)
     named = [f"reading={tmp_path}/times.csv", f"suites={files['suites']}", f"out={tmp_path}/out"]
-    status, _, _ = command("analyze", f"checkpoint={tmp_path}/model", "analysis=behaviour", *named)
-    assert status == 0 and {"pairs", *TABLES} <= set(Results.read(tmp_path / "out"))
+    status, _, said = command("analyze", f"checkpoint={tmp_path}/model", "analysis=behaviour", *named)
+    assert status == 0, said
+    assert {"pairs", *TABLES} <= set(Results.read(tmp_path / "out"))
 
 
 def test_lm_surprisal_scores_every_snapshot(run, files, command):

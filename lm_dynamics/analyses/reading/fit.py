@@ -37,7 +37,7 @@ class Regression:
 
     def slopes(self, *predictors: Floats) -> Floats:
         """Of the fit to all words."""
-        return np.linalg.lstsq(_design(predictors), self._times, _RANK)[0][1:]
+        return np.linalg.lstsq(_design(predictors), self._times, _RANK)[0][1:].astype(float)
 
     def estimate(self, values: Floats) -> Estimate:
         """The mean over words. Every call resamples alike."""

@@ -26,6 +26,7 @@ from lm_dynamics.report.wording import count, counted, figures, known, number
 _LEAST = 0.002  # nats a word; GPT-2 gains about twenty times that
 _BINS = 10
 _QUESTION = "Does its surprisal predict reading times?"
+_UNSHOWN = "its use of context is not shown to predict them"
 _nats = partial(number, form="z.3f")
 
 
@@ -69,14 +70,17 @@ def findings(results: Tables) -> Iterator[Finding]:
         sentence += f" and {_nats(rows['gain'].iloc[0])} at step {count(rows.index[0])}"
     if step is not None:
         sentence += f"; nine tenths of its rise came by step {count(step)}"
-    sentence += "." if last["clear"] else ", so its use of context is not shown to predict them."
+    # A run that began from a trained model need not improve on it.
+    is_clear = bool(last["clear"] and (step is not None or rows["clear"].get(0, True)))
+    doubt = "training is not shown to have raised it" if last["clear"] else _UNSHOWN
+    sentence += "." if is_clear else f", so {doubt}."
     said = partial(Finding, sample=last["words"])
     numbers = last[["gain", "ci_low", "ci_high"]]
-    more = {"control": last["control"], "clear": bool(last["clear"]), "step": step}
+    more = {"control": last["control"], "clear": is_clear, "step": step}
     yield said(sentence, "reading_gain", *numbers, lead=Lead.NEEDED, **more)
     peak = peak_step(rows["gain"])
     if peak != rows.index[-1] and _rise(rows.loc[to_peak(rows["gain"]).index]).clear:
-        best = rows.loc[peak]
+        best = rows.iloc[int(rows["gain"].argmax())]
         tokens = f"{count(best['tokens'])} tokens and " * known(best["tokens"])
         sentence = (
             f"The gain is highest at step {count(peak)}, at {tokens}a perplexity of "
@@ -87,7 +91,7 @@ def findings(results: Tables) -> Iterator[Finding]:
         yield said(
             sentence, "peak_reading_gain", *numbers, clear=True, step=peak, lead=Lead.USUAL, **more
         )
-    if last["clear"]:
+    if is_clear:
         sentence = (
             f"A bit of surprisal adds {figures(last['slope'])} to a word's time, and "
             f"{figures(last['spillover'])} to the next three together, in the table's unit."
@@ -212,7 +216,7 @@ def _last_gains(comparison: Comparison) -> Iterator[Finding]:
 
 def _basis(results: Tables) -> tuple[Any, ...] | None:
     about = _about(results)
-    return about and (about.digest, about.frequencies, results.row(READING).get("words"))
+    return (about.digest, about.frequencies, results.row(READING).get("words")) if about else None
 
 
 _DIFFER = "were fitted to different words, times or frequencies: their gains on reading times"

@@ -80,7 +80,7 @@ class ReadingScorer:
         self._texts, self._shuffled = _Texts(words, codec), _Texts(shuffled, codec)
         is_unscored = self._texts.is_unknown | self._shuffled.is_unknown
         is_unscored |= is_first.to_numpy() & (not len(sentence_start(codec)))
-        length, frequency = words["word"].str.len().to_numpy(float), words["frequency"].to_numpy()
+        length, frequency = np.array([words["word"].str.len(), words["frequency"]], float)
         lexical = lagged(length, frequency, length * frequency)
         fitted = self._fitted = (
             (words.groupby("text")["position"].diff(SPILLOVER) == SPILLOVER).to_numpy()

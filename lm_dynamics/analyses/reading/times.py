@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -53,7 +54,7 @@ def read_times(
     ranks = {name: n for n, name in enumerate(sorted(words["text"].unique(), key=_natural))}
     words = words.iloc[np.argsort(words["text"].map(ranks), kind="stable")].reset_index(drop=True)
     if (gaps := words.groupby("text")["position"].diff() > 1).any():
-        after = words.loc[gaps.idxmax()]
+        after = words[gaps].iloc[0]
         warn(
             f"The positions in {path} have gaps ({gaps.sum():,}), the first before "
             f"{after['position']} in text {after['text']}, so the model reads the texts without "
@@ -119,12 +120,11 @@ class _Table:
         return self._sheet.headings[self._places[role][0]]
 
     def cells(self, role: str) -> pd.Series:
-        first, *others = (self._cells[place] for place in self._places[role])
-        return first.str.cat(others, sep="/") if others else first
+        return reduce(lambda a, b: a + "/" + b, map(self._cells.__getitem__, self._places[role]))
 
     def place(self, is_faulty: pd.Series) -> str:
         """The first faulty row, as "Line 3 of FILE"."""
-        return next(islice(self._sheet.rows(), int(is_faulty.idxmax()), None))[0]
+        return next(islice(self._sheet.rows(), is_faulty.index[is_faulty][0], None))[0]
 
     def texts(self) -> pd.Series | str:
         if not self.has("text"):
@@ -216,7 +216,7 @@ def _agreed(rows: pd.DataFrame, table: _Table) -> pd.DataFrame:
     expected = rows[place].merge(usual, "left")["word"].set_axis(rows.index)
     if not (differs := rows["word"] != expected).any():
         return rows
-    first = differs.idxmax()
+    first = differs.index[differs][0]
     fault = (
         f"{table.place(differs)} has {rows['word'][first]!r:.40} where another row of its text has "
         f"{expected[first]!r:.40}"

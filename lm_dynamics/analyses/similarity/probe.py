@@ -333,5 +333,5 @@ class SelfSimilarity(SecondModel):
 def stages(job: Job) -> Iterator[Stage]:
     if other := job.material.second_model:
         yield SecondModel(other)
-    if job.steps:
+    if job.steps and job.material.has_text:
         yield SelfSimilarity(job.model)

@@ -1,6 +1,7 @@
 """Accuracy on test suites, and the surprisal of their regions."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -72,15 +73,19 @@ def findings(results: Tables) -> Iterator[Finding]:
         sentence += f" and {percent(means['accuracy'].iloc[0])} at step {count(means.index[0])}"
     if step is not None:
         sentence += f"; nine tenths of its rise came by step {count(step)}"
+    # A run that began from a trained model need not improve on it.
+    is_clear = bool(last["clear"] and (step is not None or means["clear"].get(0, True)))
     if not last["leads"]:
         sentence += ", so it is not shown to be above chance"
     elif not last["clear"]:
         sentence += ". The model makes no use of these sentences' order, so this may be luck"
+    elif not is_clear:
+        sentence += ", so training is not shown to have raised it"
     numbers = last[["accuracy", "ci_low", "ci_high"]]
-    more = {"control": last["control"], "clear": bool(last["clear"]), "sample": items, "step": step}
+    more = {"control": last["control"], "clear": is_clear, "sample": items, "step": step}
     yield Finding(f"{sentence}.", "suite_accuracy", *numbers, lead=Lead.NEEDED, **more)
     shares = suites.set_index("suite")["accuracy"]
-    if last["clear"] and shares.min() < shares.max():
+    if is_clear and shares.min() < shares.max():
         sentence = (
             f"It is highest on {shares.idxmax()} ({percent(shares.max())}) and lowest on "
             f"{shares.idxmin()} ({percent(shares.min())}). The suites count equally."
@@ -176,16 +181,26 @@ def suite_regions(rows: pd.DataFrame, labels: Tables) -> Figure:
         conditions = list(part.groupby("condition", sort=False))
         for n, (condition, points) in enumerate(conditions):
             points = points.sort_values("region")
-            x = names.index.get_indexer(points["region"]) + 0.4 * (n / len(conditions) - 0.4)
-            style = {"c": look.colour(n), "lw": 0.8, "ms": 2.5, "label": f" {_cut(condition, 18)}"}
+            x = np.searchsorted(names.index, points["region"]) + 0.4 * (n / len(conditions) - 0.4)
+            style: Any = {
+                "c": look.colour(n),
+                "lw": 0.8,
+                "ms": 2.5,
+                "label": f" {_cut(condition, 18)}",
+            }
             ax.errorbar(x, points["surprisal"], 2 * points["standard_error"], fmt="o-", **style)
         ticks = [f"{number} {_cut(name, 14)}".strip() for number, name in names.items()]
-        slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "size": "small"}
+        slanted: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "size": "small"}
         ax.set_xticks(range(len(names)), ticks, **slanted)
         ax.set(xlabel="Region", ylabel="Surprisal (bits)")
         ax.xaxis.set_label_coords(0.5, -0.78 / size[1])
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0, "borderpad": 0}
-        title = {"title": _cut(suite, 40), "alignment": "left", "labelspacing": 0.2}
+        place: Any = {
+            "loc": "lower left",
+            "bbox_to_anchor": (0, 1),
+            "borderaxespad": 0,
+            "borderpad": 0,
+        }
+        title: Any = {"title": _cut(suite, 40), "alignment": "left", "labelspacing": 0.2}
         ax.legend(ncols=2, fontsize="small", handlelength=1, **place, **title)
     return figure
 
@@ -250,7 +265,7 @@ def _last_accuracies(comparison: Comparison) -> Iterator[Finding]:
 
 def _basis(results: Tables) -> tuple[object, ...] | None:
     about = _about(results)
-    return about and (about.digest, *_last(results)["items"])
+    return (about.digest, *_last(results)["items"]) if about else None
 
 
 _DIFFER = "were scored on different items: their accuracies on test suites"

@@ -126,7 +126,7 @@ class _ReadSuite:
         spans = np.array([bits[n][start:end].sum() for n, start, end in self._spans.values()])
         correct = self._verdicts(spans[:, None])[:, 0]
         intact, mixed = (
-            np.nanmean(np.concatenate(some))
+            float(np.nanmean(np.concatenate(some)))
             for some in (scored[: len(self.sentences) : step], scored[len(self.sentences) :])
         )
         row["order_gain"] = (min(mixed, math.log2(len(model.vocabulary))) - intact) * math.log(2)
