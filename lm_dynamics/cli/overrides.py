@@ -34,7 +34,7 @@ def _is_text(settings: type[Settings], key: str, value: str) -> bool:
             raise SettingError(settings.unknown(part))
         kind: Any = settings.model_fields[part].annotation
         if not (isinstance(kind, type) and issubclass(kind, Settings)):
-            if parts and part in ("callbacks", "scheduler"):
+            if parts and part in ("callbacks", "scheduler", "config"):
                 return _is_free_text(value)
             is_dict = any(get_origin(each) is dict for each in (kind, *get_args(kind)))
             if parts and is_dict:  # an entry: text, or a dict of its own

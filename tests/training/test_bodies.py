@@ -123,6 +123,13 @@ def test_the_recipe_that_is_recorded_is_the_one_that_trains(
     assert (*recipe, config["model"]["dropout"]) == expected
 
 
+def test_a_key_of_the_config_is_set_as_a_number_in_either_way(start_run, tmp_path):
+    typed = ["+model.config={initializer_range: 1}", "model.config.intermediate_size=40"]
+    (run := start_run(tmp_path, "model=transformer", *UNPROBED, *typed)).close()
+    config = run.module.network.model.config
+    assert (config.initializer_range, config.intermediate_size) == (1, 40)
+
+
 def test_dropout_thins_a_step_and_leaves_no_trace():
     network, ids = body("mamba2"), torch.arange(12)[:, None]
     before, thinned, after = (network.top_states(ids, [], rate)[0] for rate in (0, 0.5, 0))

@@ -43,6 +43,8 @@ class Shape(Config):
         with explained(f"{name} cannot be built with these settings", CURE, SettingError):
             decided = _decided(kind, settings, vocabulary_size)
             asked = {kind.attribute_map.get(k, k): v for k, v in settings.config.items()}
+            floats = {key for key, default in _defaults(kind).items() if type(default) is float}
+            asked |= {k: float(v) for k, v in asked.items() if k in floats and type(v) is int}
             values = _to_scale(kind, settings) | {key: v for key, (v, _) in decided.items()}
             for key in asked.keys() & decided.keys():
                 raise SettingError(
