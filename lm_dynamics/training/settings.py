@@ -36,6 +36,7 @@ _FAMILY_RECIPE = {
     "name": "standard",
     "algorithm": "adamw",
     "schedule": "warmup_decay",
+    "warmup": 0.1,
     "clip": 1.0,
     "weight_decay": 0.1,
 }
@@ -94,7 +95,8 @@ class OpenSettings(Settings):
 class OptimizerSettings(OpenSettings):
     """Beside a `_target_`, any other name is an argument of that optimiser.
 
-    With `model.family`, the defaults are `adamw`, `warmup_decay`, a clip of 1 and a decay of 0.1.
+    With `model.family`, the defaults are `adamw`, `warmup_decay` with a `warmup` of 0.1, a `clip`
+    of 1 and a `weight_decay` of 0.1.
     """
 
     section: ClassVar[str] = "optimizer"
