@@ -72,9 +72,7 @@ def _shape(results: Tables, about: WindowSummary, row: _Row) -> Finding:
     if not known(control):
         sentence += " An untrained model has no window there to compare it with."
     elif not row["learned"]:
-        sentence += (
-            f" That is no clear sign of learning: an untrained model's is {number(control)}."
-        )
+        sentence += f" That shows no clear learning there: untrained, it is {number(control)}."
     else:
         speed = "falls faster" if control > exponent else "falls more slowly"
         shape = "is flat" if control < min(FLAT, exponent) else speed
@@ -212,6 +210,7 @@ def methods(results: Tables) -> Iterator[str]:
     if not (about := results.record(WindowSummary)):
         return
     tokens, sites = results.token_name, results.distinct(WINDOW_LAYERS, "site")
+    from_start = ", and likewise from its own at step 0" * (0 in results.about.snapshots)
     measured = listed("heads" if site == "head" else site_name(results) for site in sites)
     yield (
         f"We adapted word-swap windows (Skrill & Norman-Haignere, 2023) to each layer's "
@@ -225,8 +224,8 @@ def methods(results: Tables) -> Iterator[str]:
         f"under {FAINTEST:.5f} were not fitted. Intervals come from a jackknife over "
         f"{about.groups} groups of passages. A layer's window counted as learned if its exponent "
         f"differed from that of an untrained model, which read {count(about.untrained_passages)} "
-        f"of the passages, by {LEAST_GAP} and by {LEAST_GAP:.0%} or more, with intervals that did "
-        f"not overlap{', and likewise from its own at step 0' * (0 in results.about.snapshots)}."
+        f"of the passages, by at least {LEAST_GAP} and {LEAST_GAP:.0%} of the larger, with "
+        f"disjoint intervals{from_start}."
     )
 
 

@@ -14,7 +14,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report.gains import has_learned
 
-LEAST_GAP = 0.25  # in exponent, or that share of a larger one
+LEAST_GAP = 0.25  # in exponent, and as a share of the larger: small untrained Mambas come close
 FLAT = 0.3  # a smaller exponent is called flat
 
 
@@ -55,4 +55,5 @@ def _differs(rows: pd.DataFrame, control: pd.DataFrame) -> "pd.Series[bool]":
     above = rows["exponent_low"] > control["exponent_high"]
     below = rows["exponent_high"] < control["exponent_low"]
     gap = (rows["exponent"] - control["exponent"]).abs()
-    return (above | below) & (gap >= LEAST_GAP * control["exponent"].clip(lower=1))
+    larger = np.maximum(rows["exponent"], control["exponent"]).clip(1)
+    return (above | below) & (gap >= LEAST_GAP * larger)

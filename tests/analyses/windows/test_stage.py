@@ -4,7 +4,11 @@ import torch
 
 import lm_dynamics
 from lm_dynamics.core.errors import DataError, SettingError
+from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.pipeline.swaps import draw_swaps
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
 from tests.conftest import LITTLE_FUNCTION, findings
 from tests.pipeline.test_swaps import SHORT, plainly
 
@@ -86,7 +90,7 @@ def test_an_untrained_model_has_no_learned_window_by_its_shape_alone(
     model = model or lm_dynamics.load(*make_hf(kind, **sizes))
     results = windows(model, window_passages=16)
     assert not results["findings"]["clear"].any()
-    assert "no clear sign of learning" in findings(results.tables)["window_exponent"].sentence
+    assert "no clear learning" in findings(results.tables)["window_exponent"].sentence
     if kind == "llama":
         assert results.window_layers["exponent"].abs().max() < 0.25
 
@@ -105,6 +109,16 @@ def test_constant_units_have_no_window_and_are_in_no_mean(make_model, windows):
     assert layers["units"].tolist() == [6, 0]
     assert layers["far"].iloc[0] == pytest.approx(results.windows["far"].mean(), rel=1e-4)
     assert findings(results.tables)["window_exponent"].sentence.startswith("In layer 0")
+
+
+def test_a_text_without_spaces_or_sentences_has_windows(windows):
+    signs, tokenizer = list("春眠不覺曉處聞啼鳥夜來風雨聲"), Tokenizer(level="char")
+    vocabulary = Vocabulary(["<unk>", tokenizer.eos_token, *signs])
+    network = RecurrentNetwork.from_seed(Architecture("gru", len(vocabulary), 6, (8,)), 0)
+    text = "".join(np.random.default_rng(0).choice(signs, 1200))
+    results = windows(LanguageModel(network, vocabulary, tokenizer), text)
+    assert (results.windows["near"] > 10 * results.windows["far"]).all()
+    assert "swapped character" in results.findings()[0]
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +178,17 @@ def test_pythias_windows_are_those_of_an_independent_trial(shared_data):
     assert heads.loc[(2, 2), "peak"] == 1
     assert heads["near"].idxmax() == (2, 2)
     assert results["findings"].loc[0, ["analysis", "clear"]].tolist() == ["windows", True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [16, 200])
+def test_only_the_trained_pythias_windows_fall_whatever_comes_before(before, shared_data):
+    text = (shared_data / "anna_karenina.txt").read_text("utf-8-sig")[5000:300_000]
+    settings = {"preset": "windows", "window_before": before, "window_passages": 128}
+    results = lm_dynamics.analyze("hf:EleutherAI/pythia-14m", text, **settings)
+    exponents = results.window_layers.query("site == 'block'").groupby("control")["exponent"]
+    assert exponents.get_group("").between(0.6, 1.4).all()
+    assert exponents.get_group("untrained").between(0.025, 0.245).all()
 
 
 @pytest.mark.slow
