@@ -51,6 +51,14 @@ def with_costs(tables, **columns):
 TABLES["characters"] = with_costs(
     TABLES["characters"], layer=0, unit=SLOW, text=TOKENS[:4], p=[1.5e-9, 2, 3, np.nan], n=1234567
 )
+# Layer 1 has no heads, and only the head that is numbered as the slow unit has a share.
+GAINS = pd.DataFrame({"layer": np.repeat([0, 2], [2, 8]), "unit": [0, 1, *range(8)]}).assign(
+    share=lambda rows: 0.4 * (rows["unit"] == SLOW), ci_low=0.3, ci_high=0.5, gain=0.5,
+    held_gain=0.3, loss_increase=0.125, passages=32, leader=True, confirmed=True,
+)  # fmt: skip
+for site in ("block", "head"):
+    TABLES[f"gains and {site}"] = invented(layers=3, state="block") | {"head_gains.csv": GAINS}
+    TABLES[f"gains and {site}"]["summary.json"]["state"] = site
 CELLS = pd.DataFrame(
     {"word": TOKENS, "ρ": "−0.25", "a long heading": "x" * 40, "verdict": "supported"}
 )
@@ -410,6 +418,34 @@ def test_a_transformer_has_every_layer_and_nothing_about_connections(show):
     assert not re.search(
         "(?i)connection|controller|projection|step|null\\b(?!時)|NaN|undefined", text
     )
+
+
+def test_a_head_has_a_page_of_its_own_beside_the_dimension_of_the_same_number(show):
+    page = show("gains and block", f"layer=2&unit={SLOW}")
+    assert title(page) == f"Layer 2, unit {SLOW}" and "gain" not in page.inner_text("#explorer")
+    page.select_option("#of-filter", "head")
+    wait_for_title(page, f"Layer 2, head {SLOW}")  # the largest share comes first
+    assert len(listed(page)) == 8 and page.inner_text("#layer-filter").split() == ["0", "2"]
+    assert "40% (95% interval 30% to 50%)" in page.inner_text("#unit-gain")
+    assert [row[1] for row in cells(page, "gain")] == ["0.500", "0.300", "0.125"]
+    assert not re.search(
+        "(?i)half-time|tracks|passage\\b|undefined|NaN", page.inner_text("#explorer")
+    )
+    page.select_option("#layer-filter", "0")
+    page.click('#unit-list tr[data-unit="1"]')
+    wait_for_title(page, "Layer 0, head 1")
+    page.reload()
+    assert title(page) == "Layer 0, head 1"
+    page.select_option("#of-filter", "unit")
+    page.wait_for_selector("#unit-curve")
+    assert len(listed(page)) == 12 and page.is_hidden("#unit-gain")
+
+
+def test_where_heads_are_mapped_one_page_has_all_that_is_known_of_a_head(show):
+    page = show("gains and head", f"layer=2&unit={SLOW}")
+    assert title(page) == f"Layer 2, head {SLOW}" and page.is_hidden("#of-filter")
+    assert page.is_visible("#unit-curve") and "40%" in page.inner_text("#unit-gain")
+    assert re.findall(r"(?i)\bunits?\b \w*", page.inner_text("#explorer")) == ["Unit explorer"]
 
 
 def test_a_character_model_is_counted_in_characters_and_its_tokens_stay_text(show):
