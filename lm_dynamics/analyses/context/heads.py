@@ -26,6 +26,7 @@ _LEADERS = 5
 _FEWEST_PASSAGES = 4
 _MOST_HEADS = 1024
 _FULL_SCREEN = 1e9  # heads times parameters; a larger model is screened on fewer passages
+_NARROWING = 4  # and one in so many of its heads then on so many times as many
 _LEAST_LEAD = 0.05  # in share, over the median head
 
 Losses = NDArray[np.float64]  # (variants, passages, whole or cut); the first variant is intact
@@ -46,18 +47,26 @@ class HeadGains(Stage):
             )
             return {}
         cost = len(heads) * sum(weight.numel() for weight in network.parameters())
-        screened = max(_FEWEST_PASSAGES, ceil(wanted * np.clip(_FULL_SCREEN / cost, 1 / 8, 1)))
+        first = max(_FEWEST_PASSAGES, ceil(wanted * np.clip(_FULL_SCREEN / cost, 1 / 8, 1)))
+        screened = min(_NARROWING * first, wanted)
         passages = job.material.text.passages(screened + wanted, _BLOCKS * _BLOCK, "head gains")
         screened, block = min(screened, len(passages) // 2), passages.shape[1] // _BLOCKS
         if screened < _FEWEST_PASSAGES or block < 2:
             job.note("No head's gain was measured: the text or the model's context is too short.")
             return {}
         with job.timed("context"):
-            screen = _losses(job, passages[:screened], block, heads)
+            screen = _losses(job, passages[: min(first, screened)], block, heads)
             rows = _rows(screen)
-            leaders = rows["held_gain"].nsmallest(_LEADERS).index
+            control, order = rows["share"].median(), rows["held_gain"].sort_values().index
+            if first < screened:  # a few passages can miss the head that matters most
+                kept = order[: max(2 * _LEADERS, len(heads) // _NARROWING)]
+                more = _losses(job, passages[first:screened], block, [heads[n] for n in kept])
+                screen = np.hstack([screen[[0, *kept + 1]], more])
+                rows.loc[kept] = _rows(screen).set_axis(kept)
+                order = rows["held_gain"][kept].sort_values().index
+            leaders = order[:_LEADERS]
             fresh = _losses(job, passages[screened:], block, [heads[n] for n in leaders])
-        gain, control = estimate(np.diff(np.vstack([screen[0], fresh[0]]))), rows["share"].median()
+        gain = estimate(np.diff(np.vstack([screen[0], fresh[0]])))
         again = _rows(fresh).set_axis(leaders)
         # The leaders are tested together, so each one's interval is widened by Bonferroni's rule.
         usual, wide = stats.t.isf([ALPHA / 2, ALPHA / 2 / len(again)], fresh.shape[1] - 1)
@@ -70,7 +79,7 @@ class HeadGains(Stage):
             gain=gain,
             median_share=control if is_clear else None,
             held_at=job.held_at,
-            screened=screened,
+            screened=(min(first, screened), screened),
             passages=fresh.shape[1],
             targets=_SCORED_BLOCKS * block,
             whole=((_BLOCKS - _SCORED_BLOCKS) * block, _BLOCKS * block - 1),

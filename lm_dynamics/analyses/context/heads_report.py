@@ -44,7 +44,7 @@ def findings(results: Tables) -> Iterator[Finding]:
         sentence = (
             f"{cutting} costs {gain}, which is too little or too unsure to divide among heads."
         )
-        yield Finding(sentence, "head_share", sample=about.screened + about.passages)
+        yield Finding(sentence, "head_share", sample=about.screened[1] + about.passages)
         return
     first, confirmed = leaders[0], [head for head in leaders if head["confirmed"]]
     opening = "The gain from distant context is not shown to need any one head. The nearest is"
@@ -111,12 +111,16 @@ def leader_table(results: Tables) -> Listing:
 def methods(results: Tables) -> Iterator[str]:
     if about := results.record(HeadGainSummary):
         leaders = counted(len(results.rows(HEAD_GAINS, leader=True)), "head")
+        first, most = about.screened
+        further = f"the best quarter (at least ten) on {count(most - first)} more, " * (
+            most > first
+        )
         yield (
             f"The gain from distant context was the rise in loss on the last {about.targets} "
             f"{results.token_name} of a passage when their context was cut from between "
             f"{about.whole[0]} and {about.whole[1]} to between {about.cut[0]} and {about.cut[1]}. "
             f"A head's share was the part of that gain lost with the head {_held(about)} in both "
-            f"readings. Every head was screened on {count(about.screened)} passages, and the "
+            f"readings. Every head was screened on {count(first)} passages, {further}and the "
             f"{leaders} with the largest shares were measured on {count(about.passages)} others. "
             "One was confirmed if its share there lay above the median head's by 5 points or more, "
             "and by a Bonferroni-corrected 95% interval over passages (delta method)."

@@ -82,8 +82,8 @@ class HeadGainSummary(Record):
     perplexity."""
     held_at: str
     """What a head was held at: `zero` or `mean`."""
-    screened: int
-    """On how many passages every head was held."""
+    screened: tuple[int, int]
+    """On how many passages every head was held, and on how many the likeliest ones were."""
     passages: int
     """On how many others the leaders were."""
     targets: int

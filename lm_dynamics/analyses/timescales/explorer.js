@@ -43,15 +43,17 @@ function drawCurve(at) {
 function drawPassage({ layer, unit, step }) {
   const then = unpack(layer, "state", unit.unit, step), states = then ?? unpack(layer, "state", unit.unit, lastStep);
   if (!states || !data.tokens.length) return fill("unit-passage", []);
-  const reach = Math.max(1, ...states.map(Math.abs));
+  // A head has a distance from its mean, which is never near 0. A channel has a sign.
+  const isLength = data.studiedKind === "head" && Math.min(...states) >= 0;
+  const reach = Math.max(1, ...states.map(Math.abs)), least = isLength ? Math.min(...states) : 0;
   fill("unit-passage", data.tokens.flatMap((token, i) => {
     const span = element("span", { title: `z = ${states[i].toFixed(1)}` }, token);
-    span.style.background = `rgba(${states[i] > 0 ? "215,115,0" : "40,130,210"},${(0.75 * Math.abs(states[i])) / reach})`;
+    span.style.background = `rgba(${states[i] > 0 ? "215,115,0" : "40,130,210"},${(0.75 * Math.abs(states[i] - least)) / (reach - least || 1)})`;
     return [span, data.tokenGap];
   }));
   const when = `after each token${then ? atStep(step) : `${atStep(lastStep)}, the last`}`;
-  byId("passage-key").textContent = data.studiedKind === "head"
-    ? `How far its output is from its mean ${when}: deepest at ${reach.toFixed(1)} times the usual distance.`
+  byId("passage-key").textContent = isLength
+    ? `How far its output is from its mean ${when}: palest at ${least.toFixed(1)} and deepest at ${reach.toFixed(1)} times the usual distance.`
     : `Its ${data.site} ${when}: orange above its mean, blue below, deepest at ${reach.toFixed(1)} standard deviations.`;
 }
 

@@ -62,9 +62,14 @@ def test_each_heads_gain_is_that_of_a_plain_loop_of_hooks(make_hf, measure):
     assert not finding.clear and finding.lead is None and not finding.units
 
 
-def test_a_planted_head_that_recalls_the_words_so_far_has_the_whole_gain(make_hf, measure):
+@pytest.mark.parametrize(("full_screen", "passages"), [(1e9, {8: 12}), (1, {4: 2, 8: 10})])
+def test_a_planted_head_that_recalls_the_words_so_far_has_the_whole_gain(
+    make_hf, measure, monkeypatch, full_screen, passages
+):
     """Head 2 of layer 1 averages the context's embeddings. Each stretch of text has its words."""
-    theirs, tokenizer = make_hf(hidden_size=128, num_attention_heads=4, initializer_range=1e-3)
+    monkeypatch.setattr(heads, "_FULL_SCREEN", full_screen)
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 3}
+    theirs, tokenizer = make_hf(initializer_range=1e-3, **shape)
     words = [token for token in sorted(tokenizer.vocab) if token[0] == "Ġ" and token[1:].isalpha()]
     words, rng, body = words[:32], np.random.default_rng(0), theirs.transformer
     with torch.no_grad():
@@ -78,6 +83,7 @@ def test_a_planted_head_that_recalls_the_words_so_far_has_the_whole_gain(make_hf
     documents = parse_text("\n\n".join(lines), model.tokenizer)
     results, _ = measure(model, documents, head_passages=8, ablate_to="zero")
     rows = results.head_gains.set_index(["layer", "unit"])
+    assert rows["passages"].value_counts().to_dict() == passages
     assert rows.index[rows["confirmed"]].tolist() == [(1, 2)]
     assert rows["share"][1, 2] == pytest.approx(1, abs=0.05)
     assert rows["share"].drop((1, 2)).abs().max() < 0.02
