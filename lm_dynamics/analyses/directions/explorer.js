@@ -31,7 +31,7 @@ function drawDirectionCost({ layer, unit }) {
   fill("unit-direction-cost", rowsOf(layer.direction_costs, "unit", unit.unit).map((row) => element("p", {},
     `Held at its mean, it changes the loss by ${shown(row.cost, 4)} nats a token${directionRange(row.ci_low, row.ci_high, 4)}. ` +
     `${row.draws} random directions of the same variance cost ${shown(row.random_low, 4)} to ${shown(row.random_high, 4)}, ` +
-    `and it ranks ${row.rank} among them: ${row.verdict.replace("groups", "directions")}.`)));
+    `and it ranks ${row.rank} of ${row.draws + 1}: ${row.verdict.replace("groups", "directions")}.`)));
 }
 
 // What a direction tracks is shown by the parts that do so for units, under their tables' names.
@@ -45,10 +45,10 @@ parts.unshift({
   boxes: [
     { place: 10, title: "How it forgets", content: [chartSpace("unit-direction-difference")],
       draw: (at) => drawDirection(at, "difference", () => data.directionPositions, {
-        xaxis: axis(`Position (${data.tokenName} from the onset)`), yaxis: axis("Difference, over that before", { rangemode: "tozero" }) }) },
+        xaxis: axis(`Position (${data.tokenName} from the onset)`), yaxis: axis("Relative difference", { rangemode: "tozero" }) }) },
     { place: 11, title: "Its word-swap window", content: [chartSpace("unit-direction-window")],
       draw: (at) => drawDirection(at, "window", (values) => [...values.keys()], {
-        xaxis: axis(`Distance from the swap (${data.tokenName})`, { type: "log", dtick: Math.log10(2), tickformat: ".0f" }), yaxis: axis("Window", { type: "log", dtick: 1 }) }, 1) },
+        xaxis: axis(`Distance from the swap (${data.tokenName})`, { type: "log", dtick: Math.log10(2), tickformat: ".0f" }), yaxis: axis("Window", { type: "log", tickformat: ".1~g", nticks: 6 }) }, 1) },
     { place: 20, title: "What holding it costs", draw: drawDirectionCost, isWide: true, content: [element("div", { id: "unit-direction-cost" })] },
   ],
   facts: directionFacts,

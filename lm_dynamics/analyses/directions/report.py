@@ -74,8 +74,8 @@ def _areas(results: Tables) -> Finding | None:
         for group, area in areas[tables.FIRST_TEXT].drop("slow").items()
     ]
     sentence = (
-        f"On held-out trials, the mean area of layer {layer}'s "
-        f"{counted(len(slow), 'slowest direction')} is {number(own['area'])} (95% interval "
+        f"On held-out trials, the mean area of the {counted(len(slow), 'slowest direction')} of "
+        f"layer {layer} is {number(own['area'])} (95% interval "
         f"{number(own['ci_low'])} to {number(own['ci_high'])}), against {listed(others)}."
     )
     if tables.SECOND_TEXT in areas:
@@ -84,7 +84,7 @@ def _areas(results: Tables) -> Finding | None:
             f" On the second text it is {second['slow']} (untrained: {second['untrained']})."
         )
     learned = slow.loc[slow["learned"].astype(bool), "direction"].tolist()
-    sentence += f" Of those directions, {_how_many(len(learned))} learned."
+    sentence += f" Of the slow directions, {_how_many(len(learned))} learned."
     return Finding(
         sentence,
         "slow_direction_area",
@@ -143,10 +143,10 @@ def _cost(results: Tables) -> Finding | None:
     cost = [row[name] for name in ("cost", "ci_low", "ci_high")]
     amount, low, high, random = (number(x, "z.3f") for x in (*cost, row["random_cost"]))
     sentence = (
-        f"Holding layer {row['layer']}'s {counted(len(slow), 'slowest direction')} at the mean "
-        f"changes the loss by {amount} nats a token (95% interval {low} to {high}), against "
-        f"{random} for as many random directions of the same variance. It ranks {row['rank']} of "
-        f"{row['draws'] + 1}, which is {_verdict(row['verdict'])}."
+        f"Holding the {counted(len(slow), 'slowest direction')} of layer {row['layer']} at the "
+        f"mean changes the loss by {amount} nats a token (95% interval {low} to {high}), "
+        f"against {random} for as many random directions of the same variance. It ranks "
+        f"{row['rank']} of {row['draws'] + 1}, which is {_verdict(row['verdict'])}."
     )
     about = {"control": row["random_cost"], "sample": row["draws"], "question": WHAT_UNITS_DO}
     is_clear = row["verdict"] == _HURTS and bool(slow["learned"].any())
@@ -174,7 +174,8 @@ def methods(results: Tables) -> Iterator[str]:
             f"{before} {results.token_name} before the swap and {after} after) fell with distance, "
             "more steeply than any flat one of the untrained model, if its far end lay above "
             f"{times}that of the untrained direction in the same place, and if its area lay above "
-            f"{times}that of every such direction, each by its whole 95% interval."
+            f"{times}that of every slow direction of "
+            f"{counted(about.untrained_models, 'untrained model')}, each by its whole 95% interval."
         )
     if len(scored := results.rows(COSTS)["tokens"]):
         yield (

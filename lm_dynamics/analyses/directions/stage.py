@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ from lm_dynamics.report.wording import listed
 log = logging.getLogger(__name__)
 
 _UNTRAINED = 16  # of each kind, since the control of features needs a fair sample
+_WIDE, _MOST_MODELS = 256, 8  # narrower untrained models differ more, so there are several
 _FLAT = 0.3  # an untrained transformer's exponent is under this, and an untrained LSTM's far over
 _STATES_PER_DIMENSION = 5  # with fewer before the onset, a fit is mostly noise
 _OF_WINDOWS = ["near", "far", "far_low", "far_high", "exponent", "exponent_low", "exponent_high"]
@@ -77,10 +79,11 @@ def _measure(job: Job, settings: DirectionSettings) -> StageTables:
     log.info("Fitting slow directions on %d trials", len(fitted))
     swaps = draw_swaps(job.material.text, network.max_context)
     twin = network.untrained(seed := job.plan.untrained_seed(job.model))
-    real = _layers(job, network, count, fitted, tested, swaps)
-    untrained = _layers(job, twin, max(count, _UNTRAINED), fitted, tested, swaps)
+    sites = [space.site for space in spaces_named(network, job.plan.state)]
+    real = _layers(job, network, sites, count, fitted, tested, swaps)
+    untrained = _layers(job, twin, sites, max(count, _UNTRAINED), fitted, tested, swaps)
     real = {site: layer for site, layer in real.items() if site in untrained}
-    _note_limits(job, real, fitted, swaps)
+    _note_limits(job, sites, real, fitted, swaps)
     if not real:
         return {tables.DIRECTIONS: []}
     so_far = Tables({SUMMARY.file: job.summary})
@@ -92,12 +95,19 @@ def _measure(job: Job, settings: DirectionSettings) -> StageTables:
         shrinkage=SHRINKAGE,
         band=BAND,
         untrained_seed=seed,
+        untrained_models=min(_MOST_MODELS, ceil(_WIDE / min(network.sites[s] for s in real))),
         margin=1 if is_trained else CHANCE_MARGIN,
         swaps=len(swaps) if swaps else None,
         swap_tokens=(swaps.contexts.shape[1], swaps.endings.shape[2] - 1) if swaps else None,
     )
-    rows = [_rows(real[s], untrained[s], about.margin).assign(layer=s.layer) for s in real]
-    written: dict[Any, Any] = {tables.DIRECTIONS: pd.concat(rows, ignore_index=True)}
+    rows = {s: _rows(real[s], untrained[s], about.margin).assign(layer=s.layer) for s in real}
+    for further in range(1, about.untrained_models):
+        if sites := [site for site in rows if rows[site]["learned"].any()]:
+            other, trials = network.untrained(seed + further), {FIRST_TEXT: tested[FIRST_TEXT]}
+            for site, layer in _layers(job, other, sites, count, fitted, trials, None).items():
+                bar = about.margin * layer.rows().query("kind == 'slow'")["area"].max()
+                rows[site]["learned"] &= rows[site]["area_low"] > bar
+    written: dict[Any, Any] = {tables.DIRECTIONS: pd.concat(rows.values(), ignore_index=True)}
     written |= _groups(job, real, untrained)
     if any(isinstance(stage, Features) for stage in job.stages):
         spaces = [layer.found.part("slow", "fast") for layer in real.values()]
@@ -131,12 +141,13 @@ def _costs(
 def _layers(
     job: Job,
     network: Network,
+    sites: Sequence[Site],
     count: int,
     fitted: Sequence[Trial],
     tested: Mapping[str, Sequence[Trial]],
     swaps: Swaps | None,
 ) -> dict[Site, Layer]:
-    text, sites = job.material.text, [each.site for each in spaces_named(network, job.plan.state)]
+    text = job.material.text
     if not (found := search(network, text, fitted, sites, count)):
         return {}
     curves = {name: curves_of(network, text, trials, found) for name, trials in tested.items()}
@@ -189,9 +200,12 @@ def _groups(job: Job, real: Mapping[Site, Layer], untrained: Mapping[Site, Layer
 
 
 def _note_limits(
-    job: Job, real: Mapping[Site, Layer], fitted: Sequence[Trial], swaps: Swaps | None
+    job: Job,
+    sites: Sequence[Site],
+    real: Mapping[Site, Layer],
+    fitted: Sequence[Trial],
+    swaps: Swaps | None,
 ) -> None:
-    sites = [space.site for space in spaces_named(job.model.network, job.plan.state)]
     if empty := [site.layer for site in sites if site not in real]:
         job.note(
             f"Layer {listed(empty)} has no directions: nothing in it, or in the untrained model's, "

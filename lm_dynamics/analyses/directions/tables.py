@@ -10,7 +10,7 @@ from lm_dynamics.core.summary import Record
 FIRST_TEXT, SECOND_TEXT = "held_out_trials", "second_text"
 CHANCE_MARGIN = 2
 """How many times the untrained model's a direction's area and `far` must be, if the model is not
-known to use the order of tokens. Two untrained models differ by less."""
+known to use the order of tokens. Untrained models differ by chance."""
 
 DIRECTIONS = Table(
     "directions.csv",
@@ -27,7 +27,7 @@ DIRECTIONS = Table(
         Column(
             "learned",
             bool,
-            "whether it is slow, its window falls with distance, its `far` is clearly over `untrained_far`, and its `area` clearly over that of every slow direction of the untrained model",
+            "whether it is slow, its window falls with distance, its `far` is clearly over `untrained_far`, and its `area` clearly over that of every slow direction of the untrained model, or of several if the layer is narrow",
         ),
         Column("second_text_area", float, "`area` on the trials of `analysis.compare_text`"),
         Column("untrained_second_text_area", float, "`untrained_area` on those trials"),
@@ -117,7 +117,9 @@ class DirectionSummary(Record):
     band: float
     """The factor in variance within which random directions mixed principal axes."""
     untrained_seed: int
-    """That of the untrained model."""
+    """That of the untrained model in the tables."""
+    untrained_models: int
+    """How many a learned direction's area had to beat. Their seeds follow that one."""
     margin: float
     """How many times the untrained model's area and `far` a learned direction's had to be."""
     swaps: int | None = None

@@ -166,6 +166,17 @@ def test_an_untrained_model_has_no_learned_direction_and_no_clear_finding(
     assert said and not any(finding.clear for finding in said)
 
 
+@pytest.mark.slow
+def test_a_narrow_model_must_beat_every_one_of_several_untrained_ones(run, plant, monkeypatch):
+    job, tables = run(model := plant([30.0] * 32), trials=10)
+    assert tables["directions.csv"].learned[0]
+    first, fresh = job.plan.untrained_seed(model), model.network.untrained
+    monkeypatch.setattr(
+        model.network, "untrained", lambda seed: fresh(seed) if seed == first else model.network
+    )
+    assert not run(model, trials=10)[1]["directions.csv"].learned.any()
+
+
 def test_constant_dimensions_and_layers_are_left_out(run, lively):
     model = lively(widths=(8, 8))
     with torch.no_grad():
@@ -203,7 +214,9 @@ def test_without_windows_no_direction_is_called_learned(run, plant, monkeypatch)
 
 
 @pytest.mark.usefixtures("few_draws")
-@pytest.mark.parametrize(("level", "site"), [("char", "hidden"), ("subword", "head")])
+@pytest.mark.parametrize(
+    ("level", "site"), [pytest.param("char", "hidden", marks=pytest.mark.slow), ("subword", "head")]
+)
 def test_any_level_and_site_has_directions(level, site, run, lively, make_hf):
     model = lively(level=level) if level == "char" else lm_dynamics.load(*make_hf())
     tables = run(model, site=site, trials=10, directions=1, direction_passages=2)[1]
