@@ -234,5 +234,5 @@ _HEADLINES: Headlines = {
     "the same, other tokens": (lambda run: last_value(run.curve(GAIN, control=CONTROL)), number),
 }
 COMPARED = [Compared(TRAINING, headlines=_HEADLINES)]
-_CURVES = {"Recall gain (nats)": f"recall/{GAIN}.*", "Top heads": f"recall/{TOP_HEAD}/.*"}
+_CURVES = {"Recall gain (nats)": f"recall/{GAIN}.*"}
 LOGGED = Logged([HEADS], curves={"Recall": _CURVES}, panels=["figures/recall", "tables/heads"])
