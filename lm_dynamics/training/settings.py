@@ -30,7 +30,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # At 20, a GRU does not train.
 _SGD_RATE_OF_AN_LSTM, _SGD_RATE_OF_OTHERS, _ADAMW_RATE = 20.0, 8.0, 6e-3
-_FAMILY_RATES, _FINE_TUNING_RATE = {"sgd": 1.0, "adamw": 3e-3}, 1e-4
+_FAMILY_RATES, _FINE_TUNING_RATE = {"sgd": 1.0, "adamw": 3e-3}, 2e-5
 # What a model of `transformers` takes in place of the defaults, which are a recurrent model's.
 _FAMILY_RECIPE = {
     "name": "standard",
@@ -107,7 +107,7 @@ class OptimizerSettings(OpenSettings):
     """The update rule, unless `optimizer._target_` names one."""
     learning_rate: PositiveFloat | None = None
     """The highest rate. By default 0.006 for AdamW; for SGD, 20 with an LSTM and 8 otherwise;
-    and for a `_target_`, its own default. A `model.family` takes 0.003 for AdamW, or 0.0001 with
+    and for a `_target_`, its own default. A `model.family` takes 0.003 for AdamW, or 0.00002 with
     `init`, and 1 for SGD."""
     schedule: Literal["plateau", "warmup_decay", "constant"] = "plateau"
     """`plateau` cuts the rate when validation does not improve; `warmup_decay` rises, holds and
