@@ -63,7 +63,7 @@ def draw_swaps(text: Text, max_context: int | None) -> Swaps | None:
     if after < _SHORTEST or 2 * pairs < _FEWEST_PASSAGES or (ids == ids[0]).all():
         return None
     stride = (len(ids) - before) // (2 * pairs)
-    numbers = (rng.permutation(pairs)[:, None] + [0, pairs]).ravel()
+    numbers = np.arange(2 * pairs).reshape(2, pairs).T[rng.permutation(pairs)].ravel()
     swaps = before + stride * numbers + rng.integers(stride - after, size=2 * pairs)
     endings = ids[swaps[:, None, None] + np.arange(after + 1)].repeat(2, 1)
     # Another token, as often as the text has it: a draw that steps over the swapped token's share.

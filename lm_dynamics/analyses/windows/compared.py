@@ -79,7 +79,7 @@ def _exponents(comparison: Comparison) -> Iterator[Finding]:
 
 def _lengths(run: Tables) -> str | None:
     about = run.record(WindowSummary)
-    return about and f"{about.before} and {about.after} {run.token_name}"
+    return f"{about.before} and {about.after} {run.token_name}" if about else None
 
 
 SECTIONS = [

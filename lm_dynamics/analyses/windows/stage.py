@@ -98,14 +98,13 @@ def _layer_rows(
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Each layer's row of window_layers.csv, and its rows of window_curves.csv."""
     for space, units in windows.items():
-        mean, key = units.pooled(), {"site": space.site.name, "layer": space.site.layer}
-        live = np.isfinite(units.curves[:, 0]).sum()
-        shape = mean.table().assign(**key, control=control, units=live)
-        curve = pd.DataFrame(np.vstack([mean.curves, *mean.band()]).T.astype(float))
-        curve = curve.set_axis(["window", "ci_low", "ci_high"], axis=1).reset_index(
-            names="distance"
-        )
-        yield shape.assign(reliability=_reliability(units)), curve.assign(**key, control=control)
+        layer, site = space.site
+        key: dict[str, Any] = {"site": site, "control": control, "layer": layer}
+        mean, live = units.pooled(), np.isfinite(units.curves[:, 0]).sum()
+        [window], [low], [high] = mean.curves, *mean.band()
+        curve = {"distance": range(len(window)), "window": window, "ci_low": low, "ci_high": high}
+        shape = mean.table().assign(**key, units=live, reliability=_reliability(units))
+        yield shape, pd.DataFrame(key | curve)
 
 
 def stages(job: Job) -> Iterator[Stage]:
