@@ -127,7 +127,7 @@ def _heads(results: Tables) -> pd.DataFrame | None:
     "The window of each head",
     "Far is a head's mean change over the second half of the distances. "
     "The exponent is how steeply its window falls. A head that reaches far back is bright in both "
-    "maps. A blank cell has no value.",
+    "maps. Where there is no value, the map is blank.",
 )
 def windows_of_heads(rows: pd.DataFrame, _: Tables) -> Figure:
     figure, (top, bottom) = look.panels(2, 1, size=(2.0, 1.5), bar=True)

@@ -8,6 +8,7 @@ import pytest
 
 from lm_dynamics import Results, load
 from lm_dynamics.analyses import ANALYSES
+from lm_dynamics.analyses.timescales.depth import memory_by_depth
 from lm_dynamics.analyses.timescales.figures import sorted_curves
 from lm_dynamics.report import explorer
 from lm_dynamics.report.page import Frame, render_page
@@ -36,10 +37,11 @@ def figures(transformer):
     return {plot.name: figure for plot, _, figure in contents(transformer).figures()}
 
 
-def test_the_summary_by_depth_comes_first_and_holds_the_tables_means(transformer):
-    report = contents(transformer)
-    plot, rows, _ = next(report.figures())
-    assert (plot.name, report.findings[0].measure) == ("memory_by_depth", "excess_gain_with_depth")
+def test_the_summary_by_depth_follows_the_windows_and_holds_the_tables_means(transformer):
+    said = contents(transformer).findings
+    assert said[0].measure == "window_exponent"
+    assert next(f.measure for f in said if f.analysis != "windows") == "excess_gain_with_depth"
+    _, rows = drawn(transformer, memory_by_depth)
     means = (
         transformer["conditions.csv"].groupby(["condition", "layer"])[["area", "retained"]].mean()
     )
