@@ -160,7 +160,9 @@ def test_a_series_that_brings_no_text_needs_none(files, make_hf, command, tmp_pa
         part.save_pretrained(tmp_path / "model" / f"checkpoint-{step}")
     stimuli.saved(tmp_path)
     named = [f"reading={tmp_path}/times.csv", f"suites={files['suites']}", f"out={tmp_path}/out"]
-    status, _, said = command("analyze", f"checkpoint={tmp_path}/model", "analysis=behaviour", *named)
+    status, _, said = command(
+        "analyze", f"checkpoint={tmp_path}/model", "analysis=behaviour", *named
+    )
     assert status == 0, said
     assert {"pairs", *TABLES} <= set(Results.read(tmp_path / "out"))
 

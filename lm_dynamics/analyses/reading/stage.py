@@ -112,7 +112,7 @@ class ReadingScorer:
             texts=int(texts.max()) + 1,
             words=len(words),
             unknown_words=unknown,
-            digest=fingerprint(words[["position", "word", "time"]].round(6).to_json()),
+            digest=fingerprint(words.round(6).to_json()),
         )
 
     def __call__(self, model: LanguageModel, /) -> list[Row | TableRows]:

@@ -67,7 +67,7 @@ class ReadingSummary(Record):
     unknown_words: int
     """How many of those the vocabulary lacks."""
     digest: str
-    """Of the words and their times."""
+    """Of the words, their times and their frequencies."""
 
 
 class ProbedReading(ProbeRecord, ReadingSummary):
