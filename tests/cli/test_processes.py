@@ -63,6 +63,19 @@ def test_a_real_process_survives_signals_at_seeded_moments(start, train, tmp_pat
     assert_same_run(train(tmp_path / "whole", *overrides), train(out, *overrides, "resume=true"))
 
 
+@pytest.mark.slow
+def test_a_killed_mamba_resumes_from_its_folder_alone(start, train, command, tmp_path):
+    overrides = ["model=mamba", "model.num_layers=1", "probes=none", "probes.steps=[]"]
+    overrides += ["checkpoint.every_n_steps=2", "trainer.max_steps=60", "trainer.validate_every=30"]
+    process, last = start(*overrides, f"out={tmp_path / 'a'}"), tmp_path / "a/checkpoints/last.ckpt"
+    for _ in range(3):
+        wait_for_a_save(last, process)
+    process.kill()
+    assert load(last).origin.step < 60
+    assert command("train", f"out={tmp_path / 'a'}", "resume=true")[0] == 0
+    assert_same_run(train(tmp_path / "whole", *overrides), tmp_path / "a")
+
+
 def wait_for_a_save(path, process):
     def written():
         return path.exists() and path.stat().st_mtime_ns

@@ -184,6 +184,7 @@ def test_a_checkpoint_cannot_name_a_kernel_or_code_to_run():
     assert not hasattr(network.model.config, "auto_map")
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_fine_tuned_from_its_own_weights(train, make_hf, toy_text, tmp_path):
     for part in make_hf("gpt2"):
         part.save_pretrained(tmp_path / "theirs")
@@ -212,6 +213,7 @@ class Products(pl.Callback):
         self.hook.remove()
 
 
+@pytest.mark.slow
 @BODIES
 def test_mixed_precision_follows_float32(start_run, tmp_path, preset):
     losses, brief = {}, [f"model={preset}", *UNPROBED, "trainer.max_steps=2"]

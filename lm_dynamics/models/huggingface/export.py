@@ -32,10 +32,9 @@ def save_pretrained(network: Network, codec: Codec, folder: Path, state: dict[st
     tokenizer, names = codec.tokenizer, _special_tokens(codec, model.config)
     ids = {f"{name}_id": int(codec.vocabulary.encode([token])[0]) for name, token in names.items()}
     unset = {key: i for key, i in ids.items() if getattr(model.config, key, 0) is None}
-    is_subword = isinstance(tokenizer, SubwordTokenizer)
     is_ordinary = not codec.vocabulary.special_ids.issuperset(ids.values())
     files = {
-        "tokenizer.json": json.loads(tokenizer.definition if is_subword else _definition(codec)),
+        "tokenizer.json": json.loads(_definition(codec)),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **names,
@@ -76,7 +75,9 @@ def _special_tokens(codec: Codec, config: Any) -> dict[str, str]:
 
 
 def _definition(codec: Codec) -> str:
-    """The tokenizer.json of a word or character model. A line is read as a paragraph."""
+    """Its tokenizer.json. For a word or character model, that reads a line as a paragraph."""
+    if isinstance(codec.tokenizer, SubwordTokenizer):
+        return codec.tokenizer.definition
     lib, tokenizer, vocabulary = library(), codec.tokenizer, codec.vocabulary
     ids = {token: i for i, token in enumerate(vocabulary.tokens)}
     backend = lib.Tokenizer(lib.models.WordLevel(ids, vocabulary.unknown))

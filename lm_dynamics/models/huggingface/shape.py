@@ -159,7 +159,7 @@ def _decided(kind: Any, settings: ModelSettings, tokens: int) -> dict[str, tuple
             f"model.hidden_size={width} cannot be shared among model.heads={heads} heads.\n"
             "Choose a width that is a multiple of the number of heads."
         )
-    usual = {
+    usual: dict[str, tuple[Any, str]] = {
         "vocab_size": (tokens, "the vocabulary"),
         "hidden_size": (width, "model.hidden_size"),
         "num_hidden_layers": (settings.num_layers, "model.num_layers"),
