@@ -67,7 +67,7 @@ def draw_head_map(ax: Axes, rows: pd.DataFrame, column: str, label: str, **style
 
     `style` is for `imshow`, such as `cmap` and `norm`. Where a layer has no such head, it is blank.
     """
-    grid = np.full(rows[["layer", "unit"]].max().astype(int) + 1, np.nan)
+    grid = np.full((int(rows["layer"].max()) + 1, int(rows["unit"].max()) + 1), np.nan)
     grid[rows["layer"].astype(int), rows["unit"].astype(int)] = rows[column]
     image = ax.imshow(grid, origin="lower", aspect="auto", interpolation="none", **style)
     for axis, n in zip((ax.yaxis, ax.xaxis), grid.shape, strict=True):
