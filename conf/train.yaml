@@ -8,5 +8,6 @@ defaults:
   - probes: default
   - logger: none
   - experiment: null
+  # What an experiment sets for one model alone.
   - optional matched@_global_: ${oc.select:experiment,none}_${oc.select:model,none}
   - _self_

@@ -11,6 +11,7 @@ optimizer:
   name: standard
   algorithm: adamw
   schedule: warmup_decay
+  warmup: 0.1
   clip: 1.0
   weight_decay: 0.1
 trainer:

@@ -70,10 +70,13 @@ class ModelSettings(Settings):
     @field_validator("timescales", mode="before")
     @classmethod
     def _each_layer_has_an_entry(cls, layers: Any) -> Any:
+        def is_timescale(value: Any) -> bool:
+            return isinstance(value, Real) and 1e-3 <= float(value) <= 1e9
+
         def is_entry(entry: Any) -> bool:
             if not isinstance(entry, list | tuple):
                 return entry is None or (isinstance(entry, str) and entry == "inverse_gamma")
-            return len(entry) > 0 and all(isinstance(t, Real) and 1e-3 <= t <= 1e9 for t in entry)
+            return len(entry) > 0 and all(map(is_timescale, entry))
 
         if layers is None or (isinstance(layers, list | tuple) and all(map(is_entry, layers))):
             return layers

@@ -1,0 +1,2 @@
+optimizer:
+  learning_rate: 0.006
