@@ -46,10 +46,10 @@ def ngram_log_probabilities(train: Ids, grams: Ids, vocabulary_size: int) -> NDA
         number = np.zeros(len(seen), np.int64)
         for back, known in enumerate(contexts):
             if back:
-                number = known.get_indexer(number * size + seen[:, back])
+                number = known.get_indexer(pd.Index(number * size + seen[:, back]))
                 seen, number = seen[number >= 0], number[number >= 0]
             pairs, wanted = number * size + seen[:, 0], numbers[back] * size + backwards[:, 0]
-            counted = [pairs]
+            counted: list[Ids] = [pairs]
             if back + 1 < length:  # below the top, a gram counts once for each token before it
                 counted.append(_distinct(pairs * size + seen[:, back + 1])[0] // size)
             for role, keys in enumerate(counted):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Course
+from lm_dynamics.core.sections import Course, Lead
 from lm_dynamics.pipeline.claims import Measured, Statistic
 
 LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
@@ -87,6 +87,13 @@ def over_control(
     level, error = (x.get(last, nan) if isinstance(x, pd.Series) else x for x in (control, margin))
     lead = curve.iloc[-1] - np.maximum(curve.iloc[0], level)
     return Gain(curve, bool(lead > np.maximum(error, least)))
+
+
+def prominence(results: Tables, clear: bool) -> Lead | None:
+    """A probe's main finding opens a report that asked for probes, and else only if it is clear."""
+    if results.config.get("analysis", {}).get("probe"):
+        return Lead.USUAL
+    return Lead.SPARE if clear else None
 
 
 def loss_course(name: str, loss: pd.Series) -> Course:

@@ -20,12 +20,12 @@ from lm_dynamics.analyses.acquisition.curves import (
 )
 from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Course, Finding, Lead, Section, Widget, plot
+from lm_dynamics.core.sections import Course, Finding, Section, Widget, plot
 from lm_dynamics.core.tables import plain
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step
-from lm_dynamics.report.gains import Gain, over_control
+from lm_dynamics.report.gains import Gain, over_control, prominence
 from lm_dynamics.report.pools import TRAINING, Compared, Headlines
 from lm_dynamics.report.wording import count, counted, listed, number, percent
 
@@ -90,7 +90,8 @@ def _how_many(results: Tables) -> Finding:
             f"{at_step(results, steps[-1])}, against {chance:.1f} for a uniform guess. "
             f"To say when each is learned takes {FEWEST_SNAPSHOTS} snapshots or more."
         )
-        return Finding(sentence, "word_surprisal", mean, control=chance, sample=len(words))
+        size, lead = len(words), prominence(results, False)
+        return Finding(sentence, "word_surprisal", mean, control=chance, sample=size, lead=lead)
     clear, known = words_gain(results).clear, int((words["outcome"] == KNOWN).sum())
     step = round(_median_step(results)) if clear else None
     sentence = f"Of {counted(len(words), 'word type')}, {count(len(learned))} are learned"
@@ -107,7 +108,7 @@ def _how_many(results: Tables) -> Finding:
         sample=len(words),
         clear=clear,
         step=step,
-        lead=Lead.SPARE if clear else None,
+        lead=prominence(results, clear),
         terms="A word is learned when its surprisal is halfway from a uniform guess to its least.",
     )
 
@@ -126,7 +127,7 @@ def _order(results: Tables) -> Iterator[Finding]:
         control=1 / (len(words) - 1),
         sample=len(words),
         clear=bool(clear),
-        lead=Lead.SPARE if clear else None,
+        lead=prominence(results, bool(clear)),
     )
     fit, unit = regression(words), "token" if results.about.level == "subword" else "character"
     names = {
@@ -172,8 +173,12 @@ def methods(results: Tables) -> Iterator[str]:
         )
 
 
+def _dots(results: Tables) -> pd.DataFrame:
+    return _learned(results)[["frequency", "word_class", "learned_at"]]
+
+
 @plot(
-    lambda results: _learned(results)[["frequency", "word_class", "learned_at"]],
+    _dots,
     "When each word is learned",
     "Each dot is a word type that was learned between the first snapshot and the last.",
 )
@@ -207,7 +212,8 @@ def lookup(results: Tables) -> Widget | None:
     }
     caption = (
         f"The mean surprisal of any of {counted(len(shown), 'word type')}, sampled across the "
-        "range of frequency. probes.types= measures more, and probes/words.jsonl has them all."
+        "range of frequency. A ring marks where the fitted curve is halfway. To measure more "
+        "words, raise probes.types."
     )
     return Widget("Look up a word", caption, Path(__file__).with_name("lookup.js"), plain(data))
 

@@ -1,6 +1,7 @@
 """When a model comes closest to each n-gram model, and when it outgrows it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import nan
 
@@ -17,13 +18,13 @@ from lm_dynamics.analyses.ngrams.tables import (
     control_of,
 )
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Course, Finding, Lead, Section, plot
+from lm_dynamics.core.sections import Course, Finding, Section, plot
 from lm_dynamics.measures.ngram import DISCOUNT
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step, draw_curves, metric_rows, step_axis
-from lm_dynamics.report.gains import Gain, last_value, over_control, peak_step, to_peak
+from lm_dynamics.report.gains import Gain, last_value, over_control, peak_step, prominence, to_peak
 from lm_dynamics.report.pools import TRAINING, Compared, Headlines
 from lm_dynamics.report.wording import count, listed, number
 
@@ -115,9 +116,17 @@ def findings(results: Tables) -> Iterator[Finding]:
         terms = "An n-gram model predicts a token from counts of what followed the n − 1 before it."
         sentence = " ".join(filter(None, parts))
         yield Finding(
-            sentence, "ngram_phases", len(peaks), clear=True, lead=Lead.SPARE, terms=terms
+            sentence,
+            "ngram_phases",
+            len(peaks),
+            clear=True,
+            lead=prominence(results, True),
+            terms=terms,
         )
-    yield from (_of_order(results, order) for order in orders)
+    closest = max(orders, key=lambda order: last_value(_curve(results, order)), default=0)
+    for order in orders:
+        lead = prominence(results, False) if order == closest and not peaks else None
+        yield replace(_of_order(results, order), lead=lead)
 
 
 def courses(results: Tables) -> Iterator[Course]:

@@ -17,11 +17,11 @@ from lm_dynamics.analyses.recall.tables import (
     RecallSummary,
 )
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Course, Finding, Lead, Section, plot
+from lm_dynamics.core.sections import Course, Finding, Section, plot
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step, control_keys, draw_curves, metric_rows, step_axis
-from lm_dynamics.report.gains import Gain, has_learned, last_value, over_control
+from lm_dynamics.report.gains import Gain, has_learned, last_value, over_control, prominence
 from lm_dynamics.report.layers import draw_head_map
 from lm_dynamics.report.pools import TRAINING, Compared, Headlines
 from lm_dynamics.report.wording import count, listed, number, percent
@@ -89,7 +89,7 @@ def _recall(results: Tables) -> Finding | None:
         sample=about.sequences,
         clear=clear,
         step=gain.step,
-        lead=Lead.SPARE if clear else None,
+        lead=prominence(results, clear),
     )
 
 
@@ -136,6 +136,7 @@ def _heads(results: Tables, kind: str) -> Finding | None:
         sample=len(heads),
         units=units,
         kind="head",
+        lead=prominence(results, clear) if units else None,
         clear=clear,
         step=gain.step,
     )
