@@ -176,7 +176,7 @@ def main():
         help="`steps` takes a minute, `fast` five, and the plain loop's `epoch` thirty",
     )
     parser.add_argument("--data", type=Path, default=DATA, help="see docs/performance.md")
-    parser.add_argument("--perplexity", type=float, default=0, help="what `epoch` printed")
+    parser.add_argument("--perplexity", type=float, default=191.0, help="what `epoch` prints")
     parser.add_argument("--epochs", type=float, default=1.0, help="of the fast recipe")
     options = parser.parse_args()
     folder = options.data / "wikitext-2"
