@@ -13,27 +13,42 @@ exclude_docs: |
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Guides:
-      - Training: training.md
+  - Questions:
+      - How do I train a model?: training.md
+      - How do I compare architectures?: architectures.md
+      - What does it learn when?: learning.md
+      - How far back does it look?: memory.md
+      - What does a unit do?: units.md
+      - Does it predict human reading?: reading.md
+      - How do I analyse someone else's model?: models.md
+      - How do I follow my own training loop?: own-loop.md
+      - How do I get figures for a paper?: figures.md
+  - Methods:
+      - Probes: probes.md
+      - N-grams, words and recall: behaviour.md
+      - Word-swap windows: windows.md
+      - Timescales, connectivity and ablation: timescales.md
+      - Heads: heads.md
+      - Slow directions: directions.md
+      - Unit features and context use: function.md
+      - Minimal pairs and surprisal: pairs.md
+      - Test suites: suites.md
+      - The papers' claims: claims.md
+  - Inputs and tools:
       - Text: text.md
-      - Other people's checkpoints: checkpoints.md
-      - Transformers: transformers.md
+      - Recurrent checkpoints: checkpoints.md
+      - Transformers and state-space models: transformers.md
+      - Training in detail: training-details.md
       - Reports: reports.md
       - Weights & Biases: wandb.md
       - GPUs and Docker: docker.md
-  - Methods:
-      - Probes: probes.md
-      - Timescales, connectivity and ablation: timescales.md
-      - Unit features and context use: function.md
-      - Minimal pairs and surprisal: pairs.md
-      - The papers' claims: claims.md
   - Reference:
       - Glossary: glossary.md
       - Configuration: configuration.md
       - The library: library.md
       - A training run's files: outputs.md
       - An analysis's files: analysis-outputs.md
-      - Every column: tables.md
+      - Every column and figure: tables.md
       - Performance: performance.md
       - Architecture: architecture.md
       - Changelog: CHANGELOG.md

@@ -8,17 +8,29 @@ from pydantic import BaseModel
 from lm_dynamics.api.results import REPORTED, TABLES
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.summary import AnalysisFacts, ModelFacts, Provenance, RunFacts
+from lm_dynamics.pipeline.analysis import imported
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
+from lm_dynamics.report import training
 
 PAGE = Path(__file__).with_name("tables.md")
-OPENING = """# Every file and column
+OPENING = """# Every file, column and figure
 
 <!-- Written by generate_tables.py from the declarations in the source. -->
 
-`lm_dynamics.Results.read(FOLDER)` opens each of these files under its name without the suffix.
+`lm_dynamics.Results.read(FOLDER)` opens each of these files under its name without the suffix,
+which only an `.npz` beside a `.csv` of the same name keeps.
 [outputs.md](outputs.md) and [analysis-outputs.md](analysis-outputs.md) say which command writes
 which. Layers and units count from 0. An empty cell, or `null` in
 JSON, means that there is no such value.
+"""
+FIGURES = """
+## Figures
+
+A figure that has nothing to show is not drawn. Besides these there are `timeline` and `own_probes`,
+and in a comparison `claim_verdicts` and those that start with `compared_` or `side_by_side_`.
+
+| name | title |
+|---|---|
 """
 RECORDS = {
     "In every folder": [Provenance, ModelFacts],
@@ -69,8 +81,14 @@ def section(table):
     return "\n".join(lines) + "\n"
 
 
+def figures():
+    sections = [training.SECTION, *(s for each in REPORTED for s in imported(each.sections))]
+    titles = {plot.name: plot.title for each in sections for plot in each.plots}
+    return FIGURES + "".join(f"| `{name}` | {title} |\n" for name, title in titles.items())
+
+
 def page():
-    return OPENING + "".join(map(section, TABLES))
+    return OPENING + "".join(map(section, TABLES)) + figures()
 
 
 if __name__ == "__main__":

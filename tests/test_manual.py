@@ -1,9 +1,11 @@
-"""Runs what the manual tells people to type: the tutorial, and the examples in docstrings."""
+"""Runs what the manual tells people to type: the tutorial, its Python, and docstrings' examples."""
 
 import doctest
 import re
 import shlex
 import shutil
+from functools import partial
+from glob import glob
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,7 @@ import lm_dynamics
 from lm_dynamics.api import reports
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.report.page import Contents
+from tests.conftest import LITTLE_FUNCTION
 
 ROOT = Path(__file__).parents[1]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
@@ -24,6 +27,13 @@ MODULES = [
     for path in sorted(ROOT.glob("lm_dynamics/**/*.py"))
     if ">>> " in path.read_text("utf-8")
 ]
+SNIPPETS = {
+    f"{page.name}-{number}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(
+        re.findall(r"^ *```py(?:thon3?)?\n(.*?)^ *```", page.read_text("utf-8"), re.M | re.S)
+    )
+}
 SMALL_ANALYSIS = [
     "probes=none",
     "analysis.trials=10",
@@ -70,9 +80,12 @@ def follow_tutorial(command, **further):
     install, *steps = blocks("sh")
     assert re.search(r"^make install$", install, re.MULTILINE)
     for line in "".join(steps).splitlines():
-        program, script, *arguments = shlex.split(line)
-        assert program == "python" and (ROOT / script).is_file()
-        name = script.removesuffix(".py")
+        program, *arguments = shlex.split(line)
+        if program == "python":
+            program, *arguments = arguments
+            assert (ROOT / program).is_file()
+        name = program.removesuffix(".py").removeprefix("lm-")
+        arguments = [path for each in arguments for path in sorted(glob(each)) or [each]]
         status, _, errors = command(name, *arguments, *further.get(name, ()))
         assert status == 0, errors
     for path in re.findall(r"`(runs/[^`]+)`", TUTORIAL):
@@ -86,6 +99,7 @@ def test_the_tutorial_runs_on_a_tiny_model(command, tiny, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     draw_only(monkeypatch, re.findall(r"figures/(\w+)\.png", TUTORIAL))
     train = [*tiny, "probes.steps=[0,30]", "probes=none", "trainer.validate_every=30"]
+    train += ["model.hidden_size=16", "data.vocab_size=300"]
     made = follow_tutorial(command, train=train, analyze=SMALL_ANALYSIS)
     assert set(made["history"].step) == {0, 30}
 
@@ -125,6 +139,7 @@ def readers_folder(train, toy_text, tmp_path_factory):
         "trainer.validate_every=30",
     )
     small = {"preset": "timescales", "trials": 10, "normalisation_tokens": 1000}
+    small |= {"random_contexts": 2}
     with mock.patch.object(reports, "draw_report"):
         lm_dynamics.analyze(run / "checkpoints" / "best.ckpt", out=f"{run}-analysis", **small)
     words = list(lm_dynamics.load(run).vocabulary.tokens)
@@ -147,3 +162,31 @@ def test_the_examples_in_docstrings_run(name, readers_folder, no_report, monkeyp
     with mock.patch.dict(CELLS):  # an example defines a cell
         for test in tests:
             run_doctest(test)
+
+
+@pytest.fixture(scope="module")
+def with_a_transformer(readers_folder, train):
+    run = readers_folder / "runs" / "transformer"
+    shape = ["model=transformer", "model.hidden_size=16", "probes=none", "probes.steps=[]"]
+    train(run, f"data.path={readers_folder / 'corpus'}", *shape, "trainer.validate_every=30")
+    lm_dynamics.load(run).save_pretrained(readers_folder / "my_model")
+    return readers_folder
+
+
+@pytest.mark.parametrize(
+    "name",  # one that downloads a model is slow
+    [pytest.param(n, marks=[pytest.mark.slow] * ("hf:" in code)) for n, code in SNIPPETS.items()],
+)
+def test_each_python_snippet_runs_alone(name, with_a_transformer, no_report, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(with_a_transformer, tmp_path / "reader"))
+    draw_only(monkeypatch, re.findall(r'"(\w+)"', SNIPPETS[name]))
+    probes = {"steps": [], "taggers": [], "words": 1500, "concentration_tokens": 4000}
+    analysis = {"trials": 10, "random_contexts": 3, "normalisation_tokens": 1000, "resamples": 0}
+    small = {
+        "analyze": analysis | LITTLE_FUNCTION | {"passages": 0, "direction_passages": 2},
+        "train": {"model": {"hidden_size": 8}, "trainer": {"max_steps": 2}, "probes": probes},
+        "Recorder": probes,
+    }
+    for call, sizes in small.items():
+        monkeypatch.setitem(vars(lm_dynamics), call, partial(getattr(lm_dynamics, call), **sizes))
+    exec(compile(SNIPPETS[name], name, "exec"), {"__name__": "__main__"})

@@ -10,7 +10,7 @@ from lm_dynamics.text.files import File, listed, read_decoded
 from lm_dynamics.text.sheets import json_rows
 
 _MOST_REGIONS = 200
-_CURE = "Correct it there. docs/reading.md shows a whole suite."
+_CURE = "Correct it there. docs/suites.md shows a whole suite."
 
 Item = dict[str, dict[int, str]]
 """By condition, the content of each region, in order."""
