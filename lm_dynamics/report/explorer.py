@@ -59,12 +59,13 @@ def explorer_data(results: Tables, analyses: Sequence[Analysis]) -> dict[str, An
     kinds = {t: _kind_of(t, results) for t in (*viewed, *others) if len(results.rows(t))}
     values = {name: value for view in views for name, value in view.values(results).items()}
     values["steps"] = values.get("steps") or results.about.snapshots
-    layers, limits = {}, list[str]()
+    layers, sizes, limits = {}, {}, list[str]()
     for kind in dict.fromkeys([unit_name(results), "head", "direction"]):
         tables = [table for table in kinds if kinds[table] == kind]
         # A user's table may hold any numbers, so only ours say which units there are.
         if widths := _widths(results, [t for t in tables if _numbered_by(t) and t not in users]):
             layers[kind] = _packed_layers(results, views, kind, tables, widths, limits)
+            sizes[kind] = widths
     if not layers:
         return None
     scripts = [
@@ -74,6 +75,7 @@ def explorer_data(results: Tables, analyses: Sequence[Analysis]) -> dict[str, An
     ]
     frame = {
         "layers": layers,
+        "widths": sizes,
         "limits": " ".join(dict.fromkeys(limits)),
         "studiedLayer": results.studied_layer,
         "studiedKind": unit_name(results),
@@ -105,9 +107,8 @@ def _rows(results: Tables, table: Table, **equal: Any) -> pd.DataFrame:
 
 def _widths(results: Tables, tables: list[Table]) -> dict[int, int]:
     """By layer, from the bottom up, how many units it takes to hold all that the tables name."""
-    lasts = [_rows(results, table).groupby("layer")["unit"].max() for table in tables]
-    pairs = sorted((int(layer), int(unit) + 1) for each in lasts for layer, unit in each.items())
-    return dict(pairs)
+    lasts = [_rows(results, table).groupby("layer")["unit"].max().reset_index() for table in tables]
+    return dict(sorted((int(n), int(unit) + 1) for each in lasts for n, unit in each.to_numpy()))
 
 
 def _packed_layers(

@@ -185,6 +185,7 @@ def _function(units, features, top, steps, rng):
     effects = every[every["feature"] == features[1]].assign(confirmed=planted)
     effects = effects.assign(change=-0.4 * effects["confirmed"], task="<i>nounpp", condition="SP")
     effects = effects.assign(accuracy=0.9 + effects["change"], above_chance=True, p=0.001, z=-3.0)
+    effects = effects.assign(pairs=61)
     passage = {"end": "highest", "value": 3.0, "before": "=a ", "word": "</script>", "after": " b"}
     tables = {
         UNIT_FEATURES: scored,
@@ -199,6 +200,6 @@ def _function(units, features, top, steps, rng):
         )
         tables |= {
             FEATURES_OVER_TRAINING: course.eval("selective = score > control"),
-            EFFECTS_OVER_TRAINING: table(EFFECTS_OVER_TRAINING, needed),
+            EFFECTS_OVER_TRAINING: table(EFFECTS_OVER_TRAINING, needed.drop(columns="pairs")),
         }
     return tables

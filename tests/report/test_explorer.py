@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,12 +14,15 @@ from PIL import Image
 
 from lm_dynamics import Column, Table
 from lm_dynamics.analyses import ANALYSES
+from lm_dynamics.analyses.context import heads_report
 from lm_dynamics.api.results import Results
 from lm_dynamics.core.sections import Listing, Section
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Contents, Frame, render_page
+from lm_dynamics.study.page import write_comparison
 from tests.conftest import contents
 from tests.report.invented import CONTROLLERS, EXCLUDED, SLOW, TOKENS, UNFITTED, invented
+from tests.study.test_timeline import run  # noqa: F401
 
 QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-networking
 --disable-component-update --disable-sync""".split()  # noqa: SIM905
@@ -31,6 +35,9 @@ TABLES["transformer"]["unit_features.csv"].loc[
     lambda rows: (rows["unit"] == UNFITTED[0]) & (rows["feature"] != "inside_quotes"),
     ["selective", "measure", "score", "correlation", "strength"],
 ] = [(True, "spearman", 0.5, 0.5, 0.5), (True, "auc", 0.99, 0.1, 0.98)] * 6
+# The model's slowest unit is not in the studied layer, and a selective one only follows the word.
+TABLES["transformer"]["units.csv"].loc[lambda rows: rows.index == 400 + UNFITTED[0], "area"] = 0.95
+TABLES["series"]["unit_features.csv"]["beyond_word"] = False
 TABLES |= {"no features": TABLES["series"], "no connectivity": TABLES["series"]}
 COSTS = Table(
     "costs.csv",
@@ -56,9 +63,11 @@ GAINS = pd.DataFrame({"layer": np.repeat([0, 2], [2, 8]), "unit": [0, 1, *range(
     share=lambda rows: 0.4 * (rows["unit"] == SLOW), ci_low=0.3, ci_high=0.5, gain=0.5,
     held_gain=0.3, loss_increase=0.125, passages=32, leader=True, confirmed=True,
 )  # fmt: skip
+HOW_HELD = {"gain": [0.5, 0.4, 0.6], "median_share": 0, "held_at": "mean", "screened": [4, 8]}
+HOW_HELD |= {"passages": 32, "targets": 8, "whole": [90, 98], "cut": [8, 16]}
 for site in ("block", "head"):
     TABLES[f"gains and {site}"] = invented(layers=3, state="block") | {"head_gains.csv": GAINS}
-    TABLES[f"gains and {site}"]["summary.json"]["state"] = site
+    TABLES[f"gains and {site}"]["summary.json"] |= {"state": site, "head_gains": HOW_HELD}
 CELLS = pd.DataFrame(
     {"word": TOKENS, "ρ": "−0.25", "a long heading": "x" * 40, "verdict": "supported"}
 )
@@ -97,10 +106,11 @@ def opener(browser, needed, tmp_path_factory):
         path, page = folder / f"{source}.html" if source in tables else source, tab(on_phone)
         if not path.exists():
             analyses = [each for each in ANALYSES if source != f"no {each.name}"]
-            frame = Frame("", "", [], [], explorer=explorer_data(Results(tables[source]), analyses))
+            results = Results(tables[source])
+            frame = Frame("", "", [], [], explorer=explorer_data(results, analyses))
             section = Section("Words", listings=[lambda _: Listing("Words", CELLS)])
-            page_text = render_page(frame, Contents([("words", section)], None, None), {})
-            path.write_text(page_text, "utf-8")
+            sections = [("words", section), ("context", replace(heads_report.SECTION, plots=[]))]
+            path.write_text(render_page(frame, Contents(sections, results, None), {}), "utf-8")
         opened.append(path.as_uri())
         if not page.url.startswith(path.as_uri()):
             page.goto(path.as_uri())
@@ -141,6 +151,15 @@ def listed(page):
     return rows.evaluate_all("rows => rows.map(row => +row.dataset.unit)")
 
 
+def rows_in_sight(page):
+    return settled(page).evaluate(
+        """[...document.querySelectorAll("#unit-list tbody tr")].filter(row => {
+            const [own, box] = [row, row.closest("div")].map(each => each.getBoundingClientRect());
+            return own.top > box.top + 20 && own.bottom <= box.bottom + 1;
+        }).map(row => +row.dataset.unit)"""
+    )
+
+
 def title(page):
     return settled(page).inner_text("#unit-title")
 
@@ -161,6 +180,36 @@ def traces(page, chart):
 def painted(page):
     spans = settled(page).locator("#unit-passage span")
     return spans.evaluate_all("spans => spans.map(s => [s.textContent, +s.title.slice(4)])")
+
+
+def is_in_sight(page, selector):
+    """Whether it lies whole on the screen, under the bar of links."""
+    box = settled(page).locator(selector).bounding_box()
+    return 40 < box["y"] < page.viewport_size["height"] - box["height"]
+
+
+def out_of_view(page):
+    """What reaches past the sides of the screen or scrolls inside a box, with every fold open."""
+    page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+    return page.locator("main *:not(#unit-list, #unit-list *, .chart *)").evaluate_all(
+        """all => all.filter(each => {
+            const { left, right } = each.getBoundingClientRect();
+            const isCut = each.scrollWidth > each.clientWidth + 1
+                || each.scrollHeight > each.clientHeight + 1;
+            return left < 0 || right > 390 || isCut && getComputedStyle(each).overflow == "auto";
+        }).map(each => each.outerHTML.slice(0, 200))"""
+    )
+
+
+def check_figures_on_a_phone(page, folder):
+    assert out_of_view(page) == [] and page.evaluate("document.documentElement.scrollWidth") == 390
+    scales = page.locator("picture").evaluate_all(
+        "all => all.map(p => p.lastElementChild.width / p.firstElementChild.getAttribute('width'))"
+    )
+    assert min(scales) * 7.5 * 122 / 72 > 7.5  # pixels of a 7.5-point label
+    tables = page.locator("figcaption a:text-is('PDF') + a:text-is('CSV')")
+    linked = tables.evaluate_all("links => links.map(link => link.href)")
+    assert sorted(linked) == sorted(path.as_uri() for path in folder.glob("figures/*.csv"))
 
 
 def downloaded(page, selector):
@@ -188,6 +237,14 @@ def test_a_real_units_page_shows_its_curve_fit_and_interval(show, mapped, mapped
     assert len(sent) == unit["strong_projections"] > 0
 
 
+def test_a_long_table_on_a_units_page_unfolds(show, mapped_folder):
+    page = show(mapped_folder / "report.html", "unit=11")
+    rows = page.locator("#unit-connections tbody tr:visible")
+    assert rows.count() == 8
+    page.click("#unit-connections >> text=Show all")
+    assert rows.count() == len(cells(page, "connections")) > 8
+
+
 def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_folder):
     page = show(mapped_folder / "report.html", "unit=30")
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
@@ -196,7 +253,7 @@ def test_a_page_opens_with_answers_whose_links_unfold_the_rest(show, mapped_fold
     assert page.evaluate(
         "(nav => nav.scrollWidth <= nav.clientWidth)(document.querySelector('nav'))"
     )
-    pdf = downloaded(page, "#figure-slowest_units .download")
+    pdf = downloaded(page, "#figure-slowest_units :text-is('PDF')")
     assert pdf == (mapped_folder / "figures" / "slowest_units.pdf").read_bytes()
     page.click("text=More: Timescales")
     assert page.is_visible("#figure-sorted_curves") and "unit=30" in page.url
@@ -292,9 +349,60 @@ def test_back_and_reload_restore_the_view_and_its_controls(show):
     assert view() == before
 
 
-def test_an_address_that_names_nothing_real_gives_the_first_view(show):
-    page = show("series", "layer=8&unit=99&step=5&show=x&sort=__proto__")
-    assert title(page) == "Layer 1, unit 9 at step 1,000" and len(listed(page)) == 12
+@pytest.mark.parametrize(
+    ("link", "cause", "cure"),
+    [
+        ("unit=999", "unit=999", "0 to 11"),
+        ("unit=-1", "unit=-1", "0 to 11"),
+        ("layer=7&unit=7", "layer=7", "layers 0, 1"),
+        ("unit=7&step=5", "step=5", "0, 10, 100, 1000"),
+        ("of=<b>head&unit=7", "of=<b>head", "units"),
+    ],
+)
+def test_a_link_to_what_is_not_there_says_so_and_shows_no_other_unit(show, link, cause, cure):
+    page = show("series", link)
+    said = page.inner_text("#explorer-faults")
+    assert cause in said and cure in said and is_in_sight(page, "#explorer-faults")
+    assert page.is_hidden("#unit") and len(listed(page)) == 12
+    page.click("#row-1-2")
+    assert "unit 2 at" in title(page) and not page.inner_text("#explorer-faults")
+
+
+def test_a_link_with_an_unknown_order_or_filter_says_so_and_still_shows_its_unit(show):
+    page = show("series", "unit=7&step=1,000&show=x&sort=__proto__")
+    assert title(page) == "Layer 1, unit 7 at step 1,000" and len(listed(page)) == 12
+    assert re.findall(r"\w+(?==)", page.inner_text("#explorer-faults")) == ["show", "sort"]
+
+
+def test_a_unit_is_selective_by_the_same_test_at_every_step(show):
+    verdicts = [
+        cells(show("series", f"unit={SLOW}&step={step}"), "features")[0] for step in (100, 1000)
+    ]
+    assert [(row[1], row[4]) for row in verdicts] == [("yes", "not tested"), ("yes", "no (0.90)")]
+
+
+def test_a_units_page_opens_with_what_it_does_and_defines_its_terms(show):
+    page = show("series", f"unit={SLOW}")
+    said = page.inner_text("#unit-summary")
+    assert "12.0 words" in said and "3 of 11" in said and "tracks the label <b>label</b>" in said
+    assert "61 pairs of <i>nounpp, SP from 90% to 50%" in said
+    facts = page.locator("#unit-facts div").all_inner_texts()
+    assert len(facts) == 4 and all(len(fact.splitlines()[1].split()) > 8 for fact in facts)
+    page.fill("#step-control", "1")  # what was tested only at the end is not said of this step
+    assert settled(page).inner_text("#unit-summary").count("In the end it") == 2
+    said = show("series", "unit=1").inner_text("#unit-summary")
+    assert "none of the features" in said and "not shown to be needed" in said
+    assert "is a controller" in said
+
+
+def test_all_layers_are_followed_through_training_together(show):
+    page = show("series", "layer=all&step=10")
+    units = TABLES["series"]["over_training.csv"].query("step == 10")
+    header, *rows = csv_rows(page, "#unit-list + .download")
+    rows = pd.DataFrame(rows, columns=header)[["layer", "unit", "area"]].astype(float)
+    assert rows.sort_values(["layer", "unit"])["area"].tolist() == pytest.approx(
+        units["area"].tolist(), abs=1e-5
+    )
 
 
 def test_the_step_control_takes_a_units_whole_page_through_training(show):
@@ -302,7 +410,9 @@ def test_the_step_control_takes_a_units_whole_page_through_training(show):
     course = tables["over_training.csv"].query(f"layer == 1 and unit == {SLOW}")
     assert traces(page, "history")[0]["y"] == pytest.approx(course["area"].tolist(), abs=1e-5)
     assert cells(page, "features")[0][:3] == ["<b>label</b>", "yes", "0.90"]
-    assert cells(page, "effects") == [["<i>nounpp, SP", "confirmed", "0.50", "-0.40", "-3.0"]]
+    assert cells(page, "effects") == [
+        ["<i>nounpp, SP", "confirmed", "61", "0.90", "0.50", "-0.40", "-3.0"]
+    ]
     page.fill("#step-control", "1")  # the unit is not long yet, and stays selected
     assert title(page) == "Layer 1, unit 7 at step 10"
     assert "half-time 4.80 words" in page.inner_text("#unit-facts")
@@ -311,7 +421,8 @@ def test_the_step_control_takes_a_units_whole_page_through_training(show):
     np.testing.assert_allclose(measured, arrays["difference_1"][1, SLOW], atol=0.005)
     states = [z for _, z in painted(page)]
     np.testing.assert_allclose(states, arrays["state_1"][1, :, SLOW], atol=0.06)
-    assert cells(page, "features")[0][2] == "0.30" and cells(page, "effects")[0][3] == "-0.13"
+    assert cells(page, "features")[0][2] == "0.30" and cells(page, "effects")[0][5] == "-0.13"
+    assert cells(page, "effects")[0][2] == "31"  # the half of the pairs that did not choose it
     assert "at step 1,000, the last" in page.inner_text("#unit-words")
 
 
@@ -393,26 +504,44 @@ def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
 
 
 def test_the_list_is_one_tab_stop_that_arrows_move_in_and_a_sort_keeps_the_focus(show):
-    def is_in_sight():
-        row, box = (page.locator(s).bounding_box() for s in ("[aria-selected=true]", "#unit-list"))
-        return box["y"] < row["y"] <= box["y"] + box["height"] - row["height"] + 1
-
     page = show("transformer", "unit=300")
     page.press("#unit-list th:has-text('unit') button", "Enter")
-    assert 300 in listed(page) and len(listed(page)) < 400 and is_in_sight()
+    assert title(page) == "Layer 5, unit 300" and len(listed(page)) < 400
     assert page.evaluate("document.activeElement.textContent") == "unit"
     assert page.locator("#unit-list tbody :is(button, a, [tabindex])").count() == 0
     page.keyboard.press("Shift+Tab")
     for key, unit in (("ArrowDown", 301), ("PageUp", 291), ("End", 399), ("Home", 0)):
         page.keyboard.press(key)
-        assert title(page) == f"Layer 5, unit {unit}" and is_in_sight()
+        assert title(page) == f"Layer 5, unit {unit}" and rows_in_sight(page).count(unit) == 1
     page.evaluate("document.getElementById('unit-list').scrollTop = 1e6")
     page.wait_for_selector('#unit-list tr[data-unit="399"]')
 
 
+def test_a_sort_shows_the_top_of_the_new_order_of_a_long_list(show):
+    page = show("transformer", "layer=0&unit=300&sort=unit")
+    assert 300 in rows_in_sight(page)
+    page.click("#unit-list th:has-text('area') button")
+    units = TABLES["transformer"]["units.csv"].query("layer == 0")
+    assert rows_in_sight(page)[:5] == units.nlargest(5, "area")["unit"].tolist()
+    assert title(page) == "Layer 0, unit 300"
+
+
+def test_the_list_of_all_layers_opens_with_the_models_slowest_unit(show):
+    page = show("transformer", "layer=5")
+    page.select_option("#layer-filter", "all")
+    assert title(page) == "Layer 1, unit 9" and "2,400 units" in page.inner_text("#unit-count")
+    assert "the model's slowest" in page.inner_text("#unit-summary")
+    page.press("#unit-list table", "ArrowDown")  # the same number, in another layer
+    assert title(page) == "Layer 0, unit 9" and "layers=all&layer=0&unit=9" in page.url
+    assert "the model's slowest" not in page.inner_text("#unit-summary")
+    assert len(traces(page, "map")[1]["x"]) == 399 and "layer 0" in page.inner_text("#map-key")
+    show("transformer", "layer=5").click("#explorer-about >> text=slowest")
+    assert title(page) == "Layer 1, unit 9" and page.input_value("#layer-filter") == "all"
+
+
 def test_a_transformer_has_every_layer_and_nothing_about_connections(show):
     page = show("transformer", "layer=3")
-    assert page.locator("#layer-filter option").count() == 6 and title(page) == "Layer 3, unit 9"
+    assert page.locator("#layer-filter option").count() == 7 and title(page) == "Layer 3, unit 9"
     text = page.inner_text("#explorer")
     assert "block output" in text
     assert not re.search(
@@ -423,9 +552,10 @@ def test_a_transformer_has_every_layer_and_nothing_about_connections(show):
 def test_a_head_has_a_page_of_its_own_beside_the_dimension_of_the_same_number(show):
     page = show("gains and block", f"layer=2&unit={SLOW}")
     assert title(page) == f"Layer 2, unit {SLOW}" and "gain" not in page.inner_text("#explorer")
-    page.select_option("#of-filter", "head")
-    wait_for_title(page, f"Layer 2, head {SLOW}")  # the largest share comes first
-    assert len(listed(page)) == 8 and page.inner_text("#layer-filter").split() == ["0", "2"]
+    page.click(f"#findings >> text=Explore head {SLOW}")
+    assert title(page) == f"Layer 2, head {SLOW}" and listed(page)[0] == SLOW
+    assert re.match("It is needed for distant context.* 40%", page.inner_text("#unit-summary"))
+    assert len(listed(page)) == 8 and page.inner_text("#layer-filter").split() == ["0", "2", "all"]
     assert "40% (95% interval 30% to 50%)" in page.inner_text("#unit-gain")
     assert [row[1] for row in cells(page, "gain")] == ["0.500", "0.300", "0.125"]
     assert not re.search(
@@ -487,16 +617,28 @@ def test_an_analysis_that_is_not_listed_leaves_no_trace_in_the_explorer(show, ab
     assert page.is_visible("#unit-curve") and cells(page, "effects")[0][1] == "confirmed"
 
 
-def test_on_a_phone_labels_are_legible_verdicts_on_screen_and_the_map_scrolls(show, mapped_folder):
+def test_on_a_phone_a_link_lands_on_its_unit_and_nothing_is_out_of_view(show):
+    page = show("series", f"unit={SLOW}", on_phone=True)
+    assert is_in_sight(page, "#unit-title") and out_of_view(page) == []
+    page.click("nav >> text=Explorer")
+    assert is_in_sight(page, "#unit-list") and f"unit={SLOW}" in page.url
+    page.tap("#row-1-1")
+    assert "unit 1 at" in title(page) and is_in_sight(page, "#unit-title")
+
+
+def test_on_a_phone_pooled_seeds_have_every_figure_in_view(opener, run, tmp_path):  # noqa: F811
+    folders = [run(cell, n, 20 + 10 * n, 100) for cell in ("lstm", "llama") for n in range(3)]
+    open_once, problems = opener
+    page = open_once(write_comparison(folders, tmp_path / "both"), on_phone=True)
+    check_figures_on_a_phone(page, tmp_path / "both")
+    assert problems == []
+
+
+def test_on_a_phone_a_report_has_every_figure_in_view_and_the_map_scrolls(show, mapped_folder):
     page = show(mapped_folder / "report.html", on_phone=True)
-    page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
-    scales = page.evaluate("[...document.images].map(i => i.width / i.getAttribute('width'))")
-    assert min(scales) * 7.5 * 122 / 72 > 9  # pixels of a 7.5-point label
-    edges = page.locator(".listing td:last-child").evaluate_all(
-        "cells => cells.map(cell => cell.getBoundingClientRect().right)"
-    )
-    assert 300 < max(edges) <= 390
+    page.locator("#findings >> text=Explore unit").first.tap()
+    assert is_in_sight(page, "#unit-title") and len(cells(page, "words")) == 6
+    check_figures_on_a_phone(page, mapped_folder)
     page.locator("#unit-map").scroll_into_view_if_needed()
     box, before = page.locator("#unit-map").bounding_box(), page.evaluate("scrollY")
     touch = page.context.new_cdp_session(page)

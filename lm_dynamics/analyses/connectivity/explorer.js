@@ -23,7 +23,7 @@ function drawConnections(at) {
 }
 
 // Only the studied layer has an MDS map, and only the last step has a graph.
-function graphOnMap({ view, layer, step }) {
+function graphOnMap({ layer, unit: chosen, step, listed }) {
   const symbolOf = (unit) => ({ controller: "triangle-up", integrator: "square" })[unit.role];
   const roles = listed.some(symbolOf) && "Triangles are controllers, and squares integrators.";
   if (!("map_x" in layer.units)) return { symbolOf, legend: [roles] };
@@ -33,7 +33,7 @@ function graphOnMap({ view, layer, step }) {
     type: "path", layer: "below", line: { color, width },
     path: some.map((edge) => `M${placeOf({ unit: edge.source })}L${placeOf({ unit: edge.target })}`).join(""),
   }] : [];
-  const selected = edges.filter((edge) => [edge.source, edge.target].includes(view.unit));
+  const selected = edges.filter((edge) => [edge.source, edge.target].includes(chosen?.unit));
   return {
     symbolOf, placeOf, titles: ["MDS dimension 1", "MDS dimension 2"],
     shapes: [...lines(edges, "rgba(140,148,157,0.3)", 0.7), ...lines(selected, RED, 1.2)],
@@ -45,8 +45,16 @@ function graphOnMap({ view, layer, step }) {
   };
 }
 
+const ROLES = {
+  controller: "It is a controller: it belongs to the layer's densest core of large weights.",
+  integrator: "It is an integrator: a slow unit whose outgoing weights lie near the layer's mean.",
+};
+
 if (data.z != null) parts.push({
-  about: "Strong counts a unit's strong projections, and core is its core number.",
+  says: { place: 50, sentence: ({ unit }) => ROLES[unit.role] },
+  facts: ({ unit }) => [unit.strong_projections != null && [
+    `Strong ${unit.strong_projections}${unit.core_number == null ? "" : `, core ${unit.core_number}`}`,
+    `Its weights to the layer's gates that are over ${data.z} standard deviations (z), and its core number in the graph of the largest weights.`]],
   columns: [
     { place: 30, name: "role", isAscending: true },
     { place: 50, name: "strong_projections", label: "strong", digits: 0 }, { place: 51, name: "core_number", label: "core", digits: 0 },

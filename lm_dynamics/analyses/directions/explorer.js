@@ -1,14 +1,19 @@
 // A direction's page: how it forgets, beside its controls, and what holding it costs.
-const directionRange = (low, high, digits) => (low == null ? "" : ` (95% interval ${shown(low, digits)} to ${shown(high, digits)})`);
+function whatTheDirectionDoes({ unit, step }) {
+  const verdict = unit.kind === "fast" ? "" : unit.learned ? ", and it is clearly learned" : ", and it is not shown to be learned";
+  return `${itInTheEnd(step)} is one of the layer's ${unit.kind}est combinations of units: on average it holds ${percent(unit.area)} of a context's effect ` +
+    `after the onset, against ${percent(unit.untrained_area)} in an untrained model${verdict}.`;
+}
 
-function directionFacts(unit) {
-  const beside = (name, digits) => `${shown(unit[name], digits)}${directionRange(unit[`${name}_low`], unit[`${name}_high`], digits)}, ` +
+function directionFacts({ unit }) {
+  const beside = (name, digits) => `${shown(unit[name], digits)}${withInterval(unit[`${name}_low`], unit[`${name}_high`], digits)}, ` +
     `untrained ${shown(unit[`untrained_${name}`], digits)}`;
   return [
-    `Held-out area ${beside("area")}`,
-    unit.second_text_area != null && `on the second text ${beside("second_text_area")}`,
-    unit.far != null && `far ${beside("far", 3)}`,
-    unit.exponent != null && `exponent ${beside("exponent")}`,
+    [`Held-out area ${beside("area")}`, "The share of the difference between a true and a random context that remains on average after the onset, where the same text follows both. The direction was fitted on other trials."],
+    unit.second_text_area != null && [`On the second text ${beside("second_text_area")}`, "The same area, on a text that played no part in the fit."],
+    unit.far != null && [`Far ${beside("far", 3)}`, "How much a swapped token still changes it, over the second half of the distances."],
+    unit.exponent != null && [`Exponent ${beside("exponent")}`, "How steeply that change falls with distance, on log-log axes. 0 is flat."],
+    unit.kind === "slow" && [unit.learned ? "Learned" : "Not shown to be learned", "A learned direction's area and far are clearly over an untrained model's, and its window falls with distance."],
   ];
 }
 
@@ -29,7 +34,7 @@ function drawDirection(at, measure, placesOf, layout, skipped = 0) {
 
 function drawDirectionCost({ layer, unit }) {
   fill("unit-direction-cost", rowsOf(layer.direction_costs, "unit", unit.unit).map((row) => element("p", {},
-    `Held at its mean, it changes the loss by ${shown(row.cost, 4)} nats a token${directionRange(row.ci_low, row.ci_high, 4)}. ` +
+    `Held at its mean, it changes the loss by ${shown(row.cost, 4)} nats a token${withInterval(row.ci_low, row.ci_high, 4)}. ` +
     `${row.draws} random directions of the same variance cost ${shown(row.random_low, 4)} to ${shown(row.random_high, 4)}, ` +
     `and it ranks ${row.rank} of ${row.draws + 1}: ${row.verdict.replace("groups", "directions")}.`)));
 }
@@ -37,7 +42,8 @@ function drawDirectionCost({ layer, unit }) {
 // What a direction tracks is shown by the parts that do so for units, under their tables' names.
 if (data.tables.includes("direction_features")) for (const part of featureParts) part.shownFor = [...part.shownFor, "direction"];
 parts.unshift({
-  about: "Directions run from the slowest to the fastest. Area is the share of a difference of context that remains on average after the onset, on trials that they were not fitted on.",
+  about: "Directions are numbered from the slowest to the fastest.",
+  says: { place: 10, sentence: whatTheDirectionDoes },
   columns: [{ place: 10, name: "area" }, { place: 11, name: "untrained_area", label: "untrained" },
     { place: 12, name: "learned", cell: (unit) => (unit.learned ? "yes" : "no") }, { place: 30, name: "far", digits: 3 }],
   kinds: [...["slow", "fast"].map((name) => ({ place: 10, name, has: (unit) => unit.kind === name })),

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from lm_dynamics.analyses.features import tables
-from lm_dynamics.analyses.features.report import CLOSE, ranked
+from lm_dynamics.analyses.features.report import CLOSE, ranked, tracks
 from lm_dynamics.core.results import Tables
 from lm_dynamics.report.explorer import UnitView
 
@@ -11,9 +11,14 @@ _SCORES = ["unit", "feature", "score", "control", "selective", "correlation"]
 
 
 def _strongest_first(rows: pd.DataFrame, _: Tables) -> pd.DataFrame:
-    """`tracked` marks a feature that the findings would say that the unit tracks."""
-    rows = rows.assign(tracked=rows["selective"].astype(bool) & (rows["strength"] >= CLOSE))
-    return ranked(rows)[[*_SCORES, "within_word", "beyond_word", "tracked"]].round(3)
+    """`tracked` marks a feature that the findings would say that the unit tracks, and `said` is
+    what they would say of its strongest."""
+    rows = ranked(rows).reset_index(drop=True)
+    is_selective = rows["selective"].astype(bool)
+    strongest = rows[is_selective].drop_duplicates("unit")
+    said = pd.Series(map(tracks, strongest.to_dict("records")), strongest.index, object)
+    rows = rows.assign(tracked=is_selective & (rows["strength"] >= CLOSE), said=said)
+    return rows[[*_SCORES, "within_word", "beyond_word", "tracked", "said"]].round(3)
 
 
 VIEW = UnitView(

@@ -1,14 +1,9 @@
 // The list at each earlier step, and a unit's course over training.
-function medianArea(layer, step) {
-  const areas = unitsAt(layer, step).map((unit) => unit.area).filter((area) => area != null).sort((a, b) => a - b);
-  return areas.length ? (areas[(areas.length - 1) >> 1] + areas[areas.length >> 1]) / 2 : null;
-}
-
 function drawHistory(at) {
   const rows = [...rowsOf(at.layer.history, "unit", at.unit.unit), { ...unitsAt(at.layer, lastStep)[at.unit.unit], step: lastStep }];
   byId("unit-history").closest(".part").hidden = rows.length < 2;
   if (rows.length < 2) return;
-  at.layer.medians ??= data.steps.map((step) => ({ step, area: medianArea(at.layer, step) }));
+  at.layer.medians ??= data.steps.map((step) => ({ step, area: median(unitsAt(at.layer, step).map((unit) => unit.area)) }));
   overTraining("unit-history", at, "Area", [
     ["area", rows, "area"],
     ["the layer's median", at.layer.medians, "area", asControl(BLUE)],

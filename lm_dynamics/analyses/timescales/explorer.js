@@ -2,19 +2,30 @@
 const isTooSlow = (unit) => unit.half_time == null && unit.speed === "long";
 const halfTime = (unit) => (isTooSlow(unit) ? "too slow to fit" : shown(unit.half_time));
 
-function timescaleFacts(unit) {
-  const interval = unit.ci_low == null ? "" : ` (95% interval ${shown(unit.ci_low)} to ${shown(unit.ci_high)})`;
-  const speed = !unit.excluded ? `Timescale ${unit.timescale}, half-time ${shown(unit.half_time)} ${data.tokenName}${interval}`
-    : `${isTooSlow(unit) ? "Too slow to fit" : "No timescale"} (${unit.excluded})`;
-  return [
-    speed,
-    unit.slower_than_window && "slower than the window",
-    unit.slow_rank != null && `rank ${unit.slow_rank} from the layer's slowest`,
-    `area ${shown(unit.area, 3)}`,
-    `retained ${shown(unit.retained)}`,
-    unit.gate_timescale != null && `gate timescale ${shown(unit.gate_timescale, 1)}`,
-  ];
+const WHY_UNFITTED = { dead: "It is constant on the text.", counter: "It counts tokens, which only makes it seem slow." };
+
+function howItForgets({ view, layer, unit, step }) {
+  if (unit.slow_rank == null) return WHY_UNFITTED[unit.excluded] ?? `How fast it forgets could not be measured (${unit.excluded}).`;
+  const ranked = unitsAt(layer, step).filter((each) => each.slow_rank != null).length;
+  const rank = step === lastStep && String([unit.layer, unit.unit]) === String(data.slowest) ? `is the model's slowest ${view.of}`
+    : unit.slow_rank === 1 ? `is its layer's slowest ${view.of}` : `ranks ${unit.slow_rank} of ${ranked} in its layer, from the slowest`;
+  const kept = `${percent(unit.retained)} of a context's effect after ${data.positions.at(-1)} ${data.tokenName}`;
+  return isTooSlow(unit) ? `It still holds ${kept}, and ${rank}.`
+    : `It does half of its forgetting in ${shown(unit.half_time, 1)} ${data.tokenName}${unit.slower_than_window ? `, though it still holds ${kept}` : ""}, and ${rank}.`;
 }
+
+const timescaleFacts = ({ unit }) => [
+  [!unit.excluded ? `Timescale ${unit.timescale}, half-time ${shown(unit.half_time)} ${data.tokenName}${withInterval(unit.ci_low, unit.ci_high)}`
+    : `${isTooSlow(unit) ? "Too slow to fit" : "No timescale"} (${unit.excluded})`,
+  "The half-time is where a curve fitted to the difference below has fallen by half. The timescale is that, rounded down."],
+  unit.area != null && [`Area ${shown(unit.area, 3)}, retained ${shown(unit.retained)}${unit.slower_than_window ? " (slower than the window)" : ""}`,
+    "The share of the difference that remains on average after the onset, and the share at the window's end."],
+  !unit.excluded && [`R² ${shown(unit.r_squared)}`, "The share of the measured curve's variance that the fit explains."],
+  unit.gate_timescale != null && [`Gate timescale ${shown(unit.gate_timescale, 1)}`, "What its gate alone implies: −1 / ln of the share of its state that it keeps on average."],
+];
+
+const linkToSlowest = ([layer, unit] = data.slowest) => (data.layers[data.studiedKind]?.[layer]
+  ? [element("a", { href: `#explorer&layers=all&layer=${layer}&unit=${unit}` }, `The model's slowest is ${data.studiedKind} ${unit} of layer ${layer}.`)] : []);
 
 function drawCurve(at) {
   const { layer, unit, step } = at, x = data.positions, traces = [];
@@ -32,7 +43,7 @@ function drawCurve(at) {
   }
   if (unit.ci_low != null) shapes.push(upright(unit.ci_low, unit.ci_high, { fillcolor: RED, opacity: 0.18, line: { width: 0 } }));
   byId("curve-key").textContent = y
-    ? "How much its state differs after a true and a random context. From position 0 on, both read the same text."
+    ? "How much its state differs after a true and a random context. From the onset, position 0, both read the same text."
     : `The page has no measured curve for this ${data.studiedKind} at this step${traces.length ? ", only its fit" : ", and it has no fit"}.`;
   if (!traces.length) return hideChart("unit-curve");
   chart("unit-curve", fileName(at, "curve"), traces, {
@@ -60,7 +71,7 @@ function drawPassage({ layer, unit, step }) {
 // Units are spread out by area and retained, unless another part's `onMap` gives them places.
 let mapped = {};
 function drawMap(at) {
-  const { view, layer, unit: chosen, step } = at;
+  const { view, layer, unit: chosen, step, listed } = at;
   const { placeOf, titles, symbolOf, shapes, legend } = Object.assign({
     placeOf: (unit) => [unit.area, unit.retained], titles: ["Area", "Retained"], symbolOf: () => null, shapes: [], legend: [],
   }, ...parts.map((part) => part.onMap?.(at)));
@@ -74,7 +85,7 @@ function drawMap(at) {
     },
   });
   // The dots are slow to draw, so a new selection changes only the shapes.
-  const key = [view.layer, step, listed.map((unit) => unit.unit).sort()].join();
+  const key = [layer.number, step, listed.map((unit) => unit.unit).sort()].join();
   if (key !== mapped.key) {
     const ranked = listed.filter((u) => u.slow_rank != null).sort((a, b) => b.slow_rank - a.slow_rank);
     const cmax = unitsAt(layer, step).reduce((most, u) => Math.max(most, u.half_time ?? 0), 1);
@@ -89,22 +100,24 @@ function drawMap(at) {
   };
   const [xanchor, yanchor] = chosen ? placeOf(chosen) : [];
   const ring = { type: "circle", xsizemode: "pixel", ysizemode: "pixel", xanchor, yanchor, x0: -10, x1: 10, y0: -10, y1: 10, line: { color: RED } };
-  chart("unit-map", `layer-${view.layer}-map`, mapped.traces, {
-    xaxis: axis(titles[0], span(0)), yaxis: axis(titles[1], span(1)), showlegend: false, uirevision: `${view.layer} ${step}`,
+  chart("unit-map", `layer-${layer.number}-map`, mapped.traces, {
+    xaxis: axis(titles[0], span(0)), yaxis: axis(titles[1], span(1)), showlegend: false, uirevision: `${layer.number} ${step}`,
     shapes: [...shapes, ...(xanchor == null ? [] : [ring])],
     dragmode: matchMedia("(any-pointer: coarse)").matches ? false : "zoom",
   }, {
     rows: () => [["unit", ...titles], ...listed.map((unit) => [unit.unit, ...placeOf(unit)])],
-    onPoint: (point) => change({ unit: point.customdata }),
+    onPoint: (point) => change({ layer: layer.number, unit: point.customdata }),
   });
   byId("map-key").textContent = [
+    view.layers && `The map is of layer ${layer.number}.`,
     ...legend,
     `Grey dots have no timescale, and ${data.studiedKind}s too slow to fit have the top colour.`,
   ].filter(Boolean).join(" ");
 }
 
 if (data.positions) parts.push({
-  about: "Area is the share of the difference that remains on average after the onset, and retained the share at the window's end.",
+  about: linkToSlowest(),
+  says: { place: 10, sentence: howItForgets },
   columns: [
     // Units that are too slow to fit come before every half-time, in order of area.
     { place: 10, name: "half_time", label: "half-time", cell: halfTime, sortBy: (unit) => (isTooSlow(unit) ? 1e6 + unit.area : unit.half_time) },

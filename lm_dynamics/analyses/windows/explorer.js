@@ -1,14 +1,28 @@
 // A unit's or a head's word-swap window.
 const windowsIn = (layer) => layer.windows ?? layer.head_windows;
 
+const courseOfWindow = (at) => rowsOf(windowsIn(at.layer), "unit", at.unit.unit);
+const windowAt = (at) => courseOfWindow(at).findLast((row) => at.step === lastStep || row.step === at.step);
+
+function howFarItReaches(at) {
+  const row = windowAt(at), usual = median(unitsAt(at.layer, at.step).map((unit) => unit.far));
+  if (row?.far == null) return null;
+  return `A swapped token changes it most ${row.peak ? `at a distance of ${row.peak}` : "at once"}` +
+    (usual > 0 ? `, and far from the swap ${shown(row.far / usual, 1)} times as much as the layer's median ${at.view.of}.` : ".");
+}
+
+const windowFacts = (at, row = windowAt(at)) => (row?.far == null ? [] : [
+  [`Far ${shown(row.far, 3)}${withInterval(row.far_low, row.far_high, 3)}`, "How much a swapped token still changes it, over the second half of the distances."],
+  row.exponent != null && [`Exponent ${shown(row.exponent)}${withInterval(row.exponent_low, row.exponent_high)}`, "How steeply that change falls with distance, on log-log axes. 0 is flat."],
+]);
+
 function drawWindow(at) {
-  const { layer, unit, view } = at, { rows, course } = rowsAt(at, undefined, windowsIn(layer));
-  const row = rows[0] ?? course.at(-1), isConstant = course.at(-1)?.far == null;
-  const interval = (name, digits) => `${shown(row[name], digits)} (${shown(row[`${name}_low`], digits)} to ${shown(row[`${name}_high`], digits)})`;
+  const { layer, unit, view } = at, course = courseOfWindow(at);
+  const row = windowAt(at) ?? course.at(-1), isConstant = course.at(-1)?.far == null;
   fill("unit-window-facts", !row ? [] : [
     note(row.far == null ? `This ${view.of} is constant on the text, so it has no window.`
-      : `How much it changes after one token is swapped. With 95% intervals, far is ${interval("far", 3)} and the exponent ${interval("exponent", 2)}. ` +
-        `It peaks at distance ${row.peak}${row.better_fit ? `, and is fitted better by ${row.better_fit === "power_law" ? "a power law" : "an exponential"}` : ""}. ` +
+      : "How much it changes after one token is swapped, as a share of its difference between unrelated passages. " +
+        (row.better_fit ? `That is fitted better by ${row.better_fit === "power_law" ? "a power law" : "an exponential"}. ` : "") +
         (row.time_constant == null ? "" : `Its tail has a time constant of ${shown(row.time_constant, 1)} ${data.windowTokens}.`)),
     ...(isConstant ? [] : onlyAtTheEnd(at.step, "The curves are those")),
   ]);
@@ -32,7 +46,8 @@ function drawWindow(at) {
 }
 
 parts.push({
-  about: "Far is how much a swapped token still changes it at long distances, and the exponent is how steeply that falls.",
+  says: { place: 15, sentence: howFarItReaches },
+  facts: windowFacts,
   open: (layer) => listColumns(layer, windowsIn(layer), ["far", "exponent"]),
   columns: [{ place: 45, name: "far", digits: 3 }, { place: 46, name: "exponent" }],
   boxes: [{

@@ -19,7 +19,7 @@ function openLayer(kind, number) {
   if (!opened.has(key)) {
     const stream = new Blob([bytesOf(data.layers[kind][number])]).stream();
     opened.set(key, new Response(stream.pipeThrough(new DecompressionStream("gzip"))).json().then((layer) => {
-      Object.assign(layer, { at: new Map(), inTheEnd: {} });
+      Object.assign(layer, { number, at: new Map(), inTheEnd: {} });
       for (const part of partsFor(kind)) part.open?.(layer);
       return layer;
     }));
@@ -39,6 +39,7 @@ function rowsOf(columns = {}, key, value) {
 function unitsAt(layer, step) {
   if (!layer.at.has(step)) {
     const units = step === lastStep || !layer.history ? rowsOf(layer.units) : rowsOf(layer.history, "step", step);
+    for (const row of units) row.layer = layer.number;
     for (const [name, valueOf] of Object.entries(layer.inTheEnd)) units.forEach((row) => (row[name] = valueOf(row.unit, step)));
     layer.at.set(step, units);
   }
@@ -67,6 +68,12 @@ function unpack(layer, name, unit, step) {
 
 const shown = (value, digits = 2) =>
   value == null ? "–" : typeof value === "number" ? value.toFixed(digits).replace(/^-(?=[0.]+$)/, "") : value;
+const percent = (share) => (share == null ? "–" : `${shown(100 * share, 0)}%`);
+const withInterval = (low, high, digits) => (low == null ? "" : ` (95% interval ${shown(low, digits)} to ${shown(high, digits)})`);
+const median = (values) => {
+  const sorted = values.filter((value) => value != null).sort((a, b) => a - b);
+  return sorted.length ? (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2 : null;
+};
 const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const atStep = (step) => (step == null ? "" : ` at step ${step.toLocaleString("en")}`);
 
@@ -77,11 +84,19 @@ const download = (format, onclick) => button(format, onclick, { className: "down
 const note = (...pieces) => element("p", { className: "quiet" }, ...pieces);
 const quiet = (id) => element("p", { id, className: "quiet" });
 
+// A long table shows its first rows until it is asked for the rest, so that it needs no scroll bar.
+const FIRST_ROWS = 8;
 function listing(name, headings, rows) {
-  const line = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-  const table = element("table", {},
-    element("thead", {}, line("th", headings)), element("tbody", {}, ...rows.map((row) => line("td", row))));
-  return [element("div", { className: "scroll" }, table), download("CSV", () => saveCsv(name, tableRows(table)))];
+  const line = (tag, cells, i) => element("tr", { className: i >= FIRST_ROWS ? "rest" : "" }, ...cells.map((cell, column) => {
+    const made = element(tag, {}, cell);
+    made.dataset.label = headings[column];
+    return made;
+  }));
+  const table = element("table", { className: headings.length > 7 ? "stacked" : headings.length > 4 ? "wide" : "" }, // for a phone
+    element("thead", {}, line("th", headings)), element("tbody", {}, ...rows.map((row, i) => line("td", row, i))));
+  const all = `Show all ${counted(rows.length, "row")}`;
+  const more = button(all, () => (more.textContent = table.classList.toggle("unfolded") ? "Show fewer" : all), { className: "more on-screen" });
+  return [element("div", { className: "scroll" }, table), ...(rows.length > FIRST_ROWS ? [more] : []), download("CSV", () => saveCsv(name, tableRows(table)))];
 }
 
 // ---- Charts. They are drawn for white paper; in the dark theme, CSS recolours their text.

@@ -16,6 +16,12 @@ function address(hash = location.hash) {
   return { place, view: (first.includes("=") ? [first, ...rest] : rest).join("&") };
 }
 
+function remember(hash, isNew = true) {
+  try {
+    if (hash !== location.hash) history[isNew ? "pushState" : "replaceState"](null, "", hash);
+  } catch {} // a sandboxed frame has no history
+}
+
 let lastPlace = "";
 function reveal(place) {
   lastPlace = place;
@@ -31,8 +37,9 @@ document.addEventListener("click", (event) => {
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
   const { place, view } = address(link.getAttribute("href"));
-  location.hash = [place, view || address().view].filter(Boolean).join("&");
+  remember(`#${[place, view || address().view].filter(Boolean).join("&")}`);
   reveal(place);
+  if (view) restore(link.getAttribute("href")); // the explorer's
 });
 addEventListener("hashchange", () => address().place !== lastPlace && reveal(address().place));
 reveal(address().place);

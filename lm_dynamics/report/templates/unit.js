@@ -1,14 +1,15 @@
 // One unit's page, and what the analyses' scripts build it from. Each script adds to `parts`
-// objects with any of these members. Columns, kinds and boxes are ordered by their `place`.
-//   about     a sentence above the list
+// objects with any of these members. Those that have a `place` are ordered by it.
+//   about     a sentence above the list: a string, or a list of strings and elements
 //   columns   of the list: { place, name, label, digits, cell(unit), sortBy(unit), isAscending }
 //   kinds     of unit that the list can show: { place, name, label, has(unit) }
 //   boxes     of a unit's page: { place, title, content, draw(at), isWide }
-//   facts     of a unit, for the line under its title; and `epithet`, for the title itself
+//   says      what a unit does, in the paragraph that opens its page: { place, sentence(at) }
+//   facts     of a unit, under that: [what was measured, what its term means]. `epithet` is for the title
 //   open      is given a layer's data once. It may set `history`, the list's rows at earlier steps,
 //             and add columns to it with `listColumns`, or as functions of a unit in `inTheEnd`
 //   drawMap   fills the space beside the list
-// `at` holds the view, the layer's data, the unit's row, and the step that is shown.
+// `at` holds the view, the layer's data, the unit's row, the step that is shown, and the layer's `listed` rows.
 const parts = [];
 // A script's parts are shown for the kinds of unit (`unit`, `head`, `direction`) that its tables
 // hold, unless they list those themselves as `shownFor`. The view's `of` is the kind that is shown.
@@ -20,6 +21,8 @@ const epithet = (unit) => partsFor(view.of).map((part) => part.epithet?.(unit)).
 const IN_THE_END = lastStep == null ? "" : " in the end";
 const fileName = ({ view, unit, step }, part) =>
   `layer-${view.layer}-${view.of}-${unit.unit}${step == null ? "" : `-step-${step}`}-${part}`;
+// Opens a sentence on what was measured only at the last step.
+const itInTheEnd = (step) => (step === lastStep ? "It" : "In the end it");
 const onlyAtTheEnd = (step, what) => (step === lastStep ? [] : [note(`${what}${atStep(lastStep)}, the last.`)]);
 
 function fill(id, children) {
@@ -74,6 +77,8 @@ function drawUnit(at) {
   byId("unit").hidden = !unit;
   if (!unit) return;
   byId("unit-title").textContent = [`Layer ${view.layer}, ${view.of} ${unit.unit}${atStep(step)}`, epithet(unit)].filter(Boolean).join(": ");
-  byId("unit-facts").textContent = partsFor(view.of).flatMap((part) => part.facts?.(unit)).filter(Boolean).join(" · ");
+  byId("unit-summary").textContent = gathered("says").map(({ sentence }) => sentence(at)).filter(Boolean).join(" ");
+  byId("unit-facts").replaceChildren(...partsFor(view.of).flatMap((part) => part.facts?.(at)).filter(Boolean)
+    .map(([fact, meaning]) => element("div", {}, element("dt", {}, fact), element("dd", { className: "quiet" }, meaning))));
   for (const box of gathered("boxes")) box.draw(at);
 }

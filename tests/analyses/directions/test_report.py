@@ -49,9 +49,11 @@ def test_each_figure_is_legible_and_follows_from_its_csv(plot, planted, legible,
 
 def test_each_direction_has_a_page_in_the_explorer(planted, show, tmp_path, no_pictures):
     write_tables(tmp_path, planted)
-    page = show(write_report(tmp_path), "of=direction&layer=0&unit=0")
+    page = show(write_report(tmp_path))
+    page.click("#findings >> text=Explore direction 0")
     assert "direction 0: slow and learned" in title(page) and sorted(listed(page)) == [0, 1, 2, 3]
     rows, arrays = planted["directions.csv"], planted["directions.npz"]
+    assert f"holds {rows.area[0]:.0%} of a context's effect" in page.inner_text("#unit-summary")
     assert f"area {rows.area[0]:.2f}" in page.inner_text("#unit-facts")
     own, dimensions, _ = traces(page, "direction-difference")
     assert own["y"] == pytest.approx(arrays["slow_difference_0"][0], abs=1e-4)
@@ -63,7 +65,7 @@ def test_each_direction_has_a_page_in_the_explorer(planted, show, tmp_path, no_p
     )
     assert "word_length" in [row[0] for row in cells(page, "features")]
     assert len(cells(page, "words")) == 6
-    page.click("#row-3")
+    page.click("#row-0-3")
     page.wait_for_selector("#unit-title:has-text('direction 3: fast')")
     fastest = traces(page, "direction-difference")[0]["y"]
     assert fastest == pytest.approx(arrays["fast_difference_0"][-1], abs=1e-4)
