@@ -29,7 +29,8 @@ from lm_dynamics.text.codec import Codec, WordReader
 from lm_dynamics.text.corpus import HeldOut
 
 _FEWEST_WORDS = 100  # for 21 coefficients
-_LARGEST_LOG = 50
+_LARGEST_LOG = 200  # in bits, a unigram model's surprisal of a word of several tokens passes 50
+_SKEWED = 3  # mean over median: in running text, near 1 for logarithms and about 10 for counts
 _RAREST = 1e-8  # where wordfreq's lists end
 _MOST_UNLISTED = 0.2
 
@@ -125,7 +126,8 @@ class ReadingScorer:
         gain, lead = fit.estimate(scores - without), fit.estimate(scores - controls)
         plain = fit.log_likelihoods(self._lexical, real) - fit.log_likelihoods(self._lexical)
         slopes = fit.slopes(real, *baseline)[: SPILLOVER + 1]
-        row = {"tokens": pd.array([model.origin.tokens], "Int64"), "words": len(real)}
+        tokens = 0 if model.origin.step == 0 else model.origin.tokens
+        row = {"tokens": pd.array([tokens], "Int64"), "words": len(real)}
         row |= {"gain": gain.mean, "ci_low": gain.low, "ci_high": gain.high}
         row |= {"control": gain.mean - lead.mean, "lead_low": lead.low, "lead_high": lead.high}
         row |= {"gain_without_tokens": plain.mean(), "perplexity": np.exp2(real[:, 0].mean())}
@@ -149,7 +151,9 @@ def _frequencies(
     language = settings.reading_language
     if not language and "frequency" in words:
         given = words["frequency"]
-        if given.min() < 0 or 1 < given.max() <= _LARGEST_LOG or not given.max() > 0:
+        is_skewed = given.mean() > _SKEWED * given.median() > 0
+        is_small = 1 < given.max() <= _LARGEST_LOG
+        if given.min() < 0 or (is_small and not is_skewed) or not given.max() > 0:
             return "the table", given
         return "the table's counts", np.log(given.clip(lower=given[given > 0].min() / 2))
     if not language and (training := held_out()) and (counts := training.all_counts):

@@ -1,6 +1,7 @@
 """The gain of surprisal on reading times, against planted answers and a slow fit."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import stats
 import lm_dynamics
 from lm_dynamics.analyses.reading.fit import Regression
 from lm_dynamics.core.errors import DataError, SettingError
+from lm_dynamics.models.language_model import Origin
 from tests.analyses.stimuli import reading_times
 from tests.conftest import findings
 
@@ -111,8 +113,14 @@ def test_counts_and_any_logarithm_of_them_give_one_gain(models, fitted):
     table = reading_times()
     counts = np.exp(2 * table["frequency"])
     forms = [counts, counts / 1e6, -np.log2(counts / 1e6), np.log10(counts / 1e6)]
+    forms += [60 - np.log2(counts), 6 * counts / counts.max()]  # bits past 50, and percentages
     gains = [fitted(models["word"], table.assign(frequency=x)).reading["gain"][0] for x in forms]
-    assert gains == pytest.approx([gains[0]] * 4)
+    assert gains == pytest.approx([gains[0]] * len(forms))
+
+
+def test_a_series_begins_at_no_tokens_even_if_its_first_snapshot_does_not_say(models, fitted):
+    model = replace(models["word"], origin=Origin(step=0))
+    assert fitted(model, reading_times()).reading["tokens"].tolist() == [0]
 
 
 def test_without_the_tables_frequencies_wordfreq_gives_them(models, fitted, monkeypatch):
