@@ -134,7 +134,11 @@ def _binned(results: Tables) -> pd.DataFrame | None:
     step = max(results.distinct(READING_WORDS, "step"), default=0)
     if (words := results.rows(READING_WORDS, "surprisal", step=step, fitted=True)).empty:
         return None
-    ranked = words.sort_values("surprisal")
+    # Long and rare words are slow to read, and surprising even to an untrained model.
+    lexical = words[["length", "frequency", "tokens"]].astype(float)
+    lexical = lexical.assign(product=lexical["length"] * lexical["frequency"])
+    x, both = (lexical - lexical.mean()).to_numpy(), words[["surprisal", "time"]].astype(float)
+    ranked = (both - x @ np.linalg.lstsq(x, both, 1e-9)[0]).sort_values("surprisal")
     tenths = ranked.groupby(np.arange(len(words)) * _BINS // len(words))
     return tenths[["surprisal", "time"]].mean().assign(standard_error=tenths["time"].sem())
 
@@ -143,12 +147,12 @@ def _binned(results: Tables) -> pd.DataFrame | None:
     _binned,
     "Reading time by surprisal",
     "The mean time of each tenth of the words, with two standard errors, at the last snapshot. "
-    "Surprising words are also long and rare, which the gain allows for and this figure does not.",
+    "Time and surprisal are both adjusted for the word's length, frequency and number of tokens.",
 )
 def reading_by_surprisal(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(2.4, 1.6))
     ax.errorbar(rows["surprisal"], rows["time"], 2 * rows["standard_error"], fmt="o", c=look.BLUE)
-    ax.set(xlabel="Surprisal (bits)", ylabel="Reading time")
+    ax.set(xlabel="Adjusted surprisal (bits)", ylabel="Adjusted reading time")
     return figure
 
 

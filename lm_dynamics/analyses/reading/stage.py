@@ -106,7 +106,8 @@ class ReadingScorer:
         texts = pd.factorize(words["text"][fitted])[0]
         self._fit, self._lexical = Regression(times, texts), lexical[fitted]
         self._counts = lagged(self._texts.tokens)[fitted]
-        self._words = words.assign(tokens=self._texts.tokens.astype(int), fitted=fitted)
+        sizes = {"tokens": self._texts.tokens.astype(int), "length": length.astype(int)}
+        self._words = words.assign(**sizes, fitted=fitted)
         self.about = ReadingSummary(
             time=heading,
             frequencies=source,

@@ -45,6 +45,7 @@ READING_WORDS = Table(
         Column("word", str, "as it was shown"),
         Column("surprisal", float, "in bits, with the word's boundary; empty for an unknown word"),
         Column("tokens", int, "how many tokens the word has"),
+        Column("length", int, "how many characters it has"),
         Column("frequency", float, "the logarithm that the baseline used"),
         Column("time", float, "the mean of the word's reading times"),
         Column("fitted", bool, "whether the word is one of those that reading.csv rests on"),

@@ -11,6 +11,7 @@ from scipy import stats
 
 import lm_dynamics
 from lm_dynamics.analyses.reading.fit import Regression
+from lm_dynamics.analyses.reading.report import reading_by_surprisal
 from lm_dynamics.core.errors import DataError, SettingError
 from lm_dynamics.models.language_model import Origin
 from tests.analyses.stimuli import reading_times
@@ -116,6 +117,13 @@ def test_counts_and_any_logarithm_of_them_give_one_gain(models, fitted):
     forms += [60 - np.log2(counts), 6 * counts / counts.max()]  # bits past 50, and percentages
     gains = [fitted(models["word"], table.assign(frequency=x)).reading["gain"][0] for x in forms]
     assert gains == pytest.approx([gains[0]] * len(forms))
+
+
+def test_the_figure_credits_surprisal_with_nothing_that_length_explains(models, fitted):
+    table = reading_times()
+    results = fitted(models["char"], table.assign(time=9 * table["word"].str.len()))
+    assert results.reading_words[["surprisal", "time"]].corr().iloc[0, 1] > 0.5
+    assert np.ptp(reading_by_surprisal.table(results)["time"]) < 1e-6
 
 
 def test_a_series_begins_at_no_tokens_even_if_its_first_snapshot_does_not_say(models, fitted):
