@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 from functools import partial
-from glob import glob
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -27,9 +26,10 @@ MODULES = [
     for path in sorted(ROOT.glob("lm_dynamics/**/*.py"))
     if ">>> " in path.read_text("utf-8")
 ]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
     f"{page.name}-{number}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for number, code in enumerate(
         re.findall(r"^ *```py(?:thon3?)?\n(.*?)^ *```", page.read_text("utf-8"), re.M | re.S)
     )
@@ -85,7 +85,8 @@ def follow_tutorial(command, **further):
             program, *arguments = arguments
             assert (ROOT / program).is_file()
         name = program.removesuffix(".py").removeprefix("lm-")
-        arguments = [path for each in arguments for path in sorted(glob(each)) or [each]]
+        if name == "report":  # as the shell expands it
+            arguments = [*sorted(Path().glob(arguments[0])), *arguments[1:]]
         status, _, errors = command(name, *arguments, *further.get(name, ()))
         assert status == 0, errors
     for path in re.findall(r"`(runs/[^`]+)`", TUTORIAL):
@@ -190,3 +191,15 @@ def test_each_python_snippet_runs_alone(name, with_a_transformer, no_report, tmp
     for call, sizes in small.items():
         monkeypatch.setitem(vars(lm_dynamics), call, partial(getattr(lm_dynamics, call), **sizes))
     exec(compile(SNIPPETS[name], name, "exec"), {"__name__": "__main__"})
+
+
+def test_every_command_of_the_manual_is_understood(readers_folder, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(readers_folder / "runs" / "demo", "runs/first")
+    text = "".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
+    typed = re.findall(r"^(?:python |lm-)(train|analyze|replicate)(?:\.py)? (.*)", text, re.M)
+    assert len(typed) > 30
+    for name, line in typed:
+        if "hydra/" not in line:  # a plugin's sweep has no one configuration to print
+            status, _, errors = command(name, *shlex.split(line, comments=True), "--cfg")
+            assert status == 0, (line, errors)
