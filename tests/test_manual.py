@@ -193,6 +193,7 @@ def test_each_python_snippet_runs_alone(name, with_a_transformer, no_report, tmp
     exec(compile(SNIPPETS[name], name, "exec"), {"__name__": "__main__"})
 
 
+@pytest.mark.slow
 def test_every_command_of_the_manual_is_understood(readers_folder, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(readers_folder / "runs" / "demo", "runs/first")
