@@ -21,7 +21,7 @@ from lm_dynamics.core.errors import (
     warn,
 )
 from lm_dynamics.core.randomness import random_streams_kept
-from lm_dynamics.models.huggingface.export import START
+from lm_dynamics.models.huggingface.export import CONVENTIONS, START
 from lm_dynamics.models.huggingface.plain import (
     CHECK,
     MERGE_CURE,
@@ -32,6 +32,8 @@ from lm_dynamics.models.huggingface.plain import (
 )
 from lm_dynamics.models.language_model import LanguageModel, Origin
 from lm_dynamics.text.subwords import SubwordTokenizer
+from lm_dynamics.text.tokenizer import Tokenizer
+from lm_dynamics.text.vocabulary import Vocabulary
 
 FORMAT = "transformers"
 HUB = "hf:"
@@ -128,8 +130,22 @@ def from_saved(source: Path, vocab: Any) -> LanguageModel:
         with explained("its adapter does not fit its base model", cure), random_streams_kept():
             _read(attach, source, strict_adapter_check="error", torch_device="cpu")
     progress = state.get("global_step"), state.get("num_input_tokens_seen") or None
-    vocab = _saved_tokenizer(source, base) if vocab is None else vocab
-    return _assembled(model, vocab, Origin(source, FORMAT, *progress, state.get("data_hash")))
+    origin = Origin(source, FORMAT, *progress, state.get("data_hash"))
+    if vocab is not None:
+        return _assembled(model, vocab, origin)
+    place = _saved_tokenizer(source, base)
+    opened = _assembled(model, place, origin)
+    conventions = json_object(place / "tokenizer_config.json").get(CONVENTIONS)
+    return _with_conventions(opened, conventions) if conventions else opened
+
+
+def _with_conventions(model: LanguageModel, conventions: Any) -> LanguageModel:
+    """A model that was saved here reads text as it did before, at its own level."""
+    with explained(f"{CONVENTIONS} in its tokenizer_config.json cannot be read", "Remove it."):
+        if conventions["level"] == "subword":
+            return replace(model, tokenizer=replace(model.tokenizer, **conventions))
+        vocabulary = Vocabulary(model.vocabulary.tokens, model.vocabulary.unknown)
+        return replace(model, vocabulary=vocabulary, tokenizer=Tokenizer(**conventions))
 
 
 def _pretrained(source: Path) -> Any:

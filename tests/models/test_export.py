@@ -34,7 +34,13 @@ def test_plain_transformers_gives_the_same_log_probabilities(start_run, tmp_path
     assert np.allclose(scores, ours.network.score(ids.numpy())[0, 1:], atol=1e-5)
     ends = tokenizer.bos_token_id, tokenizer.eos_token_id, theirs.generation_config.eos_token_id
     assert {*ends, theirs.config.eos_token_id} == {ids[0, -1].item()}
-    assert load(folder).vocabulary.tokens == ours.vocabulary.tokens
+    again = load(folder)
+    assert again.vocabulary.tokens == ours.vocabulary.tokens
+    assert again.tokenize(TEXT) == tokens and again.tokenizer.level == level
+    assert again.perplexity(TEXT) == pytest.approx(ours.perplexity(TEXT), rel=1e-5)
+    # With the library's tokenizer alone, a word is still read without an end token before it.
+    live = load(theirs, tokenizer).tokenizer
+    assert live.detokenize(live.spell_word("farmer")).strip() == "farmer"
 
 
 def test_the_words_of_a_tokenised_corpus_stay_whole(tmp_path):

@@ -1,6 +1,7 @@
 """Writing a model and its tokeniser as a folder that plain `transformers` opens."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +14,7 @@ from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.subwords import SubwordTokenizer
 from lm_dynamics.text.vocabulary import UNKNOWN
 
-START = "lm_dynamics_start"  # in tokenizer_config.json
+START, CONVENTIONS = "lm_dynamics_start", "lm_dynamics_conventions"  # in tokenizer_config.json
 _TRIAL = "The well-known author didn't say 1,000 words.\n"
 
 
@@ -41,6 +42,7 @@ def save_pretrained(network: Network, codec: Codec, folder: Path, state: dict[st
             "split_special_tokens": is_ordinary,  # or its name would be looked for in any text
             "model_max_length": network.max_context,
             START: tokenizer.start_choice,
+            CONVENTIONS: {k: v for k, v in asdict(tokenizer).items() if k != "definition"},
         },
         "trainer_state.json": state,
     }
@@ -84,13 +86,15 @@ def _definition(codec: Codec) -> str:
     end = " " if tokenizer.eos == "none" else tokenizer.eos_token
     if codec.by_character:
         normalizer, _ = cutting_steps("plain", tokenizer.lowercase)
-        spaces = {r"\s*\n\s*": end, r"[^\S\n]+": "" if tokenizer.spaces == "none" else " "}
+        # A fragment is encoded after a lone newline, which must leave it its first space.
+        spaces = {r"(?<=\S)\s*\n\s*|\s*\n": end}
+        spaces[r"[^\S\n]+"] = "" if tokenizer.spaces == "none" else " "
         characters = lib.Regex(rf"{tokenizer.eos_token}|{UNKNOWN}|[\s\S]")
         backend.pre_tokenizer = lib.pre_tokenizers.Split(characters, "isolated")
         backend.decoder = lib.decoders.Fuse()
     else:
         normalizer, backend.pre_tokenizer = cutting_steps(tokenizer.style, tokenizer.lowercase)
-        spaces = {r"\n" if tokenizer.style == "wikitext" else r"\s*\n\s*": f" {end} "}
+        spaces = {r"\n" if tokenizer.style == "wikitext" else r"\s*\n": f" {end} "}
     steps = [lib.normalizers.Replace(lib.Regex(old), new) for old, new in spaces.items()]
     backend.normalizer = lib.normalizers.Sequence([normalizer, *steps])
     if not codec.by_character:  # a tokenised corpus has words that raw text would be cut within
