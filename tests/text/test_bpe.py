@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from tokenizers import Tokenizer as Library
+from tokenizers import models, pre_tokenizers
 
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.text.bpe import cutting_steps
@@ -12,6 +13,7 @@ from lm_dynamics.text.codec import Codec
 from lm_dynamics.text.corpus import prepare_corpus
 from lm_dynamics.text.cutting import cut
 from lm_dynamics.text.settings import DataSettings
+from lm_dynamics.text.subwords import SubwordTokenizer
 
 RAW = "The naïve farmer's horse, well-fed, left.\nA hunter saw 3.5 towers. It was old!\n"
 TOKENISED = "The <unk> didn 't see a well @-@ fed horse , <unk> .\n\nIt was <unk> .\n"
@@ -97,6 +99,15 @@ def test_bytes_are_the_files_own_unless_the_tokens_leave_text_out(
 ):
     corpus = prepare_corpus(comes_split(tmp_path, text, **settings), level)
     assert corpus.valid.text_bytes == ((tmp_path / "valid.txt").stat().st_size if counted else None)
+
+
+def test_subwords_that_drop_spaces_have_no_bits_per_byte(tmp_path):
+    settings = comes_split(tmp_path, "A a, a a. A a, a.\n")
+    pieces = Library(models.WordPiece({t: i for i, t in enumerate(["[UNK]", *"Aa,."])}))
+    pieces.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer = SubwordTokenizer(definition=pieces.to_str())
+    assert prepare_corpus(settings, "subword").valid.text_bytes
+    assert prepare_corpus(settings, "subword", tokenizer=tokenizer).valid.text_bytes is None
 
 
 def test_without_the_extra_subwords_ask_for_it(tmp_path, monkeypatch):

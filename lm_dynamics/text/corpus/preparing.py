@@ -294,6 +294,8 @@ def _spells_spaces(tokenizer: Tokenizer, layout: TextLayout) -> bool:
     """Whether the tokens tell where the text has its spaces."""
     if tokenizer.level == "word":
         return layout.tokenized and not tokenizer.filters
+    if isinstance(tokenizer, SubwordTokenizer) and not layout.tokenized:
+        return tokenizer.tokenize("a , a") != tokenizer.tokenize("a, a")  # not so for WordPiece
     return tokenizer.spaces == "original" or (layout.tokenized and tokenizer.spaces != "none")
 
 
