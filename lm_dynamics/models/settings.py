@@ -19,7 +19,7 @@ from lm_dynamics.core.settings import Settings
 GateActivation = Literal["sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3"]
 Timescales = tuple[float, ...] | Literal["inverse_gamma"]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-CONTEXT = 128
+CONTEXT, CHARACTER_CONTEXT = 128, 256  # the timescale map's trials need over 128 characters
 
 _OF_A_CELL = ("cell", "embedding_size", "timescales")
 _OF_A_FAMILY = ("heads", "context", "config")
@@ -56,7 +56,7 @@ class ModelSettings(Settings):
     """The attention or state-space heads in each block of a `family`. By default, 4."""
     context: Annotated[int, Field(ge=8)] | None = None
     """The tokens that a `family` reads at once. By default `trainer.sequence_length` if that is
-    given, and otherwise 128."""
+    given, and otherwise 128, or 256 characters."""
     config: dict[str, Any] = Field(default_factory=dict)
     """Further keys of the family's configuration, such as `{intermediate_size: 512}`."""
 

@@ -21,7 +21,7 @@ from lm_dynamics.analyses import ProbeSettings
 from lm_dynamics.checkpoints.settings import LoadSettings
 from lm_dynamics.core.errors import SettingError, warn
 from lm_dynamics.core.settings import Settings
-from lm_dynamics.models.settings import CONTEXT, BelowOne, ModelSettings
+from lm_dynamics.models.settings import CHARACTER_CONTEXT, CONTEXT, BelowOne, ModelSettings
 from lm_dynamics.text.settings import DataSettings
 
 MOST_STEPS = 10**12
@@ -320,7 +320,8 @@ class TrainSettings(Settings):
         """For a model of `transformers`, with its own defaults for all that was not asked for."""
         if not self.model.family:
             return self
-        asked, context = self.model_dump(exclude_unset=True), self.context or CONTEXT
+        asked = self.model_dump(exclude_unset=True)
+        context = self.context or (CHARACTER_CONTEXT if self.model.level == "char" else CONTEXT)
         trainer = {"batch_size": _FAMILY_BATCH} | asked.get("trainer", {})
         if trainer.get("sequence_length", context) != context:
             warn(f"trainer.sequence_length had no effect, since model.context is {context}.")

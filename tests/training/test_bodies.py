@@ -18,6 +18,7 @@ from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.families import family_of
 from lm_dynamics.models.settings import ModelSettings
 from lm_dynamics.training.perplexity import split_loss
+from lm_dynamics.training.settings import TrainSettings
 from tests.training.test_resume import Crash, assert_same_run
 from tests.training.test_run import curve
 
@@ -121,6 +122,12 @@ def test_the_recipe_that_is_recorded_is_the_one_that_trains(
     config = Results.read(tmp_path).config
     recipe = map(config["optimizer"].get, ("algorithm", "learning_rate", "clip", "decoder_bias"))
     assert (*recipe, config["model"]["dropout"]) == expected
+
+
+@pytest.mark.parametrize(("level", "context"), [("word", 128), ("char", 256)])
+def test_characters_get_a_longer_window(level, context):
+    settings = TrainSettings(model={"family": "llama", "level": level}).for_family()
+    assert settings.model.context == settings.trainer.sequence_length == context
 
 
 def test_a_key_of_the_config_is_set_as_a_number_in_either_way(start_run, tmp_path):
