@@ -1,13 +1,15 @@
 """What an analysis gives to a report, as data: findings, figures and tables, in sections."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
+from functools import partial
 from math import nan
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.errors import SettingError
@@ -133,6 +135,9 @@ class Plot(Generic[Subject]):
     """What the page says in its place. Empty if its absence needs no remark."""
     remark: Callable[[Subject], str] = lambda _: ""
     """What the caption adds for these results."""
+    marks: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """Sentences on what is not always drawn, each with a condition for `DataFrame.eval`. The
+    caption has those whose condition holds of some row."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w-]*", self.name):
@@ -141,7 +146,11 @@ class Plot(Generic[Subject]):
             )
 
     def caption(self, subject: Subject) -> str:
-        return f"{self.reading} {self.remark(subject)}".strip()
+        parts = [self.reading]
+        if self.marks and (rows := self.table(subject)) is not None and len(rows):
+            holds = partial(rows.reset_index(drop=True).eval, engine="python")
+            parts += [said for said, condition in self.marks.items() if np.any(holds(condition))]
+        return " ".join([*parts, self.remark(subject)]).strip()
 
 
 def plot(

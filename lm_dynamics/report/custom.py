@@ -76,10 +76,11 @@ def probes_section(results: Tables, built_in: Container[str]) -> Section[Tables]
     """On the metrics that are not among the `built_in` ones."""
     metrics = own_curves(results, built_in)
     rows = drawing.metric_rows(results, *metrics)
-    reading = "One panel for each metric. Broken lines are the probe's own controls."
+    reading, title = "One panel for each metric.", "Your metrics over training"
+    marks = {"Broken lines are the probe's own controls.": "control != ''"}
     return Section(
         "Your probes",
-        [Plot("own_probes", "Your metrics over training", reading, lambda _: rows, _draw)],
+        [Plot("own_probes", title, reading, lambda _: rows, _draw, marks=marks)],
         partial(_findings, metrics),
         question="What did your probes find?",
         kinds=("training", "analysis"),

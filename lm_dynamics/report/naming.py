@@ -71,5 +71,6 @@ def _plot_of_heads(plot: Plot[Tables]) -> Plot[Tables]:
         reading=_said(plot.reading),
         draw=draw,
         absent=_said(plot.absent),
+        marks={_said(sentence): condition for sentence, condition in plot.marks.items()},
         remark=lambda results: _said(plot.remark(results)),
     )

@@ -8,13 +8,19 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import Plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import control_keys, draw_curves, facets
-from lm_dynamics.report.pools import Pool
+from lm_dynamics.report.pools import Comparison, Pool
 from lm_dynamics.report.wording import capitalised
 
 CurveOf = Callable[[Tables], pd.Series]
-BANDS = "A line is the mean over seeds, at the points that they all have; a band is their range."
+MARKS = {
+    "A line is the mean over seeds, at the points that they all have; a band is their range.": (
+        "low.notna()"
+    ),
+    "Read each line against its own control.": "control != ''",
+}
 _STEPS, _TOKENS, _PANEL = "Training step", "Tokens trained on", ["panel", "measure", "against"]
 
 
@@ -92,3 +98,14 @@ def overlaid(rows: pd.DataFrame, _: object = None, linear_steps: bool = False) -
             look.log_scale(ax, "y")
         control_keys(ax, [name for name in points["control"].unique() if name])
     return look.with_legend(figure)
+
+
+def overlay_plot(
+    name: str,
+    title: str,
+    table: Callable[[Comparison], pd.DataFrame | None],
+    reading: str = "Each model has a colour of its own.",
+    linear_steps: bool = False,
+) -> Plot[Comparison]:
+    draw = partial(overlaid, linear_steps=linear_steps)
+    return Plot(name, title, reading, table, draw, marks=MARKS)

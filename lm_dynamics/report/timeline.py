@@ -6,6 +6,7 @@ from itertools import groupby
 
 import numpy as np
 import pandas as pd
+from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 from lm_dynamics.core.results import Tables
@@ -19,9 +20,13 @@ _NO_GAIN = "no clear gain"
 _READING = (
     "Each curve is scaled to its own range, with better upwards. Its dot is the step from which "
     "it keeps 90% of the gain. The numbers are its first and last values, with any clear peak "
-    "between, and its control at the end. Similarity is to a tagger, the frequency correlation is "
-    "that of gradient concentration, and area is how much of its context a unit keeps."
+    "between, and any control at the end."
 )
+_TERMS = {
+    "Similarity is to a tagger.": "measure.str.endswith('similarity')",
+    "The frequency correlation is gradient concentration's.": "measure == 'frequency correlation'",
+    "Area is how much of its context a unit keeps.": "measure.str.contains('area of')",
+}
 
 
 def timeline_section(sections: Sequence[Section[Tables]], results: Tables) -> Section[Tables]:
@@ -30,9 +35,10 @@ def timeline_section(sections: Sequence[Section[Tables]], results: Tables) -> Se
     courses = [each for each in courses if len(each.curve) > 1 and np.isfinite(each.curve).all()]
     courses.sort(key=lambda course: (course.step is None, course.step))
     courses = courses if len(courses) > 1 else []
+    title, rows = "Every measure over training", partial(_rows, courses)
     return Section(
         "Timeline",
-        [Plot("timeline", "Every measure over training", _READING, partial(_rows, courses), _draw)],
+        [Plot("timeline", title, _READING, rows, _draw, marks=_TERMS)],
         partial(_findings, courses),
         [partial(_listing, courses)],
         question=LEARNED_WHEN,
@@ -93,7 +99,8 @@ def _draw(rows: pd.DataFrame, _: Tables) -> Figure:
     for name, top in zip(measures.index, heights - heights.cumsum(), strict=True):
         label, step = measures["label"][name], measures["gained_by"][name]
         shade, place = look.INK if known(step) else "#666666", ax.get_yaxis_transform()
-        ax.text(0.01, top - 0.1, label, color=shade, size=7.5, va="center", transform=place)
+        size = rcParams["font.size"] - 0.5  # as the ticks' labels
+        ax.text(0.01, top - 0.1, label, color=shade, size=size, va="center", transform=place)
         if known(step):
             floor = top - 0.41
             y = floor + 0.21 * rows[rows["measure"] == name].set_index("step")["scaled"]

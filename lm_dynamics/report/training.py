@@ -42,8 +42,10 @@ def _curves(results: Tables) -> pd.DataFrame:
 @plot(
     _curves,
     "Loss and perplexity",
-    "Lower is better. The training loss is taken with dropout on, and under a sampled softmax if "
-    "the recipe has one; validation is exact. Grey lines mark cuts of the learning rate.",
+    "A lower loss is better. The training loss is taken with any dropout on, and under a sampled "
+    "softmax if the recipe has one.",
+    marks={"Validation is exact.": "metric.str.startswith('valid_')"},
+    remark=lambda run: "Grey lines mark cuts of the rate." * bool(len(run.curve("rate_cut"))),
 )
 def learning_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, "metric")

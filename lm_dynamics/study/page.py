@@ -14,13 +14,13 @@ import pandas as pd
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.core.errors import StorageError
 from lm_dynamics.core.outputs import FINDINGS, SUMMARY
-from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, Section, findings_table
+from lm_dynamics.core.sections import Finding, Lead, Listing, Section, findings_table
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.pipeline.analysis import imported, metric_families
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.report.custom import curve_name, own_curves
 from lm_dynamics.report.methods import software
-from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.overlays import Panel, overlay_plot, overlay_rows
 from lm_dynamics.report.page import Contents, Frame
 from lm_dynamics.report.pools import (
     ANALYSED,
@@ -161,16 +161,15 @@ _MUST_AGREE = {
     "took their POS labels from different sources: their POS curves": _probed("pos_source"),
     "differ in level (words, characters or subwords): their numbers in tokens": _about("level"),
 }
-_LINEAR = partial(overlaid, linear_steps=True)
 _LEARNING = Compared(
     TRAINING,
-    [Plot("compared_learning", "Loss and perplexity", BANDS, _learning_rows, _LINEAR)],
+    [overlay_plot("compared_learning", "Loss and perplexity", _learning_rows, linear_steps=True)],
     _perplexities,
     question="How well did each model learn?",
     headlines=_HEADLINES,
     must_agree=_MUST_AGREE,
 )
-_PROBES = Plot("compared_own_probes", "Your probes", BANDS, _probe_rows, overlaid)
+_PROBES = overlay_plot("compared_own_probes", "Your probes", _probe_rows)
 _DIFFERENCES = Compared(
     "What differs",
     findings=_unlabelled,

@@ -20,7 +20,7 @@ from lm_dynamics.pipeline.claims import (
     jointly,
 )
 from lm_dynamics.report import look
-from lm_dynamics.report.overlays import BANDS, CurveOf, Panel, overlaid, overlay_rows
+from lm_dynamics.report.overlays import MARKS, CurveOf, Panel, overlaid, overlay_rows
 from lm_dynamics.report.pools import BEYOND, Comparison
 from lm_dynamics.report.wording import MISSING, figures, known, listed, number, signed
 from lm_dynamics.study import questions, tables
@@ -87,11 +87,13 @@ def claim_verdicts(table: pd.DataFrame, _: Judged) -> Figure:
         mark, shade = _MARKS[row["verdict"]]
         name = f"{mark} {row['verdict']}"
         ax.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, fc=shade, alpha=0.55, label=name))
-        ax.text(x, y, f"{mark} {number(row['value'], _DIGITS)}", ha="center", va="center", size=7)
+        ax.text(
+            x, y, f"{mark} {number(row['value'], _DIGITS)}", ha="center", va="center", size="small"
+        )
     for x, label in enumerate(labels):
-        ax.text(x, -0.7, label, ha="center", va="bottom", size=7.5)
+        ax.text(x, -0.7, label, ha="center", va="bottom", size="small")
     for height, text in [(-1.1, "published"), *enumerate(said.get(part, "") for part in parts)]:
-        ax.text(len(models) - 0.35, height, text, va="center", size=7, color="#555")
+        ax.text(len(models) - 0.35, height, text, va="center", size="small", color="#555")
     ax.set(xlim=(-0.5, width / column - 0.5), ylim=(len(parts) - 0.5, -0.5 - heading), xticks=[])
     ax.set_yticks(range(len(parts)), parts)
     ax.tick_params(length=0)
@@ -200,8 +202,12 @@ def _onset_rows(comparison: Comparison) -> pd.DataFrame | None:
 @plot(
     _onset_rows,
     "Slow units beside what is learned",
-    "Slow units are the studied layer's long ones. On agreement, 50% is chance, and a model that "
-    f"agrees with the nearest noun is under it across a distractor. {BANDS}",
+    "Slow units are the studied layer's long ones.",
+    marks={
+        "On agreement, 50% is chance, and a model that agrees with the nearest noun is under it "
+        "across a distractor.": "panel.str.startswith('Agreement')",
+        **MARKS,
+    },
 )
 def compared_onsets(rows: pd.DataFrame, _: Comparison) -> Figure:
     for ax in (figure := overlaid(rows)).axes:

@@ -12,7 +12,12 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Plot, Section
 from lm_dynamics.pipeline.analysis import imported
 from lm_dynamics.report import look, training
-from lm_dynamics.report.overlays import BANDS, Panel, on_one_clock, overlaid, overlay_rows
+from lm_dynamics.report.overlays import (
+    Panel,
+    on_one_clock,
+    overlay_plot,
+    overlay_rows,
+)
 from lm_dynamics.report.pools import Comparison, Pool, ahead, runs_of
 from lm_dynamics.report.wording import MISSING, capitalised, known, listed
 
@@ -207,14 +212,16 @@ def _listing(timeline: _Timeline, _: Comparison) -> Listing:
 
 def timeline_section(comparison: Comparison) -> Section[Comparison]:
     timeline = _Timeline(comparison)
-    reading = (
-        "A dot is the median over seeds of when a measure has made 90% of its gain, and a line is "
-        "their range. A hollow dot means that only some seeds gain clearly, and a cross at the "
-        "right that none does."
-    )
+    reading, rows = "A dot is when a measure has made 90% of its gain.", partial(_rows, timeline)
+    marks = {
+        "It is the median over seeds.": "seeds > 1",
+        "A line is their range.": "high > low",
+        "A hollow dot means that only some seeds gain clearly.": "0 < gaining < seeds",
+        "A cross at the right means no clear gain.": "gaining == 0",
+    }
     plots: list[Plot[Comparison]] = [
-        Plot("compared_timeline", "Who learns what when", reading, partial(_rows, timeline), _draw),
-        Plot("compared_measures", "Each measure", BANDS, partial(_curves, timeline), overlaid),
+        Plot("compared_timeline", "Who learns what when", reading, rows, _draw, marks=marks),
+        overlay_plot("compared_measures", "Each measure", partial(_curves, timeline)),
     ]
     findings, listing = partial(_findings, timeline), partial(_listing, timeline)
     return Section("Timeline", plots, findings, [listing], question="Who learns what when?")

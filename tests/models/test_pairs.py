@@ -36,6 +36,7 @@ def test_a_pair_is_skipped_only_if_an_unknown_word_is_among_those_that_differ(ma
     assert found[["good", "bad", "correct"]].isna().sum(axis=1).tolist() == [0, 3, 3, 0]
     assert found.good[0] == pytest.approx(total(model, ["The", "<unk>", "saw"]), abs=1e-4)
     about = {"built_in": False, "pairs": 2, "skipped": 2, "with_unknown_words": 2}
+    about["skipped_for"] = {"unknown word": 2}
     assert PairSet.read(pairs, model).summary == about
     assert lm_dynamics.minimal_pairs(model, pairs[1:3]).good.isna().all()
 

@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.text import Text
 from pandas.api.types import infer_dtype
 
 from lm_dynamics.api.results import Results
@@ -14,6 +15,7 @@ from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.tables import read_table, write_table
 from lm_dynamics.report.look import house_style, rendered
 from tests.conftest import contents
+from tests.report.captions import broken_promises
 
 
 def draw_figures(tables):
@@ -22,7 +24,7 @@ def draw_figures(tables):
 
 @pytest.fixture(scope="module")
 def drawn(training, mapped, series, needed):
-    """By name, each figure with its table and labels, from the first folder that has it."""
+    """By name, each figure with its table and its report, from the first folder that has it."""
     figures = {}
     for tables in (mapped, needed, training, series):
         report = contents(tables)
@@ -31,7 +33,7 @@ def drawn(training, mapped, series, needed):
             for n, s in report.sections
         ]
         for plot, rows, figure in replace(report, sections=rest).figures():
-            figures[plot.name] = plot, rows, figure, report.labels
+            figures[plot.name] = plot, rows, figure, report
     return figures
 
 
@@ -61,13 +63,13 @@ def points(figure):
 
 
 def test_every_figure_can_be_drawn_again_from_its_csv(drawn, tmp_path):
-    for name, (plot, rows, figure, labels) in drawn.items():
+    for name, (plot, rows, figure, report) in drawn.items():
         write_table(tmp_path / f"{name}.csv", rows)
         stored = read_table(tmp_path / f"{name}.csv")
         text = [column for column in rows if infer_dtype(rows[column]) == "string"]
         stored[text] = stored[text].fillna("")
         with house_style():
-            again = plot.draw(stored, labels)
+            again = plot.draw(stored, report.labels)
         np.testing.assert_allclose(points(again), points(figure), 1e-4, 1e-6, err_msg=name)
 
 
@@ -75,6 +77,33 @@ def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(drawn, l
     figures = {name: figure for name, (_, _, figure, _) in drawn.items()}
     assert len(figures) > 20 and all(figure.axes for figure in figures.values())
     legible(figures)
+
+
+def test_no_caption_speaks_of_what_is_not_drawn(drawn):
+    broken = {
+        name: broken_promises(plot.caption(report.subject), figure)
+        for name, (plot, _, figure, report) in drawn.items()
+    }
+    assert not {name: words for name, words in broken.items() if words}
+    absent = "Bands, a ring, dashed and dotted lines. Labels give units. See the colour bar."
+    assert len(broken_promises(absent, drawn["learning_curves"][2])) == 6
+
+
+@pytest.mark.parametrize("control", ["", "shuffled"])
+def test_a_caption_explains_a_mark_only_where_the_figure_has_it(made_up, control):
+    curves = {("mine", 0, "", name): {0: 1.0, 5: 2.0} for name in ("", control)}
+    report = contents(made_up(curves))
+    ((plot, _, figure),) = report.figures()
+    assert ("Broken" in plot.caption(report.subject)) == bool(control)
+    assert bool(broken_promises("Broken lines", figure)) != bool(control)
+
+
+def test_all_type_grows_with_the_callers_font_size(drawn):
+    for name in ("timeline", "unit_effects", "unit_features", "core_graph", "model_similarity"):
+        plot, rows, _, report = drawn[name]
+        with house_style({"font.size": 16}):
+            texts = plot.draw(rows, report.labels).findobj(Text)
+        assert min(text.get_fontsize() for text in texts if text.get_text()) > 12, name
 
 
 def test_each_cut_of_the_rate_is_marked(made_up):

@@ -41,8 +41,9 @@ def test_a_training_run_opens_with_its_perplexity(training):
 
 def test_an_analysis_opens_with_its_slow_units_and_its_core(mapped):
     opening = [f for each in answers(contents(mapped).findings).values() for f in each]
-    slowest = mapped["units.csv"].query("layer == 1 and slow_rank == 1")["unit"].item()
-    assert {"timescales", "features"} <= {f.analysis for f in opening if (1, slowest) in f.units}
+    firsts = mapped["units.csv"].query("slow_rank == 1").fillna({"half_time": float("inf")})
+    slowest = tuple(firsts.nlargest(1, ["half_time", "area"])[["layer", "unit"]].iloc[0])
+    assert {"timescales", "features"} <= {f.analysis for f in opening if slowest in f.units}
     short = (mapped["units.csv"].query("layer == 1 and speed != ''")["timescale"] < 3).mean()
     assert any(f"{short:.0%} of units" in finding.sentence for finding in opening)
 
@@ -140,3 +141,11 @@ def test_the_methods_give_the_folders_own_settings_and_cite_only_what_was_done(m
         cited = set(re.findall(r"\((\w+)[^()]*, 20\d\d\)", paragraph))
         assert cited == {re.match(r"\w+", each)[0] for each in references}
         assert cited and not re.search(r"\b(None|nan)\b|–", paragraph)
+
+
+def test_the_methods_say_how_many_pairs_were_dropped_and_why(made_up):
+    pairs = {"built_in": False, "pairs": 80, "skipped": 520, "with_unknown_words": 7}
+    pairs["skipped_for"] = {"unknown word": 519, "too long": 1}
+    paragraph, _ = methods(made_up({}, kind="analysis", pairs=pairs))
+    for phrase in ("80 minimal", "600 pairs, 520", "unknown word: 519; too long: 1", "7 scored"):
+        assert phrase in paragraph

@@ -74,6 +74,8 @@ def _effect(row: _Row, about: AblationSummary | None, clear: bool, lead: Lead | 
     members = about.groups.get(row["group"], []) if about else []
     if heads := [each for each in members if isinstance(each, tuple)]:
         group += f" ({wording.listed(f'{layer}:{head}' for layer, head in heads)}, as layer:head)"
+    elif about:
+        group += f" of layer {about.layer}"
     at_mean = about is not None and about.held_at == "mean"
     action = f"Holding the {group} at the mean" if at_mean else f"Silencing the {group}"
     # The control is the one that the group has beaten, if it has beaten only one.
@@ -98,7 +100,7 @@ def _effect(row: _Row, about: AblationSummary | None, clear: bool, lead: Lead | 
 
 def _standing(rank: Any, groups: int, kind: str) -> str:
     some = count(rank - 1) if rank > 1 else "none"
-    return f"{some} of {counted(int(groups), 'group')} {kind} did as much harm"
+    return f"{some} of {counted(int(groups), 'group')} {kind} did as much harm or more"
 
 
 def _among_random(row: _Row) -> str:
@@ -111,7 +113,7 @@ def _among_random(row: _Row) -> str:
         return f" {capitalised(standing)}, but the other controls show no clear harm."
     if _hurts(row["verdict"]):
         return f" That stands out: {standing}."
-    return f" That is within the range of random groups: {standing}."
+    return f" That is no unusual harm: {standing}."
 
 
 def _among_matched(row: _Row) -> str:
@@ -130,7 +132,10 @@ def _among_matched(row: _Row) -> str:
         return f" The size of its weights may explain it: {standing}."
     if row["is_matched"]:
         return f" {capitalised(standing)}, but a verdict needs {VERDICT_GROUPS} (analysis=full)."
-    return " The effect cannot be told apart from weight size: no other group matches it."
+    return (
+        " The effect cannot be told apart from weight size: the groups nearest in weight differ "
+        "from it there or share too many of its units, so its rank among them decides nothing."
+    )
 
 
 def _rank(rank: Any, groups: Any) -> str:
@@ -149,7 +154,8 @@ def ablation_table(results: Tables) -> Listing:
             "t test": wording.p_value(row["p"]) if known(row["p"]) else MISSING,
             "rank, random": _rank(row["fixed_rank"], row["fixed_groups"]),
             "verdict": row["verdict"] if known(row["fixed_rank"]) else MISSING,
-            "rank, matched": _rank(row["rank"], row["matched_groups"]),
+            "rank, matched": _rank(row["rank"], row["matched_groups"])
+            + " (no fair match)" * bool(known(row["rank"]) and not row["is_matched"]),
             "norm ratio": number(row["norm_ratio"]),
             "beyond weight size": row["matched_verdict"] if known(row["rank"]) else MISSING,
         }
@@ -165,10 +171,12 @@ def methods(results: Tables) -> Iterator[str]:
         return
     groups = wording.listed(f"the {GROUP_NAMES[group]}" for group in rows["group"].unique())
     fresh = ", beside a fresh random group for each passage" * any(rows["random_delta_p"].notna())
+    groups += f" of layer {about.layer}" * (unit_name(results) != "head")
+    warmup = f", each after {count(about.warmup_tokens)} of warm-up" * known(about.warmup_tokens)
     yield (
         f"We held {groups} at {'the mean' if about.held_at == 'mean' else 'zero'} on "
-        f"{counted(about.passages, 'passage')} of {count(about.passage_tokens)} tokens, and took "
-        f"the change in the true token's probability{fresh} (Chien et al., 2021)."
+        f"{counted(about.passages, 'passage')} of {count(about.passage_tokens)} tokens{warmup}, "
+        f"and took the change in the true token's probability{fresh} (Chien et al., 2021)."
     )
     if unit_name(results) == "head":
         slowest = "The slowest heads were the tenth of them, ten at most, with the largest areas. "
@@ -224,7 +232,7 @@ def _remark(results: Tables) -> str:
             held += f"No random group holds any of the {counted(about.dead, 'dead unit')}. "
     is_ranked = results.rows(ABLATION)[["rank", "fixed_rank"]].notna().to_numpy().any()
     advice = "judge by the ranks" if is_ranked else "there is no verdict"
-    return f"{held}Almost any fixed group differs from this baseline, so {advice}."
+    return f"{held}Almost any fixed group differs from fresh random ones, so {advice}."
 
 
 @plot(
@@ -243,7 +251,7 @@ def ablation(rows: pd.DataFrame, labels: Tables) -> Figure:
         ):
             x = np.arange(len(groups)) + offset
             mean, low, high = (_POINTS * groups[prefix + column] for column in _BARS)
-            ax.bar(x, mean, 0.36, color=shade, label=label)
+            ax.bar(x, mean, 0.36, color=shade, label=label * bool(mean.count()))
             ax.vlines(x, low, high, color=look.INK, linewidth=1)
     return look.with_legend(figure)
 
@@ -280,16 +288,16 @@ ablation_fixed = Plot(
     "ablation_fixed",
     "Against random groups of the same size",
     "ΔP is the change in the true token's probability, so lower is more harm. A group stands out "
-    "if at most 4 of 99 grey dots lie below it. All are scored on the same tokens of a tenth of "
-    "the passages, so the diamond can differ from the group's mean over all of them.",
+    "if there are 99 grey dots or more, and under 5% lie below it. All are scored on the same part "
+    "of the passages, so the diamond can differ from the group's mean over all of them.",
     partial(_ranked, filled="fixed_rank", kinds=["fixed"]),
     _draw_ranks,
 )
 ablation_matched = Plot(
     "ablation_matched",
     "Against groups with weights as large",
-    "Each grey dot is a fixed random group matched on outgoing weight norm. A group matters "
-    "beyond the size of its weights only if it lies below nearly all the dots.",
+    "Each grey dot is a fixed random group, drawn to match the outgoing weight norm. A group "
+    "matters beyond its weights' size only if the match is fair and nearly all dots lie above it.",
     partial(_ranked, filled="rank", kinds=["matched"]),
     _draw_ranks,
 )

@@ -177,6 +177,7 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
         layer=plan.layer,
         passages=len(passages),
         passage_tokens=passages.shape[1],
+        warmup_tokens=len(job.material.text.warmup),
         groups={name: pool.named(units) for name, units in groups.items()},
         dead=dead.sum(),
         model_gain=model_gain,

@@ -98,6 +98,8 @@ class AblationSummary(Record):
     """How many were read."""
     passage_tokens: int
     """The length of each."""
+    warmup_tokens: int | None = None
+    """How many tokens were read before each."""
     groups: dict[str, list[int] | list[tuple[int, int]]]
     """The units of each group, by its name. A head is a pair of its layer and its number."""
     dead: int | None = None

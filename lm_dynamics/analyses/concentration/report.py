@@ -20,7 +20,7 @@ from lm_dynamics.report.dashboard import ANY_LAYER
 from lm_dynamics.report.drawing import at_step, draw_curves, facets, has_steps, step_axis
 from lm_dynamics.report.gains import Gain, last_value, peak_step, to_peak
 from lm_dynamics.report.layers import layer_axis, which_layers
-from lm_dynamics.report.overlays import BANDS, overlaid, overlay_rows, top_panel
+from lm_dynamics.report.overlays import overlay_plot, overlay_rows, top_panel
 from lm_dynamics.report.pools import TRAINING, Compared, Comparison, Headlines
 from lm_dynamics.report.probe_curves import by_depth, by_step, curve_rows, name_controls
 from lm_dynamics.report.wording import capitalised, count, known, layer_name, number, signed
@@ -123,8 +123,9 @@ def methods(results: Tables) -> Iterator[str]:
         vectors = "gradients and " * bool(results.metric_layers("gradient_concentration"))
         yield (
             f"We measured the concentration (L2 norm over L1 norm) of {vectors}activations for "
-            f"{count(about.types)} word types, and its rank correlation with word frequency "
-            "(Saphra & Lopez, 2018)."
+            f"{count(about.types)} word types ({count(about.occurrences)} occurrences in "
+            f"{count(about.tokens)} held-out tokens), and its rank correlation with word frequency "
+            f"(Saphra & Lopez, 2018). {_held_fixed(results)}".strip()
         )
 
 
@@ -207,9 +208,14 @@ frequency_correlation: Plot[Tables] = Plot(
     "frequency_correlation",
     "Concentration against word frequency, over training",
     "Above zero, frequent words have the more concentrated vectors. Bands are 95% intervals over "
-    "word types. Where a dashed control follows its curve, the decoder's rows alone show the same.",
+    "word types.",
     lambda results: _with_intervals(results, by_step(results, *_CORRELATIONS, groups=CLASSES)),
     _by_source,
+    marks={
+        "Where a dashed control follows its curve, the decoder's rows alone show the same.": (
+            "control != ''"
+        )
+    },
     remark=lambda results: f"{_held_fixed(results)} {which_layers(results)}".strip(),
 )
 mean_concentration: Plot[Tables] = Plot(
@@ -233,7 +239,7 @@ def _class_courses(results: Tables) -> pd.DataFrame:
     _class_courses,
     "The gradient's correlation in each word class",
     "The gradient for the word predicted, with the classes apart and the steps linear, to show "
-    "what happens late in training and at each cut of the rate.",
+    "what happens late in training.",
 )
 def frequency_correlation_by_class(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, "group")
@@ -293,8 +299,11 @@ def _words(results: Tables) -> pd.DataFrame | None:
 @plot(
     _words,
     "Word by word",
-    "Each dot is a word type, at the first probe, the last, and the one in the first half of the "
-    "run with the highest correlation. Each panel names its most concentrated word.",
+    "Each dot is a word type, and the most concentrated one is named.",
+    marks={
+        "The panels run from the first probe to the last.": "step.nunique() > 1",
+        "Between is the first half's probe with the highest correlation.": "step.nunique() > 2",
+    },
 )
 def concentration_by_word(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, "step")
@@ -321,7 +330,7 @@ def _draw_words(ax: Axes, words: pd.DataFrame) -> None:
         textcoords="offset points",
         ha="right" if leftwards else "left",
         va="center",
-        fontsize=7,
+        fontsize="small",
     )
     ax.set(xlabel="Frequency in the training text", ylabel="Gradient concentration")
     look.log_scale(ax, "x")
@@ -362,12 +371,12 @@ def _compared(comparison: Comparison) -> pd.DataFrame | None:
 
 
 _TITLE = "Gradient concentration against frequency"
-_READING = f"Above zero, it rises with frequency. {BANDS}"
+_READING = "Where ρ is above zero, concentration rises with frequency."
 _HEADLINES: Headlines = {
     "last frequency correlation": (pools.last_value(CORRELATION, "all"), signed),
     "the same, decoder rows": (pools.last_value(CORRELATION, "all", "decoder_row"), signed),
 }
-_COMPARED = Plot("compared_concentration", _TITLE, _READING, _compared, overlaid)
+_COMPARED = overlay_plot("compared_concentration", _TITLE, _compared, _READING)
 COMPARED = [Compared(TRAINING, [_COMPARED], headlines=_HEADLINES)]
 
 _KEYS = {

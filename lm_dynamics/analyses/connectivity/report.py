@@ -28,6 +28,7 @@ _NO_PROJECTIONS = "The studied layer has no strong projections."
 _MOST_ARROWS = 150  # beyond this, arrowheads only blot the picture
 _UNIT = ["unit", "role", "speed", "half_time"]
 _MOST_NAMED = 12
+_TOO_SLOW = "half_time.isna() and speed == 'long'"
 
 
 def findings(results: Tables) -> Iterator[Finding | None]:
@@ -94,12 +95,14 @@ def _correlation(results: Tables, lead: Lead | None) -> Finding | None:
     if not (row := fitted or area):
         return None
     opening = f"The number of strong projections shows no clear relation to {row['y']}"
-    if clear := bool(row["p"] < ALPHA) and has_learned(results):
+    if is_related := bool(row["p"] < ALPHA):
         slower = "Slower units" if fitted else "Units of larger area"
         opening = f"{slower} have {'more' if row['r'] > 0 else 'fewer'} strong projections"
     sentence = f"{opening} ({wording.correlation(row)}, {p_value(row['p'])})."
     if fitted and area:
         sentence += f" With area for timescale, r = {signed(area['r'])} ({p_value(area['p'])})."
+    clear = is_related and has_learned(results)
+    sentence += UNLEARNED * (is_related and not clear)
     measure, r = f"projections_{row['y']}_r", (row["r"], row["ci_low"], row["ci_high"])
     return Finding(sentence, measure, *r, sample=row["n"], clear=clear, lead=lead)
 
@@ -173,8 +176,8 @@ def _unit_counts(results: Tables) -> pd.DataFrame | None:
     _unit_counts,
     "Strong projections by timescale",
     "Each dot is a unit: how many of its outgoing weights stand out from its others, against how "
-    "long it remembers. Whole numbers are jittered. Units too slow to fit stand apart, and are "
-    "left out of the left r; the area includes them.",
+    "long it remembers. Whole numbers are jittered.",
+    marks={"Units too slow to fit stand apart on the left, and are not in its r.": _TOO_SLOW},
     absent=_NO_PROJECTIONS,
 )
 def projections_by_timescale(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -217,8 +220,11 @@ def _against_chance(results: Tables) -> pd.DataFrame | None:
 @plot(
     _against_chance,
     "Projections and core against chance",
-    "Left: strong projections at each threshold, beside what Gaussian weights would give. Right: "
-    "the main core counts as controllers only if its k exceeds that of shuffled weights.",
+    "Strong projections at each threshold, beside what Gaussian weights would give.",
+    marks={
+        "On the right, the main core counts as controllers only if its k exceeds that of shuffled "
+        "weights.": "k.notna()"
+    },
     absent="No weight is strong at any of the thresholds.",
 )
 def connectivity_against_chance(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -231,7 +237,7 @@ def connectivity_against_chance(rows: pd.DataFrame, labels: Tables) -> Figure:
     ):
         bars = axes[0].bar(x + offset, counts[column], 0.38, color=shade, label=label)
         heights = ["< 1" if 0 < value < 1 else count(value) for value in counts[column]]
-        axes[0].bar_label(bars, heights, fontsize=7, padding=1)
+        axes[0].bar_label(bars, heights, fontsize="small", padding=1)
     axes[0].set_xticks(x, [f"{z:g}" for z in counts["z"]])
     axes[0].set(xlabel="Threshold (|z|)", ylabel="Strong projections")
     axes[0].set_ylim(0, 1.15 * max(counts["count"].max(), counts["chance"].max()))
@@ -298,8 +304,10 @@ def _core(results: Tables) -> pd.DataFrame | None:
 @plot(
     _core,
     "The core",
-    "The controllers and the strong connections among them, coloured by half-time. An arrow runs "
-    "from a unit to a gate that it drives.",
+    "The controllers and the strong connections among them, coloured by half-time.",
+    marks={
+        "An arrow runs from a unit to a gate that it drives.": f"source.count() <= {_MOST_ARROWS}"
+    },
     absent="There are no controllers.",
 )
 def core_graph(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -312,7 +320,7 @@ def core_graph(rows: pd.DataFrame, labels: Tables) -> Figure:
     colours, size = timescale_colours(units["longest_in_layer"]), min(130, 3000 / len(units))
     ax.scatter(ring["x"], ring["y"], size, colours.to_rgba(half_times.to_numpy()), zorder=3)
     for unit, x, y in ring.itertuples() if len(units) <= 50 else ():
-        ax.text(1.19 * x, 1.17 * y, str(unit), ha="center", va="center", fontsize=7)
+        ax.text(1.19 * x, 1.17 * y, str(unit), ha="center", va="center", fontsize="small")
     title = f"{len(units)} controllers, k = {count(units['core_number'].max())}"
     ax.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), title=title)
     ax.set_axis_off()
@@ -353,11 +361,14 @@ def _map(results: Tables) -> pd.DataFrame | None:
 @plot(
     _map,
     "The map of outgoing weights",
-    "Units that project alike lie close together (metric MDS). Lines are the layer's largest "
-    "weights, which make the graph that the core is found in, and are orange between "
-    "controllers. Distance from the centre is mostly the size of a unit's weights, so central "
-    "means weakly connected. Pale grey units have no timescale; the colour bar's arrow is for "
-    "those too slow to fit.",
+    "Units that project alike lie close together (metric MDS). Distance from the centre is mostly "
+    "the size of a unit's weights, so central means weakly connected.",
+    marks={
+        "Lines are the layer's largest weights, in which the core is sought.": "source.notna()",
+        "They are orange between controllers.": "in_core == True",
+        "Pale grey units have no timescale.": "unit >= 0 and half_time.isna() and speed != 'long'",
+        "The colour bar's arrow is for units too slow to fit.": _TOO_SLOW,
+    },
 )
 def mds_map(rows: pd.DataFrame, labels: Tables) -> Figure:
     units, edges = rows.dropna(subset="unit"), rows.dropna(subset="source")

@@ -11,7 +11,7 @@ from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Finding, Lead, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.overlays import MARKS, Panel, overlaid, overlay_rows
 from lm_dynamics.report.pools import Compared, Comparison, Pool, runs_of
 from lm_dynamics.report.wording import count, counted, listed
 
@@ -102,7 +102,8 @@ def _rows(comparison: Comparison) -> pd.DataFrame | None:
 @plot(
     _rows,
     "The cost of cutting the context",
-    f"The further right a curve stays above zero, the more context the model uses. {BANDS}",
+    "The further right a curve stays above zero, the more context the model uses.",
+    marks=MARKS,
 )
 def compared_context(rows: pd.DataFrame, _: Comparison) -> Figure:
     (ax,) = (figure := overlaid(rows)).axes

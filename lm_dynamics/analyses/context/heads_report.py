@@ -74,12 +74,18 @@ def findings(results: Tables) -> Iterator[Finding]:
     )
 
 
+def _shares(results: Tables) -> pd.DataFrame:
+    return results.rows(HEAD_GAINS, "share")[["layer", "unit", "share", "confirmed"]]
+
+
 @plot(
-    lambda results: results.rows(HEAD_GAINS, "share")[["layer", "unit", "share", "confirmed"]],
+    _shares,
     "Each head's share of the gain from distant context",
     "How much of the cost of cutting the context is gone while one head is held. Below zero, the "
-    "model needs distant context more without that head. A dot marks a head that was confirmed on "
-    "passages that did not choose it.",
+    "model needs distant context more without that head.",
+    marks={
+        "A dot marks a head that was confirmed on passages that did not choose it.": "confirmed"
+    },
 )
 def head_gains(rows: pd.DataFrame, _: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(2.2, 2.0), bar=True)

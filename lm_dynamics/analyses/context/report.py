@@ -88,17 +88,16 @@ def _reach(results: Tables, cut: pd.DataFrame) -> Finding:
             f"The model's effective context is {_tokens(results, reach)}{interval}: what lies "
             "further back is worth under 1% in perplexity."
         )
-    elif known(low):
-        sentence = (
-            f"The model's effective context is at least {_tokens(results, low)}: cutting it at "
-            f"{longest} raises perplexity by {rise}, and too few passages were read to be sure of "
-            "more (analysis.context_passages)."
-        )
     else:
         sentence = (
-            f"The model uses more than {longest} of context: cutting it there still raises "
-            f"perplexity by {rise}."
+            f"The model {'seems to use' if known(low) else 'uses'} more than {longest} of context: "
+            f"cutting it there still raises perplexity by {rise}."
         )
+        if known(low):
+            sentence += (
+                " Too few passages were read to be sure (analysis.context_passages): the 95% "
+                f"interval reaches down to {_tokens(results, low)}."
+            )
     about = {"control": shortest, "sample": cut["targets"].iloc[0], "clear": clear}
     about |= {"lead": Lead.USUAL, "figure": context_use.name}
     return Finding(sentence, "effective_context", reach, low, high, **about)
@@ -133,16 +132,21 @@ def _growth(results: Tables) -> Finding | None:
 
 
 def methods(results: Tables) -> Iterator[str]:
-    if about := results.record(ContextSummary):
-        distances = results.distinct(CONTEXT, "distance")
-        ways = listed(results.distinct(CONTEXT, "manipulation")).replace(" and ", " or ")
+    if (about := results.record(ContextSummary)) and len(_last(results, "cut")):
+        ways = [
+            f"{way} beyond {listed(map(count, distances))}"
+            for way in ("cut", "shuffled", "replaced")
+            if len(distances := _last(results, way).index)
+        ]
         yield (
-            f"On {count(about.passages)} passages, we took the rise in loss when the context "
-            f"beyond {count(min(distances))} to {count(max(distances))} {results.token_name} was "
-            f"{ways} (Khandelwal et al., 2018). The effective context is the distance, "
-            "interpolated between these, beyond which cutting raised perplexity by under 1%. That "
-            "cost was held to the upper bound of the cost of replacing, so that settling from a "
-            "zero state did not count."
+            f"On {count(about.passages)} passages, with {count(about.targets)} targets in all and "
+            f"{_tokens(results, about.tokens)} before each, we took the rise in loss when the "
+            f"context was {'; '.join(ways)} {results.token_name} (Khandelwal et al., 2018). "
+            + "All but cutting used a third of the passages, and eight at least. "
+            * (len(ways) > 1)
+            + "The effective context is the distance, interpolated between these, beyond which "
+            "cutting raised perplexity by under 1%. That cost was held to the upper bound of the "
+            "cost of replacing, so that starting afresh did not count."
         )
 
 
@@ -167,9 +171,13 @@ def _last_costs(results: Tables) -> pd.DataFrame:
 @plot(
     _last_costs,
     "Loss against the context that is left intact",
-    "Beyond each distance the context is cut off, shuffled, or replaced by other text. Bands are "
-    "95% intervals over passages; shuffling and replacing score fewer targets. The dotted line is "
-    "1% in perplexity, and large rises are on a logarithmic scale.",
+    "Beyond each distance the context is cut off. Bands are 95% intervals over passages, and the "
+    "dotted line is 1% in perplexity.",
+    marks={
+        "Replacing it by other text is scored on fewer targets.": "manipulation == 'replaced'",
+        "So is shuffling it.": "manipulation == 'shuffled'",
+        "Large rises are on a logarithmic scale.": "ci_high > 0.3",
+    },
 )
 def context_use(rows: pd.DataFrame, labels: Tables) -> Figure:
     is_all = rows["group"] == "all"
@@ -205,8 +213,9 @@ def _costs_by_step(results: Tables) -> pd.DataFrame | None:
     _costs_by_step,
     "Context use over training",
     "The effective context is the distance beyond which context is worth under 1% in perplexity, "
-    "with its 95% interval. It is not drawn where no distance is enough. Early in training, the "
-    "cost of cutting can be that of settling from a zero state, which does not count as context.",
+    "with its 95% interval. Beside it is the cost of some cuts. Early in training, that can be the "
+    "cost of starting afresh, which does not count as context.",
+    marks={"No point is drawn where no distance is enough.": "effective_context.isna()"},
 )
 def context_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (left, right) = look.panels(2, size=(2.5, 1.7))

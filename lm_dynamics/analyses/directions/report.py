@@ -145,8 +145,8 @@ def _cost(results: Tables) -> Finding | None:
     sentence = (
         f"Holding the {counted(len(slow), 'slowest direction')} of layer {row['layer']} at the "
         f"mean changes the loss by {amount} nats a token (95% interval {low} to {high}), "
-        f"against {random} for as many random directions of the same variance. It ranks "
-        f"{row['rank']} of {row['draws'] + 1}, which is {_verdict(row['verdict'])}."
+        f"against {random} for as many random directions of the same variance. That is "
+        f"{_verdict(row['verdict'])}: {row['rank'] - 1} of {row['draws']} cost as much or more."
     )
     about = {"control": row["random_cost"], "sample": row["draws"], "question": WHAT_UNITS_DO}
     is_clear = row["verdict"] == _HURTS and bool(slow["learned"].any())
@@ -165,7 +165,8 @@ def methods(results: Tables) -> Iterator[str]:
         f"moments shrunk {percent(about.shrinkage)} to the identity. They were fitted on "
         f"{count(about.fitted_trials)} trials, and up to {_slow(results)['direction'].max() + 1} "
         f"at each end were measured on {count(about.held_out_trials)} others"
-        f"{second * bool(about.second_text_trials)}, as were those of an untrained model."
+        f"{second * bool(about.second_text_trials)}, as were those of an untrained model. All were "
+        "read after the map's warm-up."
     )
     if about.swap_tokens:
         times, (before, after) = f"{about.margin:g} times " * (about.margin != 1), about.swap_tokens
@@ -217,8 +218,11 @@ def _mean_curves(results: Tables) -> pd.DataFrame | None:
     _mean_curves,
     "How the studied layer's directions forget",
     "Each line is the mean of a group, on text that the directions were not fitted on. The "
-    "difference is that between a true and a random context, over its size before the onset. The "
-    "window is the change after one token is swapped, over that between unrelated passages.",
+    "difference is that between a true and a random context, over its size before the onset.",
+    marks={
+        "The window is the change after one token is swapped, over that between unrelated "
+        "passages.": "measure == 'window'"
+    },
 )
 def direction_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, "measure", size=(2.2, 1.7))

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from lm_dynamics.analyses.effects import tables
 from lm_dynamics.analyses.effects.tables import EFFECTS_OVER_TRAINING, UNIT_EFFECTS, UNIT_PATCHES
 from lm_dynamics.analyses.pairs.report import accuracy_axis, cell_name, shortened
+from lm_dynamics.analyses.pairs.tables import PairSummary
 from lm_dynamics.analyses.timescales.figures import half_time_label
 from lm_dynamics.analyses.timescales.maps import slowness
 from lm_dynamics.analyses.timescales.tables import UNITS
@@ -90,8 +91,11 @@ def _worst_changes(results: Tables) -> pd.DataFrame:
 @plot(
     _worst_changes,
     "The effect of silencing each unit",
-    "Each dot is one unit, in the condition whose accuracy it lowers most. Red units were chosen "
-    "on one half of the pairs and confirmed on the other. Labels give layer:unit.",
+    "Each dot is one unit, in the condition whose accuracy it lowers most.",
+    marks={
+        "Red units were chosen on one half of the pairs and confirmed on the other. Labels give "
+        "layer:unit.": "confirmed"
+    },
     remark=_remark,
 )
 def unit_effects(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -104,7 +108,7 @@ def unit_effects(rows: pd.DataFrame, labels: Tables) -> Figure:
     for row in red.head(_MOST_LABELLED).to_dict("records"):
         label, place = f"{row['layer']}:{row['unit']}", (row["x"], row["y"])
         if not (np.abs(labelled - place) <= room).all(1).any():
-            ax.annotate(label, place, (4, 0), textcoords="offset points", fontsize=7, va="center")
+            ax.annotate(label, place, (4, 0), textcoords="offset points", size="small", va="center")
             labelled = np.vstack([labelled, place])
     ax.margins(x=0.09)
     ax.set_ylabel("Change in accuracy (points)")
@@ -149,14 +153,14 @@ def _by_word(ax: Axes, rows: pd.DataFrame, value: str, shades: dict[str, str]) -
     words = rows.drop_duplicates("position")
     labels = [shortened(word, 9) for word in words["word"]]
     ax.set_xticks(words["position"], labels, rotation=40, ha="right", rotation_mode="anchor")
-    ax.tick_params(axis="x", labelsize=6.5, pad=1)
+    ax.tick_params(axis="x", labelsize="small", pad=1)
 
 
 @plot(
     partial(_in_longest_task, tables.UNIT_TRACES),
     "The confirmed units, word by word",
-    "The mean state and gates after each word of the good sentences, with 95% intervals. The words "
-    "are those of one example, and the last is the one at which the pair differs.",
+    "The mean of what each panel names, after each word of the good sentences, with 95% "
+    "intervals. The words are those of one example, and the last is where the pair differs.",
 )
 def unit_traces(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, [*_UNIT, "site"], columns=3, size=(1.8, 1.05))
@@ -172,15 +176,15 @@ def unit_traces(rows: pd.DataFrame, labels: Tables) -> Figure:
     partial(_in_longest_task, UNIT_PATCHES),
     "Patching one unit after one word",
     "The unit is given its value from a sentence that calls for the other answer, such as one "
-    "whose subject has the other number. A line rises where the unit alone carries the answer. "
-    "The dashed line is the same for random other units of its layer.",
+    "whose subject has the other number. A line rises where the unit alone carries the answer.",
+    marks={"The dashed line is the same for random other units of its layer.": "control.notna()"},
 )
 def unit_patches(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = _unit_panels(rows)
     shades: dict[str, str] = {}
     for ax, _, part in panels:
         _by_word(ax, part, "flipped", shades)
-        control = part.groupby("position")["control"].mean()
+        control = part.groupby("position")["control"].mean().dropna()
         draw_curve(ax, control, look.INK, "random", label="other units")
         accuracy_axis(ax, "Answers flipped")
     return look.with_legend(figure)
@@ -226,7 +230,7 @@ def findings(results: Tables) -> Iterator[Finding | None]:
             f"accuracy is {number(worst, 'z.0f')} points, and none was confirmed on held-out pairs."
         )
     else:
-        sentence = f"Of {tested}, {confirmed:,} {'were' if confirmed > 1 else 'was'} confirmed."
+        sentence = f"Of {tested}, the pairs are confirmed to depend on {confirmed:,}."
     lead, clear = Lead.FIRST if confirmed else Lead.NEEDED, confirmed > 0
     total = Finding(sentence, "confirmed_units", confirmed, sample=swept, clear=clear, lead=lead)
     units = _strongest(results).to_dict("records")
@@ -291,20 +295,24 @@ def _flips(results: Tables, unit: Unit) -> Finding | None:
 def methods(results: Tables) -> Iterator[str]:
     if about := results.record(tables.EffectSummary):
         drop = results.config.get("analysis", {}).get("effect_drop")
+        among = f" (of {count(about.units)} live ones)" * (about.swept_units < about.units)
+        scored = results.record(PairSummary)
+        drawn = ", drawn at random without repeats" * bool(scored and about.pairs < scored.pairs)
         yield (
-            f"Each of {counted(about.swept_units, 'unit')} was held at "
+            f"Each of {counted(about.swept_units, 'unit')}{among} was held at "
             f"{'the mean' if about.held_at == 'mean' else 'zero'} alone on "
-            f"{counted(about.pairs, 'pair')} (Lakretz et al., 2019). Where the intact model "
-            "beat chance and its control, a unit was chosen on half of the pairs if it was an "
-            f"outlier in its {_among(results)}"
+            f"{counted(about.pairs, 'pair')}{drawn} (Lakretz et al., 2019). Where the intact "
+            "model beat chance and its control, a unit was chosen on half of the pairs if it was "
+            f"an outlier in its {_among(results)}"
             f"{f' and cost {100 * drop:g} points of accuracy' if drop else ''}, and confirmed on "
             "the other half by McNemar's exact test with Holm's correction, if its effect on the "
             "margins was more than a shift of that preference."
         )
-    if len(results.rows(UNIT_PATCHES)):
+    if patched := len(results.rows(UNIT_PATCHES).drop_duplicates(_UNIT)):
         yield (
-            "Confirmed units were patched, one word at a time, from sentences that call for the "
-            "other answer, with unconfirmed units as the control."
+            f"We patched {counted(patched, 'confirmed unit')}, one word at a time, from sentences "
+            "that call for the other answer, on held-out pairs that the intact model got right, "
+            "with unconfirmed units as the control."
         )
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.features import tables
 from lm_dynamics.analyses.features.tables import FEATURES_OVER_TRAINING, UNIT_FEATURES
-from lm_dynamics.analyses.timescales.maps import studied_units
+from lm_dynamics.analyses.timescales.maps import slowest_of_all, studied_units
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
@@ -43,10 +43,9 @@ def ranked(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _slowest(results: Tables, n: int) -> pd.DataFrame:
-    """The strongest feature of each of the studied layer's slowest units, the slowest first."""
-    units = studied_units(results, "slow_rank").nsmallest(n, "slow_rank")
-    best = ranked(results.rows(UNIT_FEATURES, layer=results.studied_layer)).drop_duplicates("unit")
-    return units[["unit", "half_time"]].merge(best, on="unit")
+    """The strongest feature of each of the model's slowest units, the slowest first."""
+    best = ranked(results.rows(UNIT_FEATURES)).drop_duplicates(["layer", "unit"])
+    return slowest_of_all(results, n)[["layer", "unit", "half_time"]].merge(best)
 
 
 def _leaders(results: Tables) -> pd.DataFrame:
@@ -87,6 +86,8 @@ def tracks(row: dict[Any, Any]) -> str:
     """The rest of a sentence whose subject is a selective unit, without its full stop."""
     verb = "tracks" if row["strength"] >= CLOSE else "tracks nothing closely, but weakly follows"
     sentence = f"{verb} {_scored(row)}"
+    if row["strength"] < CLOSE and row["measure"] == "auc":  # which a rare label leaves high
+        sentence += f" at a rank correlation of only {number(row['correlation'])}"
     if row["feature"] in _OF_THE_WORD:
         sentence += ", which only reflects the current word"
     elif share := _word_share(row):
@@ -127,8 +128,8 @@ def findings(results: Tables) -> Iterator[Finding]:
 
 def _findings(results: Tables) -> Iterator[Finding]:
     tried = counted(results.rows(UNIT_FEATURES)["feature"].nunique(), "feature")
-    for row in _slowest(results, 1).to_dict("records"):
-        sentence = f"The slowest unit of layer {row['layer']}, unit {row['unit']}, " + (
+    for row in (slowest := _slowest(results, 1).to_dict("records")):
+        sentence = f"The slowest unit, unit {row['unit']} of layer {row['layer']}, " + (
             _tracks(results, row) + _besides(results, row)
             if row["selective"]
             else f"passed the control for none of {tried}; its closest is {_scored(row)}."
@@ -137,6 +138,8 @@ def _findings(results: Tables) -> Iterator[Finding]:
     leaders = _leaders(results).to_dict("records")
     beyond = [row for row in leaders[1:] if not _word_share(row) and row["strength"] >= CLOSE]
     for n, row in enumerate(leaders[:1] + beyond[:3]):
+        if any(all(row[key] == said[key] for key in _PAIR) for said in slowest):
+            continue
         unit = f"unit {row['unit']} of layer {row['layer']}"
         opening = unit.capitalize() if n else f"The most selective unit, {unit},"
         yield _of_unit(results, row, f"{opening} {_tracks(results, row)}", "feature_of_unit")
@@ -165,7 +168,7 @@ def _totals(results: Tables, tried: str) -> Finding:
         sentence = f"No unit passed the control for any of {tried}."
     elif about := results.record(tables.FeatureSummary):
         chance = number(about.false_positive_rate, ".1%")
-        sentence += f" If none followed any feature, any would pass at most {chance} of the time."
+        sentence += f" The chance that even one passes by luck is at most {chance}."
     return Finding(sentence, "selective_units", selective, sample=every, clear=selective > 0)
 
 
@@ -177,7 +180,8 @@ def _is_model_labelled(results: Tables) -> bool:
 def methods(results: Tables) -> Iterator[str]:
     if about := results.record(tables.FeatureSummary):
         yield (
-            f"On {counted(about.passages, 'passage')}, each unit was scored against "
+            f"On {counted(about.passages, 'passage')}, with {count(about.words)} scored words in "
+            f"all, each unit's {about.state} state was scored against "
             f"{counted(len(about.measured_on), 'feature')} by AUC or rank correlation (Karpathy et "
             "al., 2015). It was selective if the 95% interval of its score lay above what units of "
             "an untrained model of the same shape reach, and above every unit's score with the "
@@ -254,7 +258,7 @@ def unit_features(rows: pd.DataFrame, labels: Tables) -> Figure:
     style: dict[str, Any] = {"aspect": "auto", "interpolation": "none", "vmin": -1, "vmax": 1}
     image = ax.imshow(table.to_numpy(float), "RdBu_r", extent=extent, **style)
     names = [name if len(name) <= 17 else f"{name[:16]}…" for name in table.index]
-    ax.set_yticks(range(len(table)), names, fontsize=6.5)
+    ax.set_yticks(range(len(table)), names, fontsize="small")
     ends = ["slow", "fast"] if rows["slow_rank"].count() else list(map(str, table.columns[[0, -1]]))
     ax.set_xticks([1, table.shape[1]], ends)  # ranks would be taken for the units' numbers
     ax.set(title=f"Layer {labels.studied_layer}", xlabel="Units", ylabel="Feature")
@@ -276,8 +280,8 @@ def _over_training(results: Tables) -> pd.DataFrame:
 @plot(
     _over_training,
     "When units take on their features",
-    "Each unit is followed on the feature that it has at the last snapshot. A filled dot beats "
-    "that snapshot's control, and an open one does not.",
+    "Each unit is followed on the feature that it has at the last snapshot.",
+    marks={"At an open dot, it does not beat that snapshot's control.": "selective == False"},
 )
 def features_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows.set_index("step"), "panel", size=(2.7, 1.7))

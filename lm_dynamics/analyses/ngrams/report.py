@@ -171,8 +171,9 @@ def _correlations(results: Tables) -> pd.DataFrame | None:
     _correlations,
     "Likeness to n-gram models",
     "The correlation of the model's log-probabilities of held-out tokens with those of each n-gram "
-    "model. A ring marks a clear peak. A broken line is the control: the unigram model's own "
+    "model. A broken line is the control: the unigram model's own "
     "correlation, or for unigrams the highest with permuted frequencies.",
+    marks={"A ring marks a clear peak.": "peak"},
 )
 def ngram_phases(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(2.5, 1.9))

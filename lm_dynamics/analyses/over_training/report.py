@@ -15,13 +15,13 @@ from lm_dynamics.analyses.timescales import figures, report
 from lm_dynamics.analyses.timescales.maps import slowness
 from lm_dynamics.analyses.timescales.tables import MapSummary
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Plot, Section, plot
+from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Section, plot
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import has_learned, rise
 from lm_dynamics.report.layers import drawn_layers, which_layers
-from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.overlays import Panel, overlay_plot, overlay_rows
 from lm_dynamics.report.pools import ANALYSED, Compared, Comparison
 from lm_dynamics.report.wording import (
     capitalised,
@@ -49,15 +49,14 @@ def layer_course(results: Tables, column: str, layer: int | None = None) -> pd.S
 
 
 def _by_unit(results: Tables, column: str) -> pd.DataFrame:
-    """(steps, units), of the studied layer."""
-    rows = results.rows(OVER_TRAINING, layer=results.studied_layer)
-    return rows.pivot(index="step", columns="unit", values=column)
+    """(steps, layers and units)."""
+    return results.rows(OVER_TRAINING).pivot(index="step", columns=["layer", "unit"], values=column)
 
 
-def _long_since(results: Tables, n: int = report.NAMED) -> dict[int, int | None]:
+def _long_since(results: Tables, n: int = report.NAMED) -> dict[tuple[int, int], int | None]:
     """For the slowest units, the snapshot from which each is long at every one, to the last."""
     is_long = _by_unit(results, "speed") == "long"
-    units = [unit["unit"] for unit in report.slowest(results, n)] if len(is_long) > 1 else []
+    units = [(u["layer"], u["unit"]) for u in report.slowest(results, n) if len(is_long) > 1]
     return {unit: holds_since(is_long.index, is_long[unit]) for unit in units}
 
 
@@ -81,9 +80,12 @@ def _layer_courses(results: Tables) -> pd.DataFrame | None:
 @plot(
     _layer_courses,
     "Timescales over training",
-    "The same trials at every checkpoint. Dashed, if any unit is long, are the units that keep "
-    "over half of their difference to the window's end: their half-times say little. On the right, "
-    "the map has settled once its correlation with the final one stays near 1.",
+    "The same trials at every checkpoint.",
+    marks={
+        "Dashed are the units that keep over half of their difference to the window's end: their "
+        "half-times say little.": "control != ''",
+        "The map has settled once r with the final one stays near 1.": "measure == 'final_r_area'",
+    },
     remark=which_layers,
 )
 def timescales_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -103,7 +105,7 @@ def _slowest_areas(results: Tables) -> pd.DataFrame | None:
     if not (since := _long_since(results)):
         return None
     rows = report.beside_median(_by_unit(results, "area"), list(since), "area")
-    starts = rows["curve"].map({f"unit {unit}": step for unit, step in since.items()})
+    starts = rows["curve"].map({report.placed(*unit): step for unit, step in since.items()})
     return rows[["curve", "step", "area"]].assign(stays_long=rows["step"] == starts)
 
 
@@ -111,7 +113,8 @@ def _slowest_areas(results: Tables) -> pd.DataFrame | None:
     _slowest_areas,
     "The slowest units over training",
     "A unit's area is the share of a changed context's effect that remains, on average, through "
-    "the shared text. A ring marks the snapshot from which the unit stays long.",
+    "the shared text.",
+    marks={"A ring marks the snapshot from which the unit stays long.": "stays_long"},
 )
 def slowest_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, (ax,) = look.panels(size=(3.3, 1.7))
@@ -136,7 +139,8 @@ def _half_times(results: Tables) -> pd.DataFrame | None:
     _half_times,
     "Each unit over training",
     "One row for each unit of the studied layer, in order of its final half-time, and one column "
-    "for each checkpoint, so time is not to scale. Grey means no timescale at that step.",
+    "for each checkpoint, so time is not to scale.",
+    marks={"Grey means no timescale at that step.": "half_time.isna() and speed != 'long'"},
     absent="No unit has a timescale at any checkpoint.",
 )
 def units_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -199,29 +203,29 @@ def _appeared(results: Tables) -> Finding | None:
     first, *_, last = sorted(results.distinct(OVER_TRAINING, "step"))
     long, parts = f"long (a timescale of {about.long_from} or more)", list[str]()
     steps = sorted(step for step in since.values() if step is not None)
-    when = {first: " (the first snapshot)", last: " (only the last snapshot)"}
     for step in dict.fromkeys(steps):
         some = [unit for unit in since if since[unit] == step]
-        stay = f"stay{'s' * (len(some) == 1)} {long} " * (not parts)
-        parts.append(f"{_units(some)} {stay}from step {count(step)}{when.get(step, '')}")
+        when = f"from step {count(step)}" + " (the first snapshot)" * (step == first)
+        when = f"only at the last snapshot, step {count(step)}" if step == last else when
+        parts.append(f"{_units(some)} {'long' if parts else long} {when}")
     if rest := [unit for unit in since if since[unit] is None]:
-        parts.append(f"{_units(rest)} {'is' if len(rest) == 1 else 'are'} not long")
-    none = f"None of them is {long} at the last snapshot, step {count(last)}."
+        parts.append(f"{_units(rest)} not long")
+    none = f"None of the slowest units is {long} at the last snapshot, step {count(last)}."
     return Finding(
         capitalised("; ".join(parts)) + "." if steps else none,
         "slowest_that_stay_long",
         len(steps),
         sample=len(since),
         step=min(steps, default=None),
-        units=[(results.studied_layer, unit) for unit in since],
+        units=list(since),
         question=report.question(results),
         lead=Lead.NEEDED,
         figure=slowest_over_training.name,
     )
 
 
-def _units(numbers: list[int]) -> str:
-    return f"unit{'s' * (len(numbers) > 1)} {listed(numbers)}"
+def _units(units: list[tuple[int, int]]) -> str:
+    return f"{listed(report.placed(*unit) for unit in units)} {'are' if units[1:] else 'is'}"
 
 
 def _long_units(results: Tables) -> Finding | None:
@@ -251,11 +255,13 @@ def _settled(results: Tables, series: SeriesSummary) -> Finding | None:
         return None
     if step == r.index[-1]:
         sentence = (
-            f"The map of areas has not settled: at step {count(r.index[-2])} it still correlates "
-            f"with the final one at only r = {signed(r.iloc[-2])}."
+            f"The studied layer's areas have not settled: at step {count(r.index[-2])} they "
+            f"correlate with the last at only r = {signed(r.iloc[-2])}."
         )
         return Finding(sentence, "r_with_final_map", r.iloc[-2])
-    sentence = f"From step {count(step)} on, the map of areas is at r ≥ 0.9 with the final one."
+    sentence = (
+        f"From step {count(step)} on, the studied layer's areas are at r ≥ 0.9 with its last."
+    )
     return Finding(sentence, "r_with_final_map", r[r.index >= step].min(), step=step)
 
 
@@ -271,8 +277,9 @@ def _joined(series: SeriesSummary) -> Finding | None:
 
 
 def long_table(results: Tables) -> Listing:
-    rows = [(str(unit), count(step)) for unit, step in _long_since(results, report.LISTED).items()]
-    return Listing("The slowest units", pd.DataFrame(rows, columns=["unit", "long from step"]))
+    since = _long_since(results, report.LISTED)
+    rows = [(*map(str, unit), count(step)) for unit, step in since.items()]
+    return Listing("Slowest units", pd.DataFrame(rows, columns=["layer", "unit", "long from step"]))
 
 
 def lack_of_core(results: Tables) -> Listing:
@@ -290,7 +297,7 @@ def courses(results: Tables) -> Iterator[Course]:
     if not has_learned(results):  # two untrained models' maps can differ by more than those gains
         steps = None, None
     yield Course(f"mean area of layer {results.studied_layer}", mean, steps[0])
-    control = "mean", mean.iloc[-1] if len(mean) else None
+    control = "studied layer's mean", mean.iloc[-1] if len(mean) else None
     yield Course("largest area of a unit", largest, steps[1], control=control)
 
 
@@ -303,7 +310,7 @@ def _compared_rows(comparison: Comparison) -> pd.DataFrame | None:
     return overlay_rows(comparison.of("analysis"), panels)
 
 
-_PLOT = Plot("compared_over_training", "Timescales over training", BANDS, _compared_rows, overlaid)
+_PLOT = overlay_plot("compared_over_training", "Timescales over training", _compared_rows)
 _SECTION = Section(
     "Over training",
     [timescales_over_training, slowest_over_training, units_over_training, core_over_training],

@@ -208,6 +208,14 @@ def methods(results: Tables) -> Iterator[str]:
             "if it led by five points and by a one-sided test at 2.5%, corrected for the number of "
             "tasks, whose standard error allows for pairs that share words."
         )
+        if about.skipped:
+            reasons = "; ".join(f"{why}: {count(n)}" for why, n in about.skipped_for.items())
+            yield (
+                f"Of {count(about.pairs + about.skipped)} pairs, {count(about.skipped)} could not "
+                f"be scored{f' ({reasons})' * bool(reasons)}."
+            )
+        if unknown := about.with_unknown_words:
+            yield f"In {counted(unknown, 'scored pair')}, both sentences had an unknown word."
 
 
 def pairs_table(results: Tables) -> Listing:

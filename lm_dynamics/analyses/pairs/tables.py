@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from pydantic import Field
+
 from lm_dynamics.core.columns import STEP, interval
 from lm_dynamics.core.schema import Column, Table
 from lm_dynamics.core.summary import Record
@@ -50,6 +52,8 @@ class PairSummary(Record):
     """How many were scored."""
     skipped: int
     """How many others were not."""
+    skipped_for: dict[str, int] = Field(default_factory=dict)
+    """The same by reason."""
     with_unknown_words: int
     """How many of those scored have an unknown word in both sentences."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import hypot, inf, nan
+from operator import itemgetter
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -14,10 +15,17 @@ from lm_dynamics.core.sections import Course, Finding, Section, plot
 from lm_dynamics.pipeline.claims import Followed, Gate, Measured
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import at_step, control_keys, facets
-from lm_dynamics.report.gains import LEAST_GAIN, Gain, last_value, outgrows
+from lm_dynamics.report.gains import LEAST_GAIN, Gain, outgrows
 from lm_dynamics.report.layers import which_layers
 from lm_dynamics.report.probe_curves import by_step, curve_rows, draw_layers
 from lm_dynamics.report.wording import capitalised, count, listed, percent
+
+_CONTROLS = {
+    "step 0": "at step 0",
+    "embedding": "from the embedding",
+    "commonest label": "for the commonest label",
+    "permuted labels": "with permuted labels",
+}
 
 
 def readout_gain(run: Tables, group: str) -> Gain:
@@ -53,17 +61,32 @@ PARTS = [
 ]
 
 
+def _controls(results: Tables, group: str) -> dict[str, float]:
+    """At the last step."""
+    curves = {
+        "embedding": results.curve(READOUT, EMBEDDING, group),
+        "commonest label": results.top_curve(READOUT, group, "majority"),
+        "permuted labels": results.top_curve(READOUT, group, "permuted"),
+    }
+    last = results.top_curve(READOUT, group).index.max()
+    return {name: curve[last] for name, curve in curves.items() if last in curve}
+
+
+def _strongest(results: Tables, group: str) -> tuple[str, float]:
+    return max(_controls(results, group).items(), key=itemgetter(1), default=("", nan))
+
+
+def beside_control(results: Tables, group: str) -> str:
+    name, value = _strongest(results, group)
+    return f" ({percent(value)} {_CONTROLS[name]})" if name else ""
+
+
 def _accuracy(results: Tables, group: str) -> Finding | None:
     if (curve := results.top_curve(READOUT, group)).empty:
         return None
     last = curve.index[-1]
-    controls = {
-        "at step 0": curve.get(0) if last else None,
-        "from the embedding": results.curve(READOUT, EMBEDDING, group).get(last),
-        "for the commonest label": results.top_curve(READOUT, group, "majority").get(last),
-        "with permuted labels": results.top_curve(READOUT, group, "permuted").get(last),
-    }
-    beside = ", ".join(f"{percent(v)} {name}" for name, v in controls.items() if v is not None)
+    controls = ({"step 0": curve[0]} if last and 0 in curve else {}) | _controls(results, group)
+    beside = ", ".join(f"{percent(v)} {_CONTROLS[name]}" for name, v in controls.items())
     sentence = (
         f"A linear read-out of the top layer gets {percent(curve[last])} of {tagger_name(group)} "
         f"labels right {at_step(results, last)}{f' ({beside})' if beside else ''}."
@@ -73,7 +96,9 @@ def _accuracy(results: Tables, group: str) -> Finding | None:
     elif last and 0 in curve:
         sentence += " That is no clear gain over step 0 and these controls."
     margin = 2 * results.top_curve(READOUT_ERROR, group).get(last, nan)
-    del controls["from the embedding"]  # which is trained too, so a gain need not beat it
+    # The embedding is trained too, so a gain need not beat it.
+    if controls.pop("embedding", nan) > curve[last] - LEAST_GAIN and step:
+        sentence += " That is no clear lead over the word alone, so it shows no use of context."
     about = results.record(ReadoutSummary)
     return Finding(
         sentence,
@@ -81,7 +106,7 @@ def _accuracy(results: Tables, group: str) -> Finding | None:
         curve[last],
         curve[last] - margin,
         curve[last] + margin,
-        control=max((v for v in controls.values() if v is not None), default=nan),
+        control=max(controls.values(), default=nan),
         sample=about.scored_words if about else nan,
         clear=bool(step),
         step=step,
@@ -90,7 +115,7 @@ def _accuracy(results: Tables, group: str) -> Finding | None:
 
 def courses(results: Tables) -> Iterator[Course]:
     for group in results.metric_groups(READOUT):
-        control = "commonest label", last_value(results.top_curve(READOUT, group, "majority"))
+        control = _strongest(results, group)
         if 0 in (gain := readout_gain(results, group)).curve:  # it is judged against step 0
             yield Course(f"{tagger_name(group)} read-out", gain.curve, gain.step, percent, control)
 

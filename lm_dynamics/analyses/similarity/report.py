@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.readouts.report import readout_gain
+from lm_dynamics.analyses.readouts.report import beside_control, readout_gain
 from lm_dynamics.analyses.readouts.tables import tagger_name
 from lm_dynamics.analyses.similarity import tables, two_models
 from lm_dynamics.analyses.similarity.claims import shows_learning, similarity_gain, similarity_rise
@@ -32,7 +32,7 @@ from lm_dynamics.report.dashboard import ANY_LAYER
 from lm_dynamics.report.drawing import at_step, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import LEAST_GAIN, last_value, peak_step
 from lm_dynamics.report.layers import layer_axis, which_layers
-from lm_dynamics.report.overlays import BANDS, overlaid, overlay_rows, top_panel
+from lm_dynamics.report.overlays import overlay_plot, overlay_rows, top_panel
 from lm_dynamics.report.pools import TRAINING, Compared, Comparison, runs_of
 from lm_dynamics.report.probe_curves import by_depth, by_step, draw_layers, name_controls
 from lm_dynamics.report.wording import capitalised, count, layer_name, listed, number, percent
@@ -132,10 +132,11 @@ def _order(results: Tables) -> Finding | None:
     if all(len(each.curve) > 1 and 0 in each.curve for each in readouts):
         pos, topic = (each.step for each in readouts)
         courses = (
-            f"from {percent(each.curve.iloc[0])} to {percent(each.curve.iloc[-1])}"
-            for each in readouts
+            f"from {percent(each.curve.iloc[0])} to {percent(each.curve.iloc[-1])} right for "
+            f"{tagger_name(group)}{beside_control(results, group)}"
+            for group, each in zip(both, readouts, strict=True)
         )
-        sentence = "{}: a linear read-out of the top layer goes {} right for POS, and {} for topic."
+        sentence = "{}: a linear read-out of the top layer goes {}, and {}."
         sentence = sentence.format(_learned(pos, topic), *courses) + _agreement([pos, topic], alike)
     elif any(len(results.top_curve(FIXED_RANK, tagger)) < 2 for tagger in both):
         return None
@@ -170,7 +171,7 @@ def _agreement(read_out: list[int | None], alike: list[int | None]) -> str:
     """The two measures agree if they date the same labels, and in the same order."""
     ranks = [pd.Series(steps, dtype=float).rank() for steps in (read_out, alike)]
     if ranks[0].equals(ranks[1]):
-        return " Similarity to the taggers agrees."
+        return f" Similarity to the taggers agrees{', but for the steps' * (read_out != alike)}."
     pos, topic = (f"by step {count(step)}" if step else "at no step" for step in alike)
     return (
         " Similarity to the taggers is a less direct measure, and differs: it has "
@@ -206,7 +207,8 @@ def courses(results: Tables) -> Iterator[Course]:
 
 def methods(results: Tables) -> Iterator[str]:
     if taggers := results.metric_groups("svcca"):
-        about, rank = _probes(results), (results.config.get("probes") or {}).get("rank")
+        about, probes = _probes(results), results.config.get("probes") or {}
+        rank, length, warmup = map(probes.get, ("rank", "passage_words", "warmup"))
         yield (
             f"On {count(about.words)} held-out words, we compared each layer "
             f"with LSTM taggers for {listed(map(tagger_name, taggers))} (Saphra & Lopez, 2018) by "
@@ -214,6 +216,8 @@ def methods(results: Tables) -> Iterator[str]:
             f"(Kornblith et al., 2019) and CCA over {rank or 'a fixed number of'} directions, with "
             "untrained taggers and misaligned passages as controls."
         )
+        if length and warmup:
+            yield f"Probe passages had up to {length} words, the first {warmup} being a warm-up."
         if about.pos_source:
             yield f"POS labels came from {about.pos_source}."
 
@@ -375,16 +379,13 @@ def _compared(comparison: Comparison) -> pd.DataFrame | None:
     return overlay_rows(probed, panels)
 
 
-_READING = f"Read each curve against its own control. {BANDS}"
 _HEADLINES = {
     f"last fixed-rank CCA, {name}": (pools.last_value(FIXED_RANK, tagger, control), number)
     for tagger in ("pos", "topic")
     for control in ("", "untrained")
     for name in [tagger_name(tagger) + (control and ", untrained control")]
 }
-_COMPARED = Plot(
-    "compared_similarity", "The top layer against each tagger", _READING, _compared, overlaid
-)
+_COMPARED = overlay_plot("compared_similarity", "The top layer against each tagger", _compared)
 COMPARED = [Compared(TRAINING, [_COMPARED], headlines=_HEADLINES)]
 
 _CURVES = {

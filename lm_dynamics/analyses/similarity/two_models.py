@@ -72,7 +72,7 @@ def _draw_matrix(ax: Axes, matrix: pd.DataFrame, chance: pd.DataFrame) -> AxesIm
     for (y, x), value in np.ndenumerate(values) if max(values.shape) <= _MOST_NUMBERED else ():
         text = f"{number(value)}\n({number(control[y, x])})"
         shade = "white" if value > 0.6 else look.INK
-        ax.text(x, y, text, ha="center", va="center", fontsize=7, color=shade)
+        ax.text(x, y, text, ha="center", va="center", fontsize="small", color=shade)
     for axis, layers in ((ax.xaxis, matrix.columns), (ax.yaxis, matrix.index)):
         names = ["emb." if layer == EMBEDDING else str(layer) for layer in layers]
         every = -(-len(layers) // _MOST_NUMBERED)

@@ -12,10 +12,10 @@ from lm_dynamics.analyses.timescales import maps
 from lm_dynamics.analyses.timescales.maps import layer_row, window_of
 from lm_dynamics.analyses.timescales.tables import CONDITIONS, CURVES
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, plot
+from lm_dynamics.core.sections import Finding, Lead, Listing, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.gains import LEAST_GAIN
-from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.overlays import MARKS, Panel, overlaid, overlay_plot, overlay_rows
 from lm_dynamics.report.pools import (
     ANALYSED,
     Compared,
@@ -92,7 +92,8 @@ def _side_by_side(comparison: Comparison, x_label: str, **views: Labels) -> pd.D
     partial(_side_by_side, x_label="Relative depth", area=_AREA, retained=_RETAINED),
     "Memory against relative depth",
     "Layer L of n is at depth (L + 1) / n. Area and retained are taken over the same number of "
-    "words for every model, whatever its tokens. Read each line against its own untrained control.",
+    "words for every model, whatever its tokens.",
+    marks=MARKS,
 )
 def side_by_side_depth(rows: pd.DataFrame, _: Comparison) -> Figure:
     for ax in (figure := overlaid(rows)).axes:
@@ -106,6 +107,7 @@ def side_by_side_depth(rows: pd.DataFrame, _: Comparison) -> Figure:
     "Memory against distance",
     "The share of its difference that a unit has left, on average. Tokens are turned into words "
     "at each model's mean number of tokens to a word.",
+    marks=MARKS,
 )
 def side_by_side_distance(rows: pd.DataFrame, _: Comparison) -> Figure:
     for ax in (figure := overlaid(rows)).axes:
@@ -205,7 +207,7 @@ def _long_units(comparison: Comparison) -> Iterator[Finding]:
 
 
 _TITLE = "Timescales of the studied layer"
-_READING = f"The higher the left curve, the slower the units. {BANDS}"
+_READING = "The higher the left curve, the slower the units."
 SECTIONS = [
     Compared(
         "Side by side",
@@ -216,7 +218,7 @@ SECTIONS = [
     ),
     Compared(
         ANALYSED,
-        [Plot("compared_timescales", _TITLE, _READING, _timescale_rows, overlaid)],
+        [overlay_plot("compared_timescales", _TITLE, _timescale_rows, _READING)],
         _long_units,
         question="How many of their units are slow?",
         headlines={

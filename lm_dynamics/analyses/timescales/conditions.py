@@ -71,7 +71,7 @@ def conditions_half_time(rows: pd.DataFrame, labels: Tables) -> Figure:
 @plot(
     partial(_beside_main, measure="area"),
     "Areas, condition against condition",
-    "The same without a fit, so with the units that have none.",
+    "Each dot is a unit of the studied layer. An area needs no fit, so units without one are here.",
 )
 def conditions_area(rows: pd.DataFrame, labels: Tables) -> Figure:
     return _against_main(rows, labels, "area", "Area")

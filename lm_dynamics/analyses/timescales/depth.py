@@ -5,6 +5,7 @@ transformer too. So this rests on the numbers that need no fit, and on their con
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import nan
 
@@ -18,7 +19,7 @@ from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, 
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets
-from lm_dynamics.report.gains import has_learned
+from lm_dynamics.report.gains import UNLEARNED, has_learned
 from lm_dynamics.report.layers import draw_head_map, is_deep, layer_axis, unit_name
 from lm_dynamics.report.wording import layer_ranges, number, signed
 
@@ -52,8 +53,8 @@ def _means(results: Tables) -> pd.DataFrame:
     "Area and retained in each layer",
     "After a change of context, area is the share of a unit's difference that remains on average "
     "through the shared segment, and retained is the share at its end. Each is a mean over the "
-    "layer's units, and bands are 95% intervals over trials. Only the gap to an untrained model "
-    "shows what was learned.",
+    "layer's units, and bands are 95% intervals over trials.",
+    marks={"Only the gap to the untrained model shows what was learned.": "control != ''"},
 )
 def memory_by_depth(rows: pd.DataFrame, _: Tables) -> Figure:
     figure, panels = facets(rows, "measure", size=(2.8, 1.9))
@@ -92,24 +93,25 @@ def head_areas(rows: pd.DataFrame, _: Tables) -> Figure:
     return figure
 
 
-def _side(results: Tables, lead: Estimate, least: float) -> int:
+def _side(lead: Estimate, least: float) -> int:
     """1 if a lead over the control is clearly above zero, -1 if clearly below, and otherwise 0."""
-    if abs(lead.mean) < least or not has_learned(results):
+    if abs(lead.mean) < least:
         return 0
     return int(lead.low > 0) - int(lead.high < 0)
 
 
 def findings(results: Tables) -> Iterator[Finding]:
     areas, null = by_trial(results, "area"), by_trial(results, "area", "untrained")
-    if areas.shape[1] > 1:
-        yield _rise(results, areas, null)
-    if len(null):
-        yield _gaps(results, (areas - null).dropna(axis=1))
+    said = [_rise(areas, null)] if areas.shape[1] > 1 else []
+    for finding in said + ([_gaps((areas - null).dropna(axis=1))] if len(null) else []):
+        if finding.clear and not has_learned(results):
+            finding = replace(finding, sentence=finding.sentence + UNLEARNED, clear=False)
+        yield finding
     if len(areas):
         yield _retained(results)
 
 
-def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
+def _rise(areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
     """Its value is the gain from the bottom layer to the top, less the control's."""
     bottom, top = areas.columns[[0, -1]]
     finding = partial(Finding, measure="excess_gain_with_depth", sample=len(areas))
@@ -124,10 +126,11 @@ def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
             "add analysis.untrained=true."
         )
     mean, low, high = excess = estimate(areas[top] - areas[bottom] - (null[top] - null[bottom]))
-    side = _side(results, excess, _LEAST_RISE)
+    side = _side(excess, _LEAST_RISE)
     verdict = f"is {'greater' if side > 0 else 'smaller'} than the control's"
     if not side:
-        verdict = "does not clearly differ from the control's, so it is no sign of learning"
+        near = f"is within {_LEAST_RISE} of" if low * high > 0 else "does not clearly differ from"
+        verdict = f"{near} the control's, so it is no sign of learning"
     sentence += (
         f", and in an untrained model from {number(null[bottom].mean())} to "
         f"{number(null[top].mean())}. The gain with depth {verdict} (difference "
@@ -136,8 +139,8 @@ def _rise(results: Tables, areas: pd.DataFrame, null: pd.DataFrame) -> Finding:
     return finding(sentence, value=mean, ci_low=low, ci_high=high, control=0, clear=side != 0)
 
 
-def _gaps(results: Tables, gaps: pd.DataFrame) -> Finding:
-    sides = pd.Series({n: _side(results, estimate(gaps[n]), _LEAST_GAP) for n in gaps}, dtype=int)
+def _gaps(gaps: pd.DataFrame) -> Finding:
+    sides = pd.Series({n: _side(estimate(gaps[n]), _LEAST_GAP) for n in gaps}, dtype=int)
     parts = ", and ".join(
         f"{word} in {layer_ranges(layers)}"
         for side, word in ((1, "larger"), (-1, "smaller"))

@@ -117,9 +117,11 @@ def _shares(results: Tables) -> pd.DataFrame | None:
 @plot(
     _shares,
     "The timescale distribution",
-    "A unit's timescale is how many tokens its difference takes to fall halfway, rounded down. "
-    "The outline is an untrained model of the same shape; a hatched bar at the right holds units "
-    "too slow to fit.",
+    "A unit's timescale is how many tokens its difference takes to fall halfway, rounded down.",
+    marks={
+        "The outline is an untrained model of the same shape.": "model == 'untrained'",
+        "Units too slow to fit stand apart at the right.": "timescale == inf and share > 0",
+    },
     absent=_NO_FITS,
     remark=which_layers,
 )
@@ -133,9 +135,12 @@ def timescale_distribution(rows: pd.DataFrame, labels: Tables) -> Figure:
         ax.set_xticks(ticks)
         if beyond:
             ax.bar(apart, beyond, 1, fc="w", ec=look.BLUE, hatch="//////", label="too slow to fit")
+        for *theirs, slower in null:
+            ax.stairs(theirs, edges, color=look.ORANGE, lw=1.1, label="untrained")
+            if slower:
+                ax.stairs([slower], [apart - 0.5, apart + 0.5], color=look.ORANGE, lw=1.1)
+        if beyond or any(each[-1] for each in null):
             ax.set_xticks([*ticks, apart], [*map(str, ticks), "more"])
-        if null:
-            ax.stairs(null[0][:-1], edges, color=look.ORANGE, lw=1.1, label="untrained")
         ax.set(title=f"Layer {layer}", ylabel="Share of units")
         ax.set_xlabel(f"Timescale ({labels.token_name})")
         ax.yaxis.set_major_formatter(PercentFormatter(1))

@@ -67,6 +67,13 @@ def slowness(units: pd.DataFrame) -> pd.Series:
     return units["half_time"].mask(too_slow(units), np.inf)
 
 
+def slowest_of_all(results: Tables, n: int) -> pd.DataFrame:
+    """The rows of the `n` slowest units of any layer, in the order that `slow_rank` has in one."""
+    units = results.rows(tables.UNITS, "slow_rank")
+    units = units.assign(slowness=slowness(units))
+    return units.sort_values(["slowness", "area", "layer"], ascending=False).head(n)
+
+
 def too_slow(units: pd.DataFrame) -> pd.Series:
     """Units that have no fit, and count as long because they outlast the window."""
     return units["half_time"].isna() & (units["speed"] == "long")

@@ -1,5 +1,6 @@
 """The findings and methods of the map, and the report's sections on timescales."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -11,14 +12,22 @@ from matplotlib.figure import Figure
 
 from lm_dynamics.analyses.timescales import conditions, depth, figures, maps
 from lm_dynamics.analyses.timescales.maps import Row, layer_row, studied_units
-from lm_dynamics.analyses.timescales.tables import CORRELATIONS, CURVES, LAYERS, MapSummary
+from lm_dynamics.analyses.timescales.tables import (
+    CONDITIONS,
+    CORRELATIONS,
+    CURVES,
+    LAYERS,
+    UNITS,
+    MapSummary,
+)
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, plot
 from lm_dynamics.report import look
-from lm_dynamics.report.gains import has_learned
+from lm_dynamics.report.gains import UNLEARNED, has_learned
 from lm_dynamics.report.layers import site_name, unit_name
 from lm_dynamics.report.wording import (
     MISSING,
+    condition_name,
     count,
     counted,
     known,
@@ -30,15 +39,20 @@ from lm_dynamics.report.wording import (
 )
 
 WHICH = "Which units are slow?"
-MEDIAN = "layer's median"
+MEDIAN = "median of all layers"
 NAMED, LISTED = 3, 10
 _LEAST_LEAD = 0.1  # in area; the slowest units of two untrained models differ by up to this
+_SETTING = re.compile(r" \(analysis\.\w+\)")
 _RELIABLE = 0.7  # a split-half r below this is flagged
 _LEAST_GAP = 0.05  # in r at the onset, beyond the untrained model's gap between layers
 
 
 def slowest(results: Tables, n: int = NAMED) -> list[Row]:
-    return studied_units(results, "slow_rank").nsmallest(n, "slow_rank").to_dict("records")
+    return maps.slowest_of_all(results, n).to_dict("records")
+
+
+def placed(layer: int, unit: int) -> str:
+    return f"unit {unit} of layer {layer}"
 
 
 def question(results: Tables) -> str:
@@ -57,15 +71,22 @@ def _slowest_finding(results: Tables) -> Iterator[Finding]:
     """It is clear if the area of one of the slowest units passes all of an untrained model's."""
     if not (units := slowest(results)):
         return
-    names = listed(f"{unit['unit']} ({_speed(results, unit)})" for unit in units)
-    layer = layer_name(results.studied_layer)
-    opening = f"units of {layer} are" if len(units) > 1 else f"unit of {layer} is"
-    sentence = f"The slowest {opening} {names}.{_tie(results)}{_controls(results)}"
+    here = studied_units(results, "slow_rank").query("slow_rank == 1").to_dict("records")
+    here = [] if any(unit["layer"] == results.studied_layer for unit in units) else here
+    names = [f"{placed(u['layer'], u['unit'])} ({_speed(results, u)})" for u in units + here]
+    opening = "units are" if len(units) > 1 else "unit is"
+    sentence = f"The model's slowest {opening} {listed(names[: len(units)])}.{_tie(results)}"
+    sentence += f" The studied layer's is {names[-1]}." * bool(here) + _controls(results)
     area = max(unit["area"] for unit in units)
-    control = maps.condition_units(results, "untrained")["area"].max()
+    control = results.rows(CONDITIONS, condition="untrained")["area"].max()
     clear = has_learned(results) and bool(area >= control + _LEAST_LEAD)
-    if not clear and (known(control) or not has_learned(results)):
-        sentence += " That is no clear sign of learning."
+    if not has_learned(results):
+        sentence += UNLEARNED
+    elif not clear and known(control):
+        sentence += (
+            f" That is no clear sign of learning: their largest area, {number(area)}, does not "
+            f"pass an untrained unit's, {number(control)}, by {_LEAST_LEAD}."
+        )
         if unit_name(results) == "head" and control > area:
             sentence += " A head can be slow untrained, and learn to forget."
     yield Finding(
@@ -74,7 +95,7 @@ def _slowest_finding(results: Tables) -> Iterator[Finding]:
         area,
         control=control,
         clear=clear,
-        units=[(unit["layer"], unit["unit"]) for unit in units],
+        units=[(unit["layer"], unit["unit"]) for unit in units + here],
         question=question(results),
         lead=Lead.NEEDED,
         terms=_terms(results) if CURVES in results else "",
@@ -91,16 +112,17 @@ def _terms(results: Tables) -> str:
 
 def _controls(results: Tables) -> str:
     controls = []
-    if known(median := layer_row(results).get("median_half_time")):
-        controls.append(f"the layer's median half-time is {number(median, '.1f')}")
-    for reach in maps.condition_units(results, "untrained").query("slow_rank == 1")["half_time"]:
+    if known(median := results.rows(UNITS)["half_time"].median()):
+        controls.append(f"the median half-time is {number(median, '.1f')}")
+    if len(null := results.rows(CONDITIONS, "slow_rank", condition="untrained")):
+        reach = null["half_time"].max(skipna=False)
         speed = f"has a half-time of {reach:.1f}" if known(reach) else "is too slow to fit"
         controls.append(f"an untrained model's slowest unit {speed}")
     return f" For comparison, {', and '.join(controls)}." if controls else ""
 
 
 def _tie(results: Tables) -> str:
-    units = studied_units(results, "slow_rank").sort_values("slow_rank")
+    units = maps.slowest_of_all(results, len(results.rows(UNITS)))
     if (unfitted := units["half_time"].isna().sum()) > 1:
         return f" The {count(unfitted)} units that are too slow to fit are ranked by area."
     first = units.iloc[0]
@@ -110,17 +132,19 @@ def _tie(results: Tables) -> str:
     return ""
 
 
-def beside_median(by_unit: pd.DataFrame, units: list[int], name: str) -> pd.DataFrame:
-    """As rows, these units' columns and the median of all. `name` is what the values are."""
-    chosen = by_unit[units].add_prefix("unit ").assign(**{MEDIAN: by_unit.median(axis=1)})
+def beside_median(by_unit: pd.DataFrame, units: list[tuple[int, int]], name: str) -> pd.DataFrame:
+    """As rows, the columns of these layers and units, and the median of all: values of `name`."""
+    chosen = pd.DataFrame({placed(*unit): by_unit[unit] for unit in units})
+    chosen[MEDIAN] = by_unit.median(axis=1)
     return chosen.melt(var_name="curve", value_name=name, ignore_index=False).reset_index()
 
 
 def _curves(results: Tables) -> pd.DataFrame | None:
-    if CURVES not in results or not (units := [unit["unit"] for unit in slowest(results)]):
+    if CURVES not in results or not (units := [(u["layer"], u["unit"]) for u in slowest(results)]):
         return None
-    curves = maps.relative_curves(results, studied_units(results, "area")).round(4)
-    return beside_median(curves, units, "relative_difference")
+    layers = results.rows(UNITS, "area").groupby("layer")
+    curves = pd.concat({n: maps.relative_curves(results, some) for n, some in layers}, axis=1)
+    return beside_median(curves.round(4), units, "relative_difference")
 
 
 @plot(
@@ -143,7 +167,7 @@ def slowest_units(rows: pd.DataFrame, labels: Tables) -> Figure:
 def slow_table(results: Tables) -> Listing:
     rows = [
         {
-            "unit": str(unit["unit"]),
+            **{name: str(unit[name]) for name in ("layer", "unit")},
             "half-time": number(unit["half_time"]).replace(MISSING, "too slow to fit"),
             "95% interval": f"{number(unit['ci_low'])} to {number(unit['ci_high'])}"
             if known(unit["half_time"], unit["ci_low"])
@@ -153,7 +177,7 @@ def slow_table(results: Tables) -> Listing:
         }
         for unit in slowest(results, LISTED)
     ]
-    return Listing(f"The slowest units of {layer_name(results.studied_layer)}", pd.DataFrame(rows))
+    return Listing("The slowest units of all layers", pd.DataFrame(rows))
 
 
 def findings(results: Tables) -> Iterator[Finding | None]:
@@ -175,11 +199,16 @@ def _shares(results: Tables, about: MapSummary, layer: Row) -> Finding:
     if null.get("counted"):
         short, long = percent(null["share_short"]), percent(null["share_long"])
         sentence += f" An untrained model of the same shape gives {short} and {long}."
+    layers = results.rows(LAYERS, "share_long", condition=about.condition)
+    for most in layers.nlargest(1, "share_long").to_dict("records"):
+        if most["share_long"] > layer["share_long"]:
+            share = percent(most["share_long"])
+            sentence += f" The share of long units is highest in layer {most['layer']} ({share})."
     if kinds := _dead_and_counters(layer):
-        sentence += f" The layer has {kinds}."
+        sentence += f" Layer {layer['layer']} has {kinds}."
     if slower := layer["slower_than_window"]:
         some = counted(slower, "unit")
-        sentence += f" In {some}, over half of the context's effect outlasts the window."
+        sentence += f" In {some} of {name}, over half of the context's effect outlasts the window."
     if not layer["counted"]:
         dead = f": {count(layer['dead'])} are dead" * (layer["dead"] > 0)
         sentence = f"None of the {count(layer['units'])} units of {name} has a timescale{dead}."
@@ -223,12 +252,14 @@ def _layer_order(results: Tables, layers: pd.DataFrame) -> Finding | None:
     sentence = f"At the first shared token, {measured}. There is no untrained control."
     if len(null) == len(rows):
         control = null[0] - null[-1]
-        order = _order(rows, gap - control) if has_learned(results) else ""
-        opening = "The layers show no learned order of dependence on context"
+        order = _order(rows, gap - control)
+        opening = "Training is not shown to make higher layers depend more, or less, on context"
         opening = f"Higher layers depend {order} on context" if order else opening
         untrained = f"An untrained model gives {listed(map(number, null))}."
         sentence = f"{opening}: at the first shared token, {measured}. {untrained}"
-    finding = Finding(sentence, "onset_gap", gap, control=control, clear=bool(order))
+    clear = bool(order) and has_learned(results)
+    sentence += UNLEARNED * (bool(order) and not clear)
+    finding = Finding(sentence, "onset_gap", gap, control=control, clear=clear)
     return replace(finding, question=HOW_FAR, lead=Lead.SPARE, figure="layer_correlation")
 
 
@@ -300,6 +331,18 @@ def methods(results: Tables) -> Iterator[str]:
         "unit's area is its mean difference in the shared text over that in the context. Units "
         "that were constant on the text were left out of every share and null distribution."
     )
+    if trials.filters:
+        left = "; ".join(
+            f"{count(n)} {_SETTING.sub('', step).replace('and a ', 'with a ')}"
+            for step, n in trials.filters
+        )
+        yield f"The trials were taken from what these filters left in turn: {left}."
+    yield (
+        f"Every trial was read after the same {count(about.warmup_tokens)} tokens of warm-up, and "
+        f"z-scores were taken over {count(about.normalisation_tokens)} tokens of the text."
+    )
+    if others := [condition_name(name) for name in about.conditions[1:] if name != "untrained"]:
+        yield f"The map was repeated in further conditions: {listed(others)}."
     if unit_name(results) == "head":
         yield (
             "A head's difference was the Euclidean norm over its dimensions, divided by its "

@@ -13,7 +13,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Finding, plot
 from lm_dynamics.measures.windows import FAINTEST
 from lm_dynamics.report import look
-from lm_dynamics.report.overlays import BANDS, Panel, overlaid, overlay_rows
+from lm_dynamics.report.overlays import MARKS, Panel, overlaid, overlay_rows
 from lm_dynamics.report.pools import Compared, Comparison, Reading, runs_of
 from lm_dynamics.report.wording import capitalised, number
 
@@ -46,8 +46,8 @@ def _rows(comparison: Comparison) -> pd.DataFrame | None:
     _rows,
     "Word-swap windows",
     "The mean window of the studied layer, on logarithmic axes, and how steeply each layer's "
-    "falls. Layer L of n is at depth (L + 1) / n. Read each line against its own untrained "
-    f"control. {BANDS}",
+    "falls. Layer L of n is at depth (L + 1) / n.",
+    marks=MARKS,
 )
 def compared_windows(rows: pd.DataFrame, _: Comparison) -> Figure:
     figure = overlaid(rows)

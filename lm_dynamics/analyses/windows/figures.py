@@ -127,7 +127,8 @@ def _heads(results: Tables) -> pd.DataFrame | None:
     "The window of each head",
     "Far is a head's mean change over the second half of the distances. "
     "The exponent is how steeply its window falls. A head that reaches far back is bright in both "
-    "maps. Where there is no value, the map is blank.",
+    "maps.",
+    marks={"Where there is no value, the map is blank.": "far.isna() or exponent.isna()"},
 )
 def windows_of_heads(rows: pd.DataFrame, _: Tables) -> Figure:
     figure, (top, bottom) = look.panels(2, 1, size=(2.0, 1.5), bar=True)
@@ -146,8 +147,10 @@ def _over_training(results: Tables) -> pd.DataFrame | None:
 @plot(
     _over_training,
     "Windows over training",
-    "The exponent of each layer's mean window, with its 95% interval: 0 is flat. A ring marks the "
-    "step from which it clearly differs from the untrained model's.",
+    "The exponent of each layer's mean window, with its 95% interval: 0 is flat.",
+    marks={
+        "A ring marks the step from which it clearly differs from the control.": "step == since"
+    },
     remark=which_layers,
 )
 def windows_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:

@@ -92,7 +92,7 @@ def _layers(results: Tables, layers: pd.DataFrame) -> Finding | None:
         return None
     learned = layers[layers["learned"]]
     where = layer_ranges(learned["layer"].tolist()) if len(learned) else "no layer"
-    sentence = f"In {where} the window's exponent clearly differs from an untrained model's."
+    sentence = f"The window's exponent clearly differs from an untrained model's in {where}."
     if len(learned) > 1 and learned["exponent_low"].max() > learned["exponent_high"].min():
         least, most = learned.sort_values("exponent").iloc[[0, -1]].to_dict("records")
         sentence += (

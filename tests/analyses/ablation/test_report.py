@@ -32,9 +32,9 @@ def test_an_ablation_with_few_groups_is_inconclusive(learned):
         (HURTS, HURTS, "stands out: none of 99", "not explain it: 2 of 99"),
         (HURTS, NO_MORE, "stands out: none of 99", "may explain it: 2 of 99"),
         (HURTS, "inconclusive", "stands out: none of 99", "cannot be told apart"),
-        (NO_MORE, HURTS, "within the range", "unusual: 2 of 99"),
-        (NO_MORE, NO_MORE, "within the range", None),
-        (NO_MORE, "inconclusive", "within the range", None),
+        (NO_MORE, HURTS, "no unusual harm", "unusual: 2 of 99"),
+        (NO_MORE, NO_MORE, "no unusual harm", None),
+        (NO_MORE, "inconclusive", "no unusual harm", None),
     ],
 )
 def test_an_ablation_answers_both_questions(learned, random, matched, first, second):
@@ -86,6 +86,17 @@ def test_the_methods_give_the_folders_own_sizes(mapped):
     paragraph = " ".join(SECTIONS[0].methods(Results(mapped)))
     for phrase in ("4 passages of 120", "5%", "1 passage of 120", "99 fixed", "4 groups matched"):
         assert phrase in paragraph
+    assert f"after {len(mapped['warmup.jsonl'][0])} of warm-up" in paragraph
+    assert "of layer 1" in paragraph
+
+
+@pytest.mark.parametrize("is_matched", [True, False])
+def test_a_rank_among_groups_that_are_no_fair_match_is_said_to_decide_nothing(learned, is_matched):
+    verdicts = {"verdict": HURTS.format("random"), "matched_verdict": "inconclusive"}
+    rows = learned["ablation.csv"].assign(rank=2, is_matched=is_matched, **verdicts)
+    ranks = report.ablation_table(Results(learned | {"ablation.csv": rows})).cells["rank, matched"]
+    assert set(ranks) == {"2 of 5" if is_matched else "2 of 5 (no fair match)"}
+    assert ("decides nothing" in ablated(learned, **rows)[0].sentence) != is_matched
 
 
 @pytest.mark.parametrize(

@@ -15,14 +15,17 @@ STEPS = (0, 10, 100, 1000)
 def test_each_slow_unit_has_the_step_from_which_it_stays_long():
     tables = invented(steps=STEPS, features=())
     history = tables["over_training.csv"]
+    tables["units.csv"] = tables["units.csv"].query("layer == 0")  # which is not the studied one
 
     def check(expected):
         rings = drawn(tables, report.slowest_over_training)[1].query("stays_long")
-        assert dict(zip(rings["curve"], rings["step"], strict=True)) == expected
+        assert dict(zip(rings["curve"], rings["step"], strict=True)) == {
+            f"{unit} of layer 0": step for unit, step in expected.items()
+        }
         stay = findings(tables, "over_training")["slowest_that_stay_long"]
         assert (stay.value, stay.sample) == (len(expected), 3)
         assert stay.step == min(expected.values())
-        assert all(f"from step {step:,}" in stay.sentence for step in expected.values())
+        assert all(f" step {step:,}" in stay.sentence for step in expected.values())
 
     check({"unit 9": 0, "unit 4": 0, "unit 7": 100})
     history.loc[(history["unit"] == 9) & (history["step"] == 100), "speed"] = "short"

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from lm_dynamics.analyses.readouts.report import readouts
+from lm_dynamics import Results
+from lm_dynamics.analyses.readouts.report import courses, readouts
+from lm_dynamics.analyses.readouts.tables import READOUT
+from lm_dynamics.core.metrics import EMBEDDING
 from tests.analyses.similarity.curves import EARLY, FALLING, LATE, readout
 from tests.conftest import drawn, findings
 
@@ -38,3 +41,13 @@ def test_the_figure_has_two_standard_errors_around_the_real_curve_alone(made_up)
     real = rows[rows["control"] == ""]
     assert real["ci_high"].tolist() == approx(np.add(EARLY, 0.02))
     assert rows["ci_low"].count() == len(real) == len(rows) / 3
+
+
+@pytest.mark.parametrize("embedded", [0.39, 0.3])
+def test_the_headline_and_the_timeline_show_the_strongest_control(made_up, embedded):
+    curves = readout("pos", EARLY) | readout("topic", LATE)
+    tables = made_up(curves | {(READOUT, EMBEDDING, "pos"): {1000: embedded}})
+    said = findings(tables)
+    assert f"POS ({embedded:.0%} from the embedding)" in said["steps_from_pos_to_topic"].sentence
+    assert next(courses(Results(tables))).control == ("embedding", embedded)
+    assert ("no use of context" in said["pos_readout"].sentence) == (embedded > 0.38)

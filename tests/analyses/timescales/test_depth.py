@@ -94,6 +94,7 @@ def test_a_rise_with_depth_is_clear_only_if_the_control_lacks_it(transformer, sl
         return said["excess_gain_with_depth"], said.get("layers_unlike_untrained")
 
     assert not any(each.clear for each in rise_and_gaps())  # its weights are random
+    assert all(("may be chance" in each.sentence) == bool(side) for each in rise_and_gaps())
     tables["summary.json"]["order_gain"] = 1
     rise, gaps = rise_and_gaps()
     assert rise.value == pytest.approx(8 * (slope - 0.03)) and gaps.value == 7 * bool(side)

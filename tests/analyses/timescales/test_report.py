@@ -8,6 +8,7 @@ from lm_dynamics import Results
 from lm_dynamics.analyses.timescales import compared, conditions, figures, report
 from lm_dynamics.analyses.timescales.maps import logistic
 from lm_dynamics.measures.logistic import fit_timescales
+from lm_dynamics.report.gains import UNLEARNED
 from lm_dynamics.report.pools import Comparison, Pool
 from tests.conftest import contents, drawn, findings
 from tests.report.invented import SLOW, UNFITTED, invented
@@ -38,30 +39,47 @@ def test_an_order_of_layers_is_clear_only_beyond_an_untrained_models(mapped, nul
     tables = with_summary(mapped, order_gain=gain) | {"layers.csv": layers}
     gap = findings(tables, "timescales")["onset_gap"]
     assert (gap.value, gap.control) == pytest.approx((0.3, null[0] - null[1]))
-    assert gap.clear == clear == ("depend more" in gap.sentence)
+    assert gap.clear == clear and (UNLEARNED in gap.sentence) == (not gain)
+    assert gap.sentence.startswith("Higher layers depend more") == (null[0] < null[1])
 
 
 def test_the_slowest_units_are_named_and_those_without_a_fit_go_by_area():
-    slowest = findings(invented(features=()), "timescales")["area_of_slowest"]
-    assert slowest.units == [(1, unit) for unit in (*UNFITTED, SLOW)] and slowest.value == 0.9
+    slowest = findings(invented(layers=1, features=()), "timescales")["area_of_slowest"]
+    assert slowest.units == [(0, unit) for unit in (*UNFITTED, SLOW)] and slowest.value == 0.9
     assert "12.0 words" in slowest.sentence and "by area" in slowest.sentence
     assert not slowest.clear  # it has no control
+
+
+def test_the_slowest_units_are_those_of_any_layer_and_the_studied_layers_follows():
+    tables = invented(steps=(0, 10))
+    units = tables["units.csv"].dropna(subset="half_time")
+    tables["units.csv"] = units.eval("half_time = half_time + 20 * (layer == 0)").assign(
+        slow_rank=units.groupby("layer")["half_time"].rank(ascending=False)
+    )
+    said, lower = findings(tables), units.query("layer == 0").nlargest(3, "half_time")["unit"]
+    expected = [(0, unit) for unit in lower]
+    assert said["area_of_slowest"].units == [*expected, (1, SLOW)]
+    assert f"unit {SLOW} of layer 0 (half-time 32.0" in said["area_of_slowest"].sentence
+    assert said["slowest_that_stay_long"].units == expected
+    assert said["feature_of_slowest_unit"].units == expected[:1]
 
 
 @pytest.mark.parametrize(
     ("lead", "gain", "clear"), [(0.2, 1, True), (0.05, 1, False), (0.2, 0, False)]
 )
 def test_slowness_is_clear_only_beyond_every_untrained_unit(mapped, lead, gain, clear):
-    area = mapped["units.csv"].query("layer == 1 and slow_rank <= 3")["area"].max()
+    area = findings(mapped, "timescales")["area_of_slowest"].value
     tables = with_summary(mapped, order_gain=gain)
-    tables["conditions.csv"] = mapped["conditions.csv"].assign(area=area - lead)
+    null = mapped["conditions.csv"]  # whose slowest unit is not in the studied layer
+    tables["conditions.csv"] = null.assign(area=(area - lead) * (null["layer"] == 0))
     slowest = findings(tables, "timescales")["area_of_slowest"]
     assert slowest.clear == clear and slowest.value - slowest.control == pytest.approx(lead)
+    assert (UNLEARNED in slowest.sentence) == (not gain)
 
 
 @pytest.mark.parametrize(("low", "is_tie"), [(11, False), (1, True)])
 def test_a_slowest_unit_whose_interval_overlaps_others_is_said_to(low, is_tie):
-    tables = invented(features=())
+    tables = invented(layers=1, features=())
     units = tables["units.csv"].dropna(subset="half_time")
     units = units.assign(ci_low=units["ci_low"].mask(units["unit"] == SLOW, low))
     slowest = findings(tables | {"units.csv": units}, "timescales")["area_of_slowest"]
@@ -81,6 +99,10 @@ def test_a_condition_is_correlated_with_the_main_one_as_its_figure_shows(mapped)
 def test_the_methods_give_the_folders_own_settings(mapped):
     paragraph, references = contents(mapped).methods()
     assert all(part in paragraph for part in ("10 trials", "3 random ones", "10 resamples"))
+    assert f"same {len(mapped['warmup.jsonl'][0])} tokens of warm-up" in paragraph
+    assert "conditions: sentence and shuffled." in paragraph
+    for step, left in mapped["summary.json"]["trials"]["filters"]:
+        assert f"{left:,} {step.split(' (')[0]}" in paragraph
     assert any(reference.startswith("Chien") for reference in references)
 
 
@@ -103,7 +125,8 @@ def test_the_slowest_units_curve_is_on_top_of_the_heat_map_and_first_in_its_figu
     slowest = mapped["units.csv"].query("layer == 1 and slow_rank == 1")["unit"].item()
     curve = mapped["curves.npz"]["difference_1"][slowest]
     top_row = drawn(mapped, figures.sorted_curves)[0].axes[1].images[0].get_array()[0]
-    first = drawn(mapped, report.slowest_units)[1]["relative_difference"][:35]
+    top = mapped | {"units.csv": mapped["units.csv"].query("layer == 1")}
+    first = drawn(top, report.slowest_units)[1]["relative_difference"][:35]
     np.testing.assert_allclose([top_row, first], [curve / curve[:10].mean()] * 2, atol=1e-4)
 
 
