@@ -132,7 +132,7 @@ def test_the_methods_give_the_folders_own_settings_and_cite_only_what_was_done(m
         assert phrase in analysed
     for phrase in ("seeded 5%", "On 1 passage of 120", "99 fixed random", "among 4 groups matched"):
         assert phrase in analysed
-    for phrase in ("against 10 features", "On 15 passages", "cut, shuffled or replaced"):
+    for phrase in ("against 10 features", "On 15 passages", "; shuffled beyond"):
         assert phrase in analysed
     for phrase in ("for 30 steps", "8 sequences of 12 tokens", "AdamW", "over 4 directions"):
         assert phrase in trained

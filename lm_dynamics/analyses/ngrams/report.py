@@ -112,7 +112,7 @@ def findings(results: Tables) -> Iterator[Finding]:
             parts.append(f"The model's predictions come closest to those of {listed(early)}.")
         if late:
             models = f"the {listed(late)} model{'s' * (len(late) > 1)}"
-            parts.append(f"Its likeness to {models} is highest at the last step, {count(last)}.")
+            parts.append(f"The model is most like {models} at the last step, {count(last)}.")
         terms = "An n-gram model predicts a token from counts of what followed the n − 1 before it."
         sentence = " ".join(filter(None, parts))
         yield Finding(

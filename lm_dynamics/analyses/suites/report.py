@@ -222,7 +222,7 @@ def accuracies(results: Tables) -> Listing:
 def methods(results: Tables) -> Iterator[str]:
     if not (about := _about(results)) or (rows := _last(results)).empty:
         return
-    start = repr(about.start) if about.start else "no start token"
+    start = f"what the vocabulary spells {about.start!r}" if about.start else "no start token"
     yield (
         f"We scored {counted(rows['items'].sum(), 'item')} of {counted(len(rows), 'test suite')}, "
         "each as right if all of its suite's predictions held of the regions' summed surprisals "

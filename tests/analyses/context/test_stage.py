@@ -120,10 +120,10 @@ def test_other_distances_find_any_k_and_too_short_ones_say_so(measure):
     said = findings(measured)["effective_context"]
     assert said.clear and np.isnan(said.value) and "more than 3 words" in said.sentence
     unsure = measured.tables | {
-        "effective_context.csv": measured.effective_context.assign(ci_low=2)
+        "effective_context.csv": measured.effective_context.assign(ci_low=3)
     }
     sentence = findings(Results(unsure))["effective_context"].sentence
-    assert "seems to use more than 3 words" in sentence and "down to 2 words" in sentence
+    assert "seems to use more than 3 words" in sentence and "down to 3 words" in sentence
 
 
 def test_the_methods_name_only_the_distances_at_which_each_thing_was_done(measure):
@@ -134,7 +134,7 @@ def test_the_methods_name_only_the_distances_at_which_each_thing_was_done(measur
         ("cut",): "was cut beyond 2, 5 and 9 words",
     }.items():
         tables = measured.tables | {"context.csv": rows[rows["manipulation"].isin(ways)]}
-        assert said in contents(tables).methods()[0]
+        assert said in next(SECTIONS[0].methods(Results(tables)))
 
 
 def test_the_default_and_the_function_preset_give_one_effective_context():

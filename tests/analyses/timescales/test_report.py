@@ -102,7 +102,7 @@ def test_the_methods_give_the_folders_own_settings(mapped):
     assert f"same {len(mapped['warmup.jsonl'][0])} tokens of warm-up" in paragraph
     assert "conditions: sentence and shuffled." in paragraph
     for step, left in mapped["summary.json"]["trials"]["filters"]:
-        assert f"{left:,} {step.split(' (')[0]}" in paragraph
+        assert f"{left:,} {step.split(' (')[0].replace('and a', 'with a')}" in paragraph
     assert any(reference.startswith("Chien") for reference in references)
 
 
