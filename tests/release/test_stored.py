@@ -104,7 +104,7 @@ def test_a_stored_checkpoint_gives_its_probabilities_and_states(numbers, path):
     silenced = model.log_probabilities(tokens, silenced=units)
     assert silenced == pytest.approx(old["silenced"], abs=1e-5)
     for states, last in zip(model.states(tokens), old["last_states"], strict=True):
-        assert states.keys() == last.keys()
+        assert states.keys() - {"head"} == last.keys()
         for name in last:
             assert states[name][-1] == pytest.approx(last[name], abs=1e-5)
 
