@@ -25,17 +25,21 @@ def test_requests_accepts_the_installed_chardet():
 
 
 @pytest.mark.parametrize(
-    ("library", "private"), [("hydra-core", "hydra._internal"), ("pytorch-lightning", "fit_loop")]
+    ("library", "private", "module"),
+    [
+        ("hydra-core", "hydra._internal", "hydra_internals"),
+        ("pytorch-lightning", "fit_loop", "lightning_internals"),
+        ("transformers", "_scan_forward", "heads"),
+    ],
 )
-def test_private_names_are_used_in_one_module_and_of_one_minor_version(library, private):
+def test_private_names_are_used_in_one_module_and_of_one_minor_version(library, private, module):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (allowed,) = (
-        r.specifier for r in map(Requirement, project["dependencies"]) if r.name == library
-    )
+    required = map(Requirement, project["dependencies"] + project["optional-dependencies"]["hf"])
+    (allowed,) = (r.specifier for r in required if r.name == library)
     major, minor = Version(version(library)).release[:2]
     assert version(library) in allowed and f"{major}.{minor + 1}" not in allowed
     (user,) = (p for p in (ROOT / "lm_dynamics").rglob("*.py") if private in p.read_text("utf-8"))
-    assert user.stem.endswith("_internals")
+    assert user.stem == module
 
 
 def test_the_docker_base_is_an_argument_whose_documented_values_have_the_pinned_pytorch():

@@ -1,7 +1,8 @@
 """The heads of attention and of state-space scans: finding them, and reaching their values.
 
 Attention is known by what it computes. A scan has no module of its own, so it is known by the name
-of the function that `transformers` calls for it. No other file uses those names.
+of the function that `transformers` calls for it. No other file uses those names. Nothing here could
+tell if the meaning of their arguments changed, so that library is held to one minor version.
 """
 
 import sys
