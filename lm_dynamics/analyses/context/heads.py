@@ -38,13 +38,14 @@ class HeadGains(Stage):
 
     def run(self, job: Job) -> StageTables:
         network, wanted = job.model.network, job.plan.settings_of(ContextSettings).head_passages
-        spaces = spaces_named(network, HEAD)
+        spaces = [space for space in spaces_named(network, HEAD) if space.size > 1]
         heads: list[Units] = [{space: [unit]} for space in spaces for unit in range(space.count)]
-        if len(heads) > _MOST_HEADS or spaces[0].size == 1:
-            units = "channels" if spaces[0].size == 1 else "heads"
-            job.note(
-                f"The context's gain was not divided among the model's {len(heads):,} {units}."
-            )
+        left_out = "The context's gain was not divided among the model's {:,} {}.".format
+        if channels := sum(s.count for s in spaces_named(network, HEAD) if s.size == 1):
+            job.note(left_out(channels, "channels"))
+        if len(heads) > _MOST_HEADS:
+            job.note(left_out(len(heads), "heads"))
+        if not 0 < len(heads) <= _MOST_HEADS:
             return {}
         cost = len(heads) * sum(weight.numel() for weight in network.parameters())
         first = max(_FEWEST_PASSAGES, ceil(wanted * np.clip(_FULL_SCREEN / cost, 1 / 8, 1)))

@@ -110,6 +110,15 @@ def test_a_short_context_gives_shorter_passages_and_channels_get_a_note(make_hf,
     assert "head_gains" not in results and "64 channels" in results.about.notes[-1]
 
 
+@pytest.mark.parametrize("attention", [0, 1])
+def test_a_hybrid_with_channels_has_the_gains_of_its_attention_heads(make_hf, measure, attention):
+    shape = {"attn_layer_period": 2, "attn_layer_offset": attention, "num_key_value_heads": 2}
+    shape |= {"num_experts": 1, "num_experts_per_tok": 1, "mamba_d_state": 4}
+    results, _ = measure(lm_dynamics.load(*make_hf("jamba", **shape)))
+    assert results.head_gains[["layer", "unit"]].values.tolist() == [[attention, 0], [attention, 1]]
+    assert "32 channels" in results.about.notes[-1]
+
+
 @pytest.mark.slow
 def test_pythias_gain_needs_head_2_of_layer_2_most(measure, shared_data):
     """On 128 passages, zeroing it takes 31% of the gain."""
