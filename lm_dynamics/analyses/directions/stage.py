@@ -16,6 +16,7 @@ from lm_dynamics.analyses.directions.search import Search, curves_of, search
 from lm_dynamics.analyses.directions.settings import DirectionSettings
 from lm_dynamics.analyses.directions.tables import CHANCE_MARGIN, FIRST_TEXT, SECOND_TEXT
 from lm_dynamics.analyses.features.stage import Features
+from lm_dynamics.core.errors import SettingError
 from lm_dynamics.core.outputs import SUMMARY
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.directions import BAND, SHRINKAGE, area_by_trial
@@ -134,8 +135,13 @@ def _costs(
             "passages with tokens that the model knows."
         )
         return {}
+    try:
+        costs = list(Holder(job, site, passages).rows(real[site].found.part("slow")))
+    except SettingError as refusal:  # the directions themselves still stand
+        job.note(f"No cost was measured: {' '.join(str(refusal).split())}")
+        return {}
     about.passages, about.passage_tokens = passages.shape
-    return {tables.COSTS: list(Holder(job, site, passages).rows(real[site].found.part("slow")))}
+    return {tables.COSTS: costs}
 
 
 def _layers(

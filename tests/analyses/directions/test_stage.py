@@ -11,6 +11,7 @@ from lm_dynamics.pipeline.choosing import choose_stages
 from lm_dynamics.pipeline.stages import run_stages
 from tests.analyses.directions.conftest import KEPT, LITTLE, ROTATED
 from tests.conftest import findings
+from tests.models.test_heads import SHAPES
 
 ALONE = {"enabled": False, "function": [], **LITTLE, "direction_passages": 0}
 
@@ -222,6 +223,14 @@ def test_any_level_and_site_has_directions(level, site, run, lively, make_hf):
     tables = run(model, site=site, trials=10, directions=1, direction_passages=2)[1]
     assert tables["directions.csv"].area.notna().sum() == 4
     assert tables["direction_costs.csv"].cost.abs().min() > 0
+
+
+def test_directions_that_cannot_be_held_are_kept_with_a_note(run, make_hf):
+    model = lm_dynamics.load(*make_hf("falcon_h1", num_hidden_layers=1, **SHAPES["falcon_h1"]))
+    settings = {"trials": 10, "warmup": 6, "window_passages": 16, "window_before": 8}
+    job, tables = run(model, site="head", directions=1, direction_passages=2, **settings)
+    assert tables["directions.csv"].area.notna().sum() == 2 and "direction_costs.csv" not in tables
+    assert "analysis.site=block" in job.plan.notes[-1]
 
 
 def test_the_default_analysis_looks_for_none(analyse, make_model):
