@@ -21,7 +21,7 @@ from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Section, plot
-from lm_dynamics.measures.effects import LEAST_LEAD
+from lm_dynamics.measures.effects import LEAST_LEAD, wilson
 from lm_dynamics.measures.statistics import ALPHA, holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
@@ -274,18 +274,18 @@ def _onset(results: Tables, unit: Unit) -> Finding | None:
 
 
 def _flips(results: Tables, unit: Unit) -> Finding | None:
-    """It is clear if its interval lies above its control, or above 0 if it has none."""
+    """It is clear if its interval lies above the control's on as many pairs. No control is 0."""
     if (rows := results.rows(UNIT_PATCHES, **{key: unit[key] for key in _PLACE})).empty:
         return None
     best = rows.sort_values("flipped", ascending=False, kind="stable").iloc[0]
     flipped, low, high, control, pairs = best[["flipped", "ci_low", "ci_high", "control", "pairs"]]
-    # A layer has so few other heads that they often flip nothing, which one flip would then beat.
-    least = max(np.nan_to_num(control), LEAST_LEAD * (unit_name(results) == "head"))
+    # The few other units often flip nothing, which one flip, at the best of the words, would beat.
+    least = max(float(wilson(np.nan_to_num(control) * pairs, pairs)[2]), LEAST_LEAD)
     sentence = f"Patching {_name(unit)} from a sentence that calls for the other answer " + (
         f"flips {percent(flipped)} of the answers where it does most, which is "
         f"{counted(-best['position'], 'word')} before the difference, against "
         f"{percent(control)} for other units."
-        if (clear := bool(flipped > 0 and low > least))
+        if (clear := bool(low > least))
         else "is not shown to flip more answers than other units do."
     )
     said = _about(unit, clear)

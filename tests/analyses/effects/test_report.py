@@ -6,6 +6,7 @@ import pytest
 from lm_dynamics import Results
 from lm_dynamics.analyses.effects.report import SECTIONS
 from lm_dynamics.core.sections import WHAT_UNITS_DO, answers
+from lm_dynamics.measures.effects import wilson
 from tests.conftest import contents, drawn, findings
 
 
@@ -24,6 +25,23 @@ def test_the_findings_name_the_unit_and_the_step_at_which_it_appears(needed):
 def test_a_patch_that_does_no_more_than_other_units_is_not_clear(needed):
     patches = needed["unit_patches.csv"].assign(control=lambda rows: rows.flipped)
     assert not findings(needed | {"unit_patches.csv": patches})["flipped"].clear
+
+
+@pytest.mark.parametrize(
+    ("flips", "pairs", "control", "clear"),
+    [
+        (1, 30, 0, False),
+        (1, 2, 0, False),
+        (1, 2, None, False),
+        (7, 30, 0.1, False),
+        (9, 30, 0, True),
+    ],
+)
+def test_a_few_flipped_answers_are_not_clear(needed, flips, pairs, control, clear):
+    shares = dict(zip(("flipped", "ci_low", "ci_high"), wilson(flips, pairs), strict=True))
+    patches = needed["unit_patches.csv"].assign(**shares, pairs=pairs, control=control)
+    patches = patches.astype({"control": float})
+    assert findings(needed | {"unit_patches.csv": patches})["flipped"].clear == clear
 
 
 def test_an_effect_that_was_not_confirmed_is_neither_clear_nor_followed(needed):
