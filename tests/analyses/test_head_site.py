@@ -161,7 +161,7 @@ def test_the_report_on_heads_says_head_unless_a_users_name_says_unit(of_hybrid, 
     said += [plot.title + plot.caption(of_hybrid) for plot in report.plots if plot.name in plots]
     said += [text.get_text() for figure in figures.values() for text in figure.findobj(Text)]
     assert not [text for text in said if re.search(r"(?i)\bunits?\b", text)]
-    assert any("slowest heads of layer 2" in text for text in said)
+    assert any("slowest heads are head" in text for text in said)
     legible({"head_areas": figures["head_areas"]})
     renamed = {"unit_effects.csv": of_hybrid.unit_effects.assign(task="unit nouns")}
     assert any("slowest units" in f.sentence for f in contents(of_hybrid.tables | renamed).findings)

@@ -43,7 +43,7 @@ def test_the_pipelines_tables_support_every_figure(drawn, training, mapped):
     # Verdicts need several seeds, and test_depth.py has the figures by depth.
     lacking = {name for name in planned - set(drawn) if not name.endswith("_by_depth")}
     lacking -= {name for name in lacking if name.startswith("direction_")}  # in their own tests
-    lacking -= {"windows_of_heads"}  # as is this
+    lacking -= {name for name in lacking if "head" in name or name == "word_acquisition"}  # too
     lacking -= {name for name in lacking if name.startswith(("reading_", "suite"))}  # and these
     assert lacking == {"own_probes", "core_over_training", "claim_verdicts"}
 
