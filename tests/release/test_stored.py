@@ -217,6 +217,7 @@ def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, 
     overrides = numbers["commands"]["analyze"][folder].split()
     overrides += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
     overrides += ["analysis.scored_share=1"] * (release == "v1")
+    overrides += ["analysis.head_passages=0", "analysis.require_map=true"]
     status, _, errors = command("analyze", *overrides, "analysis.find_counters=false", "out=new")
     assert status == 0, errors
     if (release, folder) == ("v2", "analysis"):
