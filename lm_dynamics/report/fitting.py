@@ -29,18 +29,27 @@ def _panel(figure: Figure) -> tuple[int, float, float]:
 
 
 def stacked(figure: Figure) -> bool:
-    """Put the panels of a figure that is too wide for a phone under each other, if it has several.
+    """Put the panels of a saved figure that is too wide for a phone under each other, and narrow
+    them if each alone is too wide and has no text in it. False if it was left as it was.
 
-    They keep their size and margins, so nothing need be measured.
+    They keep their height and margins, so nothing need be measured.
     """
     if not isinstance(figure, look.ReportFigure) or figure.get_figwidth() <= PHONE:
         return False
-    (columns, *size), whole, edges = _panel(figure), figure.get_figwidth(), figure.subplotpars
-    if columns > 1:
-        margins = look.Margins(left=edges.left * whole, right=(1 - edges.right) * whole)
-        look.arrange(figure, 1, (size[0], size[1]), margins)
-        look.with_legend(figure)
-    return columns > 1
+    (columns, width, height), edges = _panel(figure), figure.subplotpars
+    left, right = figure.get_figwidth() * np.array([edges.left, 1 - edges.right])
+    if not any(ax.texts for ax in figure.axes):
+        width, before = min(width, max(PHONE - left - right, _NARROWEST)), width
+        for ax in figure.axes:  # saving has fixed the label's place, as a share of the panel
+            x, y = ax.yaxis.label.get_position()
+            ax.yaxis.set_label_coords(x * before / width, y)
+    elif columns == 1:
+        return False
+    below = edges.bottom * figure.get_figheight()
+    above = max(edges.hspace * height - below, look.Margins().above)
+    look.arrange(figure, 1, (width, height), look.Margins(left, right, below, above))
+    look.with_legend(figure)
+    return True
 
 
 def fitted(figure: Figure, width: float) -> Figure:

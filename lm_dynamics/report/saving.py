@@ -40,7 +40,7 @@ class Picture:
     size: tuple[int, ...]
     """Its width and height on the page."""
     narrow: "Picture | None" = None
-    """The same with its panels under each other, if it is too wide for a phone."""
+    """The same with its panels narrower or under each other, if it is too wide for a phone."""
 
 
 class StoredFigure(ReportFigure):

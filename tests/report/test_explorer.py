@@ -68,6 +68,7 @@ HOW_HELD |= {"passages": 32, "targets": 8, "whole": [90, 98], "cut": [8, 16]}
 for site in ("block", "head"):
     TABLES[f"gains and {site}"] = invented(layers=3, state="block") | {"head_gains.csv": GAINS}
     TABLES[f"gains and {site}"]["summary.json"] |= {"state": site, "head_gains": HOW_HELD}
+TABLES["no connectivity"] = TABLES["series"] | {"head_gains.csv": GAINS}
 CELLS = pd.DataFrame(
     {"word": TOKENS, "ρ": "−0.25", "a long heading": "x" * 40, "verdict": "supported"}
 )
@@ -385,7 +386,7 @@ def test_a_units_page_opens_with_what_it_does_and_defines_its_terms(show):
     page = show("series", f"unit={SLOW}")
     said = page.inner_text("#unit-summary")
     assert "12.0 words" in said and "3 of 11" in said and "tracks the label <b>label</b>" in said
-    assert "61 pairs of <i>nounpp, SP from 90% to 50%" in said
+    assert "61 pairs (<i>nounpp, SP) from 90% to 50%" in said
     facts = page.locator("#unit-facts div").all_inner_texts()
     assert len(facts) == 4 and all(len(fact.splitlines()[1].split()) > 8 for fact in facts)
     page.fill("#step-control", "1")  # what was tested only at the end is not said of this step
@@ -615,6 +616,12 @@ def test_an_analysis_that_is_not_listed_leaves_no_trace_in_the_explorer(show, ab
     page = show(f"no {absent}", f"unit={SLOW}&step=1000")
     assert not re.search(words, page.text_content("#explorer"))
     assert page.is_visible("#unit-curve") and cells(page, "effects")[0][1] == "confirmed"
+
+
+def test_a_link_to_a_step_at_which_heads_were_not_measured_says_which_is_shown(show):
+    page = show("no connectivity", "of=head&layer=0&unit=1&step=10")
+    assert title(page) == "Layer 0, head 1 at step 1,000"
+    assert "at step 1,000" in page.inner_text("#explorer-faults")
 
 
 def test_on_a_phone_a_link_lands_on_its_unit_and_nothing_is_out_of_view(show):

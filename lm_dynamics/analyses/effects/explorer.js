@@ -7,7 +7,7 @@ function whatPairsNeed({ layer, unit, step }) {
   const [first] = rowsOf(layer.unit_effects, "unit", unit.unit);
   if (!first) return null;
   return !first.confirmed ? `${itInTheEnd(step)} is not shown to be needed for any minimal pairs.`
-    : `${itInTheEnd(step)} is needed for minimal pairs: silencing it takes accuracy on ${counted(first.pairs, "pair")} of ${nameOfPairs(first)} from ${percent(first.intact)} to ${percent(first.accuracy)}.`;
+    : `${itInTheEnd(step)} is needed for minimal pairs: silencing it takes accuracy on ${counted(first.pairs, "pair")} (${nameOfPairs(first)}) from ${percent(first.intact)} to ${percent(first.accuracy)}.`;
 }
 
 function drawEffects(at) {
