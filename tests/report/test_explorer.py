@@ -498,9 +498,9 @@ def test_the_explorer_prints_with_every_fold_open_and_has_a_dark_theme(show):
 
 def test_the_explorer_and_the_findings_name_the_same_feature_for_a_unit(show):
     """A rare feature has a high AUC, though its correlation is low."""
-    page = show("transformer", f"unit={UNFITTED[0]}")
+    page = show("transformer", f"layer=1&unit={UNFITTED[0]}")
     assert cells(page, "features")[0][0] == page.inner_text("[aria-selected=true] td:nth-child(3)")
-    naming = [f for f in contents(TABLES["transformer"]).findings if (5, 9) in f.units]
+    naming = [f for f in contents(TABLES["transformer"]).findings if (1, 9) in f.units]
     assert any(cells(page, "features")[0][0] in finding.sentence for finding in naming)
 
 

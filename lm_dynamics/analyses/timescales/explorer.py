@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.analyses.timescales import tables
-from lm_dynamics.analyses.timescales.maps import layer_row, slowness
+from lm_dynamics.analyses.timescales.maps import layer_row, slowest_of_all
 from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline.analysis import Logged
 from lm_dynamics.report.explorer import LayerData, UnitView
@@ -24,15 +24,6 @@ def _listed(units: pd.DataFrame, _: Tables) -> pd.DataFrame:
     return units.sort_values("unit")[[*LISTED, "map_x", "map_y"]].dropna(axis=1, how="all")
 
 
-def _slowest(results: Tables) -> list[int]:
-    """The layer and number of the model's slowest unit, if any unit is ranked."""
-    units = results.rows(tables.UNITS, "slow_rank")
-    units = units.assign(slowness=slowness(units)).sort_values(
-        ["slowness", "area"], ascending=False
-    )
-    return units[["layer", "unit"]].head(1).to_numpy().ravel().tolist()
-
-
 def _values(results: Tables) -> dict[str, Any]:
     return {
         "positions": results.array(tables.CURVES, "positions"),
@@ -40,7 +31,7 @@ def _values(results: Tables) -> dict[str, Any]:
         "tokenGap": " " if results.about.level == "word" else "",
         # A subword model's second line is the readable one.
         "tokens": (results.get(tables.ACTIVATION_TOKENS) or [[]])[-1],
-        "slowest": _slowest(results),
+        "slowest": slowest_of_all(results, 1)[["layer", "unit"]].to_numpy().ravel().tolist(),
         "site": site_name(results),
     }
 
