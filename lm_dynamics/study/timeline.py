@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from math import inf, nan
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -95,23 +97,17 @@ def _findings(timeline: _Timeline, _: Comparison) -> Iterator[Finding]:
     if seeds.groupby("measure")["model"].nunique().max() > 1:
         yield from _differences(timeline)
     for model, own in seeds.groupby("model", sort=False):
-        measures = dict(iter(own.groupby("measure", sort=False)))
-        times = (
-            own.groupby("measure", sort=False)["gained_by"]
-            .median()
-            .dropna()
-            .sort_values(kind="stable")
-        )
-        order = "; ".join(f"{name} by {timeline.when(measures[name])}" for name in times.index)
-        flat = [str(name) for name in measures if name not in times]
-        sentence = (
-            f"For {model}, the measures make 90% of their gain in this order: {order}."
-            * bool(order)
-        )
-        if flat:
-            sentence += f" For {model}, there is no clear gain in {listed(flat)}."
-        about = {"sample": len(measures), "clear": len(times) > 0}
-        yield Finding(sentence.strip(), "measures_that_gain", len(times), **about)
+        measures = {str(name): rows for name, rows in own.groupby("measure", sort=False)}
+        times = {name: rows["gained_by"].median() for name, rows in measures.items()}
+        gaining = sorted((name for name in times if known(times[name])), key=times.__getitem__)
+        together = groupby(gaining, lambda name: timeline.when(measures[name]))  # noqa: B023
+        order = "; ".join(f"{listed(names)} by {when}" for when, names in together)
+        said = [f"the measures make 90% of their gain in this order: {order}"] * bool(order)
+        if flat := [name for name in measures if name not in gaining]:
+            said.append(f"there is no clear gain in {listed(flat)}")
+        sentence = f"For {model}, {'. '.join([said[0], *map(capitalised, said[1:])])}."
+        about: dict[str, Any] = {"sample": len(measures), "clear": bool(gaining)}
+        yield Finding(sentence, "measures_that_gain", len(gaining), **about)
 
 
 def _differences(timeline: _Timeline) -> Iterator[Finding]:
@@ -190,6 +186,9 @@ def _draw(rows: pd.DataFrame, _: Comparison) -> Figure:
     for model in models:
         look.key(ax, model, color=colours[model], marker="o")
     look.time_axis(ax)
+    if rows["median"].isna().any():  # the crosses stand beyond the axis of time
+        look.key(ax, "no clear gain", marker="x", linestyle="")
+        ax.set_xlim(right=ax.transData.inverted().transform(ax.transAxes.transform((1.07, 0)))[0])
     ax.set(ylim=(band * len(measures), 0), yticks=[], ylabel="Measure")
     ax.set_xlabel(rows["against"].iloc[0])
     return look.with_legend(figure)
@@ -197,7 +196,7 @@ def _draw(rows: pd.DataFrame, _: Comparison) -> Figure:
 
 def _curves(timeline: _Timeline, _: Comparison) -> pd.DataFrame | None:
     names = [name for name in timeline.seeds["measure"].unique() if timeline.courses[name].sign > 0]
-    panels = [Panel(capitalised(name), "Value", partial(timeline.curve, name)) for name in names]
+    panels = [Panel("", capitalised(name), partial(timeline.curve, name)) for name in names]
     return overlay_rows(timeline.pools, panels)
 
 

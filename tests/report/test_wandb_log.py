@@ -20,10 +20,11 @@ from wandb.proto.wandb_internal_pb2 import Record
 from lm_dynamics import Results
 from lm_dynamics.api.results import REPORTED
 from lm_dynamics.core.errors import StorageError, collected_warnings
+from lm_dynamics.core.metrics import Row, rows_table
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.pipeline.analysis import metric_families
 from lm_dynamics.report import dashboard, writing
-from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
+from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog, history_rows
 from lm_dynamics.study.page import write_comparison
 from tests.conftest import LITTLE_FUNCTION, NOUNS, ROOT
 
@@ -237,6 +238,9 @@ def test_every_curve_of_the_dashboard_is_one_that_gets_logged(
 ):
     folders = (logged_training, logged_analysis, logged_pairs)
     keys = {key for folder in folders for row in history(folder) for key in row}
+    # These two need the user's files, so their keys come from rows such as their probes give.
+    rows = rows_table([Row("reading_gain", 0.1), Row("suite_accuracy", 0.5, group="npi")], 0, 0)
+    keys.update(*history_rows(rows, REPORTED))
     workspace = dashboard.build_dashboard("team", "project", REPORTED)
     patterns = [getattr(p, "metric_regex", "") for s in workspace.sections for p in s.panels]
     assert sum(map(bool, patterns)) > 20
