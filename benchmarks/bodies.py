@@ -157,8 +157,9 @@ def compare_to_perplexity(preset, folder, epochs, target):
     overrides = ["optimizer=fast", f"trainer.max_epochs={epochs}"]
     seconds, _, summary, (_, epoch, _) = apart(race, preset, folder, overrides, 100)
     ours, reached = seconds.sum(), summary["valid_perplexity"]
-    print(f"{preset}, fast: {ours:.0f} s against an epoch of {epoch:.0f} s = {epoch / ours:.1f}x")
+    print(f"{preset}, {epochs:g} epochs of the fast recipe: {ours:.0f} s")
     if preset == "transformer":
+        print(f"  the plain loop's epoch: {epoch:.0f} s = {epoch / ours:.1f}x")
         verdict = "reached" if reached <= target else "MISSED, so the ratio does not count"
         print(f"  target 5x; validation perplexity {reached:.1f}: {target:.1f} {verdict}")
     test, bigram = summary["test_perplexity"], summary["ngram"]["test_perplexity"]
