@@ -270,7 +270,8 @@ def _config_of(
     earlier = (resumed and read_stored(resumed, CONFIG)) or {}
     seed = earlier.get("seed", torch.initial_seed() % 2**32) if loop.seed is None else loop.seed
     # The printed module shows dropout and the like, which its weights do not.
-    known = {"architecture": architecture, "max_steps": loop.max_steps and int(loop.max_steps)}
+    steps = loop.max_steps and int(loop.max_steps)
+    known: dict[str, Any] = {"architecture": architecture, "max_steps": steps}
     known |= (loop.config or {}) | {"printed_module": fingerprint(repr(module))}
     return {"seed": seed, "loop": earlier.get("loop", {}) | known}
 

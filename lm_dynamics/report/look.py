@@ -84,10 +84,10 @@ def house_style(choices: dict[str, Any] | None = None) -> Iterator[None]:
     fonts = ["DejaVu Sans", *sorted(set(_FALLBACK_FONTS).intersection(get_font_names()))]
     choices = choices or {}
     style = _STYLE | ({} if "font.sans-serif" in choices else {"font.family": fonts}) | choices
-    layout = {"figure.autolayout": False, "figure.constrained_layout.use": False}
+    fixed: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False} | _PLAIN_TEXT
     with (
         matplotlib.style.context("default"),
-        matplotlib.rc_context(style | layout | _PLAIN_TEXT),
+        matplotlib.rc_context(style | fixed),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")

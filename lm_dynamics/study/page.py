@@ -86,7 +86,7 @@ def _perplexities(comparison: Comparison) -> Iterator[Finding]:
 
 def _models(comparison: Comparison) -> list[str]:
     """A line for each, with its size."""
-    lines = {}
+    lines: dict[str, str] = {}
     for pool in comparison.pools:
         about = pool.first.about
         size = f"{count(about.parameters)} parameters" if about.parameters else ""

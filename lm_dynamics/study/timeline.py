@@ -129,8 +129,8 @@ def _differences(timeline: _Timeline) -> Iterator[Finding]:
             if leader and gains[seeds["model"] == leader].all():
                 told = {model: form(rows) for model, rows in seeds.groupby("model", sort=False)}
                 own = told.pop(leader)
-                others = listed(f"{text} for {model}" for model, text in told.items())
-                leaders.setdefault(leader, []).append(f"{name}, with {own} against {others}")
+                others = listed(f"{text} for {model!s}" for model, text in told.items())
+                leaders.setdefault(leader, []).append(f"{name!s}, with {own} against {others}")
                 enough[measure] &= is_enough
     wordings = {
         "learns_first": (first, "{} is first on {}.", "No model is first on any measure"),
@@ -143,15 +143,14 @@ def _differences(timeline: _Timeline) -> Iterator[Finding]:
         if leaders and not enough[measure]:
             said.append("There are too few seeds to rule out chance.")
         sentence = " ".join(said) or f"{none} in every seed."
-        about = {"sample": shared["measure"].nunique(), "clear": bool(leaders) and enough[measure]}
-        terms = _TERMS * (measure == "learns_first")
         yield Finding(
             sentence,
             measure,
             sum(map(len, leaders.values())),
-            terms=terms,
+            sample=shared["measure"].nunique(),
+            clear=bool(leaders) and enough[measure],
+            terms=_TERMS * (measure == "learns_first"),
             lead=Lead.NEEDED,
-            **about,
         )
 
 

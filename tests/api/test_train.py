@@ -61,7 +61,7 @@ def test_presets_are_composed_inside_a_users_own_hydra_application(toy_text, tmp
         assert hydra.compose(return_hydra_config=True).hydra.job.name == "theirs"
         assert not hydra.version.base_at_least("1.3")
     assert results.config["optimizer"]["algorithm"] == "adamw"
-    with pytest.raises(LMDynamicsError, match="classic, fast"):
+    with pytest.raises(LMDynamicsError, match="classic, default, fast"):
         lm_dynamics.train(tmp_path / "other", optimizer="quick")
 
 

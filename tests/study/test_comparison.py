@@ -175,6 +175,7 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     assert "optimizer.lr 20 20 5" in text
     assert "e: not finished (interrupted)" in text
     figures = {"compared_learning", "compared_timescales", "compared_over_training"}
+    figures |= {"compared_timeline", "compared_measures"}
     for suffix in ("pdf", "csv"):
         assert {path.stem for path in tmp_path.glob(f"out/figures/*.{suffix}")} == figures
 

@@ -68,8 +68,8 @@ def _findings(comparison: Comparison) -> Iterator[Finding]:
         if unclear:
             named = listed([most, *unclear])
             sentence = f"The intervals of {named} overlap, so none clearly uses the most context."
-        about = {"clear": not unclear, "lead": Lead.NEEDED, "terms": _TERMS}
-        yield Finding(sentence, "most_context", reaches[most][1], **about)
+        bound, clear = reaches[most][1], not unclear
+        yield Finding(sentence, "most_context", bound, clear=clear, lead=Lead.NEEDED, terms=_TERMS)
     for name, (mean, low, high) in reaches.items():
         least = counted(round(mean if mean < inf else low), unit[:-1])
         end = f"to {count(high)}" if high < inf else "or more"

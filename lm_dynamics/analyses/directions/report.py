@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,8 @@ def _areas(results: Tables) -> Finding | None:
     if (slow := _slow(results, layer=(layer := results.studied_layer))).empty:
         return None
     rows = results.rows(GROUPS, layer=layer).set_index(["text", "group"])
-    own, areas = rows.loc[(tables.FIRST_TEXT, "slow")], rows["area"].map(number)
+    own: Any = rows.loc[(tables.FIRST_TEXT, "slow")]
+    areas = rows["area"].map(number)
     beside = {"dimension": "slowest single dimensions", "fast": "fastest directions"}
     others = [
         f"{area} for {'its ' + beside[group] if group in beside else 'an untrained model'}"
@@ -240,7 +242,7 @@ def direction_curves(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 @plot(
-    lambda results: results.rows(GROUPS),
+    methodcaller("rows", GROUPS),
     "The area of directions and of single dimensions, by layer",
     "Each point is the mean of a group, with its 95% interval over trials. Memory that is spread "
     "over dimensions puts the slowest directions above the slowest dimensions.",
@@ -258,7 +260,7 @@ def direction_areas(rows: pd.DataFrame, _: Tables) -> Figure:
 
 
 @plot(
-    lambda results: results.rows(COSTS),
+    methodcaller("rows", COSTS),
     "What holding slow directions costs",
     "Points are the rise in loss with each slow direction of the studied layer held at its mean, "
     "and with all of them held, with 95% intervals over passages. Grey bars span the costs of "

@@ -184,7 +184,8 @@ def _rows(real: Layer, untrained: Layer, margin: float) -> pd.DataFrame:
 
 def _groups(job: Job, real: Mapping[Site, Layer], untrained: Mapping[Site, Layer]) -> StageTables:
     """direction_groups.csv and directions.npz."""
-    rows, arrays = [], {"positions": np.arange(-job.plan.onset, job.plan.shared)}
+    rows = []
+    arrays: dict[str, np.ndarray] = {"positions": np.arange(-job.plan.onset, job.plan.shared)}
     for site, layer in real.items():
         n, kinds, space = site.layer, layer.found.kinds, layer.found.part("slow", "fast")
         arrays[f"vectors_{n}"] = space.vectors.cpu().numpy()

@@ -63,16 +63,17 @@ class Architecture(Config):
         top, tied = settings.widths[-1], settings.tied
         embedding = settings.embedding_size or top
         projection = embedding if tied and embedding != top else None
-        shape = settings.cell, vocabulary_size, embedding, settings.widths, tied, projection
+        cell = settings.cell or "lstm"
+        shape = cell, vocabulary_size, embedding, settings.widths, tied, projection
         if settings.timescales:
-            timescales.check_cell(settings.cell)
+            timescales.check_cell(cell)
         return cls(*shape, timescales=settings.timescales)
 
     def settings(self) -> dict[str, Any]:
         size = self.widths[0] if len(set(self.widths)) == 1 else self.widths
         layers = {"cell": self.cell, "hidden_size": size, "num_layers": len(self.widths)}
-        layers |= {"timescales": self.timescales}
-        return layers | {"embedding_size": self.embedding_size, "tied": self.tied}
+        ends = {"embedding_size": self.embedding_size, "tied": self.tied}
+        return {**layers, **ends, "timescales": self.timescales}
 
     @property
     def kept_per_token(self) -> int:

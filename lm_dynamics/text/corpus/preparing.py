@@ -281,7 +281,8 @@ def build_corpus(request: CorpusRequest, folder: Path) -> None:
 
     description = {"tokens": vocabulary.tokens, "unknown": vocabulary.unknown, "tokenizer": stored}
     identity = fingerprint([description, [writer.finish() for writer in writers]])
-    unhashed = {"tokenizer": tokenizer.stored(), "fingerprint": identity, "warnings": warnings}
+    unhashed: dict[str, object] = {"tokenizer": tokenizer.stored(), "fingerprint": identity}
+    unhashed["warnings"] = warnings
     spelled = _spells_spaces(tokenizer, layout)
     unhashed |= {n: w.text_bytes if spelled else None for n, w in zip(NAMES, writers, strict=True)}
     (folder / _DESCRIPTION).write_text(json.dumps(description | unhashed), encoding="utf-8")

@@ -267,8 +267,8 @@ class HeldOut:
                 Document(tuple(_unpacked(*s) for s in d["sentences"]), d["topic"], d["name"])
                 for d in content["documents"]
             ]
-            known = [content[key] for key in ("word_counts", "fingerprint", "seed")]
-            return cls(documents, *known, all_counts=content.get("all_counts"))
+            counts, identity, seed = content["word_counts"], content["fingerprint"], content["seed"]
+            return cls(documents, counts, identity, seed, content.get("all_counts"))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DataError(
                 f"The run's held-out text, {path}, is missing or damaged. Name a text: text=PATH"
