@@ -6,6 +6,7 @@ from lm_dynamics import Results, analyze
 from lm_dynamics.analyses.concentration.probe import WordSampler
 from lm_dynamics.analyses.timescales import stage
 from lm_dynamics.core import summary as store_summary
+from lm_dynamics.models import trainable
 from lm_dynamics.pipeline import suite
 from lm_dynamics.pipeline.probes import interface
 from lm_dynamics.training import batches, callbacks, module, record
@@ -32,7 +33,7 @@ def takes(monkeypatch):
 
 def test_training_time_is_optimisation_alone(takes, train, tmp_path):
     takes(1, batches, "make_batch")
-    takes(2, module, "exact_loss")
+    takes(2, trainable, "exact_loss")
     takes(100, interface.TaggerStore, "obtain")
     takes(7, WordSampler, "draw")  # in every run, even if the taggers are cached
     takes(1000, suite.ProbeSuite, "measure")

@@ -54,7 +54,10 @@ def assert_holds(outcome, written):
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda p: p.stem)
 def test_every_value_of_a_preset_reaches_the_settings(path):
     grammar = ANALYSIS if path.parent.name == "analysis" else TRAINING
-    outcome = settings(grammar, f"{path.parent.name}={path.stem}")
+    chosen = [f"{path.parent.name}={path.stem}"]
+    if path.parent.name == "matched":  # an experiment and a model choose it together
+        chosen = map("{}={}".format, ("experiment", "model"), path.stem.split("_", 1))
+    outcome = settings(grammar, *chosen)
     if written := OmegaConf.to_container(OmegaConf.load(path)):
         written.pop("defaults", None)
         is_global = path.read_text().startswith("# @package _global_")
@@ -77,7 +80,7 @@ def test_a_users_own_folder_of_presets_is_searched(tmp_path):
         ("model.hiden_size=3", r"Did you mean model\.hidden_size"),
         ("colour=red", "colour is not a setting"),
         ("seed.x=1", "seed=.* cannot be used"),
-        ("model=transformer", "Choose from: char_gru"),
+        ("model=perceptron", "Choose from: char_gru"),
         ("data=my.txt", r"data\.path="),
         ("model.hidden_size=-3", "greater than 0"),
         ("model.hidden_size=0", r"used: it should be greater than 0\.\n"),
