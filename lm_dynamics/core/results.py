@@ -148,7 +148,8 @@ class Tables(Mapping[Any, Any]):
         """Someone else's model goes by its own name, and one that we trained by its kind."""
         about, source = self.about, str(self.config.get("checkpoint") or "")
         if self.kind == "analysis" and source and not self.training_config.get("model"):
-            return re.split(r"[\\/:]", source.rstrip("\\/"))[-1]
+            parts = re.split(r"[\\/:]", source.rstrip("\\/"))
+            return parts[-3] if parts[-2:-1] == ["checkpoints"] and parts[2:] else parts[-1]
         kind = about.cell or (self.training_config.get("model") or {}).get("cell") or "model"
         return "Character " * (about.level == "char") + _NAMES.get(kind, kind)
 

@@ -102,12 +102,13 @@ def for_each_pool(
 def ahead(values: Mapping[str, Sequence[float]]) -> tuple[str, bool] | None:
     """The one whose every seed is above every seed of the others, if there is one.
 
-    With it comes whether the seeds are enough for that to happen by chance 5% of the time or less.
+    With it comes whether each of the others has enough seeds that two equal models would come out
+    so 5% of the time or less.
     """
     for name, own in values.items():
-        others = [value for other in values if other != name for value in values[other]]
-        if own and others and min(own) > max(others):
-            return name, len(values) / comb(len(own) + len(others), len(own)) <= 0.05
+        others = [values[other] for other in values if other != name]
+        if own and others and all(others) and min(own) > max(map(max, others)):
+            return name, 2 / comb(len(own) + min(map(len, others)), len(own)) <= 0.05
     return None
 
 

@@ -77,6 +77,10 @@ def test_by_chance_a_model_is_clearly_ahead_5_percent_of_the_time_or_less(seeds)
     assert all(is_enough == (2 / len(deals) <= 0.05) for _, is_enough in verdicts)
 
 
+def test_a_poor_third_model_does_not_make_a_lead_over_the_second_clear():
+    assert ahead({"a": [7, 8, 9], "b": [4, 5, 6], "c": [0] * 20}) == ("a", False)
+
+
 @pytest.mark.parametrize(("ours", "leader"), [(20.0, "LSTM uses"), (9.0, "overlap")])
 def test_effective_contexts_are_compared_in_words(ours, leader, tmp_path):
     for name, reach, per_word in (("analysis", ours, 1), ("transformer_analysis", 24.0, 3)):
