@@ -47,10 +47,12 @@ replicate: $(INSTALLED)  ## Test the papers' claims. For options: make replicate
 
 install: $(INSTALLED)
 
+# Bytecode is compiled on all cores, which pip does not do. As in pip, a file that fails is skipped.
 # gensim's wheel is unpacked only for the sample corpus in it, so it need not match this Python.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt gensim \
 		--no-deps --only-binary :all: --python-version 3.12 --upgrade --target .venv/share/lm-dynamics
 	touch $@

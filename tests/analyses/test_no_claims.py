@@ -41,7 +41,7 @@ def biases_alone(model):
         weights.data *= "bias" in name
 
 
-@pytest.fixture(params=["made up", "BLiMP"])
+@pytest.fixture
 def pairs(request, tmp_path):
     """Both files reuse a few critical words, so a fixed preference can get most of them right."""
     if request.param == "BLiMP":
@@ -80,9 +80,17 @@ def assert_no_claim(kind, seed, pairs, toy_text, make_model, make_hf, folder):
     return set(findings["analysis"])
 
 
+KINDS = ["lstm", "gru", "transformer", "mostly dead", "biases alone"]
+QUICK = [(kind, 0, "made up") for kind in ("lstm", "transformer", "mostly dead")]
+QUICK += [("biases alone", 0, "BLiMP")]
+CASES = [
+    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+    for case in product(KINDS, range(3), ["made up", "BLiMP"])
+]
+
+
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("kind", ["lstm", "gru", "transformer", "mostly dead", "biases alone"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize(("kind", "seed", "pairs"), CASES, indirect=["pairs"])
 def test_no_finding_is_clear(kind, seed, pairs, toy_text, make_model, make_hf, tmp_path):
     heard = assert_no_claim(kind, seed, pairs, toy_text, make_model, make_hf, tmp_path)
     if kind == "lstm":

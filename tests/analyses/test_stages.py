@@ -66,12 +66,13 @@ def test_every_file_column_and_summary_key_is_documented(full):
         (ROOT / "docs" / name).read_text()
         for name in ("analysis-outputs.md", "function.md", "tables.md")
     ]
-    page = " ".join(pages)
+    page = "\n".join(pages)
+    written = re.findall("`(.*?)`", page) + re.findall(r"^#+ (\S+)$", page, re.MULTILINE)
     summary = full["summary.json"]
     names = {*full, *summary, *summary["seconds"]}
     names |= {f"{part}.{key}" for part in ("connectivity", "trials") for key in summary[part]}
     names |= {c for table in full.values() if isinstance(table, pd.DataFrame) for c in table}
-    assert names - set(re.findall(r"[\w.]*\w", " ".join(re.findall("`(.*?)`", page)))) == set()
+    assert names - set(re.findall(r"[\w.]*\w", " ".join(written))) == set()
 
 
 def test_a_shuffled_context_has_the_true_contexts_tokens(make_model, small):

@@ -61,6 +61,7 @@ def test_every_value_of_a_preset_reaches_the_settings(path):
     if written := OmegaConf.to_container(OmegaConf.load(path)):
         written.pop("defaults", None)
         is_global = path.read_text().startswith("# @package _global_")
+        is_global |= path.parent.name == "matched"
         assert_holds(
             outcome.model_dump(mode="json"), written if is_global else {path.parent.name: written}
         )

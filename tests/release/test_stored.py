@@ -212,7 +212,7 @@ def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
 
 @pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
-@each_release
+@pytest.mark.parametrize("release", [pytest.param("v1", marks=pytest.mark.slow), "v2"])
 def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, release, folder):
     overrides = numbers["commands"]["analyze"][folder].split()
     overrides += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]

@@ -24,7 +24,7 @@ from lm_dynamics.core.metrics import Row, rows_table
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.pipeline.analysis import metric_families
 from lm_dynamics.report import dashboard, writing
-from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog, history_rows
+from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
 from lm_dynamics.study.page import write_comparison
 from tests.conftest import LITTLE_FUNCTION, NOUNS, ROOT
 
@@ -240,7 +240,7 @@ def test_every_curve_of_the_dashboard_is_one_that_gets_logged(
     keys = {key for folder in folders for row in history(folder) for key in row}
     # These two need the user's files, so their keys come from rows such as their probes give.
     rows = rows_table([Row("reading_gain", 0.1), Row("suite_accuracy", 0.5, group="npi")], 0, 0)
-    keys.update(*history_rows(rows, REPORTED))
+    keys.update(*dashboard.history_rows(rows, REPORTED))
     workspace = dashboard.build_dashboard("team", "project", REPORTED)
     patterns = [getattr(p, "metric_regex", "") for s in workspace.sections for p in s.panels]
     assert sum(map(bool, patterns)) > 20
