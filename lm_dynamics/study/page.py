@@ -220,8 +220,8 @@ def write_comparison(folders: Sequence[Path], out: Path, labels: Labels | None =
 
 def compared_contents(comparison: Comparison) -> Contents[Comparison]:
     """A section that an analysis has to itself comes first. A figure is given only its table."""
-    parts = [("timeline", timeline_section(comparison)), *_PARTS]
-    parts = [(name, replace(part, findings=partial(_leading, part))) for name, part in parts]
+    parts = [("timeline", timeline_section(comparison))]
+    parts += [(name, replace(part, findings=partial(_leading, part))) for name, part in _PARTS]
     parts += [
         ("", Section(title, listings=[partial(_headlines, title, kind)]))
         for title, kind in ((TRAINING, "training"), (ANALYSED, "analysis"))

@@ -1,6 +1,7 @@
 """Who learns what when: every measure over training, for each model, pooled over its seeds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from math import inf, nan
@@ -14,6 +15,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Plot, Section
 from lm_dynamics.pipeline.analysis import imported
 from lm_dynamics.report import look, training
+from lm_dynamics.report.gains import LEAST_GAIN
 from lm_dynamics.report.overlays import (
     Panel,
     on_one_clock,
@@ -28,7 +30,8 @@ _SPREAD = ("median", "min", "max")
 _TERMS = (
     "A measure is learned by the snapshot from which it keeps 90% of a gain that beats its first "
     "snapshot and its controls. A model is first, or highest, only if each of its seeds is ahead "
-    "of every seed of the others. Brackets give the range over seeds."
+    "of every seed of the others, and is set against the next best. Square brackets give the "
+    "range over seeds."
 )
 _SEEDS = ["pool", "model", "measure", "folder", "gained_by", "last"]
 
@@ -74,11 +77,11 @@ class _Timeline:
         remarks = [f"{low} to {high}"] * (low != high)
         remarks += [f"{len(gained)} of {len(seeds)} seeds"] * (len(gained) < len(seeds))
         unit = "{} tokens" if seeds["against"].iloc[0].startswith("Tokens") else "step {}"
-        return unit.format(middle) + (f" ({'; '.join(remarks)})" if remarks else "")
+        return unit.format(middle) + (f" [{'; '.join(remarks)}]" if remarks else "")
 
     def end(self, seeds: pd.DataFrame) -> str:
         form, last = self.courses[seeds["measure"].iloc[0]].form, seeds["last"]
-        spread = f" ({form(last.min())} to {form(last.max())})" * (last.nunique() > 1)
+        spread = f" [{form(last.min())} to {form(last.max())}]" * (last.nunique() > 1)
         return form(last.mean()) + spread if last.abs().lt(inf).all() else MISSING
 
 
@@ -86,16 +89,11 @@ def _holds(pool: Pool, run: Tables) -> bool:
     return any(run is each for each in pool.runs.values())
 
 
-def _by_model(seeds: pd.DataFrame, values: pd.Series) -> dict[str, list[float]]:
-    return {str(model): list(each) for model, each in values.groupby(seeds["model"], sort=False)}
-
-
 def _findings(timeline: _Timeline, _: Comparison) -> Iterator[Finding]:
     seeds = timeline.seeds
     if seeds["measure"].nunique() < 2:
         return
-    if seeds.groupby("measure")["model"].nunique().max() > 1:
-        yield from _differences(timeline)
+    yield from (differences := list(_differences(timeline)))
     for model, own in seeds.groupby("model", sort=False):
         measures = {str(name): rows for name, rows in own.groupby("measure", sort=False)}
         times = {name: rows["gained_by"].median() for name, rows in measures.items()}
@@ -107,51 +105,50 @@ def _findings(timeline: _Timeline, _: Comparison) -> Iterator[Finding]:
             said.append(f"there is no clear gain in {listed(flat)}")
         sentence = f"For {model}, {'. '.join([said[0], *map(capitalised, said[1:])])}."
         about: dict[str, Any] = {"sample": len(measures), "clear": bool(gaining)}
+        about["lead"] = None if differences else Lead.USUAL  # the figure shows each one's order
         yield Finding(sentence, "measures_that_gain", len(gaining), **about)
 
 
 def _differences(timeline: _Timeline) -> Iterator[Finding]:
-    """A model is ahead on a measure only if each of its seeds gains, and beats all other seeds."""
-    first: dict[str, list[str]] = {}
-    highest: dict[str, list[str]] = {}
-    enough = {"learns_first": True, "ends_highest": True}
-    same_tokens = len({run.about.level for run in runs_of(timeline.pools)}) == 1
-    shared = timeline.seeds.groupby("measure", sort=False).filter(
-        lambda s: s["model"].nunique() > 1
-    )
-    for name, seeds in shared.groupby("measure", sort=False):
-        sign, gains = timeline.courses[str(name)].sign, seeds["gained_by"].notna()
-        contests = [("learns_first", first, timeline.when, -seeds["gained_by"].fillna(inf))]
-        if sign > 0 and same_tokens:  # losses are compared as perplexities, where they can be
-            contests.append(("ends_highest", highest, timeline.end, seeds["last"]))
-        for measure, leaders, form, values in contests:
-            leader, is_enough = ahead(_by_model(seeds, values)) or ("", False)
-            if leader and gains[seeds["model"] == leader].all():
-                told = {model: form(rows) for model, rows in seeds.groupby("model", sort=False)}
-                own = told.pop(leader)
-                others = listed(f"{text} for {model!s}" for model, text in told.items())
-                leaders.setdefault(leader, []).append(f"{name!s}, with {own} against {others}")
-                enough[measure] &= is_enough
-    wordings = {
-        "learns_first": (first, "{} is first on {}.", "No model is first on any measure"),
-        "ends_highest": (highest, "{} ends highest on {}.", "No model ends highest on any measure"),
-    }
-    for measure, (leaders, wording, none) in wordings.items():
-        if measure == "ends_highest" and not same_tokens:
-            continue
-        said = [wording.format(model, "; on ".join(on)) for model, on in leaders.items()]
-        if leaders and not enough[measure]:
-            said.append("There are too few seeds to rule out chance.")
-        sentence = " ".join(said) or f"{none} in every seed."
-        yield Finding(
-            sentence,
-            measure,
-            sum(map(len, leaders.values())),
-            sample=shared["measure"].nunique(),
-            clear=bool(leaders) and enough[measure],
-            terms=_TERMS * (measure == "learns_first"),
-            lead=Lead.NEEDED,
-        )
+    """Losses are left to the finding on perplexity, which knows when they can be compared."""
+    shared = [
+        (str(name), seeds)
+        for name, seeds in timeline.seeds.groupby("measure", sort=False)
+        if seeds["model"].nunique() > 1 and timeline.courses[str(name)].sign > 0
+    ]
+    if shared:
+        earliness = [(name, s.assign(score=-s["gained_by"].fillna(inf))) for name, s in shared]
+        first = _contest(earliness, timeline.when, 0, "is first")
+        yield replace(first, measure="learns_first", terms=_TERMS)
+    if shared and len({run.about.level for run in runs_of(timeline.pools)}) == 1:
+        heights = [(name, seeds.assign(score=seeds["last"])) for name, seeds in shared]
+        highest = _contest(heights, timeline.end, LEAST_GAIN, "ends highest")
+        yield replace(highest, measure="ends_highest")
+
+
+def _contest(
+    measures: list[tuple[str, pd.DataFrame]],
+    form: Callable[[pd.DataFrame], str],
+    margin: float,
+    verb: str,
+) -> Finding:
+    """A model wins if each of its seeds gains, and has a higher `score` than all other seeds."""
+    wins: dict[str, list[str]] = {}
+    clear = True
+    for name, seeds in measures:
+        models = {str(model): rows for model, rows in seeds.groupby("model", sort=False)}
+        scores = {model: list(rows["score"]) for model, rows in models.items()}
+        leader, is_enough = ahead(scores) or ("", False)
+        if leader and (own := models.pop(leader))["gained_by"].notna().all():
+            second = max(models.values(), key=lambda rows: rows["score"].median())
+            if own["score"].median() > second["score"].median() + margin:
+                wins.setdefault(leader, []).append(f"{name} ({form(own)} against {form(second)})")
+                clear &= is_enough
+    said = [f"{model} {verb} on {listed(won)}." for model, won in wins.items()]
+    said += ["There are too few seeds to rule out chance."] * (not clear)
+    sentence = " ".join(said) or f"No model {verb} on any measure in every seed."
+    count, clear = sum(map(len, wins.values())), clear and bool(wins)
+    return Finding(sentence, value=count, sample=len(measures), clear=clear, lead=Lead.NEEDED)
 
 
 def _rows(timeline: _Timeline, _: Comparison) -> pd.DataFrame | None:

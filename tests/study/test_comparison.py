@@ -168,7 +168,6 @@ def test_the_page_compares_runs_and_analyses_together(run, analysis, tmp_path, p
     assert findings["analysis"].to_dict() == {
         "valid_perplexity": "training",
         "measures_that_gain": "timeline",
-        "learns_first": "timeline",
         "share_long": "timescales",
         "other_differences": "comparison",
     }

@@ -1,6 +1,6 @@
 """Who learns what when, on planted curves, and what a comparison says of its models."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import pandas as pd
 import pytest
@@ -18,12 +18,14 @@ STORED = ROOT / "tests" / "release" / "v2"
 
 @pytest.fixture
 def run(tmp_path):
-    """Its loss falls at one step, and its similarity to a tagger never rises."""
+    """At one step its loss falls and it learns POS. It never learns topic."""
 
     def write(cell, seed, falls_at, tokens_a_step, perplexity=100):
         def rows(step):
             loss = Row("train_loss", 3.0 if step >= falls_at else 6.0)
-            return [loss, Row("fixed_rank_cca", 0.2, 0, "pos")]
+            pos = Row("fixed_rank_cca", 0.6 if step >= falls_at else 0.2, 0, "pos")
+            flat = [("topic", ""), *product(["pos", "topic"], ["untrained", "misaligned"])]
+            return [loss, pos, *(Row("fixed_rank_cca", 0.2, 0, *key) for key in flat)]
 
         steps = range(0, 101, 10)
         summary = {"cell": cell, "level": "word", "valid_perplexity": perplexity, "widths": [8]}
@@ -48,8 +50,8 @@ def test_the_model_that_needs_fewer_tokens_is_first_even_if_it_needs_more_steps(
     others = [run("llama", n, step, 1000, 80 + n) for n, step in enumerate([10, 20, 20, 30])]
     findings, contents = compared([*lstms, *others])
     first, best = findings["learns_first"], findings["best_predictor"]
-    assert first.clear and first.sentence.startswith("LSTM is first on training loss")
-    assert "5k tokens (4k to 7k) against 20k tokens (10k to 30k) for Transformer" in first.sentence
+    assert first.clear and first.sentence.startswith("LSTM is first on POS similarity")
+    assert "(5k tokens [4k to 7k] against 20k tokens [10k to 30k])" in first.sentence
     assert best.clear and best.value == 81.5 and best.sentence.startswith("Transformer")
     assert not findings["ends_highest"].clear
     drawn = {plot.name: (rows, figure) for plot, rows, figure in contents.figures()}
@@ -57,7 +59,7 @@ def test_the_model_that_needs_fewer_tokens_is_first_even_if_it_needs_more_steps(
     assert rows.loc["training loss", ["median", "low", "high"]].to_numpy().tolist() == [
         *([5000, 4000, 7000], [20_000, 10_000, 30_000])
     ]
-    assert rows.loc["POS similarity", "gaining"].tolist() == [0, 0]
+    assert rows.loc["topic similarity", "gaining"].tolist() == [0, 0]
     assert drawn["compared_learning"][0].groupby("model")["x"].max().tolist() == [10_000, 100_000]
     legible({name: figure for name, (_, figure) in drawn.items()})
 

@@ -97,7 +97,7 @@ def _how_many(results: Tables) -> Finding:
     sentence = f"Of {counted(len(words), 'word type')}, {count(len(learned))} are learned"
     sentence += f", half of them by step {count(step)}." if clear else " between the snapshots."
     if known:
-        sentence += f" {count(known)} more were over halfway there at step {count(steps[0])}."
+        sentence += f" Another {count(known)} had come over halfway by step {count(steps[0])}."
     if rest := len(words) - len(learned) - known:
         sentence += f" The surprisal of {count(rest)} does not clearly fall below chance."
     return Finding(
