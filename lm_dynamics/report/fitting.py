@@ -85,9 +85,11 @@ def _fit_labels(ax: Axes, renderer: Any) -> None:
         _wrap(label, ax.bbox.width + 0.2 * ax.figure.dpi, renderer)
     for label in (ax.yaxis.label, *(bar.yaxis.label for bar in ax.child_axes)):
         _wrap(label, ax.bbox.height + 0.2 * ax.figure.dpi, renderer)
-    longest = max([ax.bbox.width, *(text.get_window_extent(renderer).width for text in ax.texts)])
-    for text in ax.texts:  # those that are written across the panel shrink with it
-        text.set_fontsize(text.get_fontproperties().get_size() * ax.bbox.width / longest)
+    for _ in range(30):  # texts that run across the panel shrink with it, in steps, being hinted
+        if all(text.get_window_extent(renderer).width < 0.97 * ax.bbox.width for text in ax.texts):
+            break
+        for text in ax.texts:
+            text.set_fontsize(0.95 * text.get_fontproperties().get_size())
     ticks = [tick for tick in ax.get_xticklabels() if tick.get_visible() and tick.get_text()]
     boxes = sorted((tick.get_window_extent(renderer) for tick in ticks), key=lambda box: box.x0)
     if any(one.x1 + 2 > other.x0 for one, other in pairwise(boxes)):

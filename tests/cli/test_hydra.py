@@ -163,7 +163,7 @@ def test_a_launchers_runs_equal_lone_ones_and_are_pooled(
     status, _, stderr = command("report", *root.glob("[!.]*"), "out=pooled")
     assert status == 0, stderr
     page = (tmp_path / "pooled" / "report.html").read_text()
-    assert "model.cell=lstm (2 runs)" in page and "model.cell=gru (2 runs)" in page
+    assert "LSTM (2 runs)" in page and "GRU (2 runs)" in page
 
 
 @pytest.mark.slow
