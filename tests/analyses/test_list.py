@@ -16,6 +16,7 @@ DELETED = [
     *(
         pytest.param(names, marks=pytest.mark.slow)
         for names in (
+            ["windows", "ngrams", "recall", "reading", "suites"],
             ["features", "directions"],
             ["directions"],
             ["pairs", "effects"],
