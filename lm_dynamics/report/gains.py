@@ -6,14 +6,14 @@ Between two probed steps, a curve is taken to be a straight line.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, log2, nan
 
 import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.sections import Course, Lead
+from lm_dynamics.core.sections import Course, Finding, Lead
 from lm_dynamics.pipeline.claims import Measured, Statistic
 
 LEAST_GAIN = 0.02  # a smaller rise, or lead over a control, is not called one
@@ -184,3 +184,10 @@ def order_of(
         return None if real is None else Measured(real, nan if controlled is None else controlled)
 
     return measure
+
+
+def doubt_if_unlearned(finding: Finding, results: Tables) -> Finding:
+    """A model that has not learned has no clear finding, and the sentence says why."""
+    if finding.clear and not has_learned(results):
+        return replace(finding, sentence=finding.sentence + UNLEARNED, clear=False)
+    return finding

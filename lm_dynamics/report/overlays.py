@@ -49,16 +49,15 @@ def _pooled(pool: Pool, curve: CurveOf) -> pd.DataFrame:
     return pd.DataFrame({"mean": seeds.mean(axis=1), **ends}).reset_index()
 
 
-def on_one_clock(pools: Sequence[Pool], rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """Those columns' steps as tokens if every `pool` has them, since a step's size may differ."""
-    timed = rows.astype(dict.fromkeys(columns, float)).assign(against=_TOKENS)
+def on_one_clock(pools: Sequence[Pool], rows: pd.DataFrame, column: str) -> pd.DataFrame:
+    """That column's steps as tokens if every `pool` has them, since a step's size may differ."""
+    timed = rows.astype({column: float}).assign(against=_TOKENS)
     for n in rows["pool"].unique():
-        for column in columns:
-            chosen = (rows["pool"] == n) & rows[column].notna()
-            if chosen.any():
-                if (tokens := pools[n].first.in_tokens(timed.loc[chosen, column])) is None:
-                    return rows.assign(against=_STEPS)
-                timed.loc[chosen, column] = tokens
+        chosen = (rows["pool"] == n) & rows[column].notna()
+        if chosen.any():
+            if (tokens := pools[n].first.in_tokens(timed.loc[chosen, column])) is None:
+                return rows.assign(against=_STEPS)
+            timed.loc[chosen, column] = tokens
     return timed
 
 

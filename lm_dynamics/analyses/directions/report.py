@@ -18,7 +18,7 @@ from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, VERDICT_G
 from lm_dynamics.measures.windows import FAINTEST
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import facets
-from lm_dynamics.report.gains import UNLEARNED, has_learned
+from lm_dynamics.report.gains import doubt_if_unlearned
 from lm_dynamics.report.layers import layer_axis, site_name
 from lm_dynamics.report.wording import count, counted, listed, number, percent
 
@@ -59,9 +59,7 @@ def _verdict(verdict: str) -> str:
 def findings(results: Tables) -> Iterator[Finding]:
     """None is clear unless it is about a learned direction, of a model that has learned."""
     for finding in filter(None, (f(results) for f in (_areas, _totals, _tracked, _cost))):
-        if finding.clear and not has_learned(results):
-            finding = replace(finding, sentence=finding.sentence + UNLEARNED, clear=False)
-        yield replace(finding, kind="direction")
+        yield replace(doubt_if_unlearned(finding, results), kind="direction")
 
 
 def _areas(results: Tables) -> Finding | None:

@@ -17,7 +17,7 @@ from lm_dynamics.core.sections import WHAT_UNITS_DO, Finding, Lead, Listing, Sec
 from lm_dynamics.measures.statistics import holds_since
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
-from lm_dynamics.report.gains import UNLEARNED, has_learned
+from lm_dynamics.report.gains import doubt_if_unlearned
 from lm_dynamics.report.wording import count, counted, listed, number, signed
 
 CLOSE = 0.3
@@ -120,10 +120,10 @@ def _besides(results: Tables, row: dict[Any, Any]) -> str:
 
 def findings(results: Tables) -> Iterator[Finding]:
     for n, finding in enumerate(_findings(results) if len(results.rows(UNIT_FEATURES)) else ()):
-        if finding.clear and not has_learned(results):
-            finding = replace(finding, sentence=finding.sentence + UNLEARNED, clear=False)
         lead = Lead.NEEDED if n < _LEADING else None
-        yield replace(finding, lead=lead, figure="features_over_training")
+        yield replace(
+            doubt_if_unlearned(finding, results), lead=lead, figure="features_over_training"
+        )
 
 
 def _findings(results: Tables) -> Iterator[Finding]:

@@ -5,7 +5,6 @@ transformer too. So this rests on the numbers that need no fit, and on their con
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from math import nan
 
@@ -19,7 +18,7 @@ from lm_dynamics.core.sections import HOW_FAR, Finding, Lead, Listing, Section, 
 from lm_dynamics.measures.statistics import Estimate, estimate
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets
-from lm_dynamics.report.gains import UNLEARNED, has_learned
+from lm_dynamics.report.gains import doubt_if_unlearned
 from lm_dynamics.report.layers import draw_head_map, is_deep, layer_axis, unit_name
 from lm_dynamics.report.wording import layer_ranges, number, signed
 
@@ -104,9 +103,7 @@ def findings(results: Tables) -> Iterator[Finding]:
     areas, null = by_trial(results, "area"), by_trial(results, "area", "untrained")
     said = [_rise(areas, null)] if areas.shape[1] > 1 else []
     for finding in said + ([_gaps((areas - null).dropna(axis=1))] if len(null) else []):
-        if finding.clear and not has_learned(results):
-            finding = replace(finding, sentence=finding.sentence + UNLEARNED, clear=False)
-        yield finding
+        yield doubt_if_unlearned(finding, results)
     if len(areas):
         yield _retained(results)
 
