@@ -1,5 +1,6 @@
 """Where and how a model computes: its device, and strict float32 on the fastest back end."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _TYPICAL_ROWS = 512
+_TRITON = "TRITON_F32_DEFAULT"  # unset, the kernels of `mamba_ssm` and `fla` multiply in TF32
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed", default=None)
 _rerouted: ContextVar[bool] = ContextVar("rerouted", default=True)
@@ -46,6 +48,14 @@ def plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     product = linear(b.T, a).T
     wide = torch.promote_types(a.dtype, torch.float32)
     return product.to(wide) if total is None else total.add_(product)
+
+
+def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
+    """`total[places] += rows`, where places recur, in an order that is the same in every run."""
+    if total.is_cuda:  # there, `index_add_` adds in whatever order its threads arrive
+        total.index_put_((places,), rows, accumulate=True)
+    else:
+        total.index_add_(0, places, rows)
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -103,14 +113,20 @@ def chunks(tokens: int, vocabulary_size: int, device: torch.device) -> int:
 def strict_float32(device: torch.device) -> Iterator[None]:
     """Turn off autocast, and the TF32 and bfloat16 kernels that may stand in for float32."""
     backend: Any = torch.backends
-    switches = backend.cuda.matmul, backend.cudnn.rnn, backend.mkldnn.matmul, backend.mkldnn.rnn
+    switches = [backend.cuda.matmul, backend.cudnn.conv, backend.cudnn.rnn]
+    switches += [backend.mkldnn.matmul, backend.mkldnn.conv, backend.mkldnn.rnn]
     reduced = {s: s.fp32_precision for s in switches if s.fp32_precision not in ("none", "ieee")}
+    tells_triton = device.type == "cuda" and _TRITON not in os.environ
     try:
+        if tells_triton:
+            os.environ[_TRITON] = "ieee"
         for switch in reduced:
             switch.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
+        if tells_triton:
+            os.environ.pop(_TRITON, None)
         for switch, precision in reduced.items():
             switch.fp32_precision = precision
 

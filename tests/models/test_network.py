@@ -1,3 +1,4 @@
+import os
 from itertools import pairwise
 
 import numpy as np
@@ -6,7 +7,7 @@ import torch
 from torch import nn
 
 from lm_dynamics.core.errors import DataError, SettingError
-from lm_dynamics.models.arithmetic import measuring
+from lm_dynamics.models.arithmetic import measuring, strict_float32
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 
@@ -87,7 +88,17 @@ def test_measuring_is_strict_float32_and_puts_everything_back(make_model):
     with torch.autocast("cpu"), measuring(network):
         assert network(torch.zeros(3, 2, dtype=torch.long))[0].dtype == torch.float32
         assert rnn.fp32_precision != "tf32" and not network.training
+        assert torch.backends.cudnn.conv.fp32_precision != "tf32"  # Mamba has a convolution
     assert network.training and rnn.fp32_precision == before
+
+
+def test_triton_is_told_to_leave_out_tf32_only_while_a_gpu_measures(monkeypatch):
+    monkeypatch.delenv("TRITON_F32_DEFAULT", raising=False)
+    with strict_float32(torch.device("cuda")):
+        with strict_float32(torch.device("cuda")):
+            pass
+        assert os.environ["TRITON_F32_DEFAULT"] == "ieee"
+    assert "TRITON_F32_DEFAULT" not in os.environ
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.progress import with_progress
+from lm_dynamics.models.arithmetic import add_rows
 from lm_dynamics.models.protocol import Ids, Network, gathered
 from lm_dynamics.models.units import EMBEDDING, Site, UnitSpace
 from lm_dynamics.pipeline.passages import ROUNDING, Text, spaces_named
@@ -137,8 +138,8 @@ def _curves(
     live = {s: slice(None) if d.all() else d > 0 for s, d in deviations.items()}
     for site, places, z in read([trial.random_contexts for trial in trials]):
         true = intact[site].index_select(0, places)
-        correlation[site].index_add_(0, places, _pearson(true[:, live[site]], z[:, live[site]]))
-        difference[site].index_add_(0, places, spaces[site].by_unit(true.sub_(z)).abs_())
+        add_rows(correlation[site], places, _pearson(true[:, live[site]], z[:, live[site]]))
+        add_rows(difference[site], places, spaces[site].by_unit(true.sub_(z)).abs_())
     counts = torch.tensor([len(trial.random_contexts) for trial in trials], device=network.device)
     for site in spaces:
         mean = difference[site].view(*shape, -1).div_(counts[:, None])
