@@ -43,19 +43,19 @@ SHAPES = {
 class PlainLoop:
     """`labels=` and fused AdamW, on shuffled windows. Nothing of ours is used here."""
 
-    def __init__(self, preset, folder):
+    def __init__(self, preset, folder, device="cpu"):
         ids = {}
 
         def read(split):
             lines = next(folder.glob(f"*{split}*")).read_text("utf-8").split("\n")[:-1]
             words = (word for line in lines for word in [*line.split(), "<eos>"])
-            return torch.tensor([ids.setdefault(word, len(ids)) for word in words])
+            return torch.tensor([ids.setdefault(word, len(ids)) for word in words], device=device)
 
         train, self.valid = read("train"), read("valid")
         torch.manual_seed(0)
         shape = {"vocab_size": len(ids), "hidden_size": 128, "tie_word_embeddings": True}
         config = AutoConfig.for_model(**SHAPES[preset], **shape)
-        self.model = AutoModelForCausalLM.from_config(config)
+        self.model = AutoModelForCausalLM.from_config(config).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE, fused=True)
         windows = train[: len(train) - len(train) % (BATCH * CONTEXT)].view(-1, CONTEXT)
         self.batches, self.seconds = windows[torch.randperm(len(windows))].split(BATCH), []

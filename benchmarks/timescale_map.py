@@ -22,7 +22,7 @@ from lm_dynamics.analyses import AnalysisSettings
 from lm_dynamics.analyses.timescales.curves import calibrate, measure_curves
 from lm_dynamics.analyses.timescales.fits import fit_units
 from lm_dynamics.cli.process import speed_up_process
-from lm_dynamics.models.arithmetic import linear
+from lm_dynamics.models.arithmetic import linear, measuring
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.pipeline.material import Material, Training
@@ -49,12 +49,12 @@ def cell_states(network, start, ids):
     """One token a call, with the decoder at every step: (tokens, units of all layers)."""
     states, rows = list(start), []
     for token in ids:
-        x = network.embedding(torch.tensor([token]))
+        x = network.embedding(torch.tensor([token], device=network.device))
         for layer, cell in enumerate(network.cells):
             states[layer] = torch.lstm_cell(x, states[layer], *cell.rnn.all_weights[0])
             x = states[layer][0]
         F.log_softmax(network.decoder(x), dim=1)
-        rows.append(torch.cat([state[1][0] for state in states]).numpy())
+        rows.append(torch.cat([state[1][0] for state in states]).cpu().numpy())
     return np.array(rows)
 
 
@@ -64,7 +64,7 @@ def slow_curve(calibration, start, trial, positions):
         cell_states(calibration.network, start, context + trial.shared)[-positions:]
         for context in (trial.context, *trial.random_contexts)
     )
-    deviation = torch.cat([*calibration.deviation.values()]).numpy()
+    deviation = torch.cat([*calibration.deviation.values()]).cpu().numpy()
     return (np.abs(np.array(others) - intact).mean(0) / deviation).T
 
 
@@ -103,15 +103,14 @@ def operations(trials, width):
 
 
 class TimedMap:
-    """A model's curves on the novel and their fits, with the seconds that each took."""
+    """A model's curves on a text and their fits, with the seconds that each took."""
 
-    def __init__(self, model, data, **settings):
+    def __init__(self, model, text, **settings):
         self.plan = plan = make_plan(model, AnalysisSettings(**settings), seed=0)
-        material = Material(read_text(data / NOVEL, model.tokenizer), Training(model), plan)
+        material = Material(read_text(text, model.tokenizer), Training(model), plan)
         self.calibration = scale = calibrate(model.network, material.text, plan.state)
-        self.trials, before = material.conditions.main.trials, matrix_rate()
+        self.trials = material.conditions.main.trials
         self.curves, self.reading = timed(lambda: measure_curves(scale, self.trials, plan.onset))
-        self.peak = (before + matrix_rate()) / 2
         _, self.fitting = timed(lambda: fit_units(self.curves, plan))
         self.seconds = self.reading + self.fitting
 
@@ -125,17 +124,23 @@ class TimedMap:
             "baseline_seconds": baseline,
             "ratio": baseline / self.seconds,
             "gigaflops": rate / 1e9,
-            "share_of_matrix_rate": rate / self.peak,
             "largest_difference": difference,
             "threads": torch.get_num_threads(),
         }
 
 
-def run(data=DATA, width=650, trials=77):
-    model = random_model(data, width)
-    ours = TimedMap(model, data, trials=trials)
-    with torch.no_grad():
-        start = model.network(torch.tensor(ours.calibration.warmup)[:, None])[1]
+def with_share_of_matrix_rate(race):
+    before, timings = matrix_rate(), race()
+    peak = (before + matrix_rate()) / 2
+    return timings | {"share_of_matrix_rate": 1e9 * timings["gigaflops"] / peak}
+
+
+def race(model, text, **settings):
+    """On the device that the model is on."""
+    ours, network = TimedMap(model, text, **settings), model.network
+    with measuring(network):
+        start = network(torch.tensor(ours.calibration.warmup, device=network.device)[:, None])[1]
+    width = network.widths[0]
     x, first = np.arange(-ours.plan.onset, ours.plan.shared), ours.trials[0]
     curves = np.concatenate([layer.difference for layer in ours.curves], axis=1)
     slow, reading = timed(lambda: slow_curve(ours.calibration, start, first, len(x)))
@@ -145,6 +150,11 @@ def run(data=DATA, width=650, trials=77):
     baseline += fitting * 2 * width / len(some)
     rate = operations(ours.trials, width) / ours.seconds
     return ours.against(baseline, curves[0] - slow, 1e-4, rate)
+
+
+def run(data=DATA, width=650, trials=77):
+    model = random_model(data, width)
+    return with_share_of_matrix_rate(lambda: race(model, data / NOVEL, trials=trials))
 
 
 if __name__ == "__main__":
