@@ -3,11 +3,9 @@
 import pandas as pd
 import pytest
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 import lm_dynamics
+from benchmarks.gpu.simulated import Simulated
 from lm_dynamics.analyses import ANALYSES, AnalysisSettings
 from lm_dynamics.pipeline.choosing import choose_stages
 from lm_dynamics.pipeline.probes.interface import CustomProbe
@@ -15,48 +13,6 @@ from lm_dynamics.pipeline.stages import run_stages
 from lm_dynamics.training.perplexity import split_loss
 
 MPS = torch.device("mps", 0)
-MAY_MIX_DEVICES = (Tensor.__getitem__, Tensor.copy_, torch._has_compatible_shallow_copy_type)
-
-
-def on_mps(tensor):
-    return not tensor.is_mkldnn and getattr(tensor.untyped_storage(), "on_mps", False)
-
-
-def tensors_in(values):
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-
-
-class SimulatedMPS(TorchFunctionMode):
-    """A marked storage is on MPS: it holds no float64, meets no CPU tensor and gives no array."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        given = tensors_in((args, kwargs))
-        marked = [on_mps(tensor) for tensor in given if tensor.ndim or on_mps(tensor)]
-        there = any(marked)
-        if there and function in (Tensor.device.__get__, Tensor.is_cpu.__get__):
-            return MPS if function == Tensor.device.__get__ else False
-        if there and function in (Tensor.numpy, Tensor.__array__):
-            raise TypeError("MPS: an array needs a copy on the CPU")
-        if function == Tensor.data.__set__ or function in MAY_MIX_DEVICES[1:]:
-            return function(*args, **kwargs)
-        if there and not all(marked) and function not in MAY_MIX_DEVICES:
-            raise RuntimeError(f"MPS: {function} was given tensors on two devices")
-        if function in (Tensor.to, Tensor.cpu):
-            target = ("cpu",) if function is Tensor.cpu else args[1:]
-            copy = kwargs.pop("copy", False)
-            device, dtype, *_ = torch._C._nn._parse_to(*target, **kwargs)
-            wanted = there if device is None else device.type == "mps"
-            result, there = args[0].to(dtype or args[0].dtype, copy=copy or wanted != there), wanted
-        else:
-            if kwargs.get("device") is not None:
-                there, kwargs["device"] = torch.device(kwargs["device"]).type == "mps", "cpu"
-            result = function(*args, **kwargs)
-        for tensor in tensors_in(result) if there else ():
-            if tensor.dtype == torch.float64:
-                raise TypeError("MPS: there is no float64")
-            tensor.untyped_storage().on_mps = True
-        return result
 
 
 @pytest.fixture(autouse=True)
@@ -69,11 +25,11 @@ def generator(monkeypatch):
 
 
 def test_the_simulation_refuses_what_mps_refuses():
-    with SimulatedMPS():
+    with Simulated("mps"):
         x = torch.ones(3).to(MPS) * 2
         assert (x.device, x.cpu().double().tolist()) == (MPS, [2, 2, 2])
         for refused in (x.double, x.numpy, lambda: x + torch.ones(3)):
-            with pytest.raises((TypeError, RuntimeError), match=r"^MPS: "):
+            with pytest.raises(RuntimeError, match=r"^MPS: "):
                 refused()
 
 
@@ -81,7 +37,7 @@ def test_svcca_takes_views_on_mps_and_beside_an_array():
     x, noise = torch.randn(2, 300, 4, generator=torch.Generator().manual_seed(0))
     y = x + noise
     expected = lm_dynamics.svcca(x, y)
-    with SimulatedMPS():
+    with Simulated("mps"):
         for pair in ((x.to(MPS), y.to(MPS)), (x.to(MPS), y.numpy()), (x.numpy(), y.to(MPS))):
             assert lm_dynamics.svcca(*pair) == pytest.approx(expected, abs=1e-12)
 
@@ -103,7 +59,7 @@ def test_a_recorder_gives_the_cpus_numbers_on_mps(make_model, toy_text, tmp_path
         return lm_dynamics.Results.read(out)
 
     expected = record("cpu").metrics
-    with SimulatedMPS():
+    with Simulated("mps"):
         found = record("mps")
     assert {"svcca", "gradient_concentration", "custom", "train_loss"} <= set(expected.metric)
     pd.testing.assert_frame_equal(found.metrics, expected, atol=1e-4, rtol=0)
@@ -115,7 +71,7 @@ def test_a_probe_draws_the_same_on_mps_each_time_and_spares_its_generator(make_m
         return [lm_dynamics.Row("draw", torch.rand((), generator=generator))]
 
     before = generator.get_state()
-    with SimulatedMPS():
+    with Simulated("mps"):
         model = make_model()
         model.network.to(MPS)
         (row,) = CustomProbe(draw, seed=7)(model, None)
@@ -141,6 +97,6 @@ def test_a_study_and_a_perplexity_on_mps_are_the_cpus(make_model, make_job, toy_
         ]
 
     expected = measure()
-    with SimulatedMPS():
+    with Simulated("mps"):
         model.network.to(MPS)
         assert measure() == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,1 @@
+"""`make check-gpu`. docs/docker.md says what its table means."""
