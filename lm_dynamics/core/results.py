@@ -99,6 +99,10 @@ class Tables(Mapping[Any, Any]):
             kept &= holds.to_numpy(bool, na_value=False)
         return rows.take(np.flatnonzero(kept))
 
+    def last_rows(self, table: Table, /, *filled: str, **equal: Any) -> pd.DataFrame:
+        """Those of `rows` that are at the table's last step."""
+        return self.rows(table, *filled, step=self.rows(table)["step"].max(), **equal)
+
     def row(self, table: Table, /, *filled: str, **equal: Any) -> dict[Any, Any]:
         """The first such row, or {}."""
         rows = self.rows(table, *filled, **equal)

@@ -56,7 +56,7 @@ def _headlines(results: Tables, declared: list[Logged]) -> dict[str, Any]:
 
 def _tables(results: Tables, declared: list[Logged]) -> dict[str, Any]:
     tables = {t.name: results.rows(t, **each.only) for each in declared for t in each.tables}
-    tables[WORDS.name] = results.rows(WORDS, step=results.rows(WORDS)[STEP].max())
+    tables[WORDS.name] = results.last_rows(WORDS)
     return {
         f"tables/{name}": wandb.Table(list(table.columns), plain(table.to_numpy(object)))
         for name, table in tables.items()

@@ -80,8 +80,7 @@ def _findings(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _cost(unit: str, run: Tables) -> pd.Series:
-    last = run.rows(CONTEXT)["step"].max()
-    rows = run.rows(CONTEXT, "loss_increase", step=last, manipulation="cut", group="all")
+    rows = run.last_rows(CONTEXT, "loss_increase", manipulation="cut", group="all")
     length = _length(run, unit)
     return pd.Series(
         rows["loss_increase"].to_numpy() * length, rows["distance"].to_numpy() / length

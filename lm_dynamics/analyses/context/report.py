@@ -39,8 +39,7 @@ _PAIRS = {  # of curves that a finding compares, with the usual distance and the
 
 def _last(results: Tables, manipulation: str, group: str = "all") -> pd.DataFrame:
     """The last snapshot's rows, by distance."""
-    last = results.rows(CONTEXT)["step"].max()
-    rows = results.rows(CONTEXT, "loss_increase", step=last, manipulation=manipulation, group=group)
+    rows = results.last_rows(CONTEXT, "loss_increase", manipulation=manipulation, group=group)
     return rows.set_index("distance").sort_index()
 
 
@@ -163,7 +162,7 @@ def _colour(curve: str) -> str:
 
 
 def _last_costs(results: Tables) -> pd.DataFrame:
-    rows = results.rows(CONTEXT, "loss_increase", step=results.rows(CONTEXT)["step"].max())
+    rows = results.last_rows(CONTEXT, "loss_increase")
     rows = rows[(rows["group"] == "all") | (rows["manipulation"] == "cut")]
     return rows.sort_values("distance", kind="stable")
 

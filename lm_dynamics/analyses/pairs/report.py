@@ -58,10 +58,6 @@ def accuracy_axis(ax: Axes, label: str = "Accuracy") -> None:
     ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _last(results: Tables, *filled: str) -> pd.DataFrame:
-    return results.rows(PAIRS, *filled, step=max(results.distinct(PAIRS, "step"), default=0))
-
-
 def _rise_step(rows: pd.DataFrame) -> int | None:
     """The step by which the lead over the control made nine tenths of a clear rise."""
     lead = rows["accuracy"] - rows["control"]
@@ -84,7 +80,7 @@ def _tasks(curves: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def _drawn(results: Tables) -> pd.DataFrame:
-    return _last(results, "accuracy").head(_MOST_ROWS).drop(columns="threshold")
+    return results.last_rows(PAIRS, "accuracy").head(_MOST_ROWS).drop(columns="threshold")
 
 
 @plot(
@@ -94,7 +90,8 @@ def _drawn(results: Tables) -> pd.DataFrame:
     "control is what the model's own preference between the differing words scores without "
     "context.",
     remark=lambda results: (
-        f"Only the first {_MOST_ROWS} are drawn." * (len(_last(results, "accuracy")) > _MOST_ROWS)
+        f"Only the first {_MOST_ROWS} are drawn."
+        * (len(results.last_rows(PAIRS, "accuracy")) > _MOST_ROWS)
     ),
 )
 def pair_accuracy(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -219,7 +216,7 @@ def methods(results: Tables) -> Iterator[str]:
 
 
 def pairs_table(results: Tables) -> Listing:
-    is_clear, rows = clear_tasks(results).tail(1).any(), _last(results)
+    is_clear, rows = clear_tasks(results).tail(1).any(), results.last_rows(PAIRS)
     low, high = (rows[end].map(percent).astype(str) for end in ("ci_low", "ci_high"))
     verdicts = ["clearly" if is_clear.get(task) else "not shown" for task in rows["task"]]
     cells: dict[str, Any] = {

@@ -19,7 +19,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve
-from lm_dynamics.report.gains import Gain, over_control, peak_step, to_peak
+from lm_dynamics.report.gains import Gain, last_value, over_control, peak_step, to_peak
 from lm_dynamics.report.pools import Compared, Comparison, for_each_pool
 from lm_dynamics.report.wording import count, counted, figures, known, number
 
@@ -131,8 +131,7 @@ def reading_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _binned(results: Tables) -> pd.DataFrame | None:
-    step = max(results.distinct(READING_WORDS, "step"), default=0)
-    if (words := results.rows(READING_WORDS, "surprisal", step=step, fitted=True)).empty:
+    if (words := results.last_rows(READING_WORDS, "surprisal", fitted=True)).empty:
         return None
     # Long and rare words are slow to read, and surprising even to an untrained model.
     lexical = words[["length", "frequency", "tokens"]].astype(float)
@@ -209,8 +208,8 @@ SECTIONS = [
 ]
 
 
-def _last_gain(results: Tables) -> float | None:
-    return next(iter(_by_step(results)["gain"].tail(1)), None)
+def _last_gain(results: Tables) -> float:
+    return last_value(_by_step(results)["gain"])
 
 
 def _last_gains(comparison: Comparison) -> Iterator[Finding]:

@@ -93,16 +93,9 @@ def _recall(results: Tables) -> Finding | None:
     )
 
 
-def _last_heads(results: Tables) -> pd.DataFrame:
-    return results.rows(HEADS, step=results.rows(HEADS)["step"].max())
-
-
 def _heads(results: Tables, kind: str) -> Finding | None:
-    gain, control, heads = (
-        _head_gain(results, kind),
-        _head_control(results, kind),
-        _last_heads(results),
-    )
+    gain, control = _head_gain(results, kind), _head_control(results, kind)
+    heads = results.last_rows(HEADS)
     if gain.curve.empty or heads.empty:
         return None
     value, name = last_value(gain.curve), _KINDS[kind]
@@ -205,7 +198,7 @@ def recall(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 @plot(
-    _last_heads,
+    lambda results: results.last_rows(HEADS),
     "Previous-token and induction heads",
     "The share of each head's attention that goes to the token before, and to the token after the "
     "earlier copy of the present one, at the last snapshot.",

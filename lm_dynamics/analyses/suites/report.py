@@ -14,7 +14,7 @@ from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Section, p
 from lm_dynamics.measures.effects import wilson
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, facets, step_axis
-from lm_dynamics.report.gains import Gain, over_control
+from lm_dynamics.report.gains import Gain, last_value, over_control
 from lm_dynamics.report.pools import Compared, Comparison, for_each_pool
 from lm_dynamics.report.wording import MISSING, count, counted, known, percent
 
@@ -27,10 +27,6 @@ _QUESTION = "Does it pass the test suites?"
 
 def _about(results: Tables) -> SuitesSummary | None:
     return results.record(SuitesSummary) or results.record(ProbedSuites)
-
-
-def _last(results: Tables, *filled: str) -> pd.DataFrame:
-    return results.rows(SUITES, *filled, step=max(results.distinct(SUITES, "step"), default=0))
 
 
 def _overall(results: Tables) -> pd.DataFrame:
@@ -62,7 +58,7 @@ def courses(results: Tables) -> Iterator[Course]:
 def findings(results: Tables) -> Iterator[Finding]:
     if (means := _overall(results)).empty:
         return
-    suites, last, step = _last(results, "accuracy"), means.iloc[-1], _rise_step(means)
+    suites, last, step = results.last_rows(SUITES, "accuracy"), means.iloc[-1], _rise_step(means)
     items = suites["items"].sum()
     sentence = (
         f"Accuracy on {counted(len(suites), 'test suite')} ({counted(items, 'item')}) is "
@@ -98,7 +94,7 @@ def _cut(name: object, most: int) -> str:
 
 
 def _drawn(results: Tables) -> pd.DataFrame:
-    return _last(results, "accuracy").head(_MOST_ROWS)[
+    return results.last_rows(SUITES, "accuracy").head(_MOST_ROWS)[
         ["suite", "accuracy", "ci_low", "ci_high", "control"]
     ]
 
@@ -109,7 +105,8 @@ def _drawn(results: Tables) -> pd.DataFrame:
     "The share of items in which every prediction holds, with its 95% interval. Chance is the mean "
     "accuracy of models that predict at random.",
     remark=lambda results: (
-        f"Only the first {_MOST_ROWS} are drawn." * (len(_last(results, "accuracy")) > _MOST_ROWS)
+        f"Only the first {_MOST_ROWS} are drawn."
+        * (len(results.last_rows(SUITES, "accuracy")) > _MOST_ROWS)
     ),
 )
 def suite_accuracy(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -154,8 +151,7 @@ def suites_over_training(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def _regions(results: Tables) -> pd.DataFrame:
-    step = max(results.distinct(SUITE_REGIONS, "step"), default=0)
-    rows = results.rows(SUITE_REGIONS, "surprisal", step=step)
+    rows = results.last_rows(SUITE_REGIONS, "surprisal")
     rows = rows[rows["suite"].isin(rows["suite"].unique()[:_MOST_PANELS])]
     cells = rows.groupby(["suite", "condition", "region", "name"], sort=False)["surprisal"]
     return cells.agg(surprisal="mean", standard_error="sem").reset_index()
@@ -168,7 +164,7 @@ def _regions(results: Tables) -> pd.DataFrame:
     "0, and one with an unknown word is left out.",
     remark=lambda results: (
         f"Only the first {_MOST_PANELS} suites are drawn."
-        * (len(_last(results, "accuracy")) > _MOST_PANELS)
+        * (len(results.last_rows(SUITES, "accuracy")) > _MOST_PANELS)
     ),
 )
 def suite_regions(rows: pd.DataFrame, labels: Tables) -> Figure:
@@ -206,7 +202,7 @@ def suite_regions(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def accuracies(results: Tables) -> Listing:
-    rows = _last(results)
+    rows = results.last_rows(SUITES)
     ends = rows[["ci_low", "ci_high"]].to_numpy()
     cells = {
         "suite": rows["suite"],
@@ -220,7 +216,7 @@ def accuracies(results: Tables) -> Listing:
 
 
 def methods(results: Tables) -> Iterator[str]:
-    if not (about := _about(results)) or (rows := _last(results)).empty:
+    if not (about := _about(results)) or (rows := results.last_rows(SUITES)).empty:
         return
     start = f"what the vocabulary spells {about.start!r}" if about.start else "no start token"
     yield (
@@ -254,8 +250,8 @@ SECTIONS = [
 ]
 
 
-def _last_accuracy(results: Tables) -> float | None:
-    return next(iter(_overall(results)["accuracy"].tail(1)), None)
+def _last_accuracy(results: Tables) -> float:
+    return last_value(_overall(results)["accuracy"])
 
 
 def _last_accuracies(comparison: Comparison) -> Iterator[Finding]:
@@ -265,7 +261,7 @@ def _last_accuracies(comparison: Comparison) -> Iterator[Finding]:
 
 def _basis(results: Tables) -> tuple[object, ...] | None:
     about = _about(results)
-    return (about.digest, *_last(results)["items"]) if about else None
+    return (about.digest, *results.last_rows(SUITES)["items"]) if about else None
 
 
 _DIFFER = "were scored on different items: their accuracies on test suites"

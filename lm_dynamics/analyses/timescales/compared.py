@@ -15,6 +15,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Finding, Lead, Listing, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.gains import LEAST_GAIN
+from lm_dynamics.report.layers import site_name
 from lm_dynamics.report.overlays import MARKS, Panel, overlaid, overlay_plot, overlay_rows
 from lm_dynamics.report.pools import (
     ANALYSED,
@@ -31,8 +32,6 @@ from lm_dynamics.report.wording import count, figures, known, listed, number, pe
 Labels = tuple[str, str]
 _AREA, _RETAINED = ("Over {words} words", "Mean area"), ("After {words} words", "Mean retained")
 _BOTTOM, _TOP = ((f"{end} layer", "Share of the difference left") for end in ("Bottom", "Top"))
-_SITES = {"cell": "cell states", "hidden": "hidden states", "block": "block outputs"}
-_SITES |= {"mlp": "MLP neurons", "head": "heads"}
 _VIEWS: dict[str, Callable[[pd.DataFrame], pd.Series]] = {  # of the table of `remaining`
     "area": lambda table: table.mean(),
     "retained": lambda table: table.iloc[-1],
@@ -130,9 +129,9 @@ def _most_kept(pools: list[Pool], words: int) -> Finding:
         if not value > pool.mean(untrained) + LEAST_GAIN:
             clear, doubt = False, ", but it is not shown to be more than an untrained one's"
         sentence = f"The top layer of {leader} has the largest area{doubt * (not clear)}."
-    sites = {pool.name: pool.first.about.state for pool in pools}
+    sites = {pool.name: site_name(pool.first) for pool in pools}
     if len(set(sites.values())) > 1:
-        named = listed(f"{_SITES.get(s or '', s)} in {name}" for name, s in sites.items())
+        named = listed(f"{site}s in {name}" for name, site in sites.items())
         sentence += f" This sets different things against each other: {named}."
     terms = (
         "Area is the share of the difference between two contexts that a unit keeps, averaged "

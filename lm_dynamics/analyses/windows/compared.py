@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.windows.figures import CHANGE, EXPONENT, at_last_step, log_log
+from lm_dynamics.analyses.windows.figures import CHANGE, EXPONENT, log_log
 from lm_dynamics.analyses.windows.tables import UNTRAINED, WINDOW_CURVES, WindowSummary
 from lm_dynamics.analyses.windows.verdicts import last_rows, studied_row
 from lm_dynamics.core.results import Tables
@@ -19,8 +19,7 @@ from lm_dynamics.report.wording import capitalised, number
 
 
 def _window(run: Tables, control: str = "") -> pd.Series:
-    rows = at_last_step(run, WINDOW_CURVES)
-    rows = rows[(rows["site"] == run.about.state) & (rows["control"] == control)]
+    rows = run.last_rows(WINDOW_CURVES, site=run.about.state, control=control)
     curve = rows[rows["layer"] == studied_row(run).get("layer")].set_index("distance")["window"]
     return curve[(curve.index > 0) & (curve > FAINTEST)]
 

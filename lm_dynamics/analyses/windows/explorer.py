@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from lm_dynamics.analyses.windows import tables
-from lm_dynamics.analyses.windows.figures import at_last_step
 from lm_dynamics.analyses.windows.tables import HEAD_WINDOWS, WINDOW_LAYERS, WINDOWS
 from lm_dynamics.analyses.windows.verdicts import studied_row
 from lm_dynamics.core.results import Tables
@@ -28,7 +27,7 @@ def _arrays(results: Tables, layer: int, _: bool, kind: str) -> LayerData:
     site = "head" if kind == "head" else results.about.state
     if (curves := results.array(tables.UNIT_WINDOWS, f"{site}_{layer}")) is None:
         return {}
-    means = at_last_step(results, tables.WINDOW_CURVES)
+    means = results.last_rows(tables.WINDOW_CURVES)
     means = means[(means["site"] == site) & (means["layer"] == layer)].sort_values("distance")
     means = means[["control"]].assign(logarithm=np.log10(means["window"].clip(lower=FAINTEST)))
     return {"window": np.log10(curves.clip(FAINTEST)), "window_means": means}

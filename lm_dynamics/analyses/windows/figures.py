@@ -14,7 +14,6 @@ from lm_dynamics.analyses.windows.tables import (
 )
 from lm_dynamics.analyses.windows.verdicts import layer_rows
 from lm_dynamics.core.results import Tables
-from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import plot
 from lm_dynamics.measures.windows import FAINTEST
 from lm_dynamics.report import look
@@ -32,12 +31,8 @@ CHANGE, EXPONENT = "Relative change", "Exponent of the window"
 _SIZE = 2.5, 1.8
 
 
-def at_last_step(results: Tables, table: Table, *filled: str) -> pd.DataFrame:
-    return results.rows(table, *filled, step=results.rows(table)["step"].max())
-
-
 def head_rows(results: Tables) -> pd.DataFrame:
-    return at_last_step(results, WINDOWS if results.about.state == "head" else HEAD_WINDOWS)
+    return results.last_rows(WINDOWS if results.about.state == "head" else HEAD_WINDOWS)
 
 
 def site_title(results: Tables, site: object) -> str:
@@ -63,7 +58,7 @@ def _drawn(rows: pd.DataFrame, results: Tables) -> pd.DataFrame:
 
 
 def _curves(results: Tables) -> pd.DataFrame | None:
-    rows = _drawn(at_last_step(results, WINDOW_CURVES), results)
+    rows = _drawn(results.last_rows(WINDOW_CURVES), results)
     rows = rows[(rows["distance"] > 0) & (rows["window"] > FAINTEST)]
     return rows[rows["site"].isin(rows["site"][rows["control"] == ""])]
 
@@ -95,7 +90,7 @@ def _exponents(rows: pd.DataFrame, *more: str) -> pd.DataFrame:
 
 
 def _by_depth(results: Tables) -> pd.DataFrame | None:
-    rows = _exponents(at_last_step(results, WINDOW_LAYERS, "exponent"), "control")
+    rows = _exponents(results.last_rows(WINDOW_LAYERS, "exponent"), "control")
     return rows if rows["layer"].nunique() > 2 else None
 
 

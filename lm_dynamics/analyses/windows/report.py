@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from lm_dynamics.analyses.windows import figures
-from lm_dynamics.analyses.windows.figures import at_last_step, head_rows, site_title
+from lm_dynamics.analyses.windows.figures import head_rows, site_title
 from lm_dynamics.analyses.windows.tables import WINDOW_LAYERS, WINDOWS, WindowSummary
 from lm_dynamics.analyses.windows.verdicts import (
     FLAT,
@@ -48,7 +48,7 @@ def findings(results: Tables) -> Iterator[Finding | None]:
     if not (about := results.record(WindowSummary)) or not (row := studied_row(results)):
         return
     layers, heads = last_rows(results), head_rows(results).dropna(subset="far")
-    units = at_last_step(results, WINDOWS, "far").query(f"layer == {row['layer']}")
+    units = results.last_rows(WINDOWS, "far").query(f"layer == {row['layer']}")
     yield _shape(results, about, row)
     yield from (_layers(results, layers), _onset(results))
     if results.about.state != "head":
