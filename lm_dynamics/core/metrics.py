@@ -71,8 +71,8 @@ class History:
     def flush(self) -> None:
         text = io.StringIO()
         text.write("" if self._metrics.exists() else _HEADER)
-        for table in self._waiting:
-            write_csv(table, text, header=False)
+        if self._waiting:
+            write_csv(pd.concat(self._waiting), text, header=False)
         if rows := text.getvalue():
             _append(self._metrics, rows)
         self._waiting.clear()

@@ -44,7 +44,9 @@ class Column:
 
     def among(self, names: Sequence[Any]) -> list[str]:
         """The names that this column stands for."""
-        pattern = re.escape(self.name) + (r"_\d+" if self.by_layer else "")
+        if not self.by_layer:
+            return [self.name] * names.count(self.name)
+        pattern = re.escape(self.name) + r"_\d+"
         return [name for name in names if re.fullmatch(pattern, str(name))]
 
 
@@ -93,9 +95,9 @@ class Table:
 
         if not self.columns:
             return content
-        rows = self.checked(DataFrame(content))
-        declared = [name for column in self.columns for name in column.among(list(rows))]
-        if extra := [name for name in rows if name not in declared]:
+        given = list(rows := self.checked(DataFrame(content)))
+        declared = [name for column in self.columns for name in column.among(given)]
+        if extra := [name for name in given if name not in declared]:
             raise DataError(
                 f"{self.file} was given the column {extra[0]!r}, which it does not declare.\n"
                 "Declare it, or leave it out."
@@ -113,8 +115,9 @@ class Table:
         where = where or self.file
         if missing := [name for name in self.names if name not in rows]:
             raise self.lacks(missing[0], where)
-        for name in self.of_type(rows, int, float):
-            if not is_numeric_dtype(rows[name]) and rows[name].notna().any():
+        others = [name for name, dtype in rows.dtypes.items() if not is_numeric_dtype(dtype)]
+        for name in self.of_type(others, int, float):
+            if rows[name].notna().any():
                 raise DataError(f"the column {name!r} of {where} must hold numbers.\n{_CURE}")
         return rows
 
@@ -123,7 +126,8 @@ class Table:
 
     def of_type(self, names: Iterable[Any], *types: type) -> list[str]:
         """Those of `names` that are declared with one of `types`."""
-        return [name for c in self.columns if c.type in types for name in c.among(list(names))]
+        listed = list(names)
+        return [name for c in self.columns if c.type in types for name in c.among(listed)]
 
     def describe(self) -> dict[str, Any]:
         """The declaration as plain values, which summary.json keeps for a user's table."""

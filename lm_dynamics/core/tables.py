@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TextIO
 from zipfile import BadZipFile
@@ -25,6 +26,7 @@ from lm_dynamics.core.upgrade import marks_text, upgrade
 Files = dict[str, Any]
 """The contents of a folder's tables, by file name. `Table` says what each suffix holds."""
 
+_STRICT_JSON = json.JSONEncoder(allow_nan=False)
 _SUFFIXES = {".csv", ".jsonl", ".json", ".yaml", ".npz"}
 # Before 3.1, pandas drops a float's last digits by default. From 3.1 the argument is deprecated.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
@@ -51,7 +53,14 @@ def plain(value: Any) -> Any:
 
 def json_lines(table: pd.DataFrame | list[Any]) -> str:
     rows = table.to_dict("records") if isinstance(table, pd.DataFrame) else table
-    return "".join(json.dumps(plain(row)) + "\n" for row in rows)
+    return "".join(_json_line(row) + "\n" for row in rows)
+
+
+def _json_line(row: Any) -> str:
+    try:
+        return _STRICT_JSON.encode(row)
+    except (TypeError, ValueError):  # it holds a NaN, or a type that JSON lacks
+        return json.dumps(plain(row))
 
 
 def _marked(cell: Any) -> Any:
@@ -64,18 +73,24 @@ def _unmarked(cell: Any) -> Any:
 
 def _with_text(table: pd.DataFrame, change: Callable[[Any], Any]) -> pd.DataFrame:
     """`table` with `change` applied to its headings and to the cells that may hold text."""
-    table = table.rename(columns=change)
-    for number, (_, column) in enumerate(table.items()):
-        if not is_numeric_dtype(column) and any(change(cell) is not cell for cell in column):
-            table.isetitem(number, pd.Series([change(cell) for cell in column]).array)
+    table = table.set_axis([change(name) for name in table.columns], axis=1)
+    for number, cells in _text_columns(table).items():
+        if any(change(cell) is not cell for cell in {c for c in cells if isinstance(c, str)}):
+            table.isetitem(number, pd.Series([change(cell) for cell in cells]).array)
     return table
+
+
+def _text_columns(table: pd.DataFrame) -> dict[int, list[Any]]:
+    """By their places, the cells of the columns that may hold text."""
+    places = [place for place, dtype in enumerate(table.dtypes) if not is_numeric_dtype(dtype)]
+    return {place: table.iloc[:, place].tolist() for place in places}
 
 
 def write_csv(table: pd.DataFrame, target: Path | TextIO, header: bool = True) -> None:
     """Text that a spreadsheet would run gets an apostrophe, which `read_table` takes off again."""
     table = _with_text(table, _marked)
     # Before Python 3.13, a carriage return is left unquoted, and so would begin a new row.
-    text = [*table.columns, *table.select_dtypes(exclude=["number", "bool"]).to_numpy().flat]
+    text = chain(table.columns, *_text_columns(table).values())
     has_return = any("\r" in cell for cell in text if isinstance(cell, str))
     quoting: Literal[0, 2] = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
     table.to_csv(target, index=False, header=header, lineterminator="\n", quoting=quoting)
@@ -130,7 +145,7 @@ def _parsed(path: Path, table: Table | None, version: int) -> Any:
 def _parsed_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFrame:
     restore = _unmarked if is_marked else lambda cell: cell
     try:
-        header = pd.read_csv(path, nrows=0).rename(columns=restore)
+        header = [restore(name) for name in pd.read_csv(path, nrows=0, dtype=object)]
     except pd.errors.EmptyDataError:
         return pd.DataFrame()
     text = table.of_type(header, str) if table else []
@@ -143,9 +158,10 @@ def _parsed_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFram
     )
     rows = _with_text(rows, restore)
     # Empty text must not stay NaN, or groupby drops its rows. In pandas 2, text has no dtype.
-    return rows.fillna(
-        {name: "" for name in rows if name in text or infer_dtype(rows[name]) == "string"}
-    )
+    for name, dtype in rows.dtypes.items():
+        if name in text or (not is_numeric_dtype(dtype) and infer_dtype(rows[name]) == "string"):
+            rows[name] = rows[name].fillna("")
+    return rows
 
 
 def _checked(content: Any, table: Table | None, path: Path) -> Any:
@@ -158,7 +174,8 @@ def _checked(content: Any, table: Table | None, path: Path) -> Any:
     rows = table.checked(content, path)
     # pandas reads whole numbers as floats if some cells are empty, and we leave them so.
     for kind in (float,) if len(rows) else (float, int, bool):
-        rows = rows.astype(dict.fromkeys(table.of_type(rows, kind), kind))
+        for name in table.of_type(rows.columns[rows.dtypes != np.dtype(kind)], kind):
+            rows[name] = rows[name].astype(kind)
     return rows
 
 
