@@ -62,7 +62,7 @@ class Grammar:
         """What presets and overrides in Hydra's grammar set. The defaults are left out."""
         with explained():
             config = self.loader.load_configuration(self.primary, list(lines), RunMode.RUN)
-            return resolved(config, config.hydra.runtime.defaulted)
+            return resolved(config, defaulted_in(config.hydra))
 
     def decided(self, lines: Sequence[str]) -> set[str]:
         """The settings that a resumed run must not take from its folder, though `lines` set none.
@@ -82,7 +82,7 @@ class Grammar:
 class Loader(PresetLoader):
     """Hydra's loader, with the settings' defaults beneath whatever it composes.
 
-    `hydra.runtime.defaulted` lists those that were needed, and all others were asked for.
+    `defaulted_in` lists those that were needed, and all others were asked for.
     """
 
     def __init__(self, grammar: Grammar) -> None:
@@ -106,7 +106,8 @@ class Loader(PresetLoader):
         defaulted = [key for key in self.defaults if not overlaps(key, asked)]
         with open_dict(config), open_dict(config.hydra.runtime):
             put(config, {key: self.defaults[key] for key in defaulted})
-            config.hydra.runtime.defaulted = [".".join(key) for key in defaulted]
+            # One string, since Hydra copies a list entry by entry, and several times for a job.
+            config.hydra.runtime.defaulted = " ".join(".".join(key) for key in defaulted)
             config.hydra.overrides.task = [each for each in overrides if not is_hydras(each)]
         return config
 
@@ -125,6 +126,10 @@ class Loader(PresetLoader):
             if not (deletes or value.startswith("{")):
                 return [f"{key}={value}" if key in listed else f"+{key}={value}"]
         return [f"++{key}=0", f"~{key}"] if deletes else [f"++{key}={value}"]
+
+
+def defaulted_in(hydra: DictConfig) -> list[str]:
+    return hydra.runtime.defaulted.split()
 
 
 def resolved(config: DictConfig, left_out: Collection[str]) -> dict[str, Any]:

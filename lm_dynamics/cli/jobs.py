@@ -17,7 +17,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from lm_dynamics.api.composing import Grammar, Loader, explained, is_hydras, literal, put, resolved
+from lm_dynamics.api.composing import (
+    Grammar,
+    Loader,
+    defaulted_in,
+    explained,
+    is_hydras,
+    literal,
+    put,
+    resolved,
+)
 from lm_dynamics.api.hydra_internals import BasicSweeper, Hydra
 from lm_dynamics.api.settings import inherited, stored_settings
 from lm_dynamics.cli.overrides import quoted, spelled
@@ -125,7 +134,7 @@ class JobRunner:
 
     def _settings(self, config: DictConfig, hydra: Any) -> tuple[Settings, dict[str, Any]]:
         """The checked settings, and the values under names of the user's own."""
-        defaulted, overrides = list(hydra.runtime.defaulted), list(hydra.overrides.task)
+        defaulted, overrides = defaulted_in(hydra), list(hydra.overrides.task)
         if folder := _folder(hydra, "out" in defaulted):
             put(config, {("out",): folder})
             defaulted = [name for name in defaulted if name != "out"]
