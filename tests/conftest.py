@@ -223,11 +223,11 @@ def start_run(tiny):
 
     grammar = Grammar("train", TRAIN.settings)
 
-    def start(out, *overrides):
-        values = read_overrides(grammar, [*tiny, *overrides, f"out={out}"])
-        return TrainingRun(TRAIN.settings(**values))
+    @cache
+    def composed(overrides):
+        return read_overrides(grammar, [*tiny, *overrides])
 
-    return start
+    return lambda out, *overrides: TrainingRun(TRAIN.settings(**composed(overrides), out=str(out)))
 
 
 @pytest.fixture(scope="session")
@@ -246,6 +246,12 @@ def train(start_run):
 def trained_run(train, tmp_path_factory):
     """The folder of a probed word LSTM. Read it; do not write to it."""
     return train(tmp_path_factory.mktemp("trained") / "run", "optimizer=fast")
+
+
+@pytest.fixture
+def like_a_large_model(monkeypatch):
+    """Even the smallest products go to oneDNN, with packed weights."""
+    monkeypatch.setattr("lm_dynamics.models.arithmetic._FEWEST_WEIGHTS", 0)
 
 
 @pytest.fixture

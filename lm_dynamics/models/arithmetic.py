@@ -18,6 +18,9 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _TYPICAL_ROWS = 512
+_FEWEST_WEIGHTS = (
+    2**13
+)  # with fewer, MKL has finished before oneDNN has set the product up
 _TRITON = "TRITON_F32_DEFAULT"  # unset, the kernels of `mamba_ssm` and `fla` multiply in TF32
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed", default=None)
@@ -31,7 +34,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     oneDNN, which already runs the LSTM, uses them wherever they exist, but has no autograd.
     """
     suits = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
-    if not (suits and _has_onednn()):
+    if not (suits and weight.numel() >= _FEWEST_WEIGHTS and _has_onednn()):
         return F.linear(x, weight, bias)
     packed = _packed.get()
     if packed is not None and isinstance(weight, nn.Parameter):
@@ -145,12 +148,14 @@ def packing(packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
 def measuring(network: nn.Module, packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
     """Evaluation mode, no gradients, strict float32 and `packing`. All is put back afterwards."""
     was_training = network.training
-    network.eval()
+    if has_to_switch := any(module.training for module in network.modules()):
+        network.eval()
     try:
         with torch.no_grad(), strict_float32(next(network.parameters()).device), packing(packed):
             yield
     finally:
-        network.train(was_training)
+        if has_to_switch:
+            network.train(was_training)
 
 
 def measured(method: Callable[Arguments, Iterator[Item]]) -> Callable[Arguments, Iterator[Item]]:

@@ -23,6 +23,7 @@ from lm_dynamics.text.corpus import Corpus, Split
 _SHORTEST_STREAM = 5000  # long enough that starting from a zero state barely raises the loss
 _MOST_STREAMS = 64
 _WINDOW = 128
+_FEWEST_AT_ONCE = 512  # tokens, so that a short split's few streams get longer windows
 _TOKENS_AT_ONCE = 4096
 _NGRAM_TOKENS = 4_000_000  # the most that are counted, or scored at once, which bounds the memory
 
@@ -91,8 +92,8 @@ class Windows:
             ]
         streams = min(max(tokens // _SHORTEST_STREAM, 1), _MOST_STREAMS)
         length = -(-tokens // streams)
-        starts = np.arange(streams) * length
-        return [(starts + n, starts, min(_WINDOW, length - n)) for n in range(0, length, _WINDOW)]
+        starts, window = np.arange(streams) * length, max(_WINDOW, _FEWEST_AT_ONCE // streams)
+        return [(starts + n, starts, min(window, length - n)) for n in range(0, length, window)]
 
 
 class SplitLoss:

@@ -21,6 +21,8 @@ from lm_dynamics.pipeline.trials import Trial
 from tests.conftest import LITTLE_FUNCTION
 from tests.training.test_bodies import body
 
+pytestmark = pytest.mark.usefixtures("like_a_large_model")
+
 SMALL = {
     "trials": 10,
     "random_contexts": 3,

@@ -9,6 +9,8 @@ from lm_dynamics.models.arithmetic import chunks
 from lm_dynamics.models.trainable import exact_loss, sampled_loss
 from lm_dynamics.training.batches import CandidateSampler, make_batch
 
+pytestmark = pytest.mark.usefixtures("like_a_large_model")
+
 
 def problem(tokens, vocabulary):
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ def curve(run, metric):
     return Results.read(run).metrics.query("metric == @metric").set_index("step")["value"]
 
 
+@pytest.mark.usefixtures("like_a_large_model")
 def test_the_classic_recipe_equals_a_plain_loop_across_an_epochs_end(start_run, tmp_path):
     shape = ["trainer.batch_size=64", "trainer.sequence_length=100", "trainer.max_steps=8"]
     run = start_run(tmp_path, "probes=none", "model.dropout=0", "optimizer.learning_rate=2", *shape)
@@ -75,6 +76,7 @@ def test_split_loss_covers_every_token(make_model):
     assert split_loss(model.network, ids) == pytest.approx(-scores.mean(dtype=float), rel=1e-7)
 
 
+@pytest.mark.usefixtures("like_a_large_model")
 def test_the_summary_gives_the_perplexities_of_the_checkpoints(start_run, tmp_path):
     run = start_run(tmp_path, "probes=none", *BRISK, "trainer.max_steps=35")
     run.fit()
