@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from signal import SIGINT
@@ -41,6 +41,7 @@ from lm_dynamics.training.signals import Stopped
 log = logging.getLogger(__name__)
 
 Source = str | Path | nn.Module | LanguageModel
+_BATCH_TOKENS = 1000  # about as many as the stages read at once
 _INTERRUPTED = (
     "This analysis was interrupted, and holds only the stages that had finished. "
     "resume=true does the rest."
@@ -107,6 +108,7 @@ def run_analysis(
     with (
         AnalysisFolder(settings, command, names_model) as folder,
         collected_warnings(folder.journal.warnings),
+        ExitStack() as stack,
     ):
         if folder.is_finished and not folder.journal.inputs:
             return folder.stored()
@@ -127,6 +129,7 @@ def run_analysis(
             documents = documents and model.codec.readable(documents, "the text")
             is_probed = bool(series.steps) or settings.analysis.probe
             probes = choose_probes(REPORTED, settings.probes, custom_probes, training, is_probed)
+        stack.enter_context(model.network.threads_for(_BATCH_TOKENS))
         folder.expect("model", [checksum_of_model(model), *series.steps])
         folder.expect("second model", other and checksum_of_model(other))
         folder.expect("text", checksum_of_text(documents or ()))
@@ -147,9 +150,10 @@ def run_analysis(
             # Only a text shows whether someone else's recurrent model was read rightly.
             is_foreign = model.network.is_recurrent and model.origin.format != native.FORMAT
             if documents is not None or is_foreign or other or not job.stages[len(first) :]:
-                about.model = check_loaded(model, job.documents)
+                about.model = check_loaded(model, job.material.text.encoded)
             if other:
-                about.compare_model = check_loaded(other, job.documents)
+                readable = other.codec.readable(job.documents, "the text")
+                about.compare_model = check_loaded(other, other.codec.encode(readable))
         about.compare, about.device = settings.compare, describe_device(model.network.device)
         about.trained_with, about.trained_to = config or None, _test_scores(run, model.origin.step)
         about.training_status, about.training_run_id = run.status, run.run_id

@@ -31,6 +31,7 @@ from lm_dynamics.core.outputs import METRICS, SUMMARY
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.core.settings import leaves, nested, plain_values
 from lm_dynamics.core.tables import read_stored
+from lm_dynamics.models.cores import flushes_denormals
 from lm_dynamics.pipeline.user_code import build
 from lm_dynamics.report.wandb_log import WandbLog
 from lm_dynamics.training.callbacks import ProgressLine
@@ -174,7 +175,7 @@ def _composed(settings: dict[str, Any]) -> TrainCommandSettings:
 @contextmanager
 def _denormals_flushed() -> Iterator[None]:
     """Flush denormal floats to zero as train.py does, so that both give the same weights."""
-    before = not torch.tensor(2.0**-126, dtype=torch.float32, device="cpu") / 2
+    before = flushes_denormals()
     torch.set_flush_denormal(True)
     try:
         yield

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -15,15 +14,14 @@ from lm_dynamics.core.errors import CheckpointError, DataError, warn
 from lm_dynamics.core.summary import LoadCheck, ModelFacts
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import gathered, readout_of
-from lm_dynamics.text.codec import MOST_UNKNOWN
-from lm_dynamics.text.documents import Document
+from lm_dynamics.text.codec import MOST_UNKNOWN, EncodedText
 from lm_dynamics.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 20_000
 FEWEST_SAMPLE_TOKENS = 2_000
-FULL_SAMPLE_PARAMETERS = 10_000_000  # a larger model reads fewer tokens, in proportion
+FULL_SAMPLE_PARAMETERS = 3_000_000  # a larger model reads fewer tokens, in proportion
 PASSAGE_TOKENS = 250
 LEAST_GAIN = 1.25  # any trained model's shuffled perplexity is this many times its real one
 
@@ -52,9 +50,8 @@ def _parameters(model: LanguageModel) -> int:
     return sum(weight.numel() for weight in model.network.parameters())
 
 
-def check_loaded(model: LanguageModel, documents: Sequence[Document]) -> LoadCheck:
+def check_loaded(model: LanguageModel, text: EncodedText) -> LoadCheck:
     """Log and return the architecture, the unknown rate, and perplexity in order and shuffled."""
-    text = model.codec.encode(model.codec.readable(documents, "the text"))
     if len(text.ids) < 2:
         raise DataError("the text has fewer than two tokens.\nPass a longer one: text=PATH")
     architecture = model.network.describe()

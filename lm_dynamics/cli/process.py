@@ -17,7 +17,7 @@ from tqdm import tqdm
 from lm_dynamics.core.errors import LMDynamicsError
 from lm_dynamics.training.signals import STOPPING, Stopped, local_rank, under_submitit
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _freeze_once = cache(gc.freeze)  # in a sweep's later jobs, it would keep the earlier ones' garbage
 
 
@@ -90,8 +90,10 @@ def speed_up_process() -> None:
 
     # Saturated gates and softmax tails give denormal numbers, which many CPUs handle very slowly.
     torch.set_flush_denormal(True)
+    sys.setswitchinterval(2e-4)  # or a thread of short operations waits on one of plain Python
     if platform.libc_ver()[0] == "glibc":
         # Keep freed memory for the next step, rather than give it back and fault it in again.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+        libc.mallopt(_M_ARENA_MAX, 1)  # what one thread frees, another may use

@@ -19,7 +19,7 @@ Units = NDArray[np.int64]
 Norms = NDArray[np.float64]  # of each unit's outgoing weights; NaN for a dead unit
 
 VERDICT_GROUPS = 99  # among so many, a verdict is that of a rank from 1 to 5
-ROUND = 20  # matched groups that are read at once; fewer cannot show any rank to be unusual
+ROUND = 20  # groups that are read at once; fewer cannot show any rank to be unusual
 INCONCLUSIVE, NO_HARM = "inconclusive", "no clear harm"
 _BAND = 10  # units of neighbouring norm that may stand in for each other
 _CLOSE_GAP = 0.25  # standard deviations of the layer's norms
@@ -65,13 +65,18 @@ def match_of(group: Group, matched: Sequence[Group], norms: Norms) -> Match:
     return Match(float(theirs.mean() / norm) if norm > 0 else np.nan, gap, overlap, is_close)
 
 
+def fails(rank: float, groups: int) -> bool:
+    """Whether that rank is too low to pass, however many more groups are read, up to 99."""
+    return rank > ALPHA * (max(groups, VERDICT_GROUPS) + 1)
+
+
 def verdict(rank: float, groups: int, kind: str, harms: bool = True) -> str:
     """On a group of which `rank - 1` among `groups` of some `kind` did at least as much harm.
 
     Fewer than 99 groups settle it only if the rest, whatever they did, could not make it pass.
     Some group always ranks first, so a low rank counts only if the group `harms` the model.
     """
-    if rank > ALPHA * (max(groups, VERDICT_GROUPS) + 1):
+    if fails(rank, groups):
         return f"no more than {kind} groups"
     if groups < VERDICT_GROUPS:
         return INCONCLUSIVE

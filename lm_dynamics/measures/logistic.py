@@ -5,6 +5,7 @@ so only those two are searched: on a grid, then by damped Gauss-Newton steps. Ne
 same curves, so the search keeps to rate = -k > 0, and a fit falls if L is positive.
 """
 
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -101,20 +102,26 @@ def layer_means_by_trial(
 
 
 def half_time_intervals(
-    by_trial: NDArray[np.float32], onset: int, resamples: int, rng: np.random.Generator
+    by_trial: NDArray[np.float32],
+    onset: int,
+    resamples: int,
+    rng: np.random.Generator,
+    each: Callable[..., Iterable[Array]] = map,
 ) -> tuple[Array, Array, Array]:
     """The 95% interval of each half-time over resampled trials, and the share of failed refits.
 
-    (trials, units, positions) -> three of (units,).
+    (trials, units, positions) -> three of (units,). `each` may do the work of `map` in parallel.
     """
     trials, units, positions = by_trial.shape
     weights = rng.multinomial(trials, np.full(trials, 1 / trials), resamples) / trials
     fits = np.array(_fit(by_trial.mean(0, dtype=np.float64), onset)[0])
-    refits = np.empty((resamples, units))
-    for chunk in np.split(np.arange(units), range(32, units, 32)):
+
+    def refit(chunk: NDArray[np.int64]) -> Array:
         curves = np.tensordot(weights, by_trial[:, chunk], 1).reshape(-1, positions)
         half_times = _fit(curves, onset, near=np.tile(fits[:, chunk], resamples))[1]
-        refits[:, chunk] = half_times.reshape(resamples, -1)
+        return half_times.reshape(resamples, -1)
+
+    refits = np.hstack([*each(refit, np.split(np.arange(units), range(32, units, 32)))])
     failed = np.isnan(refits).mean(0)
     low, high = np.full((2, units), np.nan)
     if (some := failed < 1).any():

@@ -115,3 +115,21 @@ def holds_since(steps: ArrayLike, holds: ArrayLike) -> int | None:
 def _finite(values: ArrayLike) -> NDArray[np.float64]:
     x = np.asarray(values, dtype=np.float64)
     return x[np.isfinite(x)]
+
+
+def priority_sample(
+    weights: NDArray[np.float64], certain: NDArray[np.int64], size: int, rng: np.random.Generator
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """`size` indices in rising order, and the log-probability that each had of being drawn.
+
+    Priority sampling (Duffield, Lund & Thorup 2007) draws a set of fixed size without replacement,
+    and gives the inclusion probabilities that make a sum over that set unbiased.
+    """
+    if size >= len(weights):
+        return np.arange(len(weights)), np.zeros(len(weights), np.float32)
+    weights = weights.copy()
+    weights[certain] = np.inf
+    priority = weights / (1 - rng.random(len(weights)))
+    order = np.argpartition(-priority, size)
+    chosen, threshold = np.sort(order[:size]), priority[order[size]]
+    return chosen, np.log(np.minimum(1, weights[chosen] / threshold), dtype=np.float32)

@@ -7,46 +7,53 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lm_dynamics.core.errors import SettingError, warn
+from lm_dynamics.models.cores import cores, is_on_one_thread, stop_if_unwanted
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _TYPICAL_ROWS = 512
-_FEWEST_WEIGHTS = (
-    2**13
-)  # with fewer, MKL has finished before oneDNN has set the product up
+_FEWEST_WEIGHTS = 2**13  # with fewer, MKL has finished before oneDNN has set the product up
 _TRITON = "TRITON_F32_DEFAULT"  # unset, the kernels of `mamba_ssm` and `fla` multiply in TF32
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MANY_ROWS, _LONG_ROW = 100, 256  # from which OpenBLAS is the fastest
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_HAS_AVX512 = _CAPABILITY == "AVX512"
 _packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed", default=None)
 _rerouted: ContextVar[bool] = ContextVar("rerouted", default=True)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, on the faster of PyTorch's two CPU back ends.
+    """`F.linear`, on the fastest of the CPU's three back ends.
 
     Float32 products normally go to MKL, which keeps its widest instructions for Intel's CPUs.
-    oneDNN, which already runs the LSTM, uses them wherever they exist, but has no autograd.
+    oneDNN, which already runs the LSTM, uses them wherever they exist, but has no autograd. With
+    AVX2 alone, NumPy's OpenBLAS is a quarter faster than either on large matrices.
     """
+    stop_if_unwanted()
     suits = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
+    if suits and _suits_openblas(x, weight):
+        product = _openblas_product(x.flatten(0, -2), weight.T).view(*x.shape[:-1], -1)
+        return product if bias is None else product.add_(bias)
     if not (suits and weight.numel() >= _FEWEST_WEIGHTS and _has_onednn()):
         return F.linear(x, weight, bias)
     packed = _packed.get()
     if packed is not None and isinstance(weight, nn.Parameter):
         if weight not in packed:
-            packed[weight] = _pack(weight)
+            packed.setdefault(weight, _pack(weight))
         weight = packed[weight]
     return _onednn_linear(x, weight, bias)
 
 
 def plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """`total + a @ b`, in the place of `total` and in at least float32. None stands for zero."""
-    if a.dtype.itemsize >= 4 and not (a.is_cpu and _HAS_AVX512):  # oneDNN would gain nothing
+    if a.dtype.itemsize >= 4 and not (a.is_cpu and _HAS_AVX512):  # the others would gain nothing
         return a @ b if total is None else total.addmm_(a, b)
     product = linear(b.T, a).T
     wide = torch.promote_types(a.dtype, torch.float32)
@@ -59,6 +66,19 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
         total.index_put_((places,), rows, accumulate=True)
     else:
         total.index_add_(0, places, rows)
+
+
+def _suits_openblas(x: Tensor, weight: Tensor) -> bool:
+    is_large = x.shape[-1] >= _LONG_ROW and x.numel() >= _MANY_ROWS * x.shape[-1]
+    is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
+    return _CAPABILITY == "AVX2" and is_large and is_plain and is_on_one_thread()
+
+
+def _openblas_product(a: Tensor, b: Tensor) -> Tensor:
+    product = a.new_empty(len(a), b.shape[1])
+    with np.errstate(all="ignore"):
+        np.matmul(a.detach().numpy(), b.detach().numpy(), out=product.numpy())
+    return product
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -84,15 +104,17 @@ class FastProducts(TorchFunctionMode):
     """Sends the linear maps of someone else's modules through `linear`.
 
     Their weights are not packed, since a second copy of a large model would double its memory.
-    Unpacked, oneDNN gains only from AVX-512, and without it can take twice as long as MKL.
+    Unpacked and without AVX-512, oneDNN gains only on many rows, and on few is slower than MKL.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _HAS_AVX512 and _rerouted.get() and not kwargs and not torch.is_grad_enabled():
-            if func is F.linear and args[1].ndim == 2:
-                return linear(args[0], args[1].detach(), *args[2:])
-            if func is torch.addmm and args[0].ndim == 1:
-                return linear(args[1], args[2].T, args[0])
+        is_product = func is F.linear or func is torch.addmm
+        if is_product and _rerouted.get() and not kwargs and not torch.is_grad_enabled():
+            x, weight, *bias = args if func is F.linear else (args[1], args[2].T, args[0])
+            is_plain = weight.ndim == 2 and all(each is None or each.ndim == 1 for each in bias)
+            is_batch = func is F.linear and x.shape[:-1].numel() >= _TYPICAL_ROWS
+            if is_plain and (_HAS_AVX512 or is_batch or _suits_openblas(x, weight)):
+                return linear(x, weight.detach(), *bias)
         return func(*args, **kwargs or {})
 
 
@@ -137,7 +159,8 @@ def strict_float32(device: torch.device) -> Iterator[None]:
 @contextmanager
 def packing(packed: dict[Tensor, Tensor] | None = None) -> Iterator[None]:
     """The weights must not change in the block: `linear` lays each out once, and keeps it."""
-    token = _packed.set({} if packed is None else packed)
+    enclosing = _packed.get()
+    token = _packed.set(next(each for each in (enclosing, packed, {}) if each is not None))
     try:
         yield
     finally:
@@ -215,4 +238,4 @@ def describe_device(device: torch.device) -> str:
     if device.type != "cpu":
         return device.type
     name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
-    return f"{name}, threads: {torch.get_num_threads()}"
+    return f"{name}, threads: {cores()}"

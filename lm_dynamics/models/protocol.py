@@ -7,8 +7,9 @@ device, and carry no gradient.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 from zlib import crc32
 
 import numpy as np
@@ -17,13 +18,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError, SettingError
-from lm_dynamics.models.arithmetic import chunks, linear
-from lm_dynamics.models.trees import Tree
+from lm_dynamics.models import softmax
+from lm_dynamics.models.arithmetic import chunks, linear, measuring
+from lm_dynamics.models.cores import side_by_side, threads_for, workers
+from lm_dynamics.models.softmax import Candidates
+from lm_dynamics.models.trees import Tree, batches_of, chosen_positions, padded
 from lm_dynamics.models.units import HEAD, Interventions, Site, Units, UnitSpace
 
+Result = TypeVar("Result")
 Ids = Sequence[int] | NDArray[np.int64]
 Rows = Sequence[Ids] | NDArray[np.int64]
 Positions = Rows | None  # of each row
+Take = Callable[[Tensor, Tensor, Tensor], None]
+"""Is given some rows' numbers, a position in each, and the top outputs that predict those."""
+
+_DECODED = 1024  # tokens whose probabilities are worked out together
 
 
 class Chunk(NamedTuple):
@@ -65,16 +74,37 @@ class Readout:
         logits = (self.features(top) * self.decoder.weight[targets]).sum(1)
         return logits if self.decoder.bias is None else logits + self.decoder.bias[targets]
 
+    @property
+    def ends_with_decoder(self) -> bool:
+        """Whether the decoder is a plain map, whose logits are not capped, scaled or cut."""
+        return True
+
+    def decoder_input(self, top: Tensor) -> Tensor:
+        """(tokens, width) -> (tokens, the decoder's width). Gradients pass through it."""
+        return self.features(top)
+
     @torch.no_grad()
-    def log_probabilities(self, top: Tensor, targets: Tensor) -> Tensor:
-        """The full softmax at `targets`, a few rows at a time. (..., width), (...) -> (...)."""
-        tokens, wanted = top.flatten(0, -2), targets.reshape(-1, 1)
-        parts = chunks(len(tokens), len(self.decoder.weight), top.device)
-        scores = []
-        for x, target in zip(tokens.chunk(parts), wanted.chunk(parts), strict=True):
-            logits = self.logits(x)
-            scores.append(torch.log_softmax(logits, 1, out=logits).gather(1, target))
-        return torch.cat(scores).view(targets.shape)
+    def log_probabilities(
+        self, top: Tensor, targets: Tensor, candidates: Candidates | None = None
+    ) -> Tensor:
+        """The softmax at `targets`. (..., width), (...) -> (...).
+
+        Its sum is the full one, or is estimated from `candidates` that include the targets.
+        """
+        tokens, wanted = top.flatten(0, -2), targets.flatten()
+        weight: Tensor = self.decoder.weight
+        bias: Tensor | None = self.decoder.bias
+        if not self.ends_with_decoder:
+            parts = chunks(len(tokens), len(weight), top.device)
+            pairs = zip(tokens.chunk(parts), wanted[:, None].chunk(parts), strict=True)
+            scores = [self.logits(x).log_softmax(1).gather(1, target) for x, target in pairs]
+            return torch.cat(scores).view(targets.shape)
+        if candidates is not None:
+            ids, log_inclusion = candidates
+            weight, bias = weight[ids], (0 if bias is None else bias[ids]) - log_inclusion
+            wanted = torch.searchsorted(ids, wanted)
+        x = self.decoder_input(tokens)
+        return softmax.log_probabilities(x, weight, bias, wanted).view(targets.shape)
 
 
 def log_softmax_at(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
@@ -132,14 +162,58 @@ class Network(nn.Module, ABC):
         """
 
     @abstractmethod
+    def predict(
+        self, rows: Rows, wanted: Tensor, prefix: Ids, interventions: Interventions, take: Take
+    ) -> None:
+        """Give `take` the top outputs that predict the `wanted` tokens: (rows, longest row).
+
+        `score` calls it under `measuring`, perhaps from several threads at once. Its rows are of
+        like lengths, and copies of a row lie together.
+        """
+
     def score(
-        self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
+        self,
+        rows: Rows,
+        at: Positions = None,
+        prefix: Ids = (),
+        interventions: Interventions = (),
+        candidates: Candidates | None = None,
     ) -> Tensor:
         """Each token's natural log-probability given those before it: (rows, longest row).
 
         The positions `at` of each row are scored, by default all but the first. The rest are NaN.
         Each of the `interventions` has a variant for each row. The prefix is read intact.
         """
+        wanted, ids = chosen_positions(rows, at, 1).to(self.device), self._tensor(padded(rows))
+        scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
+
+        def read(batch: list[int]) -> None:
+            readout, numbers, some = readout_of(self), self._tensor(batch), [rows[n] for n in batch]
+            waiting: list[tuple[Tensor, Tensor, Tensor]] = []
+
+            def decode(least: int) -> None:
+                if sum(len(top) for *_, top in waiting) >= least:
+                    row, time, top = map(torch.cat, zip(*waiting, strict=True))
+                    scores[row, time] = readout.log_probabilities(top, ids[row, time], candidates)
+                    waiting.clear()
+
+            def take(row: Tensor, time: Tensor, top: Tensor) -> None:
+                waiting.append((numbers[row], time, top))
+                decode(_DECODED)
+
+            chosen = [each.of(numbers) for each in interventions]
+            self.predict(some, wanted[numbers, : len(some[0])], prefix, chosen, take)
+            decode(1)
+
+        self.side_by_side(read, batches_of(rows, workers(self.device)))
+        return scores
+
+    def side_by_side(
+        self, work: Callable[[Any], Result], items: Iterable[Any], name: str = ""
+    ) -> list[Result]:
+        """`work` of each item, under `measuring`, on as many of the CPU's cores as there are."""
+        with measuring(self):
+            return side_by_side(work, items, self.device, name)
 
     def continuations(
         self, contexts: Rows, shared: Rows, sites: Sequence[Site], onset: int, prefix: Ids = ()
@@ -242,6 +316,14 @@ class Network(nn.Module, ABC):
     def widths(self) -> list[int]:
         """Of each layer's output, from layer 0 up."""
         return [self.sites[site] for site in self.outputs if site.layer >= 0]
+
+    def threads_for(self, tokens: int) -> AbstractContextManager[None]:
+        """A context with the CPU threads that suit batches of so many tokens."""
+        tables: list[nn.Module] = [m for m in self.modules() if isinstance(m, nn.Embedding)]
+        tables += [readout.decoder] if (readout := self.readout) else []
+        body = set(self.parameters()).difference(*(table.parameters() for table in tables))
+        is_cpu = self.device.type == "cpu"
+        return threads_for(tokens * sum(w.numel() for w in body)) if is_cpu else nullcontext()
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)

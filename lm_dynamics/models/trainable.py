@@ -1,9 +1,9 @@
 """All that training and checkpoints ask of a network beyond what analyses do, and its losses."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError
 from lm_dynamics.models.arithmetic import chunks, linear, packing, plus_product
+from lm_dynamics.models.cores import cores, drawing_weights, side_by_side, workers
 from lm_dynamics.models.protocol import Network, readout_of
 from lm_dynamics.models.settings import ModelSettings
+from lm_dynamics.models.softmax import BITS, Candidates
 
-_BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
+_SHARED_PRODUCTS = 50_000_000  # of tokens and the decoder's weights; fewer are not worth sharing
 _BLOCK = 128  # a CPU multiplies whole blocks of rows fastest
-
-Candidates = tuple[Tensor, Tensor]
-"""Some words' ids, and the log-probability that each had of being included."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,7 @@ class Trainable(Network):
     @classmethod
     def from_seed(cls, architecture: Config, seed: int) -> Self:
         """Fresh weights on the CPU. The global generator is left as it was."""
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-            torch.default_generator.manual_seed(seed)
+        with drawing_weights(seed):
             return cls(architecture).float().eval()
 
     @classmethod
@@ -144,29 +142,21 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         device, count = x.device, len(x)
         mixed = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if mixed else weight.dtype
-        total, by_x = weight.new_zeros(()), []
-        by_weight = None
-        by_bias = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        weight, bias = weight.to(dtype), None if bias is None else (bias * _BITS).to(dtype)
-        size, x = -(-count // chunks(count, len(weight), device)), x.to(total.dtype)
-        size -= size % _BLOCK if _BLOCK < size < count else 0
+        x, has_bias = x.to(weight.dtype), ctx.needs_input_grad[2]
+        weight, bias = weight.to(dtype), None if bias is None else (bias * BITS).to(dtype)
+        # Workers take the cores that the step's other operations leave idle.
+        is_large = count * weight.numel() >= _SHARED_PRODUCTS
+        parts = min(workers(device), cores() // torch.get_num_threads()) if is_large else 1
+
+        def summed(share: tuple[Tensor, Tensor]) -> _Sums:
+            return _summed(*share, weight, bias, has_bias)
+
         with torch.autocast(device.type, enabled=False), packing():
-            for rows, target in zip(x.split(size), targets[:, None].split(size), strict=True):
-                logits = linear((rows * _BITS).to(dtype), weight, bias).to(total.dtype)
-                own = logits.sub_(logits.amax(1, keepdim=True)).gather(1, target)
-                odds = logits.exp2_().scatter_(1, target, 0.0)  # (rows, vocabulary)
-                others = odds.sum(1, keepdim=True)
-                whole = others + own.exp2()
-                total += (whole.log() - own / _BITS).sum()
-                # This is p - onehot, times `whole`. The small matrices are divided instead.
-                error = odds.scatter_(1, target, -others)
-                if by_bias is not None:
-                    by_bias.addmv_(error.T, 1 / whole[:, 0])
-                error = error.to(dtype)
-                by_x.append(linear(error, weight.T) / whole)
-                by_weight = plus_product(by_weight, error.T, (rows / whole).to(dtype))
-        ctx.gradients, ctx.count = (torch.cat(by_x), by_weight, by_bias), count
-        return total / count
+            shares = zip(x.chunk(parts), targets.chunk(parts), strict=True)
+            totals, by_x, *by_decoder = zip(*side_by_side(summed, shares, device), strict=True)
+        added = (None if each[0] is None else reduce(Tensor.add_, each) for each in by_decoder)
+        ctx.gradients, ctx.count = (torch.cat(by_x), *added), count
+        return reduce(Tensor.add_, totals) / count
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -176,6 +166,34 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return tuple(
             g if g is None else torch.mul(g, scale, out=g.new_empty(g.shape)) for g in gradients
         )
+
+
+_Sums = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+
+def _summed(
+    x: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None, has_bias: bool
+) -> _Sums:
+    """The summed loss, and its gradients by `x`, the weight and the bias, which comes in bits."""
+    total, by_x, by_weight, dtype = x.new_zeros(()), [], None, weight.dtype
+    by_bias = x.new_zeros(len(weight)) if has_bias else None
+    size = -(-len(x) // chunks(len(x), len(weight), x.device))
+    size -= size % _BLOCK if _BLOCK < size < len(x) else 0
+    for rows, target in zip(x.split(size), targets[:, None].split(size), strict=True):
+        logits = linear((rows * BITS).to(dtype), weight, bias).to(x.dtype)
+        own = logits.sub_(logits.amax(1, keepdim=True)).gather(1, target)
+        odds = logits.exp2_().scatter_(1, target, 0.0)  # (rows, vocabulary)
+        others = odds.sum(1, keepdim=True)
+        whole = others + own.exp2()
+        total += (whole.log() - own / BITS).sum()
+        # This is p - onehot, times `whole`. The small matrices are divided instead.
+        error = odds.scatter_(1, target, -others)
+        if by_bias is not None:
+            by_bias.addmv_(error.T, 1 / whole[:, 0])
+        error = error.to(dtype)
+        by_x.append(linear(error, weight.T) / whole)
+        by_weight = plus_product(by_weight, error.T, (rows / whole).to(dtype))
+    return total, torch.cat(by_x), by_weight, by_bias
 
 
 def exact_loss(features: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:

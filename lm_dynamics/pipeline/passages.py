@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.measures.covariance import float64_device
+from lm_dynamics.models.cores import workers
 from lm_dynamics.models.protocol import Ids, Network
 from lm_dynamics.models.units import HEAD, Holding, Site, UnitSpace, holding
 from lm_dynamics.pipeline.plan import Plan
@@ -45,16 +46,25 @@ def measure_activity(
     In the first half, even a unit that reads nothing may still be settling from its first state.
     """
     device, (count, length) = float64_device(network.device), passages.shape
-    sums = {  # (power, whole or second half, coordinates)
-        space: torch.zeros(2, 2, space.count * space.size, dtype=torch.float64, device=device)
-        for space in spaces
-    }
-    for chunk in network.activations(passages, [space.site for space in spaces], prefix=warmup):
-        parts = torch.stack([chunk.positions >= 0, chunk.positions >= length // 2])
-        parts = parts.to(device).double()
-        for space in sums:
-            values = space.coordinates(chunk.values[space.site].to(device).double())
-            sums[space] += torch.stack([parts @ values, parts @ values.square()])
+    spaces = list(dict.fromkeys(spaces))
+
+    def summed(rows: Passages) -> dict[UnitSpace, Tensor]:
+        """(power, whole or second half, coordinates)."""
+        sums = {
+            space: torch.zeros(2, 2, space.count * space.size, dtype=torch.float64, device=device)
+            for space in spaces
+        }
+        for chunk in network.activations(rows, [space.site for space in spaces], prefix=warmup):
+            parts = torch.stack([chunk.positions >= 0, chunk.positions >= length // 2])
+            parts = parts.to(device).double()
+            for space in spaces:
+                values = space.coordinates(chunk.values[space.site].to(device).double())
+                sums[space] += torch.stack([parts @ values, parts @ values.square()])
+        return sums
+
+    shares = np.array_split(passages, min(count, workers(network.device)))
+    parts = network.side_by_side(summed, shares)
+    sums = {space: torch.stack([part[space] for part in parts]).sum(0) for space in spaces}
     tokens = count * torch.tensor([[length], [length - length // 2]], device=device)
     return {space: _activity(space, *(total / tokens)) for space, total in sums.items()}
 
@@ -124,7 +134,8 @@ class Text:
         if any(space not in measured for space in spaces):
             # Stages ask for the mapped and the ablated sites in turn, and one reading serves all.
             mapped = [site for site in network.sites if site.name in (self.plan.state, HEAD)]
-            usual = map(network.space, [*mapped, *map(network.ablated_site, mapped)])
+            usual = [*map(network.space, [*mapped, *map(network.ablated_site, mapped)])]
+            usual += filter(None, [gate_of(network, space) for space in usual])
             missing = [space for space in (*spaces, *usual) if space not in measured]
             measured |= measure_activity(network, self.sample, self.warmup, missing)
         return {space: measured[space] for space in spaces}

@@ -2,7 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, starmap
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +20,13 @@ from lm_dynamics.core.tables import plain
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.analysis import Analysis, LiveProbe, imported
 from lm_dynamics.pipeline.material import Training
-from lm_dynamics.pipeline.probes.interface import CustomProbe, Probe, Probing, checked_rows
+from lm_dynamics.pipeline.probes.interface import (
+    CustomProbe,
+    Probe,
+    Probing,
+    TableRows,
+    checked_rows,
+)
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.pipeline.probes.summary import ProbeSummary
 from lm_dynamics.pipeline.probes.tagger_tasks import MORE_TEXT, TaggerStore
@@ -66,9 +74,16 @@ class ProbeSuite:
         custom = [CustomProbe(probe, held_out.seed) for probe in (*named, *extra)]
         job = Probing(held_out, model, TaggerStore(settings, held_out.seed, folder, reuse), corpus)
         self.built_in: list[tuple[LiveProbe, Probe]] = []
+        self._lanes: list[list[int]] = []  # of probes that must run in turn
         for live in sorted((a.probe for a in analyses if a.probe), key=lambda live: live.place):
             with job.unless_skipped(live.name):
+                watchers, watching = job.watchers, len(job.watchers or ())
                 if probe := imported(live.prepare)(job):
+                    if len(watchers or ()) > watching:  # it needs what an earlier probe reads
+                        self._lanes[0].append(len(self.built_in))
+                    else:
+                        place = len(self._lanes) if job.watchers is watchers else 0
+                        self._lanes.insert(place, [len(self.built_in)])
                     self.built_in.append((live, probe))
         self.probe_set, self._codec = job.probe_set, model.codec
         for each in () if self.probe_set.words else custom:
@@ -103,9 +118,7 @@ class ProbeSuite:
                 "the model that the probes were prepared for.\nProbe one run at a time."
             )
         rows, tables = recorded or Measurement([], {})
-        built_in = [] if recorded else [(live.name, probe) for live, probe in self.built_in]
-        for name, probe in (*built_in, *self._custom):
-            items = checked_rows(probe(model, self.probe_set), name)
+        for name, items in self._given(model, () if recorded else self._lanes):
             rows = rows + [row for row in items if isinstance(row, Row)]
             _refuse_repeats(rows, name)
             for table, content in (each for each in items if not isinstance(each, Row)):
@@ -116,6 +129,21 @@ class ProbeSuite:
                     )
                 tables = tables | {table: content}
         return Measurement(rows, tables)
+
+    def _given(
+        self, model: LanguageModel, lanes: Sequence[list[int]]
+    ) -> Iterator[tuple[str, list[Row | TableRows]]]:
+        """Each probe's name and rows, in order. The built-in ones run side by side."""
+
+        def given(name: str, probe: Probe) -> tuple[str, list[Row | TableRows]]:
+            return name, checked_rows(probe(model, self.probe_set), name)
+
+        def in_turn(lane: list[int]) -> list[tuple[int, Any]]:
+            return [(n, given(self.built_in[n][0].name, self.built_in[n][1])) for n in lane]
+
+        numbered = chain(*model.network.side_by_side(in_turn, lanes))
+        yield from (each for _, each in sorted(numbered, key=itemgetter(0)))
+        yield from starmap(given, self._custom)
 
 
 def _refuse_repeats(rows: Sequence[Row], probe: str) -> None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_dynamics.measures.windows import TAIL_FROM, Windows
+from lm_dynamics.models.cores import workers
 from lm_dynamics.models.protocol import Ids, Network, gathered
 from lm_dynamics.models.units import UnitSpace
 from lm_dynamics.pipeline.passages import ROUNDING, Passages, Text
@@ -78,20 +82,25 @@ class _Sums:
     """Of the units of one space, by group of passages."""
 
     def __init__(self, space: UnitSpace, swaps: Swaps, device: torch.device) -> None:
-        self._space, self._pairs, groups = space, 0, swaps.groups
+        self._space, self._pairs, groups = space, len(swaps) // 2, swaps.groups
         self._changes = torch.zeros(groups, swaps.after + 1, space.count, device=device)
         self._spreads = torch.zeros(groups, space.count, device=device)
         self._levels = torch.zeros(space.count, device=device)
 
-    def add(self, x: Tensor) -> None:
-        """x: (pairs, the pair's passages, intact and swapped, distances, the site's width)."""
+    def add(self, x: Tensor, first: int) -> None:
+        """x: (pairs from the `first` on, its passages, intact and swapped, distances, width)."""
         # A pair at a time, which a CPU's cache holds. A GPU then also adds in a fixed order.
-        for pair in self._space.coordinates(x):
-            (intact, swapped), group = pair.unbind(1), self._pairs % len(self._spreads)
+        for number, pair in enumerate(self._space.coordinates(x), first):
+            (intact, swapped), group = pair.unbind(1), number % len(self._spreads)
             self._changes[group] += self._sizes(swapped - intact).mean(0)
             self._spreads[group] += self._sizes(intact[0] - intact[1]).mean(0)
             self._levels += self._sizes(intact[0, -1])
-            self._pairs += 1
+
+    def __add__(self, other: Self) -> Self:
+        self._changes += other._changes
+        self._spreads += other._spreads
+        self._levels += other._levels
+        return self
 
     def _sizes(self, coordinates: Tensor) -> Tensor:
         return self._space.by_unit(coordinates).abs()
@@ -106,15 +115,21 @@ def measure_windows(
     network: Network, swaps: Swaps, spaces: Sequence[UnitSpace]
 ) -> dict[UnitSpace, Windows]:
     """One reading serves all the spaces. What comes before a swap is read once."""
-    sums = {space: _Sums(space, swaps, network.device) for space in spaces}
     sites, length = list(dict.fromkeys(space.site for space in spaces)), swaps.after + 1
     budget = _CPU_VALUES if network.device.type == "cpu" else _GPU_VALUES
     size = 2 * max(budget // (4 * length * sum(network.sites[s] for s in sites)), _FEWEST_AT_ONCE)
-    for first in range(0, len(swaps), size):
-        contexts = swaps.contexts[first : first + size].repeat(2, 0)
-        endings = swaps.endings[first : first + size].reshape(-1, length)
-        values = gathered(network.continuations(contexts, endings, sites, 0, swaps.prefix))
-        for space in sums:
-            sums[space].add(values[space.site].unflatten(0, (-1, 2, 2, length)))
-        del values  # before the next ones are made
-    return {space: sums.pop(space).windows() for space in list(sums)}
+
+    def summed(pairs: NDArray[np.int64]) -> dict[UnitSpace, _Sums]:
+        sums = {space: _Sums(space, swaps, network.device) for space in spaces}
+        for first in range(2 * pairs[0], end := 2 * pairs[-1] + 2, size):
+            some = slice(first, min(first + size, end))
+            rows = swaps.contexts[some].repeat(2, 0), swaps.endings[some].reshape(-1, length)
+            values = gathered(network.continuations(*rows, sites, 0, swaps.prefix))
+            for space in sums:
+                sums[space].add(values[space.site].unflatten(0, (-1, 2, 2, length)), first // 2)
+            del values  # before the next ones are made
+        return sums
+
+    shares = np.array_split(np.arange(len(swaps) // 2), workers(network.device))
+    parts = network.side_by_side(summed, shares)
+    return {s: reduce(add, [part.pop(s) for part in parts]).windows() for s in list(parts[0])}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import cycle, islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -212,8 +212,7 @@ class Selector:
     def _trial(self, pair: Cut) -> Trial:
         true, others = self._ids(pair.context), list(map(self._ids, pair.random_contexts))
         if self.model.network.has_positions:
-            spell = self.model.tokenizer.spell
-            inner = [self._look_up(spell(context, True)) for context in pair.random_contexts]
+            inner = [self._spelled(context, True) for context in pair.random_contexts]
             others = [
                 ids[-len(true) :] if len(ids) >= len(true) else joined(inner, number, len(true))
                 for number, ids in enumerate(others)
@@ -226,7 +225,12 @@ class Selector:
         return ids if unknown is None else tuple(unknown if i == _UNKNOWN else i for i in ids)
 
     def _ids(self, fragment: Sentence) -> Tokens:
-        return self._look_up(self.model.tokenizer.spell(fragment, self._follows_text))
+        return self._spelled(fragment, self._follows_text)
+
+    @cached_property
+    def _spelled(self) -> Callable[[Sentence, bool], Tokens]:
+        """A context serves many trials, and is spelled once."""
+        return cache(lambda *fragment: self._look_up(self.model.tokenizer.spell(*fragment)))
 
     @cached_property
     def _follows_text(self) -> bool:

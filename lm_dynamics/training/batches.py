@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_dynamics.core.errors import DataError
+from lm_dynamics.measures.statistics import priority_sample
 
 _ROUND_TO = 64  # few distinct shapes, so that each kernel is compiled once
 _FLATTEN = 0.75  # rare words are sampled more often than they occur
@@ -113,11 +114,7 @@ def _starts(tokens: int, length: int, seed: int, epoch: int) -> NDArray[np.int64
 
 
 class CandidateSampler:
-    """A batch's own targets and about `extra` other words, by priority sampling.
-
-    Priority sampling (Duffield, Lund & Thorup 2007) draws a set of fixed size without replacement,
-    and gives the inclusion probabilities that make a sum over that set unbiased.
-    """
+    """A batch's own targets and about `extra` other words."""
 
     def __init__(self, counts: NDArray[np.integer], extra: int) -> None:
         self.weights = (np.asarray(counts) + 1.0) ** _FLATTEN
@@ -128,14 +125,7 @@ class CandidateSampler:
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """The candidates in order of id, and the log-probability that each had of being drawn."""
         size = -(-(len(np.unique(targets)) + self.extra) // _ROUND_TO) * _ROUND_TO
-        if size >= len(self.weights):
-            return np.arange(len(self.weights)), np.zeros(len(self.weights), np.float32)
-        weights = self.weights.copy()
-        weights[targets] = np.inf
-        priority = weights / (1 - rng.random(len(weights)))
-        order = np.argpartition(-priority, size)
-        chosen, threshold = np.sort(order[:size]), priority[order[size]]
-        return chosen, np.log(np.minimum(1, weights[chosen] / threshold), dtype=np.float32)
+        return priority_sample(self.weights, targets, size, rng)
 
 
 def make_batch(

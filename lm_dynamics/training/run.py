@@ -1,7 +1,7 @@
 """One training run, from fresh weights, a model to fine-tune or its last.ckpt to its folder."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -138,7 +138,8 @@ class TrainingRun:
         self.about.working_folder = str(Path.cwd())
         record = RunRecord(folder, self.about)
         module.network.to(self._device)
-        record.prepare(self.corpus, module.model, settings.probes)
+        with self._threads():
+            record.prepare(self.corpus, module.model, settings.probes)
         record.roll_back(step)
         write_table(folder / CONFIG.file, settings.model_dump(mode="json"))
         return record
@@ -149,7 +150,7 @@ class TrainingRun:
         `watchers` are callbacks of the first process alone.
         """
         record, status = self.record, "failed"
-        with self.stop, collected_warnings(self.about.warnings):
+        with self.stop, collected_warnings(self.about.warnings), self._threads():
             try:
                 self._train(watchers if self.is_first else (), loggers)
                 if record and self.finished:
@@ -168,6 +169,13 @@ class TrainingRun:
     def close(self) -> None:
         if self._claim:
             self._claim.close()
+
+    def _threads(self) -> AbstractContextManager[None]:
+        trainer = self.module.settings.trainer
+        tokens = trainer.batch_size * trainer.sequence_length
+        return (
+            self.module.network.threads_for(tokens) if self._device.type == "cpu" else nullcontext()
+        )
 
     def _train(self, watchers: Sequence[pl.Callback], loggers: Sequence[Logger]) -> None:
         module, progress, settings = self.module, self.progress, self.module.settings

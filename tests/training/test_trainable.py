@@ -78,13 +78,10 @@ class Convolution(Trainable):
             values = {HIDDEN: self._read(rows[number], prefix)[places + 1]}
             yield Chunk(torch.full_like(places, number), places, values)
 
-    def score(self, rows, at=None, prefix=(), interventions=()):
-        wanted = chosen_positions(rows, at, 1)
-        scores = torch.full(wanted.shape, torch.nan)
+    def predict(self, rows, wanted, prefix, interventions, take):
         for number, row in enumerate(rows):
-            top = self._read(row, prefix)[:-1]
-            scores[number, : len(row)] = self.readout.log_probabilities(top, torch.tensor(row))
-        return scores.where(wanted, torch.nan)
+            places = wanted[number].nonzero()[:, 0]
+            take(torch.full_like(places, number), places, self._read(row, prefix)[places])
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from lm_dynamics.analyses.ablation import tables
 from lm_dynamics.analyses.ablation.tables import ABLATION, GROUP_NAMES, SCORED, AblationSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Finding, Lead, Listing, Plot, Section, plot
-from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, VERDICT_GROUPS
+from lm_dynamics.measures.control_groups import INCONCLUSIVE, NO_HARM, ROUND, VERDICT_GROUPS
 from lm_dynamics.report import look, wording
 from lm_dynamics.report.drawing import facets
 from lm_dynamics.report.gains import UNLEARNED, has_learned
@@ -87,7 +87,8 @@ def _effect(row: _Row, about: AblationSummary | None, clear: bool, lead: Lead | 
         change, usual = row["subset_delta_p"], row[f"{kind}_delta_p"]
         passages, others = row["matched_passages"], _DOTS[kind].removesuffix("s")
         where = f"the {counted(int(passages), 'passage')} on which groups are ranked"
-    against = f", against {_points(usual)} for the average {others}" * known(usual)
+    roughly = "about " * bool(known(row["subset_delta_p"]) and about and about.ranking_words)
+    against = f", against {roughly}{_points(usual)} for the average {others}" * known(usual)
     sentence = (
         f"{action} changes the probability of {scored} by {_points(change)} percentage points"
         f"{against} (in {where}).{_among_random(row)}{_among_matched(row)}"
@@ -181,7 +182,8 @@ def methods(results: Tables) -> Iterator[str]:
     if unit_name(results) == "head":
         slowest = "The slowest heads were the tenth of them, ten at most, with the largest areas. "
         yield slowest * ("slowest" in about.groups) + "Control groups were drawn from all layers."
-    share = results.config.get("analysis", {}).get("scored_share", 1)
+    asked = results.config.get("analysis", {})
+    share = asked.get("scored_share", 1)
     if share < 1 and list(about.groups) != ["named"]:
         yield (
             f"Every sentence-final token was scored, and a seeded {100 * share:g}% of the others"
@@ -203,6 +205,16 @@ def methods(results: Tables) -> Iterator[str]:
             "(one-sided, at p ≤ 0.05, uncorrected). A group was said to matter only if it also did "
             "harm over all passages, in a layer that improved the model's predictions."
         )
+        if (rows["fixed_groups"] < asked.get("random_groups", 0))[rows["fixed_groups"] > 0].any():
+            yield (
+                f"Of {count(asked['random_groups'])} random groups, {ROUND} were read at a time, "
+                "until the group could no longer pass (Besag & Clifford, 1991)."
+            )
+        if about.ranking_words:
+            yield (
+                f"For those ranks alone, the softmax's sum was estimated from a weighted sample of "
+                f"{count(about.ranking_words)} entries of the vocabulary, the same for every group."
+            )
 
 
 def _by_tokens(
@@ -332,7 +344,8 @@ SECTIONS = [
         methods=methods,
         references=[
             "Chien, Zhang and Honey (2021). Mapping the Timescale Organization of Neural Language "
-            "Models. arXiv:2012.06717."
+            "Models. arXiv:2012.06717.",
+            "Besag and Clifford (1991). Sequential Monte Carlo p-values. Biometrika 78(2).",
         ],
         absent="No units were ablated.",
     )

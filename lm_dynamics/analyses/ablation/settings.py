@@ -28,5 +28,6 @@ class AblationSettings(Settings):
     """Fixed groups, matched on weight norm, to rank a group among. If 20 or more leave the verdict
     open, further ones are read, up to 99."""
     ranking_tokens: Annotated[int, Field(ge=100)] | None = 4000
-    """Groups are ranked on a tenth of the passages, which are cut to this many tokens in all; null
-    leaves them whole."""
+    """Groups are ranked on a tenth of the passages, which are cut to this many tokens in all. A
+    large softmax is estimated there, and random groups are read only until the group cannot pass.
+    null takes none of these shortcuts."""

@@ -24,6 +24,7 @@ from lm_dynamics.measures import control_groups as controls
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, Group
 from lm_dynamics.measures.statistics import contrast, estimate
 from lm_dynamics.models.language_model import LanguageModel
+from lm_dynamics.models.shortlist import Shortlist
 from lm_dynamics.models.units import HEAD, Site, Units
 from lm_dynamics.pipeline.passages import Passages, spaces_named
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
@@ -97,7 +98,8 @@ class Ablation(Stage):
 
     def run(self, job: Job) -> StageTables:
         settings = job.plan.settings_of(AblationSettings)
-        groups, passages = _groups(job), self._passages
+        pool = Pool(job)
+        groups, passages = _groups(job, pool), self._passages
         count, length = passages.shape
         if settings.passages == 0:
             job.note("Nothing was ablated, because analysis.passages is 0.")
@@ -115,13 +117,13 @@ class Ablation(Stage):
                 )
             log.info("Ablating %s on %d passages", ", ".join(groups), count)
             with job.timed("ablation"):
-                return _ablate(job, groups, passages)
+                return _ablate(job, pool, groups, passages)
         return {}
 
 
-def _groups(job: Job) -> dict[str, list[int]]:
+def _groups(job: Job, pool: Pool) -> dict[str, list[int]]:
     """By their units' numbers in the pool."""
-    plan, pool, groups = job.plan, Pool(job), {}
+    plan, groups = job.plan, {}
     if roles := ConnectivitySummary.within(job.summary):
         groups = {"controller": roles.controllers, "integrator": roles.integrators}
         groups["slowest"] = roles.slowest
@@ -139,16 +141,18 @@ def _groups(job: Job) -> dict[str, list[int]]:
     return {name: units for name, units in groups.items() if units}
 
 
-def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> StageTables:
+def _ablate(job: Job, pool: Pool, groups: dict[str, list[int]], passages: Passages) -> StageTables:
     model, plan, settings = job.model, job.plan, job.plan.settings_of(AblationSettings)
-    pool, tenth = Pool(job), passages[: ceil(len(passages) / 10)]
+    tenth = passages[: ceil(len(passages) / 10)]
     dead, share = pool.dead, settings.scored_share
     if settings.ranking_tokens:
         tenth = tenth[:, : max(2, settings.ranking_tokens // len(tenth))]
 
     @cache
-    def scorers(share: float) -> tuple[Scorer, Scorer]:
-        return Scorer(job, passages, share), Scorer(job, tenth, share)
+    def scorers(share: float) -> tuple[Scorer, Scorer, Scorer]:
+        part = Scorer(job, pool, tenth, share)
+        quick = Scorer(job, pool, tenth, share, is_quick=True) if settings.ranking_tokens else part
+        return Scorer(job, pool, passages, share), part, quick if quick.shortlist.words else part
 
     sampled = scorers(share)[1]
     without, intact = map(sampled.mean_log_probability, (tuple(range(len(dead))), ()))
@@ -185,6 +189,9 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
         held_at=job.held_at,
         ranking_passages=len(tenth),
         ranking_tokens=tenth.shape[1],
+        ranking_words=max(
+            filter(None, (test.quick.shortlist.words for test in tests)), default=None
+        ),
     )
     job.record(about)
     tests.sort(key=lambda test: test.name)
@@ -200,14 +207,19 @@ def _ablate(job: Job, groups: dict[str, list[int]], passages: Passages) -> Stage
 class Scorer:
     """Scores every group on the same tokens of some passages, and makes no reading twice.
 
-    All final tokens are scored, and a `share` of the others.
+    All final tokens are scored, and a `share` of the others. One that `is_quick` serves for ranks.
     """
 
-    def __init__(self, job: Job, passages: Passages, share: float) -> None:
-        self._job, self.pool, self.passages = job, Pool(job), passages
-        self._holding = job.material.text.holding(job.model.network, self.pool.spaces, job.held_at)
+    def __init__(
+        self, job: Job, pool: Pool, passages: Passages, share: float, is_quick: bool = False
+    ) -> None:
+        self.pool, self.passages = pool, passages
+        network, text = job.model.network, job.material.text
+        self._holding = text.holding(network, pool.spaces, job.held_at)
         self._weights = token_weights(job.model, passages, share, job.rng("scored tokens"))
         self._at = [np.flatnonzero(row) for row in self._weights["all"]]
+        rng = job.rng("shortlist") if is_quick else None
+        self.shortlist = Shortlist(network, passages, self._at, text.warmup, rng)
         self._scores: dict[tuple[int, Group], NDArray[np.float64]] = {}
 
     def having(self, tokens: str) -> list[int]:
@@ -220,19 +232,14 @@ class Scorer:
     def read(self, readings: Iterable[tuple[int, Group]], work: str) -> None:
         """A reading is a passage's number and the silenced units. Those of a passage share work."""
         wanted = {each for passage, units in readings for each in ((passage, ()), (passage, units))}
-        new, job = sorted(wanted.difference(self._scores)), self._job
+        new = sorted(wanted.difference(self._scores))
         parts = np.array_split(np.arange(len(new)), ceil(len(new) / _READ_TOGETHER)) if new else []
         for part in with_progress(parts, len(parts), work):
-            some = [new[n] for n in part]
-            at = [self._at[passage] for passage, _ in some]
-            scores = job.model.network.score(
-                [self.passages[passage] for passage, _ in some],
-                at,
-                job.material.text.warmup,
-                self._holding([self.pool.units(units) for _, units in some]),
-            )
-            for reading, row, places in zip(some, scores.cpu().numpy(), at, strict=True):
-                self._scores[reading] = row[places].astype(np.float64)
+            numbers, groups = zip(*(new[n] for n in part), strict=True)
+            held = self._holding([self.pool.units(units) for units in groups])
+            scores = self.shortlist.score(numbers, held).cpu().numpy()
+            for number, units, row in zip(numbers, groups, scores, strict=True):
+                self._scores[number, units] = row[self._at[number]].astype(np.float64)
 
     def change(self, passages: Sequence[int], units: Group, tokens: str) -> NDArray[np.float64]:
         """The mean change in probability and in log-probability, over passages that were read."""
@@ -284,11 +291,14 @@ def _full_stops(model: LanguageModel, ids: NDArray[np.int64]) -> NDArray[np.int6
 class _GroupTest:
     """One group: its effect on the `whole` passages, and its ranks on a `part` of them.
 
-    It is compared with groups of as many live units as it has.
+    It is compared with groups of as many live units as it has. `quick` scores those on that part.
     """
 
-    def __init__(self, job: Job, name: str, units: Group, whole: Scorer, part: Scorer) -> None:
-        self.name, self.whole, self._part, self._units = name, whole, part, units
+    def __init__(
+        self, job: Job, name: str, units: Group, whole: Scorer, part: Scorer, quick: Scorer
+    ) -> None:
+        self.name, self._units = name, units
+        self.whole, self.part, self.quick = whole, part, quick
         settings, count = job.plan.settings_of(AblationSettings), len(whole.passages)
         dead = whole.pool.dead
         live, alive = np.flatnonzero(~dead), tuple(unit for unit in units if not dead[unit])
@@ -296,32 +306,55 @@ class _GroupTest:
         fresh = controls.random_groups(size, others, count, job.rng(f"random {name}"))
         self.by_passage = {"group": [units] * count, "random": fresh}
         self._ranked: dict[str, list[Group]] = {"matched": [], "fixed": []}
-        self._spare: list[Group] = []
+        self._spare: dict[str, list[Group]] = {"matched": [], "fixed": []}
         self._norms, self._is_close = whole.pool.norms, False
         if not fresh:
             why = "is over half of the live units" if alive else "has only dead units"
             job.note(f"The group `{name}` {why}, so it has no random baseline.")
             return
         rng = job.rng(f"groups of {size}")  # so groups of one size share their readings
-        self._ranked["fixed"] = controls.random_groups(size, live, settings.random_groups, rng)
+        fixed = controls.random_groups(size, live, settings.random_groups, rng)
+        first = ROUND if settings.ranking_tokens else len(fixed)
+        self._ranked["fixed"], self._spare["fixed"] = fixed[:first], fixed[first:]
         if self._norms is not None and (first := settings.matched_groups):
             norms, most = np.where(dead, np.nan, self._norms), max(first, controls.VERDICT_GROUPS)
             drawn = controls.matched_groups(alive, norms, most, job.rng(f"matched {name}"))
             self._match = lambda count: controls.match_of(alive, drawn[:count], norms)
             self._ranked["matched"], self._is_close = drawn[:first], self._match(most).is_matched
-            self._spare = drawn[first:] if first >= ROUND and self._is_close else []
+            self._spare["matched"] = drawn[first:] if first >= ROUND and self._is_close else []
 
     def rank(self) -> None:
-        """Further matched groups are read only for as long as they can change a verdict."""
+        """Further groups are read only for as long as they can change a verdict."""
+        self.part.read(
+            product(range(len(self.part.passages)), [self._units]), "Ablating the groups"
+        )
         while True:
             groups = [self._units, *chain(*self._ranked.values())]
-            readings = product(range(len(self._part.passages)), groups)
-            self._part.read(readings, f"Ranking the {self.name} group")
-            verdicts = (self.row(k)["matched_verdict"] for k in SCORED if self._part.having(k))
-            if not self._spare or INCONCLUSIVE not in verdicts:
+            readings = product(range(len(self.part.passages)), groups)
+            self.quick.read(readings, f"Ranking the {self.name} group")
+            if not (undecided := [kind for kind in self._spare if self._may_pass(kind)]):
                 return
-            self._ranked["matched"] += self._spare[:ROUND]
-            del self._spare[:ROUND]
+            for kind in undecided:
+                self._ranked[kind] += self._spare[kind][:ROUND]
+                del self._spare[kind][:ROUND]
+
+    def _changes(self, groups: Sequence[Group], tokens: str) -> NDArray[np.float64]:
+        """On the part: (groups, 2). All are moved alike, so that this group's own is exact."""
+        passages, own = self.part.having(tokens), self._units
+        quick = np.array([self.quick.change(passages, each, tokens) for each in (own, *groups)])
+        if self.quick is self.part:
+            return quick[1:]
+        return np.asarray(self.part.change(passages, own, tokens) + (quick[1:] - quick[0]))
+
+    def _may_pass(self, kind: str) -> bool:
+        """Whether groups of that kind are left, and it would pass if none of them did as much."""
+        read, left = self._ranked[kind], len(self._spare[kind])
+        for tokens in SCORED if left else ():
+            if self.part.having(tokens):
+                own, *others = self._changes([self._units, *read], tokens)[:, 0]
+                if not controls.fails(1 + sum(other <= own for other in others), len(read) + left):
+                    return True
+        return False
 
     def draws(self, tokens: str) -> pd.DataFrame:
         """Its rows of ablation_draws.csv."""
@@ -330,11 +363,11 @@ class _GroupTest:
             for kind, groups in self.by_passage.items()
             for passage in (self.whole.having(tokens) if groups else ())
         ]
-        if passages := self._part.having(tokens):
+        if self.part.having(tokens):
             rows += [
-                (kind, number, units, *self._part.change(passages, units, tokens))
+                (kind, number, groups[number], *change)
                 for kind, groups in self._ranked.items()
-                for number, units in enumerate(groups)
+                for number, change in enumerate(self._changes(groups, tokens))
             ]
         draws = pd.DataFrame(rows, columns=["kind", "draw", "units", "delta_p", "delta_log_p"])
         draws["outgoing_norm"] = [self._norm(units) for units in draws["units"]]
@@ -349,8 +382,8 @@ class _GroupTest:
             for kind in ("group", "random", "matched", "fixed")
         )
         logs, fresh_logs = (draws.loc[draws.index == k, "delta_log_p"] for k in self.by_passage)
-        passages = self._part.having(tokens) if any(self._ranked.values()) else []
-        subset = self._part.change(passages, self._units, tokens)[0] if passages else np.nan
+        passages = self.part.having(tokens) if any(self._ranked.values()) else []
+        subset = self.part.change(passages, self._units, tokens)[0] if passages else np.nan
         match = self._match(len(matched)) if len(matched) else controls.Match()
         is_matched, harms = self._is_close and len(matched) > 0, is_useful and change.sum() < 0
         rank, fixed_rank = (

@@ -41,7 +41,7 @@ ABLATION = Table(
         Column("matched_groups", int, "how many norm-matched groups were read"),
         Column("matched_passages", int, "on how many passages, the first, all groups were ranked"),
         Column("subset_delta_p", float, "the group's `delta_p` on the same tokens as theirs"),
-        Column("matched_delta_p", float, "the matched groups' mean `delta_p`"),
+        Column("matched_delta_p", float, "the matched groups' mean `delta_p`, from their draws"),
         Column("rank", int, "1 if the group hurts more than every matched one"),
         Column("rank_p", float, "`rank / (matched_groups + 1)`"),
         Column("norm_ratio", float, "the matched groups' mean outgoing norm over the group's"),
@@ -56,7 +56,7 @@ ABLATION = Table(
         Column("outgoing_norm", float, "the mean over the group's units"),
         Column("scored_tokens", int, "how many tokens `delta_p` was taken on"),
         Column("fixed_groups", int, "how many fixed random groups of the same size were read"),
-        Column("fixed_delta_p", float, "their mean `delta_p`"),
+        Column("fixed_delta_p", float, "their mean `delta_p`, from their draws"),
         Column("fixed_rank", int, "1 if the group hurts more than every one of them"),
         Column("fixed_p", float, "`fixed_rank / (fixed_groups + 1)`"),
         Column(
@@ -75,7 +75,7 @@ ABLATION_DRAWS = Table(
         Column(
             "draw",
             int,
-            "a line of `passages.jsonl`, from 0; or the number of a matched or fixed group, whose values are means over its passages",
+            "a line of `passages.jsonl`, from 0; or the number of a matched or fixed group, whose values are means over its passages, and estimates if the summary has `ranking_words`",
         ),
         _DELTA_P,
         _DELTA_LOG_P,
@@ -114,3 +114,5 @@ class AblationSummary(Record):
     """On how many passages the groups were ranked."""
     ranking_tokens: int | None = None
     """The length of each of those."""
+    ranking_words: int | None = None
+    """From how many words the other groups' softmax was estimated there; `null` if it was exact."""

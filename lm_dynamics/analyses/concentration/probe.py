@@ -20,6 +20,7 @@ from lm_dynamics.measures.concentration import Values, concentration, frequency_
 from lm_dynamics.models.arithmetic import chunks, linear, measuring
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network, Readout, readout_of
+from lm_dynamics.models.softmax import BITS
 from lm_dynamics.pipeline.probes.interface import Probing
 from lm_dynamics.pipeline.probes.probe_set import Indices, Passage, ProbeSet, outputs_at, shuffled
 from lm_dynamics.pipeline.probes.tagger import Tagger
@@ -126,7 +127,6 @@ def _spread(occurrences: list[Occurrence], rng: np.random.Generator) -> list[Occ
 
 # Steps by words. On a CPU, a tile of logits stays in the cache from one product to the next.
 _CPU_TILE, _GPU_TILE = (512, 4096), (4096, 32_768)
-_BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
 _Block = tuple[int, Tensor, Tensor, Tensor]  # of the decoder: first id, rows, transpose and bias
 
 
@@ -152,7 +152,7 @@ def gradients_and_rows(network: Network, top: Tensor, targets: Tensor) -> tuple[
 def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     x, column = top.clone().requires_grad_(), targets[:, None]
     logits = readout.logits(x)
-    bits = (logits.logsumexp(1) - logits.detach().gather(1, column)[:, 0]).detach() * _BITS
+    bits = (logits.logsumexp(1) - logits.detach().gather(1, column)[:, 0]).detach() * BITS
     weights = logits.detach().softmax(dim=1).scatter_(1, column, 0.0)
     # When p is nearly 1, p - 1 loses its digits, but the other words' sum does not.
     weights.scatter_(1, column, -weights.sum(dim=1, keepdim=True))
@@ -164,12 +164,12 @@ def _by_autograd(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor
 def _in_closed_form(readout: Readout, top: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     """The gradient is Wᵀ(p - onehot(target))."""
     steps, words = _CPU_TILE if top.is_cpu else _GPU_TILE
-    weight, bias = readout.decoder.weight, readout.decoder.bias * _BITS
+    weight, bias = readout.decoder.weight, readout.decoder.bias * BITS
     blocks = [
         (n * words, rows, rows.T.contiguous(), bias[n * words : (n + 1) * words])
         for n, rows in enumerate(weight.split(words))
     ]
-    features, parts, losses = readout.features(top) * _BITS, [], []
+    features, parts, losses = readout.features(top) * BITS, [], []
     for x, wanted in zip(features.split(steps), targets.split(steps), strict=True):
         logits = torch.linalg.vecdot(x, weight[wanted]) + bias[wanted]
         pull, share, loss = _other_words(blocks, x, wanted[:, None], logits[:, None])
@@ -200,6 +200,7 @@ def _other_words(
     return weighted / whole, total / whole, peak - target_logits + whole.log2()
 
 
+_PIECE_TOKENS = 10_000  # that one worker reads at a time
 _FEWEST_TYPES, _FEWEST_TYPES_OF_A_TAG = 5, 20
 
 
@@ -264,19 +265,31 @@ class ConcentrationProbe:
 
     def _by_step(self, model: LanguageModel) -> dict[int | str, Values]:
         """At each step, the concentration of each layer, `gradient` and `row`, and its `bits`."""
-        network, parts = model.network, defaultdict[int | str, list[Tensor]](list)
-        targets = torch.as_tensor(self._ids[self._steps + 1], device=network.device)
-        for outputs in outputs_at(model, self._sample.ids, self._positions):
-            top = outputs[len(network.widths) - 1]
-            wanted, targets = targets[: len(top)], targets[len(top) :]
-            for layer, x in outputs.items():
-                parts[layer].append(concentration(x))
-            if network.readout is not None:
-                gradients, rows, bits = gradients_and_rows(network, top, wanted)
-                parts["bits"].append(bits)
-                parts["gradient"].append(concentration(gradients))
-                parts["row"].append(concentration(rows))
-        return {name: torch.cat(values).cpu().numpy() for name, values in parts.items()}
+        network, ids, positions = model.network, self._sample.ids, self._positions
+        ends = np.cumsum([0, *map(len, positions)])
+
+        def of_passages(some: Indices) -> dict[int | str, list[Tensor]]:
+            first, end, parts = some[0], some[-1] + 1, defaultdict[int | str, list[Tensor]](list)
+            steps = self._steps[ends[first] : ends[end]]
+            targets = torch.as_tensor(self._ids[steps + 1], device=network.device)
+            for outputs in outputs_at(model, ids[first:end], positions[first:end]):
+                top = outputs[len(network.widths) - 1]
+                wanted, targets = targets[: len(top)], targets[len(top) :]
+                for layer, x in outputs.items():
+                    parts[layer].append(concentration(x))
+                if network.readout is not None:
+                    gradients, rows, bits = gradients_and_rows(network, top, wanted)
+                    parts["bits"].append(bits)
+                    parts["gradient"].append(concentration(gradients))
+                    parts["row"].append(concentration(rows))
+            return parts
+
+        count = min(math.ceil(len(self._ids) / _PIECE_TOKENS), len(ids))
+        pieces = network.side_by_side(of_passages, np.array_split(np.arange(len(ids)), count))
+        joined = {
+            name: torch.cat([x for piece in pieces for x in piece[name]]) for name in pieces[0]
+        }
+        return {name: values.cpu().numpy() for name, values in joined.items()}
 
 
 def concentration_rows(words: pd.DataFrame, model: LanguageModel) -> Iterator[Row]:

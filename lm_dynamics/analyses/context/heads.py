@@ -14,8 +14,8 @@ from scipy import stats
 
 from lm_dynamics.analyses.context.settings import ContextSettings
 from lm_dynamics.analyses.context.tables import HEAD_GAINS, SMALL_COST, HeadGainSummary
-from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.statistics import ALPHA, estimate
+from lm_dynamics.models.shortlist import Shortlist
 from lm_dynamics.models.units import HEAD, Units
 from lm_dynamics.pipeline.passages import Passages, spaces_named
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
@@ -25,7 +25,7 @@ _BLOCKS, _SCORED_BLOCKS = 10, 4  # of a passage
 _LEADERS = 5
 _FEWEST_PASSAGES = 4
 _MOST_HEADS = 1024
-_FULL_SCREEN = 1e9  # heads times parameters; a larger model is screened on fewer passages
+_FULL_SCREEN = 8e7  # heads times parameters; a larger model is screened on fewer passages
 _NARROWING = 4  # and one in so many of its heads then on so many times as many
 _LEAST_LEAD = 0.05  # in share, over the median head
 
@@ -38,10 +38,11 @@ class HeadGains(Stage):
 
     def run(self, job: Job) -> StageTables:
         network, wanted = job.model.network, job.plan.settings_of(ContextSettings).head_passages
-        spaces = [space for space in spaces_named(network, HEAD) if space.size > 1]
+        named = spaces_named(network, HEAD)
+        spaces = [space for space in named if space.size > 1]
         heads: list[Units] = [{space: [unit]} for space in spaces for unit in range(space.count)]
         left_out = "The context's gain was not divided among the model's {:,} {}.".format
-        if channels := sum(s.count for s in spaces_named(network, HEAD) if s.size == 1):
+        if channels := sum(s.count for s in named if s.size == 1):
             job.note(left_out(channels, "channels"))
         if len(heads) > _MOST_HEADS:
             job.note(left_out(len(heads), "heads"))
@@ -66,7 +67,7 @@ class HeadGains(Stage):
                 rows.loc[kept] = _rows(screen).set_axis(kept)
                 order = rows["held_gain"][kept].sort_values().index
             leaders = order[:_LEADERS]
-            fresh = _losses(job, passages[screened:], block, [heads[n] for n in leaders])
+            fresh = _losses(job, passages[screened:], block, [heads[n] for n in leaders], False)
         gain = estimate(np.diff(np.vstack([screen[0], fresh[0]])))
         again = _rows(fresh).set_axis(leaders)
         # The leaders are tested together, so each one's interval is widened by Bonferroni's rule.
@@ -91,22 +92,29 @@ class HeadGains(Stage):
         return {HEAD_GAINS: rows.assign(leader=rows.index.isin(leaders))}
 
 
-def _losses(job: Job, passages: Passages, block: int, heads: Sequence[Units]) -> Losses:
-    """The mean over each passage's targets. All variants of a passage are read in one call."""
+def _losses(
+    job: Job, passages: Passages, block: int, heads: Sequence[Units], screens: bool = True
+) -> Losses:
+    """The mean over each passage's targets. Screening estimates the softmax from a shortlist."""
     network, variants = job.model.network, [{}, *heads]
     hold = job.material.text.holding(network, spaces_named(network, HEAD), job.held_at)
     first, end = (_BLOCKS - _SCORED_BLOCKS) * block, _BLOCKS * block
-    losses = np.empty((len(variants), len(passages), 2))
-    for number, passage in with_progress(enumerate(passages), len(passages), "Holding each head"):
+    streams = job.rng("head gains' shortlists").spawn(len(passages))
+
+    def of_passage(number: int) -> NDArray[np.float64]:
+        passage, losses = passages[number], []
         cut = [passage[n - block : n + block] for n in range(first, end, block)]
-        for side, (rows, start) in enumerate([([passage[:end]], first), (cut, block)]):
-            at = [np.arange(start, len(rows[0]))] * len(rows) * len(variants)
-            held = hold([units for units in variants for _ in rows])
-            scores = network.score(rows * len(variants), at, job.model.codec.start, held)
-            losses[:, number, side] = (
-                -scores[:, start:].cpu().double().view(len(variants), -1).mean(1)
+        for rows, start in ([passage[:end]], first), (cut, block):
+            at, rng = [np.arange(start, len(rows[0]))] * len(rows), streams[number]
+            shortlist = Shortlist(
+                network, rows, at, job.model.codec.start, rng if screens else None
             )
-    return losses
+            held = hold([units for units in variants for _ in rows])
+            scores = shortlist.score([*range(len(rows))] * len(variants), held)
+            losses.append(-scores[:, start:].cpu().double().view(len(variants), -1).mean(1))
+        return np.stack(losses, 1)
+
+    return np.stack(network.side_by_side(of_passage, range(len(passages)), "Holding each head"), 1)
 
 
 def _rows(losses: Losses) -> pd.DataFrame:

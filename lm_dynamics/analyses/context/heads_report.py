@@ -118,16 +118,16 @@ def methods(results: Tables) -> Iterator[str]:
     if about := results.record(HeadGainSummary):
         leaders = counted(len(results.rows(HEAD_GAINS, leader=True)), "head")
         first, most = about.screened
-        further = f"the best quarter (at least ten) on {count(most - first)} more, " * (
-            most > first
-        )
+        further = f"the best quarter (at least ten) on {count(most - first)} more, "
         yield (
             f"The gain from distant context was the rise in loss on the last {about.targets} "
             f"{results.token_name} of a passage when their context was cut from between "
             f"{about.whole[0]} and {about.whole[1]} to between {about.cut[0]} and {about.cut[1]}. "
             f"A head's share was the part of that gain lost with the head {_held(about)} in both "
-            f"readings. Every head was screened on {count(first)} passages, {further}and the "
-            f"{leaders} with the largest shares were measured on {count(about.passages)} others. "
+            f"readings. Every head was screened on {count(first)} passages, "
+            f"{further * (most > first)}with the sum of a large softmax estimated from a weighted "
+            f"sample of the vocabulary. The {leaders} with the largest shares were then measured "
+            f"exactly on {count(about.passages)} others. "
             "One was confirmed if its share there lay above the median head's by 5 points or more, "
             "and by a Bonferroni-corrected 95% interval over passages (delta method)."
         )

@@ -105,18 +105,21 @@ class Context(Stage):
         settings = job.plan.settings_of(ContextSettings)
         is_whole = job.is_last or settings.context_over_training == "all"
         with job.timed("context"):
-            intact = _losses(job.model, self.disturbances[0])
+            first = [d for d in self.disturbances[1:] if is_whole or d.manipulation == "cut"]
+            intact, *losses = _losses(job.model, [self.disturbances[0], *first])
+            known = {each[:2]: loss for each, loss in zip(first, losses, strict=True)}
             measured: dict[tuple[str, int], list[_Row]] = {}
 
             def cost(disturbance: Disturbance) -> list[float]:
                 """Its rise in loss over all targets, and the ends of that rise's interval."""
                 if (key := disturbance[:2]) not in measured:
-                    rise = _losses(job.model, disturbance) - intact[disturbance.targets.ravel()]
+                    loss = known[key] if key in known else _losses(job.model, [disturbance])[0]
+                    rise = loss - intact[disturbance.targets.ravel()]
                     measured[key] = list(self._rows(disturbance, rise))
                 return [measured[key][0][column] for column in _COSTS]
 
-            cuts = {c.distance: cost(c) for c in self.disturbances if c.manipulation == "cut"}
-            for disturbance in self.disturbances[1:] if is_whole else ():
+            cuts = {c.distance: cost(c) for c in first if c.manipulation == "cut"}
+            for disturbance in first:
                 cost(disturbance)
             # No context can be worth more than the model's whole lead over a uniform guess.
             lead = math.log(len(job.model.vocabulary)) - intact.mean()
@@ -192,12 +195,14 @@ def _after(far: Indices, passages: Indices, size: int, manipulation: str) -> Dis
     return Disturbance(manipulation, distance, rows, targets)
 
 
-def _losses(model: LanguageModel, disturbance: Disturbance) -> NDArray[np.float64]:
-    """Of its targets, in nats."""
-    rows = disturbance.rows
-    at = np.arange(rows.shape[1])[-disturbance.targets.shape[1] :]
-    scores = model.network.score(rows, [at] * len(rows), model.codec.start)
-    return -scores[:, at].cpu().double().numpy().ravel()
+def _losses(model: LanguageModel, disturbances: Sequence[Disturbance]) -> list[NDArray[np.float64]]:
+    """Of each one's targets, in nats. All are read together, since each alone has few rows."""
+    ends = [np.arange(each.rows.shape[1])[-each.targets.shape[1] :] for each in disturbances]
+    rows = [row for each in disturbances for row in each.rows]
+    counts = [len(each.rows) for each in disturbances]
+    at = [places for places, count in zip(ends, counts, strict=True) for _ in range(count)]
+    parts = model.network.score(rows, at, model.codec.start).cpu().split(counts)
+    return [-part[:, at].double().numpy().ravel() for part, at in zip(parts, ends, strict=True)]
 
 
 def _groups(job: Job, tokens: Indices) -> dict[str, NDArray[np.bool_]]:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lm_dynamics.measures.selectivity import Labels
+from lm_dynamics.models.cores import workers
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.units import Site, UnitSpace
 from lm_dynamics.text.codec import EncodedText
@@ -95,11 +96,18 @@ class Sample:
         sites = [space.site for space in spaces]
         states = {space.site: torch.empty(len(keys), space.count) for space in spaces}
         rows, at = [each.ids for each in self.encoded], [np.unique(each) for each in lasts]
-        for chunk in network.activations(rows, sites, at, model.codec.start):
-            read = (chunk.rows * stride + chunk.positions).cpu().numpy()
-            for site, space in zip(sites, spaces, strict=True):
-                values = space.by_unit(space.coordinates(chunk.values[site]))
-                states[site][np.searchsorted(keys, read)] = values.cpu()
+
+        def read(some: Indices) -> None:
+            first, end = some[0], some[-1] + 1
+            for chunk in network.activations(
+                rows[first:end], sites, at[first:end], model.codec.start
+            ):
+                numbers = ((first + chunk.rows) * stride + chunk.positions).cpu().numpy()
+                for site, space in zip(sites, spaces, strict=True):
+                    values = space.by_unit(space.coordinates(chunk.values[site]))
+                    states[site][np.searchsorted(keys, numbers)] = values.cpu()
+
+        network.side_by_side(read, np.array_split(np.arange(PASSAGES), workers(network.device)))
         words = slice(None) if len(keys) == uses.size else uses.ravel()  # a slice copies nothing
         return {site: states.pop(site)[words] for site in sites}
 

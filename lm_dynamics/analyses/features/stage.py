@@ -28,6 +28,7 @@ from lm_dynamics.analyses.timescales.tables import UNITS
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError, warn
 from lm_dynamics.measures.selectivity import joint_control, untrained_control
+from lm_dynamics.models.cores import side_by_side
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import Network
 from lm_dynamics.models.units import UnitSpace
@@ -259,7 +260,9 @@ def _layers(
 def _compare(states: Tensor, family: Family, within: bool) -> tuple[pd.DataFrame, Tensor]:
     """A row for each unit and feature, and the largest effects: (1 or 2, shifts, features)."""
     some = states.split(max(16, _RANKED_VALUES // len(states)), dim=1)
-    scores = [family.labels.compare(x[family.words].T.contiguous().numpy(), within) for x in some]
+    scores = side_by_side(
+        lambda x: family.labels.compare(x[family.words].T.contiguous().numpy(), within), some
+    )
     correlations, effects = zip(*scores, strict=True)
     units, features = np.indices((states.shape[1], len(family.names))).reshape(2, -1)
     columns = {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from math import ceil
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_dynamics.core.errors import DataError
-from lm_dynamics.core.progress import with_progress
 from lm_dynamics.models.arithmetic import add_rows
+from lm_dynamics.models.cores import workers
 from lm_dynamics.models.protocol import Ids, Network, gathered
 from lm_dynamics.models.units import EMBEDDING, Site, UnitSpace
 from lm_dynamics.pipeline.passages import ROUNDING, Text, spaces_named
@@ -76,8 +77,6 @@ def calibrate(network: Network, text: Text, units: str | Sequence[UnitSpace]) ->
 
 def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int) -> list[Curves]:
     """By layer. Every context must have `onset` tokens or more."""
-    if calibration.network.has_positions:
-        _check_positions(calibration, trials)
     positions = onset + len(trials[0].shared)
     curves = [
         Curves(
@@ -89,12 +88,19 @@ def measure_curves(calibration: Calibration, trials: Sequence[Trial], onset: int
         for site, deviation in calibration.deviation.items()
     ]
     most = _FEW_INTACT_VALUES if calibration.network.has_positions else _INTACT_VALUES
-    size = max(1, most // (positions * sum(map(len, calibration.mean.values()))))
-    firsts = range(0, len(trials), size)
-    for first in with_progress(firsts, len(firsts), "Reading the trials"):
+    network, values = calibration.network, positions * sum(map(len, calibration.mean.values()))
+    at_once = workers(network.device)
+    groups = at_once * ceil(len(trials) / max(at_once, most // values))
+    size = ceil(len(trials) / groups)
+
+    def read(first: int) -> None:
         part = slice(first, first + size)
+        if network.has_positions:
+            _check_positions(calibration, trials[part])
         for layer, arrays in zip(curves, _curves(calibration, trials[part], onset), strict=True):
             layer.difference[part], layer.correlation[part] = (x.cpu().numpy() for x in arrays)
+
+    network.side_by_side(read, range(0, len(trials), size), "Reading the trials")
     return curves
 
 

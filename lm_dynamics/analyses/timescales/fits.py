@@ -11,6 +11,7 @@ from lm_dynamics.analyses.timescales.curves import Curves
 from lm_dynamics.analyses.timescales.settings import TimescaleSettings
 from lm_dynamics.measures.logistic import fit_timescales, half_time_intervals
 from lm_dynamics.measures.statistics import correlate, estimate
+from lm_dynamics.models.cores import side_by_side
 from lm_dynamics.pipeline.plan import Plan
 
 SHORT_BELOW = 3
@@ -26,7 +27,7 @@ def long_from(plan: Plan) -> int:
 
 def fit_units(curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     """One fit for every unit of every layer. The intervals are left empty."""
-    layers = [_classified(each, plan).assign(layer=each.layer) for each in curves]
+    layers = side_by_side(lambda each: _classified(each, plan).assign(layer=each.layer), curves)
     units = pd.concat(layers, ignore_index=True)
     return units.assign(ci_low=np.nan, ci_high=np.nan, failed_refits=np.nan)
 
@@ -44,7 +45,9 @@ def with_intervals(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) ->
     if not (resamples := plan.settings_of(TimescaleSettings).resamples):
         return units
     rng = plan.rng("resamples")
-    ends = [half_time_intervals(c.difference, plan.onset, resamples, rng) for c in curves]
+    ends = [
+        half_time_intervals(c.difference, plan.onset, resamples, rng, side_by_side) for c in curves
+    ]
     low, high, failed = np.concatenate(ends, axis=1)
     low, high = np.where(units["half_time"].notna(), [low, high], np.nan)
     return units.assign(ci_low=low, ci_high=high, failed_refits=failed)
@@ -91,7 +94,7 @@ def _classified(curves: Curves, plan: Plan) -> pd.DataFrame:
 
 def layer_rows(units: pd.DataFrame, curves: Sequence[Curves], plan: Plan) -> pd.DataFrame:
     """The rows of layers.csv, without `condition`."""
-    return pd.DataFrame(_layer_row(units, each, plan) for each in curves)
+    return pd.DataFrame(side_by_side(lambda each: _layer_row(units, each, plan), curves))
 
 
 def _layer_row(units: pd.DataFrame, curves: Curves, plan: Plan) -> dict[str, Any]:

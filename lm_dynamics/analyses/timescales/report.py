@@ -356,7 +356,10 @@ def methods(results: Tables) -> Iterator[str]:
     if about.resamples:
         yield f"Intervals come from {count(about.resamples)} resamples of the trials."
     if "untrained" in about.conditions:
-        yield "An untrained model of the same shape was the control."
+        contexts = counted(
+            about.untrained_contexts or trials.random_contexts or 0, "random context"
+        )
+        yield f"An untrained model of the same shape was the control, with {contexts} a trial."
 
 
 _MAP = Section(

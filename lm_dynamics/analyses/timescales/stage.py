@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _SHOWN_WINDOWS = 8  # the length of the passage that the report shows, in shared segments
 _CONTEXTS = 300  # that the check for counters reads, over all trials
+_UNTRAINED_CONTEXTS = 1000  # that the control reads, over all trials
 _LEAST_KEPT = 0.5  # the share of a lasting difference that must remain at equal lengths
 _LEAST_DIFFERENCE = 0.01  # z-scores before the onset, at equal lengths
 
@@ -68,10 +69,12 @@ class Timescales(Stage):
         del curves  # only one condition's trials are in memory at a time
         with job.timed("conditions"):
             for other, scale, their_trials in _other_conditions(job, calibration):
+                is_control = scale.network is not calibration.network
                 # A condition of equal lengths would hide a counter that the main one found.
-                known = counting if scale.network is calibration.network else False
-                curves, fitted, _ = _map(scale, their_trials, plan, known)
-                maps[other] = fits.with_intervals(fitted, curves, plan)
+                curves, fitted, _ = _map(
+                    scale, their_trials, plan, False if is_control else counting
+                )
+                maps[other] = fitted if is_control else fits.with_intervals(fitted, curves, plan)
                 layers[other] = fits.layer_rows(maps[other], curves, plan)
                 arrays |= _arrays(curves, maps[other], plan, f"{other}_")
                 del curves
@@ -123,7 +126,16 @@ def _other_conditions(job: Job, main: Calibration) -> Iterator[_Condition]:
         scale = main if each is text else calibrate(network, replace(each, lead=text), state)
         yield from ((name, scale, trials) for name, trials in named.items())
     if (seed := _untrained_seed(job)) is not None:
-        yield "untrained", calibrate(network.untrained(seed), text, state), job.trials
+        count = _untrained_contexts(job)
+        trials = [t._replace(random_contexts=t.random_contexts[:count]) for t in job.trials]
+        yield "untrained", calibrate(network.untrained(seed), text, state), trials
+
+
+def _untrained_contexts(job: Job) -> int:
+    """For each trial. The control serves for its layers' means and shares, which need fewer."""
+    return min(
+        ceil(_UNTRAINED_CONTEXTS / len(job.trials)), max(len(t.random_contexts) for t in job.trials)
+    )
 
 
 def _untrained_seed(job: Job) -> int | None:
@@ -219,6 +231,7 @@ def _summarise(job: Job, layers: pd.DataFrame) -> None:
         normalisation_tokens=text.sample.size,
         resamples=plan.settings_of(TimescaleSettings).resamples,
         untrained_seed=_untrained_seed(job),
+        untrained_contexts=_untrained_contexts(job),
         layers=plain(main.to_dict("records")),
     )
     job.record(summary)

@@ -232,6 +232,8 @@ class MapSummary(Record):
     """The refits behind each unit's interval."""
     untrained_seed: int | None = None
     """The seed of the untrained control's weights."""
+    untrained_contexts: int | None = None
+    """How many of each trial's random contexts that control read."""
     layers: list[dict[str, str | int | float | None]]
     """The main condition's rows of `layers.csv`."""
     z: float | None = None

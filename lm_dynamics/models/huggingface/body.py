@@ -16,7 +16,8 @@ from lm_dynamics.models.huggingface.plain import explained, make_plain
 from lm_dynamics.models.huggingface.readout import ModelReadout
 from lm_dynamics.models.huggingface.shape import CURE, Shape
 from lm_dynamics.models.protocol import Network, readout_of
-from lm_dynamics.models.trainable import Candidates, Trainable
+from lm_dynamics.models.softmax import Candidates
+from lm_dynamics.models.trainable import Trainable
 
 
 class Body(Trainable, HuggingFaceNetwork):

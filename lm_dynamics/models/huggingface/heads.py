@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from threading import Lock
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 _SCANS = {1: "mamba2_scan_forward", 2: "mamba_scan_forward"}  # by the dimensions of `A_log`
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 _PRODUCTS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.bmm)
+_wrapping = Lock()
 
 Visit = Callable[[Tensor], Tensor]
 
@@ -170,21 +171,43 @@ def _scan_function(module: Any) -> tuple[Any, str] | None:
     return (source, name) if hasattr(source, name) else None
 
 
-def _scanning(module: Any, visit: Visit, read_gate: Visit | None = None) -> Any:
-    """A context in which `visit` replaces the output of the scan: (rows, tokens, width)."""
-    source, name = _scan_function(module) or (None, "")
-    scan, by_channel = getattr(source, name), module.A_log.ndim == 2
+@contextmanager
+def _scanning(module: Any, visit: Visit, read_gate: Visit | None = None) -> Iterator[None]:
+    """In the block, `visit` replaces the output of the module's scan: (rows, tokens, width)."""
+    by_channel = module.A_log.ndim == 2
 
-    def watched(caller: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if caller is not module:
-            return scan(caller, *args, **kwargs)
+    def watch(args: Any, output: Tensor) -> Tensor:
         if read_gate and by_channel:  # Mamba-1, which puts tokens last. The slowest state counts.
             steps = F.softplus(args[1].mT + module.dt_proj.bias)
             read_gate(torch.exp(-steps * module.A_log.amin(1).exp()))
         elif read_gate:
             steps = F.softplus(args[3] + module.dt_bias).clamp(*module.time_step_limit)
             read_gate(torch.exp(-steps * module.A_log.exp()))
-        output = scan(caller, *args, **kwargs)
         return visit(output.mT).mT if by_channel else visit(output)
 
-    return patch.object(source, name, watched)
+    source, name = _scan_function(module) or (None, "")
+    with _wrapping:
+        if not isinstance(scan := getattr(source, name), _WatchedScan):
+            setattr(source, name, scan := _WatchedScan(scan))
+        scan.watchers += ((module, watch),)
+    try:
+        yield
+    finally:
+        with _wrapping:
+            scan.watchers = tuple(each for each in scan.watchers if each[1] is not watch)
+            if not scan.watchers:
+                setattr(source, name, scan.plain)
+
+
+@dataclass
+class _WatchedScan:
+    """It stands in for the library's function while any thread watches a module that calls it."""
+
+    plain: Callable[..., Tensor]
+    watchers: tuple[tuple[nn.Module, Callable[[Any, Tensor], Tensor]], ...] = ()
+
+    def __call__(self, caller: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        output = self.plain(caller, *args, **kwargs)
+        for module, watch in self.watchers:
+            output = watch(args, output) if module is caller else output
+        return output

@@ -16,6 +16,7 @@ from transformers.activations import NewGELUActivation
 from lm_dynamics.core.errors import CheckpointError, DataError
 from lm_dynamics.core.randomness import random_streams_kept
 from lm_dynamics.models.arithmetic import FastProducts, measured, measuring
+from lm_dynamics.models.cores import drawing_weights
 from lm_dynamics.models.huggingface import heads
 from lm_dynamics.models.huggingface.anatomy import GATE, Anatomy, bypassed, find_anatomy
 from lm_dynamics.models.huggingface.passes import NO_PREFIX, PROBE, Passes, is_close
@@ -29,12 +30,11 @@ from lm_dynamics.models.protocol import (
     Positions,
     Readout,
     Rows,
+    Take,
     readout_of,
 )
-from lm_dynamics.models.trees import Tree, chosen_positions, padded
+from lm_dynamics.models.trees import Tree, chosen_positions, copies_of, padded
 from lm_dynamics.models.units import HEAD, Interventions, Site, UnitSpace
-
-_DECODED = 1024  # tokens whose probabilities are worked out together
 
 
 class HuggingFaceNetwork(Network):
@@ -88,8 +88,7 @@ class HuggingFaceNetwork(Network):
         )
 
     def untrained(self, seed: int) -> Self:
-        with random_streams_kept(), torch.device("cpu"), torch.inference_mode(False):
-            torch.default_generator.manual_seed(seed)
+        with random_streams_kept(), drawing_weights(seed):
             fresh = type(self.model)(copy.deepcopy(self.model.config)).float()
         return type(self)(fresh, self.anatomy).to(self.device)
 
@@ -98,9 +97,9 @@ class HuggingFaceNetwork(Network):
 
     @property
     def readout(self) -> Readout | None:
-        if (decoder := self.model.get_output_embeddings()) is None:
+        if (decoder := (model := self._passes.model).get_output_embeddings()) is None:
             return None
-        return ModelReadout(self.outputs[-1], None, decoder, self.model, self.anatomy)
+        return ModelReadout(self.outputs[-1], None, decoder, model, self.anatomy)
 
     def ablated_site(self, mapped: Site) -> Site:
         return mapped
@@ -134,7 +133,7 @@ class HuggingFaceNetwork(Network):
 
             with ExitStack() as stack, heads.Attending() as attending:
                 for layer, mixer in mixers:
-                    projection = self.model.get_submodule(mixer.projection)
+                    projection = self._passes.model.get_submodule(mixer.projection)
                     stack.enter_context(heads.hooked_input(projection, partial(keep, layer)))
                 self._passes.forward(
                     [rows[row] for row in batch], [Site(mixers[-1][0], HEAD)], NO_PREFIX
@@ -168,7 +167,7 @@ class HuggingFaceNetwork(Network):
         self, contexts: Rows, shared: Rows, sites: Sequence[Site], onset: int, prefix: Ids = ()
     ) -> Iterator[Chunk]:
         """Contexts of one length that recur are read once each, into a cache, if that is exact."""
-        uses, length = _copies(contexts), len(shared[0])
+        uses, length = copies_of(contexts), len(shared[0])
         distinct = [[*prefix, *contexts[rows[0]]] for rows in uses]
 
         def read(batch: list[int]) -> Chunk:
@@ -182,11 +181,9 @@ class HuggingFaceNetwork(Network):
 
         def is_exact() -> bool:
             top, first = self.outputs[-1], distinct[0]
-            expected = self._passes.forward([[*first, *shared[0]]], [top], NO_PREFIX)[top][
-                :, -length:
-            ]
             start = self._passes.branching([first], self._tensor([0, 0]))
-            return is_close(self._passes.forward([shared[0]] * 2, [top], start)[top], expected)
+            tops = self._passes.forward([shared[0]] * 2, [top], start)[top]
+            return self._passes.ends_as(tops, [*first, *shared[0]])
 
         self._check_length(max(map(len, distinct)) + length)
         is_even = len(set(map(len, distinct))) == 1 and len(distinct[0]) > 0 and not onset
@@ -197,23 +194,14 @@ class HuggingFaceNetwork(Network):
         else:
             yield from super().continuations(contexts, shared, sites, onset, prefix)
 
-    def score(
-        self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
-    ) -> Tensor:
+    def predict(
+        self, rows: Rows, wanted: Tensor, prefix: Ids, interventions: Interventions, take: Take
+    ) -> None:
         """Copies of a row share one reading of the blocks below each one's lowest held site."""
-        readout, wanted = readout_of(self), chosen_positions(rows, at, 1).to(self.device)
         self._check_length(len(prefix) + wanted.shape[1])
         wanted[:, :1] &= len(prefix) > 0  # nothing predicts the very first token
-        ids, copies = self._tensor(padded(rows)), _copies(rows)
+        passes, site, copies = self._passes, self.outputs[-1], copies_of(rows)
         distinct = [rows[numbers[0]] for numbers in copies]
-        scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
-        waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, positions and the tops before
-
-        def decode(least: int) -> None:
-            if sum(len(top) for *_, top in waiting) >= least:
-                row, time, top = map(torch.cat, zip(*waiting, strict=True))
-                scores[row, time] = readout.log_probabilities(top, ids[row, time])
-                waiting.clear()
 
         def finish(
             blocks: int, below: Tensor, uses: list[tuple[int, int]], some: list[int]
@@ -226,32 +214,32 @@ class HuggingFaceNetwork(Network):
             tokens, top = row * length + len(start.fed) + time - 1, below[places, :length]
             chosen = [each.of(numbers) for each in interventions]
             if held := [each for each in chosen if each.units.any()]:
-                with self._passes.only(tokens), bypassed(self.model, self.anatomy, top, blocks):
-                    top = self._passes.forward(batch, [readout.site], start, held)[readout.site]
-            waiting.append((numbers[row], time, top.flatten(0, 1)[tokens]))
-            decode(_DECODED)
+                with passes.only(tokens), bypassed(passes.model, self.anatomy, top, blocks):
+                    top = passes.forward(batch, [site], start, held)[site]
+            take(numbers[row], time, top.flatten(0, 1)[tokens])
 
         def read(batch: list[int]) -> None:
             by_blocks: dict[int, list[tuple[int, int]]] = {}
             for place, row in ((p, row) for p, n in enumerate(batch) for row in copies[n]):
                 by_blocks.setdefault(intact[row], []).append((row, place))
             sites = [self.outputs[blocks] for blocks in by_blocks]
-            below = self._passes.forward([distinct[n] for n in batch], sites, start)
+            row, place = self._tensor([*chain(*by_blocks.values())]).T
+            use, time = wanted[row].nonzero(as_tuple=True)
+            length = len(start.fed) + len(distinct[batch[0]])
+            with passes.only((place[use] * length + len(start.fed) + time - 1).unique()):
+                below = passes.forward([distinct[n] for n in batch], sites, start)
             for blocks, uses in by_blocks.items():
                 rest = partial(finish, blocks, below[self.outputs[blocks]], uses)
-                list(self._passes.in_batches([rows[row] for row, _ in uses], len(start.fed), rest))
+                list(passes.in_batches([rows[row] for row, _ in uses], len(start.fed), rest))
 
-        with measuring(self):
-            intact = [len(self.anatomy.blocks)] * len(rows)  # how many blocks each row can share
-            for each in interventions:
-                blocks = self._passes.skippable(each.space.site)
-                for row in each.units.any(1).nonzero()[:, 0].tolist():
-                    intact[row] = min(intact[row], blocks)
-            is_deep = min(intact) < len(self.anatomy.blocks)
-            start = self._passes.after(prefix, rows if is_deep else distinct)
-            list(self._passes.in_batches(distinct, len(start.fed), read))
-            decode(1)
-        return scores
+        intact = [len(self.anatomy.blocks)] * len(rows)  # how many blocks each row can share
+        for each in interventions:
+            blocks = passes.skippable(each.space.site)
+            for row in each.units.any(1).nonzero()[:, 0].tolist():
+                intact[row] = min(intact[row], blocks)
+        is_deep = min(intact) < len(self.anatomy.blocks)
+        start = passes.after(prefix, rows if is_deep else distinct)
+        list(passes.in_batches(distinct, len(start.fed), read))
 
     def read_tree(
         self, tree: Tree, wanted: Tensor, interventions: Interventions = ()
@@ -270,7 +258,7 @@ class HuggingFaceNetwork(Network):
             branches = [n % len(paths) for n in batch]
             nodes = self._tensor(padded([paths[n] for n in branches], 0))
             chosen = [each.of(variants[variant]) for each in interventions]
-            with bypassed(self.model, self.anatomy, below[nodes], skipped):
+            with bypassed(self._passes.model, self.anatomy, below[nodes], skipped):
                 rows = [tree.tokens[paths[n]] for n in branches]
                 outputs = self._passes.forward(rows, [top], NO_PREFIX, chosen, nodes)[top]
             row, time = self._tensor(padded([owned[n] for n in branches], 0).nonzero())
@@ -303,11 +291,3 @@ class HuggingFaceNetwork(Network):
                     "its logits do not follow from the output of its top block alone, so its "
                     "blocks are not a plain stack.\nUse a model of another architecture."
                 )
-
-
-def _copies(rows: Rows) -> list[list[int]]:
-    """The numbers of the rows, with those of equal rows together."""
-    copies: dict[bytes, list[int]] = {}
-    for number, row in enumerate(rows):
-        copies.setdefault(np.asarray(row, np.int64).tobytes(), []).append(number)
-    return list(copies.values())

@@ -5,6 +5,7 @@ No shortcut is taken on trust. Each must first give what a plain pass gives.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from lm_dynamics.core.errors import SettingError
 from lm_dynamics.models.arithmetic import FastProducts
+from lm_dynamics.models.cores import own, stop_if_unwanted
 from lm_dynamics.models.huggingface.anatomy import Anatomy, EnoughError, bypassed, hooked, thinned
 from lm_dynamics.models.protocol import Ids, Rows
 from lm_dynamics.models.trees import padded
@@ -22,7 +24,9 @@ from lm_dynamics.models.units import EMBEDDING, HEAD, Directions, Interventions,
 
 # Tokens in a batch. On a GPU it is halved until it fits.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 65_536
+_NARROW = 256  # up to this width, a batch on a CPU has twice as many
 _FEWEST_SHARING = 8  # fewer rows than this do not repay caching their prefix
+_MOST_ROUNDING = 5e-3  # of a vector's length, in any model
 PROBE = [2, 3, 4, 5]
 
 
@@ -36,15 +40,22 @@ NO_PREFIX = Prefix([], {})
 
 class Passes:
     def __init__(self, model: Any, anatomy: Anatomy) -> None:
-        self.model, self.anatomy = model, anatomy
+        self._shared, self.anatomy = model, anatomy
         self.outputs = [EMBEDDING, *(Site(layer, "block") for layer in range(len(anatomy.blocks)))]
         self._verdicts: dict[Hashable, bool] = {}
+
+    @property
+    def model(self) -> Any:
+        """Each worker hooks and runs modules of its own, which share the weights."""
+        return own(self._shared, _with_same_weights)
 
     def in_batches(self, rows: Rows, fed: int, read: Callable[[list[int]], Any]) -> Iterator[Any]:
         """`read` of each batch of rows, after `fed` tokens. Longest first, for little padding."""
         left = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
-        tokens = _CPU_TOKENS if self.model.device.type == "cpu" else _GPU_TOKENS
+        on_cpu = _CPU_TOKENS * (2 if self.anatomy.width <= _NARROW else 1)
+        tokens = on_cpu if self.model.device.type == "cpu" else _GPU_TOKENS
         while left:
+            stop_if_unwanted()
             length = max(1, fed + len(rows[left[0]]))
             batch = left if len(left) * length < 1.25 * tokens else left[: max(1, tokens // length)]
             try:
@@ -113,11 +124,29 @@ class Passes:
         if not cached:
             return whole
         short, top = Prefix(whole.fed[-1:], cached), self.outputs[-1]
-        expected = self.forward([longest], [top], whole)[top][:, len(prefix) - 1 :]
-        with suppress(RuntimeError):  # a model may keep more in its cache than `_shared` provides
-            if is_close(self.forward([longest, longest], [top], short)[top], expected):
-                return short
-        return whole
+
+        def is_exact() -> bool:
+            return self.ends_as(self.forward([longest] * 2, [top], short)[top], [*prefix, *longest])
+
+        return short if self.allows(("prefix", len(prefix), len(longest)), is_exact) else whole
+
+    def ends_as(self, tops: Tensor, row: Ids) -> bool:
+        """Whether these are the top outputs at the end of `row`, but for the model's own rounding.
+
+        A trained model can magnify rounding a thousand times. How much it does shows in a second
+        plain pass, whose embeddings differ in their last bit.
+        """
+
+        def plain() -> Tensor:
+            top = self.outputs[-1]
+            return self.forward([row], [top], NO_PREFIX)[top][:, -tops.shape[1] :]
+
+        if is_close(tops, expected := plain()):
+            return True
+        embedding = self.model.get_input_embeddings()
+        with embedding.register_forward_hook(lambda *call: call[-1] * (1 + 2**-23)):
+            rounding = _error(plain(), expected)
+        return _error(tops, expected) <= min(4 * rounding, _MOST_ROUNDING)
 
     @torch.no_grad()
     def allows(self, shortcut: Hashable, is_exact: Callable[[], bool]) -> bool:
@@ -173,6 +202,13 @@ class Passes:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.model.device)
 
 
+def _with_same_weights(model: Any) -> Any:
+    kept = {id(x): x for x in (*model.parameters(), *model.buffers(), model.config)}
+    # A training step may have left a module holding a tensor with a history, which has no copy.
+    held = (x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor))
+    return deepcopy(model, {id(x): x.detach().clone() for x in held} | kept)
+
+
 def _is_key_value(cache: Any) -> bool:
     plain = (DynamicLayer, DynamicSlidingWindowLayer)
     return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
@@ -192,5 +228,10 @@ def _shared(cache: Any) -> Any:
 
 def is_close(actual: Tensor, expected: Tensor) -> bool:
     """Whether each vector is within rounding of its expected value."""
+    return _error(actual, expected) <= 2e-5
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """The largest of any vector, over that vector's length."""
     errors = torch.linalg.vector_norm(actual - expected, dim=-1)
-    return bool((errors <= 2e-5 * torch.linalg.vector_norm(expected, dim=-1)).all())
+    return float((errors / torch.linalg.vector_norm(expected, dim=-1)).where(errors != 0, 0).max())

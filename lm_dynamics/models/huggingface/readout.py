@@ -7,14 +7,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_dynamics.models.arithmetic import FastProducts
 from lm_dynamics.models.huggingface.anatomy import EnoughError, bypassed
 from lm_dynamics.models.protocol import Readout
-
-_TILE = 512  # tokens, and entries of the vocabulary: so many logits stay in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -43,19 +40,7 @@ class ModelReadout(Readout):
                     return logits[:, 0]
         return self.logits(top).gather(1, targets[:, None])[:, 0]
 
-    @torch.no_grad()
-    def log_probabilities(self, top: Tensor, targets: Tensor) -> Tensor:
-        """On a CPU, logits that are just the decoder's are made and summed a tile at a time."""
-        is_large = top.is_cpu and targets.numel() >= _TILE // 8 and len(self.decoder.weight) > _TILE
-        if not (is_large and self.ends_with_decoder):
-            return Readout.log_probabilities(self, top, targets)
-        features = self.decoder_input(top.flatten(0, -2))
-        parts = -(-len(features) // _TILE)
-        tiles = map(self._tiled, features.chunk(parts), targets.flatten().chunk(parts))
-        return torch.cat(list(tiles)).view(targets.shape)
-
     def decoder_input(self, top: Tensor) -> Tensor:
-        """(tokens, width) -> (tokens, the decoder's width). Gradients pass through it."""
         inputs: list[Tensor] = []
 
         def stop(decoder: nn.Module, args: Any) -> None:
@@ -68,24 +53,9 @@ class ModelReadout(Readout):
 
     @cached_property
     def ends_with_decoder(self) -> bool:
-        """Whether the decoder is a plain map, whose logits the model does not cap, scale or cut."""
         if getattr(self.decoder.forward, "__func__", None) is not nn.Linear.forward:
             return False
         weight = self.decoder.weight
         logits = torch.linspace(-1e4, 1e4, len(weight), device=weight.device)
         with patch.object(self.decoder, "forward", lambda x: logits[None, None].clone()):
             return torch.equal(self.logits(weight.new_zeros(1, self.anatomy.width))[0], logits)
-
-    def _tiled(self, features: Tensor, targets: Tensor) -> Tensor:
-        weight, bias = self.decoder.weight, self.decoder.bias
-        peaks, sums, chosen = [], [], []
-        within = (targets % _TILE)[:, None]
-        for first in range(0, len(weight), _TILE):
-            tile = slice(first, first + _TILE)
-            with FastProducts():
-                logits = F.linear(features, weight[tile], None if bias is None else bias[tile])
-            chosen.append(logits.gather(1, within.clamp(max=logits.shape[1] - 1)))
-            peaks.append(logits.amax(1, keepdim=True))
-            sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
-        own = torch.cat(chosen, 1).gather(1, targets[:, None] // _TILE)
-        return -(torch.cat(peaks, 1) - own + torch.cat(sums, 1).log()).logsumexp(1)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_dynamics.models.arithmetic import has_bfloat16, measured, measuring, strict_float32
-from lm_dynamics.models.protocol import Chunk, Ids, Positions, Readout, Rows, readout_of
+from lm_dynamics.models.protocol import Chunk, Ids, Positions, Readout, Rows, Take
 from lm_dynamics.models.recurrent import timescales
 from lm_dynamics.models.recurrent.cells import (
     CELLS,
@@ -28,14 +28,13 @@ from lm_dynamics.models.recurrent.cells import (
 )
 from lm_dynamics.models.settings import GateActivation, ModelSettings, Timescales
 from lm_dynamics.models.trainable import Config, Trainable
-from lm_dynamics.models.trees import Tree, chosen_positions, padded
+from lm_dynamics.models.trees import Tree, chosen_positions, copies_of, padded
 from lm_dynamics.models.units import EMBEDDING, Interventions, Site
 
 # How many tokens are in memory at once.
 _FUSED_TOKENS = 16_384  # with their layers' outputs
 _STEPPED_TOKENS = 1000  # with their states and gates
 _ABLATED_TOKENS = 2048  # with their input to the lowest ablated layer
-_SCORED_ROWS = 1024  # read side by side
 
 
 @dataclass(frozen=True)
@@ -325,31 +324,18 @@ class RecurrentNetwork(Trainable):
                 values = {site: x[0] for site, x in kept.items()}
                 yield Chunk(rows, torch.full_like(rows, position), values)
 
-    def score(
-        self, rows: Rows, at: Positions = None, prefix: Ids = (), interventions: Interventions = ()
-    ) -> Tensor:
-        readout, wanted = readout_of(self), chosen_positions(rows, at, 1)
-        # Ablation reads one row many times over. Its copies go side by side, to share their work.
-        numbers: dict[bytes, int] = {}
-        which = [numbers.setdefault(np.asarray(r, np.int64).tobytes(), len(numbers)) for r in rows]
-        scores = torch.full(wanted.shape, torch.nan, dtype=torch.float32, device=self.device)
-        with measuring(self):
-            start = self._after(prefix)
-            batches = -(-len(rows) // _SCORED_ROWS)
-            for batch in np.array_split(np.argsort(which, kind="stable"), batches):
-                _, firsts, uses = np.unique(np.take(which, batch), True, True)
-                ids = self._padded([rows[row] for row in batch[firsts]])
-                places, used = self._tensor(batch), self._tensor(uses)
-                chosen = [each.of(places) for each in interventions]
-                asked, position = wanted[batch].T.to(self.device), 0
-                for top in self._predicting(ids, used, start, chosen):
-                    time, row = asked[position : position + len(top)].nonzero(as_tuple=True)
-                    if len(row):
-                        targets = ids[position + time, used[row]]
-                        log_p = readout.log_probabilities(top[time, row], targets)
-                        scores[places[row], position + time] = log_p
-                    position += len(top)
-        return scores
+    def predict(
+        self, rows: Rows, wanted: Tensor, prefix: Ids, interventions: Interventions, take: Take
+    ) -> None:
+        copies, uses, position = copies_of(rows), np.empty(len(rows), np.int64), 0
+        for number, some in enumerate(copies):
+            uses[some] = number
+        ids, start = self._padded([rows[some[0]] for some in copies]), self._after(prefix)
+        for top in self._predicting(ids, self._tensor(uses), start, interventions):
+            row, time = wanted[:, position : position + len(top)].nonzero(as_tuple=True)
+            if len(row):
+                take(row, position + time, top[time, row])
+            position += len(top)
 
     def read_tree(
         self, tree: Tree, wanted: Tensor, interventions: Interventions = ()

@@ -20,6 +20,7 @@ from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.settings import Group
 from lm_dynamics.measures.covariance import RunningCovariance
+from lm_dynamics.models.cores import side_by_side
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes import tagger_tasks as tasks
 from lm_dynamics.pipeline.probes.probe_set import (
@@ -114,18 +115,30 @@ class Probing:
     @cached_property
     def taggers(self) -> dict[tuple[str, str], Tagger]:
         """By name and control: ("pos", ""), and ("pos", "shuffled") if that is wanted."""
-        taggers, start = {}, perf_counter()
+        start, wanted = perf_counter(), dict[tuple[str, str], Task]()
         for name, make_task in self._tasks().items():
             with self.unless_skipped(name):
-                task = make_task()
-                taggers[name, ""] = self._store.obtain(name, task)
-                scores = {"source": task.source, **taggers[name, ""].scores}
+                wanted[name, ""] = task = make_task()
+                if self.settings.shuffled:
+                    wanted[name, "shuffled"] = dataclasses.replace(task, shuffled=True)
+
+        def obtained(key: tuple[str, str]) -> Tagger | Skipped:
+            try:
+                return self._store.obtain(key[0], wanted[key])
+            except Skipped as reason:
+                return reason
+
+        taggers = {}
+        for key, tagger in zip(wanted, side_by_side(obtained, wanted), strict=True):
+            name, source = key[0], wanted[key].source
+            if isinstance(tagger, Skipped):
+                self.skip(name, str(tagger))
+            elif name not in self.summary.skipped:
+                taggers[key] = tagger
+                scores = {"source": source, **taggers[name, ""].scores}
                 self.summary.taggers[name] = TaggerScores.model_validate(scores)
                 if name in ("pos", "next_pos"):
-                    self.summary.pos_source = task.source
-                if self.settings.shuffled:
-                    control = dataclasses.replace(task, shuffled=True)
-                    taggers[name, "shuffled"] = self._store.obtain(name, control)
+                    self.summary.pos_source = source
         self.tagger_seconds = perf_counter() - start
         return taggers
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_dynamics.models.arithmetic import measuring, strict_float32
+from lm_dynamics.models.cores import drawing_weights, stop_if_unwanted
 from lm_dynamics.pipeline.probes.settings import SuiteSettings
 from lm_dynamics.text.cutting import JOINT_MARKS, normalise
 
@@ -54,8 +55,7 @@ class Tagger(nn.Module):
         self.lexicon: dict[str, str] = {}  # each training word's commonest label
         self.scores: dict[str, float] = {}
         self._known: dict[str, list[int]] = {}
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-            torch.default_generator.manual_seed(seed)
+        with drawing_weights(seed):
             self.embeddings = nn.ModuleList(nn.Embedding(len(f) + 1, width) for f in features)
             self.lstm = nn.LSTM(width, width)
             self.readout = nn.Linear(width, len(labels))
@@ -169,6 +169,7 @@ def _fit(tagger: Tagger, examples: Sequence[Example], most_steps: int, seed: int
 
     epochs = (np.array_split(rng.permutation(len(examples)), batches) for _ in range(_MOST_EPOCHS))
     for step, batch in zip(range(steps), itertools.chain.from_iterable(epochs), strict=False):
+        stop_if_unwanted()
         ids = pad_sequence([inputs[i] for i in batch])  # (time, batch, 3)
         labels = pad_sequence([targets[i] for i in batch], padding_value=_UNLABELLED)
         chance = torch.stack([odds[ids[..., i]] for i, odds in enumerate(hiding)], dim=-1)

@@ -11,6 +11,7 @@ from functools import cache
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 MORE_TEXT = "Use a larger corpus, or larger validation and test splits."
 _HANTA_WORDS = 100_000, 10_000  # to train on and to test on; labelling more is slow and adds little
 _TOPIC_TEST_WORDS = 50_000
+_labelling = Lock()
 
 
 class Skipped(Exception):
@@ -130,7 +132,8 @@ def topic_task(text: Division, most: int) -> Task:
 
 def examples_of(task: Task, warmup: int, seed: int) -> Examples:
     """The task's examples, with their labels permuted or shifted if it asks for that."""
-    examples = task.examples()
+    with _labelling:  # taggers train side by side, and some share their examples
+        examples = task.examples()
     if task.shuffled:
         both = permuted([*examples.training, *examples.test], task.labels_passages, seed)
         examples = Examples(both[: len(examples.training)], both[len(examples.training) :])

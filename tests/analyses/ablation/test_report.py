@@ -39,7 +39,7 @@ def test_an_ablation_with_few_groups_is_inconclusive(learned):
 )
 def test_an_ablation_answers_both_questions(learned, random, matched, first, second):
     verdicts = {"verdict": random.format("random"), "matched_verdict": matched.format("matched")}
-    ranks = {"fixed_rank": 1, "matched_groups": 99, "rank": 3}
+    ranks = {"fixed_rank": 1, "fixed_groups": 99, "matched_groups": 99, "rank": 3}
     finding = ablated(learned, is_matched=matched != "inconclusive", **verdicts, **ranks)[0]
     assert finding.clear == (HURTS in (random, matched))
     assert first in finding.sentence and UNLEARNED not in finding.sentence
@@ -84,8 +84,15 @@ def test_every_positive_or_named_ablation_must_lead_and_the_rest_are_summed_up(l
 
 def test_the_methods_give_the_folders_own_sizes(mapped):
     paragraph = " ".join(SECTIONS[0].methods(Results(mapped)))
-    for phrase in ("4 passages of 120", "5%", "1 passage of 120", "99 fixed", "4 groups matched"):
+    for phrase in (
+        "4 passages of 120",
+        "5%",
+        "1 passage of 120",
+        "Of 99 random",
+        "4 groups matched",
+    ):
         assert phrase in paragraph
+    assert f"{mapped['ablation.csv'].fixed_groups.max()} fixed" in paragraph
     assert f"after {len(mapped['warmup.jsonl'][0])} of warm-up" in paragraph
     assert "of layer 1" in paragraph
 

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -48,7 +49,8 @@ def test_ablation_equals_a_token_at_a_time_loop(
 
 
 def test_the_statistics_follow_from_the_draws(analyse, lively):
-    tables = analyse(lively(widths=(20,)), ablate=[3, 17], passages=12, matched_groups=9)
+    few = {"passages": 12, "matched_groups": 9, "ranking_tokens": None}
+    tables = analyse(lively(widths=(20,)), ablate=[3, 17], **few)
     assert tables["ablation.csv"].tokens.tolist() == ["all", "final"]
     for row in tables["ablation.csv"].itertuples():
         draws = tables["ablation_draws.csv"].query("tokens == @row.tokens")
@@ -71,6 +73,34 @@ def test_the_statistics_follow_from_the_draws(analyse, lively):
         assert row.fixed_rank == 1 + (fixed.delta_p <= row.subset_delta_p).sum()
         assert (row.rank_p, row.fixed_p) == (row.rank / 10, row.fixed_rank / 100)
         assert row.verdict.startswith("no more") == (row.fixed_rank > 5)
+
+
+def test_stopping_early_changes_no_verdict_and_reads_the_same_groups(analyse, lively):
+    model, read = lively(widths=(20,)), set()
+    for units in ([3, 17], [0, 1], [5, 6]):
+        asked = {"ablate": units, "enabled": False, "passages": 2, "matched_groups": 0}
+        quick, whole = (analyse(model, **asked, ranking_tokens=n) for n in (4000, None))
+        assert quick["ablation.csv"].verdict.tolist() == whole["ablation.csv"].verdict.tolist()
+        for row in quick["ablation.csv"].itertuples():
+            draws = whole["ablation_draws.csv"].query("kind == 'fixed' and tokens == @row.tokens")
+            harms = draws.delta_p.to_numpy()[: row.fixed_groups] <= row.subset_delta_p + 1e-9
+            assert row.fixed_rank == 1 + harms.sum()
+            assert row.fixed_groups == 99 or row.fixed_rank > 5
+            read.add(row.fixed_groups)
+    assert min(read) == 20
+
+
+def test_a_shortlist_leaves_the_groups_own_effects_exact(analyse, knowing, monkeypatch):
+    model, asked = knowing(32), {"ablate": [0, 1, 2, 3], "enabled": False, "passages": 2}
+    exact = analyse(model, **asked)
+    for name in ("_FEWEST_WORDS", "_MOST_WORDS"):
+        monkeypatch.setattr(f"lm_dynamics.models.shortlist.{name}", 12)
+    quick = analyse(model, **asked)
+    words = [each["summary.json"]["ablation"]["ranking_words"] for each in (exact, quick)]
+    assert words[0] is None and words[1] < len(model.vocabulary)
+    same = ["delta_p", "ci_low", "random_delta_p", "subset_delta_p", "fixed_rank", "verdict"]
+    pd.testing.assert_frame_equal(quick["ablation.csv"][same], exact["ablation.csv"][same])
+    assert (quick["ablation.csv"].fixed_delta_p != exact["ablation.csv"].fixed_delta_p).all()
 
 
 def test_a_sample_holds_every_final_token_and_gives_the_mean_over_all_tokens(lively, toy_documents):
