@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from time import perf_counter
 from typing import Any, ClassVar, Literal, Self
@@ -242,18 +243,23 @@ class About(AnalysisFacts, RunFacts, ModelFacts, Provenance):
     """All of summary.json that belongs to no one analysis. An absent entry has its default."""
 
 
-def provenance(kind: Literal["training", "analysis"], command: str | None) -> About:
-    """The first entries of a new folder's summary."""
+@cache
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):  # a checkout runs without being installed
             versions[package] = version(package)
+    return versions
+
+
+def provenance(kind: Literal["training", "analysis"], command: str | None) -> About:
+    """The first entries of a new folder's summary."""
     return About(
         kind=kind,
         format_version=FORMAT_VERSION,
         run_id=uuid4().hex[:12],
         command=command,
-        versions=versions,
+        versions=_versions(),
         warnings=[],
         seconds={},
     )

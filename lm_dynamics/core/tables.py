@@ -136,7 +136,7 @@ def _parsed(path: Path, table: Table | None, version: int) -> Any:
             case _:
                 with np.load(path) as arrays:
                     return dict(arrays)
-    except (OSError, ValueError, BadZipFile, yaml.YAMLError) as error:
+    except (OSError, ValueError, csv.Error, BadZipFile, yaml.YAMLError) as error:
         raise DataError(
             f"{path} cannot be read: {error}.\nRestore it, or repeat the command that wrote it."
         ) from error
@@ -144,9 +144,10 @@ def _parsed(path: Path, table: Table | None, version: int) -> Any:
 
 def _parsed_csv(path: Path, table: Table | None, is_marked: bool) -> pd.DataFrame:
     restore = _unmarked if is_marked else lambda cell: cell
-    try:
-        header = [restore(name) for name in pd.read_csv(path, nrows=0, dtype=object)]
-    except pd.errors.EmptyDataError:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        filled = (row for row in csv.reader(file) if row[1:] or "".join(row).strip())
+        header = [restore(name) for name in next(filled, ())]
+    if not header:
         return pd.DataFrame()
     text = table.of_type(header, str) if table else []
     rows = pd.read_csv(
