@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import logging
 import os
 import random
@@ -14,6 +15,8 @@ import pytest
 # Tests run side by side, and many of them start further processes. This comes before PyTorch, which
 # only the fixtures import, so that xdist's first process need not load it before the others start.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# Each of Lightning's Trainers looks through every installed package for callbacks.
+importlib.metadata.entry_points = cache(importlib.metadata.entry_points)
 
 ROOT = Path(__file__).parent.parent
 NOUNS = """farmer river house garden horse letter window teacher market bridge doctor village
@@ -22,7 +25,9 @@ merchant island orchard temple hunter meadow baker tower""".split()  # noqa: SIM
 VERBS = "saw found built crossed watched painted followed visited opened left".split()  # noqa: SIM905
 ADJECTIVES = "old small quiet green young bright narrow heavy".split()  # noqa: SIM905
 PREPOSITIONS = "near in behind with under from".split()  # noqa: SIM905
-# For tests that run the stages on what units do, but are not about them.
+# For tests that need a map of timescales, but are not about it.
+LITTLE_MAP = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 0}
+# The same for the stages on what units do.
 LITTLE_FUNCTION = {"context_distances": [2, 16], "context_passages": 8, "feature_words": 1024}
 LITTLE_FUNCTION |= {"window_passages": 16, "window_before": 16, "window_after": 8}
 LITTLE_FUNCTION |= {"head_passages": 4}
@@ -99,6 +104,12 @@ def toy_text(tmp_path_factory):
         paragraphs = [" ".join(toy_sentence(rng, nouns) for _ in range(5)) for _ in range(12)]
         (folder / f"story-{number:02}.txt").write_text("\n\n".join(paragraphs) + "\n")
     return folder
+
+
+@pytest.fixture(scope="session")
+def story(toy_text):
+    """One of those documents. A run on it spends next to no time on validation."""
+    return toy_text / "story-00.txt"
 
 
 @pytest.fixture(scope="session")
@@ -300,6 +311,11 @@ def command(capsys, monkeypatch):
     torch.set_flush_denormal(False)
 
 
+def typed(settings):
+    """Settings of `analyze` as the command's overrides."""
+    return [f"analysis.{name}={value}" for name, value in settings.items()]
+
+
 def contents(tables):
     """What the report of these tables holds: its `sections`, `findings` and `figures()`."""
     from lm_dynamics.api.results import REPORTED
@@ -310,8 +326,9 @@ def contents(tables):
 
 def findings(tables, analysis=None):
     """By measure, the first finding of each, as a record."""
-    chosen = [each for each in contents(tables).findings if analysis in (None, each.analysis)]
-    return {finding.measure: finding for finding in reversed(chosen)}
+    report = contents(tables)
+    sections = [(name, s) for name, s in report.sections if analysis in (None, name)]
+    return {each.measure: each for each in reversed(replace(report, sections=sections).findings)}
 
 
 def drawn(tables, plot):

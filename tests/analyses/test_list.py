@@ -28,14 +28,17 @@ DELETED = [
 ]
 COMMANDS = """
 import sys
+from lm_dynamics.analyses import AnalysisSettings
 from lm_dynamics.cli import main
 from lm_dynamics.report import writing
 
 writing.save_figures = lambda figures, _: dict(figures) and {}
-small = "analysis.trials=10 analysis.random_contexts=2 analysis.normalisation_tokens=500"
+small = "trials=10 random_contexts=2 normalisation_tokens=200 resamples=5 window_passages=16"
+small += " passages=2 passage_tokens=60 feature_words=1024"
+known = [each for each in small.split() if each.partition("=")[0] in AnalysisSettings.model_fields]
 for name, arguments in [
     ("train", [*sys.argv[1:], "probes.steps=[0,30]", "out=run"]),
-    ("analyze", ["checkpoint=run", *small.split(), "analysis.resamples=5", "out=analysis"]),
+    ("analyze", ["checkpoint=run", *(f"analysis.{each}" for each in known), "out=analysis"]),
     ("report", ["run", "analysis", "out=both"]),
 ]:
     sys.argv = [name, *arguments]

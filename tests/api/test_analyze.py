@@ -8,16 +8,9 @@ import yaml
 import lm_dynamics
 from lm_dynamics.core.errors import DataError, collected_warnings
 from lm_dynamics.text.vocabulary import Vocabulary
-from tests.conftest import LITTLE_FUNCTION
+from tests.conftest import LITTLE_FUNCTION, LITTLE_MAP
 
-SMALL = {
-    "trials": 10,
-    "random_contexts": 2,
-    "resamples": 0,
-    "connectivity": False,
-    "normalisation_tokens": 500,
-    "function": [],
-}
+SMALL = LITTLE_MAP | {"connectivity": False, "function": []}
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ before = state()
 import lm_dynamics
 small = dict(trials=10, passages=2, passage_tokens=50, resamples=5, matched_groups=2)
 small |= dict(random_contexts=2, normalisation_tokens=200, feature_words=1024)
-small |= dict(context_distances=[2, 16], context_passages=8)
+small |= dict(context_distances=[2, 16], context_passages=8, window_passages=16)
 assert lm_dynamics.analyze(sys.argv[1], **small).figures()
 assert not (changed := [n for n, (a, b) in enumerate(zip(before, state())) if a != b]), changed
 unwanted = {"pytorch_lightning", "torchmetrics", "wandb", "hydra", "matplotlib.pyplot"}

@@ -87,8 +87,8 @@ def test_the_callback_leaves_their_training_bit_for_bit(package, toy_text, words
     assert torch.equal(last.network.cells[1].rnn.weight_hh_l0, probed.core.weight_hh_l1)
 
 
-def test_steps_are_updates_when_gradients_accumulate(toy_text, words, tmp_path):
-    callback = lm_dynamics.ProbeCallback(toy_text, words, tmp_path, enabled=False)
+def test_steps_are_updates_when_gradients_accumulate(story, words, tmp_path):
+    callback = lm_dynamics.ProbeCallback(story, words, tmp_path, enabled=False)
     fit(pytorch_lightning, len(words), [callback], accumulate_grad_batches=2)
     steps = [int(path.stem[5:]) for path in sorted((tmp_path / "checkpoints").iterdir())]
     assert steps == list(range(11))
@@ -96,12 +96,12 @@ def test_steps_are_updates_when_gradients_accumulate(toy_text, words, tmp_path):
     assert 1.5 < loss / np.log(len(words)) < 2.5  # they scale it by 2 on average
 
 
-def test_a_resumed_trainer_finds_every_row_up_to_its_checkpoint(toy_text, words, tmp_path):
+def test_a_resumed_trainer_finds_every_row_up_to_its_checkpoint(story, words, tmp_path):
     """Under mixed precision, with a rate that halves after every tenth update."""
     package, run = pytorch_lightning, tmp_path / "run"
 
     def go(epochs, *others, resume_from=None):
-        callback = lm_dynamics.ProbeCallback(toy_text, words, run, enabled=False, steps=[0])
+        callback = lm_dynamics.ProbeCallback(story, words, run, enabled=False, steps=[0])
         options = {"max_epochs": epochs, "precision": "bf16-mixed", "enable_checkpointing": True}
         options["default_root_dir"] = tmp_path
         fit(package, len(words), [callback, *others], resume_from, halving=True, **options)
@@ -121,9 +121,9 @@ def test_a_resumed_trainer_finds_every_row_up_to_its_checkpoint(toy_text, words,
     )
 
 
-def test_a_rate_given_now_and_then_is_cut_once(toy_text, words, tmp_path):
+def test_a_rate_given_now_and_then_is_cut_once(story, words, tmp_path):
     module = theirs(pytorch_lightning, len(words))
-    with lm_dynamics.Recorder(module, toy_text, words, tmp_path, enabled=False) as recorder:
+    with lm_dynamics.Recorder(module, story, words, tmp_path, enabled=False) as recorder:
         for rate in [1, 1, 0.25, None, None]:
             recorder.step(learning_rate=rate)
     assert list(Results.read(tmp_path).metrics.query("metric == 'rate_cut'").step) == [3]
@@ -156,11 +156,11 @@ def test_a_plain_loop_gets_probes_and_a_report_and_keeps_its_gradients(toy_text,
     assert "SVCCA" in (tmp_path / "report.html").read_text()
 
 
-def test_a_loop_that_resumes_continues_its_run_and_no_other(toy_text, words, tmp_path):
+def test_a_loop_that_resumes_continues_its_run_and_no_other(story, words, tmp_path):
     def loop(first, last):
         module = theirs(pytorch_lightning, len(words))
         options = {"first_step": first, "enabled": False, "steps": [0, 15], "validate": False}
-        with lm_dynamics.Recorder(module, toy_text, words, tmp_path, **options) as recorder:
+        with lm_dynamics.Recorder(module, story, words, tmp_path, **options) as recorder:
             for _ in range(first, last):
                 recorder.step(first)
 
@@ -193,7 +193,7 @@ def test_sentences_that_a_vocabulary_with_no_unknown_token_lacks_are_left_out(
 
 
 @pytest.mark.parametrize("package", [pytorch_lightning, lightning.pytorch])
-def test_snapshots_hold_what_a_later_callback_sets(package, make_model, toy_text, tmp_path):
+def test_snapshots_hold_what_a_later_callback_sets(package, make_model, story, tmp_path):
     class Setter(package.Callback):
         def on_train_start(self, trainer, module):
             module.head.bias.data.fill_(7)
@@ -202,7 +202,7 @@ def test_snapshots_hold_what_a_later_callback_sets(package, make_model, toy_text
             module.head.bias.data.fill_(trainer.global_step)
 
     words = list(make_model().vocabulary.tokens)
-    probes = lm_dynamics.ProbeCallback(toy_text, words, tmp_path, enabled=False, steps=[0, 1])
+    probes = lm_dynamics.ProbeCallback(story, words, tmp_path, enabled=False, steps=[0, 1])
     fit(package, len(words), [probes, Setter()], max_steps=2)
     for step, bias in ((0, 7), (1, 1)):
         network = lm_dynamics.load(tmp_path / "checkpoints" / f"step-{step:06}.ckpt").network
@@ -239,9 +239,8 @@ def test_seeds_are_pooled_and_other_differences_are_not(toy_text, words, tmp_pat
     assert [Results.read(each).config["seed"] for each in runs] == [1, 2, 3, 4, 5, 5]
 
 
-def test_the_callback_names_the_trainers_recipe(toy_text, words, tmp_path):
-    text = toy_text / "story-00.txt"
-    callback = lm_dynamics.ProbeCallback(text, words, tmp_path, enabled=False, steps=[0], seed=7)
+def test_the_callback_names_the_trainers_recipe(story, words, tmp_path):
+    callback = lm_dynamics.ProbeCallback(story, words, tmp_path, enabled=False, steps=[0], seed=7)
     fit(pytorch_lightning, len(words), [callback], max_epochs=1)
     config = Results.read(tmp_path).config
     recipe = {"optimizer": "Adam", "lr": 0.01, "batch_size": 4, "max_steps": 10}

@@ -67,13 +67,11 @@ def test_a_wrapped_model_trains_as_it_would_and_its_run_is_a_series(make_hf, toy
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mamba"])
-def test_a_snapshot_opens_as_the_model_and_tokenizer_that_it_was(
-    make_hf, toy_text, tmp_path, family
-):
+def test_a_snapshot_opens_as_the_model_and_tokenizer_that_it_was(make_hf, story, tmp_path, family):
     module, tokenizer = make_hf(family)
     module.to(torch.bfloat16)
     unmeasured = {"enabled": False, "validate": False}
-    with lm_dynamics.Recorder(module, toy_text, tokenizer, tmp_path, **unmeasured) as recorder:
+    with lm_dynamics.Recorder(module, story, tokenizer, tmp_path, **unmeasured) as recorder:
         recorder.step(tokens=7)
     saved, live = lm_dynamics.load(tmp_path), lm_dynamics.load(module, tokenizer)
     torch.testing.assert_close(

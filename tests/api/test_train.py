@@ -30,9 +30,9 @@ def backwards(toy_text, tmp_path_factory):
 
 
 def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
-    command, toy_text, tmp_path
+    command, story, tmp_path
 ):
-    asked = ["experiment=study_char", f"data.path={toy_text}", "model.hidden_size=8", "probes=none"]
+    asked = ["experiment=study_char", f"data.path={story}", "model.hidden_size=8", "probes=none"]
     asked += ["probes.enabled=false", "trainer.max_steps=3", f"out={tmp_path / 'command'}"]
     asked += ["trainer.batch_size=8", "trainer.sequence_length=12"]
     assert command("train", *asked)[0] == 0
@@ -40,7 +40,7 @@ def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
     results = lm_dynamics.train(
         tmp_path / "library",
         experiment="study_char",
-        data={"path": toy_text},
+        data={"path": story},
         model={"hidden_size": 8},
         probes="none",
         trainer=SMALL | {"max_steps": 3},
@@ -53,8 +53,8 @@ def test_the_library_gives_the_commands_weights_and_resumes_from_the_folder(
     assert (longer.summary["steps"], longer.config["model"]["level"]) == (4, "char")
 
 
-def test_presets_are_composed_inside_a_users_own_hydra_application(toy_text, tmp_path):
-    small = {"data": {"path": toy_text}, "model": {"hidden_size": 4}, "probes": "none"}
+def test_presets_are_composed_inside_a_users_own_hydra_application(story, tmp_path):
+    small = {"data": {"path": story}, "model": {"hidden_size": 4}, "probes": "none"}
     small["trainer"] = SMALL | {"max_steps": 0}
     with hydra.initialize(version_base="1.2", job_name="theirs"):
         results = lm_dynamics.train(tmp_path, experiment="wikitext2_quick", **small)
@@ -65,8 +65,8 @@ def test_presets_are_composed_inside_a_users_own_hydra_application(toy_text, tmp
         lm_dynamics.train(tmp_path / "other", optimizer="quick")
 
 
-def test_the_library_takes_live_callbacks_and_refuses_what_it_cannot_store(toy_text, tmp_path):
-    asked = {"data": {"path": toy_text}, "model": {"hidden_size": 8}, "probes": "none"}
+def test_the_library_takes_live_callbacks_and_refuses_what_it_cannot_store(story, tmp_path):
+    asked = {"data": {"path": story}, "model": {"hidden_size": 8}, "probes": "none"}
     stop = EarlyStopping("valid_loss", min_delta=1e9, patience=1)
     trainer = SMALL | {"validate_every": 2}
     results = lm_dynamics.train(tmp_path / "a", **asked, trainer=trainer, callbacks=[stop])
@@ -93,14 +93,14 @@ def test_fine_tuning_starts_from_the_model_and_shows_what_it_forgets(
 
 
 def test_someone_elses_model_is_fine_tuned_and_resumes_without_its_file(
-    make_model, toy_text, tmp_path
+    make_model, story, tmp_path
 ):
     words = list(make_model().vocabulary.tokens)
     (vocab := tmp_path / "vocab.txt").write_text("\n".join(words) + "\n")
     torch.manual_seed(0)
     layers = {"a": nn.Embedding(len(words), 6), "b": nn.GRU(6, 9), "c": nn.Linear(9, len(words))}
     torch.save(nn.ModuleDict(layers).state_dict(), theirs := tmp_path / "theirs.pt")
-    asked = {"init": theirs, "vocab": vocab, "data": {"path": toy_text}, "probes": "none"}
+    asked = {"init": theirs, "vocab": vocab, "data": {"path": story}, "probes": "none"}
     whole = lm_dynamics.train(tmp_path / "whole", **asked, trainer=SMALL | {"max_steps": 6})
     lm_dynamics.train(tmp_path / "parts", **asked, trainer=SMALL | {"max_steps": 3})
     theirs.unlink()
@@ -127,8 +127,8 @@ def test_a_projected_lstm_over_subwords_is_fine_tuned_on_its_tokenizers_own_ids(
     assert set(curve(tmp_path / "run", "activation_concentration").index) == {0, 3}
 
 
-def test_a_run_keeps_samples_that_its_snapshots_give_again(toy_text, tmp_path):
-    asked = {"data": {"path": toy_text}, "model": {"hidden_size": 8}}
+def test_a_run_keeps_samples_that_its_snapshots_give_again(story, tmp_path):
+    asked = {"data": {"path": story}, "model": {"hidden_size": 8}}
     probes = {"enabled": False, "steps": [0, 1, 2, 3, 4, 5]}
     results = lm_dynamics.train(tmp_path, **asked, probes=probes, trainer=SMALL | {"max_steps": 5})
     assert list(results.samples.step) == [1] * 3 + [3] * 3 + [5] * 3

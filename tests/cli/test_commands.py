@@ -11,11 +11,11 @@ from torch import nn
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze
-from tests.conftest import LITTLE_FUNCTION
+from tests.conftest import LITTLE_FUNCTION, LITTLE_MAP, typed
 
 SMALL = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10, "matched_groups": 3}
-SMALL |= {"random_contexts": 3, "normalisation_tokens": 1000, **LITTLE_FUNCTION}
-QUICK = [f"analysis.{name}={value}" for name, value in SMALL.items()]
+SMALL |= {"random_contexts": 3, "normalisation_tokens": 200, **LITTLE_FUNCTION}
+QUICK = typed(SMALL)
 
 
 def one_error(stderr):
@@ -41,7 +41,7 @@ def test_a_run_trained_without_probes_gets_the_live_values_later_without_its_cor
     assert set(later.over_training.step) == set(later.self_similarity.step) == {0, 5, 30}
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_report")
 def test_the_library_gives_the_commands_tables_and_writes_nothing(
     command, trained_run, toy_text, tmp_path, monkeypatch
 ):
@@ -153,10 +153,9 @@ def test_a_sweep_gives_separate_runs_which_lm_report_pools(command, tiny, tmp_pa
     assert status == 1 and "holds a run" in one_error(stderr)
 
 
-def test_held_out_names_the_runs_own_text(trained_run, make_model, toy_text):
-    story, small = toy_text / "story-00.txt", {"trials": 10, "random_contexts": 2, "resamples": 0}
-    small |= {"untrained": False, "passages": 2, "passage_tokens": 50, "matched_groups": 0}
-    small |= LITTLE_FUNCTION
+def test_held_out_names_the_runs_own_text(trained_run, make_model, story):
+    small = {"untrained": False, "passages": 2, "passage_tokens": 50, "matched_groups": 0}
+    small |= LITTLE_MAP | LITTLE_FUNCTION
     best = trained_run / "checkpoints" / "best.ckpt"
     mine = analyze(best, ablate=[1], **small)
     named = analyze(
@@ -185,7 +184,7 @@ def test_someone_elses_snapshots_are_mapped_and_probed(command, make_model, toy_
         f"checkpoint={tmp_path}/epoch*.pt",
         f"vocab={tmp_path}/vocab.txt",
         f"data.path={toy_text}",
-        *["analysis=timescales", "analysis.trials=10", "analysis.random_contexts=2"],
+        *["analysis=timescales", *typed(LITTLE_MAP)],
         *["probes.taggers=[topic]", "probes.tagger_steps=5", "probes.tagger_width=8"],
         f"out={tmp_path / 'out'}",
     )

@@ -40,10 +40,7 @@ def start(tiny, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("recipe", "signals"),
-    [
-        ("classic", (signal.SIGKILL, signal.SIGINT)),
-        pytest.param("fast", (signal.SIGTERM, signal.SIGKILL), marks=pytest.mark.slow),
-    ],
+    [("classic", (signal.SIGKILL, signal.SIGINT)), ("fast", (signal.SIGTERM, signal.SIGKILL))],
 )
 def test_a_real_process_survives_signals_at_seeded_moments(start, train, tmp_path, recipe, signals):
     often = ["checkpoint.every_n_steps=2", "trainer.max_steps=150", "probes=none"]

@@ -384,8 +384,8 @@ def test_directions_that_are_not_independent_are_refused():
         Directions(Site(0, "hidden"), torch.tensor([[1.0, 2, 0], [2, 4, 0]]))
 
 
-def test_it_is_mapped_and_ablated(model, toy_text):
-    results = lm_dynamics.analyze(model, toy_text / "story-00.txt", ablate=[1, 2], **SMALL)
+def test_it_is_mapped_and_ablated(model, story):
+    results = lm_dynamics.analyze(model, story, ablate=[1, 2], **SMALL)
     assert results.units.groupby("layer").size().tolist() == model.network.widths
     assert (results.units.area > 0).all()
     assert set(results.conditions.condition) == {"conjunction", "untrained"}
@@ -393,14 +393,14 @@ def test_it_is_mapped_and_ablated(model, toy_text):
     assert named.delta_log_p.abs().item() > 0
 
 
-def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, tmp_path):
+def test_a_cell_with_only_a_step_is_trained_saved_and_analysed(train, story, tmp_path):
     overrides = ["probes=none", "optimizer=fast", "trainer.max_steps=150"]
-    overrides += ["trainer.validate_every=150"]
+    overrides += ["trainer.validate_every=150", f"data.path={story}"]
     overrides += ["optimizer.learning_rate=0.03", "model.tied=false", "model.dropout=0"]
     run = train(tmp_path / "run", "model.cell=layer_norm_lstm", *overrides)
     model = lm_dynamics.load(run / "checkpoints" / "last.ckpt")
     assert isinstance(model.network.cells[0], LayerNormLSTM)
-    results = lm_dynamics.analyze(run / "checkpoints" / "last.ckpt", ablate=[0], **SMALL)
+    results = lm_dynamics.analyze(run / "checkpoints" / "last.ckpt", story, ablate=[0], **SMALL)
     checked = results.summary["model"]
     assert checked["shuffled_perplexity"] > 1.2 * checked["perplexity"]  # it has learned word order
     assert results.summary["state"] == "cell"

@@ -8,10 +8,9 @@ import lm_dynamics
 from lm_dynamics import Column, Stage, Table
 from lm_dynamics.api import analysis
 from lm_dynamics.pipeline.suite import ProbeSuite
-from tests.conftest import LITTLE_FUNCTION
+from tests.conftest import LITTLE_FUNCTION, LITTLE_MAP, typed
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_stage.py"
-QUICK = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "resamples": 0}
 COUNTS = Table("counts.csv", "A count.", [Column("count", int, "of documents")])
 
 
@@ -31,7 +30,7 @@ def test_a_stage_named_by_target_reaches_the_folder_the_results_and_the_report(
     command, trained_run, tmp_path
 ):
     stage = f"analysis.stages=[{{_target_:'{EXAMPLE}:SlowCost',count:2}}]"
-    quick = [f"analysis.{name}={value}" for name, value in QUICK.items()]
+    quick = typed(LITTLE_MAP)
     arguments = [f"checkpoint={trained_run}", "analysis=timescales", "probes=none", stage, *quick]
     status, _, error = command("analyze", *arguments, f"out={tmp_path / 'out'}")
     assert status == 0, error
@@ -48,9 +47,8 @@ def test_each_snapshot_is_loaded_once(trained_run, monkeypatch):
     monkeypatch.setattr(
         analysis, "load", lambda source, *a, **k: loaded.update([source]) or load(source, *a, **k)
     )
-    lm_dynamics.analyze(
-        trained_run, passages=1, passage_tokens=20, matched_groups=1, **QUICK, **LITTLE_FUNCTION
-    )
+    small = LITTLE_MAP | LITTLE_FUNCTION
+    lm_dynamics.analyze(trained_run, passages=1, passage_tokens=20, matched_groups=1, **small)
     assert list(loaded.values()) == [1, 1, 1]
 
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 import lm_dynamics
 from lm_dynamics import Analysis, Column, Finding, Plot, Results, Section, Stage, Table
+from tests.conftest import LITTLE_MAP, typed
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_stage.py"
 COUNTS = Table("counts.csv", "A count.", [Column("count", int, "of documents")])
@@ -31,7 +32,7 @@ def counted(results):
 
 def test_the_example_gives_a_table_a_finding_and_a_figure(command, trained_run, tmp_path):
     script, out = shutil.copy(EXAMPLE, tmp_path / "mine.py"), tmp_path / "out"
-    small = ["analysis.trials=10", "analysis.random_contexts=2", "analysis=timescales"]
+    small = ["analysis=timescales", *typed(LITTLE_MAP)]
     best = trained_run / "checkpoints" / "best.ckpt"
     mine = f"analysis.stages={script}:SLOW_COST"
     status, _, errors = command("analyze", f"checkpoint={best}", *small, mine, f"out={out}")

@@ -19,7 +19,7 @@ from lm_dynamics import Results
 from lm_dynamics.checkpoints.check import model_facts
 from lm_dynamics.core.summary import FORMAT_VERSION
 from lm_dynamics.pipeline.claims import INCONCLUSIVE, NOT_TESTABLE
-from tests.conftest import LITTLE_FUNCTION, findings
+from tests.conftest import LITTLE_FUNCTION, findings, typed
 from tests.release.conftest import RELEASES, frozen
 from tests.release.freeze import flattened, output_surface
 
@@ -124,7 +124,7 @@ def test_a_stored_folder_opens_with_every_table_and_cell(surface, folder):
 @pytest.mark.parametrize(("release", "folder"), FOLDERS)
 def test_a_stored_folder_still_gives_each_of_its_figures(numbers, folder):
     results, stored = Results.read(folder), set(numbers["figures"][folder])
-    gains = findings(results.tables).get("measures_that_gain")
+    gains = findings(results.tables, "timeline").get("measures_that_gain")
     if not (gains and gains.clear):  # these tiny models gained only by the release's looser rule
         stored.discard("timeline")
     assert stored <= set(results.figures())
@@ -154,7 +154,7 @@ def test_stored_settings_are_replayed(command, name, folder):
     assert {key: replayed[key] for key in stored} == stored | {"out": None}
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("release", ["v2"])
 def test_a_stored_interrupted_analysis_is_finished(command, monkeypatch):
     class Interrupt(lm_dynamics.Stage):
@@ -210,12 +210,12 @@ def test_a_seeded_run_gives_the_stored_weights_and_tables(command, numbers):
     assert_holds(dict(Results.read("new")), stored, "finished")  # the topic gate is stricter
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("folder", ["analysis", "character_analysis"])
-@pytest.mark.parametrize("release", [pytest.param("v1", marks=pytest.mark.slow), "v2"])
+@each_release
 def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, release, folder):
     overrides = numbers["commands"]["analyze"][folder].split()
-    overrides += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
+    overrides += typed(LITTLE_FUNCTION)
     overrides += ["analysis.scored_share=1"] * (release == "v1")
     overrides += ["analysis.head_passages=0", "analysis.require_map=true"]
     status, _, errors = command("analyze", *overrides, "analysis.find_counters=false", "out=new")

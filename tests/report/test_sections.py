@@ -9,7 +9,7 @@ from lm_dynamics import Column, Results, Stage, Table, analyze
 from lm_dynamics.analyses import ANALYSES
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Frame, render_page
-from tests.conftest import contents
+from tests.conftest import LITTLE_FUNCTION, contents
 
 WIDTHS = Table(
     "widths.csv",
@@ -70,7 +70,7 @@ def deep(analysed_files, make_model):
     model = make_model("rnn_relu", widths=(4,) * 6)
     with pytest.MonkeyPatch.context() as patch:  # of the class, since a copy is analysed
         patch.setattr(type(model.network), "gate_weights", lambda self, layer: {})
-        return analysed_files(model, untrained=False)
+        return analysed_files(model, untrained=False, **LITTLE_FUNCTION)
 
 
 def test_a_stage_that_the_model_cannot_serve_gives_its_reason_in_its_section(deep):

@@ -26,7 +26,7 @@ from lm_dynamics.pipeline.analysis import metric_families
 from lm_dynamics.report import dashboard, writing
 from lm_dynamics.report.wandb_log import LoggerSettings, WandbLog
 from lm_dynamics.study.page import write_comparison
-from tests.conftest import LITTLE_FUNCTION, NOUNS, ROOT
+from tests.conftest import LITTLE_FUNCTION, LITTLE_MAP, NOUNS, ROOT, typed
 
 BLOCK, HEADER = 32768, 7
 
@@ -260,8 +260,8 @@ def uploaded(folder):
     (run,) = folder.glob("wandb/offline-run-*")
     sent = [record.SerializeToString() for record in records(next(run.glob("*.wandb")))]
     sent += [path.read_bytes() for path in run.glob("files/**/*.*") if path.suffix != ".png"]
-    packed = re.findall(rb'"(H4sI[\w+/=]+)"', b"".join(sent))
-    return b"".join([*sent, *(gzip.decompress(base64.b64decode(each)) for each in packed)])
+    packed = re.compile(rb'"(H4sI[\w+/=]+)"')  # left in, it would hold any three letters by chance
+    return packed.sub(lambda each: gzip.decompress(base64.b64decode(each[1])), b"".join(sent))
 
 
 QUOTING = """
@@ -296,8 +296,7 @@ def test_no_word_of_the_corpus_is_uploaded_and_no_page_holds_a_path(
         marked = re.sub("|".join(NOUNS), r"zqx\g<0>", path.read_text())
         (corpus / path.name).write_text(marked)
     run, out = home / "run", home / "analysis"
-    small = ["analysis.trials=10", "analysis.random_contexts=2", "analysis.passages=0"]
-    small += [f"analysis.{name}={value}" for name, value in LITTLE_FUNCTION.items()]
+    small = typed(LITTLE_MAP | LITTLE_FUNCTION | {"passages": 0, "resamples": 5})
     (home / "quoting.py").write_text(QUOTING)
     small += [f"analysis.stages='{home}/quoting.py:ANALYSIS'"]
     best = run / "checkpoints" / "best.ckpt"

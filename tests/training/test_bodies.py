@@ -19,6 +19,7 @@ from lm_dynamics.models.families import family_of
 from lm_dynamics.models.settings import ModelSettings
 from lm_dynamics.training.perplexity import split_loss
 from lm_dynamics.training.settings import TrainSettings
+from tests.conftest import LITTLE_MAP
 from tests.training.test_resume import Crash, assert_same_run
 from tests.training.test_run import curve
 
@@ -96,9 +97,8 @@ def test_a_run_learns_and_is_probed_resumed_and_analysed(train, tmp_path, recipe
     assert_same_run(whole, train(broken, *settings))
     assert curve(whole, "valid_perplexity")[12] < len(load(whole).vocabulary) / 1.5
     assert set(curve(whole, "gradient_concentration").index) == {0, 12}
-    small = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200}
     last = whole / "checkpoints" / "last.ckpt"
-    assert len(lm_dynamics.analyze(last, preset="timescales", **small).units) == 32
+    assert len(lm_dynamics.analyze(last, preset="timescales", **LITTLE_MAP).units) == 32
 
 
 @pytest.mark.parametrize(

@@ -43,17 +43,17 @@ def unreached(folder):
 
 
 @pytest.mark.parametrize("planned", [3, None, 2000])
-def test_a_recorder_names_the_steps_that_the_loop_never_reached(words, toy_text, tmp_path, planned):
+def test_a_recorder_names_the_steps_that_the_loop_never_reached(words, story, tmp_path, planned):
     settings = {"max_steps": planned, "steps": [2, 999], "enabled": False}
-    with Recorder(Theirs(len(words)), toy_text, words, tmp_path, **settings) as recorder:
+    with Recorder(Theirs(len(words)), story, words, tmp_path, **settings) as recorder:
         for _ in range(3):
             recorder.step(1.0)
     (warning,) = unreached(tmp_path)
     assert "which is step 3" in warning and "at step 999" in warning
 
 
-def test_a_callback_names_the_steps_beyond_the_trainers_end(words, toy_text, tmp_path):
-    callback = ProbeCallback(toy_text, words, tmp_path, steps=[999], enabled=False)
+def test_a_callback_names_the_steps_beyond_the_trainers_end(words, story, tmp_path):
+    callback = ProbeCallback(story, words, tmp_path, steps=[999], enabled=False)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = pl.Trainer(max_steps=3, accelerator="cpu", callbacks=[callback], **quiet)
     trainer.fit(Theirs(len(words)), iter([torch.ones(5, 2, dtype=torch.long)] * 3))

@@ -47,10 +47,11 @@ def test_only_the_set_biases_stay_fixed_also_after_resuming(train, tmp_path, rec
 
 
 @pytest.mark.parametrize("learned", [False, True])
-def test_fine_tuning_keeps_them_unless_they_are_to_be_learned(train, tmp_path, learned):
-    first = train(tmp_path / "first", *BRIEF, SET, "model.cell=gru")
+def test_fine_tuning_keeps_them_unless_they_are_to_be_learned(train, story, tmp_path, learned):
+    brief = [*BRIEF, f"data.path={story}"]
+    first = train(tmp_path / "first", *brief, SET, "model.cell=gru")
     asked = [f"init={first}/checkpoints/last.ckpt", f"model.learn_timescales={learned}"]
-    second, key = train(tmp_path / "second", *BRIEF, *asked), "cells.0.rnn.bias_ih_l0"
+    second, key = train(tmp_path / "second", *brief, *asked), "cells.0.rnn.bias_ih_l0"
     assert weights(first)[key][12:24].equal(weights(second)[key][12:24]) != learned
 
 

@@ -13,7 +13,7 @@ from lm_dynamics.analyses.timescales.figures import sorted_curves
 from lm_dynamics.report import explorer
 from lm_dynamics.report.page import Frame, render_page
 from lm_dynamics.report.saving import Picture
-from tests.conftest import contents, drawn, findings
+from tests.conftest import LITTLE_FUNCTION, contents, drawn, findings
 
 LAYERS = 9
 
@@ -29,6 +29,7 @@ def transformer(analysed_files, make_hf, toy_text, wired_model):
         passages=2,
         data={"path": toy_text},
         probes=probes | {"concentration_tokens": 2000},
+        **LITTLE_FUNCTION,
     )
 
 
