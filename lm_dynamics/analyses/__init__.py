@@ -16,6 +16,7 @@ _FOLDERS = (
     "context",
     "features",
     "directions",
+    "carriers",
     "pairs",
     "effects",
     "connectivity",

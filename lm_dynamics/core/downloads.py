@@ -1,4 +1,4 @@
-"""The papers' model, corpora, treebank and pairs by name: downloaded once, checked and cached."""
+"""The papers' model, corpora and stimuli by name: downloaded once, checked and cached."""
 
 import os
 import zipfile
@@ -9,7 +9,7 @@ from typing import Literal
 from lm_dynamics.core.cache import cached_folder
 from lm_dynamics.core.errors import StorageError
 
-Kind = Literal["checkpoint", "vocab", "text", "corpus", "treebank", "pairs"]
+Kind = Literal["checkpoint", "vocab", "text", "corpus", "treebank", "pairs", "reading"]
 
 MIRROR_VARIABLE = "LM_DYNAMICS_MIRROR"
 TIMEOUT_SECONDS = 30
@@ -78,6 +78,16 @@ CATALOGUE: dict[Kind, dict[str, tuple[Remote, ...]]] = {
     "pairs": {
         "blimp": tuple(
             Remote(f"{_BLIMP}/data/{name}", sha256) for sha256, name in map(str.split, _BLIMP_SUMS)
+        )
+    },
+    "reading": {
+        "provo": (  # Luke & Christianson's eye tracking, as Pimentel & Meister averaged it
+            Remote(
+                "https://raw.githubusercontent.com/tpimentelms/probability-of-a-word-experiments/"
+                "0ab86f34fd8b011e686edaecedb6e366b9545dfd/checkpoints/rt/merged_data/"
+                "provo-gpt2-small.tsv",
+                "1b91ac02c4f03806dda4127d70f01a56b5f12dfda9f46fd25653a473270a7099",
+            ),
         )
     },
 }

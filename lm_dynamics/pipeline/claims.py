@@ -1,11 +1,14 @@
 """A part of a claim: one number from each run, and the rule that judges those numbers."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import nan
+from math import inf, nan
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from scipy import special
 
 from lm_dynamics.core.results import Tables
 from lm_dynamics.measures.statistics import Estimate
@@ -13,6 +16,9 @@ from lm_dynamics.measures.statistics import Estimate
 SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
 INCONCLUSIVE, NOT_MEASURED = "inconclusive", "not measured"
 NOT_TESTABLE = "not testable at this size"
+MOST_SEEDS = 100
+Floats = NDArray[np.float64]
+Ranges = list[tuple[Floats, Floats]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,10 @@ class Above:
             return SUPPORTED
         return NOT_SUPPORTED if seeds.high < self.least else INCONCLUSIVE
 
+    def undecided(self, margin: Floats) -> Ranges:
+        """The means that give no verdict, if their intervals reach this far to each side."""
+        return [(self.least - margin, np.maximum(self.chance + margin, self.least))]
+
     def __str__(self) -> str:
         return f"above {self.chance:g}" + f", mean ≥ {self.least:g}" * (self.least != self.chance)
 
@@ -44,6 +54,9 @@ class Below:
 
     def __call__(self, seeds: Estimate) -> str:
         return Above(-self.chance, -self.most)(Estimate(-seeds.mean, -seeds.high, -seeds.low))
+
+    def undecided(self, margin: Floats) -> Ranges:
+        return [(np.minimum(self.chance - margin, self.most), self.most + margin)]
 
     def __str__(self) -> str:
         return f"below {self.chance:g}" + f", mean ≤ {self.most:g}" * (self.most != self.chance)
@@ -60,6 +73,9 @@ class Within:
             return SUPPORTED
         outside = seeds.low > self.bound or seeds.high < -self.bound
         return NOT_SUPPORTED if outside else INCONCLUSIVE
+
+    def undecided(self, margin: Floats) -> Ranges:
+        return _on_both_sides(self.bound - margin, self.bound + margin)
 
     def __str__(self) -> str:
         return f"within ±{self.bound:g}"
@@ -79,11 +95,37 @@ class Sign:
         answers = zip((self.positive, self.negative, self.neither), rules, strict=True)
         return next((answer for answer, rule in answers if rule(seeds) == SUPPORTED), INCONCLUSIVE)
 
+    def undecided(self, margin: Floats) -> Ranges:
+        return _on_both_sides(self.least - margin, np.maximum(margin, self.least))
+
     def __str__(self) -> str:
         return f"off 0, mean beyond ±{self.least:g}"
 
 
 Rule = Above | Below | Within | Sign
+
+
+def _on_both_sides(low: Floats, high: Floats) -> Ranges:
+    return [(low.clip(0), high), (-high, -low.clip(0))]
+
+
+def seeds_to_settle(rule: Rule, mean: float, deviations: Sequence[float], fewest: int) -> float:
+    """The least number of seeds with which a new study would reach a verdict four times in five.
+
+    It takes the observed mean and deviation over seeds for the true ones. A difference between two
+    models has a deviation for each, and each needs that many seeds. Infinite beyond `MOST_SEEDS`.
+    """
+    variances, seeds = np.square(deviations), np.arange(fewest, MOST_SEEDS + 1)[:, None]
+    if not variances.sum() > 0:
+        return nan
+    freedom = (seeds - 1) * variances.sum() ** 2 / (variances @ variances)  # Welch's
+    error = np.sqrt(variances.sum() / seeds)
+    # The new study's deviation is uncertain too, so its margin is taken at evenly spaced quantiles.
+    spreads = np.sqrt(special.chdtri(freedom, (np.arange(20) + 0.5) / 20) / freedom)
+    ranges = rule.undecided(special.stdtrit(freedom, 0.975) * error * spreads)
+    below = [special.ndtr((np.array(ends) - mean) / error) for ends in ranges]
+    is_enough = np.diff(below, axis=1).sum((0, 1)).mean(1) <= 0.2
+    return float(seeds[is_enough].min()) if is_enough.any() else inf
 
 
 def jointly(verdicts: Iterable[str]) -> str:
@@ -98,8 +140,15 @@ def jointly(verdicts: Iterable[str]) -> str:
 
 WORD_LSTM, CHAR_LSTM = LSTMS = "word lstm", "char lstm"
 GRUS = "word gru", "char gru"
-NOT_RECURRENT = "not recurrent"
-"""The kind of a transformer or a state-space model."""
+TRAINED_HERE, PRETRAINED = "not recurrent, trained here", "not recurrent"
+"""The kinds of a transformer or a state-space model. A pretrained one has no training seed."""
+
+
+def kind_of(run: Tables) -> str:
+    if not run.is_recurrent:
+        return TRAINED_HERE if "seed" in run.training_config else PRETRAINED
+    cell = run.about.cell or run.config.get("model", {}).get("cell")
+    return " ".join(filter(None, [run.about.level, cell]))
 
 
 class Measured(NamedTuple):
@@ -140,6 +189,8 @@ class Followed:
     """By step. It is empty if the folder lacks it."""
     onset: Callable[[Tables], float]
     """The step from which it keeps half of its gain, or NaN if that gain is not clear."""
+    gate: str = ""
+    """The name of the gate without which it was not learned, and its onset means nothing."""
 
 
 def _against_ngram(run: Tables) -> Measured | None:
@@ -175,7 +226,9 @@ class ClaimPart:
     z: Callable[[Tables], float | None] = lambda _: None
     """A threshold that the number depends on. Seeds that differ in it give no verdict."""
     against_lstm: str = ""
-    """The part whose number is subtracted, in an LSTM that is otherwise the same."""
+    """The part whose number is subtracted, in a plain LSTM that is otherwise the same."""
+    profile: Callable[[Tables], pd.Series | None] | None = None
+    """In place of `measure`, a number for each of many items, to correlate with that LSTM's."""
     gates: tuple[str, ...] = ()
     """The names of the gates that it needs besides `NGRAM`, which all but the checks need."""
     undefined: str = "undefined"
@@ -191,3 +244,16 @@ class ClaimPart:
 
     def is_about(self, kind: str) -> bool:
         return not self.kinds or kind in self.kinds
+
+
+def over_plain_lstm(name: str, statistic: str, measure: Statistic, least: float) -> ClaimPart:
+    """A part of Q8, which sets an LSTM whose timescales were set against one whose were not."""
+    return ClaimPart(
+        name,
+        f"{statistic}, less the control",
+        measure,
+        Sign(least, "they help", "they hurt", "they make no difference"),
+        "an LSTM that is otherwise the same",
+        kinds=LSTMS,
+        against_lstm=name,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from lm_dynamics.core.downloads import CATALOGUE
 from lm_dynamics.core.errors import warn
 from lm_dynamics.core.metrics import Row, rows_table
 from lm_dynamics.core.outputs import CONFIG, METRICS, SUMMARY
@@ -61,6 +62,8 @@ def probed_file(job: Job, name: str, path: str | None) -> str | None:
     """The value of `probes.NAME`. One that the run lends is looked for where the run began."""
     run = job.material.training
     if not path or (run.read(CONFIG) or {}).get("probes", {}).get(name) != path:
+        return path
+    if any(path in names for kind, names in CATALOGUE.items() if kind == name):
         return path
     began_in = Path(About.of(run.read(SUMMARY) or {}).working_folder or "")
     for place in (located(path, began_in), located(path)):

@@ -149,10 +149,10 @@ def claim_tables(comparison: Comparison) -> Files:
                 table = table[~again] if run.about.training_run_id in probed else table
             tables.append(table)
     statistics = pd.concat(tables, ignore_index=True)
-    # A run and its analysis may share a label. They then repeat some gates, unless the run's last
-    # weights are not those that were analysed.
-    is_gate, same = statistics["part"].isin(list(GATES)), ["model", "part", "seed"]
-    repeated = is_gate & statistics.duplicated([*same, "value"])
+    # A run and its analysis may share a label. They then repeat some parts, and some gates unless
+    # the run's last weights are not those that were analysed.
+    is_gate, same = statistics["part"].isin(list(GATES)), ["model", "part", "item", "seed"]
+    repeated = statistics.duplicated([*same, "value"]) | (~is_gate & statistics.duplicated(same))
     statistics.loc[is_gate & statistics.duplicated(same), "model"] += " (as analysed)"
     statistics = STATISTICS.conform(statistics[~repeated].drop(columns="seed"))
     return judge(statistics, _lstm_of(comparison)) | {STATISTICS.file: statistics}
@@ -171,15 +171,27 @@ def _one_for_each_seed(pool: Pool) -> list[tuple[str, Tables]]:
 
 
 def _lstm_of(comparison: Comparison) -> dict[str, str]:
-    """For each GRU's label, that of the one LSTM whose settings are otherwise the same.
+    """For each other model's label, that of the one plain LSTM that is otherwise the same.
 
-    The learning rate may differ too, since each cell has its own default.
+    The learning rate may differ too, since each model has its own, and so may a family's shape.
     """
-    pools, partners = comparison.of("analysis"), {}
-    lstms = [pool for pool in pools if pool.settings.get("model.cell") == "lstm"]
-    for gru in (pool for pool in pools if pool.settings.get("model.cell") == "gru"):
-        for allowed in ({"model.cell", "optimizer.learning_rate"}, {"model.cell"}):
-            alike = [p for p in lstms if set(_differing([gru.settings, p.settings])) <= allowed]
-            if len(alike) == 1:
-                partners[gru.label] = alike[0].label
+
+    def own_keys(pool: Pool) -> tuple[str, ...]:
+        model = pool.first.training_config.get("model") or {}
+        if model.get("family"):
+            return ("model.",)
+        own = {
+            "model.cell": model.get("cell") != "lstm",
+            "model.timescales": model.get("timescales"),
+        }
+        return tuple(key for key in own if own[key])
+
+    partners = {}
+    for pool in (pool for pool in comparison.pools if own_keys(pool)):
+        lstms = [each for each in comparison.of(pool.kind) if not own_keys(each)]
+        for allowed in ((*own_keys(pool), "optimizer.learning_rate"), own_keys(pool)):
+            differences = [_differing([pool.settings, lstm.settings]) for lstm in lstms]
+            is_alike = [all(key.startswith(allowed) for key in keys) for keys in differences]
+            if sum(is_alike) == 1:
+                partners[pool.label] = lstms[is_alike.index(True)].label
     return partners

@@ -3,6 +3,7 @@
 A slow unit is a long one, in the studied layer. A curve is empty if the folder lacks it.
 """
 
+from dataclasses import replace
 from functools import partial
 from math import log2, nan
 
@@ -21,13 +22,18 @@ QUESTIONS = {
     "Q2": "Do slow units appear before or after topic is learned?",
     "Q3": "Are the units that agreement depends on slower than the rest?",
     "Q4": "Does effective context grow with the share of slow units?",
+    "Q5": "Do architectures learn the same things in the same order?",
+    "Q6": "When does the swap window take its shape, and what shape is it?",
+    "Q7": "Do the slowest units, heads or directions carry the gain from distant context?",
+    "Q8": "Do set timescales help an LSTM on rare words and distant context?",
+    "Q9": "Does the fit to reading times go on rising, or peak?",
 }
 DECLARED = [each for analysis in ANALYSES for each in imported(analysis.claims)]
 
 
 def followed(name: str) -> Followed:
     """A measure that no analysis declares is never measured."""
-    measures = (each for each in DECLARED if isinstance(each, Followed) and each.name == name)
+    measures = (each for each in FOLLOWED if each.name == name)
     return next(measures, Followed(name, lambda _: pd.Series(dtype=float), lambda _: nan))
 
 
@@ -37,9 +43,6 @@ def course(analysis: str, name: str, run: Tables) -> Course:
     return next(courses, Course(name, pd.Series(dtype=float), None))
 
 
-SIMPLE = followed("agreement with an adjacent subject")
-DISTRACTED = followed("agreement across a distractor")
-READOUT, SIMILARITY = followed("topic read-out"), followed("topic similarity")
 _LONG_UNITS, _LAYERS = "gate-long", "over_training_layers"
 
 
@@ -55,34 +58,44 @@ def effective_context(run: Tables) -> pd.Series:
     return course("context", "effective context", run).curve
 
 
-def _from_the_start(run: Tables, *curves: pd.Series) -> bool:
+SLOW = Followed(
+    "slow units", slow_share, lambda r: rise(slow_share(r), 0).reached(0.5), _LONG_UNITS
+)
+FOLLOWED = [SLOW, *(each for each in DECLARED if isinstance(each, Followed))]
+SIMPLE = followed("agreement with an adjacent subject")
+DISTRACTED = followed("agreement across a distractor")
+READOUT, SIMILARITY = replace(followed("topic read-out"), gate="gate-topic"), followed("topic")
+_WINDOW = followed("the window's shape")
+_UNIGRAM, _BIGRAM, _TRIGRAM = (followed(f"the {n}gram phase") for n in ("uni", "bi", "tri"))
+
+
+def from_the_start(run: Tables, *curves: pd.Series) -> bool:
     return run.training_finished and all(len(c) > 2 and c.index[0] == 0 for c in curves)
 
 
-def _order(name: str, what: str, learned: Followed, gate: str) -> ClaimPart:
-    """An onset is the step from which a measure keeps half of its gain."""
+def _order(name: str, one: Followed, other: Followed, *gates: str, what: str = "") -> ClaimPart:
+    """An onset is the step from which a measure keeps half of its gain. A phase's is its peak."""
 
     def measure(run: Tables) -> Measured | None:
-        share = slow_share(run)
-        if not _from_the_start(run, share, learned.curve(run)):
+        if not from_the_start(run, one.curve(run), other.curve(run)):
             return None
-        slow = rise(share, 0).reached(0.5)
-        return Measured(log2(learned.onset(run) / slow), slow)
+        step = one.onset(run)
+        return Measured(log2(other.onset(run) / step), step)
 
     return ClaimPart(
         name,
-        f"log2 of the onset of {what} over that of slow units",
+        f"log2 of the onset of {what or other.name} over that of {one.name}",
         measure,
-        Sign(0.5, "slow units first", "slow units later", "at the same time"),
-        "the step of the slow units' onset",
-        gates=(_LONG_UNITS, gate),
+        Sign(0.5, f"{one.name} first", f"{one.name} later", "at the same time"),
+        f"the step of the onset of {one.name}",
+        gates=tuple(filter(None, [one.gate, other.gate, *gates])),
         undefined="no clear gain",
     )
 
 
 def _context_with_share(run: Tables, by_change: bool = False) -> Measured | None:
     curves = [slow_share(run), effective_context(run)]
-    if not _from_the_start(run, *curves):
+    if not from_the_start(run, *curves):
         return None
     ranks = pd.concat(curves, axis=1, join="inner").rank()
     both = ranks.diff() if by_change else ranks
@@ -91,10 +104,10 @@ def _context_with_share(run: Tables, by_change: bool = False) -> Measured | None
 
 _growth = partial(ClaimPart, rule=Sign(0.3, "yes", "it shrinks", "no"), gates=(_LONG_UNITS,))
 PARTS = [
-    _order("Q1a", DISTRACTED.name, DISTRACTED, "gate-distractor"),
-    _order("Q1b", SIMPLE.name, SIMPLE, "gate-simple"),
-    _order("Q2a", "the topic read-out", READOUT, "gate-topic"),
-    _order("Q2b", "fixed-rank CCA with the topic tagger", SIMILARITY, "gate-topic"),
+    _order("Q1a", SLOW, DISTRACTED),
+    _order("Q1b", SLOW, SIMPLE),
+    _order("Q2a", SLOW, READOUT, what="the topic read-out"),
+    _order("Q2b", SLOW, SIMILARITY, what="fixed-rank CCA with the topic tagger"),
     _growth(
         "Q4a",
         "ρ over snapshots of effective context with the share of slow units",
@@ -106,4 +119,11 @@ PARTS = [
         partial(_context_with_share, by_change=True),
         undefined="one of them changes alike at every snapshot",
     ),
+    _order("Q5a", followed("part of speech"), SIMILARITY),
+    _order("Q5b", _UNIGRAM, _BIGRAM, "gate-unigram"),
+    _order("Q5c", _BIGRAM, _TRIGRAM, "gate-bigram"),
+    _order("Q6a", _WINDOW, followed("words")),
+    _order("Q6c", _WINDOW, SIMPLE),
+    _order("Q6d", _WINDOW, DISTRACTED),
+    _order("Q6e", _WINDOW, followed("recall")),
 ]

@@ -1,6 +1,7 @@
 """The verdicts on the papers' claims and the answers to our questions, as a report shows them."""
 
 from collections.abc import Iterable, Iterator
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from lm_dynamics.core.schema import Table
 from lm_dynamics.core.sections import Finding, Listing, Section, plot
 from lm_dynamics.pipeline.claims import (
     INCONCLUSIVE,
+    MOST_SEEDS,
     NOT_MEASURED,
     NOT_SUPPORTED,
     NOT_TESTABLE,
@@ -107,6 +109,10 @@ def _listing(title: str, rows: Iterable[dict[str, str]], *caption: str) -> Listi
     return Listing(title, cells.loc[:, (cells != "").any()], caption if len(cells) else ())
 
 
+def seeds_needed(seeds: float) -> str:
+    return f"over {MOST_SEEDS}" if seeds > MOST_SEEDS else f"{seeds:.0f}" if known(seeds) else ""
+
+
 def _part_rows(subject: Judged, table: Table) -> Iterator[dict[str, str]]:
     rows = _measured(subject, table)
     rule, verdict = _HEADINGS.get(table, ("to hold", "verdict"))
@@ -122,6 +128,7 @@ def _part_rows(subject: Judged, table: Table) -> Iterator[dict[str, str]]:
             "published": row["published"],
             rule: row["rule"],
             verdict: row["verdict"] + (f" ({row['reason']})" if row["reason"] else ""),
+            "seeds to settle it": seeds_needed(row.get("seeds_to_settle", nan)),
         }
 
 
@@ -231,10 +238,11 @@ def _answers(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _questions(comparison: Comparison) -> Listing:
-    caption = [f"{name}. {question}" for name, question in questions.QUESTIONS.items()]
+    asked = _measured(comparison, tables.QUESTIONS)["claim"].unique()
+    caption = [f"{name}. {questions.QUESTIONS[name]}" for name in asked]
     rows = _part_rows(comparison, tables.QUESTIONS)
     return _listing("Each part of each question", rows, *caption)
 
 
-_QUESTION = "What do slow units have to do with what is learned?"
+_QUESTION = "How do memory and learning go together?"
 ANSWERS = Section(BEYOND, [compared_onsets], _answers, [_questions], question=_QUESTION)

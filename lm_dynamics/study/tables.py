@@ -7,7 +7,7 @@ _PART = Column("part", str, "the name of a part of a claim, such as `C2a`")
 _MODEL = Column("model", str, "the label of the pooled folders; empty in a single folder's tables")
 _CONTROL_VALUE = Column("control", float, "the value of the statistic's control")
 _VERDICT = [
-    Column("claim", str, "`S1` to `C9`, or a question, `Q1` to `Q4`"),
+    Column("claim", str, "`S1` to `C9`, or a question, `Q1` to `Q9`"),
     Column("statistic", str, "what is measured, in words"),
     Column("value", float, "its mean over seeds"),
     *interval("value", "ci_"),
@@ -24,6 +24,12 @@ _VERDICT = [
     Column("rule", str, "what the interval must show"),
     Column("control_is", str, "what the control is"),
     Column("reason", str, "why, if the verdict is not by the rule alone; or a caveat"),
+    Column(
+        "seeds_to_settle",
+        float,
+        "if it is inconclusive, [how many seeds](claims.md#how-many-seeds-would-settle-it) would give a verdict four times in five; `inf` if over 100",
+        optional=True,
+    ),
 ]
 CLAIMS = Table("claims.csv", "A row for each part of the papers' claims and each model.", _VERDICT)
 CHECKS = Table(
@@ -68,6 +74,7 @@ STATISTICS = Table(
             "the first of the part's gates that the run has not reached, or `unchecked` if it has no n-gram baseline",
             True,
         ),
+        Column("item", str, "if the part has a value for each of many words, its checksum", True),
     ],
 )
 TABLES = [CLAIMS, CHECKS, QUESTIONS, GATES, STATISTICS]

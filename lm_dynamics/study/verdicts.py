@@ -1,22 +1,27 @@
 """The papers' claims and our questions, from each run's statistics to verdicts over seeds."""
 
 from collections.abc import Mapping
+from math import isfinite, nan
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.tables import Files
-from lm_dynamics.measures.statistics import estimate, estimate_difference
+from lm_dynamics.measures.statistics import correlate, estimate, estimate_difference
 from lm_dynamics.pipeline.claims import (
     INCONCLUSIVE,
     NGRAM,
     NOT_MEASURED,
-    NOT_RECURRENT,
     NOT_TESTABLE,
+    PRETRAINED,
+    SUPPORTED,
     ClaimPart,
     Gate,
     jointly,
+    kind_of,
+    seeds_to_settle,
 )
 from lm_dynamics.study import questions, tables
 from lm_dynamics.study.questions import DECLARED, QUESTIONS
@@ -36,64 +41,78 @@ CLAIMS = {
     "C8": "Ablating controllers hurts all tokens, and ablating integrators the final ones",
     "C9": "A GRU is like the LSTM but for more short units, no C6, and a mixed core",
 }
+_PARTS = [each for each in (*DECLARED, *questions.PARTS) if isinstance(each, ClaimPart)]
 PARTS = {
     part.name: part
     for claim in CLAIMS | QUESTIONS
-    for part in (*DECLARED, *questions.PARTS)
-    if isinstance(part, ClaimPart) and part.claim == claim
+    for part in (_PARTS if claim in CLAIMS else sorted(_PARTS, key=lambda part: part.name))
+    if part.claim == claim
 }
 # The order of gates.csv. Any other gate follows these.
 _FIRST = (NGRAM.name, "gate-cut", "gate-topic", "gate-long", "gate-simple", "gate-distractor")
 _GATES = {each.name: each for each in (NGRAM, *DECLARED) if isinstance(each, Gate)}
 GATES = {name: _GATES[name] for name in (*_FIRST, *_GATES) if name in _GATES}
-FEWEST_SEEDS = 3
+FEWEST_SEEDS, ONSET, _FEWEST_ITEMS = 3, "onset", 30
+_SETTLE = "seeds_to_settle"
 SENTENCE_SEEDS = "seeds vary the sentences, not the model"
 _UNMEASURED = {"verdict": NOT_MEASURED, "model": "", "seeds": 0, "reason": ""}
 _UNCHECKED = "unchecked"  # in place of a gate: the weights were not scored against an n-gram model
 
 
-def run_statistics(run: Tables) -> pd.DataFrame:
-    """`kind, part, value, control, z, unmet`, for each part and gate that this folder speaks to."""
-    cell = run.about.cell or run.config.get("model", {}).get("cell")
-    kind = " ".join(filter(None, [run.about.level, cell])) if run.is_recurrent else NOT_RECURRENT
+def run_statistics(run: Tables, with_onsets: bool = False) -> pd.DataFrame:
+    """A row of statistics.csv for each part and gate that this folder speaks to.
+
+    The part `ONSET` has each followed measure's step as its value, and its tokens as the control.
+    """
+    kind = kind_of(run)
     reached = {name: pair for name, gate in GATES.items() if (pair := gate.measure(run))}
     unmet = [name for name, pair in reached.items() if not GATES[name].is_met(run, pair)]
 
     def first_unmet(part: ClaimPart) -> str:
         gates = part.gates if part.is_check else (NGRAM.name, *part.gates)
-        unchecked = NGRAM.name in gates and NGRAM.name not in reached and run.is_recurrent
+        unchecked = NGRAM.name in gates and NGRAM.name not in reached and kind != PRETRAINED
         return next((name for name in gates if name in unmet), _UNCHECKED * unchecked)
 
-    rows = [
-        (kind, part.name, *pair, part.z(run), first_unmet(part))
-        for part in PARTS.values()
-        if part.is_about(kind) and GATES.keys() >= set(part.gates) and (pair := part.measure(run))
-    ]
-    rows += [(kind, name, *pair, None, name * (name in unmet)) for name, pair in reached.items()]
-    table = pd.DataFrame(rows, columns=["kind", "part", "value", "control", "z", "unmet"])
+    rows: list[tuple[Any, ...]] = []
+    for part in (p for p in PARTS.values() if p.is_about(kind) and GATES.keys() >= set(p.gates)):
+        if pair := part.measure(run):
+            rows.append((part.name, *pair, part.z(run), first_unmet(part), ""))
+        elif part.profile and (profile := part.profile(run)) is not None:
+            short = first_unmet(part)
+            rows += [(part.name, value, nan, None, short, item) for item, value in profile.items()]
+    rows += [(name, *pair, None, name * (name in unmet), "") for name, pair in reached.items()]
+    for each in questions.FOLLOWED if with_onsets else ():
+        if questions.from_the_start(run, each.curve(run)):
+            step = nan if each.gate in unmet else each.onset(run)
+            rows.append((ONSET, step, run.in_tokens(step), None, "", each.name))
+    table = pd.DataFrame(rows, columns=["part", "value", "control", "z", "unmet", "item"])
+    table.insert(0, "kind", kind)
     return table.astype(dict.fromkeys(["value", "control", "z"], float))
 
 
 def judge(statistics: pd.DataFrame, lstm_of: Mapping[str, str]) -> Files:
     """`statistics` is `run_statistics` of one run for each seed, with a `model` column.
 
-    `lstm_of` names, for a GRU, the LSTM that is otherwise the same.
+    `lstm_of` names, for any other model, the plain LSTM that is otherwise the same.
     """
     statistics = statistics.fillna({"unmet": ""})
     is_gate = statistics["part"].isin(list(GATES))
-    seeds = dict(iter(statistics[~is_gate].groupby(["part", "model"], sort=False)))
+    of_parts = statistics[statistics["part"].isin(list(PARTS))]
+    seeds = dict(iter(of_parts.groupby(["part", "model"], sort=False)))
     by_rule = {}
     for (name, model), runs in seeds.items():
         part = PARTS[str(name)]
         lstm = seeds.get((part.against_lstm, lstm_of.get(str(model))))
-        if lstm is not None or not part.against_lstm:
+        if lstm is not None and part.profile:
+            by_rule[name, model] = _row(part, _correlated(runs, lstm), None)
+        elif lstm is not None or not part.against_lstm:
             by_rule[name, model] = _row(part, runs, lstm)
     rows = []
     for part in PARTS.values():
         keys = [key for key in by_rule if key[0] == part.name]
         measured = [_with_caveat(_at_most(part, by_rule[key], by_rule), seeds[key]) for key in keys]
         rows += measured or [_described(part, "") | _UNMEASURED]
-    table = pd.DataFrame(rows, columns=tables.CLAIMS.names)
+    table = pd.DataFrame(rows, columns=[*tables.CLAIMS.names, _SETTLE])
     checks = table["part"].map(lambda name: PARTS[name].is_check)
     asked, measured_rows = table["claim"].isin(list(QUESTIONS)), table["verdict"] != NOT_MEASURED
     judged = {
@@ -133,17 +152,48 @@ def _described(part: ClaimPart, kind: str) -> dict[str, Any]:
     }
 
 
+def _correlated(runs: pd.DataFrame, lstm: pd.DataFrame) -> pd.DataFrame:
+    """A row for each pair of runs, with their items' rank correlation, against two LSTMs'.
+
+    No run is in two pairs. Each meets the LSTM's next seed, since one seed may give one order of
+    the text.
+    """
+    ours, theirs = (
+        [run.set_index("item") for _, run in rows.groupby(rows.groupby("item").cumcount())]
+        for rows in (runs, lstm)
+    )
+
+    def rho(first: pd.DataFrame, second: pd.DataFrame) -> float:
+        both = correlate(first["value"], second["value"].reindex(first.index))
+        return both.spearman if both.n >= _FEWEST_ITEMS and first is not second else nan
+
+    pairs = [
+        run.iloc[0].to_dict()
+        | {"value": rho(run, partner), "control": rho(same_seed, partner)}
+        | {"unmet": run["unmet"].iloc[0] or partner["unmet"].iloc[0]}
+        for run, same_seed, partner in zip(ours, theirs, [*theirs[1:], theirs[0]], strict=False)
+    ]
+    return pd.DataFrame(pairs)
+
+
 def _row(part: ClaimPart, runs: pd.DataFrame, lstm: pd.DataFrame | None) -> dict[str, Any]:
     usable = runs.dropna(subset="value")
     interval, control = estimate(usable["value"]), usable["control"].mean()
     reason, short = _undecidable(part, runs), _untestable(part, pd.concat([runs, lstm]))
+    deviations = [usable["value"].std()]
     if lstm is not None:
+        deviations.append(lstm["value"].std())
         interval = estimate_difference(usable["value"], lstm["value"])
         control, reason = lstm["value"].mean(), reason or _undecidable(part, lstm)
+    verdict = NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(interval)
+    needed = nan
+    if verdict == INCONCLUSIVE and not reason and isfinite(interval.low):
+        needed = seeds_to_settle(part.rule, interval.mean, deviations, len(usable) + 1)
     return _described(part, runs["kind"].iloc[0]) | {
         **dict(zip(("value", "ci_low", "ci_high"), interval, strict=True)),
         "control": control,
-        "verdict": NOT_TESTABLE if short else INCONCLUSIVE if reason else part.rule(interval),
+        "verdict": verdict,
+        _SETTLE: np.ceil(needed * len(runs) / max(len(usable), 1)),  # some runs have no value
         "model": runs["model"].iloc[0],
         "seeds": len(usable),
         "reason": short or reason,
@@ -156,7 +206,7 @@ def _with_caveat(row: dict[str, Any], runs: pd.DataFrame) -> dict[str, Any]:
         return row
     caveats = [
         # Such a model is not trained here, so its seeds are those of its analyses.
-        SENTENCE_SEEDS * (runs["kind"].iloc[0] == NOT_RECURRENT),
+        SENTENCE_SEEDS * (runs["kind"].iloc[0] == PRETRAINED),
         "not checked against an n-gram model" * bool((runs["unmet"] == _UNCHECKED).any()),
     ]
     return row | {"reason": "; ".join(filter(None, [row["reason"], *caveats]))}
@@ -183,7 +233,10 @@ def _undecidable(part: ClaimPart, runs: pd.DataFrame) -> str:
 def _at_most(part: ClaimPart, row: dict[str, Any], by_rule: Mapping[Any, Any]) -> dict[str, Any]:
     """`row`, whose verdict can be no better than those of the parts that it rests on."""
     for name in () if row["verdict"] == NOT_TESTABLE else part.rests_on:
-        other = by_rule.get((name, row["model"]), {}).get("verdict", NOT_MEASURED)
-        if (verdict := jointly([row["verdict"], other])) != row["verdict"]:
-            row = row | {"verdict": verdict, "reason": f"{name} is {other}"}
+        other = by_rule.get((name, row["model"]), _UNMEASURED)
+        verdict = jointly([row["verdict"], other["verdict"]])
+        needs = [r.get(_SETTLE, nan) for r in (row, other) if r["verdict"] != SUPPORTED]
+        row = row | {_SETTLE: np.max(needs) if verdict == INCONCLUSIVE else nan}
+        if verdict != row["verdict"]:
+            row = row | {"verdict": verdict, "reason": f"{name} is {other['verdict']}"}
     return row

@@ -18,7 +18,7 @@ PROBES = {"taggers": ["pos", "topic"], "tagger_steps": 15, "tagger_width": 8, "r
 PROBES |= {"steps": [0, 1, 2], "words": 1500, "concentration_tokens": 4000}
 SMALL = {"trials": 20, "random_contexts": 3, "normalisation_tokens": 1000, "resamples": 20}
 SMALL |= {"passages": 4, "passage_tokens": 60, "z": 2, "conditions": ["shuffled"], "ablate": [0, 1]}
-SMALL |= {"directions": 1, "direction_passages": 0}
+SMALL |= {"directions": 1, "direction_passages": 0, "carrier_passages": 4}
 
 
 class Recurrent(nn.Module):

@@ -6,7 +6,7 @@ from scipy import stats
 from lm_dynamics import Results
 from lm_dynamics.core.tables import write_tables
 from lm_dynamics.measures.statistics import Estimate, estimate, estimate_difference
-from lm_dynamics.pipeline.claims import Above, Below, Within
+from lm_dynamics.pipeline.claims import Above, Below, Sign, Within, seeds_to_settle
 from lm_dynamics.study.comparison import claim_tables, read_comparison
 from lm_dynamics.study.report import SECTION
 from lm_dynamics.study.verdicts import GATES, PARTS, judge_alone
@@ -38,6 +38,48 @@ def test_three_seeds_of_noise_seldom_support_a_claim():
     draws = np.random.default_rng(0).normal(size=(2000, 3))
     supported = np.mean([Above(0, 0)(estimate(seeds)) == "supported" for seeds in draws])
     assert 0.015 < supported < 0.035
+
+
+@pytest.mark.parametrize(
+    ("rule", "mean", "deviations"),
+    [
+        (Above(0, 0.1), 0.3, [0.3]),
+        (Above(0, 0.1), 0.0, [0.12]),
+        (Below(1, 0.95), 0.9, [0.1]),
+        (Within(0.1), 0.03, [0.08]),
+        (Within(0.1), -0.2, [0.1]),
+        (Sign(0.5, "up", "down", "flat"), -1.0, [1.0]),
+        (Sign(0.5, "up", "down", "flat"), 0.1, [0.5]),
+        (Sign(0.02, "up", "down", "flat"), 0.05, [0.01, 0.05]),
+    ],
+)
+def test_the_seeds_that_would_settle_it_do_so_in_simulated_studies(rule, mean, deviations):
+    def share_settled(seeds):
+        shape = len(deviations), 3000, seeds
+        draws = np.random.default_rng(0).normal(size=shape) * np.reshape(deviations, (-1, 1, 1))
+        if len(draws) == 1:
+            test = stats.ttest_1samp(draws[0] + mean, 0, axis=1)
+        else:
+            test = stats.ttest_ind(draws[0] + mean, draws[1], axis=1, equal_var=False)
+        ends = zip(*test.confidence_interval(), strict=True)
+        return np.mean([rule(Estimate((a + b) / 2, a, b)) != "inconclusive" for a, b in ends])
+
+    needed = int(seeds_to_settle(rule, mean, deviations, 3))
+    assert share_settled(needed - 1) - 0.02 < 0.8 < share_settled(needed) + 0.02
+
+
+def test_only_an_inconclusive_verdict_has_seeds_to_settle_it(judged, analysed):
+    assert seeds_to_settle(Above(0, 0.1), 0.1, [0.2], 3) == np.inf  # it lies on the bound
+    rows = judged([analysed(n, k=k) for n, k in enumerate((3, 4, 8))], claim="C7")
+    needed = rows["seeds_to_settle"].dropna().to_dict()
+    assert list(needed) == rows.index[rows["verdict"] == "inconclusive"].tolist()
+    assert needed["C7-k"] == seeds_to_settle(Above(0, 0.5), 3, [7**0.5], 4)
+
+
+def test_a_part_needs_the_seeds_of_the_check_that_it_rests_on(judged, analysed):
+    rows = judged([analysed(n, long=x) for n, x in enumerate((0.02, 0.03, 0.07))], claim="C2")
+    assert rows["reason"]["C2b"] == "C2-learned is inconclusive"
+    assert rows["seeds_to_settle"]["C2b"] == rows["seeds_to_settle"]["C2-learned"] > 3
 
 
 def test_a_difference_has_welchs_interval():

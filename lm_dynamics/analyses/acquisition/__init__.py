@@ -36,6 +36,7 @@ ANALYSIS = Analysis(
     "acquisition",
     stages=f"{__name__}.curves:stages",
     sections=f"{__name__}.report:SECTIONS",
+    claims=f"{__name__}.claims:PARTS",
     logged=f"{__name__}.report:LOGGED",
     tables=[ACQUISITION],
     derived=f"{__name__}.curves:derived",

@@ -7,6 +7,7 @@ ANALYSIS = Analysis(
     "ngrams",
     stages=f"{__name__}.probe:stages",
     sections=f"{__name__}.report:SECTIONS",
+    claims=f"{__name__}.claims:PARTS",
     logged=f"{__name__}.report:LOGGED",
     probe=LiveProbe("n-gram", f"{__name__}.probe:prepare", FAMILIES),
     records=[NgramSummary],

@@ -1,5 +1,11 @@
 """Whether accuracy on minimal pairs is clearly above its control. Findings and gates ask here."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+from math import nan
+from statistics import fmean
+from typing import Any
+
 import pandas as pd
 
 from lm_dynamics.analyses.pairs.tables import PAIR_ACCURACY, PAIR_CONTROLS, PAIRS
@@ -11,6 +17,7 @@ from lm_dynamics.text.pairs import NO_CONDITION
 
 _LEARNED = 0.6  # accuracy, where chance is a half
 DISTRACTED_TASK = "attractor"
+_KEY = ("task", "condition")
 
 
 def pair_curves(run: Tables, column: str = "accuracy") -> pd.DataFrame:
@@ -19,7 +26,10 @@ def pair_curves(run: Tables, column: str = "accuracy") -> pd.DataFrame:
         groups, control = run.metric_groups(PAIR_ACCURACY), PAIR_CONTROLS[column]
         curves = {group: run.curve(PAIR_ACCURACY, group=group, control=control) for group in groups}
         return pd.DataFrame({group: curve for group, curve in curves.items() if len(curve)})
-    return pd.DataFrame({step: pair_groups(at, column) for step, at in rows.groupby("step")}).T
+    by_step = defaultdict(list)
+    for step, *row in zip(*(rows[name] for name in ("step", *_KEY, column)), strict=True):
+        by_step[step].append(row)
+    return pd.DataFrame({step: _groups(by_step[step], column) for step in sorted(by_step)}).T
 
 
 def clear_tasks(run: Tables) -> pd.DataFrame:
@@ -56,14 +66,21 @@ def pair_groups(rows: pd.DataFrame, column: str = "accuracy") -> dict[str, float
 
     A task's conditions count equally, and so do the tasks. Only tasks have a threshold.
     """
-    rows = rows.dropna(subset="accuracy")
-    tasks = rows.groupby("task", sort=False)[column].mean()
-    groups = {str(task): value for task, value in tasks.items()}
+    return _groups(rows.dropna(subset="accuracy")[[*_KEY, column]].to_numpy().tolist(), column)
+
+
+def _groups(rows: list[list[Any]], column: str) -> dict[str, float]:
+    def mean(values: Iterable[float]) -> float:
+        return fmean([value for value in values if pd.notna(value)] or [nan])
+
+    by_task = defaultdict(list)
+    for task, _, value in rows:
+        by_task[str(task)].append(value)
+    tasks = {task: mean(values) for task, values in by_task.items()}
     if column == "threshold":
-        return groups
-    for row in rows[rows["condition"] != NO_CONDITION].to_dict("records"):
-        groups[f"{row['task']}/{row['condition']}"] = row[column]
-    return groups | {"all": tasks.mean()}
+        return tasks
+    named = {f"{task}/{name}": value for task, name, value in rows if name != NO_CONDITION}
+    return tasks | named | {"all": mean(tasks.values())}
 
 
 def _agreement(name: str, where: str, task: str, *conditions: str) -> tuple[Gate, Followed]:
@@ -81,7 +98,10 @@ def _agreement(name: str, where: str, task: str, *conditions: str) -> tuple[Gate
         return bool(last.value >= _LEARNED and against_control(run, task)["clear"].iloc[-1])
 
     gate = Gate(name, f"agreement {where} at {_LEARNED:.0%} or more", measure, is_met)
-    return gate, Followed(f"agreement {where}", accuracy, lambda r: rise(accuracy(r)).reached(0.5))
+    followed = Followed(
+        f"agreement {where}", accuracy, lambda r: rise(accuracy(r)).reached(0.5), name
+    )
+    return gate, followed
 
 
 SIMPLE, _simple = _agreement(

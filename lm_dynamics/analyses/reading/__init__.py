@@ -8,6 +8,7 @@ ANALYSIS = Analysis(
     "reading",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    claims=f"{__name__}.claims:PARTS",
     compared=f"{__name__}.report:COMPARED",
     logged=Logged(
         [tables.READING],

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lm_dynamics.analyses.reading.claims import by_step, rise_of
 from lm_dynamics.analyses.reading.tables import (
     FOLDS,
     READING,
@@ -19,11 +20,10 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import Course, Finding, Lead, Listing, Section, plot
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve
-from lm_dynamics.report.gains import Gain, last_value, over_control, peak_step, to_peak
+from lm_dynamics.report.gains import last_value, peak_step, to_peak
 from lm_dynamics.report.pools import Compared, Comparison, for_each_pool
 from lm_dynamics.report.wording import count, counted, figures, known, number
 
-_LEAST = 0.002  # nats a word; GPT-2 gains about twenty times that
 _BINS = 10
 _QUESTION = "Does its surprisal predict reading times?"
 _UNSHOWN = "its use of context is not shown to predict them"
@@ -34,23 +34,10 @@ def _about(results: Tables) -> ReadingSummary | None:
     return results.record(ReadingSummary) or results.record(ProbedReading)
 
 
-def _by_step(results: Tables) -> pd.DataFrame:
-    """With whether each gain is `clear`: above nothing, and above its control."""
-    rows = results.rows(READING, "gain").set_index("step").sort_index()
-    is_large = rows["gain"] - rows["control"].clip(lower=0) > _LEAST
-    return rows.assign(clear=is_large & (rows["ci_low"] > 0) & (rows["lead_low"] > 0))
-
-
-def _rise(rows: pd.DataFrame) -> Gain:
-    margin = rows["gain"] - rows["control"] - rows["lead_low"]
-    gain = over_control(rows["gain"], rows["control"], margin, _LEAST)
-    return Gain(gain.curve, gain.clear and bool(rows["clear"].iloc[-1]))
-
-
 def courses(results: Tables) -> Iterator[Course]:
-    if len(rows := _by_step(results)):
+    if len(rows := by_step(results)):
         control = "shuffled", rows["control"].iloc[-1]
-        yield Course("reading times", rows["gain"], _rise(rows).step, _nats, control)
+        yield Course("reading times", rows["gain"], rise_of(rows).step, _nats, control)
 
 
 def _gained(row: Any) -> str:
@@ -59,9 +46,9 @@ def _gained(row: Any) -> str:
 
 
 def findings(results: Tables) -> Iterator[Finding]:
-    if (rows := _by_step(results)).empty:
+    if (rows := by_step(results)).empty:
         return
-    last, step = rows.iloc[-1], _rise(rows).step
+    last, step = rows.iloc[-1], rise_of(rows).step
     sentence = (
         f"Surprisal changes the held-out log-likelihood of {count(last['words'])} reading times by "
         f"{_gained(last)}, against {_nats(last['control'])} when the model reads the words shuffled"
@@ -79,7 +66,7 @@ def findings(results: Tables) -> Iterator[Finding]:
     more = {"control": last["control"], "clear": is_clear, "step": step}
     yield said(sentence, "reading_gain", *numbers, lead=Lead.NEEDED, **more)
     peak = peak_step(rows["gain"])
-    if peak != rows.index[-1] and _rise(rows.loc[to_peak(rows["gain"]).index]).clear:
+    if peak != rows.index[-1] and rise_of(rows.loc[to_peak(rows["gain"]).index]).clear:
         best = rows.iloc[int(rows["gain"].argmax())]
         tokens = f"{count(best['tokens'])} tokens and " * known(best["tokens"])
         sentence = (
@@ -156,7 +143,7 @@ def reading_by_surprisal(rows: pd.DataFrame, labels: Tables) -> Figure:
 
 
 def fits(results: Tables) -> Listing:
-    rows = _by_step(results)
+    rows = by_step(results)
     cells = {
         "step": list(map(count, rows.index)),
         "gain": rows["gain"].map(_nats),
@@ -209,7 +196,7 @@ SECTIONS = [
 
 
 def _last_gain(results: Tables) -> float:
-    return last_value(_by_step(results)["gain"])
+    return last_value(by_step(results)["gain"])
 
 
 def _last_gains(comparison: Comparison) -> Iterator[Finding]:

@@ -26,7 +26,8 @@ class ReadingColumns(Settings):
 
 class ReadingSettings(Settings):
     reading: str | None = None
-    """Reading times to predict: a table with a row for each word, or each participant and word."""
+    """Reading times to predict: a table with a row for each word, or each participant and word.
+    The name `provo` downloads that corpus."""
     reading_columns: ReadingColumns = ReadingColumns()
     reading_language: str | None = None
     """Take word frequencies from `wordfreq` in this language, such as `de`. By default they come

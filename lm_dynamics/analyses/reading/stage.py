@@ -18,6 +18,7 @@ from lm_dynamics.analyses.reading.tables import (
 )
 from lm_dynamics.analyses.reading.times import read_times
 from lm_dynamics.core.cache import fingerprint
+from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError, SettingError, warn
 from lm_dynamics.core.metrics import Row
 from lm_dynamics.models.language_model import LanguageModel
@@ -73,7 +74,9 @@ class ReadingScorer:
     ) -> None:
         """`held_out` is asked for only if the frequencies are to come from the training text."""
         path, group = str(settings.reading), "probes." * bool(settings.section)
-        words, heading = read_times(path, settings.reading_columns, encoding, group)
+        words, heading = read_times(
+            str(resolve(path, "reading")), settings.reading_columns, encoding, group
+        )
         source, words["frequency"] = _frequencies(words, settings, codec, held_out, group)
         # A text keeps its first word, which a model with no start token cannot score.
         is_first = ~words["text"].duplicated()

@@ -7,6 +7,7 @@ ANALYSIS = Analysis(
     "recall",
     stages=f"{__name__}.probe:stages",
     sections=f"{__name__}.report:SECTIONS",
+    claims=f"{__name__}.claims:PARTS",
     logged=f"{__name__}.report:LOGGED",
     probe=LiveProbe(
         "recall", f"{__name__}.probe:prepare", FAMILIES, tables=[HEADS], has_tables=False

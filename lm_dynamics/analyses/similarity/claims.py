@@ -128,13 +128,19 @@ def _topic_rises(name: str, metric: str, published: str = "") -> list[ClaimPart]
     ]
 
 
+def _followed(name: str, tagger: str, gate: str = "") -> Followed:
+    return Followed(
+        name,
+        lambda run: run.top_curve(FIXED_RANK, tagger),
+        lambda run: similarity_rise(run, tagger).reached(0.5),
+        gate,
+    )
+
+
 PARTS: list[ClaimPart | Gate | Followed] = [
     RATE_CUT,
-    Followed(
-        "topic similarity",
-        lambda run: run.top_curve(FIXED_RANK, "topic"),
-        lambda run: similarity_rise(run, "topic").reached(0.5),
-    ),
+    _followed("part of speech", "pos"),
+    _followed("topic", "topic", TOPIC.name),
     *_pos_first("S3a", FIXED_RANK, "POS first"),
     ClaimPart(
         "S3b",

@@ -14,7 +14,7 @@ from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline import claims
 from lm_dynamics.pipeline.claims import GRUS, WORD_LSTM, Above, Below, ClaimPart, Gate, Measured
 
-_MAPPED = (*claims.LSTMS, claims.NOT_RECURRENT)  # a GRU has a claim of its own
+_MAPPED = (*claims.LSTMS, claims.TRAINED_HERE, claims.PRETRAINED)  # a GRU has a claim of its own
 LEAST_LONG = 0.01  # a share of a layer's units
 _UNTRAINED = "an untrained model"
 _Pairs = list[tuple[str, str | None]]  # of conditions; None stands for the main one
@@ -40,6 +40,11 @@ def _long_beyond_untrained(run: Tables) -> Measured | None:
     if run.is_recurrent:
         return claims.less_control(_LONG)(run)
     return (share := _LONG(run)) and Measured(share.value)
+
+
+def _is_gated(run: Tables) -> bool:
+    """If a published transformer has no long units, that is not for lack of training."""
+    return claims.kind_of(run) != claims.PRETRAINED
 
 
 def _agreement(run: Tables, pairs: _Pairs, measure: str) -> Measured | None:
@@ -114,7 +119,7 @@ _PUBLISHED_LONG = {WORD_LSTM: "0.13", claims.CHAR_LSTM: "under 0.15"}
 LONG_UNITS = Gate(
     "gate-long",
     f"a share of long units {LEAST_LONG:g} above an untrained model's",
-    lambda run: _LONG(run) if run.is_recurrent and layer_row(run, "untrained") else None,
+    lambda run: _LONG(run) if _is_gated(run) and layer_row(run, "untrained") else None,
     lambda _, share: share.value - share.control >= LEAST_LONG - 1e-9,  # 2 of 200 units is enough
 )
 _on_long_units = partial(ClaimPart, kinds=_MAPPED, gates=(LONG_UNITS.name,))

@@ -7,6 +7,7 @@ ANALYSIS = Analysis(
     "windows",
     stages=f"{__name__}.stage:stages",
     sections=f"{__name__}.report:SECTIONS",
+    claims=f"{__name__}.claims:PARTS",
     compared=f"{__name__}.compared:SECTIONS",
     explorer=f"{__name__}.explorer:VIEW",
     logged=f"{__name__}.explorer:LOGGED",

@@ -6,6 +6,7 @@ import torch
 import lm_dynamics
 from lm_dynamics.analyses.recall.probe import RecallProbe, common_tokens
 from lm_dynamics.core.metrics import Row
+from lm_dynamics.study.verdicts import run_statistics
 from lm_dynamics.text.reading import parse_text, read_text
 from tests.conftest import contents, findings
 from tests.training.test_resume import Crash, assert_same_run
@@ -135,6 +136,9 @@ def test_recall_arises_in_a_transformer_that_is_trained_to_copy(train, tmp_path,
     assert gain[:3].abs().max() < 0.1 and gain[1000] > 1.5
     assert all(each.clear and each.step > 30 for each in said.values()) and len(said) == 3
     assert said["induction_head"].units[0][0] == 1 and said["previous_token_head"].units[0][0] == 0
+    studied = run_statistics(lm_dynamics.Results(tables), with_onsets=True)
+    assert studied.set_index("part")["unmet"]["gate-recall"] == ""
+    assert 30 < studied.set_index("item")["value"]["recall"] < 1000
     drawn = {plot.name: figure for plot, _, figure in contents(tables).figures()}
     legible({name: drawn[name] for name in ("recall", "attention_heads")})
 
