@@ -1,3 +1,3 @@
-# The settings are in lm_dynamics/cli/replicate.py, and the models in studies.py beside it (see docs/claims.md).
+# The settings are in lm_dynamics/cli/replicate_plan.py, and the models in lm_dynamics/study/designs.py (see docs/claims.md).
 defaults:
   - _self_

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lm_dynamics.analyses.over_training.tables import OVER_TRAINING_LAYERS
+from lm_dynamics.core.tables import read_table, write_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,22 +16,25 @@ def test_a_generated_table_is_what_todays_code_gives(name):
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run docs/{name}"
 
 
-def test_a_study_replaces_the_earlier_seeds_and_another_study_is_refused(tmp_path, monkeypatch):
+def test_only_whole_models_replace_earlier_ones_and_another_study_is_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs")
     take = runpy.run_path(str(ROOT / "docs" / "import_study.py"))["take_statistics"]
+    out, study = tmp_path / "out", tmp_path / "study"
+    for folder, names in ((study, "lstm-0 gru-0"), (out, "lstm-5 lstm-6 gru-5")):
+        (folder / "statistics").mkdir(parents=True)
+        for name in names.split():
+            (folder / "statistics" / f"{name}.csv").touch()
 
-    def make(*names):
-        for name in names:
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).touch()
+    def kept_after(name):
+        plan = {m: {"study": name, "runs": [f"{m}-5", f"{m}-6"]} for m in ("lstm", "gru")}
+        write_table(out / "plan.json", plan)
+        take(out, study)
+        return {path.stem for path in (study / "statistics").iterdir()}
 
-    make("kept/lstm-0.csv", "kept/gru-0.csv", "out/statistics/lstm-5.csv")
-    with pytest.raises(SystemExit, match="study=full"):
-        take(tmp_path / "out", tmp_path / "kept")
-    assert {path.stem for path in (tmp_path / "kept").iterdir()} == {"gru-0", "lstm-0"}
-    make(f"out/runs/lstm_fast-5-analysis/{OVER_TRAINING_LAYERS.file}")
-    take(tmp_path / "out", tmp_path / "kept")
-    assert {path.stem for path in (tmp_path / "kept").iterdir()} == {"gru-0", "lstm-5"}
+    with pytest.raises(SystemExit, match="make replicate"):
+        kept_after("quick")
+    assert kept_after("architectures") == {"gru-0", "lstm-5", "lstm-6"}
+    assert list(read_table(study / "plan.json")) == ["lstm"]
 
 
 def test_links_between_pages_lead_somewhere():

@@ -1,4 +1,4 @@
-# What `make replicate` runs on a run's snapshots: all that the claims and the questions need.
+# What `make replicate ARGS=study=full` runs on a run's snapshots: all that the claims and Q1 to Q4 need.
 conditions: [conjunction, position, sentence, shuffled]
 function: [pairs, effects, context]
 random_contexts: 10

@@ -2,244 +2,43 @@
 
 import logging
 import os
-import re
-import shlex
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
-from itertools import product
+from itertools import groupby
+from math import inf
 from pathlib import Path
-from typing import Any, Literal, Self
 
 import joblib
 import pandas as pd
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from lm_dynamics.api.composing import Grammar
 from lm_dynamics.api.results import Results
 from lm_dynamics.cli.jobs import Command
-from lm_dynamics.cli.overrides import read_overrides
-from lm_dynamics.cli.runs import ANALYZE, TRAIN
-from lm_dynamics.core.downloads import resolve
+from lm_dynamics.cli.replicate_plan import (
+    PLAN,
+    Call,
+    Replicate,
+    ReplicateSettings,
+    plan_grid,
+    plan_jobs,
+    study_name,
+)
+from lm_dynamics.core.downloads import Kind, resolve
 from lm_dynamics.core.errors import LMDynamicsError, SettingError
 from lm_dynamics.core.folders import FolderLock
-from lm_dynamics.core.settings import Settings, flattened
-from lm_dynamics.core.tables import plain, read_table, write_table
+from lm_dynamics.core.settings import flattened
+from lm_dynamics.core.tables import plain, read_about, read_table, write_table
 from lm_dynamics.core.upgrade import upgrade_call
-from lm_dynamics.pipeline.settings import HELD_OUT
+from lm_dynamics.study.designs import (
+    chosen_rate,
+)
 from lm_dynamics.study.page import write_comparison
 from lm_dynamics.study.verdicts import run_statistics
-from lm_dynamics.training.settings import Seed
 
 log = logging.getLogger(__name__)
-
-StudyName = Literal["full", "quick", "recipes"]
-
-
-@dataclass(frozen=True)
-class Study:
-    models: dict[str, str]
-    """By name, overrides of train.py."""
-    analysis: str
-    """Overrides of analyze.py."""
-    every_snapshot: bool = True
-    """Whether the whole run is analysed, or only its best checkpoint."""
-    variants: dict[str, str] = field(default_factory=dict)
-    pretrained: dict[str, str] = field(default_factory=dict)
-
-
-_FAST = "optimizer=fast trainer.max_steps=2000 trainer.validate_every=2000"
-STUDIES: dict[StudyName, Study] = {
-    "full": Study(
-        {
-            "lstm": "experiment=study_full_word",
-            "gru": "experiment=study_full_word model=word_gru",
-            "lstm_fast": "experiment=study_full_word optimizer=fast trainer.validate_every=1500",
-            "char_lstm": "experiment=study_full_char",
-        },
-        "analysis=study_series",
-        pretrained={
-            "pythia-14m": "hf:EleutherAI/pythia-14m",
-            "pythia-70m": "hf:EleutherAI/pythia-70m",
-            "distilgpt2": "hf:distilbert/distilgpt2",
-        },
-    ),
-    "quick": Study(
-        {"lstm": "experiment=study_quick"},
-        "analysis=study_series analysis.trials=50 analysis.passages=40 "
-        "analysis.context_passages=48",
-    ),
-    "recipes": Study(
-        {
-            "lstm_classic": "experiment=study_word",
-            "lstm_fast": f"experiment=study_word {_FAST}",
-            "gru_fast": f"experiment=study_word model=word_gru {_FAST}",
-            "char_lstm_fast": "experiment=study_char",
-        },
-        "analysis=study",
-        every_snapshot=False,
-        # The classic recipe, with each of the fast one's three main parts.
-        variants={
-            "classic_adamw": "experiment=study_recipe optimizer.algorithm=adamw",
-            "classic_unigram": "experiment=study_recipe optimizer.decoder_bias=unigram",
-            "classic_sampled": "experiment=study_recipe optimizer.loss=sampled",
-        },
-    ),
-}
-
-
-class ReplicateSettings(Settings):
-    out: str = "runs/replicate"
-    """The replication's folder. The same command goes on from where it stopped."""
-    study: StudyName | None = None
-    """`full` is that of docs/claims.md, `quick` a first look in ten minutes, and `recipes` compares
-    the two recipes on small models, at their best checkpoints alone. By default `full`; but
-    `recipes` if `out` holds that study, and its analysis for `models` of your own."""
-    corpus: str = "wikitext2"
-    """The training text, as `data.path` takes it."""
-    treebank: str | None = "ewt"
-    """As `probes.treebank` takes it."""
-    text: str = "anna_karenina"
-    """The text that models are mapped on. The corpus's held-out text is the second text, and the
-    one on which units are ablated."""
-    seeds: list[Seed] = Field([0, 1, 2], min_length=1)
-    """A verdict needs three."""
-    models: dict[str, str] | None = None
-    """Your own in place of the study's, each as overrides of train.py:
-    `models.small="model=word_gru model.hidden_size=64"`."""
-    variants: dict[str, str] | None = None
-    """Like `models`, but not analysed, and reported apart, beside the first model. By default the
-    study's, unless you give `models`; `{}` gives none."""
-    pretrained: dict[str, str] | None = None
-    """Transformers or state-space models to map for C1 to C5, each as `checkpoint=` takes it. Each
-    seed draws other sentences. By default the study's, unless you give `models`; `{}` is none."""
-    z: PositiveFloat = 3.0
-    """The threshold of a strong projection, for every model. The paper's 5 needs wide layers."""
-    train: str = ""
-    """Further overrides for every training run: `train="trainer=gpu probes.shuffled=true"`."""
-    analyze: str = ""
-    """Further overrides for every analysis."""
-    jobs: PositiveInt = 2
-    """How many run side by side, sharing the CPU's threads."""
-
-    @field_validator("models", "variants", "pretrained")
-    @classmethod
-    def _named_for_folders(cls, value: dict[str, str] | None) -> dict[str, str] | None:
-        if not all(re.fullmatch(r"\w[\w-]*", name) for name in value or {}):
-            raise ValueError("a name may hold only letters, digits, _ and -")
-        return value
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of train.py or analyze.py."""
-
-    command: str
-    folder: Path
-    arguments: list[str]
-    values: dict[str, Any]
-    """What its presets and overrides set, apart from the paths within the replication's folder."""
-
-    def placed(self, folder: Path, *overrides: str) -> Self:
-        arguments = [*self.arguments, "resume=true", *overrides, f"out={folder}"]
-        return replace(self, folder=folder, arguments=arguments)
-
-
-@dataclass(frozen=True)
-class Replicate:
-    """One model with one seed: its training, its analysis, or both in turn."""
-
-    model: str
-    name: str
-    calls: list[Call]
-
-    @property
-    def is_variant(self) -> bool:
-        return self.calls[-1].command == TRAIN.name
-
-
-def plan_jobs(settings: ReplicateSettings, out: Path) -> list[Replicate]:
-    """Every setting of every job is checked here, before the first one starts."""
-    study, seeds = _chosen_study(settings, out), dict.fromkeys(settings.seeds)
-    trained = study.models | study.variants
-    training = {name: _training(settings, name, typed) for name, typed in trained.items()}
-    analysis = _analysis(settings, [*_words(study.analysis), f"analysis.ablation_text={HELD_OUT}"])
-    jobs = []
-    for model, seed in product(trained, seeds):
-        run = out / "runs" / f"{model}-{seed}"
-        call = replace(training[model], values=training[model].values | {"seed": seed})
-        calls = [call.placed(run, f"seed={seed}")]
-        if model in study.models:
-            source = run if study.every_snapshot else run / "checkpoints" / "best.ckpt"
-            calls.append(analysis.placed(Path(f"{run}-analysis"), f"checkpoint={source}"))
-        jobs.append(Replicate(model, run.name, calls))
-    defaults = ["analysis=study_pretrained", "probes=none", f"data.path={settings.corpus}"]
-    for (model, checkpoint), seed in product(study.pretrained.items(), seeds):
-        name = f"{model}-{seed}"
-        call = _analysis(settings, defaults, f"checkpoint={checkpoint}", f"seed={seed}")
-        jobs.append(Replicate(model, name, [call.placed(out / "runs" / f"{name}-analysis")]))
-    return jobs
-
-
-def _chosen_study(settings: ReplicateSettings, out: Path) -> Study:
-    has_models, begun = settings.models is not None, any(out.glob("runs/lstm_classic-*"))
-    study = STUDIES[settings.study or ("recipes" if has_models or begun else "full")]
-    study = replace(study, variants={}, pretrained={}) if has_models else study
-    groups = settings.model_dump(include={"models", "variants", "pretrained"}, exclude_none=True)
-    study = replace(study, **groups)
-    if twice := sorted(study.models.keys() & study.variants.keys()):
-        raise SettingError(f"{twice[0]} is both a model and a variant.\nRename one.")
-    if twice := sorted((study.models | study.variants).keys() & study.pretrained.keys()):
-        raise SettingError(f"{twice[0]} is both trained here and pretrained.\nRename one.")
-    if not (study.models or study.variants or study.pretrained):
-        raise SettingError('the replication has no models.\nAdd one: models.NAME="OVERRIDES"')
-    if study.pretrained and not find_spec("transformers"):
-        raise SettingError(
-            "the pretrained models need the package transformers.\n"
-            'Install the extra, with pip install "lm-dynamics[hf]", or add pretrained={}.'
-        )
-    return study
-
-
-def _training(settings: ReplicateSettings, model: str, typed: str) -> Call:
-    """The model's own overrides and those for all models. Neither may choose another corpus."""
-    treebank = f"probes.treebank={settings.treebank or 'null'}"
-    call = _checked(TRAIN, [treebank, *_words(typed), *_words(settings.train)])
-    named = call.values.setdefault("data", {}).setdefault("path", settings.corpus)
-    if named != settings.corpus:
-        raise SettingError(
-            f"{model} is set to train on {named}, but the replication's corpus is "
-            f"{settings.corpus}.\nAll its models read one: add corpus={named}, or change the model."
-        )
-    return replace(call, arguments=[*call.arguments, f"data.path={settings.corpus}"])
-
-
-def _analysis(settings: ReplicateSettings, defaults: list[str], *fixed: str) -> Call:
-    """The user's overrides replace the `defaults`, but not those that are `fixed`."""
-    texts = [f"text={settings.text}", f"analysis.compare_text={HELD_OUT}"]
-    asked = [*_words(settings.analyze), f"analysis.z={settings.z}"]
-    return _checked(ANALYZE, [*defaults, *texts, *asked, *fixed])
-
-
-def _checked(command: Command, overrides: list[str]) -> Call:
-    """A call that has no folder yet. Of two overrides of one setting, the later counts."""
-    overrides = list({each.partition("=")[0]: each for each in overrides}.values())
-    values = read_overrides(Grammar(command.name, command.settings), overrides)
-    command.settings(**values)
-    return Call(command.name, Path(), overrides, values)
-
-
-def _words(overrides: str) -> list[str]:
-    try:
-        return shlex.split(overrides)
-    except ValueError as error:
-        raise SettingError(f"{overrides} cannot be read: {error}.\nPair its quotes.") from error
-
 
 _LEDGER = "study.json"
 _LOG_LINES = 4
@@ -268,11 +67,12 @@ class Replication:
                 f"has {now.get(keys[0])}.\nRepeat the first command, or choose another out=."
             )
 
-    def run(self) -> list[str]:
+    def run(self, only: list[str] | None = None) -> list[str]:
         """Return the failures. Nothing starts after one, since the next would likely fail too."""
+        jobs = [job for job in self.jobs if only is None or job.model in only]
         with ThreadPoolExecutor(self.side_by_side) as pool:
             try:
-                ends = as_completed([pool.submit(self._run_job, job) for job in self.jobs])
+                ends = as_completed([pool.submit(self._run_job, job) for job in jobs])
                 return [failure for end in ends if (failure := end.result())]
             finally:
                 with self._lock:
@@ -294,7 +94,7 @@ class Replication:
                 self.done[call.folder.name] = call.values
                 write_table(self.out / _LEDGER, self.done)
         with self._lock:
-            if not self._statistics(job).exists():
+            if not (job.rate or self._statistics(job).exists()):
                 self._finish(job)
         return None
 
@@ -343,11 +143,23 @@ class Replication:
         )
 
     def _finish(self, job: Replicate) -> None:
-        tables = [run_statistics(Results.read(call.folder)) for call in job.calls]
+        tables = [run_statistics(Results.read(c.folder), with_onsets=True) for c in job.calls]
         # The analysis of a series repeats the run's probes.
-        write_table(self._statistics(job), pd.concat(tables).drop_duplicates("part"))
+        write_table(self._statistics(job), pd.concat(tables).drop_duplicates(["part", "item"]))
         finished = sum(self._statistics(each).exists() for each in self.jobs)
         log.info("%s is done (%d of %d)", job.name, finished, len(self.jobs))
+        if all(self._statistics(each).exists() for each in self.jobs if each.model == job.model):
+            log.info("Every seed of %s is done", job.model)
+
+    def perplexities(self) -> dict[str, dict[float, float]]:
+        """By model, the validation perplexity at each rate, if its whole grid has finished."""
+        unfinished = {job.model for job in self.jobs if self._next_call(job)}
+        grids: dict[str, dict[float, float]] = {}
+        for job in self.jobs:
+            if job.rate and job.model not in unfinished:
+                perplexity = read_about(job.calls[0].folder).valid_perplexity
+                grids.setdefault(job.model, {})[job.rate] = perplexity or inf
+        return grids
 
     def report(self) -> None:
         """Write the reports of the jobs that have finished."""
@@ -363,16 +175,31 @@ class Replication:
 
 def _replicate(settings: ReplicateSettings, _command: str) -> None:
     out = Path(settings.out).expanduser()
-    jobs = plan_jobs(settings, out)
-    # The text is first read after a model has trained, so its path is checked at the start.
-    if not (all(job.is_variant for job in jobs) or resolve(settings.text, "text").exists()):
-        raise SettingError(
-            f"text={settings.text} does not exist.\nName a file or a folder of text."
-        )
+    name, jobs, grid = (
+        study_name(settings, out),
+        plan_jobs(settings, out),
+        plan_grid(settings, out),
+    )
+    # These are first read after a model has trained, so their paths are checked at the start.
+    inputs: tuple[Kind, ...] = ("text", "reading")
+    for kind in inputs:
+        paths = {job.calls[-1].values.get(kind) for job in jobs if not job.is_variant}
+        if lost := [path for path in paths if path and not resolve(path, kind).exists()]:
+            raise SettingError(f"{kind}={lost[0]} does not exist.\nCorrect its path.")
     with closing(FolderLock(out, reuse=(out / _LEDGER).exists())):
-        replication = Replication(out, jobs, settings.jobs)
-        failures = replication.run()
-        replication.report()
+        search = Replication(out, grid, settings.jobs)
+        if not (failures := search.run(settings.only)):
+            grids = search.perplexities()
+            rates = {model: chosen_rate(grids[model]) for model in grids}
+            replication = Replication(out, plan_jobs(settings, out, rates), settings.jobs)
+            plan = {
+                model: {"study": name, "runs": [job.name for job in runs]}
+                | {"rate": rates.get(model), "grid": grids.get(model)}
+                for model, runs in groupby(jobs, lambda job: job.model)
+            }
+            write_table(out / PLAN, plan)
+            failures = replication.run(settings.only)
+            replication.report()
     if failures:
         raise LMDynamicsError(failures[0])
 

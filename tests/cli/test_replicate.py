@@ -1,11 +1,15 @@
+from itertools import groupby
+
 import pytest
 import yaml
 
 from lm_dynamics.api.composing import Grammar
 from lm_dynamics.cli.overrides import read_overrides
-from lm_dynamics.cli.replicate import ReplicateSettings, Replication, plan_jobs
+from lm_dynamics.cli.replicate import Replication
+from lm_dynamics.cli.replicate_plan import ReplicateSettings, plan_grid, plan_jobs
 from lm_dynamics.cli.runs import TRAIN
 from lm_dynamics.core.tables import write_table
+from lm_dynamics.study.designs import RATES, chosen_rate
 
 
 @pytest.mark.parametrize(
@@ -14,6 +18,8 @@ from lm_dynamics.core.tables import write_table
         ("models.other=model.hiden_size=3", "Did you mean model.hidden_size?"),
         ("analyze=analysis.trials=2", "analysis.trials=2 cannot be used"),
         ("text=no-such-novel.txt", "text=no-such-novel.txt does not exist"),
+        ("reading=no-such-times.tsv", "reading=no-such-times.tsv does not exist"),
+        ("only=[yours]", "Choose from: mine"),
         ("variants.mine=optimizer=fast", "both a model and a variant"),
         ("pretrained.mine=hf:some/model", "both trained here and pretrained"),
         ("train=experiment=paper_word_lstm", "add corpus=gulordava"),
@@ -27,7 +33,31 @@ def test_a_mistake_is_refused_before_any_training(command, study, tmp_path, mist
     assert not (tmp_path / "study").exists()
 
 
-def test_the_default_study_follows_four_models_through_training_and_maps_three_others(tmp_path):
+def test_the_default_study_runs_one_model_after_another_at_the_rates_of_its_grid(tmp_path):
+    jobs = plan_jobs(ReplicateSettings(), tmp_path, {"mamba": 0.006})
+    seeds = [(model, len(list(runs))) for model, runs in groupby(job.model for job in jobs)]
+    assert seeds[:8] == [
+        *((model, 5) for model in ("lstm_matched", "transformer", "mamba", "lstm_timescales")),
+        *((model, 3) for model in ("lstm", "gru", "char_lstm")),
+        ("lstm_long", 1),
+    ]
+    training, analysis = jobs[10].calls
+    assert "optimizer.learning_rate=0.006" in training.arguments
+    assert analysis.values["reading"] == "provo"
+
+
+def test_a_corpus_of_your_own_gets_no_english_reading_times_and_your_rate_no_grid(tmp_path):
+    settings = ReplicateSettings(corpus="wiki/", seeds=[0], train="optimizer.learning_rate=0.1")
+    assert "reading" not in plan_jobs(settings, tmp_path)[0].calls[1].values
+    assert plan_grid(settings, tmp_path) == []
+
+
+def test_the_lowest_rate_within_a_hundredth_of_the_best_is_chosen():
+    assert chosen_rate(dict(zip(RATES, [120, 100.9, 100, 130], strict=True))) == RATES[1]
+
+
+def test_the_full_study_follows_four_models_through_training_and_maps_three_others(tmp_path):
+    (tmp_path / "runs" / "lstm-7").mkdir(parents=True)  # the last release's default
     jobs = plan_jobs(ReplicateSettings(seeds=[7]), tmp_path)
     settings = [TRAIN.settings(**job.calls[0].values) for job in jobs[:4]]
     assert [(s.model.level, s.model.cell, s.model.widths, s.optimizer.name) for s in settings] == [
@@ -100,7 +130,7 @@ def test_a_folder_of_the_first_releases_study_goes_on_as_that_study(tmp_path):
 @pytest.mark.parametrize(
     ("typed", "left"),
     [
-        ("pretrained={}", "char_lstm gru lstm lstm_fast"),
+        ("study=full pretrained={}", "char_lstm gru lstm lstm_fast"),
         ("study=recipes variants={}", "char_lstm_fast gru_fast lstm_classic lstm_fast"),
         ("models={} pretrained.mine=hf:some/model", "mine"),
     ],
