@@ -2,7 +2,7 @@
 # What `make run` trains. With its analysis it must stay within five minutes on two cores.
 model:
   hidden_size: 128
-  dropout: 0.05
+  dropout: 0.0  # two passes over the text are too few to overfit
 data:
   vocab_size: 10000
 # The papers' SGD, with a schedule and a softmax that suit so short a run.

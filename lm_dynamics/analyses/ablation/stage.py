@@ -154,8 +154,9 @@ def _ablate(job: Job, pool: Pool, groups: dict[str, list[int]], passages: Passag
         quick = Scorer(job, pool, tenth, share, is_quick=True) if settings.ranking_tokens else part
         return Scorer(job, pool, passages, share), part, quick if quick.shortlist.words else part
 
-    sampled = scorers(share)[1]
-    without, intact = map(sampled.mean_log_probability, (tuple(range(len(dead))), ()))
+    sampled, everything = scorers(share)[1], tuple(range(len(dead)))
+    sampled.read_all([everything, *map(tuple, groups.values())], "Ablating the whole layer")
+    without, intact = map(sampled.mean_log_probability, (everything, ()))
     model_gain, layer_gain = intact + np.log(len(model.vocabulary)), intact - without
     # A trained model can lose little without a site that other paths bypass, such as one MLP.
     least = _LEAST_GAIN if pool.studied.site in model.network.outputs else 0
@@ -241,6 +242,9 @@ class Scorer:
             for number, units, row in zip(numbers, groups, scores, strict=True):
                 self._scores[number, units] = row[self._at[number]].astype(np.float64)
 
+    def read_all(self, groups: Iterable[Group], work: str) -> None:
+        self.read(product(range(len(self.passages)), groups), work)
+
     def change(self, passages: Sequence[int], units: Group, tokens: str) -> NDArray[np.float64]:
         """The mean change in probability and in log-probability, over passages that were read."""
         changes = np.empty((len(passages), 2))
@@ -251,10 +255,9 @@ class Scorer:
         return np.asarray(changes.mean(0))
 
     def mean_log_probability(self, units: Group) -> float:
-        """Over all tokens of every passage, with `units` silenced."""
-        readings = [(passage, units) for passage in self.having("all")]
-        self.read(readings, "Ablating the whole layer")
-        means = [self._weights["all"][n, self._at[n]] @ self._scores[n, units] for n, _ in readings]
+        """Over all tokens of every passage, which were read with `units` silenced."""
+        weights, passages = self._weights["all"], self.having("all")
+        means = [weights[n, self._at[n]] @ self._scores[n, units] for n in passages]
         return estimate(means).mean
 
 
@@ -325,13 +328,9 @@ class _GroupTest:
 
     def rank(self) -> None:
         """Further groups are read only for as long as they can change a verdict."""
-        self.part.read(
-            product(range(len(self.part.passages)), [self._units]), "Ablating the groups"
-        )
+        self.part.read_all([self._units], work := f"Ranking the {self.name} group")
         while True:
-            groups = [self._units, *chain(*self._ranked.values())]
-            readings = product(range(len(self.part.passages)), groups)
-            self.quick.read(readings, f"Ranking the {self.name} group")
+            self.quick.read_all([self._units, *chain(*self._ranked.values())], work)
             if not (undecided := [kind for kind in self._spare if self._may_pass(kind)]):
                 return
             for kind in undecided:
