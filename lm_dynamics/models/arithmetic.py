@@ -1,6 +1,8 @@
 """Where and how a model computes: its device, and strict float32 on the fastest back end."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +22,7 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _TYPICAL_ROWS = 512
+_LARGE = 10**7  # parameters
 _FEWEST_WEIGHTS = 2**13  # with fewer, MKL has finished before oneDNN has set the product up
 _TRITON = "TRITON_F32_DEFAULT"  # unset, the kernels of `mamba_ssm` and `fla` multiply in TF32
 _MANY_ROWS, _LONG_ROW = 100, 256  # from which OpenBLAS is the fastest
@@ -196,6 +199,13 @@ def measured(method: Callable[Arguments, Iterator[Item]]) -> Callable[Arguments,
             yield item
 
     return items
+
+
+def release_memory(network: nn.Module) -> None:
+    """Have glibc give back what a large network's work has freed, which it would otherwise keep."""
+    is_large = sum(weight.numel() for weight in network.parameters()) > _LARGE
+    if is_large and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_device(accelerator: str = "auto", card: int = 0, fall_back: bool = True) -> torch.device:

@@ -18,6 +18,7 @@ from lm_dynamics.core.progress import with_progress
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.summary import About, Record, TrialCounts
 from lm_dynamics.core.tables import Files, plain
+from lm_dynamics.models.arithmetic import release_memory
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.journal import Entry, Journal
 from lm_dynamics.pipeline.material import Material
@@ -260,6 +261,7 @@ def _run(
         else:
             entry = Entry(_conformed(stage, job), plain(job.summary), list(job.plan.notes))
             journal.add(key, entry)
+            release_memory(job.model.network)
         job.tables.update(entry.tables)
         for table in stage.gives:
             if table.names[:1] == ["step"] and table.file in entry.tables:

@@ -8,8 +8,10 @@ from torch import nn
 
 from lm_dynamics.core.errors import DataError, SettingError
 from lm_dynamics.models.arithmetic import measuring, strict_float32
+from lm_dynamics.models.protocol import gathered
 from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.models.units import Site, holding
 
 PYTORCH = {
     "lstm": nn.LSTM,
@@ -121,3 +123,22 @@ def test_a_subclass_of_a_cell_does_not_take_its_place():
             kind = "lstm"
 
     assert type(RecurrentNetwork(Architecture("lstm", 9, 4, (4,))).cells[0]) is lstm
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_wide_first_layer_projects_each_token_once_and_reads_the_same(
+    make_model, monkeypatch, cell
+):
+    network, rows = make_model(cell).network, np.random.default_rng(0).integers(2, 9, size=(4, 30))
+    held = holding([{network.space(Site(1, "hidden")): [n]} for n in range(4)])
+
+    def read():
+        sites = [network.outputs, list(network.sites)]
+        states = [gathered(network.activations(rows, some, prefix=[3])) for some in sites]
+        return states, network.score(rows, prefix=[3]), network.score(rows, interventions=held)
+
+    plain, project, tokens = read(), network.cells[0].project, []
+    monkeypatch.setattr("lm_dynamics.models.recurrent.network._WIDE", 1)
+    network.cells[0].project = lambda x: tokens.append(x.shape[:-1].numel()) or project(x)
+    torch.testing.assert_close(read(), plain, equal_nan=True)
+    assert tokens == [7] * 4

@@ -83,7 +83,10 @@ def _slow_units(job: Job, text: Text) -> Iterator[Groups]:
         return
     live = windows.dropna(subset="far")
     slower_half = live[live.groupby("layer")["far"].rank(ascending=False, pct=True) <= 0.5]
-    slowest, rng = slower_half.nlargest(ceil(len(live) / _ONE_IN), "far"), job.rng("random carriers")
+    slowest, rng = (
+        slower_half.nlargest(ceil(len(live) / _ONE_IN), "far"),
+        job.rng("random carriers"),
+    )
     variants: list[dict[UnitSpace, list[int]]] = [{} for _ in range(1 + RANDOM_GROUPS)]
     for layer in slowest["layer"].unique().tolist():
         space = network.space(network.ablated_site(Site(layer, name)))

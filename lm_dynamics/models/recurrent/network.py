@@ -35,6 +35,7 @@ from lm_dynamics.models.units import EMBEDDING, Interventions, Site
 _FUSED_TOKENS = 16_384  # with their layers' outputs
 _STEPPED_TOKENS = 1000  # with their states and gates
 _ABLATED_TOKENS = 2048  # with their input to the lowest ablated layer
+_WIDE, _MOST_PROJECTED = 384, 2**22  # units; and those times the tokens that are projected once
 
 
 @dataclass(frozen=True)
@@ -276,11 +277,12 @@ class RecurrentNetwork(Trainable):
         ids, wanted = self._padded(rows), chosen_positions(rows, at, 0).to(self.device)
         stepwise = not set(sites) <= set(self.outputs)
         states, start = _repeated(self._after(prefix), len(rows)), 0
-        tokens = _STEPPED_TOKENS if stepwise else _FUSED_TOKENS
+        read, most = self._first_layer(ids)
+        tokens = min(most, _STEPPED_TOKENS if stepwise else _FUSED_TOKENS)
         for window in ids.split(max(1, tokens // len(rows))):
-            x = self.embed(window)
-            _, states, kept = self.run_layers(x, states, stepwise=stepwise, keep=sites)
-            kept[EMBEDDING] = x
+            _, states, kept = read(window, states, stepwise=stepwise, keep=sites)
+            if EMBEDDING in sites:
+                kept[EMBEDDING] = self.embed(window)
             row, time = wanted[:, start : start + len(window)].nonzero(as_tuple=True)
             index = time * len(rows) + row
             values = {site: kept[site].flatten(0, 1).index_select(0, index) for site in sites}
@@ -411,15 +413,35 @@ class RecurrentNetwork(Trainable):
             states[layer] = held_state(self.cells[layer], states[layer], each, self._tensor([0]))
         yield states[-1][0][None]
         below, above, position = _repeated(start[:lowest], ids.shape[1]), states[lowest:], 0
-        window = max(1, (_ABLATED_TOKENS if interventions else _FUSED_TOKENS) // ids.shape[1])
+        read, most = self._first_layer(ids, lowest > 0)
+        window = max(1, (_ABLATED_TOKENS if interventions else most) // ids.shape[1])
         steps = max(1, _STEPPED_TOKENS // len(uses))
         run = partial(self.run_layers, projected=True, interventions=interventions)
         for first in range(0, len(ids) - 1, window):
-            x, below, _ = self.run_layers(self.embed(ids[:-1][first : first + window]), below)
+            x, below, _ = read(ids[:-1][first : first + window], below)
             for some in (self.cells[lowest].project(x) if interventions else x).split(steps):
                 top, above, _ = run(some[:, uses], above, lowest, position=position)
                 position += len(some)
                 yield top
+
+    def _first_layer(self, ids: Tensor, runs: bool = True) -> tuple[Callable[..., Pass], int]:
+        """`run_layers` for a window of these `ids`, and the most tokens that a window should have.
+
+        On a CPU, a wide layer that `runs` gains more from projecting each distinct token once than
+        it loses by being stepped.
+        """
+        width = self.cells[0].width
+        if runs and ids.is_cpu and min(width, self.architecture.input_sizes[0]) >= _WIDE:
+            tokens = ids.unique()
+            if 2 * len(tokens) <= ids.numel() and len(tokens) * width <= _MOST_PROJECTED:
+                table = self._projected(tokens)
+
+                def looked_up(window: Tensor, *arguments: Any, **options: Any) -> Pass:
+                    x = F.embedding(torch.searchsorted(tokens, window), table)
+                    return self.run_layers(x, *arguments, projected=True, **options)
+
+                return looked_up, _ABLATED_TOKENS
+        return lambda window, *a, **k: self.run_layers(self.embed(window), *a, **k), _FUSED_TOKENS
 
     def _projected(self, tokens: Tensor) -> Tensor:
         """The first layer's input depends on the token alone, so it is projected once for each."""

@@ -46,7 +46,7 @@ def test_planted_slow_units_and_directions_carry_the_whole_gain(remembering, ana
     assert rows["size"].to_dict() == {"units": 6, "directions": 6} and rows["gain_low"].min() > 0.01
     assert rows.loc["units", ["share", "random_share"]].tolist() == pytest.approx([1, 0], abs=1e-4)
     assert rows["share"]["directions"] == pytest.approx(1, abs=0.05)
-    assert abs(rows["random_share"]["directions"] - 1) > 0.1 and 0 < rows["overlap"]["directions"]
+    assert abs(rows["random_share"]["directions"] - 1) > 0.1 and rows["overlap"]["directions"] > 0
     assert [each.value for each in findings(results)][1:] == rows["share"].tolist()
 
 
