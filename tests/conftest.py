@@ -31,7 +31,7 @@ LITTLE_MAP = {"trials": 10, "random_contexts": 2, "normalisation_tokens": 200, "
 LITTLE_FUNCTION = {"context_distances": [2, 16], "context_passages": 8, "feature_words": 1024}
 LITTLE_FUNCTION |= {"window_passages": 16, "window_before": 16, "window_after": 8}
 LITTLE_FUNCTION |= {"head_passages": 4}
-SLOWEST = ("tests/cli/test_processes.py", "tests/report/", "tests/training/")
+SLOWEST = ("tests/cli/test_processes.py", "tests/report/", "tests/training/", "tests/release/")
 
 
 @pytest.hookimpl(wrapper=True)

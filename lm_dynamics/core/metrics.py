@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from lm_dynamics.core.folders import atomic_write
@@ -38,9 +39,17 @@ class Row:
 
 def rows_table(rows: Iterable[Row], step: int, tokens: int | None) -> pd.DataFrame:
     """`rows` as metrics.csv holds them. `tokens` is how many the model has trained on, if known."""
-    records = [(step, tokens, r.metric, r.layer, r.group, r.control, float(r.value)) for r in rows]
-    table = pd.DataFrame(records, columns=METRICS.names)
-    return table.astype({"step": "int64", "tokens": "Int64", "layer": "Int64", "value": "float64"})
+    rows = list(rows)
+    columns = {
+        "step": np.full(len(rows), step, np.int64),
+        "tokens": pd.array([tokens] * len(rows), "Int64"),
+        "metric": np.array([row.metric for row in rows], object),
+        "layer": pd.array([row.layer for row in rows], "Int64"),
+        "group": np.array([row.group for row in rows], object),
+        "control": np.array([row.control for row in rows], object),
+        "value": np.array([float(row.value) for row in rows]),
+    }
+    return pd.DataFrame(columns)
 
 
 _HEADER = ",".join(METRICS.names) + "\n"
