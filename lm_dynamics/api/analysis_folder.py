@@ -23,7 +23,6 @@ from lm_dynamics.core.tables import (
     read_about,
     read_stored,
     read_table,
-    read_tables,
     write_table,
     write_tables,
 )
@@ -32,6 +31,7 @@ from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.protocol import checksum_of_weights
 from lm_dynamics.pipeline import journal as journals
 from lm_dynamics.pipeline.journal import Journal
+from lm_dynamics.report.saving import second_process
 from lm_dynamics.text.documents import Document
 from lm_dynamics.training.signals import StopRequest
 
@@ -146,6 +146,7 @@ class AnalysisFolder:
             write_table(folder / journals.FILE, self.journal.asked)
         return folder
 
+    @second_process()
     def write(self, tables: Files, is_finished: bool = True) -> Path:
         """Write the tables and their report."""
         unfinished = self._open_journal()
@@ -154,7 +155,7 @@ class AnalysisFolder:
             # The summary comes last, so that no reader takes half of the tables for all.
             write_tables(folder, {k: v for k, v in tables.items() if k != SUMMARY.file})
             write_table(folder / SUMMARY.file, tables[SUMMARY.file])
-        reports.draw_report(read_tables(folder, TABLES), folder)
+        reports.draw_report(folder)
         if is_finished:
             write_table(folder / _BEGAN_WITH, self.journal.asked | {"inputs": self.journal.inputs})
             (unfinished / journals.FILE).unlink()

@@ -172,17 +172,18 @@ class Tables(Mapping[Any, Any]):
     def metric_curves(self) -> dict[CurveKey, pd.Series]:
         """Each curve of metrics.csv: its finite values, by step."""
         points: dict[CurveKey, dict[int, float]] = {}
-        for row in self.rows(METRICS, "value").to_dict("records"):
-            if math.isfinite(row["value"]):
-                layer = None if pd.isna(row["layer"]) else int(row["layer"])
-                key = (row["metric"], layer, row["group"], row["control"])
-                points.setdefault(key, {})[row["step"]] = row["value"]
-        return {key: pd.Series(by_step).sort_index() for key, by_step in points.items()}
+        rows = self.rows(METRICS, "value")[["metric", "layer", "group", "control", "step", "value"]]
+        for metric, layer, group, control, step, value in rows.to_numpy(object):
+            if math.isfinite(value):
+                key = (metric, None if pd.isna(layer) else int(layer), group, control)
+                points.setdefault(key, {})[step] = value
+        return {key: pd.Series(dict(sorted(by_step.items()))) for key, by_step in points.items()}
 
     def curve(
         self, metric: str, layer: int | None = None, group: str = "", control: str = ""
     ) -> pd.Series:
-        return self.metric_curves.get((metric, layer, group, control), pd.Series(dtype=float))
+        curve = self.metric_curves.get((metric, layer, group, control))
+        return pd.Series(dtype=float) if curve is None else curve
 
     def metric_layers(self, metric: str) -> list[int]:
         """The layers on which `metric` was measured, from the bottom up."""

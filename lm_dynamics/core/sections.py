@@ -145,12 +145,10 @@ class Plot(Generic[Subject]):
                 f"a figure cannot be saved as {self.name!r}.\nUse letters, digits and underscores."
             )
 
-    def caption(self, subject: Subject) -> str:
-        parts = [self.reading]
-        if self.marks and (rows := self.table(subject)) is not None and len(rows):
-            holds = partial(rows.reset_index(drop=True).eval, engine="python")
-            parts += [said for said, condition in self.marks.items() if np.any(holds(condition))]
-        return " ".join([*parts, self.remark(subject)]).strip()
+    def caption(self, rows: pd.DataFrame, subject: Subject) -> str:
+        holds = partial(rows.eval, engine="python")
+        marks = [said for said, condition in self.marks.items() if np.any(holds(condition))]
+        return " ".join([self.reading, *marks, self.remark(subject)]).strip()
 
 
 def plot(

@@ -146,7 +146,7 @@ def _line(name: str, section: Section[Tables], results: Tables, taken: list[str]
         taken.append(plot.name)
         plots.append(
             {"name": plot.name, "title": plot.title, "rows": rows.to_dict("list")}
-            | {"reading": plot.caption(results)}
+            | {"reading": plot.caption(rows, results)}
             | {kind: b64encode(look.rendered(figure, kind)).decode() for kind in ("png", "pdf")}
         )
     methods, references = contents.methods()

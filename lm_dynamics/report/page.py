@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any, Generic
 
@@ -111,7 +111,8 @@ class Frame:
     """The tables that lie beside the page."""
 
 
-def render_page(frame: Frame, contents: Contents[Any], saved: dict[str, Picture]) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lm_dynamics.report"),
         autoescape=True,
@@ -121,6 +122,10 @@ def render_page(frame: Frame, contents: Contents[Any], saved: dict[str, Picture]
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return environment.get_template("page.html")
+
+
+def render_page(frame: Frame, contents: Contents[Any], saved: dict[str, Picture]) -> str:
     shown = [_shown(title, contents, saved) for title in contents.by_title]
     unplaced = {plot.name: plot for section in shown for plot in section["plots"]}
     explorer, opening = frame.explorer or {}, []
@@ -133,13 +138,12 @@ def render_page(frame: Frame, contents: Contents[Any], saved: dict[str, Picture]
         units = dict.fromkeys(unit for unit in named if str(unit[1]) in layers.get(unit[0], ()))
         opening.append((question, findings, plot, sources, units))
     plotly = files("plotly") / "package_data" / "plotly.min.js"
-    return environment.get_template("page.html").render(
+    return _template().render(
         frame=frame,
         answers=opening,
         sections=[each for each in shown if each["filled"] or each["findings"] or each["absent"]],
         unplaced=unplaced,
         saved=saved,
-        subject=contents.subject,
         plotly=plotly.read_text("utf-8") if frame.explorer else "",
     )
 

@@ -1,5 +1,6 @@
 """Saving figures as PNG and PDF files, and as the pictures of a page."""
 
+import gc
 import io
 import os
 import signal
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import current_process
@@ -29,6 +31,7 @@ from lm_dynamics.report.look import DPI, ReportFigure, house_style
 _PIXELS_PER_INCH = 122  # on the page, so that all figures' labels are of one size
 _PHONE_DPI = 150
 _COMMON = frozenset([*map(chr, range(32, 127)), *"−–…×²·≥≤√ρΔ✓✗→\n"])
+_second: ContextVar[tuple[Any, Future[Any]] | None] = ContextVar("second process", default=None)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Picture:
     """Its width and height on the page."""
     narrow: "Picture | None" = None
     """The same with its panels narrower or under each other, if it is too wide for a phone."""
+    caption: str = ""
 
 
 class StoredFigure(ReportFigure):
@@ -61,13 +65,14 @@ def save_figures(figures: Iterable[tuple[str, Figure]], folder: Path) -> dict[st
     sent: dict[str, Future[Picture]] = {}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary,
-        _second_process() as (pool, started),
+        second_process() as (pool, started),
     ):
         font = Path(temporary, "DejaVuSans.ttf")
         font.write_bytes(_small_font())
 
         def send() -> None:
-            while waiting and started.done() and sum(not f.done() for f in sent.values()) < 2:
+            is_ready = started.done() and not started.exception()
+            while is_ready and sum(not f.done() for f in sent.values()) < min(2, len(waiting)):
                 name, figure = waiting.popleft()
                 sent[name] = pool.submit(_saved, figure, folder / name, font)
 
@@ -83,23 +88,29 @@ def save_figures(figures: Iterable[tuple[str, Figure]], folder: Path) -> dict[st
 
 
 @contextmanager
-def _second_process() -> Iterator[tuple[Any, Future[Any]]]:
-    """A pool, and a future that is done once it can draw: never, where one core must do."""
-    if os.environ.get("OMP_NUM_THREADS") == "1" or current_process().daemon:
-        yield None, Future()
+def second_process() -> Iterator[tuple[Any, Future[Any]]]:
+    """A pool, and a future that is done once it can draw: never, where one core must do.
+
+    It takes a second to start, so a caller may open it early. Blocks within get the same one.
+    """
+    if _second.get() or os.environ.get("OMP_NUM_THREADS") == "1" or current_process().daemon:
+        yield _second.get() or (None, Future())
         return
     # Unlike multiprocessing's, loky's workers do not run the user's script again.
     from joblib.externals import loky
 
-    pool = loky.ProcessPoolExecutor(1, timeout=60)
+    pool = loky.ProcessPoolExecutor(1, timeout=60, env={"OMP_NUM_THREADS": "1"})
     try:
-        yield pool, pool.submit(_start) if loky.cpu_count() > 1 else Future()
+        _second.set(second := (pool, pool.submit(_start) if loky.cpu_count() > 1 else Future()))
+        yield second
     finally:
+        _second.set(None)
         pool.shutdown(kill_workers=True)
 
 
 def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process answers Ctrl-C
+    gc.freeze()
 
 
 def _drawn(figure: Figure, dpi: int = DPI) -> Image.Image:
@@ -147,7 +158,7 @@ def _saved(figure: Figure, path: Path, font: Path) -> Picture:
     if isinstance(figure, StoredFigure):
         image, pdf = figure.image, figure.pdf
     else:
-        with house_style():
+        with house_style({"text.hinting": "no_hinting"}):  # slow, and of no use at such a dpi
             image, pdf = _drawn(figure), _pdf(figure, font)
             narrow = _picture(_drawn(figure, _PHONE_DPI), _PHONE_DPI) if stacked(figure) else None
     with atomic_write(path.with_suffix(".png")) as file:

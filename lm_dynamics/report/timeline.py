@@ -1,7 +1,7 @@
 """One timeline of all that was measured over training. Each section judges its own measures."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -29,18 +29,21 @@ _TERMS = {
 }
 
 
-def timeline_section(sections: Sequence[Section[Tables]], results: Tables) -> Section[Tables]:
+def _in_order(sections: Sequence[Section[Tables]], results: Tables) -> list[Course]:
     """The measures come in the order in which they gain, and those that do not come last."""
     courses = [course for section in sections for course in section.courses(results)]
     courses = [each for each in courses if len(each.curve) > 1 and np.isfinite(each.curve).all()]
     courses.sort(key=lambda course: (course.step is None, course.step))
-    courses = courses if len(courses) > 1 else []
-    title, rows = "Every measure over training", partial(_rows, courses)
+    return courses if len(courses) > 1 else []
+
+
+def timeline_section(sections: Sequence[Section[Tables]], results: Tables) -> Section[Tables]:
+    courses, title = cache(partial(_in_order, sections, results)), "Every measure over training"
     return Section(
         "Timeline",
-        [Plot("timeline", title, _READING, rows, _draw, marks=_TERMS)],
-        partial(_findings, courses),
-        [partial(_listing, courses)],
+        [Plot("timeline", title, _READING, lambda _: _rows(courses()), _draw, marks=_TERMS)],
+        lambda _: _findings(courses()),
+        [lambda _: _listing(courses())],
         question=LEARNED_WHEN,
         kinds=("training", "analysis"),
     )
@@ -58,7 +61,7 @@ def _against(course: Course) -> str:
     return f"{name} {course.form(value)}" if known(value) else ""
 
 
-def _findings(courses: Sequence[Course], _: Tables) -> Iterator[Finding]:
+def _findings(courses: Sequence[Course]) -> Iterator[Finding]:
     if not courses:
         return
     groups = groupby(courses, lambda course: course.step)
@@ -74,7 +77,7 @@ def _findings(courses: Sequence[Course], _: Tables) -> Iterator[Finding]:
     yield Finding(sentence, measure, gaining, sample=sample, clear=gaining > 0, lead=Lead.SPARE)
 
 
-def _rows(courses: Sequence[Course], _: Tables) -> pd.DataFrame | None:
+def _rows(courses: Sequence[Course]) -> pd.DataFrame | None:
     if not courses or courses[0].step is None:
         return None
     tables = []
@@ -113,7 +116,7 @@ def _draw(rows: pd.DataFrame, _: Tables) -> Figure:
     return figure
 
 
-def _listing(courses: Sequence[Course], _: Tables) -> Listing:
+def _listing(courses: Sequence[Course]) -> Listing:
     rows = [
         (c.name, _NO_GAIN if c.step is None else count(c.step), _values(c), _against(c) or MISSING)
         for c in courses

@@ -15,7 +15,7 @@ from lm_dynamics.core.tables import plain, read_tables
 from lm_dynamics.pipeline.analysis import Analysis, Logged, imported, tables_of
 from lm_dynamics.report.dashboard import STEP, history_rows
 from lm_dynamics.report.privacy import without_text
-from lm_dynamics.report.writing import FIGURES, REPORT, write_page
+from lm_dynamics.report.writing import FIGURES, REPORT, contents_of, write_page
 
 
 def log_results(
@@ -37,7 +37,8 @@ def log_results(
     run.summary.update(_headlines(results, declared))
     with TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         if (page := folder / REPORT).is_file():
-            page = page if with_text else write_page(tables, analyses, folder, Path(temporary))
+            if not with_text:
+                page = write_page(contents_of(tables, analyses), analyses, folder, Path(temporary))
             for path in sorted((page.parent / FIGURES).glob("*.png")):
                 media[f"figures/{path.stem}"] = wandb.Image(str(path))
             media["report/page"] = wandb.Html(str(page), inject=False)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from lm_dynamics.core.folders import atomic_write
 from lm_dynamics.core.outputs import CUSTOM_SECTIONS
 from lm_dynamics.core.results import Tables
+from lm_dynamics.core.sections import Section
 from lm_dynamics.core.settings import flattened
 from lm_dynamics.core.tables import Files, write_table
 from lm_dynamics.pipeline.analysis import Analysis, imported, metric_families
@@ -36,7 +37,7 @@ def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]
         # If an analysis was left out, its first section says why.
         (each.name, replace(section, absent=left_out.pop(each.name, section.absent)))
         for each in analyses
-        for written in imported(each.sections)
+        for written in sections_of(each, results)
         for section in [of_heads(written) if is_of_heads and each.of_units else written]
     ]
     sections = [
@@ -56,21 +57,40 @@ def contents_of(tables: Files, analyses: Sequence[Analysis]) -> Contents[Tables]
     return Contents(shown, results, results.labels())
 
 
+def sections_of(analysis: Analysis, results: Tables) -> Sequence[Section[Tables]]:
+    """If it left nothing in the folder they keep only their names, and search no empty tables."""
+    sections, probe = imported(analysis.sections), analysis.probe
+    traces = [table in results for table in (*analysis.tables, *(probe.tables if probe else ()))]
+    records = analysis.records or [ProbeSummary] * bool(probe)
+    traces += [results.record(kind) is not None for kind in records]
+    traces += [bool(results.metric_groups(metric)) for metric in (probe.metrics if probe else ())]
+    if any(traces) or not traces:
+        return sections
+    return [
+        Section(each.title, plots, kinds=each.kinds, absent=each.absent)
+        for each in sections
+        for plots in [[replace(plot, table=lambda _: None) for plot in each.plots]]
+    ]
+
+
 def write_page(
-    tables: Files, analyses: Sequence[Analysis], folder: Path, out: Path | None = None
+    contents: Contents[Tables], analyses: Sequence[Analysis], folder: Path, out: Path | None = None
 ) -> Path:
     """The report of `folder`, in that folder or in `out`."""
-    contents = contents_of(tables, analyses)
     return write_contents(out or folder, _frame(contents, analyses, folder), contents)
 
 
 def write_contents(out: Path, frame: Frame, contents: Contents[Any]) -> Path:
+    captions = {}
+
     def figures() -> Iterator[tuple[str, Figure]]:
         for plot, rows, figure in contents.figures():
             write_table(out / FIGURES / f"{plot.name}.csv", rows)
+            captions[plot.name] = plot.caption(rows, contents.subject)
             yield plot.name, figure
 
-    saved = save_figures(figures(), out / FIGURES)
+    pictures = save_figures(figures(), out / FIGURES)
+    saved = {name: replace(each, caption=captions[name]) for name, each in pictures.items()}
     # A figure from an earlier drawing would show numbers that the tables no longer hold.
     for name in {plot.name for plot in contents.plots}.difference(saved):
         for suffix in ("png", "pdf", "csv"):

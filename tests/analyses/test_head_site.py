@@ -152,13 +152,15 @@ def test_the_report_on_heads_says_head_unless_a_users_name_says_unit(of_hybrid, 
     plots = {
         plot.name for name, section in report.sections if name in ours for plot in section.plots
     }
-    figures = {plot.name: figure for plot, _, figure in report.figures() if plot.name in plots}
+    drawn = [each for each in report.figures() if each[0].name in plots]
+    figures = {plot.name: figure for plot, _, figure in drawn}
     said = [
         finding.sentence + finding.question
         for finding in report.findings
         if finding.analysis in ours
     ]
-    said += [plot.title + plot.caption(of_hybrid) for plot in report.plots if plot.name in plots]
+    said += [plot.title + plot.caption(rows, of_hybrid) for plot, rows, _ in drawn]
+    said += [plot.title + plot.reading for plot in report.plots if plot.name in plots]
     said += [text.get_text() for figure in figures.values() for text in figure.findobj(Text)]
     assert not [text for text in said if re.search(r"(?i)\bunits?\b", text)]
     assert any("slowest heads are head" in text for text in said)

@@ -81,8 +81,8 @@ def test_no_panel_is_empty_or_unlabelled_and_no_label_is_cut_or_covered(drawn, l
 
 def test_no_caption_speaks_of_what_is_not_drawn(drawn):
     broken = {
-        name: broken_promises(plot.caption(report.subject), figure)
-        for name, (plot, _, figure, report) in drawn.items()
+        name: broken_promises(plot.caption(rows, report.subject), figure)
+        for name, (plot, rows, figure, report) in drawn.items()
     }
     assert not {name: words for name, words in broken.items() if words}
     absent = "Bands, a ring, dashed and dotted lines. Labels give units. See the colour bar."
@@ -93,8 +93,8 @@ def test_no_caption_speaks_of_what_is_not_drawn(drawn):
 def test_a_caption_explains_a_mark_only_where_the_figure_has_it(made_up, control):
     curves = {("mine", 0, "", name): {0: 1.0, 5: 2.0} for name in ("", control)}
     report = contents(made_up(curves))
-    ((plot, _, figure),) = report.figures()
-    assert ("Broken" in plot.caption(report.subject)) == bool(control)
+    ((plot, rows, figure),) = report.figures()
+    assert ("Broken" in plot.caption(rows, report.subject)) == bool(control)
     assert bool(broken_promises("Broken lines", figure)) != bool(control)
 
 

@@ -1,7 +1,6 @@
 import io
 import re
 import zlib
-from contextlib import contextmanager
 
 import pytest
 from fontTools.ttLib import TTFont
@@ -14,10 +13,12 @@ from lm_dynamics.api.results import Results
 from lm_dynamics.core.errors import DataError
 from lm_dynamics.core.sections import Section
 from lm_dynamics.core.tables import write_tables
+from lm_dynamics.pipeline.analysis import imported
 from lm_dynamics.report import saving
 from lm_dynamics.report.custom import run_sections
 from lm_dynamics.report.explorer import explorer_data
 from lm_dynamics.report.page import Contents, Frame, render_page
+from lm_dynamics.report.writing import sections_of
 from tests.conftest import contents
 from tests.report.invented import invented
 
@@ -86,25 +87,42 @@ def test_redrawing_gives_the_same_bytes_and_drops_only_its_own_stale_figures(mad
     assert set(files()) == {*tables, "report.html", "mine.png"}
 
 
-def test_a_second_process_saves_the_same_bytes(mapped_folder, tmp_path, monkeypatch):
-    @contextmanager
-    def started():
-        with second_process() as (pool, start):
-            start.result(60)
-            yield pool, start
-
+def test_a_second_process_that_was_started_early_saves_the_same_bytes(
+    mapped_folder, tmp_path, monkeypatch
+):
     if loky.cpu_count() == 1:
         pytest.skip("needs two cores")
-    second_process, results = saving._second_process, Results.read(mapped_folder)
-    monkeypatch.setattr(saving, "_second_process", started)
+    results = Results.read(mapped_folder)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr(saving, "_drawn", None)  # so that this process cannot have drawn them
-    two = [p for p in contents(results.tables).plots if p.name in ("mds_map", "slowest_units")]
-    figures = Contents([("", Section("", two))], results, results.labels()).figures()
-    saving.save_figures(((plot.name, figure) for plot, _, figure in figures), tmp_path)
+    plots = {plot.name: plot for plot in contents(results.tables).plots}
+    with saving.second_process() as (_, started):
+        started.result(60)
+        for name in ("mds_map", "slowest_units"):
+            one = Contents([("", Section("", [plots[name]]))], results, results.labels())
+            saving.save_figures(((name, figure) for *_, figure in one.figures()), tmp_path)
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert len(files) == 4
     assert files == {name: (mapped_folder / "figures" / name).read_bytes() for name in files}
+
+
+def test_the_analyses_that_a_report_does_not_ask_have_nothing_to_say(training, mapped):
+    unprobed = {file: training[file] for file in ("summary.json", "config.yaml")}
+    for results in map(Results, (training, unprobed, mapped)):
+        unasked = [
+            section
+            for analysis in ANALYSES
+            for section in imported(analysis.sections)
+            if section not in sections_of(analysis, results)
+        ]
+        assert unasked
+        for section in unasked:
+            assert not any(section.findings(results)) and not any(section.methods(results))
+            assert all(course.curve.empty for course in section.courses(results))
+            tables = [plot.table(results) for plot in section.plots]
+            tables += [listing(results).cells for listing in section.listings]
+            assert all(rows is None or rows.empty for rows in tables), section.title
+            assert not section.widget(results)
 
 
 def test_the_units_that_a_users_finding_names_get_links_to_the_explorer(mapped):
