@@ -25,7 +25,7 @@ LSTM_OF = {"gru": "lstm"} | dict.fromkeys(DESIGN.matched[1:], DESIGN.matched[0])
 DRAWN = {"lstm_matched": "LSTM", "transformer": "Transformer", "mamba": "Mamba"}
 CAPTION = (
     "A dot is one seed's onset: the point from which a measure keeps half of its gain, or at which "
-    "an n-gram phase peaks. On the right are the seeds that did not clearly learn the thing."
+    "an n-gram phase is highest. On the right are the seeds that did not clearly learn the thing."
 )
 DATED = "the step of the onset of "  # how the control of a part on order begins
 MARKS = {"supported": "✓", "not supported": "✗", INCONCLUSIVE: "?", NOT_TESTABLE: "∅"}

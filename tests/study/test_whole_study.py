@@ -28,7 +28,8 @@ pytestmark = pytest.mark.slow
 
 TRAINING = """model.hidden_size=16 trainer.batch_size=2 trainer.max_steps=20 trainer.precision=32
 trainer.validate_every=20 probes.steps=[0,3,10,20] probes.tagger_steps=15 probes.tagger_width=8
-probes.rank=4 probes.words=1500 probes.concentration_tokens=4000 probes.ngram_tokens=500"""
+probes.rank=4 probes.words=1500 probes.concentration_tokens=4000 probes.ngram_tokens=500
+trainer.limit_val_batches=1.0"""
 ANALYSIS = """analysis.trials=10 analysis.random_contexts=2 analysis.normalisation_tokens=300
 analysis.window_passages=16 analysis.resamples=5 analysis.passages=3 analysis.passage_tokens=60
 analysis.matched_groups=2 analysis.conditions=[shuffled] analysis.context_distances=[2,16]

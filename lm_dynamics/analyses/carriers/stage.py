@@ -52,9 +52,11 @@ class Carriers(Stage):
                 return {}
             gain, rows = estimate(_gains(job, passages, {})), []
             for kind, variants, values, overlap in kinds:
-                shown = with_progress(variants, len(variants), f"Holding groups of {kind}")
-                held = np.array([_gains(job, passages, each, values).mean() for each in shown])
-                shares = 1 - held / (gain.mean if gain.low >= _LEAST_GAIN else nan)
+                shares = np.full(len(variants), nan)
+                if gain.low >= _LEAST_GAIN:  # else there is nothing to have a share of
+                    shown = with_progress(variants, len(variants), f"Holding groups of {kind}")
+                    held = [_gains(job, passages, units, values).mean() for units in shown]
+                    shares = 1 - np.array(held) / gain.mean
                 size = sum(len(list(units)) for units in variants[0].values())
                 rows.append(
                     (kind, size, len(passages), *gain, shares[0], shares[1:].mean(), overlap)
