@@ -13,7 +13,7 @@ from typing import Any
 
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -90,10 +90,22 @@ class Loader(PresetLoader):
         folders = {k: v for k, v in (places | {"command-line": grammar.config_dir}).items() if v}
         super().__init__(grammar.name, grammar.primary, folders, grammar.searchpath)
         self.defaults = dict(leaves(grammar.settings().model_dump(mode="json")))
+        self._kept: dict[tuple[str, ...], DictConfig] = {}
+
+    def keep(self, overrides: list[str], config: DictConfig) -> None:
+        """Let a single run with these overrides have what was composed as if for a sweep.
+
+        Not if Hydra has more to check in a run: a group left open, or an override left to it.
+        """
+        choices: Any = OmegaConf.to_container(config.hydra.runtime.choices)
+        if MISSING not in choices.values() and not any(map(is_left_to_hydra, overrides)):
+            self._kept[tuple(overrides)] = config
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
+        if tuple(overrides) in self._kept:
+            return self._kept.pop(tuple(overrides))
         accepted = [each for line in overrides for each in self._accepted(line)]
         config = super().load_configuration(config_name, accepted, *args, **kwargs)
         if config.hydra.output_subdir == ".hydra" and "output_subdir" not in str(overrides):
@@ -115,7 +127,7 @@ class Loader(PresetLoader):
         """An override with the `+` or `++` that Hydra needs, given what its files hold."""
         written, _, value = line.partition("=")
         key, deletes = written.lstrip("+~"), written.startswith("~")
-        if is_hydras(line) or "@" in key:
+        if is_left_to_hydra(line):
             return [line]
         if self.options(key):
             listed = self.listed
@@ -148,6 +160,10 @@ def put(config: DictConfig, values: dict[Key, Any]) -> None:
 
 def is_hydras(line: str) -> bool:
     return line.lstrip("+~").startswith(("hydra.", "hydra/"))
+
+
+def is_left_to_hydra(line: str) -> bool:
+    return is_hydras(line) or "@" in line.partition("=")[0]
 
 
 @contextmanager

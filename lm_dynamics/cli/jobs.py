@@ -75,8 +75,9 @@ def run_jobs(command: Command, arguments: Sequence[str]) -> None:
         sweep = None
         if options.multirun or master.hydra.mode == RunMode.MULTIRUN:
             sweep = Sweep(grammar, lines, master)
-        else:  # now a comma is only text
-            lines = spelled(grammar, options.overrides, sweeps=False)
+        else:
+            grammar.loader.keep(lines, master)
+            lines = spelled(grammar, options.overrides, sweeps=False)  # now a comma is only text
         if options.info:
             hydra.show_info(options.info, grammar.primary, lines)
         elif options.cfg in ("hydra", "all"):

@@ -82,6 +82,12 @@ def test_a_users_own_primary_config_and_groups_are_composed(shown, command, tmp_
     )
 
 
+def test_a_group_that_a_users_config_leaves_open_must_be_chosen(command, tmp_path):
+    write(tmp_path / "mine.yaml", "defaults: [{model: '???'}]\n")
+    status, _, stderr = command("train", "--config-path", ".", "--config-name", "mine", "--cfg")
+    assert status == 1 and "You must specify 'model'" in stderr
+
+
 def test_a_saved_config_replays_its_run_but_runs_no_code_unasked(
     command, train, tmp_path, no_report, toy_text
 ):
