@@ -39,7 +39,7 @@ SMALL_ANALYSIS = [
     "analysis.trials=10",
     "analysis.random_contexts=3",
     "analysis.resamples=5",
-    "analysis.normalisation_tokens=1000",
+    "analysis.normalisation_tokens=200",
     "analysis.connectivity=false",
     "analysis.untrained=false",
     "analysis.function=[features]",
@@ -139,7 +139,7 @@ def readers_folder(train, toy_text, tmp_path_factory):
         "probes.taggers=[]",
         "trainer.validate_every=30",
     )
-    small = {"preset": "timescales", "trials": 10, "normalisation_tokens": 1000}
+    small = {"preset": "timescales", "trials": 10, "normalisation_tokens": 200}
     small |= {"random_contexts": 2}
     with mock.patch.object(reports, "draw_report"):
         lm_dynamics.analyze(run / "checkpoints" / "best.ckpt", out=f"{run}-analysis", **small)
@@ -182,7 +182,7 @@ def test_each_python_snippet_runs_alone(name, with_a_transformer, no_report, tmp
     monkeypatch.chdir(shutil.copytree(with_a_transformer, tmp_path / "reader"))
     draw_only(monkeypatch, re.findall(r'"(\w+)"', SNIPPETS[name]))
     probes = {"steps": [], "taggers": [], "words": 1500, "concentration_tokens": 4000}
-    analysis = {"trials": 10, "random_contexts": 3, "normalisation_tokens": 1000, "resamples": 0}
+    analysis = {"trials": 10, "random_contexts": 3, "normalisation_tokens": 200, "resamples": 0}
     small = {
         "analyze": analysis | LITTLE_FUNCTION | {"passages": 0, "direction_passages": 2},
         "train": {"model": {"hidden_size": 8}, "trainer": {"max_steps": 2}, "probes": probes},

@@ -42,7 +42,7 @@ def of_llama(make_hf, analyse):
         theirs,
         tokenizer,
         analyse(
-            lm_dynamics.load(theirs, tokenizer), passage_tokens=100, ranking_tokens=100, **settings
+            lm_dynamics.load(theirs, tokenizer), passage_tokens=100, ranking_tokens=None, **settings
         ),
     )
 
