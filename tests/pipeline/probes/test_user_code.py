@@ -159,7 +159,7 @@ def test_a_probe_can_take_gradients_in_evaluation_mode_on_a_gpu(suite, make_mode
         for each in model.network.cells:
             each.rnn.register_forward_hook(refuse_backward_as_cudnn_does)
     (row,) = CustomProbe(saliency, seed=0)(model, suite.probe_set)
-    assert row.value == pytest.approx(expected, abs=1e-4) and abs(expected) > 0.01
+    assert float(row.value) == pytest.approx(expected, abs=1e-4) and abs(expected) > 0.01
     assert torch.backends.cudnn.enabled
 
 
