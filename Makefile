@@ -3,12 +3,13 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 STAMP := $(shell date +%Y-%m-%d-%H%M%S)
 OUT ?= runs/$(STAMP)-demo
+DEVICE ?= cuda
 OLDEST ?= .venv-oldest
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # Where mwparserfromhell has no wheel (Python 3.14), this lets it install without a C compiler.
 export WITH_EXTENSION ?= optional
 
-.PHONY: run test test-slow test-oldest lint docs examples bench replicate install
+.PHONY: run test test-slow test-oldest lint docs examples check-gpu bench replicate install
 
 run: $(INSTALLED)  ## Train a small model on the sample corpus with probes, and analyse it
 	$(BIN)/python train.py experiment=demo out="$(OUT)"
@@ -38,6 +39,9 @@ docs: $(INSTALLED)  ## Build the manual in site/. To read it: .venv/bin/mkdocs s
 
 examples: $(INSTALLED)  ## Run the commands and examples/ against the built wheel, outside the checkout
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/check-wheel
+
+check-gpu: $(INSTALLED)  ## Compare a GPU with the CPU. DEVICE=cpu tries that on a simulated one
+	$(BIN)/python -m benchmarks.gpu $(DEVICE)
 
 bench: $(INSTALLED)  ## For options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)

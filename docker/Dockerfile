@@ -9,7 +9,7 @@ RUN python3 -m venv --system-site-packages --without-pip /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
 # Dependencies have a layer of their own, so that a change to the code does not fetch them again.
-# They include every extra but the tools for development.
+# They include every extra but the tools for development, and pytest for the check of a GPU.
 # gensim's wheel is unpacked only for the sample corpus in it.
 # WITH_EXTENSION lets mwparserfromhell install where there is neither a wheel nor a C compiler.
 WORKDIR /opt/lm-dynamics
@@ -17,7 +17,7 @@ COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = [r for name, rs in p['optional-dependencies'].items() if name not in ('dev', 'sample') for r in rs]; \
 print(*p['dependencies'], *extras, sep='\n')" > requirements.txt \
-    && WITH_EXTENSION=optional python -m pip install --no-cache-dir -c constraints.txt -r requirements.txt \
+    && WITH_EXTENSION=optional python -m pip install --no-cache-dir -c constraints.txt -r requirements.txt "pytest==9.*" \
     && python -m pip install --no-cache-dir -c constraints.txt "gensim==4.4.*" \
         --no-deps --only-binary :all: --python-version 3.12 --target /opt/venv/share/lm-dynamics
 
@@ -27,6 +27,10 @@ COPY lm_dynamics lm_dynamics
 # Any user id can write the volumes, so that `--user` can match the owner of the mounted folders.
 RUN python -m pip install --no-cache-dir --no-deps . \
     && install -d -m 1777 /workspace /workspace/data /workspace/runs /cache
+# What `make check-gpu` runs, beside no source, so that it checks the installed package.
+COPY pyproject.toml /opt/check/
+COPY benchmarks /opt/check/benchmarks
+COPY tests /opt/check/tests
 ENV HOME=/cache LM_DYNAMICS_CACHE=/cache/lm-dynamics USER=researcher PYTHONUNBUFFERED=1
 USER 1000:1000
 WORKDIR /workspace

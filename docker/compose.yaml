@@ -34,6 +34,9 @@ services:
   analyze:
     <<: *common
     entrypoint: [lm-analyze]
+  check-gpu:
+    <<: *common
+    entrypoint: [env, PYTHONPATH=/opt/check, python, -m, benchmarks.gpu]
 
 volumes:
   cache:

@@ -1,7 +1,8 @@
 """A second device for a machine that has none: the CPU computes, under that device's rules.
 
-It shows tensors that are left on the wrong device, and runs the code that only a GPU takes. It says
-nothing of kernels, memory or speed, and does not look inside a backward pass.
+It shows tensors that are left on the wrong device, and runs the code that only a GPU takes. As
+CUDA, it also changes the last bits of linear maps. It says nothing of kernels, memory or speed, and
+does not look inside a backward pass.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ _MOVES = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as}
 _CROSSING = {Tensor.copy_, Tensor.view_as, Tensor.expand_as, Tensor.data.__set__}
 _CROSSING |= {torch._has_compatible_shallow_copy_type, Tensor.new_tensor}
 _PRODUCTS = {torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_ROUNDED, _ROUNDING = {torch.nn.functional.linear, torch.addmm}, 1 + 2**-22
 _ARRAYS = {Tensor.numpy, Tensor.__array__}
 _PLACES = {getattr(Tensor, name).__get__: name for name in ("device", "is_cpu", "is_cuda")}
 
@@ -52,18 +54,19 @@ class Simulated(TorchFunctionMode):
         if function in _MOVES:
             return self._moved(function, *args, **kwargs)
         given = [*tensors_in(args), *tensors_in(kwargs.values())]
-        there = any(map(is_there, given))
-        if there:
-            there = self._checked(function, args, kwargs, given)
+        there = any(map(is_there, given)) and self._checked(function, args, given)
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
             there, kwargs["device"] = self._is(kwargs["device"]), "cpu"
             if function in (torch.as_tensor, torch.asarray):  # which would share their memory
                 return self._placed(function(*args, **kwargs).clone(), there)
         if there and kwargs.get("generator") is not None:
             self._refuse(f"{function} was given a generator of the CPU")
-        return self._placed(function(*args, **kwargs), there)
+        result = function(*args, **kwargs)
+        if there and function in _ROUNDED and self._is("cuda"):
+            result = result * _ROUNDING
+        return self._placed(result, there)
 
-    def _checked(self, function, args, kwargs, given):
+    def _checked(self, function, args, given):
         """Refuse what the device would. True if the result belongs on it."""
         if function in _ARRAYS:
             self._refuse("an array needs a copy on the CPU")
@@ -118,8 +121,9 @@ def simulated_cuda():
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "get_device_properties": card,
-        "get_rng_state_all": [],
-        **dict.fromkeys(["set_device", "synchronize", "empty_cache"]),
+        **dict.fromkeys(
+            ["set_device", "synchronize", "empty_cache", "get_rng_state", "set_rng_state"]
+        ),
     }
     with ExitStack() as stack:
         for name, answer in answers.items():

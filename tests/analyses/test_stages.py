@@ -142,6 +142,7 @@ def test_a_preset_holds_only_what_differs_from_the_defaults(preset):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_cuda_gives_the_numbers_of_the_cpu(analyse, lively):
     model, settings = lively(), {"ablate": [1], "layer": 0, "max_perplexity": 1e6, **EVERYTHING}
     cpu = analyse(model, **settings)

@@ -7,9 +7,20 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze, load
+from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
+from lm_dynamics.models.shortlist import Shortlist
+from lm_dynamics.models.units import holding
 
 KEYS = ["step", "metric", "layer", "group", "control"]
-SMOOTH = ["model.dropout=0", "optimizer.learning_rate=1"]  # so that rounding does not grow
+BODY = ["model.hidden_size=16", "model.num_layers=1", "trainer.sequence_length=64"]
+BODY += ["trainer.batch_size=2", "optimizer.learning_rate=3e-4"]
+RECIPES = {  # the rates are low, so that rounding does not grow
+    "classic": ["optimizer.learning_rate=1"],
+    "fast": ["optimizer=fast"],
+    "transformer": ["model=transformer", *BODY],
+    "mamba": ["model=mamba", *BODY],
+}
+MAMBA2 = {"num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 16, "chunk_size": 16}
 
 
 def assert_close_runs(a, b, tolerance):
@@ -29,9 +40,10 @@ def test_fewer_slurm_tasks_than_devices_are_refused(start_run, tmp_path, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["classic", "fast"])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_training_on_cuda_follows_the_cpu(train, tmp_path, recipe):
-    steady = SMOOTH if recipe == "classic" else ["model.dropout=0", "optimizer=fast"]
+    steady = ["model.dropout=0", "probes.steps=[30]", "probes.taggers=[pos]", *RECIPES[recipe]]
     cpu, cuda = (train(tmp_path / d, *steady, f"trainer.accelerator={d}") for d in ("cpu", "cuda"))
     assert_close_runs(cpu, cuda, 1e-2)
 
@@ -47,6 +59,7 @@ def test_mixed_precision_on_cuda_keeps_the_cells_out_of_float16(start_run, tmp_p
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_an_analysis_on_cuda_equals_the_cpus(trained_run):
     small = {"trials": 12, "passages": 4, "passage_tokens": 100, "resamples": 10}
     cpu, cuda = (analyze(trained_run, accelerator=device, **small) for device in ("cpu", "cuda"))
@@ -55,6 +68,53 @@ def test_an_analysis_on_cuda_equals_the_cpus(trained_run):
     assert np.allclose(cpu.ablation.delta_p, cuda.ablation.delta_p, atol=1e-6)
     cka = cpu.metrics.metric == "cka"
     assert cka.any() and np.allclose(cpu.metrics.value[cka], cuda.metrics.value[cka], atol=1e-4)
+
+
+@pytest.fixture
+def tf32_allowed():
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    yield
+    products.fp32_precision = before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["lstm", "gru", "gpt2", "llama", "mamba", "mamba2"])
+def test_a_model_on_cuda_gives_the_cpus_numbers_though_tf32_is_allowed(
+    kind, make_model, make_hf, tf32_allowed
+):
+    def numbers():
+        states = model.word_states(text.split(), layer=1)
+        silenced = model.surprisal([text], silenced={0: [1, 2]})["surprisal"]
+        return [*np.ravel(states), *silenced, np.log(model.perplexity(text))]
+
+    text = "The old farmer saw a horse near the river, and the doctor crossed the narrow bridge."
+    if kind in ("lstm", "gru"):
+        model = make_model(kind, widths=(64, 64))
+    else:
+        model = load(*make_hf(kind, **MAMBA2 if kind == "mamba2" else {}))
+    expected, drawn = numbers(), model.generate("The old", tokens=3)
+    model.network.cuda()
+    assert numbers() == pytest.approx(expected, rel=1e-4, abs=1e-4)
+    assert model.generate("The old", tokens=3) == drawn
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["lstm", "llama"])
+def test_a_shortlist_of_a_large_vocabulary_scores_on_cuda_as_on_the_cpu(kind, make_hf):
+    def scores():
+        shortlist = Shortlist(network, rows, [range(1, 12)] * 2, [1], np.random.default_rng(0))
+        assert shortlist.words < 3000
+        return shortlist.score([1], holding([{network.space(network.outputs[1]): [2]}])).cpu()
+
+    if kind == "lstm":
+        network = RecurrentNetwork.from_seed(Architecture(kind, 3000, 8, (8, 8)), seed=0)
+    else:
+        network = load(*make_hf(kind, vocab_size=3000)).network
+    rows = np.random.default_rng(0).integers(300, size=(2, 12))
+    expected = scores()
+    network.cuda()
+    torch.testing.assert_close(scores(), expected, atol=1e-3, rtol=0, equal_nan=True)
 
 
 @pytest.fixture

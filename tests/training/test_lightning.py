@@ -199,6 +199,7 @@ def test_mixed_precision_on_a_cpu_is_bfloat16_as_in_lightning(start_run, tmp_pat
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_float16_on_a_gpu_learns_and_resumes_with_its_loss_scale(train, tmp_path):
     asked = [*BARE, "trainer.accelerator=gpu", "trainer.devices=auto", "optimizer=fast"]
     full = train(tmp_path / "full", *asked)
