@@ -20,8 +20,8 @@ ALL = "all models"  # in the place of one
 OF_MODELS = {
     "word_lstm": ("trainer.sequence_length=24", "analysis.site=cell"),
     "word_gru": ("trainer.sequence_length=24", "analysis.site=hidden"),
-    "transformer": ("trainer.sequence_length=96", "analysis.site=block"),
-    "mamba": ("trainer.sequence_length=96", "analysis.site=head"),
+    "transformer": ("trainer.sequence_length=104", "analysis.site=block"),
+    "mamba": ("trainer.sequence_length=104", "analysis.site=head"),
 }
 TRAINING = """optimizer=fast optimizer.decoder_bias=zero model.dropout=0.05
 trainer.batch_size=8 trainer.log_every=5 probes.pairs=agreement probes.tagger_steps=15
