@@ -61,10 +61,9 @@ def sections_of(analysis: Analysis, results: Tables) -> Sequence[Section[Tables]
     """If it left nothing in the folder they keep only their names, and search no empty tables."""
     sections, probe = imported(analysis.sections), analysis.probe
     traces = [table in results for table in (*analysis.tables, *(probe.tables if probe else ()))]
-    records = analysis.records or [ProbeSummary] * bool(probe)
-    traces += [results.record(kind) is not None for kind in records]
+    traces += [results.record(kind) is not None for kind in analysis.records]
     traces += [bool(results.metric_groups(metric)) for metric in (probe.metrics if probe else ())]
-    if any(traces) or not traces:
+    if any(traces) or not analysis.records:  # without a record, it may have run and left nothing
         return sections
     return [
         Section(each.title, plots, kinds=each.kinds, absent=each.absent)
