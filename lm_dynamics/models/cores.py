@@ -7,9 +7,10 @@ number of cores alone and never on timing, so the results do too.
 """
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import cache
@@ -71,20 +72,22 @@ def threads_for(products: float) -> Iterator[None]:
         _cores.reset(token)
 
 
+def in_turn(work: Callable[[Item], Result], items: Iterable[Item], name: str = "") -> list[Result]:
+    """`work` of each item. With a `name`, long work shows its progress."""
+    items = list(items)
+    return list(with_progress(map(work, items), len(items), name) if name else map(work, items))
+
+
 def side_by_side(
     work: Callable[[Item], Result],
     items: Iterable[Item],
     device: torch.device = CPU,
     name: str = "",
 ) -> list[Result]:
-    """`work` of each item, in their order. With a `name`, long work shows its progress."""
+    """As `in_turn`, but on workers. No item's work may change what another's reads."""
     items, enclosing = list(items), _shift.get()
-
-    def listed(results: Iterable[Result]) -> list[Result]:
-        return list(with_progress(results, len(items), name) if name else results)
-
     if len(items) < 2 or not (enclosing or workers(device) > 1):
-        return listed(map(work, items))
+        return in_turn(work, items, name)
     threads = cores() // workers()
     shift = enclosing or _Shift(_pool(os.getpid(), workers(), threads))
     modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), flushes_denormals()
@@ -98,13 +101,18 @@ def side_by_side(
             return work(item)
 
     futures: list[Future[Result]] = []
-    with nullcontext() if enclosing else _numpy().limit(limits=threads):
+    with ExitStack() as stack:
+        if not enclosing:
+            stack.enter_context(_numpy().limit(limits=threads))
+            # Threads that filter warnings at once, as pandas does, put back each other's filters.
+            stack.enter_context(warnings.catch_warnings())
         try:
             for item in items:
                 futures.append(shift.pool.submit(copy_context().run, piece, item))
             # A worker does its own pieces, apart from those that an idle one has taken.
             done = {n: work(items[n]) for n, f in enumerate(futures) if enclosing and f.cancel()}
-            return listed(done[n] if n in done else f.result() for n, f in enumerate(futures))
+            numbers = range(len(items))
+            return in_turn(lambda n: done[n] if n in done else futures[n].result(), numbers, name)
         finally:
             if not enclosing:
                 shift.is_over.set()

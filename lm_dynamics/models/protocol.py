@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models import softmax
 from lm_dynamics.models.arithmetic import chunks, linear, measuring
-from lm_dynamics.models.cores import side_by_side, threads_for, workers
+from lm_dynamics.models.cores import in_turn, side_by_side, threads_for, workers
 from lm_dynamics.models.softmax import Candidates
 from lm_dynamics.models.trees import Tree, batches_of, chosen_positions, padded
 from lm_dynamics.models.units import HEAD, Interventions, Site, Units, UnitSpace
@@ -167,8 +167,8 @@ class Network(nn.Module, ABC):
     ) -> None:
         """Give `take` the top outputs that predict the `wanted` tokens: (rows, longest row).
 
-        `score` calls it under `measuring`, perhaps from several threads at once. Its rows are of
-        like lengths, and copies of a row lie together.
+        `score` calls it through `side_by_side`. Its rows are of like lengths, and copies of a row
+        lie together.
         """
 
     def score(
@@ -205,14 +205,20 @@ class Network(nn.Module, ABC):
             self.predict(some, wanted[numbers, : len(some[0])], prefix, chosen, take)
             decode(1)
 
-        self.side_by_side(read, batches_of(rows, workers(self.device)))
+        batches = batches_of(rows, workers(self.device))
+        self.side_by_side(read, [batch for batch in batches if len(rows[batch[0]])])
         return scores
 
     def side_by_side(
         self, work: Callable[[Any], Result], items: Iterable[Any], name: str = ""
     ) -> list[Result]:
-        """`work` of each item, under `measuring`, on as many of the CPU's cores as there are."""
+        """`work` of each item, under `measuring`, on as many of the CPU's cores as there are.
+
+        A user's own cells, modules and hooks may keep values between calls, and so run in turn.
+        """
         with measuring(self):
+            if any(map(_runs_users_code, self.modules())):
+                return in_turn(work, items, name)
             return side_by_side(work, items, self.device, name)
 
     def continuations(
@@ -327,6 +333,12 @@ class Network(nn.Module, ABC):
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
+
+
+def _runs_users_code(module: nn.Module) -> bool:
+    is_changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    package = type(module).__module__.partition(".")[0]
+    return bool(is_changed) or package not in ("lm_dynamics", "torch", "transformers")
 
 
 def readout_of(network: Network) -> Readout:

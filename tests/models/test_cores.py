@@ -2,6 +2,8 @@
 
 import threading
 import time
+import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,7 @@ from lm_dynamics.models.cores import (
     threads_for,
     workers,
 )
+from lm_dynamics.models.recurrent.cells import CELLS
 from lm_dynamics.models.trainable import exact_loss
 from lm_dynamics.models.trees import batches_of
 from lm_dynamics.models.units import Site, holding
@@ -48,10 +51,10 @@ def test_pieces_run_at_once_on_a_thread_each_and_come_back_in_order(set_cores):
         inner = side_by_side(lambda k: n * k, range(3))
         return inner, torch.get_num_threads(), torch.is_grad_enabled(), workers()
 
-    with torch.no_grad(), collected_warnings() as warnings:
+    with torch.no_grad(), collected_warnings() as messages:
         results = side_by_side(work, range(4))
     assert results == [([0, n, 2 * n], 1, False, 1) for n in range(4)]
-    assert sorted(warnings) == [f"piece {n}" for n in range(4)]
+    assert sorted(messages) == [f"piece {n}" for n in range(4)]
     later = []
     (thread := threading.Thread(target=lambda: later.append(torch.get_num_threads()))).start()
     thread.join()
@@ -172,3 +175,77 @@ def test_a_run_and_its_analysis_are_alike_on_any_number_of_cores(set_cores, toy_
 
     for alone, shared in zip(tables(1), tables(3), strict=True):
         pd.testing.assert_frame_equal(*map(pd.DataFrame, (shared, alone)), rtol=1e-3, atol=1e-4)
+
+
+def test_a_users_cell_that_keeps_values_on_itself_is_not_shared(set_cores, make_model, monkeypatch):
+    class Keeping(lm_dynamics.Cell):
+        def __init__(self, input_size, width):
+            super().__init__(input_size, width)
+            self.mix = nn.Linear(input_size + width, width)
+
+        def step(self, x, state):
+            self.new = self.mix(torch.cat([x, state[0]], -1))
+            time.sleep(0.001)
+            return (self.new.tanh(),), {}
+
+    Keeping.kind = "keeping"
+    monkeypatch.setitem(CELLS, "keeping", Keeping)
+    network, rows = make_model("keeping").network, np.random.default_rng(0).integers(9, size=(8, 9))
+    alone = network.score(rows)
+    set_cores(2)
+    torch.testing.assert_close(network.score(rows), alone, equal_nan=True)
+
+
+def test_a_users_hooks_see_every_row_and_may_hand_values_on(set_cores):
+    network, rows = body("llama"), np.random.default_rng(0).integers(9, size=(8, 9))
+    first, last = network.model.model.layers
+    kept = []
+
+    def keep(store, module, args, output):
+        store.append(output)
+        time.sleep(0.01)
+
+    first.register_forward_hook(partial(keep, kept))
+    last.register_forward_hook(lambda *call: call[-1] + kept[-1])
+    alone = network.score(rows)
+    set_cores(2)
+    torch.testing.assert_close(network.score(rows), alone, equal_nan=True)
+
+
+def test_pieces_that_filter_warnings_at_once_leave_no_filter_behind(set_cores):
+    set_cores(2)
+    steps, before = [threading.Event() for _ in range(3)], list(warnings.filters)
+
+    def work(n):  # the first to enter is also the first to leave
+        assert not n or steps[0].wait(20)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            steps[n].set()
+            assert steps[n + 1].wait(20)
+        steps[2].set()
+
+    side_by_side(work, range(2))
+    assert warnings.filters == before
+
+
+def test_whether_a_cache_is_used_does_not_depend_on_which_rows_come_first(monkeypatch):
+    def judged(seed):
+        network, rng, rows = body("llama", context=32), np.random.default_rng(seed), []
+        monkeypatch.setattr(network._passes, "ends_as", lambda _, row: rows.append(list(row)))
+        network.score(rng.integers(9, size=(8, 4)), prefix=[3] * 9)
+        contexts, endings = rng.integers(9, size=(2, 4, 5))
+        list(network.continuations([contexts[0]] * 4, endings, network.outputs, 0))
+        return rows
+
+    assert len(rows := judged(0)) == 2 and rows == judged(1)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gpt2"])
+@pytest.mark.parametrize("prefix", [[], [3]])
+def test_rows_too_short_to_score_are_left_empty(set_cores, make_model, kind, prefix):
+    network = make_model().network if kind == "lstm" else body(kind)
+    long = [2, 3, 4, 5] * 2
+    set_cores(2)
+    for short in [], [4]:
+        scores = network.score([short, long], prefix=prefix)
+        assert scores[0].isnan().all()
+        torch.testing.assert_close(scores[1:], network.score([long], prefix=prefix), equal_nan=True)

@@ -142,3 +142,13 @@ def test_a_wide_first_layer_projects_each_token_once_and_reads_the_same(
     network.cells[0].project = lambda x: tokens.append(x.shape[:-1].numel()) or project(x)
     torch.testing.assert_close(read(), plain, equal_nan=True)
     assert tokens == [7] * 4
+
+
+def test_a_wide_cell_may_project_a_token_to_several_vectors(make_model, monkeypatch):
+    network, rows = make_model().network, np.random.default_rng(0).integers(2, 9, size=(4, 30))
+    plain, cell = network.score(rows), network.cells[0]
+    project, step = cell.project, cell.step
+    cell.project = lambda x: project(x).unflatten(-1, (4, -1))
+    cell.step = lambda x, state: step(x.flatten(-2), state)
+    monkeypatch.setattr("lm_dynamics.models.recurrent.network._WIDE", 1)
+    torch.testing.assert_close(network.score(rows), plain, equal_nan=True)

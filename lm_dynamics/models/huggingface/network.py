@@ -180,10 +180,10 @@ class HuggingFaceNetwork(Network):
             return Chunk(rows.repeat_interleave(length), positions, values)
 
         def is_exact() -> bool:
-            top, first = self.outputs[-1], distinct[0]
-            start = self._passes.branching([first], self._tensor([0, 0]))
-            tops = self._passes.forward([shared[0]] * 2, [top], start)[top]
-            return self._passes.ends_as(tops, [*first, *shared[0]])
+            top, row = self.outputs[-1], self._passes.trial_row(len(distinct[0]) + length)
+            start = self._passes.branching([row[:-length]], self._tensor([0, 0]))
+            tops = self._passes.forward([row[-length:]] * 2, [top], start)[top]
+            return self._passes.ends_as(tops, row)
 
         self._check_length(max(map(len, distinct)) + length)
         is_even = len(set(map(len, distinct))) == 1 and len(distinct[0]) > 0 and not onset

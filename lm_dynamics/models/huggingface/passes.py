@@ -115,8 +115,8 @@ class Passes:
 
     def after(self, prefix: Ids, rows: Rows) -> Prefix:
         """The prefix as a key-value cache, if that saves work and changes no value."""
-        whole, longest = Prefix([int(i) for i in prefix], {}), max(rows, key=len)
-        if len(rows) < _FEWEST_SHARING or len(prefix) < 2 + len(longest) // 4:
+        whole, longest = Prefix([int(i) for i in prefix], {}), max(map(len, rows))
+        if len(rows) < _FEWEST_SHARING or len(prefix) < 2 + longest // 4:
             return whole
         # The last token is fed again, because its output predicts each row's first.
         output = self.model.base_model(input_ids=self._tensor([whole.fed[:-1]]), use_cache=True)
@@ -126,9 +126,15 @@ class Passes:
         short, top = Prefix(whole.fed[-1:], cached), self.outputs[-1]
 
         def is_exact() -> bool:
-            return self.ends_as(self.forward([longest] * 2, [top], short)[top], [*prefix, *longest])
+            row = self.trial_row(longest)
+            return self.ends_as(self.forward([row] * 2, [top], short)[top], [*prefix, *row])
 
-        return short if self.allows(("prefix", len(prefix), len(longest)), is_exact) else whole
+        return short if self.allows((tuple(whole.fed), longest), is_exact) else whole
+
+    def trial_row(self, length: int) -> list[int]:
+        """To try a shortcut on. With real rows, the verdict would be that of the first worker's."""
+        size = len(self.model.get_input_embeddings().weight)
+        return np.random.default_rng(0).integers(size, size=length).tolist()
 
     def ends_as(self, tops: Tensor, row: Ids) -> bool:
         """Whether these are the top outputs at the end of `row`, but for the model's own rounding.

@@ -437,7 +437,8 @@ class RecurrentNetwork(Trainable):
                 table = self._projected(tokens)
 
                 def looked_up(window: Tensor, *arguments: Any, **options: Any) -> Pass:
-                    x = F.embedding(torch.searchsorted(tokens, window), table)
+                    places = torch.searchsorted(tokens, window).flatten()
+                    x = table.index_select(0, places).unflatten(0, window.shape)
                     return self.run_layers(x, *arguments, projected=True, **options)
 
                 return looked_up, _ABLATED_TOKENS

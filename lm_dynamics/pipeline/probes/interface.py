@@ -20,7 +20,8 @@ from lm_dynamics.core.outputs import WORDS
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.settings import Group
 from lm_dynamics.measures.covariance import RunningCovariance
-from lm_dynamics.models.cores import side_by_side
+from lm_dynamics.models.arithmetic import strict_float32
+from lm_dynamics.models.cores import CPU, side_by_side
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.pipeline.probes import tagger_tasks as tasks
 from lm_dynamics.pipeline.probes.probe_set import (
@@ -128,8 +129,10 @@ class Probing:
             except Skipped as reason:
                 return reason
 
+        with strict_float32(CPU):  # or the first tagger to finish would end it for the others
+            results = side_by_side(obtained, wanted)
         taggers = {}
-        for key, tagger in zip(wanted, side_by_side(obtained, wanted), strict=True):
+        for key, tagger in zip(wanted, results, strict=True):
             name, source = key[0], wanted[key].source
             if isinstance(tagger, Skipped):
                 self.skip(name, str(tagger))

@@ -21,6 +21,7 @@ from lm_dynamics.core.cache import cached_folder, fingerprint
 from lm_dynamics.core.downloads import resolve
 from lm_dynamics.core.errors import DataError, StorageError, warn
 from lm_dynamics.core.folders import atomic_write
+from lm_dynamics.models.cores import stop_if_unwanted
 from lm_dynamics.pipeline.probes.probe_set import Division, Passage, take_words, text_fingerprint
 from lm_dynamics.pipeline.probes.settings import LabelFile, SuiteSettings
 from lm_dynamics.pipeline.probes.tagger import Example, Examples, Tagger, permuted, train_tagger
@@ -92,11 +93,12 @@ def hanta_task(documents: Sequence[Document], text: Division) -> Task:
         )
     training, test = map(take_words, (text.training, text.reserved), _HANTA_WORDS)
 
-    def labelled(passages: list[Passage]) -> list[Example]:
-        return [Example(p.words, list(chain(*english.tag(p.sentences)))) for p in passages]
+    def labelled(passage: Passage) -> Example:
+        stop_if_unwanted()
+        return Example(passage.words, list(chain(*english.tag(passage.sentences))))
 
     content = fingerprint([text_fingerprint(training), text_fingerprint(test), version("HanTa")])
-    examples = cache(lambda: Examples(labelled(training), labelled(test)))
+    examples = cache(lambda: Examples([*map(labelled, training)], [*map(labelled, test)]))
     return Task("HanTa (model-labelled)", content, examples)
 
 

@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import random
+import threading
+import time
 from collections import Counter
 from itertools import product
 
@@ -10,7 +12,10 @@ import pytest
 import torch
 
 from lm_dynamics.core.errors import CheckpointError, SettingError, collected_warnings
+from lm_dynamics.models.cores import side_by_side
 from lm_dynamics.models.recurrent.network import RecurrentNetwork
+from lm_dynamics.pipeline.probes.probe_set import divide
+from lm_dynamics.pipeline.probes.tagger_tasks import Skipped, TaggerStore, hanta_task
 from lm_dynamics.text.corpus import HeldOut
 from lm_dynamics.text.reading import parse_text
 
@@ -208,3 +213,39 @@ def test_a_second_table_of_words_is_refused(suite, prepare, make_model):
     words = suite.measure(make_model()).words
     with pytest.raises(SettingError, match="another probe already has"):
         prepare(extra=[lambda model, probe_set: [words]]).measure(make_model())
+
+
+def test_float32_is_strict_for_as_long_as_any_tagger_trains(prepare, monkeypatch):
+    """The switch is the whole process's, so no tagger may be the one to put it back."""
+    switch, seen = torch.backends.mkldnn.matmul, []
+
+    def obtain(*_):
+        seen.append(switch.fp32_precision)
+        raise Skipped("It is not needed.")
+
+    monkeypatch.setattr(TaggerStore, "obtain", obtain)
+    before, switch.fp32_precision = switch.fp32_precision, "bf16"
+    try:
+        prepare()
+        assert (set(seen), switch.fp32_precision) == ({"ieee"}, "bf16")
+    finally:
+        switch.fp32_precision = before
+
+
+def test_a_failure_elsewhere_stops_hanta_within_a_passage(held_out, make_settings, monkeypatch):
+    task = hanta_task(held_out.documents, divide(held_out.documents, make_settings(), 0))
+    started, passages = threading.Event(), []
+
+    def tag(sentences):
+        passages.append(started.set())
+        time.sleep(0.2)
+        return []
+
+    def fail():
+        raise KeyError(started.wait(20))
+
+    monkeypatch.setattr("lm_dynamics.text.english.tag", tag)
+    monkeypatch.setattr("lm_dynamics.models.cores.cores", lambda: 2)
+    with pytest.raises(KeyError):
+        side_by_side(lambda work: work(), [fail, task.examples])
+    assert 0 < len(passages) < 10
