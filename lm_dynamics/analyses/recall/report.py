@@ -197,8 +197,12 @@ def recall(rows: pd.DataFrame, labels: Tables) -> Figure:
     return look.with_legend(figure)
 
 
+def _last_heads(results: Tables) -> pd.DataFrame:
+    return results.last_rows(HEADS)
+
+
 @plot(
-    lambda results: results.last_rows(HEADS),
+    _last_heads,
     "Previous-token and induction heads",
     "The share of each head's attention that goes to the token before, and to the token after the "
     "earlier copy of the present one, at the last snapshot.",
