@@ -36,7 +36,7 @@ def _steps(run: Tables, beyond_frequency: bool = False) -> pd.Series | None:
     words = run.rows(ACQUISITION)
     if not _learned(run):
         return None
-    steps = np.log1p(words["learned_at"].astype(float))
+    steps: pd.Series = words["learned_at"].astype(float).map(np.log1p)
     if (is_dated := steps.notna()).sum() < _FEWEST_WORDS:
         steps *= np.nan
     elif beyond_frequency:  # a straight line would leave a curve that all models share
