@@ -218,6 +218,7 @@ def test_an_analysis_of_stored_models_gives_the_stored_tables(command, numbers, 
     overrides += typed(LITTLE_FUNCTION)
     overrides += ["analysis.scored_share=1"] * (release == "v1")
     overrides += ["analysis.head_passages=0", "analysis.require_map=true"]
+    overrides += ["analysis.ranking_tokens=null"]
     status, _, errors = command("analyze", *overrides, "analysis.find_counters=false", "out=new")
     assert status == 0, errors
     if (release, folder) == ("v2", "analysis"):
@@ -229,6 +230,10 @@ def uncorrected(results, release):
     """The tables, less the numbers that the changelog says are measured in another way."""
     tables = {name: table for name, table in results.items() if "context" not in name}
     tables["summary"] = {key: value for key, value in results.summary.items() if key != "context"}
+    config = results["config"]
+    tables["config"] = config | {"analysis": config["analysis"] | {"ranking_tokens": None}}
+    units = tables["conditions"] = results.conditions.copy()
+    units.loc[units.condition == "untrained", ["ci_low", "ci_high", "failed_refits"]] = np.nan
     if release == "v2":
         if probes := tables["summary"].get("probes"):  # its run lacks the pairs' controls
             tables["summary"]["probes"] = probes | {"recorded_steps": []}

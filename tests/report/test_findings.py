@@ -130,7 +130,7 @@ def test_the_methods_give_the_folders_own_settings_and_cite_only_what_was_done(m
     (analysed, _), (trained, _) = both = methods(mapped), methods(training)
     for phrase in ("10 trials", "3 random ones", "|z| = 2.5,", "4 passages of 120", "10 resamples"):
         assert phrase in analysed
-    for phrase in ("seeded 5%", "On 1 passage of 120", "99 fixed random", "among 4 groups matched"):
+    for phrase in ("seeded 5%", "On 1 passage of 120", "Of 99 random", "among 4 groups matched"):
         assert phrase in analysed
     for phrase in ("against 10 features", "On 15 passages", "; shuffled beyond"):
         assert phrase in analysed

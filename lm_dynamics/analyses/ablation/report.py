@@ -208,7 +208,7 @@ def methods(results: Tables) -> Iterator[str]:
         if (rows["fixed_groups"] < asked.get("random_groups", 0))[rows["fixed_groups"] > 0].any():
             yield (
                 f"Of {count(asked['random_groups'])} random groups, {ROUND} were read at a time, "
-                "until the group could no longer pass (Besag & Clifford, 1991)."
+                "until the group could no longer pass, which leaves the test exact."
             )
         if about.ranking_words:
             yield (
@@ -345,7 +345,6 @@ SECTIONS = [
         references=[
             "Chien, Zhang and Honey (2021). Mapping the Timescale Organization of Neural Language "
             "Models. arXiv:2012.06717.",
-            "Besag and Clifford (1991). Sequential Monte Carlo p-values. Biometrika 78(2).",
         ],
         absent="No units were ablated.",
     )
