@@ -9,7 +9,7 @@ from torch import Tensor
 from lm_dynamics.models.arithmetic import chunks, linear
 from lm_dynamics.models.cores import side_by_side
 
-BITS = 1 / math.log(2)  # logits are in bits, because exp2 is much faster than exp on some CPUs
+BITS = 1 / math.log(2)  # in a nat; exp2 is much faster than exp on some CPUs
 _TILE = 512  # tokens, and entries of the vocabulary: so many logits stay in a CPU's cache
 
 Candidates = tuple[Tensor, Tensor]
@@ -27,9 +27,9 @@ def log_probabilities(x: Tensor, weight: Tensor, bias: Tensor | None, targets: T
         for logits in _tiles(rows, weight, bias, size):
             chosen.append(logits.gather(1, within.clamp(max=logits.shape[1] - 1)))
             peaks.append(logits.amax(1, keepdim=True).clamp_(min=torch.finfo(x.dtype).min))
-            sums.append(logits.sub_(peaks[-1]).exp2_().sum(1, keepdim=True))
+            sums.append(logits.sub_(peaks[-1]).mul_(BITS).exp2_().sum(1, keepdim=True))
         own = torch.cat(chosen, 1).gather(1, wanted[:, None] // size)
-        return -((torch.cat(peaks, 1) - own) / BITS + torch.cat(sums, 1).log()).logsumexp(1)
+        return -(torch.cat(peaks, 1) - own + torch.cat(sums, 1).log()).logsumexp(1)
 
     parts = _parts(x, len(weight))
     pairs = zip(x.chunk(parts), targets.chunk(parts), strict=True)
@@ -42,10 +42,10 @@ def probability_norms(x: Tensor, weight: Tensor, bias: Tensor | None, log_sums: 
     def of_part(part: tuple[Tensor, Tensor]) -> Tensor:
         rows, shifts = part
         tiles = _tiles(rows, weight, bias, _words_at_once(rows, len(weight)))
-        return torch.cat([logits.sub_(shifts).exp2_().square_().sum(0) for logits in tiles])
+        return torch.cat([logits.sub_(shifts).mul_(2 * BITS).exp2_().sum(0) for logits in tiles])
 
     parts = _parts(x, len(weight))
-    pairs = zip(x.chunk(parts), (log_sums[:, None] * BITS).chunk(parts), strict=True)
+    pairs = zip(x.chunk(parts), log_sums[:, None].chunk(parts), strict=True)
     return torch.stack(side_by_side(of_part, pairs, x.device)).sum(0).sqrt()
 
 
@@ -58,7 +58,6 @@ def _words_at_once(x: Tensor, words: int) -> int:
 
 
 def _tiles(x: Tensor, weight: Tensor, bias: Tensor | None, size: int) -> Iterator[Tensor]:
-    """The logits in bits, `size` words at a time."""
-    x, bias = x * BITS, None if bias is None else bias * BITS
+    """The logits, `size` words at a time."""
     for tile in (slice(first, first + size) for first in range(0, len(weight), size)):
         yield linear(x, weight[tile], None if bias is None else bias[tile])

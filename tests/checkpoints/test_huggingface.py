@@ -33,13 +33,13 @@ def edit_config(folder, **changes):
 
 
 @torch.no_grad()
-def assert_same(ours, theirs, tokenizer, nats=1e-4):
+def assert_same(ours, theirs, tokenizer):
     ids = tokenizer(TEXT, return_tensors="pt").input_ids
     tokens = ours.tokenize(TEXT)
     assert tokens == tokenizer.convert_ids_to_tokens(ids[0])
     output = theirs(ids, output_hidden_states=True)
     expected = output.logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
-    np.testing.assert_allclose(ours.log_probabilities(tokens), expected, atol=nats)
+    np.testing.assert_allclose(ours.log_probabilities(tokens), expected, atol=1e-4)
     # A Mamba lists no embedding first, and every model's last entry is after its final norm.
     below_top = output.hidden_states[0 if theirs.config.model_type == "mamba" else 1 : -1]
     for found, state in zip(ours.states(tokens), below_top, strict=False):
@@ -208,5 +208,4 @@ def test_revisions_of_a_hub_model_are_a_series(revisions, monkeypatch):
 def test_published_models_give_the_numbers_of_plain_transformers(name):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    # GPT-2's logits lie near -100, where each of two float32 softmaxes errs by some 5e-5.
-    assert_same(lm_dynamics.load(f"hf:{name}"), theirs, tokenizer, nats=2e-4)
+    assert_same(lm_dynamics.load(f"hf:{name}"), theirs, tokenizer)
