@@ -41,7 +41,7 @@ class Size(NamedTuple):
     resamples=20 passages=10 passage_tokens=80 direction_passages=4 context_distances=[2,10,50]
     context_passages=16 feature_words=4096 window_passages=64 window_before=32 window_after=16
     head_passages=8 effect_pairs=80"""
-    reports: bool = True  # whether they are written. They use no device.
+    reported: tuple[str, ...] = ("word_lstm",)  # reports are slow to draw, and use no device
     tests: str = "gpu"  # their markers
     timed: tuple[str, ...] = ("word_lstm", "transformer", "mamba")
     words: int = 33_278  # of the vocabulary with which training is timed: WikiText-2's
@@ -60,7 +60,7 @@ TINY = Size(
     passages=2 passage_tokens=20 direction_passages=0 context_distances=[2,8] context_passages=8
     feature_words=1024 window_passages=16 window_before=8 window_after=8 head_passages=4
     effect_pairs=8""",
-    reports=False,
+    reported=(),
     tests="gpu and not slow",
     timed=("word_lstm", "transformer"),
     words=200,
@@ -182,7 +182,12 @@ class Check:
         log = f"{model}-{name}" + "-cpu" * (device is None)
         while True:
             out = self.folder / (log + f"-{len(broken)}" * bool(broken))
-            arguments = name, [*overrides, f"out={out}"], broken, self.size.reports and bool(device)
+            arguments = (
+                name,
+                [*overrides, f"out={out}"],
+                broken,
+                bool(device) and model in self.size.reported,
+            )
             try:
                 self.call("command", *arguments, log=log, on_device=bool(device))
             except Failure as failure:

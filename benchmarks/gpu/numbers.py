@@ -61,7 +61,7 @@ def metrics(names, tolerance=SMOOTH, file="metrics.csv", keys="step metric layer
 
 
 _UNIT, _CURVES = "step layer unit", "difference|correlation"
-_CELL, _LAYERS = "layer unit task condition", "step layer other_layer metric control"
+_LAYERS = "step layer other_layer metric control"
 _CONCENTRATIONS = "gradient_concentration input_gradient_concentration activation_concentration"
 
 COMPARED = {
@@ -91,11 +91,7 @@ COMPARED = {
         Rows("carriers.csv", "kind", "share", SENSITIVE),
     ],
     "pairs": [Rows("pairs.csv", "step task condition", "accuracy", 2 * SENSITIVE)],  # 80 a row
-    "effects": [
-        Rows("unit_effects.csv", _CELL, "margin_change"),
-        Rows("unit_traces.csv", f"{_CELL} site position", "mean", is_chosen=True),
-        Rows("unit_patches.csv", f"{_CELL} position pairs", "margin_change", is_chosen=True),
-    ],
+    "effects": [Rows("unit_effects.csv", "layer unit task condition", "margin_change")],
     "connectivity": [Rows("connections.csv", "layer unit direction other gate", "weight z")],
     "ablation": [
         Rows("ablation.csv", "tokens", "delta_p delta_log_p", where="group == 'named'"),

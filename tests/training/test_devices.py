@@ -7,6 +7,7 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
 import lm_dynamics
 from lm_dynamics import LMDynamicsError, Results, analyze, load
+from lm_dynamics.models.pairs import PairSet, find_donors, patched
 from lm_dynamics.models.recurrent.network import Architecture, RecurrentNetwork
 from lm_dynamics.models.shortlist import Shortlist
 from lm_dynamics.models.units import holding
@@ -86,15 +87,19 @@ def test_a_model_on_cuda_gives_the_cpus_numbers_though_tf32_is_allowed(
     def numbers():
         states = model.word_states(text.split(), layer=1)
         silenced = model.surprisal([text], silenced={0: [1, 2]})["surprisal"]
-        return [*np.ravel(states), *silenced, np.log(model.perplexity(text))]
+        pairs, unit = PairSet.read([pair], model).pairs, {network.space(network.outputs[1]): [1]}
+        patches = patched(network, find_donors(model, pairs, pairs), [unit])["patched"]
+        return [*np.ravel(states), *silenced, *patches, np.log(model.perplexity(text))]
 
     text = "The old farmer saw a horse near the river, and the doctor crossed the narrow bridge."
+    pair = {"good": "The old farmer saw", "bad": "The old farmer left", "donor": "A young horse"}
     if kind in ("lstm", "gru"):
         model = make_model(kind, widths=(64, 64))
     else:
         model = load(*make_hf(kind, **MAMBA2 if kind == "mamba2" else {}))
+    network = model.network
     expected, drawn = numbers(), model.generate("The old", tokens=3)
-    model.network.cuda()
+    network.cuda()
     assert numbers() == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert model.generate("The old", tokens=3) == drawn
 

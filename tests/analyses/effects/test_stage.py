@@ -235,3 +235,14 @@ def test_the_gradient_predicts_the_harm_of_a_small_change_in_a_transformer(make_
         slight = replace(whole, units=whole.units * torch.tensor([[-0.01], [0.01]]))
         below, above = sweep.margins(network, sample.rows, [slight])[:, 0]
         assert (below - above) / 0.02 == pytest.approx(harm.max(), rel=0.02)
+
+
+@pytest.mark.gpu
+def test_the_number_unit_is_traced_and_patched_on_cuda_as_on_the_cpu(run):
+    model = build()
+    cpu = run(model, effect_pairs=20)
+    model.network.cuda()
+    cuda = run(model, effect_pairs=20)
+    assert confirmed(cuda) == {(1, NUMBER_UNIT)}
+    for name in ("unit_traces", "unit_patches"):
+        pd.testing.assert_frame_equal(cuda[name], cpu[name], atol=1e-4, rtol=1e-4)
