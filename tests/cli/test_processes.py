@@ -16,10 +16,11 @@ from lm_dynamics.core.tables import read_table
 from tests.cli.conftest import ANALYSIS
 from tests.cli.forked import Forked
 from tests.conftest import ROOT
-from tests.training.test_devices import SMOOTH, assert_close_runs
+from tests.training.test_devices import RECIPES, assert_close_runs
 from tests.training.test_resume import RECIPES, assert_same_run
 
 TWO = ["trainer.devices=2", "trainer.accelerator=cpu"]
+SMOOTH = ["model.dropout=0", *RECIPES["classic"]]
 TIMEOUT = 300
 
 
