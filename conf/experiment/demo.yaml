@@ -5,16 +5,14 @@ model:
   dropout: 0.0  # two passes over the text are too few to overfit
 data:
   vocab_size: 10000
-# The papers' SGD, with a rate, a schedule and a softmax that suit so short a run.
+# The papers' SGD, with a schedule and a softmax that suit so short a run.
 optimizer:
   name: demo
   schedule: warmup_decay
   loss: sampled
-  candidates: 600
-  learning_rate: 30
-  embedding_rate: 2
+  candidates: 800
+  embedding_rate: 3
 trainer:
-  batch_size: 22
   max_steps: 1200
   validate_every: 400
 probes:

@@ -103,7 +103,8 @@ def side_by_side(
     futures: list[Future[Result]] = []
     with ExitStack() as stack:
         if not enclosing:
-            stack.enter_context(_numpy().limit(limits=threads))
+            if not is_on_one_thread():
+                stack.enter_context(_numpy().limit(limits=threads))
             # Threads that filter warnings at once, as pandas does, put back each other's filters.
             stack.enter_context(warnings.catch_warnings())
         try:

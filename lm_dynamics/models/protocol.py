@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from lm_dynamics.core.errors import CheckpointError, SettingError
 from lm_dynamics.models import softmax
-from lm_dynamics.models.arithmetic import chunks, linear, measuring
+from lm_dynamics.models.arithmetic import chunks, linear, measuring, release_memory
 from lm_dynamics.models.cores import in_turn, side_by_side, threads_for, workers
 from lm_dynamics.models.softmax import Candidates
 from lm_dynamics.models.trees import Tree, batches_of, chosen_positions, padded
@@ -276,6 +276,11 @@ class Network(nn.Module, ABC):
             return gathered(self.activations([row], [site], [[len(row) - 1]]))[site]
 
         return top_after
+
+    def control(self, seed: int) -> Self:
+        """`untrained`, for one who reads only its activations. It may have no decoder."""
+        release_memory(self)  # before a second network is made
+        return self.untrained(seed)
 
     def copy(self) -> Self:
         """The same weights on the CPU, sharing nothing with this network."""

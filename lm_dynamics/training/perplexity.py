@@ -16,6 +16,7 @@ from lm_dynamics.core.summary import NgramScores
 from lm_dynamics.measures.covariance import float64_device
 from lm_dynamics.measures.ngram import ngram_loss
 from lm_dynamics.models.arithmetic import measuring
+from lm_dynamics.models.cores import workers
 from lm_dynamics.models.protocol import readout_of
 from lm_dynamics.models.trainable import Trainable
 from lm_dynamics.text.corpus import Corpus, Split
@@ -101,18 +102,25 @@ class SplitLoss:
 
     def __init__(self, network: Trainable, over_processes: bool = False) -> None:
         self._network = network
-        self._carried: list[Tensor] = []
+        # Workers share a recurrent network's streams. Other networks' rows share only the softmax.
+        shares = workers(network.device) if network.is_recurrent else 1
+        self._carried: list[list[Tensor]] = [[] for _ in range(shares)]
         self._packed: dict[Tensor, Tensor] = {}
         self._mean = MeanLoss(sync=over_processes).to(float64_device(network.device))
         self._mean.update(torch.empty(0))  # a process may be left without a stream
 
     def add(self, window: Window) -> None:
-        inputs, targets, counted = (part.to(self._network.device) for part in window)
-        if inputs.numel():
-            with measuring(self._network, self._packed):
-                top, self._carried = self._network.top_states(inputs, self._carried)
-                scores = readout_of(self._network).log_probabilities(top[counted], targets[counted])
-            self._mean.update(-scores)
+        network, shares = self._network, len(self._carried)
+        parts = [*zip(*(x.to(network.device).chunk(shares, 1) for x in window), strict=True)]
+
+        def scored(share: int) -> Tensor:
+            inputs, targets, counted = parts[share]
+            top, self._carried[share] = network.top_states(inputs, self._carried[share])
+            return readout_of(network).log_probabilities(top[counted], targets[counted])
+
+        if window.inputs.numel():
+            with measuring(network, self._packed):
+                self._mean.update(-torch.cat(network.side_by_side(scored, range(len(parts)))))
 
     def compute(self) -> float:
         return float(self._mean.compute())

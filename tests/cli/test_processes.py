@@ -16,11 +16,11 @@ from lm_dynamics.core.tables import read_table
 from tests.cli.conftest import ANALYSIS
 from tests.cli.forked import Forked
 from tests.conftest import ROOT
-from tests.training.test_devices import RECIPES, assert_close_runs
+from tests.training.test_devices import assert_close_runs
 from tests.training.test_resume import RECIPES, assert_same_run
 
 TWO = ["trainer.devices=2", "trainer.accelerator=cpu"]
-SMOOTH = ["model.dropout=0", *RECIPES["classic"]]
+SMOOTH = ["model.dropout=0", "optimizer.learning_rate=1"]  # so that rounding does not grow
 TIMEOUT = 300
 
 

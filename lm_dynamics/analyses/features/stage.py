@@ -190,7 +190,7 @@ class Features(Stage):
         if not self._untrained:  # they depend on the model's shape, so a series needs them once
             models = -(-_UNTRAINED_UNITS // min(space.count for space in spaces))
             seeds = job.rng("untrained features").integers(2**31, size=models).tolist()
-            twins = ((network.untrained(seed), spaces) for seed in seeds)
+            twins = ((network.control(seed), spaces) for seed in seeds)
             self._untrained = self._untrained_controls(job, spaces, twins)
         return self._measure(job, spaces, self._untrained)
 

@@ -16,7 +16,6 @@ from lm_dynamics.analyses.timescales.settings import TimescaleSettings
 from lm_dynamics.core.schema import Table
 from lm_dynamics.core.tables import plain
 from lm_dynamics.measures.logistic import layer_means_by_trial
-from lm_dynamics.models.arithmetic import release_memory
 from lm_dynamics.models.protocol import gathered
 from lm_dynamics.pipeline.conditions import SECOND_TEXT
 from lm_dynamics.pipeline.plan import Plan
@@ -127,10 +126,9 @@ def _other_conditions(job: Job, main: Calibration) -> Iterator[_Condition]:
         scale = main if each is text else calibrate(network, replace(each, lead=text), state)
         yield from ((name, scale, trials) for name, trials in named.items())
     if (seed := _untrained_seed(job)) is not None:
-        release_memory(network)  # before a second one is made
         count = _untrained_contexts(job)
         trials = [t._replace(random_contexts=t.random_contexts[:count]) for t in job.trials]
-        yield "untrained", calibrate(network.untrained(seed), text, state), trials
+        yield "untrained", calibrate(network.control(seed), text, state), trials
 
 
 def _untrained_contexts(job: Job) -> int:

@@ -62,7 +62,7 @@ class SwapWindows(Stage):
                 curves = {f"{s.site.name}_{s.site.layer}": windows[s].curves for s in windows}
                 written[tables.UNIT_WINDOWS] = curves
                 fewer, seed = swaps.first(_CONTROL_PASSAGES), job.plan.untrained_seed(job.model)
-                control = measure_windows(network.untrained(seed), fewer, list(windows))
+                control = measure_windows(network.control(seed), fewer, list(windows))
                 layers += _layer_rows(control, tables.UNTRAINED)
                 summary = tables.WindowSummary(
                     passages=len(swaps),

@@ -263,6 +263,11 @@ class RecurrentNetwork(Trainable):
         projection = self.projection if narrowing is None else _joined(narrowing, self.projection)
         return Readout(self.outputs[-1], projection, self.decoder)
 
+    def control(self, seed: int) -> Self:
+        twin = super().control(seed)
+        twin.decoder = None
+        return twin
+
     def gate_weights(self, layer: int) -> dict[str, Tensor]:
         return self.cells[layer].gate_weights()
 

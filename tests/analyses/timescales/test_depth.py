@@ -64,8 +64,12 @@ def test_every_layers_similarity_is_drawn_by_depth(transformer, figures):
     assert len(rows) == LAYERS + 1
 
 
-def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, figures, tmp_path, prose):
-    results, pictures = Results(transformer), dict.fromkeys(figures, Picture(b"", b"", (1, 1)))
+def test_the_page_speaks_of_nothing_that_a_transformer_lacks(transformer, tmp_path, prose):
+    results = Results(transformer)
+    pictures = {
+        plot.name: Picture(b"", b"", (1, 1), caption=plot.caption(rows, results))
+        for plot, rows, _ in contents(transformer).figures()
+    }
     page = render_page(Frame("", "", [], []), contents(transformer), pictures)
     (tmp_path / "page.html").write_text(page, "utf-8")
     text = prose(tmp_path / "page.html")
