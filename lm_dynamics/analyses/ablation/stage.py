@@ -23,6 +23,7 @@ from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures import control_groups as controls
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, Group
 from lm_dynamics.measures.statistics import contrast, estimate
+from lm_dynamics.models.arithmetic import release_memory
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.shortlist import Shortlist
 from lm_dynamics.models.units import HEAD, Site, Units
@@ -216,6 +217,7 @@ class Scorer:
     ) -> None:
         self.pool, self.passages = pool, passages
         network, text = job.model.network, job.material.text
+        self._network = network
         self._holding = text.holding(network, pool.spaces, job.held_at)
         self._weights = token_weights(job.model, passages, share, job.rng("scored tokens"))
         self._at = [np.flatnonzero(row) for row in self._weights["all"]]
@@ -239,6 +241,7 @@ class Scorer:
             numbers, groups = zip(*(new[n] for n in part), strict=True)
             held = self._holding([self.pool.units(units) for units in groups])
             scores = self.shortlist.score(numbers, held).cpu().numpy()
+            release_memory(self._network)
             for number, units, row in zip(numbers, groups, scores, strict=True):
                 self._scores[number, units] = row[self._at[number]].astype(np.float64)
 
