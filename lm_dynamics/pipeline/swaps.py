@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from operator import add
+from operator import iadd
 from typing import Self
 
 import numpy as np
@@ -96,7 +96,7 @@ class _Sums:
             self._spreads[group] += self._sizes(intact[0] - intact[1]).mean(0)
             self._levels += self._sizes(intact[0, -1])
 
-    def __add__(self, other: Self) -> Self:
+    def __iadd__(self, other: Self) -> Self:
         self._changes += other._changes
         self._spreads += other._spreads
         self._levels += other._levels
@@ -132,4 +132,4 @@ def measure_windows(
 
     shares = np.array_split(np.arange(len(swaps) // 2), workers(network.device))
     parts = network.side_by_side(summed, shares)
-    return {s: reduce(add, [part.pop(s) for part in parts]).windows() for s in list(parts[0])}
+    return {s: reduce(iadd, [part.pop(s) for part in parts]).windows() for s in list(parts[0])}

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_dynamics.core.progress import with_progress
-from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, VERDICT_GROUPS, verdict
+from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, VERDICT_GROUPS, fails, verdict
 from lm_dynamics.measures.covariance import covariance
 from lm_dynamics.measures.directions import Rotations
-from lm_dynamics.measures.statistics import ALPHA, estimate
+from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.protocol import Ids, gathered
 from lm_dynamics.models.units import Directions, Intervention, Site
 from lm_dynamics.pipeline.passages import Passages
@@ -21,7 +21,6 @@ from lm_dynamics.pipeline.stages import Job
 PASSAGE_TOKENS = 128
 _SAMPLED = 32  # of a passage's tokens, for one direction alone: the softmax is most of the cost
 _TIE = 1e-6  # nats
-_LAST_RANK = ALPHA * (VERDICT_GROUPS + 1)  # that passes
 _MOST_OVERLAP = 0.5
 
 
@@ -57,7 +56,8 @@ class Holder:
         for count in with_progress(rounds, len(rounds), "Holding random directions"):
             rises = self.rises(*self._rotations.draw(vectors, writes, count, rng), at)
             random = np.append(random, rises.mean(1))
-            if (rank := 1 + (random >= cost.mean - _TIE).sum()) > _LAST_RANK:
+            rank = 1 + (random >= cost.mean - _TIE).sum()
+            if has_failed := fails(rank, VERDICT_GROUPS):
                 break  # no further draw can change the verdict
         overlap = self._rotations.overlap(vectors)
         said = verdict(rank, len(random), "random", harms=cost.low > 0)
@@ -71,7 +71,7 @@ class Holder:
             "random_high": random.max(),
             "rank": rank,
             "overlap": overlap,
-            "verdict": INCONCLUSIVE if rank > _LAST_RANK and overlap > _MOST_OVERLAP else said,
+            "verdict": INCONCLUSIVE if has_failed and overlap > _MOST_OVERLAP else said,
         }
 
     def rises(self, vectors: Tensor, writes: Tensor, at: Sequence[Ids]) -> NDArray[np.float64]:
