@@ -76,11 +76,18 @@ class Windows:
             elif name != "exponent":
                 low = low.clip(0)
             columns |= {name: value, f"{name}_low": low, f"{name}_high": high}
-        power, exponential = (_line(self.curves, is_fitted, is_power) for is_power in (True, False))
-        wins = [power.misfit <= exponential.misfit, power.misfit > exponential.misfit]
+        power_law, exponential = misfits(self.curves)
         peak = np.where(is_fitted.any(1), self.curves.argmax(1), np.nan)
-        better = np.select(wins, ["power_law", "exponential"], "")
+        better = np.select(
+            [power_law <= exponential, power_law > exponential], ["power_law", "exponential"], ""
+        )
         return pd.DataFrame(columns | {"peak": peak, "better_fit": better})
+
+
+def misfits(curves: Floats) -> tuple[Floats, Floats]:
+    """The mean squared error in log of a power law, and of an exponential. Each is (units,)."""
+    power_law, exponential = (_line(curves, curves > FAINTEST, power) for power in (True, False))
+    return power_law.misfit, exponential.misfit
 
 
 def far_from(longest: int) -> int:

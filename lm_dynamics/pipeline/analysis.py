@@ -35,6 +35,8 @@ class LiveProbe:
     _: KW_ONLY
     place: float = inf
     """Probes are prepared and run in this order, and then in that of the analyses."""
+    follows: str = ""
+    """The name of an earlier probe whose readings it watches. Other probes run side by side."""
     controls: Sequence[str] = ()
     """A step that a run recorded without one of these is measured again."""
     tables: Sequence[Table] = ()

@@ -74,17 +74,13 @@ class ProbeSuite:
         custom = [CustomProbe(probe, held_out.seed) for probe in (*named, *extra)]
         job = Probing(held_out, model, TaggerStore(settings, held_out.seed, folder, reuse), corpus)
         self.built_in: list[tuple[LiveProbe, Probe]] = []
-        self._lanes: list[list[int]] = []  # of probes that must run in turn
+        lanes: dict[str, list[int]] = {}  # of probes that must run in turn
         for live in sorted((a.probe for a in analyses if a.probe), key=lambda live: live.place):
             with job.unless_skipped(live.name):
-                watchers, watching = job.watchers, len(job.watchers or ())
                 if probe := imported(live.prepare)(job):
-                    if len(watchers or ()) > watching:  # it needs what an earlier probe reads
-                        self._lanes[0].append(len(self.built_in))
-                    else:
-                        place = len(self._lanes) if job.watchers is watchers else 0
-                        self._lanes.insert(place, [len(self.built_in)])
+                    lanes.setdefault(live.follows or live.name, []).append(len(self.built_in))
                     self.built_in.append((live, probe))
+        self._lanes = sorted(lanes.values(), key=len, reverse=True)  # the longest starts first
         self.probe_set, self._codec = job.probe_set, model.codec
         for each in () if self.probe_set.words else custom:
             job.skip(each.name, f"the held-out text is too short for a probe set. {MORE_TEXT}")

@@ -174,11 +174,17 @@ def test_other_series_give_other_answers(part, changes, answer):
 
 
 @pytest.mark.parametrize("time_constant", [2, 6, 12, 40])
-def test_the_shape_has_the_sign_of_the_windows_own_better_fit(time_constant):
+def test_the_shape_is_numpys_ratio_of_errors_and_agrees_with_better_fit(time_constant):
     tables = architecture(0, window=np.exp(-DISTANCES / time_constant) / DISTANCES**0.5)
     curves = np.append(1, tables[WINDOW_CURVES.file]["window"])[None]
     (better,) = Windows(curves, np.stack([curves] * 2), curves).table()["better_fit"]
-    assert (PARTS["Q6b"].measure(Results(tables)).value > 0) == (better == "power_law")
+    value = PARTS["Q6b"].measure(Results(tables)).value
+    assert (value > 0) == (better == "power_law")
+    logs, weights = np.log(curves[0, 1:]), DISTANCES**-0.5
+    errors = [
+        np.polyfit(x, logs, 1, w=weights, full=True)[1] for x in (DISTANCES, np.log(DISTANCES))
+    ]
+    assert value == pytest.approx(np.log2(errors[0] / errors[1]).item(), abs=1e-4)
 
 
 def test_a_pretrained_transformer_is_judged_by_its_heads_and_directions():

@@ -156,7 +156,8 @@ def _ablate(job: Job, pool: Pool, groups: dict[str, list[int]], passages: Passag
         return Scorer(job, pool, passages, share), part, quick if quick.shortlist.words else part
 
     sampled, everything = scorers(share)[1], tuple(range(len(dead)))
-    sampled.read_all([everything, *map(tuple, groups.values())], "Ablating the whole layer")
+    found = [tuple(units) for name, units in groups.items() if name != "named"]
+    sampled.read_all([everything, *found], "Ablating the whole layer")
     without, intact = map(sampled.mean_log_probability, (everything, ()))
     model_gain, layer_gain = intact + np.log(len(model.vocabulary)), intact - without
     # A trained model can lose little without a site that other paths bypass, such as one MLP.

@@ -5,11 +5,10 @@ from functools import partial
 from math import nan
 
 from lm_dynamics.analyses.carriers import CARRIERS
+from lm_dynamics.analyses.directions.tables import MOST_OVERLAP
 from lm_dynamics.core.results import Tables
 from lm_dynamics.pipeline import claims
 from lm_dynamics.pipeline.claims import Above, ClaimPart, Gate, Measured, Sign
-
-_MOST_OVERLAP = 0.5  # beyond it, random directions are mostly the slow ones
 
 
 def _gain(run: Tables) -> Measured | None:
@@ -27,7 +26,7 @@ GAIN = Gate(
 def _share(run: Tables, kind: str) -> Measured | None:
     if not (row := run.row(CARRIERS, kind=kind)):
         return None
-    return Measured(nan if row["overlap"] > _MOST_OVERLAP else row["share"], row["random_share"])
+    return Measured(nan if row["overlap"] > MOST_OVERLAP else row["share"], row["random_share"])
 
 
 def _parts(name: str, kind: str) -> Iterator[ClaimPart]:

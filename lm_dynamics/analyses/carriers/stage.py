@@ -4,7 +4,8 @@ Cutting the context instead would also count the time that slow units need to se
 """
 
 from collections.abc import Iterator
-from math import ceil, log, nan
+from functools import partial
+from math import ceil, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -14,23 +15,23 @@ from numpy.typing import NDArray
 
 from lm_dynamics.analyses import carriers
 from lm_dynamics.analyses.carriers import CARRIERS, DISTANT, KEPT, RANDOM_GROUPS, TARGETS
+from lm_dynamics.analyses.context.tables import SMALL_COST
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.covariance import covariance
 from lm_dynamics.measures.directions import Rotations
 from lm_dynamics.measures.statistics import estimate
 from lm_dynamics.models.protocol import gathered
-from lm_dynamics.models.units import HEAD, Directions, Site, Units, UnitSpace, holding
+from lm_dynamics.models.units import HEAD, Directions, Holding, Site, Units, UnitSpace, holding
 from lm_dynamics.pipeline.passages import Passages, Text
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables
 
 _ONE_IN, _FEWEST_PASSAGES = 10, 4
-_LEAST_GAIN = log(1.01)  # 1% in perplexity
 
 
 class Groups(NamedTuple):
     kind: str
     variants: list[Units]  # the slowest, and then the random groups
-    values: dict[UnitSpace, torch.Tensor] | None  # to hold them at, if not at 0
+    hold: Holding
     overlap: float = nan
 
 
@@ -50,12 +51,12 @@ class Carriers(Stage):
             if not (kinds := [*_slow_units(job, text), *_slow_directions(job, passages)]):
                 job.note("No slow group was held: that needs windows or directions.")
                 return {}
-            gain, rows = estimate(_gains(job, passages, {})), []
-            for kind, variants, values, overlap in kinds:
+            gain, rows = estimate(_gains(job, passages, {}, holding)), []
+            for kind, variants, hold, overlap in kinds:
                 shares = np.full(len(variants), nan)
-                if gain.low >= _LEAST_GAIN:  # else there is nothing to have a share of
+                if gain.low >= SMALL_COST:  # else there is nothing to have a share of
                     shown = with_progress(variants, len(variants), f"Holding groups of {kind}")
-                    held = [_gains(job, passages, units, values).mean() for units in shown]
+                    held = [_gains(job, passages, units, hold).mean() for units in shown]
                     shares = 1 - np.array(held) / gain.mean
                 size = sum(len(list(units)) for units in variants[0].values())
                 rows.append(
@@ -64,13 +65,11 @@ class Carriers(Stage):
         return {CARRIERS: pd.DataFrame(rows, columns=CARRIERS.names)}
 
 
-def _gains(
-    job: Job, passages: Passages, units: Units, values: dict[UnitSpace, torch.Tensor] | None = None
-) -> NDArray[np.float64]:
+def _gains(job: Job, passages: Passages, units: Units, hold: Holding) -> NDArray[np.float64]:
     """Of each passage, in nats a target. Their order is random, so neighbours are unrelated."""
     replaced = np.hstack([np.roll(passages, 1, 0)[:, :DISTANT], passages[:, DISTANT:]])
     rows, at = np.vstack([passages, replaced]), np.arange(passages.shape[1])[-TARGETS:]
-    held = holding([units] * len(rows), values)
+    held = hold([units] * len(rows))
     scores = job.model.network.score(rows, [at] * len(rows), job.model.codec.start, held)
     intact, without = scores[:, at].cpu().double().mean(1).view(2, -1).numpy()
     return intact - without
@@ -97,9 +96,8 @@ def _slow_units(job: Job, text: Text) -> Iterator[Groups]:
         for number, variant in enumerate(variants):
             variant[space] = rng.choice(others, len(own), replace=False).tolist() if number else own
     if variants[0]:
-        activity = text.activity(network, list(variants[0])) if job.held_at == "mean" else {}
-        means = {space: each.mean.float() for space, each in activity.items()}
-        yield Groups("units" if network.is_recurrent else "heads", [*variants], means or None)
+        hold = text.holding(network, list(variants[0]), job.held_at)
+        yield Groups("units" if network.is_recurrent else "heads", [*variants], hold)
 
 
 def _slow_directions(job: Job, passages: Passages) -> Iterator[Groups]:
@@ -121,7 +119,7 @@ def _slow_directions(job: Job, passages: Passages) -> Iterator[Groups]:
         for pair in [real, *zip(*drawn, strict=True)]
     }
     variants: list[Units] = [{space: range(space.count)} for space in means]
-    yield Groups("directions", variants, means, rotations.overlap(real[0]))
+    yield Groups("directions", variants, partial(holding, values=means), rotations.overlap(real[0]))
 
 
 def stages(job: Job) -> Iterator[Stage]:

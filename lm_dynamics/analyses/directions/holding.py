@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lm_dynamics.analyses.directions.tables import MOST_OVERLAP
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, VERDICT_GROUPS, fails, verdict
 from lm_dynamics.measures.covariance import covariance
@@ -21,7 +22,6 @@ from lm_dynamics.pipeline.stages import Job
 PASSAGE_TOKENS = 128
 _SAMPLED = 32  # of a passage's tokens, for one direction alone: the softmax is most of the cost
 _TIE = 1e-6  # nats
-_MOST_OVERLAP = 0.5
 
 
 def scored_places(job: Job, passages: Passages) -> list[NDArray[np.int64]]:
@@ -71,7 +71,7 @@ class Holder:
             "random_high": random.max(),
             "rank": rank,
             "overlap": overlap,
-            "verdict": INCONCLUSIVE if has_failed and overlap > _MOST_OVERLAP else said,
+            "verdict": INCONCLUSIVE if has_failed and overlap > MOST_OVERLAP else said,
         }
 
     def rises(self, vectors: Tensor, writes: Tensor, at: Sequence[Ids]) -> NDArray[np.float64]:

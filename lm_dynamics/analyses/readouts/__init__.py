@@ -6,7 +6,9 @@ from lm_dynamics.pipeline.analysis import Analysis, LiveProbe
 ANALYSIS = Analysis(
     "readouts",
     sections=f"{__name__}.report:SECTIONS",
-    probe=LiveProbe("readout", f"{__name__}.probe:prepare", FAMILIES, place=3),
+    probe=LiveProbe(
+        "readout", f"{__name__}.probe:prepare", FAMILIES, place=3, follows="similarity"
+    ),
     records=[ReadoutSummary],
     claims=f"{__name__}.report:PARTS",
 )

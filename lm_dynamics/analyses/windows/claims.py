@@ -8,7 +8,7 @@ import pandas as pd
 from lm_dynamics.analyses.windows.tables import UNTRAINED, WINDOW_CURVES, WINDOW_LAYERS
 from lm_dynamics.analyses.windows.verdicts import studied_row
 from lm_dynamics.core.results import Tables
-from lm_dynamics.measures.windows import FAINTEST
+from lm_dynamics.measures.windows import FAINTEST, misfits
 from lm_dynamics.pipeline.claims import ClaimPart, Followed, Gate, Measured, Sign
 from lm_dynamics.report.gains import Gain
 
@@ -44,12 +44,10 @@ def _better_fit(run: Tables) -> Measured | None:
 
     def log_ratio(control: str) -> float:
         last = rows[(rows["step"] == rows["step"].max()) & (rows["control"] == control)]
-        fitted = last[(last["distance"] > 0) & (last["window"] > FAINTEST)]
-        d, y = fitted["distance"].to_numpy(float), np.log(fitted["window"].to_numpy(float))
-        if len(d) < 3:
+        if last.empty:
             return nan
-        fits = (np.polyfit(x, y, 1, full=True, w=d**-0.5) for x in (d, np.log(d)))
-        exponential, power_law = (fit[1].sum() + FAINTEST**2 for fit in fits)
+        curve = np.bincount(last["distance"].astype(int), last["window"])  # a 0 is not fitted
+        power_law, exponential = (each.item() + FAINTEST**2 for each in misfits(curve[None]))
         return log2(exponential / power_law)
 
     return Measured(log_ratio(""), log_ratio(UNTRAINED)) if len(rows) else None

@@ -7,7 +7,7 @@ import lm_dynamics
 from lm_dynamics.analyses.carriers import stage
 from lm_dynamics.analyses.carriers.report import findings
 from lm_dynamics.api.results import Results
-from lm_dynamics.models.units import Site
+from lm_dynamics.models.units import Site, holding
 from lm_dynamics.text.reading import parse_text
 from tests.conftest import NOUNS
 
@@ -63,7 +63,7 @@ def test_the_gain_is_that_of_reading_token_by_token(
         return np.log(probabilities[np.arange(63, 87), row[64:]]).mean()
 
     expected = score(passages[0]) - score(np.append(passages[1, :56], passages[0, 56:]))
-    gains = stage._gains(job, passages, {model.network.space(Site(0, "hidden")): [2]})
+    gains = stage._gains(job, passages, {model.network.space(Site(0, "hidden")): [2]}, holding)
     assert gains[0] == pytest.approx(expected, abs=1e-5) and abs(expected) > 1e-3
 
 
@@ -73,10 +73,11 @@ def test_random_heads_are_others_of_the_slowest_heads_layers(
     job = make_job(lm_dynamics.load(*make_hf(num_attention_heads=4)), toy_documents[:1], small())
     far = {"layer": [0] * 4 + [1] * 4, "unit": [0, 1, 2, 3] * 2, "far": [1, 1, 1, 1, 2, 9, 3, None]}
     job.tables["head_windows.csv"] = pd.DataFrame(far)
-    ((kind, variants, means, _),) = stage._slow_units(job, job.material.text)
+    ((kind, variants, hold, _),) = stage._slow_units(job, job.material.text)
     held = [{(s.site.layer, n) for s in units for n in units[s]} for units in variants]
     assert (kind, held[0], set().union(*held[1:])) == ("heads", {(1, 1)}, {(1, 0), (1, 2)})
-    assert [mean.shape for mean in means.values()] == [(16,)]
+    (slowest,) = hold(variants[:1])
+    assert slowest.values.shape == (16,) and slowest.values.any()  # their means, and not 0
 
 
 def test_an_untrained_model_has_no_gain_to_divide(make_model, analyse):
