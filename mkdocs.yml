@@ -13,6 +13,7 @@ exclude_docs: |
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - Results of the study: claims.md
   - Questions:
       - How do I train a model?: training.md
       - How do I compare architectures?: architectures.md
@@ -33,7 +34,7 @@ nav:
       - Unit features and context use: function.md
       - Minimal pairs and surprisal: pairs.md
       - Test suites: suites.md
-      - The papers' claims: claims.md
+      - The study's design and rules: study.md
   - Inputs and tools:
       - Text: text.md
       - Recurrent checkpoints: checkpoints.md

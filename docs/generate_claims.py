@@ -4,14 +4,13 @@ import re
 import textwrap
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from lm_dynamics.cli.replicate_plan import PLAN
 from lm_dynamics.core.tables import read_table, write_tables
-from lm_dynamics.pipeline.claims import INCONCLUSIVE, NOT_MEASURED, NOT_TESTABLE, jointly
+from lm_dynamics.pipeline.claims import INCONCLUSIVE, NGRAM, NOT_MEASURED, NOT_TESTABLE, jointly
 from lm_dynamics.report import look
-from lm_dynamics.report.wording import figures, known, number
+from lm_dynamics.report.wording import capitalised, figures, known, number
 from lm_dynamics.study.designs import STUDIES
 from lm_dynamics.study.questions import QUESTIONS
 from lm_dynamics.study.report import seeds_needed
@@ -19,36 +18,65 @@ from lm_dynamics.study.verdicts import CLAIMS, ONSET, PARTS, SENTENCE_SEEDS, jud
 
 PAGE = Path(__file__).with_name("claims.md")
 FIGURE = "images/study_order.png"
-DESIGN, RETIRED = STUDIES["architectures"], "lstm_fast"  # which only `study=full` has
-MODELS = dict.fromkeys([*DESIGN.models, RETIRED, *DESIGN.pretrained])
+DESIGN = STUDIES["architectures"]
+MODELS = dict.fromkeys([*DESIGN.models, *DESIGN.pretrained])
 LSTM_OF = {"gru": "lstm"} | dict.fromkeys(DESIGN.matched[1:], DESIGN.matched[0])
 DRAWN = {"lstm_matched": "LSTM", "transformer": "Transformer", "mamba": "Mamba"}
-CAPTION = (
-    "A dot is one seed's onset: the point from which a measure keeps half of its gain, or at which "
-    "an n-gram phase is highest. On the right are the seeds that did not clearly learn the thing."
-)
+LABELS = {
+    "part of speech": "part of speech, by similarity",
+    "topic": "topic, by similarity",
+    "topic read-out": "topic, by read-out",
+    "the window's shape": "the swap window's shape",
+    "reading times": "a fit to reading times",
+}
 DATED = "the step of the onset of "  # how the control of a part on order begins
 MARKS = {"supported": "✓", "not supported": "✗", INCONCLUSIVE: "?", NOT_TESTABLE: "∅"}
-# The parts that the opening table has, each as its rule's positive answer.
+# The questions on slow units that the table of verdicts has, each as its rule's positive answer.
 ASKED = {
     "Q1b": "Slow units come before agreement with an adjacent subject",
     "Q2a": "Slow units come before topic",
     "Q3a": "Agreement depends on slower units",
     "Q4a": "Effective context grows with the share of slow units",
-    "Q5a": "Part of speech comes before topic",
-    "Q5b": "The unigram phase comes before the bigram phase",
-    "Q5c": "The bigram phase comes before the trigram phase",
-    "Q5d": "Words are learned in the LSTM's order",
-    "Q6b": "The window is a power law, and not an exponential",
-    "Q6c": "It takes its shape before agreement with an adjacent subject",
-    "Q6e": "It takes its shape before recall",
-    "Q7a": "The slowest units carry more of the gain from distant context than random ones",
-    "Q7b": "So do the slowest heads",
-    "Q7c": "So do the slowest directions",
-    "Q8a": "Set timescales help on rare words",
-    "Q8b": "They add to the gain from distant context",
-    "Q9a": "The fit to reading times goes on rising, and does not peak",
 }
+
+
+def sooner(row):
+    return f"{2 ** abs(row['value']):.0f} times {'sooner' if row['value'] > 0 else 'later'}"
+
+
+def rho(row):
+    return f"ρ = {row['value']:.2f}, against {row['control']:.2f} between two LSTMs"
+
+
+def exponent(row):
+    return f"exponent {row['window']['value']:.2f}, untrained {row['window']['control']:z.2f}"
+
+
+def share(row):
+    return f"{row['value'] + row['control']:z.0%} against {row['control']:z.0%}"
+
+
+def nats(row):
+    return f"{row['value']:+.3f} nats"
+
+
+# The opening table: each row's part, its positive answer, and how its number is shown.
+GLANCE = [
+    ("Q5a", "Part of speech comes before topic", sooner),
+    ("Q5b", "The unigram phase comes before the bigram phase", None),
+    ("Q5c", "The bigram phase comes before the trigram phase", None),
+    ("Q5d", "Words are learned in the LSTM's order", rho),
+    ("Q5e", "That holds beyond what frequency and length predict", rho),
+    ("Q6b", "The swap window is closer to a power law than to an exponential", exponent),
+    ("Q6c", "It takes its shape before agreement with an adjacent subject", sooner),
+    ("Q6e", "It takes its shape before recall", sooner),
+    ("Q7a", "Silencing the slowest units loses more distant context than random ones", share),
+    ("Q7b", "So does holding the slowest heads at their means", share),
+    ("Q7c", "So does holding the five slowest directions", share),
+    ("Q8a", "Set timescales help on rare words", nats),
+    ("Q8b", "They add to the gain from distant context", nats),
+    ("Q9a", "The fit to reading times goes on rising, and does not peak", nats),
+]
 
 
 def imported(study):
@@ -81,7 +109,7 @@ def cell(row):
     )
     mark = MARKS.get(row["verdict"], f"**{row['verdict']}:**")
     if row["verdict"] == NOT_TESTABLE:  # its number would invite a reading
-        return f"{mark} *{row['reason']}*"
+        return f"{mark} *{row['reason'].removeprefix('it ').partition(', which')[0]}*"
     lines = [f"{mark} **{value}**" if known(row["value"]) else mark]
     lines += [f"{low} to {high}"] * known(row["ci_low"])
     if (first := row["control_is"].removeprefix(DATED)) != row["control_is"]:
@@ -95,27 +123,17 @@ def cell(row):
 
 
 def parts(table, titles, models, published=False):
+    """Here and below, `models` gives each model's heading."""
     rows = []
-    for claim, asked in table[table["model"].isin(models)].groupby("claim", sort=False):
+    for claim, asked in table[table["model"].isin(list(models))].groupby("claim", sort=False):
         rows.append([f"**{claim}**", f"**{titles[claim]}**"])
         for part, each in asked.groupby("part", sort=False):
             cells = {row["model"]: cell(row) for _, row in each.iterrows()}
             said = ["; ".join(dict.fromkeys(filter(None, each["published"])))] * published
             about = [part, each["statistic"].iloc[0], each["rule"].iloc[0], *said]
             rows.append([*about, *(cells.get(model, "") for model in models)])
-    return markdown(["part", "statistic", "rule", *["published"] * published, *models], rows)
-
-
-def rules():
-    def control(part):
-        return "" if part.control.startswith(DATED) else part.control
-
-    rows = [
-        [part.name, part.statistic, control(part), str(part.rule)]
-        for part in PARTS.values()
-        if part.claim[0] == "Q" and part.claim > "Q4" and not part.is_check
-    ]
-    return markdown(["part", "statistic", "control", "rule"], rows)
+    header = ["part", "statistic", "rule", *["published"] * published, *models.values()]
+    return markdown(header, rows)
 
 
 def mark(rows):
@@ -127,14 +145,43 @@ def mark(rows):
     return MARKS.get(verdict) or {rule.positive: "✓", rule.neither: "✗"}.get(verdict, "reverse")
 
 
-def verdicts(tables, models, names):
+def verdicts(tables, models):
     judged = pd.concat([tables["claims.csv"], tables["questions.csv"]])
     judged, rows = judged[judged["verdict"] != NOT_MEASURED], []
     for name, says in (CLAIMS | ASKED).items():
         asked = judged[judged["part"].str.startswith(name)]
         marks = {model: mark(each) for model, each in asked.groupby("model")}
         rows += [[f"{name}. {says}", *(marks.get(model, "") for model in models)]] * bool(marks)
-    return markdown(["", *map(names.get, models)], rows)
+    return markdown(["", *models.values()], rows)
+
+
+def glance(tables):
+    """Q8 is asked of the LSTM with set timescales, and stands in the LSTM's column."""
+    answers, gates = tables["questions.csv"], tables["gates.csv"].set_index(["gate", "model"])
+    is_set = (answers["model"] == "lstm_timescales") & (answers["claim"] == "Q8")
+    answers = answers.assign(model=answers["model"].mask(is_set, DESIGN.matched[0]))
+    scores = gates.loc[NGRAM.name]
+    models = [model for model in DRAWN if model in scores.index]
+
+    def shown(rows, form):
+        row = {**rows.iloc[0], "window": gates.loc["gate-window", rows["model"].iloc[0]]}
+        if row["verdict"] == NOT_TESTABLE or not form:
+            return mark(rows)
+        if row["verdict"] != INCONCLUSIVE:
+            return f"{mark(rows)} {form(row)}"
+        needs = f"{seeds_needed(row['seeds_to_settle'])} seeds would settle it"
+        return f"? {row['reason']}" if row["reason"] else f"? {form(row)}; {needs}"
+
+    about = f"Test perplexity, against {scores['control'][models].mean():.1f} for a bigram model"
+    rows = [[about, *(f"{scores['value'][model]:.1f}" for model in models)]]
+    for name, says, form in GLANCE:
+        asked = answers[(answers["part"] == name) & answers["model"].isin(models)]
+        cells = {model: shown(each, form) for model, each in asked.groupby("model")}
+        rows += [[f"{says} ({name})", *(cells.get(model, "") for model in models)]] * bool(cells)
+    across = gates.loc["gate-distractor"].loc[models].to_dict("records")
+    counts = (f"{row['reached']} of {row['seeds']}" for row in across)
+    rows.append(["Seeds that learn agreement across a distractor", *counts])
+    return markdown(["", *(f"{DRAWN[m]}, {scores['seeds'][m]} seeds" for m in models)], rows)
 
 
 def onsets(study):
@@ -145,21 +192,26 @@ def onsets(study):
 def order_figure(rows):
     """A row for each thing, in the order of its onset, and in it a dot for each seed."""
     rows = rows.assign(tokens=rows["control"].astype(float))
-    things = np.log(rows["tokens"]).groupby(rows["item"]).mean().sort_values().index.tolist()
+    rows["item"] = [capitalised(LABELS.get(item, item)) for item in rows["item"]]
+    by_thing, end = rows.groupby("item")["tokens"], rows["tokens"].max()
+    usual = by_thing.median().where(by_thing.count() >= by_thing.size() / 4)
+    things = usual.sort_values(kind="stable").index.tolist()
     figure, (ax,) = look.panels()
-    look.arrange(figure, 1, (2.7, 0.27 * len(things)), look.Margins(1.45, 0.75, 0.46, 0.16))
+    look.arrange(figure, 1, (2.7, 0.27 * len(things)), look.Margins(1.75, 0.75, 0.46, 0.16))
     for (model, thing), seeds in rows.groupby(["model", "item"], sort=False):
         number, tokens = list(DRAWN).index(model), seeds["tokens"].dropna()
         y, shade = things.index(thing) + 0.27 * (number - 1), look.colour(number)
         style = {"color": shade, "lw": 0.7, "ms": 2.8, "label": DRAWN[model]}
         ax.plot(tokens, [y] * len(tokens), marker="os^"[number], **style)
+        if thing.endswith("phase") and tokens.max() == end:  # it has not peaked yet
+            ax.plot(end, y, "os^"[number], color=shade, mfc="white", ms=3.2, mew=0.7)
         if missing := len(seeds) - len(tokens):
             beside = {"transform": ax.get_yaxis_transform(), "color": shade, "size": 6}
             ax.text(1.03, y, f"{missing} of {len(seeds)}", va="center", **beside)
     for y in range(0, len(things), 2):
         ax.axhspan(y - 0.5, y + 0.5, color="#F3F3F3", lw=0, zorder=0)
-    ax.text(1.03, 1.01, "not learned", transform=ax.transAxes, size=7)
-    ax.set_yticks(range(len(things)), [textwrap.fill(each, 22) for each in things], linespacing=0.9)
+    ax.text(1.03, 1.01, "not shown in", transform=ax.transAxes, size=7)
+    ax.set_yticks(range(len(things)), [textwrap.fill(each, 28) for each in things], linespacing=0.9)
     ax.set(xlabel="Tokens trained on", ylim=(len(things) - 0.5, -0.5))
     ax.xaxis.set_label_coords(0.5, -0.24 / (0.27 * len(things)))
     look.log_scale(ax, "x")
@@ -172,33 +224,28 @@ def reached(gates, models):
         mark = "✓" if row["reached"] == row["seeds"] else f"{row['reached']} of {row['seeds']}:"
         return f"{mark} {span}<br>against {figures(row['control'])}"
 
-    rows, models = [], [model for model in models if model in set(gates["model"])]
+    rows, models = [], {m: name for m, name in models.items() if m in set(gates["model"])}
     for asks, each in gates.groupby("asks", sort=False):
         cells = {row["model"]: shown(row) for _, row in each.iterrows()}
         rows.append([asks, *(cells.get(model, "") for model in models)])
-    return markdown(["every seed must reach", *models], rows)
+    return markdown(["every seed must reach", *models.values()], rows)
 
 
 def page(path=PAGE, tables=None):
     study = path.with_name("study")
     tables, new = tables or judged(study), imported(study)
-    models, claims = statistics(study)["model"].unique().tolist(), tables["claims.csv"]
-    names = {model: model + "†" * bool(new and model not in new) for model in models}
-    seeded = [model for model in models if model not in DESIGN.once]
-    trained = [model for model in seeded if model not in DESIGN.pretrained]
-    opening = verdicts(tables, seeded, names)
-    if list(names.values()) != models:
-        opening += "\n† Here and below, this model's results are from an earlier study.\n"
-    if onsets(study)["control"].notna().any():
-        opening += f"\n![When each architecture learns each thing]({FIGURE})\n\n{CAPTION}\n"
-    asked = pd.concat([claims, tables["questions.csv"]])
+    models = {m: m + "†" * (m not in new) for m in statistics(study)["model"].unique()}
+    seeded = {m: name for m, name in models.items() if m not in DESIGN.once}
+    trained = {m: name for m, name in seeded.items() if m not in DESIGN.pretrained}
+    pretrained = {m: name for m, name in seeded.items() if m in DESIGN.pretrained}
+    asked = pd.concat([claims := tables["claims.csv"], tables["questions.csv"]])
     written = {
-        "verdicts": opening,
+        "glance": glance(tables),
+        "verdicts": verdicts(tables, seeded),
         "gates": reached(tables["gates.csv"], models),
         "questions": parts(tables["questions.csv"], QUESTIONS, trained),
-        "pretrained": parts(asked, CLAIMS | QUESTIONS, list(DESIGN.pretrained)),
+        "pretrained": parts(asked, CLAIMS | QUESTIONS, pretrained),
         "claims": parts(claims, CLAIMS, trained, published=True),
-        "rules": rules(),
     }
     block = re.compile(
         r"(<!-- (\w+), written by generate_claims.py -->\n).*?(?=<!-- end -->)", re.S
@@ -209,9 +256,8 @@ def page(path=PAGE, tables=None):
 def write(path=PAGE):
     study = path.with_name("study")
     write_tables(study, tables := judged(study))
-    if (rows := onsets(study))["control"].notna().any():
-        with look.house_style():
-            (path.parent / FIGURE).write_bytes(look.rendered(order_figure(rows), "png"))
+    with look.house_style():
+        (path.parent / FIGURE).write_bytes(look.rendered(order_figure(onsets(study)), "png"))
     path.write_text(page(path, tables), "utf-8")
 
 

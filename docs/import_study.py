@@ -1,4 +1,4 @@
-"""Takes each model that `make replicate` has finished into study/, and rewrites claims.md's tables.
+"""Takes what `make replicate` has finished into study/, and rewrites claims.md's tables.
 
 python docs/import_study.py runs/replicate
 """
@@ -11,10 +11,11 @@ import generate_claims as claims
 
 from lm_dynamics.cli.replicate_plan import PLAN
 from lm_dynamics.core.tables import read_table, write_table
+from lm_dynamics.study.verdicts import FEWEST_SEEDS
 
 
 def take_statistics(out, study):
-    """A model's seeds replace all of its earlier ones, once every one of them has finished."""
+    """A model's finished seeds replace all of its earlier ones, once they can give a verdict."""
     planned = read_table(out / PLAN) if (out / PLAN).is_file() else {}
     names = {about["study"] for about in planned.values()}
     if not (names and names <= {"architectures", "gpu"} and planned.keys() <= set(claims.MODELS)):
@@ -22,21 +23,16 @@ def take_statistics(out, study):
     imported = {m: about for m, about in claims.imported(study).items() if about["study"] in names}
     for model, about in planned.items():
         files = [out / "statistics" / f"{name}.csv" for name in about["runs"]]
-        if finished := all(path.is_file() for path in files):
-            _remove(model, study)
-            for path in files:
+        finished = [path for path in files if path.is_file()]
+        if is_enough := len(finished) >= min(len(files), FEWEST_SEEDS):
+            for path in list(study.glob(f"statistics/{model}-*.csv")):
+                path.unlink()
+            for path in finished:
                 shutil.copy(path, study / "statistics")
             imported[model] = about
-        print(f"{model}: {'imported' if finished else 'not finished here'}")
+        print(f"{model}: {len(finished)} of {len(files)} seeds{', imported' * is_enough}")
     if imported:
         write_table(study / PLAN, imported)
-    if imported.keys() == claims.MODELS.keys() - {claims.RETIRED}:
-        _remove(claims.RETIRED, study)
-
-
-def _remove(model, study):
-    for path in list(study.glob(f"statistics/{model}-*.csv")):
-        path.unlink()
 
 
 def main(out, page=claims.PAGE):

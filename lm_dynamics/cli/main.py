@@ -115,7 +115,7 @@ usage: $0 [NAME=VALUE ...]
 example:
   $0 corpus=wiki/ text=novel.txt models.gru="model=word_gru trainer.max_epochs=2"
 
-The claims and their rules are in docs/claims.md.
+Its models and rules are in docs/study.md, and our results in docs/claims.md.
 """
 
 _GENERATE_HELP = """\

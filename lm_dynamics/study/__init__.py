@@ -1,4 +1,4 @@
-"""The papers' claims and our questions, across runs and seeds. docs/claims.md gives the rules."""
+"""The papers' claims and our questions, across runs and seeds. docs/study.md gives the rules."""
 
 from lm_dynamics.pipeline.analysis import Analysis
 from lm_dynamics.study.tables import TABLES

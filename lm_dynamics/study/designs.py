@@ -1,4 +1,4 @@
-"""The studies that replicate.py runs. docs/claims.md describes them."""
+"""The studies that replicate.py runs. docs/study.md describes them."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal

@@ -27,7 +27,7 @@ _VERDICT = [
     Column(
         "seeds_to_settle",
         float,
-        "if it is inconclusive, [how many seeds](claims.md#how-many-seeds-would-settle-it) would give a verdict four times in five; `inf` if over 100",
+        "if it is inconclusive, [how many seeds](study.md#how-many-seeds-would-settle-it) would give a verdict four times in five; `inf` if over 100",
         optional=True,
     ),
 ]
