@@ -45,15 +45,11 @@ def sooner(row):
 
 
 def rho(row):
-    return f"ρ = {row['value']:.2f}, against {row['control']:.2f} between two LSTMs"
-
-
-def exponent(row):
-    return f"exponent {row['window']['value']:.2f}, untrained {row['window']['control']:z.2f}"
+    return f"ρ = {row['value']:.2f}, against {row['control']:.2f}"
 
 
 def share(row):
-    return f"{row['value'] + row['control']:z.0%} against {row['control']:z.0%}"
+    return f"{row['value'] + row['control']:z.0%} against {row['control']:z.0%}".replace("-", "−")
 
 
 def nats(row):
@@ -65,9 +61,9 @@ GLANCE = [
     ("Q5a", "Part of speech comes before topic", sooner),
     ("Q5b", "The unigram phase comes before the bigram phase", None),
     ("Q5c", "The bigram phase comes before the trigram phase", None),
-    ("Q5d", "Words are learned in the LSTM's order", rho),
+    ("Q5d", "Words are learned in the LSTM's order, against another LSTM", rho),
     ("Q5e", "That holds beyond what frequency and length predict", rho),
-    ("Q6b", "The swap window is closer to a power law than to an exponential", exponent),
+    ("Q6b", "The swap window is closer to a power law than to an exponential", None),
     ("Q6c", "It takes its shape before agreement with an adjacent subject", sooner),
     ("Q6e", "It takes its shape before recall", sooner),
     ("Q7a", "Silencing the slowest units loses more distant context than random ones", share),
@@ -164,23 +160,27 @@ def glance(tables):
     models = [model for model in DRAWN if model in scores.index]
 
     def shown(rows, form):
-        row = {**rows.iloc[0], "window": gates.loc["gate-window", rows["model"].iloc[0]]}
-        if row["verdict"] == NOT_TESTABLE or not form:
-            return mark(rows)
-        if row["verdict"] != INCONCLUSIVE:
-            return f"{mark(rows)} {form(row)}"
-        needs = f"{seeds_needed(row['seeds_to_settle'])} seeds would settle it"
-        return f"? {row['reason']}" if row["reason"] else f"? {form(row)}; {needs}"
+        if (row := rows.iloc[0])["verdict"] == INCONCLUSIVE:
+            needs = f"{seeds_needed(row['seeds_to_settle'])} seeds would settle it"
+            return f"? {row['reason'] or needs}"
+        has_number = form and row["verdict"] != NOT_TESTABLE
+        return f"{mark(rows)} {form(row)}" if has_number else mark(rows)
+
+    def from_gate(name, says, form):
+        return [says, *map(form.format_map, gates.loc[name].loc[models].to_dict("records"))]
 
     about = f"Test perplexity, against {scores['control'][models].mean():.1f} for a bigram model"
-    rows = [[about, *(f"{scores['value'][model]:.1f}" for model in models)]]
+    window = "The swap window's exponent, untrained and trained"
+    rows = [
+        from_gate(NGRAM.name, about, "{value:.1f}"),
+        from_gate("gate-window", window, "{control:.2f} to **{value:.2f}**"),
+    ]
     for name, says, form in GLANCE:
         asked = answers[(answers["part"] == name) & answers["model"].isin(models)]
         cells = {model: shown(each, form) for model, each in asked.groupby("model")}
         rows += [[f"{says} ({name})", *(cells.get(model, "") for model in models)]] * bool(cells)
-    across = gates.loc["gate-distractor"].loc[models].to_dict("records")
-    counts = (f"{row['reached']} of {row['seeds']}" for row in across)
-    rows.append(["Seeds that learn agreement across a distractor", *counts])
+    across = "Seeds that learn agreement across a distractor"
+    rows.append(from_gate("gate-distractor", across, "{reached} of {seeds}"))
     return markdown(["", *(f"{DRAWN[m]}, {scores['seeds'][m]} seeds" for m in models)], rows)
 
 
@@ -197,10 +197,10 @@ def order_figure(rows):
     usual = by_thing.median().where(by_thing.count() >= by_thing.size() / 4)
     things = usual.sort_values(kind="stable").index.tolist()
     figure, (ax,) = look.panels()
-    look.arrange(figure, 1, (2.7, 0.27 * len(things)), look.Margins(1.75, 0.75, 0.46, 0.16))
+    look.arrange(figure, 1, (2.9, height := 0.3 * len(things)), look.Margins(1.85, 0.9, 0.46, 0.16))
     for (model, thing), seeds in rows.groupby(["model", "item"], sort=False):
         number, tokens = list(DRAWN).index(model), seeds["tokens"].dropna()
-        y, shade = things.index(thing) + 0.27 * (number - 1), look.colour(number)
+        y, shade = things.index(thing) + 0.3 * (number - 1), look.colour(number)
         style = {"color": shade, "lw": 0.7, "ms": 2.8, "label": DRAWN[model]}
         ax.plot(tokens, [y] * len(tokens), marker="os^"[number], **style)
         if thing.endswith("phase") and tokens.max() == end:  # it has not peaked yet
@@ -210,10 +210,10 @@ def order_figure(rows):
             ax.text(1.03, y, f"{missing} of {len(seeds)}", va="center", **beside)
     for y in range(0, len(things), 2):
         ax.axhspan(y - 0.5, y + 0.5, color="#F3F3F3", lw=0, zorder=0)
-    ax.text(1.03, 1.01, "not shown in", transform=ax.transAxes, size=7)
-    ax.set_yticks(range(len(things)), [textwrap.fill(each, 28) for each in things], linespacing=0.9)
+    ax.text(1.03, 1.01, "seeds without it", transform=ax.transAxes, size=7)
+    ax.set_yticks(range(len(things)), [textwrap.fill(each, 30) for each in things], linespacing=0.9)
     ax.set(xlabel="Tokens trained on", ylim=(len(things) - 0.5, -0.5))
-    ax.xaxis.set_label_coords(0.5, -0.24 / (0.27 * len(things)))
+    ax.xaxis.set_label_coords(0.5, -0.24 / height)
     look.log_scale(ax, "x")
     return look.with_legend(figure)
 

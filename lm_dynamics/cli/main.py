@@ -93,15 +93,16 @@ Every setting is in docs/configuration.md.
 
 _REPLICATE_HELP = """\
 Put both papers' claims to the test: train and analyse several models and seeds, and judge them.
-It takes about three hours on two cores. The same command goes on from where it stopped.
+It takes about seven hours on two cores. The same command goes on from where it stopped.
 
 usage: $0 [NAME=VALUE ...]
 
-  study=full              or quick, a first look in ten minutes; or recipes
+  study=architectures     or quick, a first look in ten minutes; or gpu, full or recipes
+  only=[mamba,gru]        run only these of its models now
   corpus=wikitext2        or your own, as data.path takes it
   treebank=ewt            or a CoNLL-U file; these names are downloaded
   text=anna_karenina      the text that models are mapped on
-  seeds=[0,1,2]           a verdict needs three
+  seeds=[0,1,2]           a verdict needs three; by default the matched models get five
   models.NAME="..."       your own models, each as overrides of train.py
   pretrained={}           leave out the pretrained transformers, which are downloaded
   z=3                     the threshold of a strong projection, for every model
