@@ -46,7 +46,9 @@ def _better_fit(run: Tables) -> Measured | None:
         last = rows[(rows["step"] == rows["step"].max()) & (rows["control"] == control)]
         if last.empty:
             return nan
-        curve = np.bincount(last["distance"].astype(int), last["window"])  # a 0 is not fitted
+        distances = last["distance"].to_numpy(int)
+        curve = np.zeros(distances.max() + 1)  # a distance that is left at 0 is not fitted
+        curve[distances] = last["window"]
         power_law, exponential = (each.item() + FAINTEST**2 for each in misfits(curve[None]))
         return log2(exponential / power_law)
 
