@@ -21,9 +21,9 @@ Norms = NDArray[np.float64]  # of each unit's outgoing weights; NaN for a dead u
 VERDICT_GROUPS = 99  # among so many, a verdict is that of a rank from 1 to 5
 ROUND = 20  # groups that are read at once; fewer cannot show any rank to be unusual
 INCONCLUSIVE, NO_HARM = "inconclusive", "no clear harm"
+MOST_OVERLAP = 0.5  # a control that shares more with its group is mostly that group
 _BAND = 10  # units of neighbouring norm that may stand in for each other
 _CLOSE_GAP = 0.25  # standard deviations of the layer's norms
-_MOST_OVERLAP = 0.5
 
 
 def random_groups(size: int, among: Units, count: int, rng: np.random.Generator) -> list[Group]:
@@ -61,7 +61,7 @@ def match_of(group: Group, matched: Sequence[Group], norms: Norms) -> Match:
     gap = float(np.abs(theirs - norm).mean() / live.std()) if np.ptp(live) > 0 else 0.0
     overlap = float(np.isin(drawn, group).mean())
     outweighs = gap > 0 and rank_p(norm, theirs) <= ALPHA
-    is_close = gap <= _CLOSE_GAP and overlap <= _MOST_OVERLAP and not outweighs
+    is_close = gap <= _CLOSE_GAP and overlap <= MOST_OVERLAP and not outweighs
     return Match(float(theirs.mean() / norm) if norm > 0 else np.nan, gap, overlap, is_close)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
+SMALL_COST = float(np.log(1.01))  # nats a token: 1% in perplexity
 ALPHA = 0.05
 
 

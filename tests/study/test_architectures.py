@@ -180,7 +180,7 @@ def test_the_shape_is_numpys_ratio_of_errors_and_agrees_with_better_fit(time_con
     (better,) = Windows(curves, np.stack([curves] * 2), curves).table()["better_fit"]
     value = PARTS["Q6b"].measure(Results(tables)).value
     assert (value > 0) == (better == "power_law")
-    logs, weights = np.log(curves[0, 1:]), DISTANCES**-0.5
+    logs, weights = np.log(curves[0, 1:]), (curves[0, 1:] > 1e-5) * DISTANCES**-0.5
     errors = [
         np.polyfit(x, logs, 1, w=weights, full=True)[1] for x in (DISTANCES, np.log(DISTANCES))
     ]

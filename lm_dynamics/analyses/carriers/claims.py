@@ -5,8 +5,8 @@ from functools import partial
 from math import nan
 
 from lm_dynamics.analyses.carriers import CARRIERS
-from lm_dynamics.analyses.directions.tables import MOST_OVERLAP
 from lm_dynamics.core.results import Tables
+from lm_dynamics.measures.control_groups import MOST_OVERLAP
 from lm_dynamics.pipeline import claims
 from lm_dynamics.pipeline.claims import Above, ClaimPart, Gate, Measured, Sign
 

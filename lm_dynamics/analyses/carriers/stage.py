@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from lm_dynamics.analyses import carriers
 from lm_dynamics.analyses.carriers import CARRIERS, DISTANT, KEPT, RANDOM_GROUPS, TARGETS
-from lm_dynamics.analyses.context.tables import SMALL_COST
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.covariance import covariance
 from lm_dynamics.measures.directions import Rotations
-from lm_dynamics.measures.statistics import estimate
+from lm_dynamics.measures.statistics import SMALL_COST, estimate
 from lm_dynamics.models.protocol import gathered
 from lm_dynamics.models.units import HEAD, Directions, Holding, Site, Units, UnitSpace, holding
 from lm_dynamics.pipeline.passages import Passages, Text

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from lm_dynamics.analyses.context.settings import ContextSettings
-from lm_dynamics.analyses.context.tables import HEAD_GAINS, SMALL_COST, HeadGainSummary
-from lm_dynamics.measures.statistics import ALPHA, estimate
+from lm_dynamics.analyses.context.tables import HEAD_GAINS, HeadGainSummary
+from lm_dynamics.measures.statistics import ALPHA, SMALL_COST, estimate
 from lm_dynamics.models.shortlist import Shortlist
 from lm_dynamics.models.units import HEAD, Units
 from lm_dynamics.pipeline.passages import Passages, spaces_named

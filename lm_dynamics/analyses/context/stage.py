@@ -13,8 +13,8 @@ from scipy.optimize import isotonic_regression
 from lm_dynamics.analyses.context import tables
 from lm_dynamics.analyses.context.heads import HeadGains
 from lm_dynamics.analyses.context.settings import ContextSettings
-from lm_dynamics.analyses.context.tables import CONTEXT, SMALL_COST, ContextSummary
-from lm_dynamics.measures.statistics import passage_estimate
+from lm_dynamics.analyses.context.tables import CONTEXT, ContextSummary
+from lm_dynamics.measures.statistics import SMALL_COST, passage_estimate
 from lm_dynamics.models.language_model import LanguageModel
 from lm_dynamics.models.units import HEAD
 from lm_dynamics.pipeline.stages import Job, Stage, StageTables

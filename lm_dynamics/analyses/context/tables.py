@@ -1,13 +1,11 @@
 """The tables on context use."""
 
-from math import log
 from typing import ClassVar
 
 from lm_dynamics.core.columns import HEAD, LAYER, STEP, interval
 from lm_dynamics.core.schema import Column, Table
 from lm_dynamics.core.summary import Record
 
-SMALL_COST = log(1.01)  # 1% in perplexity
 CONTEXT = Table(
     "context.csv",
     "The rise in loss when the context beyond a distance is disturbed, at each snapshot.",

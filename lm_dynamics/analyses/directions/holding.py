@@ -8,9 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lm_dynamics.analyses.directions.tables import MOST_OVERLAP
 from lm_dynamics.core.progress import with_progress
-from lm_dynamics.measures.control_groups import INCONCLUSIVE, ROUND, VERDICT_GROUPS, fails, verdict
+from lm_dynamics.measures.control_groups import (
+    INCONCLUSIVE,
+    MOST_OVERLAP,
+    ROUND,
+    VERDICT_GROUPS,
+    fails,
+    verdict,
+)
 from lm_dynamics.measures.covariance import covariance
 from lm_dynamics.measures.directions import Rotations
 from lm_dynamics.measures.statistics import estimate

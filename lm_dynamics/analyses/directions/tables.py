@@ -8,7 +8,6 @@ from lm_dynamics.core.schema import Column, Table
 from lm_dynamics.core.summary import Record
 
 FIRST_TEXT, SECOND_TEXT = "held_out_trials", "second_text"
-MOST_OVERLAP = 0.5  # beyond it, random directions are mostly the slow ones
 CHANCE_MARGIN = 2
 """How many times the untrained model's a direction's area and `far` must be, if the model is not
 known to use the order of tokens. Untrained models differ by chance."""
