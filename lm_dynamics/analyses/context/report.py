@@ -8,10 +8,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lm_dynamics.analyses.context import heads_report, tables
+from lm_dynamics.analyses.context import heads_report
 from lm_dynamics.analyses.context.tables import CONTEXT, EFFECTIVE_CONTEXT, ContextSummary
 from lm_dynamics.core.results import Tables
 from lm_dynamics.core.sections import HOW_FAR, Course, Finding, Lead, Section, plot
+from lm_dynamics.measures.statistics import SMALL_COST
 from lm_dynamics.report import look
 from lm_dynamics.report.drawing import draw_curve, draw_curves, facets, step_axis
 from lm_dynamics.report.gains import Gain, loss_course
@@ -187,7 +188,7 @@ def context_use(rows: pd.DataFrame, labels: Tables) -> Figure:
     figure, panels = facets(rows, "panel", size=(2.5, 1.7))
     for ax, title, part in panels:
         draw_curves(ax, part, "curve", _colour, x="distance", y="loss_increase")
-        ax.axhline(tables.SMALL_COST, color=look.INK, linestyle=":", linewidth=0.7)
+        ax.axhline(SMALL_COST, color=look.INK, linestyle=":", linewidth=0.7)
         look.zero_line(ax)
         if ax.dataLim.ymax > 0.3:
             ax.set_yscale("asinh", linear_width=0.05)
