@@ -167,7 +167,11 @@ def glance(tables):
         return f"{mark(rows)} {form(row)}" if has_number else mark(rows)
 
     def from_gate(name, says, form):
-        return [says, *map(form.format_map, gates.loc[name].loc[models].to_dict("records"))]
+        rows = gates.to_dict("index")
+        return [
+            says,
+            *(form.format_map(rows[name, m]) if (name, m) in rows else "" for m in models),
+        ]
 
     about = f"Test perplexity, against {scores['control'][models].mean():.1f} for a bigram model"
     window = "The swap window's exponent, untrained and trained"
