@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -49,11 +50,12 @@ def rho(row):
 
 
 def share(row):
-    return f"{row['value'] + row['control']:z.0%} against {row['control']:z.0%}".replace("-", "−")
+    slowest, random = (number(x, "z.0%") for x in (row["value"] + row["control"], row["control"]))
+    return f"{slowest} against {random}"
 
 
 def nats(row):
-    return f"{row['value']:+.3f} nats"
+    return f"{number(row['value'], '+z.3f')} nats"
 
 
 # The opening table: each row's part, its positive answer, and how its number is shown.
@@ -98,7 +100,14 @@ def markdown(header, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def cell(row):
+def cells(rows, models, shown):
+    """For each model, what is `shown` of its rows, or a blank if it has none."""
+    by_model = dict(list(rows.groupby("model")))
+    return [shown(by_model[model]) if model in by_model else "" for model in models]
+
+
+def cell(rows):
+    row = rows.iloc[0]
     value, low, high, control = (
         number(row[key], "z.3f" if abs(row["value"]) < 0.1 else "z.2f")
         for key in ("value", "ci_low", "ci_high", "control")
@@ -124,10 +133,9 @@ def parts(table, titles, models, published=False):
     for claim, asked in table[table["model"].isin(list(models))].groupby("claim", sort=False):
         rows.append([f"**{claim}**", f"**{titles[claim]}**"])
         for part, each in asked.groupby("part", sort=False):
-            cells = {row["model"]: cell(row) for _, row in each.iterrows()}
             said = ["; ".join(dict.fromkeys(filter(None, each["published"])))] * published
             about = [part, each["statistic"].iloc[0], each["rule"].iloc[0], *said]
-            rows.append([*about, *(cells.get(model, "") for model in models)])
+            rows.append([*about, *cells(each, models, cell)])
     header = ["part", "statistic", "rule", *["published"] * published, *models.values()]
     return markdown(header, rows)
 
@@ -146,17 +154,17 @@ def verdicts(tables, models):
     judged, rows = judged[judged["verdict"] != NOT_MEASURED], []
     for name, says in (CLAIMS | ASKED).items():
         asked = judged[judged["part"].str.startswith(name)]
-        marks = {model: mark(each) for model, each in asked.groupby("model")}
-        rows += [[f"{name}. {says}", *(marks.get(model, "") for model in models)]] * bool(marks)
+        if len(asked):
+            rows.append([f"{name}. {says}", *cells(asked, models, mark)])
     return markdown(["", *models.values()], rows)
 
 
 def glance(tables):
     """Q8 is asked of the LSTM with set timescales, and stands in the LSTM's column."""
-    answers, gates = tables["questions.csv"], tables["gates.csv"].set_index(["gate", "model"])
+    answers, gates = tables["questions.csv"], tables["gates.csv"]
     is_set = (answers["model"] == "lstm_timescales") & (answers["claim"] == "Q8")
     answers = answers.assign(model=answers["model"].mask(is_set, DESIGN.matched[0]))
-    scores = gates.loc[NGRAM.name]
+    scores = gates[gates["gate"] == NGRAM.name].set_index("model")
     models = [model for model in DRAWN if model in scores.index]
 
     def shown(rows, form):
@@ -167,11 +175,8 @@ def glance(tables):
         return f"{mark(rows)} {form(row)}" if has_number else mark(rows)
 
     def from_gate(name, says, form):
-        rows = gates.to_dict("index")
-        return [
-            says,
-            *(form.format_map(rows[name, m]) if (name, m) in rows else "" for m in models),
-        ]
+        rows = gates[gates["gate"] == name]
+        return [says, *cells(rows, models, lambda each: form.format_map(each.iloc[0]))]
 
     about = f"Test perplexity, against {scores['control'][models].mean():.1f} for a bigram model"
     window = "The swap window's exponent, untrained and trained"
@@ -181,8 +186,8 @@ def glance(tables):
     ]
     for name, says, form in GLANCE:
         asked = answers[(answers["part"] == name) & answers["model"].isin(models)]
-        cells = {model: shown(each, form) for model, each in asked.groupby("model")}
-        rows += [[f"{says} ({name})", *(cells.get(model, "") for model in models)]] * bool(cells)
+        if len(asked):
+            rows.append([f"{says} ({name})", *cells(asked, models, partial(shown, form=form))])
     across = "Seeds that learn agreement across a distractor"
     rows.append(from_gate("gate-distractor", across, "{reached} of {seeds}"))
     return markdown(["", *(f"{DRAWN[m]}, {scores['seeds'][m]} seeds" for m in models)], rows)
@@ -223,15 +228,14 @@ def order_figure(rows):
 
 
 def reached(gates, models):
-    def shown(row):
+    def shown(rows):
+        row = rows.iloc[0]
         span = f"{figures(row['low'])} to {figures(row['high'])}"
         mark = "✓" if row["reached"] == row["seeds"] else f"{row['reached']} of {row['seeds']}:"
         return f"{mark} {span}<br>against {figures(row['control'])}"
 
-    rows, models = [], {m: name for m, name in models.items() if m in set(gates["model"])}
-    for asks, each in gates.groupby("asks", sort=False):
-        cells = {row["model"]: shown(row) for _, row in each.iterrows()}
-        rows.append([asks, *(cells.get(model, "") for model in models)])
+    models = {m: name for m, name in models.items() if m in set(gates["model"])}
+    rows = [[asks, *cells(each, models, shown)] for asks, each in gates.groupby("asks", sort=False)]
     return markdown(["every seed must reach", *models.values()], rows)
 
 

@@ -11,11 +11,10 @@ import generate_claims as claims
 
 from lm_dynamics.cli.replicate_plan import PLAN
 from lm_dynamics.core.tables import read_table, write_table
-from lm_dynamics.study.verdicts import FEWEST_SEEDS
 
 
 def take_statistics(out, study):
-    """A model's finished seeds replace all of its earlier ones, once they can give a verdict."""
+    """A model is taken only once all its seeds have finished, since each can change a verdict."""
     planned = read_table(out / PLAN) if (out / PLAN).is_file() else {}
     names = {about["study"] for about in planned.values()}
     if not (names and names <= {"architectures", "gpu"} and planned.keys() <= set(claims.MODELS)):
@@ -24,13 +23,13 @@ def take_statistics(out, study):
     for model, about in planned.items():
         files = [out / "statistics" / f"{name}.csv" for name in about["runs"]]
         finished = [path for path in files if path.is_file()]
-        if is_enough := len(finished) >= min(len(files), FEWEST_SEEDS):
+        if is_whole := finished == files:
             for path in list(study.glob(f"statistics/{model}-*.csv")):
                 path.unlink()
             for path in finished:
                 shutil.copy(path, study / "statistics")
             imported[model] = about
-        print(f"{model}: {len(finished)} of {len(files)} seeds{', imported' * is_enough}")
+        print(f"{model}: {len(finished)} of {len(files)} seeds{', imported' * is_whole}")
     if imported:
         write_table(study / PLAN, imported)
 

@@ -16,20 +16,20 @@ def test_a_generated_table_is_what_todays_code_gives(name):
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run docs/{name}"
 
 
-def test_a_model_is_imported_with_enough_seeds_and_another_study_is_refused(tmp_path, monkeypatch):
+def test_a_model_is_imported_with_all_its_seeds_and_another_study_is_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs")
     take = runpy.run_path(str(ROOT / "docs" / "import_study.py"))["take_statistics"]
     out, study = tmp_path / "out", tmp_path / "study"
     for folder, names in (
         (study, "lstm-0 gru-0"),
-        (out, "lstm-5 lstm-6 lstm-8 gru-5 gru-6 mamba-5"),
+        (out, "lstm-5 lstm-6 lstm-8 gru-5 gru-6 gru-7 mamba-5"),
     ):
         (folder / "statistics").mkdir(parents=True)
         for name in names.split():
             (folder / "statistics" / f"{name}.csv").touch()
 
     def kept_after(name):
-        seeds = {"lstm": "56789", "gru": "567", "mamba": "5"}
+        seeds = {"lstm": "568", "gru": "56789", "mamba": "5"}
         plan = {m: {"study": name, "runs": [f"{m}-{n}" for n in seeds[m]]} for m in seeds}
         write_table(out / "plan.json", plan)
         take(out, study)

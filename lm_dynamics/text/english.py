@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from importlib.resources import files
 from itertools import islice
@@ -84,7 +84,10 @@ def cached_tags(sentences: Sequence[Sentence]) -> Sequence[Sequence[str]]:
 @cache
 def _tagger() -> HanoverTagger:
     # Given a bare name, HanTa would unpickle a file of that name in the working directory.
-    return HanoverTagger(str(files("HanTa") / "morphmodel_en.pgz"))
+    tagger = HanoverTagger(str(files("HanTa") / "morphmodel_en.pgz"))
+    # Half of its time goes to analysing rare words, which it would do again at each occurrence.
+    tagger.analyze_forward = lru_cache(20_000)(tagger.analyze_forward)
+    return tagger
 
 
 def _as_hanta_knows_them(words: Sequence[str]) -> list[str]:

@@ -160,11 +160,12 @@ class SubwordTokenizer(Tokenizer):
         """Each token with the offset at which it starts. A fragment of a text needs `leads`."""
         for lead in leads:
             encoded = self._bare.encode(lead + text, add_special_tokens=False)
-            if not any(start < len(lead) < end for start, end in encoded.offsets):
+            offsets = encoded.offsets  # each use builds the list again
+            if not any(start < len(lead) < end for start, end in offsets):
                 break
         return [
             (self._bare.id_to_token(i), start - len(lead))
-            for i, (start, end) in zip(encoded.ids, encoded.offsets, strict=True)
+            for i, (start, end) in zip(encoded.ids, offsets, strict=True)
             if end > len(lead) or not lead
         ]
 
