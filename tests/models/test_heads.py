@@ -1,6 +1,8 @@
 """Heads, their gates and their patterns, against readings that are written out here."""
 
 import copy
+import gc
+import weakref
 from functools import cache
 
 import numpy as np
@@ -262,3 +264,19 @@ def test_a_large_vocabulary_gives_the_same_scores_whether_or_not_logits_are_scal
     row = [*range(1299, 0, -13), 511, 512, 1024, 0]
     scores = lm_dynamics.load(theirs, tokenizer).network.score([row])[0, 1:]
     close(scores, plain_scores(theirs, row))
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba", "mamba2"])
+def test_dropped_weights_are_freed_without_the_garbage_collector(pair, family):
+    """The commands seldom collect, so a series would otherwise keep every snapshot."""
+    network = pair(family)[0].network
+    gc.disable()
+    try:
+        for make in (network.copy, lambda: network.control(seed=0)):
+            twin = make()
+            twin.score([[1, 2, 3]])
+            weights = [weakref.ref(weight) for weight in twin.parameters()]
+            del twin
+            assert all(weight() is None for weight in weights)
+    finally:
+        gc.enable()

@@ -56,6 +56,9 @@ class HuggingFaceNetwork(Network):
                     setattr(module, name, nn.GELU("tanh"))
             if hasattr(module, "A_log") and hasattr(module, "chunk_size"):
                 module.chunk_size = min(module.chunk_size, 64)  # a scan pads each row to a chunk
+            if hasattr(module, "load_hook"):
+                # Mamba's renames old files' keys, and is a cycle that keeps dropped weights alive.
+                module._load_state_dict_pre_hooks.clear()
         with measuring(self):
             self.anatomy = shape = anatomy or find_anatomy(model)
         config = model.config.get_text_config()
