@@ -29,7 +29,8 @@ def log_probabilities(x: Tensor, weight: Tensor, bias: Tensor | None, targets: T
             peaks.append(logits.amax(1, keepdim=True).clamp_(min=torch.finfo(x.dtype).min))
             sums.append(logits.sub_(peaks[-1]).mul_(BITS).exp2_().sum(1, keepdim=True))
         own = torch.cat(chosen, 1).gather(1, wanted[:, None] // size)
-        return -(torch.cat(peaks, 1) - own + torch.cat(sums, 1).log()).logsumexp(1)
+        logs = torch.cat(sums, 1).clamp_(min=1).log_()  # only a tile of -inf sums to less
+        return -(torch.cat(peaks, 1) - own + logs).logsumexp(1)
 
     parts = _parts(x, len(weight))
     pairs = zip(x.chunk(parts), targets.chunk(parts), strict=True)

@@ -24,6 +24,13 @@ def test_tiles_give_the_plain_softmax(monkeypatch, tokens):
     torch.testing.assert_close(norms, expected.exp().norm(dim=0), atol=1e-4, rtol=1e-3)
 
 
+def test_a_word_that_is_never_predicted_is_scored_as_impossible_and_not_as_missing(monkeypatch):
+    monkeypatch.setattr(softmax, "_TILE", 8)
+    bias = torch.tensor([-torch.inf] * 8 + [0.0] * 8)
+    scores = softmax.log_probabilities(torch.ones(8, 2), torch.ones(16, 2), bias, torch.arange(8))
+    assert scores.isneginf().all()
+
+
 @pytest.fixture(scope="module")
 def held_rows():
     """A model whose 5,000 words have Zipf's frequencies, and its rows with each unit held."""
