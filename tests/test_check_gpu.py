@@ -65,6 +65,13 @@ def test_a_verdict_that_rounding_tips_raises_no_alarm():
     assert largest_error("ablation", ablation(rank=5), ablation("long", rank=6)) == 0
 
 
+def test_rows_that_a_verdict_chooses_may_differ_but_not_all_be_lacking():
+    rows = pd.DataFrame({"layer": 0, "unit": [0, 1], "leader": True, "held_gain": 0.5})
+    assert largest_error("context", {"head_gains.csv": rows}, {"head_gains.csv": rows[1:]}) == 0
+    with pytest.raises(AssertionError, match="one device"):
+        largest_error("context", {"head_gains.csv": rows}, {})
+
+
 def test_an_analysis_that_crashes_is_left_out_and_the_others_are_run(check, trained_run):
     def call(job, name, overrides, without, reports, **_):
         if "windows" not in without:

@@ -130,7 +130,8 @@ def largest_error(analysis, expected, found):
 
 def _errors(part, expected, found):
     cpu, device = part.numbers(expected), part.numbers(found)
-    if (lacking := cpu.keys() ^ device.keys()) and not part.is_chosen:
+    lacking, common = cpu.keys() ^ device.keys(), cpu.keys() & device.keys()
+    if lacking and not (part.is_chosen and common):
         raise AssertionError(f"only one device gave {min(lacking)}")
     for name in filter(device.__contains__, cpu):
         a, b = np.asarray(cpu[name], float), np.asarray(device[name], float)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,6 +50,24 @@ def test_planted_slow_units_and_directions_carry_the_whole_gain(remembering, ana
     assert rows["share"]["directions"] == pytest.approx(1, abs=0.05)
     assert abs(rows["random_share"]["directions"] - 1) > 0.1 and rows["overlap"]["directions"] > 0
     assert [each.value for each in findings(results)][1:] == rows["share"].tolist()
+
+
+@pytest.mark.gpu
+def test_slow_groups_are_held_on_cuda_as_on_the_cpu(remembering, analyse, monkeypatch):
+    """The models that the check of a GPU trains have too little gain for any group to be held."""
+
+    def numbers(device):
+        model, documents = remembering
+        model = replace(model, network=model.network.copy().to(device))
+        asked = {"condition": "position", "directions": 6, "direction_passages": 2}
+        tables = analyse(model, documents, **ASKED | asked | {"window_after": 32})
+        together = tables["direction_costs.csv"]["cost"].iloc[-1]
+        return [*tables["carriers.csv"][["gain", "share"]].to_numpy().ravel(), together]
+
+    monkeypatch.setattr("lm_dynamics.analyses.directions.holding.VERDICT_GROUPS", 2)
+    expected = numbers("cpu")
+    assert len(expected) == 5 and np.min(expected) > 0.01
+    assert numbers("cuda") == pytest.approx(expected, rel=1e-2)
 
 
 def test_the_gain_is_that_of_reading_token_by_token(
