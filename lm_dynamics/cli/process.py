@@ -81,7 +81,6 @@ def importing() -> Iterator[None]:
         yield
     finally:
         _freeze_once()
-        gc.set_threshold(50_000)  # a text is millions of small objects, none of them in a cycle
         gc.enable()
 
 

@@ -268,7 +268,7 @@ def test_a_large_vocabulary_gives_the_same_scores_whether_or_not_logits_are_scal
 
 @pytest.mark.parametrize("family", ["llama", "mamba", "mamba2"])
 def test_dropped_weights_are_freed_without_the_garbage_collector(pair, family):
-    """The commands seldom collect, so a series would otherwise keep every snapshot."""
+    """A full collection is rare, so a series would otherwise keep several snapshots."""
     network = pair(family)[0].network
     gc.disable()
     try:
