@@ -3,12 +3,14 @@
 import re
 import textwrap
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
 
 from lm_dynamics.cli.replicate_plan import PLAN
 from lm_dynamics.core.tables import read_table, write_tables
+from lm_dynamics.measures.statistics import estimate_difference
 from lm_dynamics.pipeline.claims import INCONCLUSIVE, NGRAM, NOT_MEASURED, NOT_TESTABLE, jointly
 from lm_dynamics.report import look
 from lm_dynamics.report.wording import capitalised, figures, known, number
@@ -71,7 +73,7 @@ GLANCE = [
     ("Q7a", "Silencing the slowest units loses more distant context than random ones", share),
     ("Q7b", "So does holding the slowest heads at their means", share),
     ("Q7c", "So does holding the five slowest directions", share),
-    ("Q8a", "Set timescales help on rare words", nats),
+    ("Q8a", "Set timescales help on rare words, in short passages", nats),
     ("Q8b", "They add to the gain from distant context", nats),
     ("Q9a", "The fit to reading times goes on rising, and does not peak", nats),
 ]
@@ -239,6 +241,31 @@ def reached(gates, models):
     return markdown(["every seed must reach", *models.values()], rows)
 
 
+def rare_words(study):
+    """What set timescales add to a word's log-probability, with Welch's interval over seeds."""
+    table = pd.read_csv(study / "rare_words.csv")
+    bands = sorted(table["band"].unique())
+
+    def shown(rows):
+        mean, low, high = (
+            number(x, "+z.3f")
+            for x in estimate_difference(
+                *(rows["nats"][rows["model"] == m] for m in ("lstm_timescales", "lstm_matched"))
+            )
+        )
+        return f"**{mean}**<br>{low} to {high}"
+
+    header = [
+        *(f"{a:,} to {b - 1:,}" if a else f"under {b:,}" for a, b in pairwise(bands)),
+        f"{bands[-1]:,} or more",
+    ]
+    rows = [
+        [f"in passages of {length:,} words", *(shown(each) for _, each in some.groupby("band"))]
+        for length, some in table.groupby("length")
+    ]
+    return markdown(["occurrences in the training text", *header], rows)
+
+
 def page(path=PAGE, tables=None):
     study = path.with_name("study")
     tables, new = tables or judged(study), imported(study)
@@ -250,6 +277,7 @@ def page(path=PAGE, tables=None):
     written = {
         "glance": glance(tables),
         "verdicts": verdicts(tables, seeded),
+        "rare_words": rare_words(study),
         "gates": reached(tables["gates.csv"], models),
         "questions": parts(tables["questions.csv"], QUESTIONS, trained),
         "pretrained": parts(asked, CLAIMS | QUESTIONS, pretrained),

@@ -1,10 +1,15 @@
 import re
 import runpy
+from collections import Counter, defaultdict
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
+import lm_dynamics
 from lm_dynamics.core.tables import read_table, write_table
+from lm_dynamics.pipeline.held_out import past_runs
+from lm_dynamics.text.corpus import prepare_corpus
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,3 +56,20 @@ def test_links_between_pages_lead_somewhere():
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
+
+
+def test_words_are_scored_by_frequency_as_a_plain_loop_does(trained_run):
+    by_frequency = runpy.run_path(str(ROOT / "docs" / "rare_words.py"))["by_frequency"]
+    model = lm_dynamics.load(trained_run / "checkpoints" / "best.ckpt")
+    corpus = prepare_corpus(next(past_runs(model)).data, "word")
+    ids, counts = corpus.test.ids.tolist(), Counter(corpus.train.ids.tolist())
+    for length, rows in zip((32, 256), by_frequency(model, (32, 256)), strict=True):
+        expected = defaultdict(list)
+        for start in range(0, len(ids) // 256 * 256, length):
+            scores = model.network.score([ids[start : start + length]])[0].tolist()
+            for n in (n for n in range(length) if n % 32 >= 16):
+                band = max(b for b in (0, 100, 1000, 10_000) if counts[ids[start + n]] >= b)
+                expected[band].append(scores[n])
+        means = {band: fmean(scores) for band, scores in expected.items()}
+        assert len(means) > 1
+        assert rows.set_index("band")["nats"].to_dict() == pytest.approx(means, abs=1e-5)
