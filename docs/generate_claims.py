@@ -73,7 +73,7 @@ GLANCE = [
     ("Q7a", "Silencing the slowest units loses more distant context than random ones", share),
     ("Q7b", "So does holding the slowest heads at their means", share),
     ("Q7c", "So does holding the five slowest directions", share),
-    ("Q8a", "Set timescales help on rare words, in short passages", nats),
+    ("Q8a", "Timescales that are set beforehand help on rare words, in short passages", nats),
     ("Q8b", "They add to the gain from distant context", nats),
     ("Q9a", "The fit to reading times goes on rising, and does not peak", nats),
 ]
@@ -244,26 +244,18 @@ def reached(gates, models):
 def rare_words(study):
     """What set timescales add to a word's log-probability, with Welch's interval over seeds."""
     table = pd.read_csv(study / "rare_words.csv")
-    bands = sorted(table["band"].unique())
+    nats = table.pivot_table("nats", ["model", "run"], ["length", "band"])
+    (short, long), bands = nats.columns.levels
 
-    def shown(rows):
-        mean, low, high = (
-            number(x, "+z.3f")
-            for x in estimate_difference(
-                *(rows["nats"][rows["model"] == m] for m in ("lstm_timescales", "lstm_matched"))
-            )
-        )
-        return f"**{mean}**<br>{low} to {high}"
+    def shown(by_run):
+        difference = estimate_difference(by_run["lstm_timescales"], by_run["lstm_matched"])
+        return "{}<br>{} to {}".format(*(number(x, "+z.3f") for x in difference))
 
-    header = [
-        *(f"{a:,} to {b - 1:,}" if a else f"under {b:,}" for a, b in pairwise(bands)),
-        f"{bands[-1]:,} or more",
-    ]
-    rows = [
-        [f"in passages of {length:,} words", *(shown(each) for _, each in some.groupby("band"))]
-        for length, some in table.groupby("length")
-    ]
-    return markdown(["occurrences in the training text", *header], rows)
+    header = [f"{a:,} to {b - 1:,}" if a else f"under {b:,}" for a, b in pairwise(bands)]
+    read = {f"in passages of {length:,} words": nats[length] for length in (short, long)}
+    read["long passages less short ones"] = nats[long] - nats[short]
+    rows = [[name, *(shown(each[band]) for band in bands)] for name, each in read.items()]
+    return markdown(["occurrences in the training text", *header, f"{bands[-1]:,} or more"], rows)
 
 
 def page(path=PAGE, tables=None):

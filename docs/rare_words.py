@@ -38,10 +38,10 @@ def by_frequency(model, lengths=LENGTHS):
 
 def main(out):
     tables = [
-        rows.assign(model=name, run=path.parents[1].name)
+        rows.assign(model=name, run=run)
         for name in MODELS
-        for path in sorted(out.glob(f"runs/{name}-*/checkpoints/best.ckpt"))
-        for rows in by_frequency(lm_dynamics.load(path))
+        for run in sorted(finished.stem for finished in out.glob(f"statistics/{name}-*.csv"))
+        for rows in by_frequency(lm_dynamics.load(out / "runs" / run / "checkpoints/best.ckpt"))
     ]
     if {name for rows in tables for name in rows["model"]} != set(MODELS):
         raise SystemExit(f"{out} lacks {' or '.join(MODELS)}.\nName the out of make replicate.")
