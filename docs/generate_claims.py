@@ -232,7 +232,7 @@ def order_figure(rows):
 def reached(gates, models):
     def shown(rows):
         row = rows.iloc[0]
-        span = f"{figures(row['low'])} to {figures(row['high'])}"
+        span = " to ".join(dict.fromkeys(figures(row[end]) for end in ("low", "high")))
         mark = "✓" if row["reached"] == row["seeds"] else f"{row['reached']} of {row['seeds']}:"
         return f"{mark} {span}<br>against {figures(row['control'])}"
 

@@ -93,7 +93,7 @@ Every setting is in docs/configuration.md.
 
 _REPLICATE_HELP = """\
 Put both papers' claims to the test: train and analyse several models and seeds, and judge them.
-It takes about seven hours on two cores. The same command goes on from where it stopped.
+It takes about six hours on two cores. The same command goes on from where it stopped.
 
 usage: $0 [NAME=VALUE ...]
 
