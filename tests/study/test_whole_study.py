@@ -55,7 +55,7 @@ def test_a_study_runs_in_pieces_and_is_imported(
     for part in make_hf():
         part.save_pretrained(tmp_path / "published")
     out, docs = tmp_path / "out", tmp_path / "docs"
-    shutil.copytree(ROOT / "docs", docs, ignore=shutil.ignore_patterns("plan.json"))
+    shutil.copytree(ROOT / "docs", docs, ignore=shutil.ignore_patterns("plan.json", "pythia-*"))
     typed = f"""study={name} corpus={toy_text} text={toy_text / "story-00.txt"} treebank=null
     reading={stimuli.saved(tmp_path)["reading"]} pretrained.distilgpt2={tmp_path / "published"}
     train='{TRAINING}' analyze='{ANALYSIS}' seeds=[0] jobs=1 out={out}"""
