@@ -97,6 +97,14 @@ def test_a_live_model_is_copied_and_left_as_it_was(make_hf):
     }
 
 
+def test_a_live_mamba_keeps_its_hooks_for_loading(make_hf):
+    model, tokenizer = make_hf("mamba")
+    lm_dynamics.load(model, vocab=tokenizer)
+    weights = model.state_dict()
+    weights["backbone.embedding.weight"] = weights.pop("backbone.embeddings.weight")  # an old name
+    assert not any(model.load_state_dict(weights))
+
+
 def test_a_text_past_the_models_context_is_refused(make_hf):
     model = lm_dynamics.load(*make_hf(max_position_embeddings=16))
     with pytest.raises(DataError, match="at most 16 tokens"):
