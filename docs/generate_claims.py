@@ -24,6 +24,7 @@ FIGURE = "images/study_order.png"
 DESIGN = STUDIES["architectures"]
 MODELS = dict.fromkeys([*DESIGN.models, *DESIGN.pretrained])
 LSTM_OF = {"gru": "lstm"} | dict.fromkeys(DESIGN.matched[1:], DESIGN.matched[0])
+RARE_WORDS, TIMESCALE_PAIR = "rare_words.csv", ("lstm_matched", "lstm_timescales")
 DRAWN = {"lstm_matched": "LSTM", "transformer": "Transformer", "mamba": "Mamba"}
 LABELS = {
     "part of speech": "part of speech, by similarity",
@@ -80,22 +81,20 @@ GLANCE = [
 
 
 def imported(study):
-    """By model, its entry in the plan of the study that it was last taken from."""
+    """By model, its entry in the study's plan."""
     return read_table(study / PLAN) if (study / PLAN).is_file() else {}
 
 
 def statistics(study):
     return pd.concat(
-        pd.read_csv(path).assign(model=model)
-        for model in MODELS
-        for path in sorted(study.glob(f"statistics/{model}-*.csv"))
+        pd.read_csv(study / "statistics" / f"{run}.csv", dtype={"unmet": str}).assign(model=model)
+        for model, about in imported(study).items()
+        for run in about["runs"]
     )
 
 
 def judged(study):
-    """A model is not compared with one that is left from an earlier study."""
-    new = imported(study)
-    return judge(statistics(study), {a: b for a, b in LSTM_OF.items() if (a in new) == (b in new)})
+    return judge(statistics(study), LSTM_OF)
 
 
 def markdown(header, rows):
@@ -130,15 +129,14 @@ def cell(rows):
 
 
 def parts(table, titles, models, published=False):
-    """Here and below, `models` gives each model's heading."""
     rows = []
-    for claim, asked in table[table["model"].isin(list(models))].groupby("claim", sort=False):
+    for claim, asked in table[table["model"].isin(models)].groupby("claim", sort=False):
         rows.append([f"**{claim}**", f"**{titles[claim]}**"])
         for part, each in asked.groupby("part", sort=False):
             said = ["; ".join(dict.fromkeys(filter(None, each["published"])))] * published
             about = [part, each["statistic"].iloc[0], each["rule"].iloc[0], *said]
             rows.append([*about, *cells(each, models, cell)])
-    header = ["part", "statistic", "rule", *["published"] * published, *models.values()]
+    header = ["part", "statistic", "rule", *["published"] * published, *models]
     return markdown(header, rows)
 
 
@@ -158,14 +156,15 @@ def verdicts(tables, models):
         asked = judged[judged["part"].str.startswith(name)]
         if len(asked):
             rows.append([f"{name}. {says}", *cells(asked, models, mark)])
-    return markdown(["", *models.values()], rows)
+    return markdown(["", *models], rows)
 
 
 def glance(tables):
     """Q8 is asked of the LSTM with set timescales, and stands in the LSTM's column."""
     answers, gates = tables["questions.csv"], tables["gates.csv"]
-    is_set = (answers["model"] == "lstm_timescales") & (answers["claim"] == "Q8")
-    answers = answers.assign(model=answers["model"].mask(is_set, DESIGN.matched[0]))
+    answers = answers.assign(
+        model=answers["model"].mask(answers["claim"] == "Q8", TIMESCALE_PAIR[0])
+    )
     scores = gates[gates["gate"] == NGRAM.name].set_index("model")
     models = [model for model in DRAWN if model in scores.index]
 
@@ -204,7 +203,10 @@ def order_figure(rows):
     """A row for each thing, in the order of its onset, and in it a dot for each seed."""
     rows = rows.assign(tokens=rows["control"].astype(float))
     rows["item"] = [capitalised(LABELS.get(item, item)) for item in rows["item"]]
-    by_thing, end = rows.groupby("item")["tokens"], rows["tokens"].max()
+    by_thing = rows.groupby("item")["tokens"]
+    # A peak inside a run is interpolated, so a phase at a whole step lies at one of the run's ends.
+    is_late = rows["tokens"] == rows["tokens"].max()
+    rows["is_rising"] = rows["item"].str.endswith("phase") & is_late & (rows["value"] % 1 == 0)
     usual = by_thing.median().where(by_thing.count() >= by_thing.size() / 4)
     things = usual.sort_values(kind="stable").index.tolist()
     figure, (ax,) = look.panels()
@@ -214,8 +216,8 @@ def order_figure(rows):
         y, shade = things.index(thing) + 0.3 * (number - 1), look.colour(number)
         style = {"color": shade, "lw": 0.7, "ms": 2.8, "label": DRAWN[model]}
         ax.plot(tokens, [y] * len(tokens), marker="os^"[number], **style)
-        if thing.endswith("phase") and tokens.max() == end:  # it has not peaked yet
-            ax.plot(end, y, "os^"[number], color=shade, mfc="white", ms=3.2, mew=0.7)
+        if seeds["is_rising"].any():
+            ax.plot(tokens.max(), y, "os^"[number], color=shade, mfc="white", ms=3.2, mew=0.7)
         if missing := len(seeds) - len(tokens):
             beside = {"transform": ax.get_yaxis_transform(), "color": shade, "size": 6}
             ax.text(1.03, y, f"{missing} of {len(seeds)}", va="center", **beside)
@@ -236,19 +238,21 @@ def reached(gates, models):
         mark = "✓" if row["reached"] == row["seeds"] else f"{row['reached']} of {row['seeds']}:"
         return f"{mark} {span}<br>against {figures(row['control'])}"
 
-    models = {m: name for m, name in models.items() if m in set(gates["model"])}
+    models = [model for model in models if model in set(gates["model"])]
     rows = [[asks, *cells(each, models, shown)] for asks, each in gates.groupby("asks", sort=False)]
-    return markdown(["every seed must reach", *models.values()], rows)
+    return markdown(["every seed must reach", *models], rows)
 
 
 def rare_words(study):
     """What set timescales add to a word's log-probability, with Welch's interval over seeds."""
-    table = pd.read_csv(study / "rare_words.csv")
+    if not (study / RARE_WORDS).is_file():
+        return f"It needs {' and '.join(TIMESCALE_PAIR)} from one folder.\n"
+    table = pd.read_csv(study / RARE_WORDS)
     nats = table.pivot_table("nats", ["model", "run"], ["length", "band"])
     (short, long), bands = nats.columns.levels
 
     def shown(by_run):
-        difference = estimate_difference(by_run["lstm_timescales"], by_run["lstm_matched"])
+        difference = estimate_difference(*(by_run[model] for model in TIMESCALE_PAIR[::-1]))
         return "{}<br>{} to {}".format(*(number(x, "+z.3f") for x in difference))
 
     header = [f"{a:,} to {b - 1:,}" if a else f"under {b:,}" for a, b in pairwise(bands)]
@@ -260,11 +264,10 @@ def rare_words(study):
 
 def page(path=PAGE, tables=None):
     study = path.with_name("study")
-    tables, new = tables or judged(study), imported(study)
-    models = {m: m + "†" * (m not in new) for m in statistics(study)["model"].unique()}
-    seeded = {m: name for m, name in models.items() if m not in DESIGN.once}
-    trained = {m: name for m, name in seeded.items() if m not in DESIGN.pretrained}
-    pretrained = {m: name for m, name in seeded.items() if m in DESIGN.pretrained}
+    tables, models = tables or judged(study), list(imported(study))
+    seeded = [model for model in models if model not in DESIGN.once]
+    trained = [model for model in seeded if model not in DESIGN.pretrained]
+    pretrained = [model for model in seeded if model in DESIGN.pretrained]
     asked = pd.concat([claims := tables["claims.csv"], tables["questions.csv"]])
     written = {
         "glance": glance(tables),
@@ -284,8 +287,10 @@ def page(path=PAGE, tables=None):
 def write(path=PAGE):
     study = path.with_name("study")
     write_tables(study, tables := judged(study))
-    with look.house_style():
-        (path.parent / FIGURE).write_bytes(look.rendered(order_figure(onsets(study)), "png"))
+    (path.parent / FIGURE).unlink(missing_ok=True)
+    if len(rows := onsets(study)):
+        with look.house_style():
+            (path.parent / FIGURE).write_bytes(look.rendered(order_figure(rows), "png"))
     path.write_text(page(path, tables), "utf-8")
 
 

@@ -55,7 +55,7 @@ def test_a_study_runs_in_pieces_and_is_imported(
     for part in make_hf():
         part.save_pretrained(tmp_path / "published")
     out, docs = tmp_path / "out", tmp_path / "docs"
-    shutil.copytree(ROOT / "docs", docs, ignore=shutil.ignore_patterns("plan.json", "pythia-*"))
+    shutil.copytree(ROOT / "docs", docs, ignore=shutil.ignore_patterns("study"))
     typed = f"""study={name} corpus={toy_text} text={toy_text / "story-00.txt"} treebank=null
     reading={stimuli.saved(tmp_path)["reading"]} pretrained.distilgpt2={tmp_path / "published"}
     train='{TRAINING}' analyze='{ANALYSIS}' seeds=[0] jobs=1 out={out}"""
@@ -87,7 +87,8 @@ def test_a_study_runs_in_pieces_and_is_imported(
     assert asked["distilgpt2"] == {"Q6b", "Q7b", "Q7c"}
     values = (rows.set_index(["part", "model"])["value"].sort_index() for rows in (kept, reported))
     pd.testing.assert_series_equal(*values)
-    assert "| transformer | mamba |" in (docs / "claims.md").read_text("utf-8")
+    page = (docs / "claims.md").read_text("utf-8")
+    assert "| transformer | mamba |" in page and "| in passages of 128 words |" in page
 
 
 @pytest.mark.parametrize("name", ["architectures", "gpu"])
