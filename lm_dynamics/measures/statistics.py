@@ -47,6 +47,14 @@ def estimate(values: ArrayLike) -> Estimate:
     return Estimate(float(x.mean()), float(x.mean() - margin), float(x.mean() + margin))
 
 
+def share_lost(intact: NDArray[np.float64], left: NDArray[np.float64]) -> Estimate:
+    """Of a positive mean gain, from paired values. The interval is the delta method's."""
+    gain = intact.mean() if intact.mean() > 0 else np.nan
+    share = float(1 - left.mean() / gain)
+    margin = estimate((left - (1 - share) * intact) / gain).high  # their mean is 0
+    return Estimate(share, share - margin, share + margin)
+
+
 def passage_error(values: ArrayLike, passages: ArrayLike) -> float:
     """The standard error of a mean over tokens, clustered by their passages. NaN for only one."""
     x = np.asarray(values, np.float64)

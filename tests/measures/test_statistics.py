@@ -8,6 +8,7 @@ from lm_dynamics.measures.statistics import (
     estimate,
     estimate_difference,
     rank_p,
+    share_lost,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -17,6 +18,15 @@ A, B = np.random.default_rng(0).normal(size=(2, 30))
 def test_the_interval_of_a_mean_is_students():
     expected = (A.mean(), *stats.ttest_1samp(A, 0).confidence_interval())
     assert estimate([*A, np.nan]) == pytest.approx(expected)
+
+
+def test_the_interval_of_a_share_covers_the_true_one_19_times_in_20():
+    intact, noise = np.random.default_rng(1).normal(0.1, 0.2, (2, 1000, 200))
+    left = 0.8 * intact - 0.5 * noise  # its mean is 0.03
+    shares, low, high = np.array([*map(share_lost, intact, left)]).T
+    assert np.median(shares) == pytest.approx(0.7, abs=0.01)
+    assert np.mean((low < 0.7) & (high > 0.7)) == pytest.approx(0.95, abs=0.02)
+    assert np.isnan(share_lost(-intact[0], left[0])).all()
 
 
 def test_a_contrast_is_the_unpaired_t_and_the_pooled_d():

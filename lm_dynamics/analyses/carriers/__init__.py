@@ -23,6 +23,7 @@ CARRIERS = Table(
         Column("gain", float, "the cost in nats of replacing the intact model's distant context"),
         *interval("gain", "gain_"),
         Column("share", float, "the part of it that is lost; empty if the gain is not clear"),
+        *interval("share", "share_"),
         Column("random_share", float, f"the mean of that share in {RANDOM_GROUPS} random groups"),
         Column("overlap", float, "the share of variance that random directions have in common"),
     ],

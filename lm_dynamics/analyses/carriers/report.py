@@ -17,14 +17,14 @@ def findings(results: Tables) -> Iterator[Finding]:
     sentence = sentence.format(*gain).replace("-", "−")
     yield Finding(f"{sentence}{doubt}.", "distant_gain", *gain, sample=first["passages"])
     for row in results.rows(CARRIERS, "share").to_dict("records"):
-        share, control = row["share"], row["random_share"]
+        share = [row[column] for column in ("share", "share_low", "share_high")]
+        lost, low, high, random = (number(x, "z.0%") for x in (*share, row["random_share"]))
         yield Finding(
-            f"Holding the slowest {row['kind']}, {count(row['size'])} in all, loses "
-            f"{number(share, 'z.0%')} of that gain, and holding as many random ones "
-            f"{number(control, 'z.0%')}.",
+            f"Holding the slowest {row['kind']}, {count(row['size'])} in all, loses {lost} of "
+            f"that gain (95% interval {low} to {high}), and holding as many random ones {random}.",
             f"slow_{row['kind']}_share",
-            share,
-            control=control,
+            *share,
+            control=row["random_share"],
             sample=row["passages"],
         )
 

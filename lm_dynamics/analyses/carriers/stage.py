@@ -18,7 +18,7 @@ from lm_dynamics.analyses.carriers import CARRIERS, DISTANT, KEPT, RANDOM_GROUPS
 from lm_dynamics.core.progress import with_progress
 from lm_dynamics.measures.covariance import covariance
 from lm_dynamics.measures.directions import Rotations
-from lm_dynamics.measures.statistics import SMALL_COST, estimate
+from lm_dynamics.measures.statistics import SMALL_COST, estimate, share_lost
 from lm_dynamics.models.protocol import gathered
 from lm_dynamics.models.units import HEAD, Directions, Holding, Site, Units, UnitSpace, holding
 from lm_dynamics.pipeline.passages import Passages, Text
@@ -50,17 +50,16 @@ class Carriers(Stage):
             if not (kinds := [*_slow_units(job, text), *_slow_directions(job, passages)]):
                 job.note("No slow group was held: that needs windows or directions.")
                 return {}
-            gain, rows = estimate(_gains(job, passages, {}, holding)), []
+            gain, rows = estimate(intact := _gains(job, passages, {}, holding)), []
             for kind, variants, hold, overlap in kinds:
-                shares = np.full(len(variants), nan)
+                shares = np.full((len(variants), 3), nan)  # each with its interval
                 if gain.low >= SMALL_COST:  # else there is nothing to have a share of
                     shown = with_progress(variants, len(variants), f"Holding groups of {kind}")
-                    held = [_gains(job, passages, units, hold).mean() for units in shown]
-                    shares = 1 - np.array(held) / gain.mean
+                    held = (_gains(job, passages, units, hold) for units in shown)
+                    shares = np.array([share_lost(intact, gains) for gains in held])
                 size = sum(len(list(units)) for units in variants[0].values())
-                rows.append(
-                    (kind, size, len(passages), *gain, shares[0], shares[1:].mean(), overlap)
-                )
+                control = shares[1:, 0].mean()
+                rows.append((kind, size, len(passages), *gain, *shares[0], control, overlap))
         return {CARRIERS: pd.DataFrame(rows, columns=CARRIERS.names)}
 
 

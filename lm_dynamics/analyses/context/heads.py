@@ -14,7 +14,7 @@ from scipy import stats
 
 from lm_dynamics.analyses.context.settings import ContextSettings
 from lm_dynamics.analyses.context.tables import HEAD_GAINS, HeadGainSummary
-from lm_dynamics.measures.statistics import ALPHA, SMALL_COST, estimate
+from lm_dynamics.measures.statistics import ALPHA, SMALL_COST, estimate, share_lost
 from lm_dynamics.models.shortlist import Shortlist
 from lm_dynamics.models.units import HEAD, Units
 from lm_dynamics.pipeline.passages import Passages, spaces_named
@@ -118,15 +118,12 @@ def _losses(
 
 
 def _rows(losses: Losses) -> pd.DataFrame:
-    """A row for each held variant. The interval is the delta method's for a ratio of two means."""
+    """A row for each held variant."""
     gains = losses[..., 1] - losses[..., 0]
-    gain = gains[0].mean()
-    divisor = gain if gain > 0 else np.nan
-    shares = 1 - gains[1:].mean(1) / divisor
-    residuals = (gains[1:] - np.outer(1 - shares, gains[0])) / divisor
-    margins = np.array([estimate(each).high for each in residuals])  # their mean is 0
-    columns = {"share": shares, "ci_low": shares - margins, "ci_high": shares + margins}
-    columns["loss_increase"] = (losses[1:, :, 0] - losses[0, :, 0]).mean(1)
-    return pd.DataFrame(columns).assign(
-        gain=gain, held_gain=gains[1:].mean(1), passages=losses.shape[1]
+    shares = [share_lost(gains[0], held) for held in gains[1:]]
+    return pd.DataFrame(shares, columns=["share", "ci_low", "ci_high"]).assign(
+        loss_increase=(losses[1:, :, 0] - losses[0, :, 0]).mean(1),
+        gain=gains[0].mean(),
+        held_gain=gains[1:].mean(1),
+        passages=losses.shape[1],
     )

@@ -49,7 +49,9 @@ def test_planted_slow_units_and_directions_carry_the_whole_gain(remembering, ana
     assert rows.loc["units", ["share", "random_share"]].tolist() == pytest.approx([1, 0], abs=1e-4)
     assert rows["share"]["directions"] == pytest.approx(1, abs=0.05)
     assert abs(rows["random_share"]["directions"] - 1) > 0.1 and rows["overlap"]["directions"] > 0
-    assert [each.value for each in findings(results)][1:] == rows["share"].tolist()
+    shares = rows[["share", "share_low", "share_high"]].to_numpy().tolist()
+    assert [[f.value, f.ci_low, f.ci_high] for f in findings(results)][1:] == shares
+    assert shares[0] == pytest.approx([1, 1, 1], abs=1e-3) and shares[1][1] < shares[1][2]
 
 
 @pytest.mark.gpu
