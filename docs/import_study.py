@@ -32,7 +32,7 @@ def finished_models(out):
     whole = {}
     for model, about in planned.items():
         seeds = [(out / "statistics" / f"{run}.csv").is_file() for run in about["runs"]]
-        print(f"{model}: {sum(seeds)} of {len(seeds)} seeds{', imported' * all(seeds)}")
+        print(f"{model}: {sum(seeds)} of {len(seeds)} seeds have finished")
         whole |= {model: about} if all(seeds) else {}
     if not whole:
         raise SystemExit(f"No model in {out} has all its seeds.\nRun make replicate again.")
@@ -75,11 +75,13 @@ def take_statistics(out, study):
         (study / claims.RARE_WORDS).unlink(missing_ok=True)
     (statistics := study / "statistics").mkdir(parents=True, exist_ok=True)
     for run in (run for model in earlier.keys() - kept for run in earlier[model]["runs"]):
-        (statistics / f"{run}.csv").unlink()
+        (statistics / f"{run}.csv").unlink(missing_ok=True)
     for run in (run for about in taken.values() for run in about["runs"]):
         shutil.copy(out / "statistics" / f"{run}.csv", statistics)
     plan = kept | taken
     write_table(study / PLAN, {model: plan[model] for model in claims.MODELS if model in plan})
+    for done, models in {"Imported": taken, "Kept": kept, "Removed": earlier.keys() - plan}.items():
+        print(f"{done}: {', '.join(sorted(models)) or 'none'}")
 
 
 def main(out, page=claims.PAGE):

@@ -50,13 +50,14 @@ def kept_after(importer, tmp_path):
     return take
 
 
-def test_a_model_is_imported_with_all_its_seeds_and_beside_its_own_study(kept_after):
+def test_a_model_is_imported_with_all_its_seeds_and_beside_its_own_study(kept_after, capsys):
     assert kept_after("architectures", lstm="56", gru="5") == {"lstm-5", "lstm-6"}
     for name, seeds, cause in ("quick", "56", "this page's study"), ("gpu", "5", "all its seeds"):
         with pytest.raises(SystemExit, match=cause):
             kept_after(name, lstm=seeds)
     assert kept_after("architectures", lstm="", gru="56") == {"lstm-5", "lstm-6", "gru-5", "gru-6"}
     assert kept_after("gpu", mamba="56") == {"mamba-5", "mamba-6"}
+    assert capsys.readouterr().out.endswith("Imported: mamba\nKept: none\nRemoved: gru, lstm\n")
 
 
 @pytest.mark.parametrize(
