@@ -24,7 +24,8 @@ FIGURE = "images/study_order.png"
 DESIGN = STUDIES["architectures"]
 MODELS = dict.fromkeys([*DESIGN.models, *DESIGN.pretrained])
 LSTM_OF = {"gru": "lstm"} | dict.fromkeys(DESIGN.matched[1:], DESIGN.matched[0])
-RARE_WORDS, TIMESCALE_PAIR = "rare_words.csv", ("lstm_matched", "lstm_timescales")
+TIMESCALE_PAIR = PLAIN, WITH_TIMESCALES = "lstm_matched", "lstm_timescales"
+RARE_WORDS = "rare_words.csv"
 DRAWN = {"lstm_matched": "LSTM", "transformer": "Transformer", "mamba": "Mamba"}
 LABELS = {
     "part of speech": "part of speech, by similarity",
@@ -162,9 +163,7 @@ def verdicts(tables, models):
 def glance(tables):
     """Q8 is asked of the LSTM with set timescales, and stands in the LSTM's column."""
     answers, gates = tables["questions.csv"], tables["gates.csv"]
-    answers = answers.assign(
-        model=answers["model"].mask(answers["claim"] == "Q8", TIMESCALE_PAIR[0])
-    )
+    answers = answers.assign(model=answers["model"].mask(answers["claim"] == "Q8", PLAIN))
     scores = gates[gates["gate"] == NGRAM.name].set_index("model")
     models = [model for model in DRAWN if model in scores.index]
 
@@ -246,13 +245,13 @@ def reached(gates, models):
 def rare_words(study):
     """What set timescales add to a word's log-probability, with Welch's interval over seeds."""
     if not (study / RARE_WORDS).is_file():
-        return f"It needs {' and '.join(TIMESCALE_PAIR)} from one folder.\n"
+        return f"It needs {PLAIN} and {WITH_TIMESCALES} from one folder.\n"
     table = pd.read_csv(study / RARE_WORDS)
     nats = table.pivot_table("nats", ["model", "run"], ["length", "band"])
     (short, long), bands = nats.columns.levels
 
     def shown(by_run):
-        difference = estimate_difference(*(by_run[model] for model in TIMESCALE_PAIR[::-1]))
+        difference = estimate_difference(by_run[WITH_TIMESCALES], by_run[PLAIN])
         return "{}<br>{} to {}".format(*(number(x, "+z.3f") for x in difference))
 
     header = [f"{a:,} to {b - 1:,}" if a else f"under {b:,}" for a, b in pairwise(bands)]
@@ -287,10 +286,11 @@ def page(path=PAGE, tables=None):
 def write(path=PAGE):
     study = path.with_name("study")
     write_tables(study, tables := judged(study))
-    (path.parent / FIGURE).unlink(missing_ok=True)
     if len(rows := onsets(study)):
         with look.house_style():
             (path.parent / FIGURE).write_bytes(look.rendered(order_figure(rows), "png"))
+    else:
+        (path.parent / FIGURE).unlink(missing_ok=True)
     path.write_text(page(path, tables), "utf-8")
 
 

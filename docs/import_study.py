@@ -33,7 +33,8 @@ def finished_models(out):
     for model, about in planned.items():
         seeds = [(out / "statistics" / f"{run}.csv").is_file() for run in about["runs"]]
         print(f"{model}: {sum(seeds)} of {len(seeds)} seeds have finished")
-        whole |= {model: about} if all(seeds) else {}
+        if all(seeds):
+            whole[model] = about
     if not whole:
         raise SystemExit(f"No model in {out} has all its seeds.\nRun make replicate again.")
     return whole

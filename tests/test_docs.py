@@ -35,9 +35,9 @@ def importer(monkeypatch):
 def kept_after(importer, tmp_path):
     """The files in study/ after the import of a folder whose models have finished these seeds."""
 
-    def take(name, **finished):
+    def take(name, planned="56", **finished):
         out, study = Path(tempfile.mkdtemp(dir=tmp_path)), tmp_path / "study"
-        plan = {m: {"study": name, "runs": [f"{m}-{n}" for n in "56"]} for m in finished}
+        plan = {m: {"study": name, "runs": [f"{m}-{n}" for n in planned]} for m in finished}
         write_table(out / "plan.json", plan)
         (out / "statistics").mkdir()
         for run in (f"{model}-{n}" for model, seeds in finished.items() for n in seeds):
@@ -58,6 +58,7 @@ def test_a_model_is_imported_with_all_its_seeds_and_beside_its_own_study(kept_af
     assert kept_after("architectures", lstm="", gru="56") == {"lstm-5", "lstm-6", "gru-5", "gru-6"}
     assert kept_after("gpu", mamba="56") == {"mamba-5", "mamba-6"}
     assert capsys.readouterr().out.endswith("Imported: mamba\nKept: none\nRemoved: gru, lstm\n")
+    assert kept_after("gpu", planned="68", mamba="68") == {"mamba-6", "mamba-8"}
 
 
 @pytest.mark.parametrize(
